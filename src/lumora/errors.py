@@ -1,0 +1,17 @@
+"""The errors that Lumora raises for things that a user can put right."""
+
+
+class LumoraError(Exception):
+    """A problem with the input or the machine. The message names the cause and the remedy."""
+
+
+class ShapeError(LumoraError, ValueError):
+    """Shapes, axes or sizes that do not fit an operation."""
+
+
+class DTypeError(LumoraError, TypeError):
+    """A data type, or a kind of value, that an operation does not take."""
+
+
+class BoundsError(LumoraError, IndexError):
+    """An index outside its axis."""

@@ -1,0 +1,180 @@
+"""The reference interpreter: the meaning of each operation, in NumPy."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lumora.errors import BoundsError
+from lumora.graph import dtypes
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Var, concrete
+from lumora.graph.node import ELEMENTWISE, Node, walk
+
+ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "exp2": np.exp2,
+    "log2": np.log2,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+    "add": np.add,
+    "mul": np.multiply,
+    "div": lambda a, b: a // b if a.dtype in dtypes.INTEGERS else a / b,
+    "mod": np.remainder,
+    "less": np.less,
+    "bitand": np.bitwise_and,
+    "select": np.where,
+}
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "prod": np.multiply}
+
+
+def apply(op: str, operands: Sequence[Array], dtype: DType) -> Array:
+    """An elementwise operation on arrays that broadcast."""
+    if op == "cast":
+        return operands[0].astype(dtype)
+    return operands[0].view(dtype) if op == "bitcast" else np.asarray(ARITHMETIC[op](*operands))
+
+
+def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
+    start = dtypes.identity(kind, x.dtype)
+    return np.asarray(_REDUCERS[kind].reduce(x, axes, x.dtype, initial=start))
+
+
+def contract(factors: Sequence[Array], axes: tuple[int, ...]) -> Array:
+    """The sum over `axes` of a product of arrays of equal rank, without storing the product."""
+    shape = np.broadcast_shapes(*(x.shape for x in factors))
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes and size != 1]
+    operands: list[Any] = []
+    for x in factors:
+        operands += [x.squeeze(), [axis for axis, size in enumerate(x.shape) if size != 1]]
+    total = np.einsum(*operands, kept, optimize=factors[0].dtype in dtypes.FLOATS)
+    sizes = [size for axis, size in enumerate(shape) if axis not in axes]
+    return np.asarray(total, factors[0].dtype).reshape(sizes)
+
+
+def check_index(index: Array, size: int, line: str = "") -> Array:
+    bad = (index < -size) | (index >= size)
+    if bad.any():
+        raise BoundsError(f"index {index[bad].flat[0]} is outside an axis of size {size} ({line})")
+    return index.astype(np.int64)
+
+
+@dataclass
+class _Product:
+    """A broadcast product, kept as its factors in case only its sum is wanted."""
+
+    factors: list[Array]
+    shape: tuple[int, ...]
+
+    def force(self) -> Array:
+        return np.broadcast_to(self.factors[0] * self.factors[1], self.shape)
+
+
+def _compact(x: Array) -> Array:
+    """`x` with each repeated axis cut to size 1."""
+    return x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
+
+
+def interpret(
+    roots: Sequence[Node], given: Mapping[Node, Array], sizes: Mapping[Var, int]
+) -> list[Array]:
+    """The values of `roots`. They may be read-only views of the arrays given."""
+    nodes = walk(roots, given.__contains__)
+    readers = Counter([x for node in nodes if node not in given for x in node.inputs] + [*roots])
+    values: dict[Node, Any] = dict(given)
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            if node not in given:
+                values[node] = _evaluate(node, [values[x] for x in node.inputs], sizes)
+                for x in node.inputs:
+                    readers[x] -= 1
+                    if not readers[x]:
+                        del values[x]
+        return [_force(values[root]) for root in roots]
+
+
+def _force(value: Any) -> Any:
+    return value.force() if isinstance(value, _Product) else value
+
+
+def _evaluate(node: Node, operands: list[Any], sizes: Mapping[Var, int]) -> Any:
+    shape, attr = concrete(node.shape, sizes), node.attr
+    if node.op == "reduce" and attr[0] == "sum" and isinstance(operands[0], _Product):
+        a, b = operands[0].factors
+        if np.broadcast_shapes(a.shape, b.shape) == operands[0].shape:
+            return contract([a, b], attr[1])
+    operands = [_force(x) for x in operands]
+    if node.op in ELEMENTWISE:
+        operands = [_compact(x) for x in operands]
+        if node.op == "mul" and all(x.shape != shape for x in operands):
+            return _Product(operands, shape)
+        return np.broadcast_to(apply(node.op, operands, node.dtype), shape)
+    match node.op:
+        case "const":
+            return np.frombuffer(attr, node.dtype).reshape(())
+        case "weight" | "state":
+            return attr.array
+        case "arange":
+            return np.arange(shape[0]) + concrete((attr,), sizes)[0]
+        case "reduce":
+            return reduce(attr[0], operands[0], attr[1])
+        case "gather" | "scatter":
+            return _index(node, operands)
+        case "scan":
+            return _scan(node, operands, sizes)
+        case "result":
+            return operands[0][attr]
+    return _view(node, operands[0], shape, sizes)
+
+
+def _view(node: Node, x: Array, shape: tuple[int, ...], sizes: Mapping[Var, int]) -> Array:
+    match node.op:
+        case "reshape":
+            return x.reshape(shape)
+        case "permute":
+            return x.transpose(node.attr)
+        case "broadcast":
+            return np.broadcast_to(x, shape)
+        case "slice":
+            starts, steps = concrete(node.attr[0], sizes), node.attr[1]
+            tails = x[tuple(map(slice, starts, [None] * x.ndim, steps))]
+            return tails[tuple(map(slice, shape))]
+        case "pad":
+            padded = np.full(shape, np.frombuffer(node.attr[1], x.dtype)[0], x.dtype)
+            before = concrete(node.attr[0], sizes)
+            padded[tuple(slice(a, a + n) for a, n in zip(before, x.shape, strict=True))] = x
+            return padded
+    axis, step, dilation = node.attr
+    strides = [*x.strides, x.strides[axis] * dilation]
+    strides[axis] *= step
+    raw = np.lib.stride_tricks.as_strided(x.view(f"u{x.itemsize}"), shape, strides)
+    return raw.view(x.dtype)
+
+
+def _index(node: Node, operands: list[Array]) -> Array:
+    x, indices = operands[0], operands[1 if node.op == "gather" else 2 :]
+    where = tuple(check_index(i, n, node.line) for i, n in zip(indices, x.shape, strict=False))
+    if node.op == "gather":
+        return np.asarray(x[where])
+    x = x.copy()
+    if node.attr == "add":
+        np.add.at(x, where, operands[1])
+    else:
+        x[where] = operands[1]
+    return x
+
+
+def _scan(node: Node, operands: list[Array], sizes: Mapping[Var, int]) -> list[Array]:
+    loop, body = node.attr, node.attr.body
+    carries, rest = operands[: loop.carries], operands[loop.carries :]
+    (length,) = concrete((loop.length,), sizes)
+    rows = body.outputs[loop.carries :]
+    stacks = [np.empty((length, *concrete(row.shape, sizes)), row.dtype) for row in rows]
+    for turn in range(length)[:: -1 if loop.reverse else 1]:
+        given = [*carries, *(x[turn, ...] for x in rest[: loop.sequences]), *rest[loop.sequences :]]
+        results = interpret(body.outputs, dict(zip(body.inputs, given, strict=True)), sizes)
+        carries = results[: loop.carries]
+        for stack, row in zip(stacks, results[loop.carries :], strict=True):
+            stack[turn] = row
+    return carries + stacks

@@ -1,0 +1,159 @@
+"""Graph nodes: immutable, shared when equal, and aware of the user's line that made them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Index, Shape, Var
+
+UNARY = ("exp2", "log2", "sin", "sqrt")
+BINARY = ("add", "mul", "div", "mod", "less", "bitand")
+ELEMENTWISE = (*UNARY, *BINARY, "select", "cast", "bitcast")
+VIEWS = ("reshape", "permute", "broadcast", "slice", "pad", "window")
+STORED = ("input", "weight", "state")
+
+_PACKAGE = Path(__file__).parent.parent
+_INTERNAL = tuple(f"{_PACKAGE / part}{os.sep}" for part in ("graph", "ops", "runtime"))
+
+
+def user_line() -> str:
+    """`file:line` of the nearest caller outside the graph's own machinery."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation. `attr` holds its settings: axes, a constant, a weight, a scan's body."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    dtype: DType
+    shape: Shape
+    attr: Any
+    line: str
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.dtype}{list(self.shape)} ({self.line})"
+
+
+_nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+
+
+def make(
+    op: str, inputs: tuple[Node, ...], dtype: DType, shape: Shape, attr: Any = None, line: str = ""
+) -> Node:
+    """The one node with these fields."""
+    key = (op, tuple(map(id, inputs)), dtype, shape, attr)
+    node = _nodes.get(key)
+    if node is None:
+        node = _nodes[key] = Node(op, inputs, dtype, shape, attr, line or user_line())
+    return node
+
+
+class Weight:
+    """An array that the program holds. Two views of the same elements are one weight."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Weight) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A traced function. `updates` pairs each changed state with its new value.
+
+    Every `conditions` entry must be at least zero for the sizes of a call; its text says why.
+    """
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    updates: tuple[tuple[Node, Node], ...] = ()
+    conditions: tuple[tuple[Index, str], ...] = ()
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return self.outputs + tuple(node for pair in self.updates for node in pair)
+
+    def nodes(self) -> list[Node]:
+        """Every node, each after its inputs."""
+        return walk(self.inputs + self.results)
+
+    def leaves(self, op: str) -> list[Node]:
+        return [node for node in self.nodes() if node.op == op]
+
+    def __str__(self) -> str:
+        numbers = {node: f"%{i}" for i, node in enumerate(self.nodes())}
+        rows = [f"{numbers[n]} = {describe(n, numbers)}  # {n.line}" for n in numbers]
+        return "\n".join([*rows, "return " + ", ".join(numbers[n] for n in self.results)])
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A scan's body. Its inputs are the carries, one row of each sequence, then what it captures.
+
+    Its outputs are the new carries, then the rows to stack.
+    """
+
+    body: Graph
+    carries: int
+    sequences: int
+    length: Index
+    reverse: bool
+
+
+def describe(node: Node, names: Mapping[Node, str]) -> str:
+    """A node's structure as text, without its line or any weight's values."""
+    attr = "" if node.op in STORED or node.attr is None else f" {node.attr}"
+    if node.op == "scan":
+        loop = node.attr
+        attr = f" {loop.carries, loop.sequences, loop.length, loop.reverse} {structure(loop.body)}"
+    operands = ", ".join(names[x] for x in node.inputs)
+    return f"{node.op}({operands}){attr} {node.dtype.name}{list(node.shape)}"
+
+
+def structure(graph: Graph, sizes: Iterable[Var] = ()) -> str:
+    """Text that is equal for graphs that compile to the same plan."""
+    names = {node: str(i) for i, node in enumerate(graph.nodes())}
+    rows = [describe(node, names) for node in names]
+    results = [names[node] for node in graph.results]
+    return str((rows, results, len(graph.outputs), [size.key for size in sizes]))
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes under `roots`, inputs first, without recursion and without entering `stop`s."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, entered = stack.pop()
+        if entered or (stop and stop(node)):
+            done[node] = None
+        elif node not in done:
+            stack.append((node, True))
+            stack += [(x, False) for x in reversed(node.inputs) if x not in done]
+    return list(done)
+
+
+def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """`roots` with some of the nodes under them replaced by others of the same type."""
+    roots, new = tuple(roots), dict(replaced)
+    for node in walk(roots, replaced.__contains__):
+        if node not in new:
+            inputs = tuple(new[x] for x in node.inputs)
+            new[node] = make(node.op, inputs, node.dtype, node.shape, node.attr, node.line)
+    return tuple(new[root] for root in roots)

@@ -1,0 +1,162 @@
+"""Node constructors. Each checks its operands, so a graph that exists is well formed.
+
+Nothing here broadcasts or promotes: `lumora.ops` does that before it calls these.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lumora.errors import DTypeError, LumoraError, ShapeError
+from lumora.graph import dtypes
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Index, Shape, count, divide, high
+from lumora.graph.node import UNARY, Node, Weight, make, user_line
+from lumora.graph.recording import require
+
+
+def check(holds: bool, message: str, error: type[LumoraError] = ShapeError) -> None:
+    """Raise an error that ends with the user's line."""
+    if not holds:
+        raise error(f"{message} ({user_line()})")
+
+
+def _check_dtype(op: str, dtype: DType, allowed: Sequence[DType] = dtypes.ALL) -> None:
+    if dtype not in allowed:
+        check(False, f"{op}: cannot take {dtype}", DTypeError)
+
+
+def placeholder(dtype: DType, shape: Shape) -> Node:
+    _check_dtype("input", dtype)
+    return make("input", (), dtype, shape, object())
+
+
+def weight(array: Array) -> Node:
+    _check_dtype("array", array.dtype)
+    return make("weight", (), array.dtype, array.shape, Weight(array))
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    """A scalar. Its attribute is its bytes, which keeps NaN equal to itself and -0 apart from 0."""
+    _check_dtype("constant", dtype)
+    with np.errstate(over="ignore"):
+        return make("const", (), dtype, (), np.array(value, dtype).tobytes())
+
+
+def arange(size: Index, start: Index = 0) -> Node:
+    return make("arange", (), dtypes.int64, (size,), start)
+
+
+def elementwise(op: str, *operands: Node) -> Node:
+    """One of `exp2 log2 sin sqrt add mul div mod less bitand select`."""
+    last = operands[-1]
+    values = operands[1:] if op == "select" else operands
+    if op == "select":
+        _check_dtype("select's condition", operands[0].dtype, (dtypes.bool_,))
+    elif op == "bitand":
+        _check_dtype(op, last.dtype, (dtypes.bool_, *dtypes.INTEGERS))
+    else:
+        _check_dtype(op, last.dtype, dtypes.FLOATS if op in UNARY else dtypes.NUMBERS)
+    if any(x.shape != last.shape for x in operands) or any(x.dtype != last.dtype for x in values):
+        check(False, f"{op}: operands differ in type or shape: {operands}")
+    return make(op, operands, dtypes.bool_ if op == "less" else last.dtype, last.shape)
+
+
+def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
+    """The `sum`, `max` or `prod` over `axes`, which leave the shape."""
+    _check_dtype(kind, x.dtype, dtypes.NUMBERS)
+    valid = kind in ("sum", "max", "prod") and len(set(axes) & set(range(len(x.shape)))) == len(axes)
+    check(valid, f"{kind}: cannot reduce axes {axes} of {x.shape}")
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return make("reduce", (x,), x.dtype, shape, (kind, tuple(sorted(axes)))) if axes else x
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    _check_dtype("cast", dtype)
+    if x.dtype == dtype:
+        return x
+    if dtypes.float32 not in (x.dtype, dtype) and {x.dtype, dtype} & {*dtypes.HALVES}:
+        x = cast(x, dtypes.float32)
+    return make("cast", (x,), dtype, x.shape)
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    fits = x.dtype.itemsize == dtype.itemsize and dtypes.bool_ not in (x.dtype, dtype)
+    check(fits and dtype in dtypes.ALL, f"bitcast: cannot read {x.dtype} as {dtype}", DTypeError)
+    return x if x.dtype == dtype else make("bitcast", (x,), dtype, x.shape)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    check(count(shape) == count(x.shape), f"reshape: cannot make {x.shape} into {shape}")
+    x = x.inputs[0] if x.op == "reshape" else x
+    return x if shape == x.shape else make("reshape", (x,), x.dtype, shape)
+
+
+def permute(x: Node, order: tuple[int, ...]) -> Node:
+    unmoved = tuple(range(len(x.shape)))
+    check(tuple(sorted(order)) == unmoved, f"permute: {order} does not order the axes of {x.shape}")
+    shape = tuple(x.shape[axis] for axis in order)
+    return x if order == unmoved else make("permute", (x,), x.dtype, shape, order)
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    """NumPy's broadcast: new leading axes, and axes of size 1 repeated."""
+    if shape == x.shape:
+        return x
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    fits = len(shape) >= len(x.shape) and all(old in (1, new) for old, new in pairs)
+    check(fits, f"broadcast: cannot stretch {x.shape} to {shape}")
+    return make("broadcast", (x,), x.dtype, shape)
+
+
+def slice_(x: Node, starts: Shape, shape: Shape, steps: tuple[int, ...]) -> Node:
+    """Element `i` of an axis is element `start + i * step` of `x`."""
+    for start, size, step, old in zip(starts, shape, steps, x.shape, strict=True):
+        require(size, f"slice: the length {size} is negative")
+        if size != 0:
+            first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            for margin in (first, old - 1 - last):
+                require(margin, f"slice: elements {first} to {last} lie outside a size of {old}")
+    whole = shape == x.shape and set(starts) <= {0} and set(steps) <= {1}
+    return x if whole else make("slice", (x,), x.dtype, shape, (starts, steps))
+
+
+def pad(x: Node, before: Shape, after: Shape, fill: Any = 0) -> Node:
+    for width in (*before, *after):
+        require(width, f"pad: the width {width} is negative")
+    shape = tuple(a + size + b for a, size, b in zip(before, x.shape, after, strict=True))
+    attr = (before, constant(fill, x.dtype).attr)
+    return x if shape == x.shape else make("pad", (x,), x.dtype, shape, attr)
+
+
+def window(x: Node, axis: int, size: int, step: int = 1, dilation: int = 1) -> Node:
+    """Sliding windows: `axis` counts them, and a new last axis runs through each."""
+    check(min(size, step, dilation) > 0, "window: size, step and dilation must be positive")
+    room = x.shape[axis] - (size - 1) * dilation - 1
+    require(room, f"window: {size} elements do not fit in a size of {x.shape[axis]}")
+    shape = (*x.shape[:axis], divide(room, step)[0] + 1, *x.shape[axis + 1 :], size)
+    return make("window", (x,), x.dtype, shape, (axis, step, dilation))
+
+
+def _selection(op: str, x: Node, indices: Sequence[Node]) -> Shape:
+    for index, size in zip(indices, x.shape, strict=False):
+        _check_dtype(f"{op}'s index", index.dtype, dtypes.INTEGERS)
+        check(index.shape == indices[0].shape, f"{op}: the indices differ in shape")
+        check(high(size) > 0 or count(index.shape) == 0, f"{op}: cannot index an empty axis")
+    check(0 < len(indices) <= len(x.shape), f"{op}: {len(indices)} indices for {x.shape}")
+    return indices[0].shape + x.shape[len(indices) :]
+
+
+def gather(x: Node, indices: Sequence[Node]) -> Node:
+    """NumPy's `x[i, j, ...]`, with indices of one shape for the leading axes."""
+    return make("gather", (x, *indices), x.dtype, _selection("gather", x, indices))
+
+
+def scatter(mode: str, x: Node, values: Node, indices: Sequence[Node]) -> Node:
+    """A copy of `x` in which `x[i, j, ...]` is `set` to `values`, or they `add` to it, in order."""
+    shape = _selection("scatter", x, indices)
+    _check_dtype("scatter", x.dtype, dtypes.ALL if mode == "set" else dtypes.NUMBERS)
+    fits = (values.dtype, values.shape) == (x.dtype, shape)
+    check(fits, f"scatter: needs values of {x.dtype}{shape}, not {values.dtype}{values.shape}")
+    return make("scatter", (x, values, *indices), x.dtype, x.shape, mode)

@@ -1,0 +1,27 @@
+"""What a trace in progress has seen, besides its nodes."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from lumora.errors import ShapeError
+from lumora.graph.index import Index, high, low
+from lumora.graph.node import Node, user_line
+
+
+@dataclass
+class Recording:
+    updates: dict[Node, Node] = field(default_factory=dict)
+    conditions: dict[Index, str] = field(default_factory=dict)
+
+
+current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def require(margin: Index, message: str) -> None:
+    """Demand `margin >= 0`: now if its range decides that, or else at each call."""
+    if low(margin) >= 0:
+        return
+    recording = current.get()
+    if high(margin) < 0 or recording is None:
+        raise ShapeError(f"{message} ({user_line()})")
+    recording.conditions.setdefault(margin, f"{message} ({user_line()})")

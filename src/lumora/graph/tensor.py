@@ -1,0 +1,187 @@
+"""`Tensor`, the value that users compute with, and `State`, one that outlives a call."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from lumora.errors import DTypeError
+from lumora.graph import primitives, recording
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Index, Shape, count
+from lumora.graph.interpreter import interpret
+from lumora.graph.node import VIEWS, Node, make, walk
+
+# `lumora.ops` fills this with the functions behind the operators and methods.
+METHODS: dict[str, Callable[..., Any]] = {}
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    return lambda self, *args, **settings: METHODS[name](self, *args, **settings)
+
+
+def _operator(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return _method(name), lambda self, other: METHODS[name](other, self)
+
+
+class Tensor:
+    """An immutable array: a node while a function is traced, and a value outside.
+
+    A `weak` tensor stands for a Python number, and takes the data type of what it meets.
+    """
+
+    __slots__ = ("node", "weak")
+    __array_ufunc__ = None  # NumPy's operators then defer to the reflected ones here.
+
+    def __init__(self, node: Node, weak: bool = False) -> None:
+        self.node, self.weak = node, weak
+        # A broadcast product waits for its sum: stored, it could be far larger than its operands.
+        waits = node.op == "mul" and all(x.op == "broadcast" for x in node.inputs)
+        if recording.current.get() is None and node.inputs and node.op not in VIEWS and not waits:
+            self.node = primitives.weight(self._value())
+
+    def _value(self) -> Array:
+        if self.node.op == "weight":
+            return self.node.attr.array
+        nodes = walk([self.node])
+        static = all(isinstance(size, int) for node in nodes for size in node.shape)
+        known = static and all(node.op not in ("input", "state") for node in nodes)
+        message = "a traced tensor has no value yet: use lm.where, not `if`, and lm, not NumPy"
+        primitives.check(known, message, DTypeError)
+        return interpret([self.node], {}, {})[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def size(self) -> Index:
+        return count(self.node.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._value(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.require(self._value(), requirements="W").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+    def item(self) -> Any:
+        return self._value().item()
+
+    def tolist(self) -> Any:
+        return self._value().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._value())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __len__(self) -> int:
+        size = self.shape[0] if self.shape else None
+        primitives.check(isinstance(size, int), f"len: {self.shape} has no fixed length", DTypeError)
+        return size if isinstance(size, int) else 0
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        if recording.current.get() is not None:
+            return f"Tensor(shape={self.shape}, dtype={self.dtype})"
+        return f"Tensor({np.array2string(self._value(), prefix='Tensor(')}, dtype={self.dtype})"
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("remainder")
+    __pow__, __rpow__ = _operator("pow")
+    __matmul__, __rmatmul__ = _operator("matmul")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift")
+    __lt__, __gt__ = _operator("less")
+    __le__, __ge__ = _operator("less_equal")
+    __eq__: Any = _method("equal")
+    __ne__: Any = _method("not_equal")
+    __neg__ = _method("negative")
+    __pos__ = _method("positive")
+    __abs__ = _method("abs")
+    __invert__ = _method("bitwise_invert")
+    __getitem__ = _method("getitem")
+    astype = _method("astype")
+    reshape = _method("reshape_method")
+    transpose = _method("transpose_method")
+    sum = _method("sum")
+    prod = _method("prod")
+    mean = _method("mean")
+    max = _method("max")
+    min = _method("min")
+    T = property(_method("transpose_method"))
+    mT = property(_method("matrix_transpose"))  # noqa: N815
+    at = property(_method("at"))
+
+
+def to_array(value: Any) -> Array:
+    """A NumPy view, in native byte order, of a NumPy, Lumora or DLPack array."""
+    if not isinstance(value, np.ndarray | np.generic | Tensor):
+        value = np.from_dlpack(value)
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class State:
+    """A tensor that lasts from call to call. Read and assign `value`, in or out of a trace."""
+
+    def __init__(self, initial: Any) -> None:
+        array = to_array(initial) if hasattr(initial, "shape") else np.asarray(initial)
+        self.array: Array = np.array(array, order="C")
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], dtype: Any) -> State:
+        """Zeros that take memory only where they are written."""
+        state, dtype = cls(0), np.dtype(dtype)
+        pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+        state.array = np.frombuffer(pages, dtype, prod(shape)).reshape(shape)
+        return state
+
+    @property
+    def _node(self) -> Node:
+        return make("state", (), self.array.dtype, self.array.shape, self)
+
+    @property
+    def value(self) -> Tensor:
+        if (trace := recording.current.get()) is None:
+            return Tensor(primitives.weight(self.array.copy()))
+        return Tensor(trace.updates.get(self._node, self._node))
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        new, old = METHODS["asarray"](value), self.array
+        new = new.astype(old.dtype) if new.weak else new
+        message = f"State: holds {old.dtype}{old.shape}, and cannot take {new.dtype}{new.shape}"
+        primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
+        if (trace := recording.current.get()) is None:
+            old[...] = np.asarray(new)
+        else:
+            trace.updates[self._node] = new.node

@@ -1,0 +1,50 @@
+"""Arrays nested in tuples, named tuples, dataclasses, lists and dicts."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+# None for a leaf; otherwise the container's type, its keys, and its children's structures.
+Structure: TypeAlias = tuple[type, tuple[Any, ...], tuple["Structure", ...]] | None
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if isinstance(tree, dict):
+        return tree
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return {} if tree is None else None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+
+    def visit(part: Any) -> Structure:
+        if (items := children(part)) is None:
+            leaves.append(part)
+            return None
+        return type(part), tuple(items), tuple(map(visit, items.values()))
+
+    return leaves, visit(tree)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    values = [_build(part, leaves) for part in parts]
+    if issubclass(kind, tuple | list):
+        return getattr(kind, "_make", kind)(values)
+    if kind is type(None):
+        return None
+    tree: Any = kind.__new__(kind)  # type: ignore[call-overload]
+    for name, value in zip(keys, values, strict=True):
+        # A dataclass may be frozen, or check its fields in ways that a traced tensor fails.
+        (kind.__setitem__ if issubclass(kind, dict) else object.__setattr__)(tree, name, value)
+    return tree

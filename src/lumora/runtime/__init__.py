@@ -1,0 +1,1 @@
+"""`compile`, the back-end protocol, the cache and the report."""
