@@ -1,0 +1,9 @@
+"""Lumora: a search-based compiler for tensor programs."""
+
+from lumora.errors import LumoraError
+from lumora.graph.tensor import State, Tensor
+from lumora.graph.tracing import scan
+from lumora.runtime.compiled import compile
+from lumora.runtime.signature import Dim
+
+__all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "scan"]
