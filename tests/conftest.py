@@ -1,0 +1,38 @@
+"""Settings for the whole run: a private cache, no search, and no silent skips in CI."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    # Not a fixture, so that it also holds for whatever test modules do as they are imported.
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    environment.setenv("LUMORA_SEARCH", "0")
+    if not os.environ.get("LUMORA_CACHE"):
+        cache = tempfile.TemporaryDirectory(prefix="lumora-tests-")
+        config.add_cleanup(cache.cleanup)
+        environment.setenv("LUMORA_CACHE", cache.name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("gpu") else refuse_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    # A module that skips as it is imported never gets as far as its marks.
+    return refuse_skip((yield))
+
+
+def refuse_skip(report):
+    """CI installs every tool, so a skip there hides a test that should have run."""
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        path, line, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"{path}:{line}: only tests marked gpu may skip in CI ({reason})"
+    return report
