@@ -1,0 +1,43 @@
+# Every path is relative, so that the checkout may lie in a folder whose name has spaces.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in three sentences why the sky is blue.
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.base
+	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
+
+test: .venv/.test
+	$(BIN)/pytest
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python .ci/count_core_lines.py
+
+bench: .venv/.bench .venv/.llama-cpp
+	$(BIN)/python benchmarks/matmul.py
+	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/language_model.py
+	$(BIN)/python benchmarks/start.py
+
+$(BIN)/python:
+	"$(PYTHON)" -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.test .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+# Built from source, which takes minutes: a ready-made or cached wheel may be for another processor.
+.venv/.llama-cpp: | .venv/.bench
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --no-cache-dir \
+		--no-binary llama-cpp-python llama-cpp-python==0.3.36
+	@touch $@
