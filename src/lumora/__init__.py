@@ -1,9 +1,12 @@
 """Lumora: a search-based compiler for tensor programs."""
 
+from lumora import ops
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
+from lumora.ops import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "scan"]
+__all__ += ops.__all__

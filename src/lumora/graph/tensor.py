@@ -177,8 +177,7 @@ class State:
 
     @value.setter
     def value(self, value: Any) -> None:
-        new, old = METHODS["asarray"](value), self.array
-        new = new.astype(old.dtype) if new.weak else new
+        new, old = METHODS["assigned"](value, self.array.dtype), self.array
         message = f"State: holds {old.dtype}{old.shape}, and cannot take {new.dtype}{new.shape}"
         primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
         if (trace := recording.current.get()) is None:

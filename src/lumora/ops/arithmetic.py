@@ -1,0 +1,86 @@
+"""The arithmetic operators."""
+
+import numpy as np
+
+from lumora.graph import dtypes
+from lumora.graph.tensor import Tensor
+from lumora.ops.lifting import elementwise, floating, primitive, scalar
+from lumora.ops.logic import isfinite, isinf, logical_and, logical_or, magnitude, where
+
+
+@elementwise()
+def add(x1: Tensor, x2: Tensor, /) -> Tensor:
+    return logical_or(x1, x2) if x1.dtype == dtypes.bool_ else primitive("add", x1, x2)
+
+
+@elementwise()
+def multiply(x1: Tensor, x2: Tensor, /) -> Tensor:
+    return logical_and(x1, x2) if x1.dtype == dtypes.bool_ else primitive("mul", x1, x2)
+
+
+@elementwise("iuf")
+def positive(x: Tensor, /) -> Tensor:
+    return x
+
+
+@elementwise("iuf")
+def negative(x: Tensor, /) -> Tensor:
+    return primitive("mul", x, scalar(-1, x.dtype))
+
+
+@elementwise("iuf")
+def subtract(x1: Tensor, x2: Tensor, /) -> Tensor:
+    return primitive("add", x1, primitive("mul", x2, scalar(-1, x2.dtype)))
+
+
+@elementwise(fractional=True)
+def divide(x1: Tensor, x2: Tensor, /) -> Tensor:
+    return primitive("div", x1, x2)
+
+
+@elementwise("iuf")
+def remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
+    """What `floor_divide` leaves over: it has the sign of `x2`."""
+    return primitive("mod", x1, x2)
+
+
+@elementwise("iuf")
+def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
+    """The quotient rounded down. For integers, `x // 0` is 0."""
+    quotient = primitive("div", x1, x2)
+    if x1.dtype not in dtypes.FLOATS:
+        return quotient
+    # The rounded quotient can cross a whole number (1 // 0.1 is 9), but the remainder is exact.
+    nearly = (x1 - x1 % x2) / x2
+    whole = floor(nearly)
+    whole = where(nearly - whole > 0.5, whole + 1, whole)
+    whole = where(whole == 0, quotient * 0, whole)
+    return where(isfinite(quotient) & ~isinf(x2), whole, quotient)
+
+
+@elementwise()
+def floor(x: Tensor, /) -> Tensor:
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    # From `large` on every float is whole, so adding it rounds the fraction away.
+    large = scalar(2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    offset = where(x < 0, -large, large)
+    nearest, size = (x + offset) - offset, magnitude(x)
+    return where((size > 0) & (size < large), where(x < nearest, nearest - 1, nearest), x)
+
+
+@elementwise()
+def abs(x: Tensor, /) -> Tensor:
+    if x.dtype in dtypes.FLOATS:
+        return magnitude(x)
+    return where(x < 0, -x, x) if x.dtype.kind == "i" else x
+
+
+@elementwise("iuf")
+def square(x: Tensor, /) -> Tensor:
+    return primitive("mul", x, x)
+
+
+@floating
+def reciprocal(x: Tensor, /) -> Tensor:
+    return 1 / x

@@ -1,0 +1,72 @@
+"""Checks of the axes and sizes that users pass, and the broadcasting of shapes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from lumora.errors import DTypeError
+from lumora.graph.index import Affine, Index, Shape
+from lumora.graph.primitives import check
+from lumora.graph.recording import require
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def as_int(name: str, value: Any) -> int:
+    if type(value) is not int and not isinstance(value, numbers.Integral):
+        check(False, f"{name}: needs an integer, not {value!r}", DTypeError)
+    return int(value)
+
+
+def as_size(name: str, value: Any) -> Index:
+    return value if type(value) is int or isinstance(value, Affine) else as_int(name, value)
+
+
+def as_sizes(name: str, sizes: Any) -> Shape:
+    """One integer or symbolic size, or several, as a tuple."""
+    return tuple([as_size(name, n) for n in (sizes if isinstance(sizes, Sequence) else [sizes])])
+
+
+def as_shape(name: str, sizes: Any) -> Shape:
+    shape = as_sizes(name, sizes)
+    for size in shape:
+        if not isinstance(size, int) or size < 0:
+            require(size, f"{name}: the shape {shape} has a negative size")
+    return shape
+
+
+def as_axis(name: str, axis: Any, rank: int) -> int:
+    axis = as_int(name, axis)
+    if not -rank <= axis < rank:
+        check(False, f"{name}: there is no axis {axis} in {rank} dimensions")
+    return axis % rank
+
+
+def as_axes(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front. `None` stands for all."""
+    if axes is None:
+        return tuple(range(rank))
+    given = axes if isinstance(axes, Sequence) else [axes]
+    found = tuple([as_axis(name, axis, rank) for axis in given])
+    if len(set(found)) != len(found):
+        check(False, f"{name}: the axes {axes} repeat")
+    return found
+
+
+def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if not shape or not result or shape == result:
+            result = result or shape
+            continue
+        extra = len(shape) - len(result)
+        pairs = list(zip((1,) * extra + result, (1,) * -extra + shape, strict=True))
+        if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            check(False, f"{name}: cannot broadcast {' with '.join(map(str, shapes))}")
+        result = tuple([b if a == 1 else a for a, b in pairs])
+    return result
+
+
+def replaced(shape: Shape, axis: int, *sizes: Index) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

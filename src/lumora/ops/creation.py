@@ -1,0 +1,102 @@
+"""New tensors. None of them holds an array: they are constants and ranges, broadcast."""
+
+import math
+import numbers
+from typing import Any
+
+from lumora.errors import DTypeError
+from lumora.graph import dtypes, primitives
+from lumora.graph.index import Affine, Index, ceil_div, high
+from lumora.graph.primitives import check
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_shape, as_size
+from lumora.ops.lifting import cast
+from lumora.ops.logic import where
+from lumora.ops.promotion import Operand, as_dtype, as_type, tensor
+
+
+def _filled(name: str, shape: Any, value: Operand, dtype: Any) -> Tensor:
+    fill = tensor(name, value) if dtype is None else as_type(name, value, dtype)
+    return Tensor(primitives.broadcast(fill.node, as_shape(name, shape)))
+
+
+def _filled_like(name: str, x: Operand, value: Operand, dtype: Any) -> Tensor:
+    x = tensor(name, x)
+    return _filled(name, x.shape, value, x.dtype if dtype is None else dtype)
+
+
+def full(shape: Any, fill_value: Operand, dtype: Any = None) -> Tensor:
+    return _filled("full", shape, fill_value, dtype)
+
+
+def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    return _filled("zeros", shape, 0.0, dtype)
+
+
+def ones(shape: Any, dtype: Any = None) -> Tensor:
+    return _filled("ones", shape, 1.0, dtype)
+
+
+def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None) -> Tensor:
+    return _filled_like("full_like", x, fill_value, dtype)
+
+
+def zeros_like(x: Operand, /, dtype: Any = None) -> Tensor:
+    return _filled_like("zeros_like", x, 0, dtype)
+
+
+def ones_like(x: Operand, /, dtype: Any = None) -> Tensor:
+    return _filled_like("ones_like", x, 1, dtype)
+
+
+def range_length(name: str, start: Index, stop: Index, step: int) -> Index:
+    """`len(range(start, stop, step))`. Symbolic ends must not cross."""
+    span = stop - start if step > 0 else start - stop
+    if high(span) <= 0:
+        return 0
+    if isinstance(span, Affine):
+        require(span, f"{name}: the range from {start} to {stop} runs backwards")
+    return span if abs(step) == 1 else ceil_div(span, abs(step))
+
+
+def progression(start: Index, length: Index, step: int) -> Tensor:
+    if step == 1:
+        return Tensor(primitives.arange(length, start))
+    steps = Tensor(primitives.arange(length)) * step
+    return steps if start == 0 else steps + start
+
+
+def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+    """Values from `start` up to `stop`. Integer ends may be symbolic sizes."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    given = f"arange: cannot go from {start} to {stop} in steps of {step}"
+    ends = (start, stop)
+    check(isinstance(step, numbers.Real) and step != 0, given, DTypeError)
+    if all(isinstance(x, numbers.Integral | Affine) for x in (*ends, step)):
+        start, stop, step = as_size("arange", start), as_size("arange", stop), int(step)
+        values = progression(start, range_length("arange", start, stop, step), step)
+        return values if dtype is None else cast(values, as_dtype("arange", dtype))
+    check(all(isinstance(x, numbers.Real) and math.isfinite(x) for x in ends), given, DTypeError)
+    counts = Tensor(primitives.arange(max(math.ceil((stop - start) / step), 0)))
+    values = cast(counts, dtypes.float64) * float(step) + float(start)
+    return cast(values, dtypes.float32 if dtype is None else as_dtype("arange", dtype))
+
+
+def _diagonals(name: str, x: Operand, k: Index) -> tuple[Tensor, Tensor, Tensor]:
+    """`x`, the column of each row's element on diagonal `k`, and the number of each column."""
+    x = tensor(name, x)
+    check(x.ndim >= 2, f"{name}: needs a matrix, not the shape {x.shape}")
+    rows, columns = x.shape[-2:]
+    diagonal = primitives.reshape(primitives.arange(rows, as_size(name, k)), (rows, 1))
+    return x, Tensor(diagonal), Tensor(primitives.arange(columns))
+
+
+def tril(x: Operand, /, k: Index = 0) -> Tensor:
+    x, diagonal, column = _diagonals("tril", x, k)
+    return where(diagonal < column, False, x)
+
+
+def triu(x: Operand, /, k: Index = 0) -> Tensor:
+    x, diagonal, column = _diagonals("triu", x, k)
+    return where(column < diagonal, False, x)

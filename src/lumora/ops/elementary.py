@@ -1,0 +1,130 @@
+"""Roots, exponentials, logarithms, sines, and the activations made of them."""
+
+import math
+from collections.abc import Sequence
+
+from lumora.graph import dtypes
+from lumora.graph.tensor import Tensor
+from lumora.ops.lifting import elementwise, floating, primitive
+from lumora.ops.logic import isinf, magnitude, where
+
+LOG2_E, LN_2 = math.log2(math.e), math.log(2)
+
+
+def _tanh_series(terms: int) -> list[float]:
+    """The coefficients of x, x**3, ... in tanh, from its equation `y' = 1 - y * y`."""
+    series = [1.0]
+    for n in range(1, terms):
+        series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * n + 1))
+    return series
+
+
+# Below these sizes a subtraction from 1 would cancel, and the series are right to the last place.
+_TANH_SMALL, _EXPM1_SMALL = 0.35, 0.5
+_TANH = {dtypes.float32: _tanh_series(6), dtypes.float64: _tanh_series(13)}
+_EXPM1 = {
+    dtype: [1 / math.factorial(n + 1) for n in range(terms)]
+    for dtype, terms in ((dtypes.float32, 8), (dtypes.float64, 15))
+}
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
+        total = total * x + coefficient
+    return total
+
+
+@floating
+def sqrt(x: Tensor, /) -> Tensor:
+    return primitive("sqrt", x)
+
+
+@floating
+def rsqrt(x: Tensor, /) -> Tensor:
+    return 1 / sqrt(x)
+
+
+@floating
+def exp2(x: Tensor, /) -> Tensor:
+    return primitive("exp2", x)
+
+
+@floating
+def exp(x: Tensor, /) -> Tensor:
+    """Its relative error grows with `abs(x)`, as does that of rounding `x` itself."""
+    return primitive("exp2", x * LOG2_E)
+
+
+@floating
+def expm1(x: Tensor, /) -> Tensor:
+    small = magnitude(x) < _EXPM1_SMALL
+    near = where(small, x, 0)
+    return where(small, near * _polynomial(near, _EXPM1[x.dtype]), exp(x) - 1)
+
+
+@floating
+def log2(x: Tensor, /) -> Tensor:
+    return primitive("log2", x)
+
+
+@floating
+def log(x: Tensor, /) -> Tensor:
+    return primitive("log2", x) * LN_2
+
+
+@floating
+def log1p(x: Tensor, /) -> Tensor:
+    # `kept` is the part of x that survives the addition, and the ratio restores the rest.
+    total = 1 + x
+    kept = total - 1
+    plain = (kept == 0) | isinf(kept)
+    return where(plain & (x > -1), x, log(total) * (x / where(plain, 1, kept)))
+
+
+@floating
+def sin(x: Tensor, /) -> Tensor:
+    return primitive("sin", x)
+
+
+@floating
+def cos(x: Tensor, /) -> Tensor:
+    # Halving is exact, whereas adding pi/2 would round away the phase of a large angle.
+    half = sin(x * 0.5)
+    return 1 - 2 * half * half
+
+
+def _falling(x: Tensor) -> Tensor:
+    """`-abs(x)`, whose exponential cannot overflow, on the same side of zero as `x < 0` puts it."""
+    return where(x < 0, x, -x)
+
+
+@floating
+def tanh(x: Tensor, /) -> Tensor:
+    falling = _falling(x)
+    decay = exp2(falling * (2 * LOG2_E))
+    far = (1 - decay) / (1 + decay)
+    small = falling > -_TANH_SMALL
+    near = where(small, x, 0)
+    return where(small, near * _polynomial(near * near, _TANH[x.dtype]), where(x < 0, -far, far))
+
+
+@floating
+def sigmoid(x: Tensor, /) -> Tensor:
+    decay = exp(_falling(x))
+    return where(x < 0, decay, 1) / (1 + decay)
+
+
+@floating
+def silu(x: Tensor, /) -> Tensor:
+    return x * sigmoid(x)
+
+
+@elementwise("iuf")
+def relu(x: Tensor, /) -> Tensor:
+    return where(x < 0, 0, x)
+
+
+@floating
+def softplus(x: Tensor, /) -> Tensor:
+    return relu(x) + log1p(exp(_falling(x)))

@@ -1,0 +1,170 @@
+"""Data types of results, and the conversion of whatever a user passes into nodes."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lumora.errors import DTypeError
+from lumora.graph import dtypes, primitives, recording, trees
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Affine
+from lumora.graph.node import Node
+from lumora.graph.primitives import check
+from lumora.graph.tensor import Tensor, to_array
+
+# A tensor, a NumPy or DLPack array, nested lists, a Python number or a symbolic size.
+Operand: TypeAlias = Any
+
+KINDS = {dtype: dtype.kind for dtype in dtypes.ALL} | {dtypes.bfloat16: "f"}
+DEFAULTS = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
+_WEAK_KINDS: dict[type, str] = {bool: "b", int: "i", Affine: "i", float: "f"}
+_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}
+_RANGES = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in dtypes.INTEGERS}
+_CARRIED = dict.fromkeys(dtypes.HALVES, dtypes.float32)
+
+
+def carried(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return _CARRIED.get(dtype, dtype)
+
+
+def floated(dtype: DType) -> DType:
+    """The type of a result that need not be whole."""
+    return dtype if KINDS[dtype] == "f" else dtypes.float32
+
+
+def as_dtype(name: str, dtype: Any) -> DType:
+    try:
+        found = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or found not in KINDS:
+        check(False, f"{name}: {dtype!r} is not a supported data type", DTypeError)
+    return np.dtype(dtype)
+
+
+def operand(name: str, x: Operand) -> Any:
+    """`x` as a tensor, unless it is a number or a size, which takes its type from the others."""
+    if isinstance(x, Tensor) or type(x) in _WEAK_KINDS:
+        return x
+    if isinstance(x, np.generic):
+        return Tensor(primitives.constant(x, as_dtype(name, x.dtype)))
+    if isinstance(x, int | float):
+        return int(x) if isinstance(x, int) else float(x)
+    if isinstance(x, list | tuple | range):
+        return _from_array(name, _from_lists(name, x, None))
+    check(hasattr(x, "__dlpack__"), f"{name}: cannot take a {type(x).__name__}", DTypeError)
+    # A memory-mapped weight stays the very object, so that its file can be found from it.
+    array = x if isinstance(x, np.memmap) or type(x) is np.ndarray else to_array(x)
+    if not array.dtype.isnative:
+        array = to_array(array)
+    elif array.flags.writeable and recording.current.get() is None:
+        array = np.array(array)
+    return _from_array(name, array)
+
+
+def _from_array(name: str, array: Array) -> Tensor:
+    if array.dtype not in KINDS:
+        check(False, f"{name}: cannot take an array of {array.dtype}", DTypeError)
+    return Tensor(primitives.weight(array))
+
+
+def _from_lists(name: str, rows: Any, dtype: DType | None) -> Array:
+    try:
+        array = np.array(rows, dtype)
+    except (ValueError, OverflowError) as error:
+        check(False, f"{name}: cannot make an array of these values: {error}", DTypeError)
+    if dtype is not None or array.dtype != dtypes.float64:
+        return array
+    typed = any(getattr(x, "dtype", None) == dtypes.float64 for x in trees.flatten(rows)[0])
+    return array if typed else array.astype(dtypes.float32)
+
+
+def type_of(x: Any) -> DType | str:
+    """The data type of an `operand`, or only its kind if it is weak."""
+    if isinstance(x, Tensor):
+        return KINDS[x.node.dtype] if x.weak else x.node.dtype
+    return _WEAK_KINDS[type(x)]
+
+
+def common_type(operands: Sequence[Any]) -> tuple[DType, bool]:
+    """The promoted type of some `operand`s, and whether all of them are weak."""
+    types = [type_of(x) for x in operands]
+    # Kinds and types are kept apart, for NumPy finds the type int8 equal to the text "b".
+    kinds = "".join([t for t in types if isinstance(t, str)])
+    return _promote(kinds, *[t for t in types if not isinstance(t, str)])
+
+
+@cache
+def _promote(kinds: str, *types: DType) -> tuple[DType, bool]:
+    kind = max(kinds, key=_RANKS.__getitem__, default="b")
+    if not types:
+        return DEFAULTS[kind], True
+    # bfloat16 meets integers as float16 does, and the two meet each other in float32.
+    dtype = np.result_type(*(dtypes.float16 if t == dtypes.bfloat16 else t for t in types))
+    if dtype == dtypes.float16 and dtypes.bfloat16 in types:
+        dtype = dtypes.float32 if dtypes.float16 in types else dtypes.bfloat16
+    return (DEFAULTS[kind] if _RANKS[kind] > _RANKS[KINDS[dtype]] else dtype), False
+
+
+def convert(name: str, x: Any, dtype: DType) -> Node:
+    """An `operand` as a node of type `dtype`."""
+    if isinstance(x, Tensor):
+        return x.node if x.node.dtype == dtype else primitives.cast(x.node, dtype)
+    if isinstance(x, Affine):
+        return primitives.cast(primitives.reshape(primitives.arange(1, x), ()), dtype)
+    if dtype in _RANGES:
+        low, high = _RANGES[dtype]
+        if not low - 1 < x < high + 1:
+            check(False, f"{name}: {x} does not fit in {dtype}", DTypeError)
+        return primitives.constant(int(x), dtype)
+    return primitives.constant(float(x), dtype)
+
+
+def carry(name: str, x: Any, dtype: DType) -> Node:
+    """An `operand` promoted to `dtype`, in the type that carries its arithmetic."""
+    if dtype not in _CARRIED:
+        return convert(name, x, dtype)
+    node = convert(name, x, dtype)
+    if node.op == "const":
+        return primitives.constant(np.frombuffer(node.attr, dtype)[0], dtypes.float32)
+    return primitives.cast(node, dtypes.float32)
+
+
+def tensor(name: str, x: Operand) -> Tensor:
+    """`x` as a tensor that is not weak."""
+    if isinstance(x, Tensor) and not x.weak:
+        return x
+    x = operand(name, x)
+    return Tensor(convert(name, x, common_type([x])[0]))
+
+
+def as_type(name: str, x: Operand, dtype: Any) -> Tensor:
+    dtype = as_dtype(name, dtype)
+    if isinstance(x, list | tuple | range):
+        return _from_array(name, _from_lists(name, x, dtype))
+    return Tensor(convert(name, operand(name, x), dtype))
+
+
+def asarray(obj: Operand, /, *, dtype: Any = None) -> Tensor:
+    """A tensor. In a trace an array becomes a weight; outside, one that can change is copied."""
+    return tensor("asarray", obj) if dtype is None else as_type("asarray", obj, dtype)
+
+
+def astype(x: Operand, dtype: Any, /) -> Tensor:
+    return as_type("astype", x, dtype)
+
+
+def bitcast(x: Operand, dtype: Any, /) -> Tensor:
+    """The same bits, read as another type of the same width."""
+    return Tensor(primitives.bitcast(tensor("bitcast", x).node, as_dtype("bitcast", dtype)))
+
+
+def assigned(value: Operand, dtype: DType) -> Tensor:
+    """`value` for a place of type `dtype`, which a weak value takes on if its kind fits."""
+    value = operand("State", value)
+    if isinstance(kind := type_of(value), str):
+        return Tensor(convert("State", value, _promote(kind, dtype)[0]))
+    return value

@@ -1,0 +1,153 @@
+"""Reductions, and the softmax family."""
+
+import math
+from typing import Any
+
+from lumora.graph import dtypes, primitives
+from lumora.graph.index import Index, count
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import Axes, as_axes
+from lumora.ops.elementary import exp, log
+from lumora.ops.lifting import cast, floating
+from lumora.ops.logic import isinf, isnan, where
+from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, carried, tensor
+from lumora.ops.shapes import along, reshape, squeeze
+
+_TOTAL_TYPES = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
+
+
+def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """The primitive, for any type. Truth values are reduced as bytes, so only by `max`."""
+    inner = dtypes.uint8 if x.dtype == dtypes.bool_ else carried(x.dtype)
+    node = primitives.reduce(kind, primitives.cast(x.node, inner), axes)
+    result = cast(Tensor(node), x.dtype)
+    if not keepdims:
+        return result
+    shape = tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return Tensor(primitives.reshape(result.node, shape))
+
+
+def _total(kind: str, x: Operand, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
+    x = tensor(kind, x)
+    dtype = _TOTAL_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(kind, dtype)
+    if dtype == dtypes.bool_:
+        return (any if kind == "sum" else all)(x, axis, keepdims=keepdims)
+    return _reduce(kind, cast(x, dtype), as_axes(kind, axis, x.ndim), keepdims)
+
+
+def sum(x: Operand, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """Integers are summed in 64 bits, unless `dtype` says otherwise."""
+    return _total("sum", x, axis, dtype, keepdims)
+
+
+def prod(x: Operand, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _total("prod", x, axis, dtype, keepdims)
+
+
+def _filled_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
+    axes = as_axes(name, axis, x.ndim)
+    for i in axes:
+        require(x.shape[i] - 1, f"{name}: axis {i} of {x.shape} is empty")
+    return axes
+
+
+def _reversed(x: Tensor) -> Tensor:
+    """Values in the opposite order. Negation would not do for the lowest integer, or unsigned."""
+    return -x if KINDS[x.dtype] == "f" else ~x
+
+
+def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = tensor("max", x)
+    return _reduce("max", x, _filled_axes("max", x, axis), keepdims)
+
+
+def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = tensor("min", x)
+    flipped = _reversed(cast(x, carried(x.dtype)))
+    return cast(_reversed(_reduce("max", flipped, _filled_axes("min", x, axis), keepdims)), x.dtype)
+
+
+def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_type("any", x, dtypes.bool_)
+    return _reduce("max", x, as_axes("any", axis, x.ndim), keepdims)
+
+
+def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_type("all", x, dtypes.bool_)
+    return ~_reduce("max", ~x, as_axes("all", axis, x.ndim), keepdims)
+
+
+def _count(x: Tensor, axes: tuple[int, ...]) -> Index:
+    return count(x.shape[axis] for axis in axes)
+
+
+@floating
+def mean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    axes = as_axes("mean", axis, x.ndim)
+    return _reduce("sum", x, axes, keepdims) / _count(x, axes)
+
+
+@floating
+def var(
+    x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+) -> Tensor:
+    """The squared deviations, summed and divided by their number less `correction`."""
+    axes = as_axes("var", axis, x.ndim)
+    deviation = x - mean(x, axes, keepdims=True)
+    squares, number = _reduce("sum", deviation * deviation, axes, keepdims), _count(x, axes)
+    if isinstance(number, int) and not isinstance(correction, Tensor):
+        return squares / (number - correction if number > correction else math.nan)
+    freedom = as_type("var", number, x.dtype) - correction
+    return squares / where(freedom > 0, freedom, math.nan)
+
+
+def _first_largest(name: str, given: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    x, position = along(name, given, axis)
+    axes, size = _filled_axes(name, x, position), x.shape[position]
+    largest = _reduce("max", x, axes, keepdims=True)
+    passed = x < largest
+    if KINDS[x.dtype] == "f":
+        passed = where(isnan(largest), ~isnan(x), passed)
+    # Counted from the end, the first hit is the largest, and the result is always a valid index.
+    indices = reshape(Tensor(primitives.arange(size)), (size, *(1,) * (x.ndim - position - 1)))
+    first = (size - 1) - _reduce("max", where(passed, 0, (size - 1) - indices), axes, keepdims)
+    return reshape(first, (1,) * given.ndim) if keepdims and axis is None else first
+
+
+def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest value. NaN counts as the largest."""
+    x = tensor("argmax", x)
+    return _first_largest("argmax", cast(x, carried(x.dtype)), axis, keepdims)
+
+
+def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest value. NaN counts as the smallest."""
+    x = tensor("argmin", x)
+    return _first_largest("argmin", _reversed(cast(x, carried(x.dtype))), axis, keepdims)
+
+
+# The rewrite rules find the one-pass forms of these three from exactly these compositions.
+
+
+@floating
+def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
+    axes = as_axes("softmax", axis, x.ndim)
+    weights = exp(x - _reduce("max", x, axes, keepdims=True))
+    return weights / _reduce("sum", weights, axes, keepdims=True)
+
+
+@floating
+def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
+    axes = as_axes("log_softmax", axis, x.ndim)
+    shifted = x - _reduce("max", x, axes, keepdims=True)
+    return shifted - log(_reduce("sum", exp(shifted), axes, keepdims=True))
+
+
+@floating
+def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    axes = as_axes("logsumexp", axis, x.ndim)
+    largest = _reduce("max", x, axes, keepdims=True)
+    total = _reduce("sum", exp(x - largest), axes, keepdims=True)
+    result = where(isinf(largest), largest, log(total) + largest)
+    return result if keepdims else squeeze(result, axes)

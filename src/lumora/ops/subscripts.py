@@ -1,0 +1,115 @@
+"""What stands between the brackets of `x[...]`, resolved against a shape by NumPy's rules."""
+
+import numbers
+from typing import Any, NamedTuple
+
+from lumora.errors import BoundsError, DTypeError
+from lumora.graph import dtypes
+from lumora.graph.index import Affine, Index, Shape, high, low
+from lumora.graph.primitives import check
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_int, as_size, broadcast_shapes
+from lumora.ops.creation import range_length
+from lumora.ops.promotion import Operand, as_type, tensor
+
+
+class Range(NamedTuple):
+    start: Index
+    length: Index
+    step: int
+
+
+class Subscript(NamedTuple):
+    """`items` has a range, a position or an array for each axis, and `None` for each new axis.
+
+    Ranges and new axes give the result the sizes `kept`. The arrays broadcast to `block`, which
+    goes in among those at `place`.
+    """
+
+    items: list[Range | Index | Tensor | None]
+    kept: Shape
+    block: Shape
+    place: int
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.kept[: self.place], *self.block, *self.kept[self.place :])
+
+
+def resolve(subscript: Any, shape: Shape) -> Subscript:
+    given = subscript if isinstance(subscript, tuple) else (subscript,)
+    ellipses = sum(item is ... for item in given)
+    spare = len(shape) - sum(item is not None for item in given) + ellipses
+    if ellipses > 1 or spare < 0:
+        problem = "more than one ..." if ellipses > 1 else f"{len(shape) - spare} indices"
+        check(False, f"index: {problem} for the shape {shape}", BoundsError)
+    items: list[Range | Index | Tensor | None] = []
+    sizes, picks, place = iter(shape), [], 0
+    for number, item in enumerate(given if ellipses else (*given, ...)):
+        if item is None:
+            items.append(None)
+        elif item is ...:
+            items += [Range(0, next(sizes), 1) for _ in range(spare)]
+        elif isinstance(item, slice):
+            items.append(_range(item, next(sizes)))
+        else:
+            place = place if picks else len(items)
+            picks.append(number)
+            items.append(_pick(item, next(sizes)))
+    kept = [1 if x is None else x.length for x in items if x is None or isinstance(x, Range)]
+    block = broadcast_shapes("index", [(), *(x.shape for x in items if isinstance(x, Tensor))])
+    # The arrays' axes stay in place only if nothing stands between arrays and integers.
+    adjacent = not picks or picks[-1] - picks[0] < len(picks)
+    return Subscript(items, tuple(kept), block, place if adjacent else 0)
+
+
+def index_array(name: str, indices: Operand) -> Tensor:
+    empty = isinstance(indices, list | tuple) and not indices
+    array = as_type(name, indices, dtypes.int64) if empty else tensor(name, indices)
+    if array.dtype not in dtypes.INTEGERS:
+        advice = ": select by a mask with lm.where" if array.dtype == dtypes.bool_ else ""
+        check(False, f"{name}: needs integers, not {array.dtype}{advice}", DTypeError)
+    return array
+
+
+def _pick(item: Any, size: Index) -> Index | Tensor:
+    if isinstance(item, bool) or not isinstance(item, numbers.Integral | Affine):
+        return index_array("index", item)
+    given = as_size("index", item)
+    position = given + size if high(given) < 0 else given
+    for margin in (position, size - 1 - position):
+        if low(margin) < 0:
+            message = f"index: {given} is outside an axis of size {size}"
+            check(high(margin) >= 0, message, BoundsError)
+            require(margin, message)
+    return position
+
+
+def _range(item: slice, size: Index) -> Range:
+    step = 1 if item.step is None else as_int("slice", item.step)
+    check(step != 0, "slice: the step is zero")
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+    start, stop = (first, last) if step > 0 else (last, first)
+    start = start if item.start is None else _bound(item.start, size, first, last)
+    stop = stop if item.stop is None else _bound(item.stop, size, first, last)
+    length = range_length("slice", start, stop, step)
+    return Range(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
+
+
+def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:
+    """A slice's end, clamped. If only a call's sizes can tell, it must need no clamping."""
+    if isinstance(item, Tensor):
+        advice = "index with start + lm.arange(length) instead"
+        check(False, f"slice: a tensor cannot be a bound: {advice}", DTypeError)
+    given = as_size("slice", item)
+    bound = given + size if high(given) < 0 else given
+    if high(bound - first) <= 0:
+        return first
+    if low(bound - last) >= 0:
+        return last
+    if isinstance(given, Affine) or isinstance(size, Affine):
+        message = f"slice: the bound {given} lies outside a size of {size}"
+        for margin in (bound, last - bound):
+            require(margin, message)
+    return bound
