@@ -102,8 +102,10 @@ def _evaluate(node: Node, operands: list[Any], sizes: Mapping[Var, int]) -> Any:
     shape, attr = concrete(node.shape, sizes), node.attr
     if node.op == "reduce" and attr[0] == "sum" and isinstance(operands[0], _Product):
         a, b = operands[0].factors
-        if np.broadcast_shapes(a.shape, b.shape) == operands[0].shape:
-            return contract([a, b], attr[1])
+        # One factor takes on the axes along which both repeat.
+        sizes_of_a = zip(a.shape, b.shape, operands[0].shape, strict=True)
+        a = np.broadcast_to(a, [full if other == 1 else own for own, other, full in sizes_of_a])
+        return contract([a, b], attr[1])
     operands = [_force(x) for x in operands]
     if node.op in ELEMENTWISE:
         operands = [_compact(x) for x in operands]
@@ -157,11 +159,13 @@ def _index(node: Node, operands: list[Array]) -> Array:
     where = tuple(check_index(i, n, node.line) for i, n in zip(indices, x.shape, strict=False))
     if node.op == "gather":
         return np.asarray(x[where])
-    x = x.copy()
+    # Flat indices fix the order of repeats, which NumPy may otherwise take from the strides.
+    x, where = x.copy(), tuple(index.ravel() for index in where)
+    values = operands[1].reshape(where[0].size, *x.shape[len(where) :])
     if node.attr == "add":
-        np.add.at(x, where, operands[1])
+        np.add.at(x, where, values)
     else:
-        x[where] = operands[1]
+        x[where] = values
     return x
 
 

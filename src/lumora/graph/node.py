@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -23,12 +24,17 @@ _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = tuple(f"{_PACKAGE / part}{os.sep}" for part in ("graph", "ops", "runtime"))
 
 
+@cache
+def _user_file(path: str) -> str | None:
+    return None if path.startswith(_INTERNAL) else os.path.basename(path)
+
+
 def user_line() -> str:
     """`file:line` of the nearest caller outside the graph's own machinery."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_INTERNAL):
+    while (file := _user_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{file}:{frame.f_lineno}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -51,14 +51,14 @@ def arange(size: Index, start: Index = 0) -> Node:
 def elementwise(op: str, *operands: Node) -> Node:
     """One of `exp2 log2 sin sqrt add mul div mod less bitand select`."""
     last = operands[-1]
-    values = operands[1:] if op == "select" else operands
     if op == "select":
         _check_dtype("select's condition", operands[0].dtype, (dtypes.bool_,))
     elif op == "bitand":
         _check_dtype(op, last.dtype, (dtypes.bool_, *dtypes.INTEGERS))
     else:
         _check_dtype(op, last.dtype, dtypes.FLOATS if op in UNARY else dtypes.NUMBERS)
-    if any(x.shape != last.shape for x in operands) or any(x.dtype != last.dtype for x in values):
+    first = operands[op == "select"]
+    if first.dtype != last.dtype or not operands[0].shape == first.shape == last.shape:
         check(False, f"{op}: operands differ in type or shape: {operands}")
     return make(op, operands, dtypes.bool_ if op == "less" else last.dtype, last.shape)
 
@@ -66,7 +66,8 @@ def elementwise(op: str, *operands: Node) -> Node:
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     """The `sum`, `max` or `prod` over `axes`, which leave the shape."""
     _check_dtype(kind, x.dtype, dtypes.NUMBERS)
-    valid = kind in ("sum", "max", "prod") and len(set(axes) & set(range(len(x.shape)))) == len(axes)
+    found = set(axes) & set(range(len(x.shape)))
+    valid = kind in ("sum", "max", "prod") and len(found) == len(axes)
     check(valid, f"{kind}: cannot reduce axes {axes} of {x.shape}")
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     return make("reduce", (x,), x.dtype, shape, (kind, tuple(sorted(axes)))) if axes else x
@@ -88,7 +89,8 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    check(count(shape) == count(x.shape), f"reshape: cannot make {x.shape} into {shape}")
+    if count(shape) != count(x.shape):
+        check(False, f"reshape: cannot make {x.shape} into {shape}")
     x = x.inputs[0] if x.op == "reshape" else x
     return x if shape == x.shape else make("reshape", (x,), x.dtype, shape)
 
@@ -105,16 +107,16 @@ def broadcast(x: Node, shape: Shape) -> Node:
     if shape == x.shape:
         return x
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    fits = len(shape) >= len(x.shape) and all(old in (1, new) for old, new in pairs)
-    check(fits, f"broadcast: cannot stretch {x.shape} to {shape}")
+    if len(shape) < len(x.shape) or not all(old in (1, new) for old, new in pairs):
+        check(False, f"broadcast: cannot stretch {x.shape} to {shape}")
     return make("broadcast", (x,), x.dtype, shape)
 
 
 def slice_(x: Node, starts: Shape, shape: Shape, steps: tuple[int, ...]) -> Node:
     """Element `i` of an axis is element `start + i * step` of `x`."""
     for start, size, step, old in zip(starts, shape, steps, x.shape, strict=True):
-        require(size, f"slice: the length {size} is negative")
-        if size != 0:
+        if size != 0 and (start, size, step) != (0, old, 1):
+            require(size, f"slice: the length {size} is negative")
             first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
             for margin in (first, old - 1 - last):
                 require(margin, f"slice: elements {first} to {last} lie outside a size of {old}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -14,7 +15,7 @@ from lumora.graph import primitives, recording
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, count
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import VIEWS, Node, make, walk
+from lumora.graph.node import VIEWS, Node, make, user_line, walk
 
 # `lumora.ops` fills this with the functions behind the operators and methods.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -47,12 +48,11 @@ class Tensor:
     def _value(self) -> Array:
         if self.node.op == "weight":
             return self.node.attr.array
-        nodes = walk([self.node])
-        static = all(isinstance(size, int) for node in nodes for size in node.shape)
-        known = static and all(node.op not in ("input", "state") for node in nodes)
-        message = "a traced tensor has no value yet: use lm.where, not `if`, and lm, not NumPy"
-        primitives.check(known, message, DTypeError)
-        return interpret([self.node], {}, {})[0]
+        if all(node.op not in ("input", "state") for node in walk([self.node])):
+            with suppress(KeyError):  # It depends on a dynamic size.
+                return interpret([self.node], {}, {})[0]
+        advice = "use lm.where, not `if`, and lm, not NumPy"
+        raise DTypeError(f"a traced tensor has no value yet: {advice} ({user_line()})")
 
     @property
     def shape(self) -> Shape:
@@ -96,8 +96,9 @@ class Tensor:
 
     def __len__(self) -> int:
         size = self.shape[0] if self.shape else None
-        primitives.check(isinstance(size, int), f"len: {self.shape} has no fixed length", DTypeError)
-        return size if isinstance(size, int) else 0
+        if not isinstance(size, int):
+            raise DTypeError(f"len: {self.shape} has no fixed length ({user_line()})")
+        return size
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))

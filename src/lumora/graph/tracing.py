@@ -53,7 +53,7 @@ def scan(
         inner.updates, inner.conditions = dict(outer.updates), outer.conditions
         carry = trees.unflatten(carry_tree, map(Tensor, carries))
         carry, y = step(carry, trees.unflatten(row_tree, map(Tensor, rows)))
-        check(inner.updates == outer.updates, "scan: assign a State after the scan, not in its step")
+        check(inner.updates == outer.updates, "scan: assign a State after the scan, not inside it")
         check(trees.flatten(carry)[1] == carry_tree, "scan: the step changes the carry's structure")
         return carry, y
 

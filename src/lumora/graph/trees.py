@@ -43,7 +43,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return getattr(kind, "_make", kind)(values)
     if kind is type(None):
         return None
-    tree: Any = kind.__new__(kind)  # type: ignore[call-overload]
+    tree: Any = kind.__new__(kind)
     for name, value in zip(keys, values, strict=True):
         # A dataclass may be frozen, or check its fields in ways that a traced tensor fails.
         (kind.__setitem__ if issubclass(kind, dict) else object.__setattr__)(tree, name, value)
