@@ -5,7 +5,7 @@ from typing import Any
 
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives
-from lumora.graph.index import Shape
+from lumora.graph.index import Index, Shape
 from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
@@ -20,36 +20,34 @@ from lumora.ops.subscripts import Range, Subscript, index_array, resolve
 def getitem(x: Operand, subscript: Any) -> Tensor:
     x = tensor("index", x)
     resolved = resolve(subscript, x.shape)
-    node = _sliced(x.node, [item for item in resolved.items if item is not None])
-    left = [item for item in resolved.items if item is None or isinstance(item, Range | Tensor)]
-    arrays = {axis: item for axis, item in enumerate(left) if isinstance(item, Tensor)}
+    node, arrays = _view(x.node, resolved)
     if not arrays:
-        return Tensor(primitives.reshape(node, resolved.kept))
-    sizes = iter(node.shape)
-    shape = [1 if item is None else next(sizes) for item in resolved.items]
-    pairs = zip(shape, resolved.items, strict=True)
-    node = primitives.reshape(
-        node, tuple(n for n, item in pairs if item is None or isinstance(item, Range | Tensor))
-    )
-    node = primitives.permute(node, (*arrays, *(i for i in range(len(left)) if i not in arrays)))
-    indices = [primitives.broadcast(array.node, resolved.block) for array in arrays.values()]
-    node = primitives.gather(node, indices)
+        return Tensor(node)
+    others = [axis for axis in range(len(node.shape)) if axis not in arrays]
+    indices = [primitives.broadcast(array, resolved.block) for array in arrays.values()]
+    picked = Tensor(primitives.gather(primitives.permute(node, (*arrays, *others)), indices))
     rank, end = len(resolved.block), len(resolved.block) + resolved.place
-    order = (*range(rank, end), *range(rank), *range(end, len(node.shape)))
-    return Tensor(primitives.permute(Tensor(node).node, order))
+    order = (*range(rank, end), *range(rank), *range(end, picked.ndim))
+    return Tensor(primitives.permute(picked.node, order))
 
 
-def _sliced(x: Node, items: list[Any]) -> Node:
-    """`x` cut to the ranges and positions among `items`, with its rank kept."""
-    ranges = [
-        Range(0, size, 1)
-        if isinstance(item, Tensor)
-        else item
-        if isinstance(item, Range)
-        else Range(item, 1, 1)
-        for item, size in zip(items, x.shape, strict=True)
-    ]
-    return primitives.slice_(x, *zip(*ranges, strict=True)) if ranges else x
+def _view(x: Node, resolved: Subscript) -> tuple[Node, dict[int, Node]]:
+    """`x` indexed by all but the arrays, and the array for each axis of that view that has one."""
+    ranges: list[Range] = []
+    shape: list[Index] = []
+    arrays = {}
+    for item in resolved.items:
+        if isinstance(item, Tensor):
+            arrays[len(shape)], item = item.node, Range(0, x.shape[len(ranges)], 1)
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, Range):
+            ranges.append(item)
+            shape.append(item.length)
+        else:
+            ranges.append(Range(item, 1, 1))
+    x = primitives.slice_(x, *zip(*ranges, strict=True)) if ranges else x
+    return primitives.reshape(x, tuple(shape)), arrays
 
 
 def take(x: Operand, indices: Operand, /, axis: int | None = None) -> Tensor:

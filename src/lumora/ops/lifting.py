@@ -9,6 +9,7 @@ import numpy as np
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives
 from lumora.graph.dtypes import DType
+from lumora.graph.node import Node
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
 from lumora.ops.promotion import KINDS, Operand, carry, common_type, floated, operand
@@ -19,8 +20,15 @@ Function: TypeAlias = Callable[..., Tensor]
 def primitive(op: str, *operands: Tensor) -> Tensor:
     """An elementwise primitive on operands that broadcast."""
     nodes = [x.node for x in operands]
-    shape = broadcast_shapes(op, [node.shape for node in nodes])
-    return Tensor(primitives.elementwise(op, *[primitives.broadcast(x, shape) for x in nodes]))
+    if not _same_shapes(nodes):
+        shape = broadcast_shapes(op, [node.shape for node in nodes])
+        nodes = [primitives.broadcast(node, shape) for node in nodes]
+    return Tensor(primitives.elementwise(op, *nodes))
+
+
+def _same_shapes(nodes: list[Node]) -> bool:
+    """For up to three nodes."""
+    return nodes[0].shape == nodes[len(nodes) // 2].shape == nodes[-1].shape
 
 
 def scalar(value: float, dtype: DType) -> Tensor:
@@ -41,6 +49,13 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.node.dtype == dtype else Tensor(primitives.cast(x.node, dtype))
 
 
+def _alike(a: Operand, b: Operand) -> bool:
+    """Whether there is nothing to convert or check, as in most calls of a long trace."""
+    if type(a) is not Tensor or type(b) is not Tensor or a.weak or b.weak:
+        return False
+    return a.node.dtype == b.node.dtype and (a.node.shape == b.node.shape or not b.node.shape)
+
+
 def elementwise(kinds: str = "biuf", *, fractional: bool = False) -> Callable[[Function], Function]:
     """Give the formula its operands in one promoted type, of one of NumPy's `kinds`.
 
@@ -50,9 +65,13 @@ def elementwise(kinds: str = "biuf", *, fractional: bool = False) -> Callable[[F
 
     def lift(formula: Function) -> Function:
         name = formula.__name__
+        as_given = dtypes.FLOATS if fractional else (dtypes.bool_, *dtypes.NUMBERS)
+        ready = {dtype for dtype in as_given if KINDS[dtype] in kinds}
 
         @functools.wraps(formula)
         def function(*given: Operand) -> Tensor:
+            if given and _alike(given[0], given[-1]) and given[0].node.dtype in ready:
+                return formula(*given)
             operands = [operand(name, x) for x in given]
             dtype, weak = common_type(operands)
             if KINDS[dtype] not in kinds:
@@ -77,6 +96,8 @@ def floating(formula: Function) -> Function:
 
     @functools.wraps(formula)
     def function(x: Operand, /, *args: Any, **settings: Any) -> Tensor:
+        if type(x) is Tensor and not x.weak and x.node.dtype in dtypes.FLOATS:
+            return formula(x, *args, **settings)
         x = operand(name, x)
         dtype = floated(common_type([x])[0])
         return cast(formula(Tensor(carry(name, x, dtype)), *args, **settings), dtype)

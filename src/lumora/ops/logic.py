@@ -8,7 +8,7 @@ from lumora.graph import dtypes, primitives
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
 from lumora.ops.lifting import cast, elementwise, known, primitive, scalar
-from lumora.ops.promotion import Operand, as_type, carry, common_type, operand, tensor
+from lumora.ops.promotion import KINDS, Operand, as_type, carry, common_type, operand, tensor
 
 _BITS = {dtypes.float32: dtypes.int32, dtypes.float64: dtypes.int64}
 _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
@@ -150,9 +150,6 @@ def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     for bound, limit in ((min, maximum), (max, minimum)):
         if bound is not None:
             limited = limit(x, bound)
-            x = (
-                limited
-                if x.dtype.kind in "biu" and limited.dtype.kind not in "iu"
-                else cast(limited, x.dtype)
-            )
+            widens = KINDS[x.dtype] != "f" and KINDS[limited.dtype] == "f"
+            x = limited if widens else cast(limited, x.dtype)
     return x

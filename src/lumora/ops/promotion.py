@@ -78,7 +78,7 @@ def _from_lists(name: str, rows: Any, dtype: DType | None) -> Array:
         check(False, f"{name}: cannot make an array of these values: {error}", DTypeError)
     if dtype is not None or array.dtype != dtypes.float64:
         return array
-    typed = any(getattr(x, "dtype", None) == dtypes.float64 for x in trees.flatten(rows)[0])
+    typed = any(hasattr(x, "dtype") and x.dtype == array.dtype for x in trees.flatten(rows)[0])
     return array if typed else array.astype(dtypes.float32)
 
 

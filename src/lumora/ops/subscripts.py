@@ -45,7 +45,8 @@ def resolve(subscript: Any, shape: Shape) -> Subscript:
         problem = "more than one ..." if ellipses > 1 else f"{len(shape) - spare} indices"
         check(False, f"index: {problem} for the shape {shape}", BoundsError)
     items: list[Range | Index | Tensor | None] = []
-    sizes, picks, place = iter(shape), [], 0
+    picks: list[int] = []
+    sizes, place = iter(shape), 0
     for number, item in enumerate(given if ellipses else (*given, ...)):
         if item is None:
             items.append(None)
