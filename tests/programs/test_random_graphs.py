@@ -1,0 +1,32 @@
+"""Random programs agree with NumPy, on the interpreter and compiled."""
+
+import pytest
+from support.cases import DTYPES
+from support.random_graphs import RandomProgram
+
+from lumora.graph.node import ELEMENTWISE, VIEWS
+
+SEEDS = range(40)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_program(seed, device):
+    RandomProgram(seed).check(device)
+
+
+def test_the_seeds_draw_everything():
+    nodes = []
+    for program in map(RandomProgram, SEEDS):
+        program.check("reference")
+        nodes += program.nodes()
+    others = {"reduce", "gather", "scatter", "scan", "arange", "const", "weight"}
+    assert {node.op for node in nodes} >= {*ELEMENTWISE, *VIEWS, *others}
+    assert {node.attr[0] for node in nodes if node.op == "reduce"} == {"sum", "max", "prod"}
+    assert {node.attr for node in nodes if node.op == "scatter"} == {"set", "add"}
+    assert {node.dtype for node in nodes} == set(DTYPES)
+    computed = [node for node in nodes if node.op in ELEMENTWISE]
+    sizes = {size for node in computed for size in node.shape}
+    assert sizes >= {0, 1, 67}
+    assert any(not isinstance(size, int) for size in sizes)
+    assert any(node.shape == () for node in computed)
