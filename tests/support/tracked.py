@@ -111,9 +111,8 @@ def divide(a, b):
         return Tracked(a.tensor // b.tensor, a.value // b.value)
     b = positive(b)
     value = a.value / b.value
-    return rounded(
-        a.tensor / b.tensor, value, (a.error + np.abs(value) * b.error) / (b.value - b.error)
-    )
+    error = (a.error + np.abs(value) * b.error) / np.maximum(b.value - b.error, 1)
+    return rounded(a.tensor / b.tensor, value, error)
 
 
 def remainder(a, b):
