@@ -1,0 +1,77 @@
+"""Llama: pre-normalised attention with rotary positions and grouped heads, then a gated MLP."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+import lumora as lm
+from lumora.models.config import Config
+from lumora.models.rope import Rope
+
+
+class Llama:
+    """In every method, `length` counts the positions so far, these tokens included."""
+
+    def __init__(self, config: Config, weights: Mapping[str, NDArray[Any]], context: int) -> None:
+        self.config, self.weights = config, weights
+        self.rope = Rope(config.rope_frequencies, context)
+        shape = (config.num_key_value_heads, context, config.head_dim)
+        self.keys = [lm.State.zeros(shape, lm.float32) for _ in range(config.num_hidden_layers)]
+        self.values = [lm.State.zeros(shape, lm.float32) for _ in range(config.num_hidden_layers)]
+
+    def step(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+        """The logits of the last token, `[1, vocabulary]`."""
+        return self.head(self.decoder(tokens, length)[-1:])
+
+    def logits(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+        """The logits of every token, `[tokens, vocabulary]`."""
+        return self.head(self.decoder(tokens, length))
+
+    def decoder(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+        x = lm.asarray(self.weights["model.embed_tokens.weight"])[tokens].astype(lm.float32)
+        for layer in range(self.config.num_hidden_layers):
+            name = f"model.layers.{layer}"
+            x = x + self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, length)
+            x = x + self.mlp(self.rms_norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
+        return x
+
+    def head(self, x: lm.Tensor) -> lm.Tensor:
+        return self.linear(self.rms_norm(x, "model.norm"), "lm_head")
+
+    def attention(self, x: lm.Tensor, layer: int, length: int) -> lm.Tensor:
+        name, config, tokens = f"model.layers.{layer}.self_attn", self.config, x.shape[0]
+        heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        q = self.linear(x, f"{name}.q_proj").reshape(tokens, kv_heads, heads // kv_heads, d)
+        k = self.linear(x, f"{name}.k_proj").reshape(tokens, kv_heads, d)
+        v = self.linear(x, f"{name}.v_proj").reshape(tokens, kv_heads, d)
+        q = self.rope(q.transpose(1, 2, 0, 3), length)  # [kv_heads, group, tokens, d]
+        k, v = self.rope(k.transpose(1, 0, 2), length), v.transpose(1, 0, 2)
+
+        positions = lm.arange(length - tokens, length)
+        keys, values = self.keys[layer], self.values[layer]
+        keys.value = keys.value.at[:, positions].set(k)
+        values.value = values.value.at[:, positions].set(v)
+        k, v = keys.value[:, None, :length], values.value[:, None, :length]
+
+        scores = q @ k.mT * d**-0.5
+        scores = lm.where(lm.arange(length) <= positions[:, None], scores, -math.inf)
+        mixed = (lm.softmax(scores, axis=-1) @ v).transpose(2, 0, 1, 3)
+        return self.linear(mixed.reshape(tokens, heads * d), f"{name}.o_proj")
+
+    def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
+        gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
+        return self.linear(lm.silu(gate) * up, f"{name}.down_proj")
+
+    def rms_norm(self, x: lm.Tensor, name: str) -> lm.Tensor:
+        scale = lm.rsqrt(lm.mean(x * x, axis=-1, keepdims=True) + self.config.rms_norm_eps)
+        return x * scale * self.weight(f"{name}.weight")
+
+    def linear(self, x: lm.Tensor, name: str) -> lm.Tensor:
+        y = x @ self.weight(f"{name}.weight").mT
+        return y + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
+
+    def weight(self, name: str) -> lm.Tensor:
+        # The cast is part of the graph, so the weight stays in memory at its stored width.
+        return lm.asarray(self.weights[name]).astype(lm.float32)

@@ -1,0 +1,179 @@
+"""A loaded language model: its compiled steps, the tokens in its cache, and the generation loop."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.models.checks import whole_number
+from lumora.models.cost import Cost, forward_cost
+from lumora.models.llama import Llama
+from lumora.models.sampling import Sampler
+from lumora.models.settings import Settings
+from lumora.models.tokenizer import Tokenizer
+
+# The most tokens in one step: enough to reuse each weight well, with activations that stay small.
+_CHUNK = 256
+
+
+class Model:
+    """A language model, as `load` gives it.
+
+    Generators and threads may share one. They take turns at its one cache, and each computes
+    again whatever another has displaced.
+    """
+
+    def __init__(self, network: Llama, folder: Path, context: int, **options: Any) -> None:
+        self.context = context
+        self.vocab_size = network.config.vocab_size
+        self._network, self._folder, self._options = network, folder, options
+        self._chunk = min(_CHUNK, context)
+        self._cached: list[int] = []
+        self._lock = threading.Lock()
+        # This reads the tokenizer, so that a damaged one is reported before the long compile.
+        self.eos_ids = self._read_eos_ids()
+        self._step = self._compile(network.step, buckets=(1,))
+        for arguments in self._typical_steps().values():
+            self._step.prepare(*arguments)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The checkpoint's tokenizer. One that has none still works on ids."""
+        return Tokenizer(self._folder)
+
+    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each of `ids`, from an empty context: `[len(ids), vocab_size]`."""
+        ids = self._checked(ids)
+        logits = np.empty((len(ids), self.vocab_size), np.float32)
+        with self._lock:
+            self._cached.clear()
+            for start in range(0, len(ids), self._chunk):
+                logits[start : start + self._chunk] = self._feed(self._all_logits, ids)
+        return logits
+
+    def generate(
+        self,
+        ids: Iterable[int],
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> Iterator[int]:
+        """Yield each token that follows `ids`, as it is made.
+
+        It ends before an end token, after `max_tokens`, or when the context is full. A prefix
+        that `ids` shares with the call before is not computed again.
+        """
+        # Checked outside the generator, so that a mistake is raised by the call that made it.
+        ids, sampler = self._checked(ids), Sampler(temperature, top_k, top_p, seed)
+        count = self.context - len(ids) + 1  # The last token is never fed back.
+        if max_tokens is not None:
+            count = min(count, whole_number("max_tokens", max_tokens, 0))
+        return self._generate(ids, count, sampler, frozenset() if ignore_eos else self.eos_ids)
+
+    def reset(self) -> None:
+        """Forget the cached prefix, so that the next call computes all of its prompt."""
+        with self._lock:
+            self._cached.clear()
+
+    def reports(self) -> dict[str, Any]:
+        """What the compiler built for the `"prompt"` and for a `"decode"` step."""
+        return {name: self._step.report(*args) for name, args in self._typical_steps().items()}
+
+    def cost(self, tokens: int, length: int) -> Cost:
+        """The least work that takes in `tokens` new tokens, for a total of `length`."""
+        return forward_cost(self._network, tokens, length)
+
+    def _generate(
+        self, ids: list[int], count: int, sampler: Sampler, ends: frozenset[int]
+    ) -> Iterator[int]:
+        for _ in range(count):
+            token = sampler(self._next_logits(ids))
+            if token in ends:
+                return
+            ids.append(token)
+            yield token
+
+    def _next_logits(self, ids: list[int]) -> NDArray[np.float32]:
+        with self._lock:
+            # The last token runs even if it is cached, for its logits.
+            del self._cached[len(ids) - 1 :]
+            if self._cached != ids[: len(self._cached)]:
+                differs = (i for i, token in enumerate(self._cached) if token != ids[i])
+                del self._cached[next(differs) :]
+            while len(self._cached) < len(ids):
+                logits = self._feed(self._step, ids)
+        return logits.reshape(-1)
+
+    def _feed(self, function: Any, ids: list[int]) -> NDArray[np.float32]:
+        """Run the next chunk of `ids`, of which the cache holds a prefix."""
+        start = len(self._cached)
+        tokens = ids[start : start + self._chunk]
+        logits = function(np.array(tokens, np.int32), start + len(tokens))
+        self._cached += tokens
+        return np.asarray(logits)
+
+    @cached_property
+    def _all_logits(self) -> Any:
+        return self._compile(self._network.logits, buckets=())
+
+    def _compile(self, function: Any, buckets: tuple[int, ...]) -> Any:
+        dynamic = {
+            "tokens": {0: lm.Dim("tokens", max=self._chunk, buckets=buckets)},
+            "length": lm.Dim("length", max=self.context, buckets=()),
+        }
+        return lm.compile(function, dynamic=dynamic, **self._options)
+
+    def _typical_steps(self) -> dict[str, tuple[NDArray[np.int32], int]]:
+        """Arguments for each bucket, at the sizes that the search should time."""
+        return {
+            "prompt": (np.zeros(self._chunk, np.int32), min(2 * self._chunk, self.context)),
+            "decode": (np.zeros(1, np.int32), self._chunk),
+        }
+
+    def _read_eos_ids(self) -> frozenset[int]:
+        # Checkpoints disagree on where the token that ends a turn is listed, so all of them count.
+        ids = []
+        for file in ("config.json", "generation_config.json"):
+            ids += Settings.read(self._folder / file, optional=True).token_ids("eos_token_id")
+        if (self._folder / "tokenizer.json").exists() and self.tokenizer.eos_id is not None:
+            ids.append(self.tokenizer.eos_id)
+        return frozenset(ids)
+
+    def _checked(self, ids: Any) -> list[int]:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise LumoraError(
+                f"ids must be a list of token ids, not {type(ids).__name__}: "
+                "model.tokenizer.encode(text) makes one"
+            )
+        tokens = list(ids)
+        if not tokens:
+            raise LumoraError("the prompt is empty: give it at least one token")
+        if len(tokens) > self.context:
+            most = self._network.config.max_position_embeddings
+            larger = f", or set a larger context (up to {most})" if len(tokens) <= most else ""
+            raise LumoraError(
+                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}: "
+                f"shorten the prompt{larger}"
+            )
+        for token in tokens:
+            if not isinstance(token, Integral):
+                kind = type(token).__name__
+                raise LumoraError(f"ids holds a {kind}: give one flat list of whole numbers")
+            if not 0 <= int(token) < self.vocab_size:
+                raise LumoraError(
+                    f"the token id {token} is outside the vocabulary (0 to {self.vocab_size - 1}): "
+                    "use the tokenizer that belongs to this model"
+                )
+        return [int(token) for token in tokens]

@@ -1,0 +1,92 @@
+"""A checkpoint's JSON files, read with errors that name the file and the setting."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lumora.errors import LumoraError
+
+
+def missing(path: Path) -> LumoraError:
+    return LumoraError(f"{path} is missing: copy or download the model's folder again, whole")
+
+
+def damaged(path: Path, cause: object) -> LumoraError:
+    cause = " ".join(str(cause).split())
+    return LumoraError(f"{path} is damaged or cut short ({cause}): delete it and fetch it again")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One JSON object. A setting that is null counts as absent."""
+
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> Settings:
+        if not path.is_file():
+            if optional:
+                return cls(path, {})
+            raise missing(path)
+        try:
+            values = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise damaged(path, error) from error
+        if not isinstance(values, dict):
+            raise damaged(path, "it holds no JSON object")
+        return cls(path, values)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        self.expect(type(value) is int and value > 0, name, "a positive whole number")
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        self.expect(type(value) in (int, float) and 0 < value < math.inf, name, "a positive number")
+        return float(value)
+
+    def flag(self, name: str) -> bool:
+        value = self.get(name, False)
+        self.expect(isinstance(value, bool), name, "true or false")
+        return bool(value)
+
+    def token_ids(self, name: str) -> list[int]:
+        value = self.get(name, [])
+        ids = value if isinstance(value, list) else [value]
+        self.expect(all(type(x) is int for x in ids), name, "a token id or a list of them")
+        return ids
+
+    def section(self, name: str) -> Settings:
+        value = self.get(name, {})
+        self.expect(isinstance(value, dict), name, "a JSON object")
+        return Settings(self.path, value)
+
+    def only(self, name: str, *implemented: Any) -> Any:
+        """The value of a setting, which must be one of these. The first is its default."""
+        value = self.get(name, implemented[0])
+        if value not in implemented:
+            choices = " or ".join(map(json.dumps, implemented))
+            raise LumoraError(
+                f"{self.path}: {name} = {self._shown(name)} is not implemented: "
+                f"choose a model whose {name} is {choices}"
+            )
+        return value
+
+    def expect(self, holds: bool, name: str, kind: str) -> None:
+        if not holds:
+            found = self._shown(name)
+            raise LumoraError(f"{self.path}: {name} is {found}, but must be {kind}: correct it")
+
+    def _shown(self, name: str) -> str:
+        text = json.dumps(self.values[name]) if name in self.values else "missing"
+        return text if len(text) <= 80 else f"{text[:77]}..."
