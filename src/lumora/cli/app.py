@@ -1,0 +1,44 @@
+"""The table of commands, and the one place where an error becomes a line of text."""
+
+import io
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from lumora.cli import bench, cache, chat, devices, generate
+from lumora.cli.output import complain
+from lumora.errors import LumoraError
+
+app = typer.Typer(
+    help="Compile and run machine-learning models.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(bench.bench)
+app.command()(devices.devices)
+app.add_typer(cache.app, name="cache")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot show.
+    try:
+        # Typer itself ends quietly on Ctrl-C and on a closed pipe.
+        return app(list(arguments) or ["--help"], prog_name="lumora", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "lumora"
+        complain(f"{error.format_message()} See `{command} --help`.")
+        return 2
+    except (LumoraError, OSError) as error:
+        complain(error)
+    except MemoryError:
+        complain("out of memory: choose a smaller model or a smaller --context")
+    return 1

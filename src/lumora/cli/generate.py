@@ -1,0 +1,80 @@
+"""`lumora generate`: answer one prompt."""
+
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from lumora.cli import options
+from lumora.cli.answer import Answer
+from lumora.cli.output import note, write, write_json
+from lumora.errors import LumoraError
+
+
+def generate(
+    name: options.ModelName,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    max_tokens: options.MaxTokens = 512,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    system: options.System = None,
+    stop: options.Stop = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text: use no chat template.")] = False,
+    as_json: options.Json = False,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    search: options.Search = None,
+    context: options.Context = None,
+) -> None:
+    """Answer a prompt, streaming the text as it is made."""
+    from lumora import models
+
+    sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
+    if raw and system is not None:
+        raise LumoraError("--system needs the chat template, which --raw turns off: drop one")
+    text = _read_stdin() if prompt == "-" else prompt
+    if not text and not raw:
+        raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
+
+    model = models.load(name, device=device, threads=threads, search=search, context=context)
+    tokenizer = model.tokenizer
+    plain = raw or (system is None and not tokenizer.has_chat_template)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": text})
+    ids = tokenizer.encode(text) if plain else tokenizer.encode_chat(messages)
+    tokens = model.generate(ids, max_tokens=max_tokens, **sampling)
+    if plain and not raw:
+        note("[this model has no chat template, so it continues the prompt as plain text]")
+
+    answer = Answer(tokens, len(ids), max_tokens, model.context)
+    pieces = tokenizer.stream(answer, stop=stop or (), after=ids if plain else ())
+    if as_json:
+        write_json(_record("".join(pieces), answer))
+    else:
+        for piece in pieces:
+            write(piece)
+        write("\n")
+        note(answer.summary())
+
+
+def _read_stdin() -> str:
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LumoraError("standard input is not valid UTF-8: convert it, as with iconv") from error
+    # The last newline ends the file, and is no part of the prompt.
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _record(text: str, answer: Answer) -> dict[str, Any]:
+    return {
+        "text": text,
+        "tokens": answer.ids,
+        "finish_reason": answer.finish_reason,
+        "prompt_tokens": answer.prompt_tokens,
+        "first_token_seconds": answer.first_token_seconds,
+        "decode_tokens_per_second": answer.decode_rate,
+    }

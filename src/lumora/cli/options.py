@@ -1,0 +1,38 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+
+def _stop_strings(stops: list[str] | None) -> list[str] | None:
+    if stops and "" in stops:
+        raise BadParameter("a stop string cannot be empty.")
+    return stops
+
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A model's folder, or its name on the Hugging Face Hub.")
+]
+Device = Annotated[str, Option(help="Where to run: see `lumora devices`.")]
+Threads = Annotated[int | None, Option(min=1, help="CPU threads to use.")]
+Search = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="Time for measuring kernels; 0 trusts the cost model."),
+]
+Context = Annotated[
+    int | None,
+    Option(min=1, help="The most tokens to attend to. By default the model's limit, up to 8192."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+MaxTokens = Annotated[int, Option(min=0, help="The most tokens in an answer.")]
+Temperature = Annotated[float, Option(help="0 takes the likeliest token; more samples widely.")]
+TopK = Annotated[int, Option(help="Sample from this many of the likeliest tokens; 0 is all.")]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this share.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, Option(help="The system message.")]
+Stop = Annotated[
+    list[str] | None,
+    Option(callback=_stop_strings, help="End the answer before this text. May be repeated."),
+]
