@@ -6,7 +6,8 @@ from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
 from lumora.ops import *  # noqa: F403
 from lumora.runtime.compiled import compile
+from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 
-__all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "scan"]
+__all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
 __all__ += ops.__all__

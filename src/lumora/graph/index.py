@@ -43,6 +43,9 @@ class Var(Atom):
         super().__init__(key or f"{name}[{low}:{high}]", low, high)
         self.name, self.free = name, frozenset((self,))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.name, self.low, self.high)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -58,6 +61,9 @@ class Term(Atom):
     def __init__(self, op: str, left: Index, right: Index, low: int, high: int) -> None:
         super().__init__(f"({key(left)} {op} {key(right)})", low, high, free(left) | free(right))
         self.op, self.left, self.right = op, left, right
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Term, (self.op, self.left, self.right, self.low, self.high)
 
     def __repr__(self) -> str:
         if self.op == "min":
@@ -88,6 +94,9 @@ class Affine:
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Affine, (self.terms, self.constant)
 
     def __repr__(self) -> str:
         shown = [repr(atom) if c == 1 else f"{c}*{atom}" for atom, c in self.terms]

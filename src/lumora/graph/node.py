@@ -96,9 +96,11 @@ class Graph:
     def results(self) -> tuple[Node, ...]:
         return self.outputs + tuple(node for pair in self.updates for node in pair)
 
-    def nodes(self) -> list[Node]:
-        """Every node, each after its inputs."""
-        return walk(self.inputs + self.results)
+    def nodes(self, deep: bool = False) -> list[Node]:
+        """Every node, each after its inputs. With `deep`, those in scans' bodies follow."""
+        nodes = walk(self.inputs + self.results)
+        bodies = [node.attr.body for node in nodes if deep and node.op == "scan"]
+        return nodes + [node for body in bodies for node in body.nodes(deep)]
 
     def leaves(self, op: str) -> list[Node]:
         return [node for node in self.nodes() if node.op == op]

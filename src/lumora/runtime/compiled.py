@@ -14,7 +14,9 @@ from lumora.graph.index import concrete
 from lumora.graph.node import Graph
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
-from lumora.runtime.program import Options, Program, build_program
+from lumora.runtime.options import Options
+from lumora.runtime.program import Program, build_program
+from lumora.runtime.report import Report
 from lumora.runtime.signature import ArrayType, Call
 
 
@@ -49,7 +51,12 @@ class Compiled:
         """Compile for arguments like these, without running."""
         self._prepare(args, kwargs)
 
-    def report(self, *args: Any, **kwargs: Any) -> Any:
+    def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
+        """Search for that much longer, going on from what is known, and keep the result."""
+        traced, call = self._prepare(args, kwargs)
+        traced.program.tune(Options(self._options.device, seconds).seconds or 0, call.sizes)
+
+    def report(self, *args: Any, **kwargs: Any) -> Report:
         """What was built for arguments like these: its kernels, rules and memory."""
         return self._prepare(args, kwargs)[0].program.report()
 

@@ -1,0 +1,63 @@
+"""Writing to the cache: whole files or none, and a damaged one is made again."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lumora.cache import folder
+from lumora.errors import LumoraError
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.blake2b(repr(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+@cache
+def code_version(*packages: str) -> str:
+    """Changes whenever the source of these subpackages does."""
+    root = Path(__file__).parent
+    files = [path for name in packages for path in sorted((root / name).rglob("*.*"))]
+    return digest([hashlib.sha1(p.read_bytes()).digest() for p in files if p.suffix != ".pyc"])
+
+
+@contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    """Make the folder for `path`, and turn a failure to write there into a clear error."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        in_cache = folder() in path.parents
+        remedy = "set LUMORA_CACHE to a writable folder" if in_cache else "choose another place"
+        raise LumoraError(f"cannot write to {path.parent} ({error.strerror}): {remedy}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` if the block ends well."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    with reporting(path):
+        temporary.touch()
+        try:
+            yield temporary
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def checked_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
+    """The cached file, made by `create` unless it is there and matches its checksum."""
+    path = folder() / kind / name
+    checksum = path.with_suffix(".sum")
+    with suppress(OSError):
+        if checksum.read_bytes() == hashlib.sha1(path.read_bytes()).digest():
+            return path
+    with writing(checksum) as new_checksum, writing(path) as new:
+        create(new)
+        new_checksum.write_bytes(hashlib.sha1(new.read_bytes()).digest())
+    return path

@@ -1,0 +1,1 @@
+"""Devices. Each is found through the `lumora.devices` entry point."""

@@ -1,0 +1,145 @@
+/* Vector types and maths for N lanes. It is included once for each N that a kernel uses.
+ * Every width gives the same bits, so a loop's scalar tail agrees with its vectors. */
+
+#ifndef WIDE
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+#define WIDE(name) JOIN(name##x, N)
+#define VECTOR(type) typedef type WIDE(type) __attribute__((vector_size(sizeof(type) * N)))
+#define SELECT(Type, Mask, mask, a, b) ((Type)(((Mask)(a) & (mask)) | ((Mask)(b) & ~(mask))))
+#define EACH_LANE for (int i = 0; i < N; i++)
+#define F WIDE(f32)
+#define D WIDE(f64)
+#define I WIDE(i32)
+#define U WIDE(u32)
+#define H WIDE(u16)
+#define ALL(value) ((value) - (F){0})
+#define PICK(mask, a, b) SELECT(F, I, mask, a, b)
+#endif
+
+VECTOR(i8); VECTOR(i16); VECTOR(i32); VECTOR(i64);
+VECTOR(u8); VECTOR(u16); VECTOR(u32); VECTOR(u64);
+VECTOR(f32); VECTOR(f64);
+
+/* total + a * b. Contraction is off for the rest of a kernel, so it has to be asked for here. */
+INLINE F WIDE(fma_f32)(F total, F a, F b) {
+#if defined(__clang__)
+#pragma clang fp contract(on)
+  return total + a * b;
+#elif N == 16 && defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, total, -1, 4);
+#elif N == 8 && defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, total);
+#elif N == 4 && defined(__FMA__)
+  return __builtin_ia32_vfmaddps(a, b, total);
+#elif N == 4 && defined(__aarch64__)
+  return __builtin_aarch64_fmav4sf(a, b, total);
+#elif defined(__FP_FAST_FMAF)
+  EACH_LANE total[i] = __builtin_fmaf(a[i], b[i], total[i]);
+  return total;
+#else
+  return total + a * b;
+#endif
+}
+
+/* NaN stays NaN. */
+INLINE F WIDE(clamp)(F x, f32 limit) {
+#if N == 8 && defined(__AVX__)
+  return __builtin_ia32_minps256(ALL(limit), __builtin_ia32_maxps256(ALL(-limit), x));
+#else
+  x = PICK(x < -limit, ALL(-limit), x);
+  return PICK(x > limit, ALL(limit), x);
+#endif
+}
+
+INLINE F WIDE(sqrt_f32)(F x) {
+#if N == 8 && defined(__AVX__) && !defined(__clang__)
+  return __builtin_ia32_sqrtps256(x);
+#else
+  EACH_LANE x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
+#define HORNER(p, x, c) p = WIDE(fma_f32)(ALL(c), p, x)
+
+INLINE F WIDE(exp2_f32)(F x) {
+  /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits, here with twice the bias. */
+  const f32 magic = 0x1.8p23f + 254;
+  x = WIDE(clamp)(x, 254);
+  F rounded = x + magic, f = x - (rounded - magic), p = ALL(0.00015353362f);
+  HORNER(p, f, 0.0013398875f);
+  HORNER(p, f, 0.00961843692f);
+  HORNER(p, f, 0.0555033237f);
+  HORNER(p, f, 0.240226477f);
+  HORNER(p, f, 0.693147182f);
+  HORNER(p, f, 1.0f);
+  /* Two half powers reach subnormals and infinity. For -inf they are exactly zero. */
+  U half = (U)rounded >> 1 << 23;
+  return p * (F)half * (F)(((U)rounded << 23) - half);
+}
+
+INLINE F WIDE(log2_f32)(F x) {
+  I is_subnormal = x < 0x1p-126f;
+  I bits = (I)PICK(is_subnormal, x * 0x1p24f, x);
+  I exponent = (bits - 0x3f3504f3) >> 23; /* Leaves a mantissa between sqrt(1/2) and sqrt(2). */
+  F m = (F)(bits - (I)((U)exponent << 23)), s = (m - 1) / (m + 1), z = s * s, p = ALL(0.340783089f);
+  HORNER(p, z, 0.41166991f);
+  HORNER(p, z, 0.577083647f);
+  HORNER(p, z, 0.961796701f);
+  HORNER(p, z, 2.88539004f);
+  F result = WIDE(fma_f32)(__builtin_convertvector(exponent - (is_subnormal & 24), F), p, s);
+  result = PICK(x < __builtin_inff(), result, x);
+  result = PICK(x < 0, ALL(__builtin_nanf("")), result);
+  return PICK(x == 0, ALL(-__builtin_inff()), result);
+}
+
+INLINE F WIDE(sin_f32)(F x) {
+  /* The multiple of pi comes off in float64. Its first part has 27 bits, so that is exact. */
+  const f64 magic = 0x1.8p52;
+  D wide = __builtin_convertvector(x, D), rounded = wide * 0x1.45f306dc9c883p-2 + magic;
+  D turns = rounded - magic;
+  F r = __builtin_convertvector(wide - turns * 0x1.921fb54p1 - turns * 0x1.10b4611a62633p-29, F);
+  F z = r * r, p = ALL(-2.39084201e-08f);
+  HORNER(p, z, 2.75265756e-06f);
+  HORNER(p, z, -0.000198408932f);
+  HORNER(p, z, 0.00833333097f);
+  HORNER(p, z, -0.166666672f);
+  F result = PICK(z == 0, r, WIDE(fma_f32)(r, p * z, r));
+  result = (F)((U)result ^ __builtin_convertvector((WIDE(u64))rounded, U) << 31);
+  I is_huge = (F)((U)x & 0x7fffffff) > 0x1p24f;
+  i32 any = 0;
+  EACH_LANE any |= is_huge[i];
+  if (__builtin_expect(any, 0))
+    EACH_LANE if (is_huge[i]) result[i] = __builtin_sinf(x[i]);
+  return PICK(x == 0, x, result);
+}
+
+INLINE F WIDE(from_float16)(H x) {
+#if N == 8 && defined(__F16C__) && !defined(__clang__)
+  return __builtin_ia32_vcvtph2ps256((WIDE(i16))x);
+#elif N == 16 && defined(__AVX512F__) && !defined(__clang__)
+  return __builtin_ia32_vcvtph2ps512_mask((WIDE(i16))x, (F){0}, -1, 4);
+#else
+  U bits = __builtin_convertvector(x, U), size = (bits & 0x7fff) << 13;
+  F finite = (F)size * 0x1p112f;
+  return (F)((U)PICK(finite >= 0x1p16f, (F)(size | 0x7f800000), finite) | bits >> 15 << 31);
+#endif
+}
+
+/* Both narrowings round to the nearest, and ties to even. */
+INLINE H WIDE(to_float16)(F x) {
+  U size = (U)x & 0x7fffffff;
+  U normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  U result = SELECT(U, I, (F)size < 0x1p-14f, (U)((F)size + 0.5f) - 0x3f000000, normal);
+  result = SELECT(U, I, (F)size >= 0x1p16f, (U){0} + 0x7c00, result);
+  result = SELECT(U, I, x != x, (U){0} + 0x7e00, result);
+  return __builtin_convertvector(result | (U)x >> 31 << 15, H);
+}
+
+INLINE H WIDE(to_bfloat16)(F x) {
+  U rounded = (U)x + 0x7fff + ((U)x >> 16 & 1);
+  return __builtin_convertvector(SELECT(U, I, x != x, (U)x | 0x400000, rounded) >> 16, H);
+}
+
+#undef N

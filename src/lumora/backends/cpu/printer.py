@@ -1,0 +1,274 @@
+"""The loop IR as C, with the vector extensions that GCC and Clang share."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Atom, Index, Term
+from lumora.kernel.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
+
+_SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
+
+
+def _scalar(dtype: DType) -> str:
+    """A bool in a register is a mask: 0 or -1. Half floats are their bits."""
+    if dtype == dtypes.bool_:
+        return "i32"
+    return "u16" if dtype in dtypes.HALVES else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def _stored(dtype: DType) -> str:
+    return "u8" if dtype == dtypes.bool_ else _scalar(dtype)
+
+
+def _wide(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"{scalar}x{lanes}"
+
+
+def _type(reg: Reg) -> str:
+    return _wide(_scalar(reg.dtype), reg.lanes)
+
+
+def _literal(value: float | int | np.generic, dtype: DType) -> str:
+    """Exact, whatever the value."""
+    if dtype == dtypes.bool_:
+        return "-1" if value else "0"
+    if dtype in dtypes.FLOATS and np.isfinite(value):
+        return float(value).hex() + "f" * (dtype == dtypes.float32)
+    if dtype in dtypes.INTEGERS and abs(int(value)) < 2**31:
+        return str(int(value))
+    bits = np.array(value, dtype).view(f"u{dtype.itemsize}")
+    return f"BITS({_scalar(dtype)}, (u{8 * dtype.itemsize}){int(bits):#x}ULL)"
+
+
+def _convert(text: str, source: str, to: str, lanes: int) -> str:
+    """Between scalar types, lane by lane."""
+    if lanes == 1 or source == to:
+        return f"({_wide(to, lanes)})({text})"
+    if "f" not in source + to and int(to[1:]) > int(source[1:]):
+        # GCC finds the one widening instruction in this form, but not in the built-in.
+        each = ", ".join(f"n[{i}]" for i in range(lanes))
+        return f"({{ {source}x{lanes} n = {text}; ({to}x{lanes}){{{each}}}; }})"
+    if to == "f32" and source[0] != "f" and int(source[1:]) < 32:
+        text = _convert(text, source, "i32", lanes)
+    if source == "f32" and to[0] != "f" and int(to[1:]) < 32:
+        text = _convert(text, source, "i32", lanes)
+    return f"__builtin_convertvector({text}, {to}x{lanes})"
+
+
+def _mask(test: str, like: Reg) -> str:
+    """A comparison of values of `like`'s type, as a bool."""
+    if like.lanes == 1:
+        return f"-({test})"
+    width = _scalar(like.dtype)[1:]
+    return _convert(f"(i{width}x{like.lanes})({test})", f"i{width}", "i32", like.lanes)
+
+
+def _blend(mask: str, a: Reg, b: Reg) -> str:
+    return f"SELECT({_type(a)}, i{_scalar(a.dtype)[1:]}x{a.lanes}, {mask}, {a.name}, {b.name})"
+
+
+def _lane_by_lane(function: str, result: Reg, args: Sequence[Reg]) -> str:
+    if result.lanes == 1:
+        return f"{function}({', '.join(arg.name for arg in args)})"
+    calls = (
+        f"{function}({', '.join(f'{a.name}[{i}]' for a in args)})" for i in range(result.lanes)
+    )
+    return f"({_type(result)}){{{', '.join(calls)}}}"
+
+
+def _helper(function: str, args: Sequence[Reg]) -> str:
+    """A function of `lanes.h`. Scalars go through its one-lane version."""
+    if args[0].lanes > 1:
+        return f"{function}x{args[0].lanes}({', '.join(arg.name for arg in args)})"
+    return f"{function}x1({', '.join(f'({_type(arg)}x1){{{arg.name}}}' for arg in args)})[0]"
+
+
+def _cast(result: Reg, x: Reg) -> str:
+    to, lanes = _scalar(result.dtype), x.lanes
+    if result.dtype == dtypes.bool_:
+        return _mask(f"{x.name} != 0", x)
+    if x.dtype == dtypes.bfloat16:
+        return f"BITS({_type(result)}, {_convert(x.name, 'u16', 'u32', lanes)} << 16)"
+    if x.dtype == dtypes.float16:
+        return _helper("from_float16", [x])
+    if result.dtype in dtypes.HALVES:
+        return _helper(f"to_{result.dtype.name}", [x])
+    return _convert("-" * (x.dtype == dtypes.bool_) + x.name, _scalar(x.dtype), to, lanes)
+
+
+def _fold(op: str, x: Reg) -> str:
+    """Combine each lane with the one half a vector away, then a quarter, and so on."""
+    mine, other = x._replace(name="a"), x._replace(name="b")
+    steps = []
+    for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
+        order = ", ".join(str(lane ^ distance) for lane in range(x.lanes))
+        combined = _arithmetic(op, x, (mine, other))
+        steps.append(f"b = SHUFFLE(a, i{_scalar(x.dtype)[1:]}x{x.lanes}, {order}); a = {combined};")
+    return f"({{ {_type(x)} a = {x.name}, b; {' '.join(steps)} a[0]; }})"
+
+
+def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
+    a, b, dtype = args[0].name, args[-1].name, result.dtype
+    is_scalar = result.lanes == 1
+    match op:
+        case "div" | "mod" if op == "mod" or dtype in dtypes.INTEGERS:
+            kind = {"i": "signed", "u": "unsigned", "f": "float"}[dtype.kind]
+            return _lane_by_lane(f"{op}_{kind}", result, args)
+        case "add" | "mul" | "div" | "bitand":
+            return f"{a} {_SYMBOLS[op]} {b}"
+        case "neg":
+            return f"-{a}"
+        case "abs":
+            bits = _wide(f"u{8 * dtype.itemsize}", result.lanes)
+            signless = f"(u{8 * dtype.itemsize})-1 >> 1"
+            return f"BITS({_type(result)}, BITS({bits}, {a}) & ({signless}))"
+        case "less":
+            return _mask(f"{a} < {b}", args[0])
+        case "max":
+            wins = f"({b} > {a})" + f" | ({b} != {b})" * (dtype in dtypes.FLOATS)
+            return f"{wins} ? {b} : {a}" if is_scalar else _blend(wins, args[1], args[0])
+        case "select" if is_scalar:
+            return f"{a} ? {args[1].name} : {b}"
+        case "select":
+            return _blend(_convert(a, "i32", f"i{_scalar(dtype)[1:]}", result.lanes), *args[1:])
+        case "cast":
+            return _cast(result, args[0])
+        case "bitcast":
+            return f"BITS({_type(result)}, {a})"
+        case "fma" if dtype == dtypes.float64:
+            return f"{a} + {args[1].name} * {b}"
+        case "fma" if is_scalar:
+            return f"FMA({a}, {args[1].name}, {b})"
+    if dtype == dtypes.float64:
+        return _lane_by_lane(f"__builtin_{op}", result, args)
+    return _helper(f"{op}_f32", args)
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        # A size's name is the user's text, and never reaches the source.
+        self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
+        self.widths = {1}
+
+    def declare(self, var: ix.Var) -> str:
+        return self.names.setdefault(var, var.name)
+
+    def index(self, x: Index) -> str:
+        terms, constant = ix.parts(x)
+        texts = [self.atom(atom) + (f" * {c}" if c != 1 else "") for atom, c in terms]
+        return " + ".join(texts + [str(constant)] * bool(constant or not texts))
+
+    def atom(self, atom: Atom) -> str:
+        if not isinstance(atom, Term):
+            return self.names[atom]
+        left, right = self.index(atom.left), self.index(atom.right)
+        if atom.op in ("*", "min"):
+            return f"({left} * {right})" if atom.op == "*" else f"least({left}, {right})"
+        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
+            how = f">> {atom.right.bit_length() - 1}" if atom.op == "//" else f"& {atom.right - 1}"
+            return f"(({left}) {how})"
+        kind = "signed" if ix.low(atom.left) < 0 else "unsigned"
+        return f"(i64){'div' if atom.op == '//' else 'mod'}_{kind}({left}, {right})"
+
+    def address(self, place: Place) -> str:
+        return f"{place.buffer.name} + ({self.index(place.offset)})"
+
+    def value(self, s: Compute) -> str:
+        result, names = s.result, [arg.name for arg in s.args]
+        match s.op:
+            case "const":
+                return _literal(s.attr, result.dtype)
+            case "index":
+                return self.index(s.attr)
+            case "load":
+                stored = Reg(
+                    "", dtypes.uint8 if result.dtype == dtypes.bool_ else result.dtype, result.lanes
+                )
+                text = f"LOAD({_type(stored)}, {self.address(s.attr)})"
+                text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
+                inside = " && ".join(f"{self.index(margin)} >= 0" for margin in s.attr.margins)
+                return f"{inside} ? {text} : ({_type(result)}){{0}}" if inside else text
+            case "splat" | "pack" | "ramp":
+                ramp = (
+                    [f"({_scalar(result.dtype)}){s.attr * i}LL" for i in range(result.lanes)]
+                    if s.op == "ramp"
+                    else []
+                )
+                items = names * result.lanes if s.op == "splat" else names + ramp
+                return f"({_type(result)}){{{', '.join(items)}}}"
+            case "lane":
+                return f"{names[0]}[{s.attr}]"
+            case "shift":
+                return f"{names[0]} >> {s.attr}"
+            case "fold":
+                return _fold(s.attr, s.args[0])
+        return _arithmetic(s.op, result, s.args)
+
+    def statement(self, s: Compute | Write | Check) -> str:
+        if isinstance(s, Compute):
+            self.widths.add(s.result.lanes)
+            declared = "" if s.again else f"{_type(s.result)} "
+            return f"{declared}{s.result.name} = {self.value(s)};"
+        if isinstance(s, Check):
+            name, is_signed = self.declare(s.var), int(s.value.dtype.kind == "i")
+            checked = f"check_index({s.value.name}, {is_signed}, {self.index(s.extent)}, error)"
+            return f"i64 {name}_raw = {checked}, {name} = {name}_raw < 0 ? 0 : {name}_raw;"
+        value = s.value.name
+        if s.value.dtype == dtypes.bool_:
+            value = _convert(f"-{value}", "i32", "u8", s.value.lanes)
+        valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
+        return f"if ({valid}) " * bool(valid) + f"STORE({self.address(s.place)}, {value});"
+
+    def block(self, body: Sequence[Statement], indent: str) -> Iterator[str]:
+        for s in body:
+            if isinstance(s, For) and s.turns == 1:
+                yield from self.block(s.body, indent)
+                continue
+            if isinstance(s, For):
+                var = self.declare(s.var)
+                yield f"{indent}for (i64 {var} = 0; {var} < {self.index(s.turns)}; {var}++) {{"
+            elif isinstance(s, If):
+                yield f"{indent}if ({s.condition.name}) {{"
+            else:
+                yield indent + self.statement(s)
+                continue
+            yield from self.block(s.body, indent + "  ")
+            yield indent + "}"
+
+
+def print_kernel(kernel: Kernel) -> str:
+    """A file that exports `lumora_count`, the number of tiles, and `lumora_tile`, which runs one."""
+    printer = _Printer(kernel)
+    sizes = [
+        f"  const i64 {printer.names[var]} = sizes[{i}];" for i, var in enumerate(kernel.sizes)
+    ]
+    coordinates = []
+    for var, count in reversed(kernel.grid):
+        name, extent = printer.declare(var), f"({printer.index(count)})"
+        coordinates.append(
+            f"  const i64 {name} = (u64)tile % {extent}; tile = (u64)tile / {extent};"
+        )
+    body = list(printer.block(kernel.body, "  "))
+    pointers = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
+    pointers |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
+    parameters = "".join(f"{_stored(b.dtype)} *restrict {b.name}, " for b in pointers)
+    count = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
+    lines = [
+        '#include "scalar.h"',
+        *(f'#define N {width}\n#include "lanes.h"' for width in sorted(printer.widths)),
+        "\ni64 lumora_count(const i64 *sizes) {",
+        *sizes,
+        f"  return {count};\n}}\n",
+        f"static void run({parameters}const i64 *sizes, i64 tile, i32 *error) {{",
+        *sizes,
+        *coordinates,
+        *body,
+        "}\n",
+        "void lumora_tile(void *const *buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {",
+        f"  run({', '.join(pointers.values())}, sizes, tile, error);\n}}\n",
+    ]
+    return "\n".join(lines)

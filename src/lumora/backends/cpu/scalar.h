@@ -1,0 +1,50 @@
+/* Types and scalar helpers for generated kernels. No system header: they cost compile time. */
+
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
+typedef __INT32_TYPE__ i32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT8_TYPE__ u8;
+typedef __UINT16_TYPE__ u16;
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+typedef float f32;
+typedef double f64;
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define BITS(To, x) ({ __typeof__(x) from_ = (x); To to_; __builtin_memcpy(&to_, &from_, sizeof to_); to_; })
+#define LOAD(Type, address) ({ Type to_; __builtin_memcpy(&to_, address, sizeof to_); to_; })
+#define STORE(address, x) ({ __typeof__(x) from_ = (x); __builtin_memcpy(address, &from_, sizeof from_); })
+#ifdef __clang__
+#define SHUFFLE(x, Mask, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#else
+#define SHUFFLE(x, Mask, ...) __builtin_shuffle(x, (Mask){__VA_ARGS__})
+#endif
+#if defined(__FMA__) || defined(__aarch64__)
+#define FMA(total, a, b) __builtin_fmaf(a, b, total)
+#else
+#define FMA(total, a, b) ((total) + (a) * (b))
+#endif
+
+/* Division floors, and the remainder has the divisor's sign. Dividing by zero gives zero. */
+INLINE i64 div_signed(i64 a, i64 b) {
+  if (b == 0 || b == -1) return a * b;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+INLINE i64 mod_signed(i64 a, i64 b) { return b ? a - div_signed(a, b) * b : 0; }
+INLINE u64 div_unsigned(u64 a, u64 b) { return b ? a / b : 0; }
+INLINE u64 mod_unsigned(u64 a, u64 b) { return b ? a % b : 0; }
+INLINE f64 mod_float(f64 a, f64 b) {
+  f64 rest = __builtin_fmod(a, b);
+  if (rest == 0) return __builtin_copysign(0, b);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+/* A negative index counts from the end. A bad one gives -1, and sets the error word. */
+INLINE i64 check_index(i64 index, int is_signed, i64 extent, i32 *error) {
+  if (is_signed && index < 0) index += extent;
+  if (__builtin_expect((u64)index < (u64)extent, 1)) return index;
+  __atomic_store_n(error, 1, __ATOMIC_RELAXED);
+  return -1;
+}

@@ -1,0 +1,86 @@
+"""The system's C compiler, and what it says about the processor."""
+
+import os
+import platform
+import shlex
+import subprocess
+from functools import cache as once
+from pathlib import Path
+
+from lumora import _store
+from lumora.errors import LumoraError
+
+HEADERS = Path(__file__).parent
+FLAGS = (
+    *(
+        "-O2",
+        "-std=gnu11",
+        "-shared",
+        "-fPIC",
+        "-fwrapv",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+    ),
+    # Lumora does its own vectorising and fusing, and only where it knows that they are safe.
+    *("-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi"),
+)
+_MISSING = (
+    "no C compiler: {!r} was not found. Install gcc or clang (apt install gcc; on macOS, "
+    "xcode-select --install), or set CC"
+)
+
+
+class Toolchain:
+    def __init__(self, command: str) -> None:
+        host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+        compiler, *options = shlex.split(command)
+        has_own_target = any(option.startswith(("-march=", "-mcpu=")) for option in options)
+        self.command = [compiler, *FLAGS, *[host] * (not has_own_target), *options]
+        # The predefined macros name the compiler's version and each instruction set in use.
+        self.macros = self._run(["-dM", "-E", "-x", "c", "-"], "")
+        self.fingerprint = _store.digest(self.command, sorted(self.macros.splitlines()))
+
+    def has(self, macro: str) -> bool:
+        return f"#define {macro} " in self.macros
+
+    def _run(self, arguments: list[str], source: str) -> str:
+        try:
+            done = subprocess.run(
+                self.command + arguments,
+                input=source,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise LumoraError(_MISSING.format(self.command[0])) from error
+        if done.returncode:
+            complaints = [line for line in done.stderr.splitlines() if "error" in line]
+            reason = (complaints or done.stderr.splitlines() or [f"status {done.returncode}"])[0]
+            raise LumoraError(
+                f"the C compiler {self.command[0]!r} failed ({reason}): set CC to gcc or clang"
+            )
+        return done.stdout
+
+    def build(self, source: str) -> Path:
+        """A shared library, from the cache if it is there."""
+
+        def create(path: Path) -> None:
+            self._run(
+                ["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), "-lm", "-pthread"], source
+            )
+
+        key = _store.digest(self.fingerprint, _headers(), source)
+        return _store.checked_file("kernels", f"{key}.so", create)
+
+
+@once
+def _headers() -> str:
+    return _store.digest([path.read_bytes() for path in sorted(HEADERS.glob("*.h"))])
+
+
+_toolchain = once(Toolchain)
+
+
+def toolchain() -> Toolchain:
+    return _toolchain(os.environ.get("CC", "").strip() or "cc")

@@ -1,0 +1,1 @@
+"""From a region and a schedule to tile stages, and from those to loops."""

@@ -1,0 +1,115 @@
+"""The loop IR: structured loops over registers with lanes. A back end only prints it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Index, Var
+from lumora.rewrite.expr import Buffer
+
+
+class Reg(NamedTuple):
+    name: str
+    dtype: DType
+    lanes: int
+
+
+class Place(NamedTuple):
+    """Neighbouring elements from `offset` on. They read as zero if any of `margins` is negative."""
+
+    buffer: Buffer
+    offset: Index
+    margins: tuple[Index, ...] = ()
+
+
+class Compute(NamedTuple):
+    """Defines `result`, or with `again` overwrites it. `op` is an elementwise operation, or:
+
+    `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `ramp` (attr times the lane),
+    `shift` (right, by attr), `splat` (one scalar in all lanes), `pack` (a scalar for each lane),
+    `lane` (attr: which), `fold` (attr: `add`, `max` or `mul` across the lanes), `max` (NaN wins),
+    `fma` (`a + b * c`).
+    """
+
+    result: Reg
+    op: str
+    args: tuple[Reg, ...] = ()
+    attr: Any = None
+    again: bool = False
+
+
+class Write(NamedTuple):
+    """Store `value`, unless one of `checked` was a bad index."""
+
+    place: Place
+    value: Reg
+    checked: tuple[Var, ...] = ()
+
+
+class Check(NamedTuple):
+    """Defines `var` as `value`, wrapped into `0 .. extent - 1`; if it is bad, as 0 and an error."""
+
+    var: Var
+    value: Reg
+    extent: Index
+
+
+class For(NamedTuple):
+    var: Var
+    turns: Index
+    body: list[Statement]
+
+
+class If(NamedTuple):
+    condition: Reg
+    body: list[Statement]
+
+
+Statement: TypeAlias = Compute | Write | Check | For | If
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One tile's code. `locals` gives each local buffer's offset in a worker's scratch memory."""
+
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    grid: tuple[tuple[Var, Index], ...]
+    locals: dict[Buffer, int]
+    scratch_bytes: int
+    body: list[Statement]
+
+    def verify(self) -> None:
+        _verify(self.body, set())
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self.body, ""))
+
+
+def _verify(body: list[Statement], defined: set[Reg]) -> None:
+    for statement in body:
+        if isinstance(statement, For | If):
+            _verify(statement.body, set(defined))
+        elif isinstance(statement, Compute):
+            assert defined.issuperset(statement.args), f"{statement} reads an undefined register"
+            assert (statement.result in defined) == statement.again, f"{statement} redefines"
+            defined.add(statement.result)
+        else:
+            assert statement.value in defined, f"{statement} reads an undefined register"
+
+
+def _lines(body: list[Statement], indent: str) -> Iterator[str]:
+    for s in body:
+        if isinstance(s, For | If):
+            yield indent + (f"for {s.var} < {s.turns}" if isinstance(s, For) else f"if {s[0].name}")
+            yield from _lines(s.body, indent + "  ")
+        elif isinstance(s, Compute):
+            attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
+            operands = [arg.name for arg in s.args] + [str(attr)] * (attr is not None)
+            yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
+        else:
+            to = f"{s.place.buffer.name}[{s.place.offset}]" if isinstance(s, Write) else s.var
+            yield f"{indent}{to} = {s.value.name}"

@@ -1,0 +1,166 @@
+"""A tile program becomes loops: each stage runs register tile by register tile."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import TypeAlias
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Var
+from lumora.kernel.emitter import Emitter, lane_var
+from lumora.kernel.loops import For, If, Kernel, Reg
+from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram, stride
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Axis, Expr
+
+ALIGNMENT = 64
+_COMBINE = {"sum": "add", "max": "max", "prod": "mul"}
+# The positions that one pass through a loop's body handles on each axis, and their lanes.
+Points: TypeAlias = Mapping[Var, list[Index]]
+
+
+def lower(program: TileProgram) -> Kernel:
+    program.verify()
+    out = Emitter()
+    _steps(out, program.body)
+    offsets, end = {}, 0
+    for buffer in program.locals:
+        offsets[buffer] = end
+        end += buffer.nbytes + -buffer.nbytes % ALIGNMENT
+    kernel = Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
+    kernel.verify()
+    return kernel
+
+
+def _steps(out: Emitter, steps: Sequence[Step]) -> None:
+    for step in steps:
+        if isinstance(step, Stage):
+            with out.loop(1):  # A scope, so that no load outlives the stage that made it.
+                _stage(out, step)
+        else:
+            is_sweep = isinstance(step, Sweep)
+            head = (
+                For(step.block, step.count, [])
+                if is_sweep
+                else If(out.value(step.condition, 1), [])
+            )  # type: ignore[union-attr]
+            with out.inside(head):
+                _steps(out, step.body)
+
+
+def may_overrun(stage: Stage) -> bool:
+    """Whether the last vector may reach past the axis's end, into the padding of local buffers."""
+    axis, lanes = stage.registers[:2]
+    if axis is None or axis not in stage.axes:
+        return False
+    touched = [access for access in stage.accesses if axis in ex.load(access).free]
+    looks_up = any(axis in x.free for e in ex.walk([stage.value]) for x in e.parts[len(e.args) :])
+    return not looks_up and all(
+        a.buffer.scope == "local"
+        and stride(a, axis, lanes) == 1
+        and a.buffer.shape[-1] % lanes == 0  # type: ignore[operator]
+        for a in touched
+    )
+
+
+def ladder(extent: Index, most: int, lanes: int) -> list[tuple[int, int, Index, Index]]:
+    """Cover an axis with ever smaller pieces. For each kind: copies, lanes, start and turns."""
+    rungs: list[tuple[int, int, Index, Index]] = []
+    start: Index = 0
+    for width in dict.fromkeys((lanes, 1)):
+        copies = most if width == lanes else 1
+        while copies:
+            turns, extent = ix.divide(extent, copies * width)
+            if ix.high(turns) > 0:
+                rungs.append((copies, width, start, turns))
+            start = start + turns * (copies * width)
+            copies = extent // width if isinstance(extent, int) else min(copies - 1, 2)
+    return rungs
+
+
+def _cover(
+    out: Emitter, stage: Stage, axes: Sequence[Axis], points: Points, lanes: int = 1
+) -> Iterator[tuple[Points, int]]:
+    """Open the loops over `axes`; yield inside each innermost body."""
+    if not axes:
+        yield points, lanes
+        return
+    axis, held = axes[0], stage.registers
+    extent, most, width = axis.extent, 1, 1
+    if axis == held.vector_axis:
+        most, width = held.vectors, held.lanes
+        extent = ix.ceil_div(extent, width) * width if may_overrun(stage) else extent
+    elif axis == held.row_axis:
+        most = held.rows
+    elif stage.reduced and axis == stage.reduced[-1]:
+        most = held.unroll
+    for copies, width_now, start, turns in ladder(extent, most, width):
+        with out.loop(turns) as turn:
+            first = start + turn * (copies * width_now) + lane_var(width_now).index
+            here = {**points, axis: [first + i * width_now for i in range(copies)]}
+            yield from _cover(out, stage, axes[1:], here, max(lanes, width_now))
+
+
+def _instances(points: Points) -> list[dict[Var, Index]]:
+    return [dict(zip(points, at, strict=True)) for at in product(*points.values())]
+
+
+def _stage(out: Emitter, stage: Stage) -> None:
+    held = stage.registers
+    inner = (
+        [held.vector_axis, held.row_axis] if held.rows_inside else [held.row_axis, held.vector_axis]
+    )
+    axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
+    for points, lanes in _cover(out, stage, axes, {}):
+        # Rows outermost, so that one broadcast value meets each of the vectors in turn.
+        tile = _instances(
+            dict(sorted(points.items(), key=lambda item: item[0] == held.vector_axis))
+        )
+        if stage.kind is None:
+            values = [out.value(ex.substitute(stage.value, at), lanes) for at in tile]
+        elif held.vector_axis in stage.reduced:
+            values = _reduce_across_lanes(out, stage, tile)
+        else:
+            values = [_start(out, stage, lanes) for _ in tile]
+            for steps, _ in _cover(out, stage, stage.reduced, {}):
+                for step, (at, total) in product(_instances(steps), zip(tile, values, strict=True)):
+                    _accumulate(out, stage, total, ex.substitute(stage.value, {**at, **step}))
+        for at, value in zip(tile, values, strict=True):
+            if stage.initial is not None:
+                initial = out.value(ex.substitute(stage.initial, at), lanes)
+                if initial.dtype != value.dtype:
+                    value = out.define("cast", initial.dtype, lanes, value)
+                value = out.define(_COMBINE[stage.kind or ""], value.dtype, lanes, initial, value)
+            out.write(ex.substitute(ex.load(stage.target), at).attr, value)
+
+
+def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[dict[Var, Index]]) -> list[Reg]:
+    """Vectors run along a reduced axis. Their lanes, and a scalar for the tail, meet at the end."""
+    held, combine = stage.registers, _COMBINE[stage.kind or ""]
+    wide = [[_start(out, stage, held.lanes) for _ in range(held.vectors)] for _ in tile]
+    totals = [_start(out, stage, 1) for _ in tile]
+    axes = sorted(stage.reduced, key=lambda axis: axis == held.vector_axis)
+    for steps, lanes in _cover(out, stage, axes, {}):
+        for row, at in enumerate(tile):
+            for i, step in enumerate(_instances(steps)):
+                total = wide[row][i] if lanes > 1 else totals[row]
+                _accumulate(out, stage, total, ex.substitute(stage.value, {**at, **step}))
+    for total, (first, *others) in zip(totals, wide, strict=True):
+        for other in others:
+            out.update(first, combine, other)
+        out.update(total, combine, out.define("fold", total.dtype, 1, first, attr=combine))
+    return totals
+
+
+def _start(out: Emitter, stage: Stage, lanes: int) -> Reg:
+    dtype = stage.value.dtype
+    start = out.value(ex.const(dtypes.identity(stage.kind or "", dtype), dtype), 1)
+    return out.define("splat", dtype, lanes, start)
+
+
+def _accumulate(out: Emitter, stage: Stage, total: Reg, term: Expr) -> None:
+    # Only here do a product and a sum fuse. Elsewhere `x * c - max(x * c)` must give exactly 0.
+    if stage.kind == "sum" and term.op == "mul" and term.dtype in dtypes.FLOATS:
+        out.update(total, "fma", *(out.value(factor, total.lanes) for factor in term.args))
+    else:
+        out.update(total, _COMBINE[stage.kind or ""], out.value(term, total.lanes))

@@ -1,0 +1,96 @@
+"""A stage's place in the registers: its vector axis, its register tile, its unrolling."""
+
+from collections.abc import Sequence
+from math import prod
+
+from lumora.graph import index as ix
+from lumora.kernel.schedule import Chooser, Target
+from lumora.kernel.tiles import Registers, stride
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Expr
+
+WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
+
+
+def span(axes: Sequence[Axis] | set[Axis]) -> int:
+    return prod(axis.high + 1 for axis in axes)
+
+
+def reuse(x: Expr, axes: Sequence[Axis]) -> int:
+    """How many points of `axes` share each value of `x`."""
+    return span([axis for axis in axes if axis not in x.free])
+
+
+def choose_registers(
+    choose: Chooser,
+    name: str,
+    target: Target,
+    value: Expr,
+    axes: Sequence[Axis],
+    reduced: Sequence[Axis] = (),
+    writes: Access | None = None,
+) -> Registers:
+    """`axes` are the parallel axes that may be reordered. `writes` is set if its layout is fixed."""
+    exprs = ex.walk([value], lambda x: x.op != "load")
+    widest = max(x.dtype.itemsize for x in exprs if x.op != "index" or x is value)
+    lanes = target.vector_bytes // max(widest, 4)
+    loads = [x for x in exprs if x.op == "load"] + ([ex.load(writes)] if writes else [])
+    everything = [*axes, *reduced]
+
+    def awkwardness(axis: Axis) -> float:
+        """Roughly the instructions for each element, with vectors along `axis`."""
+        filled = min(axis.high + 1, lanes)
+        cost = (1 + 6 * lanes / (axis.high + 1) * (axis in reduced)) * lanes / filled
+        for x in loads:
+            if axis in x.free and stride(x.attr, axis, lanes) != 1:
+                # An operand that is copied anyway is best copied once, outside the sweeps.
+                is_swept = any(var.name.startswith("block") for var in x.free)
+                cost += lanes / reuse(x, everything) * (1 if is_swept else 0.1)
+        return cost + 0.3 * (axis in reduced)
+
+    wide = [axis for axis in reversed(everything) if axis.high + 1 >= lanes]
+    by_name = {axis.name: axis for axis in sorted(wide, key=awkwardness)[:3]}
+    vector_axis = by_name.get(choose(f"{name} vector", [*by_name] or [""]))
+    lanes = lanes if vector_axis else 1
+    room = (vector_axis.high + 1) // lanes if vector_axis else 1
+    if not reduced:
+        return Registers(vector_axis, lanes)
+
+    def sharing(axis: Axis) -> tuple[int, int]:
+        shared = [x for x in loads if axis not in x.free and vector_axis in x.free]
+        return len(shared), min(axis.high, 8)
+
+    others = [axis for axis in reversed(axes) if axis != vector_axis and axis.high]
+    row_axis = max(others, key=sharing, default=None)
+    most_rows = row_axis.high + 1 if row_axis else 1
+    heavy = len(exprs) > 12
+    shapes = _shapes(most_rows, room, target.registers // (4 if heavy else 1))
+    if row_axis and isinstance(row_axis.extent, int) and vector_axis:
+        shapes.sort(
+            key=lambda s: _waste(row_axis.extent, s[0]) + _waste(vector_axis.extent, s[1] * lanes)
+        )
+    rows, vectors = map(
+        int, choose(f"{name} registers", [f"{r}x{v}" for r, v in shapes]).split("x")
+    )
+    is_product = rows * vectors > 1 and vector_axis not in reduced and not heavy
+    unroll = choose(f"{name} unroll", [4, 2, 1] if is_product and reduced[-1].high >= 7 else [1])
+    has_order = most_rows > rows and room > vectors and vector_axis not in reduced
+    rows_inside = choose(f"{name} rows inside", [True, False] if has_order else [False])
+    return Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside)
+
+
+def _shapes(most_rows: int, most_vectors: int, registers: int) -> list[tuple[int, int]]:
+    """Rows by vectors that fit beside their operands, those with the most work for a load first."""
+    fitting = [
+        (rows, vectors)
+        for rows in (1, 2, 3, 4, 6, 8, 12)
+        for vectors in (1, 2, 3, 4, 6, 8)
+        if rows <= most_rows and vectors <= most_vectors
+        if rows * vectors + (vectors + 1 if rows > 1 else 2) <= max(registers, 3)
+    ]
+    return sorted(fitting, key=lambda s: (1 / s[0] + 1 / s[1] + 1 / min(prod(s), 8), -s[0]))[:6]
+
+
+def _waste(extent: ix.Index, width: int) -> float:
+    """In steps of a tenth, the share of an axis that whole tiles of `width` leave over."""
+    return round(ix.high(extent) % width / ix.high(extent), 1)

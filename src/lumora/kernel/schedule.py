@@ -1,0 +1,46 @@
+"""A schedule is data: named decisions. Lowering asks for each one as it meets it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Schedule: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What lowering and the cost model need to know about a device."""
+
+    vector_bytes: int
+    registers: int
+    workers: int
+    near_cache: int = 32 << 10
+    far_cache: int = 512 << 10  # The largest that a worker has to itself.
+
+    @property
+    def panel(self) -> int:
+        """The rows in a panel of weights: two vectors of float32."""
+        return self.vector_bytes // 2
+
+
+@dataclass
+class Chooser:
+    """Answers from `schedule` where that is one of the options, and else with the first option.
+
+    So any schedule is valid for any region, and decisions left out adapt to those before them.
+    """
+
+    schedule: Schedule
+    prefix: str = ""
+    options: dict[str, Sequence[Any]] = field(default_factory=dict)
+    taken: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, name: str, options: Sequence[T]) -> T:
+        name, options = self.prefix + name, list(dict.fromkeys(options))
+        if len(options) == 1:
+            return options[0]
+        wanted = self.schedule.get(name, options[0])
+        self.options[name] = options
+        self.taken[name] = choice = wanted if wanted in options else options[0]
+        return choice

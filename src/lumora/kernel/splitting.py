@@ -1,0 +1,57 @@
+"""A long reduction with few results is split across workers: parts first, then their merge."""
+
+from lumora.graph import index as ix
+from lumora.kernel.registers import span
+from lumora.kernel.schedule import Chooser
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
+from lumora.rewrite.online import at_least, step
+
+FEW_RESULTS = 4096
+PART_SIZES = (128, 256, 1024, 4096, 65536)
+
+
+def split(region: Region, choose: Chooser) -> list[Region]:
+    """The regions to run in turn. They pass their partial results through new buffers."""
+    outer = ex.walk(region.values, lambda x: x.op not in ex.REDUCTIONS)
+    group = [x for x in outer if x.op in ex.REDUCTIONS]
+    inside = [x for x in ex.walk(arg for x in group for arg in x.args) if x.op in ex.REDUCTIONS]
+    waits = any(ex.axes_of(x) <= {*region.axes} for x in inside)
+    if len({x.attr for x in group}) != 1 or waits or span(region.axes) > FEW_RESULTS:
+        return [region]
+    axis, *rest = group[0].attr
+    sizes = [max(size // span(rest), 1) for size in PART_SIZES]
+    size = choose(
+        "split", [0, *(size for size in sizes if 2 * size <= axis.high + 1 <= 512 * size)]
+    )
+    if not size:
+        return [region]
+
+    part = Axis("part", ix.ceil_div(axis.extent, size))
+    within = Axis(axis.name, ix.least(size, axis.extent - part.index * size))
+    places: dict[Expr, Access] = {}
+    partials = []
+    for i, x in enumerate(group):
+        axes = [part, *(a for a in region.axes if a in x.free)]
+        buffer = Buffer(f"parts{i}", x.dtype, tuple(a.extent for a in axes))
+        places[x] = Access(buffer, tuple(a.index for a in axes))
+        args = tuple(ex.substitute(arg, {axis: part.index * size + within.index}) for arg in x.args)
+        partials.append(ex.make(x.op, args, x.dtype, (within, *rest)))
+
+    def merged(x: Expr) -> Expr | None:
+        if x not in places:
+            return None
+        partial = ex.load(places[x])
+        if len(x.args) > 1:
+            factor = step(
+                x,
+                lambda peak: ex.load(places[peak]),
+                lambda peak, floor: at_least(ex.rewrite(peak, merged), floor),
+            )
+            partial = ex.compute("mul", partial, factor)
+        return ex.make(x.op, (partial,), x.dtype, (part,))
+
+    buffers = region.buffers + tuple(place.buffer for place in places.values())
+    first = Region((part, *region.axes), tuple(places.values()), tuple(partials), buffers)
+    values = tuple(ex.rewrite(value, merged) for value in region.values)
+    return [first, Region(region.axes, region.targets, values, buffers, region.serial, region.mode)]

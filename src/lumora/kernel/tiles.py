@@ -1,0 +1,148 @@
+"""Tile programs. Each tile of a grid runs a few stages over local buffers, and knows no threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Var
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr
+
+
+class Registers(NamedTuple):
+    """How much of a stage is held in registers: `rows` along one axis by `vectors` along another."""
+
+    vector_axis: Axis | None = None
+    lanes: int = 1
+    vectors: int = 1
+    row_axis: Axis | None = None
+    rows: int = 1
+    unroll: int = 1
+    rows_inside: bool = False  # Whether the loop over rows is inside the loop over vectors.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """For each point of `axes`: `target = kind(initial, kind over reduced of value)`.
+
+    With no `kind` it is a map: `target = value`.
+    """
+
+    target: Access
+    value: Expr
+    axes: tuple[Axis, ...]
+    registers: Registers = Registers()  # noqa: RUF009
+    kind: str | None = None
+    reduced: tuple[Axis, ...] = ()
+    initial: Expr | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        roots = [ex.load(self.target), self.value, self.initial or self.value]
+        return [x.attr for x in ex.walk(roots) if x.op == "load"]
+
+    def __str__(self) -> str:
+        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
+        value = f"{self.kind}{list(self.reduced)}({self.value})" if self.kind else self.value
+        start = f" onto {self.initial}" if self.initial else ""
+        r = self.registers
+        held = f"{r.rows} of {r.row_axis} x {r.vectors} x {r.lanes} lanes of {r.vector_axis}"
+        return f"for {loops}: {self.target} = {value}{start}  # {held}"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A loop over the blocks of a reduced axis."""
+
+    block: Var
+    count: Index
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class When:
+    """Steps that a block needs only if the scalar `condition` is true."""
+
+    condition: Expr
+    body: tuple[Step, ...]
+
+
+Step: TypeAlias = Stage | Sweep | When
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    """`grid` gives each tile's coordinates and their counts, the slowest first."""
+
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    grid: tuple[tuple[Var, Index], ...]
+    body: tuple[Step, ...]
+
+    @property
+    def locals(self) -> list[Buffer]:
+        written = (stage.target.buffer for stage, _ in stages(self.body))
+        return list(dict.fromkeys(buffer for buffer in written if buffer.scope == "local"))
+
+    def verify(self) -> None:
+        ready = set(self.buffers)
+        for stage, sweeps in stages(self.body):
+            ready.add(stage.target.buffer)
+            assert {access.buffer for access in stage.accesses} <= ready, f"{stage} reads too early"
+            known = {*self.sizes, *dict(self.grid), *(sweep.block for sweep in sweeps)}
+            assert stage.value.free <= known.union(stage.axes, stage.reduced), f"{stage} is unbound"
+
+    def __str__(self) -> str:
+        grid = ", ".join(f"{var} < {count}" for var, count in self.grid)
+        return "\n".join([f"tiles {grid}:", *_lines(self.body, "  ")])
+
+
+def _lines(steps: tuple[Step, ...], indent: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Stage):
+            yield f"{indent}{step}"
+        else:
+            is_sweep = isinstance(step, Sweep)
+            head = f"blocks {step.block} < {step.count}" if is_sweep else f"if {step.condition}"  # type: ignore[union-attr]
+            yield f"{indent}{head}:"
+            yield from _lines(step.body, indent + "  ")
+
+
+def stages(
+    steps: tuple[Step, ...], sweeps: tuple[Sweep, ...] = ()
+) -> Iterator[tuple[Stage, tuple[Sweep, ...]]]:
+    """Each stage in order, with the sweeps around it."""
+    for step in steps:
+        if isinstance(step, Stage):
+            yield step, sweeps
+        else:
+            yield from stages(step.body, (*sweeps, step) if isinstance(step, Sweep) else sweeps)
+
+
+def lane_stride(offset: Index, lane: Var) -> int | None:
+    """How far `offset` moves from one lane to the next, if that is constant."""
+    terms = dict(ix.parts(offset)[0])
+    stride = terms.pop(lane, 0)
+    return None if any(lane in atom.free for atom in terms) else stride
+
+
+@lru_cache(maxsize=1 << 14)
+def stride(access: Access, axis: Axis, lanes: int) -> int | None:
+    """The distance between neighbours in a vector along `axis`, if that is constant."""
+    lane, vector = Var("lane", 0, lanes - 1), Var("vector", 0, max(axis.high // lanes, 1))
+    at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
+    if access.guarded and any(
+        lane in ix.free(margin) for margin in margins(access._replace(at=at))
+    ):
+        return None
+    return lane_stride(access.buffer.offset(at), lane)
+
+
+def margins(access: Access) -> list[Index]:
+    """What must be at least zero for a guarded access to lie inside its buffer."""
+    pairs = zip(access.at, access.buffer.shape, strict=True) if access.guarded else ()
+    return [m for i, size in pairs for m in (i, size - 1 - i) if ix.low(m) < 0]

@@ -1,0 +1,337 @@
+"""A region and a schedule become a tile program.
+
+Each reduction becomes a stage that fills a local buffer, over the axes that it depends on.
+Reductions over the same axes that do not wait for one another share one sweep over its blocks,
+and with it whatever they have in common.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Var
+from lumora.kernel import skipping
+from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
+from lumora.kernel.schedule import Chooser, Target
+from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When, stride
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
+from lumora.rewrite.online import at_least
+from lumora.rewrite.regions import LONGEST_RUN
+
+TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, LONGEST_RUN)
+LARGEST_COPY = 1 << 18  # Elements.
+
+
+def tile(region: Region, choose: Chooser, target: Target) -> TileProgram:
+    tiler = _Tiler(choose, target)
+    grid: list[tuple[Var, Index]] = []
+    places: dict[Var, Index] = {}
+    local: dict[Axis, Axis] = {}
+    for axis, size in _tile_sizes(region, choose, target).items():
+        axis_now = Axis(axis.name, ix.substitute(axis.extent, places))
+        var, count, local[axis] = tiler.cut(axis_now, size, f"tile_{axis}")
+        places[axis] = var.index * size + local[axis].index
+        grid += [(var, count)] * (count != 1)
+    if len(grid) > 1 and choose("last axis slowest", [False, True]):
+        grid.insert(0, grid.pop())
+    values = tiler.resolve([ex.substitute(value, places) for value in region.values])
+    for i, (target_access, value) in enumerate(zip(region.targets, values, strict=True)):
+        old = ex.substitute(ex.load(target_access), places)
+        value = ex.compute("add", old, value) if region.mode == "add" else value
+        serial = [local[axis] for axis in region.axes if axis in region.serial]
+        free = [axis for axis in local.values() if axis in old.free and axis not in serial]
+        single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
+        tiler.assign(f"out{i}", old.attr, value, free, [*single, *serial])
+    return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(tiler.scopes[0]))
+
+
+def _tile_sizes(region: Region, choose: Chooser, target: Target) -> dict[Axis, int]:
+    """By default a tile spans the axes along which it can share work, and little else."""
+    reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
+    operands = [x for x in ex.walk(x.args[0] for x in reductions) if x.op == "load"]
+    points = max((span({*ex.axes_of(x), *x.attr}) for x in reductions), default=1)
+    room = max(16384 * span(region.axes) // max(points, span(region.axes)), 1)
+    sizes = {}
+    for axis in reversed(region.axes):
+        whole = axis.high + 1
+        if any(axis not in x.free for x in reductions):
+            wanted = whole
+        elif any(axis not in x.free and x.attr.buffer.nbytes > 4096 for x in operands):
+            wanted = 96 if whole > 128 else whole
+        else:
+            is_vector = axis == region.axes[-1] and any(x.attr.buffer.panel for x in operands)
+            wanted = max(size for size in TILE_SIZES if size <= max(room, 64 * is_vector))
+        shares = [
+            -(-whole // (n * target.workers * target.panel)) * target.panel for n in (1, 2, 4)
+        ]
+        options = [min(size, whole) for size in (wanted, *TILE_SIZES, *shares, whole)]
+        options = [
+            size for size in options if size <= max(TILE_SIZES[-1], wanted) or not reductions
+        ]
+        is_fixed = axis in region.serial or any(
+            axis in ix.free(x.attr[0].extent) for x in reductions
+        )
+        fixed = [whole if axis in region.serial else 1]
+        sizes[axis] = choose(f"tile {axis}", fixed if is_fixed else options)
+        room = max(room // sizes[axis], 1)
+    return {axis: sizes[axis] for axis in region.axes}
+
+
+@dataclass
+class _Tiler:
+    choose: Chooser
+    target: Target
+    scopes: list[list[Step]] = field(default_factory=lambda: [[]])
+    # The depth of the scope in which a variable, or a local buffer's content, is settled.
+    depths: dict[Var | Buffer, int] = field(default_factory=dict)
+    axes: list[Axis] = field(default_factory=list)  # Local axes, outermost first.
+    kept: dict[Expr, Expr] = field(default_factory=dict)
+    names: Counter[str] = field(default_factory=Counter)
+
+    def name(self, stem: str) -> str:
+        self.names[stem] += 1
+        return f"{stem}{self.names[stem]}"
+
+    def cut(self, axis: Axis, size: int, name: str, depth: int = 0) -> tuple[Var, Index, Axis]:
+        """Cut an axis into pieces: the piece's number, their count, and the axis within one."""
+        count = 1 if size > axis.high else ix.ceil_div(axis.extent, size)
+        var = Var(name, 0, max(ix.high(count) - 1, 0))
+        rest = axis.extent - var.index * size
+        extent = rest if count == 1 else 1 if size == 1 else ix.least(size, rest)
+        local = Axis(f"{axis}'" if count == 1 or not depth else f"{axis}'{name[5:]}", extent)
+        self.depths[var] = depth
+        self.depths[local] = max((self.depths.get(v, 0) for v in ix.free(extent)), default=0)
+        self.depths[local] = depth if count != 1 else self.depths[local]
+        self.axes += [local] * (local not in self.axes)
+        return var, count, local
+
+    def local_axes(self, *exprs: Expr) -> list[Axis]:
+        return [axis for axis in self.axes if any(axis in x.free for x in exprs)]
+
+    def depth(self, x: Expr) -> int:
+        buffers = [part.attr.buffer for part in ex.walk([x]) if part.op == "load"]
+        return max((self.depths.get(item, 0) for item in [*x.free, *buffers]), default=0)
+
+    def allocate(
+        self, axes: list[Axis], dtype: dtypes.DType, inner: Axis | None, panel: int = 0
+    ) -> Access:
+        """A local buffer. It is padded to whole vectors along `inner`, which is innermost."""
+        axes = sorted(axes, key=lambda axis: axis == inner)
+        shape = [axis.high + 1 for axis in axes]
+        if inner in axes:
+            shape[-1] += -shape[-1] % (self.target.vector_bytes // 4)
+        panels = (len(axes) - 1, panel) if inner in axes and 0 < panel < shape[-1] else None
+        buffer = Buffer(self.name("local"), dtype, tuple(shape), "local", panels)
+        return Access(buffer, tuple(axis.index for axis in axes))
+
+    def assign(
+        self, name: str, to: Access, value: Expr, axes: list[Axis], serial: Sequence[Axis] = ()
+    ) -> None:
+        """Emit a map stage into the innermost scope."""
+        held = choose_registers(self.choose, name, self.target, value, axes, writes=to)
+        value = self.pack_operands(name, value, axes, held)
+        self.scopes[-1].append(Stage(to, value, (*serial, *axes), held))
+
+    def keep(self, x: Expr, held: Registers | None = None, name: str = "") -> Expr:
+        """Compute `x` into a local buffer, in the outermost scope that can; give its load."""
+        if x not in self.kept:
+            axes, depth, name = self.local_axes(x), self.depth(x), name or self.name("shared")
+            own = held or choose_registers(self.choose, name, self.target, x, axes)
+            panel = held.lanes * held.vectors if held and held.rows > 1 else 0
+            to = self.allocate(axes, x.dtype, own.vector_axis, panel)
+            if held:
+                own = choose_registers(self.choose, name, self.target, x, axes, writes=to)
+            self.scopes[depth].append(Stage(to, x, tuple(axes), own))
+            self.depths[to.buffer], self.kept[x] = depth, ex.load(to)
+        return self.kept[x]
+
+    def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
+        """Copy out the parts of `value` that many points share, where the schedule says so."""
+        numbers = iter(range(1, 1 << 30))
+
+        def pack(x: Expr) -> Expr | None:
+            uses, own = reuse(x, axes), self.local_axes(x)
+            if (
+                x in self.kept
+                or x.op in ("const", "index", "holds")
+                or not ex.axes_of(x) <= {*axes}
+            ):
+                return self.kept.get(x)
+            is_load = x.op == "load"
+            if uses == 1 or span(own) > LARGEST_COPY or x.dtype == dtypes.bool_:
+                return None
+            vector_axis = held.vector_axis if held.vector_axis in own else None
+            awkward = is_load and vector_axis and stride(x.attr, vector_axis, held.lanes) != 1
+            if is_load and (not own or (x.attr.buffer.scope == "local" and not awkward)):
+                return x
+            in_rows = is_load and vector_axis and not x.attr.buffer.panel and len(own) > 1
+            costly = awkward or len(ex.walk([x])) > 3
+            default = bool(costly or (uses >= WORTH_PACKING and (in_rows or not is_load)))
+            label = f"{name} operand{next(numbers)}"
+            if not self.choose(f"{label} packed", [default, not default]):
+                return x
+            return self.keep(x, held if vector_axis else None, label)
+
+        return ex.rewrite(value, pack)
+
+    def resolve(self, exprs: list[Expr]) -> list[Expr]:
+        """Emit every reduction that can be computed here, and put loads in their places."""
+        while True:
+            exprs = [ex.rewrite(x, self.kept.get) for x in exprs]
+            ready, waiting = [], set[Expr]()
+            for x in ex.walk(exprs):
+                is_open = x.op in ex.REDUCTIONS and ex.axes_of(x) <= {*self.axes}
+                if not waiting.isdisjoint(x.args):
+                    waiting.add(x)
+                elif is_open:
+                    waiting.add(x)
+                    ready.append(x)
+            if not ready:
+                return exprs
+            self.sweep([x for x in ready if x.attr == ready[0].attr])
+
+    def sweep(self, group: list[Expr]) -> None:
+        first, *rest = group[0].attr
+        name, depth = self.name("block"), len(self.scopes)
+        holds_more = any(x.op in ex.REDUCTIONS for x in ex.walk(x.args[0] for x in group))
+        inner = span(rest)
+        sizes = [min(max(size // inner, 1), first.high + 1) for size in BLOCK_SIZES]
+        tall = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
+        default = sizes[2 if holds_more else 5 if tall else -1]
+        size = self.choose(f"{name} size", [default, *sizes])
+        var, count, local = self.cut(first, size, name, depth)
+        reduced = [local, *(self.cut(axis, axis.high + 1, name)[2] for axis in rest)]
+        places: dict[Var, Index] = {a: b.index for a, b in zip(group[0].attr, reduced, strict=True)}
+        places[first] = var.index * size + local.index
+        members = {x: [ex.substitute(arg, places) for arg in x.args] for x in group}
+        if count == 1:
+            self.block(members, reduced, None)
+            return
+        bodies = [(x.op, args[0]) for x, args in members.items()]
+        running = [x for x in ex.walk(body for _, body in bodies) if x.op in ex.RUNNING]
+        needed = skipping.needed(bodies + [("max", x.args[0]) for x in running], reduced)
+        guards: list[tuple[Expr, list[Step]]] = []
+        self.scopes.append([])
+        for condition in [*needed.by_range, *needed.by_data]:
+            condition = self.anywhere(condition) if condition in needed.by_data else condition
+            guards.append((condition, self.scopes[-1]))
+            self.scopes[-1] = []
+        self.block(members, reduced, count)
+        body = self.scopes.pop()
+        for condition, before in reversed(guards):
+            body = [*before, When(condition, tuple(body))]
+        self.scopes[-1].append(Sweep(var, count, tuple(body)))
+
+    def anywhere(self, condition: Expr) -> Expr:
+        """A scalar that says whether `condition` is true at any point of its axes."""
+        value, axes = ex.compute("cast", condition, dtype=dtypes.int32), self.local_axes(condition)
+        held = choose_registers(Chooser({}), "", self.target, value, [], axes)
+        to = self.allocate([], value.dtype, None)
+        self.scopes[-1].append(Stage(to, value, (), held, "max", tuple(axes)))
+        return ex.compute("less", ex.const(0, value.dtype), ex.load(to))
+
+    def block(
+        self, members: dict[Expr, list[Expr]], reduced: list[Axis], count: Index | None
+    ) -> None:
+        """Emit one block's stages. With a `count` of blocks, they add to totals kept outside."""
+        flat = iter(self.resolve([arg for args in members.values() for arg in args]))
+        members = {x: [next(flat) for _ in args] for x, args in members.items()}
+        running = [x for x in ex.walk(sum(members.values(), [])) if x.op in ex.RUNNING]
+        peaks = [x.args[0] for x in running] + [a[0] for x, a in members.items() if x.op == "max"]
+        sums = [args[0] for x, args in members.items() if x.op != "max"]
+        shared = _shared([*dict.fromkeys(peaks), *sums], reduced)
+        stand_ins: dict[Expr, Expr] = {}
+
+        def settle(x: Expr) -> Expr | None:
+            if x in shared and x not in stand_ins:
+                whole = ex.with_args(x, tuple(ex.rewrite(arg, settle) for arg in x.args))
+                stand_ins[x] = self.keep(whole)
+            return stand_ins.get(x)
+
+        finals: dict[Expr, Expr] = {}
+        for peak in dict.fromkeys(peaks):
+            mine = [x for x in running if x.args[0] is peak]
+            stage = self.reduction("max", ex.rewrite(peak, settle), reduced, count)
+            finals[peak] = total = ex.load(stage.target)
+            for x in (x for x in mine if x.op == "prev" and count is not None):
+                stand_ins[x] = self.snapshot(at_least(total, x.args[1]), stage)
+            self.emit(stage, count)
+            for x in (x for x in mine if x.op == "run"):
+                stand_ins[x] = self.snapshot(at_least(total, x.args[1]), stage)
+        for x, (body, *rescale) in members.items():
+            if x.op == "max":
+                self.kept[x] = finals[body]
+                continue
+            factor = (
+                self.keep(ex.rewrite(rescale[0], settle)) if rescale and count is not None else None
+            )
+            stage = self.reduction(x.op, ex.rewrite(body, settle), reduced, count, factor)
+            self.emit(stage, count)
+            total = ex.load(stage.target)
+            self.kept[x] = (
+                total if total.dtype == x.dtype else ex.compute("cast", total, dtype=x.dtype)
+            )
+        for x in (*finals.values(), *(self.kept[x] for x in members)):
+            for part in ex.walk([x]):
+                if part.op == "load" and count is not None:
+                    self.depths[part.attr.buffer] = len(self.scopes) - 2
+
+    def snapshot(self, value: Expr, like: Stage) -> Expr:
+        to = self.allocate([*like.axes], value.dtype, like.registers.vector_axis)
+        self.depths[to.buffer] = len(self.scopes) - 1
+        self.scopes[-1].append(Stage(to, value, like.axes, self.plain(to, value, like.axes)))
+        return ex.load(to)
+
+    def plain(self, to: Access, value: Expr, axes: Sequence[Axis]) -> Registers:
+        return choose_registers(Chooser({}), "", self.target, value, axes, writes=to)
+
+    def reduction(
+        self,
+        kind: str,
+        body: Expr,
+        reduced: list[Axis],
+        count: Index | None,
+        factor: Expr | None = None,
+    ) -> Stage:
+        name = self.name(kind)
+        axes = [axis for axis in self.local_axes(body, factor or body) if axis not in reduced]
+        held = choose_registers(self.choose, name, self.target, body, axes, reduced)
+        body = self.pack_operands(name, body, [*axes, *reduced], held)
+        inner = held.vector_axis if held.vector_axis in axes else axes[-1] if axes else None
+        # Many blocks add up in float64, so that the error does not grow with their number.
+        is_long = count is not None and ix.high(count) > 64 and factor is None
+        widens = is_long and kind == "sum" and body.dtype == dtypes.float32
+        to = self.allocate(axes, dtypes.float64 if widens else body.dtype, inner)
+        initial = None if count is None else ex.load(to)
+        initial = ex.compute("mul", initial, factor) if initial and factor else initial
+        return Stage(to, body, tuple(axes), held, kind, tuple(reduced), initial)
+
+    def emit(self, stage: Stage, count: Index | None) -> None:
+        to = stage.target
+        if count is not None:
+            start = ex.const(dtypes.identity(stage.kind or "", to.buffer.dtype), to.buffer.dtype)
+            self.scopes[-2].append(Stage(to, start, stage.axes, self.plain(to, start, stage.axes)))
+        self.depths[to.buffer] = len(self.scopes) - 1
+        self.scopes[-1].append(stage)
+
+
+def _shared(bodies: list[Expr], reduced: list[Axis]) -> set[Expr]:
+    """The largest computed values that several of a block's stages need."""
+    readers = Counter(
+        x for body in bodies for x in ex.walk([body], lambda x: x.op not in ex.RUNNING)
+    )
+    shared = set()
+    for x, times in readers.items():
+        if times > 1 and x.op not in ex.RUNNING and not x.free.isdisjoint(reduced):
+            users = [user for user in readers if x in user.args and user.op not in ex.RUNNING]
+            is_largest = x in bodies or any(readers[user] < times for user in users)
+            parts = ex.walk([x])
+            is_costly = len(parts) > 5 or any(part.op in ("exp2", "log2", "sin") for part in parts)
+            is_closed = all(part.op not in ex.REDUCTIONS for part in parts)
+            if is_largest and is_costly and is_closed and span(ex.axes_of(x)) <= LARGEST_COPY:
+                shared.add(x)
+    return shared

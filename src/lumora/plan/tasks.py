@@ -1,0 +1,213 @@
+"""A graph as a sequence of regions and loops over storage that is not yet placed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lumora.graph import index as ix
+from lumora.graph import primitives
+from lumora.graph.index import Index, Var
+from lumora.graph.node import STORED, Graph, Node, make, rebuild, walk
+from lumora.kernel.layout import choose_panels
+from lumora.kernel.schedule import Target
+from lumora.rewrite.cuts import cut
+from lumora.rewrite.regions import Built, Panels, build
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory for one value at a time: the launch's argument number `slot`, or a part of the arena."""
+
+    nbytes: int
+    slot: int | None = None
+    writable: bool = True
+    merged: Storage | None = None  # The storage that took this one's place.
+
+    @property
+    def final(self) -> Storage:
+        return self.merged.final if self.merged else self
+
+
+class Task(NamedTuple):
+    built: Built
+    storage: list[Storage]  # One for each of the region's buffers. It writes the first.
+
+
+class TaskLoop(NamedTuple):
+    turn: Var
+    length: Index
+    body: list[Task | TaskLoop]
+    carried: list[Storage]
+
+
+class Partition(NamedTuple):
+    steps: list[Task | TaskLoop]
+    panels: Panels
+    open: list[Node]  # See `Cuts`.
+
+
+def arguments(graph: Graph) -> list[Node]:
+    """What a launch is given memory for, after the arena and the outputs."""
+    return [*graph.inputs, *(node for node in graph.nodes() if node.op in ("state", "weight"))]
+
+
+def loop_lengths(graph: Graph) -> list[Index]:
+    loops = [node.attr for node in graph.leaves("scan")]
+    return [length for loop in loops for length in (loop.length, *loop_lengths(loop.body))]
+
+
+def tasks(steps: Sequence[Task | TaskLoop], turns: int = 1) -> Iterator[tuple[Task, int]]:
+    """Each task, with the most times that it runs."""
+    for step in steps:
+        if isinstance(step, Task):
+            yield step, turns
+        else:
+            yield from tasks(step.body, turns * ix.high(step.length))
+
+
+def kind_of(node: Node) -> str:
+    """Names a decision to store or recompute, for all of the layers that repeat it."""
+    return f"{node.op} {node.dtype.name}{list(node.shape)}"
+
+
+def partition(graph: Graph, target: Target, flipped: Collection[str] = ()) -> Partition:
+    """`flipped` names the open decisions to store or recompute that go against the default."""
+    unpacked = _Planner({}, flipped).plan(graph)
+    panels = choose_panels((task.built for task, _ in tasks(unpacked.steps)), target)
+    return _Planner(panels, flipped).plan(graph) if panels else unpacked
+
+
+def _fresh(node: Node, slot: int | None = None, writable: bool = True) -> Storage:
+    return Storage(max(ix.high(ix.count(node.shape)), 0) * node.dtype.itemsize, slot, writable)
+
+
+@dataclass
+class _Planner:
+    panels: Panels
+    flipped: Collection[str]
+    homes: dict[Node, Storage] = field(default_factory=dict)
+    open: list[Node] = field(default_factory=list)
+    loops: int = 0
+
+    def plan(self, graph: Graph) -> Partition:
+        changed = dict(graph.updates)
+        for slot, node in enumerate(arguments(graph), 1 + len(graph.outputs)):
+            self.homes[node] = _fresh(node, slot, writable=node in changed)
+        outputs = [(node, _fresh(node, slot)) for slot, node in enumerate(graph.outputs, 1)]
+        updates = [(new, self.homes[state]) for state, new in graph.updates]
+        return Partition(self.block(outputs, updates), self.panels, self.open)
+
+    def block(
+        self, outputs: list[tuple[Node, Storage]], updates: list[tuple[Node, Storage]]
+    ) -> list[Task | TaskLoop]:
+        """Steps that leave each node's value in its storage. `updates` overwrite what is read."""
+        # Row-major memory is the same whatever its shape.
+        goals = [(x.inputs[0] if x.op == "reshape" else x, to) for x, to in outputs + updates]
+        roots = [node for node, _ in goals]
+        nodes = walk(roots)
+        stored, choices = cut(
+            nodes, roots, {x for x in nodes if self.flipped and kind_of(x) in self.flipped}
+        )
+        self.open += choices
+        computed = [node for node in nodes if node in stored and node not in self.homes]
+        regions = {
+            x: build(x, stored, self.panels) for x in computed if x.op not in ("scan", "result")
+        }
+        last_reader = {x: node for node in computed for x in _reads(node, regions)}
+        steps: list[Task | TaskLoop] = []
+        results: dict[Node, list[Storage]] = {}
+        for node in computed:
+            if node.op == "scan":
+                results[node] = self.scan(node, steps)
+                continue
+            if node.op == "result":
+                self.homes[node] = results[node.inputs[0]][node.attr]
+                continue
+            self.homes[node] = _fresh(node)
+            if node.op == "scatter":
+                base = node.inputs[0]
+                is_dead = last_reader[base] is node and base not in (
+                    *roots,
+                    *regions[node].operands,
+                )
+                if is_dead and self.homes[base].writable:
+                    self.homes[node] = self.homes[base]
+                else:
+                    steps.append(self.copy(base, self.homes[base], self.homes[node]))
+            steps.append(Task(regions[node], [self.homes[x] for x in regions[node].operands]))
+        return steps + self.deliver(goals, [to for _, to in updates], steps)
+
+    def deliver(
+        self,
+        goals: list[tuple[Node, Storage]],
+        overwritten: list[Storage],
+        steps: list[Task | TaskLoop],
+    ) -> list[Task]:
+        """Have each value computed where it is wanted if that is safe, or else copy it there."""
+        first_write: dict[Storage, int] = {}
+        last_use: dict[Storage, int] = {}
+        for i, step in enumerate(steps):
+            for task, _ in tasks([step]):
+                first_write.setdefault(task.storage[0].final, i)
+                last_use.update({storage.final: i for storage in task.storage})
+        last_use.update(dict.fromkeys((self.homes[node] for node, _ in goals), len(steps)))
+        early, late = [], []
+        for node, to in goals:
+            home = self.homes[node]
+            is_free = home.slot is None and home.merged is None and home not in overwritten
+            if is_free and first_write.get(home, -1) > last_use.get(to, -1):
+                home.merged = to
+            elif home is not to and to not in overwritten:
+                early.append(self.copy(node, home, to))
+            elif home is not to:
+                if home in overwritten:
+                    early.append(self.copy(node, home, home := _fresh(node)))
+                late.append(self.copy(node, home, to))
+        return early + late
+
+    def copy(self, node: Node, source: Storage, to: Storage) -> Task:
+        return Task(build(node, (), self.panels, copy=True), [to, source])
+
+    def scan(self, node: Node, steps: list[Task | TaskLoop]) -> list[Storage]:
+        """Stacked results are carries too, into which each turn scatters one row."""
+        loop, body = node.attr, node.attr.body
+        self.loops += 1
+        turn = Var(f"turn{self.loops}", 0, max(ix.high(loop.length) - 1, 0))
+        row = loop.length - 1 - turn.index if loop.reverse else turn.index
+        stand_ins: dict[Node, Node] = {}
+        for i, (inner, outer) in enumerate(zip(body.inputs, node.inputs, strict=True)):
+            if i < loop.carries:
+                stand_ins[inner] = primitives.placeholder(outer.dtype, outer.shape)
+                self.homes[stand_ins[inner]] = _fresh(outer)
+                steps.append(self.copy(outer, self.homes[outer], self.homes[stand_ins[inner]]))
+                continue
+            whole = (
+                outer if outer.op == "weight" else primitives.placeholder(outer.dtype, outer.shape)
+            )
+            self.homes.setdefault(whole, Storage(0, writable=False, merged=self.homes[outer]))
+            if i < loop.carries + loop.sequences:
+                where = (row, *[0] * len(inner.shape)), (1,) * len(outer.shape)
+                whole = make("slice", (whole,), outer.dtype, (1, *inner.shape), where, outer.line)
+                whole = make("reshape", (whole,), outer.dtype, inner.shape, None, outer.line)
+            stand_ins[inner] = whole
+        results = list(rebuild(body.outputs, stand_ins))
+        homes = [self.homes[stand_ins[x]] for x in body.inputs[: loop.carries]]
+        for i, y in enumerate(results[loop.carries :], loop.carries):
+            stack = primitives.placeholder(y.dtype, (loop.length, *y.shape))
+            position = primitives.reshape(primitives.arange(1, row), ())
+            results[i] = make("scatter", (stack, y, position), y.dtype, stack.shape, "set", y.line)
+            homes.append(self.homes.setdefault(stack, _fresh(stack)))
+        outside = self.homes
+        self.homes = {x: outside[x] for x in walk(results) if x.op in STORED}
+        inside = self.block([], [*zip(results, homes, strict=True)])
+        steps.append(TaskLoop(turn, loop.length, inside, homes))
+        self.homes = outside
+        return homes
+
+
+def _reads(node: Node, regions: Mapping[Node, Built]) -> list[Node]:
+    if node not in regions:
+        return list(node.inputs)
+    return [*regions[node].operands[1:], *node.inputs[: node.op == "scatter"]]

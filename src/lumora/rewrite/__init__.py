@@ -1,0 +1,1 @@
+"""Regions in index form, and the space of equal expressions that the rules open."""

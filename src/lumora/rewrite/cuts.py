@@ -1,0 +1,175 @@
+"""Where a graph is cut into regions: which nodes are stored, and which are computed in place.
+
+Everything is inlined into its consumers unless that would repeat costly work. Consumers are
+decided first, so each node knows every index map through which it is read.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from math import prod
+from typing import NamedTuple
+
+from lumora.graph import index as ix
+from lumora.graph.index import Atom, Index, Shape, Term, Var
+from lumora.graph.node import STORED, VIEWS, Node
+from lumora.rewrite.expr import Axis
+from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
+
+TILE_SPAN = 256  # A tile can cover this many consumers of one value, and so compute it once.
+ROW_SPAN = 1 << 16  # Or a whole row, when the value is a statistic of a row as long.
+CHEAP = 16  # Operations that are sooner repeated than stored.
+CACHED = 1 << 18  # Elements that are sooner stored than recomputed.
+DEEPEST = 48  # Bounds the size of a region, and recursion over it.
+MOST_USES = 8
+
+
+class Facts(NamedTuple):
+    """What lies upstream of a node."""
+
+    size: int
+    epilogue: int  # The length of a reduction that only this node's value comes from, or 0.
+    operations: int  # Since the last reduction or stored value.
+    support: int  # The size of the largest array that the value is computed from.
+    nearest: int  # The size of the largest reduction result that it is computed from directly.
+    beneath: int  # The same for the operands of those reductions.
+
+
+class Use(NamedTuple):
+    """How a region reads a node."""
+
+    scope: frozenset[Var]  # The axes that the reader runs over.
+    depth: int = 0
+    nested: bool = False  # Inside a reduction that is itself inside one.
+    padded: bool = False  # Perhaps outside its bounds.
+    compared: bool = False  # Tested against another reduction, which must see the same bits.
+    as_index: bool = False
+
+
+class Cuts(NamedTuple):
+    stored: set[Node]
+    open: list[Node]  # Where the opposite decision may be the faster one.
+
+
+def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()) -> Cuts:
+    facts = _facts(nodes)
+    cuts = Cuts(set(roots), [])
+    uses: dict[Node, dict[tuple[Node, Shape], Use]] = defaultdict(dict)
+    for node in reversed(nodes):
+        mine = uses.pop(node, {})
+        if node.op in (*STORED, "scan", "result", "scatter"):
+            cuts.stored.add(node)
+            cuts.stored.update(node.inputs[: 1 if node.op == "scatter" else None])
+        elif node not in cuts.stored and node.inputs:
+            store, is_open = _decide(node, facts[node], mine)
+            cuts.open.extend([node] * is_open)
+            if store != (is_open and node in flipped):
+                cuts.stored.add(node)
+        if node in cuts.stored:
+            axes = output_axes(node.inputs[1].shape if node.op == "scatter" else node.shape)
+            mine = {(node, tuple(axis.index for axis in axes)): Use(frozenset(axes))}
+        for (root, at), use in mine.items() if node.op not in ("scan", "result") else ():
+            for x, x_at, x_use in _pass_on(node, at, use, facts):
+                known = uses[x].get((root, x_at), x_use)
+                merged = map(max, known[1:], x_use[1:])
+                uses[x][root, x_at] = Use(known.scope | x_use.scope, *merged)  # type: ignore[arg-type]
+    return cuts
+
+
+def _facts(nodes: list[Node]) -> dict[Node, Facts]:
+    readers = Counter(x for node in nodes for x in set(node.inputs))
+    facts: dict[Node, Facts] = {}
+    for node in nodes:
+        size = ix.high(ix.count(node.shape))
+        if not node.inputs or node.op in ("scan", "result", "scatter"):
+            facts[node] = Facts(size, 0, 0, 0 if node.op in ("const", "arange") else size, 0, 0)
+            continue
+        inputs = [facts[x] for x in node.inputs]
+        _, _, _, support, nearest, beneath = map(max, zip(*inputs, strict=True))
+        support = support if size >= 2 * support else size
+        if node.op == "reduce":
+            facts[node] = Facts(
+                size, max(inputs[0].size // max(size, 1), 1), 0, support, size, nearest
+            )
+            continue
+        epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
+        own = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
+        operations = min(own + (0 if node.op in VIEWS else 8 if node.op in _COSTLY else 1), 99)
+        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath)
+    return facts
+
+
+_COSTLY = ("exp2", "log2", "sin")
+
+
+def _axes(at: Shape) -> set[Var]:
+    return {var for position in at for var in ix.free(position) if isinstance(var, Axis)}
+
+
+def _volume(axes: Iterable[Var]) -> int:
+    return prod(axis.high + 1 for axis in axes)
+
+
+def _is_reduced(axis: Var) -> bool:
+    return axis.name.startswith("r")
+
+
+def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tuple[bool, bool]:
+    """Whether to store `node`, and whether the search may overrule that."""
+    if any(use.depth > DEEPEST for use in uses.values()) and facts.support:
+        return True, False
+    if node.op in VIEWS:
+        return len(uses) > 8 * MOST_USES, False
+    if node.op == "gather" and any(use.padded for use in uses.values()):
+        return True, False  # Padding must not look up, and then refuse, an index of its own.
+    if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
+        return True, False
+    repeats = sum(_volume(_axes(at)) for _, at in uses) / max(facts.size, 1)
+    expands = facts.size >= 4 * facts.support
+    if not facts.epilogue:
+        if len(uses) < 2 or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
+            return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, False
+        return True, facts.size >= CACHED // 4 and len(uses) <= MOST_USES
+    if repeats <= 1.25 and len(uses) <= 2:
+        return False, False
+    if len(uses) > MOST_USES or any(use.compared for use in uses.values()):
+        return True, False
+    is_open = facts.size >= max(2 * facts.support, CACHED // 4) and facts.size <= 4 * CACHED
+    return not (expands and facts.size >= CACHED), is_open
+
+
+def _can_fuse(facts: Facts, at: Shape, use: Use) -> bool:
+    """Whether a tile of the reader can compute a reduction's results without repeating them."""
+    axes = _axes(at)
+    regrouped = any(isinstance(a, Term) and _axes((a.index,)) for i in at for a in ix.atoms(i))
+    if regrouped or use.as_index or use.padded or _volume(axes) > facts.size:
+        return False
+    if not any(map(_is_reduced, axes)):
+        span = _volume(axis for axis in use.scope - axes if not _is_reduced(axis))
+        return span <= max(TILE_SPAN, min(facts.epilogue, ROW_SPAN))
+    # Reductions nest two deep. Of three, the smaller intermediate result is stored.
+    too_deep = use.nested or facts.beneath > 8 * facts.size
+    return not (too_deep or use.compared) and _volume(use.scope - axes) <= TILE_SPAN
+
+
+def _pass_on(
+    node: Node, at: Shape, use: Use, facts: dict[Node, Facts]
+) -> list[tuple[Node, Shape, Use]]:
+    use = use._replace(depth=use.depth + (node.op not in VIEWS or node.op == "pad"))
+    if node.op == "reduce":
+        scope = frozenset(_axes(at)).union(reduced_axes(node, at))
+        use = use._replace(scope=scope, nested=any(map(_is_reduced, _axes(at))))
+    elif node.op == "pad":
+        use = use._replace(padded=True)
+    elif node.op == "less" and all(facts[x].nearest for x in node.inputs):
+        use = use._replace(compared=True)
+    found = []
+
+    def lookup(indices: Node, where: Shape, size: Index) -> Index:
+        found.append((indices, where, use._replace(as_index=True)))
+        key = f"@{id(indices)}{[*map(ix.key, where)]}"
+        return Atom(key, 0, max(ix.high(size) - 1, 1), frozenset(_axes(where))).index
+
+    if node.op == "scatter":
+        selected(node.inputs[0], node.inputs[2:], at, lookup)
+        return [*found, (node.inputs[1], at, use)]
+    return [(x, x_at, use) for x, x_at in reads(node, at, lookup)] + found

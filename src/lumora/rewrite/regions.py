@@ -1,0 +1,140 @@
+"""A stored node, with everything that is inlined into it, as a region in index form."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Shape, Term, Var
+from lumora.graph.node import VIEWS, Node
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
+from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
+
+LONGEST_RUN = 4096  # Terms that one accumulator adds up in a row; it bounds the rounding error.
+Panels = Mapping[Node, tuple[int, int]]
+
+
+class Built(NamedTuple):
+    region: Region
+    operands: list[Node]  # The node behind each of the region's buffers. The first is the output.
+    lines: list[str]
+
+
+class _Builder:
+    def __init__(self, root: Node, stored: Collection[Node], panels: Panels) -> None:
+        self.root, self.stored, self.panels = root, stored, panels
+        self.buffers = {root: Buffer("out", root.dtype, root.shape)}
+        self.lines: dict[str, None] = {}
+        self.known: dict[tuple[Node, Shape, bool], Expr] = {}
+
+    def read(self, node: Node, at: Shape, padded: bool = False) -> Expr:
+        if ix.high(ix.count(node.shape)) == 0:
+            return ex.const(0, node.dtype)
+        while node.op in VIEWS and node.op != "pad" and node not in self.stored:
+            ((node, at),) = reads(node, at, self.lookup)
+        if node in self.stored:
+            return self.load(node, at, padded)
+        if (node, at, padded) not in self.known:
+            self.known[node, at, padded] = self.inline(node, at, padded)
+        return self.known[node, at, padded]
+
+    def load(self, node: Node, at: Shape, padded: bool) -> Expr:
+        scope = node.op if node.op in ("weight", "state") else "data"
+        new = Buffer(f"in{len(self.buffers)}", node.dtype, node.shape, scope, self.panels.get(node))
+        return ex.load(Access(self.buffers.setdefault(node, new), at, padded))
+
+    def lookup(self, indices: Node, at: Shape, size: Index) -> Index:
+        value = self.read(indices, at)
+        known = ex.as_index(value)
+        if known is not None and ix.low(known) >= 0 and ix.high(known - size) < 0:
+            return known
+        return Loaded(value, size).index
+
+    def inline(self, node: Node, at: Shape, padded: bool = False) -> Expr:
+        if node.op == "const":
+            return ex.make("const", (), node.dtype, node.attr)
+        if node.op == "arange":
+            return ex.integer(at[0] + node.attr)
+        self.lines[node.line] = None
+        sources = reads(node, at, self.lookup)
+        args = [self.read(x, x_at, padded or node.op == "pad") for x, x_at in sources]
+        if node.op == "pad":
+            inside = ex.const(True, dtypes.bool_)
+            for axis, (position, size) in enumerate(
+                zip(sources[0][1], node.inputs[0].shape, strict=True)
+            ):
+                for margin in (position, size - 1 - position) if size != node.shape[axis] else ():
+                    inside = ex.compute("bitand", inside, ex.holds(margin))
+            fill = ex.make("const", (), node.dtype, node.attr[1])
+            return ex.compute("select", inside, args[0], fill)
+        if node.op == "reduce":
+            return _reduce(node.attr[0], args[0], reduced_axes(node, at))
+        if node.op in (*VIEWS, "gather"):
+            return args[0]
+        return ex.compute(node.op, *args, dtype=node.dtype)
+
+
+def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:
+    """Only a reduction's first axis is cut into blocks, so long inner axes get their own."""
+    axes = tuple(axis for axis in axes if axis.extent != 1)
+    if ix.high(ix.count(axis.extent for axis in axes[1:])) > LONGEST_RUN:
+        body, axes = _reduce(kind, body, axes[1:]), axes[:1]
+    return ex.make(kind, (body,), body.dtype, axes) if axes else body
+
+
+def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = False) -> Built:
+    """The region that computes `root`, or with `copy` one that reads it from where it is stored."""
+    builder = _Builder(root, stored, panels)
+    out = builder.buffers[root]
+    scatters = root.op == "scatter" and not copy
+    axes = output_axes(root.inputs[1].shape if scatters else root.shape)
+    at = where = tuple(axis.index for axis in axes)
+    if copy:
+        builder.buffers = {None: out}  # type: ignore[dict-item]
+        value = builder.load(root, at, padded=False)
+    elif scatters:
+        where = selected(root, root.inputs[2:], at, builder.lookup)
+        value = builder.read(root.inputs[1], at)
+    else:
+        value = builder.inline(root, at)
+    # An axis that alone decides a position gives each of its elements a different target.
+    alone = {terms[0][0] for terms, _ in map(ix.parts, where) if len(terms) == 1}
+    axes = tuple(axis for axis in axes if axis.extent != 1)
+    serial = frozenset(axis for axis in axes if axis not in alone)
+    buffers, mode = tuple(builder.buffers.values()), root.attr if scatters else "set"
+    region = _remove_divisions(Region(axes, (Access(out, where),), (value,), buffers, serial, mode))
+    region.verify()
+    return Built(region, [root, *list(builder.buffers)[1:]], sorted({*builder.lines, root.line}))
+
+
+def _remove_divisions(region: Region) -> Region:
+    """Split each axis that is divided by a factor of its extent: `a // 4` becomes an axis."""
+    terms = (a for x in region.exprs for i in x.indices for a in ix.atoms(i) if isinstance(a, Term))
+    for term in terms:
+        for axis, step in ix.parts(term.left)[0]:
+            extent, by = axis.extent if isinstance(axis, Axis) else None, term.right
+            if term.op in ("//", "%") and isinstance(extent, int) and isinstance(by, int):
+                assert isinstance(axis, Axis)
+                if step == 1 and extent > by and extent % by == 0 and axis not in region.serial:
+                    halves = Axis(f"{axis}h", extent // by), Axis(f"{axis}l{extent}", by)
+                    return _remove_divisions(_split(region, axis, *halves))
+    return region
+
+
+def _split(region: Region, axis: Axis, outer: Axis, inner: Axis) -> Region:
+    values: dict[Var, Index] = {axis: outer.index * inner.extent + inner.index}
+
+    def among(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        return tuple(new for old in axes for new in ((outer, inner) if old == axis else (old,)))
+
+    def rebind(x: Expr) -> Expr | None:
+        if x.op not in ex.REDUCTIONS or axis not in x.attr:
+            return None
+        body = ex.substitute(ex.rewrite(x.args[0], rebind), values)
+        return ex.make(x.op, (body,), x.dtype, among(x.attr))
+
+    targets = tuple(ex.substitute(ex.load(target), values).attr for target in region.targets)
+    results = tuple(ex.substitute(ex.rewrite(x, rebind), values) for x in region.values)
+    return replace(region, axes=among(region.axes), targets=targets, values=results)

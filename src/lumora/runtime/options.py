@@ -1,0 +1,42 @@
+"""The settings of `compile`."""
+
+import math
+import numbers
+import os
+from dataclasses import dataclass
+
+from lumora.errors import LumoraError
+
+MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    search: float | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.search is not None:
+            _seconds("search", self.search)
+        is_count = isinstance(self.threads, numbers.Integral) and 0 < self.threads <= MOST_THREADS
+        if self.threads is not None and not is_count:
+            raise LumoraError(f"threads must be from 1 to {MOST_THREADS}, not {self.threads!r}")
+
+    @property
+    def seconds(self) -> float | None:
+        """The time to search for. None leaves it to the size of the work."""
+        if self.search is not None:
+            return float(self.search)
+        text = os.environ.get("LUMORA_SEARCH", "").strip()
+        return _seconds("LUMORA_SEARCH", text) if text else None
+
+
+def _seconds(name: str, value: str | float) -> float:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise LumoraError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
+    return seconds

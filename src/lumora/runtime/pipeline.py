@@ -1,0 +1,101 @@
+"""From a graph to a finished plan, with its kernels' source. A warm start reads this from disk."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from lumora.graph import index as ix
+from lumora.graph.index import Var
+from lumora.graph.node import Graph
+from lumora.plan.backend import Backend
+from lumora.plan.plan import Phase, make_plan
+from lumora.plan.tasks import arguments, loop_lengths, tasks
+from lumora.rewrite import expr as ex
+from lumora.runtime.report import KernelReport
+from lumora.search.optimise import optimise
+from lumora.search.tuner import Tuner, print_phases
+
+
+def compile_graph(
+    graph: Graph, sizes: Mapping[Var, int], backend: Backend, seconds: float | None, more: bool
+) -> dict[str, Any]:
+    _debug(1, "graph", graph)
+    # Cuts, forms and schedules come first and together, for each is judged by the others.
+    division, searched, default_search, tried = optimise(graph, sizes, backend, seconds, more)
+    steps, panels, _ = division.partition
+    # Lines are kept as positions of nodes: an edit that only moves code finds this plan again.
+    positions = {node.line: i for i, node in enumerate(graph.nodes(deep=True))}
+    lines: dict[str, set[int]] = {}
+    for task, _ in tasks(steps):
+        found = (positions[line] for line in task.built.lines if line in positions)
+        lines.setdefault(task.built.region.key, set()).update(found)
+
+    sources: list[str] = []
+    phases, reports, scratch_bytes = {}, [], 0
+    for number, (tuner, runs) in enumerate(division.runs.items()):
+        printed = print_phases(tuner.best, backend)
+        key = tuner.region.key
+        phases[key] = [
+            Phase(len(sources) + i, region) for i, (region, _) in enumerate(tuner.best.phases)
+        ]
+        sources += [source for _, source in printed]
+        scratch_bytes = max(scratch_bytes, *(kernel.scratch_bytes for kernel, _ in printed))
+        source = "\n".join(source for _, source in printed)
+        report = _describe(f"kernel{number}", tuner, runs, tried[tuner], source)
+        reports.append(dataclasses.asdict(report) | {"lines": sorted(lines[key])})
+        _debug(1, report.name, report.region, *report.rules, report.tiles)
+        _debug(2, "loops", *(kernel for kernel, _ in printed))
+        _debug(3, "source", source)
+
+    # Memory is placed last: a split reduction brings buffers of its own.
+    plan = make_plan(steps, phases, [*sizes, *loop_lengths(graph)])
+    _debug(1, "plan", plan)
+    return {
+        "plan": plan,
+        "sources": sources,
+        "scratch_bytes": scratch_bytes,
+        "panels": [panels.get(node) for node in arguments(graph)],
+        "kernels": reports,
+        "searched": searched,
+        "default_search": default_search,
+    }
+
+
+def _describe(
+    name: str, tuner: Tuner, runs: int, tried: list[float | None], source: str
+) -> KernelReport:
+    def points(axes: set[ex.Axis]) -> int:
+        return prod(ix.concrete(tuple(axis.extent for axis in axes), tuner.space.sizes))
+
+    exprs, winner = tuner.region.exprs, tuner.winner
+    sums = [x.args[0] for x in exprs if x.op == "sum" and x.args[0].op == "mul"]
+    loads = {
+        x.attr.buffer: points(ex.axes_of(x)) * x.dtype.itemsize for x in exprs if x.op == "load"
+    }
+    return KernelReport(
+        name=name,
+        runs=runs,
+        lines=(),
+        rules=tuner.best.rules,
+        schedule=tuner.best.taken,
+        tried=tried,
+        seconds=tuner.seconds,
+        measured=winner is not None,
+        error=winner.error if winner else None,
+        error_as_written=winner.as_written if winner else None,
+        flops=sum(2 * points(ex.axes_of(x)) for x in sums),
+        bytes=sum(min(nbytes, buffer.nbytes) for buffer, nbytes in loads.items()),
+        region=str(tuner.region),
+        tiles="\n".join(str(program) for _, program in tuner.best.phases),
+        source=source,
+    )
+
+
+def _debug(level: int, title: str, *parts: object) -> None:
+    """`LUMORA_DEBUG` is 1 for the graph, regions, tiles and plan; 2 adds loops; 3 adds source."""
+    wanted = os.environ.get("LUMORA_DEBUG") or "0"
+    if (int(wanted) if wanted.isdecimal() else 1) >= level:
+        print(f"== {title}", *parts, sep="\n", file=sys.stderr)

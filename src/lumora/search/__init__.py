@@ -1,0 +1,1 @@
+"""Proposes choices, times them, checks them against a reference, and remembers."""

@@ -1,0 +1,186 @@
+"""Runs candidates for one region on made-up inputs: checks them, and times them in turns."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.dtypes import Array
+from lumora.graph.index import Var
+from lumora.kernel.layout import pack
+from lumora.plan.backend import Backend, Launch, allocate
+from lumora.plan.plan import Plan, Run
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Buffer, Loaded, Region
+from lumora.search.reference import Reference
+
+EXTREME = 100.0  # Products of such inputs overflow any exponential that is not guarded.
+COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
+MOST_BYTES = 384 << 20
+SAMPLE_SECONDS = 2e-3
+
+
+class Trial(NamedTuple):
+    """A candidate, built. Slot `i + 1` of its plan is the region's buffer `i`."""
+
+    plan: Plan
+    binaries: tuple[Path, ...]
+    scratch_bytes: int
+
+
+class Accuracy(NamedTuple):
+    """Relative errors against float64, on ordinary inputs."""
+
+    error: float
+    as_written: float
+
+
+class _Case(NamedTuple):
+    sizes: Mapping[Var, int]
+    stored: list[Array]
+    reference: Reference
+
+
+class Bench:
+    """`sizes` are those to time at; `other_sizes` are only checked."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        region: Region,
+        sizes: Mapping[Var, int],
+        other_sizes: Mapping[Var, int],
+        cold: bool,
+    ) -> None:
+        self.backend, self.region, self.cold = backend, region, cold
+        self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
+        self.turn = 0
+
+    def _case(self, sizes: Mapping[Var, int], scale: float) -> _Case:
+        rng = np.random.default_rng(1)
+        arrays = {
+            b: _random(b, sizes, scale, self._index_limit(b, sizes), rng)
+            for b in self.region.buffers
+        }
+        stored = [allocate(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
+        for (buffer, array), out in zip(arrays.items(), stored, strict=True):
+            pack(array, buffer.panel, out)
+        return _Case(sizes, stored, Reference(self.region, arrays, sizes))
+
+    def _index_limit(self, buffer: Buffer, sizes: Mapping[Var, int]) -> int | None:
+        """The least size that the buffer's values index. An index computed from them gets zeros."""
+        atoms = [a for x in self.region.exprs for i in x.indices for a in ix.atoms(i)]
+        limits = [
+            ix.concrete((atom.extent,), sizes)[0]
+            if len(ex.walk([atom.value], lambda x: x.op != "load")) <= 2
+            else 1
+            for atom in atoms
+            if isinstance(atom, Loaded)
+            if any(x.op == "load" and x.attr.buffer == buffer for x in ex.walk([atom.value]))
+        ]
+        return min(limits, default=None)
+
+    def _load(self, trial: Trial, plan: Plan) -> Launch:
+        memory = [allocate((plan.arena_bytes,), dtypes.uint8), *[None] * len(self.region.buffers)]
+        return self.backend.load(plan, trial.binaries, trial.scratch_bytes, memory)
+
+    def check(self, trial: Trial) -> Accuracy | None:
+        """None if the candidate is much less accurate than the region as written."""
+        launch, errors = self._load(trial, trial.plan), []
+        for sizes, (start, *inputs), reference in self.cases:
+            out = start.copy()
+            is_valid = launch([out, *inputs], [sizes[var] for var in self.region.sizes])
+            errors.append(reference.error(out))
+            if not is_valid or not reference.accepts(errors[-1]):
+                return None
+        return Accuracy(errors[0], self.cases[0].reference.expected)
+
+    @cached_property
+    def _ring(self) -> list[Array]:
+        """For each buffer, rows that hold a copy each: many if it is to be cold, or else one."""
+        sizes, stored, _ = self.cases[0]
+        touched = {
+            x.attr.buffer: prod(ix.concrete(tuple(a.extent for a in ex.axes_of(x)), sizes))
+            * x.dtype.itemsize
+            for x in self.region.exprs
+            if x.op == "load" and x.attr.buffer.scope != "data" and self.cold
+        }
+        read = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in touched.items())
+        copies = min(
+            COLD_BYTES // (read + 1) + 1, MOST_BYTES // (sum(b.nbytes for b in touched) + 1), 512
+        )
+        rings = []
+        for buffer, array in zip(self.region.buffers, stored, strict=True):
+            rows = max(copies, 1) if buffer in touched else 1
+            rings.append(allocate((rows, array.nbytes + -array.nbytes % 64), dtypes.uint8))
+            rings[-1][:, : array.nbytes] = array.reshape(-1).view(np.uint8)
+        return rings
+
+    def _sampler(self, trial: Trial, repeats: int) -> Launch:
+        copies = max(map(len, self._ring))
+        steps = [
+            run._replace(
+                operands=[
+                    (
+                        slot,
+                        offset
+                        + (
+                            slot
+                            and i
+                            % min(copies, len(self._ring[slot - 1]))
+                            * self._ring[slot - 1].shape[1]
+                        ),
+                    )
+                    for slot, offset in run.operands
+                ]
+            )
+            for i in range(repeats)
+            for run in trial.plan.steps
+            if isinstance(run, Run)
+        ]
+        return self._load(trial, trial.plan._replace(steps=steps))
+
+    def _sample(self, launch: Launch, repeats: int) -> float:
+        copies = max(map(len, self._ring))
+        self.turn = self.turn if self.turn + repeats <= copies else 0
+        arrays = [ring[self.turn % len(ring) :] for ring in self._ring]
+        sizes = [self.cases[0].sizes[var] for var in self.region.sizes]
+        self.turn += repeats
+        start = time.perf_counter()
+        launch(arrays, sizes)
+        return (time.perf_counter() - start) / repeats
+
+    def time(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:
+        """Samples of each trial's time, taken in turns for about that long."""
+        once = [self._sampler(trial, 1) for trial in trials]
+        slowest = max(min(self._sample(launch, 1) for _ in range(2)) for launch in once)
+        repeats = min(int(SAMPLE_SECONDS / slowest) + 1, 200)
+        launches = [self._sampler(trial, repeats) for trial in trials]
+        rounds = min(max(round(seconds / (slowest * repeats * len(trials))), 2), 15)
+        samples = [[self._sample(launch, repeats) for launch in launches] for _ in range(rounds)]
+        return [list(column) for column in zip(*samples, strict=True)]
+
+
+def _random(
+    buffer: Buffer,
+    sizes: Mapping[Var, int],
+    scale: float,
+    limit: int | None,
+    rng: np.random.Generator,
+) -> Array:
+    shape = ix.concrete(buffer.shape, sizes)
+    count = min(prod(shape), 250_007)  # Repeating a prime number of values is quicker than more.
+    values: Array
+    if buffer.dtype == dtypes.bool_:
+        values = rng.random(count) < 0.7
+    elif buffer.dtype in dtypes.INTEGERS:
+        values = rng.integers(limit or 256, size=count)
+    else:
+        values = rng.standard_normal(count) * scale if limit is None else np.zeros(count)
+    return np.resize(values.astype(buffer.dtype), shape)

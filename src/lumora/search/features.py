@@ -1,0 +1,149 @@
+"""What a tile program asks of its busiest worker, counted from its stages."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+from math import prod
+from typing import TypeAlias
+
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Var
+from lumora.kernel.lowering import ladder, may_overrun
+from lumora.kernel.schedule import Target
+from lumora.kernel.tiles import Stage, TileProgram, stages, stride
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Expr
+
+Features: TypeAlias = defaultdict[str, float]
+_INSTRUCTIONS = {"exp2": 14, "log2": 24, "sin": 34, "div": 6, "sqrt": 8, "mod": 60, "const": 0}
+_INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds": 3}
+
+
+def features(
+    program: TileProgram, sizes: Mapping[Var, int], target: Target, cold: bool
+) -> Features:
+    """`cold` says that weights and states come from main memory."""
+
+    def first(x: Index) -> int:
+        return x if isinstance(x, int) else max(ix.evaluate(x, lambda var: sizes.get(var, 0)), 0)
+
+    counts = {var: first(count) for var, count in program.grid}
+    tiles = prod(counts.values())
+    total: Features = defaultdict(float)
+    local_bytes = sum(buffer.nbytes for buffer in program.locals)
+    fills = [1.0]
+    for stage, sweeps in stages(program.body):
+        turns = {sweep.block: first(sweep.count) for sweep in sweeps}
+        extents = {axis: first(axis.extent) for axis in stage.axes + stage.reduced}
+        times = float(prod(turns.values()))
+        fill = 1.0  # The last tile or block along an axis may be short.
+        for axis, extent in extents.items():
+            for var, count in (counts | turns).items():
+                if var in ix.free(axis.extent) and extent and count:
+                    share = (
+                        count - 1 + first(ix.substitute(axis.extent, {var: count - 1})) / extent
+                    ) / count
+                    times, fill = (times, fill * share) if var in counts else (times * share, fill)
+        fills.append(fill)
+        own = _arithmetic(stage, extents, target)
+        own.update(_traffic(stage, extents, target, cold, local_bytes))
+        for name, amount in own.items():
+            total[name] += amount * times
+    rounds = -(-tiles // target.workers)
+    # The last tile of a wave leaves the other workers idle for a while.
+    busiest = max(rounds * min(fills), 1) + 0.1 * (tiles > 1)
+    result: Features = defaultdict(float, {name: x * busiest for name, x in total.items()})
+    result.update(tiles=rounds, waves=1 + (tiles > 1))
+    return result
+
+
+@lru_cache(maxsize=1 << 12)
+def _census(
+    value: Expr, row: Axis | None, vector: Axis | None, lanes: int
+) -> Counter[tuple[str, bool, bool]]:
+    """Instructions for one point, by their kind and by which of a register tile's axes they follow."""
+    census: Counter[tuple[str, bool, bool]] = Counter()
+    for x in ex.walk([value]):
+        kind, amount = "compute", _INSTRUCTIONS.get(x.op, 1)
+        if x.op == "load":
+            is_scattered = vector in x.free and stride(x.attr, vector, lanes) != 1
+            kind, amount = "gather" if is_scattered else "load", 1 + 2 * x.attr.guarded
+        census[kind, row in x.free, vector in x.free] += amount * bool(x.free)  # type: ignore[assignment]
+    return census
+
+
+def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Features:
+    held, counted = stage.registers, defaultdict[str, float](float)
+    vector, row = held.vector_axis, held.row_axis
+    length = extents[vector] if vector else 1
+    length += -length % held.lanes if may_overrun(stage) else 0
+    outer = prod(extents[axis] for axis in stage.axes if axis not in (vector, row))
+    inner = prod(extents[axis] for axis in stage.reduced if axis != vector)
+    is_fused = stage.kind == "sum" and stage.value.op == "mul"
+    combine = 0 if is_fused or not stage.kind else 4 if stage.kind == "max" else 1
+    scatters = vector in stage.axes and stride(stage.target, vector, held.lanes) != 1
+    for rows, _, _, row_turns in ladder(extents[row] if row else 1, held.rows, 1):
+        tiles = outer * ix.high(row_turns)
+        if vector in stage.reduced:
+            counted["ends"] += tiles * (4 + rows * (held.vectors + 3) * (1 + combine / 2))
+        for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
+            step: Features = defaultdict(float, compute=combine * rows * vectors)
+            for (kind, by_row, by_vector), n in _census(
+                stage.value, row, vector, held.lanes
+            ).items():
+                step[kind] += n * (rows if by_row else 1) * (vectors if by_vector else 1)
+            steps = tiles * ix.high(turns) * inner
+            latency = 4 + combine if stage.kind else 1
+            ports = max(step["compute"] / 2, step["load"] / 2, latency)
+            counted["issue"] += steps * (ports + step["load"] / 16)
+            counted["gather"] += steps * (step["gather"] + scatters * (not stage.kind)) * lanes
+            counted["branches"] += steps / held.unroll
+            counted["spills"] += steps * max(rows * vectors + vectors + 1 - target.registers, 0)
+            if stage.kind and vector not in stage.reduced:
+                counted["ends"] += (
+                    tiles * ix.high(turns) * (8 + rows * vectors * (1 + bool(stage.initial)))
+                )
+    return counted
+
+
+def _traffic(
+    stage: Stage, extents: Mapping[Axis, int], target: Target, cold: bool, local_bytes: int
+) -> Features:
+    held, counted = stage.registers, defaultdict[str, float](float)
+    spans = {held.vector_axis: held.lanes * held.vectors, held.row_axis: held.rows}
+    innermost = held.row_axis if held.rows_inside else held.vector_axis
+    for access in dict.fromkeys(stage.accesses):
+        buffer, free = access.buffer, ex.load(access).free
+        own = {axis: n for axis, n in extents.items() if axis in free}
+        nbytes = prod(own.values()) * buffer.dtype.itemsize
+        passes = {a: -(-extents[a] // spans.get(a, 1)) for a in stage.axes if a not in free}
+        in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())
+        if in_use * buffer.dtype.itemsize <= target.near_cache * 0.6:
+            passes.pop(innermost, None)  # type: ignore[arg-type]
+        if nbytes > target.near_cache / 2:
+            spills = max(nbytes, local_bytes) > target.far_cache * 0.75
+            counted["far" if spills else "near"] += nbytes * prod(passes.values())
+        if buffer.scope == "local":
+            continue
+        run = _run_length(access, own) * buffer.dtype.itemsize
+        counted["far"] += nbytes
+        counted["runs"] += nbytes / max(run, 1)
+        if stage.reduced and held.vector_axis in own and held.vector_axis in stage.axes:
+            jump = abs(stride(access, stage.reduced[-1], 2) or 0) * buffer.dtype.itemsize
+            lines = prod(extents.values()) / (held.lanes * held.rows)
+            counted["strided"] += lines * (jump >= 512)
+        if cold and buffer.scope != "data":
+            width = spans[held.vector_axis] // buffer.panel[1] if buffer.panel else 1
+            streams = max(width, 1) * (held.rows if held.row_axis in own else 1)
+            counted["cold"] += nbytes
+            counted["one stream"] += nbytes / min(streams, 4)
+    return counted
+
+
+def _run_length(access: Access, extents: Mapping[Axis, int]) -> int:
+    """How many of the elements that a stage touches lie side by side."""
+    run = 1
+    steps = ((stride(access, axis, 2), extent) for axis, extent in extents.items() if extent > 1)
+    for step, extent in sorted((abs(step), extent) for step, extent in steps if step):
+        run = max(run, step * extent) if step <= run else run
+    return run

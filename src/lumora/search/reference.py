@@ -1,0 +1,159 @@
+"""A region as written, evaluated by NumPy at sampled points, to check compiled candidates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lumora.graph import dtypes, interpreter
+from lumora.graph import index as ix
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Atom, Index, Var
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
+
+POINTS = 200
+SLACK = 16  # NumPy adds pairwise, so an equally sound order of adding is a few times worse.
+
+
+def sample(region: Region, sizes: Mapping[Var, int], rng: np.random.Generator) -> dict[Axis, Array]:
+    """Some positions on each axis, with both ends. Serial axes are taken whole."""
+    each = max(round(POINTS ** (1 / max(len(region.axes), 1))), 3)
+    points = {}
+    for axis, extent in zip(
+        region.axes, ix.concrete(tuple(a.extent for a in region.axes), sizes), strict=True
+    ):
+        is_whole = axis in region.serial or extent <= each
+        chosen = (
+            np.arange(extent) if is_whole else [0, extent - 1, *rng.integers(extent, size=each - 2)]
+        )
+        points[axis] = np.unique(chosen)
+    return points
+
+
+class Evaluation:
+    """Each axis has a dimension of its own. float32 is carried in `precision`.
+
+    With `noise`, every float32 result is off by about one rounding, at random.
+    """
+
+    def __init__(
+        self,
+        region: Region,
+        arrays: Mapping[Buffer, Array],
+        sizes: Mapping[Var, int],
+        points: Mapping[Axis, Array],
+        precision: DType,
+        noise: np.random.Generator | None = None,
+    ) -> None:
+        self.region, self.arrays, self.precision, self.noise = region, arrays, precision, noise
+        reduced = [axis for x in region.exprs if x.op in ex.REDUCTIONS for axis in x.attr]
+        self.axes = list(dict.fromkeys([*region.axes, *reduced]))
+        self.positions: dict[Atom, Any] = dict(sizes.items())
+        for i, axis in enumerate(self.axes):
+            along = points[axis] if axis in points else np.arange(self.index(axis.extent))
+            self.positions[axis] = along.reshape(
+                [-1 if i == j else 1 for j in range(len(self.axes))]
+            )
+        self.known: dict[Expr, Array] = {}
+
+    def index(self, x: Index) -> Any:
+        def value_of(atom: Atom) -> Any:
+            if not isinstance(atom, Loaded):
+                return self.positions[atom]
+            extent = self.index(atom.extent)
+            return interpreter.check_index(self.value(atom.value), extent) % extent
+
+        return ix.evaluate(x, value_of, np.minimum)
+
+    def where(self, access: Access) -> tuple[Any, ...]:
+        return tuple(map(self.index, access.at))
+
+    def value(self, x: Expr) -> Array:
+        if x not in self.known:
+            dtype = self.precision if x.dtype == dtypes.float32 else x.dtype
+            result = np.array(self._compute(x, dtype), dtype, ndmin=len(self.axes), copy=None)
+            if self.noise and x.dtype == dtypes.float32 and x.args and x.op != "select":
+                result = result * (1 + 2.0**-24 * self.noise.standard_normal(result.shape))
+            self.known[x] = result
+        return self.known[x]
+
+    def _compute(self, x: Expr, dtype: DType) -> Any:
+        match x.op:
+            case "const":
+                return x.value
+            case "index" | "holds":
+                return self.index(x.attr) if x.op == "index" else self.index(x.attr) >= 0
+            case "load":
+                array, at = self.arrays[x.attr.buffer], self.where(x.attr)
+                return array[
+                    tuple(np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))
+                ]
+            case "neg" | "abs":
+                return (np.negative if x.op == "neg" else np.abs)(self.value(x.args[0]))
+            case "bitcast":
+                return self.value(x.args[0]).astype(x.args[0].dtype).view(x.dtype)
+        if x.op not in ex.REDUCTIONS:
+            return interpreter.apply(x.op, [self.value(arg) for arg in x.args], dtype)
+        body, dims = x.args[0], tuple(map(self.axes.index, x.attr))
+        if x.op == "sum" and body.op == "mul" and body.free.issuperset(x.attr):
+            return np.expand_dims(interpreter.contract([*map(self.value, body.args)], dims), dims)
+        terms, *_ = np.broadcast_arrays(
+            self.value(body), *(self.positions[axis] for axis in x.attr)
+        )
+        return np.expand_dims(interpreter.reduce(x.op, terms, dims), dims)
+
+    def result(self) -> tuple[tuple[Any, ...], Array]:
+        """The sampled positions in the output, and what must be there afterwards."""
+        (target,), (value,) = self.region.targets, self.region.values
+        with np.errstate(all="ignore"):
+            values, *where = np.broadcast_arrays(self.value(value), *self.where(target))
+            if self.region.serial or self.region.mode == "add":
+                out = self.arrays[target.buffer].astype(values.dtype)
+                if self.region.mode == "add":
+                    np.add.at(out, tuple(where), values)
+                else:
+                    out[tuple(where)] = values
+                values = out[tuple(where)]
+        return tuple(where), values
+
+
+class Reference:
+    """The float64 result, and the error that the region as written may be expected to have."""
+
+    def __init__(
+        self, region: Region, arrays: Mapping[Buffer, Array], sizes: Mapping[Var, int]
+    ) -> None:
+        rng = np.random.default_rng(0)
+        problem = region, arrays, sizes, sample(region, sizes, rng)
+        self.where, self.exact = Evaluation(*problem, dtypes.float64).result()
+        plain = Evaluation(*problem, dtypes.float32).result()[1]
+        disturbed = Evaluation(*problem, dtypes.float64, rng).result()[1]
+        # Where float32 itself overflows, anything goes.
+        self.counts = np.isfinite(plain) == np.isfinite(self.exact)
+        dtype = region.values[0].dtype
+        rounding = 0 if dtype.kind in "biu" else float(np.spacing(dtype.type(1))) / 2
+        self.expected = max(self.distance(plain), min(self.distance(disturbed), 1), rounding)
+
+    def distance(self, values: Array) -> float:
+        """The relative L2 distance. Infinite if a NaN or an infinity is in the wrong place."""
+        if self.exact.dtype.kind in "biu":
+            return float(np.mean(values != self.exact)) if values.size else 0.0
+        found, exact = (np.asarray(x, np.float64)[self.counts] for x in (values, self.exact))
+        finite = np.isfinite(exact)
+        if not np.isfinite(found[finite]).all() or not np.array_equal(
+            found[~finite], exact[~finite], equal_nan=True
+        ):
+            return np.inf
+        scale = np.abs(exact[finite]).max(initial=0) or 1.0
+        norms = (
+            np.linalg.norm(x[finite] / scale)
+            for x in (np.where(finite, found, 0) - np.where(finite, exact, 0), exact)
+        )
+        return float(next(norms) / (next(norms) or 1))
+
+    def error(self, output: Array) -> float:
+        return self.distance(np.asarray(output[self.where]).reshape(self.exact.shape))
+
+    def accepts(self, error: float) -> bool:
+        return error <= SLACK * self.expected

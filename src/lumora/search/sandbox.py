@@ -1,0 +1,74 @@
+"""The bench in a process of its own, so that a candidate that crashes or hangs ends only that."""
+
+import os
+import subprocess
+import sys
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from lumora.plan.backend import Backend, open_backend
+from lumora.search.bench import Bench
+
+SETUP_SECONDS = 120
+
+
+class Sandbox:
+    def __init__(self, backend: Backend) -> None:
+        self._arguments = [backend.name, str(backend.target.workers)]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._problem: tuple[Any, ...] | None = None
+
+    def ask(self, problem: tuple[Any, ...], timeout: float, method: str, *args: Any) -> Any:
+        """Call a method of the `Bench` for `problem`. None if that fails, crashes or hangs."""
+        if self._process is None:
+            self._start()
+        if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", problem):
+            return None
+        self._problem = problem
+        return self._exchange(timeout, method, args)
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments]
+        # BLAS threads that spin after a reference is computed would disturb the timings.
+        extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stderr=None if os.environ.get("LUMORA_DEBUG") else subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | extra,
+                start_new_session=True,
+            )
+
+    def _exchange(self, timeout: float, method: str, args: tuple[Any, ...]) -> Any:
+        try:
+            self._pipe.send((method, args))
+            answer = self._pipe.recv() if self._pipe.poll(timeout) else None
+        except (EOFError, OSError):
+            answer = None
+        if answer is None:
+            self.close()  # A wrong candidate may have written anywhere.
+        return answer
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._pipe.close()
+        self._process = self._problem = None
+
+
+def _serve(pipe: Connection, backend: Backend) -> None:
+    bench = None
+    while True:
+        method, args = pipe.recv()
+        if method == "setup":
+            del bench  # Its memory first.
+            bench = Bench(backend, *args)
+        pipe.send(method == "setup" or getattr(bench, method)(*args))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), open_backend(sys.argv[2], int(sys.argv[3])))

@@ -1,0 +1,73 @@
+"""The programs that compute one region: a form, perhaps a split, and a schedule for each part."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lumora.graph.index import Var
+from lumora.kernel.schedule import Chooser, Schedule, Target
+from lumora.kernel.splitting import split
+from lumora.kernel.tiles import TileProgram
+from lumora.kernel.tiling import tile
+from lumora.rewrite.expr import Region
+from lumora.rewrite.extract import forms
+from lumora.search.features import features
+
+# Another form is taken on the model's word only if it promises this much over the fewest passes.
+OTHER_FORM = 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A point of a search space. `asked` is the part of `taken` that was not left to default."""
+
+    asked: Schedule
+    taken: Schedule
+    options: Mapping[str, Sequence[Any]]
+    features: Mapping[str, float]
+
+    @cached_property
+    def key(self) -> str:
+        return json.dumps(self.taken, sort_keys=True)
+
+    def changes(self) -> list[tuple[str, Any]]:
+        return [(name, x) for name, xs in self.options.items() for x in xs if x != self.taken[name]]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate(Choice):
+    phases: list[tuple[Region, TileProgram]]
+    rules: tuple[str, ...]
+
+
+class Space:
+    def __init__(
+        self, region: Region, sizes: Mapping[Var, int], target: Target, cold: bool
+    ) -> None:
+        self.region, self.sizes, self.target, self.cold = region, sizes, target, cold
+        self.forms = forms(region)
+        self._known: dict[frozenset[Any], Candidate] = {}
+
+    def __call__(self, schedule: Schedule) -> Candidate:
+        key = frozenset(schedule.items())
+        if key not in self._known:
+            self._known[key] = self._complete(schedule)
+        return self._known[key]
+
+    def _complete(self, schedule: Schedule) -> Candidate:
+        choose = Chooser(schedule)
+        name = choose("form", list(self.forms))
+        phases, total = [], Counter[str]()
+        for i, region in enumerate(split(self.forms[name].region, choose)):
+            choose.prefix = "merge " * i
+            phases.append((region, tile(region, choose, self.target)))
+            total.update(features(phases[-1][1], self.sizes, self.target, self.cold))
+        bias = 1 if name == next(iter(self.forms)) else OTHER_FORM
+        asked = {name: x for name, x in choose.taken.items() if schedule.get(name) == x}
+        amounts = {name: amount * bias for name, amount in total.items()}
+        return Candidate(
+            asked, choose.taken, choose.options, amounts, phases, self.forms[name].rules
+        )

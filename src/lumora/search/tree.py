@@ -1,0 +1,123 @@
+"""Monte Carlo tree search. A node is a whole choice, and a child differs in one decision.
+
+The cost model orders a node's children; measurements decide which branches get more of them.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import inf, log, sqrt
+from typing import Generic, TypeVar
+
+from lumora.kernel.schedule import Schedule
+from lumora.search.cost import CostModel
+from lumora.search.space import Choice
+
+C = TypeVar("C", bound=Choice)
+EXPLORATION = 0.06  # In units of relative speed, about the noise of a timing.
+REPETITION = 0.04  # Against changing the same decision again and again.
+WORTH_TUNING = 2e-6  # Seconds.
+
+
+def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
+    """The cost model's choice: change one decision at a time while that helps.
+
+    A form, a split and the first vector axis change what suits the rest, so each gets a descent.
+    """
+
+    def cost(choice: C) -> float:
+        return model.predict(choice.features)
+
+    def sweep(best: C, fixed: Iterable[str]) -> C:
+        for name in [name for name in best.options if name not in fixed]:
+            for option in best.options.get(name, ()):
+                other = space({**best.asked, name: option})
+                best = other if cost(other) < 0.995 * cost(best) else best
+        return best
+
+    default = space({})
+    if cost(default) < WORTH_TUNING:
+        return default
+    pivots = ["form", "split", *[name for name in default.options if name.endswith("vector")][:1]]
+    others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)
+    starts = [default, *(other for other in others[:3] if cost(other) < 1.5 * cost(default))]
+    return sweep(min((sweep(start, pivots) for start in starts), key=cost), ())
+
+
+@dataclass(eq=False)
+class Branch(Generic[C]):
+    choice: C
+    parent: Branch[C] | None = None
+    decision: str = ""  # The one in which it differs from its parent.
+    seconds: float = inf
+    best: float = inf  # The least seconds at or under it.
+    visits: int = 1
+    children: list[Branch[C]] = field(default_factory=list)
+
+
+class Tree(Generic[C]):
+    def __init__(
+        self,
+        space: Callable[[Schedule], C],
+        root: C,
+        seconds: float,
+        tried: Iterable[str],
+        seed: int = 0,
+    ) -> None:
+        self.space, self.root = space, Branch(root, seconds=seconds, best=seconds)
+        self.tried = {*tried, root.key}
+        self.changed: Counter[str] = Counter()
+        self.random = random.Random(seed)
+
+    def propose(self, model: CostModel) -> Branch[C] | None:
+        """The next choice to measure, or None once there is no other."""
+        return self._grow(self.root, model)
+
+    def _grow(self, branch: Branch[C], model: CostModel) -> Branch[C] | None:
+        def bound(seconds: float, visits: int) -> float:
+            return self.root.best / seconds + EXPLORATION * sqrt(log(branch.visits + 1) / visits)
+
+        child, promise = self._next_child(branch, model)
+        # A subtree has to beat its root before it is preferred: else its children are no news.
+        ways = [
+            (bound(c.best, c.visits + len(branch.children)), c)
+            for c in branch.children
+            if c.best < inf
+        ]
+        ways += (
+            [(bound(branch.seconds * max(promise, 1), 1 + len(branch.children)), child)]
+            if child
+            else []
+        )
+        for _, way in sorted(ways, key=lambda way: -way[0]):
+            if way is child:
+                branch.children.append(way)
+                self.tried.add(way.choice.key)
+                self.changed[way.decision] += 1
+                return way
+            if found := self._grow(way, model):
+                return found
+        return None
+
+    def _next_child(self, branch: Branch[C], model: CostModel) -> tuple[Branch[C] | None, float]:
+        """The best untried change, and its predicted time as a share of its parent's."""
+        ranked = []
+        for name, option in branch.choice.changes():
+            other = self.space({**branch.choice.asked, name: option})
+            if other.key not in self.tried:
+                ratio = model.predict(other.features) / model.predict(branch.choice.features)
+                doubt = REPETITION * self.changed[name] + self.random.gauss(0, REPETITION / 2)
+                ranked.append((ratio + doubt, ratio, Branch(other, branch, name)))
+        _, ratio, child = min(ranked, key=lambda item: item[0], default=(0, 0, None))
+        return child, ratio
+
+    def tell(self, branch: Branch[C], seconds: float) -> None:
+        """Record a measurement. A failed choice took forever."""
+        branch.seconds = branch.best = seconds
+        while branch.parent:
+            branch = branch.parent
+            branch.visits += 1
+            branch.best = min(branch.best, seconds)
