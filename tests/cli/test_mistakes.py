@@ -162,7 +162,7 @@ def test_a_tokenizer_from_another_model(generate, tmp_path):
         (["Hi", "--stop", ""], "--stop"),
         (["Hi", "--raw", "--system", "S"], "--system needs the chat template"),
         (["Hi", "--max-token", 3], "--max-tokens"),
-        (["Hi", "there"], "See `lumora generate --help`"),
+        (["Hi", "there"], "see `lumora generate --help`"),
     ],
 )
 def test_bad_arguments(generate, tiny, arguments, phrase):

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "lumora"
-        complain(f"{error.format_message()} See `{command} --help`.")
+        complain(f"{error.format_message().removesuffix('.')} (see `{command} --help`)")
         return 2
     except (LumoraError, OSError) as error:
         complain(error)

@@ -34,5 +34,5 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 System = Annotated[str | None, Option(help="The system message.")]
 Stop = Annotated[
     list[str] | None,
-    Option(callback=_stop_strings, help="End the answer before this text. May be repeated."),
+    Option(metavar="TEXT", callback=_stop_strings, help="End before this text. May be repeated."),
 ]

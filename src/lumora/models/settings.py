@@ -17,7 +17,8 @@ def missing(path: Path) -> LumoraError:
 
 def damaged(path: Path, cause: object) -> LumoraError:
     cause = " ".join(str(cause).split())
-    return LumoraError(f"{path} is damaged or cut short ({cause}): delete it and fetch it again")
+    remedy = "repair it, or delete it and fetch it again"
+    return LumoraError(f"{path} is damaged or cut short ({cause}): {remedy}")
 
 
 @dataclass(frozen=True)
