@@ -15,7 +15,7 @@ BRIEF = ("--device", "reference", "--prompt", 20, "--decode", 3, "--depth", 10, 
 @pytest.fixture
 def limits(monkeypatch):
     measured = SimpleNamespace(bytes_per_second=1e10, flops_per_second=2e10, threads=2)
-    monkeypatch.setattr(lm, "limits", lambda device, threads: measured, raising=False)
+    monkeypatch.setattr(lm, "limits", lambda device, threads: measured)
 
 
 def test_bench_sets_median_rates_against_the_limits(lumora, tiny, limits):
