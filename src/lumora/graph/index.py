@@ -28,7 +28,7 @@ class Atom:
 
     @property
     def index(self) -> Index:
-        return self.low if self.low == self.high else Affine(((self, 1),), 0)
+        return self.low if self.low == self.high else _alone(self)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         raise NotImplementedError
@@ -142,6 +142,11 @@ Index: TypeAlias = int | Affine
 Shape: TypeAlias = tuple[Index, ...]
 
 
+@lru_cache(maxsize=1 << 12)
+def _alone(atom: Atom) -> Affine:
+    return Affine(((atom, 1),), 0)
+
+
 def linear(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
     merged: dict[Atom, int] = {}
     for atom, coefficient in terms:
@@ -191,6 +196,12 @@ def replace_atoms(x: Index, change: Callable[[Atom], Index]) -> Index:
 def substitute(x: Index, values: Mapping[Var, Index]) -> Index:
     if isinstance(x, int) or x.free.isdisjoint(values):
         return x
+    return _substitute(x, frozenset((var, values[var]) for var in x.free if var in values))
+
+
+@lru_cache(maxsize=1 << 15)
+def _substitute(x: Affine, pairs: frozenset[tuple[Var, Index]]) -> Index:
+    values = dict(pairs)
     return replace_atoms(x, lambda atom: atom.substitute(values))
 
 

@@ -35,7 +35,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, turns: Index) -> Iterator[Index]:
-        var = Var(f"i{next(self.numbers)}", 0, max(ix.high(turns) - 1, 0))
+        var = Var(f"k{next(self.numbers)}", 0, max(ix.high(turns) - 1, 0))
         with self.inside(For(var, turns, [])):
             yield var.index
 
@@ -103,7 +103,7 @@ class Emitter:
             if isinstance(atom, Term):
                 return ix.TERMS[atom.op](self.checked(atom.left), self.checked(atom.right))
             if isinstance(atom, Loaded) and atom not in self.known:
-                self.known[atom] = var = Var(f"i{next(self.numbers)}", atom.low, atom.high)
+                self.known[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
                 self.body.append(Check(var, self.value(atom.value, 1), atom.extent))
             return self.known.get(atom, atom).index  # type: ignore[no-any-return]
 

@@ -51,7 +51,10 @@ class Cuts(NamedTuple):
 
 
 def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()) -> Cuts:
-    facts = _facts(nodes)
+    readers = Counter(x for node in nodes for x in set(node.inputs))
+    facts = _facts(nodes, readers)
+    # A product that is only summed is never stored: it is cut at its factors, if at all.
+    products = {x for n in nodes if n.op == "reduce" for x in n.inputs if x.op == "mul" and readers[x] == 1}
     cuts = Cuts(set(roots), [])
     uses: dict[Node, dict[tuple[Node, Shape], Use]] = defaultdict(dict)
     for node in reversed(nodes):
@@ -59,7 +62,7 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()
         if node.op in (*STORED, "scan", "result", "scatter"):
             cuts.stored.add(node)
             cuts.stored.update(node.inputs[: 1 if node.op == "scatter" else None])
-        elif node not in cuts.stored and node.inputs:
+        elif node not in cuts.stored and node.inputs and node not in products:
             store, is_open = _decide(node, facts[node], mine)
             cuts.open.extend([node] * is_open)
             if store != (is_open and node in flipped):
@@ -75,8 +78,7 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()
     return cuts
 
 
-def _facts(nodes: list[Node]) -> dict[Node, Facts]:
-    readers = Counter(x for node in nodes for x in set(node.inputs))
+def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
     facts: dict[Node, Facts] = {}
     for node in nodes:
         size = ix.high(ix.count(node.shape))
@@ -123,13 +125,15 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return True, False  # Padding must not look up, and then refuse, an index of its own.
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
         return True, False
-    repeats = sum(_volume(_axes(at)) for _, at in uses) / max(facts.size, 1)
+    volumes = [_volume(_axes(at)) for _, at in uses]
     expands = facts.size >= 4 * facts.support
     if not facts.epilogue:
         if len(uses) < 2 or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
             return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, False
         return True, facts.size >= CACHED // 4 and len(uses) <= MOST_USES
-    if repeats <= 1.25 and len(uses) <= 2:
+    # A second reader may pick out a few elements; two may each take a half.
+    is_halved = sum(volumes) <= facts.size <= 2 * min(volumes, default=0)
+    if len(uses) <= 2 and (is_halved or sum(volumes) <= 1.25 * max(volumes, default=0)):
         return False, False
     if len(uses) > MOST_USES or any(use.compared for use in uses.values()):
         return True, False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -171,6 +171,7 @@ def const(value: Any, dtype: DType) -> Expr:
     return make("const", (), dtype, np.array(value, dtype).tobytes())
 
 
+@lru_cache(maxsize=1 << 12)
 def load(access: Access) -> Expr:
     return make("load", (), access.buffer.dtype, access)
 
@@ -209,6 +210,9 @@ def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
         first, last = args = last, first
     if op == "bitand" and dtype == dtypes.bool_ and last.op == "const":
         return first if last.value else last
+    if op == "div" and dtype in dtypes.FLOATS and _is_moderate_power_of_two(last):
+        op, last = "mul", const(1 / last.value, dtype)
+        args = first, last
     if op in ("mul", "div") and last.value == 1:
         return first
     if op == "mul" and last.value == -1 and dtype in dtypes.FLOATS:
@@ -219,6 +223,10 @@ def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
         if signless and bits.op == "bitcast" and bits.args[0].dtype == dtype:
             return make("abs", bits.args, dtype)
     return make(op, args, dtype)
+
+
+def _is_moderate_power_of_two(x: Expr) -> bool:
+    return x.op == "const" and abs(np.frexp(x.value)[0]) == 0.5 and 1e-30 < abs(x.value) < 1e30
 
 
 def _fold_indices(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
@@ -276,6 +284,12 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
 
 def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:
     """`root` with indices in place of some of its free variables."""
+    return _substitute(root, frozenset((var, values[var]) for var in root.free if var in values))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
+    values = dict(pairs)
 
     def change(x: Expr) -> Expr | None:
         if x.free.isdisjoint(values):
