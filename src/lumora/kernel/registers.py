@@ -9,6 +9,7 @@ from lumora.kernel.tiles import Registers, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Expr
 
+COSTLY = ("exp2", "log2", "sin")
 WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
 
 
@@ -54,7 +55,9 @@ def choose_registers(
     lanes = lanes if vector_axis else 1
     room = (vector_axis.high + 1) // lanes if vector_axis else 1
     if not reduced:
-        return Registers(vector_axis, lanes)
+        # Long chains of dependent operations overlap better when they are interleaved.
+        widths = [n for n in (4, 3, 2) if n <= room and any(x.op in COSTLY for x in exprs)]
+        return Registers(vector_axis, lanes, choose(f"{name} vectors", [*widths, 1]))
 
     def sharing(axis: Axis) -> tuple[int, int]:
         shared = [x for x in loads if axis not in x.free and vector_axis in x.free]

@@ -199,7 +199,7 @@ class _Tiler:
         name, depth = self.name("block"), len(self.scopes)
         holds_more = any(x.op in ex.REDUCTIONS for x in ex.walk(x.args[0] for x in group))
         inner = span(rest)
-        sizes = [min(max(size // inner, 1), first.high + 1) for size in BLOCK_SIZES]
+        sizes = [_even_block(first, max(size // inner, 1)) for size in BLOCK_SIZES]
         tall = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
         default = sizes[2 if holds_more else 5 if tall else -1]
         size = self.choose(f"{name} size", [default, *sizes])
@@ -317,6 +317,14 @@ class _Tiler:
             self.scopes[-2].append(Stage(to, start, stage.axes, self.plain(to, start, stage.axes)))
         self.depths[to.buffer] = len(self.scopes) - 1
         self.scopes[-1].append(stage)
+
+
+def _even_block(axis: Axis, most: int) -> int:
+    """At most that size, and where possible one that leaves no short last block."""
+    whole = axis.high + 1
+    if most >= whole or not isinstance(axis.extent, int):
+        return min(most, whole)
+    return next((size for size in range(most, most // 2, -1) if whole % size == 0), most)
 
 
 def _shared(bodies: list[Expr], reduced: list[Axis]) -> set[Expr]:

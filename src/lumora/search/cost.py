@@ -12,12 +12,12 @@ PRIOR = {
     "branches": 0.1,
     "spills": 0.4,
     "ends": 0.33,  # A cycle of starting and finishing a register tile.
-    "near": 0.003,  # A byte from the second-level cache,
+    "near": 0.0007,  # A byte from the second-level cache,
     "far": 0.025,  # from the shared cache,
     "cold": 0.025,  # or from main memory.
     "one stream": 0.03,  # A cold byte, divided by the streams that are read side by side.
     "runs": 3.0,  # A jump to a new place in memory.
-    "strided": 0.3,  # A vector loaded far from the one before.
+    "strided": 1.0,  # A step of a sum that lands far from the one before.
     "tiles": 40.0,
     "waves": 300.0,
 }

@@ -128,10 +128,10 @@ def _traffic(
         run = _run_length(access, own) * buffer.dtype.itemsize
         counted["far"] += nbytes
         counted["runs"] += nbytes / max(run, 1)
-        if stage.reduced and held.vector_axis in own and held.vector_axis in stage.axes:
+        if stage.reduced and held.vector_axis in stage.axes:
             jump = abs(stride(access, stage.reduced[-1], 2) or 0) * buffer.dtype.itemsize
-            lines = prod(extents.values()) / (held.lanes * held.rows)
-            counted["strided"] += lines * (jump >= 512)
+            steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)
+            counted["strided"] += steps * (jump >= 512) * (3 if jump % 2048 == 0 else 1)
         if cold and buffer.scope != "data":
             width = spans[held.vector_axis] // buffer.panel[1] if buffer.panel else 1
             streams = max(width, 1) * (held.rows if held.row_axis in own else 1)

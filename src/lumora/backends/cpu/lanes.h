@@ -15,11 +15,33 @@
 #define H WIDE(u16)
 #define ALL(value) ((value) - (F){0})
 #define PICK(mask, a, b) SELECT(F, I, mask, a, b)
+typedef char Bytes16 __attribute__((vector_size(16)));
+typedef long long Longs2 __attribute__((vector_size(16)));
 #endif
 
 VECTOR(i8); VECTOR(i16); VECTOR(i32); VECTOR(i64);
 VECTOR(u8); VECTOR(u16); VECTOR(u32); VECTOR(u64);
 VECTOR(f32); VECTOR(f64);
+
+/* GCC widens through two halves, unless it is told the instruction. */
+#undef WIDEN
+#if N == 8 && defined(__AVX2__) && !defined(__clang__)
+#define WIDEN(how, Part, x) ((I)__builtin_ia32_pmov##how##d256(Part(x)))
+#elif N == 16 && defined(__AVX512F__) && !defined(__clang__)
+#define WIDEN(how, Part, x) ((I)__builtin_ia32_pmov##how##d512_mask(Part(x), (I){0}, -1))
+#else
+#define WIDEN(how, Part, x) __builtin_convertvector(x, I)
+#endif
+#undef BYTES
+#if N == 8
+#define BYTES(x) (Bytes16)(Longs2){(i64)(x), 0}
+#else
+#define BYTES(x) (Bytes16)(x)
+#endif
+INLINE I WIDE(widen_u8)(WIDE(u8) x) { return WIDEN(zxb, BYTES, x); }
+INLINE I WIDE(widen_i8)(WIDE(i8) x) { return WIDEN(sxb, BYTES, x); }
+INLINE I WIDE(widen_u16)(WIDE(u16) x) { return WIDEN(zxw, (WIDE(i16)), x); }
+INLINE I WIDE(widen_i16)(WIDE(i16) x) { return WIDEN(sxw, (WIDE(i16)), x); }
 
 /* total + a * b. Contraction is off for the rest of a kernel, so it has to be asked for here. */
 INLINE F WIDE(fma_f32)(F total, F a, F b) {
@@ -39,6 +61,27 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
   return total;
 #else
   return total + a * b;
+#endif
+}
+
+/* The same in place, for a register tile. Left to itself, GCC loads a shared operand again for
+ * each use, and moves totals from register to register until they spill. */
+#ifndef ACCUMULATE
+#if !defined(__clang__) && defined(__FMA__)
+#define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })
+#define ACCUMULATE(lanes, total, a, b) \
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(PINNED(a)), "v"(PINNED(b)))
+#else
+#define ACCUMULATE(lanes, total, a, b) total = fma_f32x##lanes(total, a, b)
+#endif
+#endif
+
+/* NaN wins. */
+INLINE F WIDE(max_f32)(F a, F b) {
+#if N == 8 && defined(__AVX__)
+  return (F)((I)__builtin_ia32_maxps256(b, a) | (b != b));
+#else
+  return PICK((b > a) | (b != b), b, a);
 #endif
 }
 

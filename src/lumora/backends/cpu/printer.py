@@ -48,12 +48,8 @@ def _convert(text: str, source: str, to: str, lanes: int) -> str:
     """Between scalar types, lane by lane."""
     if lanes == 1 or source == to:
         return f"({_wide(to, lanes)})({text})"
-    if "f" not in source + to and int(to[1:]) > int(source[1:]):
-        # GCC finds the one widening instruction in this form, but not in the built-in.
-        each = ", ".join(f"n[{i}]" for i in range(lanes))
-        return f"({{ {source}x{lanes} n = {text}; ({to}x{lanes}){{{each}}}; }})"
-    if to == "f32" and source[0] != "f" and int(source[1:]) < 32:
-        text = _convert(text, source, "i32", lanes)
+    if int(source[1:]) < 32 <= int(to[1:]):
+        return _convert(f"widen_{source}x{lanes}({text})", "i32", to, lanes)
     if source == "f32" and to[0] != "f" and int(to[1:]) < 32:
         text = _convert(text, source, "i32", lanes)
     return f"__builtin_convertvector({text}, {to}x{lanes})"
@@ -128,7 +124,7 @@ def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
             return f"BITS({_type(result)}, BITS({bits}, {a}) & ({signless}))"
         case "less":
             return _mask(f"{a} < {b}", args[0])
-        case "max":
+        case "max" if is_scalar or dtype != dtypes.float32:
             wins = f"({b} > {a})" + f" | ({b} != {b})" * (dtype in dtypes.FLOATS)
             return f"{wins} ? {b} : {a}" if is_scalar else _blend(wins, args[1], args[0])
         case "select" if is_scalar:
@@ -139,7 +135,7 @@ def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
             return _cast(result, args[0])
         case "bitcast":
             return f"BITS({_type(result)}, {a})"
-        case "fma" if dtype == dtypes.float64:
+        case "fma" if dtype == dtypes.float64 or not is_scalar:
             return f"{a} + {args[1].name} * {b}"
         case "fma" if is_scalar:
             return f"FMA({a}, {args[1].name}, {b})"
@@ -211,6 +207,8 @@ class _Printer:
     def statement(self, s: Compute | Write | Check) -> str:
         if isinstance(s, Compute):
             self.widths.add(s.result.lanes)
+            if s.op == "fma" and s.result.dtype == dtypes.float32 and s.result.lanes > 2:
+                return f"ACCUMULATE({s.result.lanes}, {', '.join(arg.name for arg in s.args)});"
             declared = "" if s.again else f"{_type(s.result)} "
             return f"{declared}{s.result.name} = {self.value(s)};"
         if isinstance(s, Check):
@@ -255,7 +253,8 @@ def print_kernel(kernel: Kernel) -> str:
     body = list(printer.block(kernel.body, "  "))
     pointers = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
     pointers |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
-    parameters = "".join(f"{_stored(b.dtype)} *restrict {b.name}, " for b in pointers)
+    # Not `restrict`: GCC would then hoist loads across a register tile's loop, and spill it.
+    parameters = "".join(f"{_stored(b.dtype)} *{b.name}, " for b in pointers)
     count = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
     lines = [
         '#include "scalar.h"',

@@ -12,9 +12,10 @@ typedef float f32;
 typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define BITS(To, x) ({ __typeof__(x) from_ = (x); To to_; __builtin_memcpy(&to_, &from_, sizeof to_); to_; })
-#define LOAD(Type, address) ({ Type to_; __builtin_memcpy(&to_, address, sizeof to_); to_; })
-#define STORE(address, x) ({ __typeof__(x) from_ = (x); __builtin_memcpy(address, &from_, sizeof from_); })
+#define BITS(To, x) (((union { __typeof__(x) from; To to; }){x}).to)
+#define UNALIGNED(Type, address) ((struct __attribute__((packed)) { Type value; } *)(address))->value
+#define LOAD(Type, address) UNALIGNED(Type, address)
+#define STORE(address, x) UNALIGNED(__typeof__(x), address) = x
 #ifdef __clang__
 #define SHUFFLE(x, Mask, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
 #else
