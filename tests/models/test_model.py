@@ -184,7 +184,7 @@ def test_bad_ids_are_refused_by_the_call(model, ids, message):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"quantize": "q8"}, {"context": 0}, {"context": 601}, {"search": -1}], ids=str
+    "setting", [{"quantize": "q5"}, {"context": 0}, {"context": 601}, {"search": -1}], ids=str
 )
 def test_bad_load_settings_are_refused_by_name(tiny, setting):
     with pytest.raises(lm.LumoraError, match=next(iter(setting))):

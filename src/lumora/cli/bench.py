@@ -25,6 +25,9 @@ def bench(
     depth: Annotated[int, Option(min=1, help="Tokens cached before decoding starts.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each test.")] = 5,
     as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    kv_cache: options.KvCache = "float32",
+    activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,
@@ -33,7 +36,16 @@ def bench(
     """Measure how fast a model reads a prompt and decodes."""
     from lumora import models
 
-    model = models.load(name, device=device, threads=threads, search=search, context=context)
+    model = models.load(
+        name,
+        quantize=quantize,
+        kv_cache=kv_cache,
+        activations=activations,
+        device=device,
+        threads=threads,
+        search=search,
+        context=context,
+    )
     if (needed := max(prompt, depth + decode)) > model.context:
         raise LumoraError(
             f"the tests need {needed} positions, but the context holds {model.context}: "

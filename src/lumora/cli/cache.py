@@ -26,7 +26,7 @@ def show(invocation: typer.Context, as_json: options.Json = False) -> None:
 
 @app.command()
 def clear() -> None:
-    """Delete kernels, search results and packed weights. Downloaded models stay."""
+    """Delete kernels, search results, and packed and quantised weights. Downloaded models stay."""
     from lumora import cache
 
     size = sum(cache.usage().values())

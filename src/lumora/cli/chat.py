@@ -27,6 +27,9 @@ def chat(
     seed: options.Seed = None,
     system: options.System = None,
     stop: options.Stop = None,
+    quantize: options.Quantize = None,
+    kv_cache: options.KvCache = "float32",
+    activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,
@@ -37,7 +40,16 @@ def chat(
 
     sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
-    model = models.load(name, device=device, threads=threads, search=search, context=context)
+    model = models.load(
+        name,
+        quantize=quantize,
+        kv_cache=kv_cache,
+        activations=activations,
+        device=device,
+        threads=threads,
+        search=search,
+        context=context,
+    )
     if not model.tokenizer.has_chat_template:
         raise LumoraError(
             f"{name} has no chat template: choose an instruction-tuned model, "

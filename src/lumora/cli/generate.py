@@ -23,6 +23,9 @@ def generate(
     stop: options.Stop = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text: use no chat template.")] = False,
     as_json: options.Json = False,
+    quantize: options.Quantize = None,
+    kv_cache: options.KvCache = "float32",
+    activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,
@@ -39,7 +42,16 @@ def generate(
     if not text and not raw:
         raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
 
-    model = models.load(name, device=device, threads=threads, search=search, context=context)
+    model = models.load(
+        name,
+        quantize=quantize,
+        kv_cache=kv_cache,
+        activations=activations,
+        device=device,
+        threads=threads,
+        search=search,
+        context=context,
+    )
     tokenizer = model.tokenizer
     plain = raw or (system is None and not tokenizer.has_chat_template)
     messages = [] if system is None else [{"role": "system", "content": system}]

@@ -1,6 +1,6 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -23,6 +23,16 @@ Search = Annotated[
 Context = Annotated[
     int | None,
     Option(min=1, help="The most tokens to attend to. By default the model's limit, up to 8192."),
+]
+Quantize = Annotated[
+    Literal["q8", "q4"] | None, Option(help="Round the weights to 8 or 4 bits: faster, less exact.")
+]
+KvCache = Annotated[
+    Literal["float32", "float16"], Option(help="float16 halves the memory that attention reads.")
+]
+Activations = Annotated[
+    Literal["float32", "bfloat16"],
+    Option(help="bfloat16 rounds the input of each product with bfloat16 weights."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

@@ -1,6 +1,7 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the values that callers pass."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise LumoraError(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if value not in list(choices):
+        raise LumoraError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def non_negative(name: str, value: Any) -> float:

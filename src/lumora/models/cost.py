@@ -21,5 +21,5 @@ def forward_cost(network: Llama, tokens: int, length: int) -> Cost:
     key_and_value = 2 * config.num_hidden_layers * config.head_dim
     unmasked = tokens * length - tokens * (tokens - 1) // 2
     attention = key_and_value * config.num_attention_heads * unmasked
-    cache = key_and_value * config.num_key_value_heads * length * 4
+    cache = key_and_value * config.num_key_value_heads * length * network.cache_dtype.itemsize
     return Cost(sum(x.nbytes for x in read.values()) + cache, 2 * (products + attention))

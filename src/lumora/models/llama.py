@@ -7,19 +7,29 @@ from typing import Any
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.config import Config
+from lumora.models.config import EMBEDDING, Config
+from lumora.models.quantized import Quantized
 from lumora.models.rope import Rope
 
 
 class Llama:
     """In every method, `length` counts the positions so far, these tokens included."""
 
-    def __init__(self, config: Config, weights: Mapping[str, NDArray[Any]], context: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Mapping[str, NDArray[Any] | Quantized],
+        context: int,
+        kv_cache: str = "float32",
+        activations: str = "float32",
+    ) -> None:
         self.config, self.weights = config, weights
+        self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
         self.rope = Rope(config.rope_frequencies, context)
         shape = (config.num_key_value_heads, context, config.head_dim)
-        self.keys = [lm.State.zeros(shape, lm.float32) for _ in range(config.num_hidden_layers)]
-        self.values = [lm.State.zeros(shape, lm.float32) for _ in range(config.num_hidden_layers)]
+        layers = range(config.num_hidden_layers)
+        self.keys = [lm.State.zeros(shape, self.cache_dtype) for _ in layers]
+        self.values = [lm.State.zeros(shape, self.cache_dtype) for _ in layers]
 
     def step(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
@@ -30,12 +40,18 @@ class Llama:
         return self.head(self.decoder(tokens, length))
 
     def decoder(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
-        x = lm.asarray(self.weights["model.embed_tokens.weight"])[tokens].astype(lm.float32)
+        x = self.embed(tokens)
         for layer in range(self.config.num_hidden_layers):
             name = f"model.layers.{layer}"
             x = x + self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, length)
             x = x + self.mlp(self.rms_norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
         return x
+
+    def embed(self, tokens: lm.Tensor) -> lm.Tensor:
+        table = self.weights[EMBEDDING]
+        if isinstance(table, Quantized):
+            return table.rows(tokens)
+        return lm.asarray(table)[tokens].astype(lm.float32)
 
     def head(self, x: lm.Tensor) -> lm.Tensor:
         return self.linear(self.rms_norm(x, "model.norm"), "lm_head")
@@ -51,9 +67,9 @@ class Llama:
 
         positions = lm.arange(length - tokens, length)
         keys, values = self.keys[layer], self.values[layer]
-        keys.value = keys.value.at[:, positions].set(k)
-        values.value = values.value.at[:, positions].set(v)
-        k, v = keys.value[:, None, :length], values.value[:, None, :length]
+        keys.value = keys.value.at[:, positions].set(k.astype(self.cache_dtype))
+        values.value = values.value.at[:, positions].set(v.astype(self.cache_dtype))
+        k, v = (state.value[:, None, :length].astype(lm.float32) for state in (keys, values))
 
         scores = q @ k.mT * d**-0.5
         scores = lm.where(lm.arange(length) <= positions[:, None], scores, -math.inf)
@@ -69,7 +85,11 @@ class Llama:
         return x * scale * self.weight(f"{name}.weight")
 
     def linear(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        y = x @ self.weight(f"{name}.weight").mT
+        matrix = self.weights[f"{name}.weight"]
+        if isinstance(matrix, Quantized):
+            y = matrix.product(x)
+        else:
+            y = x.astype(self.activations).astype(lm.float32) @ self.weight(f"{name}.weight").mT
         return y + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
 
     def weight(self, name: str) -> lm.Tensor:

@@ -1,12 +1,18 @@
 """From a model's name to a compiled model."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
+from numpy.typing import NDArray
+
+import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models.checks import non_negative, whole_number
+from lumora.models.checks import non_negative, one_of, whole_number
 from lumora.models.config import Config
 from lumora.models.llama import Llama
 from lumora.models.model import Model
+from lumora.models.quantizing import BITS, quantize_weights
 from lumora.models.settings import Settings
 from lumora.models.source import Source
 from lumora.models.weights import Weights
@@ -22,14 +28,25 @@ def load(
     threads: int | None = None,
     search: float | None = None,
     context: int | None = None,
+    kv_cache: str = "float32",
+    activations: str = "float32",
 ) -> Model:
     """Load and compile a model from a folder, or by its name on the Hugging Face Hub.
 
     `search` is the time for measuring kernels, in seconds. `context` is the most positions that
     the model attends to: by default the checkpoint's own limit, up to 8,192.
+
+    Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
+    `kv_cache="float16"` halves the cache, and `activations="bfloat16"` rounds the input of each
+    product with bfloat16 weights.
     """
-    if quantize is not None:
-        raise LumoraError(f"quantize={quantize!r} is not implemented: leave it out")
+    one_of("quantize", quantize, (None, *BITS))
+    one_of("kv_cache", kv_cache, ("float32", "float16"))
+    one_of("activations", activations, ("float32", "bfloat16"))
+    if quantize and activations != "float32":
+        raise LumoraError(
+            f"{activations} activations are for unquantised weights: drop quantize or activations"
+        )
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
     source = Source(name_or_path)
@@ -43,5 +60,19 @@ def load(
             f"a context of {context} is more than the {most} positions that {source.name} "
             f"was made for: ask for {most} or fewer"
         )
-    network = Llama(config, config.select(Weights(source.name, source.weight_files())), context)
+    files = source.weight_files()
+    stored = config.select(Weights(source.name, files))
+    if activations == "bfloat16":
+        _require_bfloat16(source.name, stored)
+    weights = quantize_weights(stored, quantize, files) if quantize else stored
+    network = Llama(config, weights, context, kv_cache, activations)
     return Model(network, source.folder, context, device=device, threads=threads, search=search)
+
+
+def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:
+    for name, x in weights.items():
+        if x.ndim == 2 and x.dtype != lm.bfloat16:
+            raise LumoraError(
+                f"bfloat16 activations need bfloat16 weights, but {model} stores {name} "
+                f"as {x.dtype}: leave activations out"
+            )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models.checks import whole_number
+from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, forward_cost
 from lumora.models.llama import Llama
 from lumora.models.sampling import Sampler
@@ -36,6 +36,7 @@ class Model:
         self._network, self._folder, self._options = network, folder, options
         self._chunk = min(_CHUNK, context)
         self._cached: list[int] = []
+        self._last_fed: list[int] | None = None
         self._lock = threading.Lock()
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = self._read_eos_ids()
@@ -57,6 +58,23 @@ class Model:
             for start in range(0, len(ids), self._chunk):
                 logits[start : start + self._chunk] = self._feed(self._all_logits, ids)
         return logits
+
+    def surprise(self, ids: Iterable[int]) -> NDArray[np.float64]:
+        """Minus the log-probability of each of `ids` but the first, given those before it.
+
+        Only one chunk's logits are held at a time.
+        """
+        ids = self._checked(ids)
+        nats = np.empty(len(ids) - 1)
+        with self._lock:
+            self._cached.clear()
+            for start in range(0, len(nats), self._chunk):
+                targets = ids[start + 1 : start + 1 + self._chunk]
+                rows = self._feed(self._all_logits, ids)
+                for place, (row, target) in enumerate(zip(rows, targets, strict=False), start):
+                    shifted = row - row.max()
+                    nats[place] = np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[target]
+        return nats
 
     def generate(
         self,
@@ -86,6 +104,13 @@ class Model:
         with self._lock:
             self._cached.clear()
 
+    def tune(self, seconds: float) -> None:
+        """Search for that much longer, half for prompts and half for decoding. It is remembered."""
+        seconds = non_negative("seconds", seconds)
+        with self._lock:
+            for arguments in self._typical_steps().values():
+                self._step.tune(seconds / 2, *arguments)
+
     def reports(self) -> dict[str, Any]:
         """What the compiler built for the `"prompt"` and for a `"decode"` step."""
         return {name: self._step.report(*args) for name, args in self._typical_steps().items()}
@@ -108,7 +133,8 @@ class Model:
         with self._lock:
             # The last token runs even if it is cached, for its logits.
             del self._cached[len(ids) - 1 :]
-            if self._cached != ids[: len(self._cached)]:
+            # A generator only appends to its list, so the cache still holds a prefix of it.
+            if ids is not self._last_fed and self._cached != ids[: len(self._cached)]:
                 differs = (i for i, token in enumerate(self._cached) if token != ids[i])
                 del self._cached[next(differs) :]
             while len(self._cached) < len(ids):
@@ -121,6 +147,7 @@ class Model:
         tokens = ids[start : start + self._chunk]
         logits = function(np.array(tokens, np.int32), start + len(tokens))
         self._cached += tokens
+        self._last_fed = ids
         return np.asarray(logits)
 
     @cached_property

@@ -1,0 +1,78 @@
+"""Matrices of 8 and 4-bit weights, in blocks with a scale each, as ordinary graph operations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lumora as lm
+
+BLOCK = 32
+_HALF = BLOCK // 2
+# A float32 this large has no fraction, so adding it rounds to the nearest whole number.
+_ROUNDER = 1.5 * 2**23
+_SMALLEST_NORMAL = 2.0**-126
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A matrix `[outputs, inputs]` whose rows are cut into blocks of 32, as in GGUF.
+
+    At 8 bits, `codes` is int8 `[outputs, blocks, 32]` and a weight is `code * scale`. At 4 bits it
+    is uint8 `[outputs, blocks, 16]`, with weights 0 to 15 in the low nibbles and 16 to 31 in the
+    high ones, and a weight is `(nibble - 8) * scale`. `scales` is float16 `[outputs, blocks]`.
+    """
+
+    codes: NDArray[Any]
+    scales: NDArray[np.float16]
+
+    ndim = 2
+
+    @property
+    def size(self) -> int:
+        return self.scales.size * BLOCK
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def product(self, x: lm.Tensor) -> lm.Tensor:
+        """`x @ matrix.T` for `x` of `[tokens, inputs]`, which is rounded to integers by blocks."""
+        codes = lm.asarray(self.codes)
+        if codes.dtype == lm.int8:
+            # Against 8-bit weights, 16-bit activations are both more exact and, on AVX2, quicker.
+            q, scale = _round_blocks(x, lm.int16)
+            dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
+        else:
+            q, scale = _round_blocks(x, lm.int8)
+            low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
+            pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
+            # The nibbles stay unsigned, and their offset is paid once for all outputs.
+            offset = -8 * lm.sum(q, axis=-1, dtype=lm.int32)
+            dots = lm.sum(pairs, axis=-1, dtype=lm.int32) + offset[:, None]
+        scales = lm.asarray(self.scales).astype(lm.float32)
+        return lm.sum(dots.astype(lm.float32) * (scale[:, None] * scales), axis=-1)
+
+    def rows(self, indices: lm.Tensor) -> lm.Tensor:
+        """`matrix[indices]` in float32, for a vector of indices."""
+        codes, scales = lm.asarray(self.codes)[indices], lm.asarray(self.scales)[indices]
+        if codes.dtype == lm.int8:
+            values = codes.astype(lm.float32)
+        else:
+            both = codes[:, :, None]
+            nibbles = lm.where(lm.arange(2)[:, None] < 1, both & 15, both >> 4)
+            values = nibbles.astype(lm.float32).reshape(*scales.shape, BLOCK) - 8
+        tokens, blocks = scales.shape
+        return (values * scales.astype(lm.float32)[:, :, None]).reshape(tokens, blocks * BLOCK)
+
+
+def _round_blocks(x: lm.Tensor, dtype: Any) -> tuple[lm.Tensor, lm.Tensor]:
+    """Integers of `dtype` widened to int32, `[tokens, blocks, 32]`, and each block's scale."""
+    tokens, inputs = x.shape
+    blocks = x.reshape(tokens, inputs // BLOCK, BLOCK)
+    scale = lm.max(lm.abs(blocks), axis=-1) / np.iinfo(dtype).max
+    # A subnormal scale is too coarse to keep the quotients in range, so such a block gives zeros.
+    safe = lm.where(scale < _SMALLEST_NORMAL, 1.0, scale)
+    rounded = blocks / safe[:, :, None] + _ROUNDER - _ROUNDER
+    return rounded.astype(dtype).astype(lm.int32), scale
