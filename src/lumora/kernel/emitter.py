@@ -10,6 +10,7 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term, Var
 from lumora.kernel.loops import Check, Compute, For, If, Place, Reg, Statement, Write
+from lumora.kernel.schedule import Dot
 from lumora.kernel.tiles import lane_stride, margins
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Expr, Loaded
@@ -20,18 +21,21 @@ def lane_var(lanes: int) -> Var:
 
 
 class Emitter:
-    def __init__(self) -> None:
+    def __init__(self, dots: tuple[Dot, ...]) -> None:
+        self.dots = dots
         self.body: list[Statement] = []
-        self.known: dict[Any, Any] = {}  # What the enclosing statements have computed.
+        # What the enclosing statements have computed, and which indices they have checked.
+        self.known: dict[tuple[Expr, object], Reg] = {}
+        self.valid: dict[Atom, Atom] = {}
         self.numbers = count()
 
     @contextmanager
     def inside(self, statement: For | If) -> Iterator[None]:
-        outer, known = self.body, self.known
-        outer.append(statement)
-        self.body, self.known = statement.body, dict(known)
+        outer = self.body, self.known, self.valid
+        self.body.append(statement)
+        self.body, self.known, self.valid = statement.body, dict(self.known), dict(self.valid)
         yield
-        self.body, self.known = outer, known
+        self.body, self.known, self.valid = outer
 
     @contextmanager
     def loop(self, turns: Index) -> Iterator[Index]:
@@ -44,8 +48,8 @@ class Emitter:
         self.body.append(Compute(result, op, args, attr))
         return result
 
-    def update(self, result: Reg, op: str, *args: Reg) -> None:
-        self.body.append(Compute(result, op, (result, *args), again=True))
+    def update(self, result: Reg, op: str, *args: Reg, attr: Any = None) -> None:
+        self.body.append(Compute(result, op, (result, *args), attr, again=True))
 
     def value(self, x: Expr, lanes: int) -> Reg:
         """`x` in a register of that many lanes."""
@@ -54,7 +58,7 @@ class Emitter:
                 self.known[x, lanes] = self.define("splat", x.dtype, lanes, self.value(x, 1))
             else:
                 self.known[x, lanes] = self._compute(x, lanes)
-        return self.known[x, lanes]  # type: ignore[no-any-return]
+        return self.known[x, lanes]
 
     def _compute(self, x: Expr, lanes: int) -> Reg:
         if x.op == "const":
@@ -70,16 +74,26 @@ class Emitter:
             margin = self.value(_narrow(ex.integer(x.attr)), lanes)
             below = self.value(ex.const(-1, margin.dtype), lanes)
             return self.define("less", x.dtype, lanes, below, margin)
-        divisor = ex.as_index(x.args[-1]) if x.op in ("div", "mod") else None
-        if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
-            if x.op == "mod":
-                return self.value(
-                    ex.compute("bitand", x.args[0], ex.const(divisor - 1, x.dtype)), lanes
+        if x.op == "sum":
+            return self._sum(x, lanes)
+        if x.op in ("div", "mod") and (shift := ex.shift_of(x.args[1])) is not None:
+            if x.op == "div":
+                return self.define(
+                    "shift", x.dtype, lanes, self.value(x.args[0], lanes), attr=shift
                 )
-            dividend = self.value(x.args[0], lanes)
-            return self.define("shift", x.dtype, lanes, dividend, attr=divisor.bit_length() - 1)
+            mask = ex.const(2**shift - 1, x.dtype)
+            return self.value(ex.compute("bitand", x.args[0], mask), lanes)
         args = [_narrow(arg) if x.op == "cast" else arg for arg in x.args]
         return self.define(x.op, x.dtype, lanes, *(self.value(arg, lanes) for arg in args))
+
+    def _sum(self, x: Expr, lanes: int) -> Reg:
+        """A short sum that no instruction covers here, as in a loop's scalar tail."""
+        total = self.define("splat", x.dtype, lanes, self.value(ex.const(0, x.dtype), 1))
+        with self.loop(x.attr[0].extent) as turn:
+            self.update(
+                total, "add", self.value(ex.substitute(x.args[0], {x.attr[0]: turn}), lanes)
+            )
+        return total
 
     def _pack(self, x: Expr, lanes: int) -> Reg:
         scalars = [self.value(ex.substitute(x, {lane_var(lanes): i}), 1) for i in range(lanes)]
@@ -102,10 +116,10 @@ class Emitter:
         def change(atom: Atom) -> Index:
             if isinstance(atom, Term):
                 return ix.TERMS[atom.op](self.checked(atom.left), self.checked(atom.right))
-            if isinstance(atom, Loaded) and atom not in self.known:
-                self.known[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
+            if isinstance(atom, Loaded) and atom not in self.valid:
+                self.valid[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
                 self.body.append(Check(var, self.value(atom.value, 1), atom.extent))
-            return self.known.get(atom, atom).index  # type: ignore[no-any-return]
+            return self.valid.get(atom, atom).index
 
         return ix.replace_atoms(x, change) if ex.loaded_values((x,)) else x
 
@@ -122,7 +136,7 @@ class Emitter:
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):
             loaded = [atom for i in access.at for atom in ix.atoms(i) if isinstance(atom, Loaded)]
-            self.body.append(Write(place, value, tuple(self.known[atom] for atom in loaded)))
+            self.body.append(Write(place, value, tuple(self.valid[atom] for atom in loaded)))
             self.known.pop((ex.load(access), value.lanes), None)
             return
         for i in range(value.lanes):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Index, Var
+from lumora.graph.index import Atom, Index, Var
 from lumora.rewrite.expr import Buffer
 
 
@@ -31,7 +31,7 @@ class Compute(NamedTuple):
     `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `ramp` (attr times the lane),
     `shift` (right, by attr), `splat` (one scalar in all lanes), `pack` (a scalar for each lane),
     `lane` (attr: which), `fold` (attr: `add`, `max` or `mul` across the lanes), `max` (NaN wins),
-    `fma` (`a + b * c`).
+    `fma` (`a + b * c`), `dot` (attr: the name of a `Dot`).
     """
 
     result: Reg
@@ -46,7 +46,7 @@ class Write(NamedTuple):
 
     place: Place
     value: Reg
-    checked: tuple[Var, ...] = ()
+    checked: tuple[Atom, ...] = ()
 
 
 class Check(NamedTuple):

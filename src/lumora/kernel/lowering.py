@@ -7,6 +7,7 @@ from typing import TypeAlias
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
+from lumora.kernel.dots import emit_dots
 from lumora.kernel.emitter import Emitter, lane_var
 from lumora.kernel.loops import For, If, Kernel, Reg
 from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram, stride
@@ -17,11 +18,12 @@ ALIGNMENT = 64
 _COMBINE = {"sum": "add", "max": "max", "prod": "mul"}
 # The positions that one pass through a loop's body handles on each axis, and their lanes.
 Points: TypeAlias = Mapping[Var, list[Index]]
+Point: TypeAlias = dict[Var, Index]
 
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
-    out = Emitter()
+    out = Emitter(program.dots)
     _steps(out, program.body)
     offsets, end = {}, 0
     for buffer in program.locals:
@@ -37,14 +39,11 @@ def _steps(out: Emitter, steps: Sequence[Step]) -> None:
         if isinstance(step, Stage):
             with out.loop(1):  # A scope, so that no load outlives the stage that made it.
                 _stage(out, step)
+        elif isinstance(step, Sweep):
+            with out.inside(For(step.block, step.count, [])):
+                _steps(out, step.body)
         else:
-            is_sweep = isinstance(step, Sweep)
-            head = (
-                For(step.block, step.count, [])
-                if is_sweep
-                else If(out.value(step.condition, 1), [])
-            )  # type: ignore[union-attr]
-            with out.inside(head):
+            with out.inside(If(out.value(step.condition, 1), [])):
                 _steps(out, step.body)
 
 
@@ -54,13 +53,10 @@ def may_overrun(stage: Stage) -> bool:
     if axis is None or axis not in stage.axes:
         return False
     touched = [access for access in stage.accesses if axis in ex.load(access).free]
-    looks_up = any(axis in x.free for e in ex.walk([stage.value]) for x in e.parts[len(e.args) :])
-    return not looks_up and all(
-        a.buffer.scope == "local"
-        and stride(a, axis, lanes) == 1
-        and a.buffer.shape[-1] % lanes == 0  # type: ignore[operator]
-        for a in touched
-    )
+    looked_up = ex.loaded_values(tuple(i for x in ex.walk([stage.value]) for i in x.indices))
+    is_padded = all(a.buffer.scope == "local" and stride(a, axis, lanes) == 1 for a in touched)
+    is_padded = is_padded and all(a.buffer.shape[-1] % lanes == 0 for a in touched)
+    return is_padded and axis not in ex.axes_of(*looked_up)
 
 
 def ladder(extent: Index, most: int, lanes: int) -> list[tuple[int, int, Index, Index]]:
@@ -101,7 +97,7 @@ def _cover(
             yield from _cover(out, stage, axes[1:], here, max(lanes, width_now))
 
 
-def _instances(points: Points) -> list[dict[Var, Index]]:
+def _instances(points: Points) -> list[Point]:
     return [dict(zip(points, at, strict=True)) for at in product(*points.values())]
 
 
@@ -117,14 +113,17 @@ def _stage(out: Emitter, stage: Stage) -> None:
             dict(sorted(points.items(), key=lambda item: item[0] == held.vector_axis))
         )
         if stage.kind is None:
-            values = [out.value(ex.substitute(stage.value, at), lanes) for at in tile]
+            values = [out.value(x, lanes) for x in _terms(out, stage, tile, {}, lanes)]
         elif held.vector_axis in stage.reduced:
             values = _reduce_across_lanes(out, stage, tile)
         else:
             values = [_start(out, stage, lanes) for _ in tile]
             for steps, _ in _cover(out, stage, stage.reduced, {}):
-                for step, (at, total) in product(_instances(steps), zip(tile, values, strict=True)):
-                    _accumulate(out, stage, total, ex.substitute(stage.value, {**at, **step}))
+                for step in _instances(steps):
+                    for total, term in zip(
+                        values, _terms(out, stage, tile, step, lanes), strict=True
+                    ):
+                        _accumulate(out, stage, total, term)
         for at, value in zip(tile, values, strict=True):
             if stage.initial is not None:
                 initial = out.value(ex.substitute(stage.initial, at), lanes)
@@ -134,7 +133,13 @@ def _stage(out: Emitter, stage: Stage) -> None:
             out.write(ex.substitute(ex.load(stage.target), at).attr, value)
 
 
-def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[dict[Var, Index]]) -> list[Reg]:
+def _terms(out: Emitter, stage: Stage, tile: list[Point], step: Point, lanes: int) -> list[Expr]:
+    terms = [ex.substitute(stage.value, at | step) for at in tile]
+    emit_dots(out, terms, lanes)
+    return terms
+
+
+def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[Point]) -> list[Reg]:
     """Vectors run along a reduced axis. Their lanes, and a scalar for the tail, meet at the end."""
     held, combine = stage.registers, _COMBINE[stage.kind or ""]
     wide = [[_start(out, stage, held.lanes) for _ in range(held.vectors)] for _ in tile]
@@ -144,7 +149,7 @@ def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[dict[Var, Index]
         for row, at in enumerate(tile):
             for i, step in enumerate(_instances(steps)):
                 total = wide[row][i] if lanes > 1 else totals[row]
-                _accumulate(out, stage, total, ex.substitute(stage.value, {**at, **step}))
+                _accumulate(out, stage, total, ex.substitute(stage.value, at | step))
     for total, (first, *others) in zip(totals, wide, strict=True):
         for other in others:
             out.update(first, combine, other)

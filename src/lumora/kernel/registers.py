@@ -66,8 +66,9 @@ def choose_registers(
     others = [axis for axis in reversed(axes) if axis != vector_axis and axis.high]
     row_axis = max(others, key=sharing, default=None)
     most_rows = row_axis.high + 1 if row_axis else 1
-    heavy = len(exprs) > 12
-    shapes = _shapes(most_rows, room, target.registers // (4 if heavy else 1))
+    has_dots = any(x.op == "sum" for x in exprs)
+    heavy = len(exprs) > 12 and not has_dots
+    shapes = _shapes(most_rows, room, target.registers // (4 if heavy else 1) - 3 * has_dots)
     if row_axis and isinstance(row_axis.extent, int) and vector_axis:
         shapes.sort(
             key=lambda s: _waste(row_axis.extent, s[0]) + _waste(vector_axis.extent, s[1] * lanes)
@@ -75,7 +76,7 @@ def choose_registers(
     rows, vectors = map(
         int, choose(f"{name} registers", [f"{r}x{v}" for r, v in shapes]).split("x")
     )
-    is_product = rows * vectors > 1 and vector_axis not in reduced and not heavy
+    is_product = rows * vectors > 1 and vector_axis not in reduced and not (heavy or has_dots)
     unroll = choose(f"{name} unroll", [4, 2, 1] if is_product and reduced[-1].high >= 7 else [1])
     has_order = most_rows > rows and room > vectors and vector_axis not in reduced
     rows_inside = choose(f"{name} rows inside", [True, False] if has_order else [False])

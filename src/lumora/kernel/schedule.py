@@ -2,10 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from lumora.graph.dtypes import DType
 
 T = TypeVar("T")
 Schedule: TypeAlias = Mapping[str, Any]
+
+
+class Dot(NamedTuple):
+    """An instruction that adds a group of `weight * shared` products to each lane of a total.
+
+    With a `limit`, each half of a lane sums half of the products, and must stay within it;
+    `name_finish` then adds the halves.
+    """
+
+    name: str
+    weight: DType
+    shared: DType
+    total: DType
+    limit: int = 0
+
+    @property
+    def group(self) -> int:
+        return self.total.itemsize // self.shared.itemsize
 
 
 @dataclass(frozen=True)
@@ -17,6 +37,7 @@ class Target:
     workers: int
     near_cache: int = 32 << 10
     far_cache: int = 512 << 10  # The largest that a worker has to itself.
+    dots: tuple[Dot, ...] = ()
 
     @property
     def panel(self) -> int:

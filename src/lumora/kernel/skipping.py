@@ -6,6 +6,7 @@ The folding takes other values to be finite, so a NaN in a skipped block is not 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Axis, Expr
+from lumora.rewrite.online import FALSE, TRUE, negation
 
 
 class Needed(NamedTuple):
@@ -27,7 +29,6 @@ class Needed(NamedTuple):
 def needed(bodies: Sequence[tuple[str, Expr]], axes: Sequence[Axis]) -> Needed:
     """`bodies` pairs each reduction's kind with its body; `axes` are those of the block."""
     exprs = ex.walk([body for _, body in bodies], lambda x: x.op not in ex.REDUCTIONS)
-    space = ex.axes_of(*(body for _, body in bodies))
     plain: set[Expr] = set()
     for x in exprs:
         if x.op not in (*ex.REDUCTIONS, *ex.RUNNING) and plain.issuperset(x.args):
@@ -37,34 +38,70 @@ def needed(bodies: Sequence[tuple[str, Expr]], axes: Sequence[Axis]) -> Needed:
         results = ((kind, _assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
         return all(result.value == dtypes.identity(kind, result.dtype) for kind, result in results)
 
-    found = Needed([], [])
+    # A bias is worth a look, but the reduced values themselves would be read twice.
+    is_costly = any(x.op in ex.REDUCTIONS for x in exprs)
+    by_range: dict[Expr, None] = {}
+    by_data: list[Expr] = []
     covered: set[Expr] = set()
     for x in reversed(exprs):
         if x not in plain or x.free.isdisjoint(axes):
             continue
-        if x.op == "holds":
-            for value, margin in ((False, x.attr), (True, -x.attr - 1)):
-                if (largest := _largest(margin)) is not None and is_idle(x, value):
-                    found.by_range.append(ex.holds(largest))
-        elif x not in covered and any(part.op == "load" for part in ex.walk([x])):
-            if x.dtype == dtypes.bool_:
-                tests = {False: x, True: ex.compute("select", x, *map(_truth, (False, True)))}
-            elif x.dtype in dtypes.FLOATS and x.op == "load" and x.free & space:
-                lowest = ex.compute("less", x, ex.const(np.finfo(x.dtype).min, x.dtype))
-                tests = {-np.inf: ex.compute("select", lowest, *map(_truth, (False, True)))}
-                # A bias is worth a look; the reduced values themselves would be read twice.
-                tests = tests if any(p.op in ex.REDUCTIONS for p in exprs) else {}
-            else:
-                tests = {}
-            for value, test in tests.items():
-                if is_idle(x, value):
-                    found.by_data.append(test)
+        is_data = x not in covered and any(part.op == "load" for part in ex.walk([x]))
+        for value, differs in _assumptions(x, is_costly):
+            limits = _possible(differs, True)
+            if (limits or is_data) and is_idle(x, value):
+                by_range.update(dict.fromkeys(limits))
+                if is_data:
+                    by_data.append(differs)
                     covered.update(ex.walk([x]))
-    return found
+    return Needed(list(by_range), by_data)
 
 
-def _truth(value: bool) -> Expr:
-    return ex.const(value, dtypes.bool_)
+def _assumptions(x: Expr, with_floats: bool) -> list[tuple[float, Expr]]:
+    """Values of `x` that may rule a block out, each with the test that `x` has another."""
+    if x.dtype == dtypes.bool_:
+        return [(False, x), (True, negation(x))]
+    is_stored = (x.args[0] if x.op == "cast" else x).op == "load"
+    if with_floats and is_stored and x.dtype in (dtypes.float32, dtypes.float64):
+        lowest = ex.const(np.finfo(x.dtype).min, x.dtype)
+        return [(-np.inf, negation(ex.compute("less", x, lowest)))]
+    return []
+
+
+@lru_cache(maxsize=1 << 10)
+def _possible(x: Expr, value: bool) -> list[Expr]:
+    """Tests of a block's corners. All of them pass if `x` has `value` anywhere in the block."""
+    if x.op == "const":
+        return [] if x.value == value else [FALSE]
+    if x.op == "holds":
+        largest = _largest(x.attr if value else -x.attr - 1)
+        return [] if largest is None or ix.low(largest) >= 0 else [ex.holds(largest)]
+    if (branches := _branches(x)) is None:
+        return []
+    condition, if_true, if_false = branches
+    first = _possible(condition, True) + _possible(if_true, value)
+    second = _possible(condition, False) + _possible(if_false, value)
+    if FALSE in first or FALSE in second:
+        return second if FALSE in first else first
+    return [ex.compute("select", _all(first), TRUE, _all(second))] if first and second else []
+
+
+def _branches(x: Expr) -> tuple[Expr, ...] | None:
+    """A truth value as the arguments of a `select`: `abs(d) < w` is one of two linear tests."""
+    if x.op == "select":
+        return x.args
+    if x.op == "bitand":
+        return *x.args, FALSE
+    for choice in x.args if x.op == "less" and x.args[0].dtype in dtypes.INTEGERS else ():
+        if choice.op == "select":
+            condition, *arms = choice.args
+            sides = [[arm if arg is choice else arg for arg in x.args] for arm in arms]
+            return condition, *(ex.compute("less", *pair) for pair in sides)
+    return None
+
+
+def _all(tests: list[Expr]) -> Expr:
+    return reduce(partial(ex.compute, "bitand"), tests)
 
 
 def _largest(margin: Index) -> Index | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
+from lumora.kernel.schedule import Dot
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr
 
@@ -50,8 +51,9 @@ class Stage:
         value = f"{self.kind}{list(self.reduced)}({self.value})" if self.kind else self.value
         start = f" onto {self.initial}" if self.initial else ""
         r = self.registers
-        held = f"{r.rows} of {r.row_axis} x {r.vectors} x {r.lanes} lanes of {r.vector_axis}"
-        return f"for {loops}: {self.target} = {value}{start}  # {held}"
+        rows = f"{r.rows} rows of {r.row_axis} by " if r.rows > 1 else ""
+        held = f"  # {rows}{r.vectors} x {r.lanes} lanes of {r.vector_axis}" if r.lanes > 1 else ""
+        return f"for {loops}: {self.target} = {value}{start}{held}"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class TileProgram:
     sizes: tuple[Var, ...]
     grid: tuple[tuple[Var, Index], ...]
     body: tuple[Step, ...]
+    dots: tuple[Dot, ...]
 
     @property
     def locals(self) -> list[Buffer]:
@@ -102,14 +105,14 @@ class TileProgram:
 
 
 def _lines(steps: tuple[Step, ...], indent: str) -> Iterator[str]:
+    deeper = indent + "  "
     for step in steps:
         if isinstance(step, Stage):
             yield f"{indent}{step}"
+        elif isinstance(step, Sweep):
+            yield from [f"{indent}blocks {step.block} < {step.count}:", *_lines(step.body, deeper)]
         else:
-            is_sweep = isinstance(step, Sweep)
-            head = f"blocks {step.block} < {step.count}" if is_sweep else f"if {step.condition}"  # type: ignore[union-attr]
-            yield f"{indent}{head}:"
-            yield from _lines(step.body, indent + "  ")
+            yield from [f"{indent}if {step.condition}:", *_lines(step.body, deeper)]
 
 
 def stages(
@@ -139,7 +142,8 @@ def stride(access: Access, axis: Axis, lanes: int) -> int | None:
         lane in ix.free(margin) for margin in margins(access._replace(at=at))
     ):
         return None
-    return lane_stride(access.buffer.offset(at), lane)
+    step, panel = lane_stride(access.buffer.offset(at), lane), access.buffer.panel
+    return 1 if panel and step == panel[2] else step  # A group counts as one element.
 
 
 def margins(access: Access) -> list[Index]:

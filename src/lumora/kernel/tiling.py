@@ -8,21 +8,21 @@ and with it whatever they have in common.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel import skipping
+from lumora.kernel.instructions import in_registers, shorten
 from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
 from lumora.kernel.schedule import Chooser, Target
+from lumora.kernel.sizes import BLOCK_SIZES, block_sizes, tile_sizes
 from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
 from lumora.rewrite.online import at_least
-from lumora.rewrite.regions import LONGEST_RUN
 
-TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, LONGEST_RUN)
 LARGEST_COPY = 1 << 18  # Elements.
 
 
@@ -31,14 +31,14 @@ def tile(region: Region, choose: Chooser, target: Target) -> TileProgram:
     grid: list[tuple[Var, Index]] = []
     places: dict[Var, Index] = {}
     local: dict[Axis, Axis] = {}
-    for axis, size in _tile_sizes(region, choose, target).items():
+    for axis, size in tile_sizes(region, choose, target).items():
         axis_now = Axis(axis.name, ix.substitute(axis.extent, places))
         var, count, local[axis] = tiler.cut(axis_now, size, f"tile_{axis}")
         places[axis] = var.index * size + local[axis].index
         grid += [(var, count)] * (count != 1)
     if len(grid) > 1 and choose("last axis slowest", [False, True]):
         grid.insert(0, grid.pop())
-    values = tiler.resolve([ex.substitute(value, places) for value in region.values])
+    values = tiler.resolve([ex.substitute(shorten(x, target.dots), places) for x in region.values])
     for i, (target_access, value) in enumerate(zip(region.targets, values, strict=True)):
         old = ex.substitute(ex.load(target_access), places)
         value = ex.compute("add", old, value) if region.mode == "add" else value
@@ -46,39 +46,9 @@ def tile(region: Region, choose: Chooser, target: Target) -> TileProgram:
         free = [axis for axis in local.values() if axis in old.free and axis not in serial]
         single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
         tiler.assign(f"out{i}", old.attr, value, free, [*single, *serial])
-    return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(tiler.scopes[0]))
-
-
-def _tile_sizes(region: Region, choose: Chooser, target: Target) -> dict[Axis, int]:
-    """By default a tile spans the axes along which it can share work, and little else."""
-    reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
-    operands = [x for x in ex.walk(x.args[0] for x in reductions) if x.op == "load"]
-    points = max((span({*ex.axes_of(x), *x.attr}) for x in reductions), default=1)
-    room = max(16384 * span(region.axes) // max(points, span(region.axes)), 1)
-    sizes = {}
-    for axis in reversed(region.axes):
-        whole = axis.high + 1
-        if any(axis not in x.free for x in reductions):
-            wanted = whole
-        elif any(axis not in x.free and x.attr.buffer.nbytes > 4096 for x in operands):
-            wanted = 96 if whole > 128 else whole
-        else:
-            is_vector = axis == region.axes[-1] and any(x.attr.buffer.panel for x in operands)
-            wanted = max(size for size in TILE_SIZES if size <= max(room, 64 * is_vector))
-        shares = [
-            -(-whole // (n * target.workers * target.panel)) * target.panel for n in (1, 2, 4)
-        ]
-        options = [min(size, whole) for size in (wanted, *TILE_SIZES, *shares, whole)]
-        options = [
-            size for size in options if size <= max(TILE_SIZES[-1], wanted) or not reductions
-        ]
-        is_fixed = axis in region.serial or any(
-            axis in ix.free(x.attr[0].extent) for x in reductions
-        )
-        fixed = [whole if axis in region.serial else 1]
-        sizes[axis] = choose(f"tile {axis}", fixed if is_fixed else options)
-        room = max(room // sizes[axis], 1)
-    return {axis: sizes[axis] for axis in region.axes}
+    return TileProgram(
+        region.buffers, region.sizes, tuple(grid), tuple(tiler.scopes[0]), target.dots
+    )
 
 
 @dataclass
@@ -124,7 +94,7 @@ class _Tiler:
         shape = [axis.high + 1 for axis in axes]
         if inner in axes:
             shape[-1] += -shape[-1] % (self.target.vector_bytes // 4)
-        panels = (len(axes) - 1, panel) if inner in axes and 0 < panel < shape[-1] else None
+        panels = (len(axes) - 1, panel, 1) if inner in axes and 0 < panel < shape[-1] else None
         buffer = Buffer(self.name("local"), dtype, tuple(shape), "local", panels)
         return Access(buffer, tuple(axis.index for axis in axes))
 
@@ -178,13 +148,16 @@ class _Tiler:
 
         return ex.rewrite(value, pack)
 
+    def needs_stage(self, x: Expr) -> bool:
+        return x.op in ex.REDUCTIONS and not in_registers(x, self.target.dots)
+
     def resolve(self, exprs: list[Expr]) -> list[Expr]:
         """Emit every reduction that can be computed here, and put loads in their places."""
         while True:
             exprs = [ex.rewrite(x, self.kept.get) for x in exprs]
             ready, waiting = [], set[Expr]()
             for x in ex.walk(exprs):
-                is_open = x.op in ex.REDUCTIONS and ex.axes_of(x) <= {*self.axes}
+                is_open = self.needs_stage(x) and ex.axes_of(x) <= {*self.axes}
                 if not waiting.isdisjoint(x.args):
                     waiting.add(x)
                 elif is_open:
@@ -197,12 +170,12 @@ class _Tiler:
     def sweep(self, group: list[Expr]) -> None:
         first, *rest = group[0].attr
         name, depth = self.name("block"), len(self.scopes)
-        holds_more = any(x.op in ex.REDUCTIONS for x in ex.walk(x.args[0] for x in group))
-        inner = span(rest)
-        sizes = [_even_block(first, max(size // inner, 1)) for size in BLOCK_SIZES]
-        tall = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
-        default = sizes[2 if holds_more else 5 if tall else -1]
-        size = self.choose(f"{name} size", [default, *sizes])
+        inside = [x for x in ex.walk(x.args[0] for x in group) if x.op in ex.REDUCTIONS]
+        is_product = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
+        wanted = (
+            128 if any(map(self.needs_stage, inside)) else 1024 if is_product else BLOCK_SIZES[-1]
+        )
+        size = self.choose(f"{name} size", block_sizes(first, span(rest), wanted))
         var, count, local = self.cut(first, size, name, depth)
         reduced = [local, *(self.cut(axis, axis.high + 1, name)[2] for axis in rest)]
         places: dict[Var, Index] = {a: b.index for a, b in zip(group[0].attr, reduced, strict=True)}
@@ -222,6 +195,7 @@ class _Tiler:
             self.scopes[-1] = []
         self.block(members, reduced, count)
         body = self.scopes.pop()
+        self.kept = {x: load for x, load in self.kept.items() if self.depth(load) < depth}
         for condition, before in reversed(guards):
             body = [*before, When(condition, tuple(body))]
         self.scopes[-1].append(Sweep(var, count, tuple(body)))
@@ -240,7 +214,7 @@ class _Tiler:
         """Emit one block's stages. With a `count` of blocks, they add to totals kept outside."""
         flat = iter(self.resolve([arg for args in members.values() for arg in args]))
         members = {x: [next(flat) for _ in args] for x, args in members.items()}
-        running = [x for x in ex.walk(sum(members.values(), [])) if x.op in ex.RUNNING]
+        running = [x for x in ex.walk(chain(*members.values())) if x.op in ex.RUNNING]
         peaks = [x.args[0] for x in running] + [a[0] for x, a in members.items() if x.op == "max"]
         sums = [args[0] for x, args in members.items() if x.op != "max"]
         shared = _shared([*dict.fromkeys(peaks), *sums], reduced)
@@ -317,14 +291,6 @@ class _Tiler:
             self.scopes[-2].append(Stage(to, start, stage.axes, self.plain(to, start, stage.axes)))
         self.depths[to.buffer] = len(self.scopes) - 1
         self.scopes[-1].append(stage)
-
-
-def _even_block(axis: Axis, most: int) -> int:
-    """At most that size, and where possible one that leaves no short last block."""
-    whole = axis.high + 1
-    if most >= whole or not isinstance(axis.extent, int):
-        return min(most, whole)
-    return next((size for size in range(most, most // 2, -1) if whole % size == 0), most)
 
 
 def _shared(bodies: list[Expr], reduced: list[Axis]) -> set[Expr]:

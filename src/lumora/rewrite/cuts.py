@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     support: int  # The size of the largest array that the value is computed from.
     nearest: int  # The size of the largest reduction result that it is computed from directly.
     beneath: int  # The same for the operands of those reductions.
+    is_held: bool = False  # It comes mostly from a weight or a state.
 
 
 class Use(NamedTuple):
@@ -54,7 +55,9 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()
     readers = Counter(x for node in nodes for x in set(node.inputs))
     facts = _facts(nodes, readers)
     # A product that is only summed is never stored: it is cut at its factors, if at all.
-    products = {x for n in nodes if n.op == "reduce" for x in n.inputs if x.op == "mul" and readers[x] == 1}
+    products = {
+        x for n in nodes if n.op == "reduce" for x in n.inputs if x.op == "mul" and readers[x] == 1
+    }
     cuts = Cuts(set(roots), [])
     uses: dict[Node, dict[tuple[Node, Shape], Use]] = defaultdict(dict)
     for node in reversed(nodes):
@@ -83,20 +86,22 @@ def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
     for node in nodes:
         size = ix.high(ix.count(node.shape))
         if not node.inputs or node.op in ("scan", "result", "scatter"):
-            facts[node] = Facts(size, 0, 0, 0 if node.op in ("const", "arange") else size, 0, 0)
+            support = 0 if node.op in ("const", "arange") else size
+            is_held = node.op in ("weight", "state", "scatter")
+            facts[node] = Facts(size, 0, 0, support, 0, 0, is_held)
             continue
         inputs = [facts[x] for x in node.inputs]
-        _, _, _, support, nearest, beneath = map(max, zip(*inputs, strict=True))
-        support = support if size >= 2 * support else size
+        largest = max(inputs, key=lambda x: x.support)
+        support = largest.support if size >= 2 * largest.support else size
+        nearest, beneath = max(x.nearest for x in inputs), max(x.beneath for x in inputs)
         if node.op == "reduce":
-            facts[node] = Facts(
-                size, max(inputs[0].size // max(size, 1), 1), 0, support, size, nearest
-            )
+            length = max(largest.size // max(size, 1), 1)
+            facts[node] = Facts(size, length, 0, support, size, nearest)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
-        own = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
-        operations = min(own + (0 if node.op in VIEWS else 8 if node.op in _COSTLY else 1), 99)
-        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath)
+        before = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
+        operations = min(before + (8 if node.op in _COSTLY else node.op not in VIEWS), 99)
+        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath, largest.is_held)
     return facts
 
 
@@ -119,7 +124,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     """Whether to store `node`, and whether the search may overrule that."""
     if any(use.depth > DEEPEST for use in uses.values()) and facts.support:
         return True, False
-    if node.op in VIEWS:
+    widens = node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+    if node.op in VIEWS or widens:
         return len(uses) > 8 * MOST_USES, False
     if node.op == "gather" and any(use.padded for use in uses.values()):
         return True, False  # Padding must not look up, and then refuse, an index of its own.
@@ -128,6 +134,10 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     volumes = [_volume(_axes(at)) for _, at in uses]
     expands = facts.size >= 4 * facts.support
     if not facts.epilogue:
+        # An operand that many tiles of a product would each compute. Weights are left narrow.
+        spread = any(_is_spread(at, use) for (_, at), use in uses.items())
+        if spread and facts.operations > 1 and not (expands or facts.is_held):
+            return True, facts.size >= CACHED // 4
         if len(uses) < 2 or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
             return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, False
         return True, facts.size >= CACHED // 4 and len(uses) <= MOST_USES
@@ -139,6 +149,12 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return True, False
     is_open = facts.size >= max(2 * facts.support, CACHED // 4) and facts.size <= 4 * CACHED
     return not (expands and facts.size >= CACHED), is_open
+
+
+def _is_spread(at: Shape, use: Use) -> bool:
+    axes = _axes(at)
+    span = _volume(axis for axis in use.scope - axes if not _is_reduced(axis))
+    return any(map(_is_reduced, axes)) and span > TILE_SPAN // 2 and not use.padded
 
 
 def _can_fuse(facts: Facts, at: Shape, use: Use) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -16,6 +16,8 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Shape, Var
 from lumora.graph.interpreter import ARITHMETIC, apply
+
+Panel: TypeAlias = tuple[int, int, int]  # See `Buffer`.
 
 
 class Axis(Var):
@@ -54,36 +56,38 @@ class Loaded(Atom):
 class Buffer(NamedTuple):
     """An array in row-major order. `scope` is `data`, `weight`, `state` or `local` (to a tile).
 
-    With `panel = (axis, width)` that axis is cut into panels: the panel's number is the outermost
-    dimension, and the place within the panel the innermost.
+    With `panel = (axis, width, group)` that axis is cut into panels: the panel's number is the
+    outermost dimension, and the place within the panel the innermost, but for groups of
+    neighbours along the last axis, which stay together.
     """
 
     name: str
     dtype: DType
     shape: Shape
     scope: str = "data"
-    panel: tuple[int, int] | None = None
+    panel: Panel | None = None
 
-    def arrange(self, items: Shape, outer: Index, inner: Index) -> Shape:
-        axis = self.panel[0] if self.panel else 0
-        return (outer, *items[:axis], *items[axis + 1 :], inner)
+    def _arrange(self, items: Shape, cut: Callable[[Index, int], tuple[Index, Index]]) -> Shape:
+        if self.panel is None:
+            return items
+        axis, width, group = self.panel
+        (outer, inner), rest = cut(items[axis], width), items[:axis] + items[axis + 1 :]
+        if group == 1:
+            return (outer, *rest, inner)
+        groups, member = cut(rest[-1], group)
+        return (outer, *rest[:-1], groups, inner, member)
 
     @property
     def stored_shape(self) -> Shape:
-        if self.panel is None:
-            return self.shape
-        axis, width = self.panel
-        return self.arrange(self.shape, ix.ceil_div(self.shape[axis], width), width)
+        return self._arrange(self.shape, lambda size, part: (ix.ceil_div(size, part), part))
 
     @property
     def nbytes(self) -> int:
         return max(ix.high(ix.count(self.stored_shape)), 0) * self.dtype.itemsize
 
     def offset(self, index: Shape) -> Index:
-        if self.panel is not None:
-            index = self.arrange(index, *ix.divide(index[self.panel[0]], self.panel[1]))
         total: Index = 0
-        for position, size in zip(index, self.stored_shape, strict=True):
+        for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
             total = total * size + position
         return total
 
@@ -190,6 +194,12 @@ def as_index(x: Expr) -> Index | None:
     if x.op == "const" and x.dtype in dtypes.INTEGERS:
         return int(x.value)
     return x.attr if x.op == "index" else None
+
+
+def shift_of(x: Expr) -> int | None:
+    """n, if `x` is the integer 2 ** n."""
+    n = as_index(x)
+    return n.bit_length() - 1 if isinstance(n, int) and n > 0 and n.bit_count() == 1 else None
 
 
 def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:

@@ -63,13 +63,29 @@ def _census(
 ) -> Counter[tuple[str, bool, bool]]:
     """Instructions for one point, by their kind and by which of a register tile's axes they follow."""
     census: Counter[tuple[str, bool, bool]] = Counter()
-    for x in ex.walk([value]):
+    exprs = ex.walk([value])
+    group = max(
+        (x.attr.buffer.panel[2] for x in exprs if x.op == "load" and x.attr.buffer.panel), default=1
+    )
+    short = _short_axes(value)
+    for x in exprs:
         kind, amount = "compute", _INSTRUCTIONS.get(x.op, 1)
         if x.op == "load":
             is_scattered = vector in x.free and stride(x.attr, vector, lanes) != 1
             kind, amount = "gather" if is_scattered else "load", 1 + 2 * x.attr.guarded
+        if steps := sum(extent for axis, extent in short.items() if axis in x.free):
+            is_dot = any(
+                stride(y.attr, vector, lanes) == 1
+                for y in exprs
+                if vector and y.op == "load" and y.attr.buffer.panel
+            )
+            amount *= steps / (group if is_dot else 1) * (0.3 if x.op == "cast" else 1)
         census[kind, row in x.free, vector in x.free] += amount * bool(x.free)  # type: ignore[assignment]
     return census
+
+
+def _short_axes(value: Expr) -> dict[Axis, int]:
+    return {x.attr[0]: x.attr[0].extent for x in ex.walk([value]) if x.op == "sum"}
 
 
 def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Features:
@@ -114,7 +130,9 @@ def _traffic(
     innermost = held.row_axis if held.rows_inside else held.vector_axis
     for access in dict.fromkeys(stage.accesses):
         buffer, free = access.buffer, ex.load(access).free
-        own = {axis: n for axis, n in extents.items() if axis in free}
+        own = {
+            axis: n for axis, n in {**extents, **_short_axes(stage.value)}.items() if axis in free
+        }
         nbytes = prod(own.values()) * buffer.dtype.itemsize
         passes = {a: -(-extents[a] // spans.get(a, 1)) for a in stage.axes if a not in free}
         in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())

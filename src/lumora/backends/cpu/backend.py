@@ -10,6 +10,7 @@ from lumora import _store
 from lumora.backends.cpu import machine
 from lumora.backends.cpu.launcher import Launcher
 from lumora.backends.cpu.printer import print_kernel
+from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, toolchain
 from lumora.graph.dtypes import Array
 from lumora.kernel.loops import Kernel
@@ -17,12 +18,6 @@ from lumora.kernel.schedule import Target
 from lumora.plan.backend import Limits, allocate
 from lumora.plan.plan import Plan, Run
 
-# The first that the compiler defines: a name, bytes in a vector, vector registers.
-_INSTRUCTION_SETS = {
-    "__AVX512F__": ("AVX-512", 64, 32),
-    "__AVX2__": ("AVX2", 32, 16),
-    "__aarch64__": ("NEON", 16, 32),
-}
 _PROBE_BYTES = 512 << 20
 
 
@@ -31,10 +26,10 @@ class CpuBackend:
 
     def __init__(self, threads: int | None = None) -> None:
         self._toolchain = toolchain()
-        found = (facts for macro, facts in _INSTRUCTION_SETS.items() if self._toolchain.has(macro))
-        instructions, vector_bytes, registers = next(found, ("128-bit vectors", 16, 16))
+        instructions, vector_bytes, registers, dots = instruction_set(self._toolchain.has)
         caches = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
-        self.target = Target(vector_bytes, registers, threads or machine.usable_cores(), *caches)
+        workers = threads or machine.usable_cores()
+        self.target = Target(vector_bytes, registers, workers, *caches, dots)
         self.description = (
             f"{machine.processor_name()}, {instructions}, {self.target.workers} threads"
         )

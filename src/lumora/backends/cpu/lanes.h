@@ -16,6 +16,7 @@
 #define ALL(value) ((value) - (F){0})
 #define PICK(mask, a, b) SELECT(F, I, mask, a, b)
 typedef char Bytes16 __attribute__((vector_size(16)));
+typedef char Bytes32 __attribute__((vector_size(32)));
 typedef long long Longs2 __attribute__((vector_size(16)));
 #endif
 
@@ -42,6 +43,15 @@ INLINE I WIDE(widen_u8)(WIDE(u8) x) { return WIDEN(zxb, BYTES, x); }
 INLINE I WIDE(widen_i8)(WIDE(i8) x) { return WIDEN(sxb, BYTES, x); }
 INLINE I WIDE(widen_u16)(WIDE(u16) x) { return WIDEN(zxw, (WIDE(i16)), x); }
 INLINE I WIDE(widen_i16)(WIDE(i16) x) { return WIDEN(sxw, (WIDE(i16)), x); }
+INLINE WIDE(i16) WIDE(halves_of_i8)(WIDE(i8) x) {
+#if N == 16 && defined(__AVX2__) && !defined(__clang__)
+  return __builtin_ia32_pmovsxbw256((Bytes16)x);
+#elif N == 32 && defined(__AVX512BW__) && !defined(__clang__)
+  return __builtin_ia32_pmovsxbw512_mask((Bytes32)x, (WIDE(i16)){0}, -1);
+#else
+  return __builtin_convertvector(x, WIDE(i16));
+#endif
+}
 
 /* total + a * b. Contraction is off for the rest of a kernel, so it has to be asked for here. */
 INLINE F WIDE(fma_f32)(F total, F a, F b) {
@@ -64,11 +74,9 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
 #endif
 }
 
-/* The same in place, for a register tile. Left to itself, GCC loads a shared operand again for
- * each use, and moves totals from register to register until they spill. */
+/* The same in place, for a register tile. Left to itself, GCC moves the totals about. */
 #ifndef ACCUMULATE
 #if !defined(__clang__) && defined(__FMA__)
-#define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })
 #define ACCUMULATE(lanes, total, a, b) \
   __asm__("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(PINNED(a)), "v"(PINNED(b)))
 #else

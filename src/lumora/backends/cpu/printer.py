@@ -48,6 +48,8 @@ def _convert(text: str, source: str, to: str, lanes: int) -> str:
     """Between scalar types, lane by lane."""
     if lanes == 1 or source == to:
         return f"({_wide(to, lanes)})({text})"
+    if (source, to) == ("i8", "i16"):
+        return f"halves_of_i8x{lanes}({text})"
     if int(source[1:]) < 32 <= int(to[1:]):
         return _convert(f"widen_{source}x{lanes}({text})", "i32", to, lanes)
     if source == "f32" and to[0] != "f" and int(to[1:]) < 32:
@@ -209,6 +211,8 @@ class _Printer:
             self.widths.add(s.result.lanes)
             if s.op == "fma" and s.result.dtype == dtypes.float32 and s.result.lanes > 2:
                 return f"ACCUMULATE({s.result.lanes}, {', '.join(arg.name for arg in s.args)});"
+            if s.op == "dot":
+                return f"{s.attr}({', '.join(arg.name for arg in s.args)});"
             declared = "" if s.again else f"{_type(s.result)} "
             return f"{declared}{s.result.name} = {self.value(s)};"
         if isinstance(s, Check):
@@ -257,7 +261,7 @@ def print_kernel(kernel: Kernel) -> str:
     parameters = "".join(f"{_stored(b.dtype)} *{b.name}, " for b in pointers)
     count = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
     lines = [
-        '#include "scalar.h"',
+        '#include "scalar.h"\n#include "dots.h"',
         *(f'#define N {width}\n#include "lanes.h"' for width in sorted(printer.widths)),
         "\ni64 lumora_count(const i64 *sizes) {",
         *sizes,

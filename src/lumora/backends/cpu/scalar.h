@@ -12,10 +12,12 @@ typedef float f32;
 typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define BITS(To, x) (((union { __typeof__(x) from; To to; }){x}).to)
+#define BITS(To, x) ({ __auto_type bits = x; (union { __typeof__(bits) from; To to; }){bits}.to; })
 #define UNALIGNED(Type, address) ((struct __attribute__((packed)) { Type value; } *)(address))->value
 #define LOAD(Type, address) UNALIGNED(Type, address)
-#define STORE(address, x) UNALIGNED(__typeof__(x), address) = x
+#define STORE(address, x) ({ __auto_type stored = x; UNALIGNED(__typeof__(stored), address) = stored; })
+/* Keeps an x86 vector in its register: GCC would load it again for each use. */
+#define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })
 #ifdef __clang__
 #define SHUFFLE(x, Mask, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
 #else

@@ -1,0 +1,48 @@
+/* Runs one launch outside Python: under an emulator, or with a sanitizer.
+ * driver FOLDER THREADS SCRATCH_BYTES SLOTS LIBRARY...
+ * The folder holds `plan`, `sizes` and a file for each slot, which is written back. */
+#include "pool.c"
+#include <dlfcn.h>
+#include <stdio.h>
+
+static void *read_file(const char *folder, const char *name, long *bytes, char *path) {
+  sprintf(path, "%s/%s", folder, name);
+  FILE *file = fopen(path, "rb");
+  fseek(file, 0, SEEK_END);
+  *bytes = ftell(file);
+  rewind(file);
+  void *data = malloc(*bytes);
+  if (fread(data, 1, *bytes, file) != (size_t)*bytes) exit(3);
+  fclose(file);
+  return data;
+}
+
+int main(int count, char **arguments) {
+  int slot_count = atoi(arguments[4]);
+  char paths[slot_count + 1][4096], *slots[slot_count], name[16];
+  long sizes_bytes, plan_bytes, bytes[slot_count];
+  int64_t *sizes = read_file(arguments[1], "sizes", &sizes_bytes, paths[slot_count]);
+  int64_t *plan = read_file(arguments[1], "plan", &plan_bytes, paths[slot_count]);
+  for (int i = 0; i < slot_count; i++) {
+    sprintf(name, "%d", i);
+    slots[i] = read_file(arguments[1], name, &bytes[i], paths[i]);
+  }
+  /* In the file, a kernel's number stands where its functions belong. */
+  for (int64_t *word = plan; word < plan + plan_bytes / 8;) {
+    Run *run = (Run *)word;
+    if (*word == STEP_RUN) {
+      void *library = dlopen(arguments[5 + word[1]], RTLD_NOW);
+      run->tile = dlsym(library, "lumora_tile");
+      run->count = dlsym(library, "lumora_count");
+    }
+    word = *word == STEP_RUN ? run->words + 2 * run->operands + run->sizes : ((Repeat *)word)->body;
+  }
+  Pool *pool = lumora_pool(atoi(arguments[2]));
+  int error = lumora_launch(pool, plan, plan_bytes / 8, slots, sizes, atol(arguments[3]));
+  for (int i = 0; i < slot_count; i++) {
+    FILE *file = fopen(paths[i], "wb");
+    fwrite(slots[i], 1, bytes[i], file);
+    fclose(file);
+  }
+  return error;
+}

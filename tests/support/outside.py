@@ -1,0 +1,56 @@
+"""Launching plans through `driver.c`, for code that this Python process cannot load."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from lumora.backends.cpu import CpuBackend
+from lumora.backends.cpu.toolchain import HEADERS
+from lumora.plan.plan import Repeat
+
+
+def encode(steps):
+    words = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            body = encode(step.body)
+            words += [1, step.turn, step.length, len(body), *body]
+        else:
+            words += [0, step.kernel, 0, step.waits, len(step.operands), len(step.sizes)]
+            words += [*np.ravel(step.operands), *step.sizes]
+    return words
+
+
+def launch_outside(monkeypatch, folder, compiler, runner=()):
+    """Build kernels with `compiler`, and run each launch in a new process, behind `runner`."""
+    driver, source = folder / "driver", Path(__file__).with_name("driver.c")
+    build = [*shlex.split(compiler), "-O1", "-I", HEADERS, source, "-o", driver, "-pthread", "-ldl"]
+    subprocess.run(build, check=True)
+
+    def load(backend, plan, binaries, scratch_bytes, memory):
+        def launch(arrays, sizes):
+            given = iter(arrays)
+            slots = [next(given) if array is None else array for array in memory]
+            for number, array in enumerate(slots):
+                (folder / str(number)).write_bytes(array.tobytes())
+            np.array(encode(plan.steps), np.int64).tofile(folder / "plan")
+            np.array([*sizes, *[0] * plan.size_count], np.int64).tofile(folder / "sizes")
+            settings = map(str, (backend.target.workers, scratch_bytes, len(slots)))
+            command = [*runner, driver, folder, *settings, *binaries]
+            environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+            done = subprocess.run(command, capture_output=True, text=True, env=environment)
+            assert (done.returncode, done.stderr) == (0, "")
+            for number, array in enumerate(slots):
+                if array.flags.writeable:
+                    array.reshape(-1).view(np.uint8)[:] = np.fromfile(
+                        folder / str(number), np.uint8
+                    )
+            return True
+
+        return launch
+
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(CpuBackend, "load", load)
