@@ -1,6 +1,7 @@
 """Writing to the cache: whole files or none, and a damaged one is made again."""
 
 import hashlib
+import json
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -61,3 +62,28 @@ def checked_file(kind: str, name: str, create: Callable[[Path], object]) -> Path
         create(new)
         new_checksum.write_bytes(hashlib.sha1(new.read_bytes()).digest())
     return path
+
+
+def write_json(path: Path, value: Any) -> Any:
+    """Store `value` with a checksum, and give it as `read_json` will."""
+    value = json.loads(json.dumps(value))
+    with writing(path) as new:
+        new.write_text(json.dumps([digest(path.name, value), value]), encoding="utf-8")
+    return value
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is missing, or is not what `write_json` wrote under this name."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        checksum, value = json.loads(path.read_bytes())
+        return value if checksum == digest(path.name, value) else None
+    return None
+
+
+def last_import() -> Any:
+    """Changes whenever records are imported, which outdates the plans made before."""
+    return read_json(folder() / "records" / "import.json")
+
+
+def note_import() -> None:
+    write_json(folder() / "records" / "import.json", uuid.uuid4().hex)

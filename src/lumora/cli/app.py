@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from lumora.cli import bench, cache, chat, devices, generate
+from lumora.cli import bench, cache, chat, devices, explain, generate, tune
 from lumora.cli.output import complain
 from lumora.errors import LumoraError
 
@@ -20,6 +20,8 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(bench.bench)
+app.command()(tune.tune)
+app.command()(explain.explain)
 app.command()(devices.devices)
 app.add_typer(cache.app, name="cache")
 

@@ -54,7 +54,8 @@ class Compiled:
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
         """Search for that much longer, going on from what is known, and keep the result."""
         traced, call = self._prepare(args, kwargs)
-        traced.program.tune(Options(self._options.device, seconds).seconds or 0, call.sizes)
+        with self._lock:
+            traced.program.tune(Options(self._options.device, seconds).seconds or 0, call.sizes)
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What was built for arguments like these: its kernels, rules and memory."""

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -12,7 +13,7 @@ from lumora.graph.index import Var
 from lumora.graph.node import Graph
 from lumora.plan.backend import Backend
 from lumora.plan.plan import Phase, make_plan
-from lumora.plan.tasks import arguments, loop_lengths, tasks
+from lumora.plan.tasks import Storage, arguments, loop_lengths, tasks
 from lumora.rewrite import expr as ex
 from lumora.runtime.report import KernelReport
 from lumora.search.optimise import optimise
@@ -28,24 +29,27 @@ def compile_graph(
     steps, panels, _ = division.partition
     # Lines are kept as positions of nodes: an edit that only moves code finds this plan again.
     positions = {node.line: i for i, node in enumerate(graph.nodes(deep=True))}
-    lines: dict[str, set[int]] = {}
-    for task, _ in tasks(steps):
-        found = (positions[line] for line in task.built.lines if line in positions)
-        lines.setdefault(task.built.region.key, set()).update(found)
+    names = {tuner.region.key: f"kernel{i}" for i, tuner in enumerate(division.runs)}
+    lines, reads = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
+    writers: dict[Storage, str] = {}
+    for (built, storage), _ in tasks(steps):
+        key = built.region.key
+        lines[key].update(positions[line] for line in built.lines if line in positions)
+        reads[key].update(writers[s.final] for s in storage[1:] if s.final in writers)
+        writers[storage[0].final] = names[key]
 
     sources: list[str] = []
     phases, reports, scratch_bytes = {}, [], 0
-    for number, (tuner, runs) in enumerate(division.runs.items()):
-        printed = print_phases(tuner.best, backend)
-        key = tuner.region.key
-        phases[key] = [
-            Phase(len(sources) + i, region) for i, (region, _) in enumerate(tuner.best.phases)
-        ]
+    for tuner, runs in division.runs.items():
+        printed, key = print_phases(tuner.best, backend), tuner.region.key
+        parts = enumerate(tuner.best.phases, len(sources))
+        phases[key] = [Phase(number, region) for number, (region, _) in parts]
         sources += [source for _, source in printed]
         scratch_bytes = max(scratch_bytes, *(kernel.scratch_bytes for kernel, _ in printed))
         source = "\n".join(source for _, source in printed)
-        report = _describe(f"kernel{number}", tuner, runs, tried[tuner], source)
-        reports.append(dataclasses.asdict(report) | {"lines": sorted(lines[key])})
+        report = _describe(names[key], tuner, runs, tried[tuner], source)
+        links = {"lines": sorted(lines[key]), "reads": sorted(reads[key])}
+        reports.append(dataclasses.asdict(report) | links)
         _debug(1, report.name, report.region, *report.rules, report.tiles)
         _debug(2, "loops", *(kernel for kernel, _ in printed))
         _debug(3, "source", source)
@@ -72,13 +76,12 @@ def _describe(
 
     exprs, winner = tuner.region.exprs, tuner.winner
     sums = [x.args[0] for x in exprs if x.op == "sum" and x.args[0].op == "mul"]
-    loads = {
-        x.attr.buffer: points(ex.axes_of(x)) * x.dtype.itemsize for x in exprs if x.op == "load"
-    }
+    loads = {x.attr.buffer: points(ex.axes_of(x)) for x in exprs if x.op == "load"}
     return KernelReport(
         name=name,
         runs=runs,
         lines=(),
+        reads=(),
         rules=tuner.best.rules,
         schedule=tuner.best.taken,
         tried=tried,
@@ -87,7 +90,7 @@ def _describe(
         error=winner.error if winner else None,
         error_as_written=winner.as_written if winner else None,
         flops=sum(2 * points(ex.axes_of(x)) for x in sums),
-        bytes=sum(min(nbytes, buffer.nbytes) for buffer, nbytes in loads.items()),
+        bytes=sum(min(count * b.dtype.itemsize, b.nbytes) for b, count in loads.items()),
         region=str(tuner.region),
         tiles="\n".join(str(program) for _, program in tuner.best.phases),
         source=source,

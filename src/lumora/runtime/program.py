@@ -1,9 +1,8 @@
 """A graph made runnable, by a back end or by the reference interpreter."""
 
-import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from threading import Lock
 from typing import Any, Protocol
 
@@ -61,7 +60,13 @@ class _Interpreted:
         """The interpreter has no choices to make."""
 
     def report(self) -> Report:
-        return Report("reference", graph=self.graph.__str__)
+        return Report("reference", self.graph)
+
+
+def _suffices(built: dict[str, Any], seconds: float | None) -> bool:
+    """Whether a cached plan has had its search, and has seen every record that was imported."""
+    wanted = built["default_search"] if seconds is None else seconds
+    return built["searched"] >= wanted and built["imports"] == _store.last_import()
 
 
 class _Built:
@@ -70,63 +75,51 @@ class _Built:
         version = _store.code_version("graph", "plan", "search", "runtime")
         key = _store.digest(structure(graph, sizes), machine_key(backend), version)
         self.path = folder() / "plans" / f"{key}.json"
-        with suppress(OSError, ValueError):  # Missing or cut short.
-            self.built: dict[str, Any] = json.loads(self.path.read_bytes())
-        wanted = getattr(self, "built", {}).get("default_search") if seconds is None else seconds
-        if not hasattr(self, "built") or self.built["searched"] < wanted:
-            self._compile(sizes, seconds, more=False)
-        self._load()
+        built = _store.read_json(self.path)
+        if built is None or not _suffices(built, seconds):
+            built = self._compile(sizes, seconds, more=False)
+        self._load(built)
 
-    def _compile(self, sizes: Sizes, seconds: float | None, more: bool) -> None:
+    def _compile(self, sizes: Sizes, seconds: float | None, more: bool) -> Any:
         from lumora.runtime.pipeline import compile_graph  # A warm start needs none of it.
 
-        text = json.dumps(compile_graph(self.graph, sizes, self.backend, seconds, more))
-        with _store.writing(self.path) as new:
-            new.write_text(text, encoding="utf-8")
-        self.built = json.loads(text)
+        stamp = {"imports": _store.last_import()}
+        built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more)
+        return _store.write_json(self.path, built)
 
-    def _load(self) -> None:
-        graph, built = self.graph, self.built
+    def _load(self, built: dict[str, Any]) -> None:
+        graph, self.built = self.graph, built
         self.plan = Plan.from_json(built["plan"])
         with ThreadPoolExecutor(self.backend.target.workers) as pool:
             binaries = list(pool.map(self.backend.build, built["sources"]))
         memory: list[Array | None] = [allocate((self.plan.arena_bytes,), dtypes.uint8)]
         memory += [None] * len(graph.outputs)
         for node, panel in zip(arguments(graph), built["panels"], strict=True):
-            held = None if node.op == "input" else node.attr.array
-            memory.append(packed(held, panel and tuple(panel)) if node.op == "weight" else held)
+            if node.op == "weight":
+                memory.append(packed(node.attr.array, panel and tuple(panel)))
+            else:
+                memory.append(node.attr.array if node.op == "state" else None)
         self.launch = self.backend.load(self.plan, binaries, built["scratch_bytes"], memory)
 
     def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         outputs = [np.empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
-        inputs = [x if x.flags.c_contiguous else np.ascontiguousarray(x) for x in arrays]
+        inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
         if not self.launch(outputs + inputs, [*sizes.values(), *concrete(self.lengths, sizes)]):
-            indexing = (
-                node for node in self.graph.nodes(deep=True) if node.op in ("gather", "scatter")
-            )
-            lines = ", ".join(list(dict.fromkeys(node.line for node in indexing))[:8])
+            nodes = self.graph.nodes(deep=True)
+            indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
+            lines = ", ".join(list(indexing)[:8])
             raise BoundsError(f"an index is outside its axis (at one of: {lines})")
         return outputs
 
     def tune(self, seconds: float, sizes: Sizes) -> None:
-        self._compile(sizes, seconds, more=True)
-        self._load()
+        self._load(self._compile(sizes, seconds, more=True))
 
     def report(self) -> Report:
-        nodes, backend = self.graph.nodes(deep=True), self.backend
-        kernels = [
-            KernelReport(
-                **kernel | {"lines": list(dict.fromkeys(nodes[i].line for i in kernel["lines"]))}
-            )
-            for kernel in self.built["kernels"]
-        ]
-        scratch_bytes = self.plan.arena_bytes + self.built["scratch_bytes"] * backend.target.workers
-        searched, graph = self.built["searched"], self.graph.__str__
-        return Report(
-            backend.description,
-            kernels,
-            scratch_bytes,
-            searched,
-            graph,
-            lambda: known_limits(backend),
-        )
+        nodes, backend, built = self.graph.nodes(deep=True), self.backend, self.built
+        kernels = []
+        for fields in built["kernels"]:
+            lines = list(dict.fromkeys(nodes[i].line for i in fields["lines"]))
+            kernels.append(KernelReport(**fields | {"lines": lines}))
+        scratch_bytes = self.plan.arena_bytes + built["scratch_bytes"] * backend.target.workers
+        figures = scratch_bytes, built["searched"], partial(known_limits, backend)
+        return Report(backend.description, self.graph, kernels, *figures)

@@ -1,10 +1,10 @@
 """What was built, and why: `compiled.report(*args)`."""
 
-import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lumora.graph.node import Graph
 from lumora.plan.backend import Limits
 
 
@@ -15,6 +15,7 @@ class KernelReport:
     name: str
     runs: int  # In one call.
     lines: Sequence[str]  # The user's.
+    reads: Sequence[str]  # The kernels whose results it takes.
     rules: Sequence[str]
     schedule: Mapping[str, Any]
     tried: Sequence[float | None]  # Each candidate's seconds in turn; None if it was dropped.
@@ -39,10 +40,10 @@ class Report:
     """`scratch_bytes` is all memory but inputs, outputs, weights and states."""
 
     device: str
+    graph: Graph = field(repr=False)
     kernels: Sequence[KernelReport] = ()
     scratch_bytes: int = 0
     search_seconds: float = 0.0
-    graph: Callable[[], str] = field(default=str, repr=False)
     limits: Callable[[], Limits] | None = field(default=None, repr=False)
 
     @property
@@ -53,35 +54,13 @@ class Report:
     def seconds(self) -> float:
         return sum(kernel.seconds * kernel.runs for kernel in self.kernels)
 
-    def __str__(self) -> str:
-        from rich import box, console, table
+    def html(self, title: str = "Lumora report") -> str:
+        """One self-contained page: the graph before and after, the search, and the time."""
+        from lumora._display.page import page
 
-        heads = (
-            "kernel",
-            "runs",
-            "time",
-            "roofline",
-            "tried",
-            "error (as written)",
-            "lines",
-            "rules",
-        )
-        rows = table.Table(*heads, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        limits = self.limits() if self.limits and any(k.measured for k in self.kernels) else None
-        for k in self.kernels:
-            rows.add_row(
-                k.name,
-                str(k.runs),
-                f"{'' if k.measured else '~'}{k.seconds * 1e6:,.1f} us",
-                f"{k.roofline(limits):.0%}" if limits and k.measured else "",
-                str(len(k.tried)),
-                f"{k.error:.0e} ({k.error_as_written:.0e})" if k.measured else "",
-                " ".join(k.lines),
-                " ".join(k.rules),
-            )
-        text = io.StringIO()
-        console.Console(file=text, width=140, markup=False, emoji=False, color_system=None).print(
-            rows
-        )
-        summary = f"{self.seconds * 1e3:,.3f} ms a call, {self.scratch_bytes:,} bytes of scratch"
-        return f"{text.getvalue()}{self.device}: {summary}, {self.search_seconds:g} s of search"
+        return page(title, {"": self})
+
+    def __str__(self) -> str:
+        from lumora._display.text import describe
+
+        return describe(self)

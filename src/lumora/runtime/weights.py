@@ -16,13 +16,13 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
 from lumora.kernel.layout import pack
 from lumora.plan.backend import allocate
-from lumora.rewrite.expr import Buffer
+from lumora.rewrite.expr import Buffer, Panel
 
 SMALL = 1 << 16  # Bytes that are quicker to pack again than to find.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 
 
-def packed(array: Array, panel: tuple[int, int] | None) -> Array:
+def packed(array: Array, panel: Panel | None) -> Array:
     """A copy of `array` as it is now. Programs that find the same values share one."""
     shape = ix.concrete(Buffer("", array.dtype, array.shape, panel=panel).stored_shape, {})
     origin = _origin(array) if array.nbytes > SMALL else None
@@ -30,9 +30,8 @@ def packed(array: Array, panel: tuple[int, int] | None) -> Array:
         out = allocate(shape, array.dtype) if array.nbytes > SMALL else np.zeros(shape, array.dtype)
         pack(array, panel, out)
         return _shared.setdefault(_content(out), out) if array.nbytes > SMALL else out
-    path = (
-        folder() / "weights" / _store.digest(origin, array.shape, array.strides, array.dtype, panel)
-    )
+    name = _store.digest(origin, array.shape, array.strides, array.dtype, panel)
+    path = folder() / "weights" / name
     if (known := _shared.get(path)) is None:
         known = _shared[path] = _mapped(path, array, panel, shape)
     return known
@@ -55,9 +54,7 @@ def _origin(array: Array) -> tuple[Any, ...] | None:
     return None
 
 
-def _mapped(
-    path: Path, array: Array, panel: tuple[int, int] | None, shape: tuple[int, ...]
-) -> Array:
+def _mapped(path: Path, array: Array, panel: Panel | None, shape: tuple[int, ...]) -> Array:
     if not path.is_file() or path.stat().st_size != prod(shape) * array.itemsize:
         out = np.zeros(shape, array.dtype)
         pack(array, panel, out)

@@ -64,10 +64,8 @@ class Bench:
 
     def _case(self, sizes: Mapping[Var, int], scale: float) -> _Case:
         rng = np.random.default_rng(1)
-        arrays = {
-            b: _random(b, sizes, scale, self._index_limit(b, sizes), rng)
-            for b in self.region.buffers
-        }
+        limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
+        arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
         stored = [allocate(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
         for (buffer, array), out in zip(arrays.items(), stored, strict=True):
             pack(array, buffer.panel, out)
@@ -112,9 +110,8 @@ class Bench:
             if x.op == "load" and x.attr.buffer.scope != "data" and self.cold
         }
         read = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in touched.items())
-        copies = min(
-            COLD_BYTES // (read + 1) + 1, MOST_BYTES // (sum(b.nbytes for b in touched) + 1), 512
-        )
+        held = sum(buffer.nbytes for buffer in touched)
+        copies = min(COLD_BYTES // (read + 1) + 1, MOST_BYTES // (held + 1), 512)
         rings = []
         for buffer, array in zip(self.region.buffers, stored, strict=True):
             rows = max(copies, 1) if buffer in touched else 1
@@ -123,27 +120,13 @@ class Bench:
         return rings
 
     def _sampler(self, trial: Trial, repeats: int) -> Launch:
-        copies = max(map(len, self._ring))
-        steps = [
-            run._replace(
-                operands=[
-                    (
-                        slot,
-                        offset
-                        + (
-                            slot
-                            and i
-                            % min(copies, len(self._ring[slot - 1]))
-                            * self._ring[slot - 1].shape[1]
-                        ),
-                    )
-                    for slot, offset in run.operands
-                ]
-            )
-            for i in range(repeats)
-            for run in trial.plan.steps
-            if isinstance(run, Run)
-        ]
+        """A launch that repeats the trial, each time on the next copy of its buffers."""
+        runs, steps = [run for run in trial.plan.steps if isinstance(run, Run)], []
+        for i in range(repeats):
+            shifts = [0, *(i % len(ring) * ring.shape[1] for ring in self._ring)]
+            for run in runs:
+                operands = [(slot, offset + shifts[slot]) for slot, offset in run.operands]
+                steps.append(run._replace(operands=operands))
         return self._load(trial, trial.plan._replace(steps=steps))
 
     def _sample(self, launch: Launch, repeats: int) -> float:

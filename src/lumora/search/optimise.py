@@ -1,14 +1,16 @@
 """The search for a whole graph: where to cut it, and how to share the time among its regions."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from math import inf, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 from lumora import _store
+from lumora._display.progress import ProgressBar
 from lumora.graph import index as ix
 from lumora.graph.index import Var
 from lumora.graph.node import Graph, structure
@@ -16,17 +18,17 @@ from lumora.kernel.schedule import Chooser, Schedule
 from lumora.plan.backend import Backend, machine_key
 from lumora.plan.tasks import Partition, kind_of, partition, tasks
 from lumora.search.cost import CostModel
-from lumora.search.progress import ProgressBar
 from lumora.search.records import Records, Winner
 from lumora.search.sandbox import Sandbox
 from lumora.search.space import Choice
-from lumora.search.tree import Tree
+from lumora.search.tree import Tree, prefer_guess
 from lumora.search.tuner import Session, Tuner
 
 TYPICAL_SIZE = 512
 CACHED_BYTES = 16 << 20  # Weights that may stay in a cache from one call to the next.
 SHORTEST_SEARCH = 0.25  # Seconds. A region with a smaller share keeps the cost model's choice.
 OTHER_CUTS = 3
+SHARE_FOR_CUTS = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +36,16 @@ class Division(Choice):
     """One way to cut the graph, with how often each of its regions runs."""
 
     partition: Partition
-    runs: Mapping[Tuner, int]
+    runs: Counter[Tuner]
 
     @property
     def seconds(self) -> float:
         return sum(tuner.seconds * runs for tuner, runs in self.runs.items())
+
+    def shares(self, budget: float) -> dict[Tuner, float]:
+        """The budget, divided as the time of a run is."""
+        whole = self.seconds
+        return {tuner: budget * tuner.seconds * runs / whole for tuner, runs in self.runs.items()}
 
 
 class Outcome(NamedTuple):
@@ -62,31 +69,54 @@ def optimise(
 ) -> Outcome:
     """Search until `seconds` have been spent on this graph in all, or with `more` for that long."""
     held = sum(node.attr.array.nbytes for node in graph.nodes() if node.op in ("weight", "state"))
-    records = Records(machine_key(backend))
+    key = _store.digest(structure(graph, sizes))
     with (
-        closing(records.database),
+        closing(Records(machine_key(backend))) as records,
         closing(Sandbox(backend)) as sandbox,
         closing(ProgressBar()) as bar,
     ):
-        model = CostModel.fit(records.timings())
-        typical, other = _trial_sizes(graph, sizes)
-        session = Session(
-            backend, records, sandbox, model, typical, other, held > CACHED_BYTES, bar.tick
-        )
-        divide = _Divider(graph, session)
-        key = _store.digest(structure(graph, sizes))
-        known = records.winner(key)
+        cold = held > CACHED_BYTES
+        session = Session(backend, records, sandbox, *_trial_sizes(graph, sizes), cold, bar.tick)
+        session.learn()
+        divide, known = _Divider(graph, session), records.winner(key)
         best = divide(known.schedule if known else {})
-        default = default_seconds(CostModel().predict(best.features))
-        spent = known.spent if known else 0.0
-        wanted = spent + (seconds or 0) if more else default if seconds is None else seconds
+        if not known:
+            best = prefer_guess(best, map(divide, records.guesses(key)), session.model)
+        # Whoever has tuned a program by hand, here or on a machine like this, has chosen its time.
+        is_tuned = more or records.winner(f"{key} tuned")
+        default = 0.0 if is_tuned else default_seconds(CostModel().predict(best.features))
+        wanted, spent = default if seconds is None else seconds, known.spent if known else 0.0
+        if more:
+            wanted += spent
+        elif not known:  # Other programs may have searched some of these regions.
+            spent = sum(min(tuner.spent, due) for tuner, due in best.shares(wanted).items())
         if (budget := wanted - spent) > 0:
             bar.begin(budget)
-            _share(best, budget * (0.6 if best.options else 1), session, fresh=known is None)
-            best = _try_other_cuts(divide, best, budget * 0.4, session)
-            records.keep(key, Winner(best.taken, best.seconds, spent=wanted))
+            start = time.monotonic()
+            try:
+                if best.options:
+                    _share(best, budget * (1 - SHARE_FOR_CUTS))
+                    best = _try_other_cuts(divide, best, start + budget, session)
+                _share(best, start + budget - time.monotonic())
+                spent = wanted if _is_sound(best) else spent
+            except KeyboardInterrupt:
+                spent = min(spent + time.monotonic() - start, wanted)
+                raise
+            finally:
+                records.keep(key, Winner(best.taken, best.seconds, spent=spent))
+            if more and spent == wanted:
+                records.keep(f"{key} tuned", Winner({}, best.seconds))
         tried = {tuner: list(records.tried(tuner.key).values()) for tuner in best.runs}
-        return Outcome(best, max(wanted, spent), default, tried)
+        return Outcome(best, spent, default, tried)
+
+
+def _is_sound(division: Division) -> bool:
+    """Warns of regions that could not be measured. A search that measured none does not count."""
+    troubles = Counter(tuner.trouble for tuner in division.runs if tuner.trouble)
+    for trouble, count in troubles.items():
+        message = f"lumora: {count} of {len(division.runs)} kernels run unchecked: {trouble}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return not troubles or any(tuner.winner and not tuner.trouble for tuner in division.runs)
 
 
 class _Divider:
@@ -105,9 +135,6 @@ class _Divider:
             for task, turns in tasks(parts.steps):
                 region = task.built.region
                 if region.key not in self.tuners:
-                    for var in region.sizes:  # A loop's turn.
-                        self.session.sizes.setdefault(var, 0)
-                        self.session.other_sizes.setdefault(var, 0)
                     self.tuners[region.key] = Tuner(region, self.session)
                     self.session.on_progress()
                 runs[self.tuners[region.key]] += turns
@@ -119,43 +146,41 @@ class _Divider:
         return self.known[flipped]
 
 
-def _share(division: Division, budget: float, session: Session, fresh: bool) -> None:
-    """Time goes to regions by their share of the run. With `fresh`, their past search counts."""
+def _share(division: Division, budget: float) -> None:
+    """Time goes to the regions whose past search falls short of their share of the run."""
     end = time.monotonic() + budget
-    waiting = {tuner: tuner.seconds * runs for tuner, runs in division.runs.items()}
-    total = sum(waiting.values())
-    for tuner in sorted(waiting, key=waiting.__getitem__):
-        weight = waiting[tuner]
-        share = (end - time.monotonic()) * weight / sum(waiting.values())
-        del waiting[tuner]
-        if fresh and tuner.winner:
-            share = min(share, budget * weight / total - tuner.winner.spent)
-        if share >= SHORTEST_SEARCH or (not waiting and not tuner.winner):
+    due = division.shares(budget + sum(tuner.spent for tuner in division.runs))
+    owed = {tuner: seconds - tuner.spent for tuner, seconds in due.items() if seconds > tuner.spent}
+    # The largest comes last, and so takes whatever the others leave.
+    for tuner in sorted(owed, key=owed.__getitem__):
+        share = (end - time.monotonic()) * owed[tuner] / sum(owed.values())
+        del owed[tuner]
+        if share >= SHORTEST_SEARCH or (not owed and not tuner.winner):
             tuner.search(share)
-            session.model = CostModel.fit(session.records.timings())
 
 
-def _try_other_cuts(divide: _Divider, best: Division, budget: float, session: Session) -> Division:
+def _try_other_cuts(divide: _Divider, best: Division, end: float, session: Session) -> Division:
     """The same tree search, one level up: to measure a division is to tune its new regions."""
-    tree, end = Tree(divide, best, best.seconds, ()), time.monotonic() + budget
+    tree = Tree(divide, best, best.seconds, ())
     for left in range(OTHER_CUTS, 0, -1):
         if time.monotonic() > end or (branch := tree.propose(session.model)) is None:
             break
         other = branch.choice
         if session.model.predict(other.features) > 2 * session.model.predict(best.features):
-            tree.tell(branch, inf)
             continue
-        differing = [
-            tuner
-            for tuner in {**other.runs, **best.runs}
-            if other.runs.get(tuner) != best.runs.get(tuner)
-        ]
-        share = (end - time.monotonic()) / min(left, len(best.options)) / max(len(differing), 1)
+        differing = [t for t in {**other.runs, **best.runs} if other.runs[t] != best.runs[t]]
+        # Rivals get as long as the regions that they would replace have had, if time allows.
+        fair = sum(tuner.spent for tuner in differing if tuner not in other.runs)
+        allowed = (end - time.monotonic()) / min(left, len(best.options))
+        share = min(fair, allowed) / max(len(differing), 1)
         for tuner in differing:
-            if tuner in other.runs or not tuner.winner:
+            if not tuner.winner or (tuner not in best.runs and tuner.spent < fair):
                 tuner.search(share)
-        tree.tell(branch, other.seconds)
-        best = other if other.seconds < 0.95 * best.seconds else best
+        if all(tuner.winner for tuner in differing):  # A prediction is no match for a timing.
+            tree.tell(branch, other.seconds)
+            gain = best.seconds - other.seconds
+            at_stake = sum(tuner.seconds * best.runs[tuner] for tuner in differing)
+            best = other if gain > 0.05 * at_stake else best
     return best
 
 
@@ -168,6 +193,5 @@ def _trial_sizes(graph: Graph, sizes: Mapping[Var, int]) -> tuple[dict[Var, int]
 
     rounded = {var: max(1 << (n - 1).bit_length(), TYPICAL_SIZE) for var, n in sizes.items()}
     typical = valid({var: min(n, var.high) for var, n in rounded.items()}, sizes)
-    return typical, valid(
-        {var: max(n * 5 // 8 - 3, var.low) for var, n in typical.items()}, typical
-    )
+    odd = {var: max(n * 5 // 8 - 3, var.low) for var, n in typical.items()}
+    return typical, valid(odd, typical)

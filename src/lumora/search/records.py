@@ -3,7 +3,6 @@
 import json
 import sqlite3
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,12 +43,15 @@ def connect() -> sqlite3.Connection:
         try:
             return _open(path)
         except sqlite3.OperationalError as error:
-            raise LumoraError(
-                f"cannot use {path} ({error}): set LUMORA_CACHE to a writable folder"
-            ) from error
+            raise _unusable(error) from error
         except sqlite3.DatabaseError:
             path.replace(path.with_suffix(".damaged"))
             return _open(path)
+
+
+def _unusable(error: sqlite3.Error) -> LumoraError:
+    remedy = "set LUMORA_CACHE to a writable folder"
+    return LumoraError(f"cannot use the records in {folder()} ({error}): {remedy}")
 
 
 def _open(path: Path) -> sqlite3.Connection:
@@ -68,37 +70,41 @@ class Records:
     def __init__(self, machine: str) -> None:
         self.machine, self.database = machine, connect()
 
-    def _select(self, query: str, *values: Any) -> list[Any]:
-        with closing(self.database.execute(query, (*values, self.machine))) as cursor:
-            return cursor.fetchall()
+    def close(self) -> None:
+        self.database.close()
+
+    def _run(self, statement: str, *values: Any) -> list[Any]:
+        """The statement's first parameter is the machine."""
+        try:
+            return self.database.execute(statement, (self.machine, *values)).fetchall()
+        except sqlite3.OperationalError as error:
+            raise _unusable(error) from error
 
     def winner(self, region: str) -> Winner | None:
-        rows = self._select("SELECT * FROM winners WHERE region = ? AND machine = ?", region)
+        rows = self._run("SELECT * FROM winners WHERE machine = ? AND region = ?", region)
         return Winner(json.loads(rows[0][2]), *rows[0][3:]) if rows else None
 
     def guesses(self, region: str) -> list[Schedule]:
-        """What won on other machines."""
-        query = "SELECT DISTINCT schedule FROM winners WHERE region = ? AND machine != ? LIMIT 3"
-        return [json.loads(schedule) for (schedule,) in self._select(query, region)]
+        """What won on other machines, the latest first."""
+        query = "SELECT schedule FROM winners WHERE machine != ? AND region = ? ORDER BY rowid DESC"
+        return [json.loads(schedule) for (schedule,) in self._run(f"{query} LIMIT 3", region)]
 
     def tried(self, region: str) -> dict[str, float | None]:
         """Each schedule in the order of trying, with its seconds, or None if it failed."""
-        query = (
-            "SELECT schedule, seconds FROM trials WHERE region = ? AND machine = ? ORDER BY rowid"
-        )
-        return dict(self._select(query, region))
+        query = "SELECT schedule, seconds FROM trials WHERE machine = ? AND region = ?"
+        return dict(self._run(f"{query} ORDER BY rowid", region))
 
     def timings(self) -> list[tuple[str, Mapping[str, float], float]]:
-        query = "SELECT region, features, seconds FROM trials WHERE seconds > 0 AND machine = ?"
-        rows = self._select(f"{query} ORDER BY rowid DESC LIMIT {_TRAINING_ROWS}")
+        query = "SELECT region, features, seconds FROM trials WHERE machine = ? AND seconds > 0"
+        rows = self._run(f"{query} ORDER BY rowid DESC LIMIT {_TRAINING_ROWS}")
         return [(region, json.loads(features), seconds) for region, features, seconds in rows]
 
     def add(
         self, region: str, schedule: str, features: Mapping[str, float], seconds: float | None
     ) -> None:
-        row = region, self.machine, schedule, json.dumps(features), seconds
-        self.database.execute("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", row)
+        row = region, schedule, json.dumps(features), seconds
+        self._run("REPLACE INTO trials VALUES (?2, ?1, ?3, ?4, ?5)", *row)
 
     def keep(self, region: str, winner: Winner) -> None:
-        row = region, self.machine, json.dumps(winner.schedule), *winner[1:]
-        self.database.execute("REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        row = region, json.dumps(winner.schedule), *winner[1:]
+        self._run("REPLACE INTO winners VALUES (?2, ?1, ?3, ?4, ?5, ?6, ?7)", *row)

@@ -20,14 +20,12 @@ def sample(region: Region, sizes: Mapping[Var, int], rng: np.random.Generator) -
     """Some positions on each axis, with both ends. Serial axes are taken whole."""
     each = max(round(POINTS ** (1 / max(len(region.axes), 1))), 3)
     points = {}
-    for axis, extent in zip(
-        region.axes, ix.concrete(tuple(a.extent for a in region.axes), sizes), strict=True
-    ):
-        is_whole = axis in region.serial or extent <= each
-        chosen = (
-            np.arange(extent) if is_whole else [0, extent - 1, *rng.integers(extent, size=each - 2)]
-        )
-        points[axis] = np.unique(chosen)
+    for axis in region.axes:
+        (extent,) = ix.concrete((axis.extent,), sizes)
+        if axis in region.serial or extent <= each:
+            points[axis] = np.arange(extent)
+        else:
+            points[axis] = np.unique([0, extent - 1, *rng.integers(extent, size=each - 2)])
     return points
 
 
@@ -50,11 +48,10 @@ class Evaluation:
         reduced = [axis for x in region.exprs if x.op in ex.REDUCTIONS for axis in x.attr]
         self.axes = list(dict.fromkeys([*region.axes, *reduced]))
         self.positions: dict[Atom, Any] = dict(sizes.items())
+        dims = range(len(self.axes))
         for i, axis in enumerate(self.axes):
             along = points[axis] if axis in points else np.arange(self.index(axis.extent))
-            self.positions[axis] = along.reshape(
-                [-1 if i == j else 1 for j in range(len(self.axes))]
-            )
+            self.positions[axis] = np.expand_dims(along, [j for j in dims if j != i])
         self.known: dict[Expr, Array] = {}
 
     def index(self, x: Index) -> Any:
@@ -86,9 +83,8 @@ class Evaluation:
                 return self.index(x.attr) if x.op == "index" else self.index(x.attr) >= 0
             case "load":
                 array, at = self.arrays[x.attr.buffer], self.where(x.attr)
-                return array[
-                    tuple(np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))
-                ]
+                inside = (np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))
+                return array[tuple(inside)]
             case "neg" | "abs":
                 return (np.negative if x.op == "neg" else np.abs)(self.value(x.args[0]))
             case "bitcast":
@@ -98,9 +94,7 @@ class Evaluation:
         body, dims = x.args[0], tuple(map(self.axes.index, x.attr))
         if x.op == "sum" and body.op == "mul" and body.free.issuperset(x.attr):
             return np.expand_dims(interpreter.contract([*map(self.value, body.args)], dims), dims)
-        terms, *_ = np.broadcast_arrays(
-            self.value(body), *(self.positions[axis] for axis in x.attr)
-        )
+        terms, *_ = np.broadcast_arrays(self.value(body), *(self.positions[a] for a in x.attr))
         return np.expand_dims(interpreter.reduce(x.op, terms, dims), dims)
 
     def result(self) -> tuple[tuple[Any, ...], Array]:
@@ -141,16 +135,12 @@ class Reference:
             return float(np.mean(values != self.exact)) if values.size else 0.0
         found, exact = (np.asarray(x, np.float64)[self.counts] for x in (values, self.exact))
         finite = np.isfinite(exact)
-        if not np.isfinite(found[finite]).all() or not np.array_equal(
-            found[~finite], exact[~finite], equal_nan=True
-        ):
+        specials_agree = np.array_equal(found[~finite], exact[~finite], equal_nan=True)
+        if not specials_agree or not np.isfinite(found[finite]).all():
             return np.inf
         scale = np.abs(exact[finite]).max(initial=0) or 1.0
-        norms = (
-            np.linalg.norm(x[finite] / scale)
-            for x in (np.where(finite, found, 0) - np.where(finite, exact, 0), exact)
-        )
-        return float(next(norms) / (next(norms) or 1))
+        found, exact = found[finite] / scale, exact[finite] / scale
+        return float(np.linalg.norm(found - exact) / (np.linalg.norm(exact) or 1))
 
     def error(self, output: Array) -> float:
         return self.distance(np.asarray(output[self.where]).reshape(self.exact.shape))

@@ -1,20 +1,28 @@
 """The bench in a process of its own, so that a candidate that crashes or hangs ends only that."""
 
 import os
+import resource
 import subprocess
 import sys
+import threading
+import time
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from lumora.errors import LumoraError
 from lumora.plan.backend import Backend, open_backend
 from lumora.search.bench import Bench
 
 SETUP_SECONDS = 120
 
 
+class BenchError(LumoraError):
+    """Nothing can be measured, and no candidate is to blame."""
+
+
 class Sandbox:
     def __init__(self, backend: Backend) -> None:
-        self._arguments = [backend.name, str(backend.target.workers)]
+        self._arguments = [backend.name, str(backend.target.workers), str(os.getpid())]
         self._process: subprocess.Popen[bytes] | None = None
         self._problem: tuple[Any, ...] | None = None
 
@@ -23,7 +31,7 @@ class Sandbox:
         if self._process is None:
             self._start()
         if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", problem):
-            return None
+            raise BenchError("the measuring process failed: LUMORA_DEBUG=1 shows why")
         self._problem = problem
         return self._exchange(timeout, method, args)
 
@@ -32,7 +40,7 @@ class Sandbox:
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments]
         # BLAS threads that spin after a reference is computed would disturb the timings.
         extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        with theirs:
+        try:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -41,6 +49,11 @@ class Sandbox:
                 env=os.environ | extra,
                 start_new_session=True,
             )
+        except OSError as error:
+            self._pipe.close()
+            raise BenchError(f"the measuring process cannot start ({error})") from error
+        finally:
+            theirs.close()
 
     def _exchange(self, timeout: float, method: str, args: tuple[Any, ...]) -> Any:
         try:
@@ -60,8 +73,17 @@ class Sandbox:
         self._process = self._problem = None
 
 
-def _serve(pipe: Connection, backend: Backend) -> None:
-    bench = None
+def _end_with(parent: int) -> None:
+    """A candidate that hangs never returns to see the pipe close."""
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(1)
+
+
+def _serve(descriptor: str, device: str, threads: str, parent: str) -> None:
+    threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    pipe, backend, bench = Connection(int(descriptor)), open_backend(device, int(threads)), None
     while True:
         method, args = pipe.recv()
         if method == "setup":
@@ -71,4 +93,4 @@ def _serve(pipe: Connection, backend: Backend) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), open_backend(sys.argv[2], int(sys.argv[3])))
+    _serve(*sys.argv[1:])

@@ -66,8 +66,7 @@ class Space:
             phases.append((region, tile(region, choose, self.target)))
             total.update(features(phases[-1][1], self.sizes, self.target, self.cold))
         bias = 1 if name == next(iter(self.forms)) else OTHER_FORM
-        asked = {name: x for name, x in choose.taken.items() if schedule.get(name) == x}
+        asked = {key: x for key, x in choose.taken.items() if schedule.get(key) == x}
         amounts = {name: amount * bias for name, amount in total.items()}
-        return Candidate(
-            asked, choose.taken, choose.options, amounts, phases, self.forms[name].rules
-        )
+        rules = self.forms[name].rules
+        return Candidate(asked, choose.taken, choose.options, amounts, phases, rules)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf, log, sqrt
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from lumora.kernel.schedule import Schedule
 from lumora.search.cost import CostModel
@@ -20,6 +20,8 @@ C = TypeVar("C", bound=Choice)
 EXPLORATION = 0.06  # In units of relative speed, about the noise of a timing.
 REPETITION = 0.04  # Against changing the same decision again and again.
 WORTH_TUNING = 2e-6  # Seconds.
+SHORTLIST = 4  # Changes that are priced afresh at a node; the rest keep their price from another.
+TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
 
 def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
@@ -47,6 +49,12 @@ def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
     return sweep(min((sweep(start, pivots) for start in starts), key=cost), ())
 
 
+def prefer_guess(own: C, guesses: Iterable[C], model: CostModel) -> C:
+    """The first of other machines' winners that the model does not think much worse than `own`."""
+    most = TRUST_IN_GUESS * model.predict(own.features)
+    return next((guess for guess in guesses if model.predict(guess.features) <= most), own)
+
+
 @dataclass(eq=False)
 class Branch(Generic[C]):
     choice: C
@@ -70,6 +78,7 @@ class Tree(Generic[C]):
         self.space, self.root = space, Branch(root, seconds=seconds, best=seconds)
         self.tried = {*tried, root.key}
         self.changed: Counter[str] = Counter()
+        self.ratios: dict[tuple[str, Any], float] = {}  # What each change last promised.
         self.random = random.Random(seed)
 
     def propose(self, model: CostModel) -> Branch[C] | None:
@@ -82,16 +91,10 @@ class Tree(Generic[C]):
 
         child, promise = self._next_child(branch, model)
         # A subtree has to beat its root before it is preferred: else its children are no news.
-        ways = [
-            (bound(c.best, c.visits + len(branch.children)), c)
-            for c in branch.children
-            if c.best < inf
-        ]
-        ways += (
-            [(bound(branch.seconds * max(promise, 1), 1 + len(branch.children)), child)]
-            if child
-            else []
-        )
+        siblings, alive = len(branch.children), [c for c in branch.children if c.best < inf]
+        ways = [(bound(c.best, c.visits + siblings), c) for c in alive]
+        if child:
+            ways.append((bound(branch.seconds * max(promise, 1), 1 + siblings), child))
         for _, way in sorted(ways, key=lambda way: -way[0]):
             if way is child:
                 branch.children.append(way)
@@ -104,13 +107,23 @@ class Tree(Generic[C]):
 
     def _next_child(self, branch: Branch[C], model: CostModel) -> tuple[Branch[C] | None, float]:
         """The best untried change, and its predicted time as a share of its parent's."""
-        ranked = []
-        for name, option in branch.choice.changes():
-            other = self.space({**branch.choice.asked, name: option})
+        choice, changes = branch.choice, branch.choice.changes()
+        doubt = {c: self.changed[c[0]] + self.random.gauss(0, 0.5) for c in changes}
+
+        def rank(change: tuple[str, Any]) -> float:
+            return self.ratios.get(change, -inf) + REPETITION * doubt[change]
+
+        # To price a choice is to tile it, so only new changes and the most promising get that.
+        ranked: list[tuple[float, float, Branch[C]]] = []
+        most = SHORTLIST + sum(change not in self.ratios for change in changes)
+        for name, option in sorted(changes, key=rank):
+            other = self.space({**choice.asked, name: option})
+            ratio = model.predict(other.features) / model.predict(choice.features)
+            self.ratios[name, option] = ratio
             if other.key not in self.tried:
-                ratio = model.predict(other.features) / model.predict(branch.choice.features)
-                doubt = REPETITION * self.changed[name] + self.random.gauss(0, REPETITION / 2)
-                ranked.append((ratio + doubt, ratio, Branch(other, branch, name)))
+                ranked.append((rank((name, option)), ratio, Branch(other, branch, name)))
+            if len(ranked) == most:
+                break
         _, ratio, child = min(ranked, key=lambda item: item[0], default=(0, 0, None))
         return child, ratio
 

@@ -1,17 +1,19 @@
 """The search for one region: candidates are built side by side, and timed alone."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
 from lumora import _store
+from lumora.errors import LumoraError
 from lumora.graph.index import Var
 from lumora.kernel.loops import Kernel
 from lumora.kernel.lowering import lower
+from lumora.kernel.schedule import Schedule
 from lumora.plan.backend import Backend
 from lumora.plan.plan import Phase, make_plan
 from lumora.plan.tasks import Storage, Task
@@ -20,12 +22,14 @@ from lumora.rewrite.regions import Built
 from lumora.search.bench import Trial
 from lumora.search.cost import CostModel
 from lumora.search.records import Records, Winner
-from lumora.search.sandbox import Sandbox
+from lumora.search.sandbox import BenchError, Sandbox
 from lumora.search.space import Candidate, Space
-from lumora.search.tree import Tree, descend
+from lumora.search.tree import Tree, descend, prefer_guess
 
 MARGIN = 0.98  # A challenger must be this much faster, and again in a longer rematch.
 DUEL_SECONDS = 0.04
+PATIENCE = 5.0  # Seconds, beyond many times its expected time, until a candidate counts as hung.
+REFIT_SECONDS = 2.0
 
 
 @dataclass
@@ -35,11 +39,17 @@ class Session:
     backend: Backend
     records: Records
     sandbox: Sandbox
-    model: CostModel
     sizes: dict[Var, int]
     other_sizes: dict[Var, int]
     cold: bool
     on_progress: Callable[[], None]
+    model: CostModel = field(default_factory=CostModel)
+    fitted_at: float = -inf
+
+    def learn(self) -> None:
+        """Refit the cost model to the stored timings, unless that was done a moment ago."""
+        if time.monotonic() > self.fitted_at + REFIT_SECONDS:
+            self.model, self.fitted_at = CostModel.fit(self.records.timings()), time.monotonic()
 
 
 class Printed(NamedTuple):
@@ -55,117 +65,150 @@ def print_phases(candidate: Candidate, backend: Backend) -> list[Printed]:
 class Tuner:
     def __init__(self, region: Region, session: Session) -> None:
         self.region, self.session = region, session
-        sizes, other = (
-            {var: s[var] for var in region.sizes} for s in (session.sizes, session.other_sizes)
-        )
+        # What the graph gives no size is a loop's turn.
+        sizes = {var: session.sizes.get(var, 0) for var in region.sizes}
+        other_sizes = {var: session.other_sizes.get(var, 0) for var in region.sizes}
         cold = session.cold and any(buffer.scope != "data" for buffer in region.buffers)
-        self.key = _store.digest(region.key, [*sizes.values()], cold)
-        self.problem = region, sizes, other, cold
+        # The width of a panel stays out of the key, so that other processors find the record.
+        buffers = [(b.dtype, b.shape, b.scope, b.panel and b.panel[0]) for b in region.buffers]
+        self.key = _store.digest(str(region), buffers, [(v.key, n) for v, n in sizes.items()], cold)
+        self.problem = region, sizes, other_sizes, cold
         self.space = Space(region, sizes, session.backend.target, cold)
         self.winner = session.records.winner(self.key)
-        self.best = (
-            self.space(self.winner.schedule) if self.winner else descend(self.space, session.model)
-        )
-        if self.winner:  # Decisions at their defaults are left out, so that they follow the others.
-            asked = {k: x for k, x in self.best.taken.items() if x != self.best.options[k][0]}
-            self.best = self.space(asked)
-        self._tree: Tree[Candidate] | None = None
-        self._trials: dict[Candidate, Trial] = {}
+        self.trouble = ""  # Why nothing could be measured.
+        self.trials: dict[Candidate, Trial | None] = {}
+        self._starts = [self._recall(self.winner.schedule)] if self.winner else self._first_picks()
+        self.best = self._starts[0]
+
+    def _recall(self, schedule: Schedule) -> Candidate:
+        """Decisions at their defaults are left out, so that they follow changes to the others."""
+        full = self.space(schedule)
+        return self.space({k: x for k, x in full.taken.items() if x != full.options[k][0]})
+
+    def _first_picks(self) -> list[Candidate]:
+        """What won elsewhere, and the cost model's choice, but nothing that is known to fail."""
+        model, records = self.session.model, self.session.records
+        own = descend(self.space, model)
+        guesses = [self._recall(schedule) for schedule in records.guesses(self.key)]
+        picks = {c.key: c for c in [prefer_guess(own, guesses, model), own, *guesses]}
+        tried = records.tried(self.key)
+        return [c for key, c in picks.items() if tried.get(key, 0) is not None] or [self._plain()]
+
+    def _plain(self) -> Candidate:
+        return self.space({"form": "as written"})
 
     @property
     def seconds(self) -> float:
         """Measured, or else predicted."""
-        return (
-            self.winner.seconds if self.winner else self.session.model.predict(self.best.features)
-        )
+        if self.winner:
+            return self.winner.seconds
+        return self.session.model.predict(self.best.features)
 
-    def search(self, seconds: float, trials: float = inf) -> None:
-        """Go on for about that long, or for that many candidates."""
-        start, spent = time.monotonic(), self.winner.spent if self.winner else 0
-        records, batch = self.session.records, self.session.backend.target.workers
-        if self._tree is None:
-            if not self.winner and not self._find_first():
+    @property
+    def spent(self) -> float:
+        return self.winner.spent if self.winner else 0.0
+
+    def search(self, seconds: float) -> None:
+        """Go on for about that long. A measurement that has begun is finished."""
+        start, spent = time.monotonic(), self.spent
+        try:
+            if not self.trouble:
+                self._search(start + seconds)
+        except BenchError as error:
+            self.trouble = str(error)
+        finally:
+            if self.winner:
+                self.winner = self.winner._replace(spent=spent + time.monotonic() - start)
+                self.session.records.keep(self.key, self.winner)
+
+    def _search(self, end: float) -> None:
+        session = self.session
+        if not self.winner:
+            self._find_first()
+        for start in self._starts:
+            if time.monotonic() < end and start.key not in session.records.tried(self.key):
+                self.challenge(start)
+        tree = Tree(self.space, self.best, self.seconds, session.records.tried(self.key))
+        while time.monotonic() < end:
+            session.learn()
+            batch = range(min(session.backend.target.workers, 8))
+            if not (branches := [found for _ in batch if (found := tree.propose(session.model))]):
                 return
-            self._tree = Tree(self.space, self.best, self.seconds, records.tried(self.key))
-        while self.winner:
-            self.winner = self.winner._replace(spent=spent + time.monotonic() - start)
-            records.keep(self.key, self.winner)
-            if self.winner.spent - spent >= seconds:
-                return
-            proposals = (
-                self._tree.propose(self.session.model) for _ in range(int(min(batch, trials, 8)))
-            )
-            if not (branches := [branch for branch in proposals if branch]):
-                return
-            self._build([self.best, *(branch.choice for branch in branches)])
+            self.build(branch.choice for branch in branches)
             for branch in branches:
-                self._tree.tell(branch, self.challenge(branch.choice))
-            trials -= len(branches)
+                tree.tell(branch, self.challenge(branch.choice))
+                if time.monotonic() > end:
+                    return
 
-    def _find_first(self) -> bool:
-        """The first candidate that passes the check; then let other machines' winners challenge it."""
-        records = self.session.records
-        for candidate in dict.fromkeys([self.best, self.space({"form": "as written"})]):
-            self._build([candidate])
-            if (accuracy := self._ask(candidate, "check", self._trials[candidate])) and (
-                samples := self._ask(candidate, "time", [self._trials[candidate]], 2 * DUEL_SECONDS)
-            ):
-                self.best, self.winner = (
-                    candidate,
-                    Winner(candidate.taken, median(samples[0]), *accuracy),
-                )
-                records.add(self.key, candidate.key, candidate.features, self.seconds)
-                for guess in map(self.space, records.guesses(self.key)):
-                    if guess.key != self.best.key:
-                        self.challenge(guess)
-                return True
-            records.add(self.key, candidate.key, candidate.features, None)
+    def _find_first(self) -> None:
+        """The first candidate that passes the check is the one to beat."""
+        for candidate in {c.key: c for c in [*self._starts, self._plain()]}.values():
+            self.build([candidate])
+            accuracy = self.check(candidate)
+            samples = accuracy and self.measure([candidate], 2 * DUEL_SECONDS)
             self.best = candidate
-        return False
+            if samples:
+                self.winner = Winner(candidate.taken, median(samples[0]), *accuracy)
+            self._record(candidate, self.seconds if samples else inf)
+            if samples:
+                return
+        raise BenchError("no candidate passed the check against the interpreter")
 
     def challenge(self, candidate: Candidate) -> float:
         """Time `candidate` in turns with the best, which it may replace. Gives its seconds."""
-        self._build([self.best, candidate])
-        assert self.winner is not None
-        pair = [self._trials[self.best], self._trials[candidate]]
-        ratios: list[float] = []
-        for duel in (DUEL_SECONDS, 3 * DUEL_SECONDS) if pair[0] != pair[1] else ():
-            samples = self._ask(candidate, "time", pair, duel) or [[1], [inf]]
+        pair = [self.best, candidate]
+        self.build(pair)
+        ratios = [1.0] if self.trials[self.best] == self.trials[candidate] else []
+        for duel in () if ratios else (DUEL_SECONDS, 3 * DUEL_SECONDS):
+            if (samples := self.measure(pair, duel)) is None:
+                return self._record(candidate, inf)
             ratios += [new / old for old, new in zip(*samples, strict=True)]
             if median(ratios) > MARGIN:
                 break
-        ratio = median(ratios or [1])
-        seconds = self.seconds * ratio
-        if ratio <= MARGIN and sum(r < 1 for r in ratios) >= 0.7 * len(ratios):
-            if accuracy := self._ask(candidate, "check", pair[1]):
-                self.best = candidate
-                self.winner = Winner(candidate.taken, seconds, *accuracy, spent=self.winner.spent)
-                self.session.records.keep(self.key, self.winner)
-            else:
-                seconds = inf
-        self.session.records.add(
-            self.key, candidate.key, candidate.features, seconds if seconds < inf else None
-        )
+        seconds = self.seconds * median(ratios)
+        if median(ratios) <= MARGIN and sum(r < 1 for r in ratios) >= 0.7 * len(ratios):
+            if (accuracy := self.check(candidate)) is None:
+                return self._record(candidate, inf)
+            self.best = candidate
+            self.winner = Winner(candidate.taken, seconds, *accuracy)._replace(spent=self.spent)
+            self.session.records.keep(self.key, self.winner)
+        return self._record(candidate, seconds)
+
+    def _record(self, candidate: Candidate, seconds: float) -> float:
+        measured = seconds if seconds < inf else None
+        self.session.records.add(self.key, candidate.key, candidate.features, measured)
         return seconds
+
+    def check(self, candidate: Candidate) -> Any:
+        """The `Accuracy` of a candidate that has been built, or None if it fails."""
+        trial = self.trials[candidate]
+        return trial and self._ask(candidate, "check", trial)
+
+    def measure(self, candidates: list[Candidate], seconds: float) -> list[list[float]] | None:
+        """Samples for each of them, or None if one fails."""
+        trials = [self.trials[candidate] for candidate in candidates]
+        return self._ask(candidates[-1], "time", trials, seconds) if all(trials) else None
 
     def _ask(self, candidate: Candidate, method: str, *args: object) -> Any:
         expected = max(self.seconds, self.session.model.predict(candidate.features))
-        answer = self.session.sandbox.ask(self.problem, 5 + 100 * expected, method, *args)
+        answer = self.session.sandbox.ask(self.problem, PATIENCE + 100 * expected, method, *args)
         self.session.on_progress()
         return answer
 
-    def _build(self, candidates: Sequence[Candidate]) -> None:
+    def build(self, candidates: Iterable[Candidate]) -> None:
         backend = self.session.backend
-        new = {c: print_phases(c, backend) for c in candidates if c not in self._trials}
         with ThreadPoolExecutor(backend.target.workers) as pool:
-            builds = {
-                c: pool.map(backend.build, [p.source for p in printed])
-                for c, printed in new.items()
-            }
+            new = [c for c in dict.fromkeys(candidates) if c not in self.trials]
+            builds = {c: pool.submit(self._trial, c, print_phases(c, backend)) for c in new}
+        self.trials |= {candidate: build.result() for candidate, build in builds.items()}
+
+    def _trial(self, candidate: Candidate, printed: list[Printed]) -> Trial | None:
+        try:
+            binaries = tuple(self.session.backend.build(source) for _, source in printed)
+        except LumoraError:  # If the toolchain itself is at fault, the final build says so.
+            return None
         storage = [Storage(b.nbytes, slot) for slot, b in enumerate(self.region.buffers, 1)]
-        for candidate, printed in new.items():
-            phases = [Phase(i, region) for i, (region, _) in enumerate(candidate.phases)]
-            task = Task(Built(self.region, [], []), storage)
-            plan = make_plan([task], {self.region.key: phases}, self.region.sizes)
-            scratch_bytes = max(p.kernel.scratch_bytes for p in printed)
-            self._trials[candidate] = Trial(plan, tuple(builds[candidate]), scratch_bytes)
+        phases = [Phase(i, region) for i, (region, _) in enumerate(candidate.phases)]
+        task = Task(Built(self.region, [], []), storage)
+        plan = make_plan([task], {self.region.key: phases}, self.region.sizes)
+        return Trial(plan, binaries, max(kernel.scratch_bytes for kernel, _ in printed))

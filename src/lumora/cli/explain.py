@@ -1,0 +1,66 @@
+"""`lumora explain`: what the compiler built for a model, and why."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from lumora import _store
+from lumora._display import text
+from lumora.cli import options
+from lumora.cli.output import note, write
+from lumora.errors import LumoraError
+
+
+def explain(
+    name: options.ModelName,
+    kernel: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Show the region, tiles and source of, say, decode/kernel2."),
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", dir_okay=False, help="Write one self-contained page.")
+    ] = None,
+    quantize: options.Quantize = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    search: options.Search = None,
+    context: options.Context = None,
+) -> None:
+    """Show a model's kernels: their lines, rules, schedules, times and errors."""
+    from lumora import models
+    from lumora._display.page import page
+
+    reports = models.load(
+        name, quantize=quantize, device=device, threads=threads, search=search, context=context
+    ).reports()
+    if kernel is not None:
+        _show_kernel(reports, kernel)
+    elif html is None:
+        show_reports(reports)
+    if html is not None:
+        with _store.writing(html.absolute()) as new:
+            new.write_text(page(name, reports), encoding="utf-8", errors="replace")
+        note(f"[wrote {html}]")
+
+
+def show_reports(reports: Mapping[str, Any]) -> None:
+    write("\n".join(f"== {program}\n{report}\n" for program, report in reports.items()))
+
+
+def _show_kernel(reports: Mapping[str, Any], wanted: str) -> None:
+    """A name without its program stands for that kernel of each."""
+    kernels = {f"{name}/{k.name}": k for name, report in reports.items() for k in report.kernels}
+    found = {name: k for name, k in kernels.items() if wanted in (name, k.name)}
+    if not found:
+        raise LumoraError(
+            f"there is no kernel {wanted!r}: leave out --kernel to list them, "
+            "then name one as in decode/kernel0"
+        )
+    for name, kernel in found.items():
+        write(f"== {name}\n")
+        for label, value in text.choices(kernel).items():
+            write(f"{label}: {value}\n")
+        for label, code in text.listings(kernel).items():
+            write(f"\n-- {label}\n{code}\n")
