@@ -1,84 +1,122 @@
 """A few equal forms of a region, drawn from its e-graph for the search to choose among."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lumora.graph import index as ix
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Expr, Region
-from lumora.rewrite.online import finished
-from lumora.rewrite.saturate import NAMES, EGraph, ENode, saturate
+from lumora.rewrite.online import anywhere, finished, negation
+from lumora.rewrite.saturate import NAMES, EGraph, ENode, rule_names, saturate
 
 _OPS = {name: op for op, name in NAMES.items()} | {"Select": "select", "Online": "sum"}
 _WORK = {"exp2": 12, "log2": 16, "sin": 20, "div": 4, "sqrt": 4, "const": 0}
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     region: Region
-    rules: tuple[str, ...] = ()  # Those that shaped it.
+    explain: Callable[[], tuple[str, ...]] = tuple
+
+    @cached_property
+    def rules(self) -> tuple[str, ...]:
+        """The rules that shaped it. Finding them runs the rules again, so it waits until asked."""
+        return self.explain()
+
+
+class _Cost(NamedTuple):
+    passes: int  # The depth of reductions that wait for one another.
+    work: int
 
 
 class _Best(NamedTuple):
-    passes: int  # The depth of reductions that wait for one another.
-    work: float
+    cost: _Cost
+    changes: int  # What was written wins ties.
     expr: Expr
     enode: ENode
 
 
 def forms(region: Region, without: Collection[str] = ()) -> dict[str, Form]:
     """The fewest passes, the least work, and the region as written, where these differ."""
+    root = region.values[0]
     found: dict[Expr, tuple[str, Form]] = {}
-    if (egraph := saturate(region.values[0], without)) is not None:
+    if (egraph := saturate(root, without)) is not None:
         for name, passes_first in (("fewest passes", True), ("least work", False)):
-            value, rules = _extract(egraph, passes_first)
-            if value is not region.values[0]:
-                found.setdefault(value, (name, Form(region.with_values([value]), rules)))
+            best = _choose(egraph, passes_first)
+            if (value := _build(egraph, best)) is not root:
+                explain = partial(_needed, root, egraph.fired, passes_first, best[egraph.root].cost)
+                found.setdefault(value, (name, Form(region.with_values([value]), explain)))
     return {**dict(found.values()), "as written": Form(region)}
 
 
-def _extract(egraph: EGraph, passes_first: bool) -> tuple[Expr, tuple[str, ...]]:
+def _needed(root: Expr, fired: set[str], passes_first: bool, cost: _Cost) -> tuple[str, ...]:
+    """Rules that together reach a form of this cost, and of which none can be left out."""
+    idle = {name for name in rule_names() if name not in fired}
+    needed = []
+    for name in sorted(fired.intersection(rule_names())):
+        if name.startswith("commute"):
+            continue
+        egraph = saturate(root, {*idle, name})
+        assert egraph is not None
+        if _choose(egraph, passes_first)[egraph.root].cost == cost:
+            idle.add(name)
+        else:
+            needed.append(name)
+    return tuple(needed)
+
+
+def _choose(egraph: EGraph, passes_first: bool) -> dict[Any, _Best]:
+    """The cheapest member of each class. Online sums are there only to save passes."""
     best: dict[Any, _Best] = {}
 
-    def rank(choice: _Best) -> tuple[float, float]:
-        return choice.passes * passes_first, choice.work
+    def rank(choice: _Best) -> tuple[int, int, int]:
+        return choice.cost.passes * passes_first, choice.cost.work, choice.changes
 
     changed = True
     while changed:
         changed = False
         for eclass, enodes in egraph.classes.items():
             for enode in enodes:
-                if all(c in best for c in enode.children) and (
-                    passes_first or enode.name != "Online"
-                ):
+                is_allowed = passes_first or enode.name != "Online"
+                if is_allowed and all(child in best for child in enode.children):
                     choice = _price(egraph, eclass, enode, [best[c] for c in enode.children])
                     if eclass not in best or rank(choice) < rank(best[eclass]):
                         best[eclass], changed = choice, True
-
-    # Built afresh, each class becomes one expression wherever it is used.
-    built: dict[Any, Expr] = {}
-    rules: set[str] = set()
-
-    def build(eclass: Any) -> Expr:
-        if eclass not in built:
-            enode = best[eclass].enode
-            x = _expr(egraph, enode, tuple(map(build, enode.children)))
-            built[eclass] = finished(x) if enode.name == "Online" else x
-            rules.update(egraph.why.get(eclass, ()))
-        return built[eclass]
-
-    return build(egraph.root), tuple(sorted(rules))
+    return best
 
 
 def _price(egraph: EGraph, eclass: Any, enode: ENode, children: list[_Best]) -> _Best:
     x = _expr(egraph, enode, tuple(child.expr for child in children))
     reduces = x.op in ex.REDUCTIONS
     points = prod(axis.high + 1 for axis in ex.axes_of(x).union(x.attr if reduces else ()))
-    work = points * _WORK.get(x.op, 1) + 1 + sum(child.work for child in children)
-    passes = max((child.passes for child in children), default=0) + reduces
-    as_written = egraph.originals.get(eclass) is x  # Wins ties.
-    return _Best(passes, work * (1 if as_written else 1 + 1e-9), x, enode)
+    work = points * _WORK.get(x.op, 1) + 1 + sum(child.cost.work for child in children)
+    passes = max((child.cost.passes for child in children), default=0) + reduces
+    changes = (egraph.originals.get(eclass) is not x) + sum(child.changes for child in children)
+    return _Best(_Cost(passes, work), changes, x, enode)
+
+
+def _build(egraph: EGraph, best: dict[Any, _Best]) -> Expr:
+    """Built afresh, each class becomes one expression wherever it is used."""
+    built: dict[Any, Expr] = {}
+
+    def build(eclass: Any) -> Expr:
+        if eclass not in built:
+            enode, written = best[eclass].enode, egraph.originals.get(eclass)
+            x = _expr(egraph, enode, tuple(map(build, enode.children)))
+            x = finished(x) if enode.name == "Online" else x
+            if written is not None and written.op == "sum" and x.op != "sum":
+                # An empty sum is 0, even if what was moved out of it is not finite.
+                has_terms = ex.holds(ix.count(axis.extent for axis in written.attr) - 1)
+                x = ex.compute("select", has_terms, x, ex.const(0, x.dtype))
+            built[eclass] = x
+        return built[eclass]
+
+    return build(egraph.root)
 
 
 def _expr(egraph: EGraph, enode: ENode, args: tuple[Expr, ...]) -> Expr:
@@ -88,6 +126,10 @@ def _expr(egraph: EGraph, enode: ENode, args: tuple[Expr, ...]) -> Expr:
     if name in ("Leaf", "Other1", "Other2", "Fold"):
         template = egraph.exprs[values[0]]
         return ex.with_args(template, args) if args else template
+    if name == "Not":
+        return negation(args[0])
+    if name == "Any":
+        return anywhere(args[0], egraph.groups[values[0]])
     dtype = args[-1].dtype
     if name in ("Run", "Prev"):
         limits = np.finfo(dtype)

@@ -2,12 +2,28 @@
 
 from collections.abc import Callable
 
+from lumora.graph import dtypes
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Expr
+from lumora.rewrite.expr import Axis, Expr
+
+TRUE, FALSE = ex.const(True, dtypes.bool_), ex.const(False, dtypes.bool_)
 
 
 def at_least(x: Expr, floor: Expr) -> Expr:
     return ex.compute("select", ex.compute("less", x, floor), floor, x)
+
+
+def negation(condition: Expr) -> Expr:
+    return ex.compute("select", condition, FALSE, TRUE)
+
+
+def anywhere(condition: Expr, axes: tuple[Axis, ...]) -> Expr:
+    """Whether `condition` is ever true along `axes`. As a sum, it lets false blocks be skipped."""
+    if condition.free.isdisjoint(axes):
+        return condition
+    zero, one = ex.const(0, dtypes.float32), ex.const(1, dtypes.float32)
+    count = ex.make("sum", (ex.compute("select", condition, one, zero),), dtypes.float32, axes)
+    return ex.compute("less", zero, count)
 
 
 def step(total: Expr, before: Callable[[Expr], Expr], after: Callable[[Expr, Expr], Expr]) -> Expr:
@@ -29,5 +45,18 @@ def finished(total: Expr) -> Expr:
     """A last step leads from the floored maximum to the true one.
 
     It is 1, unless the maximum never left its floor: then it gives the source program's NaN.
+    But a sum that selects none of its terms is 0 whatever the maximum.
     """
-    return ex.compute("mul", total, step(total, lambda peak: peak, lambda peak, _: peak))
+    result = ex.compute("mul", total, step(total, lambda peak: peak, lambda peak, _: peak))
+    has_terms = anywhere(_selected(total.args[0]), total.attr)
+    return ex.compute("select", has_terms, result, ex.const(0, total.dtype))
+
+
+def _selected(term: Expr) -> Expr:
+    """The condition under which a term of an online sum depends on its running maximum."""
+    is_live = any(x.op in ex.RUNNING for x in ex.walk([term]))
+    if is_live and term.op == "select":
+        return ex.compute("bitand", term.args[0], _selected(term.args[1]))
+    if is_live and term.op in ("mul", "div"):
+        return ex.compute("bitand", *map(_selected, term.args))
+    return TRUE

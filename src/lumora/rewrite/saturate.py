@@ -28,16 +28,23 @@ class ENode(NamedTuple):
 class EGraph(NamedTuple):
     classes: dict[Any, list[ENode]]
     originals: dict[Any, Expr]  # What the user wrote, for the classes that hold it.
-    why: dict[Any, set[str]]
+    fired: set[str]  # The named rules that matched something.
     exprs: list[Expr]  # What `Leaf`, `Other` and `Fold` number.
     groups: dict[int, tuple[Axis, ...]]  # The reduced axes behind each mask.
     root: Any
     stopped: str
 
 
+def _source() -> str:
+    return files("lumora.rewrite").joinpath("rules.egg").read_text(encoding="utf-8")
+
+
+def rule_names() -> list[str]:
+    return re.findall(r':name "(.+?)"', _source())
+
+
 def rules_text(without: Collection[str] = ()) -> str:
-    text = files(__package__).joinpath("rules.egg").read_text(encoding="utf-8")
-    commands = re.split(r"\n(?=\()", text)
+    commands = re.split(r"\n(?=\()", _source())
     return "\n".join(c for c in commands if not any(f':name "{name}"' in c for name in without))
 
 
@@ -65,15 +72,26 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
 
     run(rules_text(without))
     terms = [f"(let $e{numbers[x]} {_term(x, numbers, bits, reducing)})" for x in exprs]
+    terms += [f"(Rounded $e{numbers[x]} $e{numbers[x.args[0].args[0]]})" for x in _rounded(exprs)]
     for start in range(0, len(terms), 50):  # The parser's memory grows with a program's square.
         run("\n".join(terms[start : start + 50]))
-    stopped = "at the iteration limit"
+    stopped, fired = "at the iteration limit", set[str]()
     for _ in range(MOST_ITERATIONS):
         _, step, sizes = run("(run-schedule (saturate facts)) (run 1) (print-size)")
+        fired.update(name for name, count in step.report.num_matches_per_rule.items() if count)
         if not step.report.updated or sum(size for _, size in sizes.sizes) > NODE_BUDGET:
             stopped = "at the node budget" if step.report.updated else "saturated"
             break
-    return _read(egraph, exprs, groups, stopped)
+    classes, named = _read(egraph, len(exprs))
+    originals = dict(zip(named, exprs, strict=True))
+    return EGraph(classes, originals, fired, exprs, groups, named[-1], stopped)
+
+
+def _rounded(exprs: list[Expr]) -> list[Expr]:
+    """Those that take a float to half precision and back."""
+    narrowed = {x for x in exprs if x.op == "cast" and x.dtype in dtypes.HALVES}
+    widened = [x for x in exprs if x.op == "cast" and x.args[0] in narrowed]
+    return [x for x in widened if x.dtype == x.args[0].args[0].dtype == dtypes.float32]
 
 
 def _is_plain(total: Expr) -> bool:
@@ -100,18 +118,15 @@ def _term(x: Expr, numbers: dict[Expr, int], bits: dict[Axis, int], reducing: se
     return f"({'Fold' if mask else f'Other{len(x.args)}'} {numbers[x]}{mask} {args})"
 
 
-def _read(egraph: Any, exprs: list[Expr], groups: dict[int, Any], stopped: str) -> EGraph:
+def _read(egraph: Any, count: int) -> tuple[dict[Any, list[ENode]], list[Any]]:
+    """Every class's members, and the class of each of the `count` terms that went in."""
     plain = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64}
     plain["String"] = egraph.value_to_string
     tables = egraph.freeze().functions
-    classes, why = defaultdict(list), defaultdict(set)
+    classes = defaultdict(list)
     for name, table in sorted(tables.items()):
         for row in table.rows if table.output_sort == "E" and not table.is_let_binding else ():
             cells = list(zip(table.input_sorts, row.inputs, strict=True))
             values = tuple(plain[sort](cell) for sort, cell in cells if sort != "E")
             classes[row.output].append(ENode(name, values, tuple(c for s, c in cells if s == "E")))
-    for row in tables["Why"].rows:
-        why[row.inputs[1]].add(egraph.value_to_string(row.inputs[0]))
-    named = [tables[f"$e{i}"].rows[0].output for i in range(len(exprs))]
-    originals = dict(zip(named, exprs, strict=True))
-    return EGraph(classes, originals, why, exprs, groups, named[-1], stopped)
+    return classes, [tables[f"$e{i}"].rows[0].output for i in range(count)]
