@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from typer import Option
 import lumora as lm
 from lumora.cli import options
 from lumora.cli.output import note, write, write_json, write_table
+from lumora.cli.perplexity import check_text, perplexity
 from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
@@ -24,6 +26,13 @@ def bench(
     decode: Annotated[int, Option(min=1, help="Tokens in the decode test.")] = 128,
     depth: Annotated[int, Option(min=1, help="Tokens cached before decoding starts.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each test.")] = 5,
+    text: Annotated[
+        Path | None,
+        Option(
+            "--perplexity", metavar="FILE", help="Score this UTF-8 text, in place of the timings."
+        ),
+    ] = None,
+    window: Annotated[int, Option(min=2, help="Tokens in each window of --perplexity.")] = 512,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = "float32",
@@ -33,9 +42,11 @@ def bench(
     search: options.Search = None,
     context: options.Context = None,
 ) -> None:
-    """Measure how fast a model reads a prompt and decodes."""
+    """Measure how fast a model reads a prompt and decodes, or how well it predicts a text."""
     from lumora import models
 
+    if text is not None:
+        check_text(text)
     model = models.load(
         name,
         quantize=quantize,
@@ -46,6 +57,10 @@ def bench(
         search=search,
         context=context,
     )
+    if text is not None:
+        score = {"model": name} | perplexity(model, text, min(window, model.context))
+        (write_json if as_json else _show_perplexity)(score)
+        return
     if (needed := max(prompt, depth + decode)) > model.context:
         raise LumoraError(
             f"the tests need {needed} positions, but the context holds {model.context}: "
@@ -63,6 +78,7 @@ def bench(
         "model": name,
         "device": device,
         "threads": limits.threads,
+        "bytes_per_weight": model.bytes_per_weight,
         "limits": {
             "bytes_per_second": limits.bytes_per_second,
             "flops_per_second": limits.flops_per_second,
@@ -115,6 +131,12 @@ def _rates(tokens: int, runs: list[float], costs: Sequence[Cost], limits: Any) -
     }
 
 
+def _show_perplexity(score: dict[str, Any]) -> None:
+    write(
+        "perplexity {perplexity:.3f} over {tokens} tokens, in windows of {window}\n".format(**score)
+    )
+
+
 def _show(result: dict[str, Any]) -> None:
     def giga(rates: dict[str, Any]) -> list[str]:
         return [f"{rates[key] / 1e9:.1f}" for key in ("bytes_per_second", "flops_per_second")]
@@ -126,5 +148,9 @@ def _show(result: dict[str, Any]) -> None:
         share = f"{rates['share_of_limit']:.0%} of {rates['limited_by']}"
         rows.append([test, str(rates["tokens"]), speed, *giga(rates), share])
     rows.append(["limit", "", "", *giga(result["limits"]), ""])
-    write(f"{result['model']} on {result['device']}, threads: {result['threads']}\n")
+    write(
+        "{model} on {device}, threads: {threads}, bytes a weight: {bytes_per_weight:.2f}\n".format(
+            **result
+        )
+    )
     write_table(rows, "<>>>><")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lumora.models.config import EMBEDDING, HEAD
 from lumora.models.llama import Llama
+from lumora.models.quantized import Quantized
 
 
 class Cost(NamedTuple):
@@ -11,6 +12,15 @@ class Cost(NamedTuple):
 
     bytes: int
     flops: int
+
+
+def bytes_per_weight(network: Llama) -> float:
+    # Tied matrices start at one address, and count once.
+    distinct = {
+        (x.codes if isinstance(x, Quantized) else x).ctypes.data: x
+        for x in network.weights.values()
+    }.values()
+    return sum(x.nbytes for x in distinct) / sum(x.size for x in distinct)
 
 
 def forward_cost(network: Llama, tokens: int, length: int) -> Cost:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checks import non_negative, whole_number
-from lumora.models.cost import Cost, forward_cost
+from lumora.models.cost import Cost, bytes_per_weight, forward_cost
 from lumora.models.llama import Llama
 from lumora.models.sampling import Sampler
 from lumora.models.settings import Settings
@@ -48,6 +48,11 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         """The checkpoint's tokenizer. One that has none still works on ids."""
         return Tokenizer(self._folder)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """The mean over all of the weights, with their scales."""
+        return bytes_per_weight(self._network)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each of `ids`, from an empty context: `[len(ids), vocab_size]`."""

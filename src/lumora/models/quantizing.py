@@ -41,7 +41,7 @@ def quantize_weights(
     key = (_FORMAT_VERSION, [_identity(path) for path in files], entries)
     size = sum(entry.nbytes for entry in entries)
     path = cache.quantized_file(key, size, lambda: _contents(weights, entries))
-    raw = np.memmap(path, np.uint8, "r")
+    raw: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
     for entry in entries:
         result |= dict.fromkeys(entry.names, _view(raw[: entry.nbytes], entry))
         raw = raw[entry.nbytes :]
