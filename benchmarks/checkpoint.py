@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = Path(__file__).resolve().parent / ".peers"
 
 
 class Checkpoint:

@@ -12,19 +12,18 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import harness
-from checkpoint import Checkpoint
+from checkpoint import PEERS, Checkpoint
 
-FOLDER = Path(__file__).resolve().parent / ".peers"
 FORMATS = {"16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 
 
 def gguf_file(checkpoint: Checkpoint, width: str) -> Path:
     versions = [(str(path), path.stat().st_mtime_ns) for path in checkpoint.weight_files()]
     digest = hashlib.sha256(repr((versions, checkpoint.config)).encode()).hexdigest()[:8]
-    target = FOLDER / f"{Path(checkpoint.name).name}-{digest}-{FORMATS[width]}.gguf"
+    target = PEERS / f"{Path(checkpoint.name).name}-{digest}-{FORMATS[width]}.gguf"
     if not target.exists():
         harness.progress(f"writing {target.name}")
-        FOLDER.mkdir(exist_ok=True)
+        PEERS.mkdir(exist_ok=True)
         # Renamed when whole, so that an interrupted run leaves nothing that passes for finished.
         partial = target.with_suffix(".partial")
         if width == "16":

@@ -23,10 +23,11 @@ Turn = Callable[[], float]
 Row = dict[str, str | int | float | None]
 
 
-def options(description: str | None) -> argparse.ArgumentParser:
+def options(description: str | None, timed: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=positive, default=2, help="for every side (default: 2)")
-    parser.add_argument("--rounds", type=positive, default=5, help="timed turns (default: 5)")
+    if timed:
+        parser.add_argument("--rounds", type=positive, default=5, help="timed turns (default: 5)")
     parser.add_argument("--search", type=float, metavar="SECONDS", help="Lumora's search time")
     parser.add_argument("--json", action="store_true", help="print JSON in place of Markdown")
     return parser
@@ -101,10 +102,12 @@ def processor() -> str:
 def publish(tables: Mapping[str, list[Row]], args: argparse.Namespace) -> None:
     """Print each table under its title, with what it was measured on."""
     if args.json:
-        print(json.dumps({"processor": processor(), "options": vars(args), "tables": tables}))
+        result = {"processor": processor(), "options": vars(args), "tables": tables}
+        print(json.dumps(result, default=str))
         return
     search = "the default search" if args.search is None else f"{args.search:g} s of search"
-    print(f"{processor()}, {args.threads} threads, {search}, medians of {args.rounds} rounds.\n")
+    rounds = f", medians of {args.rounds} rounds" if "rounds" in args else ""
+    print(f"{processor()}, {args.threads} threads, {search}{rounds}.\n")
     for title, rows in tables.items():
         print(f"{title}\n\n| {' | '.join(rows[0])} |\n{'|---' * len(rows[0])}|")
         for row in rows:

@@ -72,6 +72,8 @@ class Peer:
         vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self._row = ctypes.c_float * vocabulary
         self._cached: list[int] = []
+        weights = llama_cpp.llama_model_n_params(self._model)
+        self.bytes_per_weight = llama_cpp.llama_model_size(self._model) / weights
 
     def close(self) -> None:
         llama_cpp.llama_free(self._context)
@@ -87,6 +89,12 @@ class Peer:
             token = int(self._feed(fresh).argmax())
             yield token
             fresh = [token]
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        """The logits after each of `ids`, from an empty context."""
+        self.reset()
+        self._feed(ids, keep_all=True)
+        return np.stack([self._logits(place) for place in range(len(ids))])
 
     def shortfall(self, ids: Sequence[int], continuation: Sequence[int]) -> float:
         """How far each token of `continuation` lies below this model's choice, in mean nats."""
@@ -109,12 +117,17 @@ class Peer:
         llama_cpp.llama_memory_seq_rm(self._memory, 0, count, -1)
         del self._cached[count:]
 
-    def _feed(self, ids: Sequence[int]) -> np.ndarray:
-        """The logits after `ids`. A batch made this way asks for its last token's alone."""
+    def _feed(self, ids: Sequence[int], keep_all: bool = False) -> np.ndarray:
+        """The logits after `ids`. Those of the other tokens are computed only if kept."""
         tokens = (llama_cpp.llama_token * len(ids))(*ids)
         batch = llama_cpp.llama_batch_get_one(tokens, len(ids))
+        if keep_all:
+            batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
         if status := llama_cpp.llama_decode(self._context, batch):
             sys.exit(f"llama_decode failed with status {status}")
         self._cached += ids
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
+        return self._logits(-1)
+
+    def _logits(self, place: int) -> np.ndarray:
+        logits = llama_cpp.llama_get_logits_ith(self._context, place)
         return np.frombuffer(self._row.from_address(ctypes.addressof(logits.contents)), np.float32)
