@@ -62,6 +62,7 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
     bits = {axis: 2 << i for i, axis in enumerate(sorted(bound, key=lambda axis: axis.key))}
     groups = {sum(map(bits.__getitem__, x.attr)): x.attr for x in exprs if x.op in ex.REDUCTIONS}
     numbers = {x: i for i, x in enumerate(exprs)}
+    rounded = [x for x in exprs if _is_rounded(x) and x.args[0].args[0] in numbers]
 
     from egglog import bindings  # Slow to import, and a warm start never needs it.
 
@@ -72,7 +73,7 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
 
     run(rules_text(without))
     terms = [f"(let $e{numbers[x]} {_term(x, numbers, bits, reducing)})" for x in exprs]
-    terms += [f"(Rounded $e{numbers[x]} $e{numbers[x.args[0].args[0]]})" for x in _rounded(exprs)]
+    terms += [f"(Rounded $e{numbers[x]} $e{numbers[x.args[0].args[0]]})" for x in rounded]
     for start in range(0, len(terms), 50):  # The parser's memory grows with a program's square.
         run("\n".join(terms[start : start + 50]))
     stopped, fired = "at the iteration limit", set[str]()
@@ -87,11 +88,11 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
     return EGraph(classes, originals, fired, exprs, groups, named[-1], stopped)
 
 
-def _rounded(exprs: list[Expr]) -> list[Expr]:
-    """Those that take a float to half precision and back."""
-    narrowed = {x for x in exprs if x.op == "cast" and x.dtype in dtypes.HALVES}
-    widened = [x for x in exprs if x.op == "cast" and x.args[0] in narrowed]
-    return [x for x in widened if x.dtype == x.args[0].args[0].dtype == dtypes.float32]
+def _is_rounded(x: Expr) -> bool:
+    """Whether `x` takes a float32 to half precision and back."""
+    if x.op != "cast" or (half := x.args[0]).op != "cast":
+        return False
+    return half.dtype in dtypes.HALVES and x.dtype == half.args[0].dtype == dtypes.float32
 
 
 def _is_plain(total: Expr) -> bool:
