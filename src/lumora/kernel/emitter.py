@@ -146,5 +146,5 @@ class Emitter:
 
 def _narrow(x: Expr) -> Expr:
     """An index in 32 bits where it fits: 64-bit lanes take twice the registers."""
-    fits = x.op == "index" and -(2**30) < ix.low(x.attr) and ix.high(x.attr) < 2**30
+    fits = x.op == "index" and max(-ix.low(x.attr), ix.high(x.attr)) < 2**30
     return ex.integer(x.attr, dtypes.int32) if fits else x

@@ -36,13 +36,13 @@ def _kept_axis(x: Expr, total: Expr, outputs: tuple[Axis, ...], target: Target) 
     """The axis of a weight along which the sum has many results side by side, or -1."""
     if x.attr.buffer.scope != "weight" or x.free.isdisjoint(total.attr):
         return -1
-    ranks = {}
+    found = [(False, -1)]
     for axis, position in enumerate(x.attr.at):
         terms, start = ix.parts(position)
         runs = [a for a, step in terms if step == 1 and a.high + 1 >= target.panel]
         if start % target.panel == 0 and ix.free(position) <= total.free:
-            ranks |= {axis: (a in outputs, axis) for a in runs if isinstance(a, Axis)}
-    return max(ranks, key=ranks.__getitem__, default=-1)
+            found += [(a in outputs, axis) for a in runs if isinstance(a, Axis)]
+    return max(found)[1]
 
 
 def pack(array: Array, panel: Panel | None, out: Array) -> None:

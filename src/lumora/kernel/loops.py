@@ -28,8 +28,8 @@ class Place(NamedTuple):
 class Compute(NamedTuple):
     """Defines `result`, or with `again` overwrites it. `op` is an elementwise operation, or:
 
-    `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `ramp` (attr times the lane),
-    `shift` (right, by attr), `splat` (one scalar in all lanes), `pack` (a scalar for each lane),
+    `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `shift` (right, by attr),
+    `ramp` (attr times the lane), `splat` (a scalar in all lanes), `pack` (a scalar for each lane),
     `lane` (attr: which), `fold` (attr: `add`, `max` or `mul` across the lanes), `max` (NaN wins),
     `fma` (`a + b * c`), `dot` (attr: the name of a `Dot`).
     """

@@ -31,7 +31,7 @@ def choose_registers(
     reduced: Sequence[Axis] = (),
     writes: Access | None = None,
 ) -> Registers:
-    """`axes` are the parallel axes that may be reordered. `writes` is set if its layout is fixed."""
+    """`axes` are parallel, and may be reordered. `writes` is the target, if it has a layout."""
     exprs = ex.walk([value], lambda x: x.op != "load")
     widest = max(x.dtype.itemsize for x in exprs if x.op != "index" or x is value)
     lanes = target.vector_bytes // max(widest, 4)

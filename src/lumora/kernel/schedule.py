@@ -61,7 +61,6 @@ class Chooser:
         name, options = self.prefix + name, list(dict.fromkeys(options))
         if len(options) == 1:
             return options[0]
-        wanted = self.schedule.get(name, options[0])
-        self.options[name] = options
-        self.taken[name] = choice = wanted if wanted in options else options[0]
+        choice = next((x for x in options if x == self.schedule.get(name)), options[0])
+        self.options[name], self.taken[name] = options, choice
         return choice

@@ -8,6 +8,7 @@ from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
 from lumora.rewrite.online import at_least, step
 
 FEW_RESULTS = 4096
+MOST_PARTS = 512
 PART_SIZES = (128, 256, 1024, 4096, 65536)
 
 
@@ -21,10 +22,8 @@ def split(region: Region, choose: Chooser) -> list[Region]:
         return [region]
     axis, *rest = group[0].attr
     sizes = [max(size // span(rest), 1) for size in PART_SIZES]
-    size = choose(
-        "split", [0, *(size for size in sizes if 2 * size <= axis.high + 1 <= 512 * size)]
-    )
-    if not size:
+    sizes = [size for size in sizes if 2 * size <= axis.high + 1 <= MOST_PARTS * size]
+    if not (size := choose("split", [0, *sizes])):
         return [region]
 
     part = Axis("part", ix.ceil_div(axis.extent, size))

@@ -15,7 +15,7 @@ from lumora.rewrite.expr import Access, Axis, Buffer, Expr
 
 
 class Registers(NamedTuple):
-    """How much of a stage is held in registers: `rows` along one axis by `vectors` along another."""
+    """What a stage holds in registers: `rows` along one axis by `vectors` along another."""
 
     vector_axis: Axis | None = None
     lanes: int = 1

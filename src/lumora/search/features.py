@@ -1,6 +1,6 @@
 """What a tile program asks of its busiest worker, counted from its stages."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
@@ -10,13 +10,15 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel.lowering import ladder, may_overrun
 from lumora.kernel.schedule import Target
-from lumora.kernel.tiles import Stage, TileProgram, stages, stride
+from lumora.kernel.tiles import Registers, Stage, TileProgram, stages, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Expr
 
 Features: TypeAlias = defaultdict[str, float]
-_INSTRUCTIONS = {"exp2": 14, "log2": 24, "sin": 34, "div": 6, "sqrt": 8, "mod": 60, "const": 0}
+_INSTRUCTIONS = {"exp2": 14, "log2": 24, "sin": 34, "div": 6, "sqrt": 8, "mod": 60, "const": 0.0}
 _INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds": 3}
+# Inside a dot instruction, widening is part of the product, and division is a shift.
+_IN_DOTS = {"cast": 0.1, "div": 1, "mul": 1, "add": 0.4, "sum": 1}
 
 
 def features(
@@ -58,29 +60,19 @@ def features(
 
 
 @lru_cache(maxsize=1 << 12)
-def _census(
-    value: Expr, row: Axis | None, vector: Axis | None, lanes: int
-) -> Counter[tuple[str, bool, bool]]:
-    """Instructions for one point, by their kind and by which of a register tile's axes they follow."""
-    census: Counter[tuple[str, bool, bool]] = Counter()
-    exprs = ex.walk([value])
-    group = max(
-        (x.attr.buffer.panel[2] for x in exprs if x.op == "load" and x.attr.buffer.panel), default=1
-    )
-    short = _short_axes(value)
-    for x in exprs:
-        kind, amount = "compute", _INSTRUCTIONS.get(x.op, 1)
-        if x.op == "load":
-            is_scattered = vector in x.free and stride(x.attr, vector, lanes) != 1
-            kind, amount = "gather" if is_scattered else "load", 1 + 2 * x.attr.guarded
-        if steps := sum(extent for axis, extent in short.items() if axis in x.free):
-            is_dot = any(
-                stride(y.attr, vector, lanes) == 1
-                for y in exprs
-                if vector and y.op == "load" and y.attr.buffer.panel
-            )
-            amount *= steps / (group if is_dot else 1) * (0.3 if x.op == "cast" else 1)
-        census[kind, row in x.free, vector in x.free] += amount * bool(x.free)  # type: ignore[assignment]
+def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]:
+    """Instructions for one point: their kind, whether they follow rows or vectors, how many."""
+    census, vector, exprs = [], held.vector_axis, ex.walk([value])
+    loads = [x for x in exprs if x.op == "load"]
+    scattered = {x for x in loads if vector in x.free and stride(x.attr, vector, held.lanes) != 1}
+    panels = [x.attr.buffer.panel for x in loads if vector in x.free and x not in scattered]
+    group = max((panel[2] for panel in panels if panel), default=1)
+    for x in (x for x in exprs if x.free):
+        kind = "gather" if x in scattered else "load" if x in loads else "compute"
+        amount = _INSTRUCTIONS.get(x.op, 3 if x in loads and x.attr.guarded else 1)
+        if terms := sum(n for axis, n in _short_axes(value).items() if axis in x.free):
+            amount = _IN_DOTS.get(x.op, 1) * terms / group
+        census.append((kind, held.row_axis in x.free, vector in x.free, amount))
     return census
 
 
@@ -104,9 +96,9 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
             counted["ends"] += tiles * (4 + rows * (held.vectors + 3) * (1 + combine / 2))
         for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
             step: Features = defaultdict(float, compute=combine * rows * vectors)
-            for (kind, by_row, by_vector), n in _census(
-                stage.value, row, vector, held.lanes
-            ).items():
+            for kind, by_row, by_vector, n in _census(
+                stage.value, Registers(vector, held.lanes, 1, row)
+            ):
                 step[kind] += n * (rows if by_row else 1) * (vectors if by_vector else 1)
             steps = tiles * ix.high(turns) * inner
             latency = 4 + combine if stage.kind else 1

@@ -70,7 +70,7 @@ class Launcher:
         with pool.lock:
             for slot, array in zip(self._open, arrays, strict=True):
                 self._slots[slot] = array.ctypes.data
-            self._sizes[: len(sizes)] = sizes
+            self._sizes[: len(sizes)] = list(sizes)
             words = self._words
             error = pool.launch(
                 pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes

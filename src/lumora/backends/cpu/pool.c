@@ -19,7 +19,7 @@ enum { WAVE = 6, LINE = 128, SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 20
 enum { STEP_RUN, STEP_REPEAT };
 enum { BAD_INDEX = 1, NO_MEMORY = 2 };
 
-typedef void tile_function(void *const *buffers, const int64_t *sizes, int64_t tile, char *scratch,
+typedef void tile_function(void **buffers, const int64_t *sizes, int64_t tile, char *scratch,
                            _Atomic int32_t *error);
 typedef int64_t count_function(const int64_t *sizes);
 

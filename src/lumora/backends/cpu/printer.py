@@ -14,7 +14,7 @@ _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
 
 def _scalar(dtype: DType) -> str:
-    """A bool in a register is a mask: 0 or -1. Half floats are their bits."""
+    """A bool is 0 or 1 in a scalar, and 0 or -1 in a vector. Half floats are their bits."""
     if dtype == dtypes.bool_:
         return "i32"
     return "u16" if dtype in dtypes.HALVES else f"{dtype.kind}{8 * dtype.itemsize}"
@@ -35,7 +35,7 @@ def _type(reg: Reg) -> str:
 def _literal(value: float | int | np.generic, dtype: DType) -> str:
     """Exact, whatever the value."""
     if dtype == dtypes.bool_:
-        return "-1" if value else "0"
+        return str(int(value))
     if dtype in dtypes.FLOATS and np.isfinite(value):
         return float(value).hex() + "f" * (dtype == dtypes.float32)
     if dtype in dtypes.INTEGERS and abs(int(value)) < 2**31:
@@ -60,9 +60,14 @@ def _convert(text: str, source: str, to: str, lanes: int) -> str:
 def _mask(test: str, like: Reg) -> str:
     """A comparison of values of `like`'s type, as a bool."""
     if like.lanes == 1:
-        return f"-({test})"
+        return test
     width = _scalar(like.dtype)[1:]
     return _convert(f"(i{width}x{like.lanes})({test})", f"i{width}", "i32", like.lanes)
+
+
+def _plain(x: Reg) -> str:
+    """`x` with 1 for true."""
+    return "-" * (x.dtype == dtypes.bool_ and x.lanes > 1) + x.name
 
 
 def _blend(mask: str, a: Reg, b: Reg) -> str:
@@ -95,7 +100,7 @@ def _cast(result: Reg, x: Reg) -> str:
         return _helper("from_float16", [x])
     if result.dtype in dtypes.HALVES:
         return _helper(f"to_{result.dtype.name}", [x])
-    return _convert("-" * (x.dtype == dtypes.bool_) + x.name, _scalar(x.dtype), to, lanes)
+    return _convert(_plain(x), _scalar(x.dtype), to, lanes)
 
 
 def _fold(op: str, x: Reg) -> str:
@@ -190,16 +195,15 @@ class _Printer:
                 text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
                 inside = " && ".join(f"{self.index(margin)} >= 0" for margin in s.attr.margins)
                 return f"{inside} ? {text} : ({_type(result)}){{0}}" if inside else text
-            case "splat" | "pack" | "ramp":
-                ramp = (
-                    [f"({_scalar(result.dtype)}){s.attr * i}LL" for i in range(result.lanes)]
-                    if s.op == "ramp"
-                    else []
-                )
-                items = names * result.lanes if s.op == "splat" else names + ramp
-                return f"({_type(result)}){{{', '.join(items)}}}"
+            case "ramp":
+                steps = (f"({_scalar(result.dtype)}){s.attr * i}LL" for i in range(result.lanes))
+                return f"({_type(result)}){{{', '.join(steps)}}}"
+            case "splat" | "pack":
+                sign = "-" * (result.dtype == dtypes.bool_ and result.lanes > 1)
+                items = names * (result.lanes // len(names))
+                return f"{sign}({_type(result)}){{{', '.join(items)}}}"
             case "lane":
-                return f"{names[0]}[{s.attr}]"
+                return f"{_plain(s.args[0])}[{s.attr}]"
             case "shift":
                 return f"{names[0]} >> {s.attr}"
             case "fold":
@@ -221,7 +225,7 @@ class _Printer:
             return f"i64 {name}_raw = {checked}, {name} = {name}_raw < 0 ? 0 : {name}_raw;"
         value = s.value.name
         if s.value.dtype == dtypes.bool_:
-            value = _convert(f"-{value}", "i32", "u8", s.value.lanes)
+            value = _convert(_plain(s.value), "i32", "u8", s.value.lanes)
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
         return f"if ({valid}) " * bool(valid) + f"STORE({self.address(s.place)}, {value});"
 
@@ -243,7 +247,7 @@ class _Printer:
 
 
 def print_kernel(kernel: Kernel) -> str:
-    """A file that exports `lumora_count`, the number of tiles, and `lumora_tile`, which runs one."""
+    """A file that exports `lumora_count`, the number of tiles, and `lumora_tile` to run one."""
     printer = _Printer(kernel)
     sizes = [
         f"  const i64 {printer.names[var]} = sizes[{i}];" for i, var in enumerate(kernel.sizes)
@@ -255,23 +259,21 @@ def print_kernel(kernel: Kernel) -> str:
             f"  const i64 {name} = (u64)tile % {extent}; tile = (u64)tile / {extent};"
         )
     body = list(printer.block(kernel.body, "  "))
-    pointers = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
-    pointers |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
     # Not `restrict`: GCC would then hoist loads across a register tile's loop, and spill it.
-    parameters = "".join(f"{_stored(b.dtype)} *{b.name}, " for b in pointers)
-    count = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
+    places = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
+    places |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
+    tiles = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
     lines = [
         '#include "scalar.h"\n#include "dots.h"',
         *(f'#define N {width}\n#include "lanes.h"' for width in sorted(printer.widths)),
         "\ni64 lumora_count(const i64 *sizes) {",
         *sizes,
-        f"  return {count};\n}}\n",
-        f"static void run({parameters}const i64 *sizes, i64 tile, i32 *error) {{",
+        f"  return {tiles};\n}}\n",
+        "void lumora_tile(void **buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {",
+        *(f"  {_stored(buffer.dtype)} *{buffer.name} = {at};" for buffer, at in places.items()),
         *sizes,
         *coordinates,
         *body,
         "}\n",
-        "void lumora_tile(void *const *buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {",
-        f"  run({', '.join(pointers.values())}, sizes, tile, error);\n}}\n",
     ]
     return "\n".join(lines)

@@ -9,7 +9,7 @@ enum { STREAMS = 4, CHAINS = 12 };
 i64 lumora_count(const i64 *sizes) { return sizes[0]; }
 
 /* `sizes`: the tiles, the vectors that each reads, and the rounds of arithmetic that each does. */
-void lumora_tile(void *const *buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {
+void lumora_tile(void **buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {
   const F *memory = (const F *)buffers[1] + tile * sizes[1];
   const i64 length = sizes[1] / STREAMS;
   F totals[CHAINS], a = memory[0], b = memory[1];
