@@ -71,7 +71,7 @@ def make_plan(
     """`sizes` are what a call supplies: its dynamic sizes, then its loops' lengths."""
     sizes = list(sizes)
     lifetimes: dict[Storage, Lifetime] = {}
-    pending: list[tuple[list[Any], list[Storage]]] = []
+    pending: list[tuple[list[tuple[int, int]], list[Storage]]] = []
     wave = 0
 
     def order(steps: Sequence[Task | TaskLoop]) -> list[Run | Repeat]:
@@ -102,10 +102,9 @@ def make_plan(
                 written.update(writes)
                 for storage in used:
                     lifetimes.setdefault(storage, Lifetime(storage.nbytes, wave, wave)).last = wave
-                pending.append(([], used))
-                ordered.append(
-                    Run(kernel, pending[-1][0], [*map(sizes.index, region.sizes)], waits)
-                )
+                operands: list[tuple[int, int]] = []  # Filled in once the arena is laid out.
+                pending.append((operands, used))
+                ordered.append(Run(kernel, operands, [*map(sizes.index, region.sizes)], waits))
         return ordered
 
     ordered = order(steps)

@@ -18,7 +18,7 @@ from lumora.rewrite.regions import Built, Panels, build
 
 @dataclass(eq=False)
 class Storage:
-    """Memory for one value at a time: the launch's argument number `slot`, or a part of the arena."""
+    """Memory for one value at a time: the launch's argument `slot`, or a part of the arena."""
 
     nbytes: int
     slot: int | None = None
@@ -107,9 +107,8 @@ class _Planner:
         goals = [(x.inputs[0] if x.op == "reshape" else x, to) for x, to in outputs + updates]
         roots = [node for node, _ in goals]
         nodes = walk(roots)
-        stored, choices = cut(
-            nodes, roots, {x for x in nodes if self.flipped and kind_of(x) in self.flipped}
-        )
+        flipped = {x for x in nodes if self.flipped and kind_of(x) in self.flipped}
+        stored, choices = cut(nodes, roots, flipped)
         self.open += choices
         computed = [node for node in nodes if node in stored and node not in self.homes]
         regions = {
@@ -128,11 +127,8 @@ class _Planner:
             self.homes[node] = _fresh(node)
             if node.op == "scatter":
                 base = node.inputs[0]
-                is_dead = last_reader[base] is node and base not in (
-                    *roots,
-                    *regions[node].operands,
-                )
-                if is_dead and self.homes[base].writable:
+                is_wanted = base in roots or base in regions[node].operands
+                if self.homes[base].writable and last_reader[base] is node and not is_wanted:
                     self.homes[node] = self.homes[base]
                 else:
                     steps.append(self.copy(base, self.homes[base], self.homes[node]))
@@ -162,8 +158,10 @@ class _Planner:
             elif home is not to and to not in overwritten:
                 early.append(self.copy(node, home, to))
             elif home is not to:
-                if home in overwritten:
-                    early.append(self.copy(node, home, home := _fresh(node)))
+                if home in overwritten:  # As in a swap: save it before anything is overwritten.
+                    saved = _fresh(node)
+                    early.append(self.copy(node, home, saved))
+                    home = saved
                 late.append(self.copy(node, home, to))
         return early + late
 
@@ -183,9 +181,9 @@ class _Planner:
                 self.homes[stand_ins[inner]] = _fresh(outer)
                 steps.append(self.copy(outer, self.homes[outer], self.homes[stand_ins[inner]]))
                 continue
-            whole = (
-                outer if outer.op == "weight" else primitives.placeholder(outer.dtype, outer.shape)
-            )
+            # A weight stays itself, so that the body's kernels can choose its layout.
+            is_weight = outer.op == "weight"
+            whole = outer if is_weight else primitives.placeholder(outer.dtype, outer.shape)
             self.homes.setdefault(whole, Storage(0, writable=False, merged=self.homes[outer]))
             if i < loop.carries + loop.sequences:
                 where = (row, *[0] * len(inner.shape)), (1,) * len(outer.shape)
