@@ -1,0 +1,50 @@
+import pytest
+
+from lumora.cache import folder
+from lumora.search.sandbox import Sandbox
+
+
+def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkeypatch):
+    kernels, file = folder() / "kernels", tmp_path / "records.json"
+    kernels.mkdir(parents=True, exist_ok=True)
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "kernels").symlink_to(kernels)
+
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "here"))
+    here = lumora("tune", tiny, "--search", 0.2, "--export", file)
+    assert here.status == 0
+    assert here.out.count("0.1 s of search") == 2
+    assert "[exported" in here.err
+
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "there"))
+    monkeypatch.delattr(Sandbox, "ask")
+    there = lumora("tune", tiny, "--import", file)
+    assert there.status == 0
+    assert there.out.count("0.1 s of search") == 2
+    assert measured(there.out) == measured(here.out) != []
+
+
+def measured(out):
+    """The name, runs and time of each kernel whose time is no estimate."""
+    rows = [line.split() for line in out.splitlines() if line.startswith("kernel") and "%" in line]
+    return [row[:3] for row in rows if not row[2].startswith("~")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a MODEL"),
+        (["--search", "5", "--export", "out.json"], "give a MODEL"),
+        (["model", "--search", "-1"], "--search"),
+        (["model", "--export", "missing/out.json"], "there is no folder missing"),
+        (["--import", "missing.json"], "cannot import missing.json: No such file"),
+        (["--import", __file__], "not valid JSON"),
+    ],
+)
+def test_mistakes_end_in_one_line(lumora, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = lumora("tune", *arguments)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
