@@ -207,6 +207,15 @@ def test_a_row_that_selects_nothing_is_zero(formula):
     assert_close(function(S, V, keep), in_float64(formula, S, V, keep))
 
 
+def test_two_selects_that_together_select_nothing():
+    def formula(xp, s, v, first, second):
+        p = softmax(xp, xp.where(first & second, s, -xp.inf))
+        return xp.where(first, xp.where(second, p, 0), 0) @ v
+
+    arrays = S, V, KEEP, ~KEEP
+    assert_close(steered(formula, *arrays)(*arrays), in_float64(formula, *arrays))
+
+
 def test_an_empty_sum_is_zero_whatever_left_it():
     def formula(xp, x):
         return normalised(x[1:]) @ x[1:]

@@ -77,6 +77,10 @@ OF_SCORES = {
     "softmax zeroed": lambda xp, s, v, keep: xp.where(keep, 0, softmax(xp, s)) @ v,
     "dropout": lambda xp, s, v, keep: (softmax(xp, s) * keep / 0.9) @ v,
     "dropout selected": lambda xp, s, v, keep: xp.where(keep, softmax(xp, s) / 0.9, 0) @ v,
+    "dropout, halved": lambda xp, s, v, keep: xp.where(keep, softmax(xp, s) / 0.5, 0) @ v,
+    "reciprocal selected": lambda xp, s, v, keep: (
+        xp.where(keep, by_reciprocal(weights(xp, s)), 0) @ v
+    ),
     "log softmax": lambda xp, s, v, keep: xp.exp(log_softmax(xp, s)) @ v,
     "less logsumexp": lambda xp, s, v, keep: xp.exp(s - logsumexp(xp, s)) @ v,
     "less its parts": lambda xp, s, v, keep: (

@@ -13,7 +13,7 @@ from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
 from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
 
 LONGEST_RUN = 4096  # Terms that one accumulator adds up in a row; it bounds the rounding error.
-Panels = Mapping[Node, tuple[int, int]]
+Panels = Mapping[Node, ex.Panel]
 
 
 class Built(NamedTuple):
@@ -23,9 +23,9 @@ class Built(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, root: Node, stored: Collection[Node], panels: Panels) -> None:
-        self.root, self.stored, self.panels = root, stored, panels
-        self.buffers = {root: Buffer("out", root.dtype, root.shape)}
+    def __init__(self, stored: Collection[Node], panels: Panels) -> None:
+        self.stored, self.panels = stored, panels
+        self.buffers: dict[Node, Buffer] = {}  # Those that are read.
         self.lines: dict[str, None] = {}
         self.known: dict[tuple[Node, Shape, bool], Expr] = {}
 
@@ -42,7 +42,8 @@ class _Builder:
 
     def load(self, node: Node, at: Shape, padded: bool) -> Expr:
         scope = node.op if node.op in ("weight", "state") else "data"
-        new = Buffer(f"in{len(self.buffers)}", node.dtype, node.shape, scope, self.panels.get(node))
+        name = f"in{len(self.buffers) + 1}"
+        new = Buffer(name, node.dtype, node.shape, scope, self.panels.get(node))
         return ex.load(Access(self.buffers.setdefault(node, new), at, padded))
 
     def lookup(self, indices: Node, at: Shape, size: Index) -> Index:
@@ -61,19 +62,22 @@ class _Builder:
         sources = reads(node, at, self.lookup)
         args = [self.read(x, x_at, padded or node.op == "pad") for x, x_at in sources]
         if node.op == "pad":
-            inside = ex.const(True, dtypes.bool_)
-            for axis, (position, size) in enumerate(
-                zip(sources[0][1], node.inputs[0].shape, strict=True)
-            ):
-                for margin in (position, size - 1 - position) if size != node.shape[axis] else ():
-                    inside = ex.compute("bitand", inside, ex.holds(margin))
             fill = ex.make("const", (), node.dtype, node.attr[1])
-            return ex.compute("select", inside, args[0], fill)
+            return ex.compute("select", _inside(node, sources[0][1]), args[0], fill)
         if node.op == "reduce":
             return _reduce(node.attr[0], args[0], reduced_axes(node, at))
         if node.op in (*VIEWS, "gather"):
             return args[0]
         return ex.compute(node.op, *args, dtype=node.dtype)
+
+
+def _inside(pad: Node, at: Shape) -> Expr:
+    """Whether `at` lies within the array that is padded."""
+    inside = ex.const(True, dtypes.bool_)
+    for position, size, padded in zip(at, pad.inputs[0].shape, pad.shape, strict=True):
+        for margin in (position, size - 1 - position) if size != padded else ():
+            inside = ex.compute("bitand", inside, ex.holds(margin))
+    return inside
 
 
 def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:
@@ -86,13 +90,11 @@ def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:
 
 def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = False) -> Built:
     """The region that computes `root`, or with `copy` one that reads it from where it is stored."""
-    builder = _Builder(root, stored, panels)
-    out = builder.buffers[root]
+    builder, out = _Builder(stored, panels), Buffer("out", root.dtype, root.shape)
     scatters = root.op == "scatter" and not copy
     axes = output_axes(root.inputs[1].shape if scatters else root.shape)
     at = where = tuple(axis.index for axis in axes)
     if copy:
-        builder.buffers = {None: out}  # type: ignore[dict-item]
         value = builder.load(root, at, padded=False)
     elif scatters:
         where = selected(root, root.inputs[2:], at, builder.lookup)
@@ -103,10 +105,10 @@ def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = Fal
     alone = {terms[0][0] for terms, _ in map(ix.parts, where) if len(terms) == 1}
     axes = tuple(axis for axis in axes if axis.extent != 1)
     serial = frozenset(axis for axis in axes if axis not in alone)
-    buffers, mode = tuple(builder.buffers.values()), root.attr if scatters else "set"
+    buffers, mode = (out, *builder.buffers.values()), root.attr if scatters else "set"
     region = _remove_divisions(Region(axes, (Access(out, where),), (value,), buffers, serial, mode))
     region.verify()
-    return Built(region, [root, *list(builder.buffers)[1:]], sorted({*builder.lines, root.line}))
+    return Built(region, [root, *builder.buffers], sorted({*builder.lines, root.line}))
 
 
 def _remove_divisions(region: Region) -> Region:
