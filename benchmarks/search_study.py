@@ -25,6 +25,7 @@ from lumora.search.tree import Tree, descend
 from lumora.search.tuner import Session, Tuner
 
 DUEL_SECONDS, FINAL_SECONDS = 0.03, 0.12
+POOL = 3  # Random choices for each trial.
 UNTRAINED = CostModel()
 METHODS = ("random", "tree, untrained", "tree, learned")
 
@@ -104,18 +105,23 @@ class Subject:
         return float(np.corrcoef(np.argsort(np.argsort(pairs, axis=0), axis=0).T)[0, 1])
 
 
-def random_search(subject: Subject, seed: int) -> Iterator[Candidate]:
-    """From the same start as the tree search, then every decision at random."""
-    rng = random.Random(seed)
+def random_choice(subject: Subject, number: int) -> Candidate:
+    rng, schedule = random.Random(number), dict[str, Any]()
+    for _ in range(4):  # One decision changes which others there are, and their options.
+        for name, options in subject.space(schedule).options.items():
+            if schedule.get(name) not in options:
+                schedule[name] = rng.choice(options)
+    return subject.space(schedule)
+
+
+def random_search(subject: Subject, seed: int, trials: int) -> Iterator[Candidate]:
+    """From the same start as the tree search, then every decision at random.
+
+    The seeds draw from one pool of such choices. That saves compiling, and favours none of them.
+    """
     yield subject.reference
-    while True:
-        schedule: dict[str, Any] = {}
-        for _ in range(4):  # One decision changes which others there are, and their options.
-            candidate = subject.space(schedule)
-            for name, options in candidate.options.items():
-                if schedule.get(name) not in options:
-                    schedule[name] = rng.choice(options)
-        yield subject.space(schedule)
+    for number in random.Random(seed).sample(range(POOL * trials), trials):
+        yield random_choice(subject, number)
 
 
 def tree_search(subject: Subject, seed: int, model: CostModel) -> Iterator[Candidate]:
@@ -143,7 +149,7 @@ def study(session: Session, args: argparse.Namespace) -> dict[str, list[harness.
     for name in args.kernels:
         harness.progress(f"{name}: random search, and tree search with the untrained model")
         subjects.append(subject := Subject(name, session))
-        searches = [random_search(subject, seed) for seed in seeds]
+        searches = [random_search(subject, seed, args.trials) for seed in seeds]
         searches += [tree_search(subject, seed, UNTRAINED) for seed in seeds]
         times = run(subject, searches, args.trials)
         found[name] = [times[: args.seeds], times[args.seeds :]]

@@ -27,7 +27,9 @@ def report(search):
 def exported(injected, new_cache, tmp_path):
     """A file whose winner is not the cost model's choice, that winner, and an empty cache."""
     times = {}
-    injected.seconds = lambda _, trial: times.setdefault(trial.binaries, 1e-5 if times else 2e-5)
+    injected.seconds = lambda _, trial: times.setdefault(
+        trial.binaries[0].name, 1e-5 if times else 2e-5
+    )
     (winner,) = report(3).kernels
     records.export(tmp_path / "records.json")
     new_cache("elsewhere")

@@ -120,18 +120,25 @@ def test_a_hung_sandbox_ends_with_its_parent():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:lumora.search")
-@pytest.mark.parametrize("seed", range(4))
-def test_every_region_of_a_random_program_survives_a_search(clock, seed):
+@pytest.mark.parametrize("seed", [5, 13])  # Gathers, scatters, a scan, halves, dynamic sizes.
+def test_every_region_of_a_random_program_survives_a_search(clock, monkeypatch, seed):
     program = RandomProgram(seed)
-    compiled = lm.compile(program, search=0, dynamic=program.dynamic)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lumora.search.optimise._share", search_each)
-        compiled.tune(1, program.inputs)
+    monkeypatch.setattr("lumora.search.optimise._share", search_each)
+    compiled = lm.compile(program, search=1, dynamic=program.dynamic)
     for kernel in compiled.report(program.inputs).kernels:
         assert kernel.measured
         assert None not in kernel.tried
     for result, expected in zip(compiled(program.inputs), program.expected, strict=True):
         expected.assert_matches(result, f"seed {seed}")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:lumora.search")
+def test_empty_arrays_survive_a_search(clock, monkeypatch):
+    monkeypatch.setattr("lumora.search.optimise._share", search_each)
+    a, b = np.zeros((4, 0), np.float32), np.zeros((0, 4), np.float32)
+    results = lm.compile(lambda a, b: (a @ b, b @ a, a + 1), search=1)(a, b)
+    for found, expected in zip(results, (a @ b, b @ a, a + 1), strict=True):
+        np.testing.assert_array_equal(np.asarray(found), expected, strict=True)
 
 
 def search_each(division, budget):

@@ -137,7 +137,7 @@ class Tuner:
             self.build(branch.choice for branch in branches)
             for branch in branches:
                 tree.tell(branch, self.challenge(branch.choice))
-                if time.monotonic() > end:
+                if time.monotonic() >= end:
                     return
 
     def _find_first(self) -> None:
