@@ -63,7 +63,7 @@ def test_logits_are_not_stored(name):
     rows, vocabulary = 256, 20_011
     labels = np.random.default_rng(0).integers(vocabulary, size=(rows, 1))
     arrays = *normals((rows, 16), (vocabulary, 16)), labels
-    function = unsteered(formula)
+    function = steered(formula, *arrays, schedule={})
     check(function, formula, *arrays)
     assert function.report(*arrays).scratch_bytes < rows * vocabulary * 4 / 8
     assert "repair" in function.report(*arrays).rules
@@ -76,7 +76,8 @@ def test_the_backward_pass_stores_no_scores():
         return grad_s @ k, grad_s.mT @ q, p.mT @ grad
 
     length = 2048
-    arrays, function = normals(*[(length, 16)] * 4), unsteered(backward)
+    arrays = normals(*[(length, 16)] * 4)
+    function = steered(backward, *arrays, schedule={})
     for actual, expected in zip(function(*arrays), in_float64(backward, *arrays), strict=True):
         assert_close(actual, expected)
     assert function.report(*arrays).scratch_bytes < length * length * 4 / 8
@@ -154,7 +155,7 @@ def test_huge_scores_that_are_scaled():
 @pytest.mark.parametrize("size", [16, 64])
 def test_head_size_equal_to_the_length(size):
     arrays = normals(*[(size, size, size)] * 3)
-    check(unsteered(attention), attention, *arrays)
+    check(steered(attention, *arrays), attention, *arrays)
 
 
 # Skipping. A NaN among the values spoils every row whose tile reads its block.

@@ -173,6 +173,12 @@ def test_keeps_the_numbers(name):
         assert_close(compiled(formula)(s, V, keep), in_float64(formula, s, V, keep))
 
 
+@pytest.mark.parametrize("name", OF_SCORES)
+def test_every_spelling_keeps_the_numbers(name):
+    formula = OF_SCORES[name]
+    assert_close(compiled(formula)(S, V, KEEP), in_float64(formula, S, V, KEEP))
+
+
 def test_the_report_names_exactly_the_rules_that_were_needed():
     (region,) = regions(PLAIN, S, V, KEEP)
     needed = [

@@ -38,8 +38,9 @@ def test_one_pass(name):
     assert_one_pass(WHOLE[name], *operands(256, KEYS))
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", [name for name in WHOLE if name not in OF_SCORES])
 def test_numbers(name):
+    """Those of the other spellings are checked with the rules, whose kernels they share."""
     arrays = operands(5, 70)
     assert_close(steered(WHOLE[name], *arrays)(*arrays), in_float64(WHOLE[name], *arrays))
 

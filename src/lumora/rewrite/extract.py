@@ -1,5 +1,6 @@
 """A few equal forms of a region, drawn from its e-graph for the search to choose among."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -77,16 +78,20 @@ def _choose(egraph: EGraph, passes_first: bool) -> dict[Any, _Best]:
     def rank(choice: _Best) -> tuple[int, int, int]:
         return choice.cost.passes * passes_first, choice.cost.work, choice.changes
 
-    changed = True
-    while changed:
-        changed = False
-        for eclass, enodes in egraph.classes.items():
-            for enode in enodes:
-                is_allowed = passes_first or enode.name != "Online"
-                if is_allowed and all(child in best for child in enode.children):
-                    choice = _price(egraph, eclass, enode, [best[c] for c in enode.children])
-                    if eclass not in best or rank(choice) < rank(best[eclass]):
-                        best[eclass], changed = choice, True
+    members = [(eclass, enode) for eclass, enodes in egraph.classes.items() for enode in enodes]
+    members = [member for member in members if passes_first or member[1].name != "Online"]
+    parents = defaultdict(list)
+    for eclass, enode in members:
+        for child in enode.children:
+            parents[child].append((eclass, enode))
+    waiting = deque(member for member in members if not member[1].children)
+    while waiting:
+        eclass, enode = waiting.popleft()
+        if all(child in best for child in enode.children):
+            choice = _price(egraph, eclass, enode, [best[child] for child in enode.children])
+            if eclass not in best or rank(choice) < rank(best[eclass]):
+                best[eclass] = choice
+                waiting.extend(parents[eclass])
     return best
 
 
