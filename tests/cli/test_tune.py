@@ -12,14 +12,14 @@ def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkey
         (tmp_path / name / "kernels").symlink_to(kernels)
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "here"))
-    here = lumora("tune", tiny, "--context", 2, "--search", 0.2, "--export", file)
+    here = lumora("tune", tiny, "--context", 8, "--search", 0.2, "--export", file)
     assert here.status == 0
     assert here.out.count("0.1 s of search") == 2
     assert "[exported" in here.err
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "there"))
     monkeypatch.delattr(Sandbox, "ask")
-    there = lumora("tune", tiny, "--context", 2, "--import", file)
+    there = lumora("tune", tiny, "--context", 8, "--import", file)
     assert there.status == 0
     assert there.out.count("0.1 s of search") == 2
     assert measured(there.out) == measured(here.out) != []

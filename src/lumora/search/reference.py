@@ -101,7 +101,10 @@ class Evaluation:
         """The sampled positions in the output, and what must be there afterwards."""
         (target,), (value,) = self.region.targets, self.region.values
         with np.errstate(all="ignore"):
-            values, *where = np.broadcast_arrays(self.value(value), *self.where(target))
+            at = self.where(target)
+            # An empty axis is in no index, yet it leaves no position to write to.
+            grid = np.broadcast_shapes(*(self.positions[axis].shape for axis in self.region.axes))
+            _, values, *where = np.broadcast_arrays(np.empty(grid), self.value(value), *at)
             if self.region.serial or self.region.mode == "add":
                 out = self.arrays[target.buffer].astype(values.dtype)
                 if self.region.mode == "add":

@@ -44,7 +44,9 @@ class Sandbox:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stderr=None if os.environ.get("LUMORA_DEBUG") else subprocess.DEVNULL,
+                stderr=None
+                if os.environ.get("LUMORA_DEBUG", "0").strip("0")
+                else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | extra,
                 start_new_session=True,
