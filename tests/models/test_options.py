@@ -77,6 +77,14 @@ def test_scoring_in_the_middle_of_a_generation_does_not_change_it(tiny):
     assert [first, *tokens] == expected
 
 
+@pytest.mark.parametrize("context", [1, 2, 3])
+def test_the_smallest_contexts(tiny, context):
+    model, ids = load(tiny, context=context, device="reference"), IDS[:context]
+    expected = reference_logits(tiny, ids)
+    assert relative_error(model.logits(ids), expected) < 1e-5
+    assert list(model.generate(ids, ignore_eos=True)) == [expected[-1].argmax()]
+
+
 def test_tuning_shares_its_time_between_the_programs(tiny, monkeypatch):
     model, calls = load(tiny, device="reference"), []
     compiled = type(lm.compile(lambda: 0))

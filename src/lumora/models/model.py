@@ -34,7 +34,8 @@ class Model:
         self.context = context
         self.vocab_size = network.config.vocab_size
         self._network, self._folder, self._options = network, folder, options
-        self._chunk = min(_CHUNK, context)
+        # A bucket of 2 to 2 tokens would be a constant, which `length` is not known to reach.
+        self._chunk = min(_CHUNK, context) if context > 2 else 1
         self._cached: list[int] = []
         self._last_fed: list[int] | None = None
         self._lock = threading.Lock()
