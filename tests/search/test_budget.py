@@ -44,6 +44,7 @@ def test_an_interrupted_search_is_resumed(injected):
         return 1e-3
 
     injected.seconds = seconds
+    assert not kernel(0).tried
     with pytest.raises(KeyboardInterrupt):
         kernel(5)
     assert len(kernel(0).tried) == 3

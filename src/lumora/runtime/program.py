@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from threading import Lock
 from typing import Any, Protocol
@@ -83,6 +84,8 @@ class _Built:
     def _compile(self, sizes: Sizes, seconds: float | None, more: bool) -> Any:
         from lumora.runtime.pipeline import compile_graph  # A warm start needs none of it.
 
+        with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
+            self.path.unlink()
         stamp = {"imports": _store.last_import()}
         built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more)
         return _store.write_json(self.path, built)
