@@ -31,3 +31,11 @@ def test_one_schedule_serves_every_dynamic_size(monkeypatch, seed):
         q, k, v = kernels.normal(t, 16), kernels.normal(n, 16), kernels.normal(n, 9)
         expected = kernels.softmax(q.astype(float) @ k.T) @ v
         np.testing.assert_allclose(attend(q, k, v), expected, atol=1e-5)
+
+
+def test_a_part_as_long_as_an_inner_sum_is_not_mistaken_for_it(monkeypatch):
+    schedules.force(monkeypatch, lambda space: space({"split": 128}))
+    x, w = kernels.normal(5, 128), kernels.normal(512, 128)
+    compiled = lm.compile(lambda x, w: lm.max(x @ w.mT, axis=-1))
+    np.testing.assert_allclose(compiled(x, w), (x.astype(float) @ w.T).max(axis=-1), rtol=1e-5)
+    assert compiled.report(x, w).kernels[0].schedule["split"] == 128

@@ -58,7 +58,7 @@ def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
         key, width = (x, "grouped"), lanes * dot.group
         if key not in out.known:
             if x.op == "load":
-                out.known[key] = out.define("load", x.dtype, width, attr=out.place(x.attr, 1))
+                out.known[key] = out.load(_place(out, x), width)
             elif x.op == "bitand":
                 out.known[key] = out.define(
                     x.op, x.dtype, width, field(x.args[0]), out.value(x.args[1], width)
@@ -78,10 +78,13 @@ def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
     return out.known[x, dot]
 
 
+def _place(out: Emitter, x: Expr) -> Place:
+    return Place(x.attr.buffer, out.checked(x.attr.buffer.offset(x.attr.at)))
+
+
 def _word(out: Emitter, x: Expr, lanes: int) -> Reg:
     """The four bytes from `x` on, in every lane."""
     if (x, "word") not in out.known:
-        place = Place(x.attr.buffer, out.checked(x.attr.buffer.offset(x.attr.at)))
-        word = out.define("load", dtypes.int32, 1, attr=place)
+        word = out.define("load", dtypes.int32, 1, attr=_place(out, x))
         out.known[x, "word"] = out.define("splat", dtypes.int32, lanes, word)
     return out.known[x, "word"]

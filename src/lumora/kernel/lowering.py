@@ -92,8 +92,11 @@ def _cover(
         most = held.unroll
     for copies, width_now, start, turns in ladder(extent, most, width):
         with out.loop(turns) as turn:
-            first = start + turn * (copies * width_now) + lane_var(width_now).index
-            here = {**points, axis: [first + i * width_now for i in range(copies)]}
+            spreads = width_now > 1 and held.spread and copies % held.spread == 0
+            run = held.spread if spreads else copies
+            steps = [(i // run * turns + turn) * run + i % run for i in range(copies)]
+            lane = start + lane_var(width_now).index
+            here = {**points, axis: [lane + step * width_now for step in steps]}
             yield from _cover(out, stage, axes[1:], here, max(lanes, width_now))
 
 
@@ -103,6 +106,7 @@ def _instances(points: Points) -> list[Point]:
 
 def _stage(out: Emitter, stage: Stage) -> None:
     held = stage.registers
+    out.prefetch = held.prefetch
     inner = (
         [held.vector_axis, held.row_axis] if held.rows_inside else [held.row_axis, held.vector_axis]
     )

@@ -133,13 +133,16 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return True, False
     volumes = [_volume(_axes(at)) for _, at in uses]
     expands = facts.size >= 4 * facts.support
-    if not facts.epilogue:
+    # Within one region a row's statistic is computed once, however often the row is read.
+    follows_statistic = facts.size >= 8 * facts.nearest and len({root for root, _ in uses}) == 1
+    if not facts.epilogue or (follows_statistic and not expands and facts.operations <= CHEAP):
         # An operand that many tiles of a product would each compute. Weights are left narrow.
         spread = any(_is_spread(at, use) for (_, at), use in uses.items())
         if spread and facts.operations > 1 and not (expands or facts.is_held):
             return True, facts.size >= CACHED // 4
         if len(uses) < 2 or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
-            return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, False
+            is_open = len(uses) > 1 and facts.operations >= 8 and facts.size >= CACHED // 4
+            return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, is_open and not expands
         return True, facts.size >= CACHED // 4 and len(uses) <= MOST_USES
     # A second reader may pick out a few elements; two may each take a half.
     is_halved = sum(volumes) <= facts.size <= 2 * min(volumes, default=0)

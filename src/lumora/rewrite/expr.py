@@ -216,6 +216,10 @@ def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
             return args[1] if first.value else last
         if first.op == "holds" and dtype == dtypes.bool_ and (args[1].value, last.value) == (0, 1):
             return holds(-first.attr - 1)
+    if op == "cast" and first.op == "select" and None not in map(as_index, first.args[1:]):
+        # Positions can then stay in 32-bit lanes.
+        branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
+        return compute("select", first.args[0], *branches)
     if op in ("add", "mul", "bitand") and first.op == "const":
         first, last = args = last, first
     if op == "bitand" and dtype == dtypes.bool_ and last.op == "const":

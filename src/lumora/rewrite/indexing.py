@@ -18,13 +18,9 @@ def output_axes(shape: Shape) -> tuple[Axis, ...]:
 
 def reduced_axes(node: Node, at: Shape) -> tuple[Axis, ...]:
     """The lowest names that capture nothing: sibling reductions then share an axis."""
-    taken = set().union(*map(ix.free, at))
-    axes = []
-    for position in node.attr[1]:
-        candidates = (Axis(f"r{i}", node.inputs[0].shape[position]) for i in count())
-        axes.append(next(axis for axis in candidates if axis not in taken))
-        taken.add(axes[-1])
-    return tuple(axes)
+    taken = {var.name for position in at for var in ix.free(position) if isinstance(var, Axis)}
+    names = (name for i in count() if (name := f"r{i}") not in taken)
+    return tuple(Axis(next(names), node.inputs[0].shape[position]) for position in node.attr[1])
 
 
 def reads(node: Node, at: Shape, lookup: Lookup) -> list[tuple[Node, Shape]]:
