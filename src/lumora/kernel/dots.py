@@ -58,7 +58,7 @@ def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
         key, width = (x, "grouped"), lanes * dot.group
         if key not in out.known:
             if x.op == "load":
-                out.known[key] = out.load(_place(out, x), width)
+                out.known[key] = out.define("load", x.dtype, width, attr=_place(out, x))
             elif x.op == "bitand":
                 out.known[key] = out.define(
                     x.op, x.dtype, width, field(x.args[0]), out.value(x.args[1], width)

@@ -15,8 +15,6 @@ from lumora.kernel.tiles import lane_stride, margins
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Expr, Loaded
 
-LINE = 64  # Bytes in a cache line.
-
 
 def lane_var(lanes: int) -> Var:
     return Var("lane", 0, lanes - 1)
@@ -24,7 +22,7 @@ def lane_var(lanes: int) -> Var:
 
 class Emitter:
     def __init__(self, dots: tuple[Dot, ...]) -> None:
-        self.dots, self.prefetch = dots, 0
+        self.dots = dots
         self.body: list[Statement] = []
         # What the enclosing statements have computed, and which indices they have checked.
         self.known: dict[tuple[Expr, object], Reg] = {}
@@ -53,13 +51,6 @@ class Emitter:
     def update(self, result: Reg, op: str, *args: Reg, attr: Any = None) -> None:
         self.body.append(Compute(result, op, (result, *args), attr, again=True))
 
-    def load(self, place: Place, lanes: int) -> Reg:
-        buffer = place.buffer
-        starts_line = ix.parts(place.offset)[1] * buffer.dtype.itemsize % LINE == 0
-        if lanes > 1 and starts_line and buffer.scope in ("weight", "state"):
-            place = place._replace(prefetch=self.prefetch)
-        return self.define("load", buffer.dtype, lanes, attr=place)
-
     def value(self, x: Expr, lanes: int) -> Reg:
         """`x` in a register of that many lanes."""
         if (x, lanes) not in self.known:
@@ -74,7 +65,7 @@ class Emitter:
             return self.define("const", x.dtype, 1, attr=x.value)
         if x.op == "load":
             place = self.place(x.attr, lanes)
-            return self.load(place, lanes) if place else self._pack(x, lanes)
+            return self.define("load", x.dtype, lanes, attr=place) if place else self._pack(x, lanes)
         if x.op == "index":
             return self._index(x, lanes)
         if x.op == "holds":

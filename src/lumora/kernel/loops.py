@@ -23,7 +23,6 @@ class Place(NamedTuple):
     buffer: Buffer
     offset: Index
     margins: tuple[Index, ...] = ()
-    prefetch: int = 0  # Bytes ahead.
 
 
 class Compute(NamedTuple):

@@ -80,17 +80,12 @@ def choose_registers(
     unroll = choose(f"{name} unroll", [4, 2, 1] if is_product and reduced[-1].high >= 7 else [1])
     has_order = most_rows > rows and room > vectors and vector_axis not in reduced
     rows_inside = choose(f"{name} rows inside", [True, False] if has_order else [False])
-    held = Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside)
-    streamed = [
-        x for x in loads if x.attr.buffer.scope in ("weight", "state") and vector_axis in x.free
-    ]
-    if not streamed or reuse(streamed[0], everything) > 8:
-        return held
-    # Memory is read fastest in a few long streams, side by side.
+    # Weights that are used only once are read fastest in a few long streams, side by side.
     run = target.panel // lanes
-    can_spread = vector_axis in axes and room >= 2 * vectors > 2 * run and vectors % run == 0
-    spread = choose(f"{name} spread", [run, 0] if can_spread else [0])
-    return held._replace(spread=spread, prefetch=choose(f"{name} prefetch", [0, 512, 2048]))
+    streams = any(x.attr.buffer.panel and reuse(x, everything) <= 8 for x in loads)
+    can_spread = streams and vector_axis in axes and room >= 2 * vectors > 2 * run
+    spread = choose(f"{name} spread", [run, 0] if can_spread and vectors % run == 0 else [0])
+    return Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside, spread)
 
 
 def _shapes(most_rows: int, most_vectors: int, registers: int) -> list[tuple[int, int]]:

@@ -21,6 +21,7 @@ CHEAP = 16  # Operations that are sooner repeated than stored.
 CACHED = 1 << 18  # Elements that are sooner stored than recomputed.
 DEEPEST = 48  # Bounds the size of a region, and recursion over it.
 MOST_USES = 8
+_OPERATIONS = {"exp2": 8, "log2": 8, "sin": 8, "gather": CHEAP + 1}
 
 
 class Facts(NamedTuple):
@@ -100,12 +101,12 @@ def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
         before = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
-        operations = min(before + (8 if node.op in _COSTLY else node.op not in VIEWS), 99)
-        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath, largest.is_held)
+        operations = min(before + _OPERATIONS.get(node.op, node.op not in VIEWS), 99)
+        is_held = largest.is_held and not nearest
+        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath, is_held)
     return facts
 
 
-_COSTLY = ("exp2", "log2", "sin")
 
 
 def _axes(at: Shape) -> set[Var]:
@@ -125,8 +126,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     if any(use.depth > DEEPEST for use in uses.values()) and facts.support:
         return True, False
     widens = node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
-    if node.op in VIEWS or widens:
-        return len(uses) > 8 * MOST_USES, False
+    if node.op in VIEWS or widens or (not facts.support and facts.operations <= CHEAP):
+        return False, False
     if node.op == "gather" and any(use.padded for use in uses.values()):
         return True, False  # Padding must not look up, and then refuse, an index of its own.
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):

@@ -82,7 +82,7 @@ def _describe(
         runs=runs,
         lines=(),
         reads=(),
-        rules=tuner.best.rules,
+        rules=tuner.best.form.rules,
         schedule=tuner.best.taken,
         tried=tried,
         seconds=tuner.seconds,

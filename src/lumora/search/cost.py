@@ -16,6 +16,7 @@ PRIOR = {
     "far": 0.025,  # from the shared cache,
     "cold": 0.025,  # or from main memory.
     "one stream": 0.03,  # A cold byte, divided by the streams that are read side by side.
+    "restarts": 80.0,  # The start of a cold stream, before the hardware fetches ahead.
     "runs": 3.0,  # A jump to a new place in memory.
     "strided": 1.0,  # A step of a sum that lands far from the one before.
     "tiles": 40.0,

@@ -147,11 +147,15 @@ def _traffic(
             streams = max(width, 1) * (held.rows if held.row_axis in own else 1)
             counted["cold"] += nbytes
             counted["one stream"] += nbytes / min(streams, 4)
+            counted["restarts"] += streams if held.spread else nbytes / max(run, 1)
     return counted
 
 
 def _run_length(access: Access, extents: Mapping[Axis, int]) -> int:
     """How many of the elements that a stage touches lie side by side."""
+    if panel := access.buffer.panel:
+        across = ix.free(access.at[panel[0]])
+        return panel[1] * prod(n for axis, n in extents.items() if axis not in across)
     run = 1
     steps = ((stride(access, axis, 2), extent) for axis, extent in extents.items() if extent > 1)
     for step, extent in sorted((abs(step), extent) for step, extent in steps if step):

@@ -13,7 +13,7 @@ from lumora.kernel.splitting import split
 from lumora.kernel.tiles import TileProgram
 from lumora.kernel.tiling import tile
 from lumora.rewrite.expr import Region
-from lumora.rewrite.extract import forms
+from lumora.rewrite.extract import Form, forms
 from lumora.search.features import features
 
 # Another form is taken on the model's word only if it promises this much over the fewest passes.
@@ -40,7 +40,7 @@ class Choice:
 @dataclass(frozen=True, eq=False)
 class Candidate(Choice):
     phases: list[tuple[Region, TileProgram]]
-    rules: tuple[str, ...]
+    form: Form
 
 
 class Space:
@@ -68,5 +68,4 @@ class Space:
         bias = 1 if name == next(iter(self.forms)) else OTHER_FORM
         asked = {key: x for key, x in choose.taken.items() if schedule.get(key) == x}
         amounts = {name: amount * bias for name, amount in total.items()}
-        rules = self.forms[name].rules
-        return Candidate(asked, choose.taken, choose.options, amounts, phases, rules)
+        return Candidate(asked, choose.taken, choose.options, amounts, phases, self.forms[name])

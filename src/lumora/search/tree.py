@@ -20,6 +20,7 @@ C = TypeVar("C", bound=Choice)
 EXPLORATION = 0.06  # In units of relative speed, about the noise of a timing.
 REPETITION = 0.04  # Against changing the same decision again and again.
 WORTH_TUNING = 2e-6  # Seconds.
+NEAREST = 7  # Tile sizes that one step of a descent looks at.
 SHORTLIST = 4  # Changes that are priced afresh at a node; the rest keep their price from another.
 TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
@@ -35,7 +36,10 @@ def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
 
     def sweep(best: C, fixed: Iterable[str]) -> C:
         for name in [name for name in best.options if name not in fixed]:
-            for option in best.options.get(name, ()):
+            options, now = best.options.get(name, ()), best.taken.get(name)
+            if name.startswith(("tile", "merge tile")) and now:
+                options = sorted(options, key=lambda size: abs(log(size / now)))[:NEAREST]
+            for option in options:
                 other = space({**best.asked, name: option})
                 best = other if cost(other) < 0.995 * cost(best) else best
         return best
@@ -45,7 +49,7 @@ def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
         return default
     pivots = ["form", "split", *[name for name in default.options if name.endswith("vector")][:1]]
     others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)
-    starts = [default, *(other for other in others[:3] if cost(other) < 1.5 * cost(default))]
+    starts = [default, *(other for other in others[:2] if cost(other) < 1.2 * cost(default))]
     return sweep(min((sweep(start, pivots) for start in starts), key=cost), ())
 
 
