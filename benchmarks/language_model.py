@@ -132,7 +132,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--only", type=harness.some_of(CASES), default=CASES, help=",".join(CASES))
     for name, tokens in (("--prompt", 512), ("--decode", 128), ("--depth", 2048)):
         parser.add_argument(name, type=harness.positive, default=tokens, help=f"({tokens} tokens)")
-    parser.add_argument("--kv-cache", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--kv-cache", choices=["float32", "float16"])
     parser.add_argument(
         "--activations", choices=["float32", "bfloat16"], default="float32", help="at 16 bits"
     )
@@ -148,7 +148,7 @@ def main() -> None:
     chosen = cases(checkpoint, args)
     rows = [row for width in args.widths for row in compare(checkpoint, width, chosen, args)]
     name = f"Random weights at the shapes of {args.shapes}" if args.shapes else args.model
-    if args.kv_cache != "float32":
+    if args.kv_cache:
         name += f", {args.kv_cache} KV cache"
     if args.activations != "float32":
         name += f", {args.activations} activations at 16 bits"

@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT, help="a Llama model: a Hub name or a folder")
     parser.add_argument("--widths", type=harness.some_of(FORMATS), default=["q8", "q4"])
     parser.add_argument("--tokens", type=harness.positive, default=4000, help="(default: 4000)")
-    parser.add_argument("--kv-cache", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--kv-cache", choices=["float32", "float16"])
     args = parser.parse_args()
 
     llama_peer.start()

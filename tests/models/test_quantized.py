@@ -128,7 +128,7 @@ def test_logits(tmp_path, monkeypatch, bits, settings):
     monkeypatch.setattr(quantized, "_round_blocks", lambda x, _: round_to(x, lm.int16))
     monkeypatch.setitem(LIMITS, 4, 32767)
     folder, ids = save_llama(tmp_path, **settings), random_ids(12)
-    logits = load(folder, quantize=f"q{bits}", device="reference").logits(ids)
+    logits = load(folder, quantize=f"q{bits}", kv_cache="float32", device="reference").logits(ids)
     assert relative_error(logits, emulated_logits(folder, ids, bits)) < 1e-4
 
 

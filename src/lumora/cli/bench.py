@@ -35,7 +35,7 @@ def bench(
     window: Annotated[int, Option(min=2, help="Tokens in each window of --perplexity.")] = 512,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
-    kv_cache: options.KvCache = "float32",
+    kv_cache: options.KvCache = None,
     activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,

@@ -28,7 +28,7 @@ def chat(
     system: options.System = None,
     stop: options.Stop = None,
     quantize: options.Quantize = None,
-    kv_cache: options.KvCache = "float32",
+    kv_cache: options.KvCache = None,
     activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,

@@ -24,7 +24,7 @@ def generate(
     raw: Annotated[bool, Option("--raw", help="Continue the text: use no chat template.")] = False,
     as_json: options.Json = False,
     quantize: options.Quantize = None,
-    kv_cache: options.KvCache = "float32",
+    kv_cache: options.KvCache = None,
     activations: options.Activations = "float32",
     device: options.Device = "cpu",
     threads: options.Threads = None,

@@ -28,7 +28,10 @@ Quantize = Annotated[
     Literal["q8", "q4"] | None, Option(help="Round the weights to 8 or 4 bits: faster, less exact.")
 ]
 KvCache = Annotated[
-    Literal["float32", "float16"], Option(help="float16 halves the memory that attention reads.")
+    Literal["float32", "float16"] | None,
+    Option(
+        help="float16 halves the memory that attention reads. It is the default with --quantize."
+    ),
 ]
 Activations = Annotated[
     Literal["float32", "bfloat16"],

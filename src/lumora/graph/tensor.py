@@ -138,6 +138,8 @@ class Tensor:
     mean = _method("mean")
     max = _method("max")
     min = _method("min")
+    any = _method("any")
+    all = _method("all")
     T = property(_method("transpose_method"))
     mT = property(_method("matrix_transpose"))  # noqa: N815
     at = property(_method("at"))

@@ -15,6 +15,8 @@ from lumora.kernel.tiles import lane_stride, margins
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Expr, Loaded
 
+LINE = 64  # Bytes in a cache line.
+
 
 def lane_var(lanes: int) -> Var:
     return Var("lane", 0, lanes - 1)
@@ -22,7 +24,7 @@ def lane_var(lanes: int) -> Var:
 
 class Emitter:
     def __init__(self, dots: tuple[Dot, ...]) -> None:
-        self.dots = dots
+        self.dots, self.prefetch = dots, 0
         self.body: list[Statement] = []
         # What the enclosing statements have computed, and which indices they have checked.
         self.known: dict[tuple[Expr, object], Reg] = {}
@@ -65,7 +67,9 @@ class Emitter:
             return self.define("const", x.dtype, 1, attr=x.value)
         if x.op == "load":
             place = self.place(x.attr, lanes)
-            return self.define("load", x.dtype, lanes, attr=place) if place else self._pack(x, lanes)
+            return (
+                self.define("load", x.dtype, lanes, attr=place) if place else self._pack(x, lanes)
+            )
         if x.op == "index":
             return self._index(x, lanes)
         if x.op == "holds":
@@ -129,7 +133,9 @@ class Emitter:
         ):
             return None
         offset = ix.substitute(offset, {lane: 0})
-        return Place(access.buffer, self.checked(offset), tuple(map(self.checked, limits)))
+        starts_line = ix.parts(offset)[1] * access.buffer.dtype.itemsize % LINE == 0
+        ahead = self.prefetch * (starts_line and access.buffer.scope == "state")
+        return Place(access.buffer, self.checked(offset), tuple(map(self.checked, limits)), ahead)
 
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):

@@ -29,7 +29,7 @@ def match(total: Expr, dots: Sequence[Dot]) -> Match | None:
     if total.op != "sum" or len(total.args) > 1 or not isinstance(total.attr[-1].extent, int):
         return None
     axis, terms = total.attr[-1], []
-    for product in _addends(total.args[0]):
+    for product in addends(total.args[0]):
         if product.op != "mul" or any(x.op != "cast" for x in product.args):
             return None
         shared, weight = sorted((x.args[0] for x in product.args), key=_is_weight)
@@ -79,8 +79,8 @@ def source(x: Expr) -> Expr:
     return source(x.args[0]) if is_field and x.args[1].op == "const" else x
 
 
-def _addends(x: Expr) -> list[Expr]:
-    return [term for arg in x.args for term in _addends(arg)] if x.op == "add" else [x]
+def addends(x: Expr) -> list[Expr]:
+    return [term for arg in x.args for term in addends(arg)] if x.op == "add" else [x]
 
 
 def _is_weight(x: Expr) -> bool:

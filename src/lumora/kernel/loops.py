@@ -23,6 +23,7 @@ class Place(NamedTuple):
     buffer: Buffer
     offset: Index
     margins: tuple[Index, ...] = ()
+    prefetch: int = 0  # Bytes ahead.
 
 
 class Compute(NamedTuple):

@@ -106,6 +106,7 @@ def _instances(points: Points) -> list[Point]:
 
 def _stage(out: Emitter, stage: Stage) -> None:
     held = stage.registers
+    out.prefetch = held.prefetch
     inner = (
         [held.vector_axis, held.row_axis] if held.rows_inside else [held.row_axis, held.vector_axis]
     )

@@ -85,7 +85,11 @@ def choose_registers(
     streams = any(x.attr.buffer.panel and reuse(x, everything) <= 8 for x in loads)
     can_spread = streams and vector_axis in axes and room >= 2 * vectors > 2 * run
     spread = choose(f"{name} spread", [run, 0] if can_spread and vectors % run == 0 else [0])
-    return Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside, spread)
+    held = Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside, spread)
+    # A state is one stream, read in bursts between other stages: too few for the hardware.
+    is_read_once = any(x.attr.buffer.scope == "state" and reuse(x, everything) <= 8 for x in loads)
+    ahead = choose(f"{name} prefetch", [8192, 0, 2048] if is_read_once else [0])
+    return held._replace(prefetch=ahead)
 
 
 def _shapes(most_rows: int, most_vectors: int, registers: int) -> list[tuple[int, int]]:

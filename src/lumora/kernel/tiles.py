@@ -25,6 +25,7 @@ class Registers(NamedTuple):
     unroll: int = 1
     rows_inside: bool = False  # Whether the loop over rows is inside the loop over vectors.
     spread: int = 0  # If set, runs of this many vectors come from distant parts of their axis.
+    prefetch: int = 0  # Bytes ahead, in states.
 
 
 @dataclass(frozen=True)

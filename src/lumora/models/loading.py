@@ -28,7 +28,7 @@ def load(
     threads: int | None = None,
     search: float | None = None,
     context: int | None = None,
-    kv_cache: str = "float32",
+    kv_cache: str | None = None,
     activations: str = "float32",
 ) -> Model:
     """Load and compile a model from a folder, or by its name on the Hugging Face Hub.
@@ -37,10 +37,12 @@ def load(
     the model attends to: by default the checkpoint's own limit, up to 8,192.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
-    `kv_cache="float16"` halves the cache, and `activations="bfloat16"` rounds the input of each
-    product with bfloat16 weights.
+    `kv_cache="float16"` halves the cache, as is the default with `quantize`, and
+    `activations="bfloat16"` rounds the input of each product with bfloat16 weights.
     """
     one_of("quantize", quantize, (None, *BITS))
+    if kv_cache is None:
+        kv_cache = "float16" if quantize else "float32"
     one_of("kv_cache", kv_cache, ("float32", "float16"))
     one_of("activations", activations, ("float32", "bfloat16"))
     if quantize and activations != "float32":

@@ -60,7 +60,7 @@ def open_backend(device: str, threads: int | None) -> Backend:
     if device not in installed():
         known = ", ".join([*installed(), "reference"])
         raise LumoraError(f"there is no device {device!r}: choose one of {known}")
-    return installed()[device].load()(threads)  # type: ignore[no-any-return]
+    return installed()[device].load()(threads)
 
 
 def machine_key(backend: Backend) -> str:
@@ -68,10 +68,13 @@ def machine_key(backend: Backend) -> str:
     return _store.digest(backend.fingerprint, _store.code_version("rewrite", "kernel", "backends"))
 
 
+def prefer_large_pages(pages: mmap.mmap) -> mmap.mmap:
+    with suppress(AttributeError, OSError):  # Not every system has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 def allocate(shape: Sequence[int], dtype: DType) -> Array:
-    """Zeros on pages of their own, which are large ones where the system offers that."""
+    """Zeros on pages of their own."""
     pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, dtype, prod(shape)).reshape(shape)
+    return np.frombuffer(prefer_large_pages(pages), dtype, prod(shape)).reshape(shape)

@@ -107,8 +107,6 @@ def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
     return facts
 
 
-
-
 def _axes(at: Shape) -> set[Var]:
     return {var for position in at for var in ix.free(position) if isinstance(var, Axis)}
 

@@ -11,6 +11,7 @@ from typing import Any
 from lumora.graph import index as ix
 from lumora.graph.index import Var
 from lumora.graph.node import Graph
+from lumora.kernel.instructions import addends
 from lumora.plan.backend import Backend
 from lumora.plan.plan import Phase, make_plan
 from lumora.plan.tasks import Storage, arguments, loop_lengths, tasks
@@ -75,7 +76,7 @@ def _describe(
         return prod(ix.concrete(tuple(axis.extent for axis in axes), tuner.space.sizes))
 
     exprs, winner = tuner.region.exprs, tuner.winner
-    sums = [x.args[0] for x in exprs if x.op == "sum" and x.args[0].op == "mul"]
+    sums = [term for x in exprs if x.op == "sum" for term in addends(x.args[0]) if term.op == "mul"]
     loads = {x.attr.buffer: points(ex.axes_of(x)) for x in exprs if x.op == "load"}
     return KernelReport(
         name=name,

@@ -97,11 +97,9 @@ class _Built:
             binaries = list(pool.map(self.backend.build, built["sources"]))
         memory: list[Array | None] = [allocate((self.plan.arena_bytes,), dtypes.uint8)]
         memory += [None] * len(graph.outputs)
-        for node, panel in zip(arguments(graph), built["panels"], strict=True):
-            if node.op == "weight":
-                memory.append(packed(node.attr.array, panel and tuple(panel)))
-            else:
-                memory.append(node.attr.array if node.op == "state" else None)
+        panels = dict(zip(arguments(graph), built["panels"], strict=True))
+        weights = packed({x: p and tuple(p) for x, p in panels.items() if x.op == "weight"})
+        memory += [x.attr.array if x.op == "state" else weights.get(x) for x in panels]
         self.launch = self.backend.load(self.plan, binaries, built["scratch_bytes"], memory)
 
     def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:

@@ -1,9 +1,11 @@
 """Weights in the layout that kernels read. Those from a file are packed once, and then mapped."""
 
 import hashlib
+import mmap
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from math import prod
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,31 +16,48 @@ from lumora import _store
 from lumora.cache import folder
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
+from lumora.graph.node import Node
 from lumora.kernel.layout import pack
-from lumora.plan.backend import allocate
+from lumora.plan.arena import ALIGNMENT
+from lumora.plan.backend import allocate, prefer_large_pages
 from lumora.rewrite.expr import Buffer, Panel
 
-SMALL = 1 << 16  # Bytes that are quicker to pack again than to find.
+SMALL = 1 << 16  # Bytes that are not worth sharing, or pages of their own.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 
 
-def packed(array: Array, panel: Panel | None) -> Array:
-    """A copy of `array` as it is now. Programs that find the same values share one."""
-    shape = ix.concrete(Buffer("", array.dtype, array.shape, panel=panel).stored_shape, {})
-    origin = _origin(array) if array.nbytes > SMALL else None
-    if origin is None:
-        out = allocate(shape, array.dtype) if array.nbytes > SMALL else np.zeros(shape, array.dtype)
-        pack(array, panel, out)
-        return _shared.setdefault(_content(out), out) if array.nbytes > SMALL else out
-    name = _store.digest(origin, array.shape, array.strides, array.dtype, panel)
-    path = folder() / "weights" / name
-    if (known := _shared.get(path)) is None:
-        known = _shared[path] = _mapped(path, array, panel, shape)
-    return known
+def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
+    """Copies of these weights as they are now. Programs that find the same values share them."""
+    buffers = {x: Buffer("", x.dtype, x.shape, panel=panel) for x, panel in panels.items()}
+    origins = {x: (origin, b) for x, b in buffers.items() if (origin := _origin(x.attr.array))}
+    copies = {x: _copy(x, buffer) for x, buffer in buffers.items() if x not in origins}
+    if not origins:
+        return copies
+    # One file for all, so that it can lie on large pages.
+    order = sorted(origins, key=lambda x: repr(origins[x]))
+    path = folder() / "weights" / _store.digest([origins[x] for x in order])
+    sizes = (buffers[x].nbytes + -buffers[x].nbytes % ALIGNMENT for x in order)
+    *starts, end = accumulate(sizes, initial=0)
+    if not path.is_file() or path.stat().st_size != end:
+        with _store.writing(path) as new, new.open("wb") as file:
+            for x, start in zip(order, starts, strict=True):
+                file.seek(start)
+                file.write(_copy(x, buffers[x], share=False).reshape(-1).view(np.uint8).data)
+            file.truncate(end)
+            file.flush()
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # What was just written is cached in small pages.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    whole = _shared.setdefault(path, _mapped(path))
+    return copies | {x: whole[start:] for x, start in zip(order, starts, strict=True)}
 
 
-def _content(array: Array) -> tuple[Any, ...]:
-    return array.shape, array.dtype, hashlib.sha1(array.reshape(-1).view(np.uint8).data).digest()
+def _copy(weight: Node, buffer: Buffer, share: bool = True) -> Array:
+    shape, share = ix.concrete(buffer.stored_shape, {}), share and buffer.nbytes > SMALL
+    out = allocate(shape, weight.dtype) if share else np.zeros(shape, weight.dtype)
+    pack(weight.attr.array, buffer.panel, out)
+    content = share and hashlib.sha1(out.reshape(-1).view(np.uint8).data).digest()
+    return _shared.setdefault(content, out) if share else out
 
 
 def _origin(array: Array) -> tuple[Any, ...] | None:
@@ -46,18 +65,22 @@ def _origin(array: Array) -> tuple[Any, ...] | None:
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
-    if isinstance(root, np.memmap) and root.mode == "r" and root.filename:
+    if isinstance(root, np.memmap) and root.mode == "r" and root.filename and array.size:
         with suppress(OSError):
             file = os.stat(root.filename)
             offset = root.offset + array.ctypes.data - root.ctypes.data
-            return str(root.filename), file.st_ino, file.st_size, file.st_mtime_ns, offset
+            return (
+                str(root.filename),
+                file.st_ino,
+                file.st_size,
+                file.st_mtime_ns,
+                offset,
+                array.strides,
+            )
     return None
 
 
-def _mapped(path: Path, array: Array, panel: Panel | None, shape: tuple[int, ...]) -> Array:
-    if not path.is_file() or path.stat().st_size != prod(shape) * array.itemsize:
-        out = np.zeros(shape, array.dtype)
-        pack(array, panel, out)
-        with _store.writing(path) as new:
-            new.write_bytes(out.reshape(-1).view(np.uint8).data)
-    return np.memmap(path, np.uint8, "r")
+def _mapped(path: Path) -> Array:
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.frombuffer(prefer_large_pages(pages), np.uint8)

@@ -143,11 +143,18 @@ def _traffic(
             steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)
             counted["strided"] += steps * (jump >= 512) * (3 if jump % 2048 == 0 else 1)
         if cold and buffer.scope != "data":
-            width = spans[held.vector_axis] // buffer.panel[1] if buffer.panel else 1
-            streams = max(width, 1) * (held.rows if held.row_axis in own else 1)
+            across = spans[held.vector_axis]
+            streams = min(max(across // buffer.panel[1], 1), 4) if buffer.panel else 1
+            # Rows that take several register tiles are each fetched in pieces.
+            in_pieces = not buffer.panel and stage.reduced and held.vector_axis in stage.axes
+            in_pieces = in_pieces and any(
+                n > across for a, n in own.items() if a == held.vector_axis
+            )
+            waited = nbytes - min(nbytes, held.prefetch) / 2
             counted["cold"] += nbytes
-            counted["one stream"] += nbytes / min(streams, 4)
-            counted["restarts"] += streams if held.spread else nbytes / max(run, 1)
+            counted["one stream"] += waited / streams * (1.5 if in_pieces else 1)
+            restarts = streams if held.spread else nbytes / max(run, 1)
+            counted["restarts"] += restarts * (not held.prefetch)
     return counted
 
 

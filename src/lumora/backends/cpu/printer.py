@@ -192,6 +192,9 @@ class _Printer:
                     "", dtypes.uint8 if result.dtype == dtypes.bool_ else result.dtype, result.lanes
                 )
                 text = f"LOAD({_type(stored)}, {self.address(s.attr)})"
+                if s.attr.prefetch:
+                    ahead = f"(char *)({self.address(s.attr)}) + {s.attr.prefetch}"
+                    text = f"(__builtin_prefetch({ahead}), {text})"
                 text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
                 inside = " && ".join(f"{self.index(margin)} >= 0" for margin in s.attr.margins)
                 return f"{inside} ? {text} : ({_type(result)}){{0}}" if inside else text
