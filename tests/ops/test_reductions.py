@@ -112,3 +112,8 @@ def test_eagerly(case):
 @pytest.mark.parametrize("table", TABLES)
 def test_compiled(table):
     check_compiled(TABLES[table])
+
+
+def test_reductions_of_truth_values_are_methods_too():
+    x = lm.asarray([[True, False], [True, True]])
+    assert (x.any(axis=0).tolist(), x.all(axis=0).tolist()) == ([True, True], [True, False])

@@ -30,6 +30,7 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
     *(logic.less, logic.less_equal, logic.equal, logic.not_equal),
     *(reductions.sum, reductions.prod, reductions.mean, reductions.max, reductions.min),
+    *(reductions.any, reductions.all),
     *(promotion.asarray, promotion.astype, promotion.assigned, indexing.getitem),
     *(reshape_method, transpose_method, linalg.matrix_transpose),
 ]
