@@ -10,7 +10,7 @@ demo: .venv/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
 
 test: .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -11,7 +11,8 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
     environment.setenv("LUMORA_SEARCH", "0")
-    if not os.environ.get("LUMORA_CACHE"):
+    # Tests remove plans, so each of several test processes has a cache of its own.
+    if not os.environ.get("LUMORA_CACHE") or hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="lumora-tests-")
         config.add_cleanup(cache.cleanup)
         environment.setenv("LUMORA_CACHE", cache.name)

@@ -76,7 +76,7 @@ def test_bytes_of_a_tied_model(tmp_path, stored, width, block_bytes):
     assert [path.stat().st_size for path in stored()] == [quantised]
     total = quantised + 4 * untouched
     assert model.bytes_per_weight == total / (32 * (head + body) + untouched)
-    assert model.cost(1, 10).bytes == total + 10 * 2 * 2 * 16 * 4
+    assert model.cost(1, 10).bytes == total + 10 * 2 * 2 * 16 * 2  # A float16 cache.
     assert model.cost(5, 10).flops == load(folder, device="reference").cost(5, 10).flops
 
 
