@@ -9,7 +9,7 @@ from lumora.kernel.tiles import Registers, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Expr
 
-COSTLY = ("exp2", "log2", "sin")
+COSTLY = ("exp2", "log2", "sin", "holds")
 WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
 
 
@@ -55,7 +55,7 @@ def choose_registers(
     lanes = lanes if vector_axis else 1
     room = (vector_axis.high + 1) // lanes if vector_axis else 1
     if not reduced:
-        # Long chains of dependent operations overlap better when they are interleaved.
+        # Long chains overlap better when they are interleaved, and positions share their base.
         widths = [n for n in (4, 3, 2) if n <= room and any(x.op in COSTLY for x in exprs)]
         return Registers(vector_axis, lanes, choose(f"{name} vectors", [*widths, 1]))
 
@@ -67,7 +67,8 @@ def choose_registers(
     row_axis = max(others, key=sharing, default=None)
     most_rows = row_axis.high + 1 if row_axis else 1
     has_dots = any(x.op == "sum" for x in exprs)
-    heavy = len(exprs) > 12 and not has_dots
+    own = ex.walk([value], lambda x: reuse(x, everything) == 1)  # The rest can be copied out.
+    heavy = len(own) > 12 and not has_dots
     shapes = _shapes(most_rows, room, target.registers // (4 if heavy else 1) - 3 * has_dots)
     if row_axis and isinstance(row_axis.extent, int) and vector_axis:
         shapes.sort(
