@@ -14,6 +14,7 @@ import numpy as np
 
 import harness
 import lumora as lm
+from lumora.backends.cpu.features import PRIOR
 from lumora.graph import trace
 from lumora.plan.backend import machine_key, open_backend
 from lumora.plan.tasks import partition, tasks
@@ -26,7 +27,7 @@ from lumora.search.tuner import Session, Tuner
 
 DUEL_SECONDS, FINAL_SECONDS = 0.03, 0.12
 POOL = 3  # Random choices for each trial.
-UNTRAINED = CostModel()
+UNTRAINED = CostModel(PRIOR)
 METHODS = ("random", "tree, untrained", "tree, learned")
 
 
@@ -154,7 +155,7 @@ def study(session: Session, args: argparse.Namespace) -> dict[str, list[harness.
         times = run(subject, searches, args.trials)
         found[name] = [times[: args.seeds], times[args.seeds :]]
     models = {
-        subject: CostModel.fit([x for s in subjects if s is not subject for x in s.timings()])
+        subject: UNTRAINED.fit([x for s in subjects if s is not subject for x in s.timings()])
         for subject in subjects
     }
     methods: list[harness.Row] = []

@@ -41,6 +41,10 @@ def rounded_softmax(xp, s, v, keep):
     return (through_half(xp, softmax(xp, s)) if xp is lm else softmax(xp, s)) @ v
 
 
+def rounded_otherwise(xp, s, v, keep):
+    return through_half(xp, normalised(s)) @ v
+
+
 def guarded(xp, s, fallback):
     return xp.where(xp.isinf(peak(s)), fallback, xp.log(total(weights(xp, s))) + peak(s))
 
@@ -50,6 +54,10 @@ class Rule(NamedTuple):
 
     fires: Callable
     spared: Callable
+    epsilon: float = 2.0**-23
+
+
+FLOAT16 = 2.0**-15  # The program rounds to float16: `assert_close` then allows one such rounding.
 
 
 def of_scores(formula):
@@ -110,7 +118,8 @@ RULES = {
         of_scores(lambda xp, s: total(xp.where(s > peak(s) - 1, weights(xp, s), 0))),
     ),
     "repair": Rule(PLAIN, of_scores(lambda xp, s: total(weights(xp, s) + 1))),
-    "carry-wide": Rule(rounded_softmax, lambda xp, s, v, keep: through_half(xp, normalised(s)) @ v),
+    "round-early": Rule(rounded_softmax, rounded_otherwise, FLOAT16),
+    "scale-rounded": Rule(rounded_softmax, rounded_otherwise, FLOAT16),
     "select-addend": Rule(
         OF_SCORES["less logsumexp"], of_exponent(lambda xp, s: s - guarded(xp, s, 0))
     ),
@@ -170,7 +179,8 @@ def test_keeps_the_numbers(name):
     assert name in compiled(formula).report(S, V, keep).rules or name.startswith("commute")
     for kind, s in extreme_scores().items():
         print(kind)
-        assert_close(compiled(formula)(s, V, keep), in_float64(formula, s, V, keep))
+        expected = in_float64(formula, s, V, keep)
+        assert_close(compiled(formula)(s, V, keep), expected, RULES[name].epsilon)
 
 
 @pytest.mark.parametrize("name", OF_SCORES)

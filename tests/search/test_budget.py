@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import lumora as lm
+from lumora.backends.cpu.features import PRIOR
 from lumora.plan.backend import machine_key, open_backend
-from lumora.search.cost import PRIOR, CostModel
+from lumora.search.cost import CostModel
 from lumora.search.records import Records
 
 A = np.random.default_rng(0).standard_normal((96, 96), np.float32)
@@ -76,7 +77,7 @@ def test_stored_timings_teach_the_model_that_compiles(injected):
     untrained = kernel(0).seconds
     with closing(Records(machine_key(open_backend("cpu", 2)))) as records:
         for i, name in enumerate([*PRIOR] * 20):
-            records.add(str(i), "{}", {name: 1000}, 10 * CostModel().predict({name: 1000}))
+            records.add(str(i), "{}", {name: 1000}, 10 * CostModel(PRIOR).predict({name: 1000}))
     compiled = product(0)
     compiled.tune(0, A, A)
     assert compiled.report(A, A).seconds > 3 * untrained

@@ -8,18 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from lumora.backends.cpu import CpuBackend
+from lumora.backends.cpu.launcher import on_host
 from lumora.backends.cpu.toolchain import HEADERS
 from lumora.plan.plan import Repeat
 
 
 def encode(steps):
     words = []
+    wave = 0
     for step in steps:
         if isinstance(step, Repeat):
             body = encode(step.body)
             words += [1, step.turn, step.length, len(body), *body]
         else:
-            words += [0, step.kernel, 0, step.waits, len(step.operands), len(step.sizes)]
+            waits = any(wait.back <= wave for wait in step.waits)
+            wave = 1 if waits else wave + 1
+            words += [0, step.kernel, 0, waits, len(step.operands), len(step.sizes)]
             words += [*np.ravel(step.operands), *step.sizes]
     return words
 
@@ -30,9 +34,9 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
     build = [*shlex.split(compiler), "-O1", "-I", HEADERS, source, "-o", driver, "-pthread", "-ldl"]
     subprocess.run(build, check=True)
 
-    def load(backend, plan, binaries, scratch_bytes, memory):
-        def launch(arrays, sizes):
-            given = iter(arrays)
+    def load(backend, plan, binaries, scratch_bytes, memory, rehearse):
+        def launch(arrays, sizes, spans=None):
+            given = map(on_host, arrays)
             slots = [next(given) if array is None else array for array in memory]
             for number, array in enumerate(slots):
                 (folder / str(number)).write_bytes(array.tobytes())

@@ -6,11 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+
+from lumora._device_array import DeviceArray
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, Var
 
@@ -19,6 +22,7 @@ BINARY = ("add", "mul", "div", "mod", "less", "bitand")
 ELEMENTWISE = (*UNARY, *BINARY, "select", "cast", "bitcast")
 VIEWS = ("reshape", "permute", "broadcast", "slice", "pad", "window")
 STORED = ("input", "weight", "state")
+Memory = Array | DeviceArray
 
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = tuple(f"{_PACKAGE / part}{os.sep}" for part in ("graph", "ops", "runtime"))
@@ -69,9 +73,16 @@ def make(
 class Weight:
     """An array that the program holds. Two views of the same elements are one weight."""
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
-        self._key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    def __init__(self, held: Memory) -> None:
+        self.held = held
+        self._key: Any = held
+        if not isinstance(held, DeviceArray):
+            self._key = (held.__array_interface__["data"][0], held.shape, held.strides, held.dtype)
+
+    @cached_property
+    def array(self) -> Array:
+        """The values on the host. A device's result is copied there when it is first wanted."""
+        return np.asanyarray(self.held)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Weight) and self._key == other._key

@@ -10,9 +10,9 @@ import numpy as np
 
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.graph import dtypes
-from lumora.graph.dtypes import Array, DType
+from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, count, divide, high
-from lumora.graph.node import UNARY, Node, Weight, make, user_line
+from lumora.graph.node import UNARY, Memory, Node, Weight, make, user_line
 from lumora.graph.recording import require
 
 
@@ -32,7 +32,7 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
     return make("input", (), dtype, shape, object())
 
 
-def weight(array: Array) -> Node:
+def weight(array: Memory) -> Node:
     _check_dtype("array", array.dtype)
     return make("weight", (), array.dtype, array.shape, Weight(array))
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from lumora._device_array import CUDA, HOST, DeviceArray, borrow
 from lumora.errors import DTypeError
 from lumora.graph import primitives, recording
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, count
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import VIEWS, Node, make, user_line, walk
+from lumora.graph.node import VIEWS, Memory, Node, make, user_line, walk
 
 # `lumora.ops` fills this with the functions behind the operators and methods.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -73,11 +74,19 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._value(), dtype, copy=copy)
 
+    @property
+    def _on_device(self) -> DeviceArray | None:
+        held = self.node.attr.held if self.node.op == "weight" else None
+        return held if isinstance(held, DeviceArray) else None
+
     def __dlpack__(self, **options: Any) -> Any:
-        return np.require(self._value(), requirements="W").__dlpack__(**options)
+        held = self._on_device
+        return (np.require(self._value(), None, "W") if held is None else held).__dlpack__(
+            **options
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0
+        return (HOST, 0) if self._on_device is None else self._on_device.device
 
     def item(self) -> Any:
         return self._value().item()
@@ -153,12 +162,41 @@ def to_array(value: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def to_memory(value: Any) -> Memory:
+    """Like `to_array`, but what lies on a device stays there."""
+    if isinstance(value, Tensor) and value._on_device is not None:
+        return value._on_device
+    is_foreign = not isinstance(value, np.ndarray | np.generic)
+    return borrow(value) if is_foreign and value.__dlpack_device__()[0] == CUDA else to_array(value)
+
+
 class State:
     """A tensor that lasts from call to call. Read and assign `value`, in or out of a trace."""
 
     def __init__(self, initial: Any) -> None:
         array = to_array(initial) if hasattr(initial, "shape") else np.asarray(initial)
-        self.array: Array = np.array(array, order="C")
+        self.array = np.array(array, order="C")
+
+    @property
+    def array(self) -> Array:
+        return self._move(self._host)
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        self._host = array
+        self._current: Memory = array
+        self._copies: dict[str, Memory] = {}
+
+    def _move(self, copy: Any) -> Any:
+        """Only one copy is current. The value stays on a device until it is wanted elsewhere."""
+        if copy is not self._current:
+            copy[...], self._current = np.asarray(self._current), copy
+        return copy
+
+    def _copy_on(self, device: str, hold: Callable[[Array], Memory]) -> Memory:
+        if device not in self._copies:
+            self._current = self._copies[device] = hold(self.array)
+        return self._copies[device]
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], dtype: Any) -> State:
@@ -170,7 +208,7 @@ class State:
 
     @property
     def _node(self) -> Node:
-        return make("state", (), self.array.dtype, self.array.shape, self)
+        return make("state", (), self._host.dtype, self._host.shape, self)
 
     @property
     def value(self) -> Tensor:
@@ -180,10 +218,10 @@ class State:
 
     @value.setter
     def value(self, value: Any) -> None:
-        new, old = METHODS["assigned"](value, self.array.dtype), self.array
+        new, old = METHODS["assigned"](value, self._host.dtype), self._host
         message = f"State: holds {old.dtype}{old.shape}, and cannot take {new.dtype}{new.shape}"
         primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
         if (trace := recording.current.get()) is None:
-            old[...] = np.asarray(new)
+            old[...], self._current = np.asarray(new), old
         else:
             trace.updates[self._node] = new.node

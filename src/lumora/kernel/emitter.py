@@ -40,9 +40,9 @@ class Emitter:
         self.body, self.known, self.valid = outer
 
     @contextmanager
-    def loop(self, turns: Index) -> Iterator[Index]:
+    def loop(self, turns: Index, unroll: int = 0) -> Iterator[Index]:
         var = Var(f"k{next(self.numbers)}", 0, max(ix.high(turns) - 1, 0))
-        with self.inside(For(var, turns, [])):
+        with self.inside(For(var, turns, [], unroll)):
             yield var.index
 
     def define(self, op: str, dtype: DType, lanes: int, *args: Reg, attr: Any = None) -> Reg:

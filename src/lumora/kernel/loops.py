@@ -32,7 +32,8 @@ class Compute(NamedTuple):
     `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `shift` (right, by attr),
     `ramp` (attr times the lane), `splat` (a scalar in all lanes), `pack` (a scalar for each lane),
     `lane` (attr: which), `fold` (attr: `add`, `max` or `mul` across the lanes), `max` (NaN wins),
-    `fma` (`a + b * c`), `dot` (attr: the name of a `Dot`).
+    `fma` (`a + b * c`), `dot` (attr: the name of a `Dot`), `shuffle` (the value of the thread
+    whose number differs by the bits of attr).
     """
 
     result: Reg
@@ -58,10 +59,19 @@ class Check(NamedTuple):
     extent: Index
 
 
+class Call(NamedTuple):
+    """An instruction with an effect: a barrier, an asynchronous copy, a product of matrices."""
+
+    name: str
+    args: tuple[Reg | Place | Index, ...] = ()
+    constants: tuple[int | DType, ...] = ()
+
+
 class For(NamedTuple):
     var: Var
     turns: Index
     body: list[Statement]
+    unroll: int = 0  # Turns that the device's compiler is to put side by side.
 
 
 class If(NamedTuple):
@@ -69,12 +79,15 @@ class If(NamedTuple):
     body: list[Statement]
 
 
-Statement: TypeAlias = Compute | Write | Check | For | If
+Statement: TypeAlias = Compute | Write | Check | Call | For | If
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One tile's code. `locals` gives each local buffer's offset in a worker's scratch memory."""
+    """One tile's code. `locals` gives each local buffer's offset in the memory of its scope.
+
+    A GPU's worker is a block of threads, of which `resident` may share a multiprocessor.
+    """
 
     buffers: tuple[Buffer, ...]
     sizes: tuple[Var, ...]
@@ -82,6 +95,8 @@ class Kernel:
     locals: dict[Buffer, int]
     scratch_bytes: int
     body: list[Statement]
+    shared_bytes: int = 0
+    resident: int = 1
 
     def verify(self) -> None:
         _verify(self.body, set())
@@ -98,7 +113,7 @@ def _verify(body: list[Statement], defined: set[Reg]) -> None:
             assert defined.issuperset(statement.args), f"{statement} reads an undefined register"
             assert (statement.result in defined) == statement.again, f"{statement} redefines"
             defined.add(statement.result)
-        else:
+        elif not isinstance(statement, Call):
             assert statement.value in defined, f"{statement} reads an undefined register"
 
 
@@ -111,6 +126,8 @@ def _lines(body: list[Statement], indent: str) -> Iterator[str]:
             attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
             operands = [arg.name for arg in s.args] + [str(attr)] * (attr is not None)
             yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
+        elif isinstance(s, Call):
+            yield f"{indent}{s.name}{list(s.constants)}"
         else:
             to = f"{s.place.buffer.name}[{s.place.offset}]" if isinstance(s, Write) else s.var
             yield f"{indent}{to} = {s.value.name}"

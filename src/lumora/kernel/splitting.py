@@ -2,17 +2,16 @@
 
 from lumora.graph import index as ix
 from lumora.kernel.registers import span
-from lumora.kernel.schedule import Chooser
+from lumora.kernel.schedule import Chooser, Target
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
 from lumora.rewrite.online import at_least, step
 
 FEW_RESULTS = 4096
 MOST_PARTS = 512
-PART_SIZES = (128, 256, 1024, 4096, 65536)
 
 
-def split(region: Region, choose: Chooser) -> list[Region]:
+def split(region: Region, choose: Chooser, target: Target) -> list[Region]:
     """The regions to run in turn. They pass their partial results through new buffers."""
     outer = ex.walk(region.values, lambda x: x.op not in ex.REDUCTIONS)
     group = [x for x in outer if x.op in ex.REDUCTIONS]
@@ -21,7 +20,7 @@ def split(region: Region, choose: Chooser) -> list[Region]:
     if len({x.attr for x in group}) != 1 or waits or span(region.axes) > FEW_RESULTS:
         return [region]
     axis, *rest = group[0].attr
-    sizes = [max(size // span(rest), 1) for size in PART_SIZES]
+    sizes = [max(size // span(rest), 1) for size in target.part_sizes]
     sizes = [size for size in sizes if 2 * size <= axis.high + 1 <= MOST_PARTS * size]
     if not (size := choose("split", [0, *sizes])):
         return [region]

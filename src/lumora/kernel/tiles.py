@@ -42,6 +42,7 @@ class Stage:
     kind: str | None = None
     reduced: tuple[Axis, ...] = ()
     initial: Expr | None = None
+    serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
 
     @property
     def accesses(self) -> list[Access]:

@@ -5,6 +5,7 @@ Reductions over the same axes that do not wait for one another share one sweep o
 and with it whatever they have in common.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,9 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel import skipping
 from lumora.kernel.instructions import in_registers, shorten
-from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
+from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser, Target
-from lumora.kernel.sizes import BLOCK_SIZES, block_sizes, tile_sizes
-from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When, stride
+from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
 from lumora.rewrite.online import at_least
@@ -26,33 +26,10 @@ from lumora.rewrite.online import at_least
 LARGEST_COPY = 1 << 18  # Elements.
 
 
-def tile(region: Region, choose: Chooser, target: Target) -> TileProgram:
-    tiler = _Tiler(choose, target)
-    grid: list[tuple[Var, Index]] = []
-    places: dict[Var, Index] = {}
-    local: dict[Axis, Axis] = {}
-    for axis, size in tile_sizes(region, choose, target).items():
-        axis_now = Axis(axis.name, ix.substitute(axis.extent, places))
-        var, count, local[axis] = tiler.cut(axis_now, size, f"tile_{axis}")
-        places[axis] = var.index * size + local[axis].index
-        grid += [(var, count)] * (count != 1)
-    if len(grid) > 1 and choose("last axis slowest", [False, True]):
-        grid.insert(0, grid.pop())
-    values = tiler.resolve([ex.substitute(shorten(x, target.dots), places) for x in region.values])
-    for i, (target_access, value) in enumerate(zip(region.targets, values, strict=True)):
-        old = ex.substitute(ex.load(target_access), places)
-        value = ex.compute("add", old, value) if region.mode == "add" else value
-        serial = [local[axis] for axis in region.axes if axis in region.serial]
-        free = [axis for axis in local.values() if axis in old.free and axis not in serial]
-        single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
-        tiler.assign(f"out{i}", old.attr, value, free, [*single, *serial])
-    return TileProgram(
-        region.buffers, region.sizes, tuple(grid), tuple(tiler.scopes[0]), target.dots
-    )
-
-
 @dataclass
-class _Tiler:
+class Tiler(ABC):
+    """Each kind of device says how large its tiles are, and how it holds a stage."""
+
     choose: Chooser
     target: Target
     scopes: list[list[Step]] = field(default_factory=lambda: [[]])
@@ -61,6 +38,55 @@ class _Tiler:
     axes: list[Axis] = field(default_factory=list)  # Local axes, outermost first.
     kept: dict[Expr, Expr] = field(default_factory=dict)
     names: Counter[str] = field(default_factory=Counter)
+
+    @abstractmethod
+    def tile_sizes(self, region: Region) -> dict[Axis, int]: ...
+
+    @abstractmethod
+    def block_sizes(self, group: list[Expr]) -> list[int]: ...
+
+    def registers(
+        self,
+        name: str,
+        value: Expr,
+        axes: Sequence[Axis],
+        reduced: Sequence[Axis] = (),
+        writes: Access | None = None,
+    ) -> Registers:
+        """A stage without a `name` is not worth a decision."""
+        return Registers()
+
+    def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
+        return value
+
+    def is_long(self, body: Expr, reduced: list[Axis], count: Index) -> bool:
+        """Many blocks add up in float64, so that the error does not grow with their number."""
+        return ix.high(count) > 64
+
+    def tile(self, region: Region) -> TileProgram:
+        grid: list[tuple[Var, Index]] = []
+        places: dict[Var, Index] = {}
+        local: dict[Axis, Axis] = {}
+        for axis, size in self.tile_sizes(region).items():
+            axis_now = Axis(axis.name, ix.substitute(axis.extent, places))
+            var, count, local[axis] = self.cut(axis_now, size, f"tile_{axis}")
+            places[axis] = var.index * size + local[axis].index
+            grid += [(var, count)] * (count != 1)
+        if len(grid) > 1 and self.choose("last axis slowest", [False, True]):
+            grid.insert(0, grid.pop())
+        values = self.resolve(
+            [ex.substitute(shorten(x, self.target.dots), places) for x in region.values]
+        )
+        for i, (target_access, value) in enumerate(zip(region.targets, values, strict=True)):
+            old = ex.substitute(ex.load(target_access), places)
+            value = ex.compute("add", old, value) if region.mode == "add" else value
+            serial = [local[axis] for axis in region.axes if axis in region.serial]
+            free = [axis for axis in local.values() if axis in old.free and axis not in serial]
+            single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
+            self.assign(f"out{i}", old.attr, value, free, [*single, *serial])
+        return TileProgram(
+            region.buffers, region.sizes, tuple(grid), tuple(self.scopes[0]), self.target.dots
+        )
 
     def name(self, stem: str) -> str:
         self.names[stem] += 1
@@ -102,51 +128,22 @@ class _Tiler:
         self, name: str, to: Access, value: Expr, axes: list[Axis], serial: Sequence[Axis] = ()
     ) -> None:
         """Emit a map stage into the innermost scope."""
-        held = choose_registers(self.choose, name, self.target, value, axes, writes=to)
+        held = self.registers(name, value, axes, writes=to)
         value = self.pack_operands(name, value, axes, held)
-        self.scopes[-1].append(Stage(to, value, (*serial, *axes), held))
+        self.scopes[-1].append(Stage(to, value, (*serial, *axes), held, serial=tuple(serial)))
 
     def keep(self, x: Expr, held: Registers | None = None, name: str = "") -> Expr:
         """Compute `x` into a local buffer, in the outermost scope that can; give its load."""
         if x not in self.kept:
             axes, depth, name = self.local_axes(x), self.depth(x), name or self.name("shared")
-            own = held or choose_registers(self.choose, name, self.target, x, axes)
+            own = held or self.registers(name, x, axes)
             panel = held.lanes * held.vectors if held and held.rows > 1 else 0
             to = self.allocate(axes, x.dtype, own.vector_axis, panel)
             if held:
-                own = choose_registers(self.choose, name, self.target, x, axes, writes=to)
+                own = self.registers(name, x, axes, writes=to)
             self.scopes[depth].append(Stage(to, x, tuple(axes), own))
             self.depths[to.buffer], self.kept[x] = depth, ex.load(to)
         return self.kept[x]
-
-    def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
-        """Copy out the parts of `value` that many points share, where the schedule says so."""
-        numbers = iter(range(1, 1 << 30))
-
-        def pack(x: Expr) -> Expr | None:
-            uses, own = reuse(x, axes), self.local_axes(x)
-            if (
-                x in self.kept
-                or x.op in ("const", "index", "holds")
-                or not ex.axes_of(x) <= {*axes}
-            ):
-                return self.kept.get(x)
-            is_load = x.op == "load"
-            if uses == 1 or span(own) > LARGEST_COPY or x.dtype == dtypes.bool_:
-                return None
-            vector_axis = held.vector_axis if held.vector_axis in own else None
-            awkward = is_load and vector_axis and stride(x.attr, vector_axis, held.lanes) != 1
-            if is_load and (not own or (x.attr.buffer.scope == "local" and not awkward)):
-                return x
-            in_rows = is_load and vector_axis and not x.attr.buffer.panel and len(own) > 1
-            costly = awkward or len(ex.walk([x])) > 3
-            default = bool(costly or (uses >= WORTH_PACKING and (in_rows or not is_load)))
-            label = f"{name} operand{next(numbers)}"
-            if not self.choose(f"{label} packed", [default, not default]):
-                return x
-            return self.keep(x, held if vector_axis else None, label)
-
-        return ex.rewrite(value, pack)
 
     def needs_stage(self, x: Expr) -> bool:
         return x.op in ex.REDUCTIONS and not in_registers(x, self.target.dots)
@@ -170,12 +167,7 @@ class _Tiler:
     def sweep(self, group: list[Expr]) -> None:
         first, *rest = group[0].attr
         name, depth = self.name("block"), len(self.scopes)
-        inside = [x for x in ex.walk(x.args[0] for x in group) if x.op in ex.REDUCTIONS]
-        is_product = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
-        wanted = (
-            128 if any(map(self.needs_stage, inside)) else 1024 if is_product else BLOCK_SIZES[-1]
-        )
-        size = self.choose(f"{name} size", block_sizes(first, span(rest), wanted))
+        size = self.choose(f"{name} size", self.block_sizes(group))
         var, count, local = self.cut(first, size, name, depth)
         reduced = [local, *(self.cut(axis, axis.high + 1, name)[2] for axis in rest)]
         places: dict[Var, Index] = {a: b.index for a, b in zip(group[0].attr, reduced, strict=True)}
@@ -203,7 +195,7 @@ class _Tiler:
     def anywhere(self, condition: Expr) -> Expr:
         """A scalar that says whether `condition` is true at any point of its axes."""
         value, axes = ex.compute("cast", condition, dtype=dtypes.int32), self.local_axes(condition)
-        held = choose_registers(Chooser({}), "", self.target, value, [], axes)
+        held = self.registers("", value, [], axes)
         to = self.allocate([], value.dtype, None)
         self.scopes[-1].append(Stage(to, value, (), held, "max", tuple(axes)))
         return ex.compute("less", ex.const(0, value.dtype), ex.load(to))
@@ -261,7 +253,7 @@ class _Tiler:
         return ex.load(to)
 
     def plain(self, to: Access, value: Expr, axes: Sequence[Axis]) -> Registers:
-        return choose_registers(Chooser({}), "", self.target, value, axes, writes=to)
+        return self.registers("", value, axes, writes=to)
 
     def reduction(
         self,
@@ -273,11 +265,10 @@ class _Tiler:
     ) -> Stage:
         name = self.name(kind)
         axes = [axis for axis in self.local_axes(body, factor or body) if axis not in reduced]
-        held = choose_registers(self.choose, name, self.target, body, axes, reduced)
+        held = self.registers(name, body, axes, reduced)
         body = self.pack_operands(name, body, [*axes, *reduced], held)
         inner = held.vector_axis if held.vector_axis in axes else axes[-1] if axes else None
-        # Many blocks add up in float64, so that the error does not grow with their number.
-        is_long = count is not None and ix.high(count) > 64 and factor is None
+        is_long = count is not None and factor is None and self.is_long(body, reduced, count)
         widens = is_long and kind == "sum" and body.dtype == dtypes.float32
         to = self.allocate(axes, dtypes.float64 if widens else body.dtype, inner)
         initial = None if count is None else ex.load(to)

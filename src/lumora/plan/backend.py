@@ -1,12 +1,11 @@
-"""What a device provides: a printer, a builder and a launcher."""
+"""What a device provides: its lowering and costs, a printer, a builder, memory and a launcher."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,12 +13,32 @@ import numpy as np
 from lumora import _store
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Var
+from lumora.graph.node import Memory, Node
 from lumora.kernel.loops import Kernel
-from lumora.kernel.schedule import Target
+from lumora.kernel.schedule import Chooser, Target
+from lumora.kernel.tiles import TileProgram
 from lumora.plan.plan import Plan
+from lumora.rewrite.expr import Panel, Region
 
-# Takes the arrays of the open slots and the sizes. False means that an index was bad.
-Launch = Callable[[Sequence[Array], Sequence[int]], bool]
+Slots = Sequence[Any]  # Memory for each slot, or None where each call brings it.
+
+
+class Span(NamedTuple):
+    """A worker's time at one kernel's tiles, or waiting for them to be ready, in nanoseconds."""
+
+    worker: int
+    kernel: int
+    start: int
+    end: int
+    is_waiting: bool
+
+
+class Launch(Protocol):
+    def __call__(
+        self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
+    ) -> bool:
+        """`arrays` fill the open slots, and the launch adds to `spans`. False: an index was bad."""
 
 
 class Limits(NamedTuple):
@@ -35,18 +54,34 @@ class Backend(Protocol):
     description: str
     fingerprint: str  # Changes with anything that could change a timing or a binary.
     target: Target
+    threads: int  # Of the host.
+    prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
+
+    def tile(self, region: Region, choose: Chooser) -> TileProgram: ...
+
+    def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
+        """What a tile program asks of the device. If `cold`, weights and states are in no cache."""
+
+    def lower(self, program: Any) -> Kernel: ...
 
     def print(self, kernel: Kernel) -> str: ...
 
-    def build(self, source: str) -> Path: ...
+    def build(self, sources: Sequence[str]) -> Any:
+        """The binaries of a plan's kernels, in a form that can be sent to another process."""
 
     def load(
-        self,
-        plan: Plan,
-        binaries: Sequence[Path],
-        scratch_bytes: int,
-        memory: Sequence[Array | None],
-    ) -> Launch: ...
+        self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False
+    ) -> Launch:
+        """With `rehearse`, it may time its ways to launch."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Memory: ...
+
+    def hold(self, array: Memory) -> Memory:
+        """`array` in row-major order, where kernels can reach it. It is copied only if need be."""
+
+    def weights(self, panels: Mapping[Node, Panel | None]) -> Mapping[Node, Memory]: ...
+
+    def seconds(self, launches: Callable[[], object]) -> float: ...
 
     def limits(self) -> Limits: ...
 
@@ -65,7 +100,7 @@ def open_backend(device: str, threads: int | None) -> Backend:
 
 def machine_key(backend: Backend) -> str:
     """What a timing holds for: the hardware, its toolchain, and the rules and lowering in use."""
-    return _store.digest(backend.fingerprint, _store.code_version("rewrite", "kernel", "backends"))
+    return _store.digest(backend.fingerprint, _store.code_version("rewrite", "kernel"))
 
 
 def prefer_large_pages(pages: mmap.mmap) -> mmap.mmap:

@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from lumora.graph.index import Index, Var
+from lumora.kernel.registers import span
+from lumora.kernel.tiles import TileProgram
+from lumora.plan import dependencies
 from lumora.plan.arena import Lifetime, place
+from lumora.plan.dependencies import Footprint, Touch, Wait
 from lumora.plan.tasks import Storage, Task, TaskLoop
-from lumora.rewrite.expr import Region
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Buffer, Region
 
 ARENA = 0  # The slot of the arena.
+SPARED_BYTES = 4 << 20  # Up to this size, a dead buffer keeps its memory for one more wave.
 
 
 class Run(NamedTuple):
-    """All tiles of one kernel. Unless it `waits`, it may overlap with the run before it."""
+    """All tiles of one kernel. Workers meet runs in order, and a tile starts after its `waits`."""
 
     kernel: int
     operands: Sequence[tuple[int, int]]  # A slot, and an offset into its memory.
     sizes: Sequence[int]  # Positions among the launch's sizes.
-    waits: bool
+    waits: Sequence[Wait] = ()
+    band_size: int = 0  # Of its slowest coordinate. With 0, all tiles are one band.
+    streams: Sequence[tuple[int, int]] = ()  # Weights that it reads whole: operand and bytes.
+    written: Sequence[int] = (0,)  # Operands.
 
 
 class Repeat(NamedTuple):
-    """A loop. `turn` and `length` are positions among the launch's sizes."""
+    """A loop. `turn` and `length` are positions among the launch's sizes.
+
+    Everything that came before is complete when a turn starts, and when the loop ends.
+    """
 
     turn: int
     length: int
@@ -37,30 +53,54 @@ class Plan(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Plan:
-        def read(steps: list[Any]) -> list[Run | Repeat]:
-            return [Run(*s) if len(s) == 4 else Repeat(s[0], s[1], read(s[2])) for s in steps]
+        def read(step: Any) -> Run | Repeat:
+            if len(step) == len(Repeat._fields):
+                return Repeat(step[0], step[1], [*map(read, step[2])])
+            return Run(*step)._replace(waits=[Wait(*wait) for wait in step[3]])
 
-        return cls(read(fields[0]), *fields[1:])
+        return cls([*map(read, fields[0])], *fields[1:])
 
     def __str__(self) -> str:
         return "\n".join([f"arena of {self.arena_bytes} bytes", *_lines(self.steps, "")])
 
 
 def _lines(steps: Sequence[Run | Repeat], indent: str) -> Iterator[str]:
-    for step in steps:
+    for i, step in enumerate(steps):
         if isinstance(step, Run):
             operands = ", ".join(f"{slot}+{offset}" for slot, offset in step.operands)
-            yield f"{indent}{'then' if step.waits else 'with'} kernel{step.kernel}({operands})"
+            after = "".join(f" after {'bands of ' * bool(w.width)}{i - w.back}" for w in step.waits)
+            yield f"{indent}{i}: kernel{step.kernel}({operands}){after}"
         else:
-            yield f"{indent}repeat size{step.length} times"
+            yield f"{indent}{i}: repeat size{step.length} times"
             yield from _lines(step.body, indent + "  ")
 
 
-class Phase(NamedTuple):
+@dataclass
+class Phase:
     """A kernel that does a region's work, or a part of it."""
 
     kernel: int
     region: Region
+    program: TileProgram
+
+    @cached_property
+    def footprints(self) -> dict[Buffer, Footprint]:
+        return dependencies.footprints(self.program)
+
+    @cached_property
+    def streams(self) -> list[tuple[int, int]]:
+        loads = [x for x in self.region.exprs if x.op == "load" and x.free == ex.axes_of(x)]
+        read = {x.attr.buffer: span(ex.axes_of(x)) * x.dtype.itemsize for x in loads}
+        weights = [(i, b) for i, b in enumerate(self.region.buffers) if b.scope == "weight"]
+        return [(i, b.nbytes) for i, b in weights if 2 * read.get(b, 0) > b.nbytes]
+
+
+class _Pending(NamedTuple):
+    """A run whose memory is not yet placed."""
+
+    phase: Phase
+    used: list[Storage]
+    written: list[int]
 
 
 def make_plan(
@@ -69,48 +109,89 @@ def make_plan(
     sizes: Sequence[Var | Index],
 ) -> Plan:
     """`sizes` are what a call supplies: its dynamic sizes, then its loops' lengths."""
-    sizes = list(sizes)
-    lifetimes: dict[Storage, Lifetime] = {}
-    pending: list[tuple[list[tuple[int, int]], list[Storage]]] = []
-    wave = 0
+    planner = _Planner(phases, list(sizes))
+    pending = planner.order(steps)
+    temporary = [storage for storage in planner.lifetimes if storage.slot is None]
+    offsets, arena_bytes = place([planner.lifetimes[storage] for storage in temporary])
+    planner.offsets = dict(zip(temporary, offsets, strict=True))
+    planner.edges = sorted({*offsets})
+    return Plan(planner.link(pending), arena_bytes, len(planner.sizes))
 
-    def order(steps: Sequence[Task | TaskLoop]) -> list[Run | Repeat]:
-        nonlocal wave
-        ordered: list[Run | Repeat] = []
+
+@dataclass
+class _Planner:
+    phases: Mapping[str, Sequence[Phase]]
+    sizes: list[Var | Index]
+    lifetimes: dict[Storage, Lifetime] = field(default_factory=dict)
+    offsets: dict[Storage, int] = field(default_factory=dict)
+    edges: list[int] = field(default_factory=list)  # They cut the arena into cells.
+    wave: int = 0
+
+    def order(self, steps: Sequence[Task | TaskLoop]) -> list[Any]:
+        """Finds lifetimes, in waves of runs that do not depend on one another."""
+        ordered: list[Any] = []
         read: set[Storage] | None = None
         written: set[Storage] = set()
         for step in steps:
             if isinstance(step, TaskLoop):
-                sizes.append(step.turn)
-                turn, start = len(sizes) - 1, wave + 1
-                ordered.append(Repeat(turn, sizes.index(step.length), order(step.body)))
-                read = None
+                self.sizes.append(step.turn)
+                turn, start, read = len(self.sizes) - 1, self.wave + 1, None
+                ordered.append(Repeat(turn, self.sizes.index(step.length), self.order(step.body)))
                 carried = {storage.final for storage in step.carried}
-                for storage, life in lifetimes.items():
+                for storage, life in self.lifetimes.items():
                     # What enters a loop, or is carried through it, is needed in every turn.
                     if life.last >= start and (life.first < start or storage in carried):
-                        life.first, life.last = min(life.first, start), wave
+                        life.first, life.last = min(life.first, start), self.wave
                 continue
             homes = dict(zip(step.built.region.buffers, step.storage, strict=True))
-            for kernel, region in phases[step.built.region.key]:
-                used = [homes.setdefault(b, Storage(b.nbytes)).final for b in region.buffers]
-                writes = {homes[target.buffer].final for target in region.targets}
-                waits = read is None or bool(writes & read) or not written.isdisjoint(used)
-                if waits or read is None:
-                    wave, read, written = wave + 1, set(), set()
+            for phase in self.phases[step.built.region.key]:
+                buffers = phase.region.buffers
+                used = [homes.setdefault(b, Storage(b.nbytes)).final for b in buffers]
+                targets = [buffers.index(target.buffer) for target in phase.region.targets]
+                writes = {used[i] for i in targets}
+                if read is None or writes & read or not written.isdisjoint(used):
+                    self.wave, read, written = self.wave + 1, set(), set()
                 read.update(used)
                 written.update(writes)
                 for storage in used:
-                    lifetimes.setdefault(storage, Lifetime(storage.nbytes, wave, wave)).last = wave
-                operands: list[tuple[int, int]] = []  # Filled in once the arena is laid out.
-                pending.append((operands, used))
-                ordered.append(Run(kernel, operands, [*map(sizes.index, region.sizes)], waits))
+                    life = Lifetime(storage.nbytes, self.wave, self.wave)
+                    # If the next wave took its memory, all of it would wait for all of this one.
+                    grace = storage.nbytes <= SPARED_BYTES
+                    self.lifetimes.setdefault(storage, life).last = self.wave + grace
+                ordered.append(_Pending(phase, used, targets))
         return ordered
 
-    ordered = order(steps)
-    temporary = [storage for storage in lifetimes if storage.slot is None]
-    offsets, arena_bytes = place([lifetimes[storage] for storage in temporary])
-    places = dict(zip(temporary, offsets, strict=True))
-    for operands, used in pending:
-        operands += [(storage.slot or ARENA, places.get(storage, 0)) for storage in used]
-    return Plan(ordered, arena_bytes, len(sizes))
+    def link(self, pending: Sequence[Any]) -> list[Run | Repeat]:
+        steps: list[Run | Repeat] = []
+        for is_loop, group in groupby(pending, lambda step: isinstance(step, Repeat)):
+            if is_loop:
+                steps += [loop._replace(body=self.link(loop.body)) for loop in group]
+            else:
+                steps += self.runs(list(group))
+        return steps
+
+    def runs(self, pending: list[_Pending]) -> Iterator[Run]:
+        bands = [dependencies.band_size(run.phase.program) for run in pending]
+        waits = dependencies.waits([*zip(map(self.touches, pending), bands, strict=True)])
+        banded = {i - wait.back for i, own in enumerate(waits) for wait in own if wait.width}
+        for i, (phase, used, written) in enumerate(pending):
+            operands = [(storage.slot or ARENA, self.offsets.get(storage, 0)) for storage in used]
+            sizes, band = [*map(self.sizes.index, phase.region.sizes)], bands[i] * (i in banded)
+            yield Run(phase.kernel, operands, sizes, waits[i], band, phase.streams, written)
+
+    def touches(self, run: _Pending) -> list[Touch]:
+        region, footprints = run.phase.region, run.phase.footprints
+        touched = {x.attr.buffer for x in region.exprs if x.op == "load"}
+        return [
+            Touch(self.cells(run.used[i]), i in run.written, footprints[buffer])
+            for i, buffer in enumerate(region.buffers)
+            if buffer in touched
+        ]
+
+    def cells(self, storage: Storage) -> Sequence[int]:
+        if storage.slot is not None:
+            return [-storage.slot]
+        start = self.offsets[storage]
+        return range(
+            bisect_left(self.edges, start), bisect_left(self.edges, start + storage.nbytes)
+        )

@@ -75,7 +75,8 @@ def kind_of(node: Node) -> str:
 def partition(graph: Graph, target: Target, flipped: Collection[str] = ()) -> Partition:
     """`flipped` names the open decisions to store or recompute that go against the default."""
     unpacked = _Planner({}, flipped).plan(graph)
-    panels = choose_panels((task.built for task, _ in tasks(unpacked.steps)), target)
+    regions = (task.built for task, _ in tasks(unpacked.steps))
+    panels = choose_panels(regions, target) if target.has_panels else {}
     return _Planner(panels, flipped).plan(graph) if panels else unpacked
 
 

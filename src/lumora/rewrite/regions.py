@@ -102,7 +102,8 @@ def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = Fal
     else:
         value = builder.inline(root, at)
     # An axis that alone decides a position gives each of its elements a different target.
-    alone = {terms[0][0] for terms, _ in map(ix.parts, where) if len(terms) == 1}
+    moving = ([a for a, _ in ix.parts(i)[0] if not a.free.isdisjoint(axes)] for i in where)
+    alone = {atoms[0] for atoms in moving if len(atoms) == 1}
     axes = tuple(axis for axis in axes if axis.extent != 1)
     serial = frozenset(axis for axis in axes if axis not in alone)
     buffers, mode = (out, *builder.buffers.values()), root.attr if scatters else "set"

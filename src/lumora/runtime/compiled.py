@@ -14,6 +14,7 @@ from lumora.graph.index import concrete
 from lumora.graph.node import Graph
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
+from lumora.plan.backend import Span
 from lumora.runtime.options import Options
 from lumora.runtime.program import Program, build_program
 from lumora.runtime.report import Report
@@ -56,6 +57,12 @@ class Compiled:
         traced, call = self._prepare(args, kwargs)
         with self._lock:
             traced.program.tune(Options(self._options.device, seconds).seconds or 0, call.sizes)
+
+    def timeline(self, *args: Any, **kwargs: Any) -> list[Span]:
+        """Make one call, and give what each worker did when. Kernels count `report`'s phases."""
+        (traced, call), spans = self._prepare(args, kwargs), list[Span]()
+        traced.program.run(call.arrays, call.sizes, spans)
+        return spans
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What was built for arguments like these: its kernels, rules and memory."""

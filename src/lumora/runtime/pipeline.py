@@ -44,7 +44,7 @@ def compile_graph(
     for tuner, runs in division.runs.items():
         printed, key = print_phases(tuner.best, backend), tuner.region.key
         parts = enumerate(tuner.best.phases, len(sources))
-        phases[key] = [Phase(number, region) for number, (region, _) in parts]
+        phases[key] = [Phase(number, *part) for number, part in parts]
         sources += [source for _, source in printed]
         scratch_bytes = max(scratch_bytes, *(kernel.scratch_bytes for kernel, _ in printed))
         source = "\n".join(source for _, source in printed)

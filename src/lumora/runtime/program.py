@@ -1,7 +1,6 @@
 """A graph made runnable, by a back end or by the reference interpreter."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from threading import Lock
@@ -13,23 +12,21 @@ from lumora import _store
 from lumora.cache import folder
 from lumora.errors import BoundsError
 from lumora.graph import dtypes
-from lumora.graph.dtypes import Array
 from lumora.graph.index import Var, concrete
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import Graph, structure
-from lumora.plan.backend import Backend, allocate, machine_key, open_backend
+from lumora.graph.node import Graph, Memory, structure
+from lumora.plan.backend import Backend, machine_key, open_backend
 from lumora.plan.plan import Plan
 from lumora.plan.tasks import arguments, loop_lengths
 from lumora.runtime.devices import known_limits
 from lumora.runtime.options import Options
 from lumora.runtime.report import KernelReport, Report
-from lumora.runtime.weights import packed
 
 Sizes = Mapping[Var, int]
 
 
 class Program(Protocol):
-    def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]: ...
+    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]: ...
 
     def tune(self, seconds: float, sizes: Sizes) -> None: ...
 
@@ -47,12 +44,12 @@ class _Interpreted:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.lock = graph, Lock()
 
-    def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
         graph, count = self.graph, len(self.graph.outputs)
         roots = graph.outputs + tuple(new for _, new in graph.updates)
         with self.lock:
-            results = interpret(roots, dict(zip(graph.inputs, arrays, strict=True)), sizes)
-            results = [np.array(x, order="C") for x in results]
+            given = dict(zip(graph.inputs, map(np.asarray, arrays), strict=True))
+            results: list[Any] = [np.array(x, order="C") for x in interpret(roots, given, sizes)]
             for (state, _), new in zip(graph.updates, results[count:], strict=True):
                 state.attr.array[...] = new
         return results[:count]
@@ -91,21 +88,32 @@ class _Built:
         return _store.write_json(self.path, built)
 
     def _load(self, built: dict[str, Any]) -> None:
-        graph, self.built = self.graph, built
-        self.plan = Plan.from_json(built["plan"])
-        with ThreadPoolExecutor(self.backend.target.workers) as pool:
-            binaries = list(pool.map(self.backend.build, built["sources"]))
-        memory: list[Array | None] = [allocate((self.plan.arena_bytes,), dtypes.uint8)]
-        memory += [None] * len(graph.outputs)
+        graph, backend, self.built = self.graph, self.backend, built
+        self.plan, binaries = Plan.from_json(built["plan"]), backend.build(built["sources"])
         panels = dict(zip(arguments(graph), built["panels"], strict=True))
-        weights = packed({x: p and tuple(p) for x, p in panels.items() if x.op == "weight"})
-        memory += [x.attr.array if x.op == "state" else weights.get(x) for x in panels]
-        self.launch = self.backend.load(self.plan, binaries, built["scratch_bytes"], memory)
+        weights = backend.weights(
+            {x: p and tuple(p) for x, p in panels.items() if x.op == "weight"}
+        )
+        self.states = {
+            x: x.attr._copy_on(backend.name, backend.hold) for x in graph.leaves("state")
+        }
+        memory = [
+            backend.empty((self.plan.arena_bytes,), dtypes.uint8),
+            *[None] * len(graph.outputs),
+        ]
+        memory += [self.states.get(x, weights.get(x)) for x in panels]
+        self.launch = backend.load(
+            self.plan, binaries, built["scratch_bytes"], memory, rehearse=built["searched"] > 0
+        )
 
-    def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
-        outputs = [np.empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
-        inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
-        if not self.launch(outputs + inputs, [*sizes.values(), *concrete(self.lengths, sizes)]):
+    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
+        outputs = [
+            self.backend.empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs
+        ]
+        for state, copy in self.states.items():
+            state.attr._move(copy)
+        numbers = [*sizes.values(), *concrete(self.lengths, sizes)]
+        if not self.launch([*outputs, *arrays], numbers, spans):
             nodes = self.graph.nodes(deep=True)
             indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
             lines = ", ".join(list(indexing)[:8])

@@ -12,9 +12,10 @@ import numpy as np
 
 from lumora.errors import DTypeError, ShapeError
 from lumora.graph import trees
-from lumora.graph.dtypes import Array, DType
+from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, Var
-from lumora.graph.tensor import to_array
+from lumora.graph.node import Memory
+from lumora.graph.tensor import to_memory
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Call:
     """`kinds` has an `ArrayType` for each of `arrays`, and `(type, value)` for any other leaf."""
 
     kinds: list[Any] = field(default_factory=list)
-    arrays: list[Array] = field(default_factory=list)
+    arrays: list[Memory] = field(default_factory=list)
     sizes: dict[Var, int] = field(default_factory=dict)
 
     def add(self, name: str, value: Any, marks: Any) -> trees.Structure:
@@ -80,7 +81,7 @@ class Call:
             self.arrays.append(np.array(value))
             self.kinds.append(ArrayType(self.arrays[-1].dtype, (), weak=True))
         elif isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
-            array = to_array(value)
+            array = to_memory(value)
             shape: list[Index] = list(array.shape)
             for axis, dim in (trees.children(marks) or {}).items():
                 if not isinstance(axis, int) or not -array.ndim <= axis < array.ndim:

@@ -1,11 +1,9 @@
 """Runs candidates for one region on made-up inputs: checks them, and times them in turns."""
 
-import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import prod
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +11,10 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Var
+from lumora.graph.node import Memory
 from lumora.kernel.layout import pack
 from lumora.plan.backend import Backend, Launch, allocate
+from lumora.plan.dependencies import Wait
 from lumora.plan.plan import Plan, Run
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Buffer, Loaded, Region
@@ -30,7 +30,7 @@ class Trial(NamedTuple):
     """A candidate, built. Slot `i + 1` of its plan is the region's buffer `i`."""
 
     plan: Plan
-    binaries: tuple[Path, ...]
+    binaries: Any
     scratch_bytes: int
 
 
@@ -85,22 +85,23 @@ class Bench:
         return min(limits, default=None)
 
     def _load(self, trial: Trial, plan: Plan) -> Launch:
-        memory = [allocate((plan.arena_bytes,), dtypes.uint8), *[None] * len(self.region.buffers)]
+        arena = self.backend.empty((plan.arena_bytes,), dtypes.uint8)
+        memory = [arena, *[None] * len(self.region.buffers)]
         return self.backend.load(plan, trial.binaries, trial.scratch_bytes, memory)
 
     def check(self, trial: Trial) -> Accuracy | None:
         """None if the candidate is much less accurate than the region as written."""
         launch, errors = self._load(trial, trial.plan), []
         for sizes, (start, *inputs), reference in self.cases:
-            out = start.copy()
+            out = self.backend.hold(start.copy())
             is_valid = launch([out, *inputs], [sizes[var] for var in self.region.sizes])
-            errors.append(reference.error(out))
+            errors.append(reference.error(np.asarray(out)))
             if not is_valid or not reference.accepts(errors[-1]):
                 return None
         return Accuracy(errors[0], self.cases[0].reference.expected)
 
     @cached_property
-    def _ring(self) -> list[Array]:
+    def _ring(self) -> list[Memory]:
         """For each buffer, rows that hold a copy each: many if it is to be cold, or else one."""
         sizes, stored, _ = self.cases[0]
         touched = {
@@ -117,16 +118,17 @@ class Bench:
             rows = max(copies, 1) if buffer in touched else 1
             rings.append(allocate((rows, array.nbytes + -array.nbytes % 64), dtypes.uint8))
             rings[-1][:, : array.nbytes] = array.reshape(-1).view(np.uint8)
-        return rings
+        return [*map(self.backend.hold, rings)]
 
     def _sampler(self, trial: Trial, repeats: int) -> Launch:
         """A launch that repeats the trial, each time on the next copy of its buffers."""
-        runs, steps = [run for run in trial.plan.steps if isinstance(run, Run)], []
+        runs, steps = [run for run in trial.plan.steps if isinstance(run, Run)], list[Run]()
         for i in range(repeats):
             shifts = [0, *(i % len(ring) * ring.shape[1] for ring in self._ring)]
             for run in runs:
                 operands = [(slot, offset + shifts[slot]) for slot, offset in run.operands]
-                steps.append(run._replace(operands=operands))
+                waits = run.waits or [Wait(1)] * bool(steps)
+                steps.append(run._replace(operands=operands, waits=waits))
         return self._load(trial, trial.plan._replace(steps=steps))
 
     def _sample(self, launch: Launch, repeats: int) -> float:
@@ -135,9 +137,7 @@ class Bench:
         arrays = [ring[self.turn % len(ring) :] for ring in self._ring]
         sizes = [self.cases[0].sizes[var] for var in self.region.sizes]
         self.turn += repeats
-        start = time.perf_counter()
-        launch(arrays, sizes)
-        return (time.perf_counter() - start) / repeats
+        return self.backend.seconds(lambda: launch(arrays, sizes)) / repeats
 
     def time(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:
         """Samples of each trial's time, taken in turns for about that long."""

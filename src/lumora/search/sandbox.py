@@ -22,7 +22,7 @@ class BenchError(LumoraError):
 
 class Sandbox:
     def __init__(self, backend: Backend) -> None:
-        self._arguments = [backend.name, str(backend.target.workers), str(os.getpid())]
+        self._arguments = [backend.name, str(backend.threads), str(os.getpid())]
         self._process: subprocess.Popen[bytes] | None = None
         self._problem: tuple[Any, ...] | None = None
 

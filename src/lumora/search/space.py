@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from lumora.graph.index import Var
-from lumora.kernel.schedule import Chooser, Schedule, Target
+from lumora.kernel.schedule import Chooser, Schedule
 from lumora.kernel.splitting import split
 from lumora.kernel.tiles import TileProgram
-from lumora.kernel.tiling import tile
+from lumora.plan.backend import Backend
 from lumora.rewrite.expr import Region
 from lumora.rewrite.extract import Form, forms
-from lumora.search.features import features
 
 # Another form is taken on the model's word only if it promises this much over the fewest passes.
 OTHER_FORM = 1.1
@@ -45,9 +44,9 @@ class Candidate(Choice):
 
 class Space:
     def __init__(
-        self, region: Region, sizes: Mapping[Var, int], target: Target, cold: bool
+        self, region: Region, sizes: Mapping[Var, int], backend: Backend, cold: bool
     ) -> None:
-        self.region, self.sizes, self.target, self.cold = region, sizes, target, cold
+        self.region, self.sizes, self.backend, self.cold = region, sizes, backend, cold
         self.forms = forms(region)
         self._known: dict[frozenset[Any], Candidate] = {}
 
@@ -61,10 +60,10 @@ class Space:
         choose = Chooser(schedule)
         name = choose("form", list(self.forms))
         phases, total = [], Counter[str]()
-        for i, region in enumerate(split(self.forms[name].region, choose)):
+        for i, region in enumerate(split(self.forms[name].region, choose, self.backend.target)):
             choose.prefix = "merge " * i
-            phases.append((region, tile(region, choose, self.target)))
-            total.update(features(phases[-1][1], self.sizes, self.target, self.cold))
+            phases.append((region, self.backend.tile(region, choose)))
+            total.update(self.backend.features(phases[-1][1], self.sizes, self.cold))
         bias = 1 if name == next(iter(self.forms)) else OTHER_FORM
         asked = {key: x for key, x in choose.taken.items() if schedule.get(key) == x}
         amounts = {name: amount * bias for name, amount in total.items()}

@@ -12,7 +12,6 @@ from lumora import _store
 from lumora.errors import LumoraError
 from lumora.graph.index import Var
 from lumora.kernel.loops import Kernel
-from lumora.kernel.lowering import lower
 from lumora.kernel.schedule import Schedule
 from lumora.plan.backend import Backend
 from lumora.plan.plan import Phase, make_plan
@@ -43,13 +42,17 @@ class Session:
     other_sizes: dict[Var, int]
     cold: bool
     on_progress: Callable[[], None]
-    model: CostModel = field(default_factory=CostModel)
+    model: CostModel = field(init=False)
     fitted_at: float = -inf
+
+    def __post_init__(self) -> None:
+        self.model = CostModel(self.backend.prior)
 
     def learn(self) -> None:
         """Refit the cost model to the stored timings, unless that was done a moment ago."""
         if time.monotonic() > self.fitted_at + REFIT_SECONDS:
-            self.model, self.fitted_at = CostModel.fit(self.records.timings()), time.monotonic()
+            self.model = CostModel(self.backend.prior).fit(self.records.timings())
+            self.fitted_at = time.monotonic()
 
 
 class Printed(NamedTuple):
@@ -58,7 +61,7 @@ class Printed(NamedTuple):
 
 
 def print_phases(candidate: Candidate, backend: Backend) -> list[Printed]:
-    kernels = [lower(program) for _, program in candidate.phases]
+    kernels = [backend.lower(program) for _, program in candidate.phases]
     return [Printed(kernel, backend.print(kernel)) for kernel in kernels]
 
 
@@ -73,7 +76,7 @@ class Tuner:
         buffers = [(b.dtype, b.shape, b.scope, b.panel and b.panel[0]) for b in region.buffers]
         self.key = _store.digest(str(region), buffers, [(v.key, n) for v, n in sizes.items()], cold)
         self.problem = region, sizes, other_sizes, cold
-        self.space = Space(region, sizes, session.backend.target, cold)
+        self.space = Space(region, sizes, session.backend, cold)
         self.winner = session.records.winner(self.key)
         self.trouble = ""  # Why nothing could be measured.
         self.trials: dict[Candidate, Trial | None] = {}
@@ -131,7 +134,7 @@ class Tuner:
         tree = Tree(self.space, self.best, self.seconds, session.records.tried(self.key))
         while time.monotonic() < end:
             session.learn()
-            batch = range(min(session.backend.target.workers, 8))
+            batch = range(min(session.backend.threads, 8))
             if not (branches := [found for _ in batch if (found := tree.propose(session.model))]):
                 return
             self.build(branch.choice for branch in branches)
@@ -197,18 +200,18 @@ class Tuner:
 
     def build(self, candidates: Iterable[Candidate]) -> None:
         backend = self.session.backend
-        with ThreadPoolExecutor(backend.target.workers) as pool:
+        with ThreadPoolExecutor(backend.threads) as pool:
             new = [c for c in dict.fromkeys(candidates) if c not in self.trials]
             builds = {c: pool.submit(self._trial, c, print_phases(c, backend)) for c in new}
         self.trials |= {candidate: build.result() for candidate, build in builds.items()}
 
     def _trial(self, candidate: Candidate, printed: list[Printed]) -> Trial | None:
         try:
-            binaries = tuple(self.session.backend.build(source) for _, source in printed)
+            binaries = self.session.backend.build([source for _, source in printed])
         except LumoraError:  # If the toolchain itself is at fault, the final build says so.
             return None
         storage = [Storage(b.nbytes, slot) for slot, b in enumerate(self.region.buffers, 1)]
-        phases = [Phase(i, region) for i, (region, _) in enumerate(candidate.phases)]
+        phases = [Phase(i, *part) for i, part in enumerate(candidate.phases)]
         task = Task(Built(self.region, [], []), storage)
         plan = make_plan([task], {self.region.key: phases}, self.region.sizes)
         return Trial(plan, binaries, max(kernel.scratch_bytes for kernel, _ in printed))

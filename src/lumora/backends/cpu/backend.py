@@ -1,54 +1,95 @@
 """The host's processor as a device."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
 from pathlib import Path
 
 import numpy as np
 
 from lumora import _store
 from lumora.backends.cpu import machine
-from lumora.backends.cpu.launcher import Launcher
+from lumora.backends.cpu.features import PRIOR, Features, features
+from lumora.backends.cpu.launcher import Launcher, on_host
 from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, toolchain
-from lumora.graph.dtypes import Array
+from lumora.backends.cpu.weights import packed
+from lumora.graph.dtypes import Array, DType
+from lumora.graph.index import Var
+from lumora.graph.node import Memory, Node
 from lumora.kernel.loops import Kernel
-from lumora.kernel.schedule import Target
-from lumora.plan.backend import Limits, allocate
+from lumora.kernel.lowering import lower
+from lumora.kernel.schedule import Chooser, Target
+from lumora.kernel.tiles import TileProgram
+from lumora.kernel.vectors import VectorTiler
+from lumora.plan.arena import ALIGNMENT
+from lumora.plan.backend import Limits, Slots, allocate
 from lumora.plan.plan import Plan, Run
+from lumora.rewrite.expr import Panel, Region
 
 _PROBE_BYTES = 512 << 20
 
 
 class CpuBackend:
     name = "cpu"
+    prior: Mapping[str, float] = PRIOR
 
     def __init__(self, threads: int | None = None) -> None:
         self._toolchain = toolchain()
         instructions, vector_bytes, registers, dots = instruction_set(self._toolchain.has)
         caches = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
-        workers = threads or machine.usable_cores()
+        self.threads = workers = threads or machine.usable_cores()
         self.target = Target(vector_bytes, registers, workers, *caches, dots)
         self.description = (
             f"{machine.processor_name()}, {instructions}, {self.target.workers} threads"
         )
-        self.fingerprint = _store.digest(self.description, self.target, self._toolchain.fingerprint)
+        versions = self._toolchain.fingerprint, _store.code_version("backends/cpu")
+        self.fingerprint = _store.digest(self.description, self.target, versions)
+
+    def tile(self, region: Region, choose: Chooser) -> TileProgram:
+        return VectorTiler(choose, self.target).tile(region)
+
+    def features(self, program: TileProgram, sizes: Mapping[Var, int], cold: bool) -> Features:
+        return features(program, sizes, self.target, cold)
+
+    def lower(self, program: TileProgram) -> Kernel:
+        return lower(program)
 
     def print(self, kernel: Kernel) -> str:
         return print_kernel(kernel)
 
-    def build(self, source: str) -> Path:
-        return self._toolchain.build(source)
+    def build(self, sources: Sequence[str]) -> list[Path]:
+        with ThreadPoolExecutor(self.threads) as pool:
+            return list(pool.map(self._toolchain.build, sources))
 
     def load(
         self,
         plan: Plan,
         binaries: Sequence[Path],
         scratch_bytes: int,
-        memory: Sequence[Array | None],
+        memory: Slots,
+        rehearse: bool = False,
     ) -> Launcher:
-        return Launcher(self._toolchain, self.target.workers, plan, binaries, scratch_bytes, memory)
+        return Launcher(self._toolchain, self.threads, plan, binaries, scratch_bytes, memory)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """It starts on a cache line. Unlike fresh pages, the heap's need no fault to be used."""
+        nbytes = prod(shape) * dtype.itemsize
+        raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+    def hold(self, array: Memory) -> Array:
+        return on_host(array)
+
+    def weights(self, panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
+        return packed(panels)
+
+    def seconds(self, launches: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        launches()
+        return time.perf_counter() - start
 
     def limits(self) -> Limits:
         threads, vector_bytes = self.target.workers, self.target.vector_bytes
@@ -57,16 +98,12 @@ class CpuBackend:
             allocate((n,), np.dtype(np.uint8)) for n in (threads * vector_bytes, _PROBE_BYTES)
         ]
         memory[1].fill(0)  # Untouched pages would all be one page.
-        plan = Plan([Run(0, [(0, 0), (1, 0)], [0, 1, 2], True)], 0, 3)
-        launch = self.load(plan, [self.build(source)], 0, memory)
+        plan = Plan([Run(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
+        launch = self.load(plan, self.build([source]), 0, memory)
 
         def best_seconds(vectors: int, rounds: int) -> float:
-            times = []
-            for _ in range(12):
-                start = time.perf_counter()
-                launch([], [threads, vectors, rounds])
-                times.append(time.perf_counter() - start)
-            return min(times)
+            sizes = [threads, vectors, rounds]
+            return min(self.seconds(lambda: launch([], sizes)) for _ in range(12))
 
         rounds = 5_000_000
         flops = threads * rounds * 12 * 2 * (vector_bytes // 4)

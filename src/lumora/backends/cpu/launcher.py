@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array
+from lumora.graph.node import Memory
+from lumora.plan.backend import Span
 from lumora.plan.plan import Plan, Repeat, Run
 
 _NO_MEMORY = 2
@@ -39,6 +43,11 @@ _pool = cache(_Pool)
 os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads do not survive a fork.
 
 
+def on_host(array: Memory) -> Array:
+    found = np.asarray(array)
+    return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
+
+
 class Launcher:
     """A loaded plan. `memory` has an array for each slot, or None where each call brings one."""
 
@@ -65,10 +74,12 @@ class Launcher:
         self._sizes = (ctypes.c_int64 * plan.size_count)()
         _pool(*self._pool_key)
 
-    def __call__(self, arrays: Sequence[Array], sizes: Sequence[int]) -> bool:
-        pool = _pool(*self._pool_key)
+    def __call__(
+        self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
+    ) -> bool:
+        pool, held = _pool(*self._pool_key), [*map(on_host, arrays)]
         with pool.lock:
-            for slot, array in zip(self._open, arrays, strict=True):
+            for slot, array in zip(self._open, held, strict=True):
                 self._slots[slot] = array.ctypes.data
             self._sizes[: len(sizes)] = list(sizes)
             words = self._words
@@ -83,6 +94,7 @@ class Launcher:
 def _encode(steps: Sequence[Run | Repeat], libraries: Sequence[ctypes.CDLL]) -> list[int]:
     """The `Run` and `Repeat` structures of `pool.c`."""
     words: list[int] = []
+    wave = 0  # The runs since the last barrier.
     for step in steps:
         if isinstance(step, Repeat):
             body = _encode(step.body, libraries)
@@ -90,6 +102,8 @@ def _encode(steps: Sequence[Run | Repeat], libraries: Sequence[ctypes.CDLL]) -> 
             continue
         functions = libraries[step.kernel].lumora_tile, libraries[step.kernel].lumora_count
         words += [0, *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)]
-        words += [step.waits, len(step.operands), len(step.sizes)]
+        waits = any(wait.back <= wave for wait in step.waits)
+        wave = 1 if waits else wave + 1
+        words += [waits, len(step.operands), len(step.sizes)]
         words += [*(word for operand in step.operands for word in operand), *step.sizes]
     return words

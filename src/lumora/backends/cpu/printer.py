@@ -8,7 +8,7 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term
-from lumora.kernel.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
+from lumora.kernel.loops import Call, Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
 
 _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
@@ -243,6 +243,7 @@ class _Printer:
             elif isinstance(s, If):
                 yield f"{indent}if ({s.condition.name}) {{"
             else:
+                assert not isinstance(s, Call)
                 yield indent + self.statement(s)
                 continue
             yield from self.block(s.body, indent + "  ")

@@ -14,6 +14,23 @@ from lumora.kernel.tiles import Registers, Stage, TileProgram, stages, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Expr
 
+# Nanoseconds for one of each, on a typical core, before anything has been measured.
+PRIOR = {
+    "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
+    "gather": 0.35,  # A lane loaded or stored on its own.
+    "branches": 0.1,
+    "spills": 0.4,
+    "ends": 0.33,  # A cycle of starting and finishing a register tile.
+    "near": 0.0007,  # A byte from the second-level cache,
+    "far": 0.025,  # from the shared cache,
+    "cold": 0.025,  # or from main memory.
+    "one stream": 0.03,  # A cold byte, divided by the streams that are read side by side.
+    "restarts": 80.0,  # The start of a cold stream, before the hardware fetches ahead.
+    "runs": 3.0,  # A jump to a new place in memory.
+    "strided": 1.0,  # A step of a sum that lands far from the one before.
+    "tiles": 40.0,
+    "waves": 300.0,
+}
 Features: TypeAlias = defaultdict[str, float]
 _INSTRUCTIONS = {"exp2": 14, "log2": 24, "sin": 34, "div": 6, "sqrt": 8, "mod": 60, "const": 0.0}
 _INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds": 3}

@@ -1,0 +1,136 @@
+"""An array in a device's memory, and its exchange with other libraries through DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+from math import prod
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from lumora.errors import DTypeError, LumoraError
+
+HOST, CUDA = 1, 2  # DLPack's kinds of device.
+_DEFAULT_STREAM = 1  # DLPack's name for the stream on which all launches are ordered.
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+
+
+class Link(Protocol):
+    """Copies between the host and one device."""
+
+    def upload(self, address: int, array: NDArray[Any]) -> None: ...
+
+    def download(self, address: int, array: NDArray[Any]) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Tensor(ctypes.Structure):
+    """`DLTensor`, with which an unversioned capsule's content begins."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(eq=False)
+class DeviceArray:
+    """`owner` keeps the memory alive. `strides` count elements; None means row-major."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    device: tuple[int, int]
+    owner: Any
+    link: Link | None = None
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> DeviceArray:
+        """The rows from `rows.start` on."""
+        address = self.address + self.nbytes // len(self) * rows.start
+        return replace(self, address=address, shape=(len(self) - rows.start, *self.shape[1:]))
+
+    def __setitem__(self, everything: Any, values: NDArray[Any]) -> None:
+        self._link().upload(self.address, np.ascontiguousarray(values, self.dtype))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if self.strides is None:
+            array = np.empty(self.shape, self.dtype)
+            self._link().download(self.address, array)
+            return np.asarray(array, dtype)
+        ends = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        before, item = -sum(min(end, 0) for end in ends), self.dtype.itemsize
+        whole = np.empty(sum(map(abs, ends)) + 1, self.dtype)
+        self._link().download(self.address - before * item, whole)
+        steps = [step * item for step in self.strides]
+        return np.asarray(np.ndarray(self.shape, self.dtype, whole, before * item, steps), dtype)
+
+    def _link(self) -> Link:
+        if self.link is None:
+            raise LumoraError("an argument lies on a GPU: move it, or compile with device='cuda'")
+        return self.link
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if options.get("dl_device") not in (None, self.device) or options.get("copy"):
+            return np.asarray(self).__dlpack__(**options)
+        if stream not in (None, _DEFAULT_STREAM, -1):
+            self._link().synchronize()
+        # NumPy makes the capsule and frees it. It never looks at what the address holds.
+        layout = {"data": (self.address, False), "shape": self.shape, "version": 3}
+        layout["typestr"] = f"<u{self.dtype.itemsize}"
+        capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
+        tensor = _open_capsule(capsule, b"dltensor").contents
+        tensor.device[:], tensor.code = self.device, _CODES[self.dtype.name.rstrip("123468")]
+        return capsule
+
+
+def borrow(value: Any) -> DeviceArray:
+    """Another library's array on a GPU, where it lies. Its pending work comes before ours."""
+    capsule = value.__dlpack__(stream=_DEFAULT_STREAM)  # Never marked as used, it frees itself.
+    tensor = _open_capsule(capsule, b"dltensor").contents
+    kind = next((name for name, code in _CODES.items() if code == tensor.code), None)
+    if kind is None or tensor.lanes != 1:
+        raise DTypeError(f"cannot take an array of {getattr(value, 'dtype', 'this type')}")
+    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    dtype = np.dtype(ml_dtypes.bfloat16 if kind == "bfloat" else name)
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides and all(shape) else ()
+    is_row_major = all(
+        n == 1 or s == prod(shape[i + 1 :])
+        for i, (n, s) in enumerate(zip(shape, strides, strict=False))
+    )
+    address, device = tensor.data + tensor.byte_offset, (tensor.device[0], tensor.device[1])
+    return DeviceArray(
+        address, shape, dtype, device, capsule, None, None if is_row_major else strides
+    )

@@ -1,0 +1,101 @@
+"""Tiles for a processor with vector registers: their sizes, and the operands that they copy."""
+
+from collections.abc import Sequence
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
+from lumora.kernel.schedule import Chooser
+from lumora.kernel.tiles import Registers, stride
+from lumora.kernel.tiling import LARGEST_COPY, Tiler
+from lumora.rewrite import expr as ex
+from lumora.rewrite.expr import Access, Axis, Expr, Region
+from lumora.rewrite.regions import LONGEST_RUN
+
+TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, LONGEST_RUN)
+TILE_WORK = 16384  # Points that repay the cost of starting a tile.
+
+
+class VectorTiler(Tiler):
+    def tile_sizes(self, region: Region) -> dict[Axis, int]:
+        """By default a tile spans the axes along which it can share work, and little else."""
+        reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
+        operands = [x for x in ex.walk(x.args[0] for x in reductions) if x.op == "load"]
+        points = max((span({*ex.axes_of(x), *x.attr}) for x in reductions), default=1)
+        room = max(TILE_WORK * span(region.axes) // max(points, span(region.axes)), 1)
+        sizes = {}
+        for axis in reversed(region.axes):
+            whole = axis.high + 1
+            if any(axis not in x.free for x in reductions):
+                wanted = whole
+            elif any(axis not in x.free and x.attr.buffer.nbytes > 4096 for x in operands):
+                wanted = 96 if whole > 128 else whole
+            else:
+                in_panels = any(x.attr.buffer.panel and axis in x.free for x in operands)
+                least = 4 * self.target.panel if in_panels and axis == region.axes[-1] else 1
+                wanted = max(size for size in TILE_SIZES if size <= max(room, least))
+            pieces = (n * self.target.workers * self.target.panel for n in (1, 2, 4))
+            shares = [-(-whole // piece) * self.target.panel for piece in pieces]
+            largest = max(TILE_SIZES[-1], wanted) if reductions else whole
+            options = [min(size, whole, largest) for size in (wanted, *TILE_SIZES, *shares, whole)]
+            if axis in region.serial:
+                options = [whole]
+            elif any(axis in ix.free(x.attr[0].extent) for x in reductions):
+                options = [1]
+            sizes[axis] = self.choose(f"tile {axis}", options)
+            room = max(room // sizes[axis], 1)
+        return {axis: sizes[axis] for axis in region.axes}
+
+    def block_sizes(self, group: list[Expr]) -> list[int]:
+        axis, *rest = group[0].attr
+        is_nested = any(map(self.needs_stage, ex.walk(x.args[0] for x in group)))
+        is_product = sum(axis.high >= 16 for axis in self.local_axes(*group)) > 1
+        whole, sizes = axis.high + 1, []
+        for terms in (128 if is_nested else 1024 if is_product else LONGEST_RUN, *BLOCK_SIZES):
+            most = min(max(terms // span(rest), 1), whole)
+            even = (
+                size for size in range(most, most // 2, -1) if axis.extent == whole // size * size
+            )
+            sizes.append(next(even, most))
+        return sizes
+
+    def registers(
+        self,
+        name: str,
+        value: Expr,
+        axes: Sequence[Axis],
+        reduced: Sequence[Axis] = (),
+        writes: Access | None = None,
+    ) -> Registers:
+        choose = self.choose if name else Chooser({})
+        return choose_registers(choose, name, self.target, value, axes, reduced, writes)
+
+    def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
+        """Copy out the parts of `value` that many points share, where the schedule says so."""
+        numbers = iter(range(1, 1 << 30))
+
+        def pack(x: Expr) -> Expr | None:
+            uses, own = reuse(x, axes), self.local_axes(x)
+            if (
+                x in self.kept
+                or x.op in ("const", "index", "holds")
+                or not ex.axes_of(x) <= {*axes}
+            ):
+                return self.kept.get(x)
+            is_load = x.op == "load"
+            if uses == 1 or span(own) > LARGEST_COPY or x.dtype == dtypes.bool_:
+                return None
+            vector_axis = held.vector_axis if held.vector_axis in own else None
+            awkward = is_load and vector_axis and stride(x.attr, vector_axis, held.lanes) != 1
+            if is_load and (not own or (x.attr.buffer.scope == "local" and not awkward)):
+                return x
+            in_rows = is_load and vector_axis and not x.attr.buffer.panel and len(own) > 1
+            costly = awkward or len(ex.walk([x])) > 3
+            default = bool(costly or (uses >= WORTH_PACKING and (in_rows or not is_load)))
+            label = f"{name} operand{next(numbers)}"
+            if not self.choose(f"{label} packed", [default, not default]):
+                return x
+            return self.keep(x, held if vector_axis else None, label)
+
+        return ex.rewrite(value, pack)
