@@ -63,7 +63,7 @@ class Call(NamedTuple):
     """An instruction with an effect: a barrier, an asynchronous copy, a product of matrices."""
 
     name: str
-    args: tuple[Reg | Place | Index, ...] = ()
+    args: tuple[Reg | Place, ...] = ()
     constants: tuple[int | DType, ...] = ()
 
 

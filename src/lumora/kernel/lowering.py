@@ -15,7 +15,7 @@ from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Axis, Expr
 
 ALIGNMENT = 64
-_COMBINE = {"sum": "add", "max": "max", "prod": "mul"}
+COMBINE = {"sum": "add", "max": "max", "prod": "mul"}
 # The positions that one pass through a loop's body handles on each axis, and their lanes.
 Points: TypeAlias = Mapping[Var, list[Index]]
 Point: TypeAlias = dict[Var, Index]
@@ -133,7 +133,7 @@ def _stage(out: Emitter, stage: Stage) -> None:
                 initial = out.value(ex.substitute(stage.initial, at), lanes)
                 if initial.dtype != value.dtype:
                     value = out.define("cast", initial.dtype, lanes, value)
-                value = out.define(_COMBINE[stage.kind or ""], value.dtype, lanes, initial, value)
+                value = out.define(COMBINE[stage.kind or ""], value.dtype, lanes, initial, value)
             out.write(ex.substitute(ex.load(stage.target), at).attr, value)
 
 
@@ -145,7 +145,7 @@ def _terms(out: Emitter, stage: Stage, tile: list[Point], step: Point, lanes: in
 
 def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[Point]) -> list[Reg]:
     """Vectors run along a reduced axis. Their lanes, and a scalar for the tail, meet at the end."""
-    held, combine = stage.registers, _COMBINE[stage.kind or ""]
+    held, combine = stage.registers, COMBINE[stage.kind or ""]
     wide = [[_start(out, stage, held.lanes) for _ in range(held.vectors)] for _ in tile]
     totals = [_start(out, stage, 1) for _ in tile]
     axes = sorted(stage.reduced, key=lambda axis: axis == held.vector_axis)
@@ -172,4 +172,4 @@ def _accumulate(out: Emitter, stage: Stage, total: Reg, term: Expr) -> None:
     if stage.kind == "sum" and term.op == "mul" and term.dtype in dtypes.FLOATS:
         out.update(total, "fma", *(out.value(factor, total.lanes) for factor in term.args))
     else:
-        out.update(total, _COMBINE[stage.kind or ""], out.value(term, total.lanes))
+        out.update(total, COMBINE[stage.kind or ""], out.value(term, total.lanes))

@@ -4,7 +4,6 @@ import hashlib
 import mmap
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lumora import _store
+from lumora.backends.origin import origin
 from lumora.cache import folder
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
@@ -29,7 +29,7 @@ _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
     """Copies of these weights as they are now. Programs that find the same values share them."""
     buffers = {x: Buffer("", x.dtype, x.shape, panel=panel) for x, panel in panels.items()}
-    origins = {x: (origin, b) for x, b in buffers.items() if (origin := _origin(x.attr.array))}
+    origins = {x: (place, b) for x, b in buffers.items() if (place := origin(x.attr.array))}
     copies = {x: _copy(x, buffer) for x, buffer in buffers.items() if x not in origins}
     if not origins:
         return copies
@@ -58,26 +58,6 @@ def _copy(weight: Node, buffer: Buffer, share: bool = True) -> Array:
     pack(weight.attr.array, buffer.panel, out)
     content = share and hashlib.sha1(out.reshape(-1).view(np.uint8).data).digest()
     return _shared.setdefault(content, out) if share else out
-
-
-def _origin(array: Array) -> tuple[Any, ...] | None:
-    """Which bytes of which file a read-only mapped array shows. Hashing them would read them."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if isinstance(root, np.memmap) and root.mode == "r" and root.filename and array.size:
-        with suppress(OSError):
-            file = os.stat(root.filename)
-            offset = root.offset + array.ctypes.data - root.ctypes.data
-            return (
-                str(root.filename),
-                file.st_ino,
-                file.st_size,
-                file.st_mtime_ns,
-                offset,
-                array.strides,
-            )
-    return None
 
 
 def _mapped(path: Path) -> Array:

@@ -1,0 +1,71 @@
+"""What the launcher needs of a device, whether real or emulated."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from lumora._device_array import DeviceArray, Link
+from lumora.backends.gpu.hardware import Gpu, Mma
+from lumora.graph.dtypes import HALVES, Array, DType
+
+HEADERS = Path(__file__).parent
+WINDOW_BYTES = 4096  # Of each block's shared memory, for the plan.
+WARP_MMA = Mma("warp_mma", HALVES, warps=1, most_columns=256)
+GROUP_MMA = Mma("group_mma", HALVES, warps=4, most_columns=256)
+
+
+def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
+    """Products by groups of warps exist on compute capability 9.0 alone."""
+    mmas = (GROUP_MMA, WARP_MMA) if capability == 90 else (WARP_MMA,)
+    return Gpu(multiprocessors, shared_bytes - WINDOW_BYTES, mmas)
+
+
+class Entry(NamedTuple):
+    """A function of a module, and the most blocks of it that can be resident at once."""
+
+    function: Any
+    blocks: int
+    shared_bytes: int
+
+
+class Node(NamedTuple):
+    """One launch in a graph: where its step begins, and the earlier nodes that it waits for."""
+
+    entry: Entry
+    start: int
+    after: Sequence[int]
+
+
+class Module(Protocol):
+    def facts(self, count: int) -> list[int]:
+        """The start of `lumora_facts`."""
+
+    def entry(self, name: str, shared_bytes: int) -> Entry: ...
+
+
+class Device(Link, Protocol):
+    """Everything that it is asked to do happens in order. `parameters` are those of `Launch`."""
+
+    description: str
+    fingerprint: str
+    gpu: Gpu
+    place: tuple[int, int]  # As DLPack names it.
+
+    def build(self, source: str) -> Path: ...
+
+    def load(self, binary: Path) -> Module: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
+
+    def send(self, address: int, array: Array) -> None:
+        """Upload a few words, without waiting for the device. `array` may change afterwards."""
+
+    def launch(self, entry: Entry, parameters: Sequence[int]) -> None:
+        """All blocks are resident together."""
+
+    def graph(self, nodes: Sequence[Node], parameters: Sequence[int]) -> Callable[[], None]: ...
+
+    def seconds(self, launches: Callable[[], object]) -> float: ...
+
+    def keep_until_done(self, arrays: Sequence[object]) -> None:
+        """Another library must not reuse their memory while the work so far is running."""

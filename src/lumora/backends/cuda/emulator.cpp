@@ -1,0 +1,254 @@
+/* Runs a grid on one host thread. Each GPU thread is a fiber, which runs until it has to wait.
+ *
+ * The next fiber is drawn at random, from a block that is kept for a random while, so that blocks
+ * drift far apart. Asynchronous work is done as late as is allowed, and until then its target
+ * holds NaN. This shows missing barriers and waits. It cannot show a weak order of memory.
+ */
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <deque>
+#include <random>
+#include <vector>
+
+#include "emulator.h"
+#ifndef __x86_64__
+#include <ucontext.h>
+#endif
+
+namespace {
+
+enum { STACK_BYTES = 256 << 10, POISON = 0xff };
+struct Parameters { u64 words[8]; };
+typedef void Entry(Parameters, u64);
+
+#ifdef __x86_64__
+/* ucontext makes a system call at each switch. */
+typedef void *Context;
+__attribute__((naked)) void switch_to(Context *, Context *) {
+  asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+      "mov %rsp, (%rdi); mov (%rsi), %rsp;"
+      "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+void prepare(Context *context, char *stack, void start()) {
+  void **top = (void **)(stack + STACK_BYTES) - 2;
+  *top = (void *)start, *context = top - 6;
+}
+#else
+typedef ucontext_t Context;
+void switch_to(Context *from, Context *to) { swapcontext(from, to); }
+void prepare(Context *context, char *stack, void start()) {
+  getcontext(context);
+  context->uc_stack.ss_sp = stack, context->uc_stack.ss_size = STACK_BYTES;
+  makecontext(context, start, 0);
+}
+#endif
+
+/* Work that has been started, in the groups in which it was committed. */
+template <class Work> struct Queue {
+  std::vector<Work> works;
+  std::vector<size_t> ends;
+
+  void commit() { ends.push_back(works.size()); }
+  void finish(size_t running, void complete(const Work &)) {
+    if (ends.size() <= running) return;
+    size_t count = ends[ends.size() - running - 1];
+    for (size_t i = 0; i < count; i++) complete(works[i]);
+    works.erase(works.begin(), works.begin() + count);
+    ends.erase(ends.begin(), ends.end() - running);
+    for (size_t &end : ends) end -= count;
+  }
+};
+
+struct Copy { void *to; const void *source; i32 bytes; };
+struct Block;
+
+struct Fiber {
+  Context context;
+  Block *block;
+  i32 number, meetings;
+  Queue<Copy> copies;
+  Queue<GroupProduct> products;
+};
+
+struct Warp {
+  std::vector<Fiber *> waiting;
+  Offer offers[2][WARP]; /* The quickest thread can be one meeting ahead of the slowest. */
+};
+
+struct Block {
+  i32 number;
+  char *shared;
+  Fiber fibers[THREADS];
+  Warp warps[THREADS / WARP];
+  std::vector<Fiber *> ready, at_barrier;
+};
+
+struct Poll { Fiber *fiber; const u64 *counter; u64 least; };
+
+struct Grid {
+  Entry *entry;
+  Parameters parameters;
+  u64 start, switches;
+  Context scheduler;
+  Fiber *current;
+  std::deque<Block> blocks;
+  std::vector<Poll> polls;
+  size_t unfinished;
+  const char *fault;
+} *grid;
+
+void pause() { switch_to(&grid->current->context, &grid->scheduler); }
+
+void meet(std::vector<Fiber *> &waiting, size_t count) {
+  waiting.push_back(grid->current);
+  if (waiting.size() == count) {
+    std::vector<Fiber *> &ready = grid->current->block->ready;
+    ready.insert(ready.end(), waiting.begin(), waiting.end());
+    waiting.clear();
+  }
+  pause();
+}
+
+void run_fiber() {
+  grid->entry(grid->parameters, grid->start);
+  if (grid->current->products.works.size()) fault("a thread ends before its product does");
+  grid->unfinished--;
+  pause();
+}
+
+/* An element of the matrix that a descriptor names. `line` counts its rows or columns. */
+f32 described(u64 descriptor, bool is_flipped, i32 line, i32 depth, bool is_bfloat) {
+  u32 start = (descriptor & 0x3fff) << 4, panel = (descriptor >> 16 & 0x3fff) << 4;
+  u32 eight = (descriptor >> 32 & 0x3fff) << 4, row = is_flipped ? depth : line;
+  u32 at = start + row / 8 * eight + row % 8 * 128;
+  at += is_flipped ? line / 64 * panel + line % 64 * 2 : depth * 2;
+  return half_value(*(u16 *)(shared_memory() + (at ^ (at >> 3 & 0x70))), is_bfloat);
+}
+
+void multiply(const GroupProduct &p) {
+  const i32 thread = thread_number(), row = thread % 128 / WARP * 16 + thread % WARP / 4;
+  f64 left[2][16];
+  EACH(32)
+    left[i / 16][i % 16] = p.left ? described(p.left, p.flips_left, row + i / 16 * 8, i % 16, p.is_bfloat)
+                                  : half_value(p.rows[i / 16][i % 16], p.is_bfloat);
+  for (i32 own = 0; own < p.columns / 4; own++) {
+    f32 *totals = p.totals + own * p.column_step;
+    f64 upper = p.is_fresh ? 0 : totals[0], lower = p.is_fresh ? 0 : totals[p.row_step];
+    EACH(16) {
+      f32 right = described(p.right, p.flips_right, own / 2 * 8 + thread % 4 * 2 + own % 2, i, p.is_bfloat);
+      upper += left[0][i] * right, lower += left[1][i] * right;
+    }
+    totals[0] = upper, totals[p.row_step] = lower;
+  }
+}
+
+const char *describe_deadlock() {
+  static char message[160];
+  size_t at_barrier = 0;
+  for (Block &block : grid->blocks) at_barrier += block.at_barrier.size();
+  snprintf(message, sizeof message, "deadlock: %zu threads wait for a counter, %zu at a barrier, and %zu for their warps",
+           grid->polls.size(), at_barrier, grid->unfinished - at_barrier - grid->polls.size());
+  return message;
+}
+
+const char *schedule(u64 seed) {
+  std::mt19937_64 random(seed);
+  while (grid->unfinished) {
+    std::vector<Block *> awake;
+    for (Block &block : grid->blocks)
+      if (block.ready.size()) awake.push_back(&block);
+    if (awake.empty()) return describe_deadlock();
+    std::vector<Fiber *> &ready = awake[random() % awake.size()]->ready;
+    for (u64 turns = 1ULL << random() % 18; turns && ready.size(); turns--, grid->switches++) {
+      std::swap(ready[random() % ready.size()], ready.back());
+      grid->current = ready.back();
+      ready.pop_back();
+      switch_to(&grid->scheduler, &grid->current->context);
+      if (grid->fault) return grid->fault;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+i32 thread_number() { return grid->current->number; }
+i32 block_number() { return grid->current->block->number; }
+i32 block_count() { return grid->blocks.size(); }
+char *shared_memory() { return grid->current->block->shared; }
+u64 nanoseconds() { return grid->switches; }
+void barrier() { meet(grid->current->block->at_barrier, THREADS); }
+
+void fault(const char *message) {
+  grid->fault = message;
+  for (;;) pause();
+}
+
+const Offer *meet_warp(Offer own) {
+  Warp &warp = grid->current->block->warps[thread_number() / WARP];
+  Offer *offers = warp.offers[grid->current->meetings++ % 2];
+  offers[thread_number() % WARP] = own;
+  meet(warp.waiting, WARP);
+  return offers;
+}
+
+void acquire(const u64 *counter, u64 least) {
+  if (i64(*counter - least) >= 0) return;
+  grid->polls.push_back({grid->current, counter, least});
+  pause();
+}
+
+void release(u64 *counter, u64 amount) {
+  *counter += amount;
+  std::erase_if(grid->polls, [](Poll poll) {
+    bool is_met = i64(*poll.counter - poll.least) >= 0;
+    if (is_met) poll.fiber->block->ready.push_back(poll.fiber);
+    return is_met;
+  });
+}
+
+void start_copy(void *to, const void *source, i32 bytes) {
+  memset(to, POISON, bytes);
+  grid->current->copies.works.push_back({to, source, bytes});
+}
+void commit_copies() { grid->current->copies.commit(); }
+void finish_copies(i32 running) {
+  grid->current->copies.finish(running, [](const Copy &copy) {
+    copy.source ? memcpy(copy.to, copy.source, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  });
+}
+
+void start_product(const GroupProduct *product) { grid->current->products.works.push_back(*product); }
+void commit_products() { grid->current->products.commit(); }
+void finish_products(i32 running) { grid->current->products.finish(running, multiply); }
+
+/* Gives null, or what went wrong. One launch runs at a time. */
+extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters, u64 start,
+                                      u64 blocks, u64 shared_bytes, u64 seed) {
+  const size_t shared_room = (shared_bytes + 4095) / 4096 * 4096;
+  const size_t each = shared_room + THREADS * size_t(STACK_BYTES);
+  static char *memory;
+  static size_t mapped;
+  if (mapped < blocks * each) {
+    munmap(memory, mapped);
+    mapped = blocks * each;
+    memory = (char *)mmap(0, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) return mapped = 0, "there is no memory for the threads' stacks";
+  }
+  Grid own = {entry, *parameters, start};
+  own.blocks.resize(blocks), own.unfinished = blocks * THREADS, grid = &own;
+  for (size_t number = 0; number < blocks; number++) {
+    Block &block = own.blocks[number];
+    block.number = number;
+    block.shared = (char *)memset(memory + blocks * THREADS * STACK_BYTES + number * shared_room, POISON, shared_room);
+    EACH(THREADS) {
+      Fiber &fiber = block.fibers[i];
+      fiber.block = &block, fiber.number = i;
+      prepare(&fiber.context, memory + (number * THREADS + i) * STACK_BYTES, run_fiber);
+      block.ready.push_back(&fiber);
+    }
+  }
+  return schedule(seed);
+}

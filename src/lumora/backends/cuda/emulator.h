@@ -1,0 +1,126 @@
+/* The instructions of ptx.h on the host. emulator.cpp runs each thread as a fiber. */
+#pragma once
+#include "types.h"
+
+#define ENTRY(resident) extern "C" void
+#define EXPORTED extern "C"
+
+/* One thread's part of a product by a group of warps. `rows` holds a left operand from registers. */
+struct GroupProduct {
+  f32 *totals;
+  i32 columns, row_step, column_step;
+  bool is_bfloat, is_fresh, flips_left, flips_right;
+  u64 left, right;
+  u16 rows[2][16];
+};
+struct Offer { u64 words[4]; };
+
+extern "C" {
+f32 exp2f(f32), log2f(f32), sinf(f32), sqrtf(f32), fabsf(f32), fmaf(f32, f32, f32);
+f64 exp2(f64), log2(f64), sin(f64), sqrt(f64), fabs(f64), fma(f64, f64, f64);
+f64 fmod(f64, f64), copysign(f64, f64);
+
+i32 thread_number(), block_number(), block_count();
+char *shared_memory();
+u64 nanoseconds();
+void barrier(), release(u64 *counter, u64 amount), acquire(const u64 *counter, u64 least);
+void commit_copies(), commit_products();
+void start_copy(void *to, const void *source, i32 bytes), finish_copies(i32 running);
+void start_product(const GroupProduct *product), finish_products(i32 running);
+/* Waits for the whole warp, and gives what each of its threads offered. */
+const Offer *meet_warp(Offer own);
+/* Ends the launch with this message. */
+[[noreturn]] void fault(const char *message);
+}
+
+DEVICE u32 shared_address(const void *at) { return u32((const char *)at - shared_memory()); }
+template <class T> DEVICE T *in_device(u64 address) { return (T *)address; }
+DEVICE void prefetch(u64 address, u32 bytes, i32) {
+  if (address % 16 || !bytes) fault("a prefetch is misaligned or empty");
+}
+
+template <class T> DEVICE T *aligned(T *at, u64 bytes) {
+  if (u64(at) % bytes) fault("an address is misaligned");
+  return at;
+}
+template <bool ONCE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) { return *aligned(at, 4 * N); }
+template <i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) { *aligned(at, 4 * N) = x; }
+
+template <i32 BYTES> DEVICE void copy_ahead(void *to, const void *source, bool is_valid) {
+  start_copy(aligned(to, BYTES), is_valid ? aligned(source, BYTES) : nullptr, BYTES);
+}
+template <i32 RUNNING> DEVICE void await_copies() { finish_copies(RUNNING); }
+
+DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }
+DEVICE f32 half_value(u32 bits, bool is_bfloat) {
+  return is_bfloat ? same_bits<f32>(bits << 16) : widen(f16{bits});
+}
+
+template <class T> DEVICE u32 narrow(f32 x) {
+  u32 bits = same_bits<u32>(x);
+  if (x != x) return 0x7fff;
+  return is_same<T, f16> ? same_bits<u16>(_Float16(x)) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+template <class T> DEVICE u32 pair(f32 low, f32 high) { return narrow<T>(low) | narrow<T>(high) << 16; }
+
+template <class A, class B> DEVICE i32 dot_of_four(i32 total, u32 a, u32 rest, u32 b) {
+  u64 all = a | u64(rest) << 32;
+  EACH(4) total = u32(total) + u32(A(all >> 8 * sizeof(A) * i) * B(b >> 8 * i));
+  return total;
+}
+
+DEVICE u32 shuffle_word(u32 x, i32 mask) {
+  return meet_warp({x})[thread_number() % WARP ^ mask].words[0];
+}
+
+template <bool TRANSPOSED> DEVICE Vec<u32, 4> matrices(const u16 *row) {
+  const Offer *rows = meet_warp({u64(aligned(row, 16))});
+  const i32 own = thread_number() % WARP / 4, first = thread_number() % 4 * 2;
+  Vec<u32, 4> x = {};
+  EACH(8) {
+    i32 along = first + i % 2, r = TRANSPOSED ? along : own, c = TRANSPOSED ? own : along;
+    x[i / 2] |= u32(((const u16 *)rows[i / 2 * 8 + r].words[0])[c]) << i % 2 * 16;
+  }
+  return x;
+}
+
+/* Element `depth` of a row or column whose threads begin at `offers`, in the words at `word`. */
+DEVICE u16 fragment_element(const Offer *offers, i32 word, i32 depth) {
+  return offers[depth % 8 / 2].words[word] >> (depth / 8 * 32 + depth % 2 * 16);
+}
+DEVICE Offer fragments(const u32 *a, u32 b0 = 0, u32 b1 = 0) {
+  return {a[0] | u64(a[2]) << 32, a[1] | u64(a[3]) << 32, b0 | u64(b1) << 32};
+}
+
+template <class T>
+DEVICE void mma_16x8(f32 &d0, f32 &d1, f32 &d2, f32 &d3, const u32 *a, u32 b0, u32 b1) {
+  const Offer *offers = meet_warp(fragments(a, b0, b1));
+  const i32 row = thread_number() % WARP / 4, column = thread_number() % 4 * 2;
+  f32 *totals[] = {&d0, &d1, &d2, &d3};
+  EACH(4) {
+    f64 total = *totals[i];
+    for (i32 depth = 0; depth < 16; depth++)
+      total += f64(half_value(fragment_element(offers + 4 * row, i / 2, depth), is_same<T, bf16>)) *
+               half_value(fragment_element(offers + 4 * (column + i % 2), 2, depth), is_same<T, bf16>);
+    *totals[i] = total;
+  }
+}
+
+template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, i32 FLIP_LEFT, i32 FLIP_RIGHT>
+DEVICE void wgmma(f32 *totals, u64 left, u64 right) {
+  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH, FLIP_LEFT, FLIP_RIGHT, left, right};
+  start_product(&product);
+}
+
+template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, i32 FLIP_RIGHT>
+DEVICE void wgmma(f32 *totals, const u32 *left, u64 right) {
+  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH, false, FLIP_RIGHT, 0, right};
+  const Offer *offers = meet_warp(fragments(left)) + thread_number() % WARP / 4 * 4;
+  EACH(32) product.rows[i / 16][i % 16] = fragment_element(offers, i / 16, i % 16);
+  start_product(&product);
+}
+
+DEVICE void begin_products() {}
+template <i32 RUNNING> DEVICE void await_products() { finish_products(RUNNING); }
+DEVICE void publish_to_products() {}
+template <i32 N, class T> DEVICE void settle(T *) {}

@@ -1,0 +1,148 @@
+"""A device that runs CUDA kernels on the host, for tests and for machines with no GPU."""
+
+import ctypes
+import os
+import random
+import shlex
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from lumora import _store
+from lumora._device_array import HOST, DeviceArray
+from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of
+from lumora.errors import LumoraError
+from lumora.graph.dtypes import Array, DType
+
+_FLAGS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
+_ALIGNMENT = 256
+_one_at_a_time = threading.Lock()
+
+
+class Emulator:
+    """An H100 of two multiprocessors. `LUMORA_EMULATOR_SEED` sets the order of its threads."""
+
+    def __init__(self, compiler: str) -> None:
+        self.gpu, self.place = gpu_of(90, 2, 227 << 10), (HOST, 0)
+        self.description = "CUDA kernels on the host, threads in random order: slow, for checking"
+        self._command = [*shlex.split(compiler), *_FLAGS]
+        self.fingerprint = _store.digest(self._command, self._compile(["--version"]))
+
+    def _compile(self, arguments: list[str], source: str = "") -> str:
+        name = self._command[0]
+        try:
+            done = subprocess.run(
+                self._command + arguments,
+                input=source,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise LumoraError(
+                f"no C++ compiler: {name!r} was not found. Install g++, or set CXX"
+            ) from error
+        if done.returncode:
+            reason = next(
+                (line for line in done.stderr.splitlines() if "error" in line), done.returncode
+            )
+            raise LumoraError(
+                f"the C++ compiler {name!r} failed ({reason}): set CXX to g++ 12 or later"
+            )
+        return done.stdout
+
+    def build(self, source: str, level: str = "-O1") -> Path:
+        def create(path: Path) -> None:
+            self._compile([level, "-I", str(HEADERS), "-x", "c++", "-", "-o", str(path)], source)
+
+        headers = [path.read_bytes() for path in sorted(HEADERS.glob("*.h"))]
+        return _store.checked_file(
+            "kernels", f"{_store.digest(self.fingerprint, headers, source)}.so", create
+        )
+
+    def load(self, binary: Path) -> "_Module":
+        _runtime(self)  # Kernels find its functions as they load.
+        return _Module(ctypes.CDLL(str(binary)), self.gpu.multiprocessors)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """It holds NaN, so that whatever is read before it is written shows."""
+        owner = np.full(prod(shape) * dtype.itemsize + _ALIGNMENT, 0xFF, np.uint8)
+        address = owner.ctypes.data + -owner.ctypes.data % _ALIGNMENT
+        return DeviceArray(address, shape, dtype, self.place, owner, self)
+
+    def upload(self, address: int, array: Array) -> None:
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    send = upload
+
+    def download(self, address: int, array: Array) -> None:
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def synchronize(self) -> None:
+        """Nothing runs past the call that starts it."""
+
+    def keep_until_done(self, arrays: Sequence[object]) -> None:
+        """Likewise."""
+
+    def launch(self, entry: Entry, parameters: Sequence[int], start: int = 0) -> None:
+        words = (ctypes.c_uint64 * len(parameters))(*parameters)
+        numbers = map(ctypes.c_uint64, (start, entry.blocks, entry.shared_bytes, _seed()))
+        with _one_at_a_time:
+            trouble = _runtime(self).lumora_emulate(entry.function, words, *numbers)
+        if trouble:
+            raise LumoraError(f"the CUDA emulator stopped a launch: {trouble.decode()}")
+
+    def graph(self, nodes: Sequence[Node], parameters: Sequence[int]) -> Callable[[], None]:
+        return partial(self._launch_in_any_order, nodes, parameters)
+
+    def _launch_in_any_order(self, nodes: Sequence[Node], parameters: Sequence[int]) -> None:
+        waiting, order = dict(enumerate(nodes)), random.Random(_seed())
+        while waiting:
+            ready = [i for i, node in waiting.items() if waiting.keys().isdisjoint(node.after)]
+            entry, start, _ = waiting.pop(order.choice(ready))
+            self.launch(entry, parameters, start)
+
+    def seconds(self, launches: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        launches()
+        return time.perf_counter() - start
+
+
+class _Module:
+    def __init__(self, library: ctypes.CDLL, multiprocessors: int) -> None:
+        self.library, self.multiprocessors = library, multiprocessors
+
+    def facts(self, count: int) -> list[int]:
+        return list((ctypes.c_int32 * count).in_dll(self.library, "lumora_facts"))
+
+    def entry(self, name: str, shared_bytes: int) -> Entry:
+        """An odd number of blocks divides few grids."""
+        return Entry(getattr(self.library, name), 2 * self.multiprocessors - 1, shared_bytes)
+
+
+def _seed() -> int:
+    text = os.environ.get("LUMORA_EMULATOR_SEED", "").strip() or "0"
+    if not text.isdecimal():
+        raise LumoraError(f"LUMORA_EMULATOR_SEED must be a whole number, not {text!r}")
+    return int(text)
+
+
+@cache
+def _runtime(emulator: Emulator) -> ctypes.CDLL:
+    path = emulator.build((HEADERS / "emulator.cpp").read_text(encoding="utf-8"), "-O2")
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    library.lumora_emulate.restype = ctypes.c_char_p
+    return library
+
+
+_emulator = cache(Emulator)
+
+
+def open_emulator() -> Emulator:
+    return _emulator(os.environ.get("CXX", "").strip() or "c++")

@@ -1,0 +1,174 @@
+/* What generated kernels call. All that needs the hardware is in ptx.h, and again in emulator.h. */
+#pragma once
+#include "types.h"
+#ifdef __CUDACC__
+#include "ptx.h"
+#else
+#include "emulator.h"
+#endif
+
+/* ---- Bits and casts */
+
+template <class T> DEVICE T from_bits(Bits<T> bits) {
+  if constexpr (is_half<T>) return T{bits & 0xffff};
+  else if constexpr (is_float<T>) return same_bits<T>(bits);
+  else if constexpr (is_same<T, bool>) return bits & 0xff;
+  else return T(bits);
+}
+
+template <class T> DEVICE Bits<T> to_bits(T x) {
+  if constexpr (is_half<T>) return x.bits;
+  else if constexpr (is_float<T>) return same_bits<Bits<T>>(x);
+  else return Bits<T>(x) & Bits<T>(-1) >> 8 * (sizeof(Bits<T>) - sizeof(T));
+}
+
+template <class To, class From> DEVICE To cast(From x) {
+  if constexpr (is_same<From, bf16>) return same_bits<f32>(x.bits << 16);
+  else if constexpr (is_same<From, f16>) return widen(x);
+  else if constexpr (is_half<To>) return To{pair<To>(0, x) >> 16};
+  else if constexpr (is_same<To, bool>) return x != 0;
+  else if constexpr (is_float<From> && sizeof(To) < 4) return To(i32(x));
+  else return To(x);
+}
+
+/* ---- Arithmetic. Integers wrap, their division floors, and dividing by zero gives zero. */
+
+template <class T> DEVICE T add(T a, T b) {
+  if constexpr (is_float<T>) return a + b;
+  else return T(Bits<T>(a) + Bits<T>(b));
+}
+
+template <class T> DEVICE T mul(T a, T b) {
+  if constexpr (is_float<T>) return a * b;
+  else return T(Bits<T>(a) * Bits<T>(b));
+}
+
+template <class T> DEVICE T divide(T a, T b) {
+  if constexpr (is_float<T>) return a / b;
+  else if (b == 0 || (is_signed<T> && b == T(-1))) return mul(a, b);
+  else return a / b - (is_signed<T> && a % b != 0 && (a < T(1)) != (b < T(1)));
+}
+
+template <class T> DEVICE T modulo(T a, T b) {
+  if constexpr (is_float<T>) {
+    f64 rest = fmod(f64(a), f64(b));
+    return rest == 0 ? copysign(0.0, f64(b)) : (rest < 0) != (b < 0) ? rest + b : rest;
+  } else return b ? T(Bits<T>(a) - Bits<T>(mul(divide(a, b), b))) : T(0);
+}
+
+/* NaN wins. For float32 the device has an instruction. */
+template <class T> DEVICE T larger(T a, T b) { return b > a || b != b ? b : a; }
+template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
+DEVICE f32 fused(f32 total, f32 a, f32 b) { return fmaf(a, b, total); }
+DEVICE f64 fused(f64 total, f64 a, f64 b) { return fma(a, b, total); }
+
+/* A negative index counts from the end. A bad one gives -1, and sets the error word. */
+template <class T> DEVICE i64 check_index(T value, i64 extent, u64 *error) {
+  i64 index = i64(value) + (is_signed<T> && i64(value) < 0 ? extent : 0);
+  if (u64(index) < u64(extent)) return index;
+  *error = 1;
+  return -1;
+}
+
+template <class T> DEVICE T shuffle(T x, i32 mask) {
+  u64 bits = to_bits(x), low = shuffle_word(u32(bits), mask);
+  if constexpr (sizeof(T) == 8) low |= u64(shuffle_word(u32(bits >> 32), mask)) << 32;
+  return from_bits<T>(low);
+}
+
+template <class T, i32 N> DEVICE u32 word_of(const Vec<T, N> &x, i32 first) {
+  u32 word = 0;
+  EACH(4 / sizeof(T)) word |= to_bits(x[first + i]) << 8 * sizeof(T) * i;
+  return word;
+}
+
+/* The sum over the lanes. Narrow integers go four products at a time: `a` is the wider. */
+template <class T, class A, class B, i32 N> DEVICE T dot(T total, Vec<A, N> a, Vec<B, N> b) {
+  if constexpr (is_float<T>) {
+    EACH(N) total = fused(total, a[i], b[i]);
+  } else if constexpr (N % 4 || sizeof(B) > 1) {
+    EACH(N) total = add(total, mul(T(a[i]), T(b[i])));
+  } else {
+    EACH(N / 4) {
+      u32 rest = sizeof(A) == 2 ? word_of(a, 4 * i + 4 - 4 / sizeof(A)) : 0;
+      total = dot_of_four<A, B>(total, word_of(a, 4 * i), rest, word_of(b, 4 * i));
+    }
+  }
+  return total;
+}
+
+/* ---- Memory. `ALIGNED` is a number of bytes that divides the address. */
+
+template <i32 N, class T> DEVICE Vec<T, N> get(const T *registers) {
+  Vec<T, N> x;
+  EACH(N) x[i] = registers[i];
+  return x;
+}
+
+template <class T, i32 N> DEVICE void put(T *registers, Vec<T, N> x) { EACH(N) registers[i] = x[i]; }
+
+/* What is read `ONCE` does not push other data out of the caches. */
+template <class T, i32 N, i32 ALIGNED, bool ONCE = false, class S>
+DEVICE Vec<T, N> load(const S *at) {
+  Vec<T, N> x;
+  if constexpr (ALIGNED < 4 || ALIGNED < sizeof(S)) {
+    EACH(N) x[i] = from_bits<T>(at[i]);
+  } else {
+    constexpr i32 PIECE = ALIGNED / 4, PER_WORD = sizeof(S) < 4 ? 4 / sizeof(S) : 1;
+    Words<PIECE> pieces[N * sizeof(S) / ALIGNED];
+    EACH(N * sizeof(S) / ALIGNED) pieces[i] = read_words<ONCE>((const Words<PIECE> *)at + i);
+    auto word = [&](i32 i) { return pieces[i / PIECE].words[i % PIECE]; };
+    if constexpr (sizeof(S) == 8) {
+      EACH(N) x[i] = from_bits<T>(word(2 * i) | u64(word(2 * i + 1)) << 32);
+    } else {
+      EACH(N) x[i] = from_bits<T>(word(i / PER_WORD) >> i % PER_WORD * 8 * sizeof(S));
+    }
+  }
+  return x;
+}
+
+template <i32 ALIGNED, class S, class T, i32 N> DEVICE void store(S *at, Vec<T, N> x) {
+  if constexpr (ALIGNED < 4 || ALIGNED < sizeof(S)) {
+    EACH(N) at[i] = S(to_bits(x[i]));
+  } else {
+    constexpr i32 PIECE = ALIGNED / 4, PER_WORD = sizeof(S) < 4 ? 4 / sizeof(S) : 1;
+    Words<PIECE> pieces[N * sizeof(S) / ALIGNED] = {};
+    auto word = [&](i32 i) -> u32 & { return pieces[i / PIECE].words[i % PIECE]; };
+    if constexpr (sizeof(S) == 8) {
+      EACH(2 * N) word(i) = u32(to_bits(x[i / 2]) >> i % 2 * 32);
+    } else {
+      EACH(N) word(i / PER_WORD) |= to_bits(x[i]) << i % PER_WORD * 8 * sizeof(S);
+    }
+    EACH(N * sizeof(S) / ALIGNED) write_words((Words<PIECE> *)at + i, pieces[i]);
+  }
+}
+
+/* Of half floats in rows of 128 bytes: the row's number flips the bits that count its vectors. */
+DEVICE i32 swizzle(i32 offset) { return offset ^ (offset >> 3 & 0x38); }
+
+/* ---- Tensor cores. Two of a thread's totals are `ROW` apart in the next row, `COLUMN` in the
+ * next column. */
+
+/* One warp: 16 x 16 totals, from fragments in registers. */
+template <class T, i32 ROW, i32 COLUMN>
+DEVICE void warp_mma(f32 *totals, const u32 *left, Vec<u32, 4> right) {
+  EACH(2) {
+    f32 *at = totals + 2 * i * COLUMN;
+    mma_16x8<T>(at[0], at[COLUMN], at[ROW], at[ROW + COLUMN], left, right[2 * i], right[2 * i + 1]);
+  }
+}
+
+/* A matrix in shared memory: its start, the bytes to the next panel and to the next eight rows,
+ * and the swizzle of 128 bytes. */
+DEVICE u64 describe(const u16 *start, u32 panel_bytes) {
+  u32 low = (shared_address(start) & 0x3ffff) >> 4 | (panel_bytes ? panel_bytes >> 4 : 1) << 16;
+  return low | u64(1024 >> 4) << 32 | 1ULL << 62;
+}
+
+/* Four warps: 64 x N totals. An operand with panels along its rows or columns is transposed. */
+template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, u32 LEFT_PANEL, u32 RIGHT_PANEL, class L>
+DEVICE void group_mma(f32 *totals, const L *left, const u16 *right) {
+  u64 b = describe(right, RIGHT_PANEL);
+  if constexpr (is_same<L, u32>) wgmma<T, N, ROW, COLUMN, FRESH, RIGHT_PANEL != 0>(totals, left, b);
+  else wgmma<T, N, ROW, COLUMN, FRESH, LEFT_PANEL != 0, RIGHT_PANEL != 0>(totals, describe(left, LEFT_PANEL), b);
+}

@@ -1,0 +1,154 @@
+/* Runs a plan's steps. `KERNELS(X)` lists the kernels; steps.py writes the words that are read here.
+ *
+ * In the megakernel every block is resident and walks the whole plan. Tiles are dealt out in turn,
+ * so a block's share follows from the sizes alone. Each execution of a run adds `UNIT` to each of
+ * its counters, however many tiles it has: a waiter needs no sizes, and nothing is ever reset.
+ */
+#pragma once
+
+enum { JOIN, JUMP, ENTER, NEXT, END, FIRST_KERNEL };
+enum { KIND, LENGTH, EPOCH, COUNTERS, BANDS, BAND_SIZE, WAITS, PREFETCHES, OPERANDS, HEADER };
+enum { TARGET = EPOCH, TURNS, TURN, STATE };                          /* In the steps that jump. */
+enum { AWAITED, AWAITED_BANDS, STEP, FIRST, LAST, WIDTH, WAIT_WORDS }; /* In a wait. */
+enum { WINDOW = 2 * THREADS, WINDOW_BYTES = 8 * WINDOW, SPAN_WORDS = 4 };
+constexpr u64 UNIT = 1ULL << 32;
+
+struct Launch {
+  const u64 *plan;
+  u64 *call;   /* The error word, and what changes from call to call. */
+  u64 *loops;  /* For each block and loop: its turn, and all its turns so far. */
+  u64 scratch; /* For each block. */
+  u64 *spans;  /* If a timeline is wanted. For each block a count, and then the spans. */
+  u64 loop_words, scratch_bytes, span_words;
+};
+
+/* A step is read from shared memory, for each acquire empties the nearest cache. The top of a
+ * word may name a value that is to be added to it: of the call, or with the top bit of a loop. */
+DEVICE const u64 *read_window(const Launch &launch, u64 start) {
+  u64 *window = (u64 *)shared_memory();
+  EACH(WINDOW / THREADS) {
+    u64 word = launch.plan[start + i * THREADS + thread_number()], name = word >> 48 & 0x7fff;
+    const u64 *values = word >> 63 ? launch.loops + block_number() * launch.loop_words : launch.call;
+    window[i * THREADS + thread_number()] = word >> 48 ? (word << 16 >> 16) + values[name] : word;
+  }
+  barrier();
+  return window;
+}
+
+/* A warp takes a wait, and a thread a band. */
+DEVICE void await(const u64 *step, i32 coordinate) {
+  const i32 thread = thread_number(), band = thread % WARP;
+  for (i32 i = thread / WARP; i < i32(step[WAITS]); i += THREADS / WARP) {
+    const u64 *wait = step + HEADER + WAIT_WORDS * i;
+    i32 first = 0, last = i32(wait[AWAITED_BANDS]) - 1, width = i32(wait[WIDTH]);
+    if (width) {
+      i32 start = i32(wait[STEP]) * coordinate;
+      first = least(larger(start + i32(wait[FIRST]), 0) / width, last);
+      last = least(larger(start + i32(wait[LAST]), 0) / width, last);
+    }
+    if (first <= band && band <= last)
+      acquire(in_device<u64>(wait[AWAITED]) + band, (step[EPOCH] + 1) * UNIT);
+  }
+  barrier();
+}
+
+/* Each block asks for its share of the weights that come next, before it waits. */
+DEVICE void look_ahead(const u64 *step) {
+  const i32 thread = thread_number();
+  for (i32 i = (THREADS - 1 - thread) / WARP; i < i32(step[PREFETCHES]); i += THREADS / WARP) {
+    const u64 *range = step + HEADER + WAIT_WORDS * step[WAITS] + 2 * i;
+    u32 lines = u32(range[1]), share = (lines + block_count() - 1) / block_count();
+    u32 first = share * block_number();
+    if (first < lines) prefetch(range[0] + 128 * u64(first), 128 * least(share, lines - first), thread % WARP);
+  }
+}
+
+DEVICE void note(const Launch &launch, const u64 *step, i32 field) {
+  if (!launch.spans || thread_number()) return;
+  u64 *own = launch.spans + block_number() * launch.span_words, *span = own + 1 + SPAN_WORDS * *own;
+  if (span + SPAN_WORDS > own + launch.span_words) return;
+  span[0] = step[KIND] - FIRST_KERNEL, span[field] = nanoseconds();
+  *own += field == SPAN_WORDS - 1;
+}
+
+DEVICE const u64 *operands_of(const u64 *step) {
+  return step + HEADER + WAIT_WORDS * i32(step[WAITS]) + 2 * i32(step[PREFETCHES]);
+}
+
+template <class Kernel> DEVICE void run_tile(const Launch &launch, const u64 *step, i32 tile) {
+  char *scratch = in_device<char>(launch.scratch + block_number() * launch.scratch_bytes);
+  Kernel::run(operands_of(step), tile, shared_memory() + WINDOW_BYTES, scratch, launch.call);
+}
+
+/* `dealt` is the block that gets the first tile. A run with no tiles still waits and signals. */
+template <class Kernel> DEVICE i32 run_share(const Launch &launch, const u64 *step, i32 dealt) {
+  const i32 inner = Kernel::inner(operands_of(step)), blocks = block_count();
+  const i32 real = Kernel::slowest(operands_of(step)) * inner, tiles = larger(real, 1);
+  const i32 first = block_number() - dealt + (block_number() < dealt ? blocks : 0);
+  /* Waits for bands come first. */
+  const bool is_banded = step[WAITS] && step[HEADER + WIDTH];
+  for (i32 tile = first; tile < tiles;) {
+    const i32 length = real && step[BAND_SIZE] ? i32(step[BAND_SIZE]) * inner : tiles;
+    const i32 band = tile / length, end = least(band * length + length, tiles), begin = tile;
+    for (; tile < end; tile += blocks) {
+      if (tile == first) note(launch, step, 1);
+      if (step[WAITS] && (is_banded || tile == first)) await(step, real ? tile / inner : 0);
+      if (tile == first) note(launch, step, 2);
+      if (real) run_tile<Kernel>(launch, step, tile);
+    }
+    if (!step[BANDS]) continue;
+    barrier();
+    /* A band's first tile adds what its tiles fall short of a unit. The run's last tile stands in
+     * for the bands that these sizes leave empty. */
+    const i32 thread = thread_number(), done = (tile - begin) / blocks;
+    u64 *counter = in_device<u64>(step[COUNTERS]) + thread;
+    if (thread == band) release(counter, done + (begin == band * length ? UNIT - (end - begin) : 0));
+    if (thread > band && thread < i32(step[BANDS]) && tile - blocks == tiles - 1) release(counter, UNIT);
+  }
+  if (first < tiles) note(launch, step, 3);
+  return (dealt + tiles) % blocks;
+}
+
+#define SHARED_BYTES(n) Kernel##n::SHARED_BYTES + WINDOW_BYTES,
+#define CHECKS(n) || Kernel##n::CHECKS
+#define SHARES(n) && Kernel##n::RESIDENT > 1
+/* Whether any kernel may set the error word, and each one's shared memory. */
+EXPORTED const i32 lumora_facts[] = {false KERNELS(CHECKS), KERNELS(SHARED_BYTES)};
+
+#ifdef SEPARATE_KERNELS
+#define SEPARATE(n) \
+  ENTRY(Kernel##n::RESIDENT) lumora_kernel##n(const Launch launch, u64 start) { \
+    const u64 *step = read_window(launch, start); \
+    look_ahead(step); \
+    const i32 tiles = Kernel##n::slowest(operands_of(step)) * Kernel##n::inner(operands_of(step)); \
+    for (i32 tile = block_number(); tile < tiles; tile += block_count()) \
+      run_tile<Kernel##n>(launch, step, tile); \
+  }
+KERNELS(SEPARATE)
+#else
+ENTRY(true KERNELS(SHARES) ? 2 : 1) lumora_megakernel(const Launch launch, u64 start) {
+  i32 dealt = 0;
+  for (const u64 *step = read_window(launch, start); step[KIND] != END;) {
+    const i32 kind = i32(step[KIND]);
+    if (kind >= FIRST_KERNEL) look_ahead(step);
+    switch (kind) {
+#define CASE(n) case FIRST_KERNEL + n: dealt = run_share<Kernel##n>(launch, step, dealt); break;
+      KERNELS(CASE)
+    case JOIN:
+      await(step, 0);
+      break;
+    default:
+      u64 *state = launch.loops + block_number() * launch.loop_words + step[STATE];
+      if (kind == ENTER && !thread_number()) state[0] = 0;
+      if (kind == NEXT && !thread_number()) state[0]++, state[1]++;
+      /* Both places to go on from are stored: first that of a loop's body. */
+      const bool repeats = kind == JUMP || step[TURN] + (kind == NEXT) < step[TURNS];
+      start = repeats ? step[TARGET] : step[STATE + 1];
+      barrier();
+      step = read_window(launch, start);
+      continue;
+    }
+    step += i32(step[LENGTH]);
+  }
+}
+#endif

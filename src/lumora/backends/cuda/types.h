@@ -1,0 +1,55 @@
+/* Types for generated kernels. No system header: NVRTC has none, and they cost compile time. */
+#pragma once
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+/* In a register, a half float takes a whole word. */
+struct f16 { u32 bits; };
+struct bf16 { u32 bits; };
+
+#ifdef __CUDACC__
+#define DEVICE static __device__ __forceinline__
+#define MEMBER __device__ __forceinline__
+#define UNROLL(count) _Pragma(TEXT(unroll(count)))
+#define TEXT(x) #x
+#else
+#define DEVICE static inline __attribute__((unused))
+#define MEMBER
+#define UNROLL(count)
+#endif
+#define EACH(count) UNROLL(count) for (i32 i = 0; i < (count); i++)
+
+enum { THREADS = 256, WARP = 32 };
+
+template <class T, i32 N> struct Vec {
+  T lanes[N];
+  MEMBER T &operator[](i32 i) { return lanes[i]; }
+  MEMBER const T &operator[](i32 i) const { return lanes[i]; }
+};
+
+template <i32 N> struct alignas(4 * N) Words { u32 words[N]; };
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_float = is_same<T, f32> || is_same<T, f64>;
+template <class T> constexpr bool is_signed = T(-1) < T(0);
+
+template <bool IS_WIDE> struct Carrier { typedef u32 Type; };
+template <> struct Carrier<true> { typedef u64 Type; };
+/* Holds the bits of a T, and wraps. */
+template <class T> using Bits = typename Carrier<sizeof(T) == 8>::Type;
+
+template <class To, class From> DEVICE To same_bits(From x) {
+  union { From from; To to; } both = {x};
+  return both.to;
+}

@@ -1,0 +1,1 @@
+"""Tile programs on blocks of threads: what every GPU back end shares."""

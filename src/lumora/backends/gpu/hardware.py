@@ -1,0 +1,36 @@
+"""What lowering needs to know about a GPU."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lumora.graph.dtypes import DType
+
+THREADS = 256  # In every block, so that one launch can run any kernel.
+WARP = 32
+WARPS = THREADS // WARP
+VECTOR_BYTES = 16
+LINE_BYTES = 128  # A cache line, and a row across the banks of shared memory.
+
+
+class Mma(NamedTuple):
+    """A tensor-core instruction: a float32 tile gains the product of two narrow ones.
+
+    `warps` work together, on 16 rows each, and the product is 16 deep. With one, both operands are
+    in registers; a group reads the right one, and perhaps the left, from swizzled shared memory.
+    """
+
+    name: str
+    operands: tuple[DType, ...]
+    warps: int
+    most_columns: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    shared_bytes: int  # The most for one block's tiles.
+    mmas: tuple[Mma, ...] = ()  # The best first.
+
+    def room(self, resident: int) -> int:
+        """Shared memory for each of that many blocks, less what the launch keeps for each."""
+        return (self.shared_bytes - 6144 * (resident - 1)) // resident

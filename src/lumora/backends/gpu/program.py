@@ -1,0 +1,65 @@
+"""A tile program in which every stage has its threads, and every local buffer its memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lumora.backends.gpu.hardware import THREADS, WARP
+from lumora.backends.gpu.layouts import MOST_HELD, Layout
+from lumora.backends.gpu.tensor_cores import Product
+from lumora.graph.index import Var
+from lumora.kernel.tiles import Stage, TileProgram, stages
+from lumora.rewrite.expr import Axis, Buffer
+
+ACROSS_WARPS = THREADS - WARP  # The bits of a thread's number that name its warp.
+
+
+class Ring(NamedTuple):
+    """A buffer with a slot for each of `depth` blocks of a sweep, filled ahead of their use."""
+
+    block: Var
+    depth: int
+
+
+@dataclass(frozen=True)
+class BlockProgram(TileProgram):
+    """A local buffer's home is a buffer whose scope says where it lies.
+
+    `register`: each thread has the points that its stages' layouts give it. `shared`, or `swizzled`
+    as groups of warps read it. `local`: the block's part of the device's memory, if all else is full.
+    """
+
+    layouts: Mapping[Stage, Layout]
+    homes: Mapping[Buffer, Buffer]
+    exchanges: Mapping[Stage, Buffer]  # Where warps meet to finish a reduction.
+    products: Mapping[Buffer, Product]  # By the buffer that receives each.
+    padded: Mapping[Buffer, Mapping[Axis, int]]
+    asynchronous: frozenset[Stage]
+    rings: Mapping[Buffer, Ring]
+    registers: int  # Roughly what a thread keeps from stage to stage.
+    resident: int
+
+    def product(self, stage: Stage) -> Product | None:
+        return self.products.get(stage.target.buffer) if stage.kind else None
+
+    def __str__(self) -> str:
+        lines = [super().__str__(), f"{self.resident} blocks to a multiprocessor, and threads:"]
+        for stage, _ in stages(self.body):
+            buffer, product = stage.target.buffer, self.product(stage)
+            how = product.mma.name if product else "ahead" * (stage in self.asynchronous)
+            home = self.homes.get(buffer, buffer)
+            lines.append(
+                f"  {buffer.name} {home.scope}{list(home.shape)}: {self.layouts[stage]} {how}"
+            )
+        return "\n".join(lines)
+
+
+def is_rolled(stage: Stage, layout: Layout) -> bool:
+    """Whether a thread finishes one vector at a time, in place of holding all of its results."""
+    return bool(stage.serial) or layout.held(stage.axes) > MOST_HELD
+
+
+def results_at_once(stage: Stage, layout: Layout) -> int:
+    if is_rolled(stage, layout):
+        return layout.lanes if layout.vector_axis in stage.axes else 1
+    return layout.held(stage.axes)
