@@ -47,7 +47,7 @@ DEVICE void await(const u64 *step, i32 coordinate) {
       last = least(larger(start + i32(wait[LAST]), 0) / width, last);
     }
     if (first <= band && band <= last)
-      acquire(in_device<u64>(wait[AWAITED]) + band, (step[EPOCH] + 1) * UNIT);
+      acquire((u64 *)wait[AWAITED] + band, (step[EPOCH] + 1) * UNIT);
   }
   barrier();
 }
@@ -101,7 +101,7 @@ template <class Kernel> DEVICE i32 run_share(const Launch &launch, const u64 *st
     /* A band's first tile adds what its tiles fall short of a unit. The run's last tile stands in
      * for the bands that these sizes leave empty. */
     const i32 thread = thread_number(), done = (tile - begin) / blocks;
-    u64 *counter = in_device<u64>(step[COUNTERS]) + thread;
+    u64 *counter = (u64 *)step[COUNTERS] + thread;
     if (thread == band) release(counter, done + (begin == band * length ? UNIT - (end - begin) : 0));
     if (thread > band && thread < i32(step[BANDS]) && tile - blocks == tiles - 1) release(counter, UNIT);
   }

@@ -80,7 +80,7 @@ class _Printer:
         self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
         self.names[THREAD] = "thread"
         self.arrays: dict[Buffer, None] = {}
-        self.has_checks = False
+        self.operands, self.has_checks = kernel.buffers, False
 
     def declare(self, var: Var) -> str:
         return f"{_integer(var.index)} {self.names.setdefault(var, var.name)}"
@@ -108,8 +108,12 @@ class _Printer:
         exact = kind if ix.low(atom.left) < 0 else f"u{kind[1:]}"
         return f"{kind}({'divide' if atom.op == '//' else 'modulo'}<{exact}>({left}, {right}))"
 
-    def address(self, place: Place) -> str:
+    def address(self, place: Place, for_asm: bool = False) -> str:
+        """For `asm` an operand's pointer is a plain one: see `in_device`."""
         buffer, offset = place.buffer, place.offset
+        if for_asm and buffer in self.operands:
+            start = f"(u{8 * buffer.dtype.itemsize} *){buffer.name}_address"
+            return f"{start} + ({self.index(offset)})"
         if buffer.scope == "register":
             self.arrays[buffer] = None
         if buffer.scope != "swizzled":
@@ -124,11 +128,13 @@ class _Printer:
         return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
 
     def load(self, place: Place, result: Reg) -> str:
-        address, lanes = self.address(place), result.lanes
+        lanes, aligned = result.lanes, self.aligned(place, result.lanes)
+        is_once = place.buffer.scope == "weight" and place.buffer.nbytes >= _READ_ONCE_BYTES
+        is_once = is_once and aligned == VECTOR_BYTES
+        address = self.address(place, for_asm=is_once)
         if place.buffer.scope == "register":
             return f"get<{lanes}>({address})" if lanes > 1 else f"*({address})"
-        is_once = place.buffer.scope == "weight" and place.buffer.nbytes >= _READ_ONCE_BYTES
-        how = f"{_scalar(result.dtype)}, {lanes}, {self.aligned(place, lanes)}{', true' * is_once}"
+        how = f"{_scalar(result.dtype)}, {lanes}, {aligned}{', true' * is_once}"
         text = f"load<{how}>({address}){'[0]' * (lanes == 1)}"
         inside = " && ".join(f"{self.index(margin)} >= 0" for margin in place.margins)
         return f"{inside} ? {text} : {_type(result)}{{}}" if inside else text
@@ -184,7 +190,7 @@ class _Printer:
             checked = f"check_index({s.value.name}, {self.index(s.extent)}, error)"
             return f"i64 {raw} = {checked}; {declared} = {raw} < 0 ? 0 : {raw};"
         constants = [str(int(c)) if isinstance(c, int) else _scalar(c) for c in s.constants]
-        args = [self.address(x) if isinstance(x, Place) else x.name for x in s.args]
+        args = [self.address(x, for_asm=True) if isinstance(x, Place) else x.name for x in s.args]
         template = f"<{', '.join(constants)}>" if constants else ""
         return f"{s.name}{template}({', '.join(args)});"
 
@@ -235,10 +241,8 @@ def print_kernel(kernel: Kernel) -> str:
         f"  return {' * '.join(counts[1:]) or 1};\n}}\n",
         "DEVICE void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error) {",
         "  const i32 thread = thread_number();",
-        *(
-            pointer(buffer, f"in_device<{{}}>(words[{i}])")
-            for i, buffer in enumerate(kernel.buffers)
-        ),
+        *(f"  const u64 {b.name}_address = words[{i}];" for i, b in enumerate(kernel.buffers)),
+        *(pointer(b, f"in_device<{{}}>({b.name}_address)") for b in kernel.buffers),
         *(
             pointer(
                 buffer, f"({{}} *)({'scratch' if buffer.scope == 'local' else 'shared'} + {at})"

@@ -7,7 +7,7 @@ DEVICE i32 inner(const u64 *) { return 1; }
 
 DEVICE void run(const u64 *words, i32 tile, char *, char *, u64 *) {
   const i32 thread = thread_number(), vectors = words[3], rounds = words[4];
-  const u32 *source = in_device<u32>(words[1]) + 4 * (i64(tile) * vectors * THREADS + thread);
+  const u32 *source = (u32 *)words[1] + 4 * (i64(tile) * vectors * THREADS + thread);
   f32 totals[CHAINS];
   EACH(CHAINS) totals[i] = thread + i;
   UNROLL(16) for (i32 turn = 0; turn < vectors; turn++) {

@@ -24,6 +24,7 @@ DEVICE u64 nanoseconds() {
 extern __shared__ __align__(1024) char all_shared[];
 DEVICE char *shared_memory() { return all_shared; }
 DEVICE u32 shared_address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
+/* Its result must not reach `asm`: in a loop, NVRTC 13.0 then never finishes. */
 template <class T> DEVICE T *in_device(u64 address) { return (T *)__cvta_global_to_generic(address); }
 
 /* ---- Counters between blocks. They wrap. */
@@ -41,7 +42,7 @@ DEVICE void acquire(const u64 *counter, u64 least) {
 /* ---- Memory */
 
 template <bool ONCE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) {
-  if constexpr (ONCE && N == 4) {
+  if constexpr (ONCE) {
     Words<4> x;
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
