@@ -17,6 +17,21 @@ static void *read_file(const char *folder, const char *name, long *bytes, char *
   return data;
 }
 
+static void link_kernels(int64_t *word, const int64_t *end, char **libraries) {
+  while (word < end) {
+    Step *step = (Step *)word;
+    word = step->body;
+    if (step->kind == STEP_REPEAT) continue;
+    for (int64_t i = 0; i < step->runs; i++) {
+      Run *run = (Run *)word;
+      void *library = dlopen(libraries[run->kernel], RTLD_NOW);
+      run->tile = dlsym(library, "lumora_tile");
+      run->count = dlsym(library, "lumora_count");
+      word = (int64_t *)next_run(run);
+    }
+  }
+}
+
 int main(int count, char **arguments) {
   int slot_count = atoi(arguments[4]);
   char paths[slot_count + 1][4096], *slots[slot_count], name[16];
@@ -27,18 +42,9 @@ int main(int count, char **arguments) {
     sprintf(name, "%d", i);
     slots[i] = read_file(arguments[1], name, &bytes[i], paths[i]);
   }
-  /* In the file, a kernel's number stands where its functions belong. */
-  for (int64_t *word = plan; word < plan + plan_bytes / 8;) {
-    Run *run = (Run *)word;
-    if (*word == STEP_RUN) {
-      void *library = dlopen(arguments[5 + word[1]], RTLD_NOW);
-      run->tile = dlsym(library, "lumora_tile");
-      run->count = dlsym(library, "lumora_count");
-    }
-    word = *word == STEP_RUN ? run->words + 2 * run->operands + run->sizes : ((Repeat *)word)->body;
-  }
+  link_kernels(plan, plan + plan_bytes / 8, arguments + 5);
   Pool *pool = lumora_pool(atoi(arguments[2]));
-  int error = lumora_launch(pool, plan, plan_bytes / 8, slots, sizes, atol(arguments[3]));
+  int error = lumora_launch(pool, plan, plan_bytes / 8, slots, sizes, atol(arguments[3]), NULL, 0);
   for (int i = 0; i < slot_count; i++) {
     FILE *file = fopen(paths[i], "wb");
     fwrite(slots[i], 1, bytes[i], file);

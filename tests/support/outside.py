@@ -8,24 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from lumora.backends.cpu import CpuBackend
+from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
 from lumora.backends.cpu.toolchain import HEADERS
-from lumora.plan.plan import Repeat
-
-
-def encode(steps):
-    words = []
-    wave = 0
-    for step in steps:
-        if isinstance(step, Repeat):
-            body = encode(step.body)
-            words += [1, step.turn, step.length, len(body), *body]
-        else:
-            waits = any(wait.back <= wave for wait in step.waits)
-            wave = 1 if waits else wave + 1
-            words += [0, step.kernel, 0, waits, len(step.operands), len(step.sizes)]
-            words += [*np.ravel(step.operands), *step.sizes]
-    return words
 
 
 def launch_outside(monkeypatch, folder, compiler, runner=()):
@@ -40,7 +25,9 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
             slots = [next(given) if array is None else array for array in memory]
             for number, array in enumerate(slots):
                 (folder / str(number)).write_bytes(array.tobytes())
-            np.array(encode(plan.steps), np.int64).tofile(folder / "plan")
+            # The driver finds the functions. A prefetch may have any address.
+            words = encode(plan.steps, [(0, 0)] * len(binaries), [0] * len(slots))
+            np.array(words, np.int64).tofile(folder / "plan")
             np.array([*sizes, *[0] * plan.size_count], np.int64).tofile(folder / "sizes")
             settings = map(str, (backend.target.workers, scratch_bytes, len(slots)))
             command = [*runner, driver, folder, *settings, *binaries]

@@ -22,6 +22,10 @@ def explain(
     html: Annotated[
         Path | None, Option(metavar="FILE", dir_okay=False, help="Write one self-contained page.")
     ] = None,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", dir_okay=False, help="Write the workers' timelines, for Perfetto."),
+    ] = None,
     quantize: options.Quantize = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -32,21 +36,38 @@ def explain(
     from lumora import models
     from lumora._display.page import page
 
-    reports = models.load(
+    model = models.load(
         name, quantize=quantize, device=device, threads=threads, search=search, context=context
-    ).reports()
+    )
+    reports = model.reports()
     if kernel is not None:
         _show_kernel(reports, kernel)
-    elif html is None:
+    elif html is None and trace is None:
         show_reports(reports)
     if html is not None:
         with _store.writing(html.absolute()) as new:
             new.write_text(page(name, reports), encoding="utf-8", errors="replace")
         note(f"[wrote {html}]")
+    if trace is not None:
+        _write_trace(model, reports, trace)
 
 
 def show_reports(reports: Mapping[str, Any]) -> None:
     write("\n".join(f"== {program}\n{report}\n" for program, report in reports.items()))
+
+
+def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:
+    from lumora._display.trace import idle_share, trace
+
+    # The interpreter has no kernels, and would take long to show that it has no workers.
+    timelines = model.timelines() if reports["decode"].kernels else {}
+    if not timelines or not all(timelines.values()):
+        device = reports["decode"].device
+        raise LumoraError(f"{device} has no timeline of workers: use --trace with --device cpu")
+    with _store.writing(path.absolute()) as new:
+        new.write_text(trace(timelines, reports), encoding="utf-8")
+    shares = (f"{idle_share(spans):.1%} of {program}" for program, spans in timelines.items())
+    note(f"[wrote {path}; workers were idle for {' and '.join(shares)}]")
 
 
 def _show_kernel(reports: Mapping[str, Any], wanted: str) -> None:

@@ -121,6 +121,16 @@ class Model:
         """What the compiler built for the `"prompt"` and for a `"decode"` step."""
         return {name: self._step.report(*args) for name, args in self._typical_steps().items()}
 
+    def timelines(self) -> dict[str, Any]:
+        """What each worker did when, in one `"prompt"` and one `"decode"` step."""
+        with self._lock:
+            self._cached.clear()  # These steps write over the cache.
+            timelines = {}
+            for name, arguments in self._typical_steps().items():
+                self._step(*arguments)  # A first call would show page faults and waking.
+                timelines[name] = self._step.timeline(*arguments)
+        return timelines
+
     def cost(self, tokens: int, length: int) -> Cost:
         """The least work that takes in `tokens` new tokens, for a total of `length`."""
         return forward_cost(self._network, tokens, length)

@@ -95,6 +95,7 @@ def _describe(
         region=str(tuner.region),
         tiles="\n".join(str(program) for _, program in tuner.best.phases),
         source=source,
+        phases=len(tuner.best.phases),
     )
 
 

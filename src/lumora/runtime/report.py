@@ -28,6 +28,7 @@ class KernelReport:
     region: str  # As written.
     tiles: str
     source: str
+    phases: int  # The plan's kernels that it stands for: two if a reduction is split.
 
     def roofline(self, limits: Limits) -> float:
         """The share of its time that the machine's limits alone would take."""

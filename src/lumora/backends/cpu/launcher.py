@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from lumora.backends.cpu.encoding import encode
+from lumora.backends.cpu.timeline import blank_notes, read_notes
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array
 from lumora.graph.node import Memory
 from lumora.plan.backend import Span
-from lumora.plan.plan import Plan, Repeat, Run
+from lumora.plan.plan import Plan
 
 _NO_MEMORY = 2
 
@@ -27,6 +29,15 @@ def _library(path: Path) -> ctypes.CDLL:
         raise LumoraError(f"cannot load {error}: set LUMORA_CACHE to another folder") from error
 
 
+def _functions(path: Path) -> tuple[int, int]:
+    library = _library(path)
+    tile, count = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (library.lumora_tile, library.lumora_count)
+    )
+    return tile, count
+
+
 class _Pool:
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
         library = _library(toolchain.build((HEADERS / "pool.c").read_text(encoding="utf-8")))
@@ -35,7 +46,8 @@ class _Pool:
         if not self.handle:
             raise MemoryError
         self.launch = library.lumora_launch
-        self.launch.argtypes = [pointer, pointer, ctypes.c_int64, pointer, pointer, ctypes.c_int64]
+        count = ctypes.c_int64
+        self.launch.argtypes = [pointer, pointer, count, pointer, pointer, count, pointer, count]
         self.lock = threading.Lock()
 
 
@@ -60,50 +72,32 @@ class Launcher:
         scratch_bytes: int,
         memory: Sequence[Array | None],
     ) -> None:
-        self._pool_key, self._scratch_bytes, self._memory = (
-            (toolchain, threads),
-            scratch_bytes,
-            memory,
-        )
-        words = _encode(plan.steps, [_library(path) for path in binaries])
+        self._toolchain, self._threads = toolchain, threads
+        self._scratch_bytes, self._memory = scratch_bytes, memory
+        addresses = [None if x is None else x.ctypes.data for x in memory]
+        words = encode(plan.steps, [*map(_functions, binaries)], addresses)
         self._words = (ctypes.c_int64 * len(words))(*words)
-        self._slots = (ctypes.c_void_p * len(memory))(
-            *(x if x is None else x.ctypes.data for x in memory)
-        )
+        self._slots = (ctypes.c_void_p * len(memory))(*addresses)
         self._open = [slot for slot, x in enumerate(memory) if x is None]
         self._sizes = (ctypes.c_int64 * plan.size_count)()
-        _pool(*self._pool_key)
+        _pool(toolchain, threads)
 
     def __call__(
         self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
-        pool, held = _pool(*self._pool_key), [*map(on_host, arrays)]
+        pool, held = _pool(self._toolchain, self._threads), [*map(on_host, arrays)]
+        notes = None if spans is None else blank_notes(self._threads)
+        room = (None, 0) if notes is None else (notes.ctypes.data, notes.shape[1])
         with pool.lock:
             for slot, array in zip(self._open, held, strict=True):
                 self._slots[slot] = array.ctypes.data
             self._sizes[: len(sizes)] = list(sizes)
             words = self._words
             error = pool.launch(
-                pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes
+                pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes, *room
             )
         if error == _NO_MEMORY:
             raise MemoryError
+        if spans is not None and notes is not None:
+            spans += read_notes(notes)
         return not error
-
-
-def _encode(steps: Sequence[Run | Repeat], libraries: Sequence[ctypes.CDLL]) -> list[int]:
-    """The `Run` and `Repeat` structures of `pool.c`."""
-    words: list[int] = []
-    wave = 0  # The runs since the last barrier.
-    for step in steps:
-        if isinstance(step, Repeat):
-            body = _encode(step.body, libraries)
-            words += [1, step.turn, step.length, len(body), *body]
-            continue
-        functions = libraries[step.kernel].lumora_tile, libraries[step.kernel].lumora_count
-        words += [0, *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)]
-        waits = any(wait.back <= wave for wait in step.waits)
-        wave = 1 if waits else wave + 1
-        words += [waits, len(step.operands), len(step.sizes)]
-        words += [*(word for operand in step.operands for word in operand), *step.sizes]
-    return words

@@ -266,13 +266,14 @@ def print_kernel(kernel: Kernel) -> str:
     # Not `restrict`: GCC would then hoist loads across a register tile's loop, and spill it.
     places = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
     places |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
-    tiles = " * ".join(f"({printer.index(count)})" for _, count in kernel.grid) or "1"
+    counts = [f"({printer.index(count)})" for _, count in kernel.grid] or ["1"]
     lines = [
         '#include "scalar.h"\n#include "dots.h"',
         *(f'#define N {width}\n#include "lanes.h"' for width in sorted(printer.widths)),
-        "\ni64 lumora_count(const i64 *sizes) {",
+        "\ni64 lumora_count(const i64 *sizes, i64 *slowest) {",
         *sizes,
-        f"  return {tiles};\n}}\n",
+        f"  *slowest = {counts[0]};",
+        f"  return {' * '.join(counts)};\n}}\n",
         "void lumora_tile(void **buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {",
         *(f"  {_stored(buffer.dtype)} *{buffer.name} = {at};" for buffer, at in places.items()),
         *sizes,

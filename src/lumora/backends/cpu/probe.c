@@ -6,7 +6,7 @@
 
 enum { STREAMS = 4, CHAINS = 12 };
 
-i64 lumora_count(const i64 *sizes) { return sizes[0]; }
+i64 lumora_count(const i64 *sizes, i64 *slowest) { return *slowest = sizes[0]; }
 
 /* `sizes`: the tiles, the vectors that each reads, and the rounds of arithmetic that each does. */
 void lumora_tile(void **buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {

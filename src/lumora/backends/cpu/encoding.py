@@ -1,0 +1,52 @@
+"""A plan as the words that `steps.h` describes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+
+from lumora.plan.dependencies import MOST_BANDS
+from lumora.plan.plan import Repeat, Run
+
+_STRETCH, _REPEAT = range(2)
+
+
+def encode(
+    steps: Sequence[Run | Repeat],
+    functions: Sequence[tuple[int, int]],
+    addresses: Sequence[int | None],
+) -> list[int]:
+    """`functions` are each kernel's `tile` and `count`; `addresses` each slot's, if it is fixed."""
+    words: list[int] = []
+    for _, group in groupby(steps, type):
+        runs: list[Run] = []
+        for step in group:
+            if isinstance(step, Repeat):
+                body = encode(step.body, functions, addresses)
+                words += [_REPEAT, step.turn, step.length, len(body), *body]
+            else:
+                runs.append(step)
+        if runs:
+            body = []
+            for run, place in zip(runs, places_in_waves(runs), strict=True):
+                body += [*functions[run.kernel], *_fields(run, place, addresses)]
+            counters = sum(1 + MOST_BANDS * bool(run.band_size) for run in runs)
+            words += [_STRETCH, len(runs), counters, len(body), *body]
+    return words
+
+
+def places_in_waves(runs: Sequence[Run]) -> Iterator[int]:
+    """A wave is a row of runs of which none waits for another."""
+    place = -1
+    for run in runs:
+        place = 0 if any(wait.back <= place + 1 for wait in run.waits) else place + 1
+        yield place
+
+
+def _fields(run: Run, place: int, addresses: Sequence[int | None]) -> list[int]:
+    streams = []
+    for operand, nbytes in run.streams:
+        slot, offset = run.operands[operand]
+        if (address := addresses[slot]) is not None:
+            streams.append((address + offset, nbytes))
+    counts = map(len, (run.waits, streams, run.operands, run.sizes))
+    lists = chain(*run.waits, *streams, *run.operands, run.sizes)
+    return [run.kernel, run.band_size, place, *counts, *lists]
