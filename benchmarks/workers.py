@@ -1,4 +1,4 @@
-"""Counters against barriers: the same kernels and pool, with each wave made to wait for the last."""
+"""Counters against barriers: the same kernels and pool, with each wave waiting for the last."""
 
 import statistics
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import kernels, schedules
+from support import kernels, plans, schedules
 from support.outside import launch_outside
 
 import lumora as lm
@@ -81,10 +81,14 @@ def test_no_access_strays_from_its_buffer(monkeypatch, tmp_path):
         kernels.check(case)
 
 
-@pytest.mark.parametrize("threads", [2, 8])
-def test_the_pool_has_no_data_race(monkeypatch, tmp_path, threads):
+@pytest.fixture
+def thread_sanitizer(monkeypatch, tmp_path):
     # ThreadSanitizer cannot place its memory under some kernels' address randomisation.
     launch_outside(monkeypatch, tmp_path, "cc -fsanitize=thread", ["setarch", "-R"])
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_the_pool_has_no_data_race(thread_sanitizer, threads):
     weight, x = kernels.normal(200, 200) / 15, kernels.normal(200, 200)
 
     def repeat(x):
@@ -94,3 +98,29 @@ def test_the_pool_has_no_data_race(monkeypatch, tmp_path, threads):
     for _ in range(6):
         expected = expected.T @ weight
     np.testing.assert_allclose(lm.compile(repeat, threads=threads)(x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [3, 8])
+def test_waits_leave_no_data_race(thread_sanitizer, monkeypatch, threads):
+    plans.small_tiles(monkeypatch)
+    for program in plans.PROGRAMS:
+        function = plans.compiled(program, threads)
+        for rows in (plans.ROWS, 1, 37):
+            plans.check(function, program, rows)
+
+
+@pytest.mark.parametrize("is_banded", [False, True])
+def test_a_removed_wait_is_noticed(thread_sanitizer, monkeypatch, is_banded):
+    def weaken(run):
+        return run._replace(waits=[wait for wait in run.waits if bool(wait.width) != is_banded])
+
+    plans.small_tiles(monkeypatch)
+    plans.change_plans(monkeypatch, weaken)
+    function = plans.compiled(plans.neighbours, 8)
+
+    def call_often():
+        for seed in range(10):  # Workers may happen to meet in the right order.
+            plans.check(function, plans.neighbours, plans.ROWS, seed)
+
+    with pytest.raises(AssertionError, match=r"data race|Not equal to tolerance"):
+        call_often()

@@ -1,6 +1,10 @@
+import json
 import re
 
 import pytest
+from support.tiny_llama import random_ids, reference_greedy
+
+from lumora import models
 
 
 def test_it_shows_both_programs(lumora, tiny):
@@ -31,6 +35,29 @@ def test_it_writes_one_page(lumora, tiny, tmp_path):
     assert not re.search(r'<script|<link|src=|href="[^#]|url\(', page)
 
 
+def test_it_writes_a_trace(lumora, tiny, tmp_path):
+    status, out, err = lumora("explain", tiny, "--threads", 3, "--trace", tmp_path / "trace.json")
+    assert (status, out) == (0, "")
+    assert re.search(r"idle for [\d.]+% of prompt and [\d.]+% of decode", err)
+    (events,) = (json.loads(path.read_bytes())["traceEvents"] for path in tmp_path.iterdir())
+    programs = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}
+    for program, report in models.load(tiny, threads=3).reports().items():
+        own = [e for e in events if e["pid"] == programs[program]]
+        threads = {e["tid"] for e in own if e["name"] == "thread_name"}
+        slices = [e for e in own if e["ph"] == "X" and e["ts"] >= 0 and e["dur"] >= 0]
+        assert len(threads) == 3
+        assert {e["tid"] for e in slices} == threads
+        names = {e["name"].removesuffix(" merge") for e in slices}
+        assert names == {"waiting", *(kernel.name for kernel in report.kernels)}
+
+
+def test_timelines_leave_a_model_right(tiny):
+    model, ids = models.load(tiny), random_ids(20)
+    list(model.generate(ids, max_tokens=1))
+    model.timelines()
+    assert [*model.generate(ids, max_tokens=8, ignore_eos=True)] == reference_greedy(tiny, ids, 8)
+
+
 def test_mistakes_end_in_one_line(lumora, tiny, monkeypatch):
     def complaint(*arguments):
         status, out, err = lumora("explain", tiny, *arguments)
@@ -39,5 +66,6 @@ def test_mistakes_end_in_one_line(lumora, tiny, monkeypatch):
 
     assert "no kernel 'kernel99'" in complaint("--kernel", "kernel99")
     assert "cannot write to" in complaint("--html", tiny / "config.json" / "page.html")
+    assert "no timeline" in complaint("--device", "reference", "--trace", tiny / "trace.json")
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "Install gcc or clang" in complaint()

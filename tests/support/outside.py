@@ -12,6 +12,9 @@ from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
 from lumora.backends.cpu.toolchain import HEADERS
 
+# The sleep, a second by default, lets a worker that is late come back to a launch that has ended.
+SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "atexit_sleep_ms=20"}
+
 
 def launch_outside(monkeypatch, folder, compiler, runner=()):
     """Build kernels with `compiler`, and run each launch in a new process, behind `runner`."""
@@ -31,9 +34,9 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
             np.array([*sizes, *[0] * plan.size_count], np.int64).tofile(folder / "sizes")
             settings = map(str, (backend.target.workers, scratch_bytes, len(slots)))
             command = [*runner, driver, folder, *settings, *binaries]
-            environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+            environment = os.environ | SANITIZER_OPTIONS
             done = subprocess.run(command, capture_output=True, text=True, env=environment)
-            assert (done.returncode, done.stderr) == (0, "")
+            assert (done.returncode, done.stderr) == (0, ""), done.stderr
             for number, array in enumerate(slots):
                 if array.flags.writeable:
                     array.reshape(-1).view(np.uint8)[:] = np.fromfile(

@@ -20,7 +20,9 @@ def trace(timelines: Mapping[str, Sequence[Span]], reports: Mapping[str, Report]
     workers = 1 + max(span.worker for spans in timelines.values() for span in spans)
     events: list[dict[str, Any]] = []
     for process, (program, spans) in enumerate(timelines.items(), 1):
-        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": program}})
+        events.append(
+            {"ph": "M", "name": "process_name", "pid": process, "args": {"name": program}}
+        )
         # As in a system's own trace, no two threads or processes share a number.
         first_thread = len(timelines) + 1 + (process - 1) * workers
         for worker, event in _events(spans, _phase_names(reports[program])):

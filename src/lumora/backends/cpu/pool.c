@@ -23,6 +23,7 @@ enum { BAD_INDEX = 1, NO_MEMORY = 2 };
 enum { EXHAUSTED = -1, NOT_READY = -2 };
 enum { PATIENCE = 32 }; /* Spins between looks at another's tile, each of which slows its owner. */
 enum { FETCH_BYTES = 64 << 10, FETCH_AT_ONCE = 4 * LINE, FETCH_RUNS_AHEAD = 4 };
+enum { TRIAL_TURNS = 128, TRIAL_NANOSECONDS = 20000, BRIEF_NANOSECONDS = 2000 };
 
 typedef struct {
   _Alignas(LINE) _Atomic int64_t unfinished;
@@ -314,11 +315,11 @@ static void run_alone(Pool *pool, const Run *run, int64_t tiles) {
   if (span) span->end = nanoseconds();
 }
 
-static bool run_stretch(Pool *pool, const Step *stretch) {
-  if (pool->count == 1 || is_chain(pool, stretch)) {
+static bool run_stretch(Pool *pool, const Step *stretch, bool is_alone) {
+  if (is_alone || is_chain(pool, stretch)) {
     const Run *run = (const Run *)stretch->body;
     for (int64_t i = 0, slowest; i < stretch->runs; i++, run = next_run(run))
-      run_alone(pool, run, pool->count == 1 ? count_tiles(pool, run, &slowest) : 1);
+      run_alone(pool, run, is_alone ? count_tiles(pool, run, &slowest) : 1);
     return true;
   }
   Board *board = free_board(pool);
@@ -331,19 +332,30 @@ static bool run_stretch(Pool *pool, const Step *stretch) {
   return true;
 }
 
+static bool run_steps(Pool *pool, const int64_t *word, const int64_t *end, bool is_alone);
+
+/* A brief turn costs less than sharing it would. Now and then a turn is timed; if it was short,
+ * the caller tries the next alone, and goes on alone if that was brief. */
+static bool run_loop(Pool *pool, const Step *loop, bool is_alone) {
+  bool is_brief = false;
+  for (int64_t turn = 0; turn < pool->sizes[loop->length]; turn++) {
+    bool is_timed = !is_alone && turn % TRIAL_TURNS <= is_brief;
+    int64_t start = is_timed ? nanoseconds() : 0;
+    pool->sizes[loop->turn] = turn;
+    if (!run_steps(pool, loop->body, loop->body + loop->body_words, is_alone || is_brief))
+      return false;
+    int64_t limit = turn % TRIAL_TURNS ? BRIEF_NANOSECONDS : TRIAL_NANOSECONDS;
+    if (is_timed) is_brief = nanoseconds() - start < limit;
+  }
+  return true;
+}
+
 /* False if memory ran out. */
-static bool run_steps(Pool *pool, const int64_t *word, const int64_t *end) {
+static bool run_steps(Pool *pool, const int64_t *word, const int64_t *end, bool is_alone) {
   while (word < end) {
     const Step *step = (const Step *)word;
+    if (!(step->kind == STEP_REPEAT ? run_loop : run_stretch)(pool, step, is_alone)) return false;
     word = step->body + step->body_words;
-    if (step->kind == STEP_STRETCH) {
-      if (!run_stretch(pool, step)) return false;
-      continue;
-    }
-    for (int64_t turn = 0; turn < pool->sizes[step->length]; turn++) {
-      pool->sizes[step->turn] = turn;
-      if (!run_steps(pool, step->body, word)) return false;
-    }
   }
   return true;
 }
@@ -390,5 +402,5 @@ int32_t lumora_launch(Pool *pool, const int64_t *plan, int64_t words, char *cons
   pool->spans = spans;
   pool->most_spans = most_spans;
   pool->error = 0;
-  return run_steps(pool, plan, plan + words) ? pool->error : NO_MEMORY;
+  return run_steps(pool, plan, plan + words, pool->count == 1) ? pool->error : NO_MEMORY;
 }
