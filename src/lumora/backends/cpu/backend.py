@@ -10,7 +10,6 @@ import numpy as np
 
 from lumora import _store
 from lumora.backends.cpu import machine
-from lumora.backends.cpu.features import PRIOR, Features, features
 from lumora.backends.cpu.launcher import Launcher, on_host
 from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
@@ -20,10 +19,8 @@ from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Var
 from lumora.graph.node import Memory, Node
 from lumora.kernel.loops import Kernel
-from lumora.kernel.lowering import lower
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import TileProgram
-from lumora.kernel.vectors import VectorTiler
 from lumora.plan.arena import ALIGNMENT
 from lumora.plan.backend import Limits, Slots, allocate
 from lumora.plan.plan import Plan, Run
@@ -33,8 +30,9 @@ _PROBE_BYTES = 512 << 20
 
 
 class CpuBackend:
+    """Tiling, costs and lowering are imported on first use: a warm start needs none of them."""
+
     name = "cpu"
-    prior: Mapping[str, float] = PRIOR
 
     def __init__(self, threads: int | None = None) -> None:
         self._toolchain = toolchain()
@@ -48,21 +46,35 @@ class CpuBackend:
         versions = self._toolchain.fingerprint, _store.code_version("backends/cpu")
         self.fingerprint = _store.digest(self.description, self.target, versions)
 
+    @property
+    def prior(self) -> Mapping[str, float]:
+        from lumora.backends.cpu.features import PRIOR
+
+        return PRIOR
+
     def tile(self, region: Region, choose: Chooser) -> TileProgram:
+        from lumora.kernel.vectors import VectorTiler
+
         return VectorTiler(choose, self.target).tile(region)
 
-    def features(self, program: TileProgram, sizes: Mapping[Var, int], cold: bool) -> Features:
+    def features(
+        self, program: TileProgram, sizes: Mapping[Var, int], cold: bool
+    ) -> Mapping[str, float]:
+        from lumora.backends.cpu.features import features
+
         return features(program, sizes, self.target, cold)
 
     def lower(self, program: TileProgram) -> Kernel:
+        from lumora.kernel.lowering import lower
+
         return lower(program)
 
     def print(self, kernel: Kernel) -> str:
         return print_kernel(kernel)
 
-    def build(self, sources: Sequence[str]) -> list[Path]:
+    def build(self, sources: Sequence[str]) -> tuple[Path, ...]:
         with ThreadPoolExecutor(self.threads) as pool:
-            return list(pool.map(self._toolchain.build, sources))
+            return tuple(pool.map(self._toolchain.build, sources))
 
     def load(
         self,
