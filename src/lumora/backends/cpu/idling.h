@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <time.h>
 
-enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 2000 };
+enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256 };
 
 typedef struct {
   _Atomic bool is_wanted;
