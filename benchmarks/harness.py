@@ -99,15 +99,16 @@ def processor() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-def publish(tables: Mapping[str, list[Row]], args: argparse.Namespace) -> None:
+def publish(tables: Mapping[str, list[Row]], args: argparse.Namespace, device: str = "") -> None:
     """Print each table under its title, with what it was measured on."""
     if args.json:
-        result = {"processor": processor(), "options": vars(args), "tables": tables}
+        result = {"processor": device or processor(), "options": vars(args), "tables": tables}
         print(json.dumps(result, default=str))
         return
     search = "the default search" if args.search is None else f"{args.search:g} s of search"
     rounds = f", medians of {args.rounds} rounds" if "rounds" in args else ""
-    print(f"{processor()}, {args.threads} threads, {search}{rounds}.\n")
+    device = device or f"{processor()}, {args.threads} threads"
+    print(f"{device}, {search}{rounds}.\n")
     for title, rows in tables.items():
         print(f"{title}\n\n| {' | '.join(rows[0])} |\n{'|---' * len(rows[0])}|")
         for row in rows:

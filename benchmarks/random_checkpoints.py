@@ -41,12 +41,12 @@ def random_checkpoint(name: str) -> Path:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         (partial / "config.json").write_text(json.dumps(SHAPES[name] | COMMON))
-        save_file(_tensors(SHAPES[name]), partial / "model.safetensors")
+        save_file(random_tensors(SHAPES[name]), partial / "model.safetensors")
         partial.rename(folder)
     return folder
 
 
-def _tensors(config: dict[str, int]) -> dict[str, np.ndarray]:
+def random_tensors(config: dict[str, int]) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     # Drawing every weight afresh would take far longer than writing it.
     pool = (0.02 * random.standard_normal(POOL, np.float32)).astype(ml_dtypes.bfloat16)

@@ -140,6 +140,8 @@ class Emitter:
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):
             loaded = [atom for i in access.at for atom in ix.atoms(i) if isinstance(atom, Loaded)]
+            for atom in loaded:  # The offset lacks one along an axis of size 1.
+                self.checked(atom.index)
             self.body.append(Write(place, value, tuple(self.valid[atom] for atom in loaded)))
             self.known.pop((ex.load(access), value.lanes), None)
             return

@@ -41,7 +41,7 @@ class Model:
         self._lock = threading.Lock()
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = self._read_eos_ids()
-        self._step = self._compile(network.step, buckets=(1,))
+        self._step = self._compile(self._step_and_choose, buckets=(1,))
         for arguments in self._typical_steps().values():
             self._step.prepare(*arguments)
 
@@ -76,7 +76,7 @@ class Model:
             self._cached.clear()
             for start in range(0, len(nats), self._chunk):
                 targets = ids[start + 1 : start + 1 + self._chunk]
-                rows = self._feed(self._all_logits, ids)
+                rows = np.asarray(self._feed(self._all_logits, ids))
                 for place, (row, target) in enumerate(zip(rows, targets, strict=False), start):
                     shifted = row - row.max()
                     nats[place] = np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[target]
@@ -139,13 +139,26 @@ class Model:
         self, ids: list[int], count: int, sampler: Sampler, ends: frozenset[int]
     ) -> Iterator[int]:
         for _ in range(count):
-            token = sampler(self._next_logits(ids))
+            logits, _, best = self._next_step(ids)
+            token = int(best) if sampler.is_greedy else -1
+            if token < 0:
+                token = sampler(np.asarray(logits).reshape(-1))
             if token in ends:
                 return
             ids.append(token)
             yield token
 
-    def _next_logits(self, ids: list[int]) -> NDArray[np.float32]:
+    def _step_and_choose(self, tokens: lm.Tensor, length: int) -> tuple[lm.Tensor, ...]:
+        """The likeliest token comes too, or -1, so that the logits need not leave their device.
+
+        As a result of its own, the largest logit is found by many workers and not by one.
+        """
+        logits = self._network.step(tokens, length)
+        largest = lm.max(logits)
+        first = lm.min(lm.where(logits == largest, lm.arange(self.vocab_size, dtype=lm.int32), 2**31 - 1))
+        return logits, largest, lm.where(lm.isfinite(largest), first, -1)
+
+    def _next_step(self, ids: list[int]) -> tuple[lm.Tensor, ...]:
         with self._lock:
             # The last token runs even if it is cached, for its logits.
             del self._cached[len(ids) - 1 :]
@@ -154,17 +167,17 @@ class Model:
                 differs = (i for i, token in enumerate(self._cached) if token != ids[i])
                 del self._cached[next(differs) :]
             while len(self._cached) < len(ids):
-                logits = self._feed(self._step, ids)
-        return logits.reshape(-1)
+                results = self._feed(self._step, ids)
+        return results
 
-    def _feed(self, function: Any, ids: list[int]) -> NDArray[np.float32]:
+    def _feed(self, function: Any, ids: list[int]) -> Any:
         """Run the next chunk of `ids`, of which the cache holds a prefix."""
         start = len(self._cached)
         tokens = ids[start : start + self._chunk]
-        logits = function(np.array(tokens, np.int32), start + len(tokens))
+        results = function(np.array(tokens, np.int32), start + len(tokens))
         self._cached += tokens
         self._last_fed = ids
-        return np.asarray(logits)
+        return results
 
     @cached_property
     def _all_logits(self) -> Any:

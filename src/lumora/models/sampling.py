@@ -27,6 +27,7 @@ class Sampler:
         seed: int | None = None,
     ) -> None:
         self._temperature = non_negative("temperature", temperature)
+        self.is_greedy = self._temperature < _COLDEST
         self._top_k = 0 if top_k is None else whole_number("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else non_negative("top_p", top_p)
         if self._top_p > 1:
@@ -39,7 +40,7 @@ class Sampler:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise LumoraError(f"the model gave a logit of {logits[best]}: check its weight files")
-        if self._temperature < _COLDEST:
+        if self.is_greedy:
             return best
         if 0 < self._top_k < len(logits):
             # Partitioning values is much faster than partitioning indices. Ties all stay.

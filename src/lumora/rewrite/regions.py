@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Shape, Term, Var
+from lumora.graph.index import Atom, Index, Shape, Term, Var
 from lumora.graph.node import VIEWS, Node
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
@@ -101,15 +101,26 @@ def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = Fal
         value = builder.read(root.inputs[1], at)
     else:
         value = builder.inline(root, at)
-    # An axis that alone decides a position gives each of its elements a different target.
-    moving = ([a for a, _ in ix.parts(i)[0] if not a.free.isdisjoint(axes)] for i in where)
-    alone = {atoms[0] for atoms in moving if len(atoms) == 1}
+    alone = {_deciding_axis(position) for position in where}
     axes = tuple(axis for axis in axes if axis.extent != 1)
     serial = frozenset(axis for axis in axes if axis not in alone)
     buffers, mode = (out, *builder.buffers.values()), root.attr if scatters else "set"
     region = _remove_divisions(Region(axes, (Access(out, where),), (value,), buffers, serial, mode))
     region.verify()
     return Built(region, [root, *builder.buffers], sorted({*builder.lines, root.line}))
+
+
+def _deciding_axis(position: Index) -> Atom | None:
+    """The axis that alone moves a position, and so gives each of its elements another target."""
+    moving = [(a, c) for a, c in ix.parts(position)[0] if any(isinstance(v, Axis) for v in a.free)]
+    if len(moving) != 1:
+        return None
+    ((atom, _),) = moving
+    if isinstance(atom, Loaded) and (inner := ex.as_index(atom.value)) is not None:
+        # Counted from the end, a position could meet one that is a whole extent away.
+        reach = sum(abs(c) * a.high for a, c in ix.parts(inner)[0] if isinstance(a, Axis))
+        return _deciding_axis(inner) if reach < ix.low(atom.extent) else None
+    return atom
 
 
 def _remove_divisions(region: Region) -> Region:

@@ -34,7 +34,7 @@ const Offer *meet_warp(Offer own);
 }
 
 DEVICE u32 shared_address(const void *at) { return u32((const char *)at - shared_memory()); }
-template <class T> DEVICE T *in_device(u64 address) { return (T *)address; }
+template <Space SPACE> DEVICE void assume_in(const void *) {}
 DEVICE void prefetch(u64 address, u32 bytes, i32) {
   if (address % 16 || !bytes) fault("a prefetch is misaligned or empty");
 }
@@ -43,8 +43,8 @@ template <class T> DEVICE T *aligned(T *at, u64 bytes) {
   if (u64(at) % bytes) fault("an address is misaligned");
   return at;
 }
-template <bool ONCE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) { return *aligned(at, 4 * N); }
-template <i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) { *aligned(at, 4 * N) = x; }
+template <Space SPACE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) { return *aligned(at, 4 * N); }
+template <Space SPACE, i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) { *aligned(at, 4 * N) = x; }
 
 template <i32 BYTES> DEVICE void copy_ahead(void *to, const void *source, bool is_valid) {
   start_copy(aligned(to, BYTES), is_valid ? aligned(source, BYTES) : nullptr, BYTES);

@@ -107,16 +107,16 @@ template <i32 N, class T> DEVICE Vec<T, N> get(const T *registers) {
 
 template <class T, i32 N> DEVICE void put(T *registers, Vec<T, N> x) { EACH(N) registers[i] = x[i]; }
 
-/* What is read `ONCE` does not push other data out of the caches. */
-template <class T, i32 N, i32 ALIGNED, bool ONCE = false, class S>
+template <class T, i32 N, i32 ALIGNED, Space SPACE, class S>
 DEVICE Vec<T, N> load(const S *at) {
   Vec<T, N> x;
   if constexpr (ALIGNED < 4 || ALIGNED < sizeof(S)) {
+    assume_in<SPACE>(at);
     EACH(N) x[i] = from_bits<T>(at[i]);
   } else {
     constexpr i32 PIECE = ALIGNED / 4, PER_WORD = sizeof(S) < 4 ? 4 / sizeof(S) : 1;
     Words<PIECE> pieces[N * sizeof(S) / ALIGNED];
-    EACH(N * sizeof(S) / ALIGNED) pieces[i] = read_words<ONCE>((const Words<PIECE> *)at + i);
+    EACH(N * sizeof(S) / ALIGNED) pieces[i] = read_words<SPACE>((const Words<PIECE> *)at + i);
     auto word = [&](i32 i) { return pieces[i / PIECE].words[i % PIECE]; };
     if constexpr (sizeof(S) == 8) {
       EACH(N) x[i] = from_bits<T>(word(2 * i) | u64(word(2 * i + 1)) << 32);
@@ -127,8 +127,9 @@ DEVICE Vec<T, N> load(const S *at) {
   return x;
 }
 
-template <i32 ALIGNED, class S, class T, i32 N> DEVICE void store(S *at, Vec<T, N> x) {
+template <i32 ALIGNED, Space SPACE, class S, class T, i32 N> DEVICE void store(S *at, Vec<T, N> x) {
   if constexpr (ALIGNED < 4 || ALIGNED < sizeof(S)) {
+    assume_in<SPACE>(at);
     EACH(N) at[i] = S(to_bits(x[i]));
   } else {
     constexpr i32 PIECE = ALIGNED / 4, PER_WORD = sizeof(S) < 4 ? 4 / sizeof(S) : 1;
@@ -139,7 +140,7 @@ template <i32 ALIGNED, class S, class T, i32 N> DEVICE void store(S *at, Vec<T, 
     } else {
       EACH(N) word(i / PER_WORD) |= to_bits(x[i]) << i % PER_WORD * 8 * sizeof(S);
     }
-    EACH(N * sizeof(S) / ALIGNED) write_words((Words<PIECE> *)at + i, pieces[i]);
+    EACH(N * sizeof(S) / ALIGNED) write_words<SPACE>((Words<PIECE> *)at + i, pieces[i]);
   }
 }
 

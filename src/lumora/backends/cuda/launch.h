@@ -40,13 +40,14 @@ DEVICE void await(const u64 *step, i32 coordinate) {
   const i32 thread = thread_number(), band = thread % WARP;
   for (i32 i = thread / WARP; i < i32(step[WAITS]); i += THREADS / WARP) {
     const u64 *wait = step + HEADER + WAIT_WORDS * i;
-    i32 first = 0, last = i32(wait[AWAITED_BANDS]) - 1, width = i32(wait[WIDTH]);
-    if (width) {
+    const i32 last = i32(wait[AWAITED_BANDS]) - 1, width = i32(wait[WIDTH]);
+    bool is_awaited = band <= last;
+    if (width) { /* What lies outside all bands counts as in the nearest. */
       i32 start = i32(wait[STEP]) * coordinate;
-      first = least(larger(start + i32(wait[FIRST]), 0) / width, last);
-      last = least(larger(start + i32(wait[LAST]), 0) / width, last);
+      is_awaited = is_awaited && (band == last || start + i32(wait[FIRST]) < (band + 1) * width) &&
+                   (band == 0 || start + i32(wait[LAST]) >= band * width);
     }
-    if (first <= band && band <= last)
+    if (is_awaited)
       acquire((u64 *)wait[AWAITED] + band, (step[EPOCH] + 1) * UNIT);
   }
   barrier();
@@ -76,7 +77,7 @@ DEVICE const u64 *operands_of(const u64 *step) {
 }
 
 template <class Kernel> DEVICE void run_tile(const Launch &launch, const u64 *step, i32 tile) {
-  char *scratch = in_device<char>(launch.scratch + block_number() * launch.scratch_bytes);
+  char *scratch = (char *)(launch.scratch + block_number() * launch.scratch_bytes);
   Kernel::run(operands_of(step), tile, shared_memory() + WINDOW_BYTES, scratch, launch.call);
 }
 
@@ -89,10 +90,12 @@ template <class Kernel> DEVICE i32 run_share(const Launch &launch, const u64 *st
   const bool is_banded = step[WAITS] && step[HEADER + WIDTH];
   for (i32 tile = first; tile < tiles;) {
     const i32 length = real && step[BAND_SIZE] ? i32(step[BAND_SIZE]) * inner : tiles;
-    const i32 band = tile / length, end = least(band * length + length, tiles), begin = tile;
-    for (; tile < end; tile += blocks) {
+    const i32 band = step[BAND_SIZE] ? tile / u32(length) : 0, begin = tile;
+    const i32 end = least(band * length + length, tiles);
+    i32 done = 0;
+    for (; tile < end; tile += blocks, done++) {
       if (tile == first) note(launch, step, 1);
-      if (step[WAITS] && (is_banded || tile == first)) await(step, real ? tile / inner : 0);
+      if (step[WAITS] && (is_banded || tile == first)) await(step, real ? tile / u32(inner) : 0);
       if (tile == first) note(launch, step, 2);
       if (real) run_tile<Kernel>(launch, step, tile);
     }
@@ -100,13 +103,13 @@ template <class Kernel> DEVICE i32 run_share(const Launch &launch, const u64 *st
     barrier();
     /* A band's first tile adds what its tiles fall short of a unit. The run's last tile stands in
      * for the bands that these sizes leave empty. */
-    const i32 thread = thread_number(), done = (tile - begin) / blocks;
+    const i32 thread = thread_number();
     u64 *counter = (u64 *)step[COUNTERS] + thread;
     if (thread == band) release(counter, done + (begin == band * length ? UNIT - (end - begin) : 0));
     if (thread > band && thread < i32(step[BANDS]) && tile - blocks == tiles - 1) release(counter, UNIT);
   }
   if (first < tiles) note(launch, step, 3);
-  return (dealt + tiles) % blocks;
+  return u32(dealt + tiles) % blocks;
 }
 
 #define SHARED_BYTES(n) Kernel##n::SHARED_BYTES + WINDOW_BYTES,

@@ -45,6 +45,12 @@ def _integer(x: Index) -> str:
     return "i32" if most < 2**31 else "i64"
 
 
+def _space(buffer: Buffer) -> str:
+    if buffer.scope == "weight" and buffer.nbytes >= _READ_ONCE_BYTES:
+        return "STREAM"
+    return "SHARED" if buffer.scope in ("shared", "swizzled") else "GLOBAL"
+
+
 def _elementwise(s: Compute, names: Sequence[str]) -> str:
     to = _scalar(s.result.dtype)
     match s.op:
@@ -80,7 +86,7 @@ class _Printer:
         self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
         self.names[THREAD] = "thread"
         self.arrays: dict[Buffer, None] = {}
-        self.operands, self.has_checks = kernel.buffers, False
+        self.has_checks = False
 
     def declare(self, var: Var) -> str:
         return f"{_integer(var.index)} {self.names.setdefault(var, var.name)}"
@@ -108,12 +114,8 @@ class _Printer:
         exact = kind if ix.low(atom.left) < 0 else f"u{kind[1:]}"
         return f"{kind}({'divide' if atom.op == '//' else 'modulo'}<{exact}>({left}, {right}))"
 
-    def address(self, place: Place, for_asm: bool = False) -> str:
-        """For `asm` an operand's pointer is a plain one: see `in_device`."""
+    def address(self, place: Place) -> str:
         buffer, offset = place.buffer, place.offset
-        if for_asm and buffer in self.operands:
-            start = f"(u{8 * buffer.dtype.itemsize} *){buffer.name}_address"
-            return f"{start} + ({self.index(offset)})"
         if buffer.scope == "register":
             self.arrays[buffer] = None
         if buffer.scope != "swizzled":
@@ -128,13 +130,10 @@ class _Printer:
         return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
 
     def load(self, place: Place, result: Reg) -> str:
-        lanes, aligned = result.lanes, self.aligned(place, result.lanes)
-        is_once = place.buffer.scope == "weight" and place.buffer.nbytes >= _READ_ONCE_BYTES
-        is_once = is_once and aligned == VECTOR_BYTES
-        address = self.address(place, for_asm=is_once)
+        address, lanes = self.address(place), result.lanes
         if place.buffer.scope == "register":
             return f"get<{lanes}>({address})" if lanes > 1 else f"*({address})"
-        how = f"{_scalar(result.dtype)}, {lanes}, {aligned}{', true' * is_once}"
+        how = f"{_scalar(result.dtype)}, {lanes}, {self.aligned(place, lanes)}, {_space(place.buffer)}"
         text = f"load<{how}>({address}){'[0]' * (lanes == 1)}"
         inside = " && ".join(f"{self.index(margin)} >= 0" for margin in place.margins)
         return f"{inside} ? {text} : {_type(result)}{{}}" if inside else text
@@ -177,7 +176,7 @@ class _Printer:
             )
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
         vector = value.name if value.lanes > 1 else f"Vec<{_type(value)}, 1>{{{value.name}}}"
-        text = f"store<{self.aligned(s.place, value.lanes)}>({address}, {vector});"
+        text = f"store<{self.aligned(s.place, value.lanes)}, {_space(s.place.buffer)}>({address}, {vector});"
         return f"if ({valid}) {text}" if valid else text
 
     def statement(self, s: Compute | Write | Check | Call) -> str:
@@ -190,7 +189,7 @@ class _Printer:
             checked = f"check_index({s.value.name}, {self.index(s.extent)}, error)"
             return f"i64 {raw} = {checked}; {declared} = {raw} < 0 ? 0 : {raw};"
         constants = [str(int(c)) if isinstance(c, int) else _scalar(c) for c in s.constants]
-        args = [self.address(x, for_asm=True) if isinstance(x, Place) else x.name for x in s.args]
+        args = [self.address(x) if isinstance(x, Place) else x.name for x in s.args]
         template = f"<{', '.join(constants)}>" if constants else ""
         return f"{s.name}{template}({', '.join(args)});"
 
@@ -226,10 +225,9 @@ def print_kernel(kernel: Kernel) -> str:
     ]
     coordinates += [f"  const {printer.declare(var)} = tile;" for var, _ in kernel.grid[:1]]
     body = list(printer.block(kernel.body, "  "))
-
-    def pointer(buffer: Buffer, at: str) -> str:
-        return f"  auto *{buffer.name} = {at.format(f'u{8 * buffer.dtype.itemsize}')};"
-
+    places = {buffer: f"words[{i}]" for i, buffer in enumerate(kernel.buffers)}
+    for buffer, at in kernel.locals.items():
+        places[buffer] = f"({'scratch' if buffer.scope == 'local' else 'shared'} + {at})"
     lines = [
         f"enum {{ SHARED_BYTES = {kernel.shared_bytes}, RESIDENT = {kernel.resident},"
         f" CHECKS = {int(printer.has_checks)} }};\n",
@@ -241,14 +239,7 @@ def print_kernel(kernel: Kernel) -> str:
         f"  return {' * '.join(counts[1:]) or 1};\n}}\n",
         "DEVICE void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error) {",
         "  const i32 thread = thread_number();",
-        *(f"  const u64 {b.name}_address = words[{i}];" for i, b in enumerate(kernel.buffers)),
-        *(pointer(b, f"in_device<{{}}>({b.name}_address)") for b in kernel.buffers),
-        *(
-            pointer(
-                buffer, f"({{}} *)({'scratch' if buffer.scope == 'local' else 'shared'} + {at})"
-            )
-            for buffer, at in kernel.locals.items()
-        ),
+        *(f"  auto *{b.name} = (u{8 * b.dtype.itemsize} *){at};" for b, at in places.items()),
         *(
             f"  {_scalar(b.dtype)} {b.name}[{b.nbytes // b.dtype.itemsize}];"
             for b in printer.arrays

@@ -11,11 +11,11 @@ DEVICE void run(const u64 *words, i32 tile, char *, char *, u64 *) {
   f32 totals[CHAINS];
   EACH(CHAINS) totals[i] = thread + i;
   UNROLL(16) for (i32 turn = 0; turn < vectors; turn++) {
-    Vec<f32, 4> x = load<f32, 4, 16, true>(source + 4 * THREADS * turn);
+    Vec<f32, 4> x = load<f32, 4, 16, STREAM>(source + 4 * THREADS * turn);
     EACH(4) totals[i] += x[i];
   }
   UNROLL(8) for (i32 round = 0; round < rounds; round++)
     EACH(CHAINS) totals[i] = fused(1.0f, totals[i], 0.5f);
   EACH(CHAINS - 1) totals[0] += totals[i + 1];
-  in_device<f32>(words[0])[tile * THREADS + thread] = totals[0];
+  ((f32 *)words[0])[tile * THREADS + thread] = totals[0];
 }

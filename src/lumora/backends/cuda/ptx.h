@@ -24,8 +24,10 @@ DEVICE u64 nanoseconds() {
 extern __shared__ __align__(1024) char all_shared[];
 DEVICE char *shared_memory() { return all_shared; }
 DEVICE u32 shared_address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
-/* Its result must not reach `asm`: in a loop, NVRTC 13.0 then never finishes. */
-template <class T> DEVICE T *in_device(u64 address) { return (T *)__cvta_global_to_generic(address); }
+/* Said at each access. With __cvta_global_to_generic in a loop, NVRTC 13.0 never finishes. */
+template <Space SPACE> DEVICE void assume_in(const void *at) {
+  if constexpr (SPACE != SHARED) __builtin_assume(__isGlobal(at));
+}
 
 /* ---- Counters between blocks. They wrap. */
 
@@ -41,8 +43,9 @@ DEVICE void acquire(const u64 *counter, u64 least) {
 
 /* ---- Memory */
 
-template <bool ONCE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) {
-  if constexpr (ONCE) {
+template <Space SPACE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) {
+  assume_in<SPACE>(at);
+  if constexpr (SPACE == STREAM && N == 4) {
     Words<4> x;
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -53,7 +56,10 @@ template <bool ONCE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) {
   } else return *at;
 }
 
-template <i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) { *at = x; }
+template <Space SPACE, i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) {
+  assume_in<SPACE>(at);
+  *at = x;
+}
 
 /* Called by a whole warp, for whole lines. It brings them into the shared cache. */
 DEVICE void prefetch(u64 address, u32 bytes, i32 lane) {

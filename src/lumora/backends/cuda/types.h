@@ -29,6 +29,8 @@ struct bf16 { u32 bits; };
 #define EACH(count) UNROLL(count) for (i32 i = 0; i < (count); i++)
 
 enum { THREADS = 256, WARP = 32 };
+/* A stream is read once, and so does not push other data out of the caches. */
+enum Space { SHARED, GLOBAL, STREAM };
 
 template <class T, i32 N> struct Vec {
   T lanes[N];

@@ -1,0 +1,158 @@
+"""Lumora beside PyTorch on an NVIDIA GPU, with random weights. Each row is saved as it comes."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import harness
+import lumora as lm
+from generation import SHORT_PROMPT, Side, lumora_side, time_decode, time_prompt
+from gpu_models import TorchDecoder, lumora_model, random_weights
+
+SHAPES = "llama-3.2-1b"
+CALLS, PROMPT, DECODED, DEPTH = 20, 512, 128, 2048
+# Both sides round to bfloat16, in different places. With q4, activations are rounded to 8 bits.
+TOLERANCE = {"results": 2e-2, "bf16": 2e-3, "q8": 2e-3, "q4": 1e-1}
+
+
+def on_device(call: Callable[[], object]) -> harness.Turn:
+    """A turn that gives the time of one of many calls in a row, between two events."""
+
+    def turn() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()
+        start.record()
+        for _ in range(CALLS):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / CALLS
+
+    return turn
+
+
+def medians(sides: dict[str, harness.Turn], rounds: int) -> dict[str, float]:
+    """The sides take turns. The first round warms up."""
+    times = [[turn() for turn in sides.values()] for _ in range(1 + rounds)][1:]
+    return dict(zip(sides, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def race(
+    name: str, flops: float, function: Any, peers: dict[str, Any], args: argparse.Namespace, *shapes: Any
+) -> harness.Row:
+    """The peer is the fastest of `peers`."""
+    arrays = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+    calls = {label: partial(peer, *arrays) for label, peer in peers.items()}
+    ours = partial(lm.compile(function, device="cuda", search=args.search), *arrays)
+    results = (x.float().cpu() for x in (torch.from_dlpack(ours()), next(iter(calls.values()))()))
+    error = harness.require_agreement(name, *results, TOLERANCE["results"])
+    seconds = medians({k: on_device(call) for k, call in (calls | {"": ours}).items()}, args.rounds)
+    peer = min(peers, key=seconds.__getitem__)
+    rates = {"Lumora": flops / seconds[""] / 1e12, "PyTorch": flops / seconds[peer] / 1e12}
+    return {"case": name, **rates, "ratio": seconds[peer] / seconds[""], "peer": peer, "distance": error}
+
+
+def matmul(args: argparse.Namespace) -> Iterator[harness.Row]:
+    n = 4096
+    yield race(f"bfloat16, {n} cubed", 2 * n**3, lm.matmul, {"cuBLAS": torch.matmul}, args, (n, n), (n, n))
+
+
+def attention(args: argparse.Namespace) -> Iterator[harness.Row]:
+    def fused(backend: SDPBackend, is_causal: bool, *qkv: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(*qkv, is_causal=is_causal)
+
+    def written_out(is_causal: bool, q: lm.Tensor, k: lm.Tensor, v: lm.Tensor) -> lm.Tensor:
+        """The scores stay in float32, as they do in the fused kernels."""
+        scores = q.astype(lm.float32) @ k.astype(lm.float32).mT * q.shape[-1] ** -0.5
+        if is_causal:
+            scores = lm.where(lm.arange(n) <= lm.arange(n)[:, None], scores, -np.inf)
+        return lm.softmax(scores, axis=-1).astype(v.dtype) @ v
+
+    n = 4096
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+    for d, is_causal in ((128, False), (128, True), (64, False), (64, True)):
+        name = f"{'causal' if is_causal else 'plain'}, 64 heads x {n} x {d}"
+        peers = {label: partial(fused, backend, is_causal) for label, backend in backends.items()}
+        flops = 4 * 64 * n * n * d / (1 + is_causal)
+        yield race(name, flops, partial(written_out, is_causal), peers, args, *[(4, 16, n, d)] * 3)
+
+
+def decode(args: argparse.Namespace) -> Iterator[harness.Row]:
+    """Milliseconds a token, from Python. PyTorch runs in bfloat16 at every width."""
+    ids = np.random.default_rng(0).integers(100_000, size=DEPTH).tolist()
+    for width in args.widths:
+        weights = random_weights(SHAPES, width)
+        model = lumora_model(SHAPES, weights, search=args.search)
+        exact = TorchDecoder(SHAPES, weights, torch.float32, SHORT_PROMPT + 1)
+        short = ids[:SHORT_PROMPT]
+        list(model.generate(short, max_tokens=1))
+        # With the prompt in its cache, this is one step of decoding.
+        logits = model._next_step(ids[: SHORT_PROMPT + 1])[0]
+        expected = exact.prompt(ids[: SHORT_PROMPT + 1]).cpu()
+        error = harness.require_agreement(width, logits, expected, TOLERANCE[width])
+        for start in (short, ids):
+            peer = TorchDecoder(SHAPES, weights, torch.bfloat16, len(start) + DECODED + 8)
+            sides = {"Lumora": lumora_side(model), "PyTorch": Side(lambda: None, peer.generate)}
+            turns = {name: partial(time_decode, side, start, DECODED) for name, side in sides.items()}
+            each = {name: 1000 * x / DECODED for name, x in medians(turns, args.rounds).items()}
+            rate = model.cost(1, len(start) + DECODED // 2).bytes / each["Lumora"] / 1e6
+            ratio = each["PyTorch"] / each["Lumora"]
+            case = f"{width} at depth {len(start)}"
+            yield {"case": case, **each, "ratio": ratio, "GB/s": rate, "distance": error}
+
+
+def prompt(args: argparse.Namespace) -> Iterator[harness.Row]:
+    """Tokens a second. PyTorch runs eagerly, in bfloat16."""
+    ids = np.random.default_rng(0).integers(100_000, size=PROMPT).tolist()
+    weights = random_weights(SHAPES, "bf16")
+    peer = TorchDecoder(SHAPES, weights, torch.bfloat16, PROMPT)
+    for activations in ("bfloat16", "float32"):
+        model = lumora_model(SHAPES, weights, activations, search=args.search)
+        sides = {"Lumora": lumora_side(model), "PyTorch": Side(lambda: None, peer.generate)}
+        turns = {name: partial(time_prompt, side, ids) for name, side in sides.items()}
+        rates = {name: PROMPT / x for name, x in medians(turns, args.rounds).items()}
+        yield {"case": f"{activations} activations", **rates, "ratio": rates["Lumora"] / rates["PyTorch"]}
+
+
+SECTIONS = {
+    "matmul": ("Matrix product, TFLOP/s", matmul),
+    "attention": ("Attention in bfloat16, TFLOP/s", attention),
+    "decode": (f"Decoding {DECODED} tokens at the shapes of {SHAPES}, ms a token", decode),
+    "prompt": (f"A prompt of {PROMPT} at the shapes of {SHAPES}, tokens/s", prompt),
+}
+
+
+def main() -> None:
+    parser = harness.options(__doc__)
+    parser.add_argument("--only", type=harness.some_of(SECTIONS), default=list(SECTIONS))
+    widths = ["bf16", "q8", "q4"]
+    parser.add_argument("--widths", type=harness.some_of(widths), default=widths)
+    parser.add_argument("--save", type=Path, metavar="FILE", help="append each row, as JSON")
+    args = parser.parse_args()
+    status = lm.devices()["cuda"]
+    if not status.usable or not torch.cuda.is_available():
+        parser.exit(1, f"{'this PyTorch has no CUDA' if status.usable else status.description}\n")
+    tables: dict[str, list[harness.Row]] = {}
+    for title, section in map(SECTIONS.get, args.only):
+        for row in section(args):
+            tables.setdefault(title, []).append(row)
+            line = json.dumps({"device": status.description, "table": title, **row})
+            harness.progress(line)
+            if args.save:
+                with args.save.open("a", encoding="utf-8") as file:
+                    print(line, file=file)
+    harness.publish(tables, args, status.description)
+
+
+if __name__ == "__main__":
+    main()
