@@ -18,6 +18,33 @@ def pytest_configure(config):
         environment.setenv("LUMORA_CACHE", cache.name)
 
 
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "cuda-emulator", GPU])
+def device(request):
+    """The tests that take this are the conformance suite, which every back end must pass."""
+    return request.param
+
+
+@pytest.fixture(params=["cuda-emulator", GPU])
+def cuda(request):
+    return request.param
+
+
+def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker("conformance")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import lumora as lm
+
+        if not (status := lm.devices()["cuda"]).usable:
+            pytest.skip(status.description)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

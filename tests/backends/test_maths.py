@@ -1,4 +1,4 @@
-"""The vector maths of `lanes.h`, over the whole range of float32."""
+"""The maths of each back end, over the whole range of float32."""
 
 import ml_dtypes
 import numpy as np
@@ -13,19 +13,19 @@ VALUES = np.concatenate([np.float32(SPECIAL), EVERYWHERE, np.float32(SPECIAL)])
 
 
 @pytest.mark.parametrize("name", ["exp2", "log2", "sin", "sqrt"])
-def test_within_three_units_in_the_last_place(name):
+def test_within_three_units_in_the_last_place(name, device):
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(VALUES.astype(np.float64))
         rounded = exact.astype(np.float32)
-    found, finite = np.asarray(lm.compile(getattr(lm, name))(VALUES)), np.isfinite(rounded)
+    found, finite = np.asarray(lm.compile(getattr(lm, name), device=device)(VALUES)), np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     assert (np.abs(found[finite] - exact[finite]) <= 3 * np.spacing(np.abs(rounded[finite]))).all()
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
-def test_halves_convert_exactly_as_in_numpy(half):
+def test_halves_convert_exactly_as_in_numpy(half, device):
     every_half = np.arange(2**16 + 3).astype(np.uint16).view(half)
-    narrowed, widened = lm.compile(lambda x, y: (x.astype(half), y.astype(lm.float32)))(
+    narrowed, widened = lm.compile(lambda x, y: (x.astype(half), y.astype(lm.float32)), device=device)(
         VALUES, every_half
     )
     with np.errstate(all="ignore"):

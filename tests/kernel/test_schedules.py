@@ -10,23 +10,23 @@ import lumora as lm
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("case", [*kernels.FLOATS, kernels.nibbles_by_bytes])
-def test_any_schedule_gives_numpys_result(monkeypatch, case, seed):
+def test_any_schedule_gives_numpys_result(monkeypatch, case, seed, device):
     schedules.force(monkeypatch, schedules.at_random(seed))
-    kernels.check(case, threads=3)
+    kernels.check(case, device=device, threads=3)
 
 
 @pytest.mark.parametrize("seed", range(100, 112))
-def test_random_graphs_under_random_schedules(monkeypatch, seed):
+def test_random_graphs_under_random_schedules(monkeypatch, seed, device):
     schedules.force(monkeypatch, schedules.at_random(seed))
-    RandomProgram(seed).check("cpu")
+    RandomProgram(seed).check(device)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_one_schedule_serves_every_dynamic_size(monkeypatch, seed):
+def test_one_schedule_serves_every_dynamic_size(monkeypatch, seed, device):
     schedules.force(monkeypatch, schedules.at_random(seed))
     rows, keys = lm.Dim("rows", max=70, buckets=()), lm.Dim("keys", max=300, buckets=())
     dynamic = [{0: rows}, {0: keys}, {0: keys}]
-    attend = lm.compile(lambda q, k, v: lm.softmax(q @ k.mT) @ v, dynamic=dynamic)
+    attend = lm.compile(lambda q, k, v: lm.softmax(q @ k.mT) @ v, device=device, dynamic=dynamic)
     for t, n in [(1, 1), (7, 8), (8, 129), (25, 31), (49, 256), (70, 300)]:
         q, k, v = kernels.normal(t, 16), kernels.normal(n, 16), kernels.normal(n, 9)
         expected = kernels.softmax(q.astype(float) @ k.T) @ v

@@ -55,8 +55,8 @@ def test_eagerly(case):
 
 
 @pytest.mark.parametrize("dtype", [lm.float32, lm.float64], ids=str)
-def test_compiled(dtype):
-    check_compiled(cases_for(dtype))
+def test_compiled(dtype, device):
+    check_compiled(cases_for(dtype), device)
 
 
 def exactly(name, function, points, values):
@@ -94,5 +94,5 @@ def test_extreme_eagerly(case):
     check_eagerly(case)
 
 
-def test_extremes_compiled():
-    check_compiled(EXTREMES)
+def test_extremes_compiled(device):
+    check_compiled(EXTREMES, device)

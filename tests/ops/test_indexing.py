@@ -54,8 +54,8 @@ def test_every_slice_eagerly():
 
 
 @pytest.mark.parametrize("kind", range(3), ids=["get", "set", "add"])
-def test_subscripts_compiled(kind):
-    check_compiled([cases_for(subscript)[kind] for subscript in SUBSCRIPTS])
+def test_subscripts_compiled(kind, device):
+    check_compiled([cases_for(subscript)[kind] for subscript in SUBSCRIPTS], device)
 
 
 ORDER = np.argsort(sample((4, 5, 2, 1)), axis=2)
@@ -82,10 +82,10 @@ OTHERS = [
 ]
 
 
-def test_other_selections():
+def test_other_selections(device):
     for case in OTHERS:
         check_eagerly(case)
-    check_compiled(OTHERS)
+    check_compiled(OTHERS, device)
 
 
 @pytest.mark.parametrize("function", [lambda x, i: x[i], lambda x, i: x.at[i].set(0)])

@@ -64,8 +64,8 @@ def test_eagerly(case):
 
 
 @pytest.mark.parametrize("dtype", [lm.bool, lm.int8, lm.uint64, lm.float32], ids=str)
-def test_compiled(dtype):
-    check_compiled(cases_for(dtype))
+def test_compiled(dtype, device):
+    check_compiled(cases_for(dtype), device)
 
 
 X, ROW = sample((3, 5)), sample(5, seed=1)
@@ -106,8 +106,8 @@ def test_expression_eagerly(case):
     check_eagerly(case)
 
 
-def test_expressions_compiled():
-    check_compiled(EXPRESSIONS)
+def test_expressions_compiled(device):
+    check_compiled(EXPRESSIONS, device)
 
 
 def test_zeros_keep_their_sign():

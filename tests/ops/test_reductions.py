@@ -110,8 +110,8 @@ def test_eagerly(case):
 
 
 @pytest.mark.parametrize("table", TABLES)
-def test_compiled(table):
-    check_compiled(TABLES[table])
+def test_compiled(table, device):
+    check_compiled(TABLES[table], device)
 
 
 def test_reductions_of_truth_values_are_methods_too():

@@ -64,5 +64,5 @@ def test_eagerly(case):
 
 
 @pytest.mark.parametrize("table", TABLES)
-def test_compiled(table):
-    check_compiled(TABLES[table])
+def test_compiled(table, device):
+    check_compiled(TABLES[table], device)

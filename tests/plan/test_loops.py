@@ -104,14 +104,14 @@ def check(function, program, xs):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_every_dynamic_length(program):
+def test_every_dynamic_length(program, device):
     """The first row is dropped, so that the shortest call makes no turns at all."""
     dynamic = {"xs": {0: lm.Dim("n", len(XS), buckets=())}}
 
     def shortened(xp, xs, start):
         return program(xp, xs[1:], start)
 
-    function = lm.compile(lambda xs, start: shortened(lm, xs, start), search=0, dynamic=dynamic)
+    function = lm.compile(lambda xs, start: shortened(lm, xs, start), device=device, dynamic=dynamic)
     for length in (5, 1, 2, 4):
         check(function, shortened, XS[:length])
 

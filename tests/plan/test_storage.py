@@ -50,11 +50,11 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
-def test_states(name):
+def test_states(name, device):
     values = [X * 10, X * 100 + 1]
     a, b = map(lm.State, values)
 
-    @compiled
+    @lm.compile(device=device)
     def step(x):
         a.value, b.value, *outputs = UPDATES[name](a.value, b.value, x)
         return outputs

@@ -9,7 +9,6 @@ from lumora.graph.node import ELEMENTWISE, VIEWS
 SEEDS = range(40)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed, device):
     RandomProgram(seed).check(device)

@@ -64,7 +64,7 @@ def check_eagerly(case):
     assert_matches(result, case.expected, case.ulps, case.scale, case.name)
 
 
-def check_compiled(cases):
+def check_compiled(cases, device):
     """All cases as one program, in which cases with the same array read the same input."""
     arrays = {id(x): x for case in cases for x in case.arrays}
 
@@ -72,7 +72,7 @@ def check_compiled(cases):
         given = dict(zip(arrays, tensors, strict=True))
         return [case.function(*(given[id(x)] for x in case.arrays)) for case in cases]
 
-    results = lm.compile(program, search=0)(list(arrays.values()))
+    results = lm.compile(program, device=device, search=0)(list(arrays.values()))
     for case, result in zip(cases, results, strict=True):
         assert_matches(result, case.expected, case.ulps, case.scale, case.name)
 

@@ -23,9 +23,9 @@ def small_tiles(monkeypatch, **schedule):
     schedules.force(monkeypatch, pick)
 
 
-def change_plans(monkeypatch, change):
+def change_plans(monkeypatch, change, kind=CpuBackend):
     """Have `change(run)` stand for each run of the plans that are loaded from now on."""
-    load = CpuBackend.load
+    load = kind.load
 
     def changed(steps):
         return [s._replace(body=changed(s.body)) if type(s) is Repeat else change(s) for s in steps]
@@ -33,7 +33,7 @@ def change_plans(monkeypatch, change):
     def load_changed(backend, plan, *rest, **named):
         return load(backend, plan._replace(steps=changed(plan.steps)), *rest, **named)
 
-    monkeypatch.setattr(CpuBackend, "load", load_changed)
+    monkeypatch.setattr(kind, "load", load_changed)
 
 
 def layers(xp, x):

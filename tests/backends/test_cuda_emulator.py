@@ -1,0 +1,136 @@
+"""The emulator shows the faults that a GPU would hide, and both ways to launch agree."""
+
+import re
+
+import numpy as np
+import pytest
+from support import plans, schedules
+from support.kernels import normal
+
+import lumora as lm
+from lumora.backends.cuda import CudaBackend, launcher
+
+SEEDS = range(5)
+
+
+def change_source(monkeypatch, pattern, replacement=""):
+    plain = CudaBackend.print
+
+    def changed(backend, kernel):
+        source, count = re.subn(pattern, replacement, plain(backend, kernel), count=1)
+        assert count
+        return source
+
+    monkeypatch.setattr(CudaBackend, "print", changed)
+
+
+def wrong_runs(monkeypatch, function, arrays, expected):
+    count = 0
+    for seed in SEEDS:
+        monkeypatch.setenv("LUMORA_EMULATOR_SEED", str(seed))
+        scale = np.float32(1 + seed)  # Or what the last run left would be right.
+        count += not np.allclose(function(*(scale * x for x in arrays)), expected(scale), atol=1e-2)
+    return count
+
+
+def product(monkeypatch):
+    schedule = {"tile a0": 128, "tile a1": 64, "block1 size": 64}
+    schedules.force(monkeypatch, lambda space: space(schedule))
+    a, b = normal(128, 512), normal(512, 64)
+    return lm.compile(lm.matmul, device="cuda-emulator"), (a, b), lambda scale: a @ b * scale**2
+
+
+@pytest.mark.parametrize("removed", [None, r"barrier\(\);", r"await_copies<\d>\(\);"])
+def test_a_removed_barrier_or_wait_for_copies_is_caught(monkeypatch, removed):
+    if removed:
+        change_source(monkeypatch, removed)
+    assert wrong_runs(monkeypatch, *product(monkeypatch)) == (len(SEEDS) if removed else 0)
+
+
+@pytest.mark.parametrize("removed", [None, "banded", "whole"])
+def test_a_removed_dependency_is_caught(monkeypatch, removed):
+    def without(run):
+        kept = [wait for wait in run.waits if ("banded" if wait.width else "whole") != removed]
+        return run._replace(waits=kept)
+
+    plans.small_tiles(monkeypatch)
+    plans.change_plans(monkeypatch, without, CudaBackend)
+    function = lm.compile(lambda x: plans.neighbours(lm, x), device="cuda-emulator")
+    x = normal(plans.ROWS, plans.WIDTH)
+    wrong = wrong_runs(monkeypatch, function, [x], lambda scale: plans.neighbours(np, scale * x))
+    assert wrong == (len(SEEDS) if removed else 0)
+
+
+def test_a_barrier_that_some_threads_miss_is_a_deadlock(monkeypatch):
+    change_source(monkeypatch, r"barrier\(\);", "if (thread < 200) barrier();")
+    function, arrays, _ = product(monkeypatch)
+    with pytest.raises(lm.LumoraError, match=r"deadlock: .* 200 at a barrier"):
+        function(*arrays)
+
+
+def test_a_wait_that_cannot_end_is_a_deadlock(monkeypatch):
+    def for_itself(run):
+        return run._replace(waits=[wait._replace(back=0) for wait in run.waits])
+
+    plans.small_tiles(monkeypatch)
+    plans.change_plans(monkeypatch, for_itself, CudaBackend)
+    function = lm.compile(lambda x: plans.layers(lm, x), device="cuda-emulator")
+    with pytest.raises(lm.LumoraError, match=r"deadlock: [1-9]\d* threads wait for a counter"):
+        function(normal(plans.ROWS, plans.WIDTH))
+
+
+def test_a_misaligned_vector_is_reported(monkeypatch):
+    change_source(monkeypatch, r", in1 \+ \(", ", in1 + (1 + ")
+    function, arrays, _ = product(monkeypatch)
+    with pytest.raises(lm.LumoraError, match="misaligned"):
+        function(*arrays)
+
+
+@pytest.mark.parametrize("program", [plans.layers, plans.sometimes_empty])
+def test_a_graph_of_kernels_gives_the_same(monkeypatch, cuda, program):
+    plans.small_tiles(monkeypatch)
+    monkeypatch.setattr(launcher, "WAYS", [launcher.Way(True, 1 << 20)])
+    marks = {"x": {0: lm.Dim("rows", plans.ROWS, buckets=())}}
+    function = lm.compile(lambda x: program(lm, x), device=cuda, dynamic=marks)
+    for seed, rows in enumerate([plans.ROWS, 1, 37]):
+        monkeypatch.setenv("LUMORA_EMULATOR_SEED", str(seed))
+        plans.check(function, program, rows, seed)
+
+
+@pytest.mark.parametrize("quickest", [0, 1])
+def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(monkeypatch, cuda, tmp_path, quickest):
+    ways, timed, load = [launcher.Way(False, 0), launcher.Way(True, 0)], [], CudaBackend.load
+    launchers = []
+
+    def seconds(launches):
+        launches()
+        timed.append(len(timed) % 2)
+        return 1 + (timed[-1] != quickest)
+
+    def rehearsing(backend, *args, rehearse):
+        monkeypatch.setattr(backend.device, "seconds", seconds)
+        launchers.append(load(backend, *args, rehearse=True))
+        return launchers[-1]
+
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
+    monkeypatch.setattr(launcher, "WAYS", ways)
+    monkeypatch.setattr(CudaBackend, "load", rehearsing)
+    state = lm.State(np.ones((300, 4), np.float32))
+
+    def step(x):
+        state.value = state.value + lm.sum(x, axis=0)
+        return state.value[0] * 2
+
+    for turn in (1, 2):
+        np.testing.assert_array_equal(lm.compile(step, device=cuda)(np.ones((5, 4), "f")), [2 + 10 * turn] * 4)
+        assert launchers[-1].issue.way == ways[quickest]
+        assert len(timed) == 14
+
+
+def test_the_search_checks_and_times_candidates(cuda, tmp_path, monkeypatch):
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
+    x, w = normal(3, 500), normal(40, 500)
+    compiled = lm.compile(lambda x: x @ w.T, device=cuda, search=1, threads=1)
+    np.testing.assert_allclose(compiled(x), x.astype(float) @ w.T, atol=1e-4)
+    (kernel,) = compiled.report(x).kernels
+    assert kernel.measured and kernel.error < 1e-6

@@ -1,0 +1,78 @@
+"""NVRTC builds for GPUs that are not here."""
+
+import json
+import subprocess
+from importlib.metadata import files
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import kernels
+from support.offline import compile_for
+
+import lumora as lm
+from lumora.models.config import Config
+from lumora.models.llama import Llama
+from lumora.models.model import Model
+from lumora.models.settings import Settings
+
+LLAMA_1B = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "head_dim": 64}
+LLAMA_1B |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_1B |= {"max_position_embeddings": 8192}
+
+
+def untouched(*shape):
+    """Pages that are never read cost nothing."""
+    return np.zeros(shape, np.uint16).view(ml_dtypes.bfloat16)
+
+
+class Untouched(frozenset):
+    """A checkpoint with whatever is asked for."""
+
+    def view(self, name, shape):
+        return untouched(*shape)
+
+
+def compile_llama(folder, layers):
+    path = folder / "config.json"
+    path.write_text(json.dumps(LLAMA_1B | {"num_hidden_layers": layers}))
+    config = Config(Settings.read(path))
+    weights = config.select(Untouched())
+    Model(Llama(config, weights, 8192), folder, 8192, device="cuda")
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
+    built = compile_for(monkeypatch, capability)
+    compile_llama(tmp_path, 16)
+    assert len(built) == 2  # For prompts, and for decoding.
+    for megakernel in built:
+        _, spilled, report = megakernel.machine_code()
+        assert "bytes spill" in report and spilled == 0, report
+
+
+def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
+    built = compile_for(monkeypatch, 90)
+    for layers in (2, 16):
+        compile_llama(tmp_path, layers)
+    assert built[:2] == built[2:]
+
+
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "HMMA"), (89, "HMMA"), (90, "HGMMA")])
+def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instruction):
+    built = compile_for(monkeypatch, capability)
+    lm.compile(lm.matmul, device="cuda").prepare(*[untouched(4096, 4096)] * 2)
+    cubin, spilled, report = built[0].machine_code()
+    (tmp_path / "matmul.cubin").write_bytes(cubin)
+    (program,) = (path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
+    listing = subprocess.run([program, tmp_path / "matmul.cubin"], capture_output=True, text=True).stdout
+    assert f" {instruction}." in listing and "LDGSTS" in listing
+    assert spilled == 0 and "serialized" not in report
+
+
+def test_every_kind_of_kernel_builds(monkeypatch):
+    cases = [case()[:2] for case in kernels.ALL]
+    built = compile_for(monkeypatch, 80)
+    together = lm.compile(lambda all_: [f(*x) for (f, _), x in zip(cases, all_, strict=True)], device="cuda")
+    together.prepare([arguments for _, arguments in cases])
+    assert built[0].machine_code()[0].startswith(b"\x7fELF")

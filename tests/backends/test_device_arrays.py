@@ -1,0 +1,64 @@
+"""DLPack passes a device's arrays in and out without a copy."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import lumora as lm
+from lumora._device_array import borrow
+from lumora.backends.cuda.emulator import open_emulator
+from lumora.backends.cuda.launcher import hold
+
+X = np.arange(24, dtype=np.float32).reshape(4, 6)
+VIEWS = {"whole": lambda x: x, "transposed": lambda x: x.T, "unaligned": lambda x: x.flatten()[1:]}
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int8", "bool", "int64"])
+def test_pytorch_takes_a_result_where_it_lies(cuda, name):
+    result = lm.compile(lambda x: x.astype(getattr(lm, name)), device=cuda)(X)
+    first, second = torch.from_dlpack(result), torch.from_dlpack(result)
+    del result
+    gc.collect()
+    lm.compile(lambda x: x + 1, device=cuda)(X)
+    assert first.data_ptr() == second.data_ptr()
+    assert first.is_cuda == (cuda == "cuda")
+    assert torch.equal(first.cpu(), torch.from_numpy(X).to(getattr(torch, name)))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_borrowed_array_is_copied_only_if_kernels_cannot_read_it(view):
+    class OnHost:
+        def __dlpack__(self, stream):
+            return tensor.__dlpack__()
+
+    tensor = VIEWS[view](torch.from_numpy(X).to(torch.bfloat16))
+    held = hold(open_emulator(), borrow(OnHost()))
+    assert (held.address == tensor.data_ptr()) == (view == "whole")
+    assert held.dtype == lm.bfloat16
+    np.testing.assert_array_equal(np.asarray(held).astype(np.float32), VIEWS[view](X))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", VIEWS)
+def test_pytorchs_tensors_are_arguments(view):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # What follows is still pending when the call is made.
+        tensor = VIEWS[view](torch.from_numpy(X).cuda() * 2)
+        result = torch.from_dlpack(lm.compile(lambda x: x + 1, device="cuda")(tensor))
+        np.testing.assert_array_equal(result.cpu(), VIEWS[view](X) * 2 + 1)
+    with pytest.raises(lm.LumoraError, match="lies on a GPU"):
+        lm.compile(lambda x: x + 1)(tensor)
+
+
+def test_without_a_gpu_one_line_says_why():
+    command = [sys.executable, "-m", "lumora", "devices"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "300"}
+    lines = subprocess.run(command, capture_output=True, text=True, env=hidden).stdout.splitlines()
+    rows = {line.split()[0]: line for line in lines if line.strip()}
+    assert "unusable" in rows["cuda"] and "NVIDIA driver" in rows["cuda"]
+    assert "ready" in rows["cuda-emulator"]
