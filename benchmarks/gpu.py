@@ -47,7 +47,12 @@ def medians(sides: dict[str, harness.Turn], rounds: int) -> dict[str, float]:
 
 
 def race(
-    name: str, flops: float, function: Any, peers: dict[str, Any], args: argparse.Namespace, *shapes: Any
+    name: str,
+    flops: float,
+    function: Any,
+    peers: dict[str, Any],
+    args: argparse.Namespace,
+    *shapes: Any,
 ) -> harness.Row:
     """The peer is the fastest of `peers`."""
     arrays = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
@@ -58,12 +63,20 @@ def race(
     seconds = medians({k: on_device(call) for k, call in (calls | {"": ours}).items()}, args.rounds)
     peer = min(peers, key=seconds.__getitem__)
     rates = {"Lumora": flops / seconds[""] / 1e12, "PyTorch": flops / seconds[peer] / 1e12}
-    return {"case": name, **rates, "ratio": seconds[peer] / seconds[""], "peer": peer, "distance": error}
+    return {
+        "case": name,
+        **rates,
+        "ratio": seconds[peer] / seconds[""],
+        "peer": peer,
+        "distance": error,
+    }
 
 
 def matmul(args: argparse.Namespace) -> Iterator[harness.Row]:
     n = 4096
-    yield race(f"bfloat16, {n} cubed", 2 * n**3, lm.matmul, {"cuBLAS": torch.matmul}, args, (n, n), (n, n))
+    yield race(
+        f"bfloat16, {n} cubed", 2 * n**3, lm.matmul, {"cuBLAS": torch.matmul}, args, (n, n), (n, n)
+    )
 
 
 def attention(args: argparse.Namespace) -> Iterator[harness.Row]:
@@ -103,7 +116,9 @@ def decode(args: argparse.Namespace) -> Iterator[harness.Row]:
         for start in (short, ids):
             peer = TorchDecoder(SHAPES, weights, torch.bfloat16, len(start) + DECODED + 8)
             sides = {"Lumora": lumora_side(model), "PyTorch": Side(lambda: None, peer.generate)}
-            turns = {name: partial(time_decode, side, start, DECODED) for name, side in sides.items()}
+            turns = {
+                name: partial(time_decode, side, start, DECODED) for name, side in sides.items()
+            }
             each = {name: 1000 * x / DECODED for name, x in medians(turns, args.rounds).items()}
             rate = model.cost(1, len(start) + DECODED // 2).bytes / each["Lumora"] / 1e6
             ratio = each["PyTorch"] / each["Lumora"]
@@ -121,7 +136,11 @@ def prompt(args: argparse.Namespace) -> Iterator[harness.Row]:
         sides = {"Lumora": lumora_side(model), "PyTorch": Side(lambda: None, peer.generate)}
         turns = {name: partial(time_prompt, side, ids) for name, side in sides.items()}
         rates = {name: PROMPT / x for name, x in medians(turns, args.rounds).items()}
-        yield {"case": f"{activations} activations", **rates, "ratio": rates["Lumora"] / rates["PyTorch"]}
+        yield {
+            "case": f"{activations} activations",
+            **rates,
+            "ratio": rates["Lumora"] / rates["PyTorch"],
+        }
 
 
 SECTIONS = {

@@ -33,12 +33,20 @@ def random_weights(shapes: str, width: str) -> Weights:
             is_narrow = width == "q4" and name != EMBEDDING
             blocks = len(x), x.shape[1] // BLOCK
             codes = np.resize(np.roll(pool, random.integers(POOL)), (*blocks, BLOCK >> is_narrow))
-            sizes = np.resize(random.choice([-1.0, 1.0], 1009), blocks) * 0.02 / (4.6 if is_narrow else 74)
-            weights[name] = Quantized(codes if is_narrow else codes.view(np.int8), sizes.astype(np.float16))
+            sizes = (
+                np.resize(random.choice([-1.0, 1.0], 1009), blocks)
+                * 0.02
+                / (4.6 if is_narrow else 74)
+            )
+            weights[name] = Quantized(
+                codes if is_narrow else codes.view(np.int8), sizes.astype(np.float16)
+            )
     return weights | {HEAD: weights[EMBEDDING]}
 
 
-def lumora_model(shapes: str, weights: Weights, activations: str = "float32", **options: Any) -> Model:
+def lumora_model(
+    shapes: str, weights: Weights, activations: str = "float32", **options: Any
+) -> Model:
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / "config.json"
         path.write_text(json.dumps(SHAPES[shapes] | COMMON))
@@ -50,7 +58,9 @@ def to_torch(x: Any, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(x, Quantized):
         return torch.from_numpy(x.view(np.int16)).cuda().view(torch.bfloat16).to(dtype)
     codes = torch.from_numpy(x.codes).cuda()
-    steps = codes if x.codes.dtype == np.int8 else torch.cat([codes & 15, codes >> 4], -1).float() - 8
+    steps = (
+        codes if x.codes.dtype == np.int8 else torch.cat([codes & 15, codes >> 4], -1).float() - 8
+    )
     return (steps * torch.from_numpy(x.scales).cuda().float()[..., None]).flatten(1).to(dtype)
 
 
@@ -63,7 +73,9 @@ class TorchDecoder:
         self.kv_heads = config["num_key_value_heads"]
 
         def joined(layer: int, *names: str) -> torch.Tensor:
-            return torch.cat([to_torch(weights[f"model.layers.{layer}.{x}.weight"], dtype) for x in names])
+            return torch.cat(
+                [to_torch(weights[f"model.layers.{layer}.{x}.weight"], dtype) for x in names]
+            )
 
         self.layers = [
             (
@@ -77,7 +89,9 @@ class TorchDecoder:
             )
             for i in range(config["num_hidden_layers"])
         ]
-        self.table, self.norm = (to_torch(weights[x], dtype) for x in (EMBEDDING, "model.norm.weight"))
+        self.table, self.norm = (
+            to_torch(weights[x], dtype) for x in (EMBEDDING, "model.norm.weight")
+        )
         self.places = torch.arange(context, device="cuda")
         exponents = torch.arange(0, self.d, 2, device="cuda") / self.d
         angles = self.places[:, None] * COMMON["rope_theta"] ** -exponents

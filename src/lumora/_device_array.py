@@ -79,7 +79,8 @@ class DeviceArray:
         return replace(self, address=address, shape=(len(self) - rows.start, *self.shape[1:]))
 
     def __setitem__(self, everything: Any, values: NDArray[Any]) -> None:
-        self._link().upload(self.address, np.ascontiguousarray(values, self.dtype))
+        whole = np.broadcast_to(values, self.shape)
+        self._link().upload(self.address, np.ascontiguousarray(whole, self.dtype))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if self.strides is None:

@@ -98,7 +98,9 @@ def test_a_graph_of_kernels_gives_the_same(monkeypatch, cuda, program):
 
 
 @pytest.mark.parametrize("quickest", [0, 1])
-def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(monkeypatch, cuda, tmp_path, quickest):
+def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(
+    monkeypatch, cuda, tmp_path, quickest
+):
     ways, timed, load = [launcher.Way(False, 0), launcher.Way(True, 0)], [], CudaBackend.load
     launchers = []
 
@@ -122,7 +124,9 @@ def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(monkeypatch, 
         return state.value[0] * 2
 
     for turn in (1, 2):
-        np.testing.assert_array_equal(lm.compile(step, device=cuda)(np.ones((5, 4), "f")), [2 + 10 * turn] * 4)
+        np.testing.assert_array_equal(
+            lm.compile(step, device=cuda)(np.ones((5, 4), "f")), [2 + 10 * turn] * 4
+        )
         assert launchers[-1].issue.way == ways[quickest]
         assert len(timed) == 14
 

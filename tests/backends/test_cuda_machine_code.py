@@ -64,8 +64,12 @@ def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instructi
     lm.compile(lm.matmul, device="cuda").prepare(*[untouched(4096, 4096)] * 2)
     cubin, spilled, report = built[0].machine_code()
     (tmp_path / "matmul.cubin").write_bytes(cubin)
-    (program,) = (path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
-    listing = subprocess.run([program, tmp_path / "matmul.cubin"], capture_output=True, text=True).stdout
+    (program,) = (
+        path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm"
+    )
+    listing = subprocess.run(
+        [program, tmp_path / "matmul.cubin"], capture_output=True, text=True
+    ).stdout
     assert f" {instruction}." in listing and "LDGSTS" in listing
     assert spilled == 0 and "serialized" not in report
 
@@ -73,6 +77,8 @@ def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instructi
 def test_every_kind_of_kernel_builds(monkeypatch):
     cases = [case()[:2] for case in kernels.ALL]
     built = compile_for(monkeypatch, 80)
-    together = lm.compile(lambda all_: [f(*x) for (f, _), x in zip(cases, all_, strict=True)], device="cuda")
+    together = lm.compile(
+        lambda all_: [f(*x) for (f, _), x in zip(cases, all_, strict=True)], device="cuda"
+    )
     together.prepare([arguments for _, arguments in cases])
     assert built[0].machine_code()[0].startswith(b"\x7fELF")

@@ -17,7 +17,10 @@ def test_within_three_units_in_the_last_place(name, device):
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(VALUES.astype(np.float64))
         rounded = exact.astype(np.float32)
-    found, finite = np.asarray(lm.compile(getattr(lm, name), device=device)(VALUES)), np.isfinite(rounded)
+    found, finite = (
+        np.asarray(lm.compile(getattr(lm, name), device=device)(VALUES)),
+        np.isfinite(rounded),
+    )
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     assert (np.abs(found[finite] - exact[finite]) <= 3 * np.spacing(np.abs(rounded[finite]))).all()
 
@@ -25,9 +28,9 @@ def test_within_three_units_in_the_last_place(name, device):
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_halves_convert_exactly_as_in_numpy(half, device):
     every_half = np.arange(2**16 + 3).astype(np.uint16).view(half)
-    narrowed, widened = lm.compile(lambda x, y: (x.astype(half), y.astype(lm.float32)), device=device)(
-        VALUES, every_half
-    )
+    narrowed, widened = lm.compile(
+        lambda x, y: (x.astype(half), y.astype(lm.float32)), device=device
+    )(VALUES, every_half)
     with np.errstate(all="ignore"):
         expected = VALUES.astype(half).astype(np.float32)
         np.testing.assert_array_equal(np.asarray(narrowed).astype(np.float32), expected)

@@ -39,7 +39,10 @@ def check(compiled, bias, dtype, rows=136, keys=KEYS, tolerance=None):
 @pytest.mark.parametrize("name", BIASES)
 def test_variants(device, name):
     """A float32 near 1e4 is a multiple of 2^-10, and a weight is then no more exact than that."""
-    compiled, tolerance = lm.compile(attention(BIASES[name]), device=device), 2.0**-10 * ("1e4" in name)
+    compiled, tolerance = (
+        lm.compile(attention(BIASES[name]), device=device),
+        2.0**-10 * ("1e4" in name),
+    )
     check(compiled, BIASES[name], lm.float32, tolerance=tolerance)
 
 
@@ -57,14 +60,18 @@ def test_both_products_on_tensor_cores(monkeypatch, cuda, name, instruction, dty
     assert "repair" in kernel.rules
     assert kernel.tiles.count("_mma") == 2
     # With whole rows in each warp, the scores never leave the registers.
-    assert (" shared[128, " in kernel.tiles.replace("shared[128, 72]", "")) == ("2x4" in instruction)
+    assert (" shared[128, " in kernel.tiles.replace("shared[128, 72]", "")) == (
+        "2x4" in instruction
+    )
 
 
 @pytest.mark.parametrize("split", [0, 128])
 def test_one_query_at_any_length(monkeypatch, device, split):
     schedules.force(monkeypatch, lambda space: space({"split": split}))
     keys = lm.Dim("keys", 1000, buckets=())
-    compiled = lm.compile(attention(BIASES["plain"]), device=device, dynamic=[{}, {1: keys}, {1: keys}])
+    compiled = lm.compile(
+        attention(BIASES["plain"]), device=device, dynamic=[{}, {1: keys}, {1: keys}]
+    )
     for length in (1, 127, 129, 1000):
         report = check(compiled, BIASES["plain"], lm.float32, 1, length)
     assert report.kernels[0].phases == 1 + bool(split)

@@ -77,7 +77,12 @@ def test_results_are_arguments_anywhere(device):
 
 
 def test_a_timeline_has_every_kernel(device):
-    compiled, x = lm.compile(lambda x: plans.attention(lm, x), device=device), np.ones((150, 24), "f")
+    compiled, x = (
+        lm.compile(lambda x: plans.attention(lm, x), device=device),
+        np.ones((150, 24), "f"),
+    )
     spans = compiled.timeline(x)
-    assert {span.kernel for span in spans} == set(range(sum(k.phases for k in compiled.report(x).kernels)))
+    assert {span.kernel for span in spans} == set(
+        range(sum(k.phases for k in compiled.report(x).kernels))
+    )
     assert all(span.start <= span.end for span in spans)

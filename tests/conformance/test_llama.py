@@ -20,7 +20,9 @@ def test_logits_at_several_lengths_and_greedy_tokens(tmp_path, device):
         ids = random_ids(count, count)
         assert relative_error(model.logits(ids), reference_logits(tmp_path, ids)) < 1e-5
     ids = random_ids(7)
-    assert list(model.generate(ids, max_tokens=12, ignore_eos=True)) == reference_greedy(tmp_path, ids, 12)
+    assert list(model.generate(ids, max_tokens=12, ignore_eos=True)) == reference_greedy(
+        tmp_path, ids, 12
+    )
 
 
 @pytest.mark.parametrize("options", [{"quantize": "q4"}, {"activations": "bfloat16"}], ids=str)
@@ -31,5 +33,7 @@ def test_narrow_forms_agree_with_the_interpreter(tmp_path, cuda, options):
     found, expected = (model.logits(ids) for model in models)
     errors = [relative_error(*rows) for rows in zip(found, expected, strict=True)]
     assert np.min(errors) < 1e-5 and np.max(errors) < 3e-2
-    first, second = (list(model.generate(ids[:1], max_tokens=3, ignore_eos=True)) for model in models)
+    first, second = (
+        list(model.generate(ids[:1], max_tokens=3, ignore_eos=True)) for model in models
+    )
     assert first == second

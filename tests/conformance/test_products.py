@@ -51,7 +51,9 @@ def test_tensor_cores(monkeypatch, cuda, instruction, layout):
     compiled = lm.compile(widened(LAYOUTS[layout]), device=cuda)
     assert_product(compiled(a, b), LAYOUTS[layout], a, b)
     report = compiled.report(a, b)
-    is_offered = "group" not in instruction or "sm_" not in report.device or "sm_90" in report.device
+    is_offered = (
+        "group" not in instruction or "sm_" not in report.device or "sm_90" in report.device
+    )
     assert (report.kernels[0].schedule["sum1 instruction"] == instruction) == is_offered
     assert "copy_ahead<16>" in report.kernels[0].source
 

@@ -111,7 +111,9 @@ def test_every_dynamic_length(program, device):
     def shortened(xp, xs, start):
         return program(xp, xs[1:], start)
 
-    function = lm.compile(lambda xs, start: shortened(lm, xs, start), device=device, dynamic=dynamic)
+    function = lm.compile(
+        lambda xs, start: shortened(lm, xs, start), device=device, dynamic=dynamic
+    )
     for length in (5, 1, 2, 4):
         check(function, shortened, XS[:length])
 

@@ -140,6 +140,7 @@ class Affine:
 
 Index: TypeAlias = int | Affine
 Shape: TypeAlias = tuple[Index, ...]
+Sizes: TypeAlias = Mapping[Var, int]
 
 
 @lru_cache(maxsize=1 << 12)
@@ -218,7 +219,7 @@ def evaluate(x: Index, value_of: Callable[[Any], Any], least: Callable[..., Any]
     return total
 
 
-def concrete(shape: Shape, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
     return tuple(n if isinstance(n, int) else evaluate(n, sizes.__getitem__) for n in shape)
 
 

@@ -1,23 +1,22 @@
 """A stage's place in the registers: its vector axis, its register tile, its unrolling."""
 
-from collections.abc import Sequence
 from math import prod
 
 from lumora.graph import index as ix
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import Registers, stride
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr
+from lumora.rewrite.expr import Access, Axes, Axis, Expr
 
 COSTLY = ("exp2", "log2", "sin", "holds")
 WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
 
 
-def span(axes: Sequence[Axis] | set[Axis]) -> int:
+def span(axes: Axes | set[Axis]) -> int:
     return prod(axis.high + 1 for axis in axes)
 
 
-def reuse(x: Expr, axes: Sequence[Axis]) -> int:
+def reuse(x: Expr, axes: Axes) -> int:
     """How many points of `axes` share each value of `x`."""
     return span([axis for axis in axes if axis not in x.free])
 
@@ -27,8 +26,8 @@ def choose_registers(
     name: str,
     target: Target,
     value: Expr,
-    axes: Sequence[Axis],
-    reduced: Sequence[Axis] = (),
+    axes: Axes,
+    reduced: Axes = (),
     writes: Access | None = None,
 ) -> Registers:
     """`axes` are parallel, and may be reordered. `writes` is the target, if it has a layout."""

@@ -7,7 +7,6 @@ and with it whatever they have in common.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -20,7 +19,7 @@ from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region
 from lumora.rewrite.online import at_least
 
 LARGEST_COPY = 1 << 18  # Elements.
@@ -46,12 +45,7 @@ class Tiler(ABC):
     def block_sizes(self, group: list[Expr]) -> list[int]: ...
 
     def registers(
-        self,
-        name: str,
-        value: Expr,
-        axes: Sequence[Axis],
-        reduced: Sequence[Axis] = (),
-        writes: Access | None = None,
+        self, name: str, value: Expr, axes: Axes, reduced: Axes = (), writes: Access | None = None
     ) -> Registers:
         """A stage without a `name` is not worth a decision."""
         return Registers()
@@ -59,7 +53,7 @@ class Tiler(ABC):
     def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
         return value
 
-    def is_long(self, body: Expr, reduced: list[Axis], count: Index) -> bool:
+    def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
         """Many blocks add up in float64, so that the error does not grow with their number."""
         return ix.high(count) > 64
 
@@ -125,7 +119,7 @@ class Tiler(ABC):
         return Access(buffer, tuple(axis.index for axis in axes))
 
     def assign(
-        self, name: str, to: Access, value: Expr, axes: list[Axis], serial: Sequence[Axis] = ()
+        self, name: str, to: Access, value: Expr, axes: list[Axis], serial: Axes = ()
     ) -> None:
         """Emit a map stage into the innermost scope."""
         held = self.registers(name, value, axes, writes=to)
@@ -249,19 +243,14 @@ class Tiler(ABC):
     def snapshot(self, value: Expr, like: Stage) -> Expr:
         to = self.allocate([*like.axes], value.dtype, like.registers.vector_axis)
         self.depths[to.buffer] = len(self.scopes) - 1
-        self.scopes[-1].append(Stage(to, value, like.axes, self.plain(to, value, like.axes)))
+        self.put(to, value, like.axes, -1)
         return ex.load(to)
 
-    def plain(self, to: Access, value: Expr, axes: Sequence[Axis]) -> Registers:
-        return self.registers("", value, axes, writes=to)
+    def put(self, to: Access, value: Expr, axes: tuple[Axis, ...], depth: int) -> None:
+        self.scopes[depth].append(Stage(to, value, axes, self.registers("", value, axes, (), to)))
 
     def reduction(
-        self,
-        kind: str,
-        body: Expr,
-        reduced: list[Axis],
-        count: Index | None,
-        factor: Expr | None = None,
+        self, kind: str, body: Expr, reduced: Axes, count: Index | None, factor: Expr | None = None
     ) -> Stage:
         name = self.name(kind)
         axes = [axis for axis in self.local_axes(body, factor or body) if axis not in reduced]
@@ -279,7 +268,7 @@ class Tiler(ABC):
         to = stage.target
         if count is not None:
             start = ex.const(dtypes.identity(stage.kind or "", to.buffer.dtype), to.buffer.dtype)
-            self.scopes[-2].append(Stage(to, start, stage.axes, self.plain(to, start, stage.axes)))
+            self.put(to, start, stage.axes, -2)
         self.depths[to.buffer] = len(self.scopes) - 1
         self.scopes[-1].append(stage)
 

@@ -1,7 +1,5 @@
 """Tiles for a processor with vector registers: their sizes, and the operands that they copy."""
 
-from collections.abc import Sequence
-
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
@@ -9,7 +7,7 @@ from lumora.kernel.schedule import Chooser
 from lumora.kernel.tiles import Registers, stride
 from lumora.kernel.tiling import LARGEST_COPY, Tiler
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Expr, Region
 from lumora.rewrite.regions import LONGEST_RUN
 
 TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
@@ -61,12 +59,7 @@ class VectorTiler(Tiler):
         return sizes
 
     def registers(
-        self,
-        name: str,
-        value: Expr,
-        axes: Sequence[Axis],
-        reduced: Sequence[Axis] = (),
-        writes: Access | None = None,
+        self, name: str, value: Expr, axes: Axes, reduced: Axes = (), writes: Access | None = None
     ) -> Registers:
         choose = self.choose if name else Chooser({})
         return choose_registers(choose, name, self.target, value, axes, reduced, writes)

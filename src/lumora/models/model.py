@@ -155,7 +155,9 @@ class Model:
         """
         logits = self._network.step(tokens, length)
         largest = lm.max(logits)
-        first = lm.min(lm.where(logits == largest, lm.arange(self.vocab_size, dtype=lm.int32), 2**31 - 1))
+        first = lm.min(
+            lm.where(logits == largest, lm.arange(self.vocab_size, dtype=lm.int32), 2**31 - 1)
+        )
         return logits, largest, lm.where(lm.isfinite(largest), first, -1)
 
     def _next_step(self, ids: list[int]) -> tuple[lm.Tensor, ...]:

@@ -1,18 +1,13 @@
 """What a device provides: its lowering and costs, a printer, a builder, memory and a launcher."""
 
-import mmap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
-from math import prod
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from lumora import _store
 from lumora.errors import LumoraError
-from lumora.graph.dtypes import Array, DType
+from lumora.graph.dtypes import DType
 from lumora.graph.index import Var
 from lumora.graph.node import Memory, Node
 from lumora.kernel.loops import Kernel
@@ -101,15 +96,3 @@ def open_backend(device: str, threads: int | None) -> Backend:
 def machine_key(backend: Backend) -> str:
     """What a timing holds for: the hardware, its toolchain, and the rules and lowering in use."""
     return _store.digest(backend.fingerprint, _store.code_version("rewrite", "kernel"))
-
-
-def prefer_large_pages(pages: mmap.mmap) -> mmap.mmap:
-    with suppress(AttributeError, OSError):  # Not every system has them.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
-
-
-def allocate(shape: Sequence[int], dtype: DType) -> Array:
-    """Zeros on pages of their own."""
-    pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
-    return np.frombuffer(prefer_large_pages(pages), dtype, prod(shape)).reshape(shape)

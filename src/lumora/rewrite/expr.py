@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -31,6 +31,9 @@ class Axis(Var):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Axis, (self.name, self.extent)
+
+
+Axes: TypeAlias = Sequence[Axis]
 
 
 class Loaded(Atom):

@@ -4,12 +4,11 @@ import dataclasses
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 from lumora.graph import index as ix
-from lumora.graph.index import Var
+from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
 from lumora.kernel.instructions import addends
 from lumora.plan.backend import Backend
@@ -22,7 +21,7 @@ from lumora.search.tuner import Tuner, print_phases
 
 
 def compile_graph(
-    graph: Graph, sizes: Mapping[Var, int], backend: Backend, seconds: float | None, more: bool
+    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool
 ) -> dict[str, Any]:
     _debug(1, "graph", graph)
     # Cuts, forms and schedules come first and together, for each is judged by the others.

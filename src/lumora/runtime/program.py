@@ -1,6 +1,6 @@
 """A graph made runnable, by a back end or by the reference interpreter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from threading import Lock
@@ -12,7 +12,7 @@ from lumora import _store
 from lumora.cache import folder
 from lumora.errors import BoundsError
 from lumora.graph import dtypes
-from lumora.graph.index import Var, concrete
+from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Memory, structure
 from lumora.plan.backend import Backend, machine_key, open_backend
@@ -21,8 +21,6 @@ from lumora.plan.tasks import arguments, loop_lengths
 from lumora.runtime.devices import known_limits
 from lumora.runtime.options import Options
 from lumora.runtime.report import KernelReport, Report
-
-Sizes = Mapping[Var, int]
 
 
 class Program(Protocol):

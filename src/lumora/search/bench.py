@@ -1,6 +1,6 @@
 """Runs candidates for one region on made-up inputs: checks them, and times them in turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
-from lumora.graph.index import Var
+from lumora.graph.index import Sizes
 from lumora.graph.node import Memory
 from lumora.kernel.layout import pack
-from lumora.plan.backend import Backend, Launch, allocate
+from lumora.plan.backend import Backend, Launch
 from lumora.plan.dependencies import Wait
 from lumora.plan.plan import Plan, Run
 from lumora.rewrite import expr as ex
@@ -42,7 +42,7 @@ class Accuracy(NamedTuple):
 
 
 class _Case(NamedTuple):
-    sizes: Mapping[Var, int]
+    sizes: Sizes
     stored: list[Array]
     reference: Reference
 
@@ -51,27 +51,22 @@ class Bench:
     """`sizes` are those to time at; `other_sizes` are only checked."""
 
     def __init__(
-        self,
-        backend: Backend,
-        region: Region,
-        sizes: Mapping[Var, int],
-        other_sizes: Mapping[Var, int],
-        cold: bool,
+        self, backend: Backend, region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
     ) -> None:
         self.backend, self.region, self.cold = backend, region, cold
         self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
         self.turn = 0
 
-    def _case(self, sizes: Mapping[Var, int], scale: float) -> _Case:
+    def _case(self, sizes: Sizes, scale: float) -> _Case:
         rng = np.random.default_rng(1)
         limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
         arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
-        stored = [allocate(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
+        stored = [np.zeros(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
         for (buffer, array), out in zip(arrays.items(), stored, strict=True):
             pack(array, buffer.panel, out)
         return _Case(sizes, stored, Reference(self.region, arrays, sizes))
 
-    def _index_limit(self, buffer: Buffer, sizes: Mapping[Var, int]) -> int | None:
+    def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
         """The least size that the buffer's values index. An index computed from them gets zeros."""
         atoms = [a for x in self.region.exprs for i in x.indices for a in ix.atoms(i)]
         limits = [
@@ -116,9 +111,10 @@ class Bench:
         rings = []
         for buffer, array in zip(self.region.buffers, stored, strict=True):
             rows = max(copies, 1) if buffer in touched else 1
-            rings.append(allocate((rows, array.nbytes + -array.nbytes % 64), dtypes.uint8))
-            rings[-1][:, : array.nbytes] = array.reshape(-1).view(np.uint8)
-        return [*map(self.backend.hold, rings)]
+            row = np.pad(array.reshape(-1).view(np.uint8), (0, -array.nbytes % 128))
+            rings.append(self.backend.empty((rows, len(row)), dtypes.uint8))
+            rings[-1][...] = row
+        return rings
 
     def _sampler(self, trial: Trial, repeats: int) -> Launch:
         """A launch that repeats the trial, each time on the next copy of its buffers."""
@@ -151,11 +147,7 @@ class Bench:
 
 
 def _random(
-    buffer: Buffer,
-    sizes: Mapping[Var, int],
-    scale: float,
-    limit: int | None,
-    rng: np.random.Generator,
+    buffer: Buffer, sizes: Sizes, scale: float, limit: int | None, rng: np.random.Generator
 ) -> Array:
     shape = ix.concrete(buffer.shape, sizes)
     count = min(prod(shape), 250_007)  # Repeating a prime number of values is quicker than more.

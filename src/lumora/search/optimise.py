@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from math import sqrt
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from lumora import _store
 from lumora._display.progress import ProgressBar
 from lumora.graph import index as ix
-from lumora.graph.index import Var
+from lumora.graph.index import Sizes, Var
 from lumora.graph.node import Graph, structure
 from lumora.kernel.schedule import Chooser, Schedule
 from lumora.plan.backend import Backend, machine_key
@@ -61,11 +60,7 @@ def default_seconds(run_seconds: float) -> float:
 
 
 def optimise(
-    graph: Graph,
-    sizes: Mapping[Var, int],
-    backend: Backend,
-    seconds: float | None,
-    more: bool = False,
+    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool = False
 ) -> Outcome:
     """Search until `seconds` have been spent on this graph in all, or with `more` for that long."""
     held = sum(node.attr.array.nbytes for node in graph.nodes() if node.op in ("weight", "state"))
@@ -186,10 +181,10 @@ def _try_other_cuts(divide: _Divider, best: Division, end: float, session: Sessi
     return best
 
 
-def _trial_sizes(graph: Graph, sizes: Mapping[Var, int]) -> tuple[dict[Var, int], dict[Var, int]]:
+def _trial_sizes(graph: Graph, sizes: Sizes) -> tuple[dict[Var, int], dict[Var, int]]:
     """Sizes to time at, and odd ones to check at. Each must be valid for the graph."""
 
-    def valid(proposal: dict[Var, int], otherwise: Mapping[Var, int]) -> dict[Var, int]:
+    def valid(proposal: dict[Var, int], otherwise: Sizes) -> dict[Var, int]:
         margins = ix.concrete(tuple(margin for margin, _ in graph.conditions), proposal)
         return proposal if min(margins, default=0) >= 0 else dict(otherwise)
 

@@ -8,7 +8,7 @@ import numpy as np
 from lumora.graph import dtypes, interpreter
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.index import Atom, Index, Var
+from lumora.graph.index import Atom, Index, Sizes
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
 
@@ -16,7 +16,7 @@ POINTS = 200
 SLACK = 16  # NumPy adds pairwise, so an equally sound order of adding is a few times worse.
 
 
-def sample(region: Region, sizes: Mapping[Var, int], rng: np.random.Generator) -> dict[Axis, Array]:
+def sample(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis, Array]:
     """Some positions on each axis, with both ends. Serial axes are taken whole."""
     each = max(round(POINTS ** (1 / max(len(region.axes), 1))), 3)
     points = {}
@@ -39,7 +39,7 @@ class Evaluation:
         self,
         region: Region,
         arrays: Mapping[Buffer, Array],
-        sizes: Mapping[Var, int],
+        sizes: Sizes,
         points: Mapping[Axis, Array],
         precision: DType,
         noise: np.random.Generator | None = None,
@@ -118,9 +118,7 @@ class Evaluation:
 class Reference:
     """The float64 result, and the error that the region as written may be expected to have."""
 
-    def __init__(
-        self, region: Region, arrays: Mapping[Buffer, Array], sizes: Mapping[Var, int]
-    ) -> None:
+    def __init__(self, region: Region, arrays: Mapping[Buffer, Array], sizes: Sizes) -> None:
         rng = np.random.default_rng(0)
         problem = region, arrays, sizes, sample(region, sizes, rng)
         self.where, self.exact = Evaluation(*problem, dtypes.float64).result()

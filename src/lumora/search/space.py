@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lumora.graph.index import Var
+from lumora.graph.index import Sizes
 from lumora.kernel.schedule import Chooser, Schedule
 from lumora.kernel.splitting import split
 from lumora.kernel.tiles import TileProgram
@@ -43,9 +43,7 @@ class Candidate(Choice):
 
 
 class Space:
-    def __init__(
-        self, region: Region, sizes: Mapping[Var, int], backend: Backend, cold: bool
-    ) -> None:
+    def __init__(self, region: Region, sizes: Sizes, backend: Backend, cold: bool) -> None:
         self.region, self.sizes, self.backend, self.cold = region, sizes, backend, cold
         self.forms = forms(region)
         self._known: dict[frozenset[Any], Candidate] = {}

@@ -17,6 +17,7 @@ from lumora.search.cost import CostModel
 from lumora.search.space import Choice
 
 C = TypeVar("C", bound=Choice)
+Space = Callable[[Schedule], C]
 EXPLORATION = 0.06  # In units of relative speed, about the noise of a timing.
 REPETITION = 0.04  # Against changing the same decision again and again.
 WORTH_TUNING = 2e-6  # Seconds.
@@ -25,7 +26,7 @@ SHORTLIST = 4  # Changes that are priced afresh at a node; the rest keep their p
 TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
 
-def descend(space: Callable[[Schedule], C], model: CostModel) -> C:
+def descend(space: Space[C], model: CostModel) -> C:
     """The cost model's choice: change one decision at a time while that helps.
 
     A form, a split and the first vector axis change what suits the rest, so each gets a descent.
@@ -72,12 +73,7 @@ class Branch(Generic[C]):
 
 class Tree(Generic[C]):
     def __init__(
-        self,
-        space: Callable[[Schedule], C],
-        root: C,
-        seconds: float,
-        tried: Iterable[str],
-        seed: int = 0,
+        self, space: Space[C], root: C, seconds: float, tried: Iterable[str], seed: int = 0
     ) -> None:
         self.space, self.root = space, Branch(root, seconds=seconds, best=seconds)
         self.tried = {*tried, root.key}

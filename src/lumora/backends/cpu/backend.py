@@ -11,6 +11,7 @@ import numpy as np
 from lumora import _store
 from lumora.backends.cpu import machine
 from lumora.backends.cpu.launcher import Launcher, on_host
+from lumora.backends.cpu.pages import allocate
 from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, toolchain
@@ -22,7 +23,7 @@ from lumora.kernel.loops import Kernel
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import TileProgram
 from lumora.plan.arena import ALIGNMENT
-from lumora.plan.backend import Limits, Slots, allocate
+from lumora.plan.backend import Limits, Slots
 from lumora.plan.plan import Plan, Run
 from lumora.rewrite.expr import Panel, Region
 

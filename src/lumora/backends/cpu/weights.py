@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lumora import _store
+from lumora.backends.cpu.pages import allocate, prefer_large_pages
 from lumora.backends.origin import origin
 from lumora.cache import folder
 from lumora.graph import index as ix
@@ -19,7 +20,6 @@ from lumora.graph.dtypes import Array
 from lumora.graph.node import Node
 from lumora.kernel.layout import pack
 from lumora.plan.arena import ALIGNMENT
-from lumora.plan.backend import allocate, prefer_large_pages
 from lumora.rewrite.expr import Buffer, Panel
 
 SMALL = 1 << 16  # Bytes that are not worth sharing, or pages of their own.

@@ -27,7 +27,7 @@ PRIOR = {
     "tensor": 0.00014,  # An operation of the tensor cores, at their best rate.
     "trips": 500.0,  # A wait for memory that nothing hides.
     "barriers": 30.0,
-    "spills": 20.0,
+    "spills": 0.5,  # An instruction of a kernel that is short of registers.
 }
 _INSTRUCTIONS = {"exp2": 4, "log2": 25, "sin": 30, "div": 10, "sqrt": 8, "mod": 40, "bitcast": 0}
 _SECTOR = 32
@@ -54,7 +54,7 @@ def features(program: BlockProgram, sizes: Mapping[Var, int], gpu: Gpu, cold: bo
                 touched[access] = min(count.nbytes(access) * times * tiles, access.buffer.nbytes)
     total["cold"] = sum(touched.values())
     spilled = max(program.registers + 56 - 256 // program.resident, 0)
-    total["spills"] = spilled * total["barriers"] + spilled * busiest * 8
+    total["spills"] = total["issue"] * (bool(spilled) + spilled / 32)
     return total
 
 

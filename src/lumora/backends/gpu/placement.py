@@ -51,7 +51,7 @@ def place(region: Region, tiler: BlockTiler) -> BlockProgram:
         for stage, sweeps in stages(tiles.body)
         if stage.target.buffer in tiler.copies and _is_plain_copy(stage, layouts[stage], homes)
     }
-    registers = _registers(layouts, homes)
+    registers = _registers(layouts, homes, tiler)
     options = [1, 2] if registers > FEW_REGISTERS else [2, 1]
     resident = tiler.choose("resident", options if used <= tiler.gpu.room(2) else [1])
     rings = _rings(copies, homes, tiler.gpu.room(resident) - used, tiler)
@@ -175,18 +175,23 @@ def _is_plain_copy(stage: Stage, layout: Layout, homes: Mapping[Buffer, Buffer])
     )
 
 
-def _registers(layouts: Mapping[Stage, Layout], homes: Mapping[Buffer, Buffer]) -> int:
-    """The totals of reductions. What maps make of them mostly takes their place."""
-    totals = [(stage, layout) for stage, layout in layouts.items() if stage.kind]
-    sizes = [
-        (
-            homes[s.target.buffer].scope,
-            results_at_once(s, layout) * -(-s.target.buffer.dtype.itemsize // 4),
-        )
-        for s, layout in totals
-    ]
-    passing = max((size for scope, size in sizes if scope != "register"), default=0)
-    return passing + sum(size for scope, size in sizes if scope == "register")
+def _registers(
+    layouts: Mapping[Stage, Layout], homes: Mapping[Buffer, Buffer], tiler: BlockTiler
+) -> int:
+    """The totals of reductions, and one stage's operands. Maps mostly take their place."""
+    kept, passing = 0, [0]
+    for stage, layout in layouts.items():
+        if stage.kind:
+            buffer = stage.target.buffer
+            totals = results_at_once(stage, layout) * -(-buffer.dtype.itemsize // 4)
+            pair = spreading.product_axes(stage.value, stage.axes, stage.reduced)
+            operands = sum(layout.held([axis]) for axis in pair if buffer not in tiler.products)
+            operands *= layout.unroll * (layout.lanes if layout.vector_axis in stage.reduced else 1)
+            kept += totals * (homes[buffer].scope == "register")
+            passing.append(
+                min(operands, 96) * 5 // 4 + totals * (homes[buffer].scope != "register")
+            )
+    return kept + max(passing)
 
 
 def _rings(

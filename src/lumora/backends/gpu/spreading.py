@@ -97,9 +97,10 @@ def for_product(stage: Stage, rows: Axis, columns: Axis, choose: Chooser, name: 
     loads = [x for x in ex.walk([stage.value]) if x.op == "load" and rows not in x.free]
     lead = max((x.attr for x in loads), key=volume)
     along = by_stride(lead, [*stage.axes, *stage.reduced])[0]
-    lanes = widest(lead, along, (along.high + 1) // (16 if along == columns else 1))
+    most = 4 if stage.value.dtype.kind == "f" else 16  # Lanes of each operand, held at once.
+    lanes = widest(lead, along, min((along.high + 1) // (16 if along == columns else 1), most))
     others = [axis for axis in (*stage.axes, *stage.reduced) if axis not in (rows, columns)]
-    most = {columns: 16, rows: 16} | dict.fromkeys(others, 1)
-    threads = _share(list(most), most, {along: lanes})
+    limits = {columns: 16, rows: 16} | dict.fromkeys(others, 1)
+    threads = _share(list(limits), limits, {along: lanes})
     options = [1, 2] if along in stage.reduced and lanes > 1 else [4, 8]
     return arrange(threads, along, lanes, choose(f"{name} unroll", options))

@@ -22,7 +22,7 @@ from lumora.kernel.registers import reuse, span
 from lumora.kernel.tiles import Stage
 from lumora.kernel.tiling import Tiler
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region
 
 SIZES = tuple(1 << n for n in range(15))
 LEAST_WORK, MOST_WORK = 4 * THREADS, 64 * THREADS  # Points in a tile that is no product.
@@ -94,7 +94,7 @@ class BlockTiler(Tiler):
             wanted = 256 if self.is_chained and axis.high < 256 else wanted
         return [min(size, axis.high + 1) for size in (power_below(wanted), *SIZES)]
 
-    def is_long(self, body: Expr, reduced: list[Axis], count: Index) -> bool:
+    def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
         terms = ix.high(count) * span(reduced)
         return ix.high(count) > 64 and terms > 1 << 16 and not narrow_factors(body)
 
@@ -108,7 +108,7 @@ class BlockTiler(Tiler):
         self,
         kind: str,
         body: Expr,
-        reduced: list[Axis],
+        reduced: Axes,
         count: Index | None,
         factor: Expr | None = None,
     ) -> Stage:
@@ -125,9 +125,7 @@ class BlockTiler(Tiler):
         self.products |= {stage.target.buffer: product} if product else {}
         return stage
 
-    def product(
-        self, name: str, body: Expr, axes: list[Axis], reduced: list[Axis]
-    ) -> Product | None:
+    def product(self, name: str, body: Expr, axes: list[Axis], reduced: Axes) -> Product | None:
         """The stage on tensor cores, with its operands where they read them."""
         factors = factorise(body, axes, reduced)
         found = factors and choose_product(factors, self.gpu, self.choose, name, self.is_chained)
@@ -144,7 +142,7 @@ class BlockTiler(Tiler):
         right = self.copy(right, extents[right], panel)
         return found._replace(factors=found.factors._replace(left=left, right=right))
 
-    def share_operands(self, name: str, body: Expr, axes: list[Axis], reduced: list[Axis]) -> Expr:
+    def share_operands(self, name: str, body: Expr, axes: list[Axis], reduced: Axes) -> Expr:
         """Copy out what several threads would each load or compute, where the schedule says so."""
         is_product = bool(product_axes(body, axes, reduced))
         numbers = iter(range(1, 1 << 30))
