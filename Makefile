@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
@@ -26,6 +26,18 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/busy_core.py
 	$(BIN)/python benchmarks/start.py
+	$(BIN)/python benchmarks/workers.py
+
+# It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
+# a PyTorch that is built for CUDA.
+GPU_PYTHON ?= $(BIN)/python
+RESULTS ?= gpu-results
+gpu-check:
+	"$(GPU_PYTHON)" -c 'import lumora, sys; usable, why = lumora.devices()["cuda"]; sys.exit(0 if usable else why)'
+	mkdir -p "$(RESULTS)"
+	"$(GPU_PYTHON)" -m pytest -q -m gpu --numprocesses auto --maxprocesses 8 \
+		--junit-xml "$(RESULTS)/conformance.xml"
+	"$(GPU_PYTHON)" benchmarks/gpu.py --save "$(RESULTS)/benchmarks.jsonl"
 
 $(BIN)/python:
 	"$(PYTHON)" -m venv .venv

@@ -45,14 +45,12 @@ class Binary(NamedTuple):
 
 
 def hold(device: Device, array: Memory) -> DeviceArray:
-    if isinstance(array, DeviceArray) and array.link is None:  # Another library's.
-        if array.device != device.place:
-            raise LumoraError(
-                f"an argument lies on GPU {array.device[1]}, which this device does not use: move it"
-            )
-        array = replace(array, link=device)
-    if isinstance(array, DeviceArray) and array.link is device:
-        if array.strides is None and array.address % VECTOR_BYTES == 0:
+    """What kernels cannot read where it lies is copied, by way of the host."""
+    if isinstance(array, DeviceArray):
+        if array.link is None and array.device != device.place:
+            raise LumoraError(f"an argument lies on GPU {array.device[1]}: move it to GPU 0")
+        array = replace(array, link=device) if array.link is None else array
+        if array.link is device and array.strides is None and array.address % VECTOR_BYTES == 0:
             return array
     held = device.empty(array.shape, array.dtype)
     held[...] = np.asarray(array)

@@ -124,16 +124,17 @@ class _Printer:
         low = ix.linear((t for t in terms if t[1] % _SWIZZLE_PERIOD), constant % _SWIZZLE_PERIOD)
         return f"{buffer.name} + ({self.index(offset - low)}) + swizzle({self.index(low)})"
 
-    def aligned(self, place: Place, lanes: int) -> int:
-        """Every buffer starts at a multiple of a vector."""
+    def access(self, place: Place, lanes: int) -> str:
+        """Its alignment and its space. Every buffer starts at a multiple of a vector."""
         size = place.buffer.dtype.itemsize
-        return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
+        aligned = gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
+        return f"{aligned}, {_space(place.buffer)}"
 
     def load(self, place: Place, result: Reg) -> str:
         address, lanes = self.address(place), result.lanes
         if place.buffer.scope == "register":
             return f"get<{lanes}>({address})" if lanes > 1 else f"*({address})"
-        how = f"{_scalar(result.dtype)}, {lanes}, {self.aligned(place, lanes)}, {_space(place.buffer)}"
+        how = f"{_scalar(result.dtype)}, {lanes}, {self.access(place, lanes)}"
         text = f"load<{how}>({address}){'[0]' * (lanes == 1)}"
         inside = " && ".join(f"{self.index(margin)} >= 0" for margin in place.margins)
         return f"{inside} ? {text} : {_type(result)}{{}}" if inside else text
@@ -176,7 +177,7 @@ class _Printer:
             )
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
         vector = value.name if value.lanes > 1 else f"Vec<{_type(value)}, 1>{{{value.name}}}"
-        text = f"store<{self.aligned(s.place, value.lanes)}, {_space(s.place.buffer)}>({address}, {vector});"
+        text = f"store<{self.access(s.place, value.lanes)}>({address}, {vector});"
         return f"if ({valid}) {text}" if valid else text
 
     def statement(self, s: Compute | Write | Check | Call) -> str:
@@ -199,9 +200,9 @@ class _Printer:
                 yield from self.block(s.body, indent)
                 continue
             if isinstance(s, For):
-                declared, var = self.declare(s.var), s.var.name
-                unroll = f"UNROLL({max(s.unroll, 1)})"
-                yield f"{indent}{unroll} for ({declared} = 0; {var} < {self.index(s.turns)}; {var}++) {{"
+                start, var = f"{self.declare(s.var)} = 0", s.var.name
+                loop = f"for ({start}; {var} < {self.index(s.turns)}; {var}++)"
+                yield f"{indent}UNROLL({max(s.unroll, 1)}) {loop} {{"
             elif isinstance(s, If):
                 yield f"{indent}if ({s.condition.name}) {{"
             else:

@@ -172,7 +172,7 @@ class _Block:
         self.pending |= before
 
     def lagging(self, sweep: Sweep) -> list[Buffer]:
-        """The totals of a sweep that only multiplies rings: a turn need not wait for its product."""
+        """The totals of a sweep that only multiplies rings: no turn waits for its product."""
         rings, totals = self.program.rings, []
         for step in sweep.body:
             if isinstance(step, Stage) and step.target.buffer in rings:

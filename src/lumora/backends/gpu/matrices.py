@@ -128,7 +128,7 @@ class _Tile:
             settle(self.start, self.totals)
 
     def panel_bytes(self, operand: Expr) -> int:
-        """From one panel to the next, if panels cut the rows or columns. If they cut the depth, 0."""
+        """From one panel to the next if they cut the rows or columns; 0 if they cut the depth."""
         home = self.start.program.homes[operand.attr.buffer]
         return 2 * PANEL * ix.high(ix.count(home.shape[:-1])) * self.is_transposed(operand)
 

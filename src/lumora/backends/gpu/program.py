@@ -26,7 +26,7 @@ class BlockProgram(TileProgram):
     """A local buffer's home is a buffer whose scope says where it lies.
 
     `register`: each thread has the points that its stages' layouts give it. `shared`, or `swizzled`
-    as groups of warps read it. `local`: the block's part of the device's memory, if all else is full.
+    as groups of warps read it. `local`: in the device's memory, if all else is full.
     """
 
     layouts: Mapping[Stage, Layout]

@@ -173,7 +173,7 @@ class StageLowering:
 
 
 def _factor_pairs(term: Expr, across_lanes: bool) -> list[Sequence[Expr]]:
-    """The factors of a float product, or of the narrow integer products that dot instructions add."""
+    """The factors of a float product, or of narrow integer products for a dot instruction."""
     if term.dtype in dtypes.FLOATS:
         return [term.args] if term.op == "mul" else []
     products = addends(term)
