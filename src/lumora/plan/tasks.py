@@ -74,10 +74,10 @@ def kind_of(node: Node) -> str:
 
 def partition(graph: Graph, target: Target, flipped: Collection[str] = ()) -> Partition:
     """`flipped` names the open decisions to store or recompute that go against the default."""
-    unpacked = _Planner({}, flipped).plan(graph)
+    unpacked = _Planner({}, flipped, target.light).plan(graph)
     regions = (task.built for task, _ in tasks(unpacked.steps))
     panels = choose_panels(regions, target) if target.has_panels else {}
-    return _Planner(panels, flipped).plan(graph) if panels else unpacked
+    return _Planner(panels, flipped, target.light).plan(graph) if panels else unpacked
 
 
 def _fresh(node: Node, slot: int | None = None, writable: bool = True) -> Storage:
@@ -88,6 +88,7 @@ def _fresh(node: Node, slot: int | None = None, writable: bool = True) -> Storag
 class _Planner:
     panels: Panels
     flipped: Collection[str]
+    light: int
     homes: dict[Node, Storage] = field(default_factory=dict)
     open: list[Node] = field(default_factory=list)
     loops: int = 0
@@ -109,7 +110,7 @@ class _Planner:
         roots = [node for node, _ in goals]
         nodes = walk(roots)
         flipped = {x for x in nodes if self.flipped and kind_of(x) in self.flipped}
-        stored, choices = cut(nodes, roots, flipped)
+        stored, choices = cut(nodes, roots, flipped, self.light)
         self.open += choices
         computed = [node for node in nodes if node in stored and node not in self.homes]
         regions = {

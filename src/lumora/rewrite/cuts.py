@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     nearest: int  # The size of the largest reduction result that it is computed from directly.
     beneath: int  # The same for the operands of those reductions.
     is_held: bool = False  # It comes mostly from a weight or a state.
+    is_light: bool = False  # It comes from a reduction so small that every tile may repeat it.
 
 
 class Use(NamedTuple):
@@ -45,6 +46,7 @@ class Use(NamedTuple):
     padded: bool = False  # Perhaps outside its bounds.
     compared: bool = False  # Tested against another reduction, which must see the same bits.
     as_index: bool = False
+    spread: bool = False  # Within an operand that many tiles of a product compute.
 
 
 class Cuts(NamedTuple):
@@ -52,9 +54,10 @@ class Cuts(NamedTuple):
     open: list[Node]  # Where the opposite decision may be the faster one.
 
 
-def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()) -> Cuts:
+def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node], light: int) -> Cuts:
+    """Up to `light` elements are sooner reduced by each reader than waited for."""
     readers = Counter(x for node in nodes for x in set(node.inputs))
-    facts = _facts(nodes, readers)
+    facts = _facts(nodes, readers, light)
     # A product that is only summed is never stored: it is cut at its factors, if at all.
     products = {
         x for n in nodes if n.op == "reduce" for x in n.inputs if x.op == "mul" and readers[x] == 1
@@ -82,7 +85,7 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node] = ()
     return cuts
 
 
-def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
+def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, Facts]:
     facts: dict[Node, Facts] = {}
     for node in nodes:
         size = ix.high(ix.count(node.shape))
@@ -97,13 +100,20 @@ def _facts(nodes: list[Node], readers: Counter[Node]) -> dict[Node, Facts]:
         nearest, beneath = max(x.nearest for x in inputs), max(x.beneath for x in inputs)
         if node.op == "reduce":
             length = max(largest.size // max(size, 1), 1)
-            facts[node] = Facts(size, length, 0, support, size, nearest)
+            facts[node] = Facts(
+                size, length, 0, support, size, nearest, False, size * length <= light
+            )
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
         before = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
         operations = min(before + _OPERATIONS.get(node.op, node.op not in VIEWS), 99)
         is_held = largest.is_held and not nearest
-        facts[node] = Facts(size, epilogue, operations, support, nearest, beneath, is_held)
+        fused = [facts[x] for x in node.inputs if facts[x].epilogue and readers[x] == 1]
+        is_light = support <= light and all(x.is_light for x in fused)
+        is_light = is_light and any(x.is_light for x in inputs)
+        facts[node] = Facts(
+            size, epilogue, operations, support, nearest, beneath, is_held, is_light
+        )
     return facts
 
 
@@ -128,6 +138,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return False, False
     if node.op == "gather" and any(use.padded for use in uses.values()):
         return True, False  # Padding must not look up, and then refuse, an index of its own.
+    if facts.is_light and all(_is_repeated(at, use) for (_, at), use in uses.items()):
+        return False, False
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
         return True, False
     volumes = [_volume(_axes(at)) for _, at in uses]
@@ -159,6 +171,10 @@ def _is_spread(at: Shape, use: Use) -> bool:
     return any(map(_is_reduced, axes)) and span > TILE_SPAN // 2 and not use.padded
 
 
+def _is_repeated(at: Shape, use: Use) -> bool:
+    return (use.spread or _is_spread(at, use)) and not (use.as_index or use.padded)
+
+
 def _can_fuse(facts: Facts, at: Shape, use: Use) -> bool:
     """Whether a tile of the reader can compute a reduction's results without repeating them."""
     axes = _axes(at)
@@ -177,6 +193,7 @@ def _pass_on(
     node: Node, at: Shape, use: Use, facts: dict[Node, Facts]
 ) -> list[tuple[Node, Shape, Use]]:
     use = use._replace(depth=use.depth + (node.op not in VIEWS or node.op == "pad"))
+    use = use._replace(spread=facts[node].is_light and _is_repeated(at, use))
     if node.op == "reduce":
         scope = frozenset(_axes(at)).union(reduced_axes(node, at))
         use = use._replace(scope=scope, nested=any(map(_is_reduced, _axes(at))))

@@ -44,7 +44,9 @@ class CudaBackend:
         self.device, self.threads = self._open(), threads or min(os.cpu_count() or 1, 16)
         self.gpu, self.description = self.device.gpu, self.device.description
         workers = 2 * self.gpu.multiprocessors
-        self.target = Target(VECTOR_BYTES, 255, workers, part_sizes=_PART_SIZES, has_panels=False)
+        self.target = Target(
+            VECTOR_BYTES, 255, workers, part_sizes=_PART_SIZES, light=8192, has_panels=False
+        )
         version = _store.code_version("backends/gpu", "backends/cuda")
         self.fingerprint = _store.digest(self.device.fingerprint, version)
 

@@ -62,8 +62,9 @@ class BlockTiler(Tiler):
         self.is_chained = any(x in ex.walk(y.args) for x in reductions for y in reductions)
         pairs = (product_axes(x.args[0], region.axes, x.attr) for x in reductions if x.op == "sum")
         pair = max(pairs, key=span, default=[])
-        points = max((span({*ex.axes_of(x), *x.attr}) for x in reductions), default=1)
-        points = max(points, span(region.axes))
+        spans = {x: span({*ex.axes_of(x), *x.attr}) for x in reductions}
+        points = max(span(region.axes), *spans.values(), 1)
+        costly = [x for x in reductions if 8 * spans[x] >= points]  # Too much for tiles to repeat.
         work = min(max(points // self.target.workers, LEAST_WORK), MOST_WORK)
         room = 1 if pair else max(2 * work * span(region.axes) // points - 1, 1)
         side = 128 if span(region.axes) >= 128 * 128 * self.gpu.multiprocessors // 2 else 64
@@ -71,7 +72,7 @@ class BlockTiler(Tiler):
         for axis in reversed(region.axes):
             whole = axis.high + 1
             wanted = side if axis in pair else power_below(room)
-            wanted = whole if any(axis not in x.free for x in reductions) else wanted
+            wanted = whole if any(axis not in x.free for x in costly) else wanted
             options = [min(size, whole) for size in (wanted, *SIZES)]
             if axis in region.serial:
                 options = [whole]
