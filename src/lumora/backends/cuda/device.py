@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from lumora._device_array import DeviceArray, Link
-from lumora.backends.gpu.hardware import Gpu, Mma
+from lumora.backends.gpu.hardware import RESERVED_BYTES, Gpu, Mma
 from lumora.graph.dtypes import HALVES, Array, DType
 
 HEADERS = Path(__file__).parent
-WINDOW_BYTES = 4096  # Of each block's shared memory, for the plan.
 WARP_MMA = Mma("warp_mma", HALVES, warps=1, most_columns=256)
 GROUP_MMA = Mma("group_mma", HALVES, warps=4, most_columns=256)
 
@@ -17,7 +16,7 @@ GROUP_MMA = Mma("group_mma", HALVES, warps=4, most_columns=256)
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
     """Products by groups of warps exist on compute capability 9.0 alone."""
     mmas = (GROUP_MMA, WARP_MMA) if capability == 90 else (WARP_MMA,)
-    return Gpu(multiprocessors, shared_bytes - WINDOW_BYTES, mmas)
+    return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, mmas)
 
 
 class Entry(NamedTuple):

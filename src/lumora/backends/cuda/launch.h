@@ -8,9 +8,9 @@
 
 enum { JOIN, JUMP, ENTER, NEXT, END, FIRST_KERNEL };
 enum { KIND, LENGTH, EPOCH, COUNTERS, BANDS, BAND_SIZE, WAITS, PREFETCHES, OPERANDS, HEADER };
-enum { TARGET = EPOCH, TURNS, TURN, STATE };                          /* In the steps that jump. */
+enum { TARGET = EPOCH, TURNS, TURN, STATE, AFTER };                   /* In the steps that jump. */
 enum { AWAITED, AWAITED_BANDS, STEP, FIRST, LAST, WIDTH, WAIT_WORDS }; /* In a wait. */
-enum { WINDOW = 2 * THREADS, WINDOW_BYTES = 8 * WINDOW, SPAN_WORDS = 4 };
+enum { WINDOW = 2 * THREADS, RESERVED_BYTES = 8 * WINDOW + 16 * THREADS, SPAN_WORDS = 4 };
 constexpr u64 UNIT = 1ULL << 32;
 
 struct Launch {
@@ -78,41 +78,69 @@ DEVICE const u64 *operands_of(const u64 *step) {
 
 template <class Kernel> DEVICE void run_tile(const Launch &launch, const u64 *step, i32 tile) {
   char *scratch = (char *)(launch.scratch + block_number() * launch.scratch_bytes);
-  Kernel::run(operands_of(step), tile, shared_memory() + WINDOW_BYTES, scratch, launch.call);
+  Kernel::run(operands_of(step), tile, shared_memory() + RESERVED_BYTES, scratch, launch.call);
 }
 
-/* `dealt` is the block that gets the first tile. A run with no tiles still waits and signals. */
-template <class Kernel> DEVICE i32 run_share(const Launch &launch, const u64 *step, i32 dealt) {
-  const i32 inner = Kernel::inner(operands_of(step)), blocks = block_count();
-  const i32 real = Kernel::slowest(operands_of(step)) * inner, tiles = larger(real, 1);
-  const i32 first = block_number() - dealt + (block_number() < dealt ? blocks : 0);
-  /* Waits for bands come first. */
-  const bool is_banded = step[WAITS] && step[HEADER + WIDTH];
-  for (i32 tile = first; tile < tiles;) {
-    const i32 length = real && step[BAND_SIZE] ? i32(step[BAND_SIZE]) * inner : tiles;
-    const i32 band = step[BAND_SIZE] ? tile / u32(length) : 0, begin = tile;
-    const i32 end = least(band * length + length, tiles);
-    i32 done = 0;
-    for (; tile < end; tile += blocks, done++) {
-      if (tile == first) note(launch, step, 1);
-      if (step[WAITS] && (is_banded || tile == first)) await(step, real ? tile / u32(inner) : 0);
-      if (tile == first) note(launch, step, 2);
-      if (real) run_tile<Kernel>(launch, step, tile);
-    }
-    if (!step[BANDS]) continue;
-    barrier();
-    /* A band's first tile adds what its tiles fall short of a unit. The run's last tile stands in
-     * for the bands that these sizes leave empty. */
-    const i32 thread = thread_number();
-    u64 *counter = (u64 *)step[COUNTERS] + thread;
-    if (thread == band) release(counter, done + (begin == band * length ? UNIT - (end - begin) : 0));
-    if (thread > band && thread < i32(step[BANDS]) && tile - blocks == tiles - 1) release(counter, UNIT);
+/* After a block's last tile in a band. The band's first tile adds what all of them fall short of a
+ * unit, and the run's last tile stands in for the bands that these sizes leave empty. */
+DEVICE void signal(const u64 *step, u32 tile, u32 tiles, u32 inner) {
+  const u32 blocks = block_count(), length = step[BAND_SIZE] ? u32(step[BAND_SIZE]) * inner : tiles;
+  const u32 band = tile < length ? 0 : tile / length, begin = band * length;
+  const u32 end = least(begin + length, tiles), thread = thread_number();
+  if (tile + blocks < end) return;
+  const u32 before = tile - begin < blocks ? 0 : (tile - begin) / blocks;
+  const u64 amount = before + 1 + (tile - before * blocks == begin ? UNIT - (end - begin) : 0);
+  u64 *counter = (u64 *)step[COUNTERS] + thread;
+  barrier();
+  if (thread == band) release(counter, amount);
+  else if (thread > band && thread < u32(step[BANDS]) && tile == tiles - 1) release(counter, UNIT);
+}
+
+/* Where a thread is in the plan. `dealt` is the block that gets the next run's first tile. */
+struct alignas(16) Place { u32 tile, tiles, inner; u16 at, dealt; };
+
+DEVICE const u64 *step_at(u32 at) { return (const u64 *)shared_memory() + at; }
+
+/* The place waits in shared memory meanwhile, for a tile may need all of the registers. */
+DEVICE void run_tile_from(const Launch &launch, Place &place) {
+  auto parked = [] { return (Place *)step_at(WINDOW) + thread_number(); };
+  const u64 *step = step_at(place.at);
+  *parked() = place;
+  switch (i32(step[KIND]) - FIRST_KERNEL) {
+#define RUN(n) case n: run_tile<Kernel##n>(launch, step, place.tile); break;
+    KERNELS(RUN)
   }
-  if (first < tiles) note(launch, step, 3);
-  return u32(dealt + tiles) % blocks;
+  asm volatile("" ::: "memory");
+  place = *parked();
 }
 
-#define SHARED_BYTES(n) Kernel##n::SHARED_BYTES + WINDOW_BYTES,
+/* A run with no tiles still waits and signals. */
+DEVICE void run_share(const Launch &launch, Place &place) {
+  const u64 *step = step_at(place.at);
+  u32 slowest = 0;
+  switch (i32(step[KIND]) - FIRST_KERNEL) {
+#define COUNT(n) \
+  case n: slowest = Kernel##n::slowest(operands_of(step)), place.inner = Kernel##n::inner(operands_of(step)); break;
+    KERNELS(COUNT)
+  }
+  place.tiles = slowest * place.inner;
+  place.tile = block_number() - place.dealt + (block_number() < place.dealt ? block_count() : 0);
+  place.dealt = (place.dealt + larger(place.tiles, 1U)) % block_count();
+  for (; place.tile < larger(place.tiles, 1U); place.tile += block_count()) {
+    step = step_at(place.at);
+    /* Waits for bands come first. */
+    const bool is_first = place.tile < block_count(), is_banded = step[HEADER + WIDTH] && place.tiles;
+    if (is_first) note(launch, step, 1);
+    if (step[WAITS] && (is_first || is_banded)) await(step, is_banded ? place.tile / place.inner : 0);
+    if (is_first) note(launch, step, 2);
+    if (place.tiles) run_tile_from(launch, place);
+    step = step_at(place.at);
+    if (step[BANDS]) signal(step, place.tile, larger(place.tiles, 1U), larger(place.inner, 1U));
+    if (place.tile + block_count() >= place.tiles) note(launch, step, 3);
+  }
+}
+
+#define SHARED_BYTES(n) Kernel##n::SHARED_BYTES + RESERVED_BYTES,
 #define CHECKS(n) || Kernel##n::CHECKS
 #define SHARES(n) && Kernel##n::RESIDENT > 1
 /* Whether any kernel may set the error word, and each one's shared memory. */
@@ -130,28 +158,27 @@ EXPORTED const i32 lumora_facts[] = {false KERNELS(CHECKS), KERNELS(SHARED_BYTES
 KERNELS(SEPARATE)
 #else
 ENTRY(true KERNELS(SHARES) ? 2 : 1) lumora_megakernel(const Launch launch, u64 start) {
-  i32 dealt = 0;
-  for (const u64 *step = read_window(launch, start); step[KIND] != END;) {
+  read_window(launch, start);
+  for (Place place = {};;) {
+    const u64 *step = step_at(place.at);
     const i32 kind = i32(step[KIND]);
-    if (kind >= FIRST_KERNEL) look_ahead(step);
-    switch (kind) {
-#define CASE(n) case FIRST_KERNEL + n: dealt = run_share<Kernel##n>(launch, step, dealt); break;
-      KERNELS(CASE)
-    case JOIN:
+    if (kind == END) return;
+    if (kind >= FIRST_KERNEL) {
+      look_ahead(step);
+      run_share(launch, place);
+    } else if (kind == JOIN) {
       await(step, 0);
-      break;
-    default:
+    } else {
       u64 *state = launch.loops + block_number() * launch.loop_words + step[STATE];
       if (kind == ENTER && !thread_number()) state[0] = 0;
       if (kind == NEXT && !thread_number()) state[0]++, state[1]++;
-      /* Both places to go on from are stored: first that of a loop's body. */
       const bool repeats = kind == JUMP || step[TURN] + (kind == NEXT) < step[TURNS];
-      start = repeats ? step[TARGET] : step[STATE + 1];
+      const u64 target = step[repeats ? TARGET : AFTER];
       barrier();
-      step = read_window(launch, start);
+      read_window(launch, target), place.at = 0;
       continue;
     }
-    step += i32(step[LENGTH]);
+    place.at += step_at(place.at)[LENGTH];
   }
 }
 #endif

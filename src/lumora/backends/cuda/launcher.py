@@ -12,9 +12,9 @@ import numpy as np
 from lumora import _store
 from lumora._device_array import DeviceArray
 from lumora.backends.cuda import steps
-from lumora.backends.cuda.device import WINDOW_BYTES, Device, Node
+from lumora.backends.cuda.device import Device, Node
 from lumora.backends.cuda.printer import print_module
-from lumora.backends.gpu.hardware import VECTOR_BYTES
+from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
 from lumora.cache import folder
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
@@ -73,7 +73,7 @@ class Launcher:
         self.module = device.load(binary.megakernel)
         self.has_checks, *self.shared_bytes = self.module.facts(1 + len(binary.sources))
         self.megakernel = self.module.entry(
-            "lumora_megakernel", max([WINDOW_BYTES, *self.shared_bytes])
+            "lumora_megakernel", max([RESERVED_BYTES, *self.shared_bytes])
         )
         self.scratch_bytes = scratch_bytes
         self.scratch = device.empty((2 * device.gpu.multiprocessors * scratch_bytes,), dtypes.uint8)

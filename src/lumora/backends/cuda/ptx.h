@@ -4,15 +4,15 @@
 #define ENTRY(resident) extern "C" __global__ __launch_bounds__(THREADS, resident) void
 #define EXPORTED extern "C" __device__
 
-/* Volatile, or every kernel's arithmetic on it would be kept in registers for a whole launch. */
+/* Volatile, or every kernel's arithmetic on these would be kept in registers for a whole launch. */
+#define SPECIAL(name) [] { i32 x; asm volatile("mov.u32 %0, " name ";" : "=r"(x)); return x; }()
 DEVICE i32 thread_number() {
-  i32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  const i32 thread = SPECIAL("%%tid.x");
   __builtin_assume(u32(thread) < THREADS);
   return thread;
 }
-DEVICE i32 block_number() { return blockIdx.x; }
-DEVICE i32 block_count() { return gridDim.x; }
+DEVICE i32 block_number() { return SPECIAL("%%ctaid.x"); }
+DEVICE i32 block_count() { return SPECIAL("%%nctaid.x"); }
 DEVICE void barrier() { __syncthreads(); }
 
 DEVICE u64 nanoseconds() {

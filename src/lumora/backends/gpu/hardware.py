@@ -9,6 +9,7 @@ THREADS = 256  # In every block, so that one launch can run any kernel.
 WARP = 32
 WARPS = THREADS // WARP
 VECTOR_BYTES = 16
+RESERVED_BYTES = 8192  # Of each block's shared memory, for walking the plan.
 LINE_BYTES = 128  # A cache line, and a row across the banks of shared memory.
 
 
@@ -32,5 +33,5 @@ class Gpu:
     mmas: tuple[Mma, ...] = ()  # The best first.
 
     def room(self, resident: int) -> int:
-        """Shared memory for each of that many blocks, less what the launch keeps for each."""
-        return (self.shared_bytes - 6144 * (resident - 1)) // resident
+        """Shared memory for each of that many blocks, less what launch and driver keep."""
+        return (self.shared_bytes - (RESERVED_BYTES + 1024) * (resident - 1)) // resident
