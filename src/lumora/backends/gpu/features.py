@@ -19,6 +19,7 @@ Features: TypeAlias = defaultdict[str, float]
 # Nanoseconds for one of each on an H100, before anything has been measured.
 PRIOR = {
     "waves": 1500.0,  # A run: its counters, and its step of the plan.
+    "alone": 3000.0,  # One block to a multiprocessor: in a megakernel, so it is for every kernel.
     "cold": 0.0003,  # A byte from the device's memory, at the rate of the whole device.
     "fetched": 0.012,  # A byte that one multiprocessor takes from the shared cache,
     "copied": 0.005,  # or that arrives while it works.
@@ -42,7 +43,7 @@ def features(program: BlockProgram, sizes: Mapping[Var, int], gpu: Gpu, cold: bo
     busiest = -(-tiles // gpu.multiprocessors)
     # The blocks of one multiprocessor share its rates, but they wait side by side.
     rounds = -(-busiest // program.resident)
-    total: Features = defaultdict(float, waves=1)
+    total: Features = defaultdict(float, waves=1, alone=program.resident == 1)
     touched: dict[Access, float] = {}
     for stage, sweeps in stages(program.body):
         times = prod(first(sweep.count) for sweep in sweeps)

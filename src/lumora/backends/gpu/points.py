@@ -87,7 +87,9 @@ class Point:
         return every([ex.holds(end - 1 - self._start(axis)) for axis, end in ends.items()])
 
     def is_not_empty(self, axes: Sequence[Axis]) -> Expr:
-        return every([ex.holds(self.extent(axis) - 1) for axis in axes])
+        """An axis that was cut has points in each of its pieces."""
+        whole = [axis for axis in axes if ix.free(axis.extent) <= {*self.program.sizes}]
+        return every([ex.holds(axis.extent - 1) for axis in whole])
 
     def _positions(self, held_back: bool) -> dict[Var, Index]:
         positions = dict(self.given)

@@ -82,7 +82,9 @@ class StageLowering:
     def _compute(self, start: Point) -> None:
         stage, out = self.stage, self.out
         is_padded = stage.target.buffer in self.program.padded
-        if stage.kind or is_padded:
+        has_points = start.is_not_empty([*stage.axes, *stage.reduced])
+        # Left unset, results would seem to live on from the block before, and take registers.
+        if stage.kind or is_padded or has_points is not TRUE:
             self._begin(start)
         held = (
             a
@@ -91,7 +93,7 @@ class StageLowering:
         )
         is_indexed = not ex.axes_of(*map(ex.load, held)).isdisjoint(stage.reduced)
         with (
-            only_if(out, start.is_not_empty([*stage.axes, *stage.reduced])),
+            only_if(out, has_points),
             start.over(stage.reduced, None if is_indexed else self.layout.unroll) as step,
             step.over(self.axes) as point,
         ):
