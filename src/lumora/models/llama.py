@@ -33,17 +33,20 @@ class Llama:
 
     def step(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
-        return self.head(self.decoder(tokens, length)[-1:])
+        return self.head(self.decoder(tokens, length, wanted=slice(-1, None)))
 
     def logits(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
         """The logits of every token, `[tokens, vocabulary]`."""
         return self.head(self.decoder(tokens, length))
 
-    def decoder(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
-        x = self.embed(tokens)
-        for layer in range(self.config.num_hidden_layers):
-            name = f"model.layers.{layer}"
-            x = x + self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, length)
+    def decoder(self, tokens: lm.Tensor, length: int, wanted: slice = slice(None)) -> lm.Tensor:
+        """The last layer needs only the keys and values of the rows that are not `wanted`."""
+        x, last = self.embed(tokens), self.config.num_hidden_layers - 1
+        for layer in range(last + 1):
+            name, rows = f"model.layers.{layer}", wanted if layer == last else slice(None)
+            normed = self.rms_norm(x, f"{name}.input_layernorm")
+            self.remember(normed, layer, length)
+            x = x[rows] + self.attention(normed[rows], layer, length)
             x = x + self.mlp(self.rms_norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
         return x
 
@@ -56,20 +59,24 @@ class Llama:
     def head(self, x: lm.Tensor) -> lm.Tensor:
         return self.linear(self.rms_norm(x, "model.norm"), "lm_head")
 
+    def remember(self, x: lm.Tensor, layer: int, length: int) -> None:
+        name, config, tokens = f"model.layers.{layer}.self_attn", self.config, x.shape[0]
+        shape = tokens, config.num_key_value_heads, config.head_dim
+        k, v = (self.linear(x, f"{name}.{p}_proj").reshape(shape).transpose(1, 0, 2) for p in "kv")
+        positions = lm.arange(length - tokens, length)
+        for state, new in ((self.keys[layer], self.rope(k, length)), (self.values[layer], v)):
+            state.value = state.value.at[:, positions].set(new.astype(self.cache_dtype))
+
     def attention(self, x: lm.Tensor, layer: int, length: int) -> lm.Tensor:
         name, config, tokens = f"model.layers.{layer}.self_attn", self.config, x.shape[0]
         heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         q = self.linear(x, f"{name}.q_proj").reshape(tokens, kv_heads, heads // kv_heads, d)
-        k = self.linear(x, f"{name}.k_proj").reshape(tokens, kv_heads, d)
-        v = self.linear(x, f"{name}.v_proj").reshape(tokens, kv_heads, d)
         q = self.rope(q.transpose(1, 2, 0, 3), length)  # [kv_heads, group, tokens, d]
-        k, v = self.rope(k.transpose(1, 0, 2), length), v.transpose(1, 0, 2)
-
-        positions = lm.arange(length - tokens, length)
-        keys, values = self.keys[layer], self.values[layer]
-        keys.value = keys.value.at[:, positions].set(k.astype(self.cache_dtype))
-        values.value = values.value.at[:, positions].set(v.astype(self.cache_dtype))
-        k, v = (state.value[:, None, :length].astype(lm.float32) for state in (keys, values))
+        states, positions = (
+            (self.keys[layer], self.values[layer]),
+            lm.arange(length - tokens, length),
+        )
+        k, v = (state.value[:, None, :length].astype(lm.float32) for state in states)
 
         scores = q @ k.mT * d**-0.5
         scores = lm.where(lm.arange(length) <= positions[:, None], scores, -math.inf)

@@ -41,7 +41,11 @@ class Model:
         self._lock = threading.Lock()
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = self._read_eos_ids()
-        self._step = self._compile(self._step_and_choose, buckets=(1,))
+        is_apart = options.get("device", "cpu") not in (
+            "cpu",
+            "reference",
+        )  # From the host's memory.
+        self._step = self._compile(self._step_and_choose if is_apart else self._step_alone, (1,))
         for arguments in self._typical_steps().values():
             self._step.prepare(*arguments)
 
@@ -139,14 +143,17 @@ class Model:
         self, ids: list[int], count: int, sampler: Sampler, ends: frozenset[int]
     ) -> Iterator[int]:
         for _ in range(count):
-            logits, _, best = self._next_step(ids)
-            token = int(best) if sampler.is_greedy else -1
+            logits, *chosen = self._next_step(ids)
+            token = int(chosen[-1]) if chosen and sampler.is_greedy else -1
             if token < 0:
                 token = sampler(np.asarray(logits).reshape(-1))
             if token in ends:
                 return
             ids.append(token)
             yield token
+
+    def _step_alone(self, tokens: lm.Tensor, length: int) -> tuple[lm.Tensor, ...]:
+        return (self._network.step(tokens, length),)
 
     def _step_and_choose(self, tokens: lm.Tensor, length: int) -> tuple[lm.Tensor, ...]:
         """The likeliest token comes too, or -1, so that the logits need not leave their device.
