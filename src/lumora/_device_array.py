@@ -70,6 +70,9 @@ class DeviceArray:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -80,10 +80,7 @@ class Tensor:
         return held if isinstance(held, DeviceArray) else None
 
     def __dlpack__(self, **options: Any) -> Any:
-        held = self._on_device
-        return (np.require(self._value(), None, "W") if held is None else held).__dlpack__(
-            **options
-        )
+        return (self._on_device or np.require(self._value(), None, "W")).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (HOST, 0) if self._on_device is None else self._on_device.device

@@ -70,11 +70,8 @@ def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
 
     if (x, dot) not in out.known:
         narrow = field(x)
-        out.known[x, dot] = (
-            narrow
-            if narrow.dtype == dot.weight
-            else out.define("cast", dot.weight, narrow.lanes, narrow)
-        )
+        is_ready, width = narrow.dtype == dot.weight, narrow.lanes
+        out.known[x, dot] = narrow if is_ready else out.define("cast", dot.weight, width, narrow)
     return out.known[x, dot]
 
 

@@ -80,9 +80,8 @@ class Emitter:
             return self._sum(x, lanes)
         if x.op in ("div", "mod") and (shift := ex.shift_of(x.args[1])) is not None:
             if x.op == "div":
-                return self.define(
-                    "shift", x.dtype, lanes, self.value(x.args[0], lanes), attr=shift
-                )
+                whole = self.value(x.args[0], lanes)
+                return self.define("shift", x.dtype, lanes, whole, attr=shift)
             mask = ex.const(2**shift - 1, x.dtype)
             return self.value(ex.compute("bitand", x.args[0], mask), lanes)
         args = [_narrow(arg) if x.op == "cast" else arg for arg in x.args]
@@ -108,9 +107,8 @@ class Emitter:
         if step is None:
             return self._pack(x, lanes)
         first = self.value(ex.substitute(x, {lane_var(lanes): 0}), lanes)
-        return self.define(
-            "add", x.dtype, lanes, first, self.define("ramp", x.dtype, lanes, attr=step)
-        )
+        ramp = self.define("ramp", x.dtype, lanes, attr=step)
+        return self.define("add", x.dtype, lanes, first, ramp)
 
     def checked(self, x: Index) -> Index:
         """`x` with a checked variable in place of each index that is loaded."""

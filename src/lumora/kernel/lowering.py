@@ -107,9 +107,7 @@ def _instances(points: Points) -> list[Point]:
 def _stage(out: Emitter, stage: Stage) -> None:
     held = stage.registers
     out.prefetch = held.prefetch
-    inner = (
-        [held.vector_axis, held.row_axis] if held.rows_inside else [held.row_axis, held.vector_axis]
-    )
+    inner = [held.row_axis, held.vector_axis][:: -1 if held.rows_inside else 1]
     axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
     for points, lanes in _cover(out, stage, axes, {}):
         # Rows outermost, so that one broadcast value meets each of the vectors in turn.
@@ -124,9 +122,8 @@ def _stage(out: Emitter, stage: Stage) -> None:
             values = [_start(out, stage, lanes) for _ in tile]
             for steps, _ in _cover(out, stage, stage.reduced, {}):
                 for step in _instances(steps):
-                    for total, term in zip(
-                        values, _terms(out, stage, tile, step, lanes), strict=True
-                    ):
+                    terms = _terms(out, stage, tile, step, lanes)
+                    for total, term in zip(values, terms, strict=True):
                         _accumulate(out, stage, total, term)
         for at, value in zip(tile, values, strict=True):
             if stage.initial is not None:

@@ -68,9 +68,8 @@ class Tiler(ABC):
             grid += [(var, count)] * (count != 1)
         if len(grid) > 1 and self.choose("last axis slowest", [False, True]):
             grid.insert(0, grid.pop())
-        values = self.resolve(
-            [ex.substitute(shorten(x, self.target.dots), places) for x in region.values]
-        )
+        dots = self.target.dots
+        values = self.resolve([ex.substitute(shorten(x, dots), places) for x in region.values])
         for i, (target_access, value) in enumerate(zip(region.targets, values, strict=True)):
             old = ex.substitute(ex.load(target_access), places)
             value = ex.compute("add", old, value) if region.mode == "add" else value
@@ -78,9 +77,7 @@ class Tiler(ABC):
             free = [axis for axis in local.values() if axis in old.free and axis not in serial]
             single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
             self.assign(f"out{i}", old.attr, value, free, [*single, *serial])
-        return TileProgram(
-            region.buffers, region.sizes, tuple(grid), tuple(self.scopes[0]), self.target.dots
-        )
+        return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(self.scopes[0]), dots)
 
     def name(self, stem: str) -> str:
         self.names[stem] += 1

@@ -70,11 +70,8 @@ class VectorTiler(Tiler):
 
         def pack(x: Expr) -> Expr | None:
             uses, own = reuse(x, axes), self.local_axes(x)
-            if (
-                x in self.kept
-                or x.op in ("const", "index", "holds")
-                or not ex.axes_of(x) <= {*axes}
-            ):
+            is_free = x.op in ("const", "index", "holds")
+            if x in self.kept or is_free or not ex.axes_of(x) <= {*axes}:
                 return self.kept.get(x)
             is_load = x.op == "load"
             if uses == 1 or span(own) > LARGEST_COPY or x.dtype == dtypes.bool_:

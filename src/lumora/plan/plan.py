@@ -191,7 +191,5 @@ class _Planner:
     def cells(self, storage: Storage) -> Sequence[int]:
         if storage.slot is not None:
             return [-storage.slot]
-        start = self.offsets[storage]
-        return range(
-            bisect_left(self.edges, start), bisect_left(self.edges, start + storage.nbytes)
-        )
+        start, edges = self.offsets[storage], self.edges
+        return range(bisect_left(edges, start), bisect_left(edges, start + storage.nbytes))

@@ -99,10 +99,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
         support = largest.support if size >= 2 * largest.support else size
         nearest, beneath = max(x.nearest for x in inputs), max(x.beneath for x in inputs)
         if node.op == "reduce":
-            length = max(largest.size // max(size, 1), 1)
-            facts[node] = Facts(
-                size, length, 0, support, size, nearest, False, size * length <= light
-            )
+            length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
+            facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
         before = sum(facts[x].operations for x in set(node.inputs) if not facts[x].epilogue)
@@ -111,9 +109,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
         fused = [facts[x] for x in node.inputs if facts[x].epilogue and readers[x] == 1]
         is_light = support <= light and all(x.is_light for x in fused)
         is_light = is_light and any(x.is_light for x in inputs)
-        facts[node] = Facts(
-            size, epilogue, operations, support, nearest, beneath, is_held, is_light
-        )
+        counts = size, epilogue, operations, support, nearest, beneath
+        facts[node] = Facts(*counts, is_held, is_light)
     return facts
 
 

@@ -32,9 +32,6 @@ def limits(device: str = "cpu", threads: int | None = None) -> Limits:
 
 def known_limits(backend: Backend) -> Limits:
     """The limits as they were first measured."""
-    path = _store.checked_file(
-        "plans",
-        f"{backend.fingerprint}.limits",
-        lambda new: new.write_text(json.dumps(backend.limits())),
-    )
+    name = f"{backend.fingerprint}.limits"
+    path = _store.checked_file("plans", name, lambda p: p.write_text(json.dumps(backend.limits())))
     return Limits(*json.loads(path.read_bytes()))

@@ -95,14 +95,10 @@ class _Built:
         self.states = {
             x: x.attr._copy_on(backend.name, backend.hold) for x in graph.leaves("state")
         }
-        memory = [
-            backend.empty((self.plan.arena_bytes,), dtypes.uint8),
-            *[None] * len(graph.outputs),
-        ]
-        memory += [self.states.get(x, weights.get(x)) for x in panels]
-        self.launch = backend.load(
-            self.plan, binaries, built["scratch_bytes"], memory, rehearse=built["searched"] > 0
-        )
+        arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
+        memory = [arena, *[None] * len(graph.outputs), *map({**weights, **self.states}.get, panels)]
+        scratch_bytes, rehearse = built["scratch_bytes"], built["searched"] > 0
+        self.launch = backend.load(self.plan, binaries, scratch_bytes, memory, rehearse=rehearse)
 
     def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
         outputs = [

@@ -23,24 +23,19 @@ class CostModel:
         if not timings:
             return self
         prior = np.array(list(self.weights.values()))
-        amounts = (
-            np.array([[f.get(name, 0) for name in self.weights] for _, f, _ in timings])
-            * prior
-            * 1e-9
-        )
+        counts = np.array([[f.get(name, 0) for name in self.weights] for _, f, _ in timings])
         measured = np.log([seconds for _, _, seconds in timings])
         _, regions = np.unique([region for region, _, _ in timings], return_inverse=True)
         members = np.eye(regions.max() + 1)[regions]
         logs = np.zeros(len(prior))
         for _ in range(8):
-            terms = amounts * np.exp(logs)
+            terms = counts * prior * 1e-9 * np.exp(logs)
             predicted = terms.sum(axis=1)
             rows = np.column_stack([terms / predicted[:, None], measured - np.log(predicted)])
             rows -= 0.8 * members @ (members.T @ rows / members.sum(axis=0)[:, None])
             rows /= np.sqrt(1 + 4 * np.abs(rows[:, -1:]))  # A disturbed timing must not dominate.
             slopes, misses = rows[:, :-1], rows[:, -1]
             curvature = slopes.T @ slopes + _TRUST_IN_PRIOR**2 * np.eye(len(prior))
-            logs += np.linalg.solve(curvature, slopes.T @ misses - _TRUST_IN_PRIOR**2 * logs).clip(
-                -1, 1
-            )
+            change = np.linalg.solve(curvature, slopes.T @ misses - _TRUST_IN_PRIOR**2 * logs)
+            logs += change.clip(-1, 1)
         return CostModel(dict(zip(self.weights, (prior * np.exp(logs)).tolist(), strict=True)))

@@ -79,9 +79,8 @@ def optimise(
             best = prefer_guess(best, map(divide, records.guesses(key)), session.model)
         # Whoever has tuned a program by hand, here or on a machine like this, has chosen its time.
         is_tuned = more or records.winner(f"{key} tuned")
-        default = (
-            0.0 if is_tuned else default_seconds(CostModel(backend.prior).predict(best.features))
-        )
+        untrained = CostModel(backend.prior).predict(best.features)
+        default = 0.0 if is_tuned else default_seconds(untrained)
         wanted, spent = default if seconds is None else seconds, known.spent if known else 0.0
         if more:
             wanted += spent

@@ -40,13 +40,12 @@ class Sandbox:
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments]
         # BLAS threads that spin after a reference is computed would disturb the timings.
         extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        is_debugging = os.environ.get("LUMORA_DEBUG", "0").strip("0")
         try:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stderr=None
-                if os.environ.get("LUMORA_DEBUG", "0").strip("0")
-                else subprocess.DEVNULL,
+                stderr=None if is_debugging else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | extra,
                 start_new_session=True,
