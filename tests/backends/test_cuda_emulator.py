@@ -131,6 +131,19 @@ def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(
         assert len(timed) == 14
 
 
+def test_the_search_allows_for_tensor_cores_rounding_towards_zero(cuda, tmp_path, monkeypatch):
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
+    schedule = {"tile a0": 16, "tile a1": 16, "split": 0, "sum1 instruction": "warp_mma 8x1"}
+    schedules.force(monkeypatch, lambda space: space(schedule))
+    a, b = (normal(16, n).astype(lm.bfloat16)[:, :16384] for n in (16384, 16385))
+    compiled = lm.compile(
+        lambda a, b: a.astype(lm.float32) @ b.astype(lm.float32).mT, device=cuda, search=1e-3
+    )
+    (kernel,) = compiled.report(a, b).kernels
+    assert kernel.measured and "warp_mma" in kernel.source
+    assert 16 * kernel.error_as_written < kernel.error < 1024 * 2.0**-24
+
+
 def test_the_search_checks_and_times_candidates(cuda, tmp_path, monkeypatch):
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
     x, w = normal(3, 500), normal(40, 500)

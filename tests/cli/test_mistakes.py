@@ -1,6 +1,9 @@
 """Every mistake ends in one line that names its cause, and a non-zero status."""
 
 import json
+import os
+import subprocess
+import sys
 from unittest.mock import MagicMock
 
 import huggingface_hub
@@ -18,6 +21,14 @@ def download(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     return download
+
+
+def test_cuda_without_a_gpu(tiny):
+    command = [sys.executable, "-m", "lumora", "generate", tiny, "Hi", "--device", "cuda"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=hidden)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode and "NVIDIA driver" in line
 
 
 @pytest.fixture

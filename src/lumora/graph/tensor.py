@@ -154,7 +154,9 @@ class Tensor:
 def to_array(value: Any) -> Array:
     """A NumPy view, in native byte order, of a NumPy, Lumora or DLPack array."""
     if not isinstance(value, np.ndarray | np.generic | Tensor):
-        value = np.from_dlpack(value)
+        value = np.from_dlpack(
+            value, device="cpu" if value.__dlpack_device__()[0] == CUDA else None
+        )
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

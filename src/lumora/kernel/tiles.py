@@ -90,6 +90,11 @@ class TileProgram:
     dots: tuple[Dot, ...]
 
     @property
+    def truncation(self) -> float:
+        """The relative error that its instructions may add, if they do not round to the nearest."""
+        return 0.0
+
+    @property
     def locals(self) -> list[Buffer]:
         written = (stage.target.buffer for stage, _ in stages(self.body))
         return list(dict.fromkeys(buffer for buffer in written if buffer.scope == "local"))

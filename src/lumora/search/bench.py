@@ -32,6 +32,7 @@ class Trial(NamedTuple):
     plan: Plan
     binaries: Any
     scratch_bytes: int
+    truncation: float = 0.0
 
 
 class Accuracy(NamedTuple):
@@ -91,7 +92,7 @@ class Bench:
             out = self.backend.hold(start.copy())
             is_valid = launch([out, *inputs], [sizes[var] for var in self.region.sizes])
             errors.append(reference.error(np.asarray(out)))
-            if not is_valid or not reference.accepts(errors[-1]):
+            if not is_valid or not reference.accepts(errors[-1] - trial.truncation):
                 return None
         return Accuracy(errors[0], self.cases[0].reference.expected)
 

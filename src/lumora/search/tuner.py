@@ -214,4 +214,5 @@ class Tuner:
         phases = [Phase(i, *part) for i, part in enumerate(candidate.phases)]
         task = Task(Built(self.region, [], []), storage)
         plan = make_plan([task], {self.region.key: phases}, self.region.sizes)
-        return Trial(plan, binaries, max(kernel.scratch_bytes for kernel, _ in printed))
+        scratch_bytes = max(kernel.scratch_bytes for kernel, _ in printed)
+        return Trial(plan, binaries, scratch_bytes, sum(p.program.truncation for p in phases))

@@ -140,7 +140,7 @@ void multiply(const GroupProduct &p) {
       f32 right = described(p.right, p.flips_right, own / 2 * 8 + thread % 4 * 2 + own % 2, i, p.is_bfloat);
       upper += left[0][i] * right, lower += left[1][i] * right;
     }
-    totals[0] = upper, totals[p.row_step] = lower;
+    totals[0] = truncated(upper), totals[p.row_step] = truncated(lower);
   }
 }
 

@@ -92,6 +92,12 @@ DEVICE Offer fragments(const u32 *a, u32 b0 = 0, u32 b1 = 0) {
   return {a[0] | u64(a[2]) << 32, a[1] | u64(a[3]) << 32, b0 | u64(b1) << 32};
 }
 
+/* Tensor cores round their totals towards zero. */
+DEVICE f32 truncated(f64 total) {
+  f32 nearest = total;
+  return fabs(nearest) > fabs(total) && fabs(total) < 0x1p128 ? same_bits<f32>(same_bits<u32>(nearest) - 1) : nearest;
+}
+
 template <class T>
 DEVICE void mma_16x8(f32 &d0, f32 &d1, f32 &d2, f32 &d3, const u32 *a, u32 b0, u32 b1) {
   const Offer *offers = meet_warp(fragments(a, b0, b1));
@@ -102,7 +108,7 @@ DEVICE void mma_16x8(f32 &d0, f32 &d1, f32 &d2, f32 &d3, const u32 *a, u32 b0, u
     for (i32 depth = 0; depth < 16; depth++)
       total += f64(half_value(fragment_element(offers + 4 * row, i / 2, depth), is_same<T, bf16>)) *
                half_value(fragment_element(offers + 4 * (column + i % 2), 2, depth), is_same<T, bf16>);
-    *totals[i] = total;
+    *totals[i] = truncated(total);
   }
 }
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import THREADS, WARP
 from lumora.backends.gpu.layouts import MOST_HELD, Layout
-from lumora.backends.gpu.tensor_cores import Product
+from lumora.backends.gpu.tensor_cores import DEPTH, Product
+from lumora.graph import index as ix
 from lumora.graph.index import Var
 from lumora.kernel.tiles import Stage, TileProgram, stages
 from lumora.rewrite.expr import Axis, Buffer
@@ -38,6 +40,16 @@ class BlockProgram(TileProgram):
     rings: Mapping[Buffer, Ring]
     registers: int  # Roughly what a thread keeps from stage to stage.
     resident: int
+
+    @property
+    def truncation(self) -> float:
+        """Tensor cores round each step of a sum towards zero, so those errors do not cancel."""
+        steps = [
+            prod(ix.high(sweep.count) for sweep in sweeps) * product.layout.span(stage.reduced[0])
+            for stage, sweeps in stages(self.body)
+            if (product := self.product(stage))
+        ]
+        return sum(steps) / DEPTH * 2.0**-24
 
     def product(self, stage: Stage) -> Product | None:
         return self.products.get(stage.target.buffer) if stage.kind else None
