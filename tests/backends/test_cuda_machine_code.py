@@ -41,7 +41,15 @@ def compile_llama(folder, layers):
     Model(Llama(config, weights, 8192), folder, 8192, device="cuda")
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
+    """The first layer and the last differ from those between."""
+    built = compile_for(monkeypatch, 90)
+    for layers in (3, 16):
+        compile_llama(tmp_path, layers)
+    assert built[:2] == built[2:]
+
+
+@pytest.mark.parametrize("capability", [90, 89, 80])
 def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
     built = compile_for(monkeypatch, capability)
     compile_llama(tmp_path, 16)
@@ -49,13 +57,6 @@ def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
     for megakernel in built:
         _, spilled, report = megakernel.machine_code()
         assert "bytes spill" in report and spilled == 0, report
-
-
-def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
-    built = compile_for(monkeypatch, 90)
-    for layers in (2, 16):
-        compile_llama(tmp_path, layers)
-    assert built[:2] == built[2:]
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "HMMA"), (89, "HMMA"), (90, "HGMMA")])

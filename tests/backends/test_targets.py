@@ -67,7 +67,9 @@ def test_wider_instruction_sets_build(monkeypatch, compiler, instructions):
     """They are run only where the host has them, by all the other tests."""
     built = []
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(CpuBackend, "load", lambda _, plan, binaries, *rest: built.extend(binaries))
+    monkeypatch.setattr(
+        CpuBackend, "load", lambda _, plan, binaries, *rest, **named: built.extend(binaries)
+    )
     for case in [kernels.gated_product, kernels.maths, *kernels.DOTS[:3], kernels.bfloat16_product]:
         function, arguments, _ = case()
         lm.compile(lambda *arguments, function=function: function(*arguments)).prepare(*arguments)

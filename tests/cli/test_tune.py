@@ -22,13 +22,14 @@ def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkey
     there = lumora("tune", tiny, "--context", 8, "--import", file)
     assert there.status == 0
     assert there.out.count("0.1 s of search") == 2
-    assert measured(there.out) == measured(here.out) != []
+    # A kernel that both programs have may have been timed only after the first was reported.
+    assert set(measured(there.out)) >= set(measured(here.out)) != set()
 
 
 def measured(out):
     """The name, runs and time of each kernel whose time is no estimate."""
     rows = [line.split() for line in out.splitlines() if line.startswith("kernel") and "%" in line]
-    return [row[:3] for row in rows if not row[2].startswith("~")]
+    return [tuple(row[:3]) for row in rows if not row[2].startswith("~")]
 
 
 @pytest.mark.parametrize(

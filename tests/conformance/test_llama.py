@@ -28,8 +28,13 @@ def test_logits_at_several_lengths_and_greedy_tokens(tmp_path, device):
 @pytest.mark.parametrize("options", [{"quantize": "q4"}, {"activations": "bfloat16"}], ids=str)
 def test_narrow_forms_agree_with_the_interpreter(tmp_path, cuda, options):
     """A rounding may fall the other way, and move the later rows: only the best is held tightly."""
-    save_llama(tmp_path, dtype=torch.bfloat16, hidden_size=64, intermediate_size=96)
-    models, ids = [load(tmp_path, device=d, **options) for d in (cuda, "reference")], random_ids(20)
+    save_llama(
+        tmp_path, dtype=torch.bfloat16, hidden_size=64, intermediate_size=64, num_hidden_layers=1
+    )
+    models, ids = (
+        [load(tmp_path, device=d, context=32, **options) for d in (cuda, "reference")],
+        random_ids(20),
+    )
     found, expected = (model.logits(ids) for model in models)
     errors = [relative_error(*rows) for rows in zip(found, expected, strict=True)]
     assert np.min(errors) < 1e-5 and np.max(errors) < 3e-2

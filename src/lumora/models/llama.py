@@ -33,7 +33,7 @@ class Llama:
 
     def step(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
-        return self.head(self.decoder(tokens, length, wanted=slice(-1, None)))
+        return self.head(self.decoder(tokens, length, slice(-1, None)))
 
     def logits(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
         """The logits of every token, `[tokens, vocabulary]`."""

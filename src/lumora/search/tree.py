@@ -20,7 +20,7 @@ C = TypeVar("C", bound=Choice)
 Space = Callable[[Schedule], C]
 EXPLORATION = 0.06  # In units of relative speed, about the noise of a timing.
 REPETITION = 0.04  # Against changing the same decision again and again.
-WORTH_TUNING = 2e-6  # Seconds.
+WORTH_TUNING = 2e-6  # Seconds, besides those that any run takes.
 NEAREST = 7  # Tile sizes that one step of a descent looks at.
 SHORTLIST = 4  # Changes that are priced afresh at a node; the rest keep their price from another.
 TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
@@ -46,7 +46,7 @@ def descend(space: Space[C], model: CostModel) -> C:
         return best
 
     default = space({})
-    if cost(default) < WORTH_TUNING:
+    if model.predict({k: x for k, x in default.features.items() if k != "waves"}) < WORTH_TUNING:
         return default
     pivots = ["form", "split", *[name for name in default.options if name.endswith("vector")][:1]]
     others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)
