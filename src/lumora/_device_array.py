@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from dataclasses import dataclass, replace
 from math import prod
+from string import digits
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -115,7 +116,7 @@ class DeviceArray:
         layout["typestr"] = f"<u{self.dtype.itemsize}"
         capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
         tensor = _open_capsule(capsule, b"dltensor").contents
-        tensor.device[:], tensor.code = self.device, _CODES[self.dtype.name.rstrip("123468")]
+        tensor.device[:], tensor.code = self.device, _CODES[self.dtype.name.rstrip(digits)]
         return capsule
 
 
@@ -129,12 +130,10 @@ def borrow(value: Any) -> DeviceArray:
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"
     dtype = np.dtype(ml_dtypes.bfloat16 if kind == "bfloat" else name)
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides and all(shape) else ()
-    is_row_major = all(
-        n == 1 or s == prod(shape[i + 1 :])
-        for i, (n, s) in enumerate(zip(shape, strides, strict=False))
-    )
     address, device = tensor.data + tensor.byte_offset, (tensor.device[0], tensor.device[1])
-    return DeviceArray(
-        address, shape, dtype, device, capsule, None, None if is_row_major else strides
-    )
+    array = DeviceArray(address, shape, dtype, device, capsule)
+    if tensor.strides and all(shape):
+        strides = tuple(tensor.strides[: tensor.ndim])
+        if any(strides[i] != prod(shape[i + 1 :]) for i, size in enumerate(shape) if size > 1):
+            array.strides = strides
+    return array

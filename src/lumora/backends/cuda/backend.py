@@ -23,7 +23,7 @@ from lumora.backends.gpu.placement import place
 from lumora.backends.gpu.program import BlockProgram
 from lumora.backends.gpu.tiler import BlockTiler
 from lumora.backends.origin import origin
-from lumora.graph.dtypes import DType
+from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Var
 from lumora.graph.node import Memory, Node
 from lumora.kernel.loops import Kernel
@@ -89,13 +89,7 @@ class CudaBackend:
         held = {}
         for node in panels:
             array = node.attr.array
-            content = (
-                origin(array)
-                or hashlib.sha1(
-                    np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                ).digest()
-            )
-            key = self.device, content, array.shape, array.dtype
+            key = self.device, origin(array) or _digest(array), array.shape, array.dtype
             found = _uploaded.get(key)
             held[node] = _uploaded[key] = self.hold(array) if found is None else found
         return held
@@ -105,6 +99,10 @@ class CudaBackend:
 
     def limits(self) -> Limits:
         return probe.limits(self)
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha1(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 
 class EmulatorBackend(CudaBackend):

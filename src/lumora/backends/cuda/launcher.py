@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -140,13 +141,9 @@ class Launcher:
             memory[slot] = _zeros(self.device, memory[slot].nbytes // 8 + 1)
         # Kernels that run side by side in a graph would share their blocks' scratch memory.
         ways = [way for way in WAYS if not (way.is_graph and self.scratch_bytes)]
-        issues = [_Issue(self, way, memory) for way in ways]
-        rounds = [
-            [self.device.seconds(lambda issue=issue: self._start(issue, count)) for issue in issues]  # type: ignore[misc]
-            for _ in range(_REHEARSALS)
-        ]
-        self.timings = dict(zip(ways, map(median, zip(*rounds, strict=True)), strict=True))
-        best = min(ways, key=self.timings.__getitem__)
+        starts = [partial(self._start, _Issue(self, way, memory), count) for way in ways]
+        rounds = [[*map(self.device.seconds, starts)] for _ in range(_REHEARSALS)]
+        _, best = min(zip(map(median, zip(*rounds, strict=True)), ways, strict=True))
         self.issue = _Issue(self, Way(*_store.write_json(self._choice, best)), self.memory)
 
     def _timeline(self, count: int) -> list[Span]:

@@ -65,9 +65,8 @@ class _Count:
         self.layout: Layout = program.layouts[stage]
         self.counted: Features = defaultdict(float)
         self.turns = {axis: self.layout.held([axis]) for axis in extents}
-        self.is_looped = all(
-            self.scope(a) != "register" for a in stage.accesses[1:] if a != stage.target
-        )
+        self.sources = {self.scope(access) for access in stage.accesses if access != stage.target}
+        self.is_looped = "register" not in self.sources
         for axis in stage.reduced if self.is_looped else ():
             self.turns[axis] = ix.high(self.layout.vectors_within(axis, extents[axis], 1))
 
@@ -104,11 +103,7 @@ class _Count:
             if warps := (across & ACROSS_WARPS).bit_count():
                 counted["issue"] += 2 * results * 2**warps
                 counted["barriers"] += 2
-        if any(
-            self.scope(a) not in ("register", "shared", "swizzled")
-            for a in stage.accesses
-            if a != stage.target
-        ):
+        if self.sources - {"register", "shared", "swizzled"}:
             counted["trips"] += self.trips()
         return counted
 
@@ -126,35 +121,38 @@ class _Count:
         largest = max((ex.load(a).free for a in stage.accesses), key=self.points)
         # More than this many vectors do not fit in registers at once.
         batches = max(self.points(largest) / layout.lanes / (32 // self.program.resident), 1)
-        return max(-(-loops // layout.unroll), batches) / (
-            2 if stage in self.program.asynchronous else 1
-        )
+        hidden = 0.5 if stage in self.program.asynchronous else 0
+        return max(-(-loops // layout.unroll), batches) * (1 - hidden)
+
+    def request(self, access: Access) -> tuple[int, int]:
+        """What one instruction of a warp touches: the neighbours in a piece, and the pieces."""
+        layout, run, pieces = self.layout, 1, 1
+        for axis in ex.axes_of(ex.load(access)) & layout.digits.keys():
+            is_dense = stride(access, axis, 2) == 1
+            for i, (size, weight) in enumerate(layout.digits[axis]):
+                is_vector = not (i or weight) and axis == layout.vector_axis
+                in_warp = min(size, max(WARP // weight, 1)) if weight else 1
+                if is_dense:
+                    run *= layout.lanes if is_vector else in_warp
+                else:
+                    pieces *= in_warp
+                is_dense = is_dense and (is_vector or bool(weight))
+        return run, pieces
 
     def access(self, access: Access) -> None:
         scope, layout, counted = self.scope(access), self.layout, self.counted
         if scope == "register":
             return
         free, size = ex.load(access).free, access.buffer.dtype.itemsize
-        run, others = 1, 1  # Of a warp's request: the elements in a piece, and the pieces.
-        for axis, digits in layout.digits.items():
-            is_dense = axis in free and stride(access, axis, 2) == 1
-            for digit in digits if axis in free else ():
-                in_warp = min(digit.size, max(WARP // digit.weight, 1)) if digit.weight else 1
-                is_vector = digit is digits[0] and not digit.weight and axis == layout.vector_axis
-                run, others = (
-                    (run * (layout.lanes if is_vector else in_warp), others)
-                    if is_dense
-                    else (run, others * in_warp)
-                )
-                is_dense = is_dense and (is_vector or bool(digit.weight))
+        run, pieces = self.request(access)
         is_vector = layout.vector_axis in free and stride(access, layout.vector_axis, 2) == 1
         requests = self.points(free) / (min(layout.lanes, 16 // size) if is_vector else 1)
         counted["issue"] += 2 * requests
         if scope in ("shared", "swizzled"):
-            counted["wavefronts"] += WARPS * requests * max(run * others * size / LINE_BYTES, 1)
+            counted["wavefronts"] += WARPS * requests * max(run * pieces * size / LINE_BYTES, 1)
             counted["barriers"] += access == self.stage.target
             return
-        counted["wavefronts"] += WARPS * requests * others * max(run * size / LINE_BYTES, 1)
+        counted["wavefronts"] += WARPS * requests * pieces * max(run * size / LINE_BYTES, 1)
         dense = max(
             (n for a, n in self.extents.items() if a in free and stride(access, a, 2) == 1),
             default=1,
@@ -170,9 +168,8 @@ class _Count:
         counted["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
         edges = 8 * layout.held([rows]) + 4 * layout.held([columns]) / mma.warps
         counted["wavefronts"] += WARPS * edges * deep * 2 / LINE_BYTES / (2 if mma.warps > 1 else 1)
-        counted["issue"] += layout.held([rows, columns]) * (
-            self.stage.initial is not ex.load(self.stage.target)
-        )
+        if self.stage.initial is not ex.load(self.stage.target):
+            counted["issue"] += layout.held([rows, columns])
         if left.op != "load":
             counted["issue"] += layout.held([rows, depth])
         for x in ex.walk([left]):

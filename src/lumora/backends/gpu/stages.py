@@ -36,10 +36,9 @@ class StageLowering:
             and home.dtype == stage.value.dtype
             and not (self.is_rolled or (stage.initial and self.across))
         )
-        name, shape = f"held{next(self.out.numbers)}", [self.layout.held([a]) for a in self.axes]
-        own = Buffer(
-            name, stage.value.dtype, (*shape, self.layout.lanes**self.is_rolled), "register"
-        )
+        lanes = self.layout.lanes if self.is_rolled else 1
+        shape = (*(self.layout.held([axis]) for axis in self.axes), lanes)
+        own = Buffer(f"held{next(self.out.numbers)}", stage.value.dtype, shape, "register")
         self.results = home if self.is_in_place else own
 
     def emit(self, lags: bool) -> None:
