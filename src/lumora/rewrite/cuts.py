@@ -98,6 +98,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
         largest = max(inputs, key=lambda x: x.support)
         support = largest.support if size >= 2 * largest.support else size
         nearest, beneath = max(x.nearest for x in inputs), max(x.beneath for x in inputs)
+        if node.op == "slice":  # A row needs no more of what it is computed from than a row.
+            nearest, beneath = min(nearest, size), min(beneath, size)
         if node.op == "reduce":
             length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
             facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
