@@ -44,6 +44,13 @@ class Tiler(ABC):
     @abstractmethod
     def block_sizes(self, group: list[Expr]) -> list[int]: ...
 
+    def choose_size(self, region: Region, axis: Axis, options: list[int]) -> int:
+        """A serial axis cannot be cut, and one that moves the end of a reduction must be."""
+        if axis in region.serial:
+            return axis.high + 1
+        ends = (x.attr[0].extent for x in region.exprs if x.op in ex.REDUCTIONS)
+        return 1 if any(axis in ix.free(e) for e in ends) else self.choose(f"tile {axis}", options)
+
     def registers(
         self, name: str, value: Expr, axes: Axes, reduced: Axes = (), writes: Access | None = None
     ) -> Registers:

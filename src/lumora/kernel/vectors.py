@@ -1,7 +1,6 @@
 """Tiles for a processor with vector registers: their sizes, and the operands that they copy."""
 
 from lumora.graph import dtypes
-from lumora.graph import index as ix
 from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
 from lumora.kernel.schedule import Chooser
 from lumora.kernel.tiles import Registers, stride
@@ -37,11 +36,7 @@ class VectorTiler(Tiler):
             shares = [-(-whole // piece) * self.target.panel for piece in pieces]
             largest = max(TILE_SIZES[-1], wanted) if reductions else whole
             options = [min(size, whole, largest) for size in (wanted, *TILE_SIZES, *shares, whole)]
-            if axis in region.serial:
-                options = [whole]
-            elif any(axis in ix.free(x.attr[0].extent) for x in reductions):
-                options = [1]
-            sizes[axis] = self.choose(f"tile {axis}", options)
+            sizes[axis] = self.choose_size(region, axis, options)
             room = max(room // sizes[axis], 1)
         return {axis: sizes[axis] for axis in region.axes}
 

@@ -174,6 +174,8 @@ const char *schedule(u64 seed) {
 
 }  // namespace
 
+inline namespace lumora_emulator {
+
 i32 thread_number() { return grid->current->number; }
 i32 block_number() { return grid->current->block->number; }
 i32 block_count() { return grid->blocks.size(); }
@@ -223,6 +225,8 @@ void finish_copies(i32 running) {
 void start_product(const GroupProduct *product) { grid->current->products.works.push_back(*product); }
 void commit_products() { grid->current->products.commit(); }
 void finish_products(i32 running) { grid->current->products.finish(running, multiply); }
+
+}  // namespace lumora_emulator
 
 /* Gives null, or what went wrong. One launch runs at a time. */
 extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters, u64 start,

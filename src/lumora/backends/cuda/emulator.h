@@ -19,7 +19,10 @@ extern "C" {
 f32 exp2f(f32), log2f(f32), sinf(f32), sqrtf(f32), fabsf(f32), fmaf(f32, f32, f32);
 f64 exp2(f64), log2(f64), sin(f64), sqrt(f64), fabs(f64), fma(f64, f64, f64);
 f64 fmod(f64, f64), copysign(f64, f64);
+}
 
+/* The whole process sees these names. */
+inline namespace lumora_emulator {
 i32 thread_number(), block_number(), block_count();
 char *shared_memory();
 u64 nanoseconds();

@@ -74,11 +74,7 @@ class BlockTiler(Tiler):
             wanted = side if axis in pair else power_below(room)
             wanted = whole if any(axis not in x.free for x in costly) else wanted
             options = [min(size, whole) for size in (wanted, *SIZES)]
-            if axis in region.serial:
-                options = [whole]
-            elif any(axis in ix.free(x.attr[0].extent) for x in reductions):
-                options = [1]
-            sizes[axis] = self.choose(f"tile {axis}", options)
+            sizes[axis] = self.choose_size(region, axis, options)
             room = max(room // sizes[axis], 1)
         return {axis: sizes[axis] for axis in region.axes}
 
