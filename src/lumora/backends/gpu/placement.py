@@ -187,6 +187,9 @@ def _registers(
             pair = spreading.product_axes(stage.value, stage.axes, stage.reduced)
             operands = sum(layout.held([axis]) for axis in pair if buffer not in tiler.products)
             operands *= layout.unroll * (layout.lanes if layout.vector_axis in stage.reduced else 1)
+            if any(access.buffer.scope != "local" for access in stage.accesses):
+                # Along a ragged axis, each point has an address and a test of its own.
+                operands += 3 * layout.held(a for a in stage.axes if not isinstance(a.extent, int))
             kept += totals * (homes[buffer].scope == "register")
             passing.append(
                 min(operands, 96) * 5 // 4 + totals * (homes[buffer].scope != "register")
