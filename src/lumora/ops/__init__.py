@@ -69,7 +69,6 @@ from lumora.ops.elementary import (
     tanh,
 )
 from lumora.ops.indexing import take, take_along_axis
-from lumora.ops.linalg import matmul, matrix_transpose, vecdot
 from lumora.ops.logic import (
     clip,
     equal,
@@ -91,6 +90,7 @@ from lumora.ops.logic import (
 )
 from lumora.ops.methods import BY_NAME
 from lumora.ops.power import pow
+from lumora.ops.products import matmul, matrix_transpose, vecdot
 from lumora.ops.promotion import asarray, astype, bitcast
 from lumora.ops.reductions import (
     all,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lumora.graph.tensor import Tensor
-from lumora.ops import arithmetic, bitwise, indexing, linalg, logic, promotion, reductions, shapes
+from lumora.ops import arithmetic, bitwise, indexing, logic, products, promotion, reductions, shapes
 from lumora.ops.power import pow
 
 
@@ -24,7 +24,7 @@ def transpose_method(x: Tensor, *axes: Any) -> Tensor:
 
 _FUNCTIONS: list[Callable[..., Any]] = [
     *(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide, pow),
-    *(arithmetic.floor_divide, arithmetic.remainder, linalg.matmul),
+    *(arithmetic.floor_divide, arithmetic.remainder, products.matmul),
     *(arithmetic.negative, arithmetic.positive, arithmetic.abs),
     *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
     *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
@@ -32,6 +32,6 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(reductions.sum, reductions.prod, reductions.mean, reductions.max, reductions.min),
     *(reductions.any, reductions.all),
     *(promotion.asarray, promotion.astype, promotion.assigned, indexing.getitem),
-    *(reshape_method, transpose_method, linalg.matrix_transpose),
+    *(reshape_method, transpose_method, products.matrix_transpose),
 ]
 BY_NAME = {function.__name__: function for function in _FUNCTIONS} | {"at": indexing.At}
