@@ -5,9 +5,12 @@ from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
 from lumora.ops import *  # noqa: F403
+from lumora.ops import network as _network
+from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
 __all__ += ops.__all__
+__all__ += _network.__all__

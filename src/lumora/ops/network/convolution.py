@@ -1,0 +1,163 @@
+"""Convolutions: windows of the input, one broadcast product with the weight, and a sum."""
+
+from collections.abc import Sequence
+from math import gcd
+
+from lumora import ops
+from lumora.errors import DTypeError
+from lumora.graph import dtypes, primitives
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Index, count, high, least
+from lumora.graph.primitives import check
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_int, broadcast_shapes, replaced
+from lumora.ops.lifting import cast
+from lumora.ops.network.windows import (
+    Padding,
+    Setting,
+    Slide,
+    integers,
+    on_axis,
+    padded,
+    padding_pairs,
+    slides,
+    spatial,
+    windows,
+)
+from lumora.ops.promotion import Operand, carried, common_type, tensor
+
+
+def conv(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Setting = 1,
+    padding: Padding = 0,
+    dilation: Setting = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate `[batch, channels, *space]` with `[outputs, channels // groups, *window]`."""
+    x, weight, dtype = _operands("conv", x, weight, groups)
+    if x.shape[1] != weight.shape[1] * groups:
+        needed = f"{weight.shape[1] * groups} channels in {groups} group(s)"
+        check(False, f"conv: the weight {weight.shape} needs {needed}, not the input {x.shape}")
+    moves = slides("conv", x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    result = _correlate(windows("conv", x, moves), weight, groups, carried(dtype))
+    return _biased("conv", result, bias, dtype)
+
+
+def conv_transpose(
+    x: Operand,
+    weight: Operand,
+    bias: Operand = None,
+    *,
+    stride: Setting = 1,
+    padding: Padding = 0,
+    output_padding: Setting = 0,
+    dilation: Setting = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The transpose of `conv`, with a weight `[channels, outputs // groups, *window]`.
+
+    `padding` is cut from the result, and `output_padding` is added at its end.
+    """
+    name = "conv_transpose"
+    x, weight, dtype = _operands(name, x, weight, groups)
+    if x.shape[1] != weight.shape[0]:
+        needed = f"{weight.shape[0]} channels"
+        check(False, f"{name}: the weight {weight.shape} needs {needed}, not the input {x.shape}")
+    check(not isinstance(padding, str), f"{name}: needs widths as padding, not {padding!r}")
+    space = x.shape[2:]
+    moves = slides(name, space, weight.shape[2:], stride, 0, dilation)
+    pairs = padding_pairs(name, padding, len(space))
+    extras = integers(name, "output_padding", output_padding, len(space), lowest=0)
+    result = _phases(x, weight, moves, groups, carried(dtype))
+    for axis, (slide, (before, after)) in enumerate(zip(moves, pairs, strict=True), 2):
+        length = (x.shape[axis] - 1) * slide.stride + slide.span + extras[axis - 2] - before - after
+        require(length - 1, f"{name}: the padding {padding} leaves nothing of the result")
+        result = _interleave(result, axis, slide, before, length)
+    return _biased(name, result, bias, dtype)
+
+
+def _operands(name: str, x: Operand, weight: Operand, groups: int) -> tuple[Tensor, Tensor, DType]:
+    x, weight = spatial(name, x), tensor(name, weight)
+    dtype = common_type([x, weight])[0]
+    check(dtype != dtypes.bool_, f"{name}: cannot take {dtype}", DTypeError)
+    check(x.ndim == weight.ndim, f"{name}: the ranks of {x.shape} and weight {weight.shape} differ")
+    fits = as_int(f"{name}'s groups", groups) > 0 and weight.shape[0] % int(groups) == 0
+    check(fits, f"{name}: cannot split the weight {weight.shape} into {groups} groups")
+    return x, weight, dtype
+
+
+def _correlate(patches: Tensor, weight: Tensor, groups: int, dtype: DType) -> Tensor:
+    outputs, channels, *window = weight.shape
+    batch, space = patches.shape[0], patches.shape[2 : weight.ndim]
+    patches = cast(patches, dtype).reshape(batch, groups, 1, channels, *space, *window)
+    ones = [1] * len(space)
+    weight = cast(weight, dtype).reshape(groups, outputs // groups, channels, *ones, *window)
+    shape = broadcast_shapes("conv", [patches.shape, weight.shape])
+    factors = [primitives.broadcast(factor.node, shape) for factor in (patches, weight)]
+    summed = [3, *range(len(shape) - len(window), len(shape))]
+    total = primitives.reduce("sum", primitives.elementwise("mul", *factors), summed)
+    return Tensor(total).reshape(batch, outputs, *space)
+
+
+def _biased(name: str, result: Tensor, bias: Operand, dtype: DType) -> Tensor:
+    if bias is None:
+        return cast(result, dtype)
+    bias = tensor(name, bias)
+    fits = bias.shape == result.shape[1:2]
+    check(fits, f"{name}: needs a bias of shape {result.shape[1:2]}, not {bias.shape}")
+    dtype = common_type([ops.zeros((), dtype), bias])[0]
+    return cast(result + on_axis(cast(bias, carried(dtype)), 1, result.ndim), dtype)
+
+
+def _period(slide: Slide) -> int:
+    """How many taps apart are those that land on the same outputs."""
+    return slide.stride // gcd(slide.stride, slide.dilation)
+
+
+def _phases(x: Tensor, weight: Tensor, moves: Sequence[Slide], groups: int, dtype: DType) -> Tensor:
+    """A transposed convolution as a plain one, with an output channel for each phase.
+
+    Each spatial axis becomes two, whose element `[q, p]` belongs at `q * stride + p * dilation`.
+    """
+    phases = [min(_period(slide), slide.size) for slide in moves]
+    taps = [-(-slide.size // phase) for slide, phase in zip(moves, phases, strict=True)]
+    fills = [(0, t * p - s.size) for t, p, s in zip(taps, phases, moves, strict=True)]
+    channels, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(moves)
+    split = [n for pair in zip(taps, phases, strict=True) for n in pair]
+    weight = padded(weight, fills).reshape(groups, channels, outputs, *split)
+    tap_axes, phase_axes = range(3, weight.ndim, 2), range(4, weight.ndim, 2)
+    weight = ops.flip(weight, axis=tuple(tap_axes)).transpose(0, 2, *phase_axes, 1, *tap_axes)
+    weight = weight.reshape(groups * outputs * count(phases), channels, *taps)
+
+    plain = []
+    for slide, size in zip(moves, taps, strict=True):
+        dilation = slide.dilation * _period(slide) // slide.stride
+        plain.append(Slide(size, 1, dilation, *[(size - 1) * dilation] * 2))
+    result = _correlate(windows("conv_transpose", x, plain), weight, groups, dtype)
+    result = result.reshape(x.shape[0], groups * outputs, *phases, *result.shape[2:])
+    return result.transpose(0, 1, *[axis for i in range(2, 2 + rank) for axis in (i + rank, i)])
+
+
+def _interleave(x: Tensor, axis: int, slide: Slide, start: Index, length: Index) -> Tensor:
+    """Merge the phases that follow `axis` into it, and keep `length` outputs from `start`."""
+    steps, period, others = x.shape[axis], _period(slide), [(0, 0)] * (x.ndim - axis - 2)
+    x = padded(x, [(0, period - x.shape[axis + 1]), *others])
+    x = x.reshape(*x.shape[:axis], steps * period, *x.shape[axis + 2 :])
+    if slide.stride == 1 or slide.dilation == 1:
+        before, after = -least(0, start), max(high(start + length - x.shape[axis]), 0)
+        x = padded(x, [(before, after), *others])
+        starts = replaced((0,) * x.ndim, axis, start + before)
+        shape = replaced(x.shape, axis, length)
+        return Tensor(primitives.slice_(x.node, starts, shape, (1,) * x.ndim))
+    # Solve `position = step * stride + phase * dilation`, which not every position can.
+    position, common = ops.arange(start, start + length), slide.stride // period
+    phase = position // common * pow(slide.dilation // common, -1, period) % period
+    step = (position - phase * slide.dilation) // slide.stride
+    reached = (position % common == 0) & (step >= 0) & (step < steps)
+    values = ops.take(x, ops.where(reached, step * period + phase, 0), axis=axis)
+    return ops.where(on_axis(reached, axis, x.ndim), values, 0)

@@ -1,0 +1,188 @@
+"""The largest or the mean value of each window of `[batch, channels, *space]`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lumora import ops
+from lumora.graph import dtypes
+from lumora.graph.index import Index, Shape, count, high
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_size, replaced
+from lumora.ops.lifting import cast
+from lumora.ops.network.windows import (
+    Padding,
+    Setting,
+    Slide,
+    each_axis,
+    on_axis,
+    slides,
+    spatial,
+    windows,
+)
+from lumora.ops.promotion import KINDS, Operand, carried
+
+
+def max_pool(
+    x: Operand,
+    size: Setting,
+    *,
+    stride: Setting | None = None,
+    padding: Padding = 0,
+    dilation: Setting = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`stride` is `size` unless given. `ceil_mode` keeps a last window that overhangs the end."""
+    x = spatial("max_pool", x)
+    moves = _slides("max_pool", x, size, stride, padding, dilation)
+    return ops.max(_windows("max_pool", moves, ceil_mode, x, _lowest(x)), axis=_window_axes(x))
+
+
+def max_pool_indices(
+    x: Operand,
+    size: Setting,
+    *,
+    stride: Setting | None = None,
+    padding: Padding = 0,
+    dilation: Setting = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Where in the flattened space each window's first largest value lies, or its last NaN."""
+    name = "max_pool_indices"
+    x = spatial(name, x)
+    moves = _slides(name, x, size, stride, padding, dilation)
+    return _locate(x, partial(_windows, name, moves, ceil_mode))
+
+
+def avg_pool(
+    x: Operand,
+    size: Setting,
+    *,
+    stride: Setting | None = None,
+    padding: Padding = 0,
+    dilation: Setting = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """What overhangs the padding is never counted. Means of integers are rounded toward zero."""
+    x = spatial("avg_pool", x)
+    moves = _slides("avg_pool", x, size, stride, padding, dilation)
+    patches = _windows("avg_pool", moves, ceil_mode, x, 0)
+    number: Any = 1
+    for axis, slide in enumerate(moves, 2):
+        if not ceil_mode and (count_include_pad or (slide.before, slide.after) == (0, 0)):
+            number = number * slide.size
+            continue
+        starts = ops.arange(patches.shape[axis]) * slide.stride - slide.before
+        before, after = (slide.before, slide.after) if count_include_pad else (0, 0)
+        inside = _taps_below(x.shape[axis] + after, starts, slide)
+        number = number * on_axis(inside - _taps_below(-before, starts, slide), axis, x.ndim)
+    return _average(patches, _window_axes(x), number)
+
+
+def adaptive_max_pool(x: Operand, size: Any) -> Tensor:
+    """Pool to the spatial shape `size`, in which `None` keeps an axis as it is."""
+    x = spatial("adaptive_max_pool", x)
+    sizes = _adaptive_sizes("adaptive_max_pool", x, size)
+    return ops.max(_adaptive_windows(sizes, x, _lowest(x)), axis=_window_axes(x))
+
+
+def adaptive_max_pool_indices(x: Operand, size: Any) -> Tensor:
+    """As `max_pool_indices`, for the windows of `adaptive_max_pool`."""
+    name = "adaptive_max_pool_indices"
+    x = spatial(name, x)
+    return _locate(x, partial(_adaptive_windows, _adaptive_sizes(name, x, size)))
+
+
+def adaptive_avg_pool(x: Operand, size: Any) -> Tensor:
+    """Pool to the spatial shape `size`, in which `None` keeps an axis as it is."""
+    x = spatial("adaptive_avg_pool", x)
+    sizes = _adaptive_sizes("adaptive_avg_pool", x, size)
+    number: Any = 1
+    for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
+        if old % new == 0:
+            number = number * (old // new)
+        else:
+            starts, ends = _bins(old, new)
+            number = number * on_axis(ends - starts, axis, x.ndim)
+    return _average(_adaptive_windows(sizes, x, 0), _window_axes(x), number)
+
+
+def _slides(
+    name: str, x: Tensor, size: Setting, stride: Setting | None, padding: Padding, dilation: Setting
+) -> list[Slide]:
+    return slides(name, x.shape[2:], size, size if stride is None else stride, padding, dilation)
+
+
+def _windows(name: str, moves: list[Slide], ceil_mode: bool, x: Tensor, fill: Any) -> Tensor:
+    return windows(name, x, [_overhung(slide) for slide in moves] if ceil_mode else moves, fill)
+
+
+def _overhung(slide: Slide) -> Slide:
+    """With room for one more window, as long as that starts before the padding does."""
+    room = min(slide.stride - 1, slide.span - 1 - high(slide.after))
+    return replace(slide, after=slide.after + max(room, 0))
+
+
+def _window_axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(2 - x.ndim, 0))
+
+
+def _lowest(x: Tensor) -> float:
+    if KINDS[x.dtype] == "f":
+        return -math.inf
+    return False if x.dtype == dtypes.bool_ else dtypes.identity("max", x.dtype)
+
+
+def _taps_below(limit: Index, starts: Tensor, slide: Slide) -> Tensor:
+    return ops.clip((limit - starts + (slide.dilation - 1)) // slide.dilation, 0, slide.size)
+
+
+def _average(patches: Tensor, axes: tuple[int, ...], number: Operand) -> Tensor:
+    if KINDS[patches.dtype] == "f":
+        total = ops.sum(patches, axis=axes, dtype=carried(patches.dtype))
+        return cast(total / ops.asarray(number, dtype=total.dtype), patches.dtype)
+    total = ops.sum(patches, axis=axes)
+    number = ops.asarray(number, dtype=total.dtype)
+    return cast(ops.where(total < 0, total + (number - 1), total) // number, patches.dtype)
+
+
+def _locate(x: Tensor, windows_of: Callable[[Tensor, Any], Tensor]) -> Tensor:
+    space, axes = x.shape[2:], _window_axes(x)
+    values = windows_of(x, _lowest(x))
+    positions = windows_of(ops.arange(count(space)).reshape(1, 1, *space), -1)
+    passed = (values < ops.max(values, axis=axes, keepdims=True)) | (positions < 0)
+    # One maximum finds both: NaNs rank above zero by position, and other hits below in reverse.
+    ranks = ops.where(passed, -1 - count(space), -1 - positions)
+    best = ops.max(ops.where(ops.isnan(values), positions, ranks), axis=axes)
+    return ops.where(best < 0, -1 - best, best)
+
+
+def _adaptive_sizes(name: str, x: Tensor, size: Any) -> Shape:
+    given = zip(each_axis(name, "size", size, x.ndim - 2), x.shape[2:], strict=True)
+    sizes = tuple(old if new is None else as_size(name, new) for new, old in given)
+    for length in (*sizes, *x.shape[2:]):
+        require(length - 1, f"{name}: cannot pool {x.shape[2:]} to {sizes}: an axis is empty")
+    return sizes
+
+
+def _bins(old: Index, new: Index) -> tuple[Tensor, Tensor]:
+    edges = ops.arange(new) * old
+    return edges // new, (edges + (old + new - 1)) // new
+
+
+def _adaptive_windows(sizes: Shape, x: Tensor, fill: Any) -> Tensor:
+    for axis, new in enumerate(sizes, 2):
+        old = x.shape[axis]
+        if old % new == 0:
+            x = x.reshape(replaced(x.shape, axis, new, old // new))
+        else:
+            starts, ends = _bins(old, new)
+            positions = starts[:, None] + ops.arange((old - 1) // new + 2)
+            inside = on_axis(positions < ends[:, None], axis, x.ndim + 1)
+            x = ops.where(inside, ops.take(x, ops.minimum(positions, old - 1), axis=axis), fill)
+        x = ops.moveaxis(x, axis + 1, -1)
+    return x
