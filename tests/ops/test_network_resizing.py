@@ -48,7 +48,7 @@ def test_nearest_picks_the_same_samples(mode):
 @pytest.mark.parametrize("antialias", [False, True])
 def test_filters(mode, align_corners, antialias):
     settings = {"align_corners": align_corners, "antialias": antialias}
-    for dtype, size in product([lm.float32, lm.float64], [(3, 20), (7, 4), (12, 1), (1, 11)]):
+    for dtype, size in product([lm.float32, lm.float64], [(3, 20), (7, 4), (12, 2), (1, 11)]):
         check_eagerly(resizing(sample((2, 2, 7, 11), dtype), mode, size, **settings))
     for scale in (0.3, 0.5, (1.7, 0.8), 2.0):
         check_eagerly(resizing(sample((1, 2, 7, 11)), mode, scale=scale, **settings))

@@ -8,7 +8,7 @@ from typing import Any
 
 from lumora import ops
 from lumora.graph import dtypes
-from lumora.graph.index import Index, Shape, count, high
+from lumora.graph.index import Index, Shape, count, divide, high
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_size, replaced
@@ -103,8 +103,9 @@ def adaptive_avg_pool(x: Operand, size: Any) -> Tensor:
     sizes = _adaptive_sizes("adaptive_avg_pool", x, size)
     number: Any = 1
     for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
-        if old % new == 0:
-            number = number * (old // new)
+        width, left = divide(old, new)
+        if left == 0:
+            number = number * width
         else:
             starts, ends = _bins(old, new)
             number = number * on_axis(ends - starts, axis, x.ndim)
@@ -177,11 +178,12 @@ def _bins(old: Index, new: Index) -> tuple[Tensor, Tensor]:
 def _adaptive_windows(sizes: Shape, x: Tensor, fill: Any) -> Tensor:
     for axis, new in enumerate(sizes, 2):
         old = x.shape[axis]
-        if old % new == 0:
-            x = x.reshape(replaced(x.shape, axis, new, old // new))
+        width, left = divide(old, new)
+        if left == 0:
+            x = x.reshape(replaced(x.shape, axis, new, width))
         else:
             starts, ends = _bins(old, new)
-            positions = starts[:, None] + ops.arange((old - 1) // new + 2)
+            positions = starts[:, None] + ops.arange(width + 2)
             inside = on_axis(positions < ends[:, None], axis, x.ndim + 1)
             x = ops.where(inside, ops.take(x, ops.minimum(positions, old - 1), axis=axis), fill)
         x = ops.moveaxis(x, axis + 1, -1)

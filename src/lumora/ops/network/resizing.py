@@ -8,7 +8,7 @@ from lumora import ops
 from lumora.errors import DTypeError
 from lumora.graph import primitives
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Index, high, low
+from lumora.graph.index import Index, divide, high, low
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import walk
 from lumora.graph.primitives import check
@@ -99,10 +99,11 @@ def resize(
         check(fits, f"resize: scale must be a fixed positive number, not {factor}", DTypeError)
         if old == new and (factor in (None, 1) or mode == "linear"):
             continue
+        copies, left = divide(new, old)
         if mode in RADII:
             x = _interpolate(cast(x, inner), axis, new, factor, mode, align_corners, antialias)
-        elif old == 1 or (new % old == 0 and factor in (None, new // old)):
-            x = ops.repeat(x, new // old, axis=axis)
+        elif old == 1 or (left == 0 and factor in (None, copies)):
+            x = ops.repeat(x, copies, axis=axis)
         else:
             centres = ops.arange(new, dtype=inner) + (0.5 if mode == "nearest-exact" else 0)
             x = _pick(x, centres * _spacing(old, new, factor, inner), axis)
@@ -127,7 +128,9 @@ def _interpolate(
         spacing = _spacing(old, new, factor, x.dtype)
         widest = high(old) / max(low(new), 1) if factor is None else 1 / factor
     # PyTorch's antialiased filters keep the half-sample offset even between aligned corners.
-    positions = counts * spacing if align_corners and not antialias else (counts + 0.5) * spacing - 0.5
+    positions = (
+        counts * spacing if align_corners and not antialias else (counts + 0.5) * spacing - 0.5
+    )
     if not antialias:
         return resample(x, positions, axis=axis, mode=mode)
     stretch, reach = ops.maximum(spacing, 1), math.ceil(RADII[mode] * max(widest, 1))
