@@ -108,7 +108,7 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if options.get("dl_device") not in (None, self.device) or options.get("copy"):
-            return np.asarray(self).__dlpack__(**options)
+            return to_capsule(np.asarray(self), **options)
         if stream not in (None, _DEFAULT_STREAM, -1):
             self._link().synchronize()
         # NumPy makes the capsule and frees it. It never looks at what the address holds.
@@ -118,6 +118,32 @@ class DeviceArray:
         tensor = _open_capsule(capsule, b"dltensor").contents
         tensor.device[:], tensor.code = self.device, _CODES[self.dtype.name.rstrip(digits)]
         return capsule
+
+
+def from_host(value: Any) -> NDArray[Any]:
+    """A view of another library's array. NumPy lacks bfloat16, so that travels as its bits."""
+    place = "cpu" if value.__dlpack_device__()[0] == CUDA else None
+    if not str(getattr(value, "dtype", "")).endswith("bfloat16"):
+        return np.from_dlpack(value, device=place)
+
+    def as_bits(**options: Any) -> Any:
+        capsule = value.__dlpack__(**{"dl_device": (HOST, 0)} if place else {})
+        _open_capsule(capsule, b"dltensor").contents.code = _CODES["uint"]
+        return capsule
+
+    return np.from_dlpack(SimpleNamespace(__dlpack__=as_bits)).view(ml_dtypes.bfloat16)
+
+
+def to_capsule(array: NDArray[Any] | DeviceArray, **options: Any) -> Any:
+    """An array for another library, which may write to it."""
+    if isinstance(array, DeviceArray):
+        return array.__dlpack__(**options)
+    array = np.require(array, None, "W")
+    if array.dtype != ml_dtypes.bfloat16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options | {"max_version": None})  # type: ignore[arg-type]
+    _open_capsule(capsule, b"dltensor").contents.code = _CODES["bfloat"]
+    return capsule
 
 
 def borrow(value: Any) -> DeviceArray:

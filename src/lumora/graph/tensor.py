@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lumora._device_array import CUDA, HOST, DeviceArray, borrow
+from lumora._device_array import CUDA, HOST, DeviceArray, borrow, from_host, to_capsule
 from lumora.errors import DTypeError
 from lumora.graph import primitives, recording
 from lumora.graph.dtypes import Array, DType
@@ -80,7 +80,7 @@ class Tensor:
         return held if isinstance(held, DeviceArray) else None
 
     def __dlpack__(self, **options: Any) -> Any:
-        return (self._on_device or np.require(self._value(), None, "W")).__dlpack__(**options)
+        return to_capsule(self._on_device or self._value(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (HOST, 0) if self._on_device is None else self._on_device.device
@@ -153,11 +153,8 @@ class Tensor:
 
 def to_array(value: Any) -> Array:
     """A NumPy view, in native byte order, of a NumPy, Lumora or DLPack array."""
-    if not isinstance(value, np.ndarray | np.generic | Tensor):
-        value = np.from_dlpack(
-            value, device="cpu" if value.__dlpack_device__()[0] == CUDA else None
-        )
-    array = np.asarray(value)
+    is_foreign = not isinstance(value, np.ndarray | np.generic | Tensor)
+    array = from_host(value) if is_foreign else np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
