@@ -136,6 +136,11 @@ class Tensor:
     __abs__ = _method("abs")
     __invert__ = _method("bitwise_invert")
     __getitem__ = _method("getitem")
+    __setitem__ = _method("setitem_method")
+    __index__: Any = _method("index_method")
+    __complex__: Any = _method("complex_method")
+    __array_namespace__: Any = _method("namespace")
+    to_device = _method("to_device")
     astype = _method("astype")
     reshape = _method("reshape_method")
     transpose = _method("transpose_method")
@@ -148,6 +153,7 @@ class Tensor:
     all = _method("all")
     T = property(_method("transpose_method"))
     mT = property(_method("matrix_transpose"))  # noqa: N815
+    device: Any = property(_method("device_of"))
     at = property(_method("at"))
 
 

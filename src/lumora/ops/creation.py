@@ -10,44 +10,58 @@ from lumora.graph.index import Affine, Index, ceil_div, high
 from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
+from lumora.ops.arithmetic import floor
 from lumora.ops.axes import as_shape, as_size
 from lumora.ops.lifting import cast
 from lumora.ops.logic import where
+from lumora.ops.placement import check_device
 from lumora.ops.promotion import Operand, as_dtype, as_type, tensor
 
 
-def _filled(name: str, shape: Any, value: Operand, dtype: Any) -> Tensor:
+def _filled(name: str, shape: Any, value: Operand, dtype: Any, device: Any) -> Tensor:
+    check_device(name, device)
     fill = tensor(name, value) if dtype is None else as_type(name, value, dtype)
     return Tensor(primitives.broadcast(fill.node, as_shape(name, shape)))
 
 
-def _filled_like(name: str, x: Operand, value: Operand, dtype: Any) -> Tensor:
+def _filled_like(name: str, x: Operand, value: Operand, dtype: Any, device: Any) -> Tensor:
     x = tensor(name, x)
-    return _filled(name, x.shape, value, x.dtype if dtype is None else dtype)
+    return _filled(name, x.shape, value, x.dtype if dtype is None else dtype, device)
 
 
-def full(shape: Any, fill_value: Operand, dtype: Any = None) -> Tensor:
-    return _filled("full", shape, fill_value, dtype)
+def full(shape: Any, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled("full", shape, fill_value, dtype, device)
 
 
-def zeros(shape: Any, dtype: Any = None) -> Tensor:
-    return _filled("zeros", shape, 0.0, dtype)
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled("zeros", shape, 0.0, dtype, device)
 
 
-def ones(shape: Any, dtype: Any = None) -> Tensor:
-    return _filled("ones", shape, 1.0, dtype)
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled("ones", shape, 1.0, dtype, device)
 
 
-def full_like(x: Operand, /, fill_value: Operand, dtype: Any = None) -> Tensor:
-    return _filled_like("full_like", x, fill_value, dtype)
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """Zeros, which cost nothing."""
+    return _filled("empty", shape, 0.0, dtype, device)
 
 
-def zeros_like(x: Operand, /, dtype: Any = None) -> Tensor:
-    return _filled_like("zeros_like", x, 0, dtype)
+def full_like(
+    x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: Any = None
+) -> Tensor:
+    return _filled_like("full_like", x, fill_value, dtype, device)
 
 
-def ones_like(x: Operand, /, dtype: Any = None) -> Tensor:
-    return _filled_like("ones_like", x, 1, dtype)
+def zeros_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled_like("zeros_like", x, 0, dtype, device)
+
+
+def ones_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled_like("ones_like", x, 1, dtype, device)
+
+
+def empty_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+    return _filled_like("empty_like", x, 0, dtype, device)
 
 
 def range_length(name: str, start: Index, stop: Index, step: int) -> Index:
@@ -67,8 +81,11 @@ def progression(start: Index, length: Index, step: int) -> Tensor:
     return steps if start == 0 else steps + start
 
 
-def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Tensor:
     """Values from `start` up to `stop`. Integer ends may be symbolic sizes."""
+    check_device("arange", device)
     start, stop = (0, start) if stop is None else (start, stop)
     given = f"arange: cannot go from {start} to {stop} in steps of {step}"
     ends = (start, stop)
@@ -81,6 +98,43 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) ->
     counts = Tensor(primitives.arange(max(math.ceil((stop - start) / step), 0)))
     values = cast(counts, dtypes.float64) * float(step) + float(start)
     return cast(values, dtypes.float32 if dtype is None else as_dtype("arange", dtype))
+
+
+def linspace(
+    start: Operand,
+    stop: Operand,
+    /,
+    num: Index,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values, worked out in float64. Integer types round down."""
+    check_device("linspace", device)
+    (num,) = as_shape("linspace", [num])
+    dtype = dtypes.float32 if dtype is None else as_dtype("linspace", dtype)
+    first, last = (as_type("linspace", end, dtypes.float64) for end in (start, stop))
+    check(first.shape == last.shape == (), "linspace: needs one number for each end")
+    position, steps = Tensor(primitives.arange(num)), num - bool(endpoint)
+    values = cast(position, dtypes.float64) * ((last - first) / steps) + first
+    values = where(position < 1, first, where(position < steps, values, last))
+    return cast(floor(values) if dtype in dtypes.INTEGERS else values, dtype)
+
+
+def eye(
+    n_rows: Index,
+    n_cols: Index | None = None,
+    /,
+    *,
+    k: Index = 0,
+    dtype: Any = None,
+    device: Any = None,
+) -> Tensor:
+    """Ones on diagonal `k`, which is above the main one if positive."""
+    blank = _filled("eye", (n_rows, n_rows if n_cols is None else n_cols), 0.0, dtype, device)
+    _, diagonal, column = _diagonals("eye", blank, k)
+    return cast(diagonal == column, blank.dtype)
 
 
 def _diagonals(name: str, x: Operand, k: Index) -> tuple[Tensor, Tensor, Tensor]:

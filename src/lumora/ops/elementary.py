@@ -1,12 +1,12 @@
 """Roots, exponentials, logarithms, sines, and the activations made of them."""
 
 import math
-from collections.abc import Sequence
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import elementwise, floating, primitive
+from lumora.ops.lifting import cast, elementwise, floating, primitive
 from lumora.ops.logic import isinf, magnitude, where
+from lumora.ops.polynomials import polynomial
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
 
@@ -26,13 +26,6 @@ _EXPM1 = {
     dtype: [1 / math.factorial(n + 1) for n in range(terms)]
     for dtype, terms in ((dtypes.float32, 8), (dtypes.float64, 15))
 }
-
-
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
-        total = total * x + coefficient
-    return total
 
 
 @floating
@@ -60,7 +53,7 @@ def exp(x: Tensor, /) -> Tensor:
 def expm1(x: Tensor, /) -> Tensor:
     small = magnitude(x) < _EXPM1_SMALL
     near = where(small, x, 0)
-    return where(small, near * _polynomial(near, _EXPM1[x.dtype]), exp(x) - 1)
+    return where(small, near * polynomial(near, _EXPM1[x.dtype]), exp(x) - 1)
 
 
 @floating
@@ -74,12 +67,26 @@ def log(x: Tensor, /) -> Tensor:
 
 
 @floating
+def log10(x: Tensor, /) -> Tensor:
+    return primitive("log2", x) * math.log10(2)
+
+
+@floating
 def log1p(x: Tensor, /) -> Tensor:
     # `kept` is the part of x that survives the addition, and the ratio restores the rest.
     total = 1 + x
     kept = total - 1
     plain = (kept == 0) | isinf(kept)
     return where(plain & (x > -1), x, log(total) * (x / where(plain, 1, kept)))
+
+
+@elementwise(fractional=True)
+def logaddexp(x1: Tensor, x2: Tensor, /) -> Tensor:
+    # In float64, for the two terms cancel wherever the exponentials add up to about 1.
+    a, b = cast(x1, dtypes.float64), cast(x2, dtypes.float64)
+    larger, smaller = where(a < b, b, a), where(a < b, a, b)
+    gap = where(isinf(larger) & isinf(smaller), -math.inf, smaller - larger)
+    return cast(larger + log1p(exp(gap)), x1.dtype)
 
 
 @floating
@@ -106,7 +113,7 @@ def tanh(x: Tensor, /) -> Tensor:
     far = (1 - decay) / (1 + decay)
     small = falling > -_TANH_SMALL
     near = where(small, x, 0)
-    return where(small, near * _polynomial(near * near, _TANH[x.dtype]), where(x < 0, -far, far))
+    return where(small, near * polynomial(near * near, _TANH[x.dtype]), where(x < 0, -far, far))
 
 
 @floating

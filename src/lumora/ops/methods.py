@@ -3,8 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lumora.errors import DTypeError
+from lumora.graph import dtypes
+from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops import arithmetic, bitwise, indexing, logic, products, promotion, reductions, shapes
+from lumora.ops import (
+    arithmetic,
+    bitwise,
+    indexing,
+    inspection,
+    logic,
+    placement,
+    products,
+    promotion,
+    reductions,
+    shapes,
+    updates,
+)
 from lumora.ops.power import pow
 
 
@@ -22,6 +37,20 @@ def transpose_method(x: Tensor, *axes: Any) -> Tensor:
     return shapes.permute_dims(x, _unpacked(axes) if axes else range(x.ndim)[::-1])
 
 
+def index_method(x: Tensor) -> int:
+    is_index = not x.shape and x.dtype in dtypes.INTEGERS
+    check(is_index, f"index: {x.dtype}{x.shape} is not one integer", DTypeError)
+    return int(x)
+
+
+def complex_method(x: Tensor) -> complex:
+    return complex(x.item())
+
+
+def setitem_method(x: Tensor, subscript: Any, values: Any) -> None:
+    check(False, "a tensor cannot be changed: use x = x.at[index].set(values)", DTypeError)
+
+
 _FUNCTIONS: list[Callable[..., Any]] = [
     *(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide, pow),
     *(arithmetic.floor_divide, arithmetic.remainder, products.matmul),
@@ -33,5 +62,7 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(reductions.any, reductions.all),
     *(promotion.asarray, promotion.astype, promotion.assigned, indexing.getitem),
     *(reshape_method, transpose_method, products.matrix_transpose),
+    *(index_method, complex_method, setitem_method),
+    *(inspection.namespace, placement.device_of, placement.to_device),
 ]
-BY_NAME = {function.__name__: function for function in _FUNCTIONS} | {"at": indexing.At}
+BY_NAME = {function.__name__: function for function in _FUNCTIONS} | {"at": updates.At}

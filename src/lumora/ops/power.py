@@ -2,13 +2,19 @@
 
 import math
 
+import numpy as np
+
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives
+from lumora.graph.dtypes import DType
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
-from lumora.ops.elementary import exp2, log2, sqrt
-from lumora.ops.lifting import elementwise, known, scalar
+from lumora.ops.elementary import LOG2_E, exp2, log2, sqrt
+from lumora.ops.floats import round
+from lumora.ops.lifting import cast, elementwise, known, scalar
 from lumora.ops.logic import float_bits, isfinite, magnitude, where
+from lumora.ops.polynomials import fitted
+from lumora.ops.promotion import bitcast
 
 # The rounding error of repeated products grows with the exponent.
 _MOST_PRODUCTS = 16
@@ -49,8 +55,45 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
 
 def _float_power(x: Tensor, y: Tensor) -> Tensor:
     size = magnitude(x)
-    result = where((size == 1) | (y == 0), 1, exp2(y * log2(size)))
+    result = where((size == 1) | (y == 0), 1, exp2(_times_log2(y, size)))
     whole = floor(y) == y
     odd = whole & (floor(y * 0.5) < y * 0.5)
     result = where(odd & (float_bits(x) < 0), -result, result)
     return where((x < 0) & isfinite(x) & ~whole, math.nan, result)
+
+
+def _upper_half(x: Tensor) -> Tensor:
+    """`x` with so few bits that the product of two such is exact."""
+    return bitcast(float_bits(x) & -(2 << np.finfo(x.dtype).nmant // 2), x.dtype)
+
+
+def _power_of_two(n: Tensor, dtype: DType) -> Tensor:
+    info = np.finfo(dtype)
+    return bitcast((n + (info.maxexp - 1)) << info.nmant, dtype)
+
+
+def _atanh_excess(square: float) -> float:
+    """`(atanh(s) - s) / s**3`, as a function of `s * s`."""
+    return sum(square**n / (2 * n + 3) for n in range(16))
+
+
+def _times_log2(y: Tensor, x: Tensor) -> Tensor:
+    """`y * log2(x)`, rounded once. `exp2` would magnify the logarithm's own error a hundredfold."""
+    rough = log2(x)
+    ordinary = magnitude(y * rough) < 2 * np.finfo(x.dtype).maxexp
+    factor, base, estimate = where(ordinary, y, 0), where(ordinary, x, 1), where(ordinary, rough, 0)
+    # The base is `2**whole * (1 + f)`, and `log(1 + f)` is `f - shortfall`.
+    whole = round(estimate)
+    places = -cast(whole, float_bits(x).dtype)
+    f = (
+        base * _power_of_two(places // 2, x.dtype) * _power_of_two(places - places // 2, x.dtype)
+        - 1
+    )
+    s = f / (2 + f)
+    shortfall = s * (f - 2 * (s * s) * fitted(_atanh_excess, s * s, 0, 0.03))
+    # Taking log2(e) as 1 + 1/2 and a remainder lets the large terms cancel exactly.
+    upper = _upper_half(estimate)
+    lower = (whole - upper) + f + f * 0.5 + (f * (LOG2_E - 1.5) - shortfall * LOG2_E)
+    leading = _upper_half(factor)
+    product = leading * upper + ((factor - leading) * upper + factor * lower)
+    return where(ordinary, product, y * rough)

@@ -13,6 +13,7 @@ from lumora.graph.index import Affine
 from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor, to_array
+from lumora.ops.placement import device_of, placed
 
 # A tensor, a NumPy or DLPack array, nested lists, a Python number or a symbolic size.
 Operand: TypeAlias = Any
@@ -91,7 +92,10 @@ def type_of(x: Any) -> DType | str:
 
 def common_type(operands: Sequence[Any]) -> tuple[DType, bool]:
     """The promoted type of some `operand`s, and whether all of them are weak."""
-    types = [type_of(x) for x in operands]
+    return promoted([type_of(x) for x in operands])
+
+
+def promoted(types: Sequence[DType | str]) -> tuple[DType, bool]:
     # Kinds and types are kept apart, for NumPy finds the type int8 equal to the text "b".
     kinds = "".join([t for t in types if isinstance(t, str)])
     return _promote(kinds, *[t for t in types if not isinstance(t, str)])
@@ -148,13 +152,42 @@ def as_type(name: str, x: Operand, dtype: Any) -> Tensor:
     return Tensor(convert(name, operand(name, x), dtype))
 
 
-def asarray(obj: Operand, /, *, dtype: Any = None) -> Tensor:
-    """A tensor. In a trace an array becomes a weight; outside, one that can change is copied."""
-    return tensor("asarray", obj) if dtype is None else as_type("asarray", obj, dtype)
+def asarray(
+    obj: Operand, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor. In a trace an array becomes a weight; outside, one that can change is copied.
+
+    With `copy=False` it shares the array's memory, and with `copy=True` it never does.
+    """
+    if copy is False and not isinstance(obj, Tensor):
+        check(hasattr(obj, "__dlpack__"), f"asarray: a {type(obj).__name__} has to be copied")
+        obj = _from_array("asarray", obj if isinstance(obj, np.ndarray) else to_array(obj))
+    x = tensor("asarray", obj) if dtype is None else as_type("asarray", obj, dtype)
+    x = placed("asarray", x, device)
+    if copy is False:
+        check(x.node is obj.node, f"asarray: cannot make {x.dtype} on that device without a copy")
+    return copied(x) if copy else x
 
 
-def astype(x: Operand, dtype: Any, /) -> Tensor:
-    return as_type("astype", x, dtype)
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """Another library's array. Its memory is shared if it is the host's, unless `copy` is set."""
+    check(hasattr(x, "__dlpack__"), f"from_dlpack: cannot take a {type(x).__name__}", DTypeError)
+    shared = x if isinstance(x, Tensor) else _from_array("from_dlpack", to_array(x))
+    return asarray(shared, device=device, copy=copy)
+
+
+def copied(x: Tensor) -> Tensor:
+    """`x` in memory of its own. In a trace, or on a GPU, nothing can write to a tensor anyway."""
+    if recording.current.get() is not None or device_of(x) != "cpu":
+        return x
+    return Tensor(primitives.weight(np.array(x)))
+
+
+def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    result = placed("astype", as_type("astype", x, dtype), device)
+    if not isinstance(x, Tensor) or x.weak or result.node is not x.node:
+        return result
+    return copied(x) if copy else x
 
 
 def bitcast(x: Operand, dtype: Any, /) -> Tensor:

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from lumora.graph import dtypes, primitives
+from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, count
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
-from lumora.ops.elementary import exp, log
+from lumora.ops.elementary import exp, log, sqrt
 from lumora.ops.lifting import cast, floating
 from lumora.ops.logic import isinf, isnan, where
 from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, carried, tensor
@@ -28,9 +29,13 @@ def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tens
     return Tensor(primitives.reshape(result.node, shape))
 
 
+def total_type(name: str, x: Tensor, dtype: Any) -> DType:
+    return _TOTAL_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(name, dtype)
+
+
 def _total(kind: str, x: Operand, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
     x = tensor(kind, x)
-    dtype = _TOTAL_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(kind, dtype)
+    dtype = total_type(kind, x, dtype)
     if dtype == dtypes.bool_:
         return (any if kind == "sum" else all)(x, axis, keepdims=keepdims)
     return _reduce(kind, cast(x, dtype), as_axes(kind, axis, x.ndim), keepdims)
@@ -52,7 +57,7 @@ def _filled_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
     return axes
 
 
-def _reversed(x: Tensor) -> Tensor:
+def reversed_order(x: Tensor) -> Tensor:
     """Values in the opposite order. Negation would not do for the lowest integer, or unsigned."""
     return -x if KINDS[x.dtype] == "f" else ~x
 
@@ -64,8 +69,10 @@ def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     x = tensor("min", x)
-    flipped = _reversed(cast(x, carried(x.dtype)))
-    return cast(_reversed(_reduce("max", flipped, _filled_axes("min", x, axis), keepdims)), x.dtype)
+    flipped = reversed_order(cast(x, carried(x.dtype)))
+    return cast(
+        reversed_order(_reduce("max", flipped, _filled_axes("min", x, axis), keepdims)), x.dtype
+    )
 
 
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -76,6 +83,11 @@ def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def all(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     x = as_type("all", x, dtypes.bool_)
     return ~_reduce("max", ~x, as_axes("all", axis, x.ndim), keepdims)
+
+
+def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_type("count_nonzero", x, dtypes.bool_)
+    return sum(x, as_axes("count_nonzero", axis, x.ndim), keepdims=keepdims)
 
 
 def _count(x: Tensor, axes: tuple[int, ...]) -> Index:
@@ -102,6 +114,13 @@ def var(
     return squares / where(freedom > 0, freedom, math.nan)
 
 
+@floating
+def std(
+    x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
+) -> Tensor:
+    return sqrt(var(x, as_axes("std", axis, x.ndim), correction=correction, keepdims=keepdims))
+
+
 def _first_largest(name: str, given: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     x, position = along(name, given, axis)
     axes, size = _filled_axes(name, x, position), x.shape[position]
@@ -124,7 +143,7 @@ def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) ->
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value. NaN counts as the smallest."""
     x = tensor("argmin", x)
-    return _first_largest("argmin", _reversed(cast(x, carried(x.dtype))), axis, keepdims)
+    return _first_largest("argmin", reversed_order(cast(x, carried(x.dtype))), axis, keepdims)
 
 
 # The rewrite rules find the one-pass forms of these three from exactly these compositions.

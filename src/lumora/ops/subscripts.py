@@ -13,6 +13,8 @@ from lumora.ops.axes import as_int, as_size, broadcast_shapes
 from lumora.ops.creation import range_length
 from lumora.ops.promotion import Operand, as_type, tensor
 
+_FOR_MASKS = ": a mask would make the shape depend on the values, so select with lm.where"
+
 
 class Range(NamedTuple):
     start: Index
@@ -69,7 +71,7 @@ def index_array(name: str, indices: Operand) -> Tensor:
     empty = isinstance(indices, list | tuple) and not indices
     array = as_type(name, indices, dtypes.int64) if empty else tensor(name, indices)
     if array.dtype not in dtypes.INTEGERS:
-        advice = ": select by a mask with lm.where" if array.dtype == dtypes.bool_ else ""
+        advice = _FOR_MASKS if array.dtype == dtypes.bool_ else ""
         check(False, f"{name}: needs integers, not {array.dtype}{advice}", DTypeError)
     return array
 

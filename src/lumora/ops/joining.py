@@ -1,0 +1,73 @@
+"""Several tensors as one."""
+
+from collections.abc import Sequence
+
+from lumora.errors import DTypeError
+from lumora.graph import primitives
+from lumora.graph.index import Index
+from lumora.graph.primitives import check
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_axis, replaced
+from lumora.ops.lifting import cast, primitive
+from lumora.ops.padding import pad_axis
+from lumora.ops.promotion import Operand, carry, common_type, tensor
+from lumora.ops.shapes import along, expand_dims, spread
+
+# A selection fuses with its neighbours, but looks at every part for each element.
+_MOST_SELECTED, _GROUP = 16, 8
+
+
+def _tensors(name: str, arrays: Sequence[Operand]) -> list[Tensor]:
+    given = isinstance(arrays, Sequence) and len(arrays) > 0
+    check(given, f"{name}: needs a list or tuple of at least one array", DTypeError)
+    return [tensor(name, x) for x in arrays]
+
+
+def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
+    located = [along("concat", x, axis) for x in _tensors("concat", arrays)]
+    parts, axis = [x for x, _ in located], located[0][1]
+    if len({(x.ndim, replaced(x.shape, axis)) for x in parts}) > 1:
+        check(False, f"concat: cannot join {[x.shape for x in parts]} along axis {axis}")
+    dtype = common_type(parts)[0]
+    parts = [x for x in parts if x.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return cast(parts[0], dtype)
+    wide = [Tensor(carry("concat", x, dtype)) for x in parts]
+    return cast((_selected if len(parts) <= _MOST_SELECTED else _written)(wide, axis), dtype)
+
+
+def _selected(parts: list[Tensor], axis: int) -> Tensor:
+    total, ones = sum(x.shape[axis] for x in parts), (1,) * (parts[0].ndim - axis - 1)
+    position = Tensor(primitives.reshape(primitives.arange(total), (total, *ones)))
+    start: Index = 0
+    placed = []
+    for x in parts:
+        end = start + x.shape[axis]
+        placed.append((pad_axis(x, axis, start, total - end, 0), end))
+        start = end
+    joined = placed.pop()[0]
+    for x, end in reversed(placed):
+        joined = primitive("select", position < end, x, joined)
+    return joined
+
+
+def _written(parts: list[Tensor], axis: int) -> Tensor:
+    """A few parts at a time are written into their place in one buffer."""
+    shape = replaced(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
+    joined = primitives.broadcast(primitives.constant(0, parts[0].dtype), shape)
+    start: Index = 0
+    for first in range(0, len(parts), _GROUP):
+        group = _selected(parts[first : first + _GROUP], axis)
+        leading = group.shape[: axis + 1]
+        ranges = [*map(primitives.arange, leading[:-1]), primitives.arange(leading[-1], start)]
+        indices = [spread(positions, i, leading) for i, positions in enumerate(ranges)]
+        joined, start = primitives.scatter("set", joined, group.node, indices), start + leading[-1]
+    return Tensor(joined)
+
+
+def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:
+    parts = _tensors("stack", arrays)
+    if len({x.shape for x in parts}) > 1:
+        check(False, f"stack: the shapes {[x.shape for x in parts]} differ")
+    axis = as_axis("stack", axis, parts[0].ndim + 1)
+    return concat([expand_dims(x, axis) for x in parts], axis)

@@ -1,0 +1,75 @@
+"""Borders: a constant, or the tensor's own elements again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lumora.errors import DTypeError
+from lumora.graph import primitives
+from lumora.graph.index import Index, Shape
+from lumora.graph.primitives import check
+from lumora.graph.recording import require
+from lumora.graph.tensor import Tensor
+from lumora.ops.axes import as_sizes, replaced
+from lumora.ops.creation import arange
+from lumora.ops.lifting import known
+from lumora.ops.logic import clip, minimum, where
+from lumora.ops.promotion import Operand, as_type, tensor
+from lumora.ops.shapes import broadcast_to, rows_at
+
+_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
+
+
+def pad(
+    x: Operand, pad_width: Any, *, mode: str = "constant", constant_values: Operand = 0
+) -> Tensor:
+    """`pad_width` is one width, one `(before, after)`, or such a pair for each axis.
+
+    The modes are NumPy's, and like them go on for any width.
+    """
+    x = tensor("pad", x)
+    check(mode in _MODES, f"pad: the mode {mode!r} is none of {_MODES}", DTypeError)
+    nested = isinstance(pad_width, Sequence) and all(isinstance(w, Sequence) for w in pad_width)
+    pairs = [as_sizes("pad", pair) for pair in (pad_width if nested else [pad_width])]
+    pairs = pairs * x.ndim if len(pairs) == 1 else pairs
+    fits = len(pairs) == x.ndim and all(len(pair) in (1, 2) for pair in pairs)
+    check(fits, f"pad: the widths {pad_width} do not fit the shape {x.shape}")
+    before, after = tuple(pair[0] for pair in pairs), tuple(pair[-1] for pair in pairs)
+    if mode != "constant":
+        return _continued(x, before, after, mode)
+    fill = as_type("pad", constant_values, x.dtype)
+    check(fill.ndim == 0, f"pad: needs one value to fill with, not the shape {fill.shape}")
+    if known(fill) is not None:
+        return Tensor(primitives.pad(x.node, before, after, known(fill)))
+    inside = primitives.pad(broadcast_to(True, x.shape).node, before, after)
+    padded = Tensor(primitives.pad(x.node, before, after))
+    return where(Tensor(inside), padded, fill)
+
+
+def _source(mode: str, position: Tensor, size: Index) -> Tensor:
+    """The element that stands at each `position`, which may lie outside the axis."""
+    if mode == "edge":
+        return clip(position, 0, size - 1)
+    if mode == "wrap":
+        return position % size
+    if mode == "symmetric":
+        phase = position % (2 * size)
+        return minimum(phase, 2 * size - 1 - phase)
+    phase = position % (2 * size - 2)
+    return minimum(phase, 2 * size - 2 - phase)
+
+
+def _continued(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
+    for axis, size in enumerate(x.shape):
+        if (before[axis], after[axis]) != (0, 0):
+            for width in (before[axis], after[axis]):
+                require(width, f"pad: the width {width} is negative")
+            require(size - 1, f"pad: axis {axis} of {x.shape} has no element to repeat")
+            x = rows_at(x, axis, _source(mode, arange(-before[axis], size + after[axis]), size))
+    return x
+
+
+def pad_axis(x: Tensor, axis: int, before: Index, after: Index, fill: float) -> Tensor:
+    none = (0,) * x.ndim
+    return Tensor(
+        primitives.pad(x.node, replaced(none, axis, before), replaced(none, axis, after), fill)
+    )

@@ -1,0 +1,42 @@
+"""Polynomials, and the fitting of one to a smooth function."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from lumora.graph import dtypes
+from lumora.graph.tensor import Tensor
+
+_NODES = 64
+_TOLERANCES = {dtypes.float32: 3e-8, dtypes.float64: 1e-15}
+
+
+def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """The constant term comes first."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def fitted(function: Callable[[float], float], x: Tensor, low: float, high: float) -> Tensor:
+    """A polynomial in `x` that follows `function`, which is about 1, from `low` to `high`."""
+    centre = (low + high) / 2 if low else 0.0  # Powers of a centred variable cancel less.
+    coefficients = _fit(function, low, high, centre, _TOLERANCES[x.dtype])
+    return polynomial(x - centre if centre else x, coefficients)
+
+
+@cache
+def _fit(
+    function: Callable[[float], float], low: float, high: float, centre: float, tolerance: float
+) -> list[float]:
+    """A Chebyshev series, cut where its terms stop mattering, is close to the best polynomial."""
+    odd = 2 * np.arange(_NODES) + 1
+    # Angles are reduced as integers, or their rounding would drown the small terms.
+    cosines = np.cos(np.outer(np.arange(_NODES), odd) % (4 * _NODES) * (np.pi / (2 * _NODES)))
+    values = [function(low + (high - low) * (1 + t) / 2) for t in cosines[1]]
+    terms = (cosines * values).mean(axis=1) * np.where(odd > 1, 2, 1)
+    length = next(n for n in range(2, _NODES) if np.abs(terms[n : n + 2]).max() < tolerance)
+    series = np.polynomial.Chebyshev(terms[:length], (low - centre, high - centre))
+    return [float(term) for term in series.convert(kind=np.polynomial.Polynomial).coef]
