@@ -23,8 +23,9 @@ def lane_var(lanes: int) -> Var:
 
 
 class Emitter:
-    def __init__(self, dots: tuple[Dot, ...]) -> None:
+    def __init__(self, dots: tuple[Dot, ...], has_partial_loads: bool = False) -> None:
         self.dots, self.prefetch = dots, 0
+        self.margin_steps = {-1, 0, 1} if has_partial_loads else {0}
         self.body: list[Statement] = []
         # What the enclosing statements have computed, and which indices they have checked.
         self.known: dict[tuple[Expr, object], Reg] = {}
@@ -126,9 +127,8 @@ class Emitter:
     def place(self, access: Access, lanes: int) -> Place | None:
         """Where the access's first lane lies, if the others follow it."""
         offset, limits, lane = access.buffer.offset(access.at), margins(access), lane_var(lanes)
-        if lanes > 1 and (
-            lane_stride(offset, lane) != 1 or any(lane in ix.free(m) for m in limits)
-        ):
+        steps = {lane_stride(margin, lane) for margin in limits}
+        if lanes > 1 and (lane_stride(offset, lane) != 1 or not steps <= self.margin_steps):
             return None
         offset = ix.substitute(offset, {lane: 0})
         starts_line = ix.parts(offset)[1] * access.buffer.dtype.itemsize % LINE == 0

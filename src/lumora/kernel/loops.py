@@ -18,7 +18,7 @@ class Reg(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Neighbouring elements from `offset` on. They read as zero if any of `margins` is negative."""
+    """Neighbouring elements from `offset` on. Lanes where a margin is negative read as zero."""
 
     buffer: Buffer
     offset: Index

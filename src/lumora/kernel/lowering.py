@@ -23,7 +23,7 @@ Point: TypeAlias = dict[Var, Index]
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
-    out = Emitter(program.dots)
+    out = Emitter(program.dots, has_partial_loads=True)
     _steps(out, program.body)
     offsets, end = {}, 0
     for buffer in program.locals:

@@ -146,10 +146,6 @@ def stride(access: Access, axis: Axis, lanes: int) -> int | None:
     """The distance between neighbours in a vector along `axis`, if that is constant."""
     lane, vector = Var("lane", 0, lanes - 1), Var("vector", 0, max(axis.high // lanes, 1))
     at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
-    if access.guarded and any(
-        lane in ix.free(margin) for margin in margins(access._replace(at=at))
-    ):
-        return None
     step, panel = lane_stride(access.buffer.offset(at), lane), access.buffer.panel
     return 1 if panel and step == panel[2] else step  # A group counts as one element.
 

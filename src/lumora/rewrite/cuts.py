@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from math import prod
 from typing import NamedTuple
 
+from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Shape, Term, Var
 from lumora.graph.node import STORED, VIEWS, Node
@@ -47,6 +48,7 @@ class Use(NamedTuple):
     compared: bool = False  # Tested against another reduction, which must see the same bits.
     as_index: bool = False
     spread: bool = False  # Within an operand that many tiles of a product compute.
+    dotted: bool = False  # As a factor of integers, beside a weight.
 
 
 class Cuts(NamedTuple):
@@ -133,6 +135,11 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     if any(use.depth > DEEPEST for use in uses.values()) and facts.support:
         return True, False
     widens = node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+    # Dot instructions read narrow integers from memory, side by side.
+    is_dotted = node.dtype.itemsize <= 2 and any(use.dotted for use in uses.values())
+    moved = node.inputs[0] if node.op == "reshape" else node
+    if is_dotted and not facts.is_light and moved.op not in ("broadcast", "slice", *STORED):
+        return moved is node or moved.op in VIEWS, False
     if node.op in VIEWS or widens or (not facts.support and facts.operations <= CHEAP):
         return False, False
     if node.op == "gather" and any(use.padded for use in uses.values()):
@@ -210,4 +217,8 @@ def _pass_on(
     if node.op == "scatter":
         selected(node.inputs[0], node.inputs[2:], at, lookup)
         return [*found, (node.inputs[1], at, use)]
-    return [(x, x_at, use) for x, x_at in reads(node, at, lookup)] + found
+    is_product = node.op == "mul" and node.dtype == dtypes.int32 and _volume(use.scope) > TILE_SPAN
+    is_product = is_product and sum(facts[x].is_held for x in node.inputs) == 1
+    dotted = is_product or (use.dotted and node.op in (*VIEWS, "cast"))
+    sources = reads(node, at, lookup)
+    return [(x, i, use._replace(dotted=dotted and not facts[x].is_held)) for x, i in sources] + found

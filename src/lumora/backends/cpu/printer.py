@@ -8,7 +8,9 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term
+from lumora.kernel.emitter import lane_var
 from lumora.kernel.loops import Call, Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
+from lumora.kernel.tiles import lane_stride
 
 _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
@@ -180,6 +182,22 @@ class _Printer:
     def address(self, place: Place) -> str:
         return f"{place.buffer.name} + ({self.index(place.offset)})"
 
+    def load(self, result: Reg, place: Place) -> str:
+        stored = result._replace(dtype=dtypes.uint8) if result.dtype == dtypes.bool_ else result
+        lane, whole, first, last = lane_var(result.lanes), [], "0", str(result.lanes - 1)
+        for margin in place.margins:
+            step, start = lane_stride(margin, lane), self.index(ix.substitute(margin, {lane: 0}))
+            whole += [f"{start} >= 0"] * (step == 0)
+            first = f"-least(-({first}), {start})" if step == 1 else first
+            last = f"least({last}, {start})" if step == -1 else last
+        text = f"LOAD({_type(stored)}, {self.address(place)})"
+        if len(whole) < len(place.margins):
+            text = f"LOAD_LANES({_type(stored)}, {self.address(place)}, {first}, {last})"
+        if place.prefetch:
+            text = f"(__builtin_prefetch((char *)({self.address(place)}) + {place.prefetch}), {text})"
+        text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
+        return f"{' && '.join(whole)} ? {text} : ({_type(result)}){{0}}" if whole else text
+
     def value(self, s: Compute) -> str:
         result, names = s.result, [arg.name for arg in s.args]
         match s.op:
@@ -188,16 +206,7 @@ class _Printer:
             case "index":
                 return self.index(s.attr)
             case "load":
-                stored = Reg(
-                    "", dtypes.uint8 if result.dtype == dtypes.bool_ else result.dtype, result.lanes
-                )
-                text = f"LOAD({_type(stored)}, {self.address(s.attr)})"
-                if s.attr.prefetch:
-                    ahead = f"(char *)({self.address(s.attr)}) + {s.attr.prefetch}"
-                    text = f"(__builtin_prefetch({ahead}), {text})"
-                text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
-                inside = " && ".join(f"{self.index(margin)} >= 0" for margin in s.attr.margins)
-                return f"{inside} ? {text} : ({_type(result)}){{0}}" if inside else text
+                return self.load(result, s.attr)
             case "ramp":
                 steps = (f"({_scalar(result.dtype)}){s.attr * i}LL" for i in range(result.lanes))
                 return f"({_type(result)}){{{', '.join(steps)}}}"

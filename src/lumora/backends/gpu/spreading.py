@@ -5,6 +5,7 @@ from math import prod
 
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment, arrange, power_above, power_below
+from lumora.graph import index as ix
 from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser
 from lumora.kernel.tiles import Stage, stride
@@ -44,6 +45,7 @@ def by_stride(access: Access, axes: Sequence[Axis]) -> list[Axis]:
 def widest(access: Access, axis: Axis, most: int) -> int:
     """The lanes of the longest vector that `access` holds along `axis`."""
     lanes = min(VECTOR_BYTES // access.buffer.dtype.itemsize, power_below(most))
+    lanes = 1 if access.guarded and axis in ix.free(access.at[-1]) else lanes
     while lanes > 1 and (alignment(axis.extent) % lanes or stride(access, axis, lanes) != 1):
         lanes //= 2
     return lanes
