@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from lumora.cli import bench, cache, chat, devices, explain, generate, tune
+from lumora.cli import bench, cache, chat, devices, explain, generate, run, tune
 from lumora.cli.output import complain
 from lumora.errors import LumoraError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(run.run)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(explain.explain)

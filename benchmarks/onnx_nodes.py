@@ -1,0 +1,76 @@
+"""ONNX's own node tests: how many pass, how many are refused and why, and which are wrong.
+
+python benchmarks/onnx_nodes.py --device cpu
+"""
+
+import argparse
+import re
+import sys
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+from lumora.onnx import Backend, UnsupportedError
+
+
+def cases() -> list[Any]:
+    with warnings.catch_warnings():  # Some expected values overflow on purpose.
+        warnings.simplefilter("ignore")
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+def _arrays(items: Any) -> list[Any]:
+    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in items]
+
+
+def _flat(items: Any) -> list[Any]:
+    """Each sequence as its length and its items, for the runner cannot take one of scalars."""
+    groups = [[np.array(len(x)), *x] if isinstance(x, list) else [x] for x in items]
+    return [x for group in groups for x in group]
+
+
+def check(case: Any, device: str) -> None:
+    """Run a case, and compare shapes, types and values as ONNX's runner does."""
+    prepared = Backend.prepare(case.model, device, search=0, threads=1)
+    for inputs, expected in case.data_sets:
+        outputs = _flat(prepared.run(_arrays(inputs)))
+        Runner.assert_similar_outputs(_flat(_arrays(expected)), outputs, case.rtol, case.atol)
+
+
+def outcomes(chosen: list[Any], device: str) -> tuple[int, dict[str, list[str]], dict[str, str]]:
+    """The number that pass, the names refused for each reason, and what is wrong with the rest."""
+    passed, refused, wrong = 0, defaultdict(list), {}
+    for case in chosen:
+        try:
+            check(case, device)
+            passed += 1
+        except UnsupportedError as error:
+            refused[str(error)].append(case.name)
+        except Exception as error:
+            wrong[case.name] = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return passed, refused, wrong
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="", help="a pattern for the tests' names")
+    options = parser.parse_args()
+    chosen = [case for case in cases() if re.search(options.only, case.name)]
+    passed, refused, wrong = outcomes(chosen, options.device)
+    for reason, names in sorted(refused.items()):
+        print(f"refused {len(names):3}  {reason}")
+    for name, problem in wrong.items():
+        print(f"WRONG {name}: {problem[:300]}")
+    counts = f"{passed} passed, {sum(map(len, refused.values()))} refused, {len(wrong)} wrong"
+    print(f"onnx {onnx.__version__} on {options.device}: {counts}")
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,46 @@
+"""ONNX's element types."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper
+
+import lumora as lm
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_REFUSED = ("undefined", "string", "complex64", "complex128")
+_DTYPES = {
+    code: np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    for code, name in _NAMES.items()
+    if name not in _REFUSED
+}
+# As the operators' schemas spell them.
+SPELLINGS = {dtype: f"tensor({_NAMES[code]})" for code, dtype in _DTYPES.items()}
+HALVES = (lm.float16, lm.bfloat16)
+BYTES = (lm.int8, lm.uint8)
+# Types of 8 bits or fewer that a Lumora tensor cannot have.
+NARROW = {dtype for dtype in SPELLINGS if dtype.itemsize == 1} - {lm.bool, *BYTES}
+
+
+class UnsupportedError(lm.LumoraError):
+    """A valid ONNX model uses something that Lumora does not implement."""
+
+
+def from_code(code: int) -> DType:
+    if code not in _DTYPES:
+        raise UnsupportedError(f"the data type {_NAMES.get(code, code)} is not supported")
+    return _DTYPES[code]
+
+
+def limits(dtype: DType) -> Any:
+    """NumPy's `finfo` or `iinfo`, for any type."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name

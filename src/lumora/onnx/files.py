@@ -1,0 +1,96 @@
+"""Reading a model's file, and its tensors wherever they lie."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import numpy_helper
+
+from lumora.errors import LumoraError
+from lumora.onnx.dtypes import NARROW, Array, from_code
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise LumoraError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise LumoraError(f"{path} is not an ONNX model, or is damaged or cut short") from error
+    if not model.graph.output or not model.opset_import:
+        raise LumoraError(f"{path} is not a whole ONNX model: it has no outputs or no opset")
+    return model
+
+
+class Tensors:
+    """Turns a model's tensors into arrays. External data is mapped, and only from `folder`."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[str, Array] = {}
+
+    def dense(self, tensor: onnx.TensorProto) -> Array:
+        dtype, shape = from_code(tensor.data_type), tuple(tensor.dims)
+        try:
+            if min(shape, default=0) < 0:
+                raise ValueError(f"its shape is {shape}")
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            if dtype not in NARROW or "float8" in dtype.name:
+                data = self._external(tensor, math.prod(shape) * dtype.itemsize)
+                return data.view(dtype).reshape(shape)
+            packed = self._external(tensor, None).tobytes()
+            inside = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=packed)
+            return numpy_helper.to_array(inside)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise LumoraError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        try:
+            array = np.zeros(tuple(tensor.dims), values.dtype)
+            if indices.ndim == 1:
+                array.flat[indices] = values
+            else:
+                array[tuple(indices.T)] = values
+        except (ValueError, IndexError) as error:
+            raise LumoraError(f"the tensor {tensor.values.name!r} is damaged: {error}") from error
+        return array
+
+    def _external(self, tensor: onnx.TensorProto, needed: int | None) -> Array:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location, start = fields.get("location", ""), int(fields.get("offset", 0))
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        file = self._files[location]
+        length = int(fields.get("length", len(file) - start if needed is None else needed))
+        if min(start, length) < 0 or needed not in (None, length):
+            raise ValueError(f"it cannot be the {length} bytes from {start} on in {location}")
+        if start + length > len(file):
+            raise LumoraError(
+                f"{location} is cut short: it has {len(file)} bytes, and the tensor "
+                f"{tensor.name!r} ends at {start + length}. Fetch it again"
+            )
+        return file[start : start + length]
+
+    def _map(self, location: str) -> Array:
+        if self._folder is None:
+            raise LumoraError(f"the model keeps data in {location!r}: load it by its path")
+        path = (self._folder / location).resolve()
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, self._allowed())):
+            raise LumoraError(f"the external data {location!r} lies outside the model's folder")
+        if not path.is_file():
+            raise LumoraError(f"the external data {location!r} is missing from {self._folder}")
+        try:
+            return np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
+        except OSError as error:
+            raise LumoraError(f"cannot read {path}: {error.strerror}") from error
+
+    def _allowed(self) -> list[Path]:
+        assert self._folder is not None
+        folder = self._folder.resolve()
+        # The Hugging Face cache keeps a snapshot's files as links into its repository's `blobs`.
+        blobs = [above.parent / "blobs" for above in folder.parents if above.name == "snapshots"]
+        return [folder, *blobs]

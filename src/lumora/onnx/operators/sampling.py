@@ -1,0 +1,192 @@
+"""Operators that read an image between its samples."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+import lumora as lm
+from lumora import Tensor
+from lumora.onnx import values
+from lumora.onnx.dtypes import Array, is_float
+from lumora.onnx.table import along, axis_of, operator, require
+from lumora.onnx.values import Ints, Size, Sizes, Value
+
+Coordinates: TypeAlias = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_half_pixel_for_nn", "tf_crop_and_resize",
+]  # fmt: skip
+Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _positions(mode: Coordinates, old: int, new: int, scale: float, crop: Array) -> Array:
+    """Where in the input each output lies."""
+    index = np.arange(new, dtype=np.float64)
+    centred = (index + 0.5) / scale - 0.5
+    match mode:
+        case "half_pixel":
+            return centred
+        case "half_pixel_symmetric":
+            return centred + old / 2 * (1 - new / (old * scale))
+        case "pytorch_half_pixel":
+            return centred if new > 1 else index
+        case "align_corners":
+            return index * (old - 1) / (new - 1) if new > 1 else index
+        case "asymmetric":
+            return index / scale
+        case "tf_half_pixel_for_nn":
+            return centred + 0.5
+    fractions = index / (new - 1) if new > 1 else index + 0.5
+    return (crop[0] + fractions * (crop[1] - crop[0])) * (old - 1)
+
+
+def _targets(
+    old: Sizes, scales: Array | None, sizes: Sizes | None, policy: str
+) -> list[tuple[Size, float | None]]:
+    """Each axis's new size, and its scale unless that is the ratio of the sizes."""
+    factors = [] if scales is None else scales.ravel().tolist()
+    require(bool(factors) != bool(sizes), "needs either scales or sizes")
+    require(len(sizes or factors) == len(old), f"needs a scale or size for each of {len(old)} axes")
+    if not sizes:
+        require(all(0 < x < math.inf for x in factors), f"the scales {factors} are not positive")
+        pairs = zip(old, factors, strict=True)
+        # The product is rounded to float32, as the scale was: 10 * 0.7 is 7.
+        return [(n * int(x) if x.is_integer() else int(np.float32(n * x)), x) for n, x in pairs]
+    if policy == "stretch":
+        return [(size, None) for size in sizes]
+    ratios = [new / size for new, size in zip(sizes, old, strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(math.floor(scale * size + 0.5), scale) for size in old]
+
+
+@operator("Resize")
+def resize(
+    x: Tensor,
+    roi: Value = None,
+    scales: Array | None = None,
+    sizes: Sizes | None = None,
+    *,
+    mode: Literal["nearest", "linear", "cubic"],
+    nearest_mode: Nearest,
+    coordinate_transformation_mode: Coordinates,
+    cubic_coeff_a: float,
+    exclude_outside: int,
+    extrapolation_value: float,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+) -> Tensor:
+    axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
+    targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    coordinates = coordinate_transformation_mode
+    is_crop = coordinates == "tf_crop_and_resize"
+    crops = np.repeat([[0.0], [1.0]], len(axes), axis=1)
+    if is_crop and roi is not None and 0 not in roi.shape:
+        crops = values.known(roi).astype(np.float64).reshape(2, len(axes))
+    is_whole, outside = not is_float(x.dtype), []
+    for axis, (new, scale), crop in zip(axes, targets, crops.T, strict=True):
+        old = x.shape[axis]
+        is_same = old == new and scale in (None, 1) and coordinates != "tf_half_pixel_for_nn"
+        if is_same and tuple(crop) == (0, 1):
+            continue
+        if mode == "nearest" and _repeats(coordinates, nearest_mode, old, new, scale):
+            x = lm.repeat(x, new // old, axis=axis)
+            continue
+        old, new = values.ints(values.from_sizes([old, new]))
+        scale = scale or new / old
+        positions = _positions(coordinates, old, new, scale, crop)
+        if is_crop:
+            outside.append(along(lm.asarray((positions < 0) | (positions > old - 1)), axis, x.ndim))
+        if mode == "nearest":
+            picks = np.clip(_ROUNDINGS[nearest_mode](positions), 0, old - 1).astype(np.int64)
+            x = lm.take(x, picks, axis=axis)
+        else:
+            x = lm.resample(
+                x if is_float(x.dtype) else x.astype(lm.float64),
+                positions,
+                axis=axis,
+                mode=mode,
+                stretch=max(1 / scale, 1) if antialias else 1,
+                cubic_coefficient=cubic_coeff_a,
+                exclude_outside=bool(exclude_outside),
+            )
+    for mask in outside:
+        x = lm.where(mask, lm.asarray(extrapolation_value).astype(x.dtype), x)
+    return lm.round(x) if is_whole and is_float(x.dtype) else x
+
+
+def _repeats(
+    mode: Coordinates, nearest: Nearest, old: Size, new: Size, scale: float | None
+) -> bool:
+    """Whether each sample is simply taken several times, which suits symbolic sizes too."""
+    copies = new // old
+    if not isinstance(copies, int) or copies * old != new or scale not in (None, copies):
+        return False
+    if mode == "asymmetric":
+        return nearest == "floor"
+    return mode in ("half_pixel", "pytorch_half_pixel") and nearest.startswith("round")
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
+    padding_mode: Literal["zeros", "border", "reflection"],
+    align_corners: int,
+) -> Tensor:
+    kind = mode.removeprefix("bi")
+    return lm.grid_sample(
+        x, grid, mode=kind, padding=padding_mode, align_corners=bool(align_corners)
+    )
+
+
+@operator("RoiAlign")
+def align_regions(
+    x: Tensor,
+    regions: Tensor,
+    images: Tensor,
+    *,
+    mode: Literal["avg"],
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: Literal[
+        "half_pixel", "output_half_pixel"
+    ] = "output_half_pixel",
+) -> Tensor:
+    """Bilinear sampling and averaging are separable, so each axis is a product with a matrix."""
+    is_centred = coordinate_transformation_mode == "half_pixel"
+    corners = regions * spatial_scale - 0.5 * is_centred
+    matrices = []
+    for column, size, bins in ((1, x.shape[2], output_height), (0, x.shape[3], output_width)):
+        start = corners[:, column, None, None]
+        extent = corners[:, column + 2, None, None] - start
+        extent = extent if is_centred else lm.maximum(extent, 1)
+        matrices.append(_bin_weights(start, extent / bins, bins, size, sampling_ratio))
+    return matrices[0][:, None] @ x[images] @ matrices[1][:, None].mT
+
+
+def _bin_weights(start: Tensor, width: Tensor, bins: int, size: Size, ratio: int) -> Tensor:
+    """`[regions, bins, size]`: the share of each input in the mean of each bin's samples."""
+    count = lm.full_like(width, ratio) if ratio > 0 else lm.maximum(lm.ceil(width), 1)
+    begin = start + lm.arange(bins).astype(start.dtype)[:, None] * width
+    # Samples of a data-dependent number lie over half a pixel apart, so few can be in the image.
+    first = (
+        0 if ratio > 0 else lm.maximum(lm.floor((-1 - begin) * count / lm.maximum(width, 1)) - 1, 0)
+    )
+    samples = first + lm.arange(ratio if ratio > 0 else 2 * size + 6).astype(start.dtype)
+    positions = begin + (samples + 0.5) * width / count
+    counted = (samples < count) & (positions >= -1) & (positions <= size)
+    distances = lm.clip(positions, 0, size - 1)[..., None] - lm.arange(size).astype(start.dtype)
+    return lm.sum(lm.where(counted[..., None], lm.relu(1 - lm.abs(distances)), 0), axis=2) / count
