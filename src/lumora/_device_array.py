@@ -122,7 +122,7 @@ class DeviceArray:
 
 def from_host(value: Any) -> NDArray[Any]:
     """A view of another library's array. NumPy lacks bfloat16, so that travels as its bits."""
-    place = "cpu" if value.__dlpack_device__()[0] == CUDA else None
+    place: Any = "cpu" if value.__dlpack_device__()[0] == CUDA else None
     if not str(getattr(value, "dtype", "")).endswith("bfloat16"):
         return np.from_dlpack(value, device=place)
 
@@ -141,7 +141,7 @@ def to_capsule(array: NDArray[Any] | DeviceArray, **options: Any) -> Any:
     array = np.require(array, None, "W")
     if array.dtype != ml_dtypes.bfloat16:
         return array.__dlpack__(**options)
-    capsule = array.view(np.uint16).__dlpack__(**options | {"max_version": None})  # type: ignore[arg-type]
+    capsule = array.view(np.uint16).__dlpack__(**options | {"max_version": None})
     _open_capsule(capsule, b"dltensor").contents.code = _CODES["bfloat"]
     return capsule
 

@@ -220,5 +220,5 @@ def _pass_on(
     is_product = node.op == "mul" and node.dtype == dtypes.int32 and _volume(use.scope) > TILE_SPAN
     is_product = is_product and sum(facts[x].is_held for x in node.inputs) == 1
     dotted = is_product or (use.dotted and node.op in (*VIEWS, "cast"))
-    sources = reads(node, at, lookup)
-    return [(x, i, use._replace(dotted=dotted and not facts[x].is_held)) for x, i in sources] + found
+    uses = {x: use._replace(dotted=dotted and not facts[x].is_held) for x in node.inputs}
+    return [(x, x_at, uses[x]) for x, x_at in reads(node, at, lookup)] + found

@@ -194,7 +194,8 @@ class _Printer:
         if len(whole) < len(place.margins):
             text = f"LOAD_LANES({_type(stored)}, {self.address(place)}, {first}, {last})"
         if place.prefetch:
-            text = f"(__builtin_prefetch((char *)({self.address(place)}) + {place.prefetch}), {text})"
+            ahead = f"(char *)({self.address(place)}) + {place.prefetch}"
+            text = f"(__builtin_prefetch({ahead}), {text})"
         text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
         return f"{' && '.join(whole)} ? {text} : ({_type(result)}){{0}}" if whole else text
 
