@@ -1,16 +1,18 @@
 """Lumora: a search-based compiler for tensor programs."""
 
-from lumora import ops
+from lumora import ops, random
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
 from lumora.ops import *  # noqa: F403
 from lumora.ops import network as _network
+from lumora.ops.batching import vmap
 from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
+__all__ += ["random", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__

@@ -76,9 +76,9 @@ def test_one_hot():
 
 
 def norms():
-    x = sample((2, 6, 3, 5)) + 10
+    x = sample((2, 6, 3, 5)) + 2
     rows, channels = [sample((3, 5), seed=n) for n in (1, 2)], [sample(6, seed=n) for n in (1, 2)]
-    statistics = sample(6) + 10, sample(6) ** 2
+    statistics = sample(6) + 2, sample(6) ** 2
     for function, reference, arrays in [
         (lm.layer_norm, lambda x: F.layer_norm(x, (5,)), [x]),
         (

@@ -37,7 +37,7 @@ def sampling(x, grid, mode, padding, align_corners):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest_picks_the_same_samples(mode):
     for old, new in product([1, 2, 6, 14, 26, 45], [1, 3, 6, 22, 41, 46, 90]):
-        check_eagerly(resizing(sample((1, 1, old), lm.uint8), mode, (new,)))
+        check_eagerly(resizing(sample((1, 1, 1, old), lm.uint8), mode, (1, new)))
     for scale in (0.4, 0.75, 1.7, 2.0, 2.5, 3.0):
         check_eagerly(resizing(sample((1, 2, 7, 10)), mode, scale=scale))
     check_eagerly(resizing(sample((1, 2, 3, 4, 5)), mode, (5, 4, 2)))

@@ -9,6 +9,7 @@ from lumora.graph.index import Index
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
 from lumora.ops.lifting import cast, floating
+from lumora.ops.polynomials import polynomial
 from lumora.ops.promotion import Operand, as_dtype
 from lumora.ops.subscripts import index_array
 
@@ -31,11 +32,11 @@ def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
         rate = -2 * math.sqrt(2 / math.pi) * _LOG2_E
         decay = ops.exp2(size * (size * size * (0.044715 * rate) + rate))
         return ops.relu(x) - size * decay / (1 + decay)
+    if x.dtype == dtypes.float64:
+        return ops.relu(x) - size * ops.erfc(size * math.sqrt(0.5)) / 2
     # One branch serves both tails, at half the cost of erfc.
     inverse = 1 / (size + _TAIL_SHIFT)
-    tail = inverse * _TAIL[-1]
-    for coefficient in _TAIL[-2::-1]:
-        tail = (tail + coefficient) * inverse
+    tail = inverse * polynomial(inverse, _TAIL)
     return ops.relu(x) - size * tail * ops.exp2(size * size * (-_LOG2_E / 2))
 
 
@@ -69,9 +70,12 @@ def hard_swish(x: Tensor, /) -> Tensor:
 @floating
 def mish(x: Tensor, /) -> Tensor:
     """`x * tanh(softplus(x))`, from a single exponential."""
-    grown = ops.exp(ops.where(x > 20, 20, x))
-    square_less_one = grown * (grown + 2)
-    return ops.where(grown > 0, x, ops.relu(x)) * (square_less_one / (square_less_one + 2))
+    # By its root, since the exponential itself underflows before its product with x does.
+    held = ops.clip(x, -800, 20)
+    root = ops.exp2(held * (_LOG2_E / 2))
+    grown = root * root
+    rest = root * (grown + 2) / (grown * (grown + 2) + 2)
+    return ops.where(x > 20, x, held * root * rest)
 
 
 @floating

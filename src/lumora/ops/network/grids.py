@@ -42,7 +42,7 @@ def grid_sample(
         if mode != "cubic":
             positions = _brought_inside(positions, size, padding, align_corners)
         if mode == "nearest":
-            taps = _nearest_even(positions)[..., None]
+            taps = ops.round(positions)[..., None]
         else:
             taps = taps_around(positions, RADII[mode])
             weights = weights * on_axis(filter_weights(mode, taps - positions[..., None]), 0, rank)
@@ -54,11 +54,6 @@ def grid_sample(
     samples = ops.where(inside[..., None], ops.moveaxis(x, 1, -1)[tuple(indices)], 0)
     total = ops.sum(samples * weights[..., None], axis=tuple(range(points, rank)))
     return ops.moveaxis(total, -1, 1)
-
-
-def _nearest_even(x: Tensor) -> Tensor:
-    above = ops.floor(x + 0.5)
-    return ops.where(above - x == 0.5, above - above % 2, above)
 
 
 def _brought_inside(positions: Tensor, size: Index, padding: str, align_corners: bool) -> Tensor:

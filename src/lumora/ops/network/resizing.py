@@ -7,7 +7,7 @@ from typing import Any
 from lumora import ops
 from lumora.errors import DTypeError
 from lumora.graph import primitives
-from lumora.graph.dtypes import DType
+from lumora.graph.dtypes import DType, float32
 from lumora.graph.index import Index, divide, high, low
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import walk
@@ -89,7 +89,6 @@ def resize(
     check(plain, f"resize: align_corners and antialias do not apply to the mode {mode!r}")
     factors = each_axis("resize", "scale", scale, len(sizes))
     dtype = floated(x.dtype) if mode in RADII else x.dtype
-    inner = carried(floated(x.dtype))
     # The last axis goes first: it is the one that cannot be read a vector at a time.
     for axis in range(-1, -1 - len(sizes), -1):
         old, new, factor = x.shape[axis], sizes[axis], factors[axis]
@@ -101,12 +100,12 @@ def resize(
             continue
         copies, left = divide(new, old)
         if mode in RADII:
-            x = _interpolate(cast(x, inner), axis, new, factor, mode, align_corners, antialias)
+            x = _interpolate(x, axis, new, factor, mode, align_corners, antialias)
         elif old == 1 or (left == 0 and factor in (None, copies)):
             x = ops.repeat(x, copies, axis=axis)
         else:
-            centres = ops.arange(new, dtype=inner) + (0.5 if mode == "nearest-exact" else 0)
-            x = _pick(x, centres * _spacing(old, new, factor, inner), axis)
+            centres = ops.arange(new, dtype=float32) + (0.5 if mode == "nearest-exact" else 0)
+            x = _pick(x, centres * _spacing(old, new, factor, float32), axis)
     return cast(x, dtype)
 
 
@@ -120,6 +119,7 @@ def _spacing(old: Index, new: Index, factor: float | None, dtype: DType) -> Tens
 def _interpolate(
     x: Tensor, axis: int, new: Index, factor: Any, mode: str, align_corners: bool, antialias: bool
 ) -> Tensor:
+    x = cast(x, carried(floated(x.dtype)))
     old, counts = x.shape[axis], ops.arange(new, dtype=x.dtype)
     if align_corners:
         spacing = ops.where(ops.asarray(new) > 1, _spacing(old - 1, new - 1, None, x.dtype), 0)
