@@ -14,27 +14,28 @@ from numpy.testing import assert_array_equal
 
 import lumora as lm
 from lumora import _store
+from lumora.backends.cpu import machine
 from lumora.runtime import pipeline
 
 X = np.full(5, 11, np.float32)
 SCRIPT = """
 import sys
 import numpy as np, lumora as lm
-weighted = lm.compile(lambda x: lm.sum(x * lm.exp(x - lm.max(x))))
+weighted = lm.compile(lambda x: lm.sum(x * lm.exp(x - lm.max(x))), device=sys.argv[1])
 print(float(weighted(np.full(5, 11, np.float32))))
 print(*[name for name in ("egglog", "lumora.kernel.lowering") if name in sys.modules])
 """
 COLD, WARM = "55.0\negglog lumora.kernel.lowering\n", "55.0\n\n"
 
 
-def start(cache):
+def start(cache, device="cpu"):
     environment = os.environ | {"LUMORA_CACHE": str(cache)}
-    command = [sys.executable, "-c", SCRIPT]
+    command = [sys.executable, "-c", SCRIPT, device]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-def run(cache):
-    return start(cache).communicate()[0]
+def run(cache, device="cpu"):
+    return start(cache, device).communicate()[0]
 
 
 def weighted(x):
@@ -85,6 +86,14 @@ def test_files_that_are_cut_short_are_rebuilt(cache):
     assert run(cache) == COLD
 
 
+def test_cuda_builds_at_once_and_again_after_damage(tmp_path, cuda):
+    cache = tmp_path / "a cache's folder"
+    outputs = [process.communicate()[0] for process in [start(cache, cuda), start(cache, cuda)]]
+    for path in cache.glob("*/*"):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert [text.split()[0] for text in [*outputs, run(cache, cuda)]] == ["55.0"] * 3
+
+
 def without_steps(content):
     content[1]["plan"][0].clear()
     return content
@@ -97,7 +106,7 @@ def test_a_damaged_plan_that_is_valid_json_is_rebuilt(cache, compiles, damage):
     assert (total(), total(), len(compiles)) == (55, 55, 1)
 
 
-def test_another_compiler_or_rule_or_thread_count_is_a_miss(cache, compiles, monkeypatch):
+def test_another_compiler_rule_processor_or_thread_count_is_a_miss(cache, compiles, monkeypatch):
     assert (total(), len(compiles)) == (55, 0)
     assert (total(threads=67), len(compiles)) == (55, 1)
     version = _store.code_version
@@ -107,6 +116,8 @@ def test_another_compiler_or_rule_or_thread_count_is_a_miss(cache, compiles, mon
     assert (total(), len(compiles)) == (55, 2)
     monkeypatch.setenv("CC", f"{os.environ.get('CC') or 'cc'} -DANOTHER_COMPILER")
     assert (total(), len(compiles)) == (55, 3)
+    monkeypatch.setattr(machine, "processor_name", lambda: "another processor")
+    assert (total(), len(compiles)) == (55, 4)
 
 
 def test_weights_are_no_part_of_a_plan(cache, compiles):

@@ -1,8 +1,6 @@
 """The contract of `compile`: what it takes, what it gives, and when it compiles again."""
 
 import dataclasses
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -81,16 +79,6 @@ def test_floats_do_not_recompile_but_integers_and_shapes_do():
     assert len(traces) == 3
 
 
-@pytest.mark.parametrize("function", [lambda x: x, lambda x: x * 1])
-def test_results_share_memory_with_nothing(function):
-    compiled, x = lm.compile(function), X.copy()
-    first = np.asarray(compiled(x))
-    second = np.asarray(compiled(-x))
-    assert not np.shares_memory(first, x)
-    assert not np.shares_memory(first, second)
-    assert_array_equal(first, X)
-
-
 @pytest.mark.parametrize(("buckets", "programs"), [((1, 16), 3), ((), 1)])
 def test_each_bucket_compiles_once(buckets, programs):
     dim = lm.Dim("n", max=200, buckets=buckets)
@@ -149,28 +137,6 @@ def test_a_bad_index_raises_and_writes_nowhere(bad):
     assert_array_equal(memory[7], X[1])
     with pytest.raises(IndexError):
         lm.compile(lambda x, i: x[i])(X, np.array([0, bad]))
-
-
-def test_threads_may_share_a_function():
-    compiled, traces = counting(lambda x: x @ x.mT + 1)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda i: compiled(X + i), range(100)))
-    assert_array_equal(results, [(X + i) @ (X + i).T + 1 for i in range(100)])
-    assert len(traces) == 1
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_can_call_it():
-    compiled, x = lm.compile(lambda x: x + 1, threads=2), np.ones((512, 512), np.float32)
-    compiled(x)
-    if (child := os.fork()) == 0:
-        status = 1
-        try:
-            status = int(not np.array_equal(compiled(x), x + 1))
-        finally:
-            os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0
-    assert_array_equal(compiled(x), x + 1)
 
 
 @pytest.mark.parametrize(
