@@ -51,9 +51,12 @@ def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
     if x1.dtype not in dtypes.FLOATS:
         return quotient
     # The rounded quotient can cross a whole number (1 // 0.1 is 9), but the remainder is exact.
-    nearly = (x1 - x1 % x2) / x2
+    size, step = magnitude(x1), magnitude(x2)
+    rest = size % step
+    nearly = (size - rest) / step
     whole = floor(nearly)
     whole = where(nearly - whole > 0.5, whole + 1, whole)
+    whole = where((x1 < 0) == (x2 < 0), whole, where(rest > 0, -whole - 1, -whole))
     whole = where(whole == 0, quotient * 0, whole)
     return where(isfinite(quotient) & ~isinf(x2), whole, quotient)
 

@@ -124,7 +124,9 @@ def sigmoid(x: Tensor, /) -> Tensor:
 
 @floating
 def silu(x: Tensor, /) -> Tensor:
-    return x * sigmoid(x)
+    # The exponential enters as two roots: alone it is subnormal before the result is.
+    root = exp2(_falling(x) * (LOG2_E / 2))
+    return where(x < 0, x * root * root, x) / (1 + root * root)
 
 
 @elementwise("iuf")

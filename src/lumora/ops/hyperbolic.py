@@ -38,7 +38,7 @@ def cosh(x: Tensor, /) -> Tensor:
 
 
 def _log1p_or_log_twice(large: Tensor, moderate: Tensor, x: Tensor) -> Tensor:
-    logarithm = log1p(where(large, x, moderate))
+    logarithm = log1p(where(large, x - 1, moderate))
     return where(large, logarithm + LN_2, logarithm)
 
 
