@@ -1,6 +1,6 @@
 """Lumora: a search-based compiler for tensor programs."""
 
-from lumora import ops, random
+from lumora import linalg, ops, random
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
@@ -13,6 +13,6 @@ from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
-__all__ += ["random", "vmap"]
+__all__ += ["linalg", "random", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
