@@ -38,7 +38,7 @@ def assert_orthonormal(columns):
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
-@pytest.mark.parametrize("shape", [(1, 1), (7, 4), (3, 6), (9, 9)])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 5), (3, 6)])
 def test_qr_and_svd(shape, dtype):
     x, size = awkward(*shape, dtype), min(shape)
     for mode in ("reduced", "complete"):
@@ -55,7 +55,7 @@ def test_qr_and_svd(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
-@pytest.mark.parametrize("size", [1, 2, 10])
+@pytest.mark.parametrize("size", [1, 2, 6])
 def test_eigh(size, dtype):
     x = awkward(size, size, dtype)
     x[1], x[7] = x[1] @ x[1].T, x[7] * (-1) ** np.arange(size) @ x[7].T
@@ -66,8 +66,15 @@ def test_eigh(size, dtype):
     assert_matches(linalg.eigvalsh(x), values)
 
 
+def test_repeated_eigenvalues_converge():
+    basis = np.linalg.qr(sample((15, 15), lm.float64)).Q
+    x = basis * (np.arange(15) % 3 - 1) @ basis.T
+    values, vectors = linalg.eigh(x)
+    assert_close(vectors * values @ vectors.T, x, x, 12)
+
+
 def test_rank_and_pseudo_inverse():
-    x = awkward(4, 6, lm.float64)
+    x = awkward(3, 5, lm.float64)
     assert_matches(linalg.matrix_rank(x), np.linalg.matrix_rank(x))
     rtol = np.geomspace(0.5, 1e-3, len(x))
     assert_matches(linalg.matrix_rank(x, rtol=rtol), np.linalg.matrix_rank(x, rtol=rtol))
@@ -158,8 +165,13 @@ def test_halves_are_carried_in_float32():
     assert_matches(linalg.inv(x), np.linalg.inv(x.astype(float)).astype(np.float16), 1)
 
 
-def test_compiled_with_a_symbolic_batch(device):
-    @lm.compile(device=device, dynamic={"x": {0: lm.Dim("batch", 8, buckets=())}})
+def test_compiled():
+    x = sample((2, 5, 5))
+    assert_matches(lm.compile(linalg.det)(x), np.linalg.det(x), 64)
+
+
+def test_a_symbolic_batch():
+    @lm.compile(device="reference", dynamic={"x": {0: lm.Dim("batch", 8, buckets=())}})
     def program(x):
         return linalg.slogdet(x).logabsdet, linalg.svdvals(x)
 

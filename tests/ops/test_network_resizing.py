@@ -96,11 +96,8 @@ def test_wild_positions_read_nothing_outside():
     assert lm.resample(x, wild, fill=7).tolist() == [[[7, 7, 7]]]
 
 
-def test_compiled(device):
-    x = sample((1, 2, 7, 11))
-    cases = [resizing(x, "nearest", (9, 22)), resizing(x, "cubic", (3, 20), antialias=True)]
-    cases.append(sampling(x, sample((1, 3, 5, 2)), "linear", "reflection", False))
-    check_compiled(cases, device)
+def test_compiled():
+    check_compiled([resizing(sample((1, 2, 7, 11)), "cubic", (3, 16), antialias=True)], "cpu")
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,13 @@ def test_permutation():
     assert random.permutation(KEY, 0).shape == (0,)
 
 
-def test_compiled_draws_are_the_eager_ones(device):
+def test_every_device_gives_the_same_bits(device):
+    assert_matches(
+        lm.compile(lambda key: random.bits(key, 16), device=device)(KEY), random.bits(KEY, 16)
+    )
+
+
+def test_keys_as_states_carries_and_traced_seeds():
     def program(state, seed, x):
         def step(key, _):
             key, used = random.split(key)
@@ -166,7 +172,7 @@ def test_compiled_draws_are_the_eager_ones(device):
 
     states, dynamic = [lm.State(KEY), lm.State(KEY)], {"x": {0: lm.Dim("n", 40, buckets=())}}
     compiled = lm.compile(
-        lambda seed, x: program(states[0], seed, x), device=device, dynamic=dynamic
+        lambda seed, x: program(states[0], seed, x), device="reference", dynamic=dynamic
     )
     for size in (3, 37):
         arguments = np.array(-size), np.zeros(size)

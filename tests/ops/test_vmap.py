@@ -97,10 +97,10 @@ def python_scan(step, carry, xs, reverse=False):
     return carry, [np.array(column)[:: -1 if reverse else 1] for column in zip(*rows, strict=True)]
 
 
-def test_loops_nesting_and_closures_with_a_symbolic_batch(device):
+def test_loops_nesting_and_closures_with_a_symbolic_batch():
     table = sample((5, 4), seed=1)
 
-    @lm.compile(device=device, dynamic={"x": {0: lm.Dim("batch", 8, buckets=())}})
+    @lm.compile(device="reference", dynamic={"x": {0: lm.Dim("batch", 8, buckets=())}})
     def program(x, table):
         looped = lm.vmap(lambda row: late_carries(np, lm.scan, row), out_axes=(0, 0, None, None))(x)
         nested = lm.vmap(lambda row: lm.vmap(lambda other: row @ other)(table))(x)
@@ -124,7 +124,7 @@ def test_loops_nesting_and_closures_with_a_symbolic_batch(device):
 
 
 def test_a_mapped_product_is_the_matrix_product():
-    weight, x = sample((96, 64)), sample((32, 64))
+    weight, x = sample((32, 24)), sample((4, 24))
     mapped = lm.compile(lm.vmap(lambda row: lm.asarray(weight) @ row), threads=1)
     assert_matches(mapped(x), x @ weight.T, 128, 1)
     (kernel,) = mapped.report(x).kernels

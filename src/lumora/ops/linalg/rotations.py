@@ -1,18 +1,28 @@
 """Eigenvalues and singular values, by Jacobi's rotations.
 
 Turn `t` rotates each row `i` with row `(t - i) % n`, so a sweep of `n` turns meets every pair.
-A graph cannot stop early, so the number of sweeps is fixed.
+A graph cannot stop early, so the number of sweeps is fixed, at more than graded and repeated
+spectra were measured to need.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from lumora import ops
-from lumora.graph.dtypes import DType
+from lumora.graph.dtypes import DType, float64
 from lumora.graph.tensor import Tensor
 from lumora.ops.lifting import cast
 from lumora.ops.linalg.elements import diagonal
-from lumora.ops.linalg.matrices import extent, factorable, identity, length, loop, rounded, unit
+from lumora.ops.linalg.matrices import (
+    extent,
+    factorable,
+    identity,
+    length,
+    loop,
+    peak,
+    rounded,
+    unit,
+)
 from lumora.ops.linalg.reflections import qr
 from lumora.ops.promotion import Operand, as_type
 
@@ -97,7 +107,11 @@ def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tenso
 
     def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
         a = carry[0]
-        rotate = _rotation(diagonal(a), a[..., index, partners], partners)
+        # Between equal eigenvalues, even a slight element asks for a wide turn, which would stir
+        # up the others. It waits until they are as slight.
+        largest = peak(ops.tril(a, k=-1), (-2, -1))[..., 0]
+        slight, shared = largest * ops.minimum(ops.sqrt(largest), 0.1), a[..., index, partners]
+        rotate = _rotation(diagonal(a), ops.where(ops.abs(shared) < slight, 0, shared), partners)
         return [rotate(rotate(a).mT), *map(rotate, carry[1:])]
 
     a, *followers = _sweeps(step, [x / scale, *followers])
@@ -121,7 +135,7 @@ def _sweeps(
     step: Callable[[list[Tensor], Tensor], list[Tensor]], start: list[Tensor]
 ) -> list[Tensor]:
     size, _ = extent(start[0])
-    sweeps = 2 * size.bit_length() + start[0].dtype.itemsize // 2
+    sweeps = 2 + size.bit_length() * (4 if start[0].dtype == float64 else 3)
     index = ops.arange(size)
     return loop(lambda carry, turn: step(carry, (turn - index) % size), start, sweeps * size)
 
