@@ -1,5 +1,8 @@
 """Lumora: a search-based compiler for tensor programs."""
 
+from importlib import import_module
+from types import ModuleType
+
 from lumora import linalg, ops, random
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
@@ -16,3 +19,10 @@ __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limit
 __all__ += ["linalg", "random", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Extensions are imported on first use, since some of them need packages of their own."""
+    if name not in ("graph", "models", "nn", "onnx", "rl", "torch", "train"):
+        raise AttributeError(f"module 'lumora' has no attribute {name!r}")
+    return import_module(f"lumora.{name}")

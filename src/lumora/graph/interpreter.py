@@ -127,6 +127,8 @@ def _evaluate(node: Node, operands: list[Any], sizes: Mapping[Var, int]) -> Any:
             return _scan(node, operands, sizes)
         case "result":
             return operands[0][attr]
+        case "call":
+            return operands[0]
     return _view(node, operands[0], shape, sizes)
 
 

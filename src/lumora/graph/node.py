@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -176,3 +176,14 @@ def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node,
             inputs = tuple(new[x] for x in node.inputs)
             new[node] = make(node.op, inputs, node.dtype, node.shape, node.attr, node.line)
     return tuple(new[root] for root in roots)
+
+
+def inlined(graph: Graph) -> Graph:
+    """`graph` with each call's value in its place."""
+    new: dict[Node, Node] = {}
+    for x in graph.nodes():
+        inputs = tuple(new[operand] for operand in x.inputs)
+        attr = replace(x.attr, body=inlined(x.attr.body)) if x.op == "scan" else x.attr
+        new[x] = inputs[0] if x.op == "call" else make(x.op, inputs, x.dtype, x.shape, attr, x.line)
+    updates = tuple((state, new[x]) for state, x in graph.updates if new[x] is not state)
+    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), updates=updates)

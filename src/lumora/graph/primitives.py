@@ -88,6 +88,11 @@ def bitcast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else make("bitcast", (x,), dtype, x.shape)
 
 
+def call(label: tuple[Any, ...], value: Node, operands: Sequence[Node]) -> Node:
+    """`value`, marked as what the function `label` makes of `operands`. It compiles to `value`."""
+    return make("call", (value, *operands), value.dtype, value.shape, label)
+
+
 def reshape(x: Node, shape: Shape) -> Node:
     if count(shape) != count(x.shape):
         check(False, f"reshape: cannot make {x.shape} into {shape}")

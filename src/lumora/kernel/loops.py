@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -101,9 +100,6 @@ class Kernel:
     def verify(self) -> None:
         _verify(self.body, set())
 
-    def __str__(self) -> str:
-        return "\n".join(_lines(self.body, ""))
-
 
 def _verify(body: list[Statement], defined: set[Reg]) -> None:
     for statement in body:
@@ -115,19 +111,3 @@ def _verify(body: list[Statement], defined: set[Reg]) -> None:
             defined.add(statement.result)
         elif not isinstance(statement, Call):
             assert statement.value in defined, f"{statement} reads an undefined register"
-
-
-def _lines(body: list[Statement], indent: str) -> Iterator[str]:
-    for s in body:
-        if isinstance(s, For | If):
-            yield indent + (f"for {s.var} < {s.turns}" if isinstance(s, For) else f"if {s[0].name}")
-            yield from _lines(s.body, indent + "  ")
-        elif isinstance(s, Compute):
-            attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
-            operands = [arg.name for arg in s.args] + [str(attr)] * (attr is not None)
-            yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
-        elif isinstance(s, Call):
-            yield f"{indent}{s.name}{list(s.constants)}"
-        else:
-            to = f"{s.place.buffer.name}[{s.place.offset}]" if isinstance(s, Write) else s.var
-            yield f"{indent}{to} = {s.value.name}"

@@ -63,6 +63,8 @@ def settled(items: Array, dtype: Any) -> Array:
 def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
     given = {x: values[x] for x in node.inputs}
     operands = [given[x] for x in node.inputs]
+    if node.op == "call":
+        return operands[0]
     if node.op == "arange":
         return np.array([node.attr + i for i in range(bounds(node.shape[0])[0])], object)
     symbolic = [x.dtype == np.dtype(object) for x in operands]

@@ -4,7 +4,7 @@ import numpy as np
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import elementwise, floating, primitive, scalar
+from lumora.ops.lifting import elementwise, floating, named, primitive, scalar
 from lumora.ops.logic import isfinite, isinf, logical_and, logical_or, magnitude, where
 
 
@@ -45,6 +45,7 @@ def remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 @elementwise("iuf")
+@named
 def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The quotient rounded down. For integers, `x // 0` is 0."""
     quotient = primitive("div", x1, x2)
@@ -62,6 +63,7 @@ def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 @elementwise()
+@named
 def floor(x: Tensor, /) -> Tensor:
     if x.dtype not in dtypes.FLOATS:
         return x

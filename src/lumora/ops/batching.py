@@ -169,7 +169,7 @@ def _scatter(node: Node, operands: list[_Value], size: Index) -> tuple[list[Node
 
 
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(ELEMENTWISE, _shifted()),
+    **dict.fromkeys((*ELEMENTWISE, "call"), _shifted()),
     "reduce": _shifted(lambda attr: (attr[0], tuple(axis + 1 for axis in attr[1]))),
     "reshape": _shifted(),
     "permute": _shifted(lambda order: (0, *(axis + 1 for axis in order))),

@@ -4,7 +4,7 @@ import math
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import cast, elementwise, floating, primitive
+from lumora.ops.lifting import cast, elementwise, floating, named, primitive
 from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import polynomial
 
@@ -34,6 +34,7 @@ def sqrt(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def rsqrt(x: Tensor, /) -> Tensor:
     return 1 / sqrt(x)
 
@@ -44,12 +45,14 @@ def exp2(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def exp(x: Tensor, /) -> Tensor:
     """Its relative error grows with `abs(x)`, as does that of rounding `x` itself."""
     return primitive("exp2", x * LOG2_E)
 
 
 @floating
+@named
 def expm1(x: Tensor, /) -> Tensor:
     small = magnitude(x) < _EXPM1_SMALL
     near = where(small, x, 0)
@@ -72,6 +75,7 @@ def log10(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def log1p(x: Tensor, /) -> Tensor:
     # `kept` is the part of x that survives the addition, and the ratio restores the rest.
     total = 1 + x
@@ -81,6 +85,7 @@ def log1p(x: Tensor, /) -> Tensor:
 
 
 @elementwise(fractional=True)
+@named
 def logaddexp(x1: Tensor, x2: Tensor, /) -> Tensor:
     # In float64, for the two terms cancel wherever the exponentials add up to about 1.
     a, b = cast(x1, dtypes.float64), cast(x2, dtypes.float64)
@@ -95,6 +100,7 @@ def sin(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def cos(x: Tensor, /) -> Tensor:
     # Halving is exact, whereas adding pi/2 would round away the phase of a large angle.
     half = sin(x * 0.5)
@@ -107,6 +113,7 @@ def _falling(x: Tensor) -> Tensor:
 
 
 @floating
+@named
 def tanh(x: Tensor, /) -> Tensor:
     falling = _falling(x)
     decay = exp2(falling * (2 * LOG2_E))
@@ -117,12 +124,14 @@ def tanh(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def sigmoid(x: Tensor, /) -> Tensor:
     decay = exp(_falling(x))
     return where(x < 0, decay, 1) / (1 + decay)
 
 
 @floating
+@named
 def silu(x: Tensor, /) -> Tensor:
     # The exponential enters as two roots: alone it is subnormal before the result is.
     root = exp2(_falling(x) * (LOG2_E / 2))
@@ -130,10 +139,12 @@ def silu(x: Tensor, /) -> Tensor:
 
 
 @elementwise("iuf")
+@named
 def relu(x: Tensor, /) -> Tensor:
     return where(x < 0, 0, x)
 
 
 @floating
+@named
 def softplus(x: Tensor, /) -> Tensor:
     return relu(x) + log1p(exp(_falling(x)))

@@ -7,7 +7,7 @@ from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import exp, log, sqrt
 from lumora.ops.floats import times_sign
-from lumora.ops.lifting import floating
+from lumora.ops.lifting import floating, named
 from lumora.ops.logic import magnitude, where
 from lumora.ops.polynomials import fitted, polynomial
 
@@ -26,6 +26,7 @@ def _erf_over_x(square: float) -> float:
 
 
 @floating
+@named
 def erf(x: Tensor, /) -> Tensor:
     if x.dtype == dtypes.float32:
         near = where(x < -_SATURATED, -_SATURATED, where(x > _SATURATED, _SATURATED, x))
@@ -59,6 +60,7 @@ def _tail(size: Tensor) -> Tensor:
 
 
 @floating
+@named
 def erfc(x: Tensor, /) -> Tensor:
     tail = _tail(where(x < 0, -x, x))
     return where(x < 0, 2 - tail, where(x == 0, 1 - x * (2 / math.sqrt(math.pi)), tail))
@@ -78,6 +80,7 @@ def _inverse_in_tail(root: float) -> float:
 
 
 @floating
+@named
 def erfinv(x: Tensor, /) -> Tensor:
     end = magnitude(x) == 1
     inner = where(end, 0, x)

@@ -7,7 +7,7 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
-from lumora.ops.lifting import cast, elementwise, scalar
+from lumora.ops.lifting import cast, elementwise, named, scalar
 from lumora.ops.logic import float_bits, isnan, magnitude, where
 from lumora.ops.promotion import Operand, as_type, bitcast, common_type, floated, operand
 
@@ -23,6 +23,7 @@ def times_sign(value: Tensor, x: Tensor) -> Tensor:
 
 
 @elementwise(fractional=True)
+@named
 def copysign(x1: Tensor, x2: Tensor, /) -> Tensor:
     size = magnitude(x1)
     # Arithmetic need not change the sign of a NaN, so that one is set in the bits.
@@ -48,6 +49,7 @@ def trunc(x: Tensor, /) -> Tensor:
 
 
 @elementwise()
+@named
 def round(x: Tensor, /) -> Tensor:
     """To the nearest whole number, and halves to the even one."""
     if x.dtype not in dtypes.FLOATS:
@@ -57,6 +59,7 @@ def round(x: Tensor, /) -> Tensor:
 
 
 @elementwise("iuf")
+@named
 def fmod(x1: Tensor, x2: Tensor, /) -> Tensor:
     """What a division that rounds towards zero leaves over: it has the sign of `x1`."""
     if x1.dtype in dtypes.FLOATS:

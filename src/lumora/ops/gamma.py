@@ -11,7 +11,7 @@ from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import cos, log, sin
 from lumora.ops.floats import round
-from lumora.ops.lifting import cast, floating
+from lumora.ops.lifting import cast, floating, named
 from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import polynomial
 
@@ -47,6 +47,7 @@ def _lgamma_far(x: Tensor) -> Tensor:
 
 
 @floating
+@named
 def lgamma(x: Tensor, /) -> Tensor:
     """The logarithm of the size of the gamma function."""
     wide = cast(x, dtypes.float64)

@@ -5,7 +5,7 @@ import math
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import LN_2, LOG2_E, exp2, log1p, sqrt
 from lumora.ops.floats import times_sign
-from lumora.ops.lifting import floating
+from lumora.ops.lifting import floating, named
 from lumora.ops.logic import where
 from lumora.ops.polynomials import fitted
 
@@ -24,6 +24,7 @@ def _sinh_over_x(square: float) -> float:
 
 
 @floating
+@named
 def sinh(x: Tensor, /) -> Tensor:
     size = times_sign(x, x)
     near, half = where(size < 1, x, 0), _half_exponential(size)
@@ -32,6 +33,7 @@ def sinh(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def cosh(x: Tensor, /) -> Tensor:
     half = _half_exponential(times_sign(x, x))
     return half + 0.25 / half
@@ -43,6 +45,7 @@ def _log1p_or_log_twice(large: Tensor, moderate: Tensor, x: Tensor) -> Tensor:
 
 
 @floating
+@named
 def asinh(x: Tensor, /) -> Tensor:
     size = times_sign(x, x)
     large = size > _LARGE
@@ -52,6 +55,7 @@ def asinh(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def acosh(x: Tensor, /) -> Tensor:
     large = x > _LARGE
     above = where(large, 1, x - 1)
@@ -59,6 +63,7 @@ def acosh(x: Tensor, /) -> Tensor:
 
 
 @floating
+@named
 def atanh(x: Tensor, /) -> Tensor:
     size = times_sign(x, x)
     return times_sign(0.5 * log1p(2 * size / (1 - size)), x)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes, primitives, recording
 from lumora.graph.dtypes import DType
 from lumora.graph.node import Node
 from lumora.graph.tensor import Tensor
@@ -47,6 +47,25 @@ def known(x: Tensor) -> Any:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.node.dtype == dtype else Tensor(primitives.cast(x.node, dtype))
+
+
+def marked(label: tuple[Any, ...], result: Tensor, *operands: Tensor) -> Tensor:
+    """`result` as a call, so that a transformation can treat its function as a whole."""
+    if result.dtype not in dtypes.FLOATS or recording.current.get() is None:
+        return result
+    return Tensor(primitives.call(label, result.node, [x.node for x in operands]))
+
+
+def named(formula: Function) -> Function:
+    """For a formula whose steps hide what it is, such as those on bits, or of a polynomial."""
+
+    @functools.wraps(formula)
+    def function(*operands: Tensor) -> Tensor:
+        result = formula(*operands)
+        spread = (Tensor(primitives.broadcast(x.node, result.shape)) for x in operands)
+        return marked((formula.__name__.lstrip("_"),), result, *spread)
+
+    return function
 
 
 def _alike(a: Operand, b: Operand) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from lumora.graph import dtypes, primitives
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.lifting import cast, elementwise, known, primitive, scalar
+from lumora.ops.lifting import cast, elementwise, known, named, primitive, scalar
 from lumora.ops.promotion import KINDS, Operand, as_type, carry, common_type, operand, tensor
 
 _BITS = {dtypes.float32: dtypes.int32, dtypes.float64: dtypes.int64}
@@ -67,6 +67,7 @@ def _magnitude_bits(x: Tensor) -> Tensor:
     return primitive("bitand", bits, scalar((1 << 8 * x.dtype.itemsize - 1) - 1, bits.dtype))
 
 
+@named
 def magnitude(x: Tensor) -> Tensor:
     """A float32 or float64 with its sign bit cleared."""
     return Tensor(primitives.bitcast(_magnitude_bits(x).node, x.dtype))
@@ -135,19 +136,33 @@ def equal(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 @elementwise()
+@named
 def maximum(x1: Tensor, x2: Tensor, /) -> Tensor:
     return primitive("select", _or_nan(_less(x1, x2), x2), x2, x1)
 
 
 @elementwise()
+@named
 def minimum(x1: Tensor, x2: Tensor, /) -> Tensor:
     return primitive("select", _or_nan(_less(x2, x1), x2), x2, x1)
+
+
+@elementwise()
+@named
+def _at_least(x: Tensor, bound: Tensor, /) -> Tensor:
+    return maximum(x, bound)
+
+
+@elementwise()
+@named
+def _at_most(x: Tensor, bound: Tensor, /) -> Tensor:
+    return minimum(x, bound)
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
     """`x` held between the bounds. It keeps its type, unless they are floats and it is not."""
     x = tensor("clip", x)
-    for bound, limit in ((min, maximum), (max, minimum)):
+    for bound, limit in ((min, _at_least), (max, _at_most)):
         if bound is not None:
             limited = limit(x, bound)
             widens = KINDS[x.dtype] != "f" and KINDS[limited.dtype] == "f"

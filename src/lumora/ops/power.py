@@ -11,7 +11,7 @@ from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
 from lumora.ops.elementary import LOG2_E, exp2, log2, sqrt
 from lumora.ops.floats import round
-from lumora.ops.lifting import cast, elementwise, known, scalar
+from lumora.ops.lifting import cast, elementwise, known, named, scalar
 from lumora.ops.logic import float_bits, isfinite, magnitude, where
 from lumora.ops.polynomials import fitted
 from lumora.ops.promotion import bitcast
@@ -53,6 +53,7 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     return result
 
 
+@named
 def _float_power(x: Tensor, y: Tensor) -> Tensor:
     size = magnitude(x)
     result = where((size == 1) | (y == 0), 1, exp2(_times_log2(y, size)))

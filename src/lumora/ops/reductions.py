@@ -10,7 +10,7 @@ from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.elementary import exp, log, sqrt
-from lumora.ops.lifting import cast, floating
+from lumora.ops.lifting import cast, floating, marked
 from lumora.ops.logic import isinf, isnan, where
 from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, carried, tensor
 from lumora.ops.shapes import along, reshape, squeeze
@@ -118,7 +118,8 @@ def var(
 def std(
     x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
-    return sqrt(var(x, as_axes("std", axis, x.ndim), correction=correction, keepdims=keepdims))
+    square = var(x, as_axes("std", axis, x.ndim), correction=correction, keepdims=keepdims)
+    return marked(("length",), sqrt(square), square)
 
 
 def _first_largest(name: str, given: Tensor, axis: int | None, keepdims: bool) -> Tensor:
@@ -146,6 +147,11 @@ def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) ->
     return _first_largest("argmin", reversed_order(cast(x, carried(x.dtype))), axis, keepdims)
 
 
+def _along(name: str, axes: tuple[int, ...], result: Tensor, x: Tensor) -> Tensor:
+    """Counted from the end, the axes stay right if a batch is added."""
+    return marked((name, tuple(axis - x.ndim for axis in axes)), result, x)
+
+
 # The rewrite rules find the one-pass forms of these three from exactly these compositions.
 
 
@@ -153,14 +159,15 @@ def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) ->
 def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     axes = as_axes("softmax", axis, x.ndim)
     weights = exp(x - _reduce("max", x, axes, keepdims=True))
-    return weights / _reduce("sum", weights, axes, keepdims=True)
+    return _along("softmax", axes, weights / _reduce("sum", weights, axes, keepdims=True), x)
 
 
 @floating
 def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     axes = as_axes("log_softmax", axis, x.ndim)
     shifted = x - _reduce("max", x, axes, keepdims=True)
-    return shifted - log(_reduce("sum", exp(shifted), axes, keepdims=True))
+    result = shifted - log(_reduce("sum", exp(shifted), axes, keepdims=True))
+    return _along("log_softmax", axes, result, x)
 
 
 @floating
@@ -168,5 +175,5 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     axes = as_axes("logsumexp", axis, x.ndim)
     largest = _reduce("max", x, axes, keepdims=True)
     total = _reduce("sum", exp(x - largest), axes, keepdims=True)
-    result = where(isinf(largest), largest, log(total) + largest)
+    result = _along("logsumexp", axes, where(isinf(largest), largest, log(total) + largest), x)
     return result if keepdims else squeeze(result, axes)

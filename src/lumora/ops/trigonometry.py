@@ -8,7 +8,7 @@ from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import sin, sqrt
 from lumora.ops.floats import signbit, times_sign
-from lumora.ops.lifting import elementwise, floating
+from lumora.ops.lifting import elementwise, floating, named
 from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import fitted
 
@@ -20,6 +20,7 @@ _POLES = {
 
 
 @floating
+@named
 def tan(x: Tensor, /) -> Tensor:
     # Near a pole the cosine must be right in proportion, as `sin(2x) / (2 sin(x))` is. Where 2x
     # would overflow, it comes from `sin(x - pole)`, whose subtraction is exact.
@@ -42,6 +43,7 @@ def _first_quadrant(ratio: Tensor, steep: Tensor) -> Tensor:
 
 
 @floating
+@named
 def atan(x: Tensor, /) -> Tensor:
     size = times_sign(x, x)
     steep = size > 1
@@ -58,6 +60,7 @@ def _ratio(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @elementwise(fractional=True)
+@named
 def atan2(x1: Tensor, x2: Tensor, /) -> Tensor:
     rise, run = times_sign(x1, x1), times_sign(x2, x2)
     angle = _first_quadrant(_ratio(rise, run)[0], run < rise)
@@ -74,17 +77,20 @@ def _angle_on_circle(rise: Tensor, run: Tensor) -> Tensor:
 
 
 @floating
+@named
 def asin(x: Tensor, /) -> Tensor:
     return times_sign(_angle_on_circle(times_sign(x, x), _other_leg(x)), x)
 
 
 @floating
+@named
 def acos(x: Tensor, /) -> Tensor:
     angle = _angle_on_circle(_other_leg(x), times_sign(x, x))
     return where(signbit(x), math.pi - angle, angle)
 
 
 @elementwise(fractional=True)
+@named
 def hypot(x1: Tensor, x2: Tensor, /) -> Tensor:
     ratio, large = _ratio(magnitude(x1), magnitude(x2))
     return where(isinf(x1) | isinf(x2), math.inf, large * sqrt(1 + ratio * ratio))

@@ -60,20 +60,6 @@ class Plan(NamedTuple):
 
         return cls([*map(read, fields[0])], *fields[1:])
 
-    def __str__(self) -> str:
-        return "\n".join([f"arena of {self.arena_bytes} bytes", *_lines(self.steps, "")])
-
-
-def _lines(steps: Sequence[Run | Repeat], indent: str) -> Iterator[str]:
-    for i, step in enumerate(steps):
-        if isinstance(step, Run):
-            operands = ", ".join(f"{slot}+{offset}" for slot, offset in step.operands)
-            after = "".join(f" after {'bands of ' * bool(w.width)}{i - w.back}" for w in step.waits)
-            yield f"{indent}{i}: kernel{step.kernel}({operands}){after}"
-        else:
-            yield f"{indent}{i}: repeat size{step.length} times"
-            yield from _lines(step.body, indent + "  ")
-
 
 @dataclass
 class Phase:

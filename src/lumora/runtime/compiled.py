@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lumora.errors import LumoraError, ShapeError
 from lumora.graph import primitives, recording, trees
 from lumora.graph.index import concrete
-from lumora.graph.node import Graph
+from lumora.graph.node import Graph, inlined
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
 from lumora.plan.backend import Span
@@ -90,6 +90,7 @@ class Compiled:
         inputs, remaining = [x.node for x in leaves if isinstance(x, Tensor)], iter(leaves)
         bound.arguments = {name: trees.unflatten(part, remaining) for name, part in nesting}
         graph, results = record(lambda: self._function(*bound.args, **bound.kwargs), inputs)
+        graph = inlined(graph)
         escaped = len(graph.leaves("input")) > len(inputs)
         primitives.check(not escaped, "a tensor from another trace was used here: pass it in")
         _check_sizes(graph, call)

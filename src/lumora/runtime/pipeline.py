@@ -1,12 +1,11 @@
 """From a graph to a finished plan, with its kernels' source. A warm start reads this from disk."""
 
 import dataclasses
-import os
-import sys
 from collections import defaultdict
 from math import prod
 from typing import Any
 
+from lumora._display.stages import debug
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
@@ -23,7 +22,7 @@ from lumora.search.tuner import Tuner, print_phases
 def compile_graph(
     graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool
 ) -> dict[str, Any]:
-    _debug(1, "graph", graph)
+    debug(1, "graph", graph)
     # Cuts, forms and schedules come first and together, for each is judged by the others.
     division, searched, default_search, tried = optimise(graph, sizes, backend, seconds, more)
     steps, panels, _ = division.partition
@@ -50,13 +49,13 @@ def compile_graph(
         report = _describe(names[key], tuner, runs, tried[tuner], source)
         links = {"lines": sorted(lines[key]), "reads": sorted(reads[key])}
         reports.append(dataclasses.asdict(report) | links)
-        _debug(1, report.name, report.region, *report.rules, report.tiles)
-        _debug(2, "loops", *(kernel for kernel, _ in printed))
-        _debug(3, "source", source)
+        debug(1, report.name, report.region, *report.rules, report.tiles)
+        debug(2, "loops", *(kernel for kernel, _ in printed))
+        debug(3, "source", source)
 
     # Memory is placed last: a split reduction brings buffers of its own.
     plan = make_plan(steps, phases, [*sizes, *loop_lengths(graph)])
-    _debug(1, "plan", plan)
+    debug(1, "plan", plan)
     return {
         "plan": plan,
         "sources": sources,
@@ -96,10 +95,3 @@ def _describe(
         source=source,
         phases=len(tuner.best.phases),
     )
-
-
-def _debug(level: int, title: str, *parts: object) -> None:
-    """`LUMORA_DEBUG` is 1 for the graph, regions, tiles and plan; 2 adds loops; 3 adds source."""
-    wanted = os.environ.get("LUMORA_DEBUG") or "0"
-    if (int(wanted) if wanted.isdecimal() else 1) >= level:
-        print(f"== {title}", *parts, sep="\n", file=sys.stderr)

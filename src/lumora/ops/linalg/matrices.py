@@ -11,7 +11,7 @@ from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
 from lumora.ops.axes import as_axes
-from lumora.ops.lifting import cast
+from lumora.ops.lifting import cast, marked
 from lumora.ops.promotion import Operand, carried, floated, tensor
 
 Tree = TypeVar("Tree")
@@ -74,4 +74,5 @@ def unit(x: Tensor, axis: Any) -> Tensor:
 def length(x: Tensor, axis: Any) -> Tensor:
     """The Euclidean norm, in kept axes."""
     scale = unit(x, axis)
-    return ops.sqrt(ops.sum(ops.square(x / scale), axis=axis, keepdims=True)) * scale
+    square = ops.sum(ops.square(x / scale), axis=axis, keepdims=True)
+    return marked(("length",), ops.sqrt(square), square) * scale

@@ -8,7 +8,7 @@ from lumora.graph import dtypes
 from lumora.graph.index import Index
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
-from lumora.ops.lifting import cast, floating
+from lumora.ops.lifting import cast, floating, marked
 from lumora.ops.polynomials import polynomial
 from lumora.ops.promotion import Operand, as_dtype
 from lumora.ops.subscripts import index_array
@@ -26,6 +26,10 @@ _GELU_LIMIT = 40
 @floating
 def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function, or times its `approximate` tanh form."""
+    return marked(("gelu", approximate), _gelu(x, approximate), x)
+
+
+def _gelu(x: Tensor, approximate: bool) -> Tensor:
     size = ops.where(x < 0, -x, x)
     size = ops.where(size < _GELU_LIMIT, size, _GELU_LIMIT)
     if approximate:
@@ -53,7 +57,7 @@ def selu(x: Tensor, /) -> Tensor:
 @floating
 def leaky_relu(x: Tensor, /, slope: Operand = 0.01) -> Tensor:
     """`slope` may be a tensor that broadcasts, which makes this PReLU."""
-    return ops.where(x < 0, x * slope, x)
+    return ops.where(x > 0, x, x * slope)
 
 
 @floating

@@ -4,6 +4,7 @@ from lumora.torch._aten import (  # noqa: F401
     attention,
     elementwise,
     indexing,
+    linalg,
     network,
     ordering,
     reductions,

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 import lumora as lm
-from lumora.torch._aten.table import Site, along, at_least_1d, examples_of, translates
+from lumora.torch._aten.table import Site, along, at_least_1d, examples_of, only_results, translates
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -152,11 +152,7 @@ def put(site: Site, x: Any, index: Any, source: Any, accumulate: bool = False) -
     return lm.reshape(_update(x, index, source, "sum" if accumulate else "set"), site.shape)
 
 
-def _needs_more(node: Node) -> str:
-    return "with gradients" if any(user.args[1] != 0 for user in node.users) else ""
-
-
-@translates("_embedding_bag _embedding_bag_forward_only", _needs_more)
+@translates("_embedding_bag _embedding_bag_forward_only", only_results(0))
 def embedding_bag(
     site: Site,
     table: lm.Tensor,

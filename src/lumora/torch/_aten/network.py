@@ -4,8 +4,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from torch.fx import Node
-
 import lumora as lm
 from lumora.torch._aten.table import Site, translates
 
@@ -149,15 +147,12 @@ def _adaptive_average_pool(rank: int, site: Site, x: lm.Tensor, size: Any) -> lm
 
 
 def _adaptive_max_pool(rank: int, site: Site, x: lm.Tensor, size: Any) -> list[lm.Tensor]:
-    return [_pooled(site, rank, lm.adaptive_max_pool, x, size)]
-
-
-def _needs_indices(node: Node) -> str:
-    return "with indices" if any(user.args[1] != 0 for user in node.users) else ""
+    pools = lm.adaptive_max_pool, lm.adaptive_max_pool_indices
+    return [_pooled(site, rank, pool, x, size) for pool in pools]
 
 
 for _rank in (2, 3):
-    translates(f"adaptive_max_pool{_rank}d", _needs_indices)(partial(_adaptive_max_pool, _rank))
+    translates(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
     translates(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     translates(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     translates(f"_adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))

@@ -1,6 +1,5 @@
 """Sorting, ranks, searches and counts."""
 
-from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -37,10 +36,7 @@ def search_sorted(
     side: str | None = None,
     sorter: Any = None,
 ) -> lm.Tensor:
-    search: Any = partial(lm.searchsorted, side=side or ("right" if right else "left"))
-    for _ in rows.shape[1:]:
-        search = lm.vmap(search)
-    return search(rows if sorter is None else lm.take_along_axis(rows, sorter), lm.asarray(values))
+    return lm.searchsorted(rows, values, side=side or ("right" if right else "left"), sorter=sorter)
 
 
 @translates("bucketize.Tensor bucketize.Scalar")

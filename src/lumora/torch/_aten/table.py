@@ -66,6 +66,11 @@ def translates(names: str, refuses: Callable[[Node], str] = lambda node: "") -> 
     return register
 
 
+def only_results(*known: int) -> Callable[[Node], str]:
+    """Refuses an operation whose other results, which serve its gradient, are wanted."""
+    return lambda node: "with gradients" * any(user.args[1] not in known for user in node.users)
+
+
 def name_of(node: Node) -> str:
     if isinstance(node.target, torch._ops.OpOverload):
         return str(node.target)

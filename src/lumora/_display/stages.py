@@ -1,0 +1,48 @@
+"""What `LUMORA_DEBUG` prints."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from lumora.kernel.loops import Call, Compute, For, If, Kernel, Statement, Write
+from lumora.plan.plan import Plan, Repeat, Run
+
+
+def debug(level: int, title: str, *parts: object) -> None:
+    """Level 1 has the graph, regions, tiles and plan; 2 adds loops; 3 adds source."""
+    wanted = os.environ.get("LUMORA_DEBUG") or "0"
+    if (int(wanted) if wanted.isdecimal() else 1) >= level:
+        print(f"== {title}", *map(listing, parts), sep="\n", file=sys.stderr)
+
+
+def listing(stage: object) -> str:
+    if isinstance(stage, Plan):
+        return "\n".join([f"arena of {stage.arena_bytes} bytes", *_steps(stage.steps, "")])
+    return "\n".join(_loops(stage.body, "")) if isinstance(stage, Kernel) else str(stage)
+
+
+def _loops(body: list[Statement], indent: str) -> Iterator[str]:
+    for s in body:
+        if isinstance(s, For | If):
+            yield indent + (f"for {s.var} < {s.turns}" if isinstance(s, For) else f"if {s[0].name}")
+            yield from _loops(s.body, indent + "  ")
+        elif isinstance(s, Compute):
+            attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
+            operands = [arg.name for arg in s.args] + [str(attr)] * (attr is not None)
+            yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
+        elif isinstance(s, Call):
+            yield f"{indent}{s.name}{list(s.constants)}"
+        else:
+            to = f"{s.place.buffer.name}[{s.place.offset}]" if isinstance(s, Write) else s.var
+            yield f"{indent}{to} = {s.value.name}"
+
+
+def _steps(steps: Sequence[Run | Repeat], indent: str) -> Iterator[str]:
+    for i, step in enumerate(steps):
+        if isinstance(step, Run):
+            operands = ", ".join(f"{slot}+{offset}" for slot, offset in step.operands)
+            after = "".join(f" after {'bands of ' * bool(w.width)}{i - w.back}" for w in step.waits)
+            yield f"{indent}{i}: kernel{step.kernel}({operands}){after}"
+        else:
+            yield f"{indent}{i}: repeat size{step.length} times"
+            yield from _steps(step.body, indent + "  ")

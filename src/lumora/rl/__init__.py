@@ -1,0 +1,1 @@
+"""Environments and reinforcement learning inside the graph."""

@@ -1,0 +1,36 @@
+"""Factorisations. Where PyTorch would raise for a singular matrix, a check does so here."""
+
+from typing import Any
+
+import lumora as lm
+from lumora.torch._aten.table import Site, only_results, translates
+
+
+def _with_status(x: lm.Tensor) -> list[lm.Tensor]:
+    return [x, lm.any(~lm.isfinite(x), axis=(-2, -1))]
+
+
+@translates("_linalg_check_errors")
+def check_status(site: Site, status: lm.Tensor, name: str, *, is_matrix: bool) -> None:
+    message = f"{name}: a matrix is singular, or is not positive definite"
+    site.translation.checks.append((message, ~lm.any(status)))
+
+
+@translates("linalg_inv_ex")
+def inverse(site: Site, x: lm.Tensor, *, check_errors: bool = False) -> list[lm.Tensor]:
+    return _with_status(lm.linalg.inv(x))
+
+
+@translates("linalg_cholesky_ex")
+def cholesky(site: Site, x: Any, *, upper: bool = False, check_errors: bool = False) -> Any:
+    return _with_status(lm.linalg.cholesky(x, upper=upper))
+
+
+@translates("_linalg_det", only_results(0))
+def determinant(site: Site, x: lm.Tensor) -> list[lm.Tensor]:
+    return [lm.linalg.det(x)]
+
+
+@translates("_linalg_slogdet", only_results(0, 1))
+def log_determinant(site: Site, x: lm.Tensor) -> list[lm.Tensor]:
+    return [*lm.linalg.slogdet(x)]
