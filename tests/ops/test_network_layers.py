@@ -126,6 +126,7 @@ X = sample((2, 6, 4))
         (lambda: lm.rms_norm(X, axis=3), "no axis 3"),
         (lambda: lm.group_norm(X, 4), "into 4 groups"),
         (lambda: lm.batch_norm(X, sample(4), sample(4)), "does not fit"),
+        (lambda: lm.gelu(X, approximate="none"), "True or False"),
         (lambda: lm.one_hot(X, 3), "needs integers"),
     ],
 )

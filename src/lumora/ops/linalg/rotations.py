@@ -1,7 +1,7 @@
 """Eigenvalues and singular values, by Jacobi's rotations.
 
 Turn `t` rotates each row `i` with row `(t - i) % n`, so a sweep of `n` turns meets every pair.
-A graph cannot stop early, so the number of sweeps is fixed, at more than graded and repeated
+A graph cannot stop early, so the number of sweeps is fixed, at what graded and repeated
 spectra were measured to need.
 """
 

@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from lumora import ops
+from lumora.errors import DTypeError
 from lumora.graph import dtypes
 from lumora.graph.index import Index
+from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
 from lumora.ops.lifting import cast, floating, marked
@@ -21,11 +23,16 @@ _TAIL_SHIFT = 3.75
 _TAIL = (0.398627202, 1.51839326, 4.56510908, 26.3808221, -38.0654108, 507.571067, -682.38463)
 # Beyond this, both forms of gelu are x or zero even in float64.
 _GELU_LIMIT = 40
+# The tanh form's tail leaves float32 about here, where an error in its exponent counts the most.
+# Squares are taken relative to this point, which makes them exact near it.
+_FAR = 10.15625
 
 
 @floating
 def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function, or times its `approximate` tanh form."""
+    is_text = isinstance(approximate, str)  # PyTorch's "none" would count as true.
+    check(not is_text, f"gelu: approximate is True or False, not {approximate!r}", DTypeError)
     return marked(("gelu", approximate), _gelu(x, approximate), x)
 
 
@@ -34,7 +41,9 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
     size = ops.where(size < _GELU_LIMIT, size, _GELU_LIMIT)
     if approximate:
         rate = -2 * math.sqrt(2 / math.pi) * _LOG2_E
-        decay = ops.exp2(size * (size * size * (0.044715 * rate) + rate))
+        bend = 0.044715 * rate
+        slope = (size - _FAR) * (size + _FAR) * bend + (rate + _FAR**2 * bend)
+        decay = ops.exp2(size * slope)
         return ops.relu(x) - size * decay / (1 + decay)
     if x.dtype == dtypes.float64:
         return ops.relu(x) - size * ops.erfc(size * math.sqrt(0.5)) / 2
