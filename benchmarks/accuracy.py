@@ -36,11 +36,13 @@ def _digamma(x: Array) -> Array:
 _ROOTS_AND_LOGS = ["sqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"]
 _CIRCULAR = ["sin", "cos", "tan", "asin", "acos", "atan"]
 _HYPERBOLIC = ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
-_SPECIAL = ["erf", "erfc", "erfinv", "lgamma"]
+_SPECIAL = ["erf", "erfc", "erfinv"]
 UNARY: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     **{name: getattr(np, name) for name in _ROOTS_AND_LOGS + _CIRCULAR + _HYPERBOLIC},
     **{name: _from_torch(getattr(torch, name)) for name in _SPECIAL},
+    # PyTorch's overflows a little early. That far out, Stirling's first term is all there is.
+    "lgamma": lambda x: np.where(x > 1e300, x * (np.log(x) - 1), _from_torch(torch.lgamma)(x)),
     "digamma": _digamma,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
@@ -57,7 +59,7 @@ BINARY: dict[str, Callable[..., Array]] = {
 }
 # Near a zero these are judged by their absolute error: results below this size count as this size.
 FLOORS = {
-    lm.float32: {"cos": 0.1},
+    lm.float32: {"cos": 0.1, "logaddexp": 1e-9},
     lm.float64: {"cos": 0.1, "lgamma": 0.1, "digamma": 0.1, "logaddexp": 0.1},
 }
 # Zeros, poles, ends of domains, and where a formula changes or a result leaves the range.

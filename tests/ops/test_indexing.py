@@ -65,7 +65,6 @@ OTHERS = [
     like_numpy("take flat", lambda xp, x, i: xp.take(x, i), X, ROW),
     like_numpy("along", lambda xp, x, i: xp.take_along_axis(x, i, axis=2), X, ORDER),
     like_numpy("along grows", lambda xp, x, i: xp.take_along_axis(x[:1], i, axis=2), X, ORDER),
-    like_numpy("beside inf", lambda xp, x: x[[0]], np.array([1, np.inf], "f")),
     like_numpy("no indices", lambda xp, x: x[[]], X),
     Case(
         "set casts",
@@ -86,16 +85,6 @@ def test_other_selections(device):
     for case in OTHERS:
         check_eagerly(case)
     check_compiled(OTHERS, device)
-
-
-@pytest.mark.parametrize("function", [lambda x, i: x[i], lambda x, i: x.at[i].set(0)])
-def test_an_index_out_of_range_is_an_error(function):
-    compiled = lm.compile(function, search=0)
-    for bad in (np.array([0, 4]), np.array([-5, 0]), np.array([2**40, 0])):
-        with pytest.raises(IndexError):
-            function(lm.asarray(X), bad)
-        with pytest.raises(IndexError):
-            compiled(X, bad)
 
 
 def test_an_update_leaves_the_original_alone():

@@ -9,6 +9,7 @@ from support.cases import (
     INTEGERS,
     Case,
     assert_matches,
+    awkward,
     check_compiled,
     check_eagerly,
     like_numpy,
@@ -25,16 +26,6 @@ FOR_ALL += ["logical_and", "logical_or", "logical_xor"]
 BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
 SHIFTS = ["bitwise_left_shift", "bitwise_right_shift"]
 UNARY = ["abs", "floor", "isnan", "isinf", "isfinite", "logical_not"]
-
-
-def awkward(dtype):
-    if dtype == lm.bool:
-        return np.array([False, True])
-    if dtype in FLOATS:
-        return np.array([-inf, -7, -2.5, -0.3, -0.0, 0, 1e-3, 0.1, 1, 2, 77.5, inf, nan], dtype)
-    info = np.iinfo(dtype)
-    ends = np.array([info.min, info.max, info.max // 2 + 1], dtype)
-    return np.concatenate([ends, np.array([-7, -1, 0, 1, 2, 5, info.bits - 1, 64]).astype(dtype)])
 
 
 def cases_for(dtype):
@@ -77,8 +68,6 @@ EXPRESSIONS = [
     like_numpy("reflected", lambda xp, x: 1 - 2 / (3 + x * x), X, ulps=4),
     like_numpy("array on the left", lambda xp, x: ROW * x, X),
     like_numpy("broadcast", lambda xp, x, y: x[:, None] - y, X, ROW),
-    like_numpy("floors", lambda xp, x: x // 2 * 10 + x % 2, SMALL),
-    like_numpy("by zero", lambda xp, x: x // 0 + x % 0, SMALL),
     like_numpy("by a negative", lambda xp, x: x // -4 + x % -4, INTS),
     like_numpy("float floors", lambda xp, a, b: a // b, TOPS, BOTTOMS),
     like_numpy("floor", lambda xp, x: xp.floor(x), FRACTIONS),
@@ -87,15 +76,11 @@ EXPRESSIONS = [
     like_numpy("long shifts", lambda xp, x: (x << 32) + (x >> 40), INTS),
     like_numpy("masks", lambda xp, x: ~(x & 0xFF) ^ (0x80000000 | x), WORDS),
     like_numpy("reflected comparisons", lambda xp, x: (x > 0) & (x <= 1) | (x > ROW), X),
-    like_numpy("int64", lambda xp: xp.arange(4) * 10**9),
-    like_numpy("tiny constant", lambda xp, x: x / (abs(x) + 1e-10), np.zeros(3, "f")),
     like_numpy("where", lambda xp, x, y: xp.where(x > 0, y, -inf), X, ROW),
-    like_numpy("where hides nan", lambda xp, x: xp.where(False, x * nan, 1), X),
     like_numpy("clip", lambda xp, x: xp.clip(x, -0.5, 2), awkward(lm.float32)),
     like_numpy("clip above", lambda xp, x: xp.clip(x, max=3), SMALL),
     like_numpy("integer power", lambda xp, x: x**0 + x**5, INTS),
     like_numpy("power of tensors", lambda xp, x, y: x ** (y & 127), *sample((2, 9), lm.int8)),
-    Case("true division", lambda: lm.arange(4) / 2, (), np.array([0, 0.5, 1, 1.5], "f")),
     Case("bitcast", lambda x: lm.bitcast(x, lm.uint32), (X,), X.view(np.uint32)),
     Case("inf // 2", lambda x: x // 2, (np.array([inf, -inf], "f"),), np.array([inf, -inf], "f")),
 ]

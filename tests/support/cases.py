@@ -42,6 +42,19 @@ def sample(shape, dtype=lm.float32, seed=0):
     return rng.standard_normal(shape).astype(dtype)
 
 
+def awkward(dtype):
+    """The values at which operations on this type tend to go wrong."""
+    if dtype == lm.bool:
+        return np.array([False, True])
+    if dtype in FLOATS:
+        return np.array(
+            [-np.inf, -7, -2.5, -0.3, -0.0, 0, 1e-3, 0.1, 1, 2, 77.5, np.inf, np.nan], dtype
+        )
+    info = np.iinfo(dtype)
+    ends = np.array([info.min, info.max, info.max // 2 + 1], dtype)
+    return np.concatenate([ends, np.array([-7, -1, 0, 1, 2, 5, info.bits - 1, 64]).astype(dtype)])
+
+
 def assert_matches(actual, expected, ulps=0, scale=0, name=""):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from lumora.errors import DTypeError
 from lumora.graph import primitives
 from lumora.graph.index import Index
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, replaced
+from lumora.ops.creation import zeros
 from lumora.ops.lifting import cast, primitive
 from lumora.ops.padding import pad_axis
 from lumora.ops.promotion import Operand, carry, common_type, tensor
-from lumora.ops.shapes import along, expand_dims, spread
+from lumora.ops.shapes import along, expand_dims, moveaxis, reshape, span, spread
 
 # A selection fuses with its neighbours, but looks at every part for each element.
 _MOST_SELECTED, _GROUP = 16, 8
@@ -33,7 +36,10 @@ def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
     if len(parts) == 1:
         return cast(parts[0], dtype)
     wide = [Tensor(carry("concat", x, dtype)) for x in parts]
-    return cast((_selected if len(parts) <= _MOST_SELECTED else _written)(wide, axis), dtype)
+    if len(parts) <= _MOST_SELECTED:
+        return cast(_selected(wide, axis), dtype)
+    are_alike = len({x.shape for x in parts}) == 1
+    return cast(_in_rows(wide, axis) if are_alike else _written(wide, axis), dtype)
 
 
 def _selected(parts: list[Tensor], axis: int) -> Tensor:
@@ -54,7 +60,7 @@ def _selected(parts: list[Tensor], axis: int) -> Tensor:
 def _written(parts: list[Tensor], axis: int) -> Tensor:
     """A few parts at a time are written into their place in one buffer."""
     shape = replaced(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
-    joined = primitives.broadcast(primitives.constant(0, parts[0].dtype), shape)
+    joined = zeros(shape, parts[0].dtype).node
     start: Index = 0
     for first in range(0, len(parts), _GROUP):
         group = _selected(parts[first : first + _GROUP], axis)
@@ -63,6 +69,18 @@ def _written(parts: list[Tensor], axis: int) -> Tensor:
         indices = [spread(positions, i, leading) for i, positions in enumerate(ranges)]
         joined, start = primitives.scatter("set", joined, group.node, indices), start + leading[-1]
     return Tensor(joined)
+
+
+def _in_rows(parts: list[Tensor], axis: int) -> Tensor:
+    """Each group fills a row, whose number is data so that groups can share one kernel."""
+    filled = parts + parts[-1:] * (-len(parts) % _GROUP)
+    groups = [_selected(filled[i : i + _GROUP], axis) for i in range(0, len(filled), _GROUP)]
+    rows = zeros((len(groups), *groups[0].shape), parts[0].dtype).node
+    for number, group in enumerate(groups):
+        rows = primitives.scatter("set", rows, group.node, [primitives.weight(np.array(number))])
+    shape, size = parts[0].shape, parts[0].shape[axis]
+    joined = reshape(moveaxis(Tensor(rows), 0, axis), replaced(shape, axis, len(filled) * size))
+    return span(joined, axis, 0, len(parts) * size)
 
 
 def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:
