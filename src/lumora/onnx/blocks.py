@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
@@ -70,7 +71,9 @@ def _domain(name: str) -> str:
 
 
 def has_body(schema: Any) -> bool:
-    return schema.has_function or schema.has_context_dependent_function
+    """Bernoulli has one too, but that draws random numbers."""
+    is_defined = schema.has_function or schema.has_context_dependent_function
+    return is_defined and schema.name != "Bernoulli"
 
 
 class Reader:
@@ -78,7 +81,10 @@ class Reader:
 
     def __init__(self, model: onnx.ModelProto, tensors: Tensors) -> None:
         self._tensors, self._count = tensors, 0
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        functions = map(copy.deepcopy, model.functions)
+        self._functions = {
+            (f.domain, f.name, f.overload): copy.deepcopy(f) for f in model.functions
+        }
         self._refused: dict[str, None] = {}
 
     def main(self, model: onnx.ModelProto) -> Block:
@@ -215,9 +221,9 @@ def _defaults(schema: defs.OpSchema) -> list[AttributeProto]:
 
 def _with_references(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
     """In a function, an attribute may stand for one of the call's, and is absent if that is."""
+    resolved = copy.deepcopy(node)  # A part of the model would keep all its weights in memory.
     if not any(x.ref_attr_name for x in node.attribute):
-        return node
-    resolved = onnx.NodeProto.FromString(node.SerializeToString())
+        return resolved
     del resolved.attribute[:]
     for attribute in node.attribute:
         reference = attribute.ref_attr_name

@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 
 import lumora as lm
-from lumora.errors import LumoraError, ShapeError
+from lumora.errors import BoundsError, LumoraError, ShapeError
 from lumora.onnx import values
 from lumora.onnx.blocks import Reader
-from lumora.onnx.dtypes import NARROW, DType, UnsupportedError, from_code
+from lumora.onnx.dtypes import NARROW, DType, UnsupportedError
 from lumora.onnx.files import Tensors, read_model
 from lumora.onnx.folding import NeedsValues, bounds
 from lumora.onnx.inputs import Input
-from lumora.onnx.tracing import Closure
+from lumora.onnx.tracing import Closure, without_lines
 
 MOST_SPECIALISED = 1024  # Elements of an input. A larger one is data, and not a setting.
 
@@ -89,7 +89,6 @@ class Model:
         # As in other runtimes, positions count the inputs without a default first.
         self.inputs = {x.name: x for x in sorted(declared, key=lambda x: x.has_default)}
         self.output_names = tuple(x.name for x in model.graph.output)
-        self._narrow_outputs = [_narrow_type(x.type) for x in model.graph.output]
         self._dims = _bounded(dims, declared)
         lm.compile(**options)  # A bad setting is refused now, and not at the first call.
         self._options = options
@@ -99,10 +98,11 @@ class Model:
         self._untraceable: set[frozenset[str]] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
-        results = self._apply(lambda function: function, args, kwargs)
-        pairs = zip(results, self._narrow_outputs, strict=True)
-        viewed = [x if dtype is None else np.asarray(x).view(dtype) for x, dtype in pairs]
-        return named(self.output_names, viewed)
+        try:
+            results = self._apply(lambda function: function, args, kwargs)
+        except BoundsError as error:
+            raise BoundsError(without_lines(error)) from error
+        return named(self.output_names, [_delivered(result) for result in results])
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for inputs like these, without running."""
@@ -132,7 +132,7 @@ class Model:
                 self._symbolic[sizes] = symbolic
                 self._untraceable.update(failed)
                 return result
-        del self._symbolic[sizes]
+        self._symbolic.pop(sizes, None)
         return self._apply(method, args, kwargs)
 
     def _specialising(self, method: Any, symbolic: frozenset[str], given: dict[str, Any]) -> Any:
@@ -176,9 +176,9 @@ class Model:
         """The value of each bounded size."""
         sizes: dict[str, int] = {}
         for name, value in given.items():
-            shape: Sequence[int] = getattr(value, "shape", ())
-            for label, size in zip(self.inputs[name].shape or (), shape, strict=False):
-                if isinstance(label, str) and label in self._dims:
+            labels: Sequence[Any] = self.inputs[name].shape or []
+            for label, size in zip(labels, getattr(value, "shape", []), strict=False):
+                if label in self._dims:
                     if sizes.setdefault(label, size) != size:
                         raise ShapeError(f"the size {label!r} is both {sizes[label]} and {size}")
                     if size > (most := self._dims[label].max):
@@ -243,12 +243,17 @@ def _value(given: Any, dtype: DType) -> values.Value:
 def _result(value: values.Value) -> Any:
     if isinstance(value, list):
         return [values.tensor(item) for item in value]
-    return None if value is None else values.bits(value)
+    if value is None:
+        return None
+    # A dictionary's keys pass through `lm.compile`, and so can carry a type that tensors lack.
+    return {value.dtype: values.bits(value)} if value.dtype in NARROW else values.tensor(value)
 
 
-def _narrow_type(kind: onnx.TypeProto) -> DType | None:
-    code = kind.tensor_type.elem_type
-    return from_code(code) if code and from_code(code) in NARROW else None
+def _delivered(result: Any) -> Any:
+    if isinstance(result, dict):
+        ((dtype, codes),) = result.items()
+        return np.asarray(codes).view(dtype)
+    return result
 
 
 def _bounded(dims: Mapping[str, Any], inputs: Sequence[Input]) -> dict[str, lm.Dim]:

@@ -18,8 +18,10 @@ from lumora.onnx.folding import NeedsValues
 from lumora.onnx.table import Translator
 from lumora.onnx.values import Value
 
-# Lumora's errors end with the calling line, which here is a translator's and not the user's.
-_LINE = re.compile(r" \(\w+\.py:\d+\)$")
+
+def without_lines(error: LumoraError) -> str:
+    """Lumora's errors end with the calling lines, which here are not the user's."""
+    return re.sub(r" \([^()]*\.py:\d+\)$", "", str(error))
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Closure:
             need.operator = step.label
             raise
         except LumoraError as error:
-            raise type(error)(f"{step.label}: {_LINE.sub('', str(error))}") from error
+            raise type(error)(f"{step.label}: {without_lines(error)}") from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             shapes = [getattr(x, "shape", None) for x in inputs]
             problem = f"its attributes do not fit inputs of shapes {shapes} ({error})"

@@ -155,6 +155,12 @@ def _elements(value: Value) -> Array:
     return array
 
 
+def precomputed(x: lm.Tensor) -> lm.Tensor:
+    """`x` as a weight of its own, if no input or symbolic size has a part in it."""
+    array = None if folding.inputs_of(x) else folding.fold(x)
+    return x if array is None or array.dtype == object else tensor(array)
+
+
 def known(value: Value) -> Array:
     """The value itself, now. If it depends on the model's inputs, they will be specialised."""
     array = _elements(value)

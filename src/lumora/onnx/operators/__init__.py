@@ -23,16 +23,12 @@ from lumora.onnx.operators import (  # noqa: F401  (Each enters its operators in
 )
 from lumora.onnx.table import TABLE
 
-# ONNX defines these through operators that are refused.
-_REFUSED_FUNCTIONS = ("Bernoulli",)
-
 
 def support() -> dict[str, str]:
     """For each standard operator: "translated", "expanded" (as ONNX defines it) or "refused"."""
     found = {}
     for schema in sorted(defs.get_all_schemas(), key=lambda schema: schema.name):
         if not schema.domain:
-            expands = has_body(schema) and schema.name not in _REFUSED_FUNCTIONS
-            otherwise = "expanded" if expands else "refused"
+            otherwise = "expanded" if has_body(schema) else "refused"
             found[schema.name] = "translated" if schema.name in TABLE else otherwise
     return found

@@ -8,8 +8,6 @@ unsigned codes are shifted, and zero points are taken out of the product:
 
 import math
 
-import numpy as np
-
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import folding, values
@@ -27,14 +25,6 @@ def _signed(codes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     return lm.bitcast(codes + 128, lm.int8), zero - 128
 
 
-def _precomputed(x: Tensor) -> Tensor:
-    """A weight of its own, if no input has a part in `x`."""
-    array = None if folding.inputs_of(x) else folding.fold(x)
-    return (
-        x if array is None or array.dtype == object else values.tensor(np.array(array, order="C"))
-    )
-
-
 def _is_zero(x: Tensor) -> bool:
     return not folding.inputs_of(x) and not values.known(x).any()
 
@@ -48,14 +38,16 @@ def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
     if isinstance(length, int) and length > _RUN // 2:
         a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _RUN)]) for x in (a, b))
     if not folding.inputs_of(b):
-        held = _precomputed(b.reshape([size for size in b.shape if size != 1]))
-        b, b_zero = held.reshape(b.shape), _precomputed(b_zero)
+        held = values.precomputed(b.reshape([size for size in b.shape if size != 1]))
+        b, b_zero = held.reshape(b.shape), values.precomputed(b_zero)
     a, b = a.astype(lm.int32), b.astype(lm.int32)
     total = lm.vecdot(a, b)
     if not _is_zero(b_zero):
         total = total - b_zero * lm.sum(a, axis=-1, dtype=lm.int32)
     if not _is_zero(a_zero):
-        total = total - a_zero * _precomputed(lm.sum(b, axis=-1, dtype=lm.int32) - b_zero * length)
+        total = total - a_zero * values.precomputed(
+            lm.sum(b, axis=-1, dtype=lm.int32) - b_zero * length
+        )
     return total
 
 

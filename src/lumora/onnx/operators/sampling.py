@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -19,33 +19,38 @@ Coordinates: TypeAlias = Literal[
 ]  # fmt: skip
 Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: lm.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: lm.floor(x + 0.5),
+    "floor": lm.floor,
+    "ceil": lm.ceil,
 }
 
 
-def _positions(mode: Coordinates, old: int, new: int, scale: float, crop: Array) -> Array:
-    """Where in the input each output lies."""
-    index = np.arange(new, dtype=np.float64)
-    centred = (index + 0.5) / scale - 0.5
+def _positions(mode: Coordinates, size: Size, count: Size, factor: Any, crop: Array) -> Tensor:
+    """Where in the input each output lies. Products come first, so that ties are exact."""
+    index = lm.arange(count).astype(lm.float64)
+    old, new = (lm.asarray(n, dtype=lm.float64) for n in (size, count))
+
+    def unscaled(x: Tensor) -> Tensor:
+        return x * old / new if factor is None else x / factor
+
+    centred = unscaled(index + 0.5) - 0.5
     match mode:
         case "half_pixel":
             return centred
         case "half_pixel_symmetric":
-            return centred + old / 2 * (1 - new / (old * scale))
+            return centred + (old - unscaled(new)) / 2
         case "pytorch_half_pixel":
-            return centred if new > 1 else index
+            return lm.where(new > 1, centred, 0)
         case "align_corners":
-            return index * (old - 1) / (new - 1) if new > 1 else index
+            return index * (old - 1) / lm.maximum(new - 1, 1)
         case "asymmetric":
-            return index / scale
+            return unscaled(index)
         case "tf_half_pixel_for_nn":
-            return centred + 0.5
-    fractions = index / (new - 1) if new > 1 else index + 0.5
-    return (crop[0] + fractions * (crop[1] - crop[0])) * (old - 1)
+            return unscaled(index + 0.5)
+    start, extent = crop[0] * (old - 1), (crop[1] - crop[0]) * (old - 1)
+    return start + lm.where(new > 1, index * extent / (new - 1), extent / 2)
 
 
 def _targets(
@@ -100,21 +105,19 @@ def resize(
         if mode == "nearest" and _repeats(coordinates, nearest_mode, old, new, scale):
             x = lm.repeat(x, new // old, axis=axis)
             continue
-        old, new = values.ints(values.from_sizes([old, new]))
-        scale = scale or new / old
-        positions = _positions(coordinates, old, new, scale, crop)
+        positions = values.precomputed(_positions(coordinates, old, new, scale, crop))
         if is_crop:
-            outside.append(along(lm.asarray((positions < 0) | (positions > old - 1)), axis, x.ndim))
+            outside.append(along((positions < 0) | (positions > old - 1), axis, x.ndim))
         if mode == "nearest":
-            picks = np.clip(_ROUNDINGS[nearest_mode](positions), 0, old - 1).astype(np.int64)
-            x = lm.take(x, picks, axis=axis)
+            picks = lm.clip(_ROUNDINGS[nearest_mode](positions).astype(lm.int64), 0, old - 1)
+            x = lm.take(x, values.precomputed(picks), axis=axis)
         else:
             x = lm.resample(
                 x if is_float(x.dtype) else x.astype(lm.float64),
                 positions,
                 axis=axis,
                 mode=mode,
-                stretch=max(1 / scale, 1) if antialias else 1,
+                stretch=max(1 / scale if scale else old / new, 1) if antialias else 1,
                 cubic_coefficient=cubic_coeff_a,
                 exclude_outside=bool(exclude_outside),
             )
