@@ -82,9 +82,7 @@ class Reader:
     def __init__(self, model: onnx.ModelProto, tensors: Tensors) -> None:
         self._tensors, self._count = tensors, 0
         functions = map(copy.deepcopy, model.functions)
-        self._functions = {
-            (f.domain, f.name, f.overload): copy.deepcopy(f) for f in model.functions
-        }
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
         self._refused: dict[str, None] = {}
 
     def main(self, model: onnx.ModelProto) -> Block:
@@ -152,6 +150,7 @@ class Reader:
         return [self._step(_with_references(node, scope), scope) for node in nodes]
 
     def _step(self, node: onnx.NodeProto, scope: Scope) -> Step:
+        _check_names([node.domain, node.op_type, *node.input, *node.output])
         domain, step = _domain(node.domain), Step(node, None, None, {}, scope)
         name, opset = f"{domain}.{node.op_type}".lstrip("."), scope.opsets.get(domain, 0)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
@@ -160,8 +159,8 @@ class Reader:
             return replace(step, action=self._call(function, step))
         try:
             schema: Any = defs.get_schema(node.op_type, opset, domain)
-        except (defs.SchemaError, TypeError):
-            is_later = isinstance(node.op_type, str) and defs.has(node.op_type, domain)
+        except (defs.SchemaError, TypeError):  # The second is for an opset beyond 32 bits.
+            is_later = defs.has(node.op_type, domain)
             self._refused[f"{name} in opset {opset}" if is_later else name] = None
             return step
         step = replace(step, schema=schema)
@@ -233,6 +232,12 @@ def _with_references(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
     return resolved
 
 
+def _check_names(names: Iterable[object]) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    if not all(isinstance(name, str) for name in names):
+        raise LumoraError("the model is damaged: a name in it is not text")
+
+
 def _check_form(step: Step, schema: Any) -> None:
     node, problem = step.node, ""
     types = {x.name: x.type for x in node.attribute}
@@ -252,6 +257,7 @@ def _check_form(step: Step, schema: Any) -> None:
 def _ordered(
     inputs: list[str], outputs: list[str], constants: dict[str, Array], steps: list[Step]
 ) -> Block:
+    _check_names([*inputs, *outputs])
     makers: dict[str, Step] = {}
     for step in steps:
         for name in filter(None, step.node.output):

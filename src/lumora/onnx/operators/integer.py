@@ -45,9 +45,8 @@ def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
     if not _is_zero(b_zero):
         total = total - b_zero * lm.sum(a, axis=-1, dtype=lm.int32)
     if not _is_zero(a_zero):
-        total = total - a_zero * values.precomputed(
-            lm.sum(b, axis=-1, dtype=lm.int32) - b_zero * length
-        )
+        centred = lm.sum(b, axis=-1, dtype=lm.int32) - b_zero * length
+        total = total - a_zero * values.precomputed(centred)
     return total
 
 
