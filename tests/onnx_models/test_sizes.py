@@ -73,6 +73,14 @@ def test_only_the_size_that_cannot_stay_symbolic_is_specialised():
     assert graphs(f, normal(2, 9), normal(5, 9)) == 1
 
 
+@pytest.mark.parametrize("operands", ["n, most", "most, n"])
+def test_a_minimum_with_the_bound_stays_symbolic(operands):
+    body = f"n = Shape(x) least = Min({operands}) y = ConstantOfShape(least)"
+    f = interpreted(f"(float[n] x) => (y) <int64[1] most = {{16}}> {{ {body} }}", dims={"n": 16})
+    assert f(normal(5))["y"].shape == (5,)
+    assert graphs(f, normal(5), normal(16)) == 1
+
+
 def test_a_slice_is_clamped_whatever_the_size():
     graph = (
         "(float[n] x) => (float[] y) <int64[1] a = {0}, int64[1] b = {5}> { y = Slice(x, a, b) }"

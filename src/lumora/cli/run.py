@@ -16,6 +16,8 @@ from lumora.cli.output import note, write_table
 from lumora.errors import LumoraError
 
 _SHOWN = 6  # Values of each output in the summary.
+# What NumPy and zipfile raise for a file that they cannot make sense of.
+_DAMAGED = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def run(
@@ -100,7 +102,7 @@ def _load(path: Path) -> Any:
             return found if isinstance(found, np.ndarray) else {x: found[x] for x in found.files}
     except OSError as error:
         raise LumoraError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGED as error:
         problem = "is not a whole .npy or .npz file of numbers"
         raise LumoraError(f"{path} {problem}: write it with numpy.save or numpy.savez") from error
 

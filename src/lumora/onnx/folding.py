@@ -85,6 +85,9 @@ def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
     if node.op == "cast":
         rule = functools.partial(_cast, node.dtype)
         return np.asarray(np.frompyfunc(rule, 1, 1)(operands[0]), object)
+    if node.op == "select" and _is_extreme(node):
+        a, b = (values[x] for x in node.inputs[0].inputs)
+        operands[0] = np.frompyfunc(_strict(_is_lower), 2, 1)(a, b)
     if node.op in _RULES:
         return np.asarray(np.frompyfunc(_RULES[node.op], len(operands), 1)(*operands), object)
     return None
@@ -102,6 +105,16 @@ def _strict(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 def _less(a: Any, b: Any) -> bool | None:
     low, high = bounds(a - b)
     return True if high < 0 else False if low >= 0 else None
+
+
+def _is_extreme(select: Node) -> bool:
+    """Whether it picks the smaller or the larger of two values, so that a tie may go either way."""
+    condition, *choices = select.inputs
+    return condition.op == "less" and set(condition.inputs) == set(choices)
+
+
+def _is_lower(a: Any, b: Any) -> bool | None:
+    return True if bounds(a - b)[1] <= 0 else _less(a, b)
 
 
 def _and(a: Any, b: Any) -> Any:
