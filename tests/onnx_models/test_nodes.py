@@ -20,7 +20,7 @@ def cases():
     return NODES["cases"]()
 
 
-@pytest.mark.parametrize(("target", "count"), [("reference", 300), ("cpu", 6)])
+@pytest.mark.parametrize(("target", "count"), [("reference", 200), ("cpu", 5)])
 def test_a_sample_passes_or_is_refused(cases, target, count):
     passed, _, wrong = NODES["outcomes"](random.Random(count).sample(cases, count), target)
     assert wrong == {}

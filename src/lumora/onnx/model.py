@@ -148,7 +148,7 @@ class Model:
                 self._specialised |= request.names
 
     def _marks(self, declared: Input, symbolic: frozenset[str]) -> dict[int, lm.Dim]:
-        axes = enumerate(declared.shape or ())
+        axes = enumerate(declared.shape or [])
         return {i: self._dims[n] for i, n in axes if isinstance(n, str) and n in symbolic}
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
