@@ -11,7 +11,7 @@ X = sample((4, 4))
 
 
 def spelled(node):
-    if node.op in ("broadcast", "reshape"):
+    if node.op in ("broadcast", "reshape", "call"):
         return spelled(node.inputs[0])
     if node.op == "const":
         return f"{np.frombuffer(node.attr, node.dtype)[0]:.3g}"
