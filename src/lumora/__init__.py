@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from lumora import linalg, ops, random
+from lumora._devices import devices, limits
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
@@ -12,7 +13,6 @@ from lumora.ops import network as _network
 from lumora.ops.batching import vmap
 from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
-from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]

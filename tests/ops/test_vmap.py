@@ -8,7 +8,7 @@ from support.cases import assert_matches, sample
 from support.random_graphs import RandomProgram
 
 import lumora as lm
-from lumora.graph import interpret, rebuild, trace
+from lumora.graph import interpret, interpreter, rebuild, trace
 from lumora.graph.node import ELEMENTWISE, VIEWS
 from lumora.graph.tensor import Tensor
 
@@ -50,8 +50,16 @@ def check_random_graph(seed, device="reference"):
     return graph
 
 
-def test_random_graphs():
-    seen = {node.op for seed in range(50) for node in check_random_graph(seed).nodes()}
+def test_random_graphs(monkeypatch):
+    """A batch changes the order of a float32 sum, so here sums are exact until they are rounded."""
+    reduce = interpreter.reduce
+
+    def exact(kind, x, axes):
+        return reduce(kind, x.astype(float) if x.dtype == "f4" else x, axes).astype(x.dtype)
+
+    monkeypatch.setattr(interpreter, "reduce", exact)
+    monkeypatch.setattr(interpreter, "contract", lambda xs, axes: exact("sum", xs[0] * xs[1], axes))
+    seen = {node.op for seed in range(60) for node in check_random_graph(seed).nodes()}
     assert seen >= {*ELEMENTWISE, *VIEWS, "reduce", "gather", "scatter", "scan"}
 
 

@@ -129,3 +129,20 @@ def test_a_chain_of_five_thousand_operations():
         return x
 
     assert_matches(compiled(function)(X), function(X))
+
+
+def test_an_elementwise_update_needs_no_second_copy(device):
+    start = np.arange(1 << 16, dtype=np.float32).reshape(256, 256)
+    kept, turned = lm.State(start), lm.State(start)
+
+    @lm.compile(device=device)
+    def decay(x):
+        kept.value = kept.value * 0.5 + x
+
+    @lm.compile(device=device)
+    def turn():
+        turned.value = turned.value.T + 1
+
+    decay(start), turn()
+    assert decay.report(start).scratch_bytes < start.nbytes
+    assert np.array_equal(kept.value, start * 1.5) and np.array_equal(turned.value, start.T + 1)

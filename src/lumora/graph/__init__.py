@@ -1,6 +1,7 @@
 """The graph: trace a function, walk its nodes, rebuild it, interpret it."""
 
-from lumora.graph import primitives, trees
+from lumora import _trees as trees
+from lumora.graph import primitives
 from lumora.graph.index import least
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Node, rebuild, walk

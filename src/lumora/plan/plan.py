@@ -5,18 +5,31 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
+from math import inf
 from typing import Any, NamedTuple
 
+from lumora.errors import LumoraError
 from lumora.graph.index import Index, Var
+from lumora.graph.node import Graph
 from lumora.kernel.registers import span
+from lumora.kernel.schedule import Target
 from lumora.kernel.tiles import TileProgram
 from lumora.plan import dependencies
 from lumora.plan.arena import Lifetime, place
 from lumora.plan.dependencies import Footprint, Touch, Wait
-from lumora.plan.tasks import Storage, Task, TaskLoop
+from lumora.plan.tasks import (
+    Partition,
+    Storage,
+    Task,
+    TaskLoop,
+    loop_lengths,
+    partition,
+    tasks,
+)
 from lumora.rewrite import expr as ex
+from lumora.rewrite.cuts import THRIFTY, kind_of
 from lumora.rewrite.expr import Buffer, Region
 
 ARENA = 0  # The slot of the arena.
@@ -96,12 +109,31 @@ def make_plan(
 ) -> Plan:
     """`sizes` are what a call supplies: its dynamic sizes, then its loops' lengths."""
     planner = _Planner(phases, list(sizes))
-    pending = planner.order(steps)
-    temporary = [storage for storage in planner.lifetimes if storage.slot is None]
-    offsets, arena_bytes = place([planner.lifetimes[storage] for storage in temporary])
-    planner.offsets = dict(zip(temporary, offsets, strict=True))
-    planner.edges = sorted({*offsets})
+    pending, arena_bytes = planner.order(steps), planner.place()
     return Plan(planner.link(pending), arena_bytes, len(planner.sizes))
+
+
+def fitting(
+    graph: Graph, target: Target, flipped: frozenset[str], limit: float
+) -> tuple[Partition, frozenset[str]]:
+    """Reverses more decisions, those that save most first, until the arena is within `limit`."""
+
+    @cache
+    def arena_bytes(flipped: frozenset[str]) -> int:
+        steps, sizes = partition(graph, target, flipped).steps, [*loop_lengths(graph)]
+        regions = (task.built.region for task, _ in tasks(steps))
+        planner = _Planner({x.key: [Phase(0, x, None)] for x in regions}, sizes)  # type: ignore[arg-type]
+        planner.order(steps)
+        return planner.place()
+
+    parts = partition(graph, target, flipped)
+    while limit < inf and (needed := arena_bytes(flipped)) > limit:
+        others = (flipped ^ {kind} for kind in [THRIFTY, *sorted({*map(kind_of, parts.open)})])
+        flipped = min(flipped, *others, key=arena_bytes)
+        if arena_bytes(flipped) == needed:
+            raise LumoraError(f"memory is {limit:,} bytes, but this needs {needed:,}: raise it")
+        parts = partition(graph, target, flipped)
+    return parts, flipped
 
 
 @dataclass
@@ -146,6 +178,13 @@ class _Planner:
                     self.lifetimes.setdefault(storage, life).last = self.wave + grace
                 ordered.append(_Pending(phase, used, targets))
         return ordered
+
+    def place(self) -> int:
+        """Gives the arena's size."""
+        temporary = [storage for storage in self.lifetimes if storage.slot is None]
+        offsets, arena_bytes = place([self.lifetimes[storage] for storage in temporary])
+        self.offsets, self.edges = dict(zip(temporary, offsets, strict=True)), sorted({*offsets})
+        return arena_bytes
 
     def link(self, pending: Sequence[Any]) -> list[Run | Repeat]:
         steps: list[Run | Repeat] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from lumora.kernel.layout import choose_panels
 from lumora.kernel.schedule import Target
 from lumora.rewrite.cuts import cut
 from lumora.rewrite.regions import Built, Panels, build
+
+LARGE_BYTES = 1 << 16
 
 
 @dataclass(eq=False)
@@ -67,11 +70,6 @@ def tasks(steps: Sequence[Task | TaskLoop], turns: int = 1) -> Iterator[tuple[Ta
             yield from tasks(step.body, turns * ix.high(step.length))
 
 
-def kind_of(node: Node) -> str:
-    """Names a decision to store or recompute, for all of the layers that repeat it."""
-    return f"{node.op} {node.dtype.name}{list(node.shape)}"
-
-
 def partition(graph: Graph, target: Target, flipped: Collection[str] = ()) -> Partition:
     """`flipped` names the open decisions to store or recompute that go against the default."""
     unpacked = _Planner({}, flipped, target.light).plan(graph)
@@ -109,13 +107,13 @@ class _Planner:
         goals = [(x.inputs[0] if x.op == "reshape" else x, to) for x, to in outputs + updates]
         roots = [node for node, _ in goals]
         nodes = walk(roots)
-        flipped = {x for x in nodes if self.flipped and kind_of(x) in self.flipped}
-        stored, choices = cut(nodes, roots, flipped, self.light)
+        stored, choices = cut(nodes, roots, self.flipped, self.light)
         self.open += choices
         computed = [node for node in nodes if node in stored and node not in self.homes]
         regions = {
             x: build(x, stored, self.panels) for x in computed if x.op not in ("scan", "result")
         }
+        computed = _in_order({node: _reads(node, regions) for node in computed})
         last_reader = {x: node for node in computed for x in _reads(node, regions)}
         steps: list[Task | TaskLoop] = []
         results: dict[Node, list[Storage]] = {}
@@ -145,11 +143,14 @@ class _Planner:
     ) -> list[Task]:
         """Have each value computed where it is wanted if that is safe, or else copy it there."""
         first_write: dict[Storage, int] = {}
-        last_use: dict[Storage, int] = {}
+        last_use: dict[Storage, float] = {}
         for i, step in enumerate(steps):
             for task, _ in tasks([step]):
                 first_write.setdefault(task.storage[0].final, i)
-                last_use.update({storage.final: i for storage in task.storage})
+                # A value may replace the very elements that it is computed from.
+                apart = _read_apart(task) if step is task else task.storage
+                last_use.update({storage.final: i - 0.5 for storage in task.storage})
+                last_use.update({storage.final: i for storage in apart})
         last_use.update(dict.fromkeys((self.homes[node] for node, _ in goals), len(steps)))
         early, late = [], []
         for node, to in goals:
@@ -207,7 +208,36 @@ class _Planner:
         return homes
 
 
+def _read_apart(task: Task) -> list[Storage]:
+    """What a task writes, and what it reads anywhere but at the element that it writes."""
+    region = task.built.region
+    to, *_ = region.targets
+    loads = [x.attr for x in region.exprs if x.op == "load"]
+    apart = {b for b, at, _ in loads if b.offset(at) != to.buffer.offset(to.at) or region.serial}
+    pairs = zip(region.buffers, task.storage, strict=True)
+    return [home for b, home in pairs if b in apart or b.dtype != to.buffer.dtype or b is to.buffer]
+
+
 def _reads(node: Node, regions: Mapping[Node, Built]) -> list[Node]:
     if node not in regions:
         return list(node.inputs)
     return [*regions[node].operands[1:], *node.inputs[: node.op == "scatter"]]
+
+
+def _in_order(reads: Mapping[Node, list[Node]]) -> list[Node]:
+    """As given, but what shrinks a large result comes as soon as it can, so that that may die."""
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node, operands in reads.items():
+        for x in operands:
+            readers[x].append(node)
+    done: dict[Node, None] = {}
+    waiting = list(reads)[::-1]
+    while waiting:
+        if (node := waiting.pop()) not in done:
+            done[node] = None
+            ready = [x for x in readers[node] if all(y in done or y not in reads for y in reads[x])]
+            is_large = _fresh(node).nbytes > LARGE_BYTES
+            waiting += [
+                x for x in ready[::-1] if is_large and _fresh(x).nbytes < _fresh(node).nbytes
+            ]
+    return list(done)

@@ -20,8 +20,10 @@ TILE_SPAN = 256  # A tile can cover this many consumers of one value, and so com
 ROW_SPAN = 1 << 16  # Or a whole row, when the value is a statistic of a row as long.
 CHEAP = 16  # Operations that are sooner repeated than stored.
 CACHED = 1 << 18  # Elements that are sooner stored than recomputed.
+LONG_SUM = 128
 DEEPEST = 48  # Bounds the size of a region, and recursion over it.
 MOST_USES = 8
+THRIFTY = "thrifty"  # A decision for all kinds: what needs no reduction is computed again.
 _OPERATIONS = {"exp2": 8, "log2": 8, "sin": 8, "gather": CHEAP + 1}
 
 
@@ -56,7 +58,12 @@ class Cuts(NamedTuple):
     open: list[Node]  # Where the opposite decision may be the faster one.
 
 
-def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node], light: int) -> Cuts:
+def kind_of(node: Node) -> str:
+    """Names a decision to store or recompute, for all of the layers that repeat it."""
+    return f"{node.op} {node.dtype.name}{list(node.shape)}"
+
+
+def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[str], light: int) -> Cuts:
     """Up to `light` elements are sooner reduced by each reader than waited for."""
     readers = Counter(x for node in nodes for x in set(node.inputs))
     facts = _facts(nodes, readers, light)
@@ -74,7 +81,8 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[Node], lig
         elif node not in cuts.stored and node.inputs and node not in products:
             store, is_open = _decide(node, facts[node], mine)
             cuts.open.extend([node] * is_open)
-            if store != (is_open and node in flipped):
+            store = store and not (is_open and THRIFTY in flipped and not facts[node].epilogue)
+            if store != (is_open and kind_of(node) in flipped):
                 cuts.stored.add(node)
         if node in cuts.stored:
             axes = output_axes(node.inputs[1].shape if node.op == "scatter" else node.shape)
@@ -104,6 +112,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
             nearest, beneath = min(nearest, size), min(beneath, size)
         if node.op == "reduce":
             length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
+            # A long sum is worth repeating only for results that dwarf its operands.
+            support = size if length > LONG_SUM and size < 8 * support else support
             facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
@@ -132,7 +142,8 @@ def _is_reduced(axis: Var) -> bool:
 
 def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tuple[bool, bool]:
     """Whether to store `node`, and whether the search may overrule that."""
-    if any(use.depth > DEEPEST for use in uses.values()) and facts.support:
+    deepest = DEEPEST * (4 if node.dtype in dtypes.INTEGERS else 1)  # Rules see no integers.
+    if any(use.depth > deepest for use in uses.values()) and facts.support:
         return True, False
     widens = node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
     # Dot instructions read narrow integers from memory, side by side.
@@ -140,7 +151,11 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     moved = node.inputs[0] if node.op == "reshape" else node
     if is_dotted and not facts.is_light and moved.op not in ("broadcast", "slice", *STORED):
         return moved is node or moved.op in VIEWS, False
-    if node.op in VIEWS or widens or (not facts.support and facts.operations <= CHEAP):
+    # A product that is only read transposed is best written so.
+    turns = node.op == "permute" and node.attr[-1] != len(node.attr) - 1 and facts.epilogue
+    if (node.op in VIEWS and not (turns and len(uses) > 1)) or widens:
+        return False, False
+    if not facts.support and facts.operations <= CHEAP:
         return False, False
     if node.op == "gather" and any(use.padded for use in uses.values()):
         return True, False  # Padding must not look up, and then refuse, an index of its own.
@@ -167,8 +182,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return False, False
     if len(uses) > MOST_USES or any(use.compared for use in uses.values()):
         return True, False
-    is_open = facts.size >= max(2 * facts.support, CACHED // 4) and facts.size <= 4 * CACHED
-    return not (expands and facts.size >= CACHED), is_open
+    is_open = facts.size >= max(facts.support, CACHED // 4) and facts.size <= 8 * CACHED
+    return not (expands and facts.size >= CACHED), is_open or (facts.size >= CACHED and not expands)
 
 
 def _is_spread(at: Shape, use: Use) -> bool:

@@ -117,13 +117,15 @@ def compile(
     search: float | None = None,
     threads: int | None = None,
     dynamic: Any = None,
+    memory: int | None = None,
 ) -> Any:
     """Compile `function`, as a call or as a decorator.
 
     `search` is the time to spend on measuring candidates, in seconds. `dynamic` maps a parameter,
     by name or position, to `{axis: Dim}` for an array, or to a `Dim` for an integer used as a size.
+    `memory` bounds the bytes that results take between kernels: some may be computed again.
     """
-    options = Options(device, search, threads)
+    options = Options(device, search, threads, memory)
     if function is None:
         return lambda function: Compiled(function, options, dynamic)
     return Compiled(function, options, dynamic)

@@ -15,10 +15,13 @@ class Options:
     device: str
     search: float | None = None
     threads: int | None = None
+    memory: float | None = None
 
     def __post_init__(self) -> None:
         if self.search is not None:
             _seconds("search", self.search)
+        if not (self.memory is None or (isinstance(self.memory, numbers.Real) and self.memory > 0)):
+            raise LumoraError(f"memory must be a number of bytes, not {self.memory!r}")
         is_count = isinstance(self.threads, numbers.Integral) and 0 < self.threads <= MOST_THREADS
         if self.threads is not None and not is_count:
             raise LumoraError(f"threads must be from 1 to {MOST_THREADS}, not {self.threads!r}")

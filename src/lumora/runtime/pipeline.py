@@ -20,11 +20,11 @@ from lumora.search.tuner import Tuner, print_phases
 
 
 def compile_graph(
-    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool
+    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool, limit: float
 ) -> dict[str, Any]:
     debug(1, "graph", graph)
     # Cuts, forms and schedules come first and together, for each is judged by the others.
-    division, searched, default_search, tried = optimise(graph, sizes, backend, seconds, more)
+    division, searched, default, tried = optimise(graph, sizes, backend, seconds, more, limit)
     steps, panels, _ = division.partition
     # Lines are kept as positions of nodes: an edit that only moves code finds this plan again.
     positions = {node.line: i for i, node in enumerate(graph.nodes(deep=True))}
@@ -63,7 +63,7 @@ def compile_graph(
         "panels": [panels.get(node) for node in arguments(graph)],
         "kernels": reports,
         "searched": searched,
-        "default_search": default_search,
+        "default_search": default,
     }
 
 

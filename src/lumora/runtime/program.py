@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from threading import Lock
 from typing import Any, Protocol
 
 import numpy as np
 
 from lumora import _store
+from lumora._devices import known_limits
 from lumora.cache import folder
 from lumora.errors import BoundsError
 from lumora.graph import dtypes
@@ -18,7 +20,6 @@ from lumora.graph.node import Graph, Memory, structure
 from lumora.plan.backend import Backend, machine_key, open_backend
 from lumora.plan.plan import Plan
 from lumora.plan.tasks import arguments, loop_lengths
-from lumora.runtime.devices import known_limits
 from lumora.runtime.options import Options
 from lumora.runtime.report import KernelReport, Report
 
@@ -35,7 +36,7 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
     if options.device == "reference":
         return _Interpreted(graph)
     backend = open_backend(options.device, options.threads and int(options.threads))
-    return _Built(graph, sizes, backend, options.seconds)
+    return _Built(graph, sizes, backend, options)
 
 
 class _Interpreted:
@@ -66,10 +67,11 @@ def _suffices(built: dict[str, Any], seconds: float | None) -> bool:
 
 
 class _Built:
-    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
+        self.limit, seconds = options.memory or inf, options.seconds
         self.graph, self.backend, self.lengths = graph, backend, tuple(loop_lengths(graph))
         version = _store.code_version("graph", "plan", "search", "runtime")
-        key = _store.digest(structure(graph, sizes), machine_key(backend), version)
+        key = _store.digest(structure(graph, sizes), machine_key(backend), version, self.limit)
         self.path = folder() / "plans" / f"{key}.json"
         built = _store.read_json(self.path)
         if built is None or not _suffices(built, seconds):
@@ -82,7 +84,7 @@ class _Built:
         with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
             self.path.unlink()
         stamp = {"imports": _store.last_import()}
-        built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more)
+        built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more, self.limit)
         return _store.write_json(self.path, built)
 
     def _load(self, built: dict[str, Any]) -> None:

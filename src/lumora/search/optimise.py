@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 from lumora import _store
@@ -15,7 +15,9 @@ from lumora.graph.index import Sizes, Var
 from lumora.graph.node import Graph, structure
 from lumora.kernel.schedule import Chooser, Schedule
 from lumora.plan.backend import Backend, machine_key
-from lumora.plan.tasks import Partition, kind_of, partition, tasks
+from lumora.plan.plan import fitting
+from lumora.plan.tasks import Partition, tasks
+from lumora.rewrite.cuts import kind_of
 from lumora.search.cost import CostModel
 from lumora.search.records import Records, Winner
 from lumora.search.sandbox import Sandbox
@@ -60,11 +62,11 @@ def default_seconds(run_seconds: float) -> float:
 
 
 def optimise(
-    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool = False
+    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool, limit: float
 ) -> Outcome:
     """Search until `seconds` have been spent on this graph in all, or with `more` for that long."""
     held = sum(node.attr.array.nbytes for node in graph.nodes() if node.op in ("weight", "state"))
-    key = _store.digest(structure(graph, sizes))
+    key = _store.digest(structure(graph, sizes), *[limit] * (limit < inf))
     with (
         closing(Records(machine_key(backend))) as records,
         closing(Sandbox(backend)) as sandbox,
@@ -73,7 +75,7 @@ def optimise(
         cold = held > CACHED_BYTES
         session = Session(backend, records, sandbox, *_trial_sizes(graph, sizes), cold, bar.tick)
         session.learn()
-        divide, known = _Divider(graph, session), records.winner(key)
+        divide, known = _Divider(graph, session, limit), records.winner(key)
         best = divide(known.schedule if known else {})
         if not known:
             best = prefer_guess(best, map(divide, records.guesses(key)), session.model)
@@ -116,16 +118,17 @@ def _is_sound(division: Division) -> bool:
 
 
 class _Divider:
-    def __init__(self, graph: Graph, session: Session) -> None:
-        self.graph, self.session = graph, session
+    def __init__(self, graph: Graph, session: Session, limit: float) -> None:
+        self.graph, self.session, self.limit = graph, session, limit
         self.tuners: dict[str, Tuner] = {}
         self.known: dict[frozenset[str], Division] = {}
 
     def __call__(self, schedule: Schedule) -> Division:
         flipped = frozenset(kind for kind, is_flipped in schedule.items() if is_flipped)
         if flipped not in self.known:
-            parts = partition(self.graph, self.session.backend.target, flipped)
-            choose, runs, total = Chooser(schedule), Counter[Tuner](), Counter[str](waves=1)
+            parts, chosen = fitting(self.graph, self.session.backend.target, flipped, self.limit)
+            choose = Chooser(dict.fromkeys(chosen, True))
+            runs, total = Counter[Tuner](), Counter[str](waves=1)
             for node in parts.open:
                 choose(kind_of(node), [False, True])
             for task, turns in tasks(parts.steps):

@@ -1,0 +1,57 @@
+"""What a backward pass stores, and what it computes again."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import lumora as lm
+from lumora import train
+from lumora.graph import trace
+from lumora.graph.node import inlined
+from lumora.plan.backend import open_backend
+from lumora.plan.plan import fitting
+
+WEIGHTS = list(np.random.default_rng(0).standard_normal((4, 16, 16), np.float32) / 4)
+X = np.random.default_rng(1).standard_normal((8192, 16), np.float32)
+
+
+def deep(weights, x, tanh=lm.tanh):
+    for weight in weights:
+        x = tanh(x @ weight)
+        x = tanh(tanh(x) * x + 1)
+    return (x * x).mean()
+
+
+def test_a_limit_on_memory_is_met_by_computing_again():
+    free = lm.compile(train.grad(deep), threads=1).report(WEIGHTS, X).scratch_bytes
+    limited = lm.compile(train.grad(deep), threads=1, memory=free * 3 // 4)
+    assert limited.report(WEIGHTS, X).scratch_bytes < free * 0.8
+    weights = [torch.tensor(weight, requires_grad=True) for weight in WEIGHTS]
+    expected = torch.autograd.grad(deep(weights, torch.tensor(X), torch.tanh), weights)
+    assert_allclose(limited(WEIGHTS, X), np.stack(expected), rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("memory", "message"), [(1000, r"needs [\d,]+"), ("1G", "number of bytes")]
+)
+def test_a_limit_that_cannot_be_met_is_named(memory, message):
+    with pytest.raises(lm.LumoraError, match=message):
+        lm.compile(train.grad(deep), memory=memory)(WEIGHTS, X)
+
+
+@pytest.mark.parametrize("variant", ["plain", "capped", "dropout"])
+def test_attention_goes_backward_in_linear_memory(variant):
+    def loss(q, k, v, key):
+        scores = q @ k.mT / 8
+        weights = lm.softmax(30 * lm.tanh(scores / 30) if variant == "capped" else scores)
+        if variant == "dropout":
+            weights = lm.where(lm.random.bernoulli(key, 0.9, weights.shape), weights / 0.9, 0)
+        return lm.sum(lm.square(weights @ v))
+
+    for length in (1024, 16384):
+        q = lm.zeros((2, length, 64))
+        graph = inlined(trace(train.grad(loss, (0, 1, 2)), q, q, q, lm.random.key(0)))
+        # No decision has to be reversed, and none is found if the scores are stored.
+        limit = 3 * q.size * 4
+        assert not fitting(graph, open_backend("cpu", 1).target, frozenset(), limit)[1]
