@@ -79,6 +79,8 @@ def test_everything_unsupported_is_named_at_once():
         ("{ y = ReduceSum<axes = [0]>(x) }", 13, "ReduceSum with the attribute axes"),
         ("{ y = Softmax<axis = 3>(x) }", 18, "Softmax: there is no axis 3 in 1 dimensions$"),
         ("{ a = Shape(x) y = Add(x, a) }", 18, "Add: needs inputs of one type"),
+        ("{ s = SequenceConstruct(x) y = Shape(s) }", 18, "data cannot be a sequence"),
+        ('{ y = Add(x, "") }', 18, "Add: its input B cannot be empty"),
         ('{ y = local.F(x) } <domain: "local"> F (a) => (b) { b = local.F(a) }', 18, "itself"),
     ],
 )

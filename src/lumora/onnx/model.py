@@ -148,12 +148,12 @@ class Model:
                 self._specialised |= request.names
 
     def _marks(self, declared: Input, symbolic: frozenset[str]) -> dict[int, lm.Dim]:
-        axes = enumerate(declared.shape or [])
+        axes = enumerate(declared.shape or ())
         return {i: self._dims[n] for i, n in axes if isinstance(n, str) and n in symbolic}
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), {**args[0], **kwargs}
+            return self._bind([], {**args[0], **kwargs})
         if len(args) > len(self.inputs):
             raise LumoraError(f"{len(args)} inputs are too many: {self._usage()}")
         given = dict(zip(self.inputs, args, strict=False))

@@ -91,7 +91,14 @@ def _bind_types(schema: Any, inputs: Sequence[Value]) -> dict[str, DType]:
     formals = schema.inputs
     for i, value in enumerate(inputs):
         formal = formals[min(i, len(formals) - 1)]
-        if not hasattr(value, "dtype") or not formal.is_homogeneous:
+        if not formal.is_homogeneous:
+            continue
+        if value is None or isinstance(value, list):
+            kind = "optional(" if value is None else "seq("
+            may_lack = value is None and formal.option == formal.option.Optional
+            if not may_lack and not any(kind in spelling for spelling in formal.types):
+                given = "empty" if value is None else "a sequence"
+                raise DTypeError(f"its input {formal.name} cannot be {given}")
             continue
         spelling = SPELLINGS[value.dtype]
         if formal.types.isdisjoint((spelling, f"optional({spelling})")):
