@@ -1,0 +1,56 @@
+"""What all layers share."""
+
+import numbers
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import lumora as lm
+from lumora.errors import ShapeError
+
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer(ABC):
+    """Settings only: parameters and statistics are trees that the caller holds.
+
+    Calling a layer evaluates it. `train` is the same with dropout and the batch's own statistics.
+    """
+
+    def init(self, key: Any) -> Params:
+        """New float32 parameters, with PyTorch's names, layouts and distributions."""
+        return {}
+
+    def init_statistics(self) -> Params:
+        """The running statistics before any batch. Most layers have none."""
+        return {}
+
+    @abstractmethod
+    def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> Any: ...
+
+    def train(
+        self, params: Params, x: Any, *, key: Any = None, statistics: Any = None
+    ) -> tuple[Any, Any]:
+        """The result while training, and the new statistics."""
+        return self(params, x, statistics=statistics), statistics
+
+    def _check_sizes(self, *names: str) -> None:
+        """Each of these settings is a positive integer, or a tuple of them."""
+        for name in names:
+            value = getattr(self, name)
+            sizes = value if isinstance(value, tuple | list) else [value]
+            if not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
+                kind = type(self).__name__
+                raise ShapeError(f"{kind}: {name} must be a positive integer, not {value!r}")
+
+
+def uniform(key: Any, shapes: dict[str, tuple[int, ...]], fan_in: int) -> Params:
+    """PyTorch's usual start: even within one over the root of the fan-in."""
+    bound = fan_in**-0.5
+    return {
+        name: lm.random.uniform(own_key, shape, minval=-bound, maxval=bound)
+        for own_key, (name, shape) in zip(
+            lm.random.split(key, len(shapes)), shapes.items(), strict=True
+        )
+    }
