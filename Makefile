@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
@@ -19,6 +19,10 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/count_core_lines.py
 
+docs: .venv/.test
+	$(BIN)/python .ci/supported.py > docs/supported.md.new
+	mv docs/supported.md.new docs/supported.md
+
 bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/attention.py
@@ -27,6 +31,7 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/busy_core.py
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/workers.py
+	$(BIN)/python benchmarks/torch_models.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

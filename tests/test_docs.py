@@ -1,9 +1,10 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
-import lumora as lm
+from lumora.onnx.table import TABLE
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,9 +16,15 @@ def test_the_examples_run(page):
     exec("\n".join(blocks), {})
 
 
-def test_the_listed_functions_exist():
-    table = (ROOT / "docs/python.md").read_text("utf-8").partition("| Kind | Names |")[2]
-    spans = re.findall(r"`([a-z0-9_ ]+)`", table.partition("\n\n")[0])
-    names = {name for span in spans for name in span.split()}
-    assert len(names) > 70
-    assert names <= set(lm.__all__)
+def test_the_list_of_what_is_supported_is_current():
+    """ONNX's part follows the installed release of it, and so is left out."""
+    generated = runpy.run_path(str(ROOT / ".ci/supported.py"))["page"]()
+    written = (ROOT / "docs/supported.md").read_text("utf-8")
+    assert written.partition("## ONNX")[0] == generated.partition("## ONNX")[0], "run make docs"
+    assert all(f"`{name}`" in written for name in TABLE)
+
+
+def test_links_lead_to_files():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
