@@ -2,12 +2,13 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from lumora.cli import bench, cache, chat, devices, explain, generate, run, tune
-from lumora.cli.output import complain
+from lumora.cli import bench, cache, chat, devices, explain, finetune, generate, run, tune
+from lumora.cli.output import complain, note
 from lumora.errors import LumoraError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(finetune.finetune)
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(tune.tune)
@@ -33,8 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot show.
     try:
-        # Typer itself ends quietly on Ctrl-C and on a closed pipe.
-        return app(list(arguments) or ["--help"], prog_name="lumora", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"[{message}]")
+            # Typer itself ends quietly on Ctrl-C and on a closed pipe.
+            status = app(list(arguments) or ["--help"], prog_name="lumora", standalone_mode=False)
+        return status or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "lumora"

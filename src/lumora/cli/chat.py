@@ -27,6 +27,7 @@ def chat(
     seed: options.Seed = None,
     system: options.System = None,
     stop: options.Stop = None,
+    adapter: options.Adapter = None,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = None,
     activations: options.Activations = "float32",
@@ -42,6 +43,7 @@ def chat(
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
     model = models.load(
         name,
+        adapter=adapter,
         quantize=quantize,
         kv_cache=kv_cache,
         activations=activations,

@@ -23,6 +23,7 @@ def generate(
     stop: options.Stop = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text: use no chat template.")] = False,
     as_json: options.Json = False,
+    adapter: options.Adapter = None,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = None,
     activations: options.Activations = "float32",
@@ -44,6 +45,7 @@ def generate(
 
     model = models.load(
         name,
+        adapter=adapter,
         quantize=quantize,
         kv_cache=kv_cache,
         activations=activations,

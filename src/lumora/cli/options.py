@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
@@ -23,6 +24,9 @@ Search = Annotated[
 Context = Annotated[
     int | None,
     Option(min=1, help="The most tokens to attend to. By default the model's limit, up to 8192."),
+]
+Adapter = Annotated[
+    Path | None, Option(metavar="DIR", help="A LoRA adapter, from `lumora finetune` or from PEFT.")
 ]
 Quantize = Annotated[
     Literal["q8", "q4"] | None, Option(help="Round the weights to 8 or 4 bits: faster, less exact.")

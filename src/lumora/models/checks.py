@@ -19,6 +19,12 @@ def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
         raise LumoraError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def positive(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise LumoraError(f"{name} must be a finite number above 0, not {value!r}")
+    return float(value)
+
+
 def non_negative(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise LumoraError(f"{name} must be a finite number, 0 or more, not {value!r}")

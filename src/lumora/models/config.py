@@ -49,6 +49,10 @@ class Config:
             tensors[name] = weights.view(twin if borrowed else name, shape)
         return tensors
 
+    def projections(self) -> dict[str, tuple[int, ...]]:
+        """The outputs and inputs of each matrix in the layers, by the name of its module."""
+        return {name.removesuffix(".weight"): s for name, s in self._body() if len(s) == 2}
+
     def _body(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         hidden, inner = self.hidden_size, self.intermediate_size
         queries = self.num_attention_heads * self.head_dim

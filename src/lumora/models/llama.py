@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -10,6 +10,17 @@ import lumora as lm
 from lumora.models.config import EMBEDDING, Config
 from lumora.models.quantized import Quantized
 from lumora.models.rope import Rope
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a matrix: `scale * b @ a`, which is never formed."""
+
+    a: lm.Tensor | NDArray[Any]
+    b: lm.Tensor | NDArray[Any]
+    scale: float
+
+    def product(self, x: lm.Tensor) -> lm.Tensor:
+        return (x @ lm.asarray(self.a).mT * self.scale) @ lm.asarray(self.b).mT
 
 
 class Llama:
@@ -22,8 +33,9 @@ class Llama:
         context: int,
         kv_cache: str = "float32",
         activations: str = "float32",
+        adapter: Mapping[str, LowRank] | None = None,
     ) -> None:
-        self.config, self.weights = config, weights
+        self.config, self.weights, self.adapter = config, weights, adapter or {}
         self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
         self.rope = Rope(config.rope_frequencies, context)
         shape = (config.num_key_value_heads, context, config.head_dim)
@@ -63,20 +75,25 @@ class Llama:
         name, config, tokens = f"model.layers.{layer}.self_attn", self.config, x.shape[0]
         shape = tokens, config.num_key_value_heads, config.head_dim
         k, v = (self.linear(x, f"{name}.{p}_proj").reshape(shape).transpose(1, 0, 2) for p in "kv")
-        positions = lm.arange(length - tokens, length)
-        for state, new in ((self.keys[layer], self.rope(k, length)), (self.values[layer], v)):
+        self.store(self.rope(k, length), v, layer, length)
+
+    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
+        positions = lm.arange(length - k.shape[1], length)
+        for state, new in ((self.keys[layer], k), (self.values[layer], v)):
             state.value = state.value.at[:, positions].set(new.astype(self.cache_dtype))
+
+    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
+        """The keys and the values so far, each `[kv_heads, 1, length, d]`."""
+        states = self.keys[layer], self.values[layer]
+        return [state.value[:, None, :length].astype(lm.float32) for state in states]
 
     def attention(self, x: lm.Tensor, layer: int, length: int) -> lm.Tensor:
         name, config, tokens = f"model.layers.{layer}.self_attn", self.config, x.shape[0]
         heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         q = self.linear(x, f"{name}.q_proj").reshape(tokens, kv_heads, heads // kv_heads, d)
         q = self.rope(q.transpose(1, 2, 0, 3), length)  # [kv_heads, group, tokens, d]
-        states, positions = (
-            (self.keys[layer], self.values[layer]),
-            lm.arange(length - tokens, length),
-        )
-        k, v = (state.value[:, None, :length].astype(lm.float32) for state in states)
+        positions = lm.arange(length - tokens, length)
+        k, v = self.recall(layer, length)
 
         scores = q @ k.mT * d**-0.5
         scores = lm.where(lm.arange(length) <= positions[:, None], scores, -math.inf)
@@ -97,6 +114,8 @@ class Llama:
             y = matrix.product(x)
         else:
             y = x.astype(self.activations).astype(lm.float32) @ self.weight(f"{name}.weight").mT
+        if name in self.adapter:
+            y = y + self.adapter[name].product(x)
         return y + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
 
     def weight(self, name: str) -> lm.Tensor:

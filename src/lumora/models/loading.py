@@ -30,6 +30,7 @@ def load(
     context: int | None = None,
     kv_cache: str | None = None,
     activations: str = "float32",
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load and compile a model from a folder, or by its name on the Hugging Face Hub.
 
@@ -39,6 +40,8 @@ def load(
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
     `kv_cache="float16"` halves the cache, as is the default with `quantize`, and
     `activations="bfloat16"` rounds the input of each product with bfloat16 weights.
+
+    `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them.
     """
     one_of("quantize", quantize, (None, *BITS))
     if kv_cache is None:
@@ -62,12 +65,17 @@ def load(
             f"a context of {context} is more than the {most} positions that {source.name} "
             f"was made for: ask for {most} or fewer"
         )
+    low_rank = None
+    if adapter is not None:
+        from lumora.models.adapter import read_adapter
+
+        low_rank = read_adapter(adapter, config, source.name)
     files = source.weight_files()
     stored = config.select(Weights(source.name, files))
     if activations == "bfloat16":
         _require_bfloat16(source.name, stored)
     weights = quantize_weights(stored, quantize, files) if quantize else stored
-    network = Llama(config, weights, context, kv_cache, activations)
+    network = Llama(config, weights, context, kv_cache, activations, low_rank)
     return Model(network, source.folder, context, device=device, threads=threads, search=search)
 
 

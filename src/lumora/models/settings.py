@@ -6,7 +6,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from lumora.errors import LumoraError
 
@@ -27,9 +27,10 @@ class Settings:
 
     path: Path
     values: dict[str, Any]
+    subject: ClassVar[str] = "a model"
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> Settings:
+    def read(cls, path: Path, *, optional: bool = False) -> Self:
         if not path.is_file():
             if optional:
                 return cls(path, {})
@@ -79,7 +80,7 @@ class Settings:
             choices = " or ".join(map(json.dumps, implemented))
             raise LumoraError(
                 f"{self.path}: {name} = {self._shown(name)} is not implemented: "
-                f"choose a model whose {name} is {choices}"
+                f"choose {self.subject} whose {name} is {choices}"
             )
         return value
 

@@ -27,7 +27,7 @@ class Source:
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name_or_path)
         self.folder = Path(os.path.expanduser(self.name))
-        self._remote = False
+        self.is_remote = False
         if self.name and self.folder.is_dir():
             return
         if self.folder.is_file():
@@ -39,13 +39,13 @@ class Source:
                 f"there is no folder {self.name!r}: give a model's folder, or its name on the "
                 "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct"
             )
-        self._remote = True
+        self.is_remote = True
         self.folder = _cached(self.name) or _download(self.name, _SMALL_FILES)
 
     def weight_files(self) -> dict[Path, list[str] | None]:
         """Each weight file, with the tensors that the index places in it (None: all it has)."""
         files = _weight_files(self.folder)
-        if self._remote and (absent := [path for path in files if not path.exists()]):
+        if self.is_remote and (absent := [path for path in files if not path.exists()]):
             names = [path.relative_to(self.folder).as_posix() for path in absent]
             _download(self.name, names, revision=self.folder.name)
         if self.folder / _WEIGHTS in files and not (self.folder / _WEIGHTS).exists():

@@ -39,21 +39,13 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text, after one BOS token if the model expects it."""
-        ids = self._encode(text, add_special_tokens=True)
-        spelled = self.bos_id is not None and text.startswith(self._special["bos_token"])
-        return self._encode(text, add_special_tokens=False) if spelled else ids
+        return list(self._encode_plain(text).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of messages with a `role` and a `content`, up to where the assistant answers."""
-        text = self._template.render(
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            **self._special,
-        )
+        text = self._render(messages, add_generation_prompt=True)
         # The template writes every special token that the model expects, BOS included.
-        return self._encode(text, add_special_tokens=False)
+        return list(self._encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these ids, without special tokens."""
@@ -82,12 +74,25 @@ class Tokenizer:
             )
         return ChatTemplate(self._template_text, self._template_path)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool) -> str:
+        return self._template.render(
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+            tools=None,
+            documents=None,
+            **self._special,
+        )
+
+    def _encode_plain(self, text: str) -> tokenizers.Encoding:
+        spelled = self.bos_id is not None and text.startswith(self._special["bos_token"])
+        return self._encode(text, add_special_tokens=not spelled)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise LumoraError("the prompt is not valid UTF-8: convert it, as with iconv") from error
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _special_id(self, role: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None

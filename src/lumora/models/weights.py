@@ -39,6 +39,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self._stored.items()}
+
     def view(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """A tensor in its stored data type. It must have the shape that the config implies."""
         remedy = "take the weights and config.json from the same model"
