@@ -74,14 +74,15 @@ def test_the_held_out_loss_falls_and_peft_reads_the_adapter(small, finished):
     assert relative_error(reference_logits(small, ids), expected) > 0.1
 
 
-def test_compiled_steps_follow_the_interpreter(run, tmp_path):
-    settings = {"held_out": 0, "targets": ["down_proj"], "steps": 3}
-    losses = {"cpu": [], "reference": []}
-    for device, seen in losses.items():
-        progress = lambda *news, seen=seen: seen.append(news[-1])  # noqa: E731
-        run(tmp_path / device, device=device, progress=progress, **settings)
-    assert len(losses["cpu"]) == 3
-    assert losses["cpu"] == pytest.approx(losses["reference"], rel=1e-4)
+def test_one_compiled_loss_serves_every_length(small):
+    network = load(small, device="reference")._network
+    objective = Objective(network.config, network.weights, [], 1, 1, 16)
+    compiled = lm.compile(objective.loss, dynamic=objective.dynamic(2))
+    for ids in (random_ids(2), random_ids(17)):
+        batch = batches.batch_of([Example(np.array(ids), np.ones(len(ids), bool))], 2)
+        logits = torch.tensor(reference_logits(small, ids))
+        expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:]))
+        assert float(compiled({}, *batch)) == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_a_run_resumes_exactly_after_ctrl_c_and_after_a_crash(run, finished, tmp_path):

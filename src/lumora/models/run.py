@@ -35,8 +35,11 @@ class Run:
         self, objective: Objective, recipe: Recipe, folder: RunFolder, **options: Any
     ) -> None:
         self._recipe, self._folder = recipe, folder
-        rate = train.cosine_schedule(recipe.learning_rate, recipe.steps, warmup=recipe.steps // 20)
-        optimizer = train.AdamW(rate, weight_decay=0.0, max_norm=1.0)
+        warmup = recipe.steps // 20
+        self._schedule = train.cosine_schedule(recipe.learning_rate, recipe.steps, warmup=warmup)
+        # The rate is set from outside, so that another rate or number of steps compiles nothing.
+        self._rate = lm.State.zeros((), lm.float32)
+        optimizer = train.AdamW(lambda _: self._rate.value, weight_decay=0.0, max_norm=1.0)
         options["dynamic"] = objective.dynamic(recipe.batch_size)
         factors = objective.initial(recipe.seed)
         self.trainer = train.Trainer(objective.loss, factors, optimizer, **options)
@@ -84,6 +87,7 @@ class Run:
         recipe, done, saved = self._recipe, self.trainer.steps, monotonic()
         groups = batches.shuffled(examples, recipe.batch_size, recipe.seed)
         for step, group in enumerate(islice(groups, done, recipe.steps), done + 1):
+            self._rate.value = self._schedule(step - 1)
             loss = float(self.trainer.step(*batches.batch_of(group, recipe.batch_size)))
             self._check_finite(f"the loss of step {step}", loss, step - 1)
             progress(step, recipe.steps, loss)
