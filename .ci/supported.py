@@ -51,7 +51,9 @@ def aten() -> list[str]:
     names = (name[6:] for name in torch._C._dispatch_get_all_op_names() if name[:6] == "aten::")
     split = (name.partition(".") for name in names)
     overloads = [getattr(getattr(torch.ops.aten, a), b or "default") for a, _, b in split]
-    core = [op for op in overloads if torch.Tag.core in op.tags and not short(op).startswith("sym_")]
+    core = [
+        op for op in overloads if torch.Tag.core in op.tags and not short(op).startswith("sym_")
+    ]
     known = translated | {short(op) for op in core if op in decompositions()}
     # In-place and `out` forms are made functional before Lumora sees them.
     missing = {short(op) for op in core if not op._schema.is_mutable} - known

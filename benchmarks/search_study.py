@@ -16,6 +16,7 @@ import harness
 import lumora as lm
 from lumora.backends.cpu.features import PRIOR
 from lumora.graph import trace
+from lumora.graph.node import inlined
 from lumora.plan.backend import machine_key, open_backend
 from lumora.plan.tasks import partition, tasks
 from lumora.search.cost import CostModel
@@ -65,10 +66,12 @@ class Subject:
 
     def __init__(self, name: str, session: Session) -> None:
         function, shapes = KERNELS[name]
-        graph = trace(function, *(normal(*shape) for shape in shapes))
+        graph = inlined(trace(function, *(normal(*shape) for shape in shapes)))
         steps = tasks(partition(graph, session.backend.target).steps)
         # If the function is cut in several regions, the costliest stands for it.
         tuners = [Tuner(task.built.region, session) for task, _ in steps]
+        for tuner in tuners:
+            tuner.pick(matters=True)
         self.name, self.tuner = name, max(tuners, key=lambda tuner: tuner.seconds)
         self.space, self.reference = self.tuner.space, self.tuner.best
         self.tuner.build([self.reference])

@@ -114,3 +114,9 @@ def test_compiled(table, device):
 def test_reductions_of_truth_values_are_methods_too():
     x = lm.asarray([[True, False], [True, True]])
     assert (x.any(axis=0).tolist(), x.all(axis=0).tolist()) == ([True, True], [True, False])
+
+
+@pytest.mark.parametrize("reduction", [np.sum, np.prod, np.mean, np.max, np.min, np.any, np.all])
+def test_numpy_reduces_a_tensor_too(reduction):
+    x = np.array([[1.0, 0.0], [2.0, 4.0]])
+    assert reduction(lm.asarray(x), axis=0).tolist() == reduction(x, axis=0).tolist()

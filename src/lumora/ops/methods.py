@@ -1,6 +1,7 @@
 """The functions behind the operators and methods of `Tensor`."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 from lumora.errors import DTypeError
@@ -51,6 +52,18 @@ def setitem_method(x: Tensor, subscript: Any, values: Any) -> None:
     check(False, "a tensor cannot be changed: use x = x.at[index].set(values)", DTypeError)
 
 
+def _for_numpy(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`numpy.sum(x)` and its like call the method, with `out` and perhaps `dtype` as None."""
+
+    @wraps(reduction)
+    def method(x: Tensor, *args: Any, **settings: Any) -> Tensor:
+        return reduction(
+            x, *args, **{k: value for k, value in settings.items() if value is not None}
+        )
+
+    return method
+
+
 _FUNCTIONS: list[Callable[..., Any]] = [
     *(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide, pow),
     *(arithmetic.floor_divide, arithmetic.remainder, products.matmul),
@@ -58,8 +71,8 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
     *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
     *(logic.less, logic.less_equal, logic.equal, logic.not_equal),
-    *(reductions.sum, reductions.prod, reductions.mean, reductions.max, reductions.min),
-    *(reductions.any, reductions.all),
+    *map(_for_numpy, (reductions.sum, reductions.prod, reductions.mean, reductions.max)),
+    *map(_for_numpy, (reductions.min, reductions.any, reductions.all)),
     *(promotion.asarray, promotion.astype, promotion.assigned, indexing.getitem),
     *(reshape_method, transpose_method, products.matrix_transpose),
     *(index_method, complex_method, setitem_method),

@@ -28,6 +28,7 @@ from lumora.search.tuner import Session, Tuner
 TYPICAL_SIZE = 512
 CACHED_BYTES = 16 << 20  # Weights that may stay in a cache from one call to the next.
 SHORTEST_SEARCH = 0.25  # Seconds. A region with a smaller share keeps the cost model's choice.
+NEGLIGIBLE = 0.04  # The least regions, up to this share, start from their default schedules.
 OTHER_CUTS = 3
 SHARE_FOR_CUTS = 0.4
 
@@ -135,8 +136,12 @@ class _Divider:
                 region = task.built.region
                 if region.key not in self.tuners:
                     self.tuners[region.key] = Tuner(region, self.session)
-                    self.session.on_progress()
                 runs[self.tuners[region.key]] += turns
+            costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
+            left = NEGLIGIBLE * sum(costs.values())
+            for tuner in sorted(costs, key=costs.__getitem__):
+                tuner.pick(matters=(left := left - costs[tuner]) < 0)
+                self.session.on_progress()
             for tuner, times in runs.items():
                 total.update({name: x * times for name, x in tuner.best.features.items()})
             self.known[flipped] = Division(

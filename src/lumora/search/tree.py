@@ -26,7 +26,7 @@ SHORTLIST = 4  # Changes that are priced afresh at a node; the rest keep their p
 TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
 
-def descend(space: Space[C], model: CostModel) -> C:
+def descend(space: Space[C], model: CostModel, matters: bool = True) -> C:
     """The cost model's choice: change one decision at a time while that helps.
 
     A form, a split and the first vector axis change what suits the rest, so each gets a descent.
@@ -46,7 +46,8 @@ def descend(space: Space[C], model: CostModel) -> C:
         return best
 
     default = space({})
-    if model.predict({k: x for k, x in default.features.items() if k != "waves"}) < WORTH_TUNING:
+    work = {name: x for name, x in default.features.items() if name != "waves"}
+    if not matters or model.predict(work) < WORTH_TUNING:
         return default
     pivots = ["form", "split", *[name for name in default.options if name.endswith("vector")][:1]]
     others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)

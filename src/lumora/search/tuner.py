@@ -80,22 +80,25 @@ class Tuner:
         self.winner = session.records.winner(self.key)
         self.trouble = ""  # Why nothing could be measured.
         self.trials: dict[Candidate, Trial | None] = {}
-        self._starts = [self._recall(self.winner.schedule)] if self.winner else self._first_picks()
-        self.best = self._starts[0]
+        self.best = self._recall(self.winner.schedule if self.winner else {})
+        self._starts = [self.best] * bool(self.winner)
 
     def _recall(self, schedule: Schedule) -> Candidate:
         """Decisions at their defaults are left out, so that they follow changes to the others."""
         full = self.space(schedule)
         return self.space({k: x for k, x in full.taken.items() if x != full.options[k][0]})
 
-    def _first_picks(self) -> list[Candidate]:
+    def pick(self, matters: bool) -> None:
         """What won elsewhere, and the cost model's choice, but nothing that is known to fail."""
+        if self._starts:
+            return
         model, records = self.session.model, self.session.records
-        own = descend(self.space, model)
+        own = descend(self.space, model, matters)
         guesses = [self._recall(schedule) for schedule in records.guesses(self.key)]
         picks = {c.key: c for c in [prefer_guess(own, guesses, model), own, *guesses]}
         tried = records.tried(self.key)
-        return [c for key, c in picks.items() if tried.get(key, 0) is not None] or [self._plain()]
+        sound = [c for key, c in picks.items() if tried.get(key, 0) is not None]
+        self.best, *_ = self._starts = sound or [self._plain()]
 
     def _plain(self) -> Candidate:
         return self.space({"form": "as written"})
