@@ -4,13 +4,17 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench gpu-check
+.PHONY: demo test test-all lint docs bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
 
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 test: .venv/.test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/.test
+	$(PYTEST)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -32,6 +36,10 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/torch_models.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/attention_backward.py
+	$(BIN)/python benchmarks/rl.py
+	$(BIN)/python benchmarks/finetune.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

@@ -18,6 +18,25 @@ def pytest_configure(config):
         environment.setenv("LUMORA_CACHE", cache.name)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def first_picks_are_remembered():
+    """Many tests compile the same regions afresh, and the cost model would choose the same again."""
+    from lumora.search import tuner
+
+    descend, known = tuner.descend, {}
+
+    def remembered(space, model, matters):
+        problem = space.region.key, *space.sizes.values(), space.cold, space.backend.fingerprint
+        key = (*problem, *space.forms, *model.weights.values(), matters)
+        if key not in known:
+            known[key] = descend(space, model, matters).asked
+        return space(known[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuner, "descend", remembered)
+        yield
+
+
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 

@@ -49,7 +49,9 @@ def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
     assert built[:2] == built[2:]
 
 
-@pytest.mark.parametrize("capability", [90, 89, 80])
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 80))]
+)
 def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
     built = compile_for(monkeypatch, capability)
     compile_llama(tmp_path, 16)

@@ -25,7 +25,11 @@ def test_logits_at_several_lengths_and_greedy_tokens(tmp_path, device):
     )
 
 
-@pytest.mark.parametrize("options", [{"quantize": "q4"}, {"activations": "bfloat16"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"quantize": "q4"}, marks=pytest.mark.slow), {"activations": "bfloat16"}],
+    ids=str,
+)
 def test_narrow_forms_agree_with_the_interpreter(tmp_path, cuda, options):
     """A rounding may fall the other way, and move the later rows: only the best is held tightly."""
     save_llama(

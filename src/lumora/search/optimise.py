@@ -29,6 +29,7 @@ TYPICAL_SIZE = 512
 CACHED_BYTES = 16 << 20  # Weights that may stay in a cache from one call to the next.
 SHORTEST_SEARCH = 0.25  # Seconds. A region with a smaller share keeps the cost model's choice.
 NEGLIGIBLE = 0.04  # The least regions, up to this share, start from their default schedules.
+CALL_SECONDS = 2e-5  # So do those that take less than a call from Python does.
 OTHER_CUTS = 3
 SHARE_FOR_CUTS = 0.4
 
@@ -138,7 +139,7 @@ class _Divider:
                     self.tuners[region.key] = Tuner(region, self.session)
                 runs[self.tuners[region.key]] += turns
             costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
-            left = NEGLIGIBLE * sum(costs.values())
+            left = max(NEGLIGIBLE * sum(costs.values()), CALL_SECONDS)
             for tuner in sorted(costs, key=costs.__getitem__):
                 tuner.pick(matters=(left := left - costs[tuner]) < 0)
                 self.session.on_progress()
