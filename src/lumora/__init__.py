@@ -14,9 +14,10 @@ from lumora.ops.batching import vmap
 from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.signature import Dim
+from lumora.runtime.stored import stored_nodes
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
-__all__ += ["linalg", "random", "vmap"]
+__all__ += ["linalg", "random", "stored_nodes", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
 

@@ -8,9 +8,12 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
 from lumora.torch._aten import TABLE
+from lumora.torch._foreach import foreach_decompositions
+from lumora.torch._partition import partition
 from lumora.torch._program import Program
 from lumora.torch._segment import collected_reports
 
@@ -20,7 +23,7 @@ _SETTINGS = ("device", "search", "threads")
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for whatever the table lacks. Some beyond Core ATen's keep the table short."""
-    known = {**decomposition_table, **core_aten_decompositions()}
+    known = {**decomposition_table, **core_aten_decompositions(), **foreach_decompositions()}
     return {op: rule for op, rule in known.items() if str(op) not in TABLE}
 
 
@@ -41,9 +44,20 @@ def backend(
         raise LumoraError(f"there is no option {unknown[0]!r}: choose from {known}")
 
     def build(module: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        _keep_saved_tensors()
         return make_boxed_func(Program(module, settings, fallback))
 
-    return aot_autograd(fw_compiler=build, decompositions=decompositions())(graph, example_inputs)
+    compiler = aot_autograd(
+        fw_compiler=build, partition_fn=partition, decompositions=decompositions()
+    )
+    return compiler(graph, example_inputs)
+
+
+def _keep_saved_tensors() -> None:
+    """Lumora overwrites none, so PyTorch has no cause to refuse `retain_graph`."""
+    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if donated := getattr(facts, "bw_donated_idxs", None):
+        donated.clear()
 
 
 def reports(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:

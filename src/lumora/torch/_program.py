@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -28,7 +28,7 @@ class Program:
         attributes = graph.find_nodes(op="get_attr")
         self.constants = {x: operator.attrgetter(str(x.target))(module) for x in attributes}
         nodes = [x for x in graph.nodes if x.op == "call_function" and not is_computable(x)]
-        obstacles = _obstacles([node for node in nodes if node not in views])
+        obstacles = obstacles_among(node for node in nodes if node not in views)
         if obstacles and not fallback:
             raise LumoraError(_refusal(obstacles))
         self.steps: list[Segment | Node] = []
@@ -61,10 +61,12 @@ def _has_symbols(node: Node) -> bool:
     return isinstance(example, (torch.Tensor, *SYMBOLIC)) and bool(free_symbols(example))
 
 
-def _obstacles(nodes: list[Node]) -> dict[Node, str]:
+def obstacles_among(nodes: Iterable[Node]) -> dict[Node, str]:
     """The nodes that Lumora cannot run, each with the reason, or with none if it only follows."""
     found: dict[Node, str] = {}
     for node in nodes:
+        if node.op != "call_function" or is_computable(node):
+            continue
         if node.target is operator.getitem:
             found |= {node: ""} if node.args[0] in found else {}
         elif reason := next(_reasons(node), ""):

@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 import lumora as lm
 from lumora.errors import ShapeError
+from lumora.torch._aten import is_random
 from lumora.torch._symbols import SYMBOLIC, Bindings, expression, is_computable
 from lumora.torch._tensors import inverse, permutation
 from lumora.torch._translation import Translation
@@ -39,7 +40,7 @@ class Segment:
         has_strides = any("as_strided" in str(node.target) for node in nodes)
         sized = examples if has_strides else [getattr(x, "shape", x) for x in examples]
         self.symbols = sorted(free_symbols(sized), key=str)
-        self.is_random = any(_is_random(node) for node in self.nodes)
+        self.is_random = any(map(is_random, self.nodes))
         self._bounds: dict[str, int] = {}
         self._compiled: dict[Any, Any] = {}
         self._messages: list[str] = []
@@ -109,13 +110,6 @@ def _call(compiled: Any, *args: Any) -> Any:
 def _is_size(node: Node) -> bool:
     """A float that follows from the sizes is none: the host works it out, and passes it in."""
     return is_computable(node) and not isinstance(node.meta["val"], torch.SymFloat)
-
-
-def _is_random(node: Node) -> bool:
-    is_attention = "attention" in str(node.target)  # Tagged for a dropout that it may not have.
-    return (
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_attention
-    )
 
 
 def _symbolic_axes(node: Node, order: tuple[int, ...]) -> dict[int, str]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora.errors import ShapeError
-from lumora.torch._aten import TABLE, Site, name_of
+from lumora.torch._aten import DRAW, TABLE, Site, name_of
 from lumora.torch._symbols import Bindings, as_size, expression, is_computable
 from lumora.torch._tensors import DTYPES
 
@@ -42,7 +42,7 @@ class Translation:
         if node.target is operator.getitem:
             self.define(node, operator.getitem(*args))
             return
-        settings = {name: x for name, x in kwargs.items() if name not in _DESCRIPTIVE}
+        settings = {name: x for name, x in kwargs.items() if name not in (*_DESCRIPTIVE, DRAW)}
         self.define(node, TABLE[name_of(node)].translate(Site(node, self), *args, **settings))
 
     def define(self, node: Node, value: Any) -> None:

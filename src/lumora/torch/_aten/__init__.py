@@ -3,6 +3,7 @@
 from lumora.torch._aten import (  # noqa: F401
     attention,
     elementwise,
+    gradients,
     indexing,
     linalg,
     network,
@@ -11,6 +12,6 @@ from lumora.torch._aten import (  # noqa: F401
     sources,
     views,
 )
-from lumora.torch._aten.table import TABLE, Site, name_of
+from lumora.torch._aten.table import DRAW, TABLE, Site, arguments, is_random, name_of
 
-__all__ = ["TABLE", "Site", "name_of"]
+__all__ = ["DRAW", "TABLE", "Site", "arguments", "is_random", "name_of"]

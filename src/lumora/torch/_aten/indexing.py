@@ -9,6 +9,7 @@ import lumora as lm
 from lumora.torch._aten.table import Site, along, at_least_1d, examples_of, only_results, translates
 
 _MASKS = (torch.bool, torch.uint8)
+BAG_MODES = ("sum", "mean", "amax")
 
 
 def _from_front(index: lm.Tensor, size: Any) -> lm.Tensor:
@@ -152,7 +153,7 @@ def put(site: Site, x: Any, index: Any, source: Any, accumulate: bool = False) -
     return lm.reshape(_update(x, index, source, "sum" if accumulate else "set"), site.shape)
 
 
-@translates("_embedding_bag _embedding_bag_forward_only", only_results(0))
+@translates("_embedding_bag _embedding_bag_forward_only", only_results(0, 3))
 def embedding_bag(
     site: Site,
     table: lm.Tensor,
@@ -164,11 +165,25 @@ def embedding_bag(
     weights: lm.Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int = -1,
-) -> list[lm.Tensor]:
+) -> list[Any]:
     """What belongs to no bag goes into one more, which is then dropped."""
     (bags, width), rows = site.shape, site.operand(embedding(site, table, index))
     bag = lm.searchsorted(offsets, lm.arange(index.shape[0]), side="right") - 1
     bag = lm.where(index == padding_idx, bags, bag)
     rows = rows if weights is None else rows * weights[:, None]
-    empty, how = lm.zeros((bags + 1, width), dtype=rows.dtype), ("sum", "mean", "amax")[mode]
-    return [_update(empty, bag, rows, how, include_self=False)[:bags]]
+    empty, how = lm.zeros((bags + 1, width), dtype=rows.dtype), BAG_MODES[mode]
+    pooled = _update(empty, bag, rows, how, include_self=False)
+    return [pooled[:bags], None, None, _largest_rows(site, index, bag, rows, pooled)]
+
+
+def _largest_rows(site: Site, index: Any, bag: Any, rows: Any, pooled: Any) -> lm.Tensor | None:
+    """For the gradient of a maximum: the row of the table that first reached it, or else -1."""
+    examples = site.node.meta["val"]
+    if "_embedding_bag." not in str(site.node.target):
+        return None
+    if examples[3].ndim != 2:
+        return lm.zeros(tuple(map(site.translation.size, examples[3].shape)))
+    count = index.shape[0]
+    turns = lm.where(rows == pooled[bag], lm.arange(count)[:, None], count)
+    first = lm.full(pooled.shape, count).at[bag].min(turns)[:-1]
+    return lm.pad(index, (0, 1), constant_values=-1)[first]

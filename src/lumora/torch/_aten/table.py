@@ -12,6 +12,8 @@ import lumora as lm
 from lumora.torch._tensors import DTYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
+# The keyword that gives a random operation its seed and its number, so that it can be repeated.
+DRAW = "draw"
 
 
 @dataclass
@@ -48,19 +50,23 @@ class Entry(NamedTuple):
 
     translate: Callable[..., Any]
     refuses: Callable[[Node], str]
+    unread: list[str]  # Arguments whose values do not matter, and are never saved for its sake.
 
 
 TABLE: dict[str, Entry] = {}
 
 
-def translates(names: str, refuses: Callable[[Node], str] = lambda node: "") -> Callable[[F], F]:
+def translates(
+    names: str, refuses: Callable[[Node], str] = lambda node: "", unread: str = ""
+) -> Callable[[F], F]:
     """`names` lack `aten.` and `.default`."""
 
     def register(function: F) -> F:
         for name in names.split():
             space = "" if name.startswith(("prims.", "python.")) else "aten."
             full = f"{space}{name}"
-            TABLE[full if full.count(".") == 2 else f"{full}.default"] = Entry(function, refuses)
+            full = full if full.count(".") == 2 else f"{full}.default"
+            TABLE[full] = Entry(function, refuses, unread.split())
         return function
 
     return register
@@ -76,6 +82,21 @@ def name_of(node: Node) -> str:
         return str(node.target)
     kind = "higher_order" if isinstance(node.target, torch._ops.HigherOrderOperator) else "python"
     return f"{kind}.{node.target.__name__}.default"  # type: ignore[union-attr]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Those that were given, by their names in the operation's schema."""
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_random(node: Node) -> bool:
+    """Whether it needs a new seed at each call."""
+    if DRAW in node.kwargs:
+        return False
+    if "_scaled_dot_product" in str(node.target):  # Tagged for a dropout that it may not have.
+        return bool(arguments(node).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def examples_of(node: Node) -> Any:

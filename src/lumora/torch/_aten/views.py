@@ -41,7 +41,7 @@ def resize(site: Site, x: lm.Tensor, size: list[Any]) -> lm.Tensor:
     return lm.reshape(lm.pad(kept, (0, count - kept.size)), size)
 
 
-@translates("copy")
+@translates("copy", unread="self")
 def copy(site: Site, x: lm.Tensor, source: Any, non_blocking: bool = False) -> lm.Tensor:
     return lm.broadcast_to(lm.astype(source, site.dtype), site.shape)
 
