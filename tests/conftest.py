@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def first_picks_are_remembered():
-    """Many tests compile the same regions afresh, and the cost model would choose the same again."""
+    """Many tests compile the same regions afresh, and the cost model would choose alike."""
     from lumora.search import tuner
 
     descend, known = tuner.descend, {}

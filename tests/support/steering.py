@@ -8,6 +8,7 @@ import pytest
 import lumora as lm
 from lumora import _store
 from lumora.graph import trace
+from lumora.graph.node import inlined
 from lumora.kernel.schedule import Target
 from lumora.plan.tasks import partition, tasks
 from lumora.rewrite import expr as ex
@@ -33,7 +34,7 @@ def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
 
 
 def regions(formula, *arrays):
-    graph = trace(partial(formula, lm), *arrays)
+    graph = inlined(trace(partial(formula, lm), *arrays))
     return [task.built.region for task, _ in tasks(partition(graph, Target(32, 16, 2)).steps)]
 
 
