@@ -102,6 +102,8 @@ def _cast(result: Reg, x: Reg) -> str:
         return _helper("from_float16", [x])
     if result.dtype in dtypes.HALVES:
         return _helper(f"to_{result.dtype.name}", [x])
+    if x.dtype in dtypes.FLOATS and to == "u32":  # A negative wraps, as NumPy has it.
+        return _convert(_convert(x.name, _scalar(x.dtype), "i64", lanes), "i64", to, lanes)
     return _convert(_plain(x), _scalar(x.dtype), to, lanes)
 
 
