@@ -236,3 +236,10 @@ def test_it_works_with_gradients_enabled():
 def test_a_wrong_setting_is_named(settings, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.sin, backend="lumora", **settings)(torch.ones(2))
+
+
+def test_a_singular_matrix_is_refused_as_in_eager():
+    ours, x = compiled(torch.linalg.inv, device="reference"), torch.randn(3, 3)
+    assert_close(ours(x), torch.linalg.inv(x))
+    with pytest.raises(RuntimeError, match="singular"):
+        ours(torch.zeros(3, 3))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.fx import Node
+
 import lumora as lm
 from lumora.torch._aten.table import Site, only_results, translates
 
@@ -14,6 +16,17 @@ def _with_status(x: lm.Tensor) -> list[lm.Tensor]:
 def check_status(site: Site, status: lm.Tensor, name: str, *, is_matrix: bool) -> None:
     message = f"{name}: a matrix is singular, or is not positive definite"
     site.translation.checks.append((message, ~lm.any(status)))
+
+
+def _other_effect(node: Node) -> str:
+    return "" if "_linalg_check_errors" in str(node.args[1]) else f"of {node.args[1]}"
+
+
+@translates("higher_order.with_effects", _other_effect)
+def in_turn(site: Site, token: lm.Tensor, check: Any, *args: Any, **settings: Any) -> list[Any]:
+    """The token only keeps effects in order, and checks are made in order anyway."""
+    check_status(site, *args, **settings)
+    return [token, None]
 
 
 @translates("linalg_inv_ex")

@@ -63,7 +63,7 @@ def translates(
 
     def register(function: F) -> F:
         for name in names.split():
-            space = "" if name.startswith(("prims.", "python.")) else "aten."
+            space = "" if name.startswith(("prims.", "python.", "higher_order.")) else "aten."
             full = f"{space}{name}"
             full = full if full.count(".") == 2 else f"{full}.default"
             TABLE[full] = Entry(function, refuses, unread.split())
