@@ -89,6 +89,7 @@ class Segment:
         def function(given: list[Any], sizes: tuple[Any, ...], seed: Any) -> Any:
             translation = Translation(dict(zip(symbols, sizes, strict=True)), self.constants, seed)
             for (node, order), x in zip(self.inputs.items(), given, strict=True):
+                x = lm.zeros(0) if x is None else x  # The token that orders effects.
                 translation.define(node, lm.permute_dims(x, inverse(order)) if order else x)
             for node in self.nodes:
                 translation.translate(node)
