@@ -7,6 +7,7 @@ from typing import Any
 
 import lumora as lm
 from lumora.errors import ShapeError
+from lumora.graph import primitives
 
 Params = dict[str, Any]
 
@@ -18,13 +19,19 @@ class Layer(ABC):
     Calling a layer evaluates it. `train` is the same with dropout and the batch's own statistics.
     """
 
+    def parts(self) -> dict[str, "Layer"]:
+        """The layers that this one is made of. Their parameters lie under these names."""
+        return {}
+
     def init(self, key: Any) -> Params:
         """New float32 parameters, with PyTorch's names, layouts and distributions."""
-        return {}
+        parts = enumerate(self.parts().items())
+        return {name: part.init(lm.random.fold_in(key, place)) for place, (name, part) in parts}
 
     def init_statistics(self) -> Params:
         """The running statistics before any batch. Most layers have none."""
-        return {}
+        found = {name: part.init_statistics() for name, part in self.parts().items()}
+        return {name: statistics for name, statistics in found.items() if statistics}
 
     @abstractmethod
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> Any: ...
@@ -34,6 +41,12 @@ class Layer(ABC):
     ) -> tuple[Any, Any]:
         """The result while training, and the new statistics."""
         return self(params, x, statistics=statistics), statistics
+
+    def _take(self, params: Params, name: str, is_present: bool = True) -> Any:
+        if is_present and not (isinstance(params, dict) and name in params):
+            held = list(params) if isinstance(params, dict) else f"a {type(params).__name__}"
+            primitives.check(False, f"{type(self).__name__}: needs {name!r}, but was given {held}")
+        return params[name] if is_present else None
 
     def _check_sizes(self, *names: str) -> None:
         """Each of these settings is a positive integer, or a tuple of them."""
@@ -54,3 +67,9 @@ def uniform(key: Any, shapes: dict[str, tuple[int, ...]], fan_in: int) -> Params
             lm.random.split(key, len(shapes)), shapes.items(), strict=True
         )
     }
+
+
+def widened(x: Any) -> lm.Tensor:
+    """Half precision is carried in float32."""
+    tensor = lm.asarray(x)
+    return tensor if tensor.dtype == lm.float64 else tensor.astype(lm.float32)

@@ -29,7 +29,7 @@ class Linear(Layer):
         return uniform(key, shapes, self.in_features)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return linear(x, params["weight"], params["bias"] if self.bias else None)
+        return linear(x, self._take(params, "weight"), self._take(params, "bias", self.bias))
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,4 @@ class Embedding(Layer):
         return {"weight": lm.random.normal(key, (self.num_embeddings, self.embedding_dim))}
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return lm.take(params["weight"], x, axis=0)
+        return lm.take(self._take(params, "weight"), x, axis=0)

@@ -5,6 +5,7 @@ from typing import Any
 import lumora as lm
 from lumora.errors import DTypeError
 from lumora.graph import primitives
+from lumora.nn._layer import widened
 
 
 def cross_entropy(
@@ -23,7 +24,7 @@ def cross_entropy(
     if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
         message = f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}"
         raise lm.LumoraError(message)
-    logs, targets = lm.log_softmax(_widened(logits), axis=axis), lm.asarray(targets)
+    logs, targets = lm.log_softmax(widened(logits), axis=axis), lm.asarray(targets)
     if lm.isdtype(targets.dtype, "real floating"):
         _check_shapes("cross_entropy", logs, targets)
         losses, counts = -lm.sum(logs * targets.astype(logs.dtype), axis=axis), None
@@ -43,7 +44,7 @@ def binary_cross_entropy_with_logits(
     logits: Any, targets: Any, *, pos_weight: Any = None, reduction: str = "mean"
 ) -> lm.Tensor:
     """Targets are probabilities. `pos_weight` scales the positive term, and broadcasts."""
-    name, logits = "binary_cross_entropy_with_logits", _widened(logits)
+    name, logits = "binary_cross_entropy_with_logits", widened(logits)
     targets = lm.asarray(targets).astype(logits.dtype)
     _check_shapes(name, logits, targets)
     positive = (
@@ -55,7 +56,7 @@ def binary_cross_entropy_with_logits(
 
 def mse_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> lm.Tensor:
     """Squared differences. The shapes must be equal: broadcasting here is nearly always a slip."""
-    predictions, targets = _widened(predictions), lm.asarray(targets)
+    predictions, targets = widened(predictions), lm.asarray(targets)
     _check_shapes("mse_loss", predictions, targets)
     losses = lm.square(predictions - targets.astype(predictions.dtype))
     return _reduced("mse_loss", losses, reduction)
@@ -76,11 +77,6 @@ def _picked(logs: lm.Tensor, targets: lm.Tensor, ignored: int) -> tuple[lm.Tenso
     numbers = lm.arange(classes).astype(lm.int32)
     is_target = numbers == lm.take(numbers, wanted, axis=0)[..., None]
     return -lm.sum(lm.where(is_target, logs, 0), axis=-1), counts
-
-
-def _widened(x: Any) -> lm.Tensor:
-    tensor = lm.asarray(x)
-    return tensor if tensor.dtype == lm.float64 else tensor.astype(lm.float32)
 
 
 def _check_shapes(name: str, x: lm.Tensor, targets: lm.Tensor) -> None:

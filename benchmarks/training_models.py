@@ -1,0 +1,71 @@
+"""The examples' GPT and CNN, each with its twin in PyTorch and a batch.
+
+`trainer(case, search=0).report(*case.batch)` shows what Lumora builds for `case = CASES[name]()`.
+"""
+
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import lumora as lm
+from lumora import nn, train
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+RATE = 1e-3
+
+
+class Case(NamedTuple):
+    model: nn.Layer
+    loss: Callable[..., Any]
+    batch: tuple[np.ndarray, ...]
+    twin: Callable[[], Any]
+    """Makes a PyTorch module with the same names, whose `forward` gives the loss of a batch."""
+
+
+def gpt(
+    vocabulary: int = 256,
+    context: int = 256,
+    width: int = 256,
+    heads: int = 4,
+    layers: int = 4,
+    batch: int = 8,
+) -> Case:
+    def twin() -> Any:
+        from training_peers import GPT
+
+        return GPT(*sizes)
+
+    example, sizes = (
+        runpy.run_path(str(EXAMPLES / "gpt.py")),
+        (vocabulary, context, width, heads, layers),
+    )
+    model = example["gpt"](*sizes)
+    ids = np.random.default_rng(0).integers(vocabulary, size=(batch, context + 1))
+    return Case(model, example["loss_of"](model), (ids,), twin)
+
+
+def cnn(batch: int = 64) -> Case:
+    def twin() -> Any:
+        from training_peers import CNN
+
+        return CNN()
+
+    example, random = runpy.run_path(str(EXAMPLES / "digits.py")), np.random.default_rng(0)
+    images, labels = random.random((batch, 1, 8, 8), np.float32), random.integers(10, size=batch)
+    return Case(example["MODEL"], example["loss"], (images, labels), twin)
+
+
+CASES = {"gpt": gpt, "cnn": cnn}
+
+
+def start(case: Case) -> Any:
+    return case.model.init(lm.random.key(0))
+
+
+def trainer(case: Case, params: Any = None, **options: Any) -> train.Trainer:
+    statistics = case.model.init_statistics() or None
+    params = start(case) if params is None else params
+    return train.Trainer(case.loss, params, train.AdamW(RATE), statistics=statistics, **options)
