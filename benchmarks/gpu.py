@@ -15,11 +15,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import harness
 import lumora as lm
+import training_models
+import training_peers
 from generation import SHORT_PROMPT, Side, lumora_side, time_decode, time_prompt
 from gpu_models import TorchDecoder, lumora_model, random_weights
+from lumora import nn, rl
 
 SHAPES = "llama-3.2-1b"
-CALLS, PROMPT, DECODED, DEPTH = 20, 512, 128, 2048
+CALLS, PROMPT, DECODED, DEPTH, TURNS = 20, 512, 128, 2048, 256
 # Both sides round to bfloat16, in different places. With q4, activations are rounded to 8 bits.
 TOLERANCE = {"results": 2e-2, "bf16": 2e-3, "q8": 2e-3, "q4": 1e-1}
 
@@ -143,11 +146,54 @@ def prompt(args: argparse.Namespace) -> Iterator[harness.Row]:
         }
 
 
+def training(args: argparse.Namespace) -> Iterator[harness.Row]:
+    """Milliseconds a step. The peer is PyTorch eager, with fused attention and a fused AdamW."""
+    case = training_models.gpt()
+    batch = [torch.from_numpy(x).cuda() for x in case.batch]
+    trainer = training_models.trainer(case, device="cuda", search=args.search)
+    peer = training_peers.stepper(training_models.twin(case, trainer.params).cuda())
+    steps = {"Lumora": partial(trainer.step, *batch), "PyTorch": partial(peer, *batch)}
+    losses = ([float(step()) for _ in range(3)] for step in steps.values())
+    error = harness.require_agreement("training", *losses, 1e-4)
+    seconds = medians({name: on_device(step) for name, step in steps.items()}, args.rounds)
+    yield {
+        "case": "GPT, 4 layers, 256 wide, 8 x 256 tokens",
+        **{name: 1000 * x for name, x in seconds.items()},
+        "ratio": seconds["PyTorch"] / seconds["Lumora"],
+        "distance": error,
+    }
+
+
+def rollout(args: argparse.Namespace) -> Iterator[harness.Row]:
+    """There is no peer. The first step of every instance is held against the interpreter's."""
+    environment, key = rl.CartPole(), lm.random.key(0)
+    network = nn.Sequential(nn.Linear(4, 64), lm.tanh, nn.Linear(64, 64), lm.tanh, nn.Linear(64, 2))
+    params = network.init(key)
+
+    def policy(observation: lm.Tensor, key: lm.Tensor) -> lm.Tensor:
+        return lm.random.categorical(key, network(params, observation))
+
+    def run(key: lm.Tensor, instances: int, steps: int) -> rl.Transitions:
+        start_key, key = lm.random.split(key)
+        episodes = rl.start(environment, start_key, instances)
+        return rl.rollout(environment, policy, episodes, key, steps)[1]
+
+    for instances in (256, 4096):
+        ours = partial(lm.compile(run, device="cuda", search=args.search), key, instances, TURNS)
+        expected = lm.compile(run, device="reference")(key, instances, 2).observation[1]
+        error = harness.require_agreement("rollout", ours().observation[1], expected, 1e-4)
+        seconds = medians({"": on_device(ours)}, args.rounds)[""]
+        rate = instances * TURNS / seconds
+        yield {"case": f"{instances} instances", "Lumora": rate, "distance": error}
+
+
 SECTIONS = {
     "matmul": ("Matrix product, TFLOP/s", matmul),
     "attention": ("Attention in bfloat16, TFLOP/s", attention),
     "decode": (f"Decoding {DECODED} tokens at the shapes of {SHAPES}, ms a token", decode),
     "prompt": (f"A prompt of {PROMPT} at the shapes of {SHAPES}, tokens/s", prompt),
+    "training": ("One AdamW step in float32, ms", training),
+    "rollout": (f"{TURNS} steps of CartPole under a 64 x 64 tanh policy, steps/s", rollout),
 }
 
 

@@ -27,7 +27,7 @@ def side(name: str, case: models.Case, args: argparse.Namespace) -> Callable[[],
     if name == "Lumora":
         trainer = models.trainer(case, search=args.search, threads=args.threads)
         return partial(trainer.step, *case.batch)
-    step = peers.stepper(peers.twin(case, models.start(case)), compiled=name == "Inductor")
+    step = peers.stepper(models.twin(case, models.start(case)), compiled=name == "Inductor")
     return partial(step, *map(torch.from_numpy, case.batch))
 
 

@@ -5,16 +5,18 @@
 
 import runpy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import lumora as lm
+import training_peers as peers
 from lumora import nn, train
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-RATE = 1e-3
 
 
 class Case(NamedTuple):
@@ -33,29 +35,19 @@ def gpt(
     layers: int = 4,
     batch: int = 8,
 ) -> Case:
-    def twin() -> Any:
-        from training_peers import GPT
-
-        return GPT(*sizes)
-
     example, sizes = (
         runpy.run_path(str(EXAMPLES / "gpt.py")),
         (vocabulary, context, width, heads, layers),
     )
     model = example["gpt"](*sizes)
     ids = np.random.default_rng(0).integers(vocabulary, size=(batch, context + 1))
-    return Case(model, example["loss_of"](model), (ids,), twin)
+    return Case(model, example["loss_of"](model), (ids,), partial(peers.GPT, *sizes))
 
 
 def cnn(batch: int = 64) -> Case:
-    def twin() -> Any:
-        from training_peers import CNN
-
-        return CNN()
-
     example, random = runpy.run_path(str(EXAMPLES / "digits.py")), np.random.default_rng(0)
     images, labels = random.random((batch, 1, 8, 8), np.float32), random.integers(10, size=batch)
-    return Case(example["MODEL"], example["loss"], (images, labels), twin)
+    return Case(example["MODEL"], example["loss"], (images, labels), peers.CNN)
 
 
 CASES = {"gpt": gpt, "cnn": cnn}
@@ -68,4 +60,14 @@ def start(case: Case) -> Any:
 def trainer(case: Case, params: Any = None, **options: Any) -> train.Trainer:
     statistics = case.model.init_statistics() or None
     params = start(case) if params is None else params
-    return train.Trainer(case.loss, params, train.AdamW(RATE), statistics=statistics, **options)
+    return train.Trainer(
+        case.loss, params, train.AdamW(peers.RATE), statistics=statistics, **options
+    )
+
+
+def twin(case: Case, params: Any) -> torch.nn.Module:
+    """The case's PyTorch module, with Lumora's parameters."""
+    module, leaves = case.twin(), train.named_leaves(params)
+    leaves |= train.named_leaves(case.model.init_statistics())
+    module.load_state_dict({name: torch.from_numpy(np.array(x)) for name, x in leaves.items()})
+    return module

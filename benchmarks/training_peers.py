@@ -1,15 +1,12 @@
 """The examples' GPT and CNN in PyTorch, at its best: fused attention and a fused optimiser."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from lumora import train
-from training_models import RATE, Case
+RATE = 1e-3
 
 
 class Residual(nn.Sequential):
@@ -59,14 +56,6 @@ class CNN(nn.Sequential):
 
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(super().forward(images), labels, label_smoothing=0.1)
-
-
-def twin(case: Case, params: Any) -> nn.Module:
-    """The case's PyTorch module, with Lumora's parameters."""
-    module, leaves = case.twin(), train.named_leaves(params)
-    leaves |= train.named_leaves(case.model.init_statistics())
-    module.load_state_dict({name: torch.from_numpy(np.array(x)) for name, x in leaves.items()})
-    return module
 
 
 def stepper(module: nn.Module, compiled: bool = False) -> Callable[..., torch.Tensor]:
