@@ -120,7 +120,24 @@ class DeviceArray:
         return capsule
 
 
-def from_host(value: Any) -> NDArray[Any]:
+def to_array(value: Any) -> NDArray[Any]:
+    """A NumPy view, in native byte order, of a NumPy, Lumora or DLPack array."""
+    array = _from_host(value) if _is_foreign(value) else np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def to_memory(value: Any) -> NDArray[Any] | DeviceArray:
+    """Like `to_array`, but what lies on a device stays there."""
+    if _is_foreign(value) and value.__dlpack_device__()[0] == CUDA:
+        return borrow(value)
+    return getattr(value, "_on_device", None) or to_array(value)
+
+
+def _is_foreign(value: Any) -> bool:
+    return not isinstance(value, np.ndarray | np.generic) and not hasattr(value, "_on_device")
+
+
+def _from_host(value: Any) -> NDArray[Any]:
     """A view of another library's array. NumPy lacks bfloat16, so that travels as its bits."""
     place: Any = "cpu" if value.__dlpack_device__()[0] == CUDA else None
     if not str(getattr(value, "dtype", "")).endswith("bfloat16"):

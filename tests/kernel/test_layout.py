@@ -1,6 +1,9 @@
+import numpy as np
+import pytest
 import torch
 from support.tiny_llama import save_llama
 
+import lumora as lm
 from lumora.backends.cpu.targets import I16
 from lumora.kernel.schedule import Target
 from lumora.models import load
@@ -22,3 +25,11 @@ def test_prompts_and_decoding_lay_out_each_matrix_alike(tmp_path):
     assert len(codes) > 10
     assert [prompt[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
     assert [decode[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
+
+
+@pytest.mark.parametrize("dtype", [lm.float32, lm.float64, lm.int8])
+def test_squares_are_transposed_in_registers(dtype):
+    x = np.arange(70 * 50).reshape(70, 50).astype(dtype)
+    compiled = lm.compile(lambda x: x.T)
+    assert np.array_equal(compiled(x), x.T)
+    assert "SHUFFLE_TWO" in compiled.report(x).kernels[0].source

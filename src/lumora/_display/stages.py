@@ -1,10 +1,11 @@
-"""What `LUMORA_DEBUG` prints."""
+"""Tile programs, loops and plans as text, for reports and for `LUMORA_DEBUG`."""
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 
 from lumora.kernel.loops import Call, Compute, For, If, Kernel, Statement, Write
+from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram
 from lumora.plan.plan import Plan, Repeat, Run
 
 
@@ -16,9 +17,34 @@ def debug(level: int, title: str, *parts: object) -> None:
 
 
 def listing(stage: object) -> str:
+    if isinstance(stage, TileProgram):
+        grid = ", ".join(f"{var} < {count}" for var, count in stage.grid)
+        placement = getattr(stage, "placement", [])  # A GPU's program says where its threads go.
+        return "\n".join([f"tiles {grid}:", *_tiles(stage.body, "  "), *placement])
     if isinstance(stage, Plan):
         return "\n".join([f"arena of {stage.arena_bytes} bytes", *_steps(stage.steps, "")])
     return "\n".join(_loops(stage.body, "")) if isinstance(stage, Kernel) else str(stage)
+
+
+def _stage(stage: Stage) -> str:
+    loops = ", ".join(f"{axis} < {axis.extent}" for axis in stage.axes)
+    value = f"{stage.kind}{list(stage.reduced)}({stage.value})" if stage.kind else stage.value
+    start = f" onto {stage.initial}" if stage.initial else ""
+    r = stage.registers
+    rows = f"{r.rows} rows of {r.row_axis} by " if r.rows > 1 else ""
+    held = f"  # {rows}{r.vectors} x {r.lanes} lanes of {r.vector_axis}" if r.lanes > 1 else ""
+    return f"for {loops}: {stage.target} = {value}{start}{held}"
+
+
+def _tiles(steps: Sequence[Step], indent: str) -> Iterator[str]:
+    deeper = indent + "  "
+    for step in steps:
+        if isinstance(step, Stage):
+            yield indent + _stage(step)
+        elif isinstance(step, Sweep):
+            yield from [f"{indent}blocks {step.block} < {step.count}:", *_tiles(step.body, deeper)]
+        else:
+            yield from [f"{indent}if {step.condition}:", *_tiles(step.body, deeper)]
 
 
 def _loops(body: list[Statement], indent: str) -> Iterator[str]:

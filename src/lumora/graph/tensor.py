@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lumora._device_array import CUDA, HOST, DeviceArray, borrow, from_host, to_capsule
+from lumora._device_array import HOST, DeviceArray, to_array, to_capsule
 from lumora.errors import DTypeError
 from lumora.graph import primitives, recording
 from lumora.graph.dtypes import Array, DType
@@ -131,8 +131,7 @@ class Tensor:
     __le__, __ge__ = _operator("less_equal")
     __eq__: Any = _method("equal")
     __ne__: Any = _method("not_equal")
-    __neg__ = _method("negative")
-    __pos__ = _method("positive")
+    __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__ = _method("abs")
     __invert__ = _method("bitwise_invert")
     __getitem__ = _method("getitem")
@@ -144,32 +143,13 @@ class Tensor:
     astype = _method("astype")
     reshape = _method("reshape_method")
     transpose = _method("transpose_method")
-    sum = _method("sum")
-    prod = _method("prod")
-    mean = _method("mean")
-    max = _method("max")
-    min = _method("min")
-    any = _method("any")
-    all = _method("all")
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    max, min = _method("max"), _method("min")
+    any, all = _method("any"), _method("all")
     T = property(_method("transpose_method"))
     mT = property(_method("matrix_transpose"))  # noqa: N815
     device: Any = property(_method("device_of"))
     at = property(_method("at"))
-
-
-def to_array(value: Any) -> Array:
-    """A NumPy view, in native byte order, of a NumPy, Lumora or DLPack array."""
-    is_foreign = not isinstance(value, np.ndarray | np.generic | Tensor)
-    array = from_host(value) if is_foreign else np.asarray(value)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def to_memory(value: Any) -> Memory:
-    """Like `to_array`, but what lies on a device stays there."""
-    if isinstance(value, Tensor) and value._on_device is not None:
-        return value._on_device
-    is_foreign = not isinstance(value, np.ndarray | np.generic)
-    return borrow(value) if is_foreign and value.__dlpack_device__()[0] == CUDA else to_array(value)
 
 
 class State:

@@ -10,6 +10,7 @@ from lumora.graph.index import Index, Var
 from lumora.kernel.dots import emit_dots
 from lumora.kernel.emitter import Emitter, lane_var
 from lumora.kernel.loops import For, If, Kernel, Reg
+from lumora.kernel.registers import transposed
 from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Axis, Expr
@@ -115,6 +116,8 @@ def _stage(out: Emitter, stage: Stage) -> None:
             dict(sorted(points.items(), key=lambda item: item[0] == held.vector_axis))
         )
         if stage.kind is None:
+            if len(tile) == lanes == held.rows > 1:
+                _transpose(out, stage, tile)
             values = [out.value(x, lanes) for x in _terms(out, stage, tile, {}, lanes)]
         elif held.vector_axis in stage.reduced:
             values = _reduce_across_lanes(out, stage, tile)
@@ -132,6 +135,22 @@ def _stage(out: Emitter, stage: Stage) -> None:
                     value = out.define("cast", initial.dtype, lanes, value)
                 value = out.define(COMBINE[stage.kind or ""], value.dtype, lanes, initial, value)
             out.write(ex.substitute(ex.load(stage.target), at).attr, value)
+
+
+def _transpose(out: Emitter, stage: Stage, tile: list[Point]) -> None:
+    """Load a square as it lies. Then rows and lanes exchange their numbers, a bit at a time."""
+    along, lanes, _, rows, *_ = stage.registers
+    assert along and rows
+    lane, first = lane_var(lanes), tile[0]
+    for x in transposed(stage.value, along, rows, lanes):
+        starts = ({along: first[along] - lane.index + i} for i in range(lanes))
+        turned = (first | start | {rows: first[rows] + lane.index} for start in starts)
+        square = [out.value(ex.substitute(x, at), lanes) for at in turned]
+        for bit in (lanes >> n for n in range(1, lanes.bit_length())):
+            pairs = [(square[i & ~bit], square[i | bit], (bit, i & bit)) for i in range(lanes)]
+            square = [out.define("exchange", x.dtype, lanes, a, b, attr=how) for a, b, how in pairs]
+        for at, row in zip(tile, square, strict=True):
+            out.known[ex.substitute(x, at), lanes] = row
 
 
 def _terms(out: Emitter, stage: Stage, tile: list[Point], step: Point, lanes: int) -> list[Expr]:

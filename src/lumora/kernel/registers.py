@@ -9,6 +9,7 @@ from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Access, Axes, Axis, Expr
 
 COSTLY = ("exp2", "log2", "sin", "holds")
+LIGHT = 12  # Operations of a map that can be unrolled over a square of lanes.
 WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
 
 
@@ -19,6 +20,12 @@ def span(axes: Axes | set[Axis]) -> int:
 def reuse(x: Expr, axes: Axes) -> int:
     """How many points of `axes` share each value of `x`."""
     return span([axis for axis in axes if axis not in x.free])
+
+
+def transposed(value: Expr, along: Axis | None, rows: Axis, lanes: int) -> list[Expr]:
+    """The loads whose neighbours lie along `rows`, though vectors run `along` another axis."""
+    loads = (x for x in ex.walk([value]) if x.op == "load" and along in x.free and x.dtype != bool)
+    return [x for x in loads if stride(x.attr, rows, lanes) == 1 != stride(x.attr, along, lanes)]
 
 
 def choose_registers(
@@ -45,7 +52,7 @@ def choose_registers(
             if axis in x.free and stride(x.attr, axis, lanes) != 1:
                 # An operand that is copied anyway is best copied once, outside the sweeps.
                 is_swept = any(var.name.startswith("block") for var in x.free)
-                cost += lanes / reuse(x, everything) * (1 if is_swept else 0.1)
+                cost += lanes / reuse(x, everything) * (1 if is_swept else 0.1) + (x.attr == writes)
         return cost + 0.3 * (axis in reduced)
 
     wide = [axis for axis in reversed(everything) if axis.high + 1 >= lanes]
@@ -53,6 +60,10 @@ def choose_registers(
     vector_axis = by_name.get(choose(f"{name} vector", [*by_name] or [""]))
     lanes = lanes if vector_axis else 1
     room = (vector_axis.high + 1) // lanes if vector_axis else 1
+    turned = [a for a in wide if a != vector_axis and transposed(value, vector_axis, a, lanes)]
+    if turned and not reduced and len(exprs) <= LIGHT:
+        is_far = any(x.attr.buffer.scope != "local" for x in loads if x.attr != writes)
+        return Registers(vector_axis, lanes, 1, turned[0], lanes, rows_inside=is_far)
     if not reduced:
         # Long chains overlap better when they are interleaved, and positions share their base.
         widths = [n for n in (4, 3, 2) if n <= room and any(x.op in COSTLY for x in exprs)]

@@ -49,15 +49,6 @@ class Stage:
         roots = [ex.load(self.target), self.value, self.initial or self.value]
         return [x.attr for x in ex.walk(roots) if x.op == "load"]
 
-    def __str__(self) -> str:
-        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
-        value = f"{self.kind}{list(self.reduced)}({self.value})" if self.kind else self.value
-        start = f" onto {self.initial}" if self.initial else ""
-        r = self.registers
-        rows = f"{r.rows} rows of {r.row_axis} by " if r.rows > 1 else ""
-        held = f"  # {rows}{r.vectors} x {r.lanes} lanes of {r.vector_axis}" if r.lanes > 1 else ""
-        return f"for {loops}: {self.target} = {value}{start}{held}"
-
 
 @dataclass(frozen=True)
 class Sweep:
@@ -106,21 +97,6 @@ class TileProgram:
             assert {access.buffer for access in stage.accesses} <= ready, f"{stage} reads too early"
             known = {*self.sizes, *dict(self.grid), *(sweep.block for sweep in sweeps)}
             assert stage.value.free <= known.union(stage.axes, stage.reduced), f"{stage} is unbound"
-
-    def __str__(self) -> str:
-        grid = ", ".join(f"{var} < {count}" for var, count in self.grid)
-        return "\n".join([f"tiles {grid}:", *_lines(self.body, "  ")])
-
-
-def _lines(steps: tuple[Step, ...], indent: str) -> Iterator[str]:
-    deeper = indent + "  "
-    for step in steps:
-        if isinstance(step, Stage):
-            yield f"{indent}{step}"
-        elif isinstance(step, Sweep):
-            yield from [f"{indent}blocks {step.block} < {step.count}:", *_lines(step.body, deeper)]
-        else:
-            yield from [f"{indent}if {step.condition}:", *_lines(step.body, deeper)]
 
 
 def stages(

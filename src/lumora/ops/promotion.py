@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lumora._device_array import to_array
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives, recording, trees
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Affine
 from lumora.graph.node import Node
 from lumora.graph.primitives import check
-from lumora.graph.tensor import Tensor, to_array
+from lumora.graph.tensor import Tensor
 from lumora.ops.placement import device_of, placed
 
 # A tensor, a NumPy or DLPack array, nested lists, a Python number or a symbolic size.

@@ -172,7 +172,9 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         spread = any(_is_spread(at, use) for (_, at), use in uses.items())
         if spread and facts.operations > 1 and not (expands or facts.is_held):
             return True, facts.size >= CACHED // 4
-        if len(uses) < 2 or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
+        # Two values of a hash need each other's rounds: storing one round would store them all.
+        is_single = len(uses) < 2 + (node.dtype.kind == "u")
+        if is_single or (facts.operations <= CHEAP and len(uses) <= MOST_USES) or expands:
             is_open = len(uses) > 1 and facts.operations >= 8 and facts.size >= CACHED // 4
             return len(uses) > 8 * MOST_USES and facts.operations > CHEAP, is_open and not expands
         return True, facts.size >= CACHED // 4 and len(uses) <= MOST_USES

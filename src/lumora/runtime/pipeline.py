@@ -5,7 +5,7 @@ from collections import defaultdict
 from math import prod
 from typing import Any
 
-from lumora._display.stages import debug
+from lumora._display.stages import debug, listing
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
@@ -91,7 +91,7 @@ def _describe(
         flops=sum(2 * points(ex.axes_of(x)) for x in sums),
         bytes=sum(min(count * b.dtype.itemsize, b.nbytes) for b, count in loads.items()),
         region=str(tuner.region),
-        tiles="\n".join(str(program) for _, program in tuner.best.phases),
+        tiles="\n".join(listing(program) for _, program in tuner.best.phases),
         source=source,
         phases=len(tuner.best.phases),
     )

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lumora._device_array import to_memory
 from lumora.errors import DTypeError, ShapeError
 from lumora.graph import trees
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, Var
 from lumora.graph.node import Memory
-from lumora.graph.tensor import to_memory
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel.lowering import ladder, may_overrun
+from lumora.kernel.registers import transposed
 from lumora.kernel.schedule import Target
 from lumora.kernel.tiles import Registers, Stage, TileProgram, stages, stride
 from lumora.rewrite import expr as ex
@@ -84,6 +85,10 @@ def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]
     scattered = {x for x in loads if vector in x.free and stride(x.attr, vector, held.lanes) != 1}
     panels = [x.attr.buffer.panel for x in loads if vector in x.free and x not in scattered]
     group = max((panel[2] for panel in panels if panel), default=1)
+    if held.row_axis and held.rows > 1:  # A square is turned in registers.
+        turned = transposed(value, vector, held.row_axis, held.lanes)
+        census.append(("compute", True, True, 2 * (held.lanes.bit_length() - 1) * len(turned)))
+        scattered.difference_update(turned)
     for x in (x for x in exprs if x.free):
         kind = "gather" if x in scattered else "load" if x in loads else "compute"
         amount = _INSTRUCTIONS.get(x.op, 3 if x in loads and x.attr.guarded else 1)
@@ -113,9 +118,9 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
             counted["ends"] += tiles * (4 + rows * (held.vectors + 3) * (1 + combine / 2))
         for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
             step: Features = defaultdict(float, compute=combine * rows * vectors)
-            for kind, by_row, by_vector, n in _census(
-                stage.value, Registers(vector, held.lanes, 1, row)
-            ):
+            square = held.lanes if rows == lanes and not stage.kind else 1
+            census = _census(stage.value, Registers(vector, held.lanes, 1, row, square))
+            for kind, by_row, by_vector, n in census:
                 step[kind] += n * (rows if by_row else 1) * (vectors if by_vector else 1)
             steps = tiles * ix.high(turns) * inner
             latency = 4 + combine if stage.kind else 1

@@ -104,8 +104,12 @@ INLINE F WIDE(clamp)(F x, f32 limit) {
 }
 
 INLINE F WIDE(sqrt_f32)(F x) {
-#if N == 8 && defined(__AVX__) && !defined(__clang__)
-  return __builtin_ia32_sqrtps256(x);
+#if (N == 8 && defined(__AVX__)) || (N == 16 && defined(__AVX512F__))
+  __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+  return x;
+#elif N == 4 && defined(__aarch64__)
+  __asm__("fsqrt %0.4s, %1.4s" : "=w"(x) : "w"(x));
+  return x;
 #else
   EACH_LANE x[i] = __builtin_sqrtf(x[i]);
   return x;

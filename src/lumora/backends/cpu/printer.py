@@ -221,6 +221,11 @@ class _Printer:
                 return f"{_plain(s.args[0])}[{s.attr}]"
             case "shift":
                 return f"{names[0]} >> {s.attr}"
+            case "exchange":
+                (bit, taken), lanes = s.attr, result.lanes
+                order = (str(i & ~bit | taken | lanes * bool(i & bit)) for i in range(lanes))
+                mask = f"i{8 * result.dtype.itemsize}x{lanes}"
+                return f"SHUFFLE_TWO({', '.join(names)}, {mask}, {', '.join(order)})"
             case "fold":
                 return _fold(s.attr, s.args[0])
         return _arithmetic(s.op, result, s.args)

@@ -25,10 +25,11 @@ typedef double f64;
 /* Keeps an x86 vector in its register: GCC would load it again for each use. */
 #define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })
 #ifdef __clang__
-#define SHUFFLE(x, Mask, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#define SHUFFLE_TWO(a, b, Mask, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(x, Mask, ...) __builtin_shuffle(x, (Mask){__VA_ARGS__})
+#define SHUFFLE_TWO(a, b, Mask, ...) __builtin_shuffle(a, b, (Mask){__VA_ARGS__})
 #endif
+#define SHUFFLE(x, ...) SHUFFLE_TWO(x, x, __VA_ARGS__)
 #if defined(__FMA__) || defined(__aarch64__)
 #define FMA(total, a, b) __builtin_fmaf(a, b, total)
 #else

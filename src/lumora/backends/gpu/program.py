@@ -54,8 +54,9 @@ class BlockProgram(TileProgram):
     def product(self, stage: Stage) -> Product | None:
         return self.products.get(stage.target.buffer) if stage.kind else None
 
-    def __str__(self) -> str:
-        lines = [super().__str__(), f"{self.resident} blocks to a multiprocessor, and threads:"]
+    @property
+    def placement(self) -> list[str]:
+        lines = [f"{self.resident} blocks to a multiprocessor, and threads:"]
         for stage, _ in stages(self.body):
             buffer, product = stage.target.buffer, self.product(stage)
             how = product.mma.name if product else "ahead" * (stage in self.asynchronous)
@@ -63,7 +64,7 @@ class BlockProgram(TileProgram):
             lines.append(
                 f"  {buffer.name} {home.scope}{list(home.shape)}: {self.layouts[stage]} {how}"
             )
-        return "\n".join(lines)
+        return lines
 
 
 def is_rolled(stage: Stage, layout: Layout) -> bool:
