@@ -46,21 +46,22 @@ def choose_registers(
 
     def awkwardness(axis: Axis) -> float:
         """Roughly the instructions for each element, with vectors along `axis`."""
-        filled = min(axis.high + 1, lanes)
-        cost = (1 + 6 * lanes / (axis.high + 1) * (axis in reduced)) * lanes / filled
+        filled = wide[axis]
+        cost = (1 + 6 * filled / span(reduced) * (axis in reduced)) * lanes / filled
         for x in loads:
-            if axis in x.free and stride(x.attr, axis, lanes) != 1:
+            if axis in x.free and stride(x.attr, axis, filled) != 1:
                 # An operand that is copied anyway is best copied once, outside the sweeps.
                 is_swept = any(var.name.startswith("block") for var in x.free)
                 cost += lanes / reuse(x, everything) * (1 if is_swept else 0.1) + (x.attr == writes)
         return cost + 0.3 * (axis in reduced)
 
-    wide = [axis for axis in reversed(everything) if axis.high + 1 >= lanes]
+    fitting = {a: min(1 << (a.high + 1).bit_length() - 1, lanes) for a in reversed(everything)}
+    wide = {axis: n for axis, n in fitting.items() if n >= min(lanes, 4)}
     by_name = {axis.name: axis for axis in sorted(wide, key=awkwardness)[:3]}
     vector_axis = by_name.get(choose(f"{name} vector", [*by_name] or [""]))
-    lanes = lanes if vector_axis else 1
+    lanes = wide[vector_axis] if vector_axis else 1
     room = (vector_axis.high + 1) // lanes if vector_axis else 1
-    turned = [a for a in wide if a != vector_axis and transposed(value, vector_axis, a, lanes)]
+    turned = [a for a, n in wide.items() if n >= lanes and transposed(value, vector_axis, a, lanes)]
     if turned and not reduced and len(exprs) <= LIGHT:
         is_far = any(x.attr.buffer.scope != "local" for x in loads if x.attr != writes)
         return Registers(vector_axis, lanes, 1, turned[0], lanes, rows_inside=is_far)

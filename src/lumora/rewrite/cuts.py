@@ -106,7 +106,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
             continue
         inputs = [facts[x] for x in node.inputs]
         largest = max(inputs, key=lambda x: x.support)
-        support = largest.support if size >= 2 * largest.support else size
+        is_looked_up = node.op == "gather" and inputs[1].support
+        support = largest.support if size >= 2 * largest.support and not is_looked_up else size
         nearest, beneath = max(x.nearest for x in inputs), max(x.beneath for x in inputs)
         if node.op == "slice":  # A row needs no more of what it is computed from than a row.
             nearest, beneath = min(nearest, size), min(beneath, size)
@@ -151,6 +152,10 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     moved = node.inputs[0] if node.op == "reshape" else node
     if is_dotted and not facts.is_light and moved.op not in ("broadcast", "slice", *STORED):
         return moved is node or moved.op in VIEWS, False
+    # Windows that overlap would each compute and pad their elements again.
+    is_slid = any(_volume(_axes(at)) >= 2 * facts.size for _, at in uses) and facts.support
+    if is_slid and (node.op == "pad" or (node.op not in VIEWS and facts.operations > 1)):
+        return True, facts.size >= CACHED // 4
     # A product that is only read transposed is best written so.
     turns = node.op == "permute" and node.attr[-1] != len(node.attr) - 1 and facts.epilogue
     if (node.op in VIEWS and not (turns and len(uses) > 1)) or widens:

@@ -168,6 +168,38 @@ def _window(g: lm.Tensor, y: lm.Tensor, xs: Sequence[lm.Tensor], settings: Any) 
     return [lm.sum(g[(*[slice(None)] * axis, starts, lm.arange(taps))], axis=axis + 1)]
 
 
+@rule("conv")
+def _conv(g: lm.Tensor, y: lm.Tensor, xs: Sequence[lm.Tensor], settings: Any) -> list[lm.Tensor]:
+    """Both are convolutions too. Through windows, the input's would be stored for each tap."""
+    (moves, groups), (x, weight) = settings, (lm.astype(x, g.dtype) for x in xs)
+    if g.ndim > len(moves) + 2:  # `vmap` has added an axis.
+        return lm.vmap(lambda g, *xs: _conv(g, g, xs, settings))(g, x, weight)
+    strides, dilations, befores, _ = zip(*moves, strict=True)
+    padding, space = [move[2:] for move in moves], x.shape[2:]
+    spread = lm.conv_transpose(
+        g,
+        weight,
+        stride=strides,
+        dilation=dilations,
+        groups=groups,
+        output_padding=[step - 1 for step in strides],
+    )
+    by_input = _cropped(spread, (0, 0, *befores), x.shape)
+    # The batch is summed over, so it takes the place of the channels.
+    batch, channels = x.shape[0], weight.shape[1]
+    turned = lm.moveaxis(lm.reshape(x, (batch, groups, channels, *space)), (2, 0), (0, 2))
+    turned = lm.reshape(turned, (channels, groups * batch, *space))
+    taps = lm.conv(
+        turned,
+        lm.moveaxis(g, 1, 0),
+        stride=dilations,
+        dilation=strides,
+        padding=padding,
+        groups=groups,
+    )
+    return [by_input, _cropped(lm.moveaxis(taps, 0, 1), (0,) * x.ndim, weight.shape)]
+
+
 # Indexing
 
 

@@ -92,10 +92,17 @@ def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]
     for x in (x for x in exprs if x.free):
         kind = "gather" if x in scattered else "load" if x in loads else "compute"
         amount = _INSTRUCTIONS.get(x.op, 3 if x in loads and x.attr.guarded else 1)
+        amount *= _distance(x.attr, vector) if x in scattered else 1
         if terms := sum(n for axis, n in _short_axes(value).items() if axis in x.free):
             amount = _IN_DOTS.get(x.op, 1) * terms / group
         census.append((kind, held.row_axis in x.free, vector in x.free, amount))
     return census
+
+
+def _distance(access: Access, axis: Axis | None) -> int:
+    """Lanes that lie a power of two of pages apart compete for one set of the cache."""
+    jump = abs(stride(access, axis, 2) or 0) * access.buffer.dtype.itemsize
+    return 4 if jump >= 2048 and jump % 1024 == 0 else 1
 
 
 def _short_axes(value: Expr) -> dict[Axis, int]:
@@ -111,7 +118,8 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
     inner = prod(extents[axis] for axis in stage.reduced if axis != vector)
     is_fused = stage.kind == "sum" and stage.value.op == "mul"
     combine = 0 if is_fused or not stage.kind else 4 if stage.kind == "max" else 1
-    scatters = vector in stage.axes and stride(stage.target, vector, held.lanes) != 1
+    scatters = int(vector in stage.axes and stride(stage.target, vector, held.lanes) != 1)
+    scatters *= _distance(stage.target, vector) if scatters else 1
     for rows, _, _, row_turns in ladder(extents[row] if row else 1, held.rows, 1):
         tiles = outer * ix.high(row_turns)
         if vector in stage.reduced:

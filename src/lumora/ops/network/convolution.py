@@ -12,7 +12,7 @@ from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_int, broadcast_shapes, replaced
-from lumora.ops.lifting import cast
+from lumora.ops.lifting import cast, marked
 from lumora.ops.network.windows import (
     Padding,
     Setting,
@@ -45,6 +45,9 @@ def conv(
         check(False, f"conv: the weight {weight.shape} needs {needed}, not the input {x.shape}")
     moves = slides("conv", x.shape[2:], weight.shape[2:], stride, padding, dilation)
     result = _correlate(windows("conv", x, moves), weight, groups, carried(dtype))
+    settings = tuple((s.stride, s.dilation, s.before, s.after) for s in moves)
+    if all(isinstance(n, int) for n in (*sum(settings, ()), *x.shape)) and x.size:
+        result = marked(("conv", settings, int(groups)), result, x, weight)
     return _biased("conv", result, bias, dtype)
 
 
