@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import TypeAlias
 
+from lumora.backends.cpu.skipped import shares_run
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel.lowering import ladder, may_overrun
@@ -51,11 +52,11 @@ def features(
     tiles = prod(counts.values())
     total: Features = defaultdict(float)
     local_bytes = sum(buffer.nbytes for buffer in program.locals)
-    fills = [1.0]
+    fills, shares = [1.0], dict(shares_run(program.body, counts, sizes))
     for stage, sweeps in stages(program.body):
         turns = {sweep.block: first(sweep.count) for sweep in sweeps}
         extents = {axis: first(axis.extent) for axis in stage.axes + stage.reduced}
-        times = float(prod(turns.values()))
+        times = prod(turns.values()) * shares[id(stage)]
         fill = 1.0  # The last tile or block along an axis may be short.
         for axis, extent in extents.items():
             for var, count in (counts | turns).items():

@@ -103,6 +103,27 @@ INLINE F WIDE(clamp)(F x, f32 limit) {
 #endif
 }
 
+#if N > 1
+/* `LOAD_LANES` for words. A masked load touches no memory in the lanes that it leaves out. */
+INLINE I WIDE(load_words)(const void *words, i64 first, i64 last) {
+#if (N == 16 && defined(__AVX512F__)) || ((N == 8 || N == 4) && defined(__AVX2__))
+  I x;
+  if (first > last) return (I){0};
+#if N == 16
+  u16 mask = (2u << last) - (1u << first);
+  __asm__("vmovdqu32 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(LOAD(I, words)), "Yk"(mask));
+#else
+  const I lanes = LOAD(I, ((const i32[]){0, 1, 2, 3, 4, 5, 6, 7}));
+  I mask = (lanes >= (i32)first) & (lanes <= (i32)last);
+  __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(LOAD(I, words)), "x"(mask));
+#endif
+  return x;
+#else
+  return LOAD_LANES(I, (const i32 *)words, first, last);
+#endif
+}
+#endif
+
 INLINE F WIDE(sqrt_f32)(F x) {
 #if (N == 8 && defined(__AVX__)) || (N == 16 && defined(__AVX512F__))
   __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));

@@ -193,7 +193,10 @@ class _Printer:
             first = f"-least(-({first}), {start})" if step == 1 else first
             last = f"least({last}, {start})" if step == -1 else last
         text = f"LOAD({_type(stored)}, {self.address(place)})"
-        if len(whole) < len(place.margins):
+        if len(whole) < len(place.margins) and stored.dtype.itemsize == 4:
+            words = f"load_wordsx{result.lanes}({self.address(place)}, {first}, {last})"
+            text = f"({_type(stored)}){words}"
+        elif len(whole) < len(place.margins):
             text = f"LOAD_LANES({_type(stored)}, {self.address(place)}, {first}, {last})"
         if place.prefetch:
             ahead = f"(char *)({self.address(place)}) + {place.prefetch}"
