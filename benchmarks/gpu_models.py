@@ -16,6 +16,7 @@ from lumora.models.llama import Llama
 from lumora.models.model import Model
 from lumora.models.quantized import BLOCK, Quantized
 from lumora.models.settings import Settings
+from lumora.models.source import Source
 from random_checkpoints import COMMON, POOL, SHAPES, random_tensors
 
 CONTEXT = 4096
@@ -51,7 +52,7 @@ def lumora_model(
         path = Path(name) / "config.json"
         path.write_text(json.dumps(SHAPES[shapes] | COMMON))
         network = Llama(Config(Settings.read(path)), weights, CONTEXT, "float16", activations)
-        return Model(network, path.parent, CONTEXT, device="cuda", **options)
+        return Model(network, Source(path.parent), CONTEXT, device="cuda", **options)
 
 
 def to_torch(x: Any, dtype: torch.dtype) -> torch.Tensor:

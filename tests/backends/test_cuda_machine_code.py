@@ -15,6 +15,7 @@ from lumora.models.config import Config
 from lumora.models.llama import Llama
 from lumora.models.model import Model
 from lumora.models.settings import Settings
+from lumora.models.source import Source
 
 LLAMA_1B = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "head_dim": 64}
 LLAMA_1B |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -38,7 +39,7 @@ def compile_llama(folder, layers):
     path.write_text(json.dumps(LLAMA_1B | {"num_hidden_layers": layers}))
     config = Config(Settings.read(path))
     weights = config.select(Untouched())
-    Model(Llama(config, weights, 8192), folder, 8192, device="cuda")
+    Model(Llama(config, weights, 8192), Source(folder), 8192, device="cuda")
 
 
 def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):

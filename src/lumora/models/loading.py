@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models import families
 from lumora.models.checks import non_negative, one_of, whole_number
-from lumora.models.config import Config
-from lumora.models.llama import Llama
 from lumora.models.model import Model
 from lumora.models.quantizing import BITS, quantize_weights
-from lumora.models.settings import Settings
 from lumora.models.source import Source
 from lumora.models.weights import Weights
 
@@ -55,7 +53,7 @@ def load(
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
     source = Source(name_or_path)
-    config = Config(Settings.read(source.folder / "config.json"))
+    config = families.configure(source.config)
     most = config.max_position_embeddings
     context = whole_number(
         "context", min(most, _DEFAULT_CONTEXT) if context is None else context, 1
@@ -75,8 +73,8 @@ def load(
     if activations == "bfloat16":
         _require_bfloat16(source.name, stored)
     weights = quantize_weights(stored, quantize, files) if quantize else stored
-    network = Llama(config, weights, context, kv_cache, activations, low_rank)
-    return Model(network, source.folder, context, device=device, threads=threads, search=search)
+    network = families.network(config, weights, context, kv_cache, activations, low_rank)
+    return Model(network, source, context, device=device, threads=threads, search=search)
 
 
 def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, bytes_per_weight, forward_cost
 from lumora.models.llama import Llama
 from lumora.models.sampling import Sampler
-from lumora.models.settings import Settings
+from lumora.models.source import Source
 from lumora.models.tokenizer import Tokenizer
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
@@ -30,29 +29,27 @@ class Model:
     again whatever another has displaced.
     """
 
-    def __init__(self, network: Llama, folder: Path, context: int, **options: Any) -> None:
+    def __init__(self, network: Llama, source: Source, context: int, **options: Any) -> None:
         self.context = context
         self.vocab_size = network.config.vocab_size
-        self._network, self._folder, self._options = network, folder, options
+        self._network, self._source, self._options = network, source, options
         # A bucket of 2 to 2 tokens would be a constant, which `length` is not known to reach.
         self._chunk = min(_CHUNK, context) if context > 2 else 1
         self._cached: list[int] = []
         self._last_fed: list[int] | None = None
         self._lock = threading.Lock()
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
-        self.eos_ids = self._read_eos_ids()
-        is_apart = options.get("device", "cpu") not in (
-            "cpu",
-            "reference",
-        )  # From the host's memory.
+        self.eos_ids = source.eos_ids()
+        # Apart from the host's memory.
+        is_apart = options.get("device", "cpu") not in ("cpu", "reference")
         self._step = self._compile(self._step_and_choose if is_apart else self._step_alone, (1,))
         for arguments in self._typical_steps().values():
             self._step.prepare(*arguments)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
         """The checkpoint's tokenizer. One that has none still works on ids."""
-        return Tokenizer(self._folder)
+        return self._source.tokenizer
 
     @property
     def bytes_per_weight(self) -> float:
@@ -205,15 +202,6 @@ class Model:
             "prompt": (np.zeros(self._chunk, np.int32), min(2 * self._chunk, self.context)),
             "decode": (np.zeros(1, np.int32), self._chunk),
         }
-
-    def _read_eos_ids(self) -> frozenset[int]:
-        # Checkpoints disagree on where the token that ends a turn is listed, so all of them count.
-        ids = []
-        for file in ("config.json", "generation_config.json"):
-            ids += Settings.read(self._folder / file, optional=True).token_ids("eos_token_id")
-        if (self._folder / "tokenizer.json").exists() and self.tokenizer.eos_id is not None:
-            ids.append(self.tokenizer.eos_id)
-        return frozenset(ids)
 
     def _checked(self, ids: Any) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids

@@ -2,10 +2,12 @@
 
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
 from lumora.errors import LumoraError
 from lumora.models.settings import Settings
+from lumora.models.tokenizer import Tokenizer
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -41,6 +43,28 @@ class Source:
             )
         self.is_remote = True
         self.folder = _cached(self.name) or _download(self.name, _SMALL_FILES)
+
+    @cached_property
+    def config(self) -> Settings:
+        return Settings.read(self.folder / "config.json")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def eos_ids(self) -> frozenset[int]:
+        # Checkpoints disagree on where the token that ends a turn is listed, so all of them count.
+        ids = []
+        for file in ("config.json", "generation_config.json"):
+            ids += Settings.read(self.folder / file, optional=True).token_ids("eos_token_id")
+        if (self.folder / "tokenizer.json").exists() and self.tokenizer.eos_id is not None:
+            ids.append(self.tokenizer.eos_id)
+        return frozenset(ids)
+
+    def fetch(self, *files: str) -> None:
+        """Have those of these small files that the checkpoint holds in its folder."""
+        if self.is_remote and (absent := [x for x in files if not (self.folder / x).exists()]):
+            _download(self.name, absent, revision=self.folder.name)
 
     def weight_files(self) -> dict[Path, list[str] | None]:
         """Each weight file, with the tensors that the index places in it (None: all it has)."""

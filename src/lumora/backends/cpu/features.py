@@ -81,7 +81,8 @@ def features(
 @lru_cache(maxsize=1 << 12)
 def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]:
     """Instructions for one point: their kind, whether they follow rows or vectors, how many."""
-    census, vector, exprs = [], held.vector_axis, ex.walk([value])
+    census: list[tuple[str, bool, bool, float]] = []
+    vector, exprs = held.vector_axis, ex.walk([value])
     loads = [x for x in exprs if x.op == "load"]
     scattered = {x for x in loads if vector in x.free and stride(x.attr, vector, held.lanes) != 1}
     panels = [x.attr.buffer.panel for x in loads if vector in x.free and x not in scattered]
