@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from lumora.errors import LumoraError
 
@@ -51,6 +52,15 @@ def read_image(image: Picture) -> Image.Image:
         if isinstance(error, OSError) and error.strerror:
             raise LumoraError(f"cannot read {name} ({error.strerror}): check the path") from error
         raise _damaged(name, error) from error
+
+
+def image_batch(name: str, given: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """A caller's array, which must hold floats for one or more images of this shape."""
+    array = np.asarray(given)
+    if array.shape[1:] != shape or not array.size or array.dtype.kind != "f":
+        wanted, found = ", ".join(map(str, shape)), f"{array.dtype}{list(array.shape)}"
+        raise LumoraError(f"{name} must be floats of the shape [batch, {wanted}], not {found}")
+    return array.astype(np.float32, copy=False)
 
 
 def _decoded(image: Image.Image, name: str) -> Image.Image:

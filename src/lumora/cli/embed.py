@@ -1,0 +1,99 @@
+"""`lumora embed`: a vector for each text."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from lumora import _store
+from lumora.cli import options
+from lumora.cli.output import note, write_json
+from lumora.errors import LumoraError
+
+_PIECE = 2048  # Texts between two lines of progress.
+
+
+def embed(
+    name: options.ModelName,
+    texts: Annotated[
+        list[str] | None,
+        Argument(metavar="[TEXT]...", help="The texts, or - for the lines of standard input."),
+    ] = None,
+    file: Annotated[
+        Path | None, Option("--file", "-f", metavar="FILE", help="Embed each line of this file.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write an .npy file in place of JSON."),
+    ] = None,
+    max_length: Annotated[
+        int | None,
+        Option(min=1, help="Cut texts to this many tokens. By default as the model says."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", hidden=True)] = False,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    search: options.Search = None,
+) -> None:
+    """Turn texts into vectors, and print them as a JSON list with one row for each."""
+    if output is not None:
+        _check_output(output, as_json)
+    lines = _gather(texts or [], file)
+    from lumora import models
+
+    model = models.load_encoder(
+        name, max_length=max_length, device=device, threads=threads, search=search
+    )
+    vectors = np.empty((len(lines), model.dimensions), np.float32)
+    for start in range(0, len(lines), _PIECE):
+        if start:
+            note(f"[{start} of {len(lines)} texts]")
+        vectors[start : start + _PIECE] = model.embed(lines[start : start + _PIECE])
+    if not np.isfinite(vectors).all():
+        raise LumoraError("the model gave values that are not finite: check its weight files")
+    if cut := sum(map(model.is_cut, lines)):
+        note(f"[cut {cut} of {len(lines)} texts to {model.max_length} tokens: see --max-length]")
+    if output is None:
+        write_json(vectors.tolist())
+        return
+    with _store.writing(output.absolute()) as new, new.open("wb") as stream:
+        np.save(stream, vectors)
+    note(f"wrote {len(lines)} x {model.dimensions} to {output}")
+
+
+def _check_output(path: Path, as_json: bool) -> None:
+    if as_json:
+        raise LumoraError("--json prints the vectors, and --output saves them: drop one")
+    if path.suffix.lower() != ".npy" or path.is_dir():
+        raise LumoraError(f"--output needs a file that ends in .npy, not {path}")
+
+
+def _gather(texts: list[str], file: Path | None) -> list[str]:
+    if (len(texts) > 1 and "-" in texts) or (texts and file is not None):
+        raise LumoraError("give texts as arguments, in --file or on standard input: only one way")
+    if texts and texts != ["-"]:
+        return texts
+    if file is not None and str(file) != "-":
+        try:
+            return _lines(file.expanduser().read_bytes(), str(file))
+        except OSError as error:
+            raise LumoraError(f"cannot read {file} ({error.strerror}): check the path") from error
+    if not texts and file is None and sys.stdin.isatty():
+        raise LumoraError("there is no text: give some, name a --file, or pipe lines in")
+    return _lines(sys.stdin.buffer.read(), "standard input")
+
+
+def _lines(data: bytes, name: str) -> list[str]:
+    """Blank lines count too, so that row n is line n."""
+    try:
+        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell and Excel write.
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LumoraError(f"{name} is not valid UTF-8: convert it, as with iconv") from error
+    if "\0" in text:
+        raise LumoraError(f"{name} holds NUL bytes, so it is not UTF-8 text: convert it")
+    if not text.strip():
+        raise LumoraError(f"{name} is empty: give one text on each line")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")

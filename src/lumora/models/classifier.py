@@ -1,0 +1,92 @@
+"""A loaded image classifier: from a picture to its likeliest labels."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.models import kinds
+from lumora.models.checks import whole_number
+from lumora.models.cropping import CentreCrop
+from lumora.models.images import Picture, image_batch
+from lumora.models.resnet import ResNet, ResNetConfig
+from lumora.models.settings import Settings
+from lumora.models.source import Source
+from lumora.models.weights import Weights
+
+_PROBLEMS = ("single_label_classification", "multi_label_classification")
+
+
+class Prediction(NamedTuple):
+    label: str
+    probability: float
+    label_id: int
+
+
+def load_classifier(
+    name_or_path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+) -> "Classifier":
+    """Load and compile a ResNet."""
+    return Classifier(Source(name_or_path), device=device, threads=threads, search=search)
+
+
+class Classifier(kinds.Loaded):
+    """An image classifier, as `load` gives it."""
+
+    _kind = kinds.CLASSIFIER
+
+    def __init__(self, source: Source, **options: Any) -> None:
+        kinds.require(source, self._kind)
+        config = ResNetConfig(source.config)
+        self._source, self.labels = source, _labels(source.config)
+        # Labels that do not exclude each other each have a probability of their own.
+        are_rivals = source.config.only("problem_type", *_PROBLEMS) == _PROBLEMS[0]
+        are_rivals = are_rivals and len(self.labels) > 1
+        source.fetch("preprocessor_config.json")
+        self._crop = CentreCrop(Settings.read(source.folder / "preprocessor_config.json"))
+        network = ResNet(config, Weights(source.name, source.weight_files()), len(self.labels))
+
+        def score(pixels: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
+            logits = network(pixels)
+            return logits, lm.softmax(logits, axis=-1) if are_rivals else lm.sigmoid(logits)
+
+        self._score = lm.compile(score, **options)
+        self._typical = np.zeros((1, 3, self._crop.size, self._crop.size), np.float32)
+        self._score.prepare(self._typical)
+
+    def classify(self, image: Picture, *, top: int = 5) -> list[Prediction]:
+        """The `top` likeliest labels for a file or a Pillow image, the likeliest first."""
+        top = whole_number("top", top, 1)
+        chances = np.asarray(self._score(self.pixels(image))[1])[0]
+        if not np.isfinite(chances).all():
+            raise LumoraError("the model gave logits that are not finite: check its weight files")
+        best = np.argsort(-chances, kind="stable")[:top].tolist()
+        return [Prediction(self.labels[i], float(chances[i]), i) for i in best]
+
+    def pixels(self, image: Picture) -> NDArray[np.float32]:
+        """A picture after the checkpoint's preprocessing: `[1, 3, size, size]`."""
+        return self._crop(image)[None]
+
+    def logits(self, pixels: ArrayLike) -> NDArray[np.float32]:
+        """`[batch, len(labels)]` for `[batch, 3, size, size]`. A new batch size compiles again."""
+        return np.asarray(self._score(image_batch("pixels", pixels, self._typical.shape[1:]))[0])
+
+    def report(self) -> Any:
+        """What the compiler built for one image."""
+        return self._score.report(self._typical)
+
+
+def _labels(settings: Settings) -> list[str]:
+    names = settings.section("id2label").values
+    if not names:
+        return [f"LABEL_{i}" for i in range(settings.size("num_labels", 2))]
+    ids = [str(i) for i in range(len(names))]
+    settings.expect(set(names) == set(ids), "id2label", "numbered from 0, with no gap")
+    return [str(names[i]) for i in ids]

@@ -1,0 +1,147 @@
+"""A loaded text encoder: from texts to vectors, in batches of like length."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import ArrayLike, NDArray
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.models import kinds
+from lumora.models.bert import Bert, BertConfig
+from lumora.models.checks import whole_number
+from lumora.models.sentences import Recipe
+from lumora.models.source import Source
+from lumora.models.tokenizer import _read_tokenizer
+from lumora.models.weights import Weights
+
+_MOST_ROWS = 64
+_SORTED_AT_ONCE = 4096  # Texts. The tokenizer's records are far larger than the vectors.
+
+
+def load_encoder(
+    name_or_path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    max_length: int | None = None,
+) -> "Encoder":
+    """Load and compile a BERT encoder. `max_length` replaces the checkpoint's cut, in tokens."""
+    return Encoder(Source(name_or_path), max_length, device=device, threads=threads, search=search)
+
+
+class Encoder(kinds.Loaded):
+    """A text encoder, as `load` gives it. One program serves every batch and length."""
+
+    _kind = kinds.ENCODER
+
+    def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
+        kinds.require(source, self._kind)
+        config = BertConfig(source.config)
+        self._source, self._vocab_size = source, config.vocab_size
+        self._positions = positions = config.max_position_embeddings
+        self._recipe = recipe = Recipe(source, positions)
+        self.dimensions = config.hidden_size * len(recipe.poolings)
+        self.max_length = recipe.max_length if max_length is None else max_length
+        self._tokenizer = self._cutting_tokenizer()
+        network = Bert(config, Weights(source.name, source.weight_files()))
+
+        def encode(ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
+            return recipe.pool(network(ids, lengths), lengths)
+
+        batch = lm.Dim("batch", max=_MOST_ROWS, buckets=())
+        length = lm.Dim("length", max=positions, buckets=())
+        dynamic = {"ids": {0: batch, 1: length}, "lengths": {0: batch}}
+        self._encode = lm.compile(encode, dynamic=dynamic, **options)
+        typical = min(128, positions)  # The search times these sizes.
+        self._typical = np.zeros((8, typical), np.int32), np.full(8, typical, np.int32)
+        self._encode.prepare(*self._typical)
+
+    def embed(self, texts: str | Iterable[str]) -> NDArray[np.float32]:
+        """`[len(texts), dimensions]`, or one vector for one string. Long texts are cut."""
+        listed = self._prompted(texts)
+        vectors = np.empty((len(listed), self.dimensions), np.float32)
+        for start in range(0, len(listed), _SORTED_AT_ONCE):
+            encoded = self._tokenizer.encode_batch_fast(listed[start : start + _SORTED_AT_ONCE])
+            lengths = np.array([len(x) for x in encoded])
+            for rows in _batches(lengths):
+                ids = np.zeros((len(rows), lengths[rows[0]]), np.int32)
+                for padded, row in zip(ids, rows, strict=True):
+                    padded[: lengths[row]] = encoded[row].ids
+                vectors[start + rows] = self.embed_ids(ids, lengths[rows])
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embed_ids(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.float32]:
+        """One batch of up to 64 rows of token ids, each padded after its length, if it has one."""
+        ids = _integers("ids", ids, 2, 0, self._vocab_size - 1)
+        rows, length = ids.shape
+        if rows > _MOST_ROWS or length > self._positions:
+            most = _MOST_ROWS, self._positions
+            raise LumoraError(f"ids has the shape {ids.shape}, but {most} is the most: split it")
+        lengths = _integers(
+            "lengths", [length] * rows if lengths is None else lengths, 1, 1, length
+        )
+        if len(lengths) != rows:
+            raise LumoraError(f"ids has {rows} rows, but lengths {len(lengths)}: give one for each")
+        return np.asarray(self._encode(ids, lengths))
+
+    def is_cut(self, text: str) -> bool:
+        """Whether `embed` leaves out some of this text."""
+        return bool(self._tokenizer.encode(*self._prompted(text)).overflowing)
+
+    def report(self) -> Any:
+        """What the compiler built."""
+        return self._encode.report(*self._typical)
+
+    def _cutting_tokenizer(self) -> tokenizers.Tokenizer:
+        tokenizer = _read_tokenizer(self._source.folder / "tokenizer.json")
+        least = tokenizer.num_special_tokens_to_add(False) + 1
+        if whole_number("max_length", self.max_length, least) > self._positions:
+            raise LumoraError(
+                f"a max_length of {self.max_length} is more than the {self._positions} positions "
+                f"that {self._source.name} was made for: ask for {self._positions} or fewer"
+            )
+        tokenizer.enable_truncation(self.max_length, direction=self._recipe.truncation_side)
+        if self._recipe.lowers_case:
+            steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = tokenizers.normalizers.Sequence([x for x in steps if x])
+        return tokenizer
+
+    def _prompted(self, texts: Any) -> list[str]:
+        is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
+        listed = list(texts) if is_many else [texts]
+        for text in listed:
+            if not isinstance(text, str):
+                raise LumoraError(f"a text must be a string, not {type(text).__name__}: convert it")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise LumoraError("a text is not valid UTF-8: convert it, as with iconv") from error
+        return [self._recipe.prompt + text for text in listed]
+
+
+def _batches(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Rows from the longest down, in groups of which no row is over a quarter padding."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        count = np.sum(4 * lengths[order[:_MOST_ROWS]] >= 3 * lengths[order[0]])
+        yield order[:count]
+        order = order[count:]
+
+
+def _integers(name: str, given: ArrayLike, rank: int, low: int, high: int) -> NDArray[np.int32]:
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise LumoraError(f"the rows of {name} differ in length: pad them") from error
+    if array.ndim != rank or array.dtype.kind not in "iu" or not array.size:
+        found = f"{array.dtype}{list(array.shape)}"
+        raise LumoraError(f"{name} must be whole numbers of rank {rank}, and not {found}")
+    if array.min() < low or array.max() > high:
+        found = f"{array.min()} to {array.max()}"
+        raise LumoraError(f"{name} must be from {low} to {high}, not from {found}")
+    return array.astype(np.int32)

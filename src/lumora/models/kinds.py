@@ -1,0 +1,86 @@
+"""What each kind of model is for, and what to say when one is asked for another's job."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lumora.errors import LumoraError
+
+if TYPE_CHECKING:
+    from lumora.models.source import Source
+
+
+class Kind(NamedTuple):
+    noun: str
+    job: str
+    usage: str  # With a place for the model's name.
+
+
+LANGUAGE = Kind("a language model", "generate text", "`lumora generate {} PROMPT` or .generate")
+ENCODER = Kind("a text encoder", "embed text", "`lumora embed {} TEXT` or .embed")
+CLASSIFIER = Kind(
+    "an image classifier", "classify images", "`lumora classify {} IMAGE` or .classify"
+)
+DIFFUSION = Kind("a diffusion model", "sample images", "lumora.models.load({!r}).sample()")
+
+
+class WrongKindError(LumoraError):
+    """It holds what the checkpoint is, so that `load` can go on with the right class."""
+
+    source: Source
+    kind: Kind
+
+
+def _misused(source: Source, kind: Kind, wanted: Kind) -> WrongKindError:
+    usage = kind.usage.format(source.name if kind is DIFFUSION else shlex.quote(source.name))
+    error = WrongKindError(f"{source.name} is {kind.noun}, which cannot {wanted.job}: use {usage}")
+    error.source, error.kind = source, kind
+    return error
+
+
+def kind_of(source: Source) -> Kind | None:
+    """None leaves it to the language models, which know their own architectures."""
+    if (source.folder / "config.json").exists():
+        if "_class_name" in source.config.values:  # Diffusers' mark.
+            return DIFFUSION
+        return {"bert": ENCODER, "resnet": CLASSIFIER}.get(str(source.config.get("model_type")))
+    if source.folder.is_dir() and not any(source.folder.glob("*.gguf")):
+        source.fetch("model_index.json")
+    return DIFFUSION if (source.folder / "model_index.json").exists() else None
+
+
+def require(source: Source, wanted: Kind) -> None:
+    """Refuse a checkpoint of another kind, before its weights are fetched."""
+    found = kind_of(source)
+    if found is None and wanted is not LANGUAGE:
+        classes = str(source.config.get("architectures"))
+        if "ForCausalLM" in classes or "LMHeadModel" in classes:
+            found = LANGUAGE
+        else:
+            raise LumoraError(
+                f"{source.name}: the architecture {source.config.get('model_type')} is not "
+                f"implemented as {wanted.noun}: run it in PyTorch with "
+                'torch.compile(model, backend="lumora")'
+            )
+    if found is not None and found is not wanted:
+        raise _misused(source, found, wanted)
+
+
+class Loaded:
+    """Whatever `load` gives. Each kind overrides the one job that is its own."""
+
+    _kind: ClassVar[Kind] = LANGUAGE
+    _source: Source
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        raise _misused(self._source, self._kind, LANGUAGE)
+
+    def embed(self, *args: Any, **kwargs: Any) -> Any:
+        raise _misused(self._source, self._kind, ENCODER)
+
+    def classify(self, *args: Any, **kwargs: Any) -> Any:
+        raise _misused(self._source, self._kind, CLASSIFIER)
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        raise _misused(self._source, self._kind, DIFFUSION)

@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.tiny_families import picture, save_bert, save_resnet
+
+from lumora import models
+
+QUICK = ("--device", "reference")
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return save_bert(tmp_path_factory.mktemp("tiny bert"))
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    return save_resnet(tmp_path_factory.mktemp("tiny resnet"))
+
+
+def test_embed_takes_arguments_files_and_standard_input(lumora, bert, tmp_path):
+    texts = ["a cat", "", "the dog " * 9]
+    expected = models.load(bert, device="reference").embed(texts)
+    result = lumora("embed", bert, *texts, *QUICK)
+    np.testing.assert_array_equal(json.loads(result.out), expected)
+    assert "cut 1 of 3 texts to 12 tokens" in result.err
+    assert lumora("embed", bert, *QUICK, stdin="\n".join(texts).encode()).out == result.out
+    assert not lumora("embed", bert, texts[2], "--max-length", 20, *QUICK).err
+    lines, output = tmp_path / "my lines.txt", tmp_path / "vectors.npy"
+    for encoding in ("utf-8-sig", "utf-16"):
+        lines.write_text("\n".join(texts) + "\n", encoding, newline="\r\n")
+        assert lumora("embed", bert, "--file", lines, "-o", output, *QUICK)[:2] == (0, "")
+        np.testing.assert_array_equal(np.load(output), expected)
+
+
+def test_classify_sees_a_photo_upright(lumora, resnet, tmp_path):
+    upright, turned, exif = tmp_path / "upright.png", tmp_path / "turned.png", Image.Exif()
+    exif[0x0112] = 6
+    picture().save(upright)
+    picture().rotate(90, expand=True).save(turned, exif=exif)
+    best = models.load(resnet, device="reference").classify(picture(), top=2)
+    shown = lumora("classify", resnet, turned, "--top", 2, *QUICK).out.splitlines()
+    assert [line.split(None, 1) for line in shown] == [[f"{p:.1%}", label] for label, p, _ in best]
+    records = lumora("classify", resnet, upright, turned, "--top", 2, "--json", *QUICK).out
+    assert list(map(json.loads, records.splitlines())) == [
+        {"image": str(path), "predictions": [x._asdict() for x in best]}
+        for path in (upright, turned)
+    ]
+
+
+def test_mistakes_end_in_one_line(lumora, bert, resnet, tiny, tmp_path):
+    picture().save(photo := tmp_path / "photo.jpg")
+    for arguments, message in [
+        (["generate", bert, "Hello"], "is a text encoder, which cannot generate text"),
+        (["chat", resnet], "use `lumora classify"),
+        (["embed", tiny, "Hello"], "use `lumora generate"),
+        (["classify", bert, photo], "use `lumora embed"),
+        (["classify", resnet, bert / "config.json"], "is not an image"),
+        (["embed", bert], "standard input is empty"),
+        (["embed", bert, "--file", photo], "not valid UTF-8"),
+        (["embed", bert, "--file", tmp_path / "absent"], "cannot read"),
+        (["embed", bert, "Hello", "--file", photo], "only one way"),
+        (["embed", bert, "Hello", "-o", "out.csv"], "ends in .npy"),
+    ]:
+        status, out, err = lumora(*arguments)
+        assert (status, out, err.count("\n")) == (1, "", 1)
+        assert message in err

@@ -1,0 +1,153 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from support.tiny_families import assert_agrees, edit, list_modules, save_bert
+
+from lumora import LumoraError, models
+
+TEXTS = [
+    "a cat",
+    "",
+    "The dogs ran under a bridge.",
+    "the cat sat on the mat and then " * 4,
+    "a dog .",
+]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save_bert(tmp_path_factory.mktemp("tiny bert"))
+
+
+@pytest.fixture
+def bert(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "bert")
+
+
+def check(folder):
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
+    assert_agrees(models.load(folder, device="reference").embed(TEXTS), expected)
+
+
+def test_every_pooling_matches_sentence_transformers(bert):
+    modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+    edit(bert / "1_Pooling/config.json", pooling_mode=modes)
+    list_modules(bert, "Pooling")
+    check(bert)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode_cls_token": True}),
+        ("sentence_bert_config.json", {"do_lower_case": True, "max_seq_length": None}),
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        ("config.json", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
+        (
+            "config_sentence_transformers.json",
+            {"prompts": {"q": "query: "}, "default_prompt_name": "q"},
+        ),
+    ],
+)
+def test_settings_are_honoured(bert, file, changes):
+    edit(bert / file, **changes)
+    check(bert)
+
+
+def test_a_model_saved_again_by_sentence_transformers(saved, tmp_path):
+    SentenceTransformer(str(saved), device="cpu").save(str(tmp_path), create_model_card=False)
+    check(tmp_path)
+
+
+def test_a_plain_checkpoint_with_the_first_names(tmp_path):
+    save_bert(tmp_path, "BertForMaskedLM")
+    for file in ("modules.json", "sentence_bert_config.json"):
+        (tmp_path / file).unlink()
+    path = tmp_path / "model.safetensors"
+    renamed = {
+        k.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): x.copy()
+        for k, x in load_file(path).items()
+    }
+    save_file(renamed, path)
+    check(tmp_path)
+
+
+def check_padded(model, peer, rows, length):
+    random = np.random.default_rng(0)
+    ids, lengths = random.integers(20, size=(rows, length)), random.integers(1, length + 1, rows)
+    mask = torch.arange(length) < torch.from_numpy(lengths)[:, None]
+    with torch.no_grad():
+        expected = peer({"input_ids": torch.from_numpy(ids), "attention_mask": mask.long()})
+    assert_agrees(model.embed_ids(ids, lengths), expected["sentence_embedding"])
+
+
+def test_one_program_serves_every_batch_and_length(saved, monkeypatch):
+    model, peer = models.load(saved), SentenceTransformer(str(saved), device="cpu").eval()
+    monkeypatch.setattr("lumora.runtime.compiled.build_program", None)
+    for rows, length in [(1, 1), (3, 17), (64, 24)]:
+        check_padded(model, peer, rows, length)
+    assert_agrees(model.embed(TEXTS * 40), peer.encode(TEXTS * 40))
+    assert_agrees(model.embed(TEXTS[0]), peer.encode(TEXTS[0]))
+    assert model.embed([]).shape == (0, 16)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "TokenClassification"),
+        ("config.json", {"intermediate_size": 8}, r"intermediate.dense.weight has the shape"),
+        ("config.json", {"model_type": "mpnet"}, "mpnet is not implemented.*torch.compile"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
+        ("config_sentence_transformers.json", {"truncate_dim": 4}, "truncate_dim"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(bert, file, changes, message):
+    edit(bert / file, **changes)
+    with pytest.raises(LumoraError, match=message):
+        models.load_encoder(bert, device="reference")
+
+
+def test_other_modules_are_refused(bert):
+    list_modules(bert, "Pooling", "Dense", "Normalize")
+    with pytest.raises(LumoraError, match=r"models\.Dense is not implemented"):
+        models.load(bert, device="reference")
+
+
+def test_bad_input_is_refused(saved):
+    model = models.load(saved, device="reference")
+    for call, message in [
+        (lambda: model.embed([1]), "must be a string"),
+        (lambda: model.embed("\udcff"), "not valid UTF-8"),
+        (lambda: model.embed_ids([[1], [1, 2]]), "pad them"),
+        (lambda: model.embed_ids([[-1]]), "from 0 to 20"),
+        (lambda: model.embed_ids([[1, 2]], [3]), "from 1 to 2"),
+        (lambda: model.embed_ids([[1]] * 65), "split it"),
+        (lambda: models.load_encoder(saved, max_length=25), "24 or fewer"),
+        (lambda: models.load_encoder(saved, max_length=2), "3 or more"),
+    ]:
+        with pytest.raises(LumoraError, match=message):
+            call()
+
+
+def test_each_kind_names_the_command_that_works(saved, tiny):
+    with pytest.raises(LumoraError, match=r"cannot generate text: use `lumora embed '.*' TEXT`"):
+        models.load(saved, device="reference").generate([1])
+    with pytest.raises(LumoraError, match="cannot embed text: use `lumora generate"):
+        models.load(tiny, device="reference").embed("a cat")
+    with pytest.raises(LumoraError, match="only language models take quantize or context"):
+        models.load(saved, quantize="q8", context=8)
+
+
+@pytest.mark.slow
+def test_minilm_matches_sentence_transformers():
+    model, peer = models.load(MINILM), SentenceTransformer(MINILM, device="cpu").eval()
+    texts = [*TEXTS, "Zürich liegt am See. 東京 🙂", "Why is the sky blue? " * 100]
+    assert_agrees(model.embed(texts), peer.encode(texts))
+    for rows, length in [(64, 9), (2, 512)]:
+        check_padded(model, peer, rows, length)
