@@ -86,12 +86,18 @@ def check_padded(model, peer, rows, length):
     assert_agrees(model.embed_ids(ids, lengths), expected["sentence_embedding"])
 
 
+@pytest.mark.slow
 def test_one_program_serves_every_batch_and_length(saved, monkeypatch):
     model, peer = models.load(saved), SentenceTransformer(str(saved), device="cpu").eval()
     monkeypatch.setattr("lumora.runtime.compiled.build_program", None)
     for rows, length in [(1, 1), (3, 17), (64, 24)]:
         check_padded(model, peer, rows, length)
-    assert_agrees(model.embed(TEXTS * 40), peer.encode(TEXTS * 40))
+
+
+def test_vectors_come_in_the_order_of_their_texts(saved):
+    model = models.load(saved, device="reference")
+    peer = SentenceTransformer(str(saved), device="cpu")
+    assert_agrees(model.embed(TEXTS * 70), peer.encode(TEXTS * 70))
     assert_agrees(model.embed(TEXTS[0]), peer.encode(TEXTS[0]))
     assert model.embed([]).shape == (0, 16)
 

@@ -57,7 +57,7 @@ class Encoder(kinds.Loaded):
         length = lm.Dim("length", max=positions, buckets=())
         dynamic = {"ids": {0: batch, 1: length}, "lengths": {0: batch}}
         self._encode = lm.compile(encode, dynamic=dynamic, **options)
-        typical = min(128, positions)  # The search times these sizes.
+        typical = min(128, positions)
         self._typical = np.zeros((8, typical), np.int32), np.full(8, typical, np.int32)
         self._encode.prepare(*self._typical)
 
