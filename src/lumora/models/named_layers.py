@@ -6,7 +6,6 @@ Features are on the last axis, of images too, so that vectors run along them.
 from collections.abc import Mapping
 
 import lumora as lm
-from lumora import nn
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
@@ -27,10 +26,10 @@ class NamedLayers:
         return {"weight": weight, "bias": self.weight(f"{name}.bias", shape[0])}
 
     def linear(self, x: lm.Tensor, name: str, outputs: int) -> lm.Tensor:
-        return nn.Linear(x.shape[-1], outputs)(self.parameters(name, outputs, x.shape[-1]), x)
+        return lm.nn.Linear(x.shape[-1], outputs)(self.parameters(name, outputs, x.shape[-1]), x)
 
     def layer_norm(self, x: lm.Tensor, name: str, eps: float) -> lm.Tensor:
-        return nn.LayerNorm(x.shape[-1], eps=eps)(self.parameters(name, x.shape[-1]), x)
+        return lm.nn.LayerNorm(x.shape[-1], eps=eps)(self.parameters(name, x.shape[-1]), x)
 
     def conv(
         self,
