@@ -7,7 +7,19 @@ from collections.abc import Sequence
 
 import typer
 
-from lumora.cli import bench, cache, chat, devices, explain, finetune, generate, run, tune
+from lumora.cli import (
+    bench,
+    cache,
+    chat,
+    classify,
+    devices,
+    embed,
+    explain,
+    finetune,
+    generate,
+    run,
+    tune,
+)
 from lumora.cli.output import complain, note
 from lumora.errors import LumoraError
 
@@ -20,6 +32,8 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(embed.embed)
+app.command()(classify.classify)
 app.command()(finetune.finetune)
 app.command()(run.run)
 app.command()(bench.bench)

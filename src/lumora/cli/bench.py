@@ -47,7 +47,7 @@ def bench(
 
     if text is not None:
         check_text(text)
-    model = models.load(
+    model = models.load_language_model(
         name,
         quantize=quantize,
         kv_cache=kv_cache,

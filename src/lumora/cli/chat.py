@@ -41,7 +41,7 @@ def chat(
 
     sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
-    model = models.load(
+    model = models.load_language_model(
         name,
         adapter=adapter,
         quantize=quantize,

@@ -36,7 +36,7 @@ def explain(
     from lumora import models
     from lumora._display.page import page
 
-    model = models.load(
+    model = models.load_language_model(
         name, quantize=quantize, device=device, threads=threads, search=search, context=context
     )
     reports = model.reports()

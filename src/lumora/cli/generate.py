@@ -43,7 +43,7 @@ def generate(
     if not text and not raw:
         raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
 
-    model = models.load(
+    model = models.load_language_model(
         name,
         adapter=adapter,
         quantize=quantize,

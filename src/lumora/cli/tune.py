@@ -46,7 +46,7 @@ def tune(
     if name is not None:
         from lumora import models
 
-        model = models.load(
+        model = models.load_language_model(
             name, quantize=quantize, device=device, threads=threads, search=0, context=context
         )
         if search is None:

@@ -1,9 +1,14 @@
-"""Language models, loaded from their published checkpoints."""
+"""Models of text and images, loaded from their published checkpoints."""
 
 from typing import TYPE_CHECKING, Any
 
+from lumora.models.classifier import Classifier, Prediction, load_classifier
 from lumora.models.cost import Cost
-from lumora.models.loading import load
+from lumora.models.diffusion import Diffusion, load_diffusion
+from lumora.models.dispatch import load
+from lumora.models.encoder import Encoder, load_encoder
+from lumora.models.images import read_image
+from lumora.models.loading import load_language_model
 from lumora.models.model import Model
 from lumora.models.sampling import Sampler
 from lumora.models.tokenizer import Tokenizer
@@ -11,7 +16,24 @@ from lumora.models.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from lumora.models.finetuning import Finetuned, finetune
 
-__all__ = ["Cost", "Finetuned", "Model", "Sampler", "Tokenizer", "finetune", "load"]
+__all__ = [
+    "Classifier",
+    "Cost",
+    "Diffusion",
+    "Encoder",
+    "Finetuned",
+    "Model",
+    "Prediction",
+    "Sampler",
+    "Tokenizer",
+    "finetune",
+    "load",
+    "load_classifier",
+    "load_diffusion",
+    "load_encoder",
+    "load_language_model",
+    "read_image",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models import families
+from lumora.models import families, kinds
 from lumora.models.checks import non_negative, one_of, whole_number
 from lumora.models.model import Model
 from lumora.models.quantizing import BITS, quantize_weights
@@ -18,7 +18,7 @@ from lumora.models.weights import Weights
 _DEFAULT_CONTEXT = 8192
 
 
-def load(
+def load_language_model(
     name_or_path: str | os.PathLike[str],
     *,
     quantize: str | None = None,
@@ -53,6 +53,7 @@ def load(
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
     source = Source(name_or_path)
+    kinds.require(source, kinds.LANGUAGE)
     config = families.configure(source.config)
     most = config.max_position_embeddings
     context = whole_number(

@@ -13,6 +13,7 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, bytes_per_weight, forward_cost
+from lumora.models.kinds import Loaded
 from lumora.models.llama import Llama
 from lumora.models.sampling import Sampler
 from lumora.models.source import Source
@@ -22,7 +23,7 @@ from lumora.models.tokenizer import Tokenizer
 _CHUNK = 256
 
 
-class Model:
+class Model(Loaded):
     """A language model, as `load` gives it.
 
     Generators and threads may share one. They take turns at its one cache, and each computes
