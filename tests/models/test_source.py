@@ -4,12 +4,12 @@ import shutil
 
 import huggingface_hub
 import pytest
+from support.hub import COMMIT, NAME, serving
 from support.tiny_llama import edit_json, reference_greedy, save_llama
 
 from lumora import LumoraError
 from lumora.models import load
-
-NAME, COMMIT = "someone/tiny", "a" * 40
+from lumora.models.source import Source
 
 
 @pytest.fixture
@@ -61,3 +61,22 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(LumoraError, match="architecture mamba"):
         load(NAME)
     assert {path.suffix for request in requests for path in request} == {".json"}
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "diffusion_pytorch_model.safetensors"])
+def test_a_warm_start_does_not_ask_for_what_a_repository_lacks(weights, tmp_path, monkeypatch):
+    (remote := tmp_path / "remote").mkdir()
+    for file in ("config.json", "preprocessor_config.json", weights):
+        (remote / file).write_text("{}")
+
+    def start():
+        source = Source(NAME)
+        source.fetch("preprocessor_config.json", "1_Pooling/config.json")
+        assert source.weight_files(weights) == {source.folder / weights: None}
+        return {path.name for path in source.folder.iterdir()}
+
+    with serving(remote, tmp_path / "hub", monkeypatch) as requests:
+        assert start() == {path.name for path in remote.iterdir()}
+        requests.clear()
+        start()
+        assert requests == []

@@ -1,16 +1,15 @@
 """Where a checkpoint's files are: in a folder, or in the Hugging Face cache, fetched if need be."""
 
 import os
-import re
 from functools import cached_property
 from pathlib import Path
 
 from lumora.errors import LumoraError
+from lumora.models import hub
 from lumora.models.settings import Settings
 from lumora.models.tokenizer import Tokenizer
 
 _WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -18,9 +17,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    _INDEX,
+    f"{_WEIGHTS}.index.json",
 ]
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 
 
 class Source:
@@ -36,13 +34,13 @@ class Source:
             raise LumoraError(
                 f"{self.name} is a file: give the folder that holds config.json and {_WEIGHTS}"
             )
-        if not isinstance(name_or_path, str) or not _HUB_NAME.fullmatch(self.name):
+        if not isinstance(name_or_path, str) or not hub.NAME.fullmatch(self.name):
             raise LumoraError(
                 f"there is no folder {self.name!r}: give a model's folder, or its name on the "
                 "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct"
             )
         self.is_remote = True
-        self.folder = _cached(self.name) or _download(self.name, _SMALL_FILES)
+        self.folder = _cached(self.name) or hub.download(self.name, _SMALL_FILES)
 
     @cached_property
     def config(self) -> Settings:
@@ -62,66 +60,43 @@ class Source:
         return frozenset(ids)
 
     def fetch(self, *files: str) -> None:
-        """Have those of these small files that the checkpoint holds in its folder."""
-        if self.is_remote and (absent := [x for x in files if not (self.folder / x).exists()]):
-            _download(self.name, absent, revision=self.folder.name)
+        """Have those of these files that the checkpoint holds in its folder."""
+        if self.is_remote and (absent := hub.lacking(self.name, self.folder, list(files))):
+            hub.download(self.name, absent, revision=self.folder.name)
 
-    def weight_files(self) -> dict[Path, list[str] | None]:
-        """Each weight file, with the tensors that the index places in it (None: all it has)."""
-        files = _weight_files(self.folder)
-        if self.is_remote and (absent := [path for path in files if not path.exists()]):
-            names = [path.relative_to(self.folder).as_posix() for path in absent]
-            _download(self.name, names, revision=self.folder.name)
-        if self.folder / _WEIGHTS in files and not (self.folder / _WEIGHTS).exists():
+    def weight_files(self, name: str = _WEIGHTS) -> dict[Path, list[str] | None]:
+        """Each weight file, with the tensors that the index places in it (None: all it has).
+
+        `name` is the file that holds all of the weights, unless they are sharded.
+        """
+        single, index = self.folder / name, self.folder / f"{name}.index.json"
+        if name != _WEIGHTS and not single.exists():  # The usual index came with the config.
+            self.fetch(f"{name}.index.json")
+        files = _shards(index) if index.exists() else {single: None}
+        self.fetch(*(path.relative_to(self.folder).as_posix() for path in files))
+        if single in files and not single.exists():
             raise LumoraError(
-                f"{self.name} has no {_WEIGHTS}: restore the file, or, if the weights are in "
+                f"{self.name} has no {name}: restore the file, or, if the weights are in "
                 "another format, save them as safetensors with Transformers' save_pretrained"
             )
         return files
 
 
-def _weight_files(folder: Path) -> dict[Path, list[str] | None]:
-    if not (folder / _INDEX).exists():
-        return {folder / _WEIGHTS: None}
-    index = Settings.read(folder / _INDEX).section("weight_map")
+def _shards(path: Path) -> dict[Path, list[str] | None]:
+    index = Settings.read(path).section("weight_map")
     shards: dict[Path, list[str]] = {}
     for tensor, file in index.values.items():
         inside = isinstance(file, str) and not Path(file).anchor and ".." not in Path(file).parts
         index.expect(inside, tensor, "the name of a file in the model's folder")
-        shards.setdefault(folder / file, []).append(tensor)
+        shards.setdefault(path.parent / file, []).append(tensor)
     return dict(shards)
 
 
 def _cached(name: str) -> Path | None:
-    """The model's folder in the cache, if an earlier download was complete."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
+    """The model's folder in the cache, if an earlier download got as far as the weights."""
+    config = hub.cached(name, "config.json")
+    if config is None or not any(config.parent.rglob("*.safetensors")):
         return None
-    folder = Path(config).parent
-    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *_weight_files(folder)]
-    return folder if all(path.exists() for path in needed) else None
-
-
-def _download(name: str, files: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
-    except errors.GatedRepoError as error:
-        raise LumoraError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
-            "then sign in with `hf auth login`"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise LumoraError(
-            f"{name} is neither a folder nor a model on the Hugging Face Hub: check the spelling, "
-            "or sign in with `hf auth login` if it is private"
-        ) from error
-    except Exception as error:  # The Hub's client lets its transports' own errors through.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
-        raise LumoraError(
-            f"{name} is not a folder, and could not be downloaded ({cause}): check the name, "
-            "the network and the free disk space"
-        ) from error
+    # Transformers leaves no list of the repository's files, so only these can be expected.
+    needed = _SMALL_FILES if hub.listing(name) else ["tokenizer.json", "tokenizer_config.json"]
+    return None if hub.lacking(name, config.parent, needed) else config.parent
