@@ -66,7 +66,8 @@ def bench(
             f"the tests need {needed} positions, but the context holds {model.context}: "
             "lower --prompt, --decode or --depth, or raise --context"
         )
-    ids = random.Random(0).choices(range(model.vocab_size), k=needed)
+    words = [token for token in range(model.vocab_size) if token != model.image_token_id]
+    ids = random.Random(0).choices(words, k=needed)
     note("[measuring the machine's limits]")
     limits = lm.limits(device, threads)
     note(f"[timing a prompt of {prompt} tokens]")

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from lumora.cli import options
 from lumora.cli.answer import Answer
+from lumora.cli.messages import message
 from lumora.cli.output import complain, note, write
 from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
     from lumora.models import Model
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 def chat(
@@ -57,14 +58,14 @@ def chat(
             f"{name} has no chat template: choose an instruction-tuned model, "
             "or continue text with `lumora generate`"
         )
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening = [] if system is None else [message(model, "system", system)]
     history: Messages = []
     for line in _lines():
         if line == "/reset":
             history = []
             continue
         try:
-            turns, ids = _fit(model, opening, [*history, {"role": "user", "content": line}])
+            turns, ids = _fit(model, opening, [*history, message(model, "user", line)])
             tokens = model.generate(ids, max_tokens=max_tokens, **sampling)
         except LumoraError as error:
             if not sys.stdin.isatty():
@@ -79,7 +80,7 @@ def chat(
             text += piece
         write("\n")
         note(answer.summary())
-        history = [*turns, {"role": "assistant", "content": text}]
+        history = [*turns, message(model, "assistant", text)]
 
 
 def _fit(model: Model, opening: Messages, turns: Messages) -> tuple[Messages, list[int]]:

@@ -1,12 +1,14 @@
 """`lumora generate`: answer one prompt."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from lumora.cli import options
 from lumora.cli.answer import Answer
+from lumora.cli.messages import message
 from lumora.cli.output import note, write, write_json
 from lumora.errors import LumoraError
 
@@ -22,6 +24,10 @@ def generate(
     system: options.System = None,
     stop: options.Stop = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text: use no chat template.")] = False,
+    image: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Show the model this image. May be repeated."),
+    ] = None,
     as_json: options.Json = False,
     adapter: options.Adapter = None,
     quantize: options.Quantize = None,
@@ -42,6 +48,7 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text and not raw:
         raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
+    images = _read_images(name, image) if image else []
 
     model = models.load_language_model(
         name,
@@ -56,14 +63,14 @@ def generate(
     )
     tokenizer = model.tokenizer
     plain = raw or (system is None and not tokenizer.has_chat_template)
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    messages.append({"role": "user", "content": text})
+    messages = [] if system is None else [message(model, "system", system)]
+    messages.append(message(model, "user", text, len(images)))
     ids = tokenizer.encode(text) if plain else tokenizer.encode_chat(messages)
-    tokens = model.generate(ids, max_tokens=max_tokens, **sampling)
+    tokens = model.generate(ids, images=images, max_tokens=max_tokens, **sampling)
     if plain and not raw:
         note("[this model has no chat template, so it continues the prompt as plain text]")
 
-    answer = Answer(tokens, len(ids), max_tokens, model.context)
+    answer = Answer(tokens, model.positions(ids, images=images), max_tokens, model.context)
     pieces = tokenizer.stream(answer, stop=stop or (), after=ids if plain else ())
     if as_json:
         write_json(_record("".join(pieces), answer))
@@ -72,6 +79,16 @@ def generate(
             write(piece)
         write("\n")
         note(answer.summary())
+
+
+def _read_images(name: str, paths: list[Path]) -> list[Any]:
+    """A bad file, or a model that takes only text, is refused before any weight is fetched."""
+    from lumora.models import families
+    from lumora.models.images import read_image
+    from lumora.models.source import Source
+
+    families.require_images(families.configure(Source(name).config), name)
+    return [read_image(path) for path in paths]
 
 
 def _read_stdin() -> str:

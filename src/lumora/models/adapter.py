@@ -14,8 +14,8 @@ from safetensors.numpy import save
 from lumora import _store
 from lumora.errors import LumoraError
 from lumora.models.adapter_config import AdapterConfig
-from lumora.models.config import Config
-from lumora.models.llama import LowRank
+from lumora.models.config import DecoderConfig
+from lumora.models.decoder import LowRank
 from lumora.models.settings import Settings, damaged
 from lumora.models.weights import Weights
 
@@ -27,12 +27,14 @@ def factor_names(module: str) -> tuple[str, str]:
     return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
 
 
-def read_adapter(path: str | os.PathLike[str], config: Config, model: str) -> dict[str, LowRank]:
+def read_adapter(
+    path: str | os.PathLike[str], config: DecoderConfig, model: str
+) -> dict[str, LowRank]:
     """What the adapter adds to each module of `model` that it changes."""
+    projections = config.projections()
     folder = _checked_folder(Path(os.path.expanduser(path)))
     settings = AdapterConfig(Settings.read(folder / CONFIG))
     weights = Weights(str(folder), {folder / WEIGHTS: None})
-    projections = config.projections()
     modules = settings.chosen(projections)
     shapes: dict[str, tuple[int, ...]] = {}
     for module in modules:

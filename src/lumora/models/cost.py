@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from lumora.models.config import EMBEDDING, HEAD
-from lumora.models.llama import Llama
-from lumora.models.quantized import Quantized
+import numpy as np
+
+from lumora.models.config import HEAD
+from lumora.models.decoder import Decoder
 
 
 class Cost(NamedTuple):
@@ -14,22 +15,31 @@ class Cost(NamedTuple):
     flops: int
 
 
-def bytes_per_weight(network: Llama) -> float:
-    # Tied matrices start at one address, and count once.
+def bytes_per_weight(network: Decoder) -> float:
+    # Tied matrices are one object, or start at one address, and count once.
     distinct = {
-        (x.codes if isinstance(x, Quantized) else x).ctypes.data: x
-        for x in network.weights.values()
+        x.ctypes.data if isinstance(x, np.ndarray) else id(x): x for x in network.weights.values()
     }.values()
     return sum(x.nbytes for x in distinct) / sum(x.size for x in distinct)
 
 
-def forward_cost(network: Llama, tokens: int, length: int) -> Cost:
-    config = network.config
-    # Only a few rows of the embedding are read, and only the last token reaches the head.
-    read = {name: x for name, x in network.weights.items() if name != EMBEDDING}
-    products = sum(x.size * (1 if n == HEAD else tokens) for n, x in read.items() if x.ndim == 2)
-    key_and_value = 2 * config.num_hidden_layers * config.head_dim
-    unmasked = tokens * length - tokens * (tokens - 1) // 2
-    attention = key_and_value * config.num_attention_heads * unmasked
-    cache = key_and_value * config.num_key_value_heads * length * network.cache_dtype.itemsize
-    return Cost(sum(x.nbytes for x in read.values()) + cache, 2 * (products + attention))
+def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:
+    config, read, products = network.config, 0.0, 0.0
+    for name, x in network.weights.items():
+        # At the least, all tokens choose the same experts. Only the last token reaches the head.
+        share = config.share(name)
+        read += x.nbytes * share
+        products += x.size * share * (1 if name == HEAD else tokens) if x.ndim == 2 else 0
+    key_and_value = 2 * config.head_dim
+    position_bytes = key_and_value * config.num_key_value_heads * network.cache_dtype.itemsize
+    for window in (window or length for window in config.windows):
+        unmasked = _pairs(length, window) - _pairs(length - tokens, window)
+        products += key_and_value * config.num_attention_heads * unmasked
+        read += position_bytes * min(length, window + tokens - 1)
+    return Cost(round(read), 2 * round(products))
+
+
+def _pairs(length: int, window: int) -> int:
+    """How many keys the first `length` queries see between them."""
+    growing = min(length, window)
+    return growing * (growing + 1) // 2 + (length - growing) * window

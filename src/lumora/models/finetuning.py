@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models import batches
+from lumora.models import batches, families
 from lumora.models.checks import non_negative, one_of, positive, whole_number
-from lumora.models.config import Config
+from lumora.models.config import DecoderConfig
 from lumora.models.dataset import read_records
 from lumora.models.examples import Encoder, Example, Examples
 from lumora.models.objective import Objective
 from lumora.models.run import Recipe, Run
 from lumora.models.run_folder import RunFolder
-from lumora.models.settings import Settings
 from lumora.models.source import Source
 from lumora.models.weights import Weights
 
@@ -84,7 +83,8 @@ def finetune(
     records = [read_records(path) for path in paths]
 
     source = Source(name_or_path)
-    config = Config(Settings.read(source.folder / "config.json"))
+    config = families.configure(source.config)
+    modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
     max_length = _max_length(max_length, config, source.name)
     encoder = Encoder(source.folder, config.vocab_size, max_length)
     files = list(map(encoder.examples, paths, records))
@@ -97,7 +97,6 @@ def finetune(
     folder.check_writable()
 
     weights = config.select(Weights(source.name, source.weight_files()))
-    modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
     length = math.ceil(max(len(x.ids) for x in training + held) / _LENGTH_STEP) * _LENGTH_STEP
     objective = Objective(config, weights, modules, rank, alpha, length)
     base = source.name if source.is_remote else os.path.abspath(source.folder)
@@ -138,7 +137,7 @@ def _share(held_out: Any) -> float:
     return float(held_out)
 
 
-def _max_length(given: int | None, config: Config, model: str) -> int:
+def _max_length(given: int | None, config: DecoderConfig, model: str) -> int:
     most = config.max_position_embeddings
     length = whole_number("max_length", min(_DEFAULT_LENGTH, most) if given is None else given, 2)
     if length > most:

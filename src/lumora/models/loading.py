@@ -73,7 +73,8 @@ def load_language_model(
     stored = config.select(Weights(source.name, files))
     if activations == "bfloat16":
         _require_bfloat16(source.name, stored)
-    weights = quantize_weights(stored, quantize, files) if quantize else stored
+    chosen = {name: x for name, x in stored.items() if config.may_quantize(name)}
+    weights = stored | quantize_weights(chosen, quantize, files) if quantize else stored
     network = families.network(config, weights, context, kv_cache, activations, low_rank)
     return Model(network, source, context, device=device, threads=threads, search=search)
 

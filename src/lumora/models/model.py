@@ -3,24 +3,22 @@
 import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.errors import LumoraError
+from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, bytes_per_weight, forward_cost
+from lumora.models.decoder import CHUNK, Decoder
 from lumora.models.kinds import Loaded
-from lumora.models.llama import Llama
+from lumora.models.prompts import Prompt, Prompts
 from lumora.models.sampling import Sampler
+from lumora.models.sight import Sight
 from lumora.models.source import Source
 from lumora.models.tokenizer import Tokenizer
-
-# The most tokens in one step: enough to reuse each weight well, with activations that stay small.
-_CHUNK = 256
 
 
 class Model(Loaded):
@@ -30,14 +28,17 @@ class Model(Loaded):
     again whatever another has displaced.
     """
 
-    def __init__(self, network: Llama, source: Source, context: int, **options: Any) -> None:
+    def __init__(self, network: Decoder, source: Source, context: int, **options: Any) -> None:
         self.context = context
         self.vocab_size = network.config.vocab_size
         self._network, self._source, self._options = network, source, options
         # A bucket of 2 to 2 tokens would be a constant, which `length` is not known to reach.
-        self._chunk = min(_CHUNK, context) if context > 2 else 1
-        self._cached: list[int] = []
-        self._last_fed: list[int] | None = None
+        self._chunk = min(CHUNK, context) if context > 2 else 1
+        self._cached: Prompt = []
+        self._last_fed: Prompt | None = None
+        self._sight = Sight(network, source, **options) if isinstance(network, SmolVLM) else None
+        self.image_token_id = self._sight.token_id if self._sight else None
+        self._prompts = Prompts(network.config, source.name, context, self._sight)
         self._lock = threading.Lock()
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = source.eos_ids()
@@ -57,14 +58,14 @@ class Model(Loaded):
         """The mean over all of the weights, with their scales."""
         return bytes_per_weight(self._network)
 
-    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
-        """The logits after each of `ids`, from an empty context: `[len(ids), vocab_size]`."""
-        ids = self._checked(ids)
-        logits = np.empty((len(ids), self.vocab_size), np.float32)
+    def logits(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> NDArray[np.float32]:
+        """The logits after each position, from an empty context: `[positions, vocab_size]`."""
+        prompt = self._prompts.filled(ids, images)
+        logits = np.empty((len(prompt), self.vocab_size), np.float32)
         with self._lock:
             self._cached.clear()
-            for start in range(0, len(ids), self._chunk):
-                logits[start : start + self._chunk] = self._feed(self._all_logits, ids)
+            for start in range(0, len(prompt), self._chunk):
+                logits[start : start + self._chunk] = self._feed(self._all_logits, prompt)
         return logits
 
     def surprise(self, ids: Iterable[int]) -> NDArray[np.float64]:
@@ -72,13 +73,13 @@ class Model(Loaded):
 
         Only one chunk's logits are held at a time.
         """
-        ids = self._checked(ids)
-        nats = np.empty(len(ids) - 1)
+        ids = self._prompts.text(ids)
+        nats, prompt = np.empty(len(ids) - 1), Prompt(ids)
         with self._lock:
             self._cached.clear()
             for start in range(0, len(nats), self._chunk):
                 targets = ids[start + 1 : start + 1 + self._chunk]
-                rows = np.asarray(self._feed(self._all_logits, ids))
+                rows = np.asarray(self._feed(self._all_logits, prompt))
                 for place, (row, target) in enumerate(zip(rows, targets, strict=False), start):
                     shifted = row - row.max()
                     nats[place] = np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[target]
@@ -88,6 +89,7 @@ class Model(Loaded):
         self,
         ids: Iterable[int],
         *,
+        images: Iterable[Any] = (),
         max_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int | None = None,
@@ -98,14 +100,22 @@ class Model(Loaded):
         """Yield each token that follows `ids`, as it is made.
 
         It ends before an end token, after `max_tokens`, or when the context is full. A prefix
-        that `ids` shares with the call before is not computed again.
+        that `ids` shares with the call before is not computed again. `images` are files or Pillow
+        images, one for each image token in `ids`.
         """
         # Checked outside the generator, so that a mistake is raised by the call that made it.
-        ids, sampler = self._checked(ids), Sampler(temperature, top_k, top_p, seed)
-        count = self.context - len(ids) + 1  # The last token is never fed back.
+        sampler, prompt = (
+            Sampler(temperature, top_k, top_p, seed),
+            self._prompts.filled(ids, images),
+        )
+        count = self.context - len(prompt) + 1  # The last token is never fed back.
         if max_tokens is not None:
             count = min(count, whole_number("max_tokens", max_tokens, 0))
-        return self._generate(ids, count, sampler, frozenset() if ignore_eos else self.eos_ids)
+        return self._generate(prompt, count, sampler, frozenset() if ignore_eos else self.eos_ids)
+
+    def positions(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> int:
+        """How much of the context a prompt takes: an image takes many positions."""
+        return self._prompts.positions(ids, images)
 
     def reset(self) -> None:
         """Forget the cached prefix, so that the next call computes all of its prompt."""
@@ -113,24 +123,24 @@ class Model(Loaded):
             self._cached.clear()
 
     def tune(self, seconds: float) -> None:
-        """Search for that much longer, half for prompts and half for decoding. It is remembered."""
-        seconds = non_negative("seconds", seconds)
+        """Search for that much longer, in equal parts for each program. It is remembered."""
+        seconds, programs = non_negative("seconds", seconds), self._programs()
         with self._lock:
-            for arguments in self._typical_steps().values():
-                self._step.tune(seconds / 2, *arguments)
+            for program, arguments in programs.values():
+                program.tune(seconds / len(programs), *arguments)
 
     def reports(self) -> dict[str, Any]:
-        """What the compiler built for the `"prompt"` and for a `"decode"` step."""
-        return {name: self._step.report(*args) for name, args in self._typical_steps().items()}
+        """What the compiler built for the `"prompt"`, a `"decode"` step and any `"image"` tile."""
+        return {name: program.report(*args) for name, (program, args) in self._programs().items()}
 
     def timelines(self) -> dict[str, Any]:
-        """What each worker did when, in one `"prompt"` and one `"decode"` step."""
+        """What each worker did when, in one call of each program."""
         with self._lock:
             self._cached.clear()  # These steps write over the cache.
             timelines = {}
-            for name, arguments in self._typical_steps().items():
-                self._step(*arguments)  # A first call would show page faults and waking.
-                timelines[name] = self._step.timeline(*arguments)
+            for name, (program, arguments) in self._programs().items():
+                program(*arguments)  # A first call would show page faults and waking.
+                timelines[name] = program.timeline(*arguments)
         return timelines
 
     def cost(self, tokens: int, length: int) -> Cost:
@@ -138,7 +148,7 @@ class Model(Loaded):
         return forward_cost(self._network, tokens, length)
 
     def _generate(
-        self, ids: list[int], count: int, sampler: Sampler, ends: frozenset[int]
+        self, ids: Prompt, count: int, sampler: Sampler, ends: frozenset[int]
     ) -> Iterator[int]:
         for _ in range(count):
             logits, *chosen = self._next_step(ids)
@@ -165,7 +175,7 @@ class Model(Loaded):
         )
         return logits, largest, lm.where(lm.isfinite(largest), first, -1)
 
-    def _next_step(self, ids: list[int]) -> tuple[lm.Tensor, ...]:
+    def _next_step(self, ids: Prompt) -> tuple[lm.Tensor, ...]:
         with self._lock:
             # The last token runs even if it is cached, for its logits.
             del self._cached[len(ids) - 1 :]
@@ -177,12 +187,13 @@ class Model(Loaded):
                 results = self._feed(self._step, ids)
         return results
 
-    def _feed(self, function: Any, ids: list[int]) -> Any:
+    def _feed(self, function: Any, ids: Prompt) -> Any:
         """Run the next chunk of `ids`, of which the cache holds a prefix."""
         start = len(self._cached)
-        tokens = ids[start : start + self._chunk]
+        chunk = ids[start : start + self._chunk]
+        tokens = self._sight.show(chunk) if self._sight else chunk
         results = function(np.array(tokens, np.int32), start + len(tokens))
-        self._cached += tokens
+        self._cached += chunk
         self._last_fed = ids
         return results
 
@@ -204,30 +215,6 @@ class Model(Loaded):
             "decode": (np.zeros(1, np.int32), self._chunk),
         }
 
-    def _checked(self, ids: Any) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-            raise LumoraError(
-                f"ids must be a list of token ids, not {type(ids).__name__}: "
-                "model.tokenizer.encode(text) makes one"
-            )
-        tokens = list(ids)
-        if not tokens:
-            raise LumoraError("the prompt is empty: give it at least one token")
-        if len(tokens) > self.context:
-            most = self._network.config.max_position_embeddings
-            larger = f", or set a larger context (up to {most})" if len(tokens) <= most else ""
-            raise LumoraError(
-                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}: "
-                f"shorten the prompt{larger}"
-            )
-        for token in tokens:
-            if not isinstance(token, Integral):
-                kind = type(token).__name__
-                raise LumoraError(f"ids holds a {kind}: give one flat list of whole numbers")
-            if not 0 <= int(token) < self.vocab_size:
-                raise LumoraError(
-                    f"the token id {token} is outside the vocabulary (0 to {self.vocab_size - 1}): "
-                    "use the tokenizer that belongs to this model"
-                )
-        return [int(token) for token in tokens]
+    def _programs(self) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+        steps = {name: (self._step, args) for name, args in self._typical_steps().items()}
+        return {**steps, "image": self._sight.program()} if self._sight else {**steps}

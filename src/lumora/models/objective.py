@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models import families
 from lumora.models.adapter import factor_names
-from lumora.models.config import Config
-from lumora.models.llama import Llama, LowRank
+from lumora.models.config import DecoderConfig
+from lumora.models.decoder import LowRank
 
 
-class _Uncached(Llama):
+class _Uncached:
     """For whole sequences, whose keys and values go straight to attention."""
 
     def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
@@ -27,7 +28,7 @@ class _Uncached(Llama):
 class Objective:
     """`length` is the most tokens in a row of a batch."""
 
-    config: Config
+    config: DecoderConfig
     weights: Mapping[str, NDArray[Any]]
     modules: Sequence[str]
     rank: int
@@ -63,7 +64,8 @@ class Objective:
         for module in self.modules:
             a, b = factor_names(module)
             adapter[module] = LowRank(factors[a], factors[b], self.alpha / self.rank)
-        network = _Uncached(self.config, self.weights, self.length, adapter=adapter)
+        network = families.network(self.config, self.weights, self.length, adapter=adapter)
+        network.memory = _Uncached()
         hidden = lm.vmap(lambda row: network.decoder(row, row.shape[0]))(tokens)
         # The head is the largest matrix, and neither prompts nor padding need it.
         logits = network.head(hidden[rows, places])

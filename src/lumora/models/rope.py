@@ -24,6 +24,7 @@ def frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     plain = np.reciprocal(theta ** exponents.astype(np.float64), dtype=np.float32)
+    plain = plain / _divisors(config, len(plain))
     factor = 1 if kind == "default" else rope.number("factor")
     if kind != "llama3":
         return np.asarray(plain / factor, np.float32)
@@ -33,6 +34,16 @@ def frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
     original = rope.size("original_max_position_embeddings", config.get("max_position_embeddings"))
     kept = np.clip((original / (2 * math.pi / plain) - low) / (high - low), 0, 1)
     return np.asarray((1 - kept) * plain / factor + kept * plain, np.float32)
+
+
+def _divisors(config: Settings, pairs: int) -> NDArray[np.float32]:
+    """GGUF files give Llama 3's scaling as a divisor for each frequency."""
+    name = "rope_frequency_divisors"
+    values = config.get(name, [1] * pairs)
+    is_valid = isinstance(values, list) and len(values) == pairs
+    is_valid = is_valid and all(isinstance(x, int | float) and x > 0 for x in values)
+    config.expect(is_valid, name, f"a list of {pairs} positive numbers")
+    return np.array(values, np.float32)
 
 
 class Rope:

@@ -1,0 +1,1 @@
+"""One file for each family of language models, saying only how it differs from Llama."""

@@ -1,0 +1,108 @@
+"""Gemma 3: local and global layers in turns, with a norm before and after each part."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import lumora as lm
+from lumora.models import rope
+from lumora.models.config import FULL, SLIDING, Config, Shapes
+from lumora.models.llama import Llama
+from lumora.models.settings import Settings
+from lumora.models.weights import Weights
+
+
+class Gemma3Config(Config):
+    # The larger checkpoints state only what differs from these.
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    }
+
+    def _read(self, settings: Settings) -> None:
+        settings.only("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+        settings.only("attn_logit_softcapping", None)
+        settings.only("use_bidirectional_attention", False)
+        ropes = settings.section("rope_parameters")
+        is_by_kind = set(ropes.values) <= {FULL, SLIDING}
+        settings.expect(is_by_kind, "rope_parameters", f"given for {FULL} and for {SLIDING}")
+        far = ropes.section(FULL).values | settings.section("rope_scaling").values
+        theta = settings.number("rope_theta", 1e6)
+        # Some checkpoints also have a `hidden_act`, which Gemma does not read.
+        changes = {"rope_scaling": None, "rope_parameters": far, "rope_theta": theta}
+        super()._read(Settings(settings.path, settings.values | changes | {"hidden_act": None}))
+        theta = settings.number("rope_local_base_freq", 1e4)
+        near = {"rope_parameters": ropes.section(SLIDING).values, "rope_theta": theta}
+        self.local_frequencies = rope.frequencies(Settings(settings.path, near), self.head_dim)
+        self.attention_scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
+        is_capped = settings.get("final_logit_softcapping") is not None
+        self.logit_cap = settings.number("final_logit_softcapping") if is_capped else None
+
+    def _windows(self, settings: Settings) -> list[int | None]:
+        period = settings.size("sliding_window_pattern", 6)
+        return self._sliding(settings, lambda layer: (layer + 1) % period != 0)
+
+    def _layer(self, layer: int) -> Shapes:
+        yield from super()._layer(layer)
+        for kind in "qk":
+            yield f"self_attn.{kind}_norm.weight", (self.head_dim,)
+        for place in ("pre", "post"):
+            yield f"{place}_feedforward_layernorm.weight", (self.hidden_size,)
+
+
+class Gemma3TextPart(Gemma3Config):
+    """The language model of a checkpoint that also has a vision tower, as those from 4B do."""
+
+    takes_adapters = False
+
+    def __init__(self, settings: Settings) -> None:
+        settings.only("quantization_config", None)
+        outer = {"model_type": "gemma3"}
+        outer["tie_word_embeddings"] = settings.get("tie_word_embeddings", True)
+        super().__init__(Settings(settings.path, settings.section("text_config").values | outer))
+
+    def _stored_name(self, weights: Weights, name: str) -> str:
+        if "model.language_model.norm.weight" in weights:
+            return name.replace("model.", "model.language_model.", 1)
+        return f"language_model.{name}"
+
+
+class Gemma3(Llama):
+    config: Gemma3Config
+
+    @cached_property
+    def local_rope(self) -> rope.Rope:
+        return rope.Rope(self.config.local_frequencies, self.context)
+
+    def embed(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+        return super().embed(tokens, length) * self.config.hidden_size**0.5
+
+    def block(self, x: lm.Tensor, layer: int, length: int, rows: slice) -> lm.Tensor:
+        name = f"model.layers.{layer}"
+        y = self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, length, rows)
+        x = x[rows] + self.rms_norm(y, f"{name}.post_attention_layernorm")
+        y = self.mlp(self.rms_norm(x, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
+        return x + self.rms_norm(y, f"{name}.post_feedforward_layernorm")
+
+    def head(self, x: lm.Tensor) -> lm.Tensor:
+        logits, cap = super().head(x), self.config.logit_cap
+        return lm.tanh(logits / cap) * cap if cap else logits
+
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, length: int) -> lm.Tensor:
+        turn = self.local_rope if self.config.windows[layer] else self.rope
+        return turn(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), length)
+
+    def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
+        gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
+        return self.linear(lm.gelu(gate, approximate=True) * up, f"{name}.down_proj")
+
+    def gain(self, name: str) -> lm.Tensor:
+        return 1 + super().gain(name)

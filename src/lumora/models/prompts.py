@@ -1,0 +1,80 @@
+"""From the ids and images that a caller gives to a checked prompt."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from lumora.errors import LumoraError
+from lumora.models import families
+from lumora.models.config import DecoderConfig
+from lumora.models.sight import Patch, Sight
+
+Prompt = list[int | Patch]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    config: DecoderConfig
+    model: str
+    context: int
+    sight: Sight | None
+
+    def text(self, ids: Any) -> list[int]:
+        tokens = self._checked(ids)
+        self._check_fit(len(tokens))
+        return tokens
+
+    def filled(self, ids: Any, images: Any) -> Prompt:
+        pictures = self._read(images)
+        tokens = self._expanded(ids, pictures)
+        self._check_fit(len(tokens), ", give fewer images" if pictures else "")
+        return self.sight.fill(tokens, pictures) if self.sight and pictures else [*tokens]
+
+    def positions(self, ids: Any, images: Any) -> int:
+        return len(self._expanded(ids, self._read(images)))
+
+    def _expanded(self, ids: Any, pictures: list[Any]) -> list[int]:
+        tokens = self._checked(ids)
+        return self.sight.expand(tokens, pictures) if self.sight else tokens
+
+    def _read(self, images: Any) -> list[Any]:
+        is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | os.PathLike)
+        images = list(images) if is_many else [] if images is None else [images]
+        if not images:
+            return []
+        families.require_images(self.config, self.model)
+        from lumora.models.images import read_image  # Text alone does without Pillow.
+
+        return [read_image(image) for image in images]
+
+    def _check_fit(self, count: int, remedy: str = "") -> None:
+        if count > self.context:
+            most = self.config.max_position_embeddings
+            remedy += f", or set a larger context (up to {most})" if count <= most else ""
+            raise LumoraError(
+                f"the prompt has {count} tokens, but the context holds {self.context}: "
+                f"shorten the prompt{remedy}"
+            )
+
+    def _checked(self, ids: Any) -> list[int]:
+        ids, vocabulary = ids.tolist() if hasattr(ids, "tolist") else ids, self.config.vocab_size
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise LumoraError(
+                f"ids must be a list of token ids, not {type(ids).__name__}: "
+                "model.tokenizer.encode(text) makes one"
+            )
+        tokens = list(ids)
+        if not tokens:
+            raise LumoraError("the prompt is empty: give it at least one token")
+        for token in tokens:
+            if not isinstance(token, Integral):
+                kind = type(token).__name__
+                raise LumoraError(f"ids holds a {kind}: give one flat list of whole numbers")
+            if not 0 <= int(token) < vocabulary:
+                raise LumoraError(
+                    f"the token id {token} is outside the vocabulary (0 to {vocabulary - 1}): "
+                    "use the tokenizer that belongs to this model"
+                )
+        return [int(token) for token in tokens]

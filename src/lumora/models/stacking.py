@@ -1,0 +1,74 @@
+"""Matrices of one shape as a single array that a kernel can index, with no copy in memory."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lumora as lm
+from lumora import cache
+from lumora.errors import LumoraError
+
+
+class Stack:
+    """Plain matrices, or quantised ones: dataclasses whose arrays are stacked field by field."""
+
+    def __init__(self, matrices: Sequence[Any]) -> None:
+        self._first, parts = matrices[0], [_arrays(matrix) for matrix in matrices]
+        self.arrays = {name: _stacked([x[name] for x in parts]) for name in parts[0]}
+
+    def __getitem__(self, index: lm.Tensor) -> Any:
+        """The matrix at an index that is known only at run time."""
+        picked = {name: lm.asarray(x)[index] for name, x in self.arrays.items()}
+        return picked[""] if "" in picked else dataclasses.replace(self._first, **picked)
+
+
+def places(matrices: Sequence[Any]) -> NDArray[np.int32]:
+    """The place of each in its file. A file sorts by name, so that 10 lies before 2."""
+    offsets = [_offset(next(iter(_arrays(matrix).values()))) for matrix in matrices]
+    return np.argsort(np.argsort(offsets, stable=True)).astype(np.int32)
+
+
+def _arrays(matrix: Any) -> dict[str, NDArray[Any]]:
+    if isinstance(matrix, np.ndarray):
+        return {"": matrix}
+    return {name: x for name, x in vars(matrix).items() if isinstance(x, np.ndarray)}
+
+
+def _stacked(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    first, roots = arrays[0], [_root(x) for x in arrays]
+    if any(x.dtype != first.dtype for x in arrays):
+        raise LumoraError(
+            "the experts of one layer are stored in different data types: save them all in one"
+        )
+    shape = len(arrays), *first.shape
+    offsets = [_offset(x) for x in arrays]
+    steps = set(np.diff(offsets).tolist()) or {0}
+    if len(steps) == 1 and all(root is roots[0] for root in roots):
+        strides = steps.pop(), *first.strides
+        return np.ndarray(shape, first.dtype, roots[0], offsets[0], strides)
+    if not all(isinstance(root, np.memmap) for root in roots):
+        return np.stack(arrays)
+    # A layer that spans two shards is joined on disk, one matrix at a time.
+    key = "stack", [*map(_identity, roots)], offsets, shape
+    size = len(arrays) * first.nbytes
+    path = cache.quantized_file(key, size, lambda: (x.tobytes() for x in arrays))
+    return np.memmap(path, np.uint8, "r").view(first.dtype).reshape(shape)
+
+
+def _root(array: NDArray[Any]) -> NDArray[Any]:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _offset(array: NDArray[Any]) -> int:
+    return array.ctypes.data - _root(array).ctypes.data
+
+
+def _identity(mapped: Any) -> tuple[Any, ...]:
+    file = os.stat(mapped.filename)
+    return str(mapped.filename), file.st_ino, file.st_size, file.st_mtime_ns, mapped.offset

@@ -1,0 +1,250 @@
+"""Each family against Transformers, in the forms that its checkpoints take."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support.tiny_decoders import FAMILIES, randomised, save_family
+from support.tiny_llama import (
+    edit_json,
+    random_ids,
+    reference_greedy,
+    reference_logits,
+    reference_model,
+    relative_error,
+)
+
+import lumora as lm
+from lumora import LumoraError, train
+from lumora.models import batches, finetune, load
+from lumora.models.examples import Example
+from lumora.models.objective import Objective
+
+IDS = random_ids(20)  # Nearly three windows.
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Checkpoints that no test changes."""
+    return {kind: save_family(tmp_path_factory.mktemp(kind), kind) for kind in FAMILIES}
+
+
+def error_of(folder, like=None, **options):
+    logits = load(folder, **{"device": "reference"} | options).logits(IDS)
+    return relative_error(logits, reference_logits(like or folder, IDS))
+
+
+def stepwise_error(model, folder, ids, prompt):
+    """Of the logits after a prompt, and after each later token as it goes through the cache."""
+    rows = [np.asarray(model._next_step(ids[:end])[0])[0] for end in range(prompt, len(ids) + 1)]
+    return relative_error(np.array(rows), reference_logits(folder, ids)[prompt - 1 :])
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_prompts_and_decoding_past_the_window(saved, kind):
+    model = load(saved[kind], device="reference")
+    assert relative_error(model.logits(IDS), reference_logits(saved[kind], IDS)) < 1e-5
+    assert stepwise_error(model, saved[kind], IDS[:10], prompt=5) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_compiled_across_chunks(saved, kind):
+    assert stepwise_error(load(saved[kind]), saved[kind], random_ids(300), prompt=290) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen2", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+        ("qwen3", {"attention_bias": True, "head_dim": 16, "rope_parameters": LLAMA3}),
+        ("mixtral", {"sliding_window": 5, "saving": {"save_original_format": False}}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 5}),
+        ("gemma3_text", {"final_logit_softcapping": 2.0, "tie_word_embeddings": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"}),
+        ("gpt2", {"scale_attn_weights": False, "n_inner": 40, "tie_word_embeddings": False}),
+    ],
+    ids=str,
+)
+def test_settings(tmp_path, kind, settings):
+    assert error_of(save_family(tmp_path, kind, **settings)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_older_configs_and_shards_beside_a_stray_file(tmp_path, kind):
+    folder = save_family(tmp_path, kind, saving={"max_shard_size": "30KB"})
+    older = {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    older |= {"rope_parameters": None, "layer_types": None} | {
+        "qwen2": {"sliding_window": 5},
+        "gemma3_text": {"sliding_window_pattern": 2, "rope_local_base_freq": 30},
+    }.get(kind, {})
+    edit_json(folder / "config.json", **older if kind != "gpt2" else {})
+    expected = reference_logits(folder, IDS)
+    save_file({"lm_head.weight": torch.zeros(3)}, folder / "model-00099-of-00099.safetensors")
+    assert relative_error(load(folder, device="reference").logits(IDS), expected) < 1e-5
+
+
+def test_rope_divisors_are_llama_3_scaling(tmp_path):
+    scaled = save_family(tmp_path / "scaled", "mistral", rope_parameters=LLAMA3)
+    plain = save_family(tmp_path / "plain", "mistral")
+    fast, slow = (reference_model(x).model.rotary_emb.inv_freq for x in (plain, scaled))
+    edit_json(plain / "config.json", rope_frequency_divisors=(fast / slow).tolist())
+    assert error_of(plain, like=scaled) < 1e-5
+
+
+def test_gpt2_without_its_prefix_and_with_its_head(saved, tmp_path):
+    folder = save_family(tmp_path, "gpt2")
+    tensors = load_file(saved["gpt2"] / "model.safetensors")
+    tensors = {name.removeprefix("transformer."): x for name, x in tensors.items()}
+    save_file(
+        tensors | {"lm_head.weight": tensors["wte.weight"].clone()}, folder / "model.safetensors"
+    )
+    assert error_of(folder, like=saved["gpt2"]) < 1e-5
+
+
+@pytest.mark.parametrize("is_original", [True, False])
+def test_gemma_with_a_vision_tower_runs_on_text(tmp_path, is_original):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 1}
+    config = transformers.Gemma3Config(text_config=FAMILIES["gemma3_text"], vision_config=vision)
+    model = randomised(transformers.Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path, save_original_format=is_original)
+    assert error_of(tmp_path) < 1e-5
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_quantised(saved, kind):
+    model = load(saved[kind], quantize="q8", device="reference")
+    logits, expected = model.logits(IDS), reference_logits(saved[kind], IDS)
+    # A near tie in a router may fall the other way for a token or two.
+    assert 1e-4 < np.median([*map(relative_error, logits, expected)]) < 0.05
+    assert model.cost(1, 1).bytes < 0.4 * load(saved[kind], device="reference").cost(1, 1).bytes
+
+
+def split_in_two(folder):
+    """Shards that each hold some of every layer's experts."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: f"part-{int('experts.1' in name)}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({k: x for k, x in tensors.items() if files[k] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize(("quantize", "is_split"), [(None, False), (None, True), ("q4", False)])
+def test_stacked_experts_are_mapped_from_files(saved, tmp_path, quantize, is_split):
+    folder = shutil.copytree(saved["mixtral"], tmp_path / "model")
+    if is_split:
+        split_in_two(folder)
+        assert error_of(folder, like=saved["mixtral"]) < 1e-5
+    network = load(folder, quantize=quantize, device="reference")._network
+    stacks = [stack for _, three in network.experts.values() for stack in three]
+    folders = set()
+    for array in (x for stack in stacks for x in stack.arrays.values()):
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        folders.add(array.filename.parent.name)
+    assert folders == {"quantized" if quantize or is_split else "model"}
+
+
+@pytest.mark.parametrize("quantize", [None, pytest.param("q4", marks=pytest.mark.slow)])
+def test_kernels_read_the_chosen_experts_in_place(tmp_path, quantize):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 512, "hidden_size": 128}
+    folder = save_family(tmp_path, "mixtral", **sizes)
+    model = load(folder, quantize=quantize, context=2)
+    interpreted = load(folder, quantize=quantize, context=2, device="reference")
+    logits = np.asarray(model._next_step([7])[0])
+    assert relative_error(logits, interpreted.logits([7])) < 1e-4
+    report, matrix = model.reports()["decode"], 512 * 128
+    assert report.scratch_bytes < matrix // 4  # No matrix is gathered into memory.
+    flops = sum(kernel.flops * kernel.runs for kernel in report.kernels)
+    assert 2 * 3 * 2 * matrix < flops < 12 * 3 * 2 * matrix / 2
+
+
+def test_cost_counts_chosen_experts_and_windows(saved):
+    theirs = dict(reference_model(saved["mixtral"]).named_parameters())
+    experts = sum(x.nbytes for name, x in theirs.items() if "experts" in name)
+    rest = sum(x.nbytes for name, x in theirs.items() if "embed" not in name) - experts
+    position = 2 * 2 * (2 * 8) * 4
+    cost = load(saved["mixtral"], device="reference").cost
+    assert cost(1, 10).bytes == rest + experts * 2 // 12 + 10 * position
+    cost = load(saved["mistral"], device="reference").cost
+    assert cost(1, 6).bytes + position == cost(1, 7).bytes == cost(1, 99).bytes
+    head = 2 * 259 * 32
+    assert cost(5, 9).flops == sum(cost(1, n).flops for n in range(5, 10)) - 4 * head
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
+def test_adapters_and_their_gradients_agree_with_peft(saved, tmp_path, kind):
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    theirs = peft.get_peft_model(reference_model(saved[kind]), settings)
+    theirs.save_pretrained(tmp_path)
+    result = theirs(torch.tensor([IDS]), labels=torch.tensor([IDS]))
+    result.loss.backward()
+    model = load(saved[kind], adapter=tmp_path, device="reference")
+    assert relative_error(model.logits(IDS), result.logits[0].detach().numpy()) < 1e-5
+
+    config, weights = model._network.config, model._network.weights
+    objective = Objective(config, weights, list(config.projections()), 2, 8, 32)
+    factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
+    batch = batches.batch_of([Example(np.array(IDS), np.ones(len(IDS), bool))], 1)
+    gradients = train.grad(objective.loss)(factors, *map(lm.asarray, batch))
+    for name, x in theirs.named_parameters():
+        if x.requires_grad:
+            ours = np.asarray(gradients[name.replace(".default", "")])
+            assert relative_error(ours, x.grad.numpy()) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "qwen3_moe"])
+def test_adapters_are_refused_by_name_elsewhere(saved, tmp_path, kind):
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": "Some text."}))
+    with pytest.raises(LumoraError, match=f"adapters are not implemented for {kind}"):
+        finetune(saved[kind], data, tmp_path / "adapter")
+    with pytest.raises(LumoraError, match=f"adapters are not implemented for {kind}"):
+        load(saved[kind], adapter=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "phrase"),
+    [
+        ("qwen2", {"model_type": "mamba"}, 'qwen3_moe, gemma3.*torch.compile.*backend="lumora"'),
+        ("qwen2", {"architectures": ["Qwen2Model"]}, "choose a Qwen2ForCausalLM"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, '"yarn" is not implemented'),
+        ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("mixtral", {"num_experts_per_tok": 13}, "at most the 12 experts"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0 is not"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"hidden_activation": "relu"}, 'hidden_activation = "relu"'),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "relu"}, 'activation_function = "relu"'),
+    ],
+    ids=str,
+)
+def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, kind, change, phrase):
+    settings = json.loads((saved[kind] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | change))
+    with pytest.raises(LumoraError, match=phrase):
+        load(tmp_path)
+
+
+@pytest.mark.slow
+def test_gpt2_agrees_with_transformers():
+    name, text = "openai-community/gpt2", "The sky is blue because the air scatters"
+    model = load(name, threads=2)
+    ids = model.tokenizer.encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"]
+    ids += (tokens := list(model.generate(ids, max_tokens=24)))
+    assert tokens == reference_greedy(name, ids[:-24], 24)
+    assert stepwise_error(model, name, ids, prompt=20) < 1e-4
