@@ -36,6 +36,8 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/torch_models.py
+	$(BIN)/python benchmarks/families.py
+	$(BIN)/python benchmarks/families.py --starts
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/attention_backward.py
 	$(BIN)/python benchmarks/rl.py

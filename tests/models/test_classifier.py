@@ -62,6 +62,7 @@ def test_mistakes_are_refused(tmp_path):
         (lambda: model.classify(picture(), top=0), "top must be"),
         (lambda: model.classify(picture(500_000, 1)), "too long and thin"),
         (lambda: model.logits(np.zeros((1, 18, 18, 3))), r"\[batch, 3, 18, 18\]"),
+        (lambda: model.tune(-1), "seconds must be"),
         (lambda: model.embed("a cat"), "use `lumora classify"),
     ]:
         with pytest.raises(LumoraError, match=message):

@@ -1,14 +1,15 @@
 """BERT: attention in both directions and then an MLP, each normalised after its residual."""
 
+from collections.abc import Callable
 from functools import partial
 
 import lumora as lm
-from lumora.models.named_layers import NamedLayers, attend
+from lumora.models.named_layers import NamedLayers, attend, width_of
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
 _TANH_GELU = partial(lm.gelu, approximate=True)
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[lm.Tensor], lm.Tensor]] = {
     "gelu": lm.gelu,
     "gelu_new": _TANH_GELU,
     "gelu_pytorch_tanh": _TANH_GELU,
@@ -71,9 +72,9 @@ class Bert(NamedLayers):
         return self.layer_norm(x, f"{name}.LayerNorm", config.layer_norm_eps)
 
     def attention(self, x: lm.Tensor, lengths: lm.Tensor, name: str) -> lm.Tensor:
-        q, k, v = (self.linear(x, f"{name}.{p}", x.shape[-1]) for p in ("query", "key", "value"))
+        q, k, v = (self.linear(x, f"{name}.{p}", width_of(x)) for p in ("query", "key", "value"))
         return attend(q, k, v, self.config.num_attention_heads, lengths)
 
     def output(self, x: lm.Tensor, change: lm.Tensor, name: str) -> lm.Tensor:
-        x = x + self.linear(change, f"{name}.dense", x.shape[-1])
+        x = x + self.linear(change, f"{name}.dense", width_of(x))
         return self.layer_norm(x, f"{name}.LayerNorm", self.config.layer_norm_eps)

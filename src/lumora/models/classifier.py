@@ -12,6 +12,7 @@ from lumora.models import kinds
 from lumora.models.checks import whole_number
 from lumora.models.cropping import CentreCrop
 from lumora.models.images import Picture, image_batch
+from lumora.models.one_program import OneProgram
 from lumora.models.resnet import ResNet, ResNetConfig
 from lumora.models.settings import Settings
 from lumora.models.source import Source
@@ -37,7 +38,7 @@ def load_classifier(
     return Classifier(Source(name_or_path), device=device, threads=threads, search=search)
 
 
-class Classifier(kinds.Loaded):
+class Classifier(OneProgram):
     """An image classifier, as `load` gives it."""
 
     _kind = kinds.CLASSIFIER
@@ -57,14 +58,13 @@ class Classifier(kinds.Loaded):
             logits = network(pixels)
             return logits, lm.softmax(logits, axis=-1) if are_rivals else lm.sigmoid(logits)
 
-        self._score = lm.compile(score, **options)
-        self._typical = np.zeros((1, 3, self._crop.size, self._crop.size), np.float32)
-        self._score.prepare(self._typical)
+        self._shape = (3, self._crop.size, self._crop.size)
+        self._prepare(lm.compile(score, **options), np.zeros((1, *self._shape), np.float32))
 
     def classify(self, image: Picture, *, top: int = 5) -> list[Prediction]:
         """The `top` likeliest labels for a file or a Pillow image, the likeliest first."""
         top = whole_number("top", top, 1)
-        chances = np.asarray(self._score(self.pixels(image))[1])[0]
+        chances = np.asarray(self._program(self.pixels(image))[1])[0]
         if not np.isfinite(chances).all():
             raise LumoraError("the model gave logits that are not finite: check its weight files")
         best = np.argsort(-chances, kind="stable")[:top].tolist()
@@ -76,11 +76,7 @@ class Classifier(kinds.Loaded):
 
     def logits(self, pixels: ArrayLike) -> NDArray[np.float32]:
         """`[batch, len(labels)]` for `[batch, 3, size, size]`. A new batch size compiles again."""
-        return np.asarray(self._score(image_batch("pixels", pixels, self._typical.shape[1:]))[0])
-
-    def report(self) -> Any:
-        """What the compiler built for one image."""
-        return self._score.report(self._typical)
+        return np.asarray(self._program(image_batch("pixels", pixels, self._shape))[0])
 
 
 def _labels(settings: Settings) -> list[str]:

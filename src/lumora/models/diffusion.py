@@ -12,6 +12,7 @@ from lumora.models import kinds
 from lumora.models.checks import whole_number
 from lumora.models.ddim import Ddim
 from lumora.models.images import image_batch
+from lumora.models.one_program import OneProgram
 from lumora.models.settings import Settings
 from lumora.models.source import Source
 from lumora.models.unet import UNet, UNetConfig
@@ -31,7 +32,7 @@ def load_diffusion(
     return Diffusion(Source(name_or_path), device=device, threads=threads, search=search)
 
 
-class Diffusion(kinds.Loaded):
+class Diffusion(OneProgram):
     """A diffusion model, as `load` gives it. `shape` is `(channels, height, width)`."""
 
     _kind = kinds.DIFFUSION
@@ -48,16 +49,14 @@ class Diffusion(kinds.Loaded):
         config = UNetConfig(Settings.read(source.folder / files[1]))
         self._ddim = ddim = Ddim(Settings.read(source.folder / files[2]))
         self._source, self.shape = source, config.shape
-        source.fetch(unet + _WEIGHTS)
-        network = UNet(config, Weights(source.name, {source.folder / unet / _WEIGHTS: None}))
+        network = UNet(config, Weights(source.name, source.weight_files(unet + _WEIGHTS)))
 
         def step(x: lm.Tensor, timestep: lm.Tensor, mixes: lm.Tensor) -> tuple[lm.Tensor, ...]:
             predicted = network(x, timestep)
             return predicted, ddim.step(x, predicted, mixes)
 
-        self._step = lm.compile(step, **options)
-        self._typical = np.zeros((1, *self.shape), np.float32), np.float32(0), ddim.mixes(0, 0)
-        self._step.prepare(*self._typical)
+        image = np.zeros((1, *self.shape), np.float32)
+        self._prepare(lm.compile(step, **options), image, np.float32(0), ddim.mixes(0, 0))
 
     def sample(
         self, count: int = 1, *, steps: int = 50, seed: int | None = None
@@ -75,7 +74,7 @@ class Diffusion(kinds.Loaded):
         """From `[batch, *shape]` normal noise to images from about -1 to 1, in DDIM steps."""
         x: Any = image_batch("noise", noise, self.shape)
         for timestep, mixes in self._ddim.schedule(steps):
-            x = self._step(x, np.float32(timestep), mixes)[1]
+            x = self._program(x, np.float32(timestep), mixes)[1]
         return np.asarray(x)
 
     def predict(self, images: ArrayLike, timestep: int) -> NDArray[np.float32]:
@@ -83,8 +82,4 @@ class Diffusion(kinds.Loaded):
         if whole_number("timestep", timestep, 0) >= (end := self._ddim.timesteps):
             raise LumoraError(f"timestep must be below {end}, not {timestep}")
         x = image_batch("images", images, self.shape)
-        return np.asarray(self._step(x, np.float32(timestep), self._typical[2])[0])
-
-    def report(self) -> Any:
-        """What the compiler built for one step of one image."""
-        return self._step.report(*self._typical)
+        return np.asarray(self._program(x, np.float32(timestep), self._ddim.mixes(0, 0))[0])

@@ -13,6 +13,7 @@ from lumora.errors import LumoraError
 from lumora.models import kinds
 from lumora.models.bert import Bert, BertConfig
 from lumora.models.checks import whole_number
+from lumora.models.one_program import OneProgram
 from lumora.models.sentences import Recipe
 from lumora.models.source import Source
 from lumora.models.tokenizer import _read_tokenizer
@@ -34,7 +35,7 @@ def load_encoder(
     return Encoder(Source(name_or_path), max_length, device=device, threads=threads, search=search)
 
 
-class Encoder(kinds.Loaded):
+class Encoder(OneProgram):
     """A text encoder, as `load` gives it. One program serves every batch and length."""
 
     _kind = kinds.ENCODER
@@ -56,10 +57,9 @@ class Encoder(kinds.Loaded):
         batch = lm.Dim("batch", max=_MOST_ROWS, buckets=())
         length = lm.Dim("length", max=positions, buckets=())
         dynamic = {"ids": {0: batch, 1: length}, "lengths": {0: batch}}
-        self._encode = lm.compile(encode, dynamic=dynamic, **options)
-        typical = min(128, positions)
-        self._typical = np.zeros((8, typical), np.int32), np.full(8, typical, np.int32)
-        self._encode.prepare(*self._typical)
+        ids = np.zeros((8, min(128, positions)), np.int32)
+        lengths = np.full(len(ids), ids.shape[1], np.int32)
+        self._prepare(lm.compile(encode, dynamic=dynamic, **options), ids, lengths)
 
     def embed(self, texts: str | Iterable[str]) -> NDArray[np.float32]:
         """`[len(texts), dimensions]`, or one vector for one string. Long texts are cut."""
@@ -87,15 +87,11 @@ class Encoder(kinds.Loaded):
         )
         if len(lengths) != rows:
             raise LumoraError(f"ids has {rows} rows, but lengths {len(lengths)}: give one for each")
-        return np.asarray(self._encode(ids, lengths))
+        return np.asarray(self._program(ids, lengths))
 
     def is_cut(self, text: str) -> bool:
         """Whether `embed` leaves out some of this text."""
-        return bool(self._tokenizer.encode(*self._prompted(text)).overflowing)
-
-    def report(self) -> Any:
-        """What the compiler built."""
-        return self._encode.report(*self._typical)
+        return bool(self._tokenizer.encode(self._prompted(text)[0]).overflowing)
 
     def _cutting_tokenizer(self) -> tokenizers.Tokenizer:
         tokenizer = _read_tokenizer(self._source.folder / "tokenizer.json")

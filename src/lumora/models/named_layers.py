@@ -4,6 +4,7 @@ Features are on the last axis, of images too, so that vectors run along them.
 """
 
 from collections.abc import Mapping
+from typing import cast
 
 import lumora as lm
 from lumora.models.settings import Settings
@@ -26,10 +27,10 @@ class NamedLayers:
         return {"weight": weight, "bias": self.weight(f"{name}.bias", shape[0])}
 
     def linear(self, x: lm.Tensor, name: str, outputs: int) -> lm.Tensor:
-        return lm.nn.Linear(x.shape[-1], outputs)(self.parameters(name, outputs, x.shape[-1]), x)
+        return lm.nn.Linear(width_of(x), outputs)(self.parameters(name, outputs, width_of(x)), x)
 
     def layer_norm(self, x: lm.Tensor, name: str, eps: float) -> lm.Tensor:
-        return lm.nn.LayerNorm(x.shape[-1], eps=eps)(self.parameters(name, x.shape[-1]), x)
+        return lm.nn.LayerNorm(width_of(x), eps=eps)(self.parameters(name, width_of(x)), x)
 
     def conv(
         self,
@@ -46,9 +47,14 @@ class NamedLayers:
         # Padded here, since the padded copy keeps the order of the axes that it is given.
         edges = padding or (size // 2, size // 2)
         x = lm.pad(x, [(0, 0), edges, edges, (0, 0)]) if any(edges) else x
-        weight = self.weight(f"{name}.weight", outputs, x.shape[-1], size, size)
+        weight = self.weight(f"{name}.weight", outputs, width_of(x), size, size)
         y = channels_last(lm.conv(channels_first(x), weight, stride=stride))
         return y + self.weight(f"{name}.bias", outputs) if bias else y
+
+
+def width_of(x: lm.Tensor) -> int:
+    """The number of features, which is never a dynamic size."""
+    return cast(int, x.shape[-1])
 
 
 def channels_first(x: lm.Tensor) -> lm.Tensor:
@@ -63,7 +69,7 @@ def attend(
     q: lm.Tensor, k: lm.Tensor, v: lm.Tensor, heads: int, lengths: lm.Tensor | None = None
 ) -> lm.Tensor:
     """Attention by heads over `[batch, length, features]`, to the first `lengths` of each row."""
-    batch, length, features = q.shape
+    (batch, length), features = q.shape[:2], width_of(q)
     size = features // heads
     q, k, v = (x.reshape(batch, length, heads, size).transpose(0, 2, 1, 3) for x in (q, k, v))
     scores = q @ k.mT * size**-0.5

@@ -11,6 +11,7 @@ from lumora.models.named_layers import (
     channels_first,
     channels_last,
     read_sizes,
+    width_of,
 )
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
@@ -90,7 +91,7 @@ class UNet(NamedLayers):
         skips = self.down(x, time)
         x = self.middle(skips[-1], time) if config.has_middle else skips[-1]
         x = lm.silu(self.group_norm(self.up(x, skips, time), "conv_norm_out"))
-        return channels_first(self.conv(x, "conv_out", images.shape[1], 3))
+        return channels_first(self.conv(x, "conv_out", config.shape[0], 3))
 
     def time(self, timestep: lm.Tensor) -> lm.Tensor:
         config, half = self.config, self.config.widths[0] // 2
@@ -120,10 +121,10 @@ class UNet(NamedLayers):
         return skips
 
     def middle(self, x: lm.Tensor, time: lm.Tensor) -> lm.Tensor:
-        x = self.resnet(x, time, "mid_block.resnets.0", x.shape[-1])
+        x = self.resnet(x, time, "mid_block.resnets.0", width_of(x))
         if self.config.attends_middle:
             x = self.attention(x, "mid_block.attentions.0")
-        return self.resnet(x, time, "mid_block.resnets.1", x.shape[-1])
+        return self.resnet(x, time, "mid_block.resnets.1", width_of(x))
 
     def up(self, x: lm.Tensor, skips: list[lm.Tensor], time: lm.Tensor) -> lm.Tensor:
         config = self.config
@@ -143,17 +144,17 @@ class UNet(NamedLayers):
         y = self.conv(lm.silu(self.group_norm(x, f"{name}.norm1")), f"{name}.conv1", width, 3)
         y = y + self.linear(time, f"{name}.time_emb_proj", width)
         y = self.conv(lm.silu(self.group_norm(y, f"{name}.norm2")), f"{name}.conv2", width, 3)
-        return y + (x if x.shape[-1] == width else self.conv(x, f"{name}.conv_shortcut", width, 1))
+        return y + (x if width_of(x) == width else self.conv(x, f"{name}.conv_shortcut", width, 1))
 
     def attention(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        batch, width = x.shape[0], x.shape[-1]
+        batch, width = x.shape[0], width_of(x)
         y = self.group_norm(x, f"{name}.group_norm").reshape(batch, -1, width)
         q, k, v = (self.linear(y, f"{name}.to_{part}", width) for part in "qkv")
         y = attend(q, k, v, width // (self.config.head_size or width))
         return x + self.linear(y.reshape(x.shape), f"{name}.to_out.0", width)
 
     def group_norm(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        batch, width, groups = x.shape[0], x.shape[-1], self.config.groups
+        batch, width, groups = x.shape[0], width_of(x), self.config.groups
 
         def group_mean(y: lm.Tensor) -> lm.Tensor:
             # Over space first, since a group may have fewer channels than a vector has lanes.
