@@ -124,8 +124,8 @@ def emulated_logits(folder, ids, bits):
 def test_logits(tmp_path, monkeypatch, bits, settings):
     # One int8 activation that rounds the other way moves every later logit. The products' tests
     # cover int8, so both sides take int16 here, and the bound stays tight.
-    round_to = quantized._round_blocks
-    monkeypatch.setattr(quantized, "_round_blocks", lambda x, _: round_to(x, lm.int16))
+    round_to = quantized.round_activations
+    monkeypatch.setattr(quantized, "round_activations", lambda x, _: round_to(x, lm.int16))
     monkeypatch.setitem(LIMITS, 4, 32767)
     folder, ids = save_llama(tmp_path, **settings), random_ids(12)
     logits = load(folder, quantize=f"q{bits}", kv_cache="float32", device="reference").logits(ids)

@@ -85,9 +85,9 @@ def _read_images(name: str, paths: list[Path]) -> list[Any]:
     """A bad file, or a model that takes only text, is refused before any weight is fetched."""
     from lumora.models import families
     from lumora.models.images import read_image
-    from lumora.models.source import Source
+    from lumora.models.loading import find_source
 
-    families.require_images(families.configure(Source(name).config), name)
+    families.require_images(families.configure(find_source(name).config), name)
     return [read_image(path) for path in paths]
 
 

@@ -1,6 +1,8 @@
-"""The Hugging Face Hub and its cache. Only `download` touches the network."""
+"""The Hugging Face Hub and its cache. Only `published` and `download` touch the network."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lumora.errors import LumoraError
@@ -28,6 +30,14 @@ def cached(name: str, file: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
+def snapshots(name: str) -> list[Path]:
+    """The repository's folders in the cache, one for each revision, the latest download first."""
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    return sorted(folder.glob("*"), key=lambda path: -path.stat().st_mtime)
+
+
 def lacking(name: str, folder: Path, files: list[str]) -> list[str]:
     """Those of `files` that are not in the cached `folder`, though the repository may hold them."""
     absent = [file for file in files if not (folder / file).exists()]
@@ -37,10 +47,26 @@ def lacking(name: str, folder: Path, files: list[str]) -> list[str]:
 
 def download(name: str, files: list[str], revision: str | None = None) -> Path:
     """The repository's folder in the cache, with those of `files` that it holds."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with _reporting(name):
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+
+
+def published(name: str) -> list[str]:
+    """Every file that the repository holds now."""
+    from huggingface_hub import HfApi
+
+    with _reporting(name):
+        return HfApi().list_repo_files(name)
+
+
+@contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
+        yield
     except errors.GatedRepoError as error:
         raise LumoraError(
             f"{name} is gated: accept its terms at https://huggingface.co/{name}, "

@@ -10,10 +10,10 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models import families, kinds
 from lumora.models.checks import non_negative, one_of, whole_number
+from lumora.models.gguf.files import locate
 from lumora.models.model import Model
 from lumora.models.quantizing import BITS, quantize_weights
 from lumora.models.source import Source
-from lumora.models.weights import Weights
 
 _DEFAULT_CONTEXT = 8192
 
@@ -30,21 +30,22 @@ def load_language_model(
     activations: str = "float32",
     adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Load and compile a model from a folder, or by its name on the Hugging Face Hub.
+    """Load and compile a model from a folder or a GGUF file, or by its name on the Hub.
+
+    A GGUF file on the Hugging Face Hub is named by its type, as in `owner/model-GGUF:Q4_K_M`.
 
     `search` is the time for measuring kernels, in seconds. `context` is the most positions that
     the model attends to: by default the checkpoint's own limit, up to 8,192.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
-    `kv_cache="float16"` halves the cache, as is the default with `quantize`, and
+    `kv_cache="float16"` halves the cache, as is the default with quantised weights, and
     `activations="bfloat16"` rounds the input of each product with bfloat16 weights.
 
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them.
     """
     one_of("quantize", quantize, (None, *BITS))
-    if kv_cache is None:
-        kv_cache = "float16" if quantize else "float32"
-    one_of("kv_cache", kv_cache, ("float32", "float16"))
+    if kv_cache is not None:
+        one_of("kv_cache", kv_cache, ("float32", "float16"))
     one_of("activations", activations, ("float32", "bfloat16"))
     if quantize and activations != "float32":
         raise LumoraError(
@@ -52,9 +53,13 @@ def load_language_model(
         )
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
-    source = Source(name_or_path)
-    kinds.require(source, kinds.LANGUAGE)
+    source = find_source(name_or_path)
     config = families.configure(source.config)
+    if source.is_quantized and (quantize or activations != "float32"):
+        option = "quantize" if quantize else "activations"
+        raise LumoraError(f"{source.name} is quantised already: leave {option} out")
+    if kv_cache is None:
+        kv_cache = "float16" if quantize or source.is_quantized else "float32"
     most = config.max_position_embeddings
     context = whole_number(
         "context", min(most, _DEFAULT_CONTEXT) if context is None else context, 1
@@ -69,14 +74,28 @@ def load_language_model(
         from lumora.models.adapter import read_adapter
 
         low_rank = read_adapter(adapter, config, source.name)
-    files = source.weight_files()
-    stored = config.select(Weights(source.name, files))
+    stored, files = source.tensors(config)
     if activations == "bfloat16":
         _require_bfloat16(source.name, stored)
     chosen = {name: x for name, x in stored.items() if config.may_quantize(name)}
     weights = stored | quantize_weights(chosen, quantize, files) if quantize else stored
     network = families.network(config, weights, context, kv_cache, activations, low_rank)
     return Model(network, source, context, device=device, threads=threads, search=search)
+
+
+def find_source(name_or_path: str | os.PathLike[str]) -> Source:
+    if shards := locate(name_or_path):
+        from lumora.models.gguf.source import GgufSource
+
+        return GgufSource(name_or_path, shards)
+    if os.path.isfile(os.path.expanduser(name_or_path)):
+        raise LumoraError(
+            f"{os.fspath(name_or_path)} is a file, but not a GGUF file: "
+            "give the folder that holds config.json and model.safetensors"
+        )
+    source = Source(name_or_path)
+    kinds.require(source, kinds.LANGUAGE)
+    return source
 
 
 def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:

@@ -42,10 +42,10 @@ class Quantized:
         codes = lm.asarray(self.codes)
         if codes.dtype == lm.int8:
             # Against 8-bit weights, 16-bit activations are both more exact and, on AVX2, quicker.
-            q, scale = _round_blocks(x, lm.int16)
+            q, scale = round_activations(x, lm.int16)
             dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
         else:
-            q, scale = _round_blocks(x, lm.int8)
+            q, scale = round_activations(x, lm.int8)
             low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
             pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
             # The nibbles stay unsigned, and their offset is paid once for all outputs.
@@ -67,10 +67,10 @@ class Quantized:
         return (values * scales.astype(lm.float32)[:, :, None]).reshape(tokens, blocks * BLOCK)
 
 
-def _round_blocks(x: lm.Tensor, dtype: Any) -> tuple[lm.Tensor, lm.Tensor]:
-    """Integers of `dtype` widened to int32, `[tokens, blocks, 32]`, and each block's scale."""
+def round_activations(x: lm.Tensor, dtype: Any, block: int = BLOCK) -> tuple[lm.Tensor, lm.Tensor]:
+    """Integers of `dtype` widened to int32, `[tokens, blocks, block]`, and each block's scale."""
     tokens, inputs = x.shape
-    blocks = x.reshape(tokens, inputs // BLOCK, BLOCK)
+    blocks = x.reshape(tokens, inputs // block, block)
     scale = lm.max(lm.abs(blocks), axis=-1) / np.iinfo(dtype).max
     # A subnormal scale is too coarse to keep the quotients in range, so such a block gives zeros.
     safe = lm.where(scale < _SMALLEST_NORMAL, 1.0, scale)

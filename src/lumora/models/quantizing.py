@@ -38,7 +38,7 @@ def quantize_weights(
     result: dict[str, NDArray[Any] | Quantized] = dict(weights)
     if not entries:
         return result
-    key = (_FORMAT_VERSION, [_identity(path) for path in files], entries)
+    key = (_FORMAT_VERSION, [identity(path) for path in files], entries)
     size = sum(entry.nbytes for entry in entries)
     path = cache.quantized_file(key, size, lambda: _contents(weights, entries))
     raw: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
@@ -60,7 +60,8 @@ def _entries(weights: Mapping[str, NDArray[Any]], bits: int) -> list[_Entry]:
     ]
 
 
-def _identity(path: Path) -> tuple[Any, ...]:
+def identity(path: Path) -> tuple[Any, ...]:
+    """Changes when the file does."""
     file = path.stat()
     return str(path.resolve()), file.st_ino, file.st_size, file.st_mtime_ns
 

@@ -3,11 +3,14 @@
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.models import hub
+from lumora.models.config import DecoderConfig
 from lumora.models.settings import Settings
 from lumora.models.tokenizer import Tokenizer
+from lumora.models.weights import Weights
 
 _WEIGHTS = "model.safetensors"
 _SMALL_FILES = [
@@ -23,6 +26,8 @@ _SMALL_FILES = [
 
 class Source:
     """A checkpoint's folder. Weights come last, so that a model can be refused before they do."""
+
+    is_quantized = False
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name_or_path)
@@ -44,6 +49,8 @@ class Source:
 
     @cached_property
     def config(self) -> Settings:
+        if not (self.folder / "config.json").exists():
+            self._point_to_gguf()
         return Settings.read(self.folder / "config.json")
 
     @cached_property
@@ -80,6 +87,17 @@ class Source:
                 "another format, save them as safetensors with Transformers' save_pretrained"
             )
         return files
+
+    def tensors(self, config: DecoderConfig) -> tuple[dict[str, Any], list[Path]]:
+        """The tensors that a language model reads, and the files that they come from."""
+        files = self.weight_files()
+        return config.select(Weights(self.name, files)), list(files)
+
+    def _point_to_gguf(self) -> None:
+        if self.is_remote and any(x.endswith(".gguf") for x in hub.listing(self.name) or ()):
+            raise LumoraError(f"{self.name} holds GGUF files: name one, as in {self.name}:Q4_K_M")
+        if not self.is_remote and (file := min(self.folder.glob("*.gguf"), default=None)):
+            raise LumoraError(f"{self.name} holds GGUF files: give the path of one, such as {file}")
 
 
 def _shards(path: Path) -> dict[Path, list[str] | None]:

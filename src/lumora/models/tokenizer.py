@@ -25,11 +25,22 @@ class Tokenizer:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         folder = Path(folder)
-        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        tokenizer = _read_tokenizer(folder / "tokenizer.json")
         settings = Settings.read(folder / "tokenizer_config.json", optional=True)
         older = Settings.read(folder / "special_tokens_map.json", optional=True)
-        self._special = _special_tokens(older) | _special_tokens(settings)
-        self._template_text, self._template_path = _find_template(settings)
+        special = _special_tokens(older) | _special_tokens(settings)
+        self._assemble(folder, tokenizer, special, *_find_template(settings))
+
+    def _assemble(
+        self,
+        model: Path,
+        tokenizer: tokenizers.Tokenizer,
+        special: dict[str, str],
+        template: str,
+        template_path: Path,
+    ) -> None:
+        self._model, self._tokenizer, self._special = model, tokenizer, special
+        self._template_text, self._template_path = template, template_path
         self.bos_id: int | None = self._special_id("bos_token")
         self.eos_id: int | None = self._special_id("eos_token")
 
@@ -69,7 +80,7 @@ class Tokenizer:
 
         if not self._template_text:
             raise LumoraError(
-                f"{self._template_path.parent} has no chat template: choose an instruction-tuned "
+                f"{self._model} has no chat template: choose an instruction-tuned "
                 "model, or give this one a plain prompt to continue"
             )
         return ChatTemplate(self._template_text, self._template_path)

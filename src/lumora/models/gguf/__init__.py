@@ -1,0 +1,1 @@
+"""GGUF files, as llama.cpp and Ollama keep their models."""

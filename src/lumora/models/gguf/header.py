@@ -1,0 +1,110 @@
+"""A GGUF file's metadata and its table of tensors. Reading them takes seconds, so they are kept."""
+
+import re
+import struct
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from lumora import _store, cache
+from lumora.errors import LumoraError
+from lumora.models.gguf.files import MAGIC, first_bytes
+from lumora.models.quantizing import identity
+from lumora.models.settings import Settings, damaged
+
+_VOCABULARY = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies. Its shape is in NumPy's order, the reverse of the file's."""
+
+    kind: str
+    shape: list[int]
+    shard: int
+    offset: int
+    nbytes: int
+
+
+class Header:
+    def __init__(self, paths: list[Path]) -> None:
+        for path in paths:
+            _check_start(path)
+        self.paths = paths
+        self.identity = [identity(path) for path in paths]
+        metadata, tensors = self.remembered("header", self._summary)
+        self.metadata = Settings(paths[0], metadata)
+        self.tensors = {name: Stored(*stored) for name, stored in tensors.items()}
+        if (count := self.metadata.get("split.count") or 1) != len(paths):
+            raise LumoraError(
+                f"{paths[0]} is one of {count} shards: keep them in one folder, under names "
+                "that end as they were published, such as -00001-of-00002.gguf"
+            )
+
+    def remembered(self, what: str, derive: Callable[[], Any]) -> Any:
+        """The JSON value that `derive` gives, from the cache if it is there."""
+        key = _store.digest(what, self.identity, _store.code_version("models/gguf"))
+        path = cache.folder() / "quantized" / key
+        return _store.read_json(path) or _store.write_json(path, derive())
+
+    def with_vocabulary(self) -> Settings:
+        """All of the metadata. This reads the file."""
+        return Settings(self.paths[0], self._first[0])
+
+    def raw(self, name: str) -> NDArray[np.uint8]:
+        _, _, shard, offset, nbytes = self.tensors[name]
+        return self._mapped[shard][offset : offset + nbytes]
+
+    @cached_property
+    def _mapped(self) -> list[NDArray[np.uint8]]:
+        return [np.memmap(path, np.uint8, "r") for path in self.paths]
+
+    @cached_property
+    def _first(self) -> tuple[dict[str, Any], dict[str, Stored]]:
+        return _read(self.paths[0], 0)
+
+    def _summary(self) -> tuple[dict[str, Any], dict[str, Stored]]:
+        metadata, tensors = self._first
+        for shard, path in enumerate(self.paths[1:], 1):
+            tensors = tensors | _read(path, shard)[1]
+        return {key: x for key, x in metadata.items() if key not in _VOCABULARY}, tensors
+
+
+def _check_start(path: Path) -> None:
+    start = first_bytes(path)
+    if len(start) < 8 or not start.startswith(MAGIC):
+        raise damaged(path, "it does not start as a GGUF file does")
+    if (version := struct.unpack("<I", start[4:])[0]) not in (2, 3):
+        what = "big-endian GGUF" if version >> 16 else f"version {version} of GGUF"
+        raise LumoraError(f"{path}: {what} is not implemented: convert the model again")
+
+
+def _read(path: Path, shard: int) -> tuple[dict[str, Any], dict[str, Stored]]:
+    import gguf  # A warm start does without it.
+
+    class Reader(gguf.GGUFReader):
+        def _get(
+            self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
+        ) -> NDArray[Any]:
+            # Several times quicker than the library's slices, and it stops at the file's end.
+            if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
+                raise ValueError("it ends before all that its header lists")
+            return np.frombuffer(self.data, dtype, int(count), offset)
+
+    try:
+        reader = Reader(path)
+        metadata = {key: field.contents() for key, field in reader.fields.items()}
+    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
+        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
+            raise LumoraError(
+                f"{path}: the tensor type number {unknown[1]} is not implemented: "
+                "choose another file of this model, such as its Q4_K_M"
+            ) from error
+        raise damaged(path, error) from error
+    return metadata, {
+        x.name: Stored(x.tensor_type.name, x.shape[::-1].tolist(), shard, x.data_offset, x.n_bytes)
+        for x in reader.tensors
+    }

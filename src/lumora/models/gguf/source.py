@@ -1,0 +1,50 @@
+"""A GGUF file in the place of a checkpoint's folder."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lumora.errors import LumoraError
+from lumora.models.config import DecoderConfig
+from lumora.models.gguf.header import Header
+from lumora.models.gguf.tensors import FLOATS, GgufWeights
+from lumora.models.gguf.translation import translate
+from lumora.models.gguf.vocabulary import GgufTokenizer, Vocabulary, read_vocabulary
+from lumora.models.settings import Settings
+from lumora.models.source import Source
+from lumora.models.tokenizer import Tokenizer
+
+
+class GgufSource(Source):
+    def __init__(self, name_or_path: str | os.PathLike[str], shards: list[Path]) -> None:
+        self.name, self.folder, self.is_remote = os.fspath(name_or_path), shards[0].parent, False
+        self._header = Header(shards)
+        self.is_quantized = any(x.kind not in FLOATS for x in self._header.tensors.values())
+
+    @cached_property
+    def config(self) -> Settings:
+        return translate(self._header)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if not self._vocabulary["tokenizer"]:
+            raise LumoraError(f"{self.name} has no vocabulary: choose another file, or give it ids")
+        metadata, key = self._header.metadata, "tokenizer.chat_template"
+        metadata.expect(isinstance(template := metadata.get(key, ""), str), key, "text")
+        return GgufTokenizer(metadata.path, self._vocabulary, template)
+
+    def eos_ids(self) -> frozenset[int]:
+        return frozenset(self._vocabulary["end_ids"])
+
+    def tensors(self, config: DecoderConfig) -> tuple[dict[str, Any], list[Path]]:
+        weights = GgufWeights(self._header, config.head_dim)
+        self.eos_ids()  # A vocabulary is refused before the matrices are rearranged.
+        selected = config.select(weights)
+        weights.refuse_unread()
+        return selected, self._header.paths
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        header = self._header
+        return header.remembered("vocabulary", lambda: read_vocabulary(header.with_vocabulary()))

@@ -1,0 +1,136 @@
+"""A GGUF file's vocabulary as a tokenizer that gives the same ids as llama.cpp."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from lumora.models.gguf.splitting import SPLITTINGS
+from lumora.models.settings import Settings, damaged
+from lumora.models.tokenizer import Tokenizer
+
+_PREFIX = "tokenizer.ggml."
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_SPACE = "\u2581"
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# A file has room for one end token of each kind, so llama.cpp also knows these by their text.
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>"),
+)
+
+
+class Vocabulary(TypedDict):
+    tokenizer: str  # What a tokenizer.json would hold. Empty if the file has no vocabulary.
+    special: dict[str, str]
+    end_ids: list[int]
+
+
+class GgufTokenizer(Tokenizer):
+    def __init__(self, path: Path, vocabulary: Vocabulary, template: str) -> None:
+        tokenizer = tokenizers.Tokenizer.from_str(vocabulary["tokenizer"])
+        self._assemble(path, tokenizer, vocabulary["special"], template, path)
+
+
+def read_vocabulary(metadata: Settings) -> Vocabulary:
+    kind = metadata.only(f"{_PREFIX}model", "none", "no_vocab", "gpt2", "llama")
+    if kind in ("none", "no_vocab"):
+        return {"tokenizer": "", "special": {}, "end_ids": []}
+    tokens = _list(metadata, "tokens", str)
+    types = _list(metadata, "token_type", int, [_NORMAL] * len(tokens))
+    ids = {token: i for i, token in enumerate(tokens)}
+    if kind == "gpt2":
+        tokenizer, adds_bos = _byte_level(metadata, ids)
+        roles = {}
+    else:
+        scores = _list(metadata, "scores", float, [0.0] * len(tokens))
+        tokenizer, adds_bos = _sentencepiece(metadata, ids, scores), True
+        roles = {"unknown": 0, "bos": 1, "eos": 2}
+    for role in (*_ROLES.values(), "eot", "eom"):
+        given = metadata.get(f"{_PREFIX}{role}_token_id", roles.pop(role, None))
+        if type(given) is int and 0 <= given < len(tokens):  # Some converters write -1 for none.
+            roles[role] = given
+
+    ends = {ids[token] for token in _ENDS if token in ids}
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != _USER_DEFINED or i in ends, normalized=False)
+            for i, (token, kind) in enumerate(zip(tokens, types, strict=True))
+            if token and (kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or i in ends)
+        ]
+    )
+    wanted = {"bos": adds_bos, "eos": False}
+    added = {x: roles[x] for x in wanted if x in roles and _flag(metadata, f"{x}_token", wanted[x])}
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[x for x in ("bos", "$A", "eos") if x == "$A" or x in added],
+        special_tokens=[{"id": x, "ids": [i], "tokens": [tokens[i]]} for x, i in added.items()],
+    )
+    return {
+        "tokenizer": tokenizer.to_str(),
+        "special": {name: tokens[roles[x]] for name, x in _ROLES.items() if x in roles},
+        "end_ids": sorted(ends | {roles[x] for x in ("eos", "eot", "eom") if x in roles}),
+    }
+
+
+def _byte_level(metadata: Settings, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+    splitting = SPLITTINGS[metadata.only(f"{_PREFIX}pre", *SPLITTINGS)]
+    merges = [_pair(merge) for merge in _list(metadata, "merges", str)]
+    try:
+        tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+    except Exception as error:  # The library has no error class of its own.
+        raise damaged(metadata.path, error) from error
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, splitting.adds_bos
+
+
+def _pair(merge: str) -> tuple[str, str]:
+    left, _, right = merge[1:].partition(" ")
+    return merge[:1] + left, right
+
+
+def _sentencepiece(
+    metadata: Settings, ids: dict[str, int], scores: list[float]
+) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer(BPE(ids, _merges(ids, scores), byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if _flag(metadata, "space_prefix", True):  # At the start, and after each special token.
+        encoding.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _merges(ids: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the token with the best score.
+
+    Among equals it takes the leftmost. A run of spaces then grows from its start, as it does
+    here because longer left halves come first.
+    """
+    pairs = [
+        (-scores[i], -cut, token[:cut], token[cut:])
+        for token, i in ids.items()
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    return [(left, right) for _, _, left, right in sorted(pairs)]
+
+
+def _flag(metadata: Settings, what: str, default: bool) -> bool:
+    return bool(metadata.only(f"{_PREFIX}add_{what}", default, not default))
+
+
+def _list(metadata: Settings, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+    """With a `default`, the list must be as long as that: one entry for each token."""
+    values = metadata.get(_PREFIX + name, default)
+    is_list = isinstance(values, list) and all(type(x) is kind for x in values)
+    is_whole = is_list and (default is None or len(values) == len(default))
+    metadata.expect(is_whole, _PREFIX + name, "a list that covers the vocabulary")
+    return list(values)
