@@ -31,6 +31,7 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/language_model.py --widths 16,q8,q4
+	$(BIN)/python benchmarks/gguf_model.py
 	$(BIN)/python benchmarks/quality.py
 	$(BIN)/python benchmarks/busy_core.py
 	$(BIN)/python benchmarks/start.py

@@ -18,18 +18,20 @@ FORMATS = {"16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 
 
 def gguf_file(checkpoint: Checkpoint, width: str) -> Path:
+    """`width` is one of `FORMATS`, or llama.cpp's own name for a mixture, such as Q4_K_M."""
+    kind = FORMATS.get(width, width)
     versions = [(str(path), path.stat().st_mtime_ns) for path in checkpoint.weight_files()]
     digest = hashlib.sha256(repr((versions, checkpoint.config)).encode()).hexdigest()[:8]
-    target = PEERS / f"{Path(checkpoint.name).name}-{digest}-{FORMATS[width]}.gguf"
+    target = PEERS / f"{Path(checkpoint.name).name}-{digest}-{kind}.gguf"
     if not target.exists():
         harness.progress(f"writing {target.name}")
         PEERS.mkdir(exist_ok=True)
         # Renamed when whole, so that an interrupted run leaves nothing that passes for finished.
         partial = target.with_suffix(".partial")
-        if width == "16":
+        if kind == "F16":
             _convert(checkpoint, partial)
         else:
-            _quantize(gguf_file(checkpoint, "16"), partial, FORMATS[width])
+            _quantize(gguf_file(checkpoint, "16"), partial, kind)
         partial.replace(target)
     return target
 

@@ -38,7 +38,7 @@ _KINDS = {
     "tekken": Splitting(_cased_words("", r"\p{N}"), True, True),
     "gpt-4o": Splitting(_cased_words(f"(?:{_SUFFIX})?", r"\p{N}{1,3}")),
     "deepseek-coder": Splitting(
-        [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"]
+        [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+", r"\p{N}"]
     ),
 }
 SPLITTINGS = {name: kind for names, kind in _KINDS.items() for name in names.split()}

@@ -55,12 +55,12 @@ def read_vocabulary(metadata: Settings) -> Vocabulary:
             roles[role] = given
 
     ends = {ids[token] for token in _ENDS if token in ids}
+    hidden = ends | {i for i, x in enumerate(types) if x in (_UNKNOWN, _CONTROL)}
+    # llama.cpp also keeps </s> whole where it is only the HTML tag.
+    shown = {i for i, x in enumerate(types) if x == _USER_DEFINED or tokens[i] == "</s>"}
+    whole = (i for i in sorted(hidden | shown) if tokens[i])
     tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kind != _USER_DEFINED or i in ends, normalized=False)
-            for i, (token, kind) in enumerate(zip(tokens, types, strict=True))
-            if token and (kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or i in ends)
-        ]
+        [AddedToken(tokens[i], special=i in hidden, normalized=False) for i in whole]
     )
     wanted = {"bos": adds_bos, "eos": False}
     added = {x: roles[x] for x in wanted if x in roles and _flag(metadata, f"{x}_token", wanted[x])}

@@ -1,0 +1,65 @@
+"""A GGUF file's tokenizer, against ids that llama.cpp gave. The fixture says how."""
+
+import json
+
+import pytest
+from support.record_gguf_ids import FIXTURE, write_vocabulary
+from support.tiny_gguf import save_gguf
+
+from lumora import LumoraError
+from lumora.models import load
+from lumora.models.gguf.source import GgufSource
+
+RECORDED = json.loads(FIXTURE.read_text())
+BYTE_LEVEL = RECORDED["vocabularies"]["gpt2"]
+
+
+def source_of(folder, settings):
+    path = write_vocabulary(folder / "vocabulary.gguf", settings)
+    return GgufSource(path, [path])
+
+
+@pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda x: f"{x['kind']} {x['settings']}")
+def test_ids_equal_those_of_llama_cpp(case, tmp_path):
+    source = source_of(tmp_path, RECORDED["vocabularies"][case["kind"]] | case["settings"])
+    for text, ids in zip(RECORDED["texts"], case["ids"], strict=True):
+        assert source.tokenizer.encode(text) == ids, text
+        if "<|" not in text and "\u2581" not in text:
+            assert "".join(source.tokenizer.stream(ids)) == text
+    assert source.eos_ids() == {2, 4}  # The file's own, and <|im_end|> by its text.
+
+
+def test_the_recorded_texts_tell_the_pre_tokenizers_apart():
+    assert len({str(case["ids"]) for case in RECORDED["cases"]}) == len(RECORDED["cases"])
+
+
+def test_control_tokens_are_hidden_and_user_defined_ones_are_shown(tmp_path):
+    tokenizer = source_of(tmp_path, BYTE_LEVEL).tokenizer
+    assert tokenizer.decode(tokenizer.encode("<|im_start|><think>a<|im_end|>")) == "<think>a"
+
+
+def test_a_chat_takes_the_files_template_and_one_bos(tmp_path):
+    metadata = {f"tokenizer.ggml.{key}": x for key, x in BYTE_LEVEL.items()}
+    metadata["tokenizer.ggml.pre"] = "llama-bpe"
+    save_gguf(path := tmp_path / "model.gguf", metadata=metadata)
+    with pytest.raises(LumoraError, match=r"model\.gguf has no chat template"):
+        load(path, device="reference").tokenizer.encode_chat([])
+    metadata["tokenizer.chat_template"] = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
+    save_gguf(path, metadata=metadata)
+    tokenizer = load(path, device="reference").tokenizer
+    ids = tokenizer.encode_chat([{"role": "user", "content": "a"}])
+    assert ids == [1, BYTE_LEVEL["tokens"].index("a"), 2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pre": "kimi-k2"}, 'tokenizer.ggml.pre = "kimi-k2" is not implemented'),
+        ({"token_type": [1, 1]}, "token_type is .* must be a list that covers"),
+        ({"merges": ["no such"]}, "damaged"),
+        ({"model": "none"}, "has no vocabulary"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_used_is_refused(changes, message, tmp_path):
+    with pytest.raises(LumoraError, match=message):
+        source_of(tmp_path, BYTE_LEVEL | changes).tokenizer.encode("a")
