@@ -1,5 +1,6 @@
 """One format for GGUF's matrices of 4, 5 and 6 bits, and its arithmetic as graph operations."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -11,32 +12,38 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.quantized import round_activations
 
-QUAD = 4  # Neighbouring weights, whose bits lie alike in the four bytes of a word.
-
 
 class Piece(NamedTuple):
-    """`width` bits of a code from its bit `place` on, kept in a `word`'s bytes from `start` on."""
+    """`width` bits of the codes from `code` on, kept in the bytes from `byte` on.
 
-    word: int
+    They start at the bit `start` of each byte, and at the bit `place` of each code.
+    """
+
+    code: int
+    byte: int
     start: int
     width: int
     place: int = 0
 
 
-# By the bits of a code, the pieces of each quad in a block. A dot instruction takes what a right
-# shift and a mask leave of a word, so most codes lie whole, and the rest fill the top bits.
-PIECES: dict[int, list[list[Piece]]] = {
-    4: [[Piece(word, start, 4)] for word in range(4) for start in (0, 4)],
-    5: [
-        *([Piece(word, 0, 5)] for word in range(5)),
-        [Piece(0, 5, 3, 2), Piece(3, 5, 2)],
-        [Piece(1, 5, 3, 2), Piece(4, 5, 2)],
-        [Piece(2, 5, 3, 2), Piece(3, 7, 1), Piece(4, 7, 1, 1)],
-    ],
-    6: [
-        *([Piece(word, 0, 6)] for word in range(3)),
-        [Piece(word, 6, 2, 2 * word) for word in range(3)],
-    ],
+# By the bits of a code, the pieces of a block, under the number of codes that each covers. A dot
+# instruction takes what a right shift and a mask leave of a byte, so most codes lie whole, and the
+# rest fill the top bits. Each list makes one sum, small enough for the 16-bit totals of AVX2.
+PIECES: dict[int, dict[int, list[Piece]]] = {
+    4: {16: [Piece(0, 0, 0, 4), Piece(16, 0, 4, 4)]},
+    5: {
+        16: [Piece(0, 0, 0, 5)],
+        4: [
+            Piece(16, 16, 0, 5),
+            *(Piece(20, 0, 5, 3, 2), Piece(20, 12, 5, 2)),
+            *(Piece(24, 4, 5, 3, 2), Piece(24, 16, 5, 2)),
+            *(Piece(28, 8, 5, 3, 2), Piece(28, 12, 7, 1), Piece(28, 16, 7, 1, 1)),
+        ],
+    },
+    6: {
+        8: [Piece(0, 0, 0, 6)],
+        4: [Piece(8, 8, 0, 6), Piece(12, 0, 6, 2), Piece(12, 4, 6, 2, 2), Piece(12, 8, 6, 2, 4)],
+    },
 }
 
 
@@ -69,19 +76,18 @@ class Blocks:
 
     def product(self, x: lm.Tensor) -> lm.Tensor:
         """`x @ matrix.T` for `x` of `[tokens, inputs]`, which is rounded to int8 by blocks."""
-        tokens, (_, groups, blocks, _) = x.shape[0], self.codes.shape
-        q, step = round_activations(x, lm.int8, QUAD * len(PIECES[self.bits]))
+        tokens, (_, groups, blocks, nbytes) = x.shape[0], self.codes.shape
+        q, step = round_activations(x, lm.int8, nbytes * 8 // self.bits)
         total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
         q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
-        codes = lm.asarray(self.codes)
-        terms = [
-            [_field(codes, piece).astype(lm.int32) * _quad(q, quad) for piece in pieces]
-            for quad, pieces in enumerate(PIECES[self.bits])
-        ]
-        # AVX2 adds products in 16 bits, which hold those of codes that add up to 127.
-        most = 127 // (2**self.bits - 1)
-        runs = (reduce(add, terms[i : i + most]) for i in range(0, len(terms), most))
-        dots = reduce(add, (lm.sum(reduce(add, run), axis=-1, dtype=lm.int32) for run in runs))
+        sums = []
+        for run in _fields(lm.asarray(self.codes), self.bits):
+            terms = []
+            for (start, stop), fields in run.items():
+                inputs = q[..., start:stop]
+                terms += [field.astype(lm.int32) * inputs for field in fields]
+            sums.append(lm.sum(reduce(add, terms), axis=-1, dtype=lm.int32))
+        dots = reduce(add, sums)
         if self.zero:  # The codes stay unsigned, and their offset is paid once for all outputs.
             dots = dots + -self.zero * total
         y = dots.astype(lm.float32) * _factors(self.scales, self.block_scales)
@@ -91,34 +97,38 @@ class Blocks:
 
     def rows(self, indices: lm.Tensor) -> lm.Tensor:
         """`matrix[indices]` in float32, for a vector of indices."""
-        codes = lm.asarray(self.codes)[indices]
-        quads = [reduce(add, (_field(codes, x) for x in pieces)) for pieces in PIECES[self.bits]]
-        values = lm.stack(quads, axis=-2).astype(lm.float32) - self.zero
-        values = values * _factors(self.scales, self.block_scales)[indices][..., None, None]
+        runs = _fields(lm.asarray(self.codes)[indices], self.bits)
+        codes = lm.concat([reduce(add, fields) for run in runs for fields in run.values()], axis=-1)
+        values = codes.astype(lm.float32) - self.zero
+        values = values * _factors(self.scales, self.block_scales)[indices][..., None]
         if self.minima is not None:
-            values = values + _factors(self.minima, self.block_minima)[indices][..., None, None]
+            values = values + _factors(self.minima, self.block_minima)[indices][..., None]
         return values.reshape(indices.shape[0], self.size // len(self.codes))
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Blocks of one code to a byte, `[..., weights]`, as `Blocks.codes` holds them."""
-    quads = np.ascontiguousarray(codes).view(np.uint32)
+    quads = np.ascontiguousarray(codes).view(np.uint32)  # Four at a time.
     words = np.zeros((*quads.shape[:-1], quads.shape[-1] * bits // 8), np.uint32)
-    for quad, pieces in enumerate(PIECES[bits]):
-        for word, start, width, place in pieces:
-            words[..., word] |= (quads[..., quad] >> place & (2**width - 1) * 0x01010101) << start
+    for length, pieces in PIECES[bits].items():
+        for code, byte, start, width, place in pieces:
+            for i in range(0, length, 4):
+                field = quads[..., (code + i) // 4] >> place & (2**width - 1) * 0x01010101
+                words[..., (byte + i) // 4] |= field << start
     return words.view(np.uint8)
 
 
-def _quad(x: lm.Tensor, number: int) -> lm.Tensor:
-    return x[..., number * QUAD : (number + 1) * QUAD]
-
-
-def _field(codes: lm.Tensor, piece: Piece) -> lm.Tensor:
-    """What a piece adds to each code of its quad."""
-    word, start, width, place = piece
-    field = _quad(codes, word) >> (start - place) if start else _quad(codes, word)
-    return field if start + width == 8 and not place else field & (2**width - 1 << place)
+def _fields(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list[lm.Tensor]]]:
+    """For each list of pieces: the spans of codes, in order, and the fields that add up to each."""
+    for length, pieces in PIECES[bits].items():
+        held = {byte: packed[..., byte : byte + length] for byte in {x.byte for x in pieces}}
+        run: dict[tuple[int, int], list[lm.Tensor]] = {}
+        for code, byte, start, width, place in pieces:
+            field = held[byte] >> (start - place) if start else held[byte]
+            if place or start + width < 8:
+                field = field & (2**width - 1) << place
+            run.setdefault((code, code + length), []).append(field)
+        yield run
 
 
 def _factors(groups: NDArray[Any], blocks: NDArray[Any] | None) -> lm.Tensor:

@@ -19,7 +19,7 @@ from lumora.models.settings import damaged
 from lumora.models.weights import Weights
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_FORMAT_VERSION = 1  # Raise it whenever the planes, or the places of bits in them, change.
+_FORMAT_VERSION = 2  # Raise it whenever the planes, or the places of bits in them, change.
 _PIECE = 1 << 18  # Bytes taken apart at once: their temporaries fit a processor's cache.
 
 
