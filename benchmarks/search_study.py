@@ -6,6 +6,7 @@ import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from math import inf
 from statistics import geometric_mean, median
 from typing import Any
@@ -14,14 +15,15 @@ import numpy as np
 
 import harness
 import lumora as lm
+from lumora._sandbox import Sandbox
 from lumora.backends.cpu.features import PRIOR
 from lumora.graph import trace
 from lumora.graph.node import inlined
 from lumora.plan.backend import machine_key, open_backend
 from lumora.plan.tasks import partition, tasks
+from lumora.search.bench import Bench
 from lumora.search.cost import CostModel
 from lumora.search.records import Records
-from lumora.search.sandbox import Sandbox
 from lumora.search.space import Candidate
 from lumora.search.tree import Tree, descend
 from lumora.search.tuner import Session, Tuner
@@ -223,7 +225,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LUMORA_CACHE"] = cache
         backend = open_backend("cpu", args.threads)
-        with closing(Records(machine_key(backend))) as records, closing(Sandbox(backend)) as box:
+        bench = partial(Bench, (backend.name, backend.threads))
+        with (
+            closing(Records(machine_key(backend))) as records,
+            closing(Sandbox(bench)) as box,
+        ):
             if "methods" in args.sections:
                 tables |= study(Session(backend, records, box, {}, {}, True, lambda: None), args)
         if "cuts" in args.sections:

@@ -1,7 +1,7 @@
 import pytest
 
+from lumora._sandbox import Sandbox
 from lumora.cache import folder
-from lumora.search.sandbox import Sandbox
 
 
 def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkeypatch):

@@ -2,10 +2,10 @@ import time
 
 import pytest
 
+from lumora._sandbox import Sandbox
 from lumora.cache import folder
 from lumora.search import optimise, tuner
 from lumora.search.bench import Accuracy
-from lumora.search.sandbox import Sandbox
 
 
 @pytest.fixture(autouse=True)

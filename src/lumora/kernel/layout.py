@@ -20,7 +20,7 @@ def choose_panels(regions: Iterable[Built], target: Target) -> dict[Node, Panel]
     Vectors of results can then be loaded as they lie, and each panel is read from end to end.
     """
     panels: dict[Node, Panel] = {}
-    for region, operands, _ in regions:
+    for region, operands, *_ in regions:
         nodes, found = dict(zip(region.buffers, operands, strict=True)), dict[Node, Panel]()
         for total in (x for x in region.exprs if x.op == "sum"):  # Inner sums first.
             matched = match(total, target.dots)

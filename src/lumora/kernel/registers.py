@@ -1,5 +1,6 @@
 """A stage's place in the registers: its vector axis, its register tile, its unrolling."""
 
+from functools import lru_cache
 from math import prod
 
 from lumora.graph import index as ix
@@ -28,19 +29,14 @@ def transposed(value: Expr, along: Axis | None, rows: Axis, lanes: int) -> list[
     return [x for x in loads if stride(x.attr, rows, lanes) == 1 != stride(x.attr, along, lanes)]
 
 
-def choose_registers(
-    choose: Chooser,
-    name: str,
-    target: Target,
-    value: Expr,
-    axes: Axes,
-    reduced: Axes = (),
-    writes: Access | None = None,
-) -> Registers:
-    """`axes` are parallel, and may be reordered. `writes` is the target, if it has a layout."""
+@lru_cache(maxsize=1 << 12)
+def _survey(
+    value: Expr, axes: Axes, reduced: Axes, writes: Access | None, vector_bytes: int
+) -> tuple[list[Expr], list[Expr], dict[Axis, int]]:
+    """A stage's parts, its loads, and the lanes along each axis, the most suitable first."""
     exprs = ex.walk([value], lambda x: x.op != "load")
     widest = max(x.dtype.itemsize for x in exprs if x.op != "index" or x is value)
-    lanes = target.vector_bytes // max(widest, 4)
+    lanes = vector_bytes // max(widest, 4)
     loads = [x for x in exprs if x.op == "load"] + ([ex.load(writes)] if writes else [])
     everything = [*axes, *reduced]
 
@@ -57,7 +53,21 @@ def choose_registers(
 
     fitting = {a: min(1 << (a.high + 1).bit_length() - 1, lanes) for a in reversed(everything)}
     wide = {axis: n for axis, n in fitting.items() if n >= min(lanes, 4)}
-    by_name = {axis.name: axis for axis in sorted(wide, key=awkwardness)[:3]}
+    return exprs, loads, {axis: wide[axis] for axis in sorted(wide, key=awkwardness)}
+
+
+def choose_registers(
+    choose: Chooser,
+    name: str,
+    target: Target,
+    value: Expr,
+    axes: Axes,
+    reduced: Axes = (),
+    writes: Access | None = None,
+) -> Registers:
+    """`axes` are parallel, and may be reordered. `writes` is the target, if it has a layout."""
+    exprs, loads, wide = _survey(value, (*axes,), (*reduced,), writes, target.vector_bytes)
+    by_name, everything = {axis.name: axis for axis in list(wide)[:3]}, [*axes, *reduced]
     vector_axis = by_name.get(choose(f"{name} vector", [*by_name] or [""]))
     lanes = wide[vector_axis] if vector_axis else 1
     room = (vector_axis.high + 1) // lanes if vector_axis else 1

@@ -60,6 +60,10 @@ class Tiler(ABC):
     def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
         return value
 
+    def recall(self, body: Expr, axis: Axis) -> Expr:
+        """`body`, with loads for the inner sums that an earlier sweep kept for all of `axis`."""
+        return body
+
     def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
         """Many blocks add up in float64, so that the error does not grow with their number."""
         return ix.high(count) > 64
@@ -170,7 +174,7 @@ class Tiler(ABC):
         reduced = [local, *(self.cut(axis, axis.high + 1, name)[2] for axis in rest)]
         places: dict[Var, Index] = {a: b.index for a, b in zip(group[0].attr, reduced, strict=True)}
         places[first] = var.index * size + local.index
-        members = {x: [ex.substitute(arg, places) for arg in x.args] for x in group}
+        members = {x: [ex.substitute(self.recall(a, first), places) for a in x.args] for x in group}
         if count == 1:
             self.block(members, reduced, None)
             return

@@ -53,6 +53,15 @@ class VectorTiler(Tiler):
             sizes.append(next(even, most))
         return sizes
 
+    def recall(self, body: Expr, axis: Axis) -> Expr:
+        whole = Axis(f"{axis}'", axis.extent)
+
+        def kept(x: Expr) -> Expr | None:
+            found = x.op == "sum" and self.kept.get(ex.substitute(x, {axis: whole.index}))
+            return ex.substitute(found, {whole: axis.index}) if found else None
+
+        return ex.rewrite(body, kept) if whole in self.axes else body
+
     def registers(
         self, name: str, value: Expr, axes: Axes, reduced: Axes = (), writes: Access | None = None
     ) -> Registers:

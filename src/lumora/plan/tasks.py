@@ -15,6 +15,7 @@ from lumora.kernel.layout import choose_panels
 from lumora.kernel.schedule import Target
 from lumora.rewrite.cuts import cut
 from lumora.rewrite.regions import Built, Panels, build
+from lumora.rewrite.siblings import join
 
 LARGE_BYTES = 1 << 16
 
@@ -35,7 +36,7 @@ class Storage:
 
 class Task(NamedTuple):
     built: Built
-    storage: list[Storage]  # One for each of the region's buffers. It writes the first.
+    storage: list[Storage]  # One for each of the region's buffers. Those written come first.
 
 
 class TaskLoop(NamedTuple):
@@ -111,20 +112,22 @@ class _Planner:
         self.open += choices
         computed = [node for node in nodes if node in stored and node not in self.homes]
         regions = {
-            x: build(x, stored, self.panels) for x in computed if x.op not in ("scan", "result")
+            x: build(x, stored, self.panels, {}) for x in computed if x.op not in ("scan", "result")
         }
-        computed = _in_order({node: _reads(node, regions) for node in computed})
-        last_reader = {x: node for node in computed for x in _reads(node, regions)}
+        reads = {node: _reads(node, regions) for node in computed}
+        join(regions, reads, stored, self.panels)
+        computed = _in_order(reads)
+        last_reader = {x: node for node in computed for x in reads[node]}
         steps: list[Task | TaskLoop] = []
         results: dict[Node, list[Storage]] = {}
         for node in computed:
             if node.op == "scan":
                 results[node] = self.scan(node, steps)
-                continue
             if node.op == "result":
                 self.homes[node] = results[node.inputs[0]][node.attr]
+            if node not in regions:
                 continue
-            self.homes[node] = _fresh(node)
+            self.homes |= {x: _fresh(x) for x in regions[node].operands if x not in self.homes}
             if node.op == "scatter":
                 base = node.inputs[0]
                 is_wanted = base in roots or base in regions[node].operands
@@ -146,7 +149,8 @@ class _Planner:
         last_use: dict[Storage, float] = {}
         for i, step in enumerate(steps):
             for task, _ in tasks([step]):
-                first_write.setdefault(task.storage[0].final, i)
+                for storage in task.storage[: len(task.built.region.targets)]:
+                    first_write.setdefault(storage.final, i)
                 # A value may replace the very elements that it is computed from.
                 apart = _read_apart(task) if step is task else task.storage
                 last_use.update({storage.final: i - 0.5 for storage in task.storage})
@@ -169,7 +173,7 @@ class _Planner:
         return early + late
 
     def copy(self, node: Node, source: Storage, to: Storage) -> Task:
-        return Task(build(node, (), self.panels, copy=True), [to, source])
+        return Task(build(node, set(), self.panels, {}, copy=True), [to, source])
 
     def scan(self, node: Node, steps: list[Task | TaskLoop]) -> list[Storage]:
         """Stacked results are carries too, into which each turn scatters one row."""
@@ -211,9 +215,10 @@ class _Planner:
 def _read_apart(task: Task) -> list[Storage]:
     """What a task writes, and what it reads anywhere but at the element that it writes."""
     region = task.built.region
-    to, *_ = region.targets
+    to, *others = region.targets
     loads = [x.attr for x in region.exprs if x.op == "load"]
-    apart = {b for b, at, _ in loads if b.offset(at) != to.buffer.offset(to.at) or region.serial}
+    place = None if others or region.serial else to.buffer.offset(to.at)
+    apart = {b for b, at, _ in loads if b.offset(at) != place}
     pairs = zip(region.buffers, task.storage, strict=True)
     return [home for b, home in pairs if b in apart or b.dtype != to.buffer.dtype or b is to.buffer]
 
@@ -233,7 +238,9 @@ def _in_order(reads: Mapping[Node, list[Node]]) -> list[Node]:
     done: dict[Node, None] = {}
     waiting = list(reads)[::-1]
     while waiting:
-        if (node := waiting.pop()) not in done:
+        if absent := [x for x in reads[waiting[-1]] if x in reads and x not in done]:
+            waiting += absent
+        elif (node := waiting.pop()) not in done:
             done[node] = None
             ready = [x for x in readers[node] if all(y in done or y not in reads for y in reads[x])]
             is_large = _fresh(node).nbytes > LARGE_BYTES

@@ -3,12 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Expr, Region
@@ -44,15 +45,19 @@ class _Best(NamedTuple):
 
 def forms(region: Region, without: Collection[str] = ()) -> dict[str, Form]:
     """The fewest passes, the least work, and the region as written, where these differ."""
-    root = region.values[0]
+    root = reduce(lambda *pair: ex.make("both", pair, dtypes.float32), region.values)
     found: dict[Expr, tuple[str, Form]] = {}
     if (egraph := saturate(root, without)) is not None:
         for name, passes_first in (("fewest passes", True), ("least work", False)):
             best = _choose(egraph, passes_first)
             if (value := _build(egraph, best)) is not root:
                 explain = partial(_needed, root, egraph.fired, passes_first, best[egraph.root].cost)
-                found.setdefault(value, (name, Form(region.with_values([value]), explain)))
+                found.setdefault(value, (name, Form(region.with_values(_parted(value)), explain)))
     return {**dict(found.values()), "as written": Form(region)}
+
+
+def _parted(x: Expr) -> list[Expr]:
+    return [*_parted(x.args[0]), x.args[1]] if x.op == "both" else [x]
 
 
 def _needed(root: Expr, fired: set[str], passes_first: bool, cost: _Cost) -> tuple[str, ...]:

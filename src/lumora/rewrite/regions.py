@@ -13,18 +13,20 @@ from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
 from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
 
 LONGEST_RUN = 4096  # Terms that one accumulator adds up in a row; it bounds the rounding error.
-Panels = Mapping[Node, ex.Panel]
+Panels, Places = Mapping[Node, ex.Panel], Mapping[Node, Shape]
 
 
 class Built(NamedTuple):
     region: Region
-    operands: list[Node]  # The node behind each of the region's buffers. The first is the output.
+    operands: list[Node]  # The node behind each of the region's buffers. Results come first.
     lines: list[str]
+    sums: Places  # The reductions that it computes, and where.
 
 
 class _Builder:
-    def __init__(self, stored: Collection[Node], panels: Panels) -> None:
-        self.stored, self.panels = stored, panels
+    def __init__(self, stored: Collection[Node], panels: Panels, along: Collection[Node]) -> None:
+        self.stored, self.panels, self.along = stored, panels, along
+        self.sums: dict[Node, Shape] = {}
         self.buffers: dict[Node, Buffer] = {}  # Those that are read.
         self.lines: dict[str, None] = {}
         self.known: dict[tuple[Node, Shape, bool], Expr] = {}
@@ -34,7 +36,7 @@ class _Builder:
             return ex.const(0, node.dtype)
         while node.op in VIEWS and node.op != "pad" and node not in self.stored:
             ((node, at),) = reads(node, at, self.lookup)
-        if node in self.stored:
+        if node in self.stored and node not in self.along:
             return self.load(node, at, padded)
         if (node, at, padded) not in self.known:
             self.known[node, at, padded] = self.inline(node, at, padded)
@@ -65,6 +67,7 @@ class _Builder:
             fill = ex.make("const", (), node.dtype, node.attr[1])
             return ex.compute("select", _inside(node, sources[0][1]), args[0], fill)
         if node.op == "reduce":
+            self.sums.setdefault(node, at)
             return _reduce(node.attr[0], args[0], reduced_axes(node, at))
         if node.op in (*VIEWS, "gather"):
             return args[0]
@@ -88,9 +91,14 @@ def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:
     return ex.make(kind, (body,), body.dtype, axes) if axes else body
 
 
-def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = False) -> Built:
-    """The region that computes `root`, or with `copy` one that reads it from where it is stored."""
-    builder, out = _Builder(stored, panels), Buffer("out", root.dtype, root.shape)
+def build(
+    root: Node, stored: set[Node], panels: Panels, along: Places, copy: bool = False
+) -> Built:
+    """The region that computes `root`, or with `copy` one that reads it from where it is stored.
+
+    It computes the nodes of `along` too, each at a position in terms of the axes of `root`.
+    """
+    builder, out = _Builder(stored, panels, along), Buffer("out", root.dtype, root.shape)
     scatters = root.op == "scatter" and not copy
     axes = output_axes(root.inputs[1].shape if scatters else root.shape)
     at = where = tuple(axis.index for axis in axes)
@@ -104,10 +112,14 @@ def build(root: Node, stored: Collection[Node], panels: Panels, copy: bool = Fal
     alone = {_deciding_axis(position) for position in where}
     axes = tuple(axis for axis in axes if axis.extent != 1)
     serial = frozenset(axis for axis in axes if axis not in alone)
-    buffers, mode = (out, *builder.buffers.values()), root.attr if scatters else "set"
-    region = _remove_divisions(Region(axes, (Access(out, where),), (value,), buffers, serial, mode))
+    values = (value, *(builder.inline(x, at) for x, at in along.items()))
+    outs = [out, *(Buffer(f"out{i}", x.dtype, x.shape) for i, x in enumerate(along, 1))]
+    targets = tuple(map(Access, outs, [where, *along.values()]))
+    buffers, mode = (*outs, *builder.buffers.values()), root.attr if scatters else "set"
+    region = _remove_divisions(Region(axes, targets, values, buffers, serial, mode))
     region.verify()
-    return Built(region, [root, *builder.buffers], sorted({*builder.lines, root.line}))
+    lines = sorted({*builder.lines, root.line})
+    return Built(region, [root, *along, *builder.buffers], lines, builder.sums)
 
 
 def _deciding_axis(position: Index) -> Atom | None:

@@ -32,10 +32,10 @@ def compile_graph(
     lines, reads = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
     writers: dict[Storage, str] = {}
     for (built, storage), _ in tasks(steps):
-        key = built.region.key
+        key, results = built.region.key, len(built.region.targets)
         lines[key].update(positions[line] for line in built.lines if line in positions)
-        reads[key].update(writers[s.final] for s in storage[1:] if s.final in writers)
-        writers[storage[0].final] = names[key]
+        reads[key].update(writers[s.final] for s in storage[results:] if s.final in writers)
+        writers |= {s.final: names[key] for s in storage[:results]}
 
     sources: list[str] = []
     phases, reports, scratch_bytes = {}, [], 0

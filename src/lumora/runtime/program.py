@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,21 +22,6 @@ from lumora.plan.plan import Plan
 from lumora.plan.tasks import arguments, loop_lengths
 from lumora.runtime.options import Options
 from lumora.runtime.report import KernelReport, Report
-
-
-class Program(Protocol):
-    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]: ...
-
-    def tune(self, seconds: float, sizes: Sizes) -> None: ...
-
-    def report(self) -> Report: ...
-
-
-def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
-    if options.device == "reference":
-        return _Interpreted(graph)
-    backend = open_backend(options.device, options.threads and int(options.threads))
-    return _Built(graph, sizes, backend, options)
 
 
 class _Interpreted:
@@ -128,3 +113,13 @@ class _Built:
         scratch_bytes = self.plan.arena_bytes + built["scratch_bytes"] * backend.target.workers
         figures = scratch_bytes, built["searched"], partial(known_limits, backend)
         return Report(backend.description, self.graph, kernels, *figures)
+
+
+Program: TypeAlias = _Interpreted | _Built
+
+
+def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
+    if options.device == "reference":
+        return _Interpreted(graph)
+    backend = open_backend(options.device, options.threads and int(options.threads))
+    return _Built(graph, sizes, backend, options)

@@ -13,7 +13,7 @@ from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes
 from lumora.graph.node import Memory
 from lumora.kernel.layout import pack
-from lumora.plan.backend import Backend, Launch
+from lumora.plan.backend import Launch, open_backend
 from lumora.plan.dependencies import Wait
 from lumora.plan.plan import Plan, Run
 from lumora.rewrite import expr as ex
@@ -45,16 +45,16 @@ class Accuracy(NamedTuple):
 class _Case(NamedTuple):
     sizes: Sizes
     stored: list[Array]
-    reference: Reference
+    references: list[Reference]  # One for each result.
 
 
 class Bench:
     """`sizes` are those to time at; `other_sizes` are only checked."""
 
     def __init__(
-        self, backend: Backend, region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
+        self, device: tuple[str, int], region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
     ) -> None:
-        self.backend, self.region, self.cold = backend, region, cold
+        self.backend, self.region, self.cold = open_backend(*device), region, cold
         self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
         self.turn = 0
 
@@ -65,7 +65,8 @@ class Bench:
         stored = [np.zeros(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
         for (buffer, array), out in zip(arrays.items(), stored, strict=True):
             pack(array, buffer.panel, out)
-        return _Case(sizes, stored, Reference(self.region, arrays, sizes))
+        results = range(len(self.region.targets))
+        return _Case(sizes, stored, [Reference(self.region, arrays, sizes, i) for i in results])
 
     def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
         """The least size that the buffer's values index. An index computed from them gets zeros."""
@@ -88,13 +89,14 @@ class Bench:
     def check(self, trial: Trial) -> Accuracy | None:
         """None if the candidate is much less accurate than the region as written."""
         launch, errors = self._load(trial, trial.plan), []
-        for sizes, (start, *inputs), reference in self.cases:
-            out = self.backend.hold(start.copy())
-            is_valid = launch([out, *inputs], [sizes[var] for var in self.region.sizes])
-            errors.append(reference.error(np.asarray(out)))
-            if not is_valid or not reference.accepts(errors[-1] - trial.truncation):
-                return None
-        return Accuracy(errors[0], self.cases[0].reference.expected)
+        for sizes, stored, references in self.cases:
+            outs = [self.backend.hold(start.copy()) for start in stored[: len(references)]]
+            is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
+            for out, reference in zip(outs, references, strict=True):
+                errors.append(reference.error(np.asarray(out)))
+                if not is_valid or not reference.accepts(errors[-1] - trial.truncation):
+                    return None
+        return Accuracy(errors[0], self.cases[0].references[0].expected)
 
     @cached_property
     def _ring(self) -> list[Memory]:

@@ -5,11 +5,13 @@ import warnings
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from math import inf, sqrt
 from typing import NamedTuple
 
 from lumora import _store
 from lumora._display.progress import ProgressBar
+from lumora._sandbox import Sandbox
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes, Var
 from lumora.graph.node import Graph, structure
@@ -18,9 +20,9 @@ from lumora.plan.backend import Backend, machine_key
 from lumora.plan.plan import fitting
 from lumora.plan.tasks import Partition, tasks
 from lumora.rewrite.cuts import kind_of
+from lumora.search.bench import Bench
 from lumora.search.cost import CostModel
 from lumora.search.records import Records, Winner
-from lumora.search.sandbox import Sandbox
 from lumora.search.space import Choice
 from lumora.search.tree import Tree, prefer_guess
 from lumora.search.tuner import Session, Tuner
@@ -71,7 +73,7 @@ def optimise(
     key = _store.digest(structure(graph, sizes), *[limit] * (limit < inf))
     with (
         closing(Records(machine_key(backend))) as records,
-        closing(Sandbox(backend)) as sandbox,
+        closing(Sandbox(partial(Bench, (backend.name, backend.threads)))) as sandbox,
         closing(ProgressBar()) as bar,
     ):
         cold = held > CACHED_BYTES

@@ -3,14 +3,10 @@
 import json
 import sqlite3
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-
-from lumora import _store
+from lumora import _database
 from lumora.cache import folder
-from lumora.errors import LumoraError
 from lumora.kernel.schedule import Schedule
 
 VERSION = 1
@@ -37,33 +33,7 @@ class Winner(NamedTuple):
 
 
 def connect() -> sqlite3.Connection:
-    """The cache's database. A damaged one is set aside, and a new one begun."""
-    path = folder() / "records" / "records.sqlite"
-    with _store.reporting(path), FileLock(path.with_suffix(".lock")):
-        try:
-            return _open(path)
-        except sqlite3.OperationalError as error:
-            raise _unusable(error) from error
-        except sqlite3.DatabaseError:
-            path.replace(path.with_suffix(".damaged"))
-            return _open(path)
-
-
-def _unusable(error: sqlite3.Error) -> LumoraError:
-    remedy = "set LUMORA_CACHE to a writable folder"
-    return LumoraError(f"cannot use the records in {folder()} ({error}): {remedy}")
-
-
-def _open(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(path, timeout=60, isolation_level=None)
-    (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise LumoraError(f"{path} is from a later Lumora: upgrade, or set LUMORA_CACHE elsewhere")
-    if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
-        raise sqlite3.DatabaseError
-    database.execute("PRAGMA synchronous = NORMAL")
-    database.executescript(_SCHEMA if version < VERSION else "")
-    return database
+    return _database.connect(folder() / "records" / "records.sqlite", _SCHEMA, VERSION)
 
 
 class Records:
@@ -75,10 +45,8 @@ class Records:
 
     def _run(self, statement: str, *values: Any) -> list[Any]:
         """The statement's first parameter is the machine."""
-        try:
+        with _database.reporting():
             return self.database.execute(statement, (self.machine, *values)).fetchall()
-        except sqlite3.OperationalError as error:
-            raise _unusable(error) from error
 
     def winner(self, region: str) -> Winner | None:
         rows = self._run("SELECT * FROM winners WHERE machine = ? AND region = ?", region)

@@ -97,9 +97,9 @@ class Evaluation:
         terms, *_ = np.broadcast_arrays(self.value(body), *(self.positions[a] for a in x.attr))
         return np.expand_dims(interpreter.reduce(x.op, terms, dims), dims)
 
-    def result(self) -> tuple[tuple[Any, ...], Array]:
+    def result(self, which: int) -> tuple[tuple[Any, ...], Array]:
         """The sampled positions in the output, and what must be there afterwards."""
-        (target,), (value,) = self.region.targets, self.region.values
+        target, value = self.region.targets[which], self.region.values[which]
         with np.errstate(all="ignore"):
             at = self.where(target)
             # An empty axis is in no index, yet it leaves no position to write to.
@@ -116,17 +116,17 @@ class Evaluation:
 
 
 class Reference:
-    """The float64 result, and the error that the region as written may be expected to have."""
+    """Result `i` in float64, and the error that the region as written may be expected to have."""
 
-    def __init__(self, region: Region, arrays: Mapping[Buffer, Array], sizes: Sizes) -> None:
+    def __init__(self, region: Region, arrays: dict[Buffer, Array], sizes: Sizes, i: int) -> None:
         rng = np.random.default_rng(0)
         problem = region, arrays, sizes, sample(region, sizes, rng)
-        self.where, self.exact = Evaluation(*problem, dtypes.float64).result()
-        plain = Evaluation(*problem, dtypes.float32).result()[1]
-        disturbed = Evaluation(*problem, dtypes.float64, rng).result()[1]
+        self.where, self.exact = Evaluation(*problem, dtypes.float64).result(i)
+        plain = Evaluation(*problem, dtypes.float32).result(i)[1]
+        disturbed = Evaluation(*problem, dtypes.float64, rng).result(i)[1]
         # Where float32 itself overflows, anything goes.
         self.counts = np.isfinite(plain) == np.isfinite(self.exact)
-        dtype = region.values[0].dtype
+        dtype = region.values[i].dtype
         rounding = 0 if dtype.kind in "biu" else float(np.spacing(dtype.type(1))) / 2
         self.expected = max(self.distance(plain), min(self.distance(disturbed), 1), rounding)
 

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from lumora import _store
+from lumora._sandbox import BenchError, Sandbox
 from lumora.errors import LumoraError
 from lumora.graph.index import Var
 from lumora.kernel.loops import Kernel
@@ -21,7 +22,6 @@ from lumora.rewrite.regions import Built
 from lumora.search.bench import Trial
 from lumora.search.cost import CostModel
 from lumora.search.records import Records, Winner
-from lumora.search.sandbox import BenchError, Sandbox
 from lumora.search.space import Candidate, Space
 from lumora.search.tree import Tree, descend, prefer_guess
 
@@ -215,7 +215,7 @@ class Tuner:
             return None
         storage = [Storage(b.nbytes, slot) for slot, b in enumerate(self.region.buffers, 1)]
         phases = [Phase(i, *part) for i, part in enumerate(candidate.phases)]
-        task = Task(Built(self.region, [], []), storage)
+        task = Task(Built(self.region, [], [], {}), storage)
         plan = make_plan([task], {self.region.key: phases}, self.region.sizes)
         scratch_bytes = max(kernel.scratch_bytes for kernel, _ in printed)
         return Trial(plan, binaries, scratch_bytes, sum(p.program.truncation for p in phases))

@@ -66,9 +66,8 @@ def features(
                     ) / count
                     times, fill = (times, fill * share) if var in counts else (times * share, fill)
         fills.append(fill)
-        own = _arithmetic(stage, extents, target)
-        own.update(_traffic(stage, extents, target, cold, local_bytes))
-        for name, amount in own.items():
+        is_crowded = local_bytes > target.far_cache * 0.75
+        for name, amount in _stage(stage, (*extents.values(),), target, cold, is_crowded).items():
             total[name] += amount * times
     rounds = -(-tiles // target.workers)
     # The last tile of a wave leaves the other workers idle for a while.
@@ -76,6 +75,14 @@ def features(
     result: Features = defaultdict(float, {name: x * busiest for name, x in total.items()})
     result.update(tiles=rounds, waves=1 + (tiles > 1))
     return result
+
+
+@lru_cache(maxsize=1 << 12)  # Neighbouring schedules differ in few of their stages.
+def _stage(
+    stage: Stage, lengths: tuple[int, ...], target: Target, cold: bool, is_crowded: bool
+) -> Mapping[str, float]:
+    extents = dict(zip(stage.axes + stage.reduced, lengths, strict=True))
+    return _arithmetic(stage, extents, target) | _traffic(stage, extents, target, cold, is_crowded)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -147,7 +154,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
 
 
 def _traffic(
-    stage: Stage, extents: Mapping[Axis, int], target: Target, cold: bool, local_bytes: int
+    stage: Stage, extents: Mapping[Axis, int], target: Target, cold: bool, is_crowded: bool
 ) -> Features:
     held, counted = stage.registers, defaultdict[str, float](float)
     spans = {held.vector_axis: held.lanes * held.vectors, held.row_axis: held.rows}
@@ -163,8 +170,11 @@ def _traffic(
         if in_use * buffer.dtype.itemsize <= target.near_cache * 0.6:
             passes.pop(innermost, None)  # type: ignore[arg-type]
         if nbytes > target.near_cache / 2:
-            spills = max(nbytes, local_bytes) > target.far_cache * 0.75
-            counted["far" if spills else "near"] += nbytes * prod(passes.values())
+            # Other buffers push out what is read again later, but not within one stage.
+            count = prod(passes.values())
+            far = count if nbytes > target.far_cache * 0.75 else is_crowded
+            counted["far"] += nbytes * far
+            counted["near"] += nbytes * (count - far)
         if buffer.scope == "local":
             continue
         run = _run_length(access, own) * buffer.dtype.itemsize

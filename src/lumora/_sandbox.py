@@ -1,4 +1,4 @@
-"""The bench in a process of its own, so that a candidate that crashes or hangs ends only that."""
+"""An object in a process of its own, so that a call that crashes or hangs ends only that."""
 
 import os
 import resource
@@ -6,12 +6,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.plan.backend import Backend, open_backend
-from lumora.search.bench import Bench
 
 SETUP_SECONDS = 120
 
@@ -21,23 +20,24 @@ class BenchError(LumoraError):
 
 
 class Sandbox:
-    def __init__(self, backend: Backend) -> None:
-        self._arguments = [backend.name, str(backend.threads), str(os.getpid())]
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make = make
         self._process: subprocess.Popen[bytes] | None = None
         self._problem: tuple[Any, ...] | None = None
 
     def ask(self, problem: tuple[Any, ...], timeout: float, method: str, *args: Any) -> Any:
-        """Call a method of the `Bench` for `problem`. None if that fails, crashes or hangs."""
+        """Call a method of `make(*problem)`. None if that fails, crashes or hangs."""
         if self._process is None:
             self._start()
-        if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", problem):
+        setup = self._make, *problem
+        if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", setup):
             raise BenchError("the measuring process failed: LUMORA_DEBUG=1 shows why")
         self._problem = problem
         return self._exchange(timeout, method, args)
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._arguments]
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
         # BLAS threads that spin after a reference is computed would disturb the timings.
         extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         is_debugging = os.environ.get("LUMORA_DEBUG", "0").strip("0")
@@ -81,16 +81,16 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _serve(descriptor: str, device: str, threads: str, parent: str) -> None:
+def _serve(descriptor: str, parent: str) -> None:
     threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    pipe, backend, bench = Connection(int(descriptor)), open_backend(device, int(threads)), None
+    pipe, held = Connection(int(descriptor)), None
     while True:
         method, args = pipe.recv()
         if method == "setup":
-            del bench  # Its memory first.
-            bench = Bench(backend, *args)
-        pipe.send(method == "setup" or getattr(bench, method)(*args))
+            del held  # Its memory first.
+            held = args[0](*args[1:])
+        pipe.send(method == "setup" or getattr(held, method)(*args))
 
 
 if __name__ == "__main__":
