@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from lumora.errors import LumoraError
+from lumora.models import families
 
 if TYPE_CHECKING:
     from lumora.models.source import Source
@@ -45,8 +46,7 @@ def kind_of(source: Source) -> Kind | None:
         if "_class_name" in source.config.values:  # Diffusers' mark.
             return DIFFUSION
         return {"bert": ENCODER, "resnet": CLASSIFIER}.get(str(source.config.get("model_type")))
-    if source.folder.is_dir() and not any(source.folder.glob("*.gguf")):
-        source.fetch("model_index.json")
+    source.fetch("model_index.json")
     return DIFFUSION if (source.folder / "model_index.json").exists() else None
 
 
@@ -54,15 +54,16 @@ def require(source: Source, wanted: Kind) -> None:
     """Refuse a checkpoint of another kind, before its weights are fetched."""
     found = kind_of(source)
     if found is None and wanted is not LANGUAGE:
-        classes = str(source.config.get("architectures"))
-        if "ForCausalLM" in classes or "LMHeadModel" in classes:
-            found = LANGUAGE
-        else:
+        config, found = source.config, LANGUAGE
+        try:
+            families.configure(config)
+        except LumoraError:
+            # timm has its own name for it.
+            name = config.get("model_type", config.get("architecture", "with no model_type"))
             raise LumoraError(
-                f"{source.name}: the architecture {source.config.get('model_type')} is not "
-                f"implemented as {wanted.noun}: run it in PyTorch with "
-                'torch.compile(model, backend="lumora")'
-            )
+                f"{source.name}: the architecture {name} is not implemented as {wanted.noun} in "
+                'this format: load it in PyTorch and use torch.compile(model, backend="lumora")'
+            ) from None
     if found is not None and found is not wanted:
         raise _misused(source, found, wanted)
 

@@ -112,7 +112,7 @@ def _shards(path: Path) -> dict[Path, list[str] | None]:
 
 def _cached(name: str) -> Path | None:
     """The model's folder in the cache, if an earlier download got as far as the weights."""
-    config = hub.cached(name, "config.json")
+    config = hub.cached(name, "config.json") or hub.cached(name, "model_index.json")
     if config is None or not any(config.parent.rglob("*.safetensors")):
         return None
     # Transformers leaves no list of the repository's files, so only these can be expected.
