@@ -84,18 +84,19 @@ class Tiling:
         """Each size that an image is scaled to, in turn. The last is a whole number of tiles."""
         sizes, tile = [], self._tile
         if self._longest:
-            size = _with_longest(size, self._longest, multiple=2)
+            size = _with_longest(size, self._longest, multiple=2, least=1)
             sizes.append(size)
         if not self._splits:
             return [*sizes, (tile, tile)]
-        return [*sizes, _with_longest(size, math.ceil(max(size) / tile) * tile, multiple=tile)]
+        longest = math.ceil(max(size) / tile) * tile
+        return [*sizes, _with_longest(size, longest, multiple=tile, least=tile)]
 
 
-def _with_longest(size: Size, longest: int, multiple: int) -> Size:
+def _with_longest(size: Size, longest: int, multiple: int, least: int) -> Size:
     """The other edge is rounded down as the processor rounds it, and then up to a `multiple`."""
     width, height = size
     other = int(longest / (width / height) if width >= height else longest * (width / height))
-    other = math.ceil(other / multiple) * multiple or (1 if multiple == 2 else multiple)
+    other = max(math.ceil(other / multiple) * multiple, least)
     return (longest, other) if width >= height else (other, longest)
 
 
