@@ -1,5 +1,6 @@
 """Settings for the whole run: a private cache, no search, and no silent skips in CI."""
 
+import gc
 import os
 import tempfile
 
@@ -11,6 +12,7 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
     environment.setenv("LUMORA_SEARCH", "0")
+    gc.set_threshold(50_000)  # With PyTorch imported, a full collection takes a second.
     # Tests remove plans, so each of several test processes has a cache of its own.
     if not os.environ.get("LUMORA_CACHE") or hasattr(config, "workerinput"):
         cache = tempfile.TemporaryDirectory(prefix="lumora-tests-")
