@@ -113,8 +113,9 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
             nearest, beneath = min(nearest, size), min(beneath, size)
         if node.op == "reduce":
             length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
-            # A long sum is worth repeating only for results that dwarf its operands.
-            support = size if length > LONG_SUM and size < 8 * support else support
+            # A long sum, or one over weights, is repeated only if its results dwarf its operands.
+            is_dear = length > LONG_SUM or any(facts[x].is_held for x in node.inputs[0].inputs)
+            support = size if is_dear and size < 8 * support else support
             facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)

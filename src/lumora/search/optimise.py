@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from math import inf, sqrt
+from math import inf, prod, sqrt
 from typing import NamedTuple
 
 from lumora import _store
@@ -198,7 +198,10 @@ def _trial_sizes(graph: Graph, sizes: Sizes) -> tuple[dict[Var, int], dict[Var, 
         margins = ix.concrete(tuple(margin for margin, _ in graph.conditions), proposal)
         return proposal if min(margins, default=0) >= 0 else dict(otherwise)
 
-    rounded = {var: max(1 << (n - 1).bit_length(), TYPICAL_SIZE) for var, n in sizes.items()}
+    # Small sizes grow alike, until together they are typical.
+    count = max(sum(var.high > var.low for var in sizes), 1)
+    growth = max(TYPICAL_SIZE / prod(sizes.values()), 1) ** (1 / count)
+    rounded = {var: 1 << (round(n * growth) - 1).bit_length() for var, n in sizes.items()}
     typical = valid({var: min(n, var.high) for var, n in rounded.items()}, sizes)
     odd = {var: max(n * 5 // 8 - 3, var.low) for var, n in typical.items()}
     return typical, valid(odd, typical)
