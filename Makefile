@@ -2,32 +2,33 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 
 .PHONY: demo test test-all lint docs bench gpu-check
 
-demo: .venv/.base
+demo: $(VENV)/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-test: .venv/.test
+test: $(VENV)/.test
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/.test
+test-all: $(VENV)/.test
 	$(PYTEST)
 
-lint: .venv/.test
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/count_core_lines.py
 
-docs: .venv/.test
+docs: $(VENV)/.test
 	$(BIN)/python .ci/supported.py > docs/supported.md.new
 	mv docs/supported.md.new docs/supported.md
 
-bench: .venv/.bench .venv/.llama-cpp
+bench: $(VENV)/.bench $(VENV)/.llama-cpp
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/language_model.py --widths 16,q8,q4
@@ -39,6 +40,7 @@ bench: .venv/.bench .venv/.llama-cpp
 	$(BIN)/python benchmarks/torch_models.py
 	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/families.py --starts
+	$(BIN)/python benchmarks/vision_language.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/attention_backward.py
 	$(BIN)/python benchmarks/rl.py
@@ -56,18 +58,18 @@ gpu-check:
 	"$(GPU_PYTHON)" benchmarks/gpu.py --save "$(RESULTS)/benchmarks.jsonl"
 
 $(BIN)/python:
-	"$(PYTHON)" -m venv .venv
+	"$(PYTHON)" -m venv $(VENV)
 
-.venv/.base: pyproject.toml | $(BIN)/python
+$(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.test .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
 
 # Built from source, which takes minutes: a ready-made or cached wheel may be for another processor.
-.venv/.llama-cpp: | .venv/.bench
+$(VENV)/.llama-cpp: | $(VENV)/.bench
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --no-cache-dir \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.36
 	@touch $@

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,7 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
     environment.setenv("LUMORA_SEARCH", "0")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     gc.set_threshold(50_000)  # With PyTorch imported, a full collection takes a second.
     # Tests remove plans, so each of several test processes has a cache of its own.
     if not os.environ.get("LUMORA_CACHE") or hasattr(config, "workerinput"):
@@ -37,6 +39,13 @@ def first_picks_are_remembered():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuner, "descend", remembered)
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_regions_keep_their_defaults(request, monkeypatch):
+    """Picking is most of a small program's compile time. Slow tests and the search's do it."""
+    if not request.node.get_closest_marker("slow") and request.path.parent.name != "search":
+        monkeypatch.setattr("lumora.search.optimise.CALL_SECONDS", 1e-3)
 
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

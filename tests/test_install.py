@@ -66,7 +66,7 @@ def files_under(package):
     return {path for path in files if "__pycache__" not in path.parts and path.name[0] != "."}
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_installed_command_answers(source, tmp_path):
     home = tmp_path.resolve() / "a new venv"
     venv.create(home, symlinks=True)

@@ -7,7 +7,7 @@ from importlib.metadata import files
 import ml_dtypes
 import numpy as np
 import pytest
-from support import kernels
+from support import kernels, schedules
 from support.offline import compile_for
 
 import lumora as lm
@@ -45,14 +45,15 @@ def compile_llama(folder, layers):
 def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
     """The first layer and the last differ from those between."""
     built = compile_for(monkeypatch, 90)
+    # Which regions get more than their default schedules depends on their share of the time.
+    schedules.force(monkeypatch, lambda space: space({}))
     for layers in (3, 16):
         compile_llama(tmp_path, layers)
-    assert built[:2] == built[2:]
+    assert [few == many for few, many in zip(built[:2], built[2:], strict=True)] == [True, True]
 
 
-@pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (89, 80))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
 def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
     built = compile_for(monkeypatch, capability)
     compile_llama(tmp_path, 16)

@@ -165,10 +165,11 @@ def test_kernels_read_the_chosen_experts_in_place(tmp_path, quantize):
     interpreted = load(folder, quantize=quantize, context=2, device="reference")
     logits = np.asarray(model._next_step([7])[0])
     assert relative_error(logits, interpreted.logits([7])) < 1e-4
-    report, matrix = model.reports()["decode"], 512 * 128
-    assert report.scratch_bytes < matrix // 4  # No matrix is gathered into memory.
-    flops = sum(kernel.flops * kernel.runs for kernel in report.kernels)
-    assert 2 * 3 * 2 * matrix < flops < 12 * 3 * 2 * matrix / 2
+    kernels = model.reports()["decode"].kernels
+    readers = [kernel for kernel in kernels if any("stacking.py" in x for x in kernel.lines)]
+    assert all(kernel.flops for kernel in readers)  # None only copies matrices.
+    chosen = 2 * 3 * 512 * 128 * (18 / 32 if quantize else 4)
+    assert chosen <= sum(kernel.bytes * kernel.runs for kernel in readers) < 1.2 * chosen
 
 
 def test_cost_counts_chosen_experts_and_windows(saved):

@@ -117,8 +117,8 @@ def test_layers_reuse_the_arena():
         return x
 
     x = np.roll(np.eye(64, dtype=np.float32), 1, axis=0)
-    few, many = (compiled(lambda x, count=count: layers(x, count)) for count in (4, 20))
-    assert_matches(many(x), layers(x, 20))
+    few, many = (compiled(lambda x, count=count: layers(x, count)) for count in (20, 60))
+    assert_matches(many(x), layers(x, 60))
     assert many.report(x).scratch_bytes == few.report(x).scratch_bytes
 
 

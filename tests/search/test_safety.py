@@ -61,6 +61,7 @@ def test_a_bad_challenger_is_dropped(clock, monkeypatch, fault):
 
 
 def test_a_bad_first_choice_gives_way_to_the_plain_one(clock, monkeypatch):
+    monkeypatch.setattr(tuner, "descend", lambda space, *_: space({"tile a0": 8}))
     first = product(0).report(A, A).kernels[0].source
     sabotage(monkeypatch, FAULTS["is wrong"], lambda source: source == first)
     compiled = product(1)

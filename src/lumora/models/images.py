@@ -26,7 +26,7 @@ def read_image(image: Picture) -> Image.Image:
 
     Of an animation in a file, this is the first frame.
     """
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if isinstance(image, Image.Image):
         return _decoded(image, "the image")
@@ -43,7 +43,7 @@ def read_image(image: Picture) -> Image.Image:
             return _decoded(Image.open(file, formats=[x for x in _FORMATS if x in Image.ID]), name)
     except Image.DecompressionBombError as error:
         raise _oversized(name) from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise LumoraError(
             f"{name} is damaged, or is not an image in one of {', '.join(_FORMATS)}: "
             "save it as JPEG or PNG"

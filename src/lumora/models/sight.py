@@ -76,7 +76,7 @@ class Sight:
     def show(self, chunk: Sequence[int | Patch]) -> list[int]:
         """Hand the network the patches of its next step, and give that step's tokens."""
         if patches := {i: x for i, x in enumerate(chunk) if isinstance(x, Patch)}:
-            seen = np.zeros(self._network.seen.value.shape, np.float32)
+            seen = np.zeros_like(self._network.seen.array)
             for place, (tile, row) in patches.items():
                 if tile.embeddings is None:
                     tile.embeddings = np.asarray(self._encode(tile.pixels))

@@ -79,7 +79,7 @@ class Source:
         single, index = self.folder / name, self.folder / f"{name}.index.json"
         if name != _WEIGHTS and not single.exists():  # The usual index came with the config.
             self.fetch(f"{name}.index.json")
-        files = _shards(index) if index.exists() else {single: None}
+        files = _shards(index) if index.exists() else dict.fromkeys([single])
         self.fetch(*(path.relative_to(self.folder).as_posix() for path in files))
         if single in files and not single.exists():
             raise LumoraError(

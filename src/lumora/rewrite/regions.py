@@ -13,7 +13,8 @@ from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
 from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
 
 LONGEST_RUN = 4096  # Terms that one accumulator adds up in a row; it bounds the rounding error.
-Panels, Places = Mapping[Node, ex.Panel], Mapping[Node, Shape]
+Panels = Mapping[Node, ex.Panel]
+Places = Mapping[Node, Shape]
 
 
 class Built(NamedTuple):

@@ -31,7 +31,7 @@ TYPICAL_SIZE = 512
 CACHED_BYTES = 16 << 20  # Weights that may stay in a cache from one call to the next.
 SHORTEST_SEARCH = 0.25  # Seconds. A region with a smaller share keeps the cost model's choice.
 NEGLIGIBLE = 0.04  # The least regions, up to this share, start from their default schedules.
-CALL_SECONDS = 2e-5  # So do those that take less than a call from Python does.
+CALL_SECONDS = 2e-5  # So does each that takes less than a call from Python does.
 OTHER_CUTS = 3
 SHARE_FOR_CUTS = 0.4
 
@@ -141,9 +141,9 @@ class _Divider:
                     self.tuners[region.key] = Tuner(region, self.session)
                 runs[self.tuners[region.key]] += turns
             costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
-            left = max(NEGLIGIBLE * sum(costs.values()), CALL_SECONDS)
+            left = NEGLIGIBLE * sum(costs.values())
             for tuner in sorted(costs, key=costs.__getitem__):
-                tuner.pick(matters=(left := left - costs[tuner]) < 0)
+                tuner.pick((left := left - costs[tuner]) < 0 and costs[tuner] > CALL_SECONDS)
                 self.session.on_progress()
             for tuner, times in runs.items():
                 total.update({name: x * times for name, x in tuner.best.features.items()})

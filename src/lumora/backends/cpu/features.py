@@ -89,7 +89,7 @@ def _stage(
 def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]:
     """Instructions for one point: their kind, whether they follow rows or vectors, how many."""
     census: list[tuple[str, bool, bool, float]] = []
-    vector, exprs = held.vector_axis, ex.walk([value])
+    vector, exprs, short = held.vector_axis, ex.walk([value]), _short_axes(value)
     loads = [x for x in exprs if x.op == "load"]
     scattered = {x for x in loads if vector in x.free and stride(x.attr, vector, held.lanes) != 1}
     panels = [x.attr.buffer.panel for x in loads if vector in x.free and x not in scattered]
@@ -102,7 +102,7 @@ def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]
         kind = "gather" if x in scattered else "load" if x in loads else "compute"
         amount = _INSTRUCTIONS.get(x.op, 3 if x in loads and x.attr.guarded else 1)
         amount *= _distance(x.attr, vector) if x in scattered else 1
-        if terms := sum(n for axis, n in _short_axes(value).items() if axis in x.free):
+        if terms := sum(n for axis, n in short.items() if axis in x.free):
             amount = _IN_DOTS.get(x.op, 1) * terms / group
         census.append((kind, held.row_axis in x.free, vector in x.free, amount))
     return census
@@ -159,11 +159,10 @@ def _traffic(
     held, counted = stage.registers, defaultdict[str, float](float)
     spans = {held.vector_axis: held.lanes * held.vectors, held.row_axis: held.rows}
     innermost = held.row_axis if held.rows_inside else held.vector_axis
+    lengths = {**extents, **_short_axes(stage.value)}
     for access in dict.fromkeys(stage.accesses):
         buffer, free = access.buffer, ex.load(access).free
-        own = {
-            axis: n for axis, n in {**extents, **_short_axes(stage.value)}.items() if axis in free
-        }
+        own = {axis: n for axis, n in lengths.items() if axis in free}
         nbytes = prod(own.values()) * buffer.dtype.itemsize
         passes = {a: -(-extents[a] // spans.get(a, 1)) for a in stage.axes if a not in free}
         in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -141,8 +140,9 @@ class Mixtral(Llama):
             return self.product(inner, down[place])[0]
 
         results = lm.vmap(lm.vmap(expert, in_axes=(None, 0)))(x, chosen)
-        # As a reduction, this would be a third around the two of a quantised product.
-        return reduce(add, lm.unstack(shares[:, :, None] * results, axis=1))
+        # Padding has the results stored. Fused with the two sums of a quantised product, this
+        # third one would store every block's dot product instead.
+        return lm.sum(lm.pad(shares[:, :, None] * results, ((0, 0), (0, 1), (0, 0))), axis=1)
 
 
 class Qwen3Moe(Mixtral, Qwen3):

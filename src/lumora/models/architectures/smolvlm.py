@@ -119,12 +119,13 @@ class SmolVLM(Llama):
     def encoder_block(self, x: lm.Tensor, name: str) -> lm.Tensor:
         vision = self.config.vision
         normed = self.layer_norm(x, f"{name}.layer_norm1", vision.layer_norm_eps)
-        shape = x.shape[0], vision.num_attention_heads, -1
+        d = vision.hidden_size // vision.num_attention_heads
+        shape = x.shape[0], vision.num_attention_heads, d
         q, k, v = (
             self.linear(normed, f"{name}.self_attn.{p}_proj").reshape(shape).transpose(1, 0, 2)
             for p in "qkv"
         )
-        mixed = lm.softmax(q @ k.mT * q.shape[-1] ** -0.5, axis=-1) @ v
+        mixed = lm.softmax(q @ k.mT * d**-0.5, axis=-1) @ v
         x = x + self.linear(mixed.transpose(1, 0, 2).reshape(x.shape), f"{name}.self_attn.out_proj")
         normed = self.layer_norm(x, f"{name}.layer_norm2", vision.layer_norm_eps)
         inner = lm.gelu(self.linear(normed, f"{name}.mlp.fc1"), approximate=True)

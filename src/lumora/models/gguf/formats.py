@@ -12,7 +12,9 @@ from lumora.models.quantized import Quantized
 Bytes: TypeAlias = NDArray[np.uint8]
 Planes: TypeAlias = dict[str, NDArray[Any]]
 
-_IQ4_LEVELS = np.int8([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_IQ4_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
+)
 
 
 class Format(NamedTuple):
@@ -46,7 +48,7 @@ def _fields(packed: Bytes, bits: int, run: int, block: int = 32) -> Bytes:
 
 
 def _five_bits(packed: Bytes) -> Bytes:
-    return _fields(packed[:, 4:], 4, 16) | _fields(packed[:, :4], 1, 1) << 4
+    return _fields(packed[:, 4:], 4, 16) | _fields(packed[:, :4], 1, 1) << np.uint8(4)
 
 
 def _q8_0(groups: Bytes) -> Planes:

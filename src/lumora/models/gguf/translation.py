@@ -140,7 +140,7 @@ def _llama(keys: _Keys, header: Header) -> dict[str, Any]:
     head_dim = keys.size("attention.key_length", hidden // heads)
     keys.only("attention.value_length", head_dim)
     keys.only("rope.dimension_count", head_dim)
-    config = {
+    config: dict[str, Any] = {
         "hidden_size": hidden,
         "intermediate_size": keys.size("feed_forward_length"),
         "num_hidden_layers": keys.size("block_count"),
