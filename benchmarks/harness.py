@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 # Longer than OpenMP's and OpenBLAS's idle workers spin, so no side runs beside another's threads.
 PAUSE_SECONDS = 0.3
 # A turn repeats a short call for this long, so that waking the workers is not what gets timed.
 TURN_SECONDS = 0.25
+# A virtual machine's host may take its cores away. A turn that lost over this share is run again.
+MOST_STOLEN, RETRY_SECONDS = 0.08, 4.0
 
 Turn = Callable[[], float]
 """Runs one side once, and gives the seconds that count."""
@@ -69,15 +72,32 @@ def repeated(call: Callable[[], object]) -> Turn:
     return turn
 
 
+def undisturbed(turn: Turn) -> float:
+    """If no try is left in peace, the one that lost least counts."""
+
+    def clocks() -> np.ndarray:
+        return np.array([getattr(psutil.cpu_times(), "steal", 0.0), time.perf_counter()])
+
+    tries: list[tuple[float, float]] = []
+    end = time.perf_counter() + RETRY_SECONDS
+    while not tries or (min(tries)[0] > MOST_STOLEN and time.perf_counter() < end):
+        before, seconds = clocks(), turn()
+        stolen, passed = clocks() - before
+        tries.append((stolen / passed, seconds))
+    return min(tries)[1]
+
+
 def in_turns(sides: Mapping[str, Turn], rounds: int) -> dict[str, float]:
     """Each side's median seconds. They alternate, so a change in the machine's load meets all."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(1 + rounds):
         for name, turn in sides.items():
             time.sleep(PAUSE_SECONDS)
-            times[name].append(turn())
+            times[name].append(undisturbed(turn))
     # The first round is the warm-up.
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    progress(", ".join(f"{name} {seconds:.4g} s" for name, seconds in medians.items()))
+    return medians
 
 
 def require_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-5) -> float:

@@ -99,7 +99,9 @@ def choose_registers(
         int, choose(f"{name} registers", [f"{r}x{v}" for r, v in shapes]).split("x")
     )
     is_product = rows * vectors > 1 and vector_axis not in reduced and not (heavy or has_dots)
-    unroll = choose(f"{name} unroll", [4, 2, 1] if is_product and reduced[-1].high >= 7 else [1])
+    last = reduced[-1]  # A short one, such as a window's, is unrolled whole.
+    turns = [4, 2] if last.high >= 7 else [last.high + 1] * isinstance(last.extent, int)
+    unroll = choose(f"{name} unroll", [*turns, 1] if is_product else [1])
     has_order = most_rows > rows and room > vectors and vector_axis not in reduced
     rows_inside = choose(f"{name} rows inside", [True, False] if has_order else [False])
     # Weights that are used only once are read fastest in a few long streams, side by side.
@@ -118,7 +120,7 @@ def _shapes(most_rows: int, most_vectors: int, registers: int) -> list[tuple[int
     """Rows by vectors that fit beside their operands, those with the most work for a load first."""
     fitting = [
         (rows, vectors)
-        for rows in (1, 2, 3, 4, 6, 8, 12)
+        for rows in {1, 2, 3, 4, 6, 8, 12, *(n for n in (5, 7) if most_rows % n == 0)}
         for vectors in (1, 2, 3, 4, 6, 8)
         if rows <= most_rows and vectors <= most_vectors
         if rows * vectors + (vectors + 1 if rows > 1 else 2) <= max(registers, 3)

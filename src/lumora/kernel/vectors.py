@@ -32,8 +32,8 @@ class VectorTiler(Tiler):
                 in_panels = any(x.attr.buffer.panel and axis in x.free for x in operands)
                 least = 4 * self.target.panel if in_panels and axis == region.axes[-1] else 1
                 wanted = max(size for size in TILE_SIZES if size <= max(room, least))
-            pieces = (n * self.target.workers * self.target.panel for n in (1, 2, 4))
-            shares = [-(-whole // piece) * self.target.panel for piece in pieces]
+            unit = self.target.panel if whole > 2 * self.target.panel else 1
+            shares = [-(-whole // (n * self.target.workers * unit)) * unit for n in (1, 2, 4)]
             largest = max(TILE_SIZES[-1], wanted) if reductions else whole
             options = [min(size, whole, largest) for size in (wanted, *TILE_SIZES, *shares, whole)]
             sizes[axis] = self.choose_size(region, axis, options)

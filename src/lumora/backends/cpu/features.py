@@ -70,8 +70,8 @@ def features(
         for name, amount in _stage(stage, (*extents.values(),), target, cold, is_crowded).items():
             total[name] += amount * times
     rounds = -(-tiles // target.workers)
-    # The last tile of a wave leaves the other workers idle for a while.
-    busiest = max(rounds * min(fills), 1) + 0.1 * (tiles > 1)
+    # The last tile of a wave leaves the other workers idle, and for longer if tiles are uneven.
+    busiest = max(rounds * min(fills), 1) + (1.1 - min(fills)) * (tiles > 1)
     result: Features = defaultdict(float, {name: x * busiest for name, x in total.items()})
     result.update(tiles=rounds, waves=1 + (tiles > 1))
     return result
@@ -179,7 +179,8 @@ def _traffic(
         run = _run_length(access, own) * buffer.dtype.itemsize
         counted["far"] += nbytes
         counted["runs"] += nbytes / max(run, 1)
-        if stage.reduced and held.vector_axis in stage.axes:
+        # The few places of a window stay in the cache, however far apart they are.
+        if stage.reduced and held.vector_axis in stage.axes and stage.reduced[-1].high >= 7:
             jump = abs(stride(access, stage.reduced[-1], 2) or 0) * buffer.dtype.itemsize
             steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)
             counted["strided"] += steps * (jump >= 512) * (3 if jump % 2048 == 0 else 1)
