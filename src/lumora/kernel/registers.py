@@ -35,8 +35,11 @@ def _survey(
 ) -> tuple[list[Expr], list[Expr], dict[Axis, int]]:
     """A stage's parts, its loads, and the lanes along each axis, the most suitable first."""
     exprs = ex.walk([value], lambda x: x.op != "load")
-    widest = max(x.dtype.itemsize for x in exprs if x.op != "index" or x is value)
-    lanes = vector_bytes // max(widest, 4)
+    # A 64-bit value halves the lanes, unless it is the same in all of them.
+    longs = [x for x in exprs if x.dtype.itemsize > 4 and (x.op != "index" or x is value)]
+    halved = {*axes, *reduced} if value in longs else ex.axes_of(*longs)
+    lanes = vector_bytes // 4
+    most = {axis: lanes // (1 + (axis in halved)) for axis in axes + reduced}
     loads = [x for x in exprs if x.op == "load"] + ([ex.load(writes)] if writes else [])
     everything = [*axes, *reduced]
 
@@ -51,8 +54,8 @@ def _survey(
                 cost += lanes / reuse(x, everything) * (1 if is_swept else 0.1) + (x.attr == writes)
         return cost + 0.3 * (axis in reduced)
 
-    fitting = {a: min(1 << (a.high + 1).bit_length() - 1, lanes) for a in reversed(everything)}
-    wide = {axis: n for axis, n in fitting.items() if n >= min(lanes, 4)}
+    fitting = {a: min(1 << (a.high + 1).bit_length() - 1, most[a]) for a in reversed(everything)}
+    wide = {axis: n for axis, n in fitting.items() if n >= min(most[axis], 4)}
     return exprs, loads, {axis: wide[axis] for axis in sorted(wide, key=awkwardness)}
 
 

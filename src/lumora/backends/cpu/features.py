@@ -168,22 +168,26 @@ def _traffic(
         in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())
         if in_use * buffer.dtype.itemsize <= target.near_cache * 0.6:
             passes.pop(innermost, None)  # type: ignore[arg-type]
+        run = _run_length(access, own) * buffer.dtype.itemsize
+        # The few places of a window stay in the cache, however far apart they are.
+        is_summed = stage.reduced and held.vector_axis in stage.axes and stage.reduced[-1].high >= 7
+        jump = abs(stride(access, stage.reduced[-1], 2) or 0) if is_summed else 0
+        jump *= buffer.dtype.itemsize * (buffer.scope != "local")
         if nbytes > target.near_cache / 2:
             # Other buffers push out what is read again later, but not within one stage.
             count = prod(passes.values())
-            far = count if nbytes > target.far_cache * 0.75 else is_crowded
+            # Rows that lie a power of two apart fall into a few of the cache's sets.
+            needed = nbytes * max((jump & -jump) / max(run, 1), 1)
+            far = count if needed > target.far_cache * 0.75 else is_crowded
             counted["far"] += nbytes * far
             counted["near"] += nbytes * (count - far)
         if buffer.scope == "local":
             continue
-        run = _run_length(access, own) * buffer.dtype.itemsize
         counted["far"] += nbytes
         counted["runs"] += nbytes / max(run, 1)
-        # The few places of a window stay in the cache, however far apart they are.
-        if stage.reduced and held.vector_axis in stage.axes and stage.reduced[-1].high >= 7:
-            jump = abs(stride(access, stage.reduced[-1], 2) or 0) * buffer.dtype.itemsize
+        if jump >= 512:
             steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)
-            counted["strided"] += steps * (jump >= 512) * (3 if jump % 2048 == 0 else 1)
+            counted["strided"] += steps * (3 if jump % 2048 == 0 else 1)
         if cold and buffer.scope != "data":
             across = spans[held.vector_axis]
             streams = min(max(across // buffer.panel[1], 1), 4) if buffer.panel else 1
