@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial
 
 import lumora as lm
+from lumora.models.activations import gelu
 from lumora.models.named_layers import NamedLayers, attend, width_of
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
-_TANH_GELU = partial(lm.gelu, approximate=True)
+_TANH_GELU = partial(gelu, approximate=True)
 _ACTIVATIONS: dict[str, Callable[[lm.Tensor], lm.Tensor]] = {
-    "gelu": lm.gelu,
+    "gelu": gelu,
     "gelu_new": _TANH_GELU,
     "gelu_pytorch_tanh": _TANH_GELU,
     "relu": lm.relu,

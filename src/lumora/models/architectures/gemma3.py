@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import lumora as lm
 from lumora.models import rope
+from lumora.models.activations import gelu
 from lumora.models.config import FULL, SLIDING, Config, Shapes
 from lumora.models.llama import Llama
 from lumora.models.settings import Settings
@@ -102,7 +103,7 @@ class Gemma3(Llama):
 
     def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
-        return self.linear(lm.gelu(gate, approximate=True) * up, f"{name}.down_proj")
+        return self.linear(gelu(gate, approximate=True) * up, f"{name}.down_proj")
 
     def gain(self, name: str) -> lm.Tensor:
         return 1 + super().gain(name)

@@ -5,6 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.activations import gelu
 from lumora.models.config import HEAD, DecoderConfig, Shapes, layer_norm, linear
 from lumora.models.decoder import Decoder
 from lumora.models.settings import Settings
@@ -79,7 +80,7 @@ class GPT2(Decoder):
         name = f"h.{layer}"
         x = x[rows] + self.attention(self.norm(x, f"{name}.ln_1"), layer, length, rows)
         inner = self.linear(self.norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
-        inner = lm.gelu(inner, approximate=self.config.is_tanh_gelu)
+        inner = gelu(inner, approximate=self.config.is_tanh_gelu)
         return x + self.linear(inner, f"{name}.mlp.c_proj")
 
     def head(self, x: lm.Tensor) -> lm.Tensor:

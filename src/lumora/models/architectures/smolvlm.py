@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import lumora as lm
+from lumora.models.activations import gelu
 from lumora.models.config import Config, Shapes, layer_norm, linear
 from lumora.models.decoder import CHUNK
 from lumora.models.llama import Llama
@@ -128,5 +129,5 @@ class SmolVLM(Llama):
         mixed = lm.softmax(q @ k.mT * d**-0.5, axis=-1) @ v
         x = x + self.linear(mixed.transpose(1, 0, 2).reshape(x.shape), f"{name}.self_attn.out_proj")
         normed = self.layer_norm(x, f"{name}.layer_norm2", vision.layer_norm_eps)
-        inner = lm.gelu(self.linear(normed, f"{name}.mlp.fc1"), approximate=True)
+        inner = gelu(self.linear(normed, f"{name}.mlp.fc1"), approximate=True)
         return x + self.linear(inner, f"{name}.mlp.fc2")
