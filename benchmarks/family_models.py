@@ -1,6 +1,7 @@
 """Lumora's side of families.py. As a script, it loads one model and gets one result from it."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from lumora import models, nn
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 RESNET, UNET = "microsoft/resnet-50", "google/ddpm-cifar10-32"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WIDTH, STEPS, LAYERS = 256, 200, 2
 
 
@@ -66,16 +68,25 @@ def classify_a_photo(**options: Any) -> Any:
     return models.load(RESNET, **options).classify(Image.new("RGB", (640, 480), "teal"))
 
 
+def first_token(name: str, **options: Any) -> int:
+    """The reports load every program, that for images too, though the prompt is text."""
+    model = models.load_language_model(name, **options)
+    model.reports()
+    ids = model.tokenizer.encode("Why is the sky blue?")
+    return next(model.generate(ids, max_tokens=1, ignore_eos=True))
+
+
 FIRST_RESULTS = {
     "minilm": lambda **x: models.load(MINILM, **x).embed("Why is the sky blue?"),
     "minilm-onnx": lambda **x: minilm_from_onnx(**x)(tokens([16])),
     "resnet": classify_a_photo,
     "unet": lambda **x: models.load(UNET, **x).sample(steps=1),
     "lstm": lambda **x: lstm(**x)(normal(1, STEPS, WIDTH)),
+    "smolvlm": partial(first_token, SMOLVLM),
 }
 
 if __name__ == "__main__":
     parser = harness.options(__doc__, timed=False)
-    parser.add_argument("model", choices=FIRST_RESULTS)
+    parser.add_argument("model", help=f"{', '.join(FIRST_RESULTS)}, or a language model's file")
     args = parser.parse_args()
-    FIRST_RESULTS[args.model](**settings(args))
+    FIRST_RESULTS.get(args.model, partial(first_token, args.model))(**settings(args))

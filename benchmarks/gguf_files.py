@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import harness
-from checkpoint import PEERS, Checkpoint
+from checkpoint import DEFAULT, PEERS, Checkpoint
 
 FORMATS = {"16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
 
@@ -42,8 +43,10 @@ def _convert(checkpoint: Checkpoint, target: Path) -> None:
         add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
         add(f"llama.{key}", value)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    # Both sides are given token ids, so the file needs no tokenizer.
-    writer.add_tokenizer_model("none")
+    if checkpoint.name == DEFAULT:  # Its warm start is timed, with the vocabulary to read.
+        _add_vocabulary(writer, checkpoint)
+    else:  # Both sides are given token ids.
+        writer.add_tokenizer_model("none")
 
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, checkpoint.layers)
     for path in checkpoint.weight_files():
@@ -57,6 +60,17 @@ def _convert(checkpoint: Checkpoint, target: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())
+    numbers, special = tokenizer["model"]["vocab"], {x["id"] for x in tokenizer["added_tokens"]}
+    kinds = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(numbers, key=numbers.get))
+    writer.add_token_types([kinds[i in special] for i in range(len(numbers))])
+    gguf.SpecialVocab(checkpoint.folder, load_merges=True).add_to_gguf(writer)
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, int | float]:
