@@ -26,6 +26,7 @@ Memory = Array | DeviceArray
 
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = tuple(f"{_PACKAGE / part}{os.sep}" for part in ("graph", "ops", "runtime"))
+_name = cache(str)  # NumPy works a type's name out anew each time.
 
 
 @cache
@@ -107,11 +108,14 @@ class Graph:
     def results(self) -> tuple[Node, ...]:
         return self.outputs + tuple(node for pair in self.updates for node in pair)
 
+    @cached_property
+    def _order(self) -> list[Node]:
+        return walk(self.inputs + self.results)
+
     def nodes(self, deep: bool = False) -> list[Node]:
         """Every node, each after its inputs. With `deep`, those in scans' bodies follow."""
-        nodes = walk(self.inputs + self.results)
-        bodies = [node.attr.body for node in nodes if deep and node.op == "scan"]
-        return nodes + [node for body in bodies for node in body.nodes(deep)]
+        bodies = [node.attr.body for node in self._order if deep and node.op == "scan"]
+        return self._order + [node for body in bodies for node in body.nodes(deep)]
 
     def leaves(self, op: str) -> list[Node]:
         return [node for node in self.nodes() if node.op == op]
@@ -143,7 +147,7 @@ def describe(node: Node, names: Mapping[Node, str]) -> str:
         loop = node.attr
         attr = f" {loop.carries, loop.sequences, loop.length, loop.reverse} {structure(loop.body)}"
     operands = ", ".join(names[x] for x in node.inputs)
-    return f"{node.op}({operands}){attr} {node.dtype.name}{list(node.shape)}"
+    return f"{node.op}({operands}){attr} {_name(node.dtype)}{list(node.shape)}"
 
 
 def structure(graph: Graph, sizes: Iterable[Var] = ()) -> str:

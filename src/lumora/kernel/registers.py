@@ -35,13 +35,11 @@ def _survey(
 ) -> tuple[list[Expr], list[Expr], dict[Axis, int]]:
     """A stage's parts, its loads, and the lanes along each axis, the most suitable first."""
     exprs = ex.walk([value], lambda x: x.op != "load")
+    lanes, everything = vector_bytes // 4, [*axes, *reduced]
     # A 64-bit value halves the lanes, unless it is the same in all of them.
     longs = [x for x in exprs if x.dtype.itemsize > 4 and (x.op != "index" or x is value)]
-    halved = {*axes, *reduced} if value in longs else ex.axes_of(*longs)
-    lanes = vector_bytes // 4
-    most = {axis: lanes // (1 + (axis in halved)) for axis in axes + reduced}
+    most = {a: lanes // (1 + any(a in x.free or x is value for x in longs)) for a in everything}
     loads = [x for x in exprs if x.op == "load"] + ([ex.load(writes)] if writes else [])
-    everything = [*axes, *reduced]
 
     def awkwardness(axis: Axis) -> float:
         """Roughly the instructions for each element, with vectors along `axis`."""

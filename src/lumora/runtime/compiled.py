@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lumora._garbage import seldom_collected
 from lumora.errors import LumoraError, ShapeError
 from lumora.graph import primitives, recording, trees
 from lumora.graph.index import concrete
@@ -52,6 +53,7 @@ class Compiled:
         """Compile for arguments like these, without running."""
         self._prepare(args, kwargs)
 
+    @seldom_collected()
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
         """Search for that much longer, going on from what is known, and keep the result."""
         traced, call = self._prepare(args, kwargs)
@@ -80,6 +82,7 @@ class Compiled:
         _check_sizes(traced.graph, call)
         return traced, call
 
+    @seldom_collected()
     def _trace(self, bound: inspect.BoundArguments, nesting: Any, call: Call) -> _Traced:
         leaves = [
             Tensor(primitives.placeholder(kind.dtype, kind.shape), kind.weak)

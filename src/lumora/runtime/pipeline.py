@@ -6,7 +6,6 @@ from math import prod
 from typing import Any
 
 from lumora._display.stages import debug, listing
-from lumora._garbage import seldom_collected
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
@@ -20,7 +19,6 @@ from lumora.search.optimise import optimise
 from lumora.search.tuner import Tuner, print_phases
 
 
-@seldom_collected()
 def compile_graph(
     graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool, limit: float
 ) -> dict[str, Any]:

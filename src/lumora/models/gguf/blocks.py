@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.quantized import round_activations
+from lumora.models.reuse import traced_once
 
 
 class Piece(NamedTuple):
@@ -76,24 +77,9 @@ class Blocks:
 
     def product(self, x: lm.Tensor) -> lm.Tensor:
         """`x @ matrix.T` for `x` of `[tokens, inputs]`, which is rounded to int8 by blocks."""
-        tokens, (_, groups, blocks, nbytes) = x.shape[0], self.codes.shape
-        q, step = round_activations(x, lm.int8, nbytes * 8 // self.bits)
-        total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
-        q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
-        sums = []
-        for run in _fields(lm.asarray(self.codes), self.bits):
-            terms = []
-            for (start, stop), fields in run.items():
-                inputs = q[..., start:stop]
-                terms += [field.astype(lm.int32) * inputs for field in fields]
-            sums.append(lm.sum(reduce(add, terms), axis=-1, dtype=lm.int32))
-        dots = reduce(add, sums)
-        if self.zero:  # The codes stay unsigned, and their offset is paid once for all outputs.
-            dots = dots + -self.zero * total
-        y = dots.astype(lm.float32) * _factors(self.scales, self.block_scales)
-        if self.minima is not None:
-            y = y + total.astype(lm.float32) * _factors(self.minima, self.block_minima)
-        return lm.sum(y * step, axis=(-2, -1))
+        arrays = self.codes, self.scales, self.minima, self.block_scales, self.block_minima
+        tensors = (None if array is None else lm.asarray(array) for array in arrays)
+        return _product(x, self.bits, self.zero, *tensors)
 
     def rows(self, indices: lm.Tensor) -> lm.Tensor:
         """`matrix[indices]` in float32, for a vector of indices."""
@@ -118,6 +104,37 @@ def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return words.view(np.uint8)
 
 
+@traced_once
+def _product(
+    x: lm.Tensor,
+    bits: int,
+    zero: int,
+    codes: lm.Tensor,
+    scales: lm.Tensor,
+    minima: lm.Tensor | None,
+    block_scales: lm.Tensor | None,
+    block_minima: lm.Tensor | None,
+) -> lm.Tensor:
+    tokens, (_, groups, blocks, nbytes) = x.shape[0], codes.shape
+    q, step = round_activations(x, lm.int8, nbytes * 8 // bits)
+    total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
+    q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
+    sums = []
+    for run in _fields(codes, bits):
+        terms = []
+        for (start, stop), fields in run.items():
+            inputs = q[..., start:stop]
+            terms += [field.astype(lm.int32) * inputs for field in fields]
+        sums.append(lm.sum(reduce(add, terms), axis=-1, dtype=lm.int32))
+    dots = reduce(add, sums)
+    if zero:  # The codes stay unsigned, and their offset is paid once for all outputs.
+        dots = dots + -zero * total
+    y = dots.astype(lm.float32) * _factors(scales, block_scales)
+    if minima is not None:
+        y = y + total.astype(lm.float32) * _factors(minima, block_minima)
+    return lm.sum(y * step, axis=(-2, -1))
+
+
 def _fields(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list[lm.Tensor]]]:
     """For each list of pieces: the spans of codes, in order, and the fields that add up to each."""
     for length, pieces in PIECES[bits].items():
@@ -131,6 +148,6 @@ def _fields(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list
         yield run
 
 
-def _factors(groups: NDArray[Any], blocks: NDArray[Any] | None) -> lm.Tensor:
+def _factors(groups: Any, blocks: Any) -> lm.Tensor:
     factors = lm.asarray(groups).astype(lm.float32)[..., None]
     return factors if blocks is None else factors * lm.asarray(blocks).astype(lm.float32)
