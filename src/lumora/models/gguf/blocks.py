@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,7 +116,7 @@ def _product(
     block_minima: lm.Tensor | None,
 ) -> lm.Tensor:
     tokens, (_, groups, blocks, nbytes) = x.shape[0], codes.shape
-    q, step = round_activations(x, lm.int8, nbytes * 8 // bits)
+    q, step = round_activations(x, lm.int8, cast(int, nbytes) * 8 // bits)
     total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
     q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
     sums = []
