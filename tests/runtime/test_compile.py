@@ -152,3 +152,16 @@ def test_a_bad_index_raises_and_writes_nowhere(bad):
 def test_bad_options_are_named(options, message):
     with pytest.raises(lm.LumoraError, match=message):
         lm.compile(lambda x: x + 1, **options)(X)
+
+
+def test_an_exception_of_the_traced_function_comes_out_as_it_is():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        reason: str
+
+    def refusing(x):
+        raise FrozenError("mine")
+
+    with pytest.raises(FrozenError) as caught:
+        lm.compile(refusing)(X)
+    assert caught.value.reason == "mine"

@@ -53,7 +53,7 @@ class Compiled:
         """Compile for arguments like these, without running."""
         self._prepare(args, kwargs)
 
-    @seldom_collected()
+    @seldom_collected
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
         """Search for that much longer, going on from what is known, and keep the result."""
         traced, call = self._prepare(args, kwargs)
@@ -82,7 +82,7 @@ class Compiled:
         _check_sizes(traced.graph, call)
         return traced, call
 
-    @seldom_collected()
+    @seldom_collected
     def _trace(self, bound: inspect.BoundArguments, nesting: Any, call: Call) -> _Traced:
         leaves = [
             Tensor(primitives.placeholder(kind.dtype, kind.shape), kind.weak)
