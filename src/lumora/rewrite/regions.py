@@ -44,8 +44,9 @@ class _Builder:
         return self.known[node, at, padded]
 
     def load(self, node: Node, at: Shape, padded: bool) -> Expr:
-        scope = node.op if node.op in ("weight", "state") else "data"
-        name = f"in{len(self.buffers) + 1}"
+        # A state that was just written to is still mostly in main memory.
+        op = "state" if node.op == "scatter" and node.inputs[0].op == "state" else node.op
+        scope, name = op if op in ("weight", "state") else "data", f"in{len(self.buffers) + 1}"
         new = Buffer(name, node.dtype, node.shape, scope, self.panels.get(node))
         return ex.load(Access(self.buffers.setdefault(node, new), at, padded))
 
