@@ -33,3 +33,18 @@ def test_squares_are_transposed_in_registers(dtype):
     compiled = lm.compile(lambda x: x.T)
     assert np.array_equal(compiled(x), x.T)
     assert "SHUFFLE_TWO" in compiled.report(x).kernels[0].source
+
+
+def test_a_state_is_prefetched_in_the_call_that_writes_to_it():
+    """As a decoder's keys are. Being written to does not bring the rest of it into a cache."""
+    rows = np.random.default_rng(0).standard_normal((1 << 17, 64), np.float32)
+    state, row = lm.State(rows.copy()), np.ones(64, np.float32)
+
+    def step(x):
+        state.value = state.value.at[0].set(x)
+        return state.value @ x
+
+    compiled = lm.compile(step, search=0)
+    rows[0] = row
+    np.testing.assert_allclose(compiled(row), rows @ row, atol=1e-4)
+    assert any("__builtin_prefetch" in kernel.source for kernel in compiled.report(row).kernels)

@@ -51,7 +51,7 @@ def features(program: BlockProgram, sizes: Mapping[Var, int], gpu: Gpu, cold: bo
         for name, amount in count.everything().items():
             total[name] += amount * times * (rounds if name in ("trips", "barriers") else busiest)
         for access in stage.accesses if cold else ():
-            if access.buffer.scope in ("weight", "state"):
+            if access.buffer.scope == "weight":  # A state is priced only as it is fetched.
                 touched[access] = min(count.nbytes(access) * times * tiles, access.buffer.nbytes)
     total["cold"] = sum(touched.values())
     spilled = max(program.registers + 56 - 256 // program.resident, 0)
