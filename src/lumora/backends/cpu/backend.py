@@ -14,7 +14,7 @@ from lumora.backends.cpu.launcher import Launcher, on_host
 from lumora.backends.cpu.pages import allocate
 from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
-from lumora.backends.cpu.toolchain import HEADERS, toolchain
+from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
 from lumora.backends.cpu.weights import packed
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Var
@@ -35,10 +35,13 @@ class CpuBackend:
 
     name = "cpu"
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._toolchain = toolchain()
+    def __init__(self, threads: int | None = None, other: Toolchain | None = None) -> None:
+        """With `other`, kernels are for its processor, of whose caches the host's say nothing."""
+        self._toolchain = other or toolchain()
         instructions, vector_bytes, registers, dots = instruction_set(self._toolchain.has)
-        caches = machine.cache_bytes(1, 32 << 10), machine.cache_bytes(2, 512 << 10)
+        caches = Target.near_cache, Target.far_cache
+        if other is None:
+            caches = machine.cache_bytes(1, caches[0]), machine.cache_bytes(2, caches[1])
         self.threads = workers = threads or machine.usable_cores()
         self.target = Target(vector_bytes, registers, workers, *caches, dots)
         self.description = (

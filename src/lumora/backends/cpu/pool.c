@@ -54,6 +54,8 @@ typedef struct {
   _Alignas(APART) char *scratch;
   int64_t number, spans;
   Pool *pool;
+  pthread_t thread;
+  bool is_started;
 } Worker;
 
 struct Pool {
@@ -226,6 +228,8 @@ static void work(Worker *me, const Board *board) {
   }
 }
 
+static Board last_board; /* A worker that is sent to it ends. */
+
 static void *serve(void *argument) {
   Worker *me = argument;
   Pool *pool = me->pool;
@@ -234,9 +238,9 @@ static void *serve(void *argument) {
     /* If it is still current after this worker has named it, the caller will see the name. */
     do me->board = board = pool->current;
     while (pool->current != board);
+    if (board == &last_board) return NULL;
     work(me, board);
   }
-  return NULL;
 }
 
 static Board *free_board(Pool *pool) {
@@ -375,13 +379,27 @@ Pool *lumora_pool(int64_t count) {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   for (int64_t i = 0; i < count; i++) {
-    pthread_t thread;
-    pool->workers[i].pool = pool;
-    pool->workers[i].number = i;
-    if (i && !pthread_create(&thread, NULL, serve, &pool->workers[i])) pthread_detach(thread);
+    Worker *worker = &pool->workers[i];
+    worker->pool = pool;
+    worker->number = i;
+    worker->is_started = i && !pthread_create(&worker->thread, NULL, serve, worker);
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return pool;
+}
+
+/* Ends the threads and frees everything. No launch may be under way. */
+void lumora_end_pool(Pool *pool) {
+  pool->current = &last_board;
+  ring(&pool->bell);
+  for (int64_t i = 0; i < pool->count; i++) {
+    if (pool->workers[i].is_started) pthread_join(pool->workers[i].thread, NULL);
+    free(pool->workers[i].scratch);
+  }
+  for (int64_t i = 0; i <= pool->count; i++) free(pool->boards[i].memory);
+  pthread_mutex_destroy(&pool->bell.mutex);
+  pthread_cond_destroy(&pool->bell.rung);
+  free(pool);
 }
 
 /* `spans` is null, or has room for `most_spans` of each worker's. */

@@ -37,13 +37,13 @@ class Toolchain:
         has_own_target = any(option.startswith(("-march=", "-mcpu=")) for option in options)
         self.command = [compiler, *FLAGS, *[host] * (not has_own_target), *options]
         # The predefined macros name the compiler's version and each instruction set in use.
-        self.macros = self._run(["-dM", "-E", "-x", "c", "-"], "")
+        self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
         self.fingerprint = _store.digest(self.command, sorted(self.macros.splitlines()))
 
     def has(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
 
-    def _run(self, arguments: list[str], source: str) -> str:
+    def run(self, arguments: list[str], source: str) -> str:
         try:
             done = subprocess.run(
                 self.command + arguments,
@@ -64,14 +64,18 @@ class Toolchain:
 
     def build(self, source: str) -> Path:
         """A shared library, from the cache if it is there."""
+        return self._cached(source, "so", ["-lm", "-pthread"])
 
+    def build_object(self, source: str) -> Path:
+        """An object file, whose symbols the library that it is linked into will not export."""
+        return self._cached(source, "o", ["-c", "-fvisibility=hidden"])
+
+    def _cached(self, source: str, suffix: str, options: list[str]) -> Path:
         def create(path: Path) -> None:
-            self._run(
-                ["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), "-lm", "-pthread"], source
-            )
+            self.run(["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), *options], source)
 
         key = _store.digest(self.fingerprint, _headers(), source)
-        return _store.checked_file("kernels", f"{key}.so", create)
+        return _store.checked_file("kernels", f"{key}.{suffix}", create)
 
 
 @once
