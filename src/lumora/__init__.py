@@ -1,7 +1,7 @@
 """Lumora: a search-based compiler for tensor programs."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import Any
 
 from lumora import linalg, ops, random
 from lumora._devices import devices, limits
@@ -22,8 +22,10 @@ __all__ += ops.__all__
 __all__ += _network.__all__
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Extensions are imported on first use, since some of them need packages of their own."""
-    if name not in ("graph", "models", "nn", "onnx", "rl", "torch", "train"):
+    if name in ("export", "load"):
+        return getattr(import_module("lumora._files"), name)
+    if name not in ("archive", "graph", "models", "nn", "onnx", "rl", "torch", "train"):
         raise AttributeError(f"module 'lumora' has no attribute {name!r}")
     return import_module(f"lumora.{name}")

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,16 +78,47 @@ _TABLES = {
 _NESTED = ("schedule", "features")
 
 
+def _select(table: str, regions: Collection[str] | None = None) -> list[dict[str, Any]]:
+    fields = _TABLES[table]
+    with closing(connect()) as database:
+        rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
+        wanted = (row for row in rows if regions is None or row[0] in regions)
+        records = [dict(zip(fields, row, strict=True)) for row in wanted]
+    for record in records:
+        record.update({name: json.loads(record[name]) for name in fields.keys() & _NESTED})
+    return [record for record in records if not _fault(record, fields)]
+
+
+def _insert(tables: Mapping[str, Any], verb: str) -> None:
+    try:
+        with closing(connect()) as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            for table, fields in _TABLES.items():
+                rows = ([_column(record[name]) for name in fields] for record in tables[table])
+                marks = ", ".join("?" * len(fields))
+                database.executemany(f"{verb} INTO {table} VALUES ({marks})", rows)
+    except sqlite3.OperationalError as error:
+        remedy = "set LUMORA_CACHE to a writable folder"
+        raise LumoraError(f"cannot store the records ({error}): {remedy}") from error
+
+
+def winners_of(regions: Collection[str]) -> list[dict[str, Any]]:
+    """What won for these regions, on any machine, as a `.lumora` file carries it."""
+    return _select("winners", regions)
+
+
+def adopt(winners: list[Any]) -> None:
+    """Take in those of a `.lumora` file's winners for which the cache has none of its own."""
+    for record in winners:
+        if fault := _fault(record, _TABLES["winners"]):
+            raise LumoraError(f"a tuning record{fault}")
+    if winners:
+        _insert({"winners": winners, "trials": []}, "INSERT OR IGNORE")
+
+
 def export(path: str | os.PathLike[str]) -> Counts:
     """Write all of the cache's records to a JSON file. They hold no weights and no source."""
-    tables = {}
-    with closing(connect()) as database:
-        for table, fields in _TABLES.items():
-            rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
-            records = [dict(zip(fields, row, strict=True)) for row in rows]
-            for record in records:
-                record.update({name: json.loads(record[name]) for name in fields.keys() & _NESTED})
-            tables[table] = [record for record in records if not _fault(record, fields)]
+    tables = {table: _select(table) for table in _TABLES}
     # Trials only teach the cost model, so the oldest give way to keep the file importable.
     while len(text := json.dumps({"format": FORMAT, "version": VERSION, **tables})) > MOST_BYTES:
         if not tables["trials"]:
@@ -104,16 +135,7 @@ def import_(path: str | os.PathLike[str]) -> Counts:
     Either all of them are taken or none. Functions compiled from now on use them.
     """
     tables = _read(Path(path))
-    try:
-        with closing(connect()) as database, database:
-            database.execute("BEGIN IMMEDIATE")
-            for table, fields in _TABLES.items():
-                rows = ([_column(record[name]) for name in fields] for record in tables[table])
-                marks = ", ".join("?" * len(fields))
-                database.executemany(f"REPLACE INTO {table} VALUES ({marks})", rows)
-    except sqlite3.OperationalError as error:
-        remedy = "set LUMORA_CACHE to a writable folder"
-        raise LumoraError(f"cannot store the records ({error}): {remedy}") from error
+    _insert(tables, "REPLACE")
     _store.note_import()
     return Counts(len(tables["winners"]), len(tables["trials"]))
 

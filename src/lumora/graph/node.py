@@ -24,8 +24,7 @@ VIEWS = ("reshape", "permute", "broadcast", "slice", "pad", "window")
 STORED = ("input", "weight", "state")
 Memory = Array | DeviceArray
 
-_PACKAGE = Path(__file__).parent.parent
-_INTERNAL = tuple(f"{_PACKAGE / part}{os.sep}" for part in ("graph", "ops", "runtime"))
+_INTERNAL = tuple(f"{Path(__file__).parents[1] / x}{os.sep}" for x in ("graph", "ops", "runtime"))
 _name = cache(str)  # NumPy works a type's name out anew each time.
 
 

@@ -62,6 +62,7 @@ def compile_graph(
         "scratch_bytes": scratch_bytes,
         "panels": [panels.get(node) for node in arguments(graph)],
         "kernels": reports,
+        "records": [tuner.key for tuner in division.runs],
         "searched": searched,
         "default_search": default,
     }

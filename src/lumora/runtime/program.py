@@ -68,7 +68,7 @@ class _Built:
 
         with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
             self.path.unlink()
-        stamp = {"imports": _store.last_import()}
+        stamp = {"imports": _store.last_import(), "sizes": [*sizes.values()]}
         built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more, self.limit)
         return _store.write_json(self.path, built)
 

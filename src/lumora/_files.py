@@ -1,0 +1,53 @@
+"""`export` and `load`: whatever Lumora can run, to a `.lumora` file and back."""
+
+import os
+import sys
+from typing import Any
+
+from lumora.archive import Archive, Function, Program, save
+from lumora.errors import LumoraError
+from lumora.runtime.compiled import Compiled
+
+
+def export(
+    compiled: Any, path: str | os.PathLike[str], *args: Any, batch: str | None = None, **kwargs: Any
+) -> None:
+    """Write a compiled function, a library model, an ONNX model or a PyTorch program to a file.
+
+    The other arguments are an example of a call. `batch` names the `Dim` along which rows are
+    independent, so that a service may join several callers' rows in one call.
+    """
+    if _is_instance(compiled, "lumora.models.kinds", "Loaded"):
+        from lumora.models.exported import export_model
+
+        if args or kwargs or batch:
+            raise LumoraError("a library model needs no example and no batch: leave them out")
+        return export_model(compiled, path)
+    if isinstance(compiled, Compiled):
+        program = Program(compiled, args, batch, kwargs=kwargs)
+    elif isinstance(compiled, Function):
+        raise LumoraError("this function was loaded from a file: copy that file")
+    else:
+        raise LumoraError(f"cannot export a {type(compiled).__name__}: pass it to lm.compile first")
+    return save(path, {"main": program})
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+) -> Any:
+    """Verify a `.lumora` file, and give its function or its model. It is compiled anew."""
+    archive = Archive(path)
+    if archive.kind == "function":
+        return archive.function(device=device, threads=threads, search=search)
+    from lumora.models.exported import load_model
+
+    return load_model(archive, device=device, threads=threads, search=search)
+
+
+def _is_instance(x: Any, module: str, name: str) -> bool:
+    """Without importing the module: there is no instance unless something else has."""
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
