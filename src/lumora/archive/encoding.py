@@ -1,6 +1,7 @@
 """Graphs as JSON. A node is `[op, inputs, dtype, shape, attribute, line]`."""
 
 import hashlib
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
@@ -54,6 +55,12 @@ class Encoder:
             if array.reshape(-1).view("u1").any():
                 self.tensors[f"states/{number}"] = array
         return self._state_numbers[state]
+
+    def named(self, arrays: Mapping[str, Array]) -> dict[str, str]:
+        """Where each is stored. A graph that holds one of them shares it."""
+        weights = {name: Weight(array) for name, array in arrays.items()}
+        self._name_weights([*weights.values()])
+        return {name: self._weight_names[weight] for name, weight in weights.items()}
 
     def _name_weights(self, weights: list[Weight]) -> None:
         """Each trace may make its own copy of a weight, so weights are named by their values.

@@ -22,6 +22,7 @@ from lumora.runtime.options import Options
 from lumora.runtime.signature import Dim, _bucket
 
 MOST_MANIFEST_BYTES = 128 << 20
+MOST_SIDE_BYTES = 128 << 20
 MOST_VARIANTS = 81
 FILE_NAME = re.compile(r"(\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -65,6 +66,11 @@ class Archive:
         manifest = json.loads(stored.tobytes())
         self.kind = text(manifest["kind"])
         self.settings: dict[str, Any] = {**manifest["settings"]}
+        side = sum(x.nbytes for name, x in self._tensors.items() if name.startswith("files/"))
+        expect(side <= MOST_SIDE_BYTES, f"its side files have over {MOST_SIDE_BYTES:,} bytes")
+        self.weights = {
+            text(name): self._tensors[x] for name, x in manifest.get("weight_names", {}).items()
+        }
         self.files = {
             name.removeprefix("files/"): x.tobytes()
             for name, x in self._tensors.items()

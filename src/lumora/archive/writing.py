@@ -15,7 +15,7 @@ from lumora.archive.batching import check_batch
 from lumora.archive.buckets import Example
 from lumora.archive.encoding import Encoder
 from lumora.archive.function import Port
-from lumora.archive.reading import FILE_NAME, MOST_MANIFEST_BYTES, output_ports
+from lumora.archive.reading import FILE_NAME, MOST_MANIFEST_BYTES, MOST_SIDE_BYTES, output_ports
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
 from lumora.graph.tensor import State
@@ -47,11 +47,23 @@ def save(
     files: Mapping[str, bytes] | None = None,
     settings: Mapping[str, Any] | None = None,
     states: Mapping[str, State] | None = None,
+    weights: Mapping[str, dtypes.Array] | None = None,
+    tuned: Sequence[Program] = (),
 ) -> None:
-    """`files`, `settings` and the named `states` are for whoever loads this `kind`."""
+    """`files`, `settings`, and the named `states` and `weights` are for whoever loads this `kind`.
+
+    Of the `tuned` programs, which that loader traces again, only the tuning records are stored.
+    """
     target, encoder, regions = Path(path).expanduser(), Encoder(), set[str]()
     if target.is_dir():
         raise LumoraError(f"{target} is a folder: name a file, such as model.lumora")
+    if sum(map(len, (files or {}).values())) > MOST_SIDE_BYTES:
+        raise LumoraError(f"a file holds {MOST_SIDE_BYTES:,} bytes of side files: shorten them")
+    weight_names = encoder.named(weights or {})
+    for program in tuned:
+        example = Example(program.compiled, program.args, program.kwargs or {})
+        example.variants()
+        regions |= example.tuned_regions
     described = {name: _describe(x, encoder, regions) for name, x in programs.items()}
     manifest = {
         "kind": kind,
@@ -59,6 +71,7 @@ def save(
         "programs": described,
         "state_names": {name: encoder.state(state) for name, state in (states or {}).items()},
         "states": encoder.states,
+        "weight_names": weight_names,
         "records": winners_of(regions),
     }
     texts = {"manifest": json.dumps(manifest, separators=(",", ":"), default=int).encode()}
