@@ -1,0 +1,59 @@
+// How to call a deployment: its URL, and a command to paste into a shell.
+
+import { html, setText } from "./dom.js";
+
+const MOST_LISTED_VALUES = 64;
+const COPIED_MS = 1500;
+
+// Input names come from the uploaded file, so they must reach the shell as text too.
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const size = (shape) => shape.reduce((product, length) => product * length, 1);
+const zero = (input) => (input.datatype === "BOOL" ? false : 0);
+
+// Lists the zeros of a request that would be too long to read.
+const FILL = `import json, math, sys
+inputs = json.loads(sys.argv[1])
+for each in inputs: each["data"] *= math.prod(each["shape"])
+print(json.dumps({"inputs": inputs}))`;
+
+function curlCommand(deployment, url, keyless) {
+  const inputs = deployment.inputs.map(({ name, datatype, shape }) => {
+    return { name, datatype, shape: shape.map((length) => (length < 0 ? 1 : length)) };
+  });
+  const listed = inputs.every((input) => size(input.shape) <= MOST_LISTED_VALUES);
+  for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(zero(input));
+  const curl = [
+    `curl ${quoted(url)}`,
+    ...(keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"']),
+    "-H 'Content-Type: application/json'",
+    `-d ${listed ? quoted(JSON.stringify({ inputs })) : "@-"}`,
+  ].join(" \\\n  ");
+  return listed ? curl : `python3 -c ${quoted(FILL)} ${quoted(JSON.stringify(inputs))} |\n${curl}`;
+}
+
+function copyable(title, text, kind) {
+  const block = html("pre", { class: kind }, text);
+  const button = html("button", { "aria-label": `Copy the ${kind}` }, "Copy");
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      setText(button, "Copied");
+    } catch {
+      // Over plain HTTP, only a page from this machine has a clipboard.
+      getSelection().selectAllChildren(block);
+      setText(button, "Selected");
+    }
+    setTimeout(() => setText(button, "Copy"), COPIED_MS);
+  });
+  return html("div", { class: "copyable" }, html("h4", {}, title), button, block);
+}
+
+export function endpoint(deployment, service) {
+  const url = new URL(deployment.url, location.href).href;
+  const parts = [copyable("URL", url, "URL")];
+  if (deployment.kind === "function") {
+    const title = service.keyless ? "Try it" : "Try it (set LUMORA_API_KEY)";
+    parts.push(copyable(title, curlCommand(deployment, url, service.keyless), "command"));
+  }
+  return parts;
+}

@@ -1,0 +1,136 @@
+// The upload form: choose or drop a file, name it, watch it go, and get its URL.
+
+import * as api from "./api.js";
+import { byId, setText } from "./dom.js";
+import { endpoint } from "./endpoint.js";
+import * as format from "./format.js";
+
+const NAME = /^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$/;
+const NAME_RULE = "1 to 64 letters, digits, dots, dashes or underscores; first a letter or digit.";
+
+function nameFor(file) {
+  const stem = file.name.replace(/\.lumora$/i, "");
+  return stem.replace(/[^\w.-]+/g, "-").replace(/^[._-]+|-+$/g, "").slice(0, 64);
+}
+
+export function uploadPanel(refresh) {
+  const [form, picker, nameField] = ["upload-form", "file", "name"].map(byId);
+  let state, transfer, announced;
+  let suggestedName = "";
+
+  const chosenName = () => nameField.value.trim();
+  const replaced = () => state.deployments.find(({ name }) => name === chosenName());
+
+  function draw() {
+    const [file] = picker.files;
+    const mayDeploy = state.service.right === "deploy";
+    const limit = `up to ${format.bytes(state.service.most_upload_bytes)}`;
+    byId("call-only").hidden = mayDeploy;
+    form.hidden = !mayDeploy || Boolean(transfer);
+    byId("sending").hidden = !transfer;
+    setText(byId("file-name"), file?.name ?? "Choose a .lumora file");
+    setText(byId("file-size"), file ? format.bytes(file.size) : `or drop it here, ${limit}`);
+    setText(byId("deploy"), replaced() ? "Replace" : "Deploy");
+    setText(byId("name-hint"), hint(replaced()));
+  }
+
+  function hint(old) {
+    if (!old) return NAME_RULE;
+    if (old.pinned) return `${old.name} is named on the command line, and cannot be replaced.`;
+    return `This replaces version ${old.version} of ${old.name}. You can roll back.`;
+  }
+
+  function announce(deployment) {
+    announced = deployment;
+    const text = deployment ? `${deployment.name} is live, as version ${deployment.version}.` : "";
+    setText(byId("upload-status"), text);
+    byId("uploaded").replaceChildren(...(deployment ? endpoint(deployment, state.service) : []));
+  }
+
+  function fileChosen() {
+    const [file] = picker.files;
+    if (file && ["", suggestedName].includes(nameField.value)) {
+      nameField.value = suggestedName = nameFor(file);
+    }
+    setText(byId("upload-error"), "");
+    draw();
+  }
+
+  /** What the service would refuse, found before any of a large file is sent. */
+  function problem(file) {
+    const limit = state.service.most_upload_bytes;
+    if (!file) return "Choose a file first.";
+    if (file.size > limit) {
+      return `The file has ${format.bytes(file.size)}, and the limit is ${format.bytes(limit)}.`;
+    }
+    if (!NAME.test(chosenName())) return `A name has ${NAME_RULE}`;
+    return replaced()?.pinned ? "Choose another name." : "";
+  }
+
+  function showProgress(sent, total) {
+    const done = sent === total;
+    Object.assign(byId("progress"), { max: total, value: sent });
+    if (done) byId("progress").removeAttribute("value");
+    // Once the service has the whole file, hanging up would not stop it.
+    byId("cancel-upload").hidden = done;
+    const sending = `Uploading: ${format.bytes(sent)} of ${format.bytes(total)}`;
+    setText(byId("progress-text"), done ? "Verifying and compiling…" : sending);
+  }
+
+  async function send(event) {
+    event.preventDefault();
+    const [file] = picker.files;
+    announce(null);
+    setText(byId("upload-error"), problem(file));
+    if (problem(file)) return;
+
+    transfer = new AbortController();
+    const onProgress = (sent) => showProgress(sent, file.size);
+    onProgress(0);
+    draw();
+    byId("cancel-upload").focus();
+    try {
+      const deployment = await api.upload(chosenName(), file, onProgress, transfer.signal);
+      await refresh();
+      form.reset();
+      announce(deployment);
+    } catch (error) {
+      const cancelled = transfer.signal.aborted;
+      setText(byId("upload-error"), cancelled ? "The upload was cancelled." : error.message);
+    }
+    transfer = null;
+    draw();
+    // Give back the focus that went with the hidden controls, unless the user has moved on.
+    if (document.activeElement.matches("body, #cancel-upload")) {
+      (byId("uploaded").querySelector("button") ?? byId("deploy")).focus();
+    }
+  }
+
+  // The whole page takes a drop: a near miss would otherwise make the browser open the file.
+  function drag(event) {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    const open = form.offsetParent !== null;
+    byId("drop").classList.toggle("over", open && event.type === "dragover");
+    if (!open || event.type !== "drop") return;
+    if (event.dataTransfer.files.length !== 1) {
+      return setText(byId("upload-error"), "Drop one file at a time.");
+    }
+    picker.files = event.dataTransfer.files;
+    fileChosen();
+    nameField.focus();
+  }
+
+  for (const type of ["dragover", "dragleave", "drop"]) document.addEventListener(type, drag);
+  picker.addEventListener("change", fileChosen);
+  nameField.addEventListener("input", draw);
+  form.addEventListener("submit", send);
+  byId("cancel-upload").addEventListener("click", () => transfer.abort());
+
+  return (latest) => {
+    state = latest;
+    const live = state.deployments.find(({ name }) => name === announced?.name);
+    if (live?.version !== announced?.version) announce(null);
+    draw();
+  };
+}
