@@ -26,6 +26,6 @@ def __getattr__(name: str) -> Any:
     """Extensions are imported on first use, since some of them need packages of their own."""
     if name in ("export", "load"):
         return getattr(import_module("lumora._files"), name)
-    if name not in ("archive", "graph", "models", "nn", "onnx", "rl", "torch", "train"):
+    if name not in ("archive", "built", "graph", "models", "nn", "onnx", "rl", "torch", "train"):
         raise AttributeError(f"module 'lumora' has no attribute {name!r}")
     return import_module(f"lumora.{name}")

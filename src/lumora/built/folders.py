@@ -1,0 +1,82 @@
+"""The names in a built folder, and putting a whole one in place."""
+
+import ctypes
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lumora import _store
+from lumora.built.standalone import DESCRIPTION, FILES, FORMAT, LIBRARY
+from lumora.errors import LumoraError
+
+HEADER, MODULE, WEIGHTS = "model.h", "model.py", "weights.bin"
+_OWN = {DESCRIPTION, FILES, HEADER, LIBRARY, MODULE, WEIGHTS, "__pycache__"}
+_WORKING_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE.
+
+
+def check_replaceable(folder: Path) -> None:
+    """It must be missing or empty, or hold nothing but an earlier build."""
+    if folder.is_dir() and folder.samefile("."):
+        raise LumoraError("building would replace the working folder: name another, as in -o built")
+    if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        description = json.loads((folder / DESCRIPTION).read_bytes())
+        is_built, listed = description["format"] == FORMAT, set(description["files"])
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        is_built, listed = False, set()
+    if not is_built:
+        raise LumoraError(f"{folder} exists, and is not a built folder: choose another place")
+    side_files = (x for x in (folder / FILES).rglob("*") if not x.is_dir())
+    added = [x for x in folder.iterdir() if x.name not in _OWN]
+    added += [x for x in side_files if x.relative_to(folder / FILES).as_posix() not in listed]
+    if added:
+        raise LumoraError(f"building again would delete {min(added)}: move it, or build elsewhere")
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A temporary folder that takes the place of `folder` if the block ends well."""
+    check_replaceable(folder)
+    temporary = folder.with_name(f".lumora-{uuid.uuid4().hex}")
+    with _store.reporting(folder):
+        temporary.mkdir()
+        try:
+            yield temporary
+            for path in [*temporary.rglob("*"), temporary]:
+                _flush(path)
+            check_replaceable(folder)  # A search may have taken minutes.
+            if folder.exists():
+                _exchange(temporary, folder)
+            else:
+                temporary.rename(folder)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if hasattr(os, "posix_fadvise"):  # What was just written is cached in small pages.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """In one step where the system can. Elsewhere the folder is missing for a moment."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename and not rename(_WORKING_FOLDER, bytes(new), _WORKING_FOLDER, bytes(old), _EXCHANGE):
+        return
+    aside = old.rename(new.with_name(f"{new.name}-old"))
+    try:
+        new.rename(old)
+    except OSError:
+        aside.rename(old)
+        raise
+    aside.rename(new)
