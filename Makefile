@@ -45,6 +45,7 @@ bench: $(VENV)/.bench $(VENV)/.llama-cpp
 	$(BIN)/python benchmarks/attention_backward.py
 	$(BIN)/python benchmarks/rl.py
 	$(BIN)/python benchmarks/finetune.py
+	$(BIN)/python benchmarks/service.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

@@ -9,16 +9,22 @@ import typer
 
 from lumora.cli import (
     bench,
+    build,
     cache,
     chat,
     classify,
+    deployments,
     devices,
     embed,
     explain,
+    export,
     finetune,
     generate,
+    keys,
     run,
+    serve,
     tune,
+    usage,
 )
 from lumora.cli.output import complain, note
 from lumora.errors import LumoraError
@@ -35,11 +41,18 @@ app.command()(chat.chat)
 app.command()(embed.embed)
 app.command()(classify.classify)
 app.command()(finetune.finetune)
+app.command()(build.build)
+app.command(cls=export.Command)(export.export)
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(explain.explain)
 app.command()(devices.devices)
+app.command()(serve.serve)
+app.command()(deployments.deploy)
+app.command()(usage.usage)
+app.add_typer(deployments.app, name="deployments")
+app.add_typer(keys.app, name="keys")
 app.add_typer(cache.app, name="cache")
 
 

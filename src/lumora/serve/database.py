@@ -1,0 +1,74 @@
+"""The service's one SQLite file. Unlike the cache, it is never set aside or begun again."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from lumora.errors import LumoraError
+
+# The file's version is the number of these that it has been through. Only ever append.
+_MIGRATIONS = [
+    """
+    CREATE TABLE keys (
+        name TEXT PRIMARY KEY, hash TEXT UNIQUE, may_deploy INTEGER NOT NULL, created REAL NOT NULL
+    );
+    CREATE TABLE deployments (name TEXT PRIMARY KEY, version INTEGER NOT NULL);
+    CREATE TABLE versions (
+        name TEXT, version INTEGER, folder TEXT NOT NULL, bytes INTEGER NOT NULL,
+        created REAL NOT NULL, description TEXT NOT NULL, is_tuned INTEGER NOT NULL,
+        PRIMARY KEY (name, version)
+    );
+    CREATE TABLE usage (
+        minute INTEGER, key TEXT, deployment TEXT, requests INTEGER, seconds REAL, cost REAL,
+        input_tokens INTEGER, output_tokens INTEGER, PRIMARY KEY (minute, key, deployment)
+    ) WITHOUT ROWID;
+    """,
+]
+
+
+def data_folder(chosen: Path | None) -> Path:
+    return (chosen or platformdirs.user_data_path("lumora")).expanduser().absolute()
+
+
+def connect(folder: Path) -> sqlite3.Connection:
+    path = folder / "service.db"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        database = sqlite3.connect(path, timeout=10, isolation_level=None)
+        if _version(database) > len(_MIGRATIONS):
+            raise LumoraError(f"{path} is from a later Lumora: upgrade, or choose another --data")
+        # A commit then survives the death of the process without waiting for the disk.
+        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+        while _version(database) < len(_MIGRATIONS):
+            _migrate(database)
+    except (OSError, sqlite3.Error) as error:
+        raise LumoraError(f"cannot use {path} ({error}): mend it, or choose --data") from error
+    return database
+
+
+@contextmanager
+def durably(database: sqlite3.Connection) -> Iterator[None]:
+    """A transaction that also survives a loss of power."""
+    database.execute("PRAGMA synchronous = FULL")
+    try:
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            yield
+    finally:
+        database.execute("PRAGMA synchronous = NORMAL")
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    with durably(database):
+        # Read again under the lock: another process may have got here first.
+        if (version := _version(database)) < len(_MIGRATIONS):
+            for statement in _MIGRATIONS[version].split(";"):
+                database.execute(statement)
+            database.execute(f"PRAGMA user_version = {version + 1}")

@@ -1,0 +1,151 @@
+"""The names that the service answers to, and each change of what stands behind one."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lumora.errors import LumoraError
+from lumora.serve.catalog import FILE, Catalog, Version
+from lumora.serve.fleet import Fleet
+from lumora.serve.interface import Spec, Worker
+from lumora.serve.refusals import RefusalError
+from lumora.serve.runner import Runner
+from lumora.serve.settings import KEPT_VERSIONS, MOST_DEPLOYMENTS, Settings, check_name
+
+_log = logging.getLogger("lumora.serve")
+# A search discards the plan that it improves on, so it works in a cache of its own.
+_PLAIN, _TUNED = "plain", "tuned"
+
+
+@dataclass
+class Deployment:
+    """One that was named on the command line has no stored version."""
+
+    runner: Runner
+    version: Version | None
+
+
+class Deployments:
+    def __init__(
+        self, settings: Settings, catalog: Catalog, fleet: Fleet, new_worker: Callable[[], Worker]
+    ) -> None:
+        self.catalog, self._settings, self._fleet = catalog, settings, fleet
+        self._new_worker = new_worker
+        self.by_name = {x.name: self._deployment(x) for x in catalog.live()}
+        self._compiling, self._changing = asyncio.Lock(), asyncio.Lock()
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    def __getitem__(self, name: str) -> Deployment:
+        if name not in self.by_name:
+            known = ", ".join(list(self.by_name)[:10]) or "none: use `lumora deploy`"
+            message = f"there is no model {name[:80]!r} (there are: {known})"
+            raise RefusalError(404, message, param="model", code="model_not_found")
+        return self.by_name[name]
+
+    async def pin(self, source: str) -> None:
+        """Serve a model from where it lies. It is compiled now, as any other command would."""
+        path = Path(source).expanduser()
+        name = (path.stem if path.is_file() else path.resolve().name) if path.exists() else source
+        if name in self.by_name:
+            raise LumoraError(f"two models would be named {name!r}: rename or delete one")
+        options = self._settings.model_options
+        spec = self._spec(name, 1, source, None)._replace(options=options)
+        spec = spec._replace(search=self._settings.search)
+        runner = self._runner(spec, await self._fleet.rehearse(spec, 0))
+        self._fleet.check_fits(runner.description["memory"])
+        self.by_name[name] = Deployment(runner, None)
+        await self._warm(runner)
+
+    def check_room_for(self, name: str) -> None:
+        if name in self.by_name:
+            self._stored(name)
+        elif check_name(name) and len(self.by_name) >= MOST_DEPLOYMENTS:
+            raise RefusalError(409, f"there are {MOST_DEPLOYMENTS} deployments: delete one")
+
+    async def deploy(self, name: str, folder: Path) -> None:
+        """Verify and compile an uploaded file in a worker, store it, and switch to it."""
+        file = folder / FILE
+        async with self._compiling:
+            try:
+                spec = self._spec(name, 0, str(file), folder / _PLAIN)
+                description = await self._fleet.rehearse(spec, 0)
+            except RefusalError as error:
+                message = str(error).replace(str(file), "the uploaded file")
+                raise RefusalError(error.status, message) from error
+        self._fleet.check_fits(description["memory"])
+        async with self._changing:
+            version = self.catalog.add(name, folder, description)
+            await self._switch(version, forget=self.catalog.versions(name)[:-KEPT_VERSIONS])
+
+    async def roll_back(self, name: str) -> None:
+        async with self._changing:
+            live = self._stored(name)
+            if not (earlier := [x for x in self.catalog.versions(name) if x.number < live.number]):
+                raise RefusalError(409, f"{name} has no version before {live.number}")
+            self.catalog.make_live(earlier[-1])
+            await self._switch(earlier[-1])
+
+    async def delete(self, name: str) -> None:
+        async with self._changing:
+            self._stored(name)
+            self.catalog.forget(versions := self.catalog.versions(name))
+            self._retire(self.by_name.pop(name), versions)
+
+    async def search(self, version: Version) -> None:
+        spec = self._spec(version.name, 0, str(version.folder / FILE), version.folder / _TUNED)
+        spec = spec._replace(search=self._settings.search)
+        await self._fleet.rehearse(spec, version.description["memory"])
+
+    async def use_tuned(self, version: Version) -> None:
+        async with self._changing:
+            if (live := self.by_name.get(version.name)) and live.version == version:
+                await self._switch(self.catalog.note_tuned(version))
+
+    def _stored(self, name: str) -> Version:
+        if (version := self[name].version) is None:
+            raise RefusalError(409, f"{name} was named when the server started, and cannot change")
+        return version
+
+    async def _switch(self, version: Version, forget: Iterable[Version] = ()) -> None:
+        """The old worker answers until the new one is ready, and then finishes what it has."""
+        new = self._deployment(version)
+        if (old := self.by_name.get(version.name)) and old.runner.state == "running":
+            await self._warm(new.runner)
+        old, self.by_name[version.name] = self.by_name.get(version.name), new
+        _log.info(f"{version.name} is at version {version.number}{', tuned' * version.is_tuned}")
+        if old:
+            self.catalog.forget(forget := list(forget))
+            self._retire(old, forget, version.folder / _PLAIN if version.is_tuned else None)
+
+    async def _warm(self, runner: Runner) -> None:
+        with suppress(RefusalError), runner.held():  # Its first request will try again.
+            await runner.worker()
+
+    def _retire(self, old: Deployment, gone: list[Version], cache: Path | None = None) -> None:
+        async def retire() -> None:
+            await old.runner.retire()
+            for version in gone:
+                self.catalog.settle(version.folder)
+            if cache:
+                shutil.rmtree(cache, ignore_errors=True)
+
+        self._retiring.add(task := asyncio.create_task(retire()))
+        task.add_done_callback(self._retiring.discard)
+
+    def _deployment(self, version: Version) -> Deployment:
+        cache = version.folder / (_TUNED if version.is_tuned else _PLAIN)
+        spec = self._spec(version.name, version.number, str(version.folder / FILE), cache)
+        return Deployment(self._runner(spec, version.description), version)
+
+    def _runner(self, spec: Spec, description: dict[str, Any]) -> Runner:
+        return Runner(spec, description, self._settings, self._fleet, self._new_worker)
+
+    def _spec(self, name: str, number: int, source: str, cache: Path | None) -> Spec:
+        chosen = self._settings
+        machine = chosen.device, chosen.threads, chosen.most_batch
+        return Spec(name, number, source, str(cache) if cache else None, 0, *machine, {})
