@@ -39,7 +39,7 @@ function facts(deployment) {
     workers ? format.plural(workers, "worker") : "no worker",
     workers && format.bytes(memory),
     queued && `${format.count(queued)} queued`,
-    batch && `batched along ${batch}`,
+    batch && "batches requests",
     TUNING[tuning],
     pinned && "named on the command line",
   ].filter(Boolean).join(" · ");
@@ -79,7 +79,7 @@ function update(row, deployment, service) {
   part(".delete").hidden = fixed;
 
   // Only a change of version rebuilds these, so that a selection in them lasts.
-  const versions = JSON.stringify([deployment.version, deployment.versions]);
+  const versions = JSON.stringify([deployment.version, deployment.versions, service.keyless]);
   if (row.dataset.versions === versions) return;
   row.dataset.versions = versions;
   part(".more").replaceChildren(...details(deployment, service));

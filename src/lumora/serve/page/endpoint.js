@@ -8,9 +8,10 @@ const COPIED_MS = 1500;
 // Input names come from the uploaded file, so they must reach the shell as text too.
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const size = (shape) => shape.reduce((product, length) => product * length, 1);
-const zero = (input) => (input.datatype === "BOOL" ? false : 0);
+// Ones, because 0 is a poor example of a size, a mask or a divisor.
+const one = (input) => (input.datatype === "BOOL" ? true : 1);
 
-// Lists the zeros of a request that would be too long to read.
+// Lists the values of a request that would be too long to read.
 const FILL = `import json, math, sys
 inputs = json.loads(sys.argv[1])
 for each in inputs: each["data"] *= math.prod(each["shape"])
@@ -21,14 +22,15 @@ function curlCommand(deployment, url, keyless) {
     return { name, datatype, shape: shape.map((length) => (length < 0 ? 1 : length)) };
   });
   const listed = inputs.every((input) => size(input.shape) <= MOST_LISTED_VALUES);
-  for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(zero(input));
+  for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(one(input));
   const curl = [
     `curl ${quoted(url)}`,
     ...(keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"']),
     "-H 'Content-Type: application/json'",
     `-d ${listed ? quoted(JSON.stringify({ inputs })) : "@-"}`,
   ].join(" \\\n  ");
-  return listed ? curl : `python3 -c ${quoted(FILL)} ${quoted(JSON.stringify(inputs))} |\n${curl}`;
+  if (listed) return curl;
+  return `python3 -c ${quoted(FILL)} \\\n  ${quoted(JSON.stringify(inputs))} |\n${curl}`;
 }
 
 function copyable(title, text, kind) {

@@ -71,7 +71,7 @@ function table(groups, field) {
 export function usagePanel() {
   const drawChart = barChart(byId("chart"), byId("reading"));
   const totals = new Map();
-  let loaded, pending;
+  let loaded, pending, caller;
 
   for (const [title, measure] of Object.entries(MEASURES)) {
     const radio = html("input", { type: "radio", name: "measure", value: title });
@@ -123,6 +123,7 @@ export function usagePanel() {
     setText(byId("usage-note"), `Only the time in which a model runs is counted${price}.${own}`);
     const period = PERIODS[chosen("period")];
     const fresh = loaded?.period === period && Date.now() - loaded.at < period.freshMs;
-    if (!pending && !fresh) load();
+    if (service.key !== caller || (!pending && !fresh)) load();
+    caller = service.key;
   };
 }
