@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ WIDTHS, CLIENTS, MOST_ROWS = (1024, 4096, 4096, 4096, 3072, 256), 16, 64
 def export(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """One row, and NumPy's answer for it."""
     random = np.random.default_rng(0)
-    shapes = zip(WIDTHS, WIDTHS[1:], strict=False)
+    shapes = pairwise(WIDTHS)
     layers = [random.standard_normal((m, n), np.float32) / np.float32(m**0.5) for m, n in shapes]
 
     def perceptron(x: Any, xp: Any = lm) -> Any:
