@@ -31,7 +31,7 @@ def expected(x):
 def programs():
     total, log = lm.State(np.array([5, 6, 7])), lm.State.zeros((4,), lm.int64)
     ints, length = np.zeros(5, np.int64), lm.Dim("length", max=9, buckets=())
-    odd = lm.Dim(ODD_NAME, max=4, buckets=())
+    odd = lm.Dim("int", max=4, buckets=())
 
     def main(x, extra, mode):
         return {"y": lm.tanh(x @ WEIGHT) @ SECOND * extra["scale"], "nothing": None}
@@ -130,7 +130,7 @@ def test_programs_share_states_but_models_do_not(model, folder):
 
 
 def test_half_floats_bools_and_empty_arrays(model):
-    inputs = {"h": [1.5, 2], "m": [True, False], "e": np.zeros((0, 2))}
+    inputs = {"h": [1.5, 2], "m": np.frombuffer(b"\2\0", bool), "e": np.zeros((0, 2))}
     chosen, empty = model.run(inputs, "types").values()
     assert (chosen.dtype, chosen.tolist(), empty.shape) == (ml_dtypes.bfloat16, [1.5, -2], (0, 2))
 
@@ -189,7 +189,7 @@ def test_names_stay_text_in_the_header(folder, tmp_path, compiler):
     subprocess.run([*compiler, *strict, *link], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "main", folder]).decode().splitlines() == [
         "0 4 5 3",
-        f"the size {ODD_NAME} is 5, but its Dim allows 1 to 4",
+        "the size int is 5, but its Dim allows 1 to 4",
         "input 1 is null",
         "there is no program 8",
     ]

@@ -8,6 +8,7 @@ outputs = Model().run({"x": x})
 import ctypes
 import hashlib
 import json
+import math
 import operator
 import os
 import platform
@@ -23,7 +24,7 @@ import numpy as np
 FORMAT, VERSION = "lumora-built", 1
 DESCRIPTION, FILES, LIBRARY = "model.json", "files", "libmodel.so"
 _BAD_INDEX, _NO_MEMORY, _BAD_SIZE = 1, 2, 3  # As in `model.h`.
-_MOST_THREADS = 1024
+_MOST_THREADS, _CACHE_LINE = 1024, 64
 _COPY_AGAIN = "copy the whole folder again"
 
 
@@ -63,7 +64,7 @@ class Model:
         for position, (name, port) in enumerate(fields["outputs"].items()):
             shape = (ctypes.c_int64 * len(port["shape"]))()
             self._check(library.lumora_output_shape(number, numbers, position, shape))
-            outputs[name] = np.empty(shape[:], _dtype(port["dtype"]))
+            outputs[name] = _empty(shape[:], _dtype(port["dtype"]))
         self._call(library.lumora_run, number, numbers, *map(_pointers, (arrays, outputs.values())))
         return outputs
 
@@ -166,6 +167,8 @@ class Model:
                 f"the input {name!r} must be {dtype}[{', '.join(map(str, shape))}], "
                 f"not {x.dtype}{[*x.shape]}"
             )
+        if dtype.kind == "b":  # Raw bytes may be any number, where kernels count on 0 or 1.
+            x = np.asarray(x.view(np.uint8) != 0)
         return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
 
     def _call(self, function: Any, *arguments: Any) -> None:
@@ -190,6 +193,12 @@ def _dtype(name: str) -> np.dtype[Any]:
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
+
+
+def _empty(shape: list[int], dtype: np.dtype[Any]) -> Any:
+    """It starts on a cache line, so that a vector's store touches only one."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
 
 
 def _pointers(arrays: Any) -> Any:
