@@ -36,7 +36,7 @@ def bench(
     as_json: options.Json = False,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = None,
-    activations: options.Activations = "float32",
+    activations: options.Activations = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,

@@ -31,7 +31,7 @@ def chat(
     adapter: options.Adapter = None,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = None,
-    activations: options.Activations = "float32",
+    activations: options.Activations = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,

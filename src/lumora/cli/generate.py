@@ -32,7 +32,7 @@ def generate(
     adapter: options.Adapter = None,
     quantize: options.Quantize = None,
     kv_cache: options.KvCache = None,
-    activations: options.Activations = "float32",
+    activations: options.Activations = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,

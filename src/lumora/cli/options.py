@@ -13,7 +13,11 @@ def _stop_strings(stops: list[str] | None) -> list[str] | None:
 
 
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A model's folder, or its name on the Hugging Face Hub.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A model's folder, a GGUF or .lumora file, or a name on the Hugging Face Hub.",
+    ),
 ]
 Device = Annotated[str, Option(help="Where to run: see `lumora devices`.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads to use.")]
@@ -38,7 +42,7 @@ KvCache = Annotated[
     ),
 ]
 Activations = Annotated[
-    Literal["float32", "bfloat16"],
+    Literal["float32", "bfloat16"] | None,
     Option(help="bfloat16 rounds the input of each product with bfloat16 weights."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

@@ -13,11 +13,12 @@ from lumora.models.checks import whole_number
 from lumora.models.cropping import CentreCrop
 from lumora.models.images import Picture, image_batch
 from lumora.models.one_program import OneProgram
+from lumora.models.opening import open_source
 from lumora.models.resnet import ResNet, ResNetConfig
 from lumora.models.settings import Settings
 from lumora.models.source import Source
-from lumora.models.weights import Weights
 
+_MOST_ROWS = 64  # In one call of the exported graph.
 _PROBLEMS = ("single_label_classification", "multi_label_classification")
 
 
@@ -35,13 +36,13 @@ def load_classifier(
     search: float | None = None,
 ) -> "Classifier":
     """Load and compile a ResNet."""
-    return Classifier(Source(name_or_path), device=device, threads=threads, search=search)
+    return Classifier(open_source(name_or_path), device=device, threads=threads, search=search)
 
 
 class Classifier(OneProgram):
     """An image classifier, as `load` gives it."""
 
-    _kind = kinds.CLASSIFIER
+    _kind, _batch = kinds.CLASSIFIER, "batch"
 
     def __init__(self, source: Source, **options: Any) -> None:
         kinds.require(source, self._kind)
@@ -52,13 +53,16 @@ class Classifier(OneProgram):
         are_rivals = are_rivals and len(self.labels) > 1
         source.fetch("preprocessor_config.json")
         self._crop = CentreCrop(Settings.read(source.folder / "preprocessor_config.json"))
-        network = ResNet(config, Weights(source.name, source.weight_files()), len(self.labels))
+        self._weights = source.weights()
+        network = ResNet(config, self._weights, len(self.labels))
 
         def score(pixels: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
             logits = network(pixels)
             return logits, lm.softmax(logits, axis=-1) if are_rivals else lm.sigmoid(logits)
 
         self._shape = (3, self._crop.size, self._crop.size)
+        self._score, self._options, scores = score, options, ("batch", len(self.labels))
+        self._ports = {"pixels": ("batch", *self._shape), "logits": scores, "probabilities": scores}
         self._prepare(lm.compile(score, **options), np.zeros((1, *self._shape), np.float32))
 
     def classify(self, image: Picture, *, top: int = 5) -> list[Prediction]:
@@ -77,6 +81,11 @@ class Classifier(OneProgram):
     def logits(self, pixels: ArrayLike) -> NDArray[np.float32]:
         """`[batch, len(labels)]` for `[batch, 3, size, size]`. A new batch size compiles again."""
         return np.asarray(self._program(image_batch("pixels", pixels, self._shape))[0])
+
+    def _exported(self) -> Any:
+        # The bucket of one row is the program that `classify` runs, and has its tuning records.
+        batch = lm.Dim("batch", max=_MOST_ROWS, buckets=(1,))
+        return lm.compile(self._score, dynamic={"pixels": {0: batch}}, **self._options)
 
 
 def _labels(settings: Settings) -> list[str]:

@@ -42,6 +42,12 @@ class DecoderConfig:
         views = {name: weights.view(name, (self.vocab_size, self.hidden_size)) for name in pair}
         return tensors | {self.embedding: views[pair[0]], HEAD: views[pair[1]]}
 
+    def shapes(self) -> Shapes:
+        """The names and shapes of what `select` gives. `.lumora` files keep these names."""
+        yield from self._body()
+        for name in (self.embedding, HEAD):
+            yield name, (self.vocab_size, self.hidden_size)
+
     def projections(self) -> dict[str, tuple[int, ...]]:
         """The outputs and inputs of each matrix that an adapter may change, by module."""
         if not self.takes_adapters:

@@ -55,6 +55,19 @@ class Cache:
         return [state.value[:, None, :length].astype(lm.float32) for state in states]
 
 
+class Uncached:
+    """For whole sequences. Keys and values go straight to attention, rounded to `dtype`."""
+
+    def __init__(self, dtype: Any = lm.float32) -> None:
+        self._dtype = dtype
+
+    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
+        self._latest = [x[:, None].astype(self._dtype).astype(lm.float32) for x in (k, v)]
+
+    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
+        return self._latest
+
+
 class Decoder:
     """In every method, `length` counts the positions so far, these tokens included.
 

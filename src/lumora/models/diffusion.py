@@ -13,10 +13,10 @@ from lumora.models.checks import whole_number
 from lumora.models.ddim import Ddim
 from lumora.models.images import image_batch
 from lumora.models.one_program import OneProgram
+from lumora.models.opening import open_source
 from lumora.models.settings import Settings
 from lumora.models.source import Source
 from lumora.models.unet import UNet, UNetConfig
-from lumora.models.weights import Weights
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -29,7 +29,7 @@ def load_diffusion(
     search: float | None = None,
 ) -> "Diffusion":
     """Load and compile an unconditional `UNet2DModel`, with its noise schedule."""
-    return Diffusion(Source(name_or_path), device=device, threads=threads, search=search)
+    return Diffusion(open_source(name_or_path), device=device, threads=threads, search=search)
 
 
 class Diffusion(OneProgram):
@@ -49,14 +49,17 @@ class Diffusion(OneProgram):
         config = UNetConfig(Settings.read(source.folder / files[1]))
         self._ddim = ddim = Ddim(Settings.read(source.folder / files[2]))
         self._source, self.shape = source, config.shape
-        network = UNet(config, Weights(source.name, source.weight_files(unet + _WEIGHTS)))
+        self._weights = source.weights(unet + _WEIGHTS)
+        network = UNet(config, self._weights)
 
         def step(x: lm.Tensor, timestep: lm.Tensor, mixes: lm.Tensor) -> tuple[lm.Tensor, ...]:
             predicted = network(x, timestep)
             return predicted, ddim.step(x, predicted, mixes)
 
-        image = np.zeros((1, *self.shape), np.float32)
-        self._prepare(lm.compile(step, **options), image, np.float32(0), ddim.mixes(0, 0))
+        image, mixes = np.zeros((1, *self.shape), np.float32), ddim.mixes(0, 0)
+        self._ports = {"images": image.shape, "timestep": (), "mixes": mixes.shape}
+        self._ports |= {"predicted": image.shape, "next_images": image.shape}
+        self._prepare(lm.compile(step, **options), image, np.float32(0), mixes)
 
     def sample(
         self, count: int = 1, *, steps: int = 50, seed: int | None = None

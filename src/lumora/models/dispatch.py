@@ -26,7 +26,7 @@ def load(
     search: float | None = None,
     context: int | None = None,
     kv_cache: str | None = None,
-    activations: str = "float32",
+    activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Model | Encoder | Classifier | Diffusion:
     """Load and compile a model of the kind that its checkpoint says.

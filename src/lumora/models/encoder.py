@@ -14,10 +14,10 @@ from lumora.models import kinds
 from lumora.models.bert import Bert, BertConfig
 from lumora.models.checks import whole_number
 from lumora.models.one_program import OneProgram
+from lumora.models.opening import open_source
 from lumora.models.sentences import Recipe
 from lumora.models.source import Source
 from lumora.models.tokenizer import _read_tokenizer
-from lumora.models.weights import Weights
 
 _MOST_ROWS = 64
 _SORTED_AT_ONCE = 4096  # Texts. The tokenizer's records are far larger than the vectors.
@@ -32,13 +32,14 @@ def load_encoder(
     max_length: int | None = None,
 ) -> "Encoder":
     """Load and compile a BERT encoder. `max_length` replaces the checkpoint's cut, in tokens."""
-    return Encoder(Source(name_or_path), max_length, device=device, threads=threads, search=search)
+    source = open_source(name_or_path)
+    return Encoder(source, max_length, device=device, threads=threads, search=search)
 
 
 class Encoder(OneProgram):
     """A text encoder, as `load` gives it. One program serves every batch and length."""
 
-    _kind = kinds.ENCODER
+    _kind, _batch = kinds.ENCODER, "batch"
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
         kinds.require(source, self._kind)
@@ -47,9 +48,16 @@ class Encoder(OneProgram):
         self._positions = positions = config.max_position_embeddings
         self._recipe = recipe = Recipe(source, positions)
         self.dimensions = config.hidden_size * len(recipe.poolings)
-        self.max_length = recipe.max_length if max_length is None else max_length
+        usual = source.defaults.size("max_length", recipe.max_length)
+        self.max_length = usual if max_length is None else max_length
         self._tokenizer = self._cutting_tokenizer()
-        network = Bert(config, Weights(source.name, source.weight_files()))
+        self._weights = source.weights()
+        network = Bert(config, self._weights)
+        self._ports = {
+            "ids": ("batch", "length"),
+            "lengths": ("batch",),
+            "embeddings": ("batch", self.dimensions),
+        }
 
         def encode(ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
             return recipe.pool(network(ids, lengths), lengths)
@@ -92,6 +100,9 @@ class Encoder(OneProgram):
     def is_cut(self, text: str) -> bool:
         """Whether `embed` leaves out some of this text."""
         return bool(self._tokenizer.encode(self._prompted(text)[0]).overflowing)
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"max_length": self.max_length}
 
     def _cutting_tokenizer(self) -> tokenizers.Tokenizer:
         tokenizer = _read_tokenizer(self._source.folder / "tokenizer.json")

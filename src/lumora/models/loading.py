@@ -12,6 +12,7 @@ from lumora.models import families, kinds
 from lumora.models.checks import non_negative, one_of, whole_number
 from lumora.models.gguf.files import locate
 from lumora.models.model import Model
+from lumora.models.opening import is_exported, open_source
 from lumora.models.quantizing import BITS, quantize_weights
 from lumora.models.source import Source
 
@@ -27,10 +28,10 @@ def load_language_model(
     search: float | None = None,
     context: int | None = None,
     kv_cache: str | None = None,
-    activations: str = "float32",
+    activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Load and compile a model from a folder or a GGUF file, or by its name on the Hub.
+    """Load and compile a model from a folder, a GGUF or `.lumora` file, or by its name on the Hub.
 
     A GGUF file on the Hugging Face Hub is named by its type, as in `owner/model-GGUF:Q4_K_M`.
 
@@ -42,12 +43,15 @@ def load_language_model(
     `activations="bfloat16"` rounds the input of each product with bfloat16 weights.
 
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them.
+
+    A `.lumora` file has the options that it was exported with as its defaults.
     """
     one_of("quantize", quantize, (None, *BITS))
     if kv_cache is not None:
         one_of("kv_cache", kv_cache, ("float32", "float16"))
-    one_of("activations", activations, ("float32", "bfloat16"))
-    if quantize and activations != "float32":
+    if activations is not None:
+        one_of("activations", activations, ("float32", "bfloat16"))
+    if quantize and activations == "bfloat16":
         raise LumoraError(
             f"{activations} activations are for unquantised weights: drop quantize or activations"
         )
@@ -55,26 +59,33 @@ def load_language_model(
         search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
     source = find_source(name_or_path)
     config = families.configure(source.config)
+    if not quantize:
+        activations = activations or source.defaults.only("activations", "float32", "bfloat16")
+        kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
+    activations = activations or "float32"
     if source.is_quantized and (quantize or activations != "float32"):
         option = "quantize" if quantize else "activations"
         raise LumoraError(f"{source.name} is quantised already: leave {option} out")
     if kv_cache is None:
         kv_cache = "float16" if quantize or source.is_quantized else "float32"
     most = config.max_position_embeddings
-    context = whole_number(
-        "context", min(most, _DEFAULT_CONTEXT) if context is None else context, 1
-    )
+    usual = source.defaults.size("context", min(most, _DEFAULT_CONTEXT))
+    context = whole_number("context", usual if context is None else context, 1)
     if context > most:
         raise LumoraError(
             f"a context of {context} is more than the {most} positions that {source.name} "
             f"was made for: ask for {most} or fewer"
         )
-    low_rank = None
+    low_rank = source.adapter(config)
     if adapter is not None:
         from lumora.models.adapter import read_adapter
 
+        if low_rank:
+            raise LumoraError(f"{source.name} has an adapter already: leave adapter out")
         low_rank = read_adapter(adapter, config, source.name)
     stored, files = source.tensors(config)
+    source.check_all_read()
+    source.check_ports({"ids": ("length",), "logits": ("length", config.vocab_size)})
     if activations == "bfloat16":
         _require_bfloat16(source.name, stored)
     chosen = {name: x for name, x in stored.items() if config.may_quantize(name)}
@@ -84,13 +95,17 @@ def load_language_model(
 
 
 def find_source(name_or_path: str | os.PathLike[str]) -> Source:
+    if is_exported(name_or_path):
+        source = open_source(name_or_path)
+        kinds.require(source, kinds.LANGUAGE)
+        return source
     if shards := locate(name_or_path):
         from lumora.models.gguf.source import GgufSource
 
         return GgufSource(name_or_path, shards)
     if os.path.isfile(os.path.expanduser(name_or_path)):
         raise LumoraError(
-            f"{os.fspath(name_or_path)} is a file, but not a GGUF file: "
+            f"{os.fspath(name_or_path)} is a file, but not a GGUF or .lumora file: "
             "give the folder that holds config.json and model.safetensors"
         )
     source = Source(name_or_path)

@@ -11,17 +11,7 @@ import lumora as lm
 from lumora.models import families
 from lumora.models.adapter import factor_names
 from lumora.models.config import DecoderConfig
-from lumora.models.decoder import LowRank
-
-
-class _Uncached:
-    """For whole sequences, whose keys and values go straight to attention."""
-
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
-        self._latest = [k[:, None], v[:, None]]
-
-    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
-        return self._latest
+from lumora.models.decoder import LowRank, Uncached
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +55,7 @@ class Objective:
             a, b = factor_names(module)
             adapter[module] = LowRank(factors[a], factors[b], self.alpha / self.rank)
         network = families.network(self.config, self.weights, self.length, adapter=adapter)
-        network.memory = _Uncached()
+        network.memory = Uncached()
         hidden = lm.vmap(lambda row: network.decoder(row, row.shape[0]))(tokens)
         # The head is the largest matrix, and neither prompts nor padding need it.
         logits = network.head(hidden[rows, places])

@@ -1,14 +1,19 @@
 """What the models that compile to a single program share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from lumora.models.checks import non_negative
 from lumora.models.kinds import Loaded
+from lumora.models.source import Ports
+from lumora.models.weights import Weights
 
 
 class OneProgram(Loaded):
     _program: Any
     _typical: tuple[Any, ...]
+    _weights: Weights
+    _ports: Ports  # Of the graph that is exported.
+    _batch: ClassVar[str | None] = None  # Its dimension whose rows are independent.
 
     def tune(self, seconds: float) -> None:
         """Search for that much longer. The result is remembered."""
@@ -20,4 +25,13 @@ class OneProgram(Loaded):
 
     def _prepare(self, program: Any, *typical: Any) -> None:
         self._program, self._typical = program, typical
+        self._source.check_ports(self._ports)
         program.prepare(*typical)
+        self._source.check_all_read()
+
+    def _exported(self) -> Any:
+        return self._program
+
+    def _defaults(self) -> dict[str, Any]:
+        """The options that an exported file keeps."""
+        return {}

@@ -81,7 +81,7 @@ def _read_modules(path: Path) -> list[Settings]:
         return []
     try:
         listed = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(path, error) from error
     if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
         raise damaged(path, "it holds no list of modules")

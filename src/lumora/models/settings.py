@@ -37,7 +37,7 @@ class Settings:
             raise missing(path)
         try:
             values = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise damaged(path, error) from error
         if not isinstance(values, dict):
             raise damaged(path, "it holds no JSON object")

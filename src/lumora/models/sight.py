@@ -50,6 +50,10 @@ class Sight:
         size = self._config.vision.image_size
         return self._encode, (np.zeros((size, size, 3), np.uint8),)
 
+    def read_settings(self) -> None:
+        """Have the source fetch what images will need."""
+        self._tiling  # noqa: B018
+
     def expand(self, ids: list[int], images: Sequence[Image]) -> list[int]:
         """`ids`, with each image's one token replaced by those of all its tiles."""
         if (count := ids.count(self.token_id)) != len(images):

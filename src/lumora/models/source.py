@@ -8,31 +8,34 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.models import hub
 from lumora.models.config import DecoderConfig
-from lumora.models.settings import Settings
+from lumora.models.decoder import LowRank
+from lumora.models.settings import Settings, missing
 from lumora.models.tokenizer import Tokenizer
 from lumora.models.weights import Weights
 
 _WEIGHTS = "model.safetensors"
-_SMALL_FILES = [
+_SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    f"{_WEIGHTS}.index.json",
-]
+)
+_SMALL_FILES = [*_SIDE_FILES, f"{_WEIGHTS}.index.json"]
+Ports = dict[str, tuple[int | str, ...]]  # The shapes of a graph's inputs, then of its outputs.
 
 
 class Source:
     """A checkpoint's folder. Weights come last, so that a model can be refused before they do."""
 
     is_quantized = False
+    defaults = Settings(Path(), {})  # The options that a model had when it was exported.
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name_or_path)
         self.folder = Path(os.path.expanduser(self.name))
-        self.is_remote = False
+        self.is_remote, self._asked_for = False, set(_SIDE_FILES)
         if self.name and self.folder.is_dir():
             return
         if self.folder.is_file():
@@ -46,6 +49,10 @@ class Source:
             )
         self.is_remote = True
         self.folder = _cached(self.name) or hub.download(self.name, _SMALL_FILES)
+
+    def __fspath__(self) -> str:
+        """An opened source may stand for its name."""
+        return self.name
 
     @cached_property
     def config(self) -> Settings:
@@ -68,8 +75,19 @@ class Source:
 
     def fetch(self, *files: str) -> None:
         """Have those of these files that the checkpoint holds in its folder."""
+        self._asked_for.update(x for x in files if ".safetensors" not in x)
         if self.is_remote and (absent := hub.lacking(self.name, self.folder, list(files))):
             hub.download(self.name, absent, revision=self.folder.name)
+
+    def side_files(self) -> dict[str, bytes]:
+        """All but the weights of what the model has read, or may read."""
+        if not self.folder.is_dir():
+            raise missing(self.folder)
+        paths = {name: self.folder / name for name in sorted(self._asked_for)}
+        return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+    def weights(self, name: str = _WEIGHTS) -> Weights:
+        return Weights(self.name, self.weight_files(name))
 
     def weight_files(self, name: str = _WEIGHTS) -> dict[Path, list[str] | None]:
         """Each weight file, with the tensors that the index places in it (None: all it has).
@@ -92,6 +110,16 @@ class Source:
         """The tensors that a language model reads, and the files that they come from."""
         files = self.weight_files()
         return config.select(Weights(self.name, files)), list(files)
+
+    def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
+        """Only an exported model brings its own."""
+        return {}
+
+    def check_ports(self, ports: Ports) -> None:
+        """An exported model's settings must describe the graph that lies beside them."""
+
+    def check_all_read(self) -> None:
+        """And they must call for all of its weights. A checkpoint may have spare ones."""
 
     def _point_to_gguf(self) -> None:
         if self.is_remote and any(x.endswith(".gguf") for x in hub.listing(self.name) or ()):

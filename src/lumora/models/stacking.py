@@ -17,7 +17,7 @@ class Stack:
     """Plain matrices, or quantised ones: dataclasses whose arrays are stacked field by field."""
 
     def __init__(self, matrices: Sequence[Any]) -> None:
-        self._first, parts = matrices[0], [_arrays(matrix) for matrix in matrices]
+        self._first, parts = matrices[0], [arrays_of(matrix) for matrix in matrices]
         self.arrays = {name: _stacked([x[name] for x in parts]) for name in parts[0]}
 
     def __getitem__(self, index: lm.Tensor) -> Any:
@@ -28,11 +28,11 @@ class Stack:
 
 def places(matrices: Sequence[Any]) -> NDArray[np.int32]:
     """The place of each in its file. A file sorts by name, so that 10 lies before 2."""
-    offsets = [_offset(next(iter(_arrays(matrix).values()))) for matrix in matrices]
+    offsets = [_offset(next(iter(arrays_of(matrix).values()))) for matrix in matrices]
     return np.argsort(np.argsort(offsets, stable=True)).astype(np.int32)
 
 
-def _arrays(matrix: Any) -> dict[str, NDArray[Any]]:
+def arrays_of(matrix: Any) -> dict[str, NDArray[Any]]:
     if isinstance(matrix, np.ndarray):
         return {"": matrix}
     return {name: x for name, x in vars(matrix).items() if isinstance(x, np.ndarray)}

@@ -24,7 +24,7 @@ class Tokenizer:
     """The tokenizer and the chat template in a checkpoint's folder."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        folder = Path(folder)
+        folder = folder if isinstance(folder, Path) else Path(folder)
         tokenizer = _read_tokenizer(folder / "tokenizer.json")
         settings = Settings.read(folder / "tokenizer_config.json", optional=True)
         older = Settings.read(folder / "special_tokens_map.json", optional=True)
@@ -113,7 +113,7 @@ def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     if not path.is_file():
         raise missing(path)
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
     except Exception as error:  # The library has no error class of its own.
         raise damaged(path, error) from error
     # Settings left over from training would cut or pad a prompt without a word.
@@ -136,7 +136,7 @@ def _find_template(settings: Settings) -> tuple[str, Path]:
     path = settings.path.with_name("chat_template.jinja")
     if path.is_file():
         try:
-            return path.read_text(encoding="utf-8-sig"), path
+            return path.read_bytes().decode("utf-8-sig"), path
         except UnicodeDecodeError as error:
             raise damaged(path, error) from error
     text = settings.get("chat_template", "")

@@ -24,10 +24,11 @@ class _Stored(NamedTuple):
 
 
 class Weights:
-    """The tensors of a checkpoint, by name."""
+    """The tensors of a checkpoint, by name. `viewed` has those that a model has asked for."""
 
     def __init__(self, name: str, files: Mapping[Path, list[str] | None]) -> None:
         self._name = name
+        self.viewed: dict[str, NDArray[Any]] = {}
         self._stored: dict[str, _Stored] = {}
         for path, indexed in files.items():
             found = dict(_map_file(path))
@@ -57,7 +58,8 @@ class Weights:
                 f"{stored.path}: {name} has the shape {stored.shape}, "
                 f"but config.json implies {shape}: {remedy}"
             )
-        return stored.raw.view(_DTYPES[stored.dtype]).reshape(shape)
+        self.viewed[name] = stored.raw.view(_DTYPES[stored.dtype]).reshape(shape)
+        return self.viewed[name]
 
 
 def _map_file(path: Path) -> Iterator[tuple[str, _Stored]]:

@@ -30,6 +30,7 @@ class Piece(NamedTuple):
 # By the bits of a code, the pieces of a block, under the number of codes that each covers. A dot
 # instruction takes what a right shift and a mask leave of a byte, so most codes lie whole, and the
 # rest fill the top bits. Each list makes one sum, small enough for the 16-bit totals of AVX2.
+# `.lumora` files hold codes in these places: to move one, convert theirs as they load.
 PIECES: dict[int, dict[int, list[Piece]]] = {
     4: {16: [Piece(0, 0, 0, 4), Piece(16, 0, 4, 4)]},
     5: {

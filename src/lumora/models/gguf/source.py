@@ -1,5 +1,6 @@
 """A GGUF file in the place of a checkpoint's folder."""
 
+import json
 import os
 from functools import cached_property
 from pathlib import Path
@@ -30,9 +31,7 @@ class GgufSource(Source):
     def tokenizer(self) -> Tokenizer:
         if not self._vocabulary["tokenizer"]:
             raise LumoraError(f"{self.name} has no vocabulary: choose another file, or give it ids")
-        metadata, key = self._header.metadata, "tokenizer.chat_template"
-        metadata.expect(isinstance(template := metadata.get(key, ""), str), key, "text")
-        return GgufTokenizer(metadata.path, self._vocabulary, template)
+        return GgufTokenizer(self._header.metadata.path, self._vocabulary, self._template())
 
     def eos_ids(self) -> frozenset[int]:
         return frozenset(self._vocabulary["end_ids"])
@@ -43,6 +42,24 @@ class GgufSource(Source):
         selected = config.select(weights)
         weights.refuse_unread()
         return selected, self._header.paths
+
+    def side_files(self) -> dict[str, bytes]:
+        """What a checkpoint's folder would hold."""
+        vocabulary = self._vocabulary
+        texts = {
+            "config.json": json.dumps(self.config.values),
+            "generation_config.json": json.dumps({"eos_token_id": vocabulary["end_ids"]}),
+        }
+        if vocabulary["tokenizer"]:
+            settings = {**vocabulary["special"], "chat_template": self._template()}
+            texts["tokenizer.json"] = vocabulary["tokenizer"]
+            texts["tokenizer_config.json"] = json.dumps(settings)
+        return {name: text.encode() for name, text in texts.items()}
+
+    def _template(self) -> str:
+        metadata, key = self._header.metadata, "tokenizer.chat_template"
+        metadata.expect(isinstance(template := metadata.get(key, ""), str), key, "text")
+        return str(template)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -1,0 +1,74 @@
+"""Library models to a `.lumora` file, and back.
+
+The library builds a model again from the file's config and named weights, so a file gains from
+every later way of running it. The graph `main` shares those weights, and needs no library.
+"""
+
+import os
+from typing import Any
+
+import numpy as np
+
+import lumora as lm
+from lumora.archive import Archive, Program, save
+from lumora.models.architectures.smolvlm import SmolVLM
+from lumora.models.decoder import Decoder, Uncached
+from lumora.models.dispatch import load
+from lumora.models.llama import Llama
+from lumora.models.model import Model
+from lumora.models.one_program import OneProgram
+from lumora.models.packed import KIND_NAMES, LAYOUT, PackedSource
+from lumora.models.packed_weights import pack
+
+
+def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> None:
+    if isinstance(model, Model):
+        network = _uncached(model._network)
+        weights, settings = pack(network)
+        main, defaults = _logits(network), _options(network)
+        tuned = [Program(*x) for x in model._programs().values()]
+        if model._sight:
+            model._sight.read_settings()
+    else:
+        weights, settings, defaults, tuned = model._weights.viewed, {}, model._defaults(), []
+        ports = list(model._ports)
+        inputs, outputs = ports[: len(model._typical)], ports[len(model._typical) :]
+        main = Program(model._exported(), model._typical, model._batch, inputs, outputs)
+    save(
+        path,
+        {"main": main},
+        kind=KIND_NAMES[model._kind],
+        files=model._source.side_files(),
+        settings={"layout": LAYOUT, "defaults": defaults, **settings},
+        weights=weights,
+        tuned=tuned,
+    )
+
+
+def load_model(archive: Archive, **options: Any) -> Any:
+    return load(PackedSource(archive), **options)
+
+
+def _options(network: Decoder) -> dict[str, Any]:
+    return {
+        "context": network.context,
+        "kv_cache": network.cache_dtype.name,
+        "activations": network.activations.name,
+    }
+
+
+def _uncached(network: Decoder) -> Decoder:
+    """The same weights, for a whole text at once. Images need the library."""
+    kind = Llama if isinstance(network, SmolVLM) else type(network)
+    plain = kind(network.config, network.weights, adapter=network.adapter, **_options(network))
+    plain.memory = Uncached(network.cache_dtype)
+    return plain
+
+
+def _logits(network: Decoder) -> Program:
+    def logits(ids: lm.Tensor) -> lm.Tensor:
+        return network.logits(ids, ids.shape[0])  # type: ignore[arg-type]
+
+    length = lm.Dim("length", max=network.context, buckets=())
+    compiled = lm.compile(logits, dynamic={"ids": {0: length}}, device="reference")
+    return Program(compiled, [np.zeros(min(network.context, 128), np.int32)], outputs=["logits"])
