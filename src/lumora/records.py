@@ -107,11 +107,13 @@ def winners_of(regions: Collection[str]) -> list[dict[str, Any]]:
     return _select("winners", regions)
 
 
+def winner_fault(record: Any) -> str:
+    """What is wrong with one of a `.lumora` file's winners, or nothing."""
+    return _fault(record, _TABLES["winners"])
+
+
 def adopt(winners: list[Any]) -> None:
-    """Take in those of a `.lumora` file's winners for which the cache has none of its own."""
-    for record in winners:
-        if fault := _fault(record, _TABLES["winners"]):
-            raise LumoraError(f"a tuning record{fault}")
+    """Take in those of a file's checked winners for which the cache has none of its own."""
     if winners:
         _insert({"winners": winners, "trials": []}, "INSERT OR IGNORE")
 

@@ -6,7 +6,7 @@ from lumora.archive.function import Port, Variant
 from lumora.errors import ShapeError
 from lumora.graph import index as ix
 from lumora.graph.index import Index
-from lumora.graph.node import Node
+from lumora.graph.node import Node, walk
 
 
 def check_batch(
@@ -29,9 +29,17 @@ def check_batch(
     for graph, _ in variants:
         if graph.updates:
             raise refuse("the function changes a state")
-        for node in graph.nodes(deep=True):
+        nodes = walk(graph.outputs, stop=_is_assertion)
+        nodes += [x for node in nodes if node.op == "scan" for x in node.attr.body.nodes(deep=True)]
+        for node in nodes:
             if any(map(varies, _crossed(node))):
                 raise refuse(f"a {node.op} runs across them ({node.line})")
+
+
+def _is_assertion(node: Node) -> bool:
+    """A look-up among true values can fail a call, but tells no row anything of another."""
+    table = node.inputs[0] if node.op == "gather" else None
+    return bool(table and table.op == "weight" and table.dtype == bool and table.attr.array.all())
 
 
 def _crossed(node: Node) -> list[Index]:

@@ -48,16 +48,22 @@ class Example:
         self.results: trees.Structure = self._trace(self._sizes)[1]
         self.tuned_regions: set[str] = set()
 
-    def variants(self) -> list[Variant]:
-        """A bucket that the function cannot take, as if a window does not fit, is left out."""
+    def variants(self, search: float = 0) -> list[Variant]:
+        """A bucket that the function cannot take, as if a window does not fit, is left out.
+
+        The others share `search` seconds of tuning.
+        """
         choices = [[*_buckets(dim, self._sizes[name])] for name, dim in self.dims.items()]
         if (count := prod(map(len, choices))) > MOST_VARIANTS:
             raise LumoraError(
                 f"the buckets of {', '.join(self.dims)} need {count} graphs, and a file holds "
                 f"{MOST_VARIANTS}: give some of them fewer, as in Dim(name, max, buckets=())"
             )
-        found = (self._variant(buckets) for buckets in product(*choices))
-        return [variant for variant in found if variant]
+        found = [variant for buckets in product(*choices) if (variant := self._variant(buckets))]
+        for variant in found if search else ():
+            args, kwargs = self._arguments({var.name: n for var, n in variant.sample.items()})
+            self._compiled.tune(search / len(found), *args, **kwargs)
+        return [*map(self._as_tuned, found)]
 
     def _variant(self, buckets: tuple[tuple[int, ...], ...]) -> Variant | None:
         for sizes in dict.fromkeys(zip(*buckets, strict=True) if buckets else [()]):
@@ -67,7 +73,7 @@ class Example:
                 continue
             if results != self.results:
                 raise LumoraError("the function's results nest differently for different sizes")
-            return self._as_tuned(variant)
+            return variant
         return None
 
     def _as_tuned(self, variant: Variant) -> Variant:

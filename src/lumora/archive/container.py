@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -54,7 +55,9 @@ def _pieces(tensors: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
 
 
 def damaged(path: Path, reason: object) -> LumoraError:
-    return LumoraError(f"{path} is damaged ({reason}): copy or export it again")
+    """The reason may quote the file, whose text must not reach a terminal as control codes."""
+    shown = "".join(x if x.isprintable() else "?" for x in str(reason)[:300])
+    return LumoraError(f"{path} is damaged ({shown}): copy or export it again")
 
 
 def read(path: Path) -> dict[str, Array]:
@@ -82,11 +85,24 @@ def read(path: Path) -> dict[str, Array]:
     del entries["__metadata__"]
     tensors = {}
     for name, entry in entries.items():
-        if entry["dtype"] not in _DTYPES:
-            raise damaged(path, f"it has a tensor of {entry['dtype']}")
-        begin, end = (data + offset for offset in entry["data_offsets"])
-        tensors[name] = file[begin:end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        try:
+            tensors[name] = _tensor(file[data:], entry)
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            raise damaged(path, f"the tensor {name!r:.60} is not valid: {error}") from error
     return tensors
+
+
+def _tensor(data: Array, entry: Mapping[str, Any]) -> Array:
+    if entry["dtype"] not in _DTYPES:
+        raise ValueError(f"it is of {entry['dtype']}")
+    stored = data[slice(*entry["data_offsets"])]
+    tensor = stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    if not tensor.flags.aligned:
+        raise ValueError("it is not aligned")
+    # Kernels count on a truth value being 0 or 1, and one may become an index.
+    if tensor.dtype == dtypes.bool_ and stored.max(initial=0) > 1:
+        raise ValueError("it has a truth value that is neither 0 nor 1")
+    return tensor
 
 
 def _check_sum(path: Path, file: Array) -> None:

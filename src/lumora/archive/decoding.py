@@ -25,6 +25,7 @@ MOST_AXES = 64
 MOST_NESTED_SCANS = 16
 MOST_ELEMENTS = 1 << 56  # Offsets in bytes then fit in 63 bits.
 _MOST_TERMS = 64
+_MOST_PRODUCTS = 1024  # Terms in a count of elements, multiplied out.
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _OPERANDS = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "select": 3}
 _LINE = re.compile(r"[\w .<>-]{1,100}:\d{1,9}")
@@ -79,6 +80,7 @@ class Decoder:
             return self._sizes[x]
         if not isinstance(x, list):
             return integer(x, -(2**63), 2**63 - 1)
+        expect(len(x) <= _MOST_TERMS + 2, "a size is too large")
         op, *operands = x[0], *map(self.size, x[1:])
         if op in ("//", "%"):
             require(operands[1] - 1, "a size is divided by less than 1")
@@ -91,12 +93,13 @@ class Decoder:
 
     def _shape(self, sizes: Any) -> Shape:
         expect(len(sizes) <= MOST_AXES, f"a tensor has over {MOST_AXES} axes")
-        shape, elements = tuple(map(self.size, sizes)), 1
+        shape, elements, products = tuple(map(self.size, sizes)), 1, 1
         for size in shape:
             if ix.low(size) < 0:
                 require(size, f"the size {size} is negative")
             elements *= max(ix.high(size), 1)
-        expect(elements <= MOST_ELEMENTS, "a tensor is too large")
+            products *= 1 if isinstance(size, int) else len(size.terms) + bool(size.constant)
+        expect(elements <= MOST_ELEMENTS and products <= _MOST_PRODUCTS, "a tensor is too large")
         return shape
 
     def _graph(self, fields: Any, depth: int) -> Graph:
@@ -109,6 +112,7 @@ class Decoder:
             node = self._node(op, operands, dtype, shape, attr, depth)
             if (node.dtype, node.shape) != (dtype, shape):
                 raise ValueError(f"node {len(nodes)} is not of the type that it states")
+            expect(isinstance(line, str), "a line is not text")
             if node.line.startswith("decoding.py:") and _LINE.fullmatch(line):
                 object.__setattr__(node, "line", line)  # Errors and reports name the source's.
             nodes.append(node)
@@ -128,6 +132,7 @@ class Decoder:
             case "input", []:
                 return primitives.placeholder(dtype, shape)
             case "weight", []:
+                expect(attr.startswith("weights/"), f"{attr!r:.30} is no weight")
                 return primitives.weight(self._tensors[attr])
             case "state", []:
                 return item(self._states, attr)._node

@@ -197,7 +197,8 @@ class Function:
         if x.dtype != port.dtype or not fits:
             error = DTypeError if fits else ShapeError
             raise error(f"the input {name!r} must be {port}, not {x.dtype}{list(x.shape)}")
-        return x
+        # Bytes from outside may be any number, where kernels count on 0 or 1.
+        return x.view(np.uint8) != 0 if isinstance(x, np.ndarray) and x.dtype == bool else x
 
 
 def _zeros(port: Port, sizes: Mapping[Any, int]) -> Any:

@@ -14,6 +14,7 @@ from lumora.errors import DTypeError, LumoraError
 from lumora.graph import trees
 
 _KINDS = ("tuple", "list", "dict", "record", "none")
+MOST_DEPTH = 64
 
 
 def describe(structure: trees.Structure, path: str, leaf: Callable[[str], Any]) -> Any:
@@ -35,19 +36,20 @@ def describe(structure: trees.Structure, path: str, leaf: Callable[[str], Any]) 
     return {label: [*map(list, zip(keys, described, strict=True))]}
 
 
-def ports(nest: Any) -> Iterator[str]:
+def ports(nest: Any, depth: int = 0) -> Iterator[str]:
     """The names in a nest, in order. This also checks its form."""
     if isinstance(nest, str):
         yield text(nest)
         return
+    expect(depth < MOST_DEPTH, f"arguments nest over {MOST_DEPTH} deep")
     ((kind, parts),) = nest.items()
     if kind == "fixed":
-        expect(isinstance(parts, str), "a setting is not text")
+        expect(isinstance(parts, str) and parts.isprintable(), "a setting is not text")
         return
     expect(kind in _KINDS, "arguments nest in an unknown way")
     for key, part in parts:
-        expect(type(key) in (str, int), "a key is neither text nor a number")
-        yield from ports(part)
+        expect(type(key) is int or text(key) == key, "a key is neither text nor a number")
+        yield from ports(part, depth + 1)
 
 
 def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,18 @@ from lumora import records
 from lumora._garbage import seldom_collected
 from lumora.archive import container, nesting
 from lumora.archive.batching import check_batch
-from lumora.archive.decoding import MOST_ELEMENTS, Decoder, dtype_of, expect, integer, item, text
+from lumora.archive.decoding import (
+    MOST_AXES,
+    MOST_ELEMENTS,
+    Decoder,
+    dtype_of,
+    expect,
+    integer,
+    item,
+    text,
+)
 from lumora.archive.function import Function, Interface, Port, Variant
+from lumora.archive.limits import MOST_ARRAY_BYTES, check_arrays, check_dims
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
 from lumora.graph.index import Index, concrete
@@ -24,6 +35,7 @@ from lumora.runtime.signature import Dim, _bucket
 MOST_MANIFEST_BYTES = 128 << 20
 MOST_SIDE_BYTES = 128 << 20
 MOST_VARIANTS = 81
+MOST_STATES = 10_000
 FILE_NAME = re.compile(r"(\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -77,16 +89,23 @@ class Archive:
             if name.startswith("files/")
         }
         expect(all(map(FILE_NAME.fullmatch, self.files)), "a side file has a bad name")
+        expect(len(manifest["states"]) <= MOST_STATES, f"it has over {MOST_STATES:,} states")
         self._states = [self._state(i, fields) for i, fields in enumerate(manifest["states"])]
-        self.states = {k: item(self._states, i) for k, i in manifest["state_names"].items()}
+        self.states = {text(k): item(self._states, i) for k, i in manifest["state_names"].items()}
         self._programs = {text(k): self._program(x) for k, x in manifest["programs"].items()}
         self.programs = list(self._programs)
+        expect(isinstance(manifest["records"], list), "its tuning records are no list")
+        for record in manifest["records"]:
+            expect(not (fault := records.winner_fault(record)), f"a tuning record{fault}")
         records.adopt(manifest["records"])
 
     def _state(self, number: int, fields: Any) -> State:
         shape = tuple(integer(size, 0, MOST_ELEMENTS) for size in fields["shape"])
+        dtype = dtype_of(fields["dtype"])
+        is_small = len(shape) <= MOST_AXES and prod(shape) * dtype.itemsize <= MOST_ARRAY_BYTES
+        expect(is_small, "a state is too large")
         try:
-            state = State.zeros(shape, dtype_of(fields["dtype"]))
+            state = State.zeros(shape, dtype)
         except OSError as error:
             raise LumoraError(f"{self.path} has a state of {shape}: too large here") from error
         if (initial := self._tensors.get(f"states/{number}")) is not None:
@@ -95,8 +114,9 @@ class Archive:
         return state
 
     def _program(self, fields: Any) -> tuple[Interface, list[Variant]]:
+        check_dims(fields["dims"])
         dims = {
-            text(name): Dim(name, _size(most), tuple(map(_size, buckets)))
+            name: Dim(name, _size(most), tuple(map(_size, buckets)))
             for name, (most, buckets) in fields["dims"].items()
         }
         inputs = {text(name): _port(port, dims) for name, port in fields["inputs"].items()}
@@ -107,6 +127,7 @@ class Archive:
         expect(nested == list(inputs), "the parameters are not the inputs")
         expect(0 < len(fields["variants"]) <= MOST_VARIANTS, "there are no graphs, or too many")
         variants = [self._variant(x, dims, inputs) for x in fields["variants"]]
+        check_arrays(variants)
         names = list(nesting.ports(fields["results"]))
         expect(len(set(names)) == len(names), "two outputs have one name")
         outputs = dict(zip(names, output_ports(variants), strict=True))

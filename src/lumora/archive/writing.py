@@ -15,6 +15,7 @@ from lumora.archive.batching import check_batch
 from lumora.archive.buckets import Example
 from lumora.archive.encoding import Encoder
 from lumora.archive.function import Port
+from lumora.archive.limits import check_arrays, check_dims
 from lumora.archive.reading import FILE_NAME, MOST_MANIFEST_BYTES, MOST_SIDE_BYTES, output_ports
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
@@ -36,6 +37,7 @@ class Program(NamedTuple):
     inputs: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
     kwargs: Mapping[str, Any] | None = None
+    search: float = 0  # Seconds to tune it for, over all its buckets, before it is written.
 
 
 @seldom_collected
@@ -87,13 +89,19 @@ def save(
 
 def _describe(program: Program, encoder: Encoder, regions: set[str]) -> dict[str, Any]:
     example = Example(program.compiled, program.args, program.kwargs or {})
-    variants = example.variants()
+    check_dims(example.dims)
+    variants = example.variants(program.search)
+    check_arrays(variants)
     regions |= example.tuned_regions
     parameters, inputs = _parameters(example, program.inputs)
     given = iter(program.outputs or ())
     results = nesting.describe(example.results, "", lambda name: next(given, name or "output"))
-    names = [*nesting.ports(results)]
-    for listed in (names, [name for nest in parameters.values() for name in nesting.ports(nest)]):
+    try:
+        names = [*nesting.ports(results)]
+        taken = [name for nest in parameters.values() for name in nesting.ports(nest)]
+    except ValueError as error:
+        raise LumoraError(f"a file cannot hold this function: {error}") from error
+    for listed in (names, taken):
         if len(set(listed)) < len(listed):
             raise LumoraError(f"the names {listed} are not all different: rename a key")
     outputs = dict(zip(names, output_ports(variants), strict=True))
