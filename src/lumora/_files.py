@@ -15,7 +15,8 @@ def export(
     """Write a compiled function, a library model, an ONNX model or a PyTorch program to a file.
 
     The other arguments are an example of a call. `batch` names the `Dim` along which rows are
-    independent, so that a service may join several callers' rows in one call.
+    independent, so that a service may join several callers' rows in one call. An ONNX or PyTorch
+    model also takes `dims`, the most that each of its open sizes can be.
     """
     if _is_instance(compiled, "lumora.models.kinds", "Loaded"):
         from lumora.models.exported import export_model
@@ -23,13 +24,24 @@ def export(
         if args or kwargs or batch:
             raise LumoraError("a library model needs no example and no batch: leave them out")
         return export_model(compiled, path)
-    if isinstance(compiled, Compiled):
-        program = Program(compiled, args, batch, kwargs=kwargs)
-    elif isinstance(compiled, Function):
+    return save(path, {"main": _program(compiled, args, kwargs, batch)})
+
+
+def _program(source: Any, args: Any, kwargs: dict[str, Any], batch: str | None) -> Program:
+    if isinstance(source, Compiled):
+        return Program(source, args, batch, kwargs=kwargs)
+    if _is_instance(source, "lumora.onnx", "Model"):
+        from lumora.onnx.exporting import onnx_program
+
+        return onnx_program(source, kwargs.pop("dims", None), batch, (args, kwargs))
+    is_module = _is_instance(source, "torch.nn", "Module")
+    if is_module or _is_instance(source, "torch.export", "ExportedProgram"):
+        from lumora.torch.exporting import torch_program
+
+        return torch_program(source, kwargs.pop("dims", None), batch, (args, kwargs))
+    if isinstance(source, Function):
         raise LumoraError("this function was loaded from a file: copy that file")
-    else:
-        raise LumoraError(f"cannot export a {type(compiled).__name__}: pass it to lm.compile first")
-    return save(path, {"main": program})
+    raise LumoraError(f"cannot export a {type(source).__name__}: pass it to lm.compile first")
 
 
 def load(

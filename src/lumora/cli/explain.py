@@ -9,6 +9,7 @@ from typer import Option
 from lumora import _store
 from lumora._display import text
 from lumora.cli import options
+from lumora.cli.exported import explained
 from lumora.cli.output import note, write
 from lumora.errors import LumoraError
 
@@ -33,10 +34,9 @@ def explain(
     context: options.Context = None,
 ) -> None:
     """Show a model's kernels: their lines, rules, schedules, times and errors."""
-    from lumora import models
     from lumora._display.page import page
 
-    model = models.load_language_model(
+    model = explained(
         name, quantize=quantize, device=device, threads=threads, search=search, context=context
     )
     reports = model.reports()
@@ -60,9 +60,10 @@ def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:
     from lumora._display.trace import idle_share, trace
 
     # The interpreter has no kernels, and would take long to show that it has no workers.
-    timelines = model.timelines() if reports["decode"].kernels else {}
+    last = [*reports.values()][-1]
+    timelines = model.timelines() if last.kernels else {}
     if not timelines or not all(timelines.values()):
-        device = reports["decode"].device
+        device = last.device
         raise LumoraError(f"{device} has no timeline of workers: use --trace with --device cpu")
     with _store.writing(path.absolute()) as new:
         new.write_text(trace(timelines, reports), encoding="utf-8")

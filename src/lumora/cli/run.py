@@ -2,16 +2,17 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from typer import Argument, BadParameter, Option
 
 from lumora import _store
 from lumora.cli import options
+from lumora.cli.exported import exported_function, is_exported
 from lumora.cli.output import note, write_table
 from lumora.errors import LumoraError
 
@@ -20,8 +21,15 @@ _SHOWN = 6  # Values of each output in the summary.
 _DAMAGED = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
+class _Callable(NamedTuple):
+    inputs: Mapping[str, Any]
+    required: Sequence[str]
+    outputs: Sequence[str]
+    call: Callable[[dict[str, Any]], Any]
+
+
 def run(
-    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A .lumora file or an ONNX file.")],
     inputs: Annotated[
         list[str] | None,
         Argument(
@@ -41,20 +49,19 @@ def run(
     threads: options.Threads = None,
     search: options.Search = None,
 ) -> None:
-    """Run an ONNX model on arrays from .npy or .npz files."""
-    dims = dict(map(_bound, dim or ()))
-    from lumora import onnx  # An extra, and slow to import.
-
-    function = onnx.load(model, dims=dims, device=device, threads=threads, search=search)
+    """Run a .lumora file or an ONNX model on arrays from .npy or .npz files."""
+    dims = dict(map(bound, dim or ()))
+    load = _load_exported if is_exported(model) else _load_onnx
+    function = load(model, dims, device=device, threads=threads, search=search)
     if output is not None:
-        _check_output(output, function.output_names)
+        _check_output(output, function.outputs)
     given: dict[str, Any] = {}
     for argument in inputs or ():
-        for name, array in _read(argument, function.inputs).items():
+        for name, array in _read(argument, function.inputs, function.required).items():
             if name in given:
                 raise LumoraError(f"the input {name!r} is given twice")
             given[name] = _restored(array, function.inputs.get(name))
-    results = dict(_arrays(function(given).items()))
+    results = dict(_arrays(function.call(given).items()))
     if output is None:
         write_table([_summary(name, array) for name, array in results.items()], "<<<")
     else:
@@ -62,7 +69,26 @@ def run(
         note(f"wrote {', '.join(results)} to {output}")
 
 
-def _bound(text: str) -> tuple[str, int]:
+def _load_onnx(path: Path, dims: dict[str, int], **settings: Any) -> _Callable:
+    if path.suffix.lower() == ".pt2":
+        raise LumoraError(f"first export it, as in `lumora export {path} -o model.lumora`")
+    from lumora import onnx  # An extra, and slow to import.
+
+    model = onnx.load(path, dims=dims, **settings)
+    required = [name for name, x in model.inputs.items() if x.is_required]
+    return _Callable(model.inputs, required, model.output_names, model)
+
+
+def _load_exported(path: Path, dims: dict[str, int], **settings: Any) -> _Callable:
+    if dims:
+        raise BadParameter("a .lumora file has its bounds already.", param_hint="--dim")
+    if (function := exported_function(path, **settings)) is None:
+        commands = "`lumora generate`, `lumora embed` or `lumora classify`"
+        raise LumoraError(f"{path} holds one of the library's models: give it to {commands}")
+    return _Callable(function.inputs, [*function.inputs], [*function.outputs], function.run)
+
+
+def bound(text: str) -> tuple[str, int]:
     name, _, most = text.rpartition("=")
     if not name or not most.isdecimal() or int(most) < 1:
         raise BadParameter(f"{text!r} is not NAME=MAX, as in batch=8.", param_hint="--dim")
@@ -74,9 +100,12 @@ def _check_output(path: Path, names: Sequence[str]) -> None:
         raise LumoraError(f"--output needs a file that ends in .npz or .npy, not {path}")
     if path.suffix.lower() == ".npy" and len(names) > 1:
         raise LumoraError(f"an .npy file cannot hold {', '.join(names)}: use an .npz file")
+    for name in names if path.suffix.lower() == ".npz" else ():
+        if ".." in name.replace("\\", "/").split("/"):  # Some unzippers would follow it.
+            raise LumoraError(f"an .npz file cannot hold an array that is named {name!r}")
 
 
-def _read(argument: str, declared: Mapping[str, Any]) -> dict[str, Any]:
+def _read(argument: str, declared: Mapping[str, Any], needed: Sequence[str]) -> dict[str, Any]:
     """The arrays that one argument names. Both an input's name and a path may hold a `=`."""
     name = max((x for x in declared if argument.startswith(f"{x}=")), key=len, default=None)
     if name is None and "=" in argument and not Path(argument).exists():
@@ -89,7 +118,6 @@ def _read(argument: str, declared: Mapping[str, Any]) -> dict[str, Any]:
         if name not in found and len(found) != 1:
             raise LumoraError(f"{path} has no array {name!r}: it has {', '.join(found)}")
         return {name: found[name] if name in found else next(iter(found.values()))}
-    needed = [x.name for x in declared.values() if x.is_required]
     if name is None and len(needed) != 1:
         raise LumoraError(f"say which input {path} is, as NAME={path}: {', '.join(declared)}")
     return {needed[0] if name is None else name: found}

@@ -7,6 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from lumora.cli import options
 from lumora.cli.explain import show_reports
+from lumora.cli.exported import explained
 from lumora.cli.output import note
 
 _DEFAULT_SECONDS = 60.0
@@ -44,9 +45,7 @@ def tune(
         winners, trials = records.import_(source)
         note(f"[imported {winners:,} winners and {trials:,} trials]")
     if name is not None:
-        from lumora import models
-
-        model = models.load_language_model(
+        model = explained(
             name, quantize=quantize, device=device, threads=threads, search=0, context=context
         )
         if search is None:

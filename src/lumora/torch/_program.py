@@ -30,7 +30,8 @@ class Program:
         nodes = [x for x in graph.nodes if x.op == "call_function" and not is_computable(x)]
         obstacles = obstacles_among(node for node in nodes if node not in views)
         if obstacles and not fallback:
-            raise LumoraError(_refusal(obstacles))
+            way = 'write it another way, or pass options={"fallback": True} to run it in PyTorch'
+            raise LumoraError(f"Lumora cannot compile {listed(obstacles)}: {way}")
         self.steps: list[Segment | Node] = []
         for is_eager, group in groupby(nodes, lambda node: node in obstacles or node in views):
             run = list(group)
@@ -89,11 +90,9 @@ def _reasons(node: Node) -> Iterator[str]:
             yield f"{name} on the device {x.device.type}"
 
 
-def _refusal(obstacles: dict[Node, str]) -> str:
+def listed(obstacles: dict[Node, str]) -> str:
     first = {reason: node for node, reason in reversed(obstacles.items()) if reason}
-    listed = ", ".join(f"{reason}{_line(node)}" for reason, node in sorted(first.items()))
-    way_out = 'write it another way, or pass options={"fallback": True} to run it in PyTorch'
-    return f"Lumora cannot compile {listed}: {way_out}"
+    return ", ".join(f"{reason}{_line(node)}" for reason, node in sorted(first.items()))
 
 
 def _line(node: Node) -> str:

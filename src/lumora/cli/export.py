@@ -1,0 +1,109 @@
+"""`lumora export`: a PyTorch program, an ONNX model or a library model, as one `.lumora` file."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand
+
+from lumora.cli import options
+from lumora.cli.output import note
+from lumora.cli.run import bound
+from lumora.errors import LumoraError
+
+_PICKLES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
+
+
+class Command(TyperCommand):
+    """Lets `--batch` stand alone, which Typer's options cannot."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = zip(args, [*args[1:], "-"], strict=False)
+        filled = ["--batch=batch" if x == "--batch" and y.startswith("-") else x for x, y in pairs]
+        return super().parse_args(ctx, filled)
+
+
+def export(
+    source: Annotated[
+        str,
+        Argument(metavar="SOURCE", help="A .pt2, .onnx or GGUF file, a folder, or a Hub name."),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", dir_okay=False, help="The .lumora file.")
+    ],
+    dim: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=MAX", help="Bound an open size, by its name or as INPUT:AXIS."),
+    ] = None,
+    batch: Annotated[
+        str | None,
+        Option(metavar="[NAME]", help="The size whose rows are independent. Alone, axis 0."),
+    ] = None,
+    search: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="Tune for this long, and keep the records.")
+    ] = 0,
+    quantize: options.Quantize = None,
+    context: options.Context = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+) -> None:
+    """Write a model to one .lumora file, for `lumora run` and `lumora deploy`."""
+    import lumora as lm
+
+    dims, path = dict(map(bound, dim or ())), Path(source).expanduser()
+    _check_files(path, output.expanduser())
+    settings: dict[str, Any] = {"device": device, "threads": threads, "search": 0}
+    if path.suffix.lower() not in (".pt2", ".onnx") or path.is_dir():
+        if dims or batch:
+            raise BadParameter("--dim and --batch are for .pt2 and .onnx files.")
+        model = lm.models.load(source, quantize=quantize, context=context, **settings)
+        if search:
+            _tune(model, search)
+        lm.export(model, output)
+    elif quantize or context:
+        raise BadParameter("--quantize and --context are for the library's language models.")
+    else:
+        program = _imported(path, dims, batch, settings)
+        lm.archive.save(output, {"main": program._replace(search=search)})
+        _describe(lm.load(output, **settings))
+    note(f"[wrote {output}, {output.expanduser().stat().st_size / 1e6:,.1f} MB]")
+
+
+def _check_files(source: Path, output: Path) -> None:
+    if output.suffix != ".lumora":
+        raise BadParameter(f"{output} does not end in .lumora.", param_hint="'--output'")
+    if not output.absolute().parent.is_dir():  # Better now than after the search.
+        raise BadParameter(f"there is no folder {output.parent}.", param_hint="'--output'")
+    if source.suffix == ".lumora":
+        raise LumoraError(f"{source} is already exported: copy it")
+    if source.suffix.lower() in _PICKLES and source.is_file():
+        way = "write a .pt2 file with torch.export.save, or give the module to lumora.export"
+        raise LumoraError(f"{source} may be a pickle, which is never read: {way}")
+
+
+def _imported(path: Path, dims: dict[str, int], batch: str | None, settings: Any) -> Any:
+    if path.suffix.lower() == ".onnx":
+        from lumora.onnx import load
+        from lumora.onnx.exporting import onnx_program
+
+        return onnx_program(load(path, **settings), dims, batch)
+    if find_spec("torch") is None:
+        raise LumoraError("a .pt2 file needs PyTorch: run `pip install 'lumora[torch]'`")
+    from lumora.torch.exporting import torch_program
+
+    return torch_program(path, dims, batch, **settings)
+
+
+def _tune(model: Any, seconds: float) -> None:
+    if not hasattr(model, "tune"):
+        raise LumoraError("of the library's models, --search tunes only language models")
+    model.tune(seconds)
+
+
+def _describe(function: Any) -> None:
+    for label, ports in (("input", function.inputs), ("output", function.outputs)):
+        for name, port in ports.items():
+            note(f"{label} {name}: {port}")
+    for name, dim in function.dims.items():
+        note(f"{'batch' if name == function.batch else 'size'} {name}: 1 to {dim.max}")
