@@ -10,6 +10,7 @@ import lumora as lm
 from lumora import LumoraError, cache
 from lumora.models import load, quantized
 from lumora.models.gguf import blocks
+from lumora.models.reuse import traced_once
 
 IDS = np.random.default_rng(0).integers(96, size=12).tolist()
 MIXED = ("Q5_0", "Q8_0", "Q4_0", "Q5_1", "F16")
@@ -28,6 +29,8 @@ def fine_rounding(monkeypatch):
         return quantized.round_activations(x, lm.int16, block)
 
     monkeypatch.setattr(blocks, "round_activations", to_16_bits)
+    # Traces are remembered, and these must not meet those of other tests.
+    monkeypatch.setattr(blocks, "_product", traced_once(blocks._product.__wrapped__))
 
 
 @pytest.mark.parametrize("case", CASES)
