@@ -119,6 +119,10 @@ def test_options_become_defaults(tmp_path):
     np.testing.assert_array_equal(changed.logits(IDS), plain)
 
 
+def test_a_context_of_one_token(folder):
+    assert exported(folder, context=1)[2].context == 1
+
+
 def test_a_plain_file_can_be_quantised_and_exported_again(tiny, llama, tmp_path):
     lm.export(models.load(llama[1], device="reference", quantize="q8"), tmp_path / "no suffix")
     again = models.load(tmp_path / "no suffix", device="reference")
@@ -232,16 +236,17 @@ def test_the_template_runs_in_the_sandbox(llama):
 @pytest.mark.slow
 @pytest.mark.parametrize("save", [save_llama, tiny_families.save_resnet])
 def test_tuning_records_reach_another_cache(save, tmp_path, monkeypatch):
-    def schedules(model):
+    def measured(model):
         reports = model.reports().values() if save is save_llama else [model.report()]
-        return [(x.measured, x.schedule) for report in reports for x in report.kernels]
+        return [x.schedule for report in reports for x in report.kernels if x.measured]
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "first"))
-    model = models.load(save(tmp_path / "model"), search=4)
-    lm.export(model, tmp_path / "m.lumora")
+    lm.export(models.load(save(tmp_path / "model"), search=4), tmp_path / "m.lumora")
+    shutil.rmtree(tmp_path / "first/plans")  # An earlier plan lacks what a later search found.
+    expected = measured(models.load(tmp_path / "model", search=0))
+    assert expected
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "second"))
-    assert any(is_measured for is_measured, _ in schedules(model))
-    assert schedules(lm.load(tmp_path / "m.lumora", search=0)) == schedules(model)
+    assert measured(lm.load(tmp_path / "m.lumora", search=0)) == expected
 
 
 @pytest.mark.slow

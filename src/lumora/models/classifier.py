@@ -61,7 +61,7 @@ class Classifier(OneProgram):
             return logits, lm.softmax(logits, axis=-1) if are_rivals else lm.sigmoid(logits)
 
         self._shape = (3, self._crop.size, self._crop.size)
-        self._score, self._options, scores = score, options, ("batch", len(self.labels))
+        self._score, scores = score, ("batch", len(self.labels))
         self._ports = {"pixels": ("batch", *self._shape), "logits": scores, "probabilities": scores}
         self._prepare(lm.compile(score, **options), np.zeros((1, *self._shape), np.float32))
 
@@ -83,9 +83,9 @@ class Classifier(OneProgram):
         return np.asarray(self._program(image_batch("pixels", pixels, self._shape))[0])
 
     def _exported(self) -> Any:
-        # The bucket of one row is the program that `classify` runs, and has its tuning records.
+        # The bucket of one row has the regions that `classify` runs, and so their tuning records.
         batch = lm.Dim("batch", max=_MOST_ROWS, buckets=(1,))
-        return lm.compile(self._score, dynamic={"pixels": {0: batch}}, **self._options)
+        return lm.compile(self._score, dynamic={"pixels": {0: batch}}, device="reference")
 
 
 def _labels(settings: Settings) -> list[str]:

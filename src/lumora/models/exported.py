@@ -30,10 +30,11 @@ def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> Non
         if model._sight:
             model._sight.read_settings()
     else:
-        weights, settings, defaults, tuned = model._weights.viewed, {}, model._defaults(), []
+        weights, settings, defaults = model._weights.viewed, {}, model._defaults()
         ports = list(model._ports)
         inputs, outputs = ports[: len(model._typical)], ports[len(model._typical) :]
         main = Program(model._exported(), model._typical, model._batch, inputs, outputs)
+        tuned = [] if main.compiled is model._program else [Program(model._program, model._typical)]
     save(
         path,
         {"main": main},

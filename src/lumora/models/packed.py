@@ -63,9 +63,12 @@ class PackedSource(Source):
     def check_ports(self, ports: Ports) -> None:
         main = self._archive.function(device="reference")
         found = {name: x.shape for name, x in (main.inputs | main.outputs).items()}
+        # An output shows a dimension that can only be 1 as that number.
+        ones: dict[int | str, int] = {name: 1 for name, x in main.dims.items() if x.max == 1}
         for name, shape in ports.items():
+            allowed = shape, tuple(ones.get(size, size) for size in shape)
             problem = f"the graph's {name} is {found.get(name, 'missing')}, not {shape}"
-            self._weights.agree(found.get(name) == shape, problem)
+            self._weights.agree(found.get(name) in allowed, problem)
 
     def check_all_read(self) -> None:
         self._weights.refuse_unread()

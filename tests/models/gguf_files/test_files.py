@@ -40,7 +40,7 @@ def test_a_file_is_known_by_its_magic(published, tmp_path):
     blob = shutil.copy(published[0] / "tiny.f16.gguf", tmp_path / "sha256-0123")
     assert load(blob, device="reference").vocab_size == 96
     blob.write_text("{}")
-    with pytest.raises(LumoraError, match="is a file, but not a GGUF or .lumora file"):
+    with pytest.raises(LumoraError, match=r"is a file, but not a GGUF or \.lumora file"):
         load(blob)
 
 
