@@ -106,4 +106,4 @@ def _describe(function: Any) -> None:
         for name, port in ports.items():
             note(f"{label} {name}: {port}")
     for name, dim in function.dims.items():
-        note(f"{'batch' if name == function.batch else 'size'} {name}: 1 to {dim.max}")
+        note(f"size {name}: 1 to {dim.max}{', with independent rows' * (name == function.batch)}")
