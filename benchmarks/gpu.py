@@ -113,7 +113,7 @@ def decode(args: argparse.Namespace) -> Iterator[harness.Row]:
         short = ids[:SHORT_PROMPT]
         list(model.generate(short, max_tokens=1))
         # With the prompt in its cache, this is one step of decoding.
-        logits = model._next_step(ids[: SHORT_PROMPT + 1])[0]
+        logits = model.next_logits(ids[: SHORT_PROMPT + 1])[None]
         expected = exact.prompt(ids[: SHORT_PROMPT + 1]).cpu()
         error = harness.require_agreement(width, logits, expected, TOLERANCE[width])
         for start in (short, ids):

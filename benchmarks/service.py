@@ -60,12 +60,12 @@ class Caller:
 
     async def __call__(self, sent: bytes) -> tuple[int, bytes]:
         if self.idle:
-            reader, writer = self.idle.pop()
+            reader, writer = self.idle.pop(0)  # In turn, so that the server closes none as idle.
         else:
             reader, writer = await asyncio.open_connection("127.0.0.1", self.server.port)
         writer.write(sent)
         head = await reader.readuntil(b"\r\n\r\n")
-        body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
+        body = await reader.readexactly(int(re.findall(rb"\ncontent-length: (\d+)", head)[0]))
         self.idle.append((reader, writer))
         return int(head.split()[1]), body
 

@@ -94,7 +94,7 @@ def main() -> None:
         return next(model.generate(ids, images=[image], max_tokens=1, ignore_eos=True))
 
     # These are the logits of the program that is timed. `model.logits` would compile another.
-    ours = np.asarray(model._next_step(model._prompts.filled(ids, [image]))[0])[0]
+    ours = model.next_logits(ids, images=[image])
     errors = [harness.require_agreement(name, ours, call(), 1e-4) for name, call in calls.items()]
     harness.progress("vision-language: timing")
     sides = {name: timed(call) for name, call in {"Lumora": first_token, **calls}.items()}

@@ -43,7 +43,7 @@ def error_of(folder, like=None, **options):
 
 def stepwise_error(model, folder, ids, prompt):
     """Of the logits after a prompt, and after each later token as it goes through the cache."""
-    rows = [np.asarray(model._next_step(ids[:end])[0])[0] for end in range(prompt, len(ids) + 1)]
+    rows = [model.next_logits(ids[:end]) for end in range(prompt, len(ids) + 1)]
     return relative_error(np.array(rows), reference_logits(folder, ids)[prompt - 1 :])
 
 
@@ -163,7 +163,7 @@ def test_kernels_read_the_chosen_experts_in_place(tmp_path, quantize):
     folder = save_family(tmp_path, "mixtral", **sizes)
     model = load(folder, quantize=quantize, context=2)
     interpreted = load(folder, quantize=quantize, context=2, device="reference")
-    logits = np.asarray(model._next_step([7])[0])
+    logits = model.next_logits([7])[None]
     assert relative_error(logits, interpreted.logits([7])) < 1e-4
     kernels = model.reports()["decode"].kernels
     readers = [kernel for kernel in kernels if any("stacking.py" in x for x in kernel.lines)]

@@ -29,13 +29,13 @@ def model(tiny):
 @pytest.fixture
 def steps(model, monkeypatch):
     """The number of tokens and the length of each step that `model` takes."""
-    taken, step = [], model._step
+    taken, step = [], model.engine._steps.last
 
-    def watched(tokens, length):
-        taken.append((len(tokens), length))
-        return step(tokens, length)
+    def watched(tokens, slots):
+        taken.append((len(tokens), len(slots)))
+        return step(tokens, slots)
 
-    monkeypatch.setattr(model, "_step", watched)
+    monkeypatch.setattr(model.engine._steps, "last", watched)
     return taken
 
 
@@ -107,15 +107,15 @@ def test_threads_share_a_model(tiny, model):
 
 
 def test_an_interrupted_step_leaves_the_cache_sound(tiny, model, monkeypatch):
-    first, step = random_ids(12), model._step
+    first, step = random_ids(12), model.engine._steps.last
     greedy(model, first)
 
-    def interrupted(tokens, length):
-        step(tokens, length)
+    def interrupted(tokens, slots):
+        step(tokens, slots)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model, "_step", interrupted)
+        patch.setattr(model.engine._steps, "last", interrupted)
         greedy(model, [*first[:3], 9, 9, 9, 9])
     assert greedy(model, first) == reference_greedy(tiny, first, 6)
 

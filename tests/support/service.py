@@ -10,6 +10,7 @@ from contextlib import suppress
 import httpx2
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def wait_until(condition, seconds=120):
@@ -65,6 +66,20 @@ class Server:
     def usage(self, name):
         rows = self.http.get("/api/usage").json()["usage"]
         return [row for row in rows if row["deployment"] == name]
+
+    def metric(self, name, deployment):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        wanted = f"lumora_{name}", {"deployment": deployment}
+        return sum(x.value for family in families for x in family.samples if x[:2] == wanted)
+
+    def openai(self):
+        import openai
+
+        key = self.http.headers.get("Authorization", "none").split()[-1]
+        http = httpx2.Client(trust_env=False, timeout=300)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http
+        )
 
     def workers(self):
         return psutil.Process(self.process.pid).children()

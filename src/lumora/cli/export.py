@@ -59,7 +59,7 @@ def export(
             raise BadParameter("--dim and --batch are for .pt2 and .onnx files.")
         model = lm.models.load(source, quantize=quantize, context=context, **settings)
         if search:
-            _tune(model, search)
+            model.tune(search)
         lm.export(model, output)
     elif quantize or context:
         raise BadParameter("--quantize and --context are for the library's language models.")
@@ -93,12 +93,6 @@ def _imported(path: Path, dims: dict[str, int], batch: str | None, settings: Any
     from lumora.torch.exporting import torch_program
 
     return torch_program(path, dims, batch, **settings)
-
-
-def _tune(model: Any, seconds: float) -> None:
-    if not hasattr(model, "tune"):
-        raise LumoraError("of the library's models, --search tunes only language models")
-    model.tune(seconds)
 
 
 def _describe(function: Any) -> None:

@@ -9,7 +9,7 @@ from lumora.cli import options
 from lumora.cli.service_options import Data, size
 from lumora.errors import LumoraError
 
-_NEEDED = ("fastapi", "prometheus_client", "uvicorn", "uvloop")
+_NEEDED = ("fastapi", "llguidance", "prometheus_client", "uvicorn", "uvloop")
 
 
 def serve(
@@ -43,6 +43,10 @@ def serve(
         str | None, Option(metavar="SIZE", help="For all workers. By default 3/4 of the machine's.")
     ] = None,
     context: options.Context = None,
+    cache_tokens: Annotated[
+        int | None,
+        Option(min=1, help="Tokens that a model's requests hold together. At least one context."),
+    ] = None,
     quantize: options.Quantize = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -55,7 +59,7 @@ def serve(
     from lumora.serve.database import data_folder
     from lumora.serve.settings import Settings, default_memory
 
-    chosen = {"context": context, "quantize": quantize}
+    chosen = {"context": context, "quantize": quantize, "cache_tokens": cache_tokens}
     settings = Settings(
         data=data_folder(data),
         host=host,

@@ -7,6 +7,8 @@ from lumora.models.cost import Cost
 from lumora.models.diffusion import Diffusion, load_diffusion
 from lumora.models.dispatch import load
 from lumora.models.encoder import Encoder, load_encoder
+from lumora.models.engine.scheduler import Engine
+from lumora.models.engine.sequences import Sequence
 from lumora.models.images import read_image
 from lumora.models.loading import load_language_model
 from lumora.models.model import Model
@@ -21,10 +23,12 @@ __all__ = [
     "Cost",
     "Diffusion",
     "Encoder",
+    "Engine",
     "Finetuned",
     "Model",
     "Prediction",
     "Sampler",
+    "Sequence",
     "Tokenizer",
     "finetune",
     "load",

@@ -1,6 +1,6 @@
 """The least work that a forward pass needs, to set measured rates against."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,20 @@ class Cost(NamedTuple):
     flops: int
 
 
-def bytes_per_weight(network: Decoder) -> float:
+def _distinct(network: Decoder) -> list[Any]:
     # Tied matrices are one object, or start at one address, and count once.
     distinct = {
         x.ctypes.data if isinstance(x, np.ndarray) else id(x): x for x in network.weights.values()
     }.values()
-    return sum(x.nbytes for x in distinct) / sum(x.size for x in distinct)
+    return list(distinct)
+
+
+def weight_bytes(network: Decoder) -> int:
+    return sum(x.nbytes for x in _distinct(network))
+
+
+def bytes_per_weight(network: Decoder) -> float:
+    return weight_bytes(network) / sum(x.size for x in _distinct(network))
 
 
 def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:

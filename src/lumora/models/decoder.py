@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.config import DecoderConfig
+from lumora.models.memory import Memory
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 CHUNK = 256
@@ -25,54 +26,8 @@ class LowRank(NamedTuple):
         return (x @ lm.asarray(self.a).mT * self.scale) @ lm.asarray(self.b).mT
 
 
-class Memory(Protocol):
-    """Where attention keeps its keys and values."""
-
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
-        """Each is `[kv_heads, tokens, d]`."""
-
-    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
-        """The keys and the values so far, each `[kv_heads, 1, length, d]`."""
-
-
-class Cache:
-    """A layer with a window keeps every position too, so that any prefix can be continued."""
-
-    def __init__(self, config: DecoderConfig, context: int, dtype: Any) -> None:
-        shape = (config.num_key_value_heads, context, config.head_dim)
-        layers = range(config.num_hidden_layers)
-        self._dtype = dtype
-        self._keys = [lm.State.zeros(shape, dtype) for _ in layers]
-        self._values = [lm.State.zeros(shape, dtype) for _ in layers]
-
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
-        positions = lm.arange(length - k.shape[1], length)
-        for state, new in ((self._keys[layer], k), (self._values[layer], v)):
-            state.value = state.value.at[:, positions].set(new.astype(self._dtype))
-
-    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
-        states = self._keys[layer], self._values[layer]
-        return [state.value[:, None, :length].astype(lm.float32) for state in states]
-
-
-class Uncached:
-    """For whole sequences. Keys and values go straight to attention, rounded to `dtype`."""
-
-    def __init__(self, dtype: Any = lm.float32) -> None:
-        self._dtype = dtype
-
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int, length: int) -> None:
-        self._latest = [x[:, None].astype(self._dtype).astype(lm.float32) for x in (k, v)]
-
-    def recall(self, layer: int, length: int) -> list[lm.Tensor]:
-        return self._latest
-
-
 class Decoder:
-    """In every method, `length` counts the positions so far, these tokens included.
-
-    A matrix that is not an array is quantised, and has its own `product` and `rows`.
-    """
+    """A matrix that is not an array is quantised, and has its own `product` and `rows`."""
 
     def __init__(
         self,
@@ -86,47 +41,47 @@ class Decoder:
         self.config, self.weights, self.adapter = config, weights, adapter or {}
         self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
         self.context = context
-        self.memory: Memory = Cache(config, context, self.cache_dtype)
 
-    def step(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+    def step(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
-        return self.head(self.decoder(tokens, length, slice(-1, None)))
+        return self.head(self.decoder(tokens, memory, slice(-1, None)))
 
-    def logits(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+    def logits(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
         """The logits of every token, `[tokens, vocabulary]`."""
-        return self.head(self.decoder(tokens, length))
+        return self.head(self.decoder(tokens, memory))
 
-    def decoder(self, tokens: lm.Tensor, length: int, wanted: slice = slice(None)) -> lm.Tensor:
+    def decoder(self, tokens: lm.Tensor, memory: Memory, wanted: slice = slice(None)) -> lm.Tensor:
         """The last layer needs only the keys and values of the rows that are not `wanted`."""
-        x, last = self.embed(tokens, length), self.config.num_hidden_layers - 1
+        x, last = self.embed(tokens, memory), self.config.num_hidden_layers - 1
         for layer in range(last + 1):
-            x = self.block(x, layer, length, wanted if layer == last else slice(None))
+            x = self.block(x, layer, memory, wanted if layer == last else slice(None))
         return x
 
-    def embed(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
         table = self.weights[self.config.embedding]
         if isinstance(table, np.ndarray):
             return lm.asarray(table)[tokens].astype(lm.float32)
         return table.rows(tokens)
 
-    def block(self, x: lm.Tensor, layer: int, length: int, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
         """One layer's result for these `rows` of `x`. It stores the keys and values of all."""
         raise NotImplementedError
 
     def head(self, x: lm.Tensor) -> lm.Tensor:
         raise NotImplementedError
 
-    def attend(self, q: lm.Tensor, layer: int, length: int, scale: float) -> lm.Tensor:
+    def attend(self, q: lm.Tensor, layer: int, memory: Memory, scale: float) -> lm.Tensor:
         """From queries of `[kv_heads, group, tokens, d]` to `[tokens, heads * d]`."""
         kv_heads, group, tokens, d = q.shape
-        positions = lm.arange(length - tokens, length)[:, None]
-        k, v = self.memory.recall(layer, length)
-        is_seen = lm.arange(length) <= positions
+        positions, (k, v) = memory.positions(tokens)[:, None], memory.recall(layer)
+        if k.ndim > q.ndim:  # Each token has keys of its own.
+            q, positions = q[..., None, :], positions[:, None]
+        is_seen = lm.arange(k.shape[-2]) <= positions
         if (window := self.config.windows[layer]) and window < self.context:
-            is_seen = is_seen & (lm.arange(length) > positions - window)
+            is_seen = is_seen & (lm.arange(k.shape[-2]) > positions - window)
         scores = lm.where(is_seen, q @ k.mT * scale, -math.inf)
-        mixed = (lm.softmax(scores, axis=-1) @ v).transpose(2, 0, 1, 3)
-        return mixed.reshape(tokens, kv_heads * group * d)
+        mixed = (lm.softmax(scores, axis=-1) @ v).reshape(kv_heads, group, tokens, d)
+        return mixed.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * d)
 
     def linear(self, x: lm.Tensor, name: str) -> lm.Tensor:
         y = self.product(x, self.weights[f"{name}.weight"])

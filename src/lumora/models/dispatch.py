@@ -28,6 +28,7 @@ def load(
     kv_cache: str | None = None,
     activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    cache_tokens: int | None = None,
 ) -> Model | Encoder | Classifier | Diffusion:
     """Load and compile a model of the kind that its checkpoint says.
 
@@ -45,6 +46,7 @@ def load(
             kv_cache=kv_cache,
             activations=activations,
             adapter=adapter,
+            cache_tokens=cache_tokens,
         )
     except kinds.WrongKindError as error:
         source, kind = error.source, error.kind
@@ -52,6 +54,7 @@ def load(
     unused = dict(
         quantize=quantize, context=context, kv_cache=kv_cache, activations=narrowed, adapter=adapter
     )
+    unused["cache_tokens"] = cache_tokens
     if given := [name for name, value in unused.items() if value is not None]:
         raise LumoraError(
             f"{source.name} is {kind.noun}, and only language models take {' or '.join(given)}: "

@@ -1,7 +1,7 @@
 """A loaded text encoder: from texts to vectors, in batches of like length."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Encoder(OneProgram):
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
         kinds.require(source, self._kind)
         config = BertConfig(source.config)
-        self._source, self._vocab_size = source, config.vocab_size
+        self._source, self.vocab_size = source, config.vocab_size
         self._positions = positions = config.max_position_embeddings
         self._recipe = recipe = Recipe(source, positions)
         self.dimensions = config.hidden_size * len(recipe.poolings)
@@ -75,17 +75,27 @@ class Encoder(OneProgram):
         vectors = np.empty((len(listed), self.dimensions), np.float32)
         for start in range(0, len(listed), _SORTED_AT_ONCE):
             encoded = self._tokenizer.encode_batch_fast(listed[start : start + _SORTED_AT_ONCE])
-            lengths = np.array([len(x) for x in encoded])
-            for rows in _batches(lengths):
-                ids = np.zeros((len(rows), lengths[rows[0]]), np.int32)
-                for padded, row in zip(ids, rows, strict=True):
-                    padded[: lengths[row]] = encoded[row].ids
-                vectors[start + rows] = self.embed_ids(ids, lengths[rows])
+            vectors[start : start + len(encoded)] = self.embed_tokens([x.ids for x in encoded])
         return vectors[0] if isinstance(texts, str) else vectors
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `embed` reads of a text."""
+        return list(self._tokenizer.encode(self._prompted(text)[0]).ids)
+
+    def embed_tokens(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """As `embed`, from the ids of each text."""
+        vectors = np.empty((len(texts), self.dimensions), np.float32)
+        lengths = np.array([len(x) for x in texts], np.int64)
+        for rows in _batches(lengths):
+            ids = np.zeros((len(rows), lengths[rows[0]]), np.int64)
+            for padded, row in zip(ids, rows, strict=True):
+                padded[: lengths[row]] = texts[row]
+            vectors[rows] = self.embed_ids(ids, lengths[rows])
+        return vectors
 
     def embed_ids(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.float32]:
         """One batch of up to 64 rows of token ids, each padded after its length, if it has one."""
-        ids = _integers("ids", ids, 2, 0, self._vocab_size - 1)
+        ids = _integers("ids", ids, 2, 0, self.vocab_size - 1)
         rows, length = ids.shape
         if rows > _MOST_ROWS or length > self._positions:
             most = _MOST_ROWS, self._positions

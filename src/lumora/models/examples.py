@@ -84,7 +84,7 @@ class Encoder(Tokenizer):
         if not turns:
             return [], []
         messages = [{"role": m.role, "content": m.content} for m in record.messages]
-        text = self._render(messages, add_generation_prompt=False)
+        text = self.render(messages, add_generation_prompt=False)
         encoding = self._encode(text, add_special_tokens=False)
         ids, offsets, learned = encoding.ids, np.array(encoding.offsets), []
         for turn in turns:
@@ -98,13 +98,13 @@ class Encoder(Tokenizer):
         self, messages: list[dict[str, str]], text: str, ids: list[int], offsets: NDArray[Any]
     ) -> Iterator[int]:
         """The places of the last message's tokens in the whole `text`, up to its end token."""
-        prompt = self._render(messages[:-1], add_generation_prompt=True)
+        prompt = self.render(messages[:-1], add_generation_prompt=True)
         if not text.startswith(prompt):
             raise LumoraError(
                 f"the chat template writes what precedes message {len(messages)} in another way "
                 'once it is answered: give this line as "prompt" and "completion" strings'
             )
-        answered = self._render(messages, add_generation_prompt=False)
+        answered = self.render(messages, add_generation_prompt=False)
         end = len(os.path.commonprefix([answered, text]))  # noqa: RUF071  (These are no paths.)
         content = messages[-1]["content"].strip()
         found = text.find(content, len(prompt), end)

@@ -12,9 +12,10 @@ import numpy as np
 import lumora as lm
 from lumora.archive import Archive, Program, save
 from lumora.models.architectures.smolvlm import SmolVLM
-from lumora.models.decoder import Decoder, Uncached
+from lumora.models.decoder import Decoder
 from lumora.models.dispatch import load
 from lumora.models.llama import Llama
+from lumora.models.memory import Uncached
 from lumora.models.model import Model
 from lumora.models.one_program import OneProgram
 from lumora.models.packed import KIND_NAMES, LAYOUT, PackedSource
@@ -23,7 +24,7 @@ from lumora.models.packed_weights import pack
 
 def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> None:
     if isinstance(model, Model):
-        network = _uncached(model._network)
+        network = _for_text(model._network)
         weights, settings = pack(network)
         main, defaults = _logits(network), _options(network)
         tuned = [Program(*x) for x in model._programs().values()]
@@ -58,17 +59,15 @@ def _options(network: Decoder) -> dict[str, Any]:
     }
 
 
-def _uncached(network: Decoder) -> Decoder:
-    """The same weights, for a whole text at once. Images need the library."""
+def _for_text(network: Decoder) -> Decoder:
+    """The same weights. Images need the library."""
     kind = Llama if isinstance(network, SmolVLM) else type(network)
-    plain = kind(network.config, network.weights, adapter=network.adapter, **_options(network))
-    plain.memory = Uncached(network.cache_dtype)
-    return plain
+    return kind(network.config, network.weights, adapter=network.adapter, **_options(network))
 
 
 def _logits(network: Decoder) -> Program:
     def logits(ids: lm.Tensor) -> lm.Tensor:
-        return network.logits(ids, ids.shape[0])  # type: ignore[arg-type]
+        return network.logits(ids, Uncached(ids.shape[0], network.cache_dtype))
 
     length = lm.Dim("length", max=network.context, buckets=())
     compiled = lm.compile(logits, dynamic={"ids": {0: length}}, device="reference")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,7 +15,7 @@ from lumora.errors import LumoraError
 if TYPE_CHECKING:
     from PIL import Image
 
-Picture: TypeAlias = "str | os.PathLike[str] | Image.Image"
+Picture: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MOST_PIXELS = 150_000_000
 # Pillow knows more, but hands some of them, such as EPS, to other programs.
@@ -22,7 +23,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 def read_image(image: Picture) -> Image.Image:
-    """A file or a Pillow image as a new RGB image: upright, and over white where it is transparent.
+    """A file, its bytes or a Pillow image as a new RGB image: upright, and over white.
 
     Of an animation in a file, this is the first frame.
     """
@@ -30,14 +31,19 @@ def read_image(image: Picture) -> Image.Image:
 
     if isinstance(image, Image.Image):
         return _decoded(image, "the image")
-    if not isinstance(image, str | os.PathLike):
+    if not isinstance(image, str | os.PathLike | bytes):
         raise LumoraError(
             f"an image must be a path or a Pillow image, not {type(image).__name__}: "
             "PIL.Image.fromarray makes one from an array"
         )
-    name = os.fspath(image)
+    name = "the image" if isinstance(image, bytes) else os.fspath(image)
     try:
-        with open(os.path.expanduser(name), "rb") as file, warnings.catch_warnings():
+        with (
+            io.BytesIO(image)
+            if isinstance(image, bytes)
+            else open(os.path.expanduser(name), "rb") as file,
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             Image.init()
             return _decoded(Image.open(file, formats=[x for x in _FORMATS if x in Image.ID]), name)

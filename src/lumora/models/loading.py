@@ -17,6 +17,7 @@ from lumora.models.quantizing import BITS, quantize_weights
 from lumora.models.source import Source
 
 _DEFAULT_CONTEXT = 8192
+_MOST_CACHE_TOKENS = 1 << 26
 
 
 def load_language_model(
@@ -30,13 +31,15 @@ def load_language_model(
     kv_cache: str | None = None,
     activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    cache_tokens: int | None = None,
 ) -> Model:
     """Load and compile a model from a folder, a GGUF or `.lumora` file, or by its name on the Hub.
 
     A GGUF file on the Hugging Face Hub is named by its type, as in `owner/model-GGUF:Q4_K_M`.
 
     `search` is the time for measuring kernels, in seconds. `context` is the most positions that
-    the model attends to: by default the checkpoint's own limit, up to 8,192.
+    the model attends to: by default the checkpoint's own limit, up to 8,192. `cache_tokens` is
+    the positions that the cache holds for all sequences together: at least one context.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
     `kv_cache="float16"` halves the cache, as is the default with quantised weights, and
@@ -76,6 +79,9 @@ def load_language_model(
             f"a context of {context} is more than the {most} positions that {source.name} "
             f"was made for: ask for {most} or fewer"
         )
+    cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
+    if cache_tokens > _MOST_CACHE_TOKENS:
+        raise LumoraError(f"cache_tokens must be at most {_MOST_CACHE_TOKENS}, not {cache_tokens}")
     low_rank = source.adapter(config)
     if adapter is not None:
         from lumora.models.adapter import read_adapter
@@ -91,7 +97,7 @@ def load_language_model(
     chosen = {name: x for name, x in stored.items() if config.may_quantize(name)}
     weights = stored | quantize_weights(chosen, quantize, files) if quantize else stored
     network = families.network(config, weights, context, kv_cache, activations, low_rank)
-    return Model(network, source, context, device=device, threads=threads, search=search)
+    return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
 
 
 def find_source(name_or_path: str | os.PathLike[str]) -> Source:

@@ -11,7 +11,8 @@ import lumora as lm
 from lumora.models import families
 from lumora.models.adapter import factor_names
 from lumora.models.config import DecoderConfig
-from lumora.models.decoder import LowRank, Uncached
+from lumora.models.decoder import LowRank
+from lumora.models.memory import Uncached
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,7 @@ class Objective:
             a, b = factor_names(module)
             adapter[module] = LowRank(factors[a], factors[b], self.alpha / self.rank)
         network = families.network(self.config, self.weights, self.length, adapter=adapter)
-        network.memory = Uncached()
-        hidden = lm.vmap(lambda row: network.decoder(row, row.shape[0]))(tokens)
+        hidden = lm.vmap(lambda row: network.decoder(row, Uncached(row.shape[0])))(tokens)
         # The head is the largest matrix, and neither prompts nor padding need it.
         logits = network.head(hidden[rows, places])
         is_target = lm.arange(self.config.vocab_size, dtype=lm.int32) == targets[:, None]

@@ -15,6 +15,11 @@ class OneProgram(Loaded):
     _ports: Ports  # Of the graph that is exported.
     _batch: ClassVar[str | None] = None  # Its dimension whose rows are independent.
 
+    @property
+    def memory_bytes(self) -> int:
+        """Its weights and its scratch memory."""
+        return sum(x.nbytes for x in self._weights.viewed.values()) + self.report().scratch_bytes
+
     def tune(self, seconds: float) -> None:
         """Search for that much longer. The result is remembered."""
         self._program.tune(non_negative("seconds", seconds), *self._typical)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 
 
@@ -54,10 +55,9 @@ class Rope:
         self._cos = np.cos(angles)
         self._signed_sin = np.sin(angles) * np.array([[-1], [1]], np.float32)
 
-    def __call__(self, x: lm.Tensor, length: int) -> lm.Tensor:
-        """`x` is `[..., tokens, head_dim]`, at the positions that end at `length`."""
+    def __call__(self, x: lm.Tensor, memory: Memory) -> lm.Tensor:
+        """`x` is `[..., tokens, head_dim]`: the step's last tokens."""
         *heads, tokens, head_dim = x.shape
-        cos = lm.asarray(self._cos)[length - tokens : length]
-        signed_sin = lm.asarray(self._signed_sin)[length - tokens : length]
+        cos, signed_sin = (memory.rows_of(table, tokens) for table in (self._cos, self._signed_sin))
         halves = x.reshape(*heads, tokens, 2, head_dim // 2)
         return (halves * cos + lm.flip(halves, axis=-2) * signed_sin).reshape(x.shape)

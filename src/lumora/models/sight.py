@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class _Tile:
     """Tiles are equal if their pixels are, so a cached prefix tells images apart."""
 

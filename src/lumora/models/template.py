@@ -29,7 +29,7 @@ class ChatTemplate:
                 f"({error.message}): correct it, or give a raw prompt"
             ) from error
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         try:
             return self._template.render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.

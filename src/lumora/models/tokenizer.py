@@ -48,14 +48,33 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._template_text)
 
+    @property
+    def chat_template(self) -> str:
+        return self._template_text
+
     def encode(self, text: str) -> list[int]:
         """The ids of plain text, after one BOS token if the model expects it."""
         return list(self._encode_plain(text).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of messages with a `role` and a `content`, up to where the assistant answers."""
-        text = self._render(messages, add_generation_prompt=True)
-        # The template writes every special token that the model expects, BOS included.
+        return self.encode_rendered(self.render(messages))
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that the chat template makes. `variables` are further ones for it to read."""
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        given |= {"tools": tools, "documents": None, **self._special}
+        return self._template.render({**(variables or {}), **given})
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The template has written every special token that the model expects, BOS included."""
         return list(self._encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -72,7 +91,7 @@ class Tokenizer:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise LumoraError("a stop string is empty: give it some text, or leave it out")
-        return streaming.until_stop(streaming.whole_characters(self.decode, ids, after), stops)
+        return streaming.stream(streaming.Characters(self.decode, after), ids, stops)
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -84,15 +103,6 @@ class Tokenizer:
                 "model, or give this one a plain prompt to continue"
             )
         return ChatTemplate(self._template_text, self._template_path)
-
-    def _render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool) -> str:
-        return self._template.render(
-            messages=messages,
-            add_generation_prompt=add_generation_prompt,
-            tools=None,
-            documents=None,
-            **self._special,
-        )
 
     def _encode_plain(self, text: str) -> tokenizers.Encoding:
         spelled = self.bos_id is not None and text.startswith(self._special["bos_token"])

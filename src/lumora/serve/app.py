@@ -9,10 +9,11 @@ from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from lumora.serve.guard import Guard, refuse
+from lumora.serve.guard import EXPECTED, Guard, refusal_for, refuse
 from lumora.serve.refusals import RefusalError
-from lumora.serve.routes import inference, management
+from lumora.serve.routes import inference, management, openai
 from lumora.serve.service import Service
 
 _PAGE = Path(__file__).with_name("page")
@@ -23,10 +24,11 @@ _PAGE_HEADERS = {
 }
 
 
-def create(service: Service) -> FastAPI:
+def create(service: Service) -> ASGIApp:
     # FastAPI's own pages of documentation would fetch scripts from elsewhere.
     app = FastAPI(title="Lumora", version=version("lumora"), docs_url=None, redoc_url=None)
     app.include_router(inference.router(service))
+    app.include_router(openai.router(service))
     app.include_router(management.router(service))
     page_files = {x.name: x for x in _PAGE.iterdir()}
 
@@ -48,6 +50,12 @@ def create(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def failed(request: Request, error: Exception) -> Response:
+        return refuse(refusal_for(error), request.scope["path"])
+
+    for kind in EXPECTED:
+        app.add_exception_handler(kind, failed)
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
@@ -60,8 +68,7 @@ def create(service: Service) -> FastAPI:
         first = error.errors()[0]
         return refuse(RefusalError(400, f"{first['loc'][-1]}: {first['msg']}"), request.url.path)
 
-    app.add_middleware(Guard, service=service)
-    if origins := service.settings.origins:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
-    return app
+    guarded = Guard(inference.with_short_cut(app, service), service)
+    if not (origins := service.settings.origins):
+        return guarded
+    return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["*"])

@@ -53,9 +53,11 @@ class Deployments:
         name = (path.stem if path.is_file() else path.resolve().name) if path.exists() else source
         if name in self.by_name:
             raise LumoraError(f"two models would be named {name!r}: rename or delete one")
-        options = self._settings.model_options
-        spec = self._spec(name, 1, source, None)._replace(options=options)
-        spec = spec._replace(search=self._settings.search)
+        spec = self._spec(name, 1, source, None)._replace(
+            is_file=path.suffix == ".lumora",
+            search=self._settings.search,
+            options=self._settings.model_options,
+        )
         runner = self._runner(spec, await self._fleet.rehearse(spec, 0))
         self._fleet.check_fits(runner.description["memory"])
         self.by_name[name] = Deployment(runner, None)
@@ -148,4 +150,6 @@ class Deployments:
     def _spec(self, name: str, number: int, source: str, cache: Path | None) -> Spec:
         chosen = self._settings
         machine = chosen.device, chosen.threads, chosen.most_batch
-        return Spec(name, number, source, str(cache) if cache else None, 0, *machine, {})
+        # A file was exported with its own context and its own weights.
+        options = {k: x for k, x in chosen.model_options.items() if k == "cache_tokens"}
+        return Spec(name, number, source, True, str(cache) if cache else None, 0, *machine, options)

@@ -62,7 +62,7 @@ class Fleet:
         worker = ProcessWorker()
         try:
             await self.enlist(worker, needed)
-            return await load(worker, spec)
+            return await load(worker, spec._replace(is_rehearsal=True))
         finally:
             worker.stop("has done its work")
 

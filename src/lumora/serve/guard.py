@@ -1,9 +1,10 @@
-"""What every request passes: the check of who sent it, and the one place where errors end."""
+"""What every request passes: the check of who sent it. Errors become answers here."""
 
 import ipaddress
 import logging
 import sqlite3
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,12 +19,23 @@ from lumora.serve.service import Service
 
 _log = logging.getLogger("lumora.serve")
 _OPEN = ("/", "/health", "/v2/health/live", "/v2/health/ready")
+EXPECTED = (LumoraError, ClientDisconnect, OSError, sqlite3.OperationalError)
 
 
+@lru_cache
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def refusal_for(error: Exception) -> RefusalError:
+    if isinstance(error, LumoraError):
+        return RefusalError.of(error)
+    if isinstance(error, ClientDisconnect):
+        return RefusalError(499, "the caller left")  # As nginx has it.
+    _log.error(problem := f"the server cannot use its data: {getattr(error, 'strerror', error)}")
+    return RefusalError(507, problem)
 
 
 def refuse(error: RefusalError, path: str) -> JSONResponse:
@@ -46,14 +58,8 @@ class Guard:
             if path not in _OPEN and not path.startswith("/page/"):
                 scope["caller"] = self._caller(Headers(scope=scope))
             await self._app(scope, receive, send)
-        except ClientDisconnect:
-            pass
-        except LumoraError as error:
-            await refuse(RefusalError.of(error), path)(scope, receive, send)
-        except (OSError, sqlite3.OperationalError) as error:
-            problem = f"the server cannot write its data: {getattr(error, 'strerror', error)}"
-            _log.error(problem)
-            await refuse(RefusalError(507, problem), path)(scope, receive, send)
+        except EXPECTED as error:
+            await refuse(refusal_for(error), path)(scope, receive, send)
 
     def _caller(self, headers: Headers) -> Caller:
         if not self._service.keys.are_needed():

@@ -34,17 +34,23 @@ def refusing(error: RefusalError) -> dict[str, Any]:
 
 
 class Spec(NamedTuple):
-    """What a worker loads. With no `cache`, it uses the user's."""
+    """What a worker loads. With no `cache`, it uses the user's.
+
+    `source` is a `.lumora` file, or else a library model. A rehearsal compiles all that could
+    ever be needed, and `options` are for a language model.
+    """
 
     name: str
     version: int
     source: str
+    is_file: bool
     cache: str | None
     search: float | None
     device: str
     threads: int | None
     most_batch: int
     options: dict[str, Any]
+    is_rehearsal: bool = False
 
 
 class Call(Protocol):

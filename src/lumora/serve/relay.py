@@ -4,15 +4,15 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lumora.errors import LumoraError
 from lumora.serve import bodies, usage
+from lumora.serve.guard import EXPECTED, refusal_for
 from lumora.serve.interface import Call, Message, Worker
 from lumora.serve.refusals import RefusalError
 from lumora.serve.runner import Runner
@@ -34,20 +34,23 @@ class Relay(Response):
         self._deadline, self._has_begun = service.settings.deadline, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with AsyncExitStack() as stack:
+        with ExitStack() as stack:
             # Where it can be, a request is refused before its body takes any memory.
             if isinstance(self._name, str):
                 runner = stack.enter_context(self._admitted(self._name))
-            body = await stack.enter_async_context(bodies.held(self._request, self._service))
+            body = await bodies.read(self._request, self._service, stack)
             if not isinstance(self._name, str):
                 runner = stack.enter_context(self._admitted(self._name(body)))
             try:
-                await self._exchange(runner, Message(self._fields, body), receive, send)
-            except RefusalError as error:
+                last = await self._exchange(runner, Message(self._fields, body), receive, send)
+            except EXPECTED as error:
                 if not self._has_begun:
                     raise
-                event = f"data: {json.dumps(error.body(scope['path']))}\n\n".encode()
-                await self._pass_on(Message({"last": True}, event), send)
+                if isinstance(error, ClientDisconnect):
+                    return
+                failure = json.dumps(refusal_for(error).body(scope["path"]))
+                last = Message({"last": True}, f"data: {failure}\n\n".encode())
+        await self._pass_on(last, send)
 
     @contextmanager
     def _admitted(self, name: str) -> Iterator[Runner]:
@@ -55,22 +58,18 @@ class Relay(Response):
         try:
             with runner.admitted(), self._service.tuning.paused():
                 yield runner
-        except ClientDisconnect:
-            status = 499  # As nginx has it.
-            raise
         except Exception as error:
-            status = RefusalError.of(error).status if isinstance(error, LumoraError) else 500
+            status = refusal_for(error).status if isinstance(error, EXPECTED) else 500
             raise
         finally:
             self._service.metrics.note_answer(name, status, time.monotonic() - start)
 
-    async def _exchange(self, runner: Runner, sent: Message, receive: Receive, send: Send) -> None:
+    async def _exchange(
+        self, runner: Runner, sent: Message, receive: Receive, send: Send
+    ) -> Message:
+        """Pass on all but the last message, which it gives."""
         start = time.monotonic()
-        try:
-            async with asyncio.timeout(self._deadline):
-                worker = await runner.worker()
-        except TimeoutError:
-            raise RefusalError(503, f"{runner.spec.name} is still starting", retry=5) from None
+        worker = await runner.worker(self._deadline)
         sent.fields["waited"] = time.monotonic() - start
         call = worker.call(sent)
         leaving = asyncio.ensure_future(receive())  # All that can come now is the caller's leaving.
@@ -78,13 +77,19 @@ class Relay(Response):
         try:
             while True:
                 message = await self._receive(call, worker)
+                runner.gauges = message.fields.get("gauges", runner.gauges)
                 if "used" in message.fields:
                     self._meter(runner, message.fields)
-                if leaving.done() and message.fields.get("last"):
-                    raise ClientDisconnect
-                await self._pass_on(message.check(), send)
                 if message.fields.get("last"):
-                    return
+                    if leaving.done():
+                        raise ClientDisconnect
+                    return message.check()
+                if message.payload:  # Or else it is a sign of life.
+                    # A caller that reads nothing must not keep its place for ever.
+                    async with asyncio.timeout(self._deadline):
+                        await self._pass_on(message, send)
+        except TimeoutError:
+            raise ClientDisconnect from None
         finally:
             leaving.cancel()
 
@@ -110,16 +115,11 @@ class Relay(Response):
 
     async def _pass_on(self, message: Message, send: Send) -> None:
         is_last = bool(message.fields.get("last"))
-        if not (message.payload or is_last):
-            return  # A sign of life.
-        # A caller that reads nothing must not keep its place for ever.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._deadline):
-                if not self._has_begun:
-                    self._has_begun, headers = True, message.fields.get("headers", {})
-                    headers |= {"content-length": str(len(message.payload))} if is_last else {}
-                    raw = [(name.encode(), x.encode()) for name, x in headers.items()]
-                    await send({"type": "http.response.start", "status": 200, "headers": raw})
-                piece = {"body": message.payload, "more_body": not is_last}
-                return await send({"type": "http.response.body", **piece})
-        raise ClientDisconnect
+        if not self._has_begun:
+            self._has_begun, headers = True, message.fields["headers"]
+            headers |= {"content-length": str(len(message.payload))} if is_last else {}
+            raw = [(name.encode(), x.encode()) for name, x in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+        await send(
+            {"type": "http.response.body", "body": message.payload, "more_body": not is_last}
+        )

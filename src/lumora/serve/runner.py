@@ -29,6 +29,7 @@ class Runner:
         self.spec, self.description = spec, description
         self.pending, self.starts = 0, 0
         self.error: str | None = None
+        self.gauges: dict[str, int] = {}  # What its worker last said of itself.
         self._settings, self._fleet, self._new_worker = settings, fleet, new_worker
         self._member: Member | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -51,7 +52,7 @@ class Runner:
     @contextmanager
     def admitted(self) -> Iterator[None]:
         """A place in the queue, unless it is full or could not be served in half the deadline."""
-        wait = self.pending * self._seconds_each
+        wait = max(self.pending - self.description.get("at_once", 0), 0) * self._seconds_each
         if self.pending >= self._settings.most_queued or wait > self._settings.deadline / 2:
             problem = f"{self.spec.name} has {self.pending} requests in its queue"
             raise RefusalError(429, f"{problem}: try again shortly", retry=wait)
@@ -72,7 +73,7 @@ class Runner:
         """How long a request ran for."""
         self._seconds_each += (seconds - self._seconds_each) * (0.1 if self._seconds_each else 1)
 
-    async def worker(self) -> Worker:
+    async def worker(self, patience: float | None = None) -> Worker:
         if self.state in ("idle", "failed"):
             if (pause := self._paused_until - time.monotonic()) > 0:
                 raise RefusalError(503, str(self.error), retry=pause)
@@ -80,7 +81,10 @@ class Runner:
             # Those who wait for it may all have left by the time that it fails.
             self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
         if self._starting:
-            await asyncio.shield(self._starting)
+            try:
+                await asyncio.wait_for(asyncio.shield(self._starting), patience)
+            except TimeoutError:
+                raise RefusalError(503, f"{self.spec.name} is still starting", retry=5) from None
         assert self._member
         return self._member.worker
 
@@ -103,7 +107,7 @@ class Runner:
             self._starting, self._used = None, time.monotonic()
 
     async def _load(self, worker: Worker) -> None:
-        self.starts += 1
+        self.starts, self.gauges = self.starts + 1, {}
         try:
             self.description = await load(worker, self.spec)
         except (LumoraError, OSError) as error:

@@ -1,5 +1,6 @@
 """Listening, until the process is told to stop."""
 
+import gc
 import logging
 import resource
 import signal
@@ -46,6 +47,7 @@ async def _serve(settings: Settings) -> None:
                 timeout_keep_alive=75,  # Longer than clients keep a connection, so they close it.
                 timeout_graceful_shutdown=int(settings.deadline),
             )
+            gc.freeze()  # What the modules hold is not worth looking at again.
             listener.listen(config.backlog)
             host, port = listener.getsockname()[:2]
             _log.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

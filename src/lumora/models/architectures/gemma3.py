@@ -9,6 +9,7 @@ from lumora.models import rope
 from lumora.models.activations import gelu
 from lumora.models.config import FULL, SLIDING, Config, Shapes
 from lumora.models.llama import Llama
+from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
@@ -83,12 +84,12 @@ class Gemma3(Llama):
     def local_rope(self) -> rope.Rope:
         return rope.Rope(self.config.local_frequencies, self.context)
 
-    def embed(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
-        return super().embed(tokens, length) * self.config.hidden_size**0.5
+    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+        return super().embed(tokens, memory) * self.config.hidden_size**0.5
 
-    def block(self, x: lm.Tensor, layer: int, length: int, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
         name = f"model.layers.{layer}"
-        y = self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, length, rows)
+        y = self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, memory, rows)
         x = x[rows] + self.rms_norm(y, f"{name}.post_attention_layernorm")
         y = self.mlp(self.rms_norm(x, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
         return x + self.rms_norm(y, f"{name}.post_feedforward_layernorm")
@@ -97,9 +98,9 @@ class Gemma3(Llama):
         logits, cap = super().head(x), self.config.logit_cap
         return lm.tanh(logits / cap) * cap if cap else logits
 
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, length: int) -> lm.Tensor:
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: Memory) -> lm.Tensor:
         turn = self.local_rope if self.config.windows[layer] else self.rope
-        return turn(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), length)
+        return turn(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), memory)
 
     def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")

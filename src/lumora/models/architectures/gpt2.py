@@ -8,6 +8,7 @@ import lumora as lm
 from lumora.models.activations import gelu
 from lumora.models.config import HEAD, DecoderConfig, Shapes, layer_norm, linear
 from lumora.models.decoder import Decoder
+from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
@@ -72,13 +73,13 @@ class GPT2Config(DecoderConfig):
 class GPT2(Decoder):
     config: GPT2Config
 
-    def embed(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
-        positions = self.weight(_POSITIONS)[length - tokens.shape[0] : length]
-        return super().embed(tokens, length) + positions
+    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+        positions = memory.rows_of(self.weight(_POSITIONS), tokens.shape[0])
+        return super().embed(tokens, memory) + positions
 
-    def block(self, x: lm.Tensor, layer: int, length: int, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
         name = f"h.{layer}"
-        x = x[rows] + self.attention(self.norm(x, f"{name}.ln_1"), layer, length, rows)
+        x = x[rows] + self.attention(self.norm(x, f"{name}.ln_1"), layer, memory, rows)
         inner = self.linear(self.norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
         inner = gelu(inner, approximate=self.config.is_tanh_gelu)
         return x + self.linear(inner, f"{name}.mlp.c_proj")
@@ -86,12 +87,12 @@ class GPT2(Decoder):
     def head(self, x: lm.Tensor) -> lm.Tensor:
         return self.linear(self.norm(x, "ln_f"), "lm_head")
 
-    def attention(self, x: lm.Tensor, layer: int, length: int, rows: slice) -> lm.Tensor:
+    def attention(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
         name, config = f"h.{layer}.attn", self.config
         shape = x.shape[0], 3, config.num_attention_heads, config.head_dim
         q, k, v = self.linear(x, f"{name}.c_attn").reshape(shape).transpose(1, 2, 0, 3)
-        self.memory.store(k, v, layer, length)
-        mixed = self.attend(q[:, None, rows], layer, length, config.attention_scales[layer])
+        memory.store(k, v, layer)
+        mixed = self.attend(q[:, None, rows], layer, memory, config.attention_scales[layer])
         return self.linear(mixed, f"{name}.c_proj")
 
     def norm(self, x: lm.Tensor, name: str) -> lm.Tensor:

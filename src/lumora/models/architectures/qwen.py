@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import lumora as lm
 from lumora.models.config import Config, Shapes
 from lumora.models.llama import Llama
+from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 
 
@@ -43,5 +44,5 @@ class Qwen3Config(_QwenConfig):
 
 
 class Qwen3(Llama):
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, length: int) -> lm.Tensor:
-        return self.rope(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), length)
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: Memory) -> lm.Tensor:
+        return self.rope(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), memory)

@@ -7,6 +7,7 @@ from lumora.models.activations import gelu
 from lumora.models.config import Config, Shapes, layer_norm, linear
 from lumora.models.decoder import CHUNK
 from lumora.models.llama import Llama
+from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
 
@@ -92,8 +93,8 @@ class SmolVLM(Llama):
         """Row `i` stands in for the embedding of a step's token `i`, if that is negative."""
         return lm.State.zeros((min(CHUNK, self.context), self.config.hidden_size), lm.float32)
 
-    def embed(self, tokens: lm.Tensor, length: int) -> lm.Tensor:
-        words = super().embed(lm.maximum(tokens, 0), length)
+    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+        words = super().embed(lm.maximum(tokens, 0), memory)
         return lm.where(tokens[:, None] < 0, self.seen.value[: tokens.shape[0]], words)
 
     def look(self, pixels: lm.Tensor) -> lm.Tensor:

@@ -17,20 +17,33 @@ inputs = json.loads(sys.argv[1])
 for each in inputs: each["data"] *= math.prod(each["shape"])
 print(json.dumps({"inputs": inputs}))`;
 
-function curlCommand(deployment, url, keyless) {
+function curl(url, data, keyless) {
+  return [
+    `curl ${quoted(url)}`,
+    ...(keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"']),
+    "-H 'Content-Type: application/json'",
+    `-d ${data}`,
+  ].join(" \\\n  ");
+}
+
+function textCommand({ kind, name }, url, keyless) {
+  const [route, fields] =
+    kind === "language"
+      ? ["chat/completions", { messages: [{ role: "user", content: "Hello" }], max_tokens: 64 }]
+      : ["embeddings", { input: "Hello" }];
+  const body = quoted(JSON.stringify({ model: name, ...fields }));
+  return curl(`${url.replace(/\/(v1|v2\/models\/[^/]+\/infer)$/, "")}/v1/${route}`, body, keyless);
+}
+
+function tensorCommand(deployment, url, keyless) {
   const inputs = deployment.inputs.map(({ name, datatype, shape }) => {
     return { name, datatype, shape: shape.map((length) => (length < 0 ? 1 : length)) };
   });
   const listed = inputs.every((input) => size(input.shape) <= MOST_LISTED_VALUES);
   for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(one(input));
-  const curl = [
-    `curl ${quoted(url)}`,
-    ...(keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"']),
-    "-H 'Content-Type: application/json'",
-    `-d ${listed ? quoted(JSON.stringify({ inputs })) : "@-"}`,
-  ].join(" \\\n  ");
-  if (listed) return curl;
-  return `python3 -c ${quoted(FILL)} \\\n  ${quoted(JSON.stringify(inputs))} |\n${curl}`;
+  if (listed) return curl(url, quoted(JSON.stringify({ inputs })), keyless);
+  const fill = `python3 -c ${quoted(FILL)} \\\n  ${quoted(JSON.stringify(inputs))}`;
+  return `${fill} |\n${curl(url, "@-", keyless)}`;
 }
 
 function copyable(title, text, kind) {
@@ -52,10 +65,8 @@ function copyable(title, text, kind) {
 
 export function endpoint(deployment, service) {
   const url = new URL(deployment.url, location.href).href;
-  const parts = [copyable("URL", url, "URL")];
-  if (deployment.kind === "function") {
-    const title = service.keyless ? "Try it" : "Try it (set LUMORA_API_KEY)";
-    parts.push(copyable(title, curlCommand(deployment, url, service.keyless), "command"));
-  }
-  return parts;
+  const example = ["language", "encoder"].includes(deployment.kind) ? textCommand : tensorCommand;
+  const title = service.keyless ? "Try it" : "Try it (set LUMORA_API_KEY)";
+  const command = example(deployment, url, service.keyless);
+  return [copyable("URL", url, "URL"), copyable(title, command, "command")];
 }

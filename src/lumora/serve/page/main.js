@@ -1,6 +1,7 @@
 // Polls the service, asks for a key when it wants one, and hands its state to each panel.
 
 import * as api from "./api.js";
+import { chatPanel } from "./chat.js";
 import { deploymentsPanel } from "./deployments.js";
 import { byId, setText } from "./dom.js";
 import { uploadPanel } from "./upload.js";
@@ -9,7 +10,7 @@ import { usagePanel } from "./usage.js";
 const POLL_MS = 2000;
 
 // A panel is set up with a way to ask for fresh state, and returns the function that shows it.
-const panels = [deploymentsPanel, uploadPanel, usagePanel].map((setUp) => setUp(refresh));
+const panels = [deploymentsPanel, chatPanel, uploadPanel, usagePanel].map((each) => each(refresh));
 let timer;
 let latest = 0;
 

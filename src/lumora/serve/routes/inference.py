@@ -1,9 +1,11 @@
 """The Open Inference Protocol, and the extensions that Triton's client asks for."""
 
+import re
 from importlib.metadata import version as package_version
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lumora.serve.refusals import RefusalError
 from lumora.serve.relay import Relay
@@ -11,6 +13,27 @@ from lumora.serve.runner import Runner
 from lumora.serve.service import Service
 
 _PLATFORM = "lumora"
+_INFER = re.compile(r"/v2/models/([^/]+)/infer")
+
+
+def _relay(service: Service, request: Request, name: str) -> Relay:
+    fields = {
+        "route": "infer",
+        "json_bytes": request.headers.get("inference-header-content-length"),
+        "encoding": request.headers.get("content-encoding"),
+    }
+    return Relay(service, request, name, fields)
+
+
+def with_short_cut(app: ASGIApp, service: Service) -> ASGIApp:
+    """The usual call goes round FastAPI's layers, which would be a fifth of the server's work."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        found = scope["method"] == "POST" and _INFER.fullmatch(scope["path"])
+        chosen = _relay(service, Request(scope, receive), found[1]) if found else app
+        await chosen(scope, receive, send)
+
+    return answer
 
 
 def router(service: Service) -> APIRouter:
@@ -24,13 +47,7 @@ def router(service: Service) -> APIRouter:
         return runner
 
     async def infer(request: Request) -> Response:
-        fields = {
-            "route": "infer",
-            "json_bytes": request.headers.get("inference-header-content-length"),
-            "encoding": request.headers.get("content-encoding"),
-        }
-        runner_of(request)
-        return Relay(service, request, request.path_params["name"], fields)
+        return _relay(service, request, runner_of(request).spec.name)
 
     async def metadata(request: Request) -> dict[str, Any]:
         runner = runner_of(request)

@@ -94,5 +94,5 @@ def _shown(service: Service, name: str, request: Request) -> dict[str, Any]:
         "queued": runner.pending,
         "memory": runner.memory,
         "error": runner.error,
-        **{field: described[field] for field in ("kind", "batch", "inputs", "outputs")},
+        **{field: described[field] for field in ("kind", "routes", "batch", "inputs", "outputs")},
     }

@@ -1,5 +1,6 @@
 """A worker's loop: take in what has arrived, run one step, and again."""
 
+import gc
 import json
 import os
 import select
@@ -14,7 +15,7 @@ from lumora.errors import LumoraError
 from lumora.serve.interface import FRAME, Message, Spec
 from lumora.serve.refusals import RefusalError
 from lumora.serve.worker.jobs import Handler, Job
-from lumora.serve.worker.loading import handler_for
+from lumora.serve.worker.loading import Handlers
 
 # A stream of arrivals may hold up the work for no longer than this.
 _MOST_READING_SECONDS = 0.05
@@ -64,9 +65,6 @@ def _end_with_the_server() -> None:
 
 def _submit(handler: Handler, job: Job) -> None:
     try:
-        if job.fields["route"] not in handler.description["routes"]:
-            routes = ", ".join(handler.description["routes"])
-            raise LumoraError(f"this model does not answer that route: it answers {routes}")
         handler.submit(job)
     except LumoraError as error:
         job.refuse(error)
@@ -79,9 +77,10 @@ def _work(channel: _Channel) -> None:
     first = channel.receive()
     assert first
     try:
-        handler = handler_for(Spec(**first.fields))
+        handler = Handlers(Spec(**first.fields))
     except (LumoraError, OSError, MemoryError) as error:
         return first.refuse(LumoraError(str(error) or "the model does not fit in memory"))
+    gc.freeze()  # A graph has many objects, and looking at them all would hold up a request.
     first.finish(description=handler.description)
     while True:
         end = float("inf")

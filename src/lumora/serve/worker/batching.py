@@ -33,6 +33,7 @@ class Batcher:
             for ports in (function.inputs, function.outputs)
         )
         self._queue: list[_Waiting] = []
+        self._last_shapes: Any = None
         self._expected, self._last_seconds, self._last_end = 0, 0.0, 0.0
         self.description: dict[str, Any] = {
             "routes": ["infer"],
@@ -49,7 +50,10 @@ class Batcher:
                 known = ", ".join(function.outputs)
                 raise LumoraError(f"cannot give the output {name[:80]!r}: ask once for {known}")
         # Sizes that are wrong in each of two requests could be right in their sum.
-        function.compiled.prepare(*function.check(arrays).values())
+        shapes = {name: x.shape for name, x in arrays.items()}
+        if shapes != self._last_shapes:
+            function.compiled.prepare(*function.check(arrays).values())
+            self._last_shapes = shapes
         rows, rest = 1, list[Any]()
         for name, x in sorted(arrays.items()):
             if (axis := self._input_axes.get(name)) is None:

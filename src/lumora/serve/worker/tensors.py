@@ -13,9 +13,9 @@ from pydantic_core import to_json
 
 from lumora.archive import Port
 from lumora.errors import LumoraError
+from lumora.serve.parsing import parse
 from lumora.serve.refusals import RefusalError
 from lumora.serve.settings import MIB, MOST_REQUEST_BYTES
-from lumora.serve.worker.parsing import parse
 
 _NOT_IMPLEMENTED = ("classification", "shared_memory_region", "sequence_id")
 

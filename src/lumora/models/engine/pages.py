@@ -1,0 +1,105 @@
+"""The cache's pages, as a tree in which each path spells a sequence that has been computed.
+
+A step looks up every position's slot, so a sequence may use just the start of a page and go on in
+another. Prefixes are thus shared to the token, and nothing is ever copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+import numpy as np
+
+# Pages are given up a few at a time, so that they are used again in the order of their addresses.
+_EVICTED_AT_ONCE = 8
+
+
+@dataclass(eq=False)
+class _Page:
+    number: int
+    parent: _Page | None = None
+    fork: tuple[int, Hashable] = (0, None)  # The parent's tokens before it, and its first.
+    tokens: list[Hashable] = field(default_factory=list)
+    branches: dict[tuple[int, Hashable], _Page] = field(default_factory=dict)
+    holders: int = 0
+
+
+class Table:
+    """One sequence's path. The first `length` of `slots` are those of its positions."""
+
+    def __init__(self, context: int) -> None:
+        self.slots, self.length = np.empty(context, np.int32), 0
+        self.pages: list[_Page] = []
+        self.used = 0  # Of the last page.
+
+
+class PageCounts(NamedTuple):
+    """`cached` pages belong to nobody. They keep a prefix until their room is needed."""
+
+    used: int
+    cached: int
+    empty: int
+
+
+class Pages:
+    def __init__(self, count: int, size: int) -> None:
+        self.count, self.size = count, size
+        self.clear()
+
+    def clear(self) -> None:
+        """Every table must have been released."""
+        self._root, self._empty = _Page(-1), list(range(self.count))
+        # Longest unused first. A page is released after those that follow it, so that is a leaf.
+        self._cached: dict[_Page, None] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._cached)
+
+    def counts(self) -> PageCounts:
+        return PageCounts(self.count - self.free, len(self._cached), len(self._empty))
+
+    def follow(self, table: Table, token: Hashable) -> bool:
+        """Add a position that the tree has already."""
+        page = table.pages[-1] if table.pages else self._root
+        if table.used >= len(page.tokens) or page.tokens[table.used] != token:
+            if (branch := page.branches.get((table.used, token))) is None:
+                return False
+            page, table.used = branch, 0
+            page.holders += 1
+            self._cached.pop(page, None)
+            table.pages.append(page)
+        table.slots[table.length] = page.number * self.size + table.used
+        table.length, table.used = table.length + 1, table.used + 1
+        return True
+
+    def extend(self, table: Table, token: Hashable) -> bool:
+        """Add a position, which the next step must compute. False if no page is free."""
+        if self.follow(table, token):
+            return True
+        page = table.pages[-1] if table.pages else self._root
+        if table.pages and table.used == len(page.tokens) < self.size:
+            page.tokens.append(token)
+        elif self.free:
+            fork = table.used, token
+            page.branches[fork] = _Page(self._take(), page, fork, [token])
+        return self.follow(table, token)
+
+    def release(self, table: Table) -> None:
+        for page in reversed(table.pages):
+            page.holders -= 1
+            if not page.holders:
+                self._cached[page] = None
+        table.pages, table.length, table.used = [], 0, 0
+
+    def _take(self) -> int:
+        if not self._empty:
+            for _ in range(min(len(self._cached), _EVICTED_AT_ONCE, self.count // 32 + 1)):
+                del self._cached[page := next(iter(self._cached))]
+                assert page.parent and not page.branches
+                del page.parent.branches[page.fork]
+                heappush(self._empty, page.number)
+        return heappop(self._empty)

@@ -1,0 +1,129 @@
+"""Many sequences on one model: each gets the logits that it would get alone."""
+
+import numpy as np
+import pytest
+import torch
+from support.tiny_decoders import FAMILIES, save_family
+from support.tiny_llama import random_ids, reference_model
+
+from lumora.models import load
+from lumora.models.engine.pages import Pages, Table
+
+
+def run_together(model, texts, prompts):
+    """The logits after each text's prompt and each later token. A step's size comes too."""
+    sequences = [model.sequence(ids[:count]) for ids, count in zip(texts, prompts, strict=True)]
+    rows, widths = [[] for _ in texts], []
+    while model.engine.has_work:
+        widths.append(len(ran := model.engine.step()))
+        for sequence in (x for x in ran if x.is_ready):
+            rows[place := sequences.index(sequence)].append(sequence.logits)
+            if len(sequence) < len(texts[place]):
+                sequence.append(texts[place][len(sequence)])
+            else:
+                sequence.close()
+    return sequences, rows, widths
+
+
+def assert_as_alone(folder, texts, rows):
+    reference = reference_model(folder)
+    for ids, logits in zip(texts, rows, strict=True):
+        with torch.no_grad():
+            expected = reference(torch.tensor([ids])).logits[0, -len(logits) :]
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
+
+
+def test_a_batch_gives_each_its_own_logits(tiny, device):
+    model = load(tiny, device=device, context=64, cache_tokens=256)
+    texts = [random_ids(count, seed=count) for count in (9, 30, 17, 5, 41)]
+    _, rows, widths = run_together(model, texts, [3, 22, 12, 1, 38])
+    assert max(widths) == 5 and [len(x) for x in rows] == [7, 9, 6, 5, 4]
+    assert_as_alone(tiny, texts, rows)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_runs_in_a_batch(tmp_path, kind):
+    model = load(folder := save_family(tmp_path, kind), device="reference")
+    texts = [random_ids(count, seed=count) for count in (14, 5, 11)]
+    _, rows, widths = run_together(model, texts, [11, 2, 9])
+    assert max(widths) == 3
+    assert_as_alone(folder, texts, rows)
+
+
+def test_the_youngest_give_way_when_pages_run_out(tiny):
+    model = load(tiny, device="reference", context=48)
+    texts = [random_ids(40, seed) for seed in range(4)]
+    sequences, rows, _ = run_together(model, texts, [4] * 4)
+    assert model.engine.preemptions and sequences[0].computed == 40 < sequences[-1].computed
+    assert_as_alone(tiny, texts, rows)
+    assert model.engine.pages().used == 0
+
+
+def test_a_prefix_is_computed_once_even_by_those_that_arrive_together(tiny):
+    model, shared = load(tiny, device="reference"), random_ids(101)
+    texts = [[*shared, seed, *random_ids(7, seed)] for seed in range(3)]
+    sequences, rows, _ = run_together(model, texts, [105] * 3)
+    assert [(x.reused, x.computed) for x in sequences] == [(0, 109), (101, 8), (101, 8)]
+    assert_as_alone(tiny, texts, rows)
+
+
+def test_a_long_prompt_does_not_hold_up_those_that_decode(tiny):
+    model = load(tiny, device="reference", cache_tokens=1000)
+    short = model.sequence([1, 2])
+    model.engine.step()
+    long, turns = model.sequence(random_ids(590)), []
+    while not long.is_ready:
+        if short.is_ready:
+            short.append(3)
+        turns += ["long" if x is long else "short" for x in model.engine.step()]
+    assert turns[-5:] == ["long", "short", "long", "short", "long"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_traffic_never_reads_a_slot_that_another_wrote(tiny, seed):
+    """The steps are stood in for by a record of which prefix each slot was computed for."""
+    model, random = load(tiny, device="reference", context=64), np.random.default_rng(seed)
+    steps, written, open_ = model.engine._steps, {}, []
+
+    def step(tokens, slots):
+        old = slots[: len(slots) - len(tokens)]
+        prefix = written[old[-1]] if len(old) else ()
+        assert [written[x] for x in old] == [prefix[: n + 1] for n in range(len(old))]
+        for token, slot in zip(tokens, slots[len(old) :], strict=True):
+            written[slot] = prefix = (*prefix, token)
+        return (np.array(hash(prefix) % 2**20, np.float32),)
+
+    def batch(tokens, slots, positions):
+        rows = zip(tokens, slots, positions, strict=True)
+        return np.array([step([token], row[: end + 1]) for token, row, end in rows])
+
+    steps.last, steps.batch = step, (batch, ())
+    for _ in range(1000):
+        ids = random.integers(2, size=random.integers(1, 50)).tolist()
+        open_.append((model.sequence(ids), ids))
+        while len(open_) > random.integers(12):
+            model.engine.step()
+            for sequence, ids in list(open_):
+                if random.random() < 0.1 or len(ids) == 64:
+                    sequence.close()
+                    open_.remove((sequence, ids))
+                elif sequence.is_ready:
+                    assert sequence.logits == hash(tuple(ids)) % 2**20
+                    ids.append(int(random.integers(2)))
+                    sequence.append(ids[-1])
+    for sequence, _ in open_:
+        sequence.close()
+    pages = model.engine.pages()
+    assert model.engine.preemptions and (pages.used, pages.cached + pages.empty) == (0, 18)
+
+
+def test_the_prefix_that_is_longest_unused_goes_first():
+    pages = Pages(3, 2)
+
+    def cached(*tokens):
+        table = Table(8)
+        count = sum(pages.follow(table, x) or not pages.extend(table, x) for x in tokens)
+        pages.release(table)
+        return count
+
+    assert [cached(x, x) for x in (1, 2, 3, 1, 4, 1, 2)] == [0, 0, 0, 2, 0, 2, 0]

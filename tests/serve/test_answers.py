@@ -1,0 +1,227 @@
+"""What becomes of a model's words in OpenAI's shapes, and of a request's in its template."""
+
+import json
+
+import openai
+import pytest
+from support.scripted import Scripted
+from support.tiny_llama import save_llama, save_tokenizer
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "weather", "description": "Looks outside", "parameters": CITY}
+TOOLS = [{"type": "function", "function": x} for x in (WEATHER, {"name": "time"})]
+CALLS = [("weather", {"city": 'Ål "}"'}), ("time", {})]
+
+
+def template(call, opening="", separator="", closing=""):
+    """One that lists the tools, and writes calls like this."""
+    return (
+        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}"
+        f"{{{{ m.role }}}}: {{% if m.tool_calls %}}{opening}{{% for call in m.tool_calls %}}{call}"
+        f"{{% if not loop.last %}}{separator}{{% endif %}}{{% endfor %}}{closing}"
+        "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+
+
+def named(arguments, more=""):
+    function = f'"{{{{ call.function.name }}}}", "{arguments}": '
+    return '{"name": ' + function + "{{ call.function.arguments | tojson }}" + more + "}"
+
+
+def dumped(arguments, **more):
+    calls = ({"name": name, arguments: given, **more} for name, given in CALLS)
+    return [json.dumps(x, ensure_ascii=False) for x in calls]
+
+
+TAGGED = "\n".join(f"<tool_call>\n{x}\n</tool_call>" for x in dumped("arguments"))
+DIALECTS = {
+    "none of its own": (None, TAGGED, 2),
+    "tags": (
+        template(f"<tool_call>\n{named('arguments')}\n</tool_call>", "", "{{ '\n' }}"),
+        TAGGED,
+        2,
+    ),
+    "bare": (
+        template(f"{{% if loop.first %}}{named('parameters')}{{% endif %}}"),
+        dumped("parameters")[0],
+        1,
+    ),
+    "a list with ids": (
+        template(named("arguments", ', "id": "{{ call.id }}"'), "[TOOL_CALLS][", ", ", "]"),
+        f"[TOOL_CALLS][{', '.join(dumped('arguments', id='abc123XYZ'))}]",
+        2,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("scripted"), max_position_embeddings=2000)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return Scripted(save_tokenizer(folder))
+
+
+def streamed(model, script, **fields):
+    """The message that the client's own helper puts together."""
+    model.script, messages = script, [{"role": "user", "content": "Hi"}]
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in model.chat(script, messages=messages, stream=True, **fields):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot.choices[0]
+
+
+def whole(model, script, **fields):
+    return model.chat(script, **fields).choices[0]
+
+
+both = pytest.mark.parametrize("ask", [whole, streamed])
+
+
+def calls_of(choice):
+    calls = choice.message.tool_calls or []
+    return [(x.function.name, json.loads(x.function.arguments)) for x in calls]
+
+
+def test_streamed_characters_are_whole_and_nothing_passes_a_stop(model):
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = model.chat("añ😀 ST€ STÖP more", stop=["STÖP", "unsaid"], **options)
+    texts = [x.choices[0].delta.content for x in chunks]
+    assert [x for x in texts if x] == ["a", "ñ", "😀", " ", "ST€", " "]
+    assert [x.choices[0].finish_reason for x in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert chunks[0].choices[0].delta.role == "assistant" and not any(x.usage for x in chunks)
+    assert last.choices == [] and last.usage.completion_tokens == len("añ😀 ST€ STÖP".encode())
+    assert last.usage.prompt_tokens == len("user: Hiassistant:") + 2
+    assert model.body.endswith(b"\n\ndata: [DONE]\n\n")
+
+
+@both
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_a_limit_cuts_between_characters_and_frees_what_was_held(model, ask, limit):
+    choice = ask(model, "a S€", stop="S€", **{limit: 4})
+    assert (choice.message.content, choice.finish_reason) == ("a S", "length")
+
+
+@both
+def test_reasoning_is_kept_apart(model, ask):
+    message = ask(model, "<think>Is it 4? End.</think>\n\nIt is. End. No", stop="End.").message
+    assert (message.reasoning_content, message.content) == ("Is it 4? End.", "It is. ")
+    assert ask(model, "<thin ice").message.content == "<thin ice"
+
+
+def test_a_template_may_open_the_reasoning_and_a_schema_holds_after_it(folder):
+    opening = "{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}"
+    model = Scripted(save_tokenizer(folder, opening))
+    held = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    answer = model.chat('Hm</think>{"city": "Ål"} and more', response_format=held)
+    message = answer.choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm", '{"city": "Ål"}')
+    assert answer.usage.completion_tokens_details.reasoning_tokens == len("Hm</think>")
+    assert whole(model, "Hm", reasoning_effort="none").message.content == "Hm"
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_calls_go_through_the_models_own_template(folder, dialect):
+    text, script, count = DIALECTS[dialect]
+    model = Scripted(save_tokenizer(folder, text) if text else save_tokenizer(folder))
+    for ask in (streamed, whole):
+        for wanted in ("auto", "required"):
+            choice = ask(model, script, tools=TOOLS, tool_choice=wanted)
+            assert (calls_of(choice), choice.finish_reason) == (CALLS[:count], "tool_calls")
+            assert not choice.message.content and "Looks outside" in model.prompt
+    calls = choice.message.tool_calls
+    results = [{"role": "tool", "tool_call_id": x.id, "content": "Rain"} for x in calls]
+    messages = [{"role": "user", "content": "Hi"}, choice.message, *results]
+    assert whole(model, "Wet.", messages=messages, tools=TOOLS).message.content == "Wet."
+    assert script.partition(', "id"')[0] in model.prompt and model.prompt.count("Rain") == count
+
+
+@both
+def test_tool_choice(model, ask):
+    choice = ask(model, f"Let me see. {TAGGED}", tools=TOOLS, parallel_tool_calls=False)
+    assert (choice.message.content, calls_of(choice)) == ("Let me see. ", CALLS[:1])
+    assert ask(model, TAGGED, tools=TOOLS, tool_choice="none").message.content == TAGGED
+    only = {"type": "function", "function": {"name": "time"}}
+    assert calls_of(ask(model, "I would rather not", tools=TOOLS, tool_choice=only)) == CALLS[1:]
+
+
+def test_roles_and_parts_reach_the_template_as_text(model):
+    parts = [{"type": "text", "text": "{{ 1 + 1 }}"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
+    model.chat("", messages=messages)
+    assert model.prompt == "<s>system: Be brief<|end|>user: {{ 1 + 1 }}\nb<|end|>assistant:"
+
+
+def test_neutral_values_and_metadata_are_accepted(model):
+    extras = {"n": 1, "top_k": -1, "mirostat": 0, "stop": None, "user": "me", "store": False}
+    extras |= {"metadata": {"a": "b"}, "tools": [], "logit_bias": {}, "x-front-end": [1]}
+    assert whole(model, "Yes", extra_body=extras).message.content == "Yes"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"mirostat": 2}, "mirostat"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"temperature": 3}, "temperature"),
+        ({"temperature": "1"}, "temperature"),
+        ({"logit_bias": {"259": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom", "function": WEATHER}]}, "tools.0.type"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "pirate", "content": ""}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 2000}]}, "messages"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {"not": {}}}}, "response_format"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"$ref": "file:///schema.json"}}},
+            "response_format",
+        ),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(model, fields, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        model.chat("", extra_body=fields)
+    assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
+    assert model.model.engine.pages().used == 0
+
+
+def test_completions_continue_text(model):
+    model.script = " thé\nend"
+    fields = {"model": "m", "prompt": "To", "temperature": 0, "stop": "\n"}
+    assert model.client.completions.create(**fields, echo=True).choices[0].text == "To thé"
+    logprobs = model.client.completions.create(**fields, logprobs=1).choices[0].logprobs
+    assert logprobs.tokens == [" ", "t", "h", r"\xc3", r"\xa9"]
+    assert logprobs.text_offset == [2, 3, 4, 5, 6]
+    assert model.prompt == "<s>To"
+
+
+def test_responses_have_items_and_events(model):
+    model.script = f"<think>Hm</think>Wait.{TAGGED}"
+    tools = [
+        {"type": "function", "strict": False, "parameters": None} | x["function"] for x in TOOLS
+    ]
+    fields = {"model": "m", "instructions": "Be brief", "tools": tools, "temperature": 0}
+    with model.client.responses.stream(input="Hi", **fields) as stream:
+        events, streamed = list(stream), stream.get_final_response()
+    assert [x.sequence_number for x in events] == list(range(len(events)))
+    assert "".join(x.delta for x in events if x.type == "response.output_text.delta") == "Wait."
+    for response in (streamed, whole := model.client.responses.create(input="Hi", **fields)):
+        reasoning, _, *calls = response.output
+        assert (reasoning.content[0].text, response.output_text) == ("Hm", "Wait.")
+        assert [(x.name, json.loads(x.arguments)) for x in calls] == CALLS
+        assert response.usage.output_tokens == len(model.script.encode()) + 1
+    result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "Rain"}
+    model.script, history = "Wet day", [{"role": "user", "content": "Hi"}, *whole.output, result]
+    cut = model.client.responses.create(input=history, max_output_tokens=3, **fields)
+    assert (cut.output_text, cut.status) == ("Wet", "incomplete")
+    assert TAGGED in model.prompt and "Rain" in model.prompt and "Be brief" in model.prompt
+    with pytest.raises(openai.BadRequestError, match="previous_response_id is not implemented"):
+        model.client.responses.create(model="m", input="Hi", previous_response_id=cut.id)

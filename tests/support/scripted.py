@@ -1,0 +1,60 @@
+"""A worker's language model that says what a test tells it to, behind the `openai` client."""
+
+import json
+
+import httpx2
+import numpy as np
+import openai
+
+from lumora.errors import LumoraError
+from lumora.models import load
+from lumora.serve.interface import Message
+from lumora.serve.refusals import RefusalError
+from lumora.serve.worker.jobs import Job
+from lumora.serve.worker.openai.generation import Generation
+
+
+class Scripted:
+    """It prefers the tokens of `script`, then an end token. `prompt` is what it was last shown."""
+
+    def __init__(self, folder):
+        self.model = load(folder, device="reference")
+        self.model.engine._steps.last = self._step
+        self._handler, self.script = Generation(self.model, "m"), ""
+        http = httpx2.Client(transport=httpx2.MockTransport(self._answer), trust_env=False)
+        self.client = openai.OpenAI(
+            base_url="http://localhost/v1",
+            api_key="none",
+            http_client=http,
+            max_retries=0,
+            _strict_response_validation=True,
+        )
+
+    def chat(self, script, content="Hi", **fields):
+        self.script = script
+        fields = {"messages": [{"role": "user", "content": content}], "temperature": 0} | fields
+        return self.client.chat.completions.create(model="m", **fields)
+
+    def _step(self, tokens, slots):
+        (sequence,) = (x for x in self.model.engine._sequences if not x._is_closed)
+        if self._start is None:
+            self._start, decode = len(sequence), self.model.tokenizer._tokenizer.decode
+            self.prompt = decode(list(sequence._tokens), skip_special_tokens=False)
+        wanted = self.model.tokenizer.encode_rendered(self.script)[len(sequence) - self._start :]
+        logits = np.zeros(self.model.vocab_size, np.float32)
+        logits[min(self.model.eos_ids)] = 1
+        logits[wanted[:1]] = 8
+        return (logits,)
+
+    def _answer(self, request):
+        messages, self._start, path = [], None, request.url.path
+        job = Job(Message({"route": path.removeprefix("/v1/")}, request.content), messages.append)
+        try:
+            self._handler.submit(job)
+            while not (messages and messages[-1].check().fields.get("last")):
+                self._handler.step()
+        except LumoraError as error:
+            refusal = RefusalError.of(error)
+            return httpx2.Response(refusal.status, content=json.dumps(refusal.body(path)))
+        self.body = b"".join(x.payload for x in messages)
+        return httpx2.Response(200, headers=messages[-1].fields["headers"], content=self.body)
