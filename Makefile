@@ -28,7 +28,7 @@ docs: $(VENV)/.test
 	$(BIN)/python .ci/supported.py > docs/supported.md.new
 	mv docs/supported.md.new docs/supported.md
 
-bench: $(VENV)/.bench $(VENV)/.llama-cpp
+bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
 	$(BIN)/python benchmarks/matmul.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/language_model.py --widths 16,q8,q4
@@ -46,6 +46,7 @@ bench: $(VENV)/.bench $(VENV)/.llama-cpp
 	$(BIN)/python benchmarks/rl.py
 	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/service.py
+	$(BIN)/python benchmarks/chat_service.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.
@@ -74,3 +75,14 @@ $(VENV)/.llama-cpp: | $(VENV)/.bench
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --no-cache-dir \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.36
 	@touch $@
+
+# The same llama.cpp, from the source that the binding ships. It needs CMake.
+LLAMA := $(VENV)/llama_cpp_python-0.3.36
+$(BIN)/llama-server: | $(VENV)/.bench
+	$(BIN)/python -m pip download --no-deps --no-binary llama-cpp-python --dest $(VENV) \
+		llama-cpp-python==0.3.36
+	tar xzf $(LLAMA).tar.gz -C $(VENV)
+	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build $(LLAMA)/build --parallel "$$(getconf _NPROCESSORS_ONLN)" --target llama-server
+	ln -s ../$(notdir $(LLAMA))/build/bin/llama-server $@

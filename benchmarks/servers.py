@@ -1,4 +1,4 @@
-"""Starting a Lumora server for a benchmark, and asking it about itself."""
+"""Starting Lumora's server or llama.cpp's for a benchmark, and asking it about itself."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,11 +32,23 @@ class Server(NamedTuple):
 
 @contextmanager
 def lumora_server(*flags: object) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+    with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "lumora", "serve", "--port", 0, "--data", folder, *flags]
-        process = subprocess.Popen([str(x) for x in command], stderr=log)
+        with _started(command, r"Serving on (\S+)\n") as server:
+            yield server
+
+
+def llama_server(program: Path, *flags: object) -> AbstractContextManager[Server]:
+    command = [program, "--host", "127.0.0.1", "--port", 0, "--offline", *flags]
+    return _started(command, r"(?s)model loaded.*listening on (http\S+)")
+
+
+@contextmanager
+def _started(command: list[object], announcement: str) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([str(x) for x in command], stderr=log, stdout=log)
         try:
-            while not (found := re.search(r"Serving on (\S+)\n", Path(log.name).read_text())):
+            while not (found := re.search(announcement, Path(log.name).read_text())):
                 if process.poll() is not None:
                     sys.exit(Path(log.name).read_text())
                 time.sleep(0.05)

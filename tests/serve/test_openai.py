@@ -171,7 +171,7 @@ def test_images_come_inline_and_no_url_is_fetched(client, folder):
         found = ask(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
         messages = tiny_smolvlm.question([image])
         logits = tiny_smolvlm.reference_answer(folder / "vlm", messages, [image])[0]
-        expected = torch.tensor(logits[-1]).log_softmax(-1).max()
+        expected = float(torch.tensor(logits[-1]).log_softmax(-1).max())
         assert found.content[0].logprob == pytest.approx(expected, abs=1e-4)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         with pytest.raises(openai.BadRequestError, match="fetches no URL"):

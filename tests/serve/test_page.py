@@ -239,7 +239,6 @@ def other_site(tmp_path):
         site.shutdown()
 
 
-@pytest.mark.slow
 def test_another_site_cannot_drive_a_keyless_service(browser, page, serve, perceptron, other_site):
     server = serve("--search", "0")
     server.deploy(perceptron, "tiny")

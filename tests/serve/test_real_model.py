@@ -4,10 +4,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import numpy as np
 import openai
 import pydantic
 import pytest
 from support.service import Server, wait_until
+
+from lumora import models
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,3 +95,23 @@ def test_every_page_is_free_after_a_thousand_requests(server, completions):
     wait_until(lambda: server.metric("used_pages", MODEL) == 0, seconds=10)
     assert sum(server.metric(f"{x}_pages", MODEL) for x in ("cached", "empty")) == 8192 // 64 + 2
     assert server.shown(MODEL)["queued"] == 0
+
+
+def test_logits_in_a_batch_are_those_of_a_sequence_alone():
+    model = models.load(MODEL, context=256)
+    text = model.tokenizer.encode(" ".join(f"Room {n} is free." for n in range(60)))
+    texts = [text[:40] + text[50 * n :][:90] for n in range(6)]  # Together they pass the cache.
+    alone = [model.logits(ids) for ids in texts]
+    open_ones = {model.sequence(ids[:50]): n for n, ids in enumerate(texts)}
+    worst = 0
+    while model.engine.has_work:
+        for sequence in filter(lambda x: x.is_ready, model.engine.step()):
+            ids, expected = texts[n := open_ones[sequence]], alone[n][len(sequence) - 1]
+            worst = max(
+                worst, np.linalg.norm(sequence.logits - expected) / np.linalg.norm(expected)
+            )
+            largest = max(locals().get("largest", 0), abs(sequence.logits - expected).max())
+            sequence.append(ids[len(sequence)]) if len(sequence) < len(ids) else sequence.close()
+    print(worst, largest)
+    assert model.engine.preemptions and all(x.reused for x in list(open_ones)[1:])
+    assert worst < 1e-4

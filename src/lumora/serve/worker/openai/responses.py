@@ -111,6 +111,8 @@ class ResponseReply:
         events = b"".join(self._close(status := "incomplete" if is_cut else "completed"))
         self._response["status"] = status
         self._response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
+        prompt = usage["prompt_tokens_details"]
+        prompt["cache_write_tokens"] = usage["prompt_tokens"] - prompt["cached_tokens"]
         self._response["usage"] = {
             name.replace("prompt", "input").replace("completion", "output"): value
             for name, value in usage.items()
