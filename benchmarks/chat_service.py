@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 import time
 from collections import defaultdict
@@ -103,7 +102,7 @@ class Load:
 def require_same_start(servers: list[Server]) -> None:
     question = "What is the capital of France?"
     texts = [uvloop.run(ask(server, question, 7)).text for server in servers]
-    if os.path.commonprefix(texts) != texts[0]:
+    if len(set(texts)) > 1:
         sys.exit(f"the servers' answers differ: {texts}")
 
 

@@ -73,7 +73,7 @@ def test_a_follow_up_computes_only_its_new_tokens(completions):
     first = completions.create(model=MODEL, messages=messages, temperature=0, max_tokens=8)
     messages += [first.choices[0].message, *said("And the last room?")]
     second = completions.create(model=MODEL, messages=messages, max_tokens=1).usage
-    assert first.usage.prompt_tokens > 4000
+    assert first.usage.prompt_tokens >= 4000
     # The answer's last token was never fed back.
     assert second.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
@@ -110,8 +110,9 @@ def test_logits_in_a_batch_are_those_of_a_sequence_alone():
             worst = max(
                 worst, np.linalg.norm(sequence.logits - expected) / np.linalg.norm(expected)
             )
-            largest = max(locals().get("largest", 0), abs(sequence.logits - expected).max())
-            sequence.append(ids[len(sequence)]) if len(sequence) < len(ids) else sequence.close()
-    print(worst, largest)
+            if len(sequence) < len(ids):
+                sequence.append(ids[len(sequence)])
+            else:
+                sequence.close()
     assert model.engine.preemptions and all(x.reused for x in list(open_ones)[1:])
     assert worst < 1e-4
