@@ -16,6 +16,8 @@ from lumora.serve.worker.openai.requests import Chat, Completion, Sampling
 from lumora.serve.worker.openai.vocabulary import Vocabulary
 
 _SIGN_OF_LIFE_SECONDS = 0.25
+# Each message wakes the server and the client, which may take a core from the model's threads.
+_BETWEEN_MESSAGES_SECONDS = 0.025
 _IDLE_SECONDS = 0.5
 _STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 _STREAM["x-accel-buffering"] = "no"  # Or else nginx would hold the events back.
@@ -28,11 +30,18 @@ class _Request:
     reply: Reply
     choices: list[Choice] = field(default_factory=list)
     first_token: float | None = None
+    unsent: bytes = b""
+    has_begun: bool = False
     last_sent: float = field(default_factory=time.monotonic)
 
     @property
     def headers(self) -> dict[str, str]:
         return _STREAM if self.wanted.stream else {"content-type": "application/json"}
+
+    @property
+    def pause(self) -> float:
+        """Before its next message. The first token waits for nothing."""
+        return _BETWEEN_MESSAGES_SECONDS * self.has_begun if self.unsent else _SIGN_OF_LIFE_SECONDS
 
 
 class Generation:
@@ -74,6 +83,7 @@ class Generation:
             try:
                 self._advance(request)
             except LumoraError as error:
+                self._send(request)
                 request.job.refuse(error, **self._close(request))
 
     def _read(self, job: Job) -> tuple[Sampling, Reply, list[Task]]:
@@ -94,17 +104,21 @@ class Generation:
         return chat, reply, [tasks.for_chat(chat, vocabulary)]
 
     def _advance(self, request: _Request) -> None:
-        events, now = b"", time.monotonic()
+        now = time.monotonic()
         for index, choice in enumerate(request.choices):
             if choice.sequence.is_ready and not choice.finish_reason:
-                events += request.reply.add(index, choice.advance(), choice.finish_reason)
+                request.unsent += request.reply.add(index, choice.advance(), choice.finish_reason)
                 request.first_token = request.first_token or now
         if all(x.finish_reason for x in request.choices):
-            events += request.reply.end(usage_of(request.choices, request.wanted.n))
+            events = request.unsent + request.reply.end(usage_of(request.choices, request.wanted.n))
             request.job.finish(events, headers=request.headers, **self._close(request))
-        elif events or now - request.last_sent > _SIGN_OF_LIFE_SECONDS:
-            request.job.send(events, headers=request.headers, gauges=self._gauges())
-            request.last_sent = now
+        elif now - request.last_sent >= request.pause:
+            self._send(request)
+
+    def _send(self, request: _Request) -> None:
+        request.job.send(request.unsent, headers=request.headers, gauges=self._gauges())
+        request.has_begun |= bool(request.unsent)
+        request.unsent, request.last_sent = b"", time.monotonic()
 
     def _close(self, request: _Request) -> dict[str, Any]:
         """Free its place, and give the fields that say what it has used."""
