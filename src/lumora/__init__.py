@@ -20,12 +20,14 @@ __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limit
 __all__ += ["linalg", "random", "stored_nodes", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
+_EXTENSIONS = {"archive", "built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch"}
+_EXTENSIONS |= {"train"}
 
 
 def __getattr__(name: str) -> Any:
     """Extensions are imported on first use, since some of them need packages of their own."""
     if name in ("export", "load"):
         return getattr(import_module("lumora._files"), name)
-    if name not in ("archive", "built", "graph", "models", "nn", "onnx", "rl", "torch", "train"):
+    if name not in _EXTENSIONS:
         raise AttributeError(f"module 'lumora' has no attribute {name!r}")
     return import_module(f"lumora.{name}")

@@ -1,17 +1,16 @@
 """The file's outside: one safetensors file, whose last tensor is a checksum of all before it."""
 
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from lumora import _store
+from lumora import _safetensors, _store
 from lumora.cache import folder
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
@@ -19,39 +18,20 @@ from lumora.graph.dtypes import Array
 
 FORMAT, VERSION = "lumora", 1
 _CHECKSUM, _CHECKSUM_BYTES = "checksum", 32
-_CODES = {x: f"{x.kind.upper()}{8 * x.itemsize}" for x in dtypes.ALL}
-_CODES |= {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16"}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
-
-
-def raw(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def write(path: Path, tensors: Mapping[str, Array]) -> None:
+    listed = {**tensors, _CHECKSUM: np.zeros(_CHECKSUM_BYTES, np.uint8)}
+    header, starts = _safetensors.header(listed, {"format": FORMAT, "version": str(VERSION)})
+    pieces = (_safetensors.raw(tensors[name]) for name in list(starts)[:-1])
     checksum = hashlib.sha256()
     with _store.writing(path.absolute()) as new, new.open("wb") as file:
-        for piece in _pieces(tensors):
+        for piece in chain([memoryview(header)], pieces):
             checksum.update(piece)
             file.write(piece)
         file.write(checksum.digest())
         file.flush()
         os.fsync(file.fileno())
-
-
-def _pieces(tensors: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
-    """One tensor at a time: the library's writer would hold a copy of them all."""
-    # The format allows no gaps, so the widest come first, which aligns every one.
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
-    header: dict[str, object] = {"__metadata__": {"format": FORMAT, "version": str(VERSION)}}
-    end = 0
-    for name, x in {**ordered, _CHECKSUM: np.zeros(_CHECKSUM_BYTES, np.uint8)}.items():
-        offsets = [end, end := end + x.nbytes]
-        header[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    yield from map(raw, ordered.values())
 
 
 def damaged(path: Path, reason: object) -> LumoraError:
@@ -80,29 +60,21 @@ def read(path: Path) -> dict[str, Array]:
         raise LumoraError(f"{found}: upgrade Lumora")
     file = np.memmap(path, np.uint8, mode="r")
     _check_sum(path, file)
-    data = 8 + int.from_bytes(file[:8].tobytes(), "little")
-    entries = json.loads(file[8:data].tobytes())
-    del entries["__metadata__"]
-    tensors = {}
-    for name, entry in entries.items():
-        try:
-            tensors[name] = _tensor(file[data:], entry)
-        except (LookupError, OverflowError, TypeError, ValueError) as error:
-            raise damaged(path, f"the tensor {name!r:.60} is not valid: {error}") from error
+    try:
+        tensors = _safetensors.views(file)
+    except (LookupError, OverflowError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
+    for name, tensor in tensors.items():
+        if problem := _problem(tensor):
+            raise damaged(path, f"the tensor {name!r:.60} is not valid: {problem}")
     return tensors
 
 
-def _tensor(data: Array, entry: Mapping[str, Any]) -> Array:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"it is of {entry['dtype']}")
-    stored = data[slice(*entry["data_offsets"])]
-    tensor = stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-    if not tensor.flags.aligned:
-        raise ValueError("it is not aligned")
+def _problem(tensor: Array) -> str | None:
     # Kernels count on a truth value being 0 or 1, and one may become an index.
-    if tensor.dtype == dtypes.bool_ and stored.max(initial=0) > 1:
-        raise ValueError("it has a truth value that is neither 0 nor 1")
-    return tensor
+    if tensor.dtype == dtypes.bool_ and tensor.view(np.uint8).max(initial=0) > 1:
+        return "it has a truth value that is neither 0 nor 1"
+    return None if tensor.flags.aligned else "it is not aligned"
 
 
 def _check_sum(path: Path, file: Array) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-from lumora.archive.container import raw
+from lumora._safetensors import raw
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Index, Term, Var

@@ -65,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"[{message}]")
             # Typer itself ends quietly on Ctrl-C and on a closed pipe.
-            status = app(list(arguments) or ["--help"], prog_name="lumora", standalone_mode=False)
+            given = list(arguments) or ["--help"]
+            status = app(given, prog_name="lumora", standalone_mode=False, obj=tuple(given))
         return status or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)

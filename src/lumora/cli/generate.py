@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from lumora.cli import options
+from lumora.cli import options, ranks
 from lumora.cli.answer import Answer
 from lumora.cli.messages import message
 from lumora.cli.output import note, write, write_json
@@ -14,6 +14,7 @@ from lumora.errors import LumoraError
 
 
 def generate(
+    command: Context,
     name: options.ModelName,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
     max_tokens: options.MaxTokens = 512,
@@ -37,15 +38,28 @@ def generate(
     threads: options.Threads = None,
     search: options.Search = None,
     context: options.Context = None,
+    tensor_parallel: Annotated[
+        int, Option(metavar="N", min=1, help="Split each layer among this many MPI ranks.")
+    ] = 1,
+    pipeline_parallel: Annotated[
+        int, Option(metavar="N", min=1, help="Cut the layers into this many stages of ranks.")
+    ] = 1,
 ) -> None:
     """Answer a prompt, streaming the text as it is made."""
     from lumora import models
+    from lumora.models.loading import find_source
 
     sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
     if raw and system is not None:
         raise LumoraError("--system needs the chat template, which --raw turns off: drop one")
-    text = _read_stdin() if prompt == "-" else prompt
+    place, read = device, _read_stdin
+    if (count := tensor_parallel * pipeline_parallel) > 1:
+        if not ranks.is_one():
+            find_source(name)  # Ranks are not started for a name that is wrong.
+            return ranks.start(count, command.obj, read() if prompt == "-" else "")
+        place, read = ranks.join(tensor_parallel, pipeline_parallel, device, read)
+    text = read() if prompt == "-" else prompt
     if not text and not raw:
         raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
     images = _read_images(name, image) if image else []
@@ -56,7 +70,7 @@ def generate(
         quantize=quantize,
         kv_cache=kv_cache,
         activations=activations,
-        device=device,
+        device=place,
         threads=threads,
         search=search,
         context=context,

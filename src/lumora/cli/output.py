@@ -5,10 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+PREFIX = "lumora: "
+is_muted = False  # Of several ranks, all but the first only complain.
+
 
 def write(text: str) -> None:
     # Flushing here lets text stream, and finds a closed pipe before the interpreter's exit does.
-    print(text, end="", flush=True)
+    print("" if is_muted else text, end="", flush=True)
 
 
 def write_json(value: Any) -> None:
@@ -24,8 +27,10 @@ def write_table(rows: Sequence[Sequence[str]], align: str) -> None:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if not is_muted:
+        print(text, file=sys.stderr, flush=True)
 
 
 def complain(problem: object) -> None:
-    note("lumora: " + " ".join(line.strip() for line in str(problem).splitlines()))
+    line = PREFIX + " ".join(x.strip() for x in str(problem).splitlines())
+    print(line + "\n", end="", file=sys.stderr, flush=True)

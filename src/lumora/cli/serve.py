@@ -51,10 +51,21 @@ def serve(
     device: options.Device = "cpu",
     threads: options.Threads = None,
     search: options.Search = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")
+    ] = None,
+    max_replicas: Annotated[int, Option(min=1, help="Of one model, with --ray.")] = 8,
+    replica_requests: Annotated[
+        int, Option(min=1, help="With --ray, replicas are added until each has this many at once.")
+    ] = 16,
 ) -> None:
     """Serve models over HTTP, with a page to manage them."""
     if not all(map(find_spec, _NEEDED)):
         raise LumoraError("the service needs more packages: pip install 'lumora[serve]'")
+    if ray is not None and not find_spec("ray"):
+        raise LumoraError("--ray needs more packages: pip install 'lumora[ray]'")
+    if ray is not None and (ray.strip() in ("", "local") or "://" in ray):
+        raise LumoraError(f"--ray takes a running cluster, as HOST:PORT or auto, not {ray!r}")
     from lumora.serve import server
     from lumora.serve.database import data_folder
     from lumora.serve.settings import Settings, default_memory
@@ -77,6 +88,9 @@ def serve(
         device=device,
         threads=threads,
         search=search,
+        ray=ray,
+        most_replicas=max_replicas,
+        replica_requests=replica_requests,
         models=tuple(models or ()),
         model_options={name: x for name, x in chosen.items() if x is not None},
     )

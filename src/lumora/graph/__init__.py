@@ -2,9 +2,10 @@
 
 from lumora import _trees as trees
 from lumora.graph import primitives
-from lumora.graph.index import least
+from lumora.graph.index import concrete, least
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import Graph, Node, rebuild, walk
+from lumora.graph.node import Graph, Node, make, rebuild, walk
 from lumora.graph.tracing import trace
 
-__all__ = ["Graph", "Node", "interpret", "least", "primitives", "rebuild", "trace", "trees", "walk"]
+__all__ = ["Graph", "Node", "concrete", "interpret", "least", "make", "primitives", "rebuild"]
+__all__ += ["trace", "trees", "walk"]

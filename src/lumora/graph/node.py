@@ -181,12 +181,13 @@ def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node,
     return tuple(new[root] for root in roots)
 
 
-def inlined(graph: Graph) -> Graph:
-    """`graph` with each call's value in its place."""
+def inlined(graph: Graph, keeps: Callable[[Any], bool] | None = None) -> Graph:
+    """`graph` with each call's value in its place, unless `keeps` holds for its label."""
     new: dict[Node, Node] = {}
     for x in graph.nodes():
         inputs = tuple(new[operand] for operand in x.inputs)
-        attr = replace(x.attr, body=inlined(x.attr.body)) if x.op == "scan" else x.attr
-        new[x] = inputs[0] if x.op == "call" else make(x.op, inputs, x.dtype, x.shape, attr, x.line)
+        attr = replace(x.attr, body=inlined(x.attr.body, keeps)) if x.op == "scan" else x.attr
+        is_inlined = x.op == "call" and not (keeps and keeps(attr))
+        new[x] = inputs[0] if is_inlined else make(x.op, inputs, x.dtype, x.shape, attr, x.line)
     updates = tuple((state, new[x]) for state, x in graph.updates if new[x] is not state)
     return replace(graph, outputs=tuple(new[x] for x in graph.outputs), updates=updates)

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -175,13 +175,14 @@ class State:
             copy[...], self._current = np.asarray(self._current), copy
         return copy
 
-    def _copy_on(self, device: str, hold: Callable[[Array], Memory]) -> Memory:
+    def on(self, device: str, hold: Callable[[Array], Any]) -> Any:
+        """For a device: the value in its memory, which `hold` provides like an array, once."""
         if device not in self._copies:
-            self._current = self._copies[device] = hold(self.array)
-        return self._copies[device]
+            self._copies[device] = hold(self._host)
+        return self._move(self._copies[device])
 
     @classmethod
-    def zeros(cls, shape: tuple[int, ...], dtype: Any) -> State:
+    def zeros(cls, shape: tuple[int, ...], dtype: Any) -> Self:
         """Zeros that take memory only where they are written."""
         state, dtype = cls(0), np.dtype(dtype)
         pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)

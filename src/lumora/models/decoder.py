@@ -8,11 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.distributed import split
 from lumora.models.config import DecoderConfig
 from lumora.models.memory import Memory
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 CHUNK = 256
+
+
+def by_outputs(x: lm.Tensor, name: str) -> lm.Tensor:
+    """On a mesh, each tensor rank has some of the last axis, and only the weights for those."""
+    return split(x, tensor=-1, name=name, optional=True)
 
 
 class LowRank(NamedTuple):
@@ -44,15 +50,18 @@ class Decoder:
 
     def step(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
-        return self.head(self.decoder(tokens, memory, slice(-1, None)))
+        return by_outputs(
+            self.head(self.decoder(tokens, memory, slice(-1, None))), "the vocabulary"
+        )
 
     def logits(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
         """The logits of every token, `[tokens, vocabulary]`."""
-        return self.head(self.decoder(tokens, memory))
+        return by_outputs(self.head(self.decoder(tokens, memory)), "the vocabulary")
 
     def decoder(self, tokens: lm.Tensor, memory: Memory, wanted: slice = slice(None)) -> lm.Tensor:
         """The last layer needs only the keys and values of the rows that are not `wanted`."""
         x, last = self.embed(tokens, memory), self.config.num_hidden_layers - 1
+        x = split(by_outputs(x, "the embedding"), tensor=None)
         for layer in range(last + 1):
             x = self.block(x, layer, memory, wanted if layer == last else slice(None))
         return x
@@ -73,6 +82,7 @@ class Decoder:
     def attend(self, q: lm.Tensor, layer: int, memory: Memory, scale: float) -> lm.Tensor:
         """From queries of `[kv_heads, group, tokens, d]` to `[tokens, heads * d]`."""
         kv_heads, group, tokens, d = q.shape
+        q = split(q, tensor=(0, 1), name="attention", optional=True)
         positions, (k, v) = memory.positions(tokens)[:, None], memory.recall(layer)
         if k.ndim > q.ndim:  # Each token has keys of its own.
             q, positions = q[..., None, :], positions[:, None]

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import lumora as lm
 from lumora.models.config import Config
-from lumora.models.decoder import Decoder
+from lumora.models.decoder import Decoder, by_outputs
 from lumora.models.memory import Memory
 from lumora.models.rope import Rope
 
@@ -43,7 +43,7 @@ class Llama(Decoder):
 
     def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
-        return self.linear(lm.silu(gate) * up, f"{name}.down_proj")
+        return self.linear(by_outputs(lm.silu(gate) * up, "the MLP"), f"{name}.down_proj")
 
     def rms_norm(self, x: lm.Tensor, name: str) -> lm.Tensor:
         scale = lm.rsqrt(lm.mean(x * x, axis=-1, keepdims=True) + self.config.rms_norm_eps)

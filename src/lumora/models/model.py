@@ -40,6 +40,8 @@ class Model(Loaded):
         self.eos_ids = source.eos_ids()
         self.engine = Engine(network, cache_tokens, self._sight, **options)
         self._lock = self.engine._lock
+        # The ranks of a mesh must go on with the same token, whatever each has drawn.
+        self._agree = getattr(options.get("device"), "agree", int)
         for program, arguments in self.engine._steps.programs().values():
             program.prepare(*arguments)
 
@@ -172,7 +174,7 @@ class Model(Loaded):
                     self.engine._finish(sequence)
                 if (token := sequence._best if sampler.is_greedy else -1) < 0:
                     token = sampler(sequence.logits)
-                if token in ends:
+                if (token := self._agree(token)) in ends:
                     return
                 yield token
         finally:

@@ -93,7 +93,7 @@ class Compiled:
         inputs, remaining = [x.node for x in leaves if isinstance(x, Tensor)], iter(leaves)
         bound.arguments = {name: trees.unflatten(part, remaining) for name, part in nesting}
         graph, results = record(lambda: self._function(*bound.args, **bound.kwargs), inputs)
-        graph = inlined(graph)
+        graph = inlined(graph, getattr(self._options.device, "keeps", None))
         escaped = len(graph.leaves("input")) > len(inputs)
         primitives.check(not escaped, "a tensor from another trace was used here: pass it in")
         _check_sizes(graph, call)
@@ -116,7 +116,7 @@ def _marks_by_name(dynamic: Any, names: list[str]) -> dict[str, Any]:
 def compile(
     function: Callable[..., Any] | None = None,
     *,
-    device: str = "cpu",
+    device: Any = "cpu",
     search: float | None = None,
     threads: int | None = None,
     dynamic: Any = None,

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from lumora.errors import LumoraError
 
@@ -12,7 +13,7 @@ MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class Options:
-    device: str
+    device: Any  # A name, or a mesh.
     search: float | None = None
     threads: int | None = None
     memory: float | None = None

@@ -79,9 +79,7 @@ class _Built:
         weights = backend.weights(
             {x: p and tuple(p) for x, p in panels.items() if x.op == "weight"}
         )
-        self.states = {
-            x: x.attr._copy_on(backend.name, backend.hold) for x in graph.leaves("state")
-        }
+        self.states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
         arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
         memory = [arena, *[None] * len(graph.outputs), *map({**weights, **self.states}.get, panels)]
         scratch_bytes, rehearse = built["scratch_bytes"], built["searched"] > 0
@@ -119,7 +117,12 @@ Program: TypeAlias = _Interpreted | _Built
 
 
 def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
+    """A device with a `program` of its own takes the graph whole, as a mesh does."""
     if options.device == "reference":
         return _Interpreted(graph)
-    backend = open_backend(options.device, options.threads and int(options.threads))
+    backend = options.device
+    if not hasattr(backend, "program"):
+        backend = open_backend(backend, options.threads and int(options.threads))
+    if hasattr(backend, "program"):
+        return backend.program(graph, sizes, options, build_program)
     return _Built(graph, sizes, backend, options)

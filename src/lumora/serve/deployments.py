@@ -58,7 +58,7 @@ class Deployments:
             search=self._settings.search,
             options=self._settings.model_options,
         )
-        runner = self._runner(spec, await self._fleet.rehearse(spec, 0))
+        runner = self._runner(spec, await self._rehearse(spec))
         self._fleet.check_fits(runner.description["memory"])
         self.by_name[name] = Deployment(runner, None)
         await self._warm(runner)
@@ -75,7 +75,7 @@ class Deployments:
         async with self._compiling:
             try:
                 spec = self._spec(name, 0, str(file), folder / _PLAIN)
-                description = await self._fleet.rehearse(spec, 0)
+                description = await self._rehearse(spec)
             except RefusalError as error:
                 message = str(error).replace(str(file), "the uploaded file")
                 raise RefusalError(error.status, message) from error
@@ -107,6 +107,11 @@ class Deployments:
         async with self._changing:
             if (live := self.by_name.get(version.name)) and live.version == version:
                 await self._switch(self.catalog.note_tuned(version))
+
+    async def _rehearse(self, spec: Spec) -> dict[str, Any]:
+        """For a cluster, this machine only verifies the model: it may lack the replicas' device."""
+        here = spec._replace(device="cpu", search=0) if self._settings.ray else spec
+        return await self._fleet.rehearse(here, 0)
 
     def _stored(self, name: str) -> Version:
         if (version := self[name].version) is None:

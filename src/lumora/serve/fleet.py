@@ -24,7 +24,8 @@ class Member:
 
     @property
     def memory(self) -> int:
-        return max(self.reserved, self.worker.memory()) if self.worker.is_alive else 0
+        is_here = self.worker.is_alive and self.worker.is_local
+        return max(self.reserved, self.worker.memory()) if is_here else 0
 
 
 class Fleet:
@@ -48,7 +49,7 @@ class Fleet:
         self, worker: Worker, needed: int, idle_since: Callable[[], float | None] = lambda: None
     ) -> Member:
         """Make room for a worker that is about to load, by stopping idle ones."""
-        self.check_fits(needed)
+        self.check_fits(needed := needed * worker.is_local)
         end = time.monotonic() + _WAIT_SECONDS
         while not self._make_room(needed):
             if time.monotonic() > end:

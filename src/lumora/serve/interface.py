@@ -4,8 +4,10 @@ A request is one message, and its answer is one or more. The last has `"last"`, 
 `"used"` or `"refusal"`. A payload is an HTTP body, or a piece of one: the server reads none.
 """
 
+import asyncio
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from lumora.serve.refusals import RefusalError
@@ -51,6 +53,7 @@ class Spec(NamedTuple):
     most_batch: int
     options: dict[str, Any]
     is_rehearsal: bool = False
+    memory: int = 0  # What it is expected to need.
 
 
 class Call(Protocol):
@@ -61,8 +64,21 @@ class Call(Protocol):
         """Ask for an early last message, which still says what was used."""
 
 
+class QueuedCall:
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self.messages, self._cancel = asyncio.Queue[Message](), cancel
+
+    async def receive(self) -> Message:
+        return await self.messages.get()
+
+    def cancel(self) -> None:
+        self._cancel()
+
+
 class Worker(Protocol):
     is_alive: bool
+    is_local: bool  # Then it counts against this machine's budget.
+    count: int  # Of the processes that serve for it.
     heard: float  # When it last sent anything, by the monotonic clock.
 
     async def load(self, spec: Spec) -> dict[str, Any]:

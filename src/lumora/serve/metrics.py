@@ -23,7 +23,7 @@ class _Workers(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for name, meaning, value in (
-            ("workers", "Running workers", lambda x: x.state == "running"),
+            ("workers", "Running workers", lambda x: x.workers),
             ("worker_starts", "Workers started for the live version", lambda x: x.starts),
             ("queued_requests", "Requests admitted and not yet answered", lambda x: x.pending),
             ("memory_bytes", "Memory counted against the budget", lambda x: x.memory),

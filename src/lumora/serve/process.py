@@ -8,33 +8,23 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
-from lumora.serve.interface import FRAME, Message, Spec, refusing
+from lumora.serve.interface import FRAME, Message, QueuedCall, Spec, refusing
 from lumora.serve.refusals import RefusalError
 
 _SECRETS = ("LUMORA_API_KEY", "LUMORA_ADMIN_KEY")
 
 
-class _Call:
-    def __init__(self, cancel: Callable[[], None]) -> None:
-        self.messages, self._cancel = asyncio.Queue[Message](), cancel
-
-    async def receive(self) -> Message:
-        return await self.messages.get()
-
-    def cancel(self) -> None:
-        self._cancel()
-
-
 class ProcessWorker:
+    is_local, count = True, 1
+
     def __init__(self) -> None:
         self.is_alive, self.heard = True, time.monotonic()
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, QueuedCall] = {}
         self._numbers = itertools.count()
         self._process: asyncio.subprocess.Process | None = None
         self._reason = ""
@@ -57,9 +47,11 @@ class ProcessWorker:
         answer = await self.call(Message(spec._asdict())).receive()
         return answer.check().fields["description"]
 
-    def call(self, message: Message) -> _Call:
+    def call(self, message: Message) -> QueuedCall:
         number = next(self._numbers)
-        call = self._calls[number] = _Call(lambda: self._send(number, Message({"cancel": True})))
+        call = self._calls[number] = QueuedCall(
+            lambda: self._send(number, Message({"cancel": True}))
+        )
         if self.is_alive:
             self._send(number, message)
         else:

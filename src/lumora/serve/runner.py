@@ -46,6 +46,10 @@ class Runner:
         return "failed" if self.error else "idle"
 
     @property
+    def workers(self) -> int:
+        return self._member.worker.count if self._member and self.state == "running" else 0
+
+    @property
     def memory(self) -> int:
         return self._member.memory if self._member else 0
 
@@ -108,8 +112,9 @@ class Runner:
 
     async def _load(self, worker: Worker) -> None:
         self.starts, self.gauges = self.starts + 1, {}
+        spec = self.spec._replace(memory=self.description["memory"])
         try:
-            self.description = await load(worker, self.spec)
+            self.description = await load(worker, spec)
         except (LumoraError, OSError) as error:
             worker.stop("could not start")
             self.error = f"{self.spec.name} cannot start: {error}"

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +20,9 @@ from lumora.serve.process import ProcessWorker
 from lumora.serve.refusals import RefusalError
 from lumora.serve.settings import MOST_QUEUED_BYTES, MOST_UPLOADS, Settings
 from lumora.serve.tuning import Tuning
+
+if TYPE_CHECKING:
+    from lumora.serve.cluster.workers import Cluster
 
 
 class Allowance:
@@ -45,9 +49,7 @@ class Allowance:
 
 
 class Service:
-    def __init__(
-        self, settings: Settings, new_worker: Callable[[], Worker] = ProcessWorker
-    ) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.database = database.connect(settings.data)
         self._lock = FileLock(settings.data / "service.lock")
@@ -56,9 +58,10 @@ class Service:
         except Timeout:
             raise LumoraError(f"another server uses {settings.data}: choose --data") from None
         self.keys = Keys(self.database, settings.api_key, settings.admin_key)
+        self._cluster: Cluster | None = None
         self.fleet = Fleet(settings.memory, settings.keep_alive)
         catalog = Catalog(self.database, settings.data)
-        self.deployments = Deployments(settings, catalog, self.fleet, new_worker)
+        self.deployments = Deployments(settings, catalog, self.fleet, self._new_worker)
         self.tuning = Tuning(self.deployments, _searches(settings))
         self.metrics = Metrics(self.deployments)
         self.queued_bytes = Allowance(MOST_QUEUED_BYTES, "the queues hold too many bytes")
@@ -69,6 +72,10 @@ class Service:
         tasks = [asyncio.create_task(self._watch())]
         with closing(self.database):
             try:
+                if self.settings.ray:
+                    from lumora.serve.cluster.workers import Cluster
+
+                    self._cluster = Cluster(self.settings)
                 for source in self.settings.models:
                     await self.deployments.pin(source)
                 tasks.append(asyncio.create_task(self.tuning.run()))
@@ -77,7 +84,12 @@ class Service:
                 for task in tasks:
                     task.cancel()
                 self.fleet.stop()
+                if self._cluster:
+                    self._cluster.close()
                 self._lock.release()
+
+    def _new_worker(self) -> Worker:
+        return self._cluster.worker() if self._cluster else ProcessWorker()
 
     async def _watch(self) -> None:
         while True:
@@ -86,6 +98,8 @@ class Service:
 
 
 def _searches(settings: Settings) -> bool:
+    if settings.ray:  # This machine's timings would say nothing of the replicas'.
+        return False
     if settings.search is not None:
         return settings.search > 0
     return os.environ.get("LUMORA_SEARCH", "").strip() not in ("0", "0.0")

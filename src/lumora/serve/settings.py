@@ -43,6 +43,9 @@ class Settings:
     device: str = "cpu"
     threads: int | None = None
     search: float | None = None
+    ray: str | None = None
+    most_replicas: int = 8
+    replica_requests: int = 16
     models: tuple[str, ...] = ()
     model_options: dict[str, Any] = field(default_factory=dict)
 

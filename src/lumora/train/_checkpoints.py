@@ -7,18 +7,18 @@ version, how the tree is nested, and a checksum.
 import json
 import os
 import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 import lumora as lm
-from lumora import _store
+from lumora import _safetensors, _store
 from lumora.errors import DTypeError
 from lumora.graph import trees
-from lumora.train._trees import map_named, named_leaves
+from lumora.train._trees import map_named, map_tree, named_leaves
 
 VERSION = 1
 Place = str | os.PathLike[str]
@@ -26,18 +26,8 @@ Place = str | os.PathLike[str]
 
 def save(path: Place, tree: Any) -> None:
     """Write a tree of arrays and numbers. The file is replaced whole, or not at all."""
-    arrays = {name: _array(name, leaf) for name, leaf in named_leaves(tree).items()}
-    if "__metadata__" in arrays:
-        raise lm.LumoraError("save: safetensors keeps the name '__metadata__' for itself")
-    if Path(path).is_dir():
-        raise lm.LumoraError(f"cannot write {path}: it is a folder, so name a file in it")
-    nesting = _nesting(map_named(lambda name, _: name, tree))
-    record = {"version": VERSION, "nesting": nesting, "checksum": _checksum(arrays, nesting)}
-    content = safetensors.numpy.save(arrays, {"lumora": json.dumps(record)})
-    with _store.writing(Path(path)) as temporary, temporary.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+    arrays = map_named(_array, tree)
+    write(path, arrays, map(named_leaves(arrays).get, order(arrays)))
 
 
 def load(path: Place, like: Any = None) -> Any:
@@ -46,11 +36,45 @@ def load(path: Place, like: Any = None) -> Any:
     With `like`, the result is nested like it, and the file must have just its names, shapes and
     types. A safetensors file from elsewhere gives a flat dict, or fills `like` by its names.
     """
-    arrays, names = _read(path)
+    return map_tree(lambda x: lm.asarray(np.array(x)), mapped(path, like))
+
+
+def order(tree: Any) -> list[str]:
+    return sorted(named_leaves(tree))
+
+
+def write(path: Place, kinds: Any, values: Iterable[Any]) -> None:
+    """`kinds` has an array of each leaf's shape and type. `values` come one by one, in `order`."""
+    arrays = dict(sorted(named_leaves(kinds).items()))
+    if "__metadata__" in arrays:
+        raise lm.LumoraError("save: safetensors keeps the name '__metadata__' for itself")
+    if Path(path).is_dir():
+        raise lm.LumoraError(f"cannot write {path}: it is a folder, so name a file in it")
+    nesting = _nesting(map_named(lambda name, _: name, kinds))
+
+    def header(checksum: int) -> tuple[bytes, dict[str, int]]:
+        record = json.dumps({"version": VERSION, "nesting": nesting, "checksum": checksum})
+        return _safetensors.header(arrays, {"lumora": record + " " * (10 - len(str(checksum)))})
+
+    starts, checksum = header(0)[1], _checksum({}, nesting)
+    with _store.writing(Path(path)) as temporary, temporary.open("wb") as file:
+        for name, array in zip(arrays, values, strict=True):
+            file.seek(starts[name])
+            file.write(_safetensors.raw(array))
+            checksum = _added(checksum, name, array)
+        file.seek(0)
+        file.write(header(checksum)[0])
+        file.flush()
+        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+
+
+def mapped(path: Place, like: Any = None, verify: bool = True) -> Any:
+    """As `load`, with read-only views of the file. Only verifying reads all of it."""
+    arrays, names = _read(path, verify)
     if like is not None:
         _check_fit(path, arrays, like)
         names = map_named(lambda name, _: name, like)
-    return map_named(lambda _, name: lm.asarray(arrays[name]), names)
+    return map_named(lambda _, name: arrays[name], names)
 
 
 def _array(name: str, leaf: Any) -> Any:
@@ -58,7 +82,7 @@ def _array(name: str, leaf: Any) -> Any:
         return np.asarray(lm.asarray(np.asarray(leaf)))
     if not hasattr(leaf, "shape"):
         raise DTypeError(f"{name!r} is a {type(leaf).__name__}, not an array or a number")
-    return np.asarray(lm.asarray(leaf), order="C")
+    return np.asarray(lm.asarray(leaf))
 
 
 def _nesting(names: Any) -> Any:
@@ -81,30 +105,33 @@ def _nested(nesting: Any) -> Any:
     return list(map(_nested, nesting["list"]))
 
 
-def _checksum(arrays: dict[str, Any], nesting: Any) -> int:
+def _checksum(arrays: Mapping[str, Any], nesting: Any) -> int:
     total = zlib.crc32(json.dumps(nesting).encode())
     for name, array in sorted(arrays.items()):
-        total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
-        total = zlib.crc32(array.tobytes(), total)
+        total = _added(total, name, array)
     return total
 
 
-def _read(path: Place) -> tuple[dict[str, Any], Any]:
+def _added(total: int, name: str, array: Any) -> int:
+    total = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), total)
+    return zlib.crc32(_safetensors.raw(array), total)
+
+
+def _read(path: Place, verify: bool) -> tuple[dict[str, Any], Any]:
     """The arrays by name, and a tree of their names."""
     if not Path(path).is_file():
         raise lm.LumoraError(f"cannot read {path}: there is no such file")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text = (file.metadata() or {}).get("lumora")
-            record = None if text is None else json.loads(text)
-            if record is not None and record["version"] > VERSION:
-                found = f"format {record['version']}, and this Lumora reads up to {VERSION}"
-                raise lm.LumoraError(f"{path} has {found}: upgrade Lumora")
-            names = file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
+        record = None if text is None else json.loads(text)
+        if record is not None and record["version"] > VERSION:
+            found = f"format {record['version']}, and this Lumora reads up to {VERSION}"
+            raise lm.LumoraError(f"{path} has {found}: upgrade Lumora")
+        arrays = dict(sorted(_safetensors.views(np.memmap(path, np.uint8, mode="r")).items()))
         if record is None:
             return arrays, {name: name for name in arrays}
-        if record["checksum"] != _checksum(arrays, record["nesting"]):
+        if verify and record["checksum"] != _checksum(arrays, record["nesting"]):
             raise ValueError("its checksum does not match")
         return arrays, _nested(record["nesting"])
     except OSError as error:

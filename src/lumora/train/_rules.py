@@ -46,6 +46,12 @@ RULES["identity"] = lambda g, y, xs, settings: [g]
 RULES["reshape"] = lambda g, y, xs, settings: [lm.reshape(g, xs[0].shape)]
 
 
+@rule("mark")
+def _mark(g: lm.Tensor, y: lm.Tensor, xs: Sequence[lm.Tensor], marks: Any) -> list[lm.Tensor]:
+    """A value has one mark, and its gradient the other."""
+    return [lm.Tensor(primitives.call(("mark", *marks[::-1]), g.node, [g.node]))]
+
+
 @rule("div")
 def _quotient(g: lm.Tensor, y: lm.Tensor, xs: Sequence[lm.Tensor], _: Any) -> list[lm.Tensor]:
     return [g / xs[1], -(g / xs[1]) * y]

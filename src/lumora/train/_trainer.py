@@ -50,7 +50,7 @@ class Trainer:
             "step": lm.zeros((), dtype=lm.int64),
             "key": lm.random.key(seed),
         }
-        self._states = map_tree(lambda x: lm.State(lm.asarray(x)), start)
+        self._states = map_tree(self._state, start)
 
     def step(self, *batch: Any) -> lm.Tensor:
         """Take one step, and give the loss from before it."""
@@ -90,6 +90,9 @@ class Trainer:
     def restore(self, path: checkpoints.Place) -> None:
         """Go on from what `save` wrote. A file that does not fit changes nothing."""
         _assign(self._states, checkpoints.load(path, self._arrays()))
+
+    def _state(self, start: Any) -> lm.State:
+        return lm.State(lm.asarray(start))
 
     def _arrays(self) -> Any:
         return map_tree(lambda state: state.array, self._states)

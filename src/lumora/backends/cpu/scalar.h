@@ -53,8 +53,8 @@ INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
 /* A negative index counts from the end. A bad one gives -1, and sets the error word. */
 INLINE i64 check_index(i64 index, int is_signed, i64 extent, i32 *error) {
-  if (is_signed && index < 0) index += extent;
   if (__builtin_expect((u64)index < (u64)extent, 1)) return index;
+  if (is_signed && index < 0 && index >= -extent) return index + extent;
   __atomic_store_n(error, 1, __ATOMIC_RELAXED);
   return -1;
 }

@@ -11,6 +11,7 @@ import lumora as lm
 from lumora.models.architectures.mistral import MistralConfig
 from lumora.models.architectures.qwen import Qwen3, Qwen3Config
 from lumora.models.config import Config, Shapes, gated_mlp
+from lumora.models.decoder import by_outputs
 from lumora.models.llama import Llama
 from lumora.models.settings import Settings
 from lumora.models.stacking import Stack, places
@@ -137,7 +138,7 @@ class Mixtral(Llama):
         def expert(token: lm.Tensor, place: lm.Tensor) -> lm.Tensor:
             row = token[None]
             inner = lm.silu(self.product(row, gate[place])) * self.product(row, up[place])
-            return self.product(inner, down[place])[0]
+            return self.product(by_outputs(inner, "an expert"), down[place])[0]
 
         results = lm.vmap(lm.vmap(expert, in_axes=(None, 0)))(x, chosen)
         # Padding has the results stored. Fused with the two sums of a quantised product, this

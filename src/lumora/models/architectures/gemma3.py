@@ -8,6 +8,7 @@ import lumora as lm
 from lumora.models import rope
 from lumora.models.activations import gelu
 from lumora.models.config import FULL, SLIDING, Config, Shapes
+from lumora.models.decoder import by_outputs
 from lumora.models.llama import Llama
 from lumora.models.memory import Memory
 from lumora.models.settings import Settings
@@ -104,7 +105,8 @@ class Gemma3(Llama):
 
     def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
-        return self.linear(gelu(gate, approximate=True) * up, f"{name}.down_proj")
+        inner = by_outputs(gelu(gate, approximate=True) * up, "the MLP")
+        return self.linear(inner, f"{name}.down_proj")
 
     def gain(self, name: str) -> lm.Tensor:
         return 1 + super().gain(name)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.activations import gelu
 from lumora.models.config import HEAD, DecoderConfig, Shapes, layer_norm, linear
-from lumora.models.decoder import Decoder
+from lumora.models.decoder import Decoder, by_outputs
 from lumora.models.memory import Memory
 from lumora.models.settings import Settings
 from lumora.models.weights import Weights
@@ -81,7 +81,7 @@ class GPT2(Decoder):
         name = f"h.{layer}"
         x = x[rows] + self.attention(self.norm(x, f"{name}.ln_1"), layer, memory, rows)
         inner = self.linear(self.norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
-        inner = gelu(inner, approximate=self.config.is_tanh_gelu)
+        inner = by_outputs(gelu(inner, approximate=self.config.is_tanh_gelu), "the MLP")
         return x + self.linear(inner, f"{name}.mlp.c_proj")
 
     def head(self, x: lm.Tensor) -> lm.Tensor:

@@ -28,7 +28,8 @@ class Steps:
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
         self.chunk = min(CHUNK, network.context) if network.context > 2 else 1
         # Apart from the host's memory.
-        is_apart = options.get("device", "cpu") not in ("cpu", "reference")
+        device = options.get("device", "cpu")
+        is_apart = getattr(device, "device", device) not in ("cpu", "reference")
         self.last = self._compile(self._last_and_best if is_apart else self._last, buckets=(1,))
 
     def programs(self) -> dict[str, Program]:

@@ -90,7 +90,7 @@ def _shown(service: Service, name: str, request: Request) -> dict[str, Any]:
         "pinned": deployment.version is None,
         "state": runner.state,
         "tuning": service.tuning.state(deployment),
-        "workers": int(runner.state == "running"),
+        "workers": runner.workers,
         "queued": runner.pending,
         "memory": runner.memory,
         "error": runner.error,

@@ -23,6 +23,9 @@ class Picker:
         self._sampler = Sampler(wanted.temperature, max(wanted.top_k, 0), wanted.top_p, seed)
         self._wanted, self._tokens, self._counts = wanted, list(prompt), Counter[int]()
         self._biases = {int(token): bias for token, bias in wanted.logit_bias.items()}
+        penalties = wanted.frequency_penalty, wanted.presence_penalty
+        factors = wanted.repetition_penalty, wanted.repeat_penalty
+        self._is_plain = (penalties, factors, self._biases) == ((0, 0), (1, 1), {})
         if max(self._biases, default=0) >= vocabulary:
             message = f"logit_bias names a token outside the vocabulary of {vocabulary}"
             raise RefusalError(400, message, param="logit_bias")
@@ -38,6 +41,8 @@ class Picker:
         return token
 
     def _adjusted(self, given: Logits) -> Logits:
+        if self._is_plain:
+            return given
         wanted, logits = self._wanted, given.copy()
         last = len(self._tokens) if wanted.repeat_last_n < 0 else wanted.repeat_last_n
         # The first is Transformers', over the prompt too. The second is llama.cpp's.

@@ -10,14 +10,14 @@ from lumora.models import Model
 from lumora.serve.parsing import parse
 from lumora.serve.worker.jobs import Job
 from lumora.serve.worker.openai import responses, tasks
-from lumora.serve.worker.openai.choices import Choice, Task
+from lumora.serve.worker.openai.choices import Choice, Progress, Task
 from lumora.serve.worker.openai.replies import ChatReply, CompletionReply, Reply, usage_of
 from lumora.serve.worker.openai.requests import Chat, Completion, Sampling
 from lumora.serve.worker.openai.vocabulary import Vocabulary
 
 _SIGN_OF_LIFE_SECONDS = 0.25
 # Each message wakes the server and the client, which may take a core from the model's threads.
-_BETWEEN_MESSAGES_SECONDS = 0.025
+_BETWEEN_MESSAGES_SECONDS = 0.05
 _IDLE_SECONDS = 0.5
 _STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 _STREAM["x-accel-buffering"] = "no"  # Or else nginx would hold the events back.
@@ -31,6 +31,8 @@ class _Request:
     choices: list[Choice] = field(default_factory=list)
     first_token: float | None = None
     unsent: bytes = b""
+    # Each step sweeps the caches, so several tokens are written out sooner together than apart.
+    unwritten: list[tuple[int, Progress, str | None]] = field(default_factory=list)
     has_begun: bool = False
     last_sent: float = field(default_factory=time.monotonic)
 
@@ -41,7 +43,14 @@ class _Request:
     @property
     def pause(self) -> float:
         """Before its next message. The first token waits for nothing."""
-        return _BETWEEN_MESSAGES_SECONDS * self.has_begun if self.unsent else _SIGN_OF_LIFE_SECONDS
+        if self.unsent or self.unwritten:
+            return _BETWEEN_MESSAGES_SECONDS * self.has_begun
+        return _SIGN_OF_LIFE_SECONDS
+
+    def written(self) -> bytes:
+        self.unsent += b"".join(self.reply.add(*x) for x in self.unwritten)
+        self.unwritten.clear()
+        return self.unsent
 
 
 class Generation:
@@ -107,16 +116,19 @@ class Generation:
         now = time.monotonic()
         for index, choice in enumerate(request.choices):
             if choice.sequence.is_ready and not choice.finish_reason:
-                request.unsent += request.reply.add(index, choice.advance(), choice.finish_reason)
+                request.unwritten.append((index, choice.advance(), choice.finish_reason))
                 request.first_token = request.first_token or now
+        if not request.has_begun:
+            request.written()
         if all(x.finish_reason for x in request.choices):
-            events = request.unsent + request.reply.end(usage_of(request.choices, request.wanted.n))
+            usage = usage_of(request.choices, request.wanted.n)
+            events = request.written() + request.reply.end(usage)
             request.job.finish(events, headers=request.headers, **self._close(request))
         elif now - request.last_sent >= request.pause:
             self._send(request)
 
     def _send(self, request: _Request) -> None:
-        request.job.send(request.unsent, headers=request.headers, gauges=self._gauges())
+        request.job.send(request.written(), headers=request.headers, gauges=self._gauges())
         request.has_begun |= bool(request.unsent)
         request.unsent, request.last_sent = b"", time.monotonic()
 

@@ -1,0 +1,199 @@
+"""What the ranks of the distributed tests do. To try more random programs, from `tests`:
+
+mpiexec -n 4 python -m support.mesh_programs random_programs '[0, 2000, "reference"]'
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from support import random_graphs
+
+import lumora as lm
+from lumora import distributed, models, nn, train
+from lumora.distributed import Mesh, _collectives, _running, split, stage
+from lumora.distributed._world import world
+
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+import gpt
+
+GPT_SPLITS = {"*.out_proj.weight": 1, "blocks.*.1.1.weight": 0}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+class MarkedProgram(random_graphs.RandomProgram):
+    def __call__(self, inputs):
+        self.marks = Random(f"marks {self.seed}")
+        return super().__call__([self.marked(x) for x in inputs])
+
+    def grow(self):
+        super().grow()
+        if self.marks.random() < 0.2:
+            self.pool[-1].tensor = self.marked(self.pool[-1].tensor)
+
+    def marked(self, x):
+        for name in ("data", "tensor") if x.ndim else ():
+            axes = tuple(self.marks.sample(range(x.ndim), x.ndim))
+            x = split(x, optional=True, **{name: axes}) if self.marks.random() < 0.7 else x
+        return stage(x, 1) if self.has_stages and self.marks.random() < 0.2 else x
+
+
+def random_programs(first, stop, device):
+    """The seeds that failed, and the bytes that were sent along each axis."""
+    warnings.simplefilter("ignore")
+    random_graphs.SIZES[:] = [1, 2, 2, 3, 4, 4, 6, 8, 12, 16, 24, 36, 70]
+    size, failed = world().all.size, []
+    shapes = [(2, 2, 1), (1, 2, 2), (1, 4, 1), (1, 1, 4)] if size == 4 else [(1, size, 1)]
+    meshes = [Mesh(*shape, device=device) for shape in shapes]
+    for seed in range(first, stop):
+        mesh, program = meshes[seed % len(meshes)], MarkedProgram(seed)
+        program.has_stages = mesh.shape["pipeline"] > 1 and seed % 3
+        try:
+            program.check(mesh)
+        except AssertionError:
+            failed.append(seed)
+        except Exception as error:
+            raise RuntimeError(f"seed {seed}") from error
+    return failed, [mesh.usage().sent for mesh in meshes]
+
+
+def perceptron(device, is_direct=False):
+    """Two marks split it. Its result, its gradients, and what was held and sent for the result."""
+    _collectives.is_cuda_aware = lambda _: is_direct
+    mesh, first, second = Mesh(1, 2, device=device), normal(16, 64), normal(64, 16)
+
+    def model(x, first=first, second=second):
+        return lm.tanh(x @ split(first, tensor=1)) @ split(second, tensor=0)
+
+    compiled = lm.compile(lambda x: model(x), device=mesh, dynamic={"x": {0: lm.Dim("n", 9)}})
+    result, usage = np.asarray(compiled(normal(5, 16))), mesh.usage()
+    loss = train.grad(lambda weights: lm.sum(model(normal(5, 16), *weights) ** 2))
+    gradients = lm.compile(loss, device=mesh)((first, second))
+    kernels = len(compiled.report(normal(5, 16)).kernels)
+    return result.tolist(), [x.tolist() for x in gradients], usage, kernels
+
+
+def small_gpt(vocabulary=24, context=16, width=32, layers=4):
+    model = gpt.gpt(vocabulary, context, width, 4, layers)
+    optimizer = train.AdamW(3e-3, weight_decay=0.1, max_norm=1.0)
+    return gpt.loss_of(model), model.init(lm.random.key(0)), optimizer
+
+
+def batch(step):
+    starts = np.random.default_rng(step).integers(0, 24, (8, 2))
+    return (starts[:, :1] + np.arange(17) * starts[:, 1:]) % 24
+
+
+def training(shape, steps, device, accumulate, resume=None, save=None):
+    """The losses, the usage, and the order in which this rank's turns went forward and back."""
+    mesh, order, run = Mesh(*shape, device=device), [], _running.Call.run
+
+    def noted(call, schedule, values, steps=slice(None)):
+        order.append("F" if steps.stop else "B" if steps.start is not None else "")
+        run(call, schedule, values, steps)
+
+    _running.Call.run = noted
+    trainer = distributed.Trainer(*small_gpt(), mesh=mesh, splits=GPT_SPLITS, accumulate=accumulate)
+    if resume:
+        trainer.restore(resume)
+    losses = [float(trainer.step(batch(trainer.steps))) for _ in range(steps)]
+    usage = mesh.usage()
+    if save:
+        trainer.save(save)
+    return losses, usage._asdict(), "".join(order)[: 2 * accumulate]
+
+
+def with_statistics(shape):
+    """Batch statistics, dropout, a recurrent layer and a table that is split by rows."""
+    model = nn.Sequential(
+        table=nn.Embedding(12, 8),
+        norm=nn.BatchNorm(6),
+        dropout=nn.Dropout(0.25),
+        inner=nn.Linear(8, 8),
+        outer=nn.Linear(8, 12),
+    )
+
+    def loss(params, ids, *, key, statistics):
+        logits, statistics = model.train(params, ids[:, 1:], key=key, statistics=statistics)
+        step = lambda h, x: (lm.tanh(h @ params["memory"] + x),) * 2  # noqa: E731
+        mixed = lm.scan(step, lm.zeros_like(logits[:, 0]), lm.moveaxis(logits, 1, 0))[1]
+        return nn.cross_entropy(lm.moveaxis(mixed, 0, 1), ids[:, :-1]), statistics
+
+    params = model.init(lm.random.key(0)) | {"memory": normal(12, 12) / 4}
+    given, options = (loss, params, train.SGD(0.1, momentum=0.9)), {"accumulate": 2}
+    options["statistics"] = model.init_statistics()
+    if shape is None:
+        trainer = train.Trainer(*given, device="reference", **options)
+    else:
+        splits = {"table.weight": 0, "memory": 1, "inner.weight": 0}
+        mesh = Mesh(*shape, device="reference")
+        trainer = distributed.Trainer(*given, mesh=mesh, splits=splits, **options)
+    losses = [float(trainer.step(batch(step)[:, :7] % 12)) for step in range(4)]
+    ends = train.named_leaves([trainer.params, trainer.statistics]).values()
+    return losses + np.concatenate([np.asarray(x) for x in ends], axis=None).tolist()
+
+
+def language_models(folders, shape, device, ids, count, options):
+    mesh, found = Mesh(*shape, device=device), []
+    for folder in folders:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            model = models.load(folder, device=mesh, **options)
+        held = mesh.usage().weight_bytes
+        greedy = list(model.generate(ids, max_tokens=count, ignore_eos=True))
+        sampled = list(model.generate(ids, max_tokens=4, temperature=5, ignore_eos=True))
+        logits = model.next_logits(ids + greedy)[:1000].tolist()
+        warned = sorted({str(x.message) for x in warned})
+        found.append(dict(greedy=greedy, sampled=sampled, logits=logits, held=held, warned=warned))
+    return found
+
+
+def mistakes(folder):
+    """Each is raised on every rank, and the ranks are still in step after them all."""
+    mesh, table = Mesh(device="reference"), normal(5, 3)
+    look_up = lm.compile(lambda i: lm.asarray(table)[split(i, data=0)], device=mesh)
+    trainer = distributed.Trainer(*small_gpt(layers=1), mesh=mesh)
+    trainer.step(batch(0))
+    found = []
+    for mistake in (
+        lambda: Mesh(tensor=3),
+        lambda: look_up(np.arange(9) % 5),
+        lambda: look_up(np.array([0, 5])),
+        lambda: trainer.step(batch(0)[:3]),
+        lambda: trainer.save(folder),
+        lambda: trainer.restore(f"{folder}/absent"),
+        lambda: distributed.Trainer(*small_gpt(layers=1), mesh=mesh, splits={"*.wieght": 0}),
+    ):
+        try:
+            mistake()
+        except lm.LumoraError as error:
+            found.append(str(error))
+    return found, np.array_equal(look_up(np.array([4, -2])), table[[4, -2]]), trainer.steps
+
+
+def failing(how):
+    mesh = Mesh(device="reference")
+    total = lm.compile(lambda x: lm.sum(split(x, data=0)), device=mesh)
+    total(np.ones(6))
+    if mesh.rank == 1:
+        print(f"at {time.time()}", file=sys.stderr, flush=True)
+        if how == "exit":
+            sys.exit(0)
+        os.kill(os.getpid(), getattr(signal, how))
+    while True:
+        total(np.ones(6))
+
+
+if __name__ == "__main__":
+    results = world().gathered(globals()[sys.argv[1]](*json.loads(sys.argv[2])))
+    if world().all.rank == 0:
+        print(json.dumps(results))

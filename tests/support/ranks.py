@@ -1,0 +1,29 @@
+"""Running a function of `support.mesh_programs` on several MPI ranks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1"}
+
+
+def launch(count, name, *arguments, around=(), launcher=(), environment=None):
+    command = [MPIEXEC, *launcher, "-n", str(count), sys.executable, "-m", "support.mesh_programs"]
+    return subprocess.run(
+        [*around, *command, name, json.dumps(arguments, default=str)],
+        env=os.environ | ENVIRONMENT | (environment or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def on_ranks(count, name, *arguments, **options):
+    """What each rank gave."""
+    done = launch(count, name, *arguments, **options)
+    assert done.returncode == 0, done.stderr[-4000:] + done.stdout[-1000:]
+    return json.loads(done.stdout)
