@@ -47,6 +47,7 @@ bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
 	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/chat_service.py
+	$(BIN)/python benchmarks/scaling.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

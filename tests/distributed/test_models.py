@@ -67,10 +67,15 @@ def test_quantised_weights_are_split_by_blocks(tmp_path):
 
 @pytest.mark.parametrize("launcher", [(), (MPIEXEC, "-n", "4")], ids=["itself", "mpiexec"])
 def test_the_command_runs_on_ranks(llama, launcher):
-    arguments = llama, "-", "--max-tokens", 6, "--json", "--device", "reference", "--stop", ":"
+    arguments = llama, "-", "--max-tokens", 6, "--json", "--device", "reference"
+    arguments += (
+        "--stop",
+        "zz" if launcher else ":",
+    )  # To mpiexec, a colon starts another program.
     expected = json.loads(generate(*arguments, given="a : b\n").stdout)["tokens"]
     flags = "--tensor-parallel", 2, "--pipeline-parallel", 2
     done = generate(*arguments, *flags, launcher=launcher, given="a : b\n")
+    assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["tokens"] == expected
 
 

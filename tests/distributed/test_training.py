@@ -87,11 +87,8 @@ def test_two_machines_over_tcp(alone, tmp_path):
         *(2, "training", (2, 1, 1), 3, "reference", 1),
         around=["unshare", "--net", "sh", "-c", _TWO_MACHINES, "sh"],
         launcher=[*launcher, "-hosts", "192.0.2.1,192.0.2.2"],
-        environment={
-            "RECEIVED": tmp_path / "received",
-            "FI_PROVIDER": "tcp",
-            "UCX_TLS": "tcp,self",
-        },
+        environment={"RECEIVED": tmp_path / "received", "MPIR_CVAR_CH4_NETMOD": "ofi"}
+        | {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"},
     )
     for losses, usage, _ in ranks:
         np.testing.assert_allclose(losses, alone[:3], rtol=0, atol=1e-4)

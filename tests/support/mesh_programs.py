@@ -90,7 +90,7 @@ def small_gpt(vocabulary=24, context=16, width=32, layers=4):
 
 def batch(step):
     starts = np.random.default_rng(step).integers(0, 24, (8, 2))
-    return (starts[:, :1] + np.arange(17) * starts[:, 1:]) % 24
+    return (starts[:, :1] + np.arange(17) * (1 + starts[:, 1:] % 2)) % 24
 
 
 def training(shape, steps, device, accumulate, resume=None, save=None):

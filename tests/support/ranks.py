@@ -18,7 +18,7 @@ def launch(count, name, *arguments, around=(), launcher=(), environment=None):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=600,
     )
 
 

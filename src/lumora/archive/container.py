@@ -65,12 +65,12 @@ def read(path: Path) -> dict[str, Array]:
     except (LookupError, OverflowError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     for name, tensor in tensors.items():
-        if problem := _problem(tensor):
-            raise damaged(path, f"the tensor {name!r:.60} is not valid: {problem}")
+        if flaw := _flaw(tensor):
+            raise damaged(path, f"the tensor {name!r:.60} is not valid: {flaw}")
     return tensors
 
 
-def _problem(tensor: Array) -> str | None:
+def _flaw(tensor: Array) -> str | None:
     # Kernels count on a truth value being 0 or 1, and one may become an index.
     if tensor.dtype == dtypes.bool_ and tensor.view(np.uint8).max(initial=0) > 1:
         return "it has a truth value that is neither 0 nor 1"

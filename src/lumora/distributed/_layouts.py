@@ -5,6 +5,7 @@ from enum import Enum
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from lumora.graph import Node
@@ -67,7 +68,7 @@ def part(array: NDArray[Any], cuts: Iterable[Cut]) -> NDArray[Any]:
     """What this rank holds of an array. With one block for each rank, it is a view."""
     for axis, split in cuts:
         blocks = array.reshape(split.dealt(array.shape, axis.ranks))
-        own = blocks[(*[slice(None)] * (split.axis + 1), axis.place)]
+        own = np.moveaxis(blocks, split.axis + 1, 0)[axis.place]
         array = own.reshape(local_shape(array.shape, split, axis.ranks))
     return array
 

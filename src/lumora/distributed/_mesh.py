@@ -100,6 +100,6 @@ class Mesh:
         return int(np.ravel_multi_index(tuple(start.values()), tuple(self.shape.values())))
 
     def _in_turns(self, compile_all: Callable[[], None]) -> None:
-        """One rank of each stage on each machine goes first. The rest find its work in the cache."""
+        """One rank of each stage on each machine goes first. The rest find its work cached."""
         for is_turn in (self._compiles_first, not self._compiles_first):
             world().as_one(compile_all if is_turn else lambda: None)

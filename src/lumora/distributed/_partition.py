@@ -7,7 +7,7 @@ which they cut at the same nodes and compile only once.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -171,7 +171,7 @@ class _Builder:
         local = make(node.op, tuple(operands), node.dtype, shape, node.attr, node.line)
         return _only(is_own, local) if is_own and node.op == "gather" else local
 
-    def _own_index(self, index: Node, size: int, block: int) -> tuple[Node, Node]:
+    def _own_index(self, index: Node, size: Any, block: int) -> tuple[Node, Node]:
         """Where each element lies on its rank, and whether that is this one."""
         index = primitives.gather(primitives.arange(size), [index])  # Checked, and not negative.
         number = _arithmetic("div", index, block)

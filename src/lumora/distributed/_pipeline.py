@@ -30,7 +30,7 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HostLoop:
-    """A scan with exchanges in it. `operands` has the number and the stage of each that it takes."""
+    """A scan with exchanges in it. `operands` has the number and stage of each that it takes."""
 
     loop: Any
     results: list[Held]

@@ -115,7 +115,7 @@ class Propagation:
             return found
         sizes = [size for axis in axes if isinstance(size := node.shape[axis], int)]
         for axis in axes:
-            if (size := node.shape[axis]) in sizes and size and size % ranks == 0:
+            if isinstance(size := node.shape[axis], int) and size and size % ranks == 0:
                 return Split(axis, size // ranks)
         problem = f"{wish.name} cannot be split among {ranks} {wish.mesh_axis} ranks"
         if not wish.optional:

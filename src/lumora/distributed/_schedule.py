@@ -77,8 +77,9 @@ def schedule(results: Sequence[Held], stage: int, leaves: Mapping[Node, Node]) -
                 held[x] = min(held.get(x, level), level)
             operands = loop.operands
         due += [(x, level + 1) for x in operands.values()]
-    updates = {leaves[key]: plain[x] for key, x in own.items() if _is_state(key)}
-    kept = {key: plain[x] for key, x in own.items() if not _is_state(key)}
+    states = [key for key in own if isinstance(key, Node) and key.op == "state"]
+    updates = {leaves[key]: plain[own.pop(key)] for key in states}
+    kept = {key: plain[x] for key, x in own.items()}
     computed = segments(due + [(x, 0) for x in kept.values()], updates, held)
 
     steps, forward = list[Step](), 0
@@ -100,10 +101,6 @@ def _spent(steps: Sequence[Step], kept: set[Node]) -> list[list[Node]]:
         spent.append(list(reads - kept))
         kept |= reads
     return spent[::-1]
-
-
-def _is_state(key: int | Node) -> bool:
-    return isinstance(key, Node) and key.op == "state"
 
 
 def _levels(order: list[Node]) -> defaultdict[Node, int]:

@@ -69,7 +69,7 @@ class Trainer(train.Trainer):
         world().as_one(write)
 
     def restore(self, path: checkpoints.Place) -> None:
-        """The file may be from any mesh, or from one process. Every rank must be able to read it."""
+        """The file may be from any mesh, or from one process. Every rank reads it."""
         kinds = train.map_tree(lambda state: state.outline, self._states)
         is_first = self._mesh.rank == 0
         found = world().as_one(lambda: checkpoints.mapped(path, kinds, verify=is_first))

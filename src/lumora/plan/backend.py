@@ -86,7 +86,9 @@ def installed() -> dict[str, Any]:
     return {point.name: point for point in entry_points(group="lumora.devices")}
 
 
-def open_backend(device: str, threads: int | None) -> Backend:
+def open_backend(device: Any, threads: int | None) -> Backend:
+    if hasattr(device, "program"):
+        return device
     if device not in installed():
         known = ", ".join([*installed(), "reference"])
         raise LumoraError(f"there is no device {device!r}: choose one of {known}")

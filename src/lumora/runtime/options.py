@@ -4,7 +4,6 @@ import math
 import numbers
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from lumora.errors import LumoraError
 
@@ -13,7 +12,7 @@ MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class Options:
-    device: Any  # A name, or a mesh.
+    device: str  # Or a mesh.
     search: float | None = None
     threads: int | None = None
     memory: float | None = None

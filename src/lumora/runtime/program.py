@@ -120,9 +120,7 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
     """A device with a `program` of its own takes the graph whole, as a mesh does."""
     if options.device == "reference":
         return _Interpreted(graph)
-    backend = options.device
-    if not hasattr(backend, "program"):
-        backend = open_backend(backend, options.threads and int(options.threads))
+    backend = open_backend(options.device, options.threads and int(options.threads))
     if hasattr(backend, "program"):
         return backend.program(graph, sizes, options, build_program)
     return _Built(graph, sizes, backend, options)

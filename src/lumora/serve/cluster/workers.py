@@ -37,6 +37,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.control = settings, ThreadPoolExecutor(1)
         self.prefix = f"lumora-{_store.digest(socket.gethostname(), settings.data.resolve())[:8]}-"
+        logging.getLogger("ray.serve").disabled = True
         try:
             ray.init(settings.ray, logging_level=logging.ERROR, log_to_driver=False)
             # Its proxy would be a way around the keys.
@@ -44,7 +45,6 @@ class Cluster:
         except (ConnectionError, RuntimeError, ValueError, *_RAY_ERRORS) as error:
             remedy = "run this on one of its machines, and give the address of its head"
             raise LumoraError(f"cannot join Ray at {settings.ray} ({error}): {remedy}") from error
-        logging.getLogger("ray.serve").setLevel(logging.ERROR)
         for name in serve.status().applications:  # What this server left, if it was killed.
             if name.startswith(self.prefix):
                 serve.delete(name)
@@ -148,11 +148,7 @@ class RayWorker:
             logging_config=_LOGGING,
         )
         target = serve.RunTarget(deployment.bind(spec, identity, self._depot), self._name, None)
-        waits = {
-            "wait_for_ingress_deployment_creation": True,
-            "wait_for_applications_running": False,
-        }
-        return serve.run_many([target], **waits)[0]
+        return serve.run_many([target], wait_for_applications_running=False)[0]
 
     def _delete(self) -> None:
         serve.delete(self._name, _blocking=False)
