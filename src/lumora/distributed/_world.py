@@ -1,6 +1,7 @@
 """This process among the ranks of its MPI job."""
 
 import atexit
+import ctypes
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from lumora.errors import LumoraError
 
 T = TypeVar("T")
 _SPIN_SECONDS, _MOST_SLEEP_SECONDS = 0.002, 0.001
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Of glibc's allocator.
 # MPICH's launcher, Open MPI's and Slurm's.
 _LOCAL_RANKS = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
@@ -31,9 +33,17 @@ def take_own_gpu() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = choices[place % len(choices)]
 
 
+def _keep_freed_memory() -> None:
+    """Results pass between segments in new arrays, and fresh pages for those would each fault."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 32 << 20)
+        tune(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
 class World:
     def __init__(self) -> None:
         require_mpi()
+        _keep_freed_memory()
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:

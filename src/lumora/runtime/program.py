@@ -76,9 +76,8 @@ class _Built:
         graph, backend, self.built = self.graph, self.backend, built
         self.plan, binaries = Plan.from_json(built["plan"]), backend.build(built["sources"])
         panels = dict(zip(arguments(graph), built["panels"], strict=True))
-        weights = backend.weights(
-            {x: p and tuple(p) for x, p in panels.items() if x.op == "weight"}
-        )
+        layouts = {x: panel and tuple(panel) for x, panel in panels.items() if x.op == "weight"}
+        weights = backend.weights(layouts)
         self.states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
         arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
         memory = [arena, *[None] * len(graph.outputs), *map({**weights, **self.states}.get, panels)]
@@ -86,9 +85,8 @@ class _Built:
         self.launch = backend.load(self.plan, binaries, scratch_bytes, memory, rehearse=rehearse)
 
     def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
-        outputs = [
-            self.backend.empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs
-        ]
+        empty = self.backend.empty
+        outputs = [empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
         for state, copy in self.states.items():
             state.attr._move(copy)
         numbers = [*sizes.values(), *concrete(self.lengths, sizes)]

@@ -65,17 +65,15 @@ class Call:
         # Marks either mirror the container, or hold for each array in it.
         shared = isinstance(marks, Mapping) and all(isinstance(m, Dim) for m in marks.values())
         each = None if shared and all(isinstance(k, int) for k in marks) else trees.children(marks)
-        parts = [
-            self.add(name, x, marks if each is None else each.get(k)) for k, x in items.items()
-        ]
+        inner = {key: marks if each is None else each.get(key) for key in items}
+        parts = [self.add(name, x, inner[key]) for key, x in items.items()]
         return type(value), tuple(items), tuple(parts)
 
     def _add_leaf(self, name: str, value: Any, marks: Any) -> None:
         if isinstance(marks, Dim):
             if not isinstance(value, numbers.Integral):
-                raise DTypeError(
-                    f"dynamic: {name} is no integer, so mark its axes: {{0: Dim(...)}}"
-                )
+                remedy = "so mark its axes: {0: Dim(...)}"
+                raise DTypeError(f"dynamic: {name} is no integer, {remedy}")
             self.kinds.append((int, self._bind(marks, int(value))))
         elif type(value) is float:
             self.arrays.append(np.array(value))

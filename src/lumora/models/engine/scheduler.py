@@ -170,9 +170,8 @@ class Engine:
 
     def _arguments(self, sequence: Sequence, count: int) -> tuple[Any, Any]:
         end = sequence._table.length
-        return np.array(
-            self._shown(sequence._tokens[end - count : end]), np.int32
-        ), sequence._table.slots[:end]
+        tokens = np.array(self._shown(sequence._tokens[end - count : end]), np.int32)
+        return tokens, sequence._table.slots[:end]
 
     def _shown(self, tokens: Prompt) -> Any:
         return self._sight.show(tokens) if self._sight else tokens
