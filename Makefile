@@ -5,14 +5,17 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint docs bench gpu-check
+.PHONY: demo test conformance test-all lint docs bench gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/lumora generate "$(MODEL)" "$(PROMPT)"
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 test: $(VENV)/.test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not elsewhere"
+
+conformance: $(VENV)/.test
+	$(PYTEST) -m "conformance and not slow"
 
 test-all: $(VENV)/.test
 	$(PYTEST)

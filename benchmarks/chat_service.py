@@ -137,7 +137,8 @@ def main() -> None:
             "generate": partial(time_decode, lumora_side(model), ids, args.tokens - 1),
             "Served": lambda: uvloop.run(ask(servers["Lumora"], question, args.tokens)).after_first,
         }
-        rates = {k: (args.tokens - 1) / x for k, x in harness.in_turns(alone, args.rounds).items()}
+        seconds = harness.in_turns(alone, 3 * args.rounds)  # These turns are short, and so noisy.
+        rates = {name: (args.tokens - 1) / x for name, x in seconds.items()}
     share = {"Ratio": rates["Served"] / rates["generate"]}
     tables = {f"Answers of {args.tokens} tokens, with the time of their prompts": rows}
     harness.publish(tables | {"One client's tokens a second, decoding": [rates | share]}, args)

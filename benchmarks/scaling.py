@@ -69,6 +69,10 @@ def main() -> None:
     for name, found in losses.items():
         harness.require_agreement(name, found, losses[1], 1e-5)
     sent = {name: sum(mesh.usage().sent.values()) / 2 for name, mesh in meshes.items()}
+    # Two busy cores may each be slower than one is alone. This is the most that two ranks can do.
+    half = partial(train.Trainer(*given, **options).step, case.batch[0][: BATCH // 2])
+    steps["halves"] = lambda: first.agree(float(half()))
+    steps["halves"]()
     turns = [{x: timed(first, step) for x, step in steps.items()} for _ in range(args.rounds)]
     seconds, wire = {x: median(turn[x] for turn in turns) for x in steps}, link(meshes["2 tensor"])
 
@@ -82,8 +86,9 @@ def main() -> None:
         traffic = sum(model.traffic(job, mesh).values())
         rows.append(row | {"Sent, MB": sent[name] / 1e6, "Modelled, MB": traffic / 1e6})
     measured = {"A round, us": 1e6 * wire.seconds, "Summing, GB/s": wire.bytes_per_second / 1e9}
+    measured["Speed-up of two that exchange nothing"] = seconds[1] / seconds["halves"]
     if first.rank == 0:
-        harness.publish({"One AdamW step": rows, "The link": [measured]}, args)
+        harness.publish({"One AdamW step": rows, "The machine": [measured]}, args)
 
 
 if __name__ == "__main__":

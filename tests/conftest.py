@@ -51,10 +51,19 @@ def small_regions_keep_their_defaults(request, monkeypatch):
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["cpu", "cuda-emulator", GPU])
-def device(request):
+# These take long. `make test` gives them only the tests that are marked `everywhere`.
+OTHERS = ["webgpu", "xla", "hip-emulator-32", "hip-emulator-64", "aarch64"]
+
+
+@pytest.fixture(params=["cpu", "cuda-emulator", GPU, *OTHERS])
+def device(request, monkeypatch, tmp_path_factory):
     """The tests that take this are the conformance suite, which every back end must pass."""
-    return request.param
+    if request.param != "aarch64":
+        return request.param
+    from support.outside import ARM, launch_outside
+
+    launch_outside(monkeypatch, tmp_path_factory.mktemp("launches"), *ARM)
+    return "cpu"
 
 
 @pytest.fixture(params=["cuda-emulator", GPU])
@@ -65,6 +74,8 @@ def cuda(request):
 def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("conformance")
+        if item.callspec.params["device"] in OTHERS and not item.get_closest_marker("everywhere"):
+            item.add_marker("elsewhere")
 
 
 def pytest_runtest_setup(item):

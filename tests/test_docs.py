@@ -1,19 +1,31 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.ranks import MPIEXEC
 
 from lumora.onnx.table import TABLE
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md"])
-def test_the_examples_run(page):
+def examples(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
-    exec("\n".join(blocks), {})
+    return "\n".join(blocks)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md"])
+def test_the_examples_run(page):
+    exec(examples(page), {})
+
+
+def test_the_examples_for_a_mesh_run():
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", examples("docs/scaling.md")]
+    subprocess.run(command, check=True, timeout=300, stdin=subprocess.DEVNULL)
 
 
 def test_the_list_of_what_is_supported_is_current():

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from lumora.errors import DTypeError, LumoraError
 
-HOST, CUDA = 1, 2  # DLPack's kinds of device.
+HOST, CUDA, ROCM = 1, 2, 10  # DLPack's kinds of device.
 _DEFAULT_STREAM = 1  # DLPack's name for the stream on which all launches are ordered.
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 

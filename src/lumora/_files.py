@@ -2,8 +2,10 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
+from lumora import interchange
 from lumora.archive import Archive, Function, Program, save
 from lumora.errors import LumoraError
 from lumora.runtime.compiled import Compiled
@@ -17,14 +19,20 @@ def export(
     The other arguments are an example of a call. `batch` names the `Dim` along which rows are
     independent, so that a service may join several callers' rows in one call. An ONNX or PyTorch
     model also takes `dims`, the most that each of its open sizes can be.
-    """
-    if _is_instance(compiled, "lumora.models.kinds", "Loaded"):
-        from lumora.models.exported import export_model
 
-        if args or kwargs or batch:
-            raise LumoraError("a library model needs no example and no batch: leave them out")
-        return export_model(compiled, path)
-    return save(path, {"main": _program(compiled, args, kwargs, batch)})
+    A path that ends in `.onnx` gets ONNX, and one in `.mlir` StableHLO.
+    """
+    kind = interchange.FORMATS.get(Path(path).suffix.lower())
+    if not _is_instance(compiled, "lumora.models.kinds", "Loaded"):
+        program = _program(compiled, args, kwargs, batch)
+        return interchange.write(program, path, kind) if kind else save(path, {"main": program})
+    from lumora.models.exported import export_model, main_program
+
+    if args or kwargs or batch:
+        raise LumoraError("a library model needs no example and no batch: leave them out")
+    if kind:
+        return interchange.write(main_program(compiled), path, kind)
+    return export_model(compiled, path)
 
 
 def _program(source: Any, args: Any, kwargs: dict[str, Any], batch: str | None) -> Program:

@@ -1,6 +1,6 @@
 /* Runs one launch outside Python: under an emulator, or with a sanitizer.
  * driver FOLDER THREADS SCRATCH_BYTES SLOTS LIBRARY...
- * The folder holds `plan`, `sizes` and a file for each slot, which is written back. */
+ * The folder holds `plan`, `sizes`, and `notes` and a file for each slot, which are written back. */
 #include "pool.c"
 #include <dlfcn.h>
 #include <stdio.h>
@@ -34,18 +34,21 @@ static void link_kernels(int64_t *word, const int64_t *end, char **libraries) {
 
 int main(int count, char **arguments) {
   int slot_count = atoi(arguments[4]);
-  char paths[slot_count + 1][4096], *slots[slot_count], name[16];
-  long sizes_bytes, plan_bytes, bytes[slot_count];
+  char paths[slot_count + 1][4096], *slots[slot_count + 1], name[16];
+  long sizes_bytes, plan_bytes, bytes[slot_count + 1];
   int64_t *sizes = read_file(arguments[1], "sizes", &sizes_bytes, paths[slot_count]);
   int64_t *plan = read_file(arguments[1], "plan", &plan_bytes, paths[slot_count]);
   for (int i = 0; i < slot_count; i++) {
     sprintf(name, "%d", i);
     slots[i] = read_file(arguments[1], name, &bytes[i], paths[i]);
   }
+  slots[slot_count] = read_file(arguments[1], "notes", &bytes[slot_count], paths[slot_count]);
+  const int64_t room = bytes[slot_count] / sizeof(Span) / atoi(arguments[2]);
   link_kernels(plan, plan + plan_bytes / 8, arguments + 5);
   Pool *pool = lumora_pool(atoi(arguments[2]));
-  int error = lumora_launch(pool, plan, plan_bytes / 8, slots, sizes, atol(arguments[3]), NULL, 0);
-  for (int i = 0; i < slot_count; i++) {
+  int error = lumora_launch(pool, plan, plan_bytes / 8, slots, sizes, atol(arguments[3]),
+                            room ? (void *)slots[slot_count] : NULL, room);
+  for (int i = 0; i <= slot_count; i++) {
     FILE *file = fopen(paths[i], "wb");
     fwrite(slots[i], 1, bytes[i], file);
     fclose(file);

@@ -3,27 +3,46 @@
 import os
 import shlex
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
 
+from lumora import _store
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
+from lumora.backends.cpu.timeline import blank_notes, read_notes
 from lumora.backends.cpu.toolchain import HEADERS
 
 # The sleep, a second by default, lets a worker that is late come back to a launch that has ended.
 SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "atexit_sleep_ms=20"}
 
 
+ARM = (
+    "aarch64-linux-gnu-gcc -march=armv8.2-a+dotprod",
+    ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"],
+)
+_BAD_INDEX = 1
+_one_at_a_time = threading.Lock()
+
+
 def launch_outside(monkeypatch, folder, compiler, runner=()):
     """Build kernels with `compiler`, and run each launch in a new process, behind `runner`."""
-    driver, source = folder / "driver", Path(__file__).with_name("driver.c")
-    build = [*shlex.split(compiler), "-O1", "-I", HEADERS, source, "-o", driver, "-pthread", "-ldl"]
-    subprocess.run(build, check=True)
+    source = Path(__file__).with_name("driver.c")
+    build = [*shlex.split(compiler), "-O1", "-I", HEADERS, source, "-pthread", "-ldl", "-o"]
+    name = _store.digest(compiler, _store.code_version("backends/cpu"), source.read_bytes())
+    driver = _store.checked_file("kernels", name, lambda x: subprocess.run([*build, x], check=True))
+    driver.chmod(0o755)
 
     def load(backend, plan, binaries, scratch_bytes, memory, rehearse):
-        def launch(arrays, sizes, spans=None):
+        def launch(*call):
+            with _one_at_a_time:
+                return run(*call)
+
+        def run(arrays, sizes, spans=None):
+            notes = blank_notes(backend.threads)[:, : 0 if spans is None else None]
+            (folder / "notes").write_bytes(notes.tobytes())
             given = map(on_host, arrays)
             slots = [next(given) if array is None else array for array in memory]
             for number, array in enumerate(slots):
@@ -36,13 +55,15 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
             command = [*runner, driver, folder, *settings, *binaries]
             environment = os.environ | SANITIZER_OPTIONS
             done = subprocess.run(command, capture_output=True, text=True, env=environment)
-            assert (done.returncode, done.stderr) == (0, ""), done.stderr
+            assert done.returncode in (0, _BAD_INDEX) and not done.stderr, done.stderr
+            if spans is not None:
+                spans += read_notes(np.fromfile(folder / "notes", notes.dtype).reshape(notes.shape))
             for number, array in enumerate(slots):
                 if array.flags.writeable:
                     array.reshape(-1).view(np.uint8)[:] = np.fromfile(
                         folder / str(number), np.uint8
                     )
-            return True
+            return not done.returncode
 
         return launch
 

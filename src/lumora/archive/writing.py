@@ -93,17 +93,7 @@ def _describe(program: Program, encoder: Encoder, regions: set[str]) -> dict[str
     variants = example.variants(program.search)
     check_arrays(variants)
     regions |= example.tuned_regions
-    parameters, inputs = _parameters(example, program.inputs)
-    given = iter(program.outputs or ())
-    results = nesting.describe(example.results, "", lambda name: next(given, name or "output"))
-    try:
-        names = [*nesting.ports(results)]
-        taken = [name for nest in parameters.values() for name in nesting.ports(nest)]
-    except ValueError as error:
-        raise LumoraError(f"a file cannot hold this function: {error}") from error
-    for listed in (names, taken):
-        if len(set(listed)) < len(listed):
-            raise LumoraError(f"the names {listed} are not all different: rename a key")
+    parameters, inputs, results, names = named_ports(example, program)
     outputs = dict(zip(names, output_ports(variants), strict=True))
     batch = program.batch.name if isinstance(program.batch, Dim) else program.batch
     if batch is not None:
@@ -124,6 +114,22 @@ def _describe(program: Program, encoder: Encoder, regions: set[str]) -> dict[str
             for graph, sample in variants
         ],
     }
+
+
+def named_ports(example: Example, program: Program) -> tuple[Any, dict[str, Port], Any, list[str]]:
+    """How the parameters nest and the inputs, and then how the results nest and their names."""
+    parameters, inputs = _parameters(example, program.inputs)
+    given = iter(program.outputs or ())
+    results = nesting.describe(example.results, "", lambda name: next(given, name or "output"))
+    try:
+        names = [*nesting.ports(results)]
+        taken = [name for nest in parameters.values() for name in nesting.ports(nest)]
+    except ValueError as error:
+        raise LumoraError(f"a file cannot hold this function: {error}") from error
+    for listed in (names, taken):
+        if len(set(listed)) < len(listed):
+            raise LumoraError(f"the names {listed} are not all different: rename a key")
+    return parameters, inputs, results, names
 
 
 def _parameters(

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 from typer.core import TyperCommand
@@ -30,8 +30,12 @@ def export(
         Argument(metavar="SOURCE", help="A .pt2, .onnx or GGUF file, a folder, or a Hub name."),
     ],
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", dir_okay=False, help="The .lumora file.")
+        Path, Option("--output", "-o", metavar="FILE", dir_okay=False, help="The file to write.")
     ],
+    kind: Annotated[
+        Literal["lumora", "onnx", "stablehlo"] | None,
+        Option("--format", help="By default, what FILE ends in: .lumora, .onnx or .mlir."),
+    ] = None,
     dim: Annotated[
         list[str] | None,
         Option(metavar="NAME=MAX", help="Bound an open size, by its name or as INPUT:AXIS."),
@@ -48,11 +52,16 @@ def export(
     device: options.Device = "cpu",
     threads: options.Threads = None,
 ) -> None:
-    """Write a model to one .lumora file, for `lumora run` and `lumora deploy`."""
+    """Write a model to one .lumora file, for `lumora run` and `lumora deploy`, or for others."""
     import lumora as lm
+    from lumora import interchange
 
     dims, path = dict(map(bound, dim or ())), Path(source).expanduser()
-    _check_files(path, output.expanduser())
+    kind = kind or interchange.FORMATS.get(output.suffix.lower(), "lumora")  # type: ignore[assignment]
+    _check_files(path, output.expanduser(), kind == "lumora")
+    if kind != "lumora" and search:
+        raise BadParameter("--search is for .lumora files, which alone keep its records.")
+    device = device if kind == "lumora" else "reference"
     settings: dict[str, Any] = {"device": device, "threads": threads, "search": 0}
     if path.suffix.lower() not in (".pt2", ".onnx") or path.is_dir():
         if dims or batch:
@@ -60,9 +69,16 @@ def export(
         model = lm.models.load(source, quantize=quantize, context=context, **settings)
         if search:
             model.tune(search)
-        lm.export(model, output)
+        if kind == "lumora":
+            lm.export(model, output)
+        else:
+            from lumora.models.exported import main_program
+
+            interchange.write(main_program(model), output, str(kind))
     elif quantize or context:
         raise BadParameter("--quantize and --context are for the library's language models.")
+    elif kind != "lumora":
+        interchange.write(_imported(path, dims, batch, settings), output, str(kind))
     else:
         program = _imported(path, dims, batch, settings)
         lm.archive.save(output, {"main": program._replace(search=search)})
@@ -70,8 +86,10 @@ def export(
     note(f"[wrote {output}, {output.expanduser().stat().st_size / 1e6:,.1f} MB]")
 
 
-def _check_files(source: Path, output: Path) -> None:
-    if output.suffix != ".lumora":
+def _check_files(source: Path, output: Path, is_own: bool) -> None:
+    if output.resolve() == source.resolve():
+        raise BadParameter(f"{output} is the source.", param_hint="'--output'")
+    if is_own and output.suffix != ".lumora":
         raise BadParameter(f"{output} does not end in .lumora.", param_hint="'--output'")
     if not output.absolute().parent.is_dir():  # Better now than after the search.
         raise BadParameter(f"there is no folder {output.parent}.", param_hint="'--output'")

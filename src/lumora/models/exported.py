@@ -22,19 +22,24 @@ from lumora.models.packed import KIND_NAMES, LAYOUT, PackedSource
 from lumora.models.packed_weights import pack
 
 
+def main_program(model: Model | OneProgram) -> Program:
+    if isinstance(model, Model):
+        return _logits(_for_text(model._network))
+    ports = list(model._ports)
+    inputs, outputs = ports[: len(model._typical)], ports[len(model._typical) :]
+    return Program(model._exported(), model._typical, model._batch, inputs, outputs)
+
+
 def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> None:
+    main = main_program(model)
     if isinstance(model, Model):
         network = _for_text(model._network)
-        weights, settings = pack(network)
-        main, defaults = _logits(network), _options(network)
+        (weights, settings), defaults = pack(network), _options(network)
         tuned = [Program(*x) for x in model._programs().values()]
         if model._sight:
             model._sight.read_settings()
     else:
         weights, settings, defaults = model._weights.viewed, {}, model._defaults()
-        ports = list(model._ports)
-        inputs, outputs = ports[: len(model._typical)], ports[len(model._typical) :]
-        main = Program(model._exported(), model._typical, model._batch, inputs, outputs)
         tuned = [] if main.compiled is model._program else [Program(model._program, model._typical)]
     save(
         path,

@@ -3,8 +3,11 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
+import sys
 from functools import cache as once
+from importlib.util import find_spec
 from pathlib import Path
 
 from lumora import _store
@@ -26,16 +29,19 @@ FLAGS = (
 )
 _MISSING = (
     "no C compiler: {!r} was not found. Install gcc or clang (apt install gcc; on macOS, "
-    "xcode-select --install), or set CC"
+    "xcode-select --install), set CC, or pip install 'lumora[zig]'"
 )
 
 
 class Toolchain:
     def __init__(self, command: str) -> None:
         host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-        compiler, *options = shlex.split(command)
+        name, *options = shlex.split(command)
+        # Zig's compiler comes as a Python package, and takes `cc` as its first argument.
+        compiler = [sys.executable, "-m", "ziglang", "cc"] if name == "ziglang" else [name]
+        self.name = name
         has_own_target = any(option.startswith(("-march=", "-mcpu=")) for option in options)
-        self.command = [compiler, *FLAGS, *[host] * (not has_own_target), *options]
+        self.command = [*compiler, *FLAGS, *[host] * (not has_own_target), *options]
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
         self.fingerprint = _store.digest(self.command, sorted(self.macros.splitlines()))
@@ -53,12 +59,12 @@ class Toolchain:
                 errors="replace",
             )
         except OSError as error:
-            raise LumoraError(_MISSING.format(self.command[0])) from error
+            raise LumoraError(_MISSING.format(self.name)) from error
         if done.returncode:
             complaints = [line for line in done.stderr.splitlines() if "error" in line]
             reason = (complaints or done.stderr.splitlines() or [f"status {done.returncode}"])[0]
             raise LumoraError(
-                f"the C compiler {self.command[0]!r} failed ({reason}): set CC to gcc or clang"
+                f"the C compiler {self.name!r} failed ({reason}): set CC to gcc or clang"
             )
         return done.stdout
 
@@ -87,4 +93,5 @@ _toolchain = once(Toolchain)
 
 
 def toolchain() -> Toolchain:
-    return _toolchain(os.environ.get("CC", "").strip() or "cc")
+    usual = "ziglang" if not shutil.which("cc") and find_spec("ziglang") else "cc"
+    return _toolchain(os.environ.get("CC", "").strip() or usual)

@@ -1,6 +1,8 @@
 """What the launcher needs of a device, whether real or emulated."""
 
+import ctypes
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +19,20 @@ def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
     """Products by groups of warps exist on compute capability 9.0 alone."""
     mmas = (GROUP_MMA, WARP_MMA) if capability == 90 else (WARP_MMA,)
     return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, mmas)
+
+
+@cache
+def headers() -> dict[str, bytes]:
+    """By the names under which they are included. Those of HIP's dialect lie with its back end."""
+    paths = [*sorted(HEADERS.glob("*.h")), *sorted(HEADERS.with_name("hip").glob("*.h"))]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def kernel_arguments(parameters: Sequence[int], start: int) -> tuple[Any, Any]:
+    """The values of a kernel's two parameters, and the addresses of each."""
+    words = (ctypes.c_uint64 * (len(parameters) + 1))(*parameters, start)
+    address = ctypes.addressof(words)
+    return words, (ctypes.c_void_p * 2)(address, address + 8 * len(parameters))
 
 
 class Entry(NamedTuple):

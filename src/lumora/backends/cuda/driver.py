@@ -15,7 +15,7 @@ import numpy as np
 
 from lumora._device_array import CUDA, DeviceArray
 from lumora.backends.cuda import nvrtc
-from lumora.backends.cuda.device import Entry, Node, gpu_of
+from lumora.backends.cuda.device import Entry, Node, gpu_of, kernel_arguments
 from lumora.backends.gpu.hardware import THREADS
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array, DType
@@ -115,7 +115,7 @@ class Driver:
         self.call("cuStreamSynchronize", STREAM)
 
     def launch(self, entry: Entry, parameters: Sequence[int]) -> None:
-        words, pointers = _arguments(parameters, 0)
+        words, pointers = kernel_arguments(parameters, 0)
         grid = entry.blocks, 1, 1, THREADS, 1, 1, entry.shared_bytes, STREAM
         self.call("cuLaunchCooperativeKernel", entry.function[0], *grid, ctypes.addressof(pointers))
         del words
@@ -124,7 +124,7 @@ class Driver:
         graph, added = self.call("cuGraphCreate", 0), list[Any]()
         try:
             for entry, start, after in nodes:
-                words, pointers = _arguments(parameters, start)
+                words, pointers = kernel_arguments(parameters, start)
                 node = self.api.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.sharedMemBytes = entry.function[0], entry.shared_bytes
                 node.gridDimX, node.gridDimY, node.gridDimZ = entry.blocks, 1, 1
@@ -192,13 +192,6 @@ class _Module:
         # No more than the cost model and the scratch memory count on.
         blocks = min(resident, 2) * self.driver.gpu.multiprocessors
         return Entry((function, self), blocks, shared_bytes)
-
-
-def _arguments(parameters: Sequence[int], start: int) -> tuple[Any, Any]:
-    """The values of a kernel's two parameters, and the addresses of each."""
-    words = (ctypes.c_uint64 * (len(parameters) + 1))(*parameters, start)
-    address = ctypes.addressof(words)
-    return words, (ctypes.c_void_p * 2)(address, address + 8 * len(parameters))
 
 
 open_driver = cache(Driver)

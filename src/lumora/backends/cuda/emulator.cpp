@@ -74,7 +74,7 @@ struct Fiber {
 
 struct Warp {
   std::vector<Fiber *> waiting;
-  Offer offers[2][WARP]; /* The quickest thread can be one meeting ahead of the slowest. */
+  Offer offers[2][64]; /* The quickest thread can be one meeting ahead of the slowest. */
 };
 
 struct Block {
@@ -188,11 +188,11 @@ void fault(const char *message) {
   for (;;) pause();
 }
 
-const Offer *meet_warp(Offer own) {
-  Warp &warp = grid->current->block->warps[thread_number() / WARP];
+const Offer *meet_warp(Offer own, i32 width) {
+  Warp &warp = grid->current->block->warps[thread_number() / width];
   Offer *offers = warp.offers[grid->current->meetings++ % 2];
-  offers[thread_number() % WARP] = own;
-  meet(warp.waiting, WARP);
+  offers[thread_number() % width] = own;
+  meet(warp.waiting, width);
   return offers;
 }
 

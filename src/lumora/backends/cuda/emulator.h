@@ -1,6 +1,7 @@
 /* The instructions of ptx.h on the host. emulator.cpp runs each thread as a fiber. */
 #pragma once
 #include "types.h"
+#include "portable.h"
 
 #define ENTRY(resident) extern "C" void
 #define EXPORTED extern "C"
@@ -13,7 +14,7 @@ struct GroupProduct {
   u64 left, right;
   u16 rows[2][16];
 };
-struct Offer { u64 words[4]; };
+struct Offer { u64 words[8]; };
 
 extern "C" {
 f32 exp2f(f32), log2f(f32), sinf(f32), sqrtf(f32), fabsf(f32), fmaf(f32, f32, f32);
@@ -31,7 +32,7 @@ void commit_copies(), commit_products();
 void start_copy(void *to, const void *source, i32 bytes), finish_copies(i32 running);
 void start_product(const GroupProduct *product), finish_products(i32 running);
 /* Waits for the whole warp, and gives what each of its threads offered. */
-const Offer *meet_warp(Offer own);
+const Offer *meet_warp(Offer own, i32 width = 32);
 /* Ends the launch with this message. */
 [[noreturn]] void fault(const char *message);
 }
@@ -54,24 +55,11 @@ template <i32 BYTES> DEVICE void copy_ahead(void *to, const void *source, bool i
 }
 template <i32 RUNNING> DEVICE void await_copies() { finish_copies(RUNNING); }
 
-DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }
 DEVICE f32 half_value(u32 bits, bool is_bfloat) {
   return is_bfloat ? same_bits<f32>(bits << 16) : widen(f16{bits});
 }
 
-template <class T> DEVICE u32 narrow(f32 x) {
-  u32 bits = same_bits<u32>(x);
-  if (x != x) return 0x7fff;
-  return is_same<T, f16> ? same_bits<u16>(_Float16(x)) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-template <class T> DEVICE u32 pair(f32 low, f32 high) { return narrow<T>(low) | narrow<T>(high) << 16; }
-
-template <class A, class B> DEVICE i32 dot_of_four(i32 total, u32 a, u32 rest, u32 b) {
-  u64 all = a | u64(rest) << 32;
-  EACH(4) total = u32(total) + u32(A(all >> 8 * sizeof(A) * i) * B(b >> 8 * i));
-  return total;
-}
-
+#ifndef WAVEFRONT
 DEVICE u32 shuffle_word(u32 x, i32 mask) {
   return meet_warp({x})[thread_number() % WARP ^ mask].words[0];
 }
@@ -133,3 +121,4 @@ DEVICE void begin_products() {}
 template <i32 RUNNING> DEVICE void await_products() { finish_products(RUNNING); }
 DEVICE void publish_to_products() {}
 template <i32 N, class T> DEVICE void settle(T *) {}
+#endif

@@ -1,4 +1,4 @@
-"""A device that runs CUDA kernels on the host, for tests and for machines with no GPU."""
+"""A device that runs CUDA or HIP kernels on the host, for tests and for machines with no GPU."""
 
 import ctypes
 import os
@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lumora import _store
 from lumora._device_array import HOST, DeviceArray
-from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of
+from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of, headers
+from lumora.backends.gpu.hardware import Gpu
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array, DType
 
@@ -25,13 +27,24 @@ _ALIGNMENT = 256
 _one_at_a_time = threading.Lock()
 
 
-class Emulator:
-    """An H100 of two multiprocessors. `LUMORA_EMULATOR_SEED` sets the order of its threads."""
+class Emulated(NamedTuple):
+    """`flags` pick the dialect of `kernel.h`."""
 
-    def __init__(self, compiler: str) -> None:
-        self.gpu, self.place = gpu_of(90, 2, 227 << 10), (HOST, 0)
-        self.description = "CUDA kernels on the host, threads in random order: slow, for checking"
-        self._command = [*shlex.split(compiler), *_FLAGS]
+    kernels: str
+    gpu: Gpu
+    flags: tuple[str, ...] = ()
+
+
+H100 = Emulated("CUDA kernels", gpu_of(90, 2, 227 << 10))
+
+
+class Emulator:
+    """A GPU of two multiprocessors. `LUMORA_EMULATOR_SEED` sets the order of its threads."""
+
+    def __init__(self, compiler: str, model: Emulated) -> None:
+        self.gpu, self.place = model.gpu, (HOST, 0)
+        self.description = f"{model.kernels} on the host, threads in random order: for checking"
+        self._compiler, self._command = compiler, [*shlex.split(compiler), *_FLAGS, *model.flags]
         self.fingerprint = _store.digest(self._command, self._compile(["--version"]))
 
     def _compile(self, arguments: list[str], source: str = "") -> str:
@@ -59,15 +72,15 @@ class Emulator:
 
     def build(self, source: str, level: str = "-O1") -> Path:
         def create(path: Path) -> None:
-            self._compile([level, "-I", str(HEADERS), "-x", "c++", "-", "-o", str(path)], source)
+            folders = [f"-I{HEADERS}", f"-I{HEADERS.with_name('hip')}"]
+            self._compile([level, *folders, "-x", "c++", "-", "-o", str(path)], source)
 
-        headers = [path.read_bytes() for path in sorted(HEADERS.glob("*.h"))]
         return _store.checked_file(
-            "kernels", f"{_store.digest(self.fingerprint, headers, source)}.so", create
+            "kernels", f"{_store.digest(self.fingerprint, headers(), source)}.so", create
         )
 
     def load(self, binary: Path) -> "_Module":
-        _runtime(self)  # Kernels find its functions as they load.
+        _runtime(self._compiler)  # Kernels find its functions as they load.
         return _Module(ctypes.CDLL(str(binary)), self.gpu.multiprocessors)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
@@ -94,9 +107,9 @@ class Emulator:
         words = (ctypes.c_uint64 * len(parameters))(*parameters)
         numbers = map(ctypes.c_uint64, (start, entry.blocks, entry.shared_bytes, _seed()))
         with _one_at_a_time:
-            trouble = _runtime(self).lumora_emulate(entry.function, words, *numbers)
+            trouble = _runtime(self._compiler).lumora_emulate(entry.function, words, *numbers)
         if trouble:
-            raise LumoraError(f"the CUDA emulator stopped a launch: {trouble.decode()}")
+            raise LumoraError(f"the emulator stopped a launch: {trouble.decode()}")
 
     def graph(self, nodes: Sequence[Node], parameters: Sequence[int]) -> Callable[[], None]:
         return partial(self._launch_in_any_order, nodes, parameters)
@@ -134,8 +147,10 @@ def _seed() -> int:
 
 
 @cache
-def _runtime(emulator: Emulator) -> ctypes.CDLL:
-    path = emulator.build((HEADERS / "emulator.cpp").read_text(encoding="utf-8"), "-O2")
+def _runtime(compiler: str) -> ctypes.CDLL:
+    path = _emulator(compiler, H100).build(
+        (HEADERS / "emulator.cpp").read_text(encoding="utf-8"), "-O2"
+    )
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     library.lumora_emulate.restype = ctypes.c_char_p
     return library
@@ -144,5 +159,5 @@ def _runtime(emulator: Emulator) -> ctypes.CDLL:
 _emulator = cache(Emulator)
 
 
-def open_emulator() -> Emulator:
-    return _emulator(os.environ.get("CXX", "").strip() or "c++")
+def open_emulator(model: Emulated = H100) -> Emulator:
+    return _emulator(os.environ.get("CXX", "").strip() or "c++", model)

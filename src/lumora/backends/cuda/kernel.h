@@ -1,7 +1,10 @@
-/* What generated kernels call. All that needs the hardware is in ptx.h, and again in emulator.h. */
+/* What generated kernels call. All that needs the hardware is in ptx.h, and again in emulator.h.
+ * With `WAVEFRONT`, the same text is HIP. */
 #pragma once
 #include "types.h"
-#ifdef __CUDACC__
+#if defined(WAVEFRONT)
+#include "wavefronts.h"
+#elif defined(__CUDACC__)
 #include "ptx.h"
 #else
 #include "emulator.h"
@@ -147,6 +150,7 @@ template <i32 ALIGNED, Space SPACE, class S, class T, i32 N> DEVICE void store(S
 /* Of half floats in rows of 128 bytes: the row's number flips the bits that count its vectors. */
 DEVICE i32 swizzle(i32 offset) { return offset ^ (offset >> 3 & 0x38); }
 
+#ifndef WAVEFRONT
 /* ---- Tensor cores. Two of a thread's totals are `ROW` apart in the next row, `COLUMN` in the
  * next column. */
 
@@ -173,3 +177,4 @@ DEVICE void group_mma(f32 *totals, const L *left, const u16 *right) {
   if constexpr (is_same<L, u32>) wgmma<T, N, ROW, COLUMN, FRESH, RIGHT_PANEL != 0>(totals, left, b);
   else wgmma<T, N, ROW, COLUMN, FRESH, LEFT_PANEL != 0, RIGHT_PANEL != 0>(totals, describe(left, LEFT_PANEL), b);
 }
+#endif

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lumora import _store
-from lumora.backends.cuda.device import HEADERS
+from lumora.backends.cuda.device import headers
 from lumora.errors import LumoraError
 
 MISSING = "CUDA support is not installed: pip install 'lumora[cuda]'"
@@ -30,9 +30,8 @@ def version() -> str:
 
 def compile_source(source: str, capability: int) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
-    nvrtc, paths = _library()[0], sorted(HEADERS.glob("*.h"))
-    headers, names = [p.read_bytes() for p in paths], [p.name.encode() for p in paths]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"lumora.cu", len(paths), headers, names)
+    nvrtc, texts, names = _library()[0], [*headers().values()], [x.encode() for x in headers()]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"lumora.cu", len(names), texts, names)
     try:
         architecture = f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}"
         options = [option.encode() for option in (*_OPTIONS, architecture, "--ptxas-options=-v")]
@@ -52,8 +51,7 @@ def compile_source(source: str, capability: int) -> tuple[bytes, str]:
 
 def build(source: str, capability: int) -> Path:
     """A cubin, from the cache if it is there."""
-    headers = [path.read_bytes() for path in sorted(HEADERS.glob("*.h"))]
-    key = _store.digest(version(), _OPTIONS, capability, headers, source)
+    key = _store.digest(version(), _OPTIONS, capability, headers(), source)
     return _store.checked_file(
         "kernels",
         f"{key}.cubin",

@@ -16,7 +16,7 @@ typedef double f64;
 struct f16 { u32 bits; };
 struct bf16 { u32 bits; };
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define DEVICE static __device__ __forceinline__
 #define MEMBER __device__ __forceinline__
 #define UNROLL(count) _Pragma(TEXT(unroll(count)))
@@ -28,7 +28,11 @@ struct bf16 { u32 bits; };
 #endif
 #define EACH(count) UNROLL(count) for (i32 i = 0; i < (count); i++)
 
+#ifdef WAVEFRONT
+enum { THREADS = 256, WARP = WAVEFRONT };
+#else
 enum { THREADS = 256, WARP = 32 };
+#endif
 /* A stream is read once, and so does not push other data out of the caches. */
 enum Space { SHARED, GLOBAL, STREAM };
 

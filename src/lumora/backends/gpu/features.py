@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, WARP, WARPS, Gpu
 from lumora.backends.gpu.layouts import Layout
-from lumora.backends.gpu.program import ACROSS_WARPS, BlockProgram, is_rolled
+from lumora.backends.gpu.program import BlockProgram, is_rolled
 from lumora.backends.gpu.tensor_cores import Product
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
@@ -99,8 +99,8 @@ class _Count:
         if stage.kind:
             results, across = layout.held(stage.axes), layout.bits(stage.reduced)
             counted["issue"] += prod(self.turns.values()) * (stage.value.op != "mul")
-            counted["issue"] += 4 * results * (across % WARP).bit_count()
-            if warps := (across & ACROSS_WARPS).bit_count():
+            counted["issue"] += 4 * results * (across % self.program.warp).bit_count()
+            if warps := (across & self.program.across_warps).bit_count():
                 counted["issue"] += 2 * results * 2**warps
                 counted["barriers"] += 2
         if self.sources - {"register", "shared", "swizzled"}:

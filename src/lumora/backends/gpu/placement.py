@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lumora.backends.gpu import spreading
-from lumora.backends.gpu.hardware import LINE_BYTES, VECTOR_BYTES
+from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment
 from lumora.backends.gpu.program import (
-    ACROSS_WARPS,
     BlockProgram,
     Ring,
     is_rolled,
@@ -30,12 +29,12 @@ FEW_REGISTERS = 56  # With more than these kept, a thread needs a whole multipro
 def place(region: Region, tiler: BlockTiler) -> BlockProgram:
     tiles = tiler.tile(region.with_values(map(merge_reduced_axes, region.values)))
     layouts = _layouts(tiles, tiler)
-    homes = _in_registers(layouts, tiler)
+    homes, across_warps = _in_registers(layouts, tiler), THREADS - tiler.gpu.warp
     exchanges = {
         stage: Buffer(f"{stage.target.buffer.name}_parts", stage.value.dtype, shape, "local")
         for stage, layout in layouts.items()
-        if layout.bits(stage.reduced) & ACROSS_WARPS
-        for threads in [layout.bits(stage.axes) | layout.bits(stage.reduced) & ACROSS_WARPS]
+        if layout.bits(stage.reduced) & across_warps
+        for threads in [layout.bits(stage.axes) | layout.bits(stage.reduced) & across_warps]
         for shape in [(results_at_once(stage, layout), 1 << threads.bit_count())]
     }
     # What tensor cores read comes first, for it has no other place; the largest of the rest, last.
@@ -49,7 +48,8 @@ def place(region: Region, tiler: BlockTiler) -> BlockProgram:
     copies = {
         stage: sweeps[-1] if sweeps else None
         for stage, sweeps in stages(tiles.body)
-        if stage.target.buffer in tiler.copies and _is_plain_copy(stage, layouts[stage], homes)
+        if tiler.gpu.copies_ahead and stage.target.buffer in tiler.copies
+        if _is_plain_copy(stage, layouts[stage], homes)
     }
     registers = _registers(layouts, homes, tiler)
     options = [1, 2] if registers > FEW_REGISTERS else [2, 1]
@@ -70,6 +70,7 @@ def place(region: Region, tiler: BlockTiler) -> BlockProgram:
         rings=rings,
         registers=registers,
         resident=resident,
+        warp=tiler.gpu.warp,
     )
 
 

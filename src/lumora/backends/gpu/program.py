@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import THREADS, WARP
+from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.layouts import MOST_HELD, Layout
 from lumora.backends.gpu.tensor_cores import DEPTH, Product
 from lumora.graph import index as ix
 from lumora.graph.index import Var
 from lumora.kernel.tiles import Stage, TileProgram, stages
 from lumora.rewrite.expr import Axis, Buffer
-
-ACROSS_WARPS = THREADS - WARP  # The bits of a thread's number that name its warp.
 
 
 class Ring(NamedTuple):
@@ -40,6 +38,12 @@ class BlockProgram(TileProgram):
     rings: Mapping[Buffer, Ring]
     registers: int  # Roughly what a thread keeps from stage to stage.
     resident: int
+    warp: int
+
+    @property
+    def across_warps(self) -> int:
+        """The bits of a thread's number that name its warp."""
+        return THREADS - self.warp
 
     @property
     def truncation(self) -> float:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from lumora.backends.gpu.hardware import THREADS, WARP
+from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.layouts import thread_bits
 from lumora.backends.gpu.matrices import emit_product
 from lumora.backends.gpu.points import Point, every, is_first, only_if
-from lumora.backends.gpu.program import ACROSS_WARPS, is_rolled
+from lumora.backends.gpu.program import is_rolled
+from lumora.backends.gpu.wave_products import emit_wave_product
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.kernel.emitter import lane_var
@@ -49,12 +50,15 @@ class StageLowering:
                 is_fresh = not (self.is_in_place and stage.initial)
                 if not is_fresh or product.mma.warps == 1:
                     self._begin(point)
-                emit_product(point, product, stage, self.results, is_fresh, lags)
+                if product.mma.row_digits:
+                    emit_wave_product(point, product, stage, self.results)
+                else:
+                    emit_product(point, product, stage, self.results, is_fresh, lags)
             else:
                 self._compute(point)
-            if self.across % WARP:
+            if self.across % self.program.warp:
                 self._meet_in_warp(point)
-            if self.across & ACROSS_WARPS:
+            if self.across & self.program.across_warps:
                 self._meet_in_block(point)
             if not self.is_in_place:
                 self._store(point)
@@ -125,10 +129,10 @@ class StageLowering:
         return out.define(self.combine, dtype, total.lanes, total, value)
 
     def _meet_in_warp(self, start: Point) -> None:
-        out = self.out
+        out, within = self.out, self.across % self.program.warp
         with start.over(self.axes) as point, out.loop(1):
             total = self._get(point)
-            for bit in (1 << n for n in range(WARP.bit_length() - 1) if self.across >> n & 1):
+            for bit in (1 << n for n in range(within.bit_length()) if within >> n & 1):
                 other = out.define("shuffle", total.dtype, total.lanes, total, attr=bit)
                 total = out.define(self.combine, total.dtype, total.lanes, total, other)
             out.write(self._result(point), total)
@@ -136,7 +140,7 @@ class StageLowering:
     def _meet_in_block(self, start: Point) -> None:
         """Every thread adds up the warps' parts in the same order, and so gets the same bits."""
         out, exchange = self.out, self.program.exchanges[self.stage]
-        own, across = self.layout.bits(self.stage.axes), self.across & ACROSS_WARPS
+        own, across = self.layout.bits(self.stage.axes), self.across & self.program.across_warps
         warps = 1 << across.bit_count()
 
         def part(point: Point, warp: ix.Index) -> Access:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import WARP, WARPS, Gpu, Mma
+from lumora.backends.gpu.hardware import THREADS, Gpu, Mma
 from lumora.backends.gpu.layouts import MOST_HELD, Digit, Layout, covering, power_above
 from lumora.graph import dtypes
 from lumora.kernel.schedule import Chooser
@@ -60,24 +60,38 @@ def choose_product(
     """An instruction, and how many warps go down the rows. The others go across the columns."""
     fitting: dict[str, Product] = {}
     for mma in (mma for mma in gpu.mmas if factors.left.dtype in mma.operands):
-        products = [_product(mma, factors, down) for down in (8, 4, 2, 1) if down >= mma.warps]
-        for product in sorted(filter(None, products), key=lambda p: _effort(p, is_chained)):
-            down = product.layout.span(factors.rows) // product.layout.held([factors.rows]) // 8
-            fitting[f"{mma.name} {down}x{WARPS // down}"] = product
+        warps, shaped = THREADS // gpu.warp, _wave_product if mma.row_digits else _product
+        downs = [down for down in (8, 4, 2, 1) if mma.warps <= down <= warps]
+        products = [(x, down) for down in downs if (x := shaped(mma, factors, down, gpu.warp))]
+        for product, down in sorted(products, key=lambda pair: _effort(pair[0], is_chained)):
+            fitting[f"{mma.name} {down}x{warps // down}"] = product
     return fitting.get(choose(f"{name} instruction", [*fitting, "none"]))
 
 
-def _product(mma: Mma, factors: Factors, down: int) -> Product | None:
+def _wave_product(mma: Mma, factors: Factors, down: int, warp: int) -> Product | None:
     _, _, rows, columns, depth = factors
-    across = WARPS // down
+    across = THREADS // warp // down
+    tiles = -(-(columns.high + 1) // (16 * across))
+    digits = {
+        rows: covering([*(Digit(*x) for x in mma.row_digits), Digit(down, warp)], rows.high + 1),
+        columns: covering([Digit(16, 1), Digit(tiles), Digit(across, warp * down)], 1),
+        depth: covering([Digit(DEPTH)], depth.high + 1),
+    }
+    layout = Layout(digits)
+    return Product(mma, factors, layout) if layout.held([rows, columns]) <= MOST_HELD else None
+
+
+def _product(mma: Mma, factors: Factors, down: int, warp: int) -> Product | None:
+    _, _, rows, columns, depth = factors
+    across = THREADS // warp // down
     width = -(-(columns.high + 1) // (16 * across)) * 16
     if mma.warps > 1:
         width = max(power_above(width), PANEL if across > 1 else 16)
     # Of a warp's 16 x 8 tile, thread t has a pair of columns, t % 4, in rows t // 4 and t // 4 + 8.
     pairs = [Digit(2), Digit(4, 1)]
     digits = {
-        rows: covering([Digit(8, 4), Digit(2), Digit(down, WARP)], rows.high + 1),
-        columns: covering([*pairs, Digit(width // 8), Digit(across, WARP * down)], 1),
+        rows: covering([Digit(8, 4), Digit(2), Digit(down, warp)], rows.high + 1),
+        columns: covering([*pairs, Digit(width // 8), Digit(across, warp * down)], 1),
         depth: covering([*pairs, Digit(2)], depth.high + 1),
     }
     layout = Layout(digits, columns, 2)

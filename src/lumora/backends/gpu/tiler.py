@@ -93,7 +93,8 @@ class BlockTiler(Tiler):
 
     def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
         terms = ix.high(count) * span(reduced)
-        return ix.high(count) > 64 and terms > 1 << 16 and not narrow_factors(body)
+        is_long = ix.high(count) > 64 and terms > 1 << 16
+        return is_long and self.gpu.has_doubles and not narrow_factors(body)
 
     def allocate(
         self, axes: list[Axis], dtype: DType, inner: Axis | None, panel: int = 0
@@ -135,7 +136,8 @@ class BlockTiler(Tiler):
         if needed + sum(buffer.nbytes for buffer in self.padded) > self.gpu.shared_bytes:
             return None
         panel = (1, PANEL, 1) if mma.warps > 1 else None
-        left = left if is_computed_here(left) else self.copy(left, extents[left], panel)
+        stays = is_computed_here(left) and not mma.row_digits
+        left = left if stays else self.copy(left, extents[left], panel)
         right = self.copy(right, extents[right], panel)
         return found._replace(factors=found.factors._replace(left=left, right=right))
 

@@ -1,0 +1,65 @@
+"""A WebGPU adapter as a device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lumora._device_array import DeviceArray
+from lumora.backends.gpu.backend import GpuBackend
+from lumora.backends.gpu.features import PRIOR
+from lumora.backends.webgpu.adapter import open_adapter
+from lumora.backends.webgpu.launcher import Launcher
+from lumora.backends.webgpu.printer import print_kernel
+from lumora.graph import dtypes, primitives
+from lumora.graph.node import Graph, Memory
+from lumora.kernel.loops import Kernel
+from lumora.plan.backend import Limits, Slots
+from lumora.plan.plan import Plan
+from lumora.runtime.options import Options
+from lumora.runtime.program import build_program
+
+_PROBE_SIDE = 1024
+
+
+class WebGpuBackend(GpuBackend):
+    name = "webgpu"
+    prior = PRIOR | {"alone": 0.0}  # Each kernel is launched by itself.
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.adapter = open_adapter()
+        super().__init__(self.adapter, threads, "backends/webgpu")
+
+    def print(self, kernel: Kernel) -> str:
+        return print_kernel(kernel, self.adapter.dialect)
+
+    def build(self, sources: Sequence[str]) -> tuple[str, ...]:
+        """WebGPU has no binaries. Its drivers keep caches of their own."""
+        return tuple(sources)
+
+    def load(
+        self,
+        plan: Plan,
+        binaries: Sequence[str],
+        scratch_bytes: int,
+        memory: Slots,
+        rehearse: bool = False,
+    ) -> Launcher:
+        return Launcher(self.adapter, plan, binaries, scratch_bytes, memory)
+
+    def hold(self, array: Memory) -> DeviceArray:
+        return self.adapter.hold(array)
+
+    def limits(self) -> Limits:
+        """What a sum and a product reach, as Lumora builds them."""
+        side = _PROBE_SIDE
+        square = primitives.placeholder(dtypes.float32, (side, side))
+        left = primitives.broadcast(primitives.reshape(square, (side, side, 1)), (side,) * 3)
+        terms = primitives.elementwise("mul", left, primitives.broadcast(square, (side,) * 3))
+        rows = primitives.placeholder(dtypes.float32, (16 * side, side))
+        seconds = []
+        for x, total in (rows, rows), (square, terms):
+            graph = Graph((x,), (primitives.reduce("sum", total, [1]),))
+            program = build_program(graph, {}, Options(self.name, 0))
+            given = [self.hold(np.ones(x.shape, x.dtype))]  # type: ignore[arg-type]
+            seconds.append(min(self.seconds(lambda: program.run(given, {})) for _ in range(3)))  # noqa: B023
+        return Limits(64 * side**2 / seconds[0], 2 * side**3 / seconds[1], self.target.workers)
