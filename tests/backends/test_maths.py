@@ -12,15 +12,20 @@ EVERYWHERE = np.arange(0, 2**32, 4099, dtype=np.uint64).astype(np.uint32).view(n
 VALUES = np.concatenate([np.float32(SPECIAL), EVERYWHERE, np.float32(SPECIAL)])
 
 
+def is_subnormal(x):
+    return (x != 0) & (np.abs(x) < np.finfo(np.float32).tiny)
+
+
 @pytest.mark.parametrize("name", ["exp2", "log2", "sin", "sqrt"])
 def test_within_three_units_in_the_last_place(name, device):
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(VALUES.astype(np.float64))
         rounded = exact.astype(np.float32)
-    found, finite = (
-        np.asarray(lm.compile(getattr(lm, name), device=device)(VALUES)),
-        np.isfinite(rounded),
-    )
+    found = np.asarray(lm.compile(getattr(lm, name), device=device)(VALUES))
+    if device in ("webgpu", "xla"):  # Both may take a subnormal for zero.
+        kept = ~(is_subnormal(VALUES) | is_subnormal(exact))
+        found, exact, rounded = found[kept], exact[kept], rounded[kept]
+    finite = np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     assert (np.abs(found[finite] - exact[finite]) <= 3 * np.spacing(np.abs(rounded[finite]))).all()
 

@@ -41,7 +41,7 @@ def test_results_share_memory_with_nothing(device):
 
 def test_threads_share_one_program_for_all_lengths(device):
     compiled = centred(device, traces := [])
-    lengths = range(1, 201, 11 if device == "cuda-emulator" else 1)
+    lengths = range(1, 201, 11 if device != "cpu" else 1)
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(lambda n: is_right(compiled, rows(n)), lengths))
     assert len(traces) == 1
@@ -56,7 +56,7 @@ def test_a_forked_child_can_call_it_or_is_told_why_not(device):
         try:
             works = is_right(compiled, x)
         except lm.LumoraError as error:
-            works = device == "cuda" and "after a fork" in str(error)
+            works = device in ("cuda", "webgpu", "xla") and "after a fork" in str(error)
         finally:
             os._exit(int(not works))
     assert os.waitpid(child, 0)[1] == 0

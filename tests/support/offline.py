@@ -8,6 +8,7 @@ import numpy as np
 from lumora.backends.cuda import CudaBackend, nvrtc
 from lumora.backends.cuda.device import gpu_of
 from lumora.backends.cuda.printer import print_module
+from lumora.backends.hip.architectures import ARCHITECTURES
 from lumora.runtime import program
 
 # Multiprocessors, and the shared memory for one block: an A100, an RTX 4090 and an H100.
@@ -15,9 +16,9 @@ GPUS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
 
 
 class Absent:
-    def __init__(self, capability):
-        self.gpu = gpu_of(capability, *GPUS[capability])
-        self.description = self.fingerprint = f"sm_{capability}, absent"
+    def __init__(self, gpu, name):
+        self.gpu = gpu
+        self.description = self.fingerprint = f"{name}, absent"
 
 
 class Built(NamedTuple):
@@ -32,14 +33,23 @@ class Built(NamedTuple):
 
 def compile_for(monkeypatch, capability):
     """From now on `device="cuda"` adds each program's megakernel to the list that this gives."""
+    absent = Absent(gpu_of(capability, *GPUS[capability]), f"sm_{capability}")
+    return _offline(monkeypatch, absent, lambda source: Built(source, capability))
+
+
+def compile_for_amd(monkeypatch, architecture):
+    return _offline(monkeypatch, Absent(ARCHITECTURES[architecture].gpu(104), architecture), str)
+
+
+def _offline(monkeypatch, absent, kept):
     built = []
 
     class Offline(CudaBackend):
         def _open(self):
-            return Absent(capability)
+            return absent
 
         def build(self, sources):
-            built.append(Built(print_module(sources, separate=False), capability))
+            built.append(kept(print_module(sources, separate=False)))
 
         def empty(self, shape, dtype):
             return np.empty(0)

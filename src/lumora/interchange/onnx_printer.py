@@ -66,11 +66,15 @@ class Printer:
         return self.out.op("Reshape", x, self.vector(shape), allowzero=1)
 
     def positions(self, start: Index, count: Index, step: int = 1) -> str:
-        ends = (self.reshaped(self.vector((x,)), ()) for x in (start, start + count * step, step))
-        return self.out.op("Range", *ends)
+        out, zero = self.out, self.out.scalar(0, dtypes.int64)
+        at = out.op("Range", zero, out.op("Squeeze", self.vector((count,))), out.scalar(1, dtypes.int64))
+        at = at if step == 1 else out.op("Mul", at, self.vector((step,)))
+        return at if start == 0 else out.op("Add", at, self.vector((start,)))
 
     def node(self, node: Node, operands: list[Any]) -> Any:
         out, attr = self.out, node.attr
+        if 0 in node.shape or (node.op not in ("scan", "result") and _has_empty_operand(node)):
+            return self.without_elements(node, operands)
         if node.op in ELEMENTWISE:
             return out.elementwise(node.op, operands, node.inputs[-1].dtype, node.dtype)
         match node.op:
@@ -96,11 +100,42 @@ class Printer:
         x = out.cast(operands[0], node.dtype, wide)
         return out.cast(getattr(self, node.op)(node, x, *operands[1:]), wide, node.dtype)
 
+    def without_elements(self, node: Node, operands: list[str]) -> str:
+        """Runtimes differ over empty tensors."""
+        if node.op == "scatter" and 0 not in node.shape:
+            return operands[0]
+        value = dtypes.identity(node.attr[0], node.dtype) if node.op == "reduce" else 0
+        value = np.frombuffer(node.attr[1], node.dtype)[0] if node.op == "pad" else value
+        wide = carrier(node.dtype)
+        filled = self.out.constant(np.array(value, node.dtype).astype(wide))
+        return self.out.cast(self.broadcast(node, filled), wide, node.dtype)
+
     def broadcast(self, node: Node, x: str) -> str:
         return self.out.op("Expand", x, self.vector(node.shape))
 
     def reduce(self, node: Node, x: str) -> str:
-        return self.out.op(_REDUCERS[node.attr[0]], x, self.out.integers(node.attr[1]), keepdims=0)
+        out, (kind, axes) = self.out, node.attr
+        if node.dtype.kind in "iu" and kind != "max":
+            return self.by_halves(node, x)
+        if node.dtype != dtypes.uint64:
+            return out.op(_REDUCERS[kind], x, out.integers(axes), keepdims=0)
+        shift = out.scalar(-(2**63), dtypes.int64)  # It gives them the order of signed numbers.
+        largest = out.op("ReduceMax", out.op("Add", x, shift), out.integers(axes), keepdims=0)
+        return out.op("Add", largest, shift)
+
+    def by_halves(self, node: Node, x: str) -> str:
+        """A runtime's own reduction may go through floats, and so neither wrap nor be exact."""
+        out, (kind, axes) = self.out, node.attr
+        start = out.scalar(kind == "prod", carrier(node.dtype))
+        for axis in axes:
+            size, place = node.inputs[0].shape[axis], out.integers([axis])
+            length = 1 << max(ix.high(size) - 1, 0).bit_length()
+            x = out.op("Pad", x, self.vector((0, length - size)), start, place)
+            while (length := length // 2) > 0:
+                ends = [out.integers([n * length]) for n in range(3)]
+                halves = (out.op("Slice", x, *ends[i : i + 2], place) for i in range(2))
+                x = out.op("Add" if kind == "sum" else "Mul", *halves)
+        return self.reshaped(x, node.shape)
 
     def product(self, node: Node, operands: list[str]) -> str:
         (batch, rows, depth, _), (left, right) = node.attr, (x.shape for x in node.inputs)
@@ -160,6 +195,8 @@ class Printer:
 
     def scan(self, node: Node, operands: list[str]) -> list[str]:
         out, loop, body = self.out, node.attr, node.attr.body
+        if loop.length == 0:
+            return operands[: loop.carries] + [""] * len(body.outputs)
         carries, rows, outer = loop.carries, loop.carries + loop.sequences, self.out.made
         length, last = (
             self.reshaped(self.vector((n,)), ()) for n in (loop.length, loop.length - 1)
@@ -204,6 +241,10 @@ class Printer:
                     "Gather", results[i], self.positions(loop.length - 1, loop.length, -1)
                 )
         return results
+
+
+def _has_empty_operand(node: Node) -> bool:
+    return any(0 in x.shape for x in node.inputs)
 
 
 def _operands(node: Node) -> Sequence[Node]:

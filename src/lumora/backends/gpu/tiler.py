@@ -132,7 +132,8 @@ class BlockTiler(Tiler):
         mma, (left, right, *_), layout = found
         extents = {x: {a: layout.span(a) for a in self.stored_order(x)} for x in (left, right)}
         # Rows are padded, and the last of a swizzled buffer's panels may be nearly empty.
-        needed = sum(2 * prod(n + PANEL for n in own.values()) for own in extents.values())
+        slack = 8 if mma.row_digits else PANEL
+        needed = sum(2 * prod(n + slack for n in own.values()) for own in extents.values())
         if needed + sum(buffer.nbytes for buffer in self.padded) > self.gpu.shared_bytes:
             return None
         panel = (1, PANEL, 1) if mma.warps > 1 else None

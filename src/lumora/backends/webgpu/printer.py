@@ -1,6 +1,7 @@
 """The loop IR of one thread as WGSL. Each lane is a value of its own, and loops are unrolled here."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
 from lumora.backends.gpu.hardware import THREADS
@@ -14,6 +15,8 @@ from lumora.graph.index import Atom, Index, Term, Var
 from lumora.kernel.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
 from lumora.rewrite.expr import Buffer
 
+_SIZES = {"load": 3, "exp2": 20, "log2": 40, "sin": 150, "mod": 40, "shuffle": 10, "splat": 0}
+_MOST_SIZE = 4000  # Of an unrolled loop.
 _MOST_TURNS = 60_000  # Of a thread, before an adapter that cuts loops short is checked for that.
 
 
@@ -26,17 +29,36 @@ def _integer(x: Index) -> str:
 class _Printer:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self.dialect, self.variables = dialect, memory.variables(kernel, dialect)
-        # A size's name is the user's text, and never reaches the source.
-        self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
-        self.names[THREAD] = "thread"
+        self.names: dict[Atom, str] = {THREAD: "thread"}
         self.fixed: dict[Var, Index] = {}
         self.lanes: dict[Reg, list[str]] = {}
         self.arrays: dict[Buffer, None] = {}
         self.barrier = "workgroupBarrier();" + " storageBarrier();" * bool(kernel.scratch_bytes)
-        self.has_checks = self.has_shuffles = False
+        self.valid: dict[Atom, str] = {}
+        self.computed: dict[str, str] = {}
+        self.loaded: dict[str, str] = {}
+        self.lines: list[str] = []
+        self.has_shuffles = False
 
-    def declare(self, var: Var, value: str, keyword: str = "let") -> str:
-        return f"{keyword} {self.names.setdefault(var, var.name)} = {_integer(var.index)}({value});"
+    def let(self, text: str, known: dict[str, str] | None = None) -> str:
+        """A name for a value. Unrolled loops repeat much, and drivers are slow to find that."""
+        known = self.computed if known is None else known
+        if text not in known:
+            known[text] = f"v{len(self.lines)}"
+            self.lines.append(f"let {known[text]} = {text};")
+        return known[text]
+
+    def declare(self, var: Var, value: str) -> None:
+        self.names[var] = self.let(f"{_integer(var.index)}({value})")
+
+    @contextmanager
+    def inside(self, head: str, repeats: bool = False) -> Iterator[None]:
+        outer, self.computed = self.computed, dict(self.computed)
+        self.loaded = {} if repeats else self.loaded
+        self.lines.append(f"{head} {{")
+        yield
+        self.lines.append("}")
+        self.computed, self.loaded = outer, {}
 
     def index(self, x: Index, kind: str = "") -> str:
         x = ix.substitute(x, self.fixed)
@@ -46,18 +68,19 @@ class _Printer:
         return f"{kind}({text})"
 
     def atom(self, atom: Atom) -> str:
-        if not isinstance(atom, Term):
-            return self.names[atom]
-        kind = max(map(_integer, (atom.left, atom.right, atom.index)))
-        left, right = self.index(atom.left, kind), self.index(atom.right, kind)
-        if atom.op in ("*", "min"):
-            return f"{left} * {right}" if atom.op == "*" else f"least_{kind}({left}, {right})"
-        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
-            how = f">> {atom.right.bit_length() - 1}u" if atom.op == "//" else f"& {atom.right - 1}"
+        return self.let(self.term(atom)) if isinstance(atom, Term) else self.names[atom]
+
+    def term(self, term: Term) -> str:
+        kind = max(map(_integer, (term.left, term.right, term.index)))
+        left, right = self.index(term.left, kind), self.index(term.right, kind)
+        if term.op in ("*", "min"):
+            return f"{left} * {right}" if term.op == "*" else f"least_{kind}({left}, {right})"
+        if isinstance(term.right, int) and term.right.bit_count() == 1:
+            how = f">> {term.right.bit_length() - 1}u" if term.op == "//" else f"& {term.right - 1}"
             return f"{left} {how}"
-        if ix.low(atom.left) >= 0:
-            return f"u{kind[1:]}({left}) {atom.op[0]} u{kind[1:]}({right})"
-        return f"{'divide' if atom.op == '//' else 'modulo'}_{kind}({left}, {right})"
+        if ix.low(term.left) >= 0:
+            return f"u{kind[1:]}({left}) {term.op[0]} u{kind[1:]}({right})"
+        return f"{'divide' if term.op == '//' else 'modulo'}_{kind}({left}, {right})"
 
     def register(self, place: Place, lane: int) -> str:
         self.arrays[place.buffer] = None
@@ -75,53 +98,51 @@ class _Printer:
         word, within = ix.divide(place.offset + lane, 4 // size)
         return self.index(word, "u32"), self.index(8 * size * within, "u32")
 
-    def load(self, place: Place, result: Reg, lines: list[str]) -> list[str]:
+    def load(self, place: Place, result: Reg) -> list[str]:
         """What lies outside a buffer is safe to read, and is then left out."""
-        lanes, dtype, name = range(result.lanes), result.dtype, place.buffer.name
+        lanes, size = range(result.lanes), result.dtype.itemsize
         if place.buffer.scope == "register":
-            return [self.register(place, i) for i in lanes]
+            return [self.let(self.register(place, i), {}) for i in lanes]
+
+        def read(element: str) -> str:
+            return self.let(f"{place.buffer.name}_read({element})", self.loaded)
+
         if memory.aligned_bytes(place, result.lanes) < 4:
-            bits = ["({}_read({}) >> {})".format(name, *self.part(place, i)) for i in lanes]
+            bits = [
+                f"({read(word)} >> {low})" for word, low in (self.part(place, i) for i in lanes)
+            ]
         else:
-            count, words = self.variables[place.buffer].words, []
-            for k, element in enumerate(self.elements(place, result.lanes)):
-                lines.append(f"let {result.name}_w{k} = {name}_read({element});")
-                words += [f"{result.name}_w{k}" + f".{x}" * (count > 1) for x in "xyzw"[:count]]
-            places = [divmod(i * dtype.itemsize, 4) for i in lanes]
+            count = self.variables[place.buffer].words
+            fields = [f".{x}" * (count > 1) for x in "xyzw"[:count]]
+            words = [read(x) + field for x in self.elements(place, len(lanes)) for field in fields]
+            places = [divmod(i * size, 4) for i in lanes]
             bits = [f"({words[k]} >> {8 * byte}u)" if byte else words[k] for k, byte in places]
-            if dtype.itemsize == 8:
+            if size == 8:
                 bits = [f"wide({words[k]}, {words[k + 1]})" for k, _ in places]
         if inside := " && ".join(f"({self.index(margin)} >= 0)" for margin in place.margins):
-            bits = [
-                f"select({'u64' if dtype.itemsize == 8 else 'u32'}(0), {x}, {inside})" for x in bits
-            ]
-        return [self.dialect.from_bits(x, dtype) for x in bits]
+            bits = [f"select(u{max(8 * size, 32)}(0), {x}, {self.let(inside)})" for x in bits]
+        return [self.let(self.dialect.from_bits(x, result.dtype)) for x in bits]
 
-    def write(self, s: Write) -> Iterator[str]:
-        place, dtype, values = s.place, s.value.dtype, self.lanes[s.value]
-        name, size = place.buffer.name, dtype.itemsize
+    def writes(self, s: Write) -> list[str]:
+        place, values = s.place, self.lanes[s.value]
+        name, size = place.buffer.name, s.value.dtype.itemsize
         if place.buffer.scope == "register":
-            yield from (f"{self.register(place, i)} = {x};" for i, x in enumerate(values))
-            return
-        bits = [self.dialect.to_bits(x, dtype) for x in values]
-        valid = " && ".join(f"{self.names[var]}_is_valid" for var in s.checked)
-        yield from [f"if {valid} {{"] * bool(valid)
+            return [f"{self.register(place, i)} = {x};" for i, x in enumerate(values)]
+        bits, self.loaded = [self.dialect.to_bits(x, s.value.dtype) for x in values], {}
         if memory.aligned_bytes(place, len(values)) < 4:
-            for x, (word, shift) in ((x, self.part(place, i)) for i, x in enumerate(bits)):
-                yield f"{name}_merge({word}, {x} << {shift}, {256**size - 1}u << {shift});"
+            mask, parts = 256**size - 1, ((x, *self.part(place, i)) for i, x in enumerate(bits))
+            return [f"{name}_merge({at}, {x} << {low}, {mask}u << {low});" for x, at, low in parts]
+        if size == 8:
+            words = [f"u32({x} >> {low}u)" for x in bits for low in (0, 32)]
         else:
-            if size == 8:
-                words = [f"u32({x} >> {shift}u)" for x in bits for shift in (0, 32)]
-            else:
-                moved = [f"({x} << {8 * i * size % 32}u)" for i, x in enumerate(bits)]
-                words = [
-                    " | ".join(moved[i : i + 4 // size]) for i in range(0, len(bits), 4 // size)
-                ]
-            count = self.variables[place.buffer].words
-            for k, element in enumerate(self.elements(place, len(values))):
-                value = ", ".join(words[k * count : (k + 1) * count])
-                yield f"{name}_write({element}, {f'vec{count}' * (count > 1)}({value}));"
-        yield from ["}"] * bool(valid)
+            moved = [f"({x} << {8 * i * size % 32}u)" for i, x in enumerate(bits)]
+            words = [" | ".join(moved[i : i + 4 // size]) for i in range(0, len(bits), 4 // size)]
+        count = self.variables[place.buffer].words
+        vector = f"vec{count}" * (count > 1)
+        return [
+            f"{name}_write({element}, {vector}({', '.join(words[k * count :][:count])}));"
+            for k, element in enumerate(self.elements(place, len(values)))
+        ]
 
     def lane(self, s: Compute, args: Sequence[str], number: int) -> str:
         dialect, dtype = self.dialect, s.result.dtype
@@ -151,79 +172,94 @@ class _Printer:
         return dialect.operation(s.op, args, s.args[0].dtype)
 
     def compute(self, s: Compute) -> list[str]:
-        result, args, lines = s.result, [self.lanes[x] for x in s.args], list[str]()
-        dtype, operation = result.dtype, self.dialect.operation
-        if s.op in ("splat", "pack", "lane"):
-            picked = [args[0][s.attr]] if s.op == "lane" else [x for (x,) in args]
-            self.lanes[result] = picked * (result.lanes // len(picked))
-            return lines
-        if s.op == "load":
-            values = self.load(s.attr, result, lines)
-        elif s.op == "fold":
-            values = [reduce(lambda a, b: operation(s.attr, [a, b], dtype), args[0])]
-        elif s.op == "dot":
-            pairs = [
-                [f"{self.dialect.carrier(dtype)}({x})" for x in xs]
-                for xs in zip(*args[1:], strict=True)
-            ]
-            values = [
-                reduce(lambda total, xs: operation("fma", [total, *xs], dtype), pairs, args[0][0])
-            ]
-        else:
-            values = [self.lane(s, [x[i % len(x)] for x in args], i) for i in range(result.lanes)]
-        self.lanes[result] = names = [f"{result.name}_{i}" for i in range(result.lanes)]
-        return lines + [f"let {name} = {x};" for name, x in zip(names, values, strict=True)]
+        args, dtype, dialect = [self.lanes[x] for x in s.args], s.result.dtype, self.dialect
+        match s.op:
+            case "splat" | "pack":
+                return [x for (x,) in args] * (s.result.lanes // len(args))
+            case "lane":
+                return [args[0][s.attr]]
+            case "load":
+                return self.load(s.attr, s.result)
+            case "fold":
+                return [reduce(lambda *xs: self.let(dialect.operation(s.attr, xs, dtype)), args[0])]
+            case "dot":
+                (total,) = args[0]
+                for pair in zip(*args[1:], strict=True):
+                    factors = [f"{dialect.carrier(dtype)}({x})" for x in pair]
+                    total = self.let(dialect.operation("fma", [total, *factors], dtype))
+                return [total]
+        lanes = range(s.result.lanes)
+        return [self.let(self.lane(s, [x[i % len(x)] for x in args], i)) for i in lanes]
 
-    def check(self, s: Check) -> list[str]:
-        self.has_checks, name = True, s.var.name
+    def check(self, s: Check) -> None:
         is_wide = s.value.dtype.itemsize == 8 or _integer(s.extent) == "i64"
         kind = f"{s.value.dtype.kind}{64 if is_wide else 32}"
         extent = self.index(s.extent, kind)
-        return [
-            f"let {name}_raw = checked_{kind}({kind}({self.lanes[s.value][0]}), {extent});",
-            f"let {name}_is_valid = ({name}_raw < {extent});",
-            self.declare(s.var, f"select({kind}(0), {name}_raw, {name}_is_valid)"),
-        ]
+        found = self.let(f"checked_{kind}({kind}({self.lanes[s.value][0]}), {extent})")
+        self.valid[s.var] = self.let(f"({found} < {extent})")
+        self.declare(s.var, f"select({kind}(0), {found}, {self.valid[s.var]})")
 
-    def block(self, body: Sequence[Statement]) -> Iterator[str]:
+    def block(self, body: Sequence[Statement]) -> None:
         for s in body:
-            if isinstance(s, For) and isinstance(s.turns, int) and s.turns <= max(s.unroll, 1):
-                for turn in range(s.turns):
+            if isinstance(s, For) and _is_unrolled(s):
+                for turn in range(ix.high(s.turns)):
                     self.fixed[s.var] = turn
-                    yield from ("{", *self.block(s.body), "}")
+                    self.block(s.body)
             elif isinstance(s, For):
-                start, name = self.declare(s.var, "0", "var"), s.var.name
-                end = self.index(s.turns, _integer(s.var.index))
-                yield from (
-                    f"for ({start} {end} > {name}; {name} += 1) {{",
-                    *self.block(s.body),
-                    "}",
+                name, kind = self.names.setdefault(s.var, s.var.name), _integer(s.var.index)
+                head = (
+                    f"for (var {name} = {kind}(0); {self.index(s.turns, kind)} > {name}; {name}++)"
                 )
+                with self.inside(head, repeats=True):
+                    self.block(s.body)
             elif isinstance(s, If):
-                yield from (f"if {self.lanes[s.condition][0]} {{", *self.block(s.body), "}")
+                with self.inside(f"if {self.lanes[s.condition][0]}"):
+                    self.block(s.body)
             elif isinstance(s, Compute):
-                yield from self.compute(s)
+                self.lanes[s.result] = self.compute(s)
             elif isinstance(s, Write):
-                yield from self.write(s)
+                valid, lines = " && ".join(self.valid[x] for x in s.checked), self.writes(s)
+                self.lines += [f"if {valid} {{", *lines, "}"] if valid else lines
+            elif isinstance(s, Check):
+                self.check(s)
             else:
-                yield from self.check(s) if isinstance(s, Check) else [self.barrier]
+                self.lines.append(self.barrier)
+                self.loaded = {}
+
+
+def _is_unrolled(loop: For) -> bool:
+    """Left as a loop, it keeps its registers in memory. That is slow, but compiles in time."""
+    if not isinstance(loop.turns, int) or loop.turns > max(loop.unroll, 1):
+        return False
+    return loop.turns <= 1 or loop.turns * _size(loop.body) <= _MOST_SIZE
+
+
+def _size(body: Sequence[Statement]) -> int:
+    def size(s: Statement) -> int:
+        if isinstance(s, For | If):
+            return _size(s.body) * (
+                ix.high(s.turns) if isinstance(s, For) and _is_unrolled(s) else 1
+            )
+        return s.result.lanes * _SIZES.get(s.op, 1) if isinstance(s, Compute) else 4
+
+    return sum(map(size, body))
 
 
 def _turns(body: Sequence[Statement]) -> int:
-    loops = [(ix.high(s.turns), s) for s in body if isinstance(s, For)]
-    own = sum(n * ((n > max(s.unroll, 1)) + _turns(s.body)) for n, s in loops)
+    loops = (s for s in body if isinstance(s, For))
+    own = sum(ix.high(s.turns) * ((not _is_unrolled(s)) + _turns(s.body)) for s in loops)
     return own + sum(_turns(s.body) for s in body if isinstance(s, If))
 
 
 def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
     """A workgroup has one tile, unless it needs scratch memory: then a few take them in turn."""
-    printer, found = _Printer(kernel, dialect), memory.parameter
-    tile = [printer.declare(var, found(i)) for i, var in enumerate(kernel.sizes, 2)]
-    tile.append("var rest = tile;")
+    printer, found, rest = _Printer(kernel, dialect), memory.parameter, "tile"
+    for number, size in enumerate(kernel.sizes, 2):
+        printer.declare(size, found(number))
     for var, count in reversed(kernel.grid):
-        extent = printer.index(count, "u32")
-        tile += [printer.declare(var, f"rest % {extent}"), f"rest /= {extent};"]
-    tile += printer.block(kernel.body)
+        printer.declare(var, f"{rest} % {printer.index(count, 'u32')}")
+        rest = printer.let(f"{rest} / {printer.index(count, 'u32')}")
+    printer.block(kernel.body)
     arrays = [
         f"var {b.name}: array<{dialect.carrier(b.dtype)}, {b.nbytes // b.dtype.itemsize}>;"
         for b in printer.arrays
@@ -243,7 +279,7 @@ def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
         [formula(n, kernel.sizes) for _, n in kernel.grid],
         (5 + len(kernel.sizes) + len(operands)) // 4,
     )
-    may_fail = printer.has_checks or bool(checks)
+    may_fail = bool(printer.valid or checks)
     each = f"for (var tile = first; {found(1)} > tile; tile += groups.x)"
     lines = [
         Interface(operands, grid, 4 * vectors, bool(kernel.scratch_bytes), may_fail).line(),
@@ -260,7 +296,7 @@ def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
         f"let thread = i32(number & {THREADS - 1}u); let first = group.y * groups.x + group.x;",
         *arrays,
         f"{each} {{" if kernel.scratch_bytes else f"if {found(1)} > first {{ let tile = first;",
-        *tile,
+        *printer.lines,
         "}",
         *checks,
         "if trouble != 0u { atomicOr(&status, trouble); }" * may_fail,

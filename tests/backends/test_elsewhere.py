@@ -1,0 +1,83 @@
+"""Devices and compilers from other packages, and a real model on the other devices."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import kernels
+
+import lumora as lm
+from lumora import models
+from lumora.backends.cpu import CpuBackend
+from lumora.backends.cpu.toolchain import HEADERS, Toolchain
+
+TESTS = Path(__file__).parent.parent
+ON_THE_PLUG_IN = """
+import lumora as lm, numpy as np, pytest
+from support.random_graphs import RandomProgram
+
+for seed in range(6):
+    RandomProgram(seed, steps=6).check("python")
+q = np.random.default_rng(0).standard_normal((9, 8), np.float32)
+weights = np.exp(q @ q.T)
+attend = lm.compile(lambda q: lm.softmax(q @ q.mT) @ q, device="python")
+np.testing.assert_allclose(attend(q), weights / weights.sum(1, keepdims=True) @ q, atol=1e-5)
+with pytest.raises(IndexError):
+    lm.compile(lambda x, i: x[i], device="python")(q, np.array([9]))
+print(attend.report(q).device)
+"""
+
+
+def test_a_plug_in_is_found_through_its_entry_point(tmp_path):
+    package = TESTS.parent / "examples/device_plugin"
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path]
+    subprocess.run([*install, package], check=True, capture_output=True)
+    path = {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, TESTS)))}
+    command = [sys.executable, "-c", ON_THE_PLUG_IN]
+    done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
+    assert done.stdout == "kernels as Python, version 1\n", done.stderr
+
+
+def test_zig_compiles_where_the_system_has_no_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert CpuBackend()._toolchain.name == "ziglang"
+    for case in (kernels.maths, kernels.nibbles_by_bytes):
+        kernels.check(case)
+
+
+def test_the_runtime_and_kernels_build_for_arm_macos(monkeypatch):
+    apple, built = "ziglang -target aarch64-macos -mcpu=apple_m1", []
+    monkeypatch.setenv("CC", apple)
+    monkeypatch.setattr(
+        CpuBackend, "load", lambda _, plan, binaries, *a, **k: built.extend(binaries)
+    )
+    for case in (kernels.gated_product, kernels.maths, kernels.nibbles_by_bytes):
+        function, arguments, _ = case()
+        lm.compile(lambda *xs, function=function: function(*xs)).prepare(*arguments)
+    assert "NEON" in CpuBackend().description and len(built) >= 3
+    for library in (*built, Toolchain(apple).build((HEADERS / "pool.c").read_text())):
+        # Mach-O of 64 bits, for arm64.
+        assert library.read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")
+
+
+@pytest.mark.parametrize(("name", "package"), [("webgpu", "wgpu"), ("xla", "jax")])
+def test_a_missing_extra_is_named(name, package):
+    program = f"import sys; sys.modules[{package!r}] = None; import lumora, json\n"
+    program += f"print(json.dumps(lumora.devices()[{name!r}]))"
+    usable, why = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert not usable and why.endswith(f"pip install 'lumora[{name}]'")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["webgpu", "xla"])
+def test_smollm2_gives_the_tokens_of_the_cpu(name):
+    found = []
+    for place in ("cpu", name):
+        model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct", device=place)
+        ids = model.tokenizer.encode_chat([{"role": "user", "content": "Why is the sky blue?"}])
+        found.append(list(model.generate(ids, max_tokens=16)))
+    assert found[0] == found[1] and len(found[0]) == 16
