@@ -51,6 +51,7 @@ bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/chat_service.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/webgpu.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

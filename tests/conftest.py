@@ -74,7 +74,8 @@ def cuda(request):
 def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("conformance")
-        if item.callspec.params["device"] in OTHERS and not item.get_closest_marker("everywhere"):
+        place = item.callspec.params["device"]
+        if place in OTHERS and not item.get_closest_marker("everywhere"):
             item.add_marker("elsewhere")
 
 

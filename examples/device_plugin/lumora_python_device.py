@@ -69,7 +69,8 @@ class Printer:
         yield f"{indent}pass"
         for s in body:
             if isinstance(s, loops.Compute):
-                yield f"{indent}{s.result.name} = np.array({self.value(s)}, ndmin=1).astype({s.result.dtype.name!r})"
+                value = f"np.array({self.value(s)}, ndmin=1).astype({s.result.dtype.name!r})"
+                yield f"{indent}{s.result.name} = {value}"
             elif isinstance(s, loops.Write):
                 start = self.index(s.place.offset)
                 yield f"{indent}{s.place.buffer.name}[{start}:][:{s.value.lanes}] = {s.value.name}"
@@ -92,17 +93,12 @@ class PythonBackend(CpuBackend):
     def print(self, kernel: loops.Kernel) -> str:
         printer = Printer(kernel)
         counts = ", ".join(f"range({printer.index(count)})" for _, count in kernel.grid)
-        return "\n".join(
-            [
-                *(
-                    f"{b.name} = view(operands[{i}], {b.dtype.name!r})"
-                    for i, b in enumerate(kernel.buffers)
-                ),
-                *(f"{b.name} = np.zeros({b.nbytes}, {b.dtype.name!r})" for b in kernel.locals),
-                f"for [{', '.join(var.name for var, _ in kernel.grid)}] in itertools.product({counts}):",
-                *printer.block(kernel.body, "    "),
-            ]
-        )
+        tile = ", ".join(var.name for var, _ in kernel.grid)
+        operands = enumerate(kernel.buffers)
+        lines = [f"{b.name} = view(operands[{i}], {b.dtype.name!r})" for i, b in operands]
+        lines += [f"{b.name} = np.zeros({b.nbytes}, {b.dtype.name!r})" for b in kernel.locals]
+        lines.append(f"for [{tile}] in itertools.product({counts}):")
+        return "\n".join([*lines, *printer.block(kernel.body, "    ")])
 
     def build(self, sources: Sequence[str]) -> Any:
         return tuple(sources)

@@ -1,6 +1,7 @@
 """Which devices can be used here, and what they can do at most."""
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from lumora import _store
@@ -14,14 +15,31 @@ class DeviceStatus(NamedTuple):
     description: str  # What it is, or why it cannot be used.
 
 
-def devices() -> dict[str, DeviceStatus]:
-    found = {}
-    for name in installed():
+class _Devices(Mapping[str, DeviceStatus]):
+    """Each is opened only when it is asked for, since some take a second to load."""
+
+    def __getitem__(self, name: str) -> DeviceStatus:
+        if name == "reference":
+            return DeviceStatus(True, "the NumPy interpreter: slow, for checking")
+        if name not in installed():
+            raise KeyError(name)
         try:
-            found[name] = DeviceStatus(True, open_backend(name, None).description)
+            return DeviceStatus(True, open_backend(name, None).description)
         except LumoraError as error:
-            found[name] = DeviceStatus(False, str(error))
-    return found | {"reference": DeviceStatus(True, "the NumPy interpreter: slow, for checking")}
+            return DeviceStatus(False, str(error))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*installed(), "reference"])
+
+    def __len__(self) -> int:
+        return len(installed()) + 1
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def devices() -> Mapping[str, DeviceStatus]:
+    return _Devices()
 
 
 def limits(device: str = "cpu", threads: int | None = None) -> Limits:

@@ -20,6 +20,7 @@ def test_every_kind_of_wait(monkeypatch, device, program):
         plans.check(function, program, rows, seed)
 
 
+@pytest.mark.everywhere
 def test_a_long_plan_with_a_loop(device):
     """On a GPU it spans several windows of steps."""
 
@@ -52,6 +53,7 @@ def test_a_bad_index_raises_and_the_next_call_works(device, bad):
     assert_array_equal(state.value, X[[0, 1, 2, 1]])
 
 
+@pytest.mark.everywhere
 def test_a_state_follows_its_users(device):
     state = lm.State(X)
 

@@ -77,6 +77,7 @@ def test_float32_is_never_rounded_for_tensor_cores(device, layout):
     assert_product(lm.compile(LAYOUTS[layout], device=device)(a, b), LAYOUTS[layout], a, b)
 
 
+@pytest.mark.everywhere
 def test_what_lies_past_an_edge_is_not_seen(device):
     """The slices end beside infinities, which a product with zero padding would turn into NaN."""
     a, b = operands("", 72, 104, 72, lm.bfloat16)

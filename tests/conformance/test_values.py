@@ -67,6 +67,7 @@ def test_eagerly(case):
     check_eagerly(case)
 
 
+@pytest.mark.everywhere
 def test_compiled(device):
     check_compiled(CASES, device)
 

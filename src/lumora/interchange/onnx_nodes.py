@@ -26,7 +26,7 @@ def declared(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Any:
 
 
 def carrier(dtype: DType) -> DType:
-    """A type that holds all its values. A uint64 keeps only its bits, which suffice to add or move."""
+    """A type that holds all its values. Of a uint64 it keeps the bits, enough to add or move."""
     if dtype in dtypes.FLOATS or dtype in dtypes.HALVES:
         return dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
     return dtypes.int32 if dtype.itemsize < 4 or dtype == dtypes.int32 else dtypes.int64
@@ -103,10 +103,11 @@ class Nodes:
 
     def _divided(self, op: str, x: str, by: str, dtype: DType) -> str:
         """ONNX rounds a quotient towards zero, and fails on a divisor of zero."""
-        zero, where = (
-            self.scalar(0, dtype),
-            lambda test, *xs: self.carried("Where", dtype, xs, test),
-        )
+
+        def where(test: str, *values: str) -> str:
+            return self.carried("Where", dtype, values, test)
+
+        zero = self.scalar(0, dtype)
         if dtype.kind == "f" and op == "div":
             return self.op("Div", x, by)
         if dtype.kind == "f":

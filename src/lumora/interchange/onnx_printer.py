@@ -67,7 +67,9 @@ class Printer:
 
     def positions(self, start: Index, count: Index, step: int = 1) -> str:
         out, zero = self.out, self.out.scalar(0, dtypes.int64)
-        at = out.op("Range", zero, out.op("Squeeze", self.vector((count,))), out.scalar(1, dtypes.int64))
+        at = out.op(
+            "Range", zero, out.op("Squeeze", self.vector((count,))), out.scalar(1, dtypes.int64)
+        )
         at = at if step == 1 else out.op("Mul", at, self.vector((step,)))
         return at if start == 0 else out.op("Add", at, self.vector((start,)))
 

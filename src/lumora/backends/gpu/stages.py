@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from lumora.backends.gpu.hardware import THREADS
+from lumora.backends.gpu.hardware import THREADS, WARPS
 from lumora.backends.gpu.layouts import thread_bits
 from lumora.backends.gpu.matrices import emit_product
 from lumora.backends.gpu.points import Point, every, is_first, only_if
@@ -152,11 +152,19 @@ class StageLowering:
         with only_if(out, is_first(THREADS - 1 - own - across)), start.over(self.axes) as point:
             out.write(part(point, thread_bits(across)), self._get(point))
         self.barrier()
+        # Narrow warps are many, and a driver may be slow to compile a load.
+        step = warps if warps <= WARPS else 1
         with start.over(self.axes) as point, out.loop(1):
-            total, *others = (out.value(ex.load(part(point, w)), point.lanes) for w in range(warps))
+            total, *others = (out.value(ex.load(part(point, w)), point.lanes) for w in range(step))
             for other in others:
                 total = out.define(self.combine, total.dtype, total.lanes, total, other)
             out.write(self._result(point), total)
+        if step < warps:
+            with out.loop(warps - 1, 1) as warp, start.over(self.axes) as point:
+                parts = self._get(point), out.value(ex.load(part(point, warp + 1)), point.lanes)
+                out.write(
+                    self._result(point), out.define(self.combine, total.dtype, total.lanes, *parts)
+                )
         if self.is_rolled:
             self.barrier()
 

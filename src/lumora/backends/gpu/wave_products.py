@@ -12,7 +12,7 @@ from lumora.rewrite.expr import Axis, Buffer, Expr
 
 
 def emit_wave_product(start: Point, product: Product, stage: Stage, totals: Buffer) -> None:
-    """Each wave goes through its tiles of 16 x 16 totals, of which a thread has part of a column."""
+    """Each wave goes through its tiles of 16 x 16 totals. A thread has part of a column."""
     out, (mma, (left, right, rows, columns, depth), layout) = start.out, product
     wave, held, height = start.program.warp, layout.held([columns]), layout.held([rows])
     own_rows = 16 * 16 // wave

@@ -1,4 +1,4 @@
-"""The functions of HIP's runtime and its compiler that Lumora calls. A test holds them to HIP's headers."""
+"""What Lumora calls of HIP's runtime and compiler. A test holds it to HIP's headers."""
 
 import ctypes
 import os

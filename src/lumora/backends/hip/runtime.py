@@ -62,7 +62,11 @@ class Runtime:
         return found.value
 
     def release_with(self, owner: object, release: Callable[[], None]) -> None:
-        weakref.finalize(owner, lambda: os.getpid() == self._process and release()).atexit = False
+        def at_the_end() -> None:
+            if os.getpid() == self._process:
+                release()
+
+        weakref.finalize(owner, at_the_end).atexit = False
 
     def _attribute(self, name: str) -> int:
         return self.result(

@@ -11,7 +11,8 @@ from lumora.backends.webgpu.adapter import open_adapter
 from lumora.backends.webgpu.launcher import Launcher
 from lumora.backends.webgpu.printer import print_kernel
 from lumora.graph import dtypes, primitives
-from lumora.graph.node import Graph, Memory
+from lumora.graph.index import concrete
+from lumora.graph.node import Graph, Memory, Node
 from lumora.kernel.loops import Kernel
 from lumora.plan.backend import Limits, Slots
 from lumora.plan.plan import Plan
@@ -56,10 +57,12 @@ class WebGpuBackend(GpuBackend):
         left = primitives.broadcast(primitives.reshape(square, (side, side, 1)), (side,) * 3)
         terms = primitives.elementwise("mul", left, primitives.broadcast(square, (side,) * 3))
         rows = primitives.placeholder(dtypes.float32, (16 * side, side))
-        seconds = []
-        for x, total in (rows, rows), (square, terms):
-            graph = Graph((x,), (primitives.reduce("sum", total, [1]),))
+
+        def best_seconds(x: Node, summed: Node) -> float:
+            graph = Graph((x,), (primitives.reduce("sum", summed, [1]),))
             program = build_program(graph, {}, Options(self.name, 0))
-            given = [self.hold(np.ones(x.shape, x.dtype))]  # type: ignore[arg-type]
-            seconds.append(min(self.seconds(lambda: program.run(given, {})) for _ in range(3)))  # noqa: B023
-        return Limits(64 * side**2 / seconds[0], 2 * side**3 / seconds[1], self.target.workers)
+            given = [self.hold(np.ones(concrete(x.shape, {}), x.dtype))]
+            return min(self.seconds(lambda: program.run(given, {})) for _ in range(3))
+
+        reading, multiplying = best_seconds(rows, rows), best_seconds(square, terms)
+        return Limits(64 * side**2 / reading, 2 * side**3 / multiplying, self.target.workers)

@@ -104,13 +104,14 @@ class Launcher:
             device.queue.write_buffer(self._status, 0, bytes(4))
             if spans is None:
                 self._submit(dispatches)
-            for one in dispatches if spans is not None else ():
-                start, seconds = (
-                    time.perf_counter_ns(),
-                    adapter.seconds(lambda: self._submit([one])),
-                )  # noqa: B023
-                spans.append(Span(0, one[0], start, start + int(1e9 * seconds), False))  # type: ignore[union-attr]
+            else:
+                spans += map(self._timed, dispatches)
             return self._went_well() if any(x.interface.may_fail for x in self._kernels) else True
+
+    def _timed(self, dispatch: tuple[int, _Bound, int, int]) -> Span:
+        start = time.perf_counter_ns()
+        seconds = self._adapter.seconds(lambda: self._submit([dispatch]))
+        return Span(0, dispatch[0], start, start + int(1e9 * seconds), False)
 
     def _bind(self, run: Run, slots: Slots) -> _Bound:
         adapter, (interface, _, layout) = self._adapter, self._kernels[run.kernel]

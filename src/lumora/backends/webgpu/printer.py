@@ -1,4 +1,4 @@
-"""The loop IR of one thread as WGSL. Each lane is a value of its own, and loops are unrolled here."""
+"""The loop IR of one thread as WGSL. Each lane is a value, and loops are unrolled here."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ from lumora.backends.gpu.layouts import THREAD
 from lumora.backends.webgpu import memory
 from lumora.backends.webgpu.dialect import Dialect
 from lumora.backends.webgpu.interface import CUT_LOOP, NARROW_SUBGROUP, Interface, Operand, formula
-from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Term, Var
 from lumora.kernel.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
@@ -289,9 +288,9 @@ def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
         "var<private> scratch_start: u32;",
         *memory.declarations(kernel, printer.variables, dialect),
         f"@compute @workgroup_size({THREADS})",
-        "fn main(@builtin(local_invocation_index) number: u32, @builtin(workgroup_id) group: vec3u,",
+        "fn main(@builtin(local_invocation_index) number: u32,",
         "@builtin(subgroup_size) width: u32," * printer.has_shuffles,
-        "@builtin(num_workgroups) groups: vec3u) {",
+        "@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) groups: vec3u) {",
         f"zero = {found(0)}; scratch_start = group.x * {kernel.scratch_bytes}u;",
         f"let thread = i32(number & {THREADS - 1}u); let first = group.y * groups.x + group.x;",
         *arrays,

@@ -54,7 +54,7 @@ def _format(x: Value) -> tuple[DType, int, int]:
 def _exp2(m: Module, x: Value) -> Value:
     """Multiplying all of `x` by ln 2 would magnify that product's rounding."""
     integer, mantissa, bias = _format(x)
-    held = m.op("clamp", [m.like(-bias - 2, x), x, m.like(bias + 2, x)])
+    held = m.op("clamp", [m.like(-bias - mantissa - 3, x), x, m.like(bias + 2, x)])
     whole = m.op("round_nearest_even", [held])
     result = m.op(
         "exponential", [m.apply("multiply", m.apply("subtract", held, whole), math.log(2))]

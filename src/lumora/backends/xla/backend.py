@@ -115,8 +115,8 @@ class _Program:
                 states[state].value = new
         if np.asarray(failed):
             raise BoundsError("an index is outside its axis")
-        ends = (map(slice, concrete(node.shape, sizes)) for node in graph.outputs)
-        return [np.array(np.asarray(x)[(*end, ...)]) for x, end in zip(results, ends, strict=False)]
+        ends: list[Any] = [(*map(slice, concrete(x.shape, sizes)), ...) for x in graph.outputs]
+        return [np.array(np.asarray(x)[end]) for x, end in zip(results, ends, strict=False)]
 
     def tune(self, seconds: float, sizes: Sizes) -> None:
         """XLA makes the choices."""

@@ -46,7 +46,8 @@ def print_module(graph: Graph, bounds: Sizes, held: Sequence[Node]) -> str:
         signature([x]) + f" {{tf.aliasing_output = {reused.get(x)} : i32}}" * (x in reused)
         for x in (*given.values(), *sizes.values())
     ]
-    head = f"func.func public @main({', '.join(arguments)}) -> ({', '.join(x.type for x in results)}) {{"
+    types = ", ".join(x.type for x in results)
+    head = f"func.func public @main({', '.join(arguments)}) -> ({types}) {{"
     return "\n".join(["module @lumora {", head, *m.lines, "}", "}\n"])
 
 
@@ -139,7 +140,8 @@ class _Printer:
             for x, y, axes in zip(operands, node.inputs, summed, strict=True)
         ]
         numbers = ", ".join(
-            f"{side}_batching_dimensions = {[*range(batch)]}, {side}_contracting_dimensions = {axes}"
+            f"{side}_batching_dimensions = {[*range(batch)]}, "
+            f"{side}_contracting_dimensions = {axes}"
             for side, axes in zip(("lhs", "rhs"), summed, strict=True)
         )
         exact = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
