@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import kernels, schedules
 from support.kernels import normal
+from wgpu.backends import wgpu_native
 
 import lumora as lm
 from lumora.backends.webgpu.adapter import open_adapter
@@ -57,16 +58,17 @@ def test_a_pass_is_one_submission(monkeypatch):
     def repeated(x):
         return lm.scan(lambda x, _: (lm.flip(x) @ np.eye(4, dtype="f"), None), x, length=5)[0]
 
-    compiled, queue, submitted = (
-        lm.compile(repeated, device="webgpu"),
-        open_adapter().device.queue,
-        [],
-    )
+    compiled, events = lm.compile(repeated, device="webgpu"), []
     compiled.prepare(normal(4, 4))
-    submit = queue.submit
-    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(submit(work)))
+
+    def note(kind, name):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args: (events.append(name), method(*args))[1])
+
+    note(wgpu_native.GPUQueue, "submit")
+    note(wgpu_native.GPUComputePassEncoder, "dispatch_workgroups")
     result = compiled(normal(4, 4))
-    assert len(submitted) == 1
+    assert events.index("submit") == events.count("dispatch_workgroups") >= 5
     np.testing.assert_array_equal(result, np.flip(normal(4, 4)))
 
 

@@ -81,6 +81,7 @@ class Launcher:
         self._scratch_groups = max(min(2 * adapter.gpu.multiprocessors, most), 1)
         self._scratch = adapter.buffer(self._scratch_groups * scratch_bytes)
         self._status, self._nothing = adapter.buffer(4), [adapter.buffer(4) for _ in range(2)]
+        self._seen = adapter.device.create_buffer(size=4, usage="MAP_READ | COPY_DST")
         self._bound: dict[int, _Bound] = {}
         self._parameters = self._common = None
 
@@ -106,6 +107,7 @@ class Launcher:
                 self._submit(dispatches)
             else:
                 spans += map(self._timed, dispatches)
+                self._submit([])
             return self._went_well() if any(x.interface.may_fail for x in self._kernels) else True
 
     def _timed(self, dispatch: tuple[int, _Bound, int, int]) -> Span:
@@ -159,10 +161,13 @@ class Launcher:
             groups = min(tiles, self._scratch_groups) if interface.uses_scratch else tiles
             work.dispatch_workgroups(min(groups, _MOST_GROUPS), -(-groups // _MOST_GROUPS))
         work.end()
+        encoder.copy_buffer_to_buffer(self._status, 0, self._seen, 0, 4)
         self._adapter.device.queue.submit([encoder.finish()])
 
     def _went_well(self) -> bool:
-        status, name = bytes(self._adapter.read(self._status, 0, 4))[0], self._adapter.description
+        self._seen.map_sync("READ")
+        status, name = bytes(self._seen.read_mapped())[0], self._adapter.description
+        self._seen.unmap()
         if status & CUT_LOOP:
             raise LumoraError(f"{name} ends loops after 65,535 turns: use a later Mesa, or a GPU")
         if status & ~BAD_INDEX:
