@@ -30,6 +30,8 @@ lint: $(VENV)/.test
 docs: $(VENV)/.test
 	$(BIN)/python .ci/supported.py > docs/supported.md.new
 	mv docs/supported.md.new docs/supported.md
+	$(BIN)/python .ci/surface.py > tests/fixtures/surface.new
+	mv tests/fixtures/surface.new tests/fixtures/surface.txt
 
 bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
 	$(BIN)/python benchmarks/matmul.py
@@ -52,6 +54,7 @@ bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
 	$(BIN)/python benchmarks/chat_service.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/webgpu.py
+	$(BIN)/python benchmarks/large_graphs.py
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from lumora._eviction import note_write
 from lumora.cache import folder
 from lumora.errors import LumoraError
 
@@ -46,7 +47,10 @@ def writing(path: Path) -> Iterator[Path]:
         temporary.touch()
         try:
             yield temporary
+            nbytes = temporary.stat().st_size
             os.replace(temporary, path)
+            if path.parent.parent == folder():
+                note_write(folder(), nbytes)
         finally:
             temporary.unlink(missing_ok=True)
 

@@ -1,12 +1,6 @@
-"""Seeded random programs, with their results worked out in NumPy as they are traced.
-
-To try more seeds than the tests do, from the `tests` folder:
-
-    python -m support.random_graphs FIRST STOP [DEVICE]
-"""
+"""Seeded random programs, with their results worked out in NumPy as they are traced."""
 
 import math
-import sys
 from random import Random
 
 import numpy as np
@@ -336,19 +330,3 @@ def scan(p, x):
 STEPS = {binary: 12, unary: 4, cast: 4, reduce: 3, contract: 3, reduce_and_read_back: 2}
 STEPS |= dict.fromkeys([select, reshape, permute, slice_, gather, scatter, window], 2)
 STEPS |= dict.fromkeys([bitcast, softmax, broadcast, pad, positions, scan], 1)
-
-
-def main(first, stop, device="cpu"):
-    failed = []
-    for seed in range(int(first), int(stop)):
-        try:
-            RandomProgram(seed).check(device)
-        except Exception as error:
-            failed.append(seed)
-            print(f"seed {seed}: {type(error).__name__}: {str(error)[:300]}")
-    print(f"{len(failed)} failed: {failed}")
-    return bool(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

@@ -25,6 +25,13 @@ _PAGE_HEADERS = {
 
 
 def create(service: Service) -> ASGIApp:
+    guarded = Guard(inference.with_short_cut(routed(service), service), service)
+    if not (origins := service.settings.origins):
+        return guarded
+    return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["*"])
+
+
+def routed(service: Service) -> FastAPI:
     # FastAPI's own pages of documentation would fetch scripts from elsewhere.
     app = FastAPI(title="Lumora", version=version("lumora"), docs_url=None, redoc_url=None)
     app.include_router(inference.router(service))
@@ -68,7 +75,4 @@ def create(service: Service) -> ASGIApp:
         first = error.errors()[0]
         return refuse(RefusalError(400, f"{first['loc'][-1]}: {first['msg']}"), request.url.path)
 
-    guarded = Guard(inference.with_short_cut(app, service), service)
-    if not (origins := service.settings.origins):
-        return guarded
-    return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["*"])
+    return app

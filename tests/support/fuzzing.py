@@ -1,0 +1,92 @@
+"""Longer runs of the fuzzers than the tests make. From the `tests` folder:
+
+python -m support.fuzzing programs FIRST_SEED SECONDS WAY...
+python -m support.fuzzing files CORPUS_FOLDER -max_total_time=SECONDS    (it needs atheris)
+
+A way is a device, `aarch64`, or `sanitizers`. Every other seed gets random schedules.
+"""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+OUTSIDE = {"sanitizers": ("cc -fsanitize=address,undefined -fno-sanitize-recover=all", ())}
+
+
+def programs(first, seconds, *ways):
+    from support import schedules
+    from support.outside import ARM, launch_outside
+    from support.random_graphs import RandomProgram
+
+    end, counts, failed = time.monotonic() + float(seconds), Counter(), []
+    for seed, way in zip(itertools.count(int(first)), itertools.cycle(sorted(ways * 2))):
+        if time.monotonic() > end:
+            break
+        outside = (OUTSIDE | {"aarch64": ARM}).get(way)
+        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+            if outside:
+                launch_outside(patch, Path(folder), *outside)
+            schedules.force(patch, schedules.at_random(seed) if seed % 2 else lambda x: x({}))
+            try:
+                RandomProgram(seed).check("cpu" if outside else way)
+            except Exception as error:
+                failed.append((seed, way))
+                print(f"seed {seed}, {way}: {type(error).__name__}: {str(error)[:300]}", flush=True)
+        counts[way] += 1
+    print(dict(counts), f"{len(failed)} failed: {failed}")
+    return bool(failed)
+
+
+def files(corpus, *flags):
+    """The input is a manifest. It gets a right checksum, or nothing past that would be reached."""
+    import atheris
+
+    with atheris.instrument_imports(include=["lumora"]):
+        import lumora as lm
+        from lumora.archive import Archive, container
+    from support.random_graphs import RandomProgram
+
+    path, tensors = Path(os.environ["LUMORA_CACHE"], "fuzzed.lumora"), {}
+    Path(corpus).mkdir(exist_ok=True)
+    for seed in range(40):
+        program = RandomProgram(seed, steps=5)
+        lm.export(lm.compile(program, dynamic=program.dynamic), path, program.inputs)
+        tensors[seed] = {k: np.array(x) for k, x in container.read(path).items() if k != "checksum"}
+        Path(corpus, str(seed)).write_bytes(bytes([seed]) + tensors[seed]["manifest"].tobytes())
+
+    def is_quick(graph):
+        sizes = (prod(getattr(n, "high", n) for n in x.shape) for x in graph.nodes(deep=True))
+        turns = (getattr(x.attr.length, "high", x.attr.length) for x in graph.leaves("scan"))
+        return max([0, *sizes]) < 1 << 20 and max([0, *turns]) < 100
+
+    def load(data):
+        try:
+            json.loads(data[1:])
+        except (ValueError, RecursionError):
+            return
+        manifest = {"manifest": np.frombuffer(data[1:], np.uint8)}
+        container.write(path, tensors[data[0] % len(tensors)] | manifest)
+        with suppress(lm.LumoraError):
+            function = Archive(path).function(device="reference")
+            if all(is_quick(x.graph) for x in function._variants):
+                for sample in function.samples():
+                    function.compiled(*sample)
+
+    atheris.Setup([sys.argv[0], corpus, *flags], load)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ |= {"LUMORA_CACHE": cache, "LUMORA_SEARCH": "0"}
+        sys.exit({"programs": programs, "files": files}[sys.argv[1]](*sys.argv[2:]))
