@@ -75,7 +75,8 @@ def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("conformance")
         place = item.callspec.params["device"]
-        if place in OTHERS and not item.get_closest_marker("everywhere"):
+        is_long = place == "cuda-emulator" and item.get_closest_marker("long_when_emulated")
+        if is_long or (place in OTHERS and not item.get_closest_marker("everywhere")):
             item.add_marker("elsewhere")
 
 

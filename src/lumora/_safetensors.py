@@ -38,8 +38,15 @@ def views(file: Array) -> dict[str, Array]:
     for name, entry in json.loads(file[8:data].tobytes()).items():
         if name == "__metadata__":
             continue
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"the tensor {name!r:.60} is not valid: it is of {entry['dtype']}")
-        stored = file[data:][slice(*entry["data_offsets"])]
-        tensors[name] = stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        try:
+            tensors[name] = _view(file[data:], entry)
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"the tensor {name!r:.60} is not valid: {error}") from error
     return tensors
+
+
+def _view(data: Array, entry: Mapping[str, Any]) -> Array:
+    if entry["dtype"] not in _DTYPES:
+        raise ValueError(f"it is of {entry['dtype']}")
+    stored = data[slice(*entry["data_offsets"])]
+    return stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])

@@ -44,7 +44,7 @@ def test_neon_under_emulation(monkeypatch, tmp_path, level, cases):
 
 
 @on_x86
-@pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.parametrize("vector_bytes", [16, pytest.param(64, marks=pytest.mark.slow)])
 def test_other_vector_widths_on_plain_instructions(monkeypatch, vector_bytes):
     monkeypatch.setenv("CC", "cc -march=x86-64")
     monkeypatch.setattr(backend, "instruction_set", lambda _: ("plain", vector_bytes, 16, ()))

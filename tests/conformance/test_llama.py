@@ -14,6 +14,7 @@ from support.tiny_llama import (
 from lumora.models import load
 
 
+@pytest.mark.long_when_emulated
 def test_logits_at_several_lengths_and_greedy_tokens(tmp_path, device):
     model = load(save_llama(tmp_path), device=device)
     for count in (1, 2, 40, 259):

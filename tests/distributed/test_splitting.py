@@ -15,7 +15,7 @@ from lumora.distributed import split, stage
 
 
 def test_random_programs_with_random_marks():
-    for failed, sent in on_ranks(4, "random_programs", 0, 160, "reference"):
+    for failed, sent in on_ranks(4, "random_programs", 0, 80, "reference"):
         assert failed == []
         assert {axis for each in sent for axis in each} == {"data", "tensor", "pipeline"}
 

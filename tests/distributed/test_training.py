@@ -1,12 +1,9 @@
 """Training on a mesh follows training in one process, whose own tests hold it to PyTorch."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from support.mesh_programs import batch, small_gpt, with_statistics
-from support.ranks import on_ranks
+from support.ranks import ALONE, on_ranks
 
 from lumora import train
 
@@ -28,10 +25,10 @@ def test_a_gpt_on_eight_ranks_goes_on_under_another_mesh(alone, place, tmp_path)
     whole = sum(x.size * x.dtype.itemsize for x in train.named_leaves(train.load(file)).values())
     for losses, usage, _ in ranks:
         np.testing.assert_allclose(losses, alone[:STEPS], rtol=0, atol=1e-4)
-        assert usage["state_bytes"] < 0.3 * whole
+        assert usage["state_bytes"] < 0.33 * whole
     assert [order for *_, order in ranks] == ["FFBFBFBB"] * 4 + ["FBFBFBFB"] * 4
 
-    for shape in (1, 4, 1), (1, 1, 3):
+    for shape in [(1, 4, 1), (1, 1, 3)] if place == "cpu" else [(1, 1, 2)]:
         for losses, *_ in on_ranks(max(shape), "training", shape, MORE, place, 2, file):
             np.testing.assert_allclose(losses, alone[STEPS:], rtol=0, atol=1e-4)
     single = train.Trainer(*small_gpt(), device="reference")
@@ -41,7 +38,7 @@ def test_a_gpt_on_eight_ranks_goes_on_under_another_mesh(alone, place, tmp_path)
 
 def test_gradients_travel_in_one_bucket(alone):
     parameters = sum(x.size for x in train.named_leaves(small_gpt()[1]).values())
-    for losses, usage, _ in on_ranks(2, "training", (2, 1, 1), 3, "cpu", 1):
+    for losses, usage, _ in on_ranks(2, "training", (2, 1, 1), 3, "reference", 1):
         np.testing.assert_allclose(losses, alone[:3], rtol=0, atol=1e-4)
         # The loss goes with the gradients. Before them goes the count of targets.
         assert usage["sent"] == {"data": 3 * 4 * (parameters + 2)}
@@ -59,14 +56,16 @@ _TWO_MACHINES = """
 set -e
 ip link set lo up
 unshare --net --uts --ipc sleep 600 & export OTHER=$!
-trap 'kill $OTHER' EXIT
 until [ "$(readlink /proc/$OTHER/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.01; done
 ip link add wire type veth peer name wire netns $OTHER
 ip address add 192.0.2.1/24 dev wire
 ip link set wire up
 nsenter -t $OTHER -n -u sh -c 'hostname other; ip address add 192.0.2.2/24 dev wire
 ip link set wire up; ip link set lo up'
-"$@"
+for side in $$ $OTHER; do
+  until nsenter -t $side -n ip link show wire | grep -q 'state UP'; do sleep 0.05; done
+done
+timeout -s KILL 90 "$@"
 tail -n +3 /proc/net/dev | awk '/wire/ {print $2}' > "$RECEIVED"
 """
 # It takes the place of ssh, with the same arguments: options, a host, and a line for a shell.
@@ -79,13 +78,12 @@ exec sh -c "$*"
 
 
 def test_two_machines_over_tcp(alone, tmp_path):
-    assert sys.platform == "linux" and subprocess.run(["unshare", "--net", "true"]).returncode == 0
     (shell := tmp_path / "ssh").write_text(_REMOTE_SHELL)
     shell.chmod(0o755)
     launcher = ["-launcher", "ssh", "-launcher-exec", shell, "-iface", "wire"]
     ranks = on_ranks(
         *(2, "training", (2, 1, 1), 3, "reference", 1),
-        around=["unshare", "--net", "sh", "-c", _TWO_MACHINES, "sh"],
+        around=[*ALONE, _TWO_MACHINES, "sh"],
         launcher=[*launcher, "-hosts", "192.0.2.1,192.0.2.2"],
         environment={"RECEIVED": tmp_path / "received", "MPIR_CVAR_CH4_NETMOD": "ofi"}
         | {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"},

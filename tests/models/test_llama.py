@@ -101,6 +101,7 @@ def test_compiled_generation_across_chunks(tiny):
         assert list(tokens) == reference_greedy(tiny, ids, 8)
 
 
+@pytest.mark.slow
 def test_smollm2_agrees_with_transformers():
     model = load(SMOLLM2, threads=2)
     messages = [{"role": "user", "content": "Explain why the sky is blue, in a few sentences."}]

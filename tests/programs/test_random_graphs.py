@@ -9,7 +9,9 @@ from lumora.graph.node import ELEMENTWISE, VIEWS
 SEEDS = range(40)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.long_when_emulated] * (x >= 12)) for x in SEEDS]
+)
 def test_random_program(seed, device):
     RandomProgram(seed).check(device)
 

@@ -7,15 +7,13 @@ import sys
 
 import numpy as np
 import pytest
-from support.ranks import ENVIRONMENT
+from support.ranks import ALONE, ENVIRONMENT
 from support.tiny_llama import save_llama
 
 from lumora import models
 from lumora.cli import main
 
-# Every process that Ray starts ends with the namespace's first.
-_ALONE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
-_ALONE += ['ip link set lo up && "$@"', "sh"]
+_ALONE = [*ALONE, 'ip link set lo up && "$@"', "sh"]
 
 
 def on_a_cluster(scenario, folder, file):

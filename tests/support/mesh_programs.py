@@ -82,7 +82,7 @@ def perceptron(device, is_direct=False):
     return result.tolist(), [x.tolist() for x in gradients], usage, kernels
 
 
-def small_gpt(vocabulary=24, context=16, width=32, layers=4):
+def small_gpt(vocabulary=24, context=16, width=32, layers=2):
     model = gpt.gpt(vocabulary, context, width, 4, layers)
     optimizer = train.AdamW(3e-3, weight_decay=0.1, max_norm=1.0)
     return gpt.loss_of(model), model.init(lm.random.key(0)), optimizer

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
+# A shell with no network but its own loopback. Every process that it starts ends with it.
+ALONE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1"}
 
 

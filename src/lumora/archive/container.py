@@ -62,7 +62,7 @@ def read(path: Path) -> dict[str, Array]:
     _check_sum(path, file)
     try:
         tensors = _safetensors.views(file)
-    except (LookupError, OverflowError, TypeError, ValueError) as error:
+    except ValueError as error:
         raise damaged(path, error) from error
     for name, tensor in tensors.items():
         if flaw := _flaw(tensor):
