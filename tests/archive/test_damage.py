@@ -177,6 +177,7 @@ HARM = {
     "lie outside a size of 8": lambda f: f.add("slice", [0], *ROW, [[0, 1], [1, 1]]),
     "elements -1 to 6": lambda f: f.add("slice", [0], *ROW, [[0, -1], [1, 1]]),
     "elements 0 to 14": lambda f: f.add("slice", [0], *ROW, [[0, 0], [1, 2]]),
+    "a step of 0": lambda f: f.add("slice", [0], *ROW, [[0, 0], [1, 0]]),
     "break its conditions": lambda f: f.add("slice", [0], "float32", [8, 8], [[0, 0], [1, 1]]),
     "the width -1 is negative": lambda f: f.add("pad", [0], *ROW, [[0, -1], "00000000"]),
     "do not fit in a size": lambda f: f.add("window", [0], "float32", ["rows", 1, 9], [1, 1, 1]),

@@ -38,6 +38,8 @@ CASES = [
     Case("where", lm.where, (np.array([False]), floats(nan), floats(1)), floats(1)),
     Case("floors", lambda x: lm.concat([x // 2, x % 2]), (SEVENS,), np.array([-4, 3, 1, 1])),
     Case("by zero", lambda x, y: x // y + x % y + x // 0, (SEVENS, 0 * SEVENS), 0 * SEVENS),
+    Case("widened", lambda x: x.astype(lm.int64) < 0, (SEVENS.astype("i1"),), SEVENS < 0),
+    Case("counted from below 0", lambda: lm.arange(-1, 1) < 0, (), SEVENS < 0),
     Case("true division", lambda: lm.arange(4) / 2, (), floats(0, 0.5, 1, 1.5)),
     Case("int64", lambda: lm.arange(4) * 10**9, (), np.arange(4) * 10**9),
     Case(

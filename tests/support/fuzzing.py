@@ -14,8 +14,10 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from math import prod
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -47,6 +49,48 @@ def programs(first, seconds, *ways):
     return bool(failed)
 
 
+ODD = [
+    None,
+    True,
+    "",
+    "n",
+    [],
+    {},
+    [[]],
+    -1,
+    0,
+    1,
+    2,
+    3,
+    0.5,
+    2**31,
+    2**63,
+    -(2**63),
+    "bool",
+    "int8",
+]
+
+
+def changed(data, most, seed):
+    """One part of the JSON is dropped, or gives way to another part or to an odd value."""
+    rng, places = Random(seed), []
+
+    def visit(x):
+        for key in x if isinstance(x, dict) else range(len(x)) if isinstance(x, list) else ():
+            places.append((x, key))
+            visit(x[key])
+
+    try:
+        visit(whole := json.loads(data[1:]))
+        (x, key), (other, its) = rng.choices(places, k=2)
+    except (ValueError, IndexError):
+        return data
+    x[key] = rng.choice([rng.choice(ODD), json.loads(json.dumps(other[its]))])
+    if rng.random() < 0.1:
+        del x[key]
+    return (data[:1] + json.dumps(whole).encode())[:most]
+
+
 def files(corpus, *flags):
     """The input is a manifest. It gets a right checksum, or nothing past that would be reached."""
     import atheris
@@ -60,7 +104,10 @@ def files(corpus, *flags):
     Path(corpus).mkdir(exist_ok=True)
     for seed in range(40):
         program = RandomProgram(seed, steps=5)
-        lm.export(lm.compile(program, dynamic=program.dynamic), path, program.inputs)
+        marks = [
+            {a: replace(x, buckets=()) for a, x in m.items()} for m in program.dynamic["inputs"]
+        ]
+        lm.export(lm.compile(program, dynamic={"inputs": marks}), path, program.inputs)
         tensors[seed] = {k: np.array(x) for k, x in container.read(path).items() if k != "checksum"}
         Path(corpus, str(seed)).write_bytes(bytes([seed]) + tensors[seed]["manifest"].tobytes())
 
@@ -82,7 +129,7 @@ def files(corpus, *flags):
                 for sample in function.samples():
                     function.compiled(*sample)
 
-    atheris.Setup([sys.argv[0], corpus, *flags], load)
+    atheris.Setup([sys.argv[0], corpus, *flags], load, custom_mutator=changed)
     atheris.Fuzz()
 
 

@@ -154,6 +154,7 @@ class Decoder:
                 return primitives.broadcast(x, shape)
             case "slice", [x]:
                 steps = tuple(integer(step, -MOST_ELEMENTS, MOST_ELEMENTS) for step in attr[1])
+                expect(0 not in steps, "a slice has a step of 0")
                 return primitives.slice_(x, tuple(map(self.size, attr[0])), shape, steps)
             case "pad", [x]:
                 before = tuple(map(self.size, attr[0]))

@@ -100,13 +100,19 @@ class Dialect(NamedTuple):
         if old.kind == "f":
             through = "i32" if new.itemsize < 4 else target
             return _wrapped(f"bitcast<{target}>({through}({x}))", new)
-        return _wrapped(f"bitcast<{target}>({source[0]}{target[1:]}({x}))", new)
+        resized = converted(x, source[0] + target[1:], is_signed=source == "i32")
+        return _wrapped(f"bitcast<{target}>({resized})", new)
 
     def _computed(self, dtype: DType) -> str:
         if dtype == dtypes.float64 and not self.has_doubles:
             remedy = "cast to float32, and pass np.float32 for a float that is computed with"
             raise DTypeError(f"{self.adapter} cannot compute in float64: {remedy}")
         return self.carrier(dtype)
+
+
+def converted(x: str, kind: str, is_signed: bool) -> str:
+    """Mesa 22 compares a widened negative number wrongly, if it can see the widening."""
+    return f"(i64({x}) ^ i64(zero))" if kind == "i64" and is_signed else f"{kind}({x})"
 
 
 def _wrapped(x: str, dtype: DType) -> str:

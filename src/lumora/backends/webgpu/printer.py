@@ -7,7 +7,7 @@ from functools import reduce
 from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.layouts import THREAD
 from lumora.backends.webgpu import memory
-from lumora.backends.webgpu.dialect import Dialect
+from lumora.backends.webgpu.dialect import Dialect, converted
 from lumora.backends.webgpu.interface import CUT_LOOP, NARROW_SUBGROUP, Interface, Operand, formula
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Term, Var
@@ -62,9 +62,9 @@ class _Printer:
     def index(self, x: Index, kind: str = "") -> str:
         x = ix.substitute(x, self.fixed)
         (terms, constant), own = ix.parts(x), _integer(x)
-        texts = [f"{own}({self.atom(a)})" + (f" * {c}" if c != 1 else "") for a, c in terms]
+        texts = [converted(self.atom(a), own, a.low < 0) + f" * {c}" * (c != 1) for a, c in terms]
         text = " + ".join(texts + [f"{own}({constant})"] * bool(constant or not texts))
-        return f"{kind}({text})"
+        return converted(text, kind, ix.low(x) < 0)
 
     def atom(self, atom: Atom) -> str:
         return self.let(self.term(atom)) if isinstance(atom, Term) else self.names[atom]
@@ -194,7 +194,9 @@ class _Printer:
         is_wide = s.value.dtype.itemsize == 8 or _integer(s.extent) == "i64"
         kind = f"{s.value.dtype.kind}{64 if is_wide else 32}"
         extent = self.index(s.extent, kind)
-        found = self.let(f"checked_{kind}({kind}({self.lanes[s.value][0]}), {extent})")
+        found = self.let(
+            f"checked_{kind}({converted(self.lanes[s.value][0], kind, True)}, {extent})"
+        )
         self.valid[s.var] = self.let(f"({found} < {extent})")
         self.declare(s.var, f"select({kind}(0), {found}, {self.valid[s.var]})")
 

@@ -74,10 +74,13 @@ def router(service: Service) -> APIRouter:
         return {"name": runner.spec.name, "platform": _PLATFORM, "max_batch_size": 0, **ports}
 
     for model in ("/models/{name}", "/models/{name}/versions/{version}"):
-        routes.post(f"{model}/infer")(infer)
-        routes.get(model)(metadata)
-        routes.get(f"{model}/ready")(ready)
-        routes.get(f"{model}/config")(config)
+        # Each handler reads these from the request, so FastAPI cannot describe them itself.
+        names = [x.strip("{}") for x in model.split("/") if x.startswith("{")]
+        path = {"in": "path", "required": True, "schema": {"type": "string"}}
+        described = {"parameters": [path | {"name": name} for name in names]}
+        routes.post(f"{model}/infer", openapi_extra=described)(infer)
+        for end, handler in ("", metadata), ("/ready", ready), ("/config", config):
+            routes.get(model + end, openapi_extra=described)(handler)
 
     @routes.get("")
     async def server() -> dict[str, Any]:
