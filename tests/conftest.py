@@ -51,7 +51,8 @@ def small_regions_keep_their_defaults(request, monkeypatch):
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-# These take long. `make test` gives them only the tests that are marked `everywhere`.
+# These take long. `make test` gives them only the tests that are marked `everywhere`, and the
+# CUDA emulator only those in the folder `conformance`.
 OTHERS = ["webgpu", "xla", "hip-emulator-32", "hip-emulator-64", "aarch64"]
 
 
@@ -75,7 +76,10 @@ def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("conformance")
         place = item.callspec.params["device"]
-        is_long = place == "cuda-emulator" and item.get_closest_marker("long_when_emulated")
+        is_central = item.path.parent.name == "conformance"
+        is_long = place == "cuda-emulator" and (
+            item.get_closest_marker("long_when_emulated") or not is_central
+        )
         if is_long or (place in OTHERS and not item.get_closest_marker("everywhere")):
             item.add_marker("elsewhere")
 

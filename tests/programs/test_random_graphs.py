@@ -10,7 +10,7 @@ SEEDS = range(40)
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.long_when_emulated] * (x >= 12)) for x in SEEDS]
+    "seed", [pytest.param(x, marks=[pytest.mark.elsewhere] * (x >= 15)) for x in SEEDS]
 )
 def test_random_program(seed, device):
     RandomProgram(seed).check(device)

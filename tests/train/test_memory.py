@@ -23,6 +23,7 @@ def deep(weights, x, tanh=lm.tanh):
     return (x * x).mean()
 
 
+@pytest.mark.slow
 def test_a_limit_on_memory_is_met_by_computing_again():
     free = lm.compile(train.grad(deep), threads=1).report(WEIGHTS, X).scratch_bytes
     limited = lm.compile(train.grad(deep), threads=1, memory=free * 3 // 4)
