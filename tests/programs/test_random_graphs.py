@@ -1,8 +1,10 @@
 """Random programs agree with NumPy, on the interpreter and compiled."""
 
 import pytest
+from support.autograd import check_gradients
 from support.cases import DTYPES
 from support.random_graphs import RandomProgram
+from support.stepwise import extractions
 
 from lumora.graph.node import ELEMENTWISE, VIEWS
 
@@ -14,6 +16,23 @@ SEEDS = range(40)
 )
 def test_random_program(seed, device):
     RandomProgram(seed).check(device)
+
+
+def test_every_extraction_agrees_with_numpy():
+    count = 0
+    for program in map(RandomProgram, SEEDS):
+        for results in extractions(*program.traced()):
+            program.compare(results)
+            count += 1
+    assert count > len(SEEDS)
+
+
+def test_gradients_agree_with_pytorch():
+    checked = [
+        check_gradients(*program.traced(), "reference", program.dynamic)
+        for program in map(RandomProgram, SEEDS)
+    ]
+    assert sum(checked) > len(SEEDS) / 2
 
 
 def test_the_seeds_draw_everything():

@@ -3,7 +3,9 @@
 python -m support.fuzzing programs FIRST_SEED SECONDS WAY...
 python -m support.fuzzing files CORPUS_FOLDER -max_total_time=SECONDS    (it needs atheris)
 
-A way is a device, `aarch64`, or `sanitizers`. Every other seed gets random schedules.
+Each program runs on the interpreter and in every extraction, against NumPy, and its gradients are
+held against PyTorch's. Some also run compiled, in the ways given, for half of the time. A way is a
+device, `aarch64` or `sanitizers`. Half of those get random schedules.
 """
 
 import itertools
@@ -26,27 +28,49 @@ OUTSIDE = {"sanitizers": ("cc -fsanitize=address,undefined -fno-sanitize-recover
 
 
 def programs(first, seconds, *ways):
-    from support import schedules
-    from support.outside import ARM, launch_outside
     from support.random_graphs import RandomProgram
 
-    end, counts, failed = time.monotonic() + float(seconds), Counter(), []
-    for seed, way in zip(itertools.count(int(first)), itertools.cycle(sorted(ways * 2))):
-        if time.monotonic() > end:
+    start, counts, failed = time.monotonic(), Counter(), []
+    spent = Counter(dict.fromkeys(ways, 0.0))
+    for seed in itertools.count(int(first)):
+        if (began := time.monotonic()) > start + float(seconds):
             break
-        outside = (OUTSIDE | {"aarch64": ARM}).get(way)
-        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-            if outside:
-                launch_outside(patch, Path(folder), *outside)
-            schedules.force(patch, schedules.at_random(seed) if seed % 2 else lambda x: x({}))
-            try:
-                RandomProgram(seed).check("cpu" if outside else way)
-            except Exception as error:
-                failed.append((seed, way))
-                print(f"seed {seed}, {way}: {type(error).__name__}: {str(error)[:300]}", flush=True)
-        counts[way] += 1
+        way = min(spent, key=spent.get) if ways and spent.total() < (began - start) / 2 else None
+        try:
+            counts.update(_check(RandomProgram(seed), way))
+        except Exception as error:
+            failed.append((seed, way))
+            print(f"seed {seed}, {way}: {type(error).__name__}: {str(error)[:300]}", flush=True)
+        if way:
+            spent[way] += time.monotonic() - began
     print(dict(counts), f"{len(failed)} failed: {failed}")
     return bool(failed)
+
+
+def _check(program, way):
+    """Gives the name of each check as it passes."""
+    from support import schedules
+    from support.autograd import check_gradients
+    from support.outside import ARM, launch_outside
+    from support.stepwise import extractions
+
+    problem, seed = program.traced(), program.seed
+    yield "programs"
+    for results in extractions(*problem):
+        program.compare(results)
+        yield "extractions"
+    yield from ["gradients"] * check_gradients(*problem, "reference", program.dynamic)
+    if not way:
+        return
+    outside = (OUTSIDE | {"aarch64": ARM}).get(way)
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        if outside:
+            launch_outside(patch, Path(folder), *outside)
+        schedules.force(patch, schedules.at_random(seed) if seed % 2 else lambda x: x({}))
+        program.check("cpu" if outside else way)
+        yield way
+        if way == "cpu" and seed % 3 == 0:
+            yield from ["compiled gradients"] * check_gradients(*problem, way, program.dynamic)
 
 
 ODD = [

@@ -48,9 +48,18 @@ class RandomProgram:
         return [x.tensor for x in self.expected]
 
     def check(self, device):
-        results = lm.compile(self, device=device, search=0, dynamic=self.dynamic)(self.inputs)
+        self.compare(lm.compile(self, device=device, search=0, dynamic=self.dynamic)(self.inputs))
+
+    def compare(self, results):
         for number, (result, expected) in enumerate(zip(results, self.expected, strict=True)):
             expected.assert_matches(result, f"seed {self.seed}, result {number}")
+
+    def traced(self):
+        """Its graph, the values of the graph's inputs, and its dynamic sizes."""
+        compiled = lm.compile(self, device="reference", dynamic=self.dynamic)
+        self.compare(compiled(self.inputs))
+        traced, call = compiled._prepare([self.inputs], {})
+        return traced.graph, dict(zip(traced.graph.inputs, self.inputs, strict=True)), call.sizes
 
     def nodes(self):
         return walk(x.tensor.node for x in self.expected)
