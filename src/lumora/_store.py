@@ -40,19 +40,33 @@ def reporting(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """A temporary file that takes the place of `path` if the block ends well."""
+def writing(path: Path, *, has_checksum: bool = False) -> Iterator[Path]:
+    """A temporary file that takes the place of `path` if the block ends well.
+
+    It reaches the disk first, unless a checksum tells when it has to be made again.
+    """
     temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     with reporting(path):
         temporary.touch()
         try:
             yield temporary
+            if not has_checksum:
+                flush(temporary)
             nbytes = temporary.stat().st_size
             os.replace(temporary, path)
             if path.parent.parent == folder():
                 note_write(folder(), nbytes)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Without it, a power cut or a late "disk full" could leave a new name on an empty file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def checked_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
@@ -62,7 +76,10 @@ def checked_file(kind: str, name: str, create: Callable[[Path], object]) -> Path
     with suppress(OSError):
         if checksum.read_bytes() == hashlib.sha1(path.read_bytes()).digest():
             return path
-    with writing(checksum) as new_checksum, writing(path) as new:
+    with (
+        writing(checksum, has_checksum=True) as new_checksum,
+        writing(path, has_checksum=True) as new,
+    ):
         create(new)
         new_checksum.write_bytes(hashlib.sha1(new.read_bytes()).digest())
     return path
@@ -71,7 +88,7 @@ def checked_file(kind: str, name: str, create: Callable[[Path], object]) -> Path
 def write_json(path: Path, value: Any) -> Any:
     """Store `value` with a checksum, and give it as `read_json` will."""
     value = json.loads(json.dumps(value))
-    with writing(path) as new:
+    with writing(path, has_checksum=True) as new:
         new.write_text(json.dumps([digest(path.name, value), value]), encoding="utf-8")
     return value
 

@@ -29,8 +29,8 @@ def test_embed_takes_arguments_files_and_standard_input(lumora, bert, tmp_path):
     assert lumora("embed", bert, *QUICK, stdin="\n".join(texts).encode()).out == result.out
     assert not lumora("embed", bert, texts[2], "--max-length", 20, *QUICK).err
     lines, output = tmp_path / "my lines.txt", tmp_path / "vectors.npy"
-    for encoding in ("utf-8-sig", "utf-16"):
-        lines.write_text("\n".join(texts) + "\n", encoding, newline="\r\n")
+    for encoding, newline in [("utf-8-sig", "\r\n"), ("utf-8", "\r")]:
+        lines.write_text("\n".join(texts) + "\n", encoding, newline=newline)
         assert lumora("embed", bert, "--file", lines, "-o", output, *QUICK)[:2] == (0, "")
         np.testing.assert_array_equal(np.load(output), expected)
 

@@ -191,6 +191,12 @@ def test_stdin_in_another_encoding(generate, lumora, tiny, encoding):
     assert_refused(lumora("chat", tiny, "--device", "reference", stdin=text), "not valid UTF-8")
 
 
+def test_endless_input(generate, lumora, tiny):
+    text = b"y " * 2_000_001
+    assert_refused(generate(tiny, "-", stdin=text), "over 4,000,000 characters")
+    assert_refused(lumora("chat", tiny, "--device", "reference", stdin=text), "over 4,000,000")
+
+
 def test_other_commands(lumora, folder):
     on_reference = (folder, "--device", "reference")
     assert_refused(lumora("generat"), "No such command", "generate")

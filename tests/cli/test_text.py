@@ -59,7 +59,7 @@ def test_a_model_with_no_template_continues_the_prompt(lumora, folder):
     assert "no chat template" in err
 
 
-@pytest.mark.parametrize("text", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n"])
+@pytest.mark.parametrize("text", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n", "é\rb\r", "é\nb \n\n"])
 def test_the_prompt_from_stdin(answer, tiny, text):
     record = answer(tiny, "-", stdin=text.encode())
     assert record["tokens"] == expected_answer(tiny, [user("é\nb")])[1]
@@ -85,8 +85,9 @@ def test_sampling_options(answer, tiny):
     assert sample("--top-k", 1) == sample("--top-p", 0.001) == expected_answer(tiny, "Once")[1]
 
 
-def test_chat_remembers_until_reset(lumora, tiny):
-    lines = b"Hi\n\nMore\n/reset\nHi\n/quit\nUnheard\n"
+@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
+def test_chat_remembers_until_reset(lumora, tiny, start, end):
+    lines = (start + "Hi\n\nMore\n/reset\nHi\n/quit\nUnheard\n".replace("\n", end)).encode()
     status, out, _ = lumora("chat", tiny, *SHORT, stdin=lines)
     first = expected_answer(tiny, [user("Hi")])[0]
     messages = [user("Hi"), {"role": "assistant", "content": first}, user("More")]

@@ -1,7 +1,6 @@
 """The file's outside: one safetensors file, whose last tensor is a checksum of all before it."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
@@ -30,8 +29,6 @@ def write(path: Path, tensors: Mapping[str, Array]) -> None:
             checksum.update(piece)
             file.write(piece)
         file.write(checksum.digest())
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def damaged(path: Path, reason: object) -> LumoraError:

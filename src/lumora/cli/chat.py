@@ -11,6 +11,7 @@ from lumora.cli import options
 from lumora.cli.answer import Answer
 from lumora.cli.messages import message
 from lumora.cli.output import complain, note, write
+from lumora.cli.text import lines
 from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def chat(
         )
     opening = [] if system is None else [message(model, "system", system)]
     history: Messages = []
-    for line in _lines():
+    for line in _messages():
         if line == "/reset":
             history = []
             continue
@@ -94,21 +95,23 @@ def _fit(model: Model, opening: Messages, turns: Messages) -> tuple[Messages, li
     return turns, ids
 
 
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing and history)
-        note("[/reset starts over; /quit or Ctrl-D leaves]")
-    while True:
-        try:
-            line = input("> " if interactive else "").strip()
-        except EOFError:
-            write("\n" if interactive else "")
-            return
-        except UnicodeDecodeError as error:
-            raise LumoraError("the input is not valid UTF-8: convert it, as with iconv") from error
+def _messages() -> Iterator[str]:
+    is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    for line in map(str.strip, _typed() if is_interactive else lines(None)):
         if line in ("/quit", "/exit"):
             return
         if line:
             yield line
+
+
+def _typed() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    note("[/reset starts over; /quit or Ctrl-D leaves]")
+    try:
+        while True:
+            yield input("> ")
+    except EOFError:
+        write("\n")
+    except UnicodeDecodeError as error:
+        raise LumoraError("the input is not valid UTF-8: set the terminal to it") from error

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from lumora import _store
 from lumora.cli import options
 from lumora.cli.output import note, write_json
+from lumora.cli.text import lines, name_of
 from lumora.errors import LumoraError
 
 _PIECE = 2048  # Texts between two lines of progress.
@@ -75,25 +76,10 @@ def _gather(texts: list[str], file: Path | None) -> list[str]:
         raise LumoraError("give texts as arguments, in --file or on standard input: only one way")
     if texts and texts != ["-"]:
         return texts
-    if file is not None and str(file) != "-":
-        try:
-            return _lines(file.expanduser().read_bytes(), str(file))
-        except OSError as error:
-            raise LumoraError(f"cannot read {file} ({error.strerror}): check the path") from error
     if not texts and file is None and sys.stdin.isatty():
         raise LumoraError("there is no text: give some, name a --file, or pipe lines in")
-    return _lines(sys.stdin.buffer.read(), "standard input")
-
-
-def _lines(data: bytes, name: str) -> list[str]:
-    """Blank lines count too, so that row n is line n."""
-    try:
-        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell and Excel write.
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise LumoraError(f"{name} is not valid UTF-8: convert it, as with iconv") from error
-    if "\0" in text:
-        raise LumoraError(f"{name} holds NUL bytes, so it is not UTF-8 text: convert it")
-    if not text.strip():
-        raise LumoraError(f"{name} is empty: give one text on each line")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+    path = None if file is None or str(file) == "-" else file.expanduser()
+    found = list(lines(path))  # Blank lines count too, so that row n is line n.
+    if not any(map(str.strip, found)):
+        raise LumoraError(f"{name_of(path)} is empty: give one text on each line")
+    return found

@@ -1,6 +1,6 @@
 """`lumora generate`: answer one prompt."""
 
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ from lumora.cli import options, ranks
 from lumora.cli.answer import Answer
 from lumora.cli.messages import message
 from lumora.cli.output import note, write, write_json
+from lumora.cli.text import whole
 from lumora.errors import LumoraError
 
 
@@ -53,13 +54,15 @@ def generate(
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
     if raw and system is not None:
         raise LumoraError("--system needs the chat template, which --raw turns off: drop one")
-    place, read = device, _read_stdin
+    place, read = device, partial(whole, None)
     if (count := tensor_parallel * pipeline_parallel) > 1:
         if not ranks.is_one():
             find_source(name)  # Ranks are not started for a name that is wrong.
             return ranks.start(count, command.obj, read() if prompt == "-" else "")
         place, read = ranks.join(tensor_parallel, pipeline_parallel, device, read)
     text = read() if prompt == "-" else prompt
+    if prompt == "-" and not raw:  # An editor's blank lines at the end are not part of a message.
+        text = text.rstrip()
     if not text and not raw:
         raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
     images = _read_images(name, image) if image else []
@@ -103,15 +106,6 @@ def _read_images(name: str, paths: list[Path]) -> list[Any]:
 
     families.require_images(families.configure(find_source(name).config), name)
     return [read_image(path) for path in paths]
-
-
-def _read_stdin() -> str:
-    try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise LumoraError("standard input is not valid UTF-8: convert it, as with iconv") from error
-    # The last newline ends the file, and is no part of the prompt.
-    return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 def _record(text: str, answer: Answer) -> dict[str, Any]:

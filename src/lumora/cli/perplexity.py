@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lumora.cli.text import pieces
 from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
@@ -20,12 +21,7 @@ def check_text(path: Path) -> None:
     """Read the file through, so that a bad one is refused before any download or compile."""
     if not path.is_file():  # A pipe could not be read twice.
         raise LumoraError(f"there is no file {path}: give the path of a text file")
-    blank = True
-    for piece in _pieces(path):
-        if "\0" in piece:  # UTF-16 and some binary files decode without an error.
-            raise LumoraError(f"{path} holds NUL bytes, so it is not UTF-8 text: convert it")
-        blank = blank and not piece.strip()
-    if blank:
+    if not sum(bool(piece.strip()) for piece in _pieces(path)):
         raise LumoraError(f"{path} is empty: give a file of text")
 
 
@@ -58,12 +54,8 @@ def _windows(ids: Iterable[int], opening: list[int], size: int) -> Iterator[list
 def _pieces(path: Path) -> Iterator[str]:
     """The text, cut before spaces, where tokenizers cut too."""
     rest = ""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while len(fresh := file.read(_PIECE)) == _PIECE:
-                cut = len(fresh[: max(fresh.rfind(" "), 0)].rstrip()) or _PIECE
-                yield rest + fresh[:cut]
-                rest = fresh[cut:]
-            yield rest + fresh
-    except UnicodeDecodeError as error:
-        raise LumoraError(f"{path} is not valid UTF-8: convert it, as with iconv") from error
+    for fresh in pieces(path, lambda file: file.read(_PIECE)):
+        cut = len(fresh[: max(fresh.rfind(" "), 0)].rstrip()) if len(fresh) == _PIECE else 0
+        yield rest + fresh[: cut or _PIECE]
+        rest = fresh[cut or _PIECE :]
+    yield rest

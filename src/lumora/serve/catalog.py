@@ -5,7 +5,6 @@ is ever swept away, so a lost database does not take the files with it.
 """
 
 import json
-import os
 import shutil
 import sqlite3
 import time
@@ -15,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lumora import _store
 from lumora.serve.database import durably
 
 FILE, _MARK = "model.lumora", "unsettled"
@@ -57,7 +57,7 @@ class Catalog:
     def add(self, name: str, folder: Path, description: dict[str, Any]) -> Version:
         """Store the next version, as the live one."""
         for directory in (folder, self._root):
-            _flush(directory)
+            _store.flush(directory)
         with durably(self._database):
             number = max((x.number for x in self.versions(name)), default=0) + 1
             facts = (folder / FILE).stat().st_size, time.time(), json.dumps(description)
@@ -98,11 +98,3 @@ class Catalog:
             Version(name, number, self._root / folder, size, created, json.loads(text), bool(tuned))
             for name, number, folder, size, created, text, tuned in rows
         ]
-
-
-def _flush(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -64,8 +64,6 @@ def write(path: Place, kinds: Any, values: Iterable[Any]) -> None:
             checksum = _added(checksum, name, array)
         file.seek(0)
         file.write(header(checksum)[0])
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
 
 
 def mapped(path: Place, like: Any = None, verify: bool = True) -> Any:
