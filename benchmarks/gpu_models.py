@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lumora.models.config import EMBEDDING, HEAD, Config
-from lumora.models.llama import Llama
+from lumora.models.architectures.llama import Llama
+from lumora.models.checkpoints.config import EMBEDDING, HEAD, Config
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Source
+from lumora.models.layers.quantized import BLOCK, Quantized
 from lumora.models.model import Model
-from lumora.models.quantized import BLOCK, Quantized
-from lumora.models.settings import Settings
-from lumora.models.source import Source
 from random_checkpoints import COMMON, POOL, SHAPES, random_tensors
 
 CONTEXT = 4096

@@ -11,11 +11,11 @@ from support import kernels, schedules
 from support.offline import compile_for
 
 import lumora as lm
-from lumora.models.config import Config
-from lumora.models.llama import Llama
+from lumora.models.architectures.llama import Llama
+from lumora.models.checkpoints.config import Config
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Source
 from lumora.models.model import Model
-from lumora.models.settings import Settings
-from lumora.models.source import Source
 
 LLAMA_1B = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "head_dim": 64}
 LLAMA_1B |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}

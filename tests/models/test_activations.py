@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lumora as lm
-from lumora.models.activations import gelu
+from lumora.models.layers.activations import gelu
 
 
 @pytest.mark.parametrize("approximate", [False, True])

@@ -8,8 +8,8 @@ from support.tiny_llama import TEMPLATE, VOCABULARY, reference_tokenizer, save_t
 
 from lumora import LumoraError
 from lumora.models import finetune
-from lumora.models.dataset import MOST_CHARACTERS, Chat, Message, Text, read_records
-from lumora.models.examples import Encoder
+from lumora.models.finetuning.dataset import MOST_CHARACTERS, Chat, Message, Text, read_records
+from lumora.models.finetuning.examples import Encoder
 
 LINES = '{"text": "naïve\u2028中"}\n\n  \n' + json.dumps(chat("a", "b"))
 RECORDS = {

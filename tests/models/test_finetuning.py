@@ -11,9 +11,10 @@ from support.tiny_llama import random_ids, reference_logits, relative_error, sav
 
 import lumora as lm
 from lumora import train
-from lumora.models import batches, finetune, load
-from lumora.models.examples import Example
-from lumora.models.objective import Objective
+from lumora.models import finetune, load
+from lumora.models.finetuning import batches
+from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.objective import Objective
 
 SETTINGS = {"steps": 5, "learning_rate": 0.02, "held_out": 0.25, "device": "reference"}
 WEIGHTS = "adapter_model.safetensors"

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from lumora import LumoraError
-from lumora.models.images import read_image
+from lumora.models.pictures.images import read_image
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 

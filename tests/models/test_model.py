@@ -18,7 +18,7 @@ from support.tiny_llama import (
 
 import lumora as lm
 from lumora.models import load
-from lumora.models.llama import Llama
+from lumora.models.architectures.llama import Llama
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ import torch
 from support.tiny_llama import random_ids, reference_model, relative_error, save_llama
 
 import lumora as lm
-from lumora.models import load, quantized
-from lumora.models.quantized import Quantized
-from lumora.models.rounding import round_blocks
+from lumora.models import load
+from lumora.models.checkpoints.rounding import round_blocks
+from lumora.models.layers import quantized
+from lumora.models.layers.quantized import Quantized
 
 KINDS = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 LIMITS = {8: 32767, 4: 127}

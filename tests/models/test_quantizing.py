@@ -7,7 +7,8 @@ from support.tiny_llama import save_llama
 
 import lumora as lm
 from lumora import cache
-from lumora.models import load, quantizing
+from lumora.models import load
+from lumora.models.checkpoints import quantizing
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from lumora import LumoraError
 from lumora.models import load
-from lumora.models.source import Source
-from lumora.models.tiling import Tiling
+from lumora.models.checkpoints.source import Source
+from lumora.models.pictures.tiling import Tiling
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

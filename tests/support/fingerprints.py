@@ -30,7 +30,8 @@ def reports(folder):
     ]:
         yield from ((f"{name} {step}", report) for step, report in model.reports().items())
     for name in ("bert", "resnet", "diffusion"):
-        yield name, models.load(getattr(tiny_families, f"save_{name}")(folder / name)).report()
+        getattr(tiny_families, f"save_{name}")(folder / name)
+        yield name, models.load(folder / name).report()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`lumora generate`: answer one prompt."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,7 +55,8 @@ def generate(
     models.Sampler(**sampling)  # Refuses bad settings before any download or compile.
     if raw and system is not None:
         raise LumoraError("--system needs the chat template, which --raw turns off: drop one")
-    place, read = device, partial(whole, None)
+    place = device
+    read: Callable[[], str] = partial(whole, None)
     if (count := tensor_parallel * pipeline_parallel) > 1:
         if not ranks.is_one():
             find_source(name)  # Ranks are not started for a name that is wrong.
@@ -100,9 +102,9 @@ def generate(
 
 def _read_images(name: str, paths: list[Path]) -> list[Any]:
     """A bad file, or a model that takes only text, is refused before any weight is fetched."""
-    from lumora.models import families
-    from lumora.models.images import read_image
+    from lumora.models.architectures import families
     from lumora.models.loading import find_source
+    from lumora.models.pictures.images import read_image
 
     families.require_images(families.configure(find_source(name).config), name)
     return [read_image(path) for path in paths]

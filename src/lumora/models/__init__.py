@@ -1,5 +1,6 @@
 """Models of text and images, loaded from their published checkpoints."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lumora.models.classifier import Classifier, Prediction, load_classifier
@@ -9,14 +10,14 @@ from lumora.models.dispatch import load
 from lumora.models.encoder import Encoder, load_encoder
 from lumora.models.engine.scheduler import Engine
 from lumora.models.engine.sequences import Sequence
-from lumora.models.images import read_image
 from lumora.models.loading import load_language_model
 from lumora.models.model import Model
+from lumora.models.pictures.images import read_image
 from lumora.models.sampling import Sampler
-from lumora.models.tokenizer import Tokenizer
+from lumora.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from lumora.models.finetuning import Finetuned, finetune
+    from lumora.models.finetuning.finetune import Finetuned, finetune
 
 __all__ = [
     "Classifier",
@@ -43,7 +44,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Generating text does not wait for the code that trains.
     if name in ("Finetuned", "finetune"):
-        from lumora.models import finetuning
-
-        return getattr(finetuning, name)
+        return getattr(import_module("lumora.models.finetuning.finetune"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

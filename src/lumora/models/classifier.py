@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models import kinds
+from lumora.models.architectures.resnet import ResNet, ResNetConfig
+from lumora.models.checkpoints.opening import open_source
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
-from lumora.models.cropping import CentreCrop
-from lumora.models.images import Picture, image_batch
 from lumora.models.one_program import OneProgram
-from lumora.models.opening import open_source
-from lumora.models.resnet import ResNet, ResNetConfig
-from lumora.models.settings import Settings
-from lumora.models.source import Source
+from lumora.models.pictures.cropping import CentreCrop
+from lumora.models.pictures.images import Picture, image_batch
 
 _MOST_ROWS = 64  # In one call of the exported graph.
 _PROBLEMS = ("single_label_classification", "multi_label_classification")

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumora.models.config import HEAD
-from lumora.models.decoder import Decoder
+from lumora.models.checkpoints.config import HEAD
+from lumora.models.layers.decoder import Decoder
 
 
 class Cost(NamedTuple):

@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import Settings
 from lumora.models.checks import whole_number
-from lumora.models.settings import Settings
 
 
 class Ddim:

@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models import kinds
+from lumora.models.architectures.unet import UNet, UNetConfig
+from lumora.models.checkpoints.opening import open_source
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.ddim import Ddim
-from lumora.models.images import image_batch
 from lumora.models.one_program import OneProgram
-from lumora.models.opening import open_source
-from lumora.models.settings import Settings
-from lumora.models.source import Source
-from lumora.models.unet import UNet, UNetConfig
+from lumora.models.pictures.images import image_batch
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 

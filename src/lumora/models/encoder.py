@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models import kinds
-from lumora.models.bert import Bert, BertConfig
+from lumora.models.architectures.bert import Bert, BertConfig
+from lumora.models.checkpoints.opening import open_source
+from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.one_program import OneProgram
-from lumora.models.opening import open_source
-from lumora.models.sentences import Recipe
-from lumora.models.source import Source
-from lumora.models.tokenizer import _read_tokenizer
+from lumora.models.text.sentences import Recipe
+from lumora.models.text.tokenizer import _read_tokenizer
 
 _MOST_ROWS = 64
 _SORTED_AT_ONCE = 4096  # Texts. The tokenizer's records are far larger than the vectors.

@@ -11,15 +11,15 @@ import numpy as np
 
 import lumora as lm
 from lumora.archive import Archive, Program, save
+from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
-from lumora.models.decoder import Decoder
+from lumora.models.checkpoints.packed import KIND_NAMES, LAYOUT, PackedSource
+from lumora.models.checkpoints.packed_weights import pack
 from lumora.models.dispatch import load
-from lumora.models.llama import Llama
-from lumora.models.memory import Uncached
+from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.memory import Uncached
 from lumora.models.model import Model
 from lumora.models.one_program import OneProgram
-from lumora.models.packed import KIND_NAMES, LAYOUT, PackedSource
-from lumora.models.packed_weights import pack
 
 
 def main_program(model: Model | OneProgram) -> Program:

@@ -6,10 +6,10 @@ import shlex
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models import families
+from lumora.models.architectures import families
 
 if TYPE_CHECKING:
-    from lumora.models.source import Source
+    from lumora.models.checkpoints.source import Source
 
 
 class Kind(NamedTuple):

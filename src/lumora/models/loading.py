@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models import families, kinds
+from lumora.models import kinds
+from lumora.models.architectures import families
+from lumora.models.checkpoints.opening import is_exported, open_source
+from lumora.models.checkpoints.quantizing import BITS, quantize_weights
+from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, one_of, whole_number
 from lumora.models.gguf.files import locate
 from lumora.models.model import Model
-from lumora.models.opening import is_exported, open_source
-from lumora.models.quantizing import BITS, quantize_weights
-from lumora.models.source import Source
 
 _DEFAULT_CONTEXT = 8192
 _MOST_CACHE_TOKENS = 1 << 26
@@ -84,7 +85,7 @@ def load_language_model(
         raise LumoraError(f"cache_tokens must be at most {_MOST_CACHE_TOKENS}, not {cache_tokens}")
     low_rank = source.adapter(config)
     if adapter is not None:
-        from lumora.models.adapter import read_adapter
+        from lumora.models.checkpoints.adapter import read_adapter
 
         if low_rank:
             raise LumoraError(f"{source.name} has an adapter already: leave adapter out")

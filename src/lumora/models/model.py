@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.models.architectures.smolvlm import SmolVLM
+from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, bytes_per_weight, forward_cost, weight_bytes
-from lumora.models.decoder import Decoder
 from lumora.models.engine.scheduler import Engine
 from lumora.models.engine.sequences import Sequence
 from lumora.models.engine.steps import Program
 from lumora.models.kinds import Loaded
+from lumora.models.layers.decoder import Decoder
+from lumora.models.pictures.sight import Sight
 from lumora.models.prompts import Prompt, Prompts
 from lumora.models.sampling import Sampler
-from lumora.models.sight import Sight
-from lumora.models.source import Source
-from lumora.models.tokenizer import Tokenizer
+from lumora.models.text.tokenizer import Tokenizer
 
 
 class Model(Loaded):

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
+from lumora.models.checkpoints.source import Ports
+from lumora.models.checkpoints.weights import Weights
 from lumora.models.checks import non_negative
 from lumora.models.kinds import Loaded
-from lumora.models.source import Ports
-from lumora.models.weights import Weights
 
 
 class OneProgram(Loaded):

@@ -7,9 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.models import families
-from lumora.models.config import DecoderConfig
-from lumora.models.sight import Patch, Sight
+from lumora.models.architectures import families
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.pictures.sight import Patch, Sight
 
 Prompt = list[int | Patch]
 
@@ -45,7 +45,7 @@ class Prompts:
         if not images:
             return []
         families.require_images(self.config, self.model)
-        from lumora.models.images import read_image  # Text alone does without Pillow.
+        from lumora.models.pictures.images import read_image  # Text alone does without Pillow.
 
         return [read_image(image) for image in images]
 

@@ -8,9 +8,10 @@ from support.tiny_llama import relative_error
 
 import lumora as lm
 from lumora import LumoraError, cache
-from lumora.models import load, quantized
+from lumora.models import load
 from lumora.models.gguf import blocks
-from lumora.models.reuse import traced_once
+from lumora.models.layers import quantized
+from lumora.models.layers.reuse import traced_once
 
 IDS = np.random.default_rng(0).integers(96, size=12).tolist()
 MIXED = ("Q5_0", "Q8_0", "Q4_0", "Q5_1", "F16")

@@ -1,1 +1,1 @@
-"""One file for each family of language models, saying only how it differs from Llama."""
+"""One file for each network. A language model says only how it differs from Llama."""

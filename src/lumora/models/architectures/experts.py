@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.mistral import MistralConfig
 from lumora.models.architectures.qwen import Qwen3, Qwen3Config
-from lumora.models.config import Config, Shapes, gated_mlp
-from lumora.models.decoder import by_outputs
-from lumora.models.llama import Llama
-from lumora.models.settings import Settings
-from lumora.models.stacking import Stack, places
-from lumora.models.weights import Weights
+from lumora.models.checkpoints.config import Config, Shapes, gated_mlp
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.decoder import by_outputs
+from lumora.models.layers.stacking import Stack, places
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}

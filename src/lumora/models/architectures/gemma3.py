@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import lumora as lm
-from lumora.models import rope
-from lumora.models.activations import gelu
-from lumora.models.config import FULL, SLIDING, Config, Shapes
-from lumora.models.decoder import by_outputs
-from lumora.models.llama import Llama
-from lumora.models.memory import Memory
-from lumora.models.settings import Settings
-from lumora.models.weights import Weights
+from lumora.models.architectures.llama import Llama
+from lumora.models.checkpoints.config import FULL, SLIDING, Config, Shapes
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers import rope
+from lumora.models.layers.activations import gelu
+from lumora.models.layers.decoder import by_outputs
+from lumora.models.layers.memory import Memory
 
 
 class Gemma3Config(Config):

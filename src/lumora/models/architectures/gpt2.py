@@ -5,12 +5,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.activations import gelu
-from lumora.models.config import HEAD, DecoderConfig, Shapes, layer_norm, linear
-from lumora.models.decoder import Decoder, by_outputs
-from lumora.models.memory import Memory
-from lumora.models.settings import Settings
-from lumora.models.weights import Weights
+from lumora.models.checkpoints.config import HEAD, DecoderConfig, Shapes, layer_norm, linear
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.activations import gelu
+from lumora.models.layers.decoder import Decoder, by_outputs
+from lumora.models.layers.memory import Memory
 
 _POSITIONS = "wpe.weight"
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from lumora.models.config import Config
-from lumora.models.settings import Settings
+from lumora.models.checkpoints.config import Config
+from lumora.models.checkpoints.settings import Settings
 
 
 class MistralConfig(Config):

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import lumora as lm
-from lumora.models.config import Config, Shapes
-from lumora.models.llama import Llama
-from lumora.models.memory import Memory
-from lumora.models.settings import Settings
+from lumora.models.architectures.llama import Llama
+from lumora.models.checkpoints.config import Config, Shapes
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.layers.memory import Memory
 
 
 class _QwenConfig(Config):

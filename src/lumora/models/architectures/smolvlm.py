@@ -3,13 +3,13 @@
 from functools import cached_property
 
 import lumora as lm
-from lumora.models.activations import gelu
-from lumora.models.config import Config, Shapes, layer_norm, linear
-from lumora.models.decoder import CHUNK
-from lumora.models.llama import Llama
-from lumora.models.memory import Memory
-from lumora.models.settings import Settings
-from lumora.models.weights import Weights
+from lumora.models.architectures.llama import Llama
+from lumora.models.checkpoints.config import Config, Shapes, layer_norm, linear
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.activations import gelu
+from lumora.models.layers.decoder import CHUNK
+from lumora.models.layers.memory import Memory
 
 _VISION, _CONNECTOR = "model.vision_model", "model.connector.modality_projection.proj"
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora.models.decoder import Decoder
 from lumora.models.engine.pages import PageCounts, Pages
 from lumora.models.engine.sequences import Sequence
 from lumora.models.engine.steps import MOST_ROWS, Steps, batched
+from lumora.models.layers.decoder import Decoder
+from lumora.models.pictures.sight import Sight
 from lumora.models.prompts import Prompt
-from lumora.models.sight import Sight
 
 PAGE = 64  # Positions. A page of one head is then a few of the processor's own.
 _SPARE_PAGES = 2  # For the ends that are left unused where sequences part.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.decoder import CHUNK, Decoder
-from lumora.models.memory import Cache, ManySequences, OneSequence
+from lumora.models.layers.decoder import CHUNK, Decoder
+from lumora.models.layers.memory import Cache, ManySequences, OneSequence
 
 MOST_ROWS = 32
 _TYPICAL_ROWS = 8

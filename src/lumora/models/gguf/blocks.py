@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.quantized import round_activations
-from lumora.models.reuse import traced_once
+from lumora.models.layers.quantized import round_activations
+from lumora.models.layers.reuse import traced_once
 
 
 class Piece(NamedTuple):

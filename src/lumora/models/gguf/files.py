@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lumora.errors import LumoraError
-from lumora.models import hub
+from lumora.models.checkpoints import hub
 
 MAGIC = b"GGUF"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.models.gguf.blocks import Blocks, pack
-from lumora.models.quantized import Quantized
+from lumora.models.layers.quantized import Quantized
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Planes: TypeAlias = dict[str, NDArray[Any]]

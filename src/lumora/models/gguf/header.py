@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from lumora import _store, cache
 from lumora.errors import LumoraError
+from lumora.models.checkpoints.quantizing import identity
+from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf.files import MAGIC, first_bytes
-from lumora.models.quantizing import identity
-from lumora.models.settings import Settings, damaged
 
 _VOCABULARY = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
 

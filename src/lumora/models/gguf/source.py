@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.models.config import DecoderConfig
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Source
 from lumora.models.gguf.header import Header
 from lumora.models.gguf.tensors import FLOATS, GgufWeights
 from lumora.models.gguf.translation import translate
 from lumora.models.gguf.vocabulary import GgufTokenizer, Vocabulary, read_vocabulary
-from lumora.models.settings import Settings
-from lumora.models.source import Source
-from lumora.models.tokenizer import Tokenizer
+from lumora.models.text.tokenizer import Tokenizer
 
 
 class GgufSource(Source):

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from lumora import cache
 from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import damaged
+from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf import translation
 from lumora.models.gguf.formats import FORMATS, Planes
 from lumora.models.gguf.header import Header
-from lumora.models.settings import damaged
-from lumora.models.weights import Weights
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _FORMAT_VERSION = 2  # Raise it whenever the planes, or the places of bits in them, change.

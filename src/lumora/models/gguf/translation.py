@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf.header import Header
-from lumora.models.settings import Settings, damaged
 
 EMBEDDING, HEAD, DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 _TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "gpt2")}

@@ -8,9 +8,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
+from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf.splitting import SPLITTINGS
-from lumora.models.settings import Settings, damaged
-from lumora.models.tokenizer import Tokenizer
+from lumora.models.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4

@@ -63,7 +63,7 @@ class Handlers:
         # A function's worker starts without these.
         from lumora import models
         from lumora.models import kinds
-        from lumora.models.packed import PackedSource
+        from lumora.models.checkpoints.packed import PackedSource
         from lumora.serve.worker.openai.embeddings import Embedding
         from lumora.serve.worker.openai.generation import Generation
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lumora.models import Sequence
-from lumora.models.streaming import Characters
+from lumora.models.text.streaming import Characters
 from lumora.serve.worker.openai.calls import Dialect
 from lumora.serve.worker.openai.choosing import Picker, log_probabilities
 from lumora.serve.worker.openai.reading import Piece, Reader

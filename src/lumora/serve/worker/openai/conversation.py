@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models.images import read_image
+from lumora.models.pictures.images import read_image
 from lumora.serve.parsing import read_json
 from lumora.serve.refusals import RefusalError
 from lumora.serve.worker.openai.calls import Dialect

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple
 
-from lumora.models.streaming import Until
+from lumora.models.text.streaming import Until
 from lumora.serve.worker.openai.calls import Dialect
 
 THINK, END_THINK = "<think>", "</think>"

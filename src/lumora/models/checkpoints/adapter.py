@@ -1,0 +1,119 @@
+"""LoRA adapters as PEFT stores them: a folder with a config and a safetensors file."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from lumora import _store
+from lumora.errors import LumoraError
+from lumora.models.checkpoints.adapter_config import AdapterConfig
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.settings import Settings, damaged
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.decoder import LowRank
+
+CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_FACTOR = re.compile(r"base_model\.model\.model\.layers\.\d+\.\w+\.\w+\.lora_[AB]\.weight")
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def read_adapter(
+    path: str | os.PathLike[str], config: DecoderConfig, model: str
+) -> dict[str, LowRank]:
+    """What the adapter adds to each module of `model` that it changes."""
+    projections = config.projections()
+    folder = _checked_folder(Path(os.path.expanduser(path)))
+    settings = AdapterConfig(Settings.read(folder / CONFIG))
+    weights = Weights(str(folder), {folder / WEIGHTS: None})
+    modules = settings.chosen(projections)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for module in modules:
+        (outputs, inputs), rank = projections[module], settings.rank(module)
+        shapes |= zip(factor_names(module), [(rank, inputs), (outputs, rank)], strict=True)
+    _check_tensors(folder, weights.shapes(), shapes, model, settings.base)
+    if settings.base and _short_name(settings.base) != _short_name(model):
+        warnings.warn(f"{folder} was trained on {settings.base}, not on {model}", stacklevel=3)
+
+    def factor(name: str) -> Any:
+        values = np.array(weights.view(name, shapes[name]), np.float32)
+        if not np.isfinite(values).all():
+            raise damaged(folder / WEIGHTS, f"{name} is not finite")
+        return values
+
+    adapter = {}
+    for module in modules:
+        a, b = map(factor, factor_names(module))
+        adapter[module] = LowRank(a, b, settings.scale(module))
+    return adapter
+
+
+def write_adapter(
+    folder: Path, factors: Mapping[str, Any], base: str, rank: int, alpha: float, targets: list[str]
+) -> None:
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "target_modules": targets,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    arrays = {name: np.ascontiguousarray(x) for name, x in factors.items()}
+    # The config comes last, so a folder that has one is whole.
+    with _store.writing(folder / WEIGHTS) as new:
+        new.write_bytes(save(arrays, {"format": "pt"}))
+    with _store.writing(folder / CONFIG) as new:
+        new.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _checked_folder(folder: Path) -> Path:
+    if not (folder / CONFIG).is_file():
+        raise LumoraError(
+            f"there is no adapter in {folder}: give the folder that holds {CONFIG} and {WEIGHTS}"
+        )
+    if not (folder / WEIGHTS).exists() and (folder / PICKLED).exists():
+        raise LumoraError(
+            f"{folder / PICKLED} is pickled, and reading it could run any code: "
+            "save the adapter again with PEFT's safe_serialization=True"
+        )
+    return folder
+
+
+def _check_tensors(
+    folder: Path, found: Mapping[str, Any], wanted: Mapping[str, Any], model: str, base: str
+) -> None:
+    for name in found:
+        if not _FACTOR.fullmatch(name):
+            raise LumoraError(
+                f"{folder / WEIGHTS} holds {name}, which is not implemented: choose an adapter "
+                "that changes only the matrices of attention and of the MLP"
+            )
+    if not found:
+        raise damaged(folder / WEIGHTS, "it holds no tensors")
+    for name in sorted({*found, *wanted}):
+        if found.get(name) != wanted.get(name):
+            raise LumoraError(
+                f"{folder} is an adapter for another model than {model}, or has another "
+                f"adapter's config ({name} is {found.get(name, 'absent')}, and should be "
+                f"{wanted.get(name, 'absent')}): use it with {base or 'the model it was made for'}"
+            )
+
+
+def _short_name(model: str) -> str:
+    """The same for a Hub name, its folder in the Hub's cache, and a copy under that name."""
+    path = Path(os.path.abspath(os.path.expanduser(model)))
+    name = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
+    return name.casefold()

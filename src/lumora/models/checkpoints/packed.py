@@ -1,0 +1,95 @@
+"""A `.lumora` file in the place of a checkpoint's folder. Nothing is unpacked to disk."""
+
+from collections.abc import Mapping
+from pathlib import Path, PosixPath
+from typing import Any
+
+from lumora.archive import Archive
+from lumora.errors import LumoraError
+from lumora.models import kinds
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.packed_weights import PackedWeights
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.source import Ports, Source
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.decoder import LowRank
+
+# Of the side files, the settings and the weights' names. Every earlier one must stay readable.
+LAYOUT = 1
+KIND_NAMES = {
+    kinds.LANGUAGE: "language",
+    kinds.ENCODER: "encoder",
+    kinds.CLASSIFIER: "classifier",
+    kinds.DIFFUSION: "diffusion",
+}
+
+
+class PackedSource(Source):
+    def __init__(self, archive: Archive) -> None:
+        self.name, self.is_remote, self._archive = str(archive.path), False, archive
+        if archive.kind == "function":
+            raise LumoraError(f"{self.name} holds a function, not a model: use `lumora run`")
+        settings = Settings(archive.path, archive.settings)
+        if archive.kind not in KIND_NAMES.values() or settings.size("layout") > LAYOUT:
+            raise LumoraError(f"{self.name} holds a model of a later release: upgrade Lumora")
+        self.folder = _folder(archive.path, archive.files)
+        self.defaults = settings.section("defaults")
+        self._weights = PackedWeights(archive.path, archive.weights, settings)
+        self.is_quantized = self._weights.is_quantized
+        found = KIND_NAMES[kinds.kind_of(self) or kinds.LANGUAGE]
+        self._weights.agree(found == archive.kind, f"it is marked as {archive.kind}, not {found}")
+        if archive.kind == KIND_NAMES[kinds.LANGUAGE]:
+            self._check_depth()
+
+    def side_files(self) -> dict[str, bytes]:
+        return self._archive.files
+
+    def fetch(self, *files: str) -> None:
+        """All are here."""
+
+    def weights(self, name: str = "") -> Weights:
+        return self._weights
+
+    def tensors(self, config: DecoderConfig) -> tuple[dict[str, Any], list[Path]]:
+        tensors = {name: self._weights.view(name, shape) for name, shape in config.shapes()}
+        for name, x in tensors.items():
+            is_plain = hasattr(x, "dtype")
+            self._weights.agree(is_plain or config.may_quantize(name), f"{name} is quantised")
+        return tensors, [self._archive.path]
+
+    def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
+        return self._weights.adapter(config)
+
+    def check_ports(self, ports: Ports) -> None:
+        main = self._archive.function(device="reference")
+        found = {name: x.shape for name, x in (main.inputs | main.outputs).items()}
+        # An output shows a dimension that can only be 1 as that number.
+        ones: dict[int | str, int] = {name: 1 for name, x in main.dims.items() if x.max == 1}
+        for name, shape in ports.items():
+            allowed = shape, tuple(ones.get(size, size) for size in shape)
+            problem = f"the graph's {name} is {found.get(name, 'missing')}, not {shape}"
+            self._weights.agree(found.get(name) in allowed, problem)
+
+    def check_all_read(self) -> None:
+        self._weights.refuse_unread()
+
+    def _check_depth(self) -> None:
+        """Reading a config takes memory for each layer, before any weight is looked for."""
+        for settings in (self.config, self.config.section("text_config")):
+            layers = max(settings.size(name, 1) for name in ("num_hidden_layers", "n_layer"))
+            self._weights.agree(layers <= len(self._archive.weights), "more layers than weights")
+
+
+def _folder(path: Path, files: Mapping[str, bytes]) -> Path:
+    """Paths such as `model.lumora/config.json`, which read the side files."""
+
+    class Inside(PosixPath):
+        def is_file(self, **options: Any) -> bool:
+            return self.relative_to(path).as_posix() in files
+
+        exists = is_file
+
+        def read_bytes(self) -> bytes:
+            return files[self.relative_to(path).as_posix()]
+
+    return Inside(path)

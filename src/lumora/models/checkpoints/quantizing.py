@@ -1,0 +1,89 @@
+"""A checkpoint's matrices, quantised once into one file in the cache and mapped from there."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lumora import cache
+from lumora.errors import LumoraError
+from lumora.models.checkpoints.config import HEAD
+from lumora.models.checkpoints.rounding import round_blocks
+from lumora.models.layers.quantized import BLOCK, Quantized
+
+BITS = {"q8": 8, "q4": 4}
+_FORMAT_VERSION = 1  # Raise it whenever the file's layout or the rounding changes.
+_PIECE = 4096 * BLOCK  # Weights rounded at once: their temporaries fit a processor's cache.
+
+
+class _Entry(NamedTuple):
+    """One matrix in the file: all of its codes, then all of its scales."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    bits: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.shape[1] // BLOCK * (BLOCK * self.bits // 8 + 2)
+
+
+def quantize_weights(
+    weights: Mapping[str, NDArray[Any]], width: str, files: Iterable[Path]
+) -> dict[str, NDArray[Any] | Quantized]:
+    """`weights`, which are views of `files`, with every matrix of whole blocks quantised."""
+    entries = _entries(weights, BITS[width])
+    result: dict[str, NDArray[Any] | Quantized] = dict(weights)
+    if not entries:
+        return result
+    key = (_FORMAT_VERSION, [identity(path) for path in files], entries)
+    size = sum(entry.nbytes for entry in entries)
+    path = cache.quantized_file(key, size, lambda: _contents(weights, entries))
+    raw: NDArray[np.uint8] = np.memmap(path, np.uint8, "r")
+    for entry in entries:
+        result |= dict.fromkeys(entry.names, _view(raw[: entry.nbytes], entry))
+        raw = raw[entry.nbytes :]
+    return result
+
+
+def _entries(weights: Mapping[str, NDArray[Any]], bits: int) -> list[_Entry]:
+    twins: dict[int, list[str]] = {}  # Tied matrices start at one address.
+    for name, x in weights.items():
+        if x.ndim == 2 and x.shape[1] % BLOCK == 0:
+            twins.setdefault(x.ctypes.data, []).append(name)
+    # The head's errors go straight into the logits, so it keeps 8 bits.
+    return [
+        _Entry(names, weights[names[0]].shape, 8 if HEAD in names else bits)
+        for names in twins.values()
+    ]
+
+
+def identity(path: Path) -> tuple[Any, ...]:
+    """Changes when the file does."""
+    file = path.stat()
+    return str(path.resolve()), file.st_ino, file.st_size, file.st_mtime_ns
+
+
+def _contents(weights: Mapping[str, NDArray[Any]], entries: list[_Entry]) -> Iterator[bytes]:
+    for (name, *_), _, bits in entries:
+        flat, all_scales = weights[name].reshape(-1), []
+        for start in range(0, flat.size, _PIECE):
+            codes, scales = round_blocks(flat[start : start + _PIECE], bits)
+            if not np.isfinite(scales).all():
+                raise LumoraError(
+                    f"{name} holds a weight that is not finite, or too large to quantise: "
+                    "check the weight files, or leave quantize out"
+                )
+            all_scales.append(scales.tobytes())
+            yield codes.tobytes()
+        yield from all_scales
+
+
+def _view(raw: NDArray[np.uint8], entry: _Entry) -> Quantized:
+    outputs, blocks = entry.shape[0], entry.shape[1] // BLOCK
+    split = len(raw) - 2 * outputs * blocks
+    codes = raw[:split].view(np.int8 if entry.bits == 8 else np.uint8)
+    scales = raw[split:].view(np.float16)
+    return Quantized(codes.reshape(outputs, blocks, -1), scales.reshape(outputs, blocks))

@@ -1,0 +1,148 @@
+"""Where a checkpoint's files are: in a folder, or in the Hugging Face cache, fetched if need be."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lumora.errors import LumoraError
+from lumora.models.checkpoints import hub
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.settings import Settings, missing
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.decoder import LowRank
+from lumora.models.text.tokenizer import Tokenizer
+
+_WEIGHTS = "model.safetensors"
+_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_SMALL_FILES = [*_SIDE_FILES, f"{_WEIGHTS}.index.json"]
+Ports = dict[str, tuple[int | str, ...]]  # The shapes of a graph's inputs, then of its outputs.
+
+
+class Source:
+    """A checkpoint's folder. Weights come last, so that a model can be refused before they do."""
+
+    is_quantized = False
+    defaults = Settings(Path(), {})  # The options that a model had when it was exported.
+
+    def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name_or_path)
+        self.folder = Path(os.path.expanduser(self.name))
+        self.is_remote, self._asked_for = False, set(_SIDE_FILES)
+        if self.name and self.folder.is_dir():
+            return
+        if self.folder.is_file():
+            raise LumoraError(
+                f"{self.name} is a file: give the folder that holds config.json and {_WEIGHTS}"
+            )
+        if not isinstance(name_or_path, str) or not hub.NAME.fullmatch(self.name):
+            raise LumoraError(
+                f"there is no folder {self.name!r}: give a model's folder, or its name on the "
+                "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
+        self.is_remote = True
+        self.folder = _cached(self.name) or hub.download(self.name, _SMALL_FILES)
+
+    def __fspath__(self) -> str:
+        """An opened source may stand for its name."""
+        return self.name
+
+    @cached_property
+    def config(self) -> Settings:
+        if not (self.folder / "config.json").exists():
+            self._point_to_gguf()
+        return Settings.read(self.folder / "config.json")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def eos_ids(self) -> frozenset[int]:
+        # Checkpoints disagree on where the token that ends a turn is listed, so all of them count.
+        ids = []
+        for file in ("config.json", "generation_config.json"):
+            ids += Settings.read(self.folder / file, optional=True).token_ids("eos_token_id")
+        if (self.folder / "tokenizer.json").exists() and self.tokenizer.eos_id is not None:
+            ids.append(self.tokenizer.eos_id)
+        return frozenset(ids)
+
+    def fetch(self, *files: str) -> None:
+        """Have those of these files that the checkpoint holds in its folder."""
+        self._asked_for.update(x for x in files if ".safetensors" not in x)
+        if self.is_remote and (absent := hub.lacking(self.name, self.folder, list(files))):
+            hub.download(self.name, absent, revision=self.folder.name)
+
+    def side_files(self) -> dict[str, bytes]:
+        """All but the weights of what the model has read, or may read."""
+        if not self.folder.is_dir():
+            raise missing(self.folder)
+        paths = {name: self.folder / name for name in sorted(self._asked_for)}
+        return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+    def weights(self, name: str = _WEIGHTS) -> Weights:
+        return Weights(self.name, self.weight_files(name))
+
+    def weight_files(self, name: str = _WEIGHTS) -> dict[Path, list[str] | None]:
+        """Each weight file, with the tensors that the index places in it (None: all it has).
+
+        `name` is the file that holds all of the weights, unless they are sharded.
+        """
+        single, index = self.folder / name, self.folder / f"{name}.index.json"
+        if name != _WEIGHTS and not single.exists():  # The usual index came with the config.
+            self.fetch(f"{name}.index.json")
+        files = _shards(index) if index.exists() else dict.fromkeys([single])
+        self.fetch(*(path.relative_to(self.folder).as_posix() for path in files))
+        if single in files and not single.exists():
+            raise LumoraError(
+                f"{self.name} has no {name}: restore the file, or, if the weights are in "
+                "another format, save them as safetensors with Transformers' save_pretrained"
+            )
+        return files
+
+    def tensors(self, config: DecoderConfig) -> tuple[dict[str, Any], list[Path]]:
+        """The tensors that a language model reads, and the files that they come from."""
+        files = self.weight_files()
+        return config.select(Weights(self.name, files)), list(files)
+
+    def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
+        """Only an exported model brings its own."""
+        return {}
+
+    def check_ports(self, ports: Ports) -> None:
+        """An exported model's settings must describe the graph that lies beside them."""
+
+    def check_all_read(self) -> None:
+        """And they must call for all of its weights. A checkpoint may have spare ones."""
+
+    def _point_to_gguf(self) -> None:
+        if self.is_remote and any(x.endswith(".gguf") for x in hub.listing(self.name) or ()):
+            raise LumoraError(f"{self.name} holds GGUF files: name one, as in {self.name}:Q4_K_M")
+        if not self.is_remote and (file := min(self.folder.glob("*.gguf"), default=None)):
+            raise LumoraError(f"{self.name} holds GGUF files: give the path of one, such as {file}")
+
+
+def _shards(path: Path) -> dict[Path, list[str] | None]:
+    index = Settings.read(path).section("weight_map")
+    shards: dict[Path, list[str]] = {}
+    for tensor, file in index.values.items():
+        inside = isinstance(file, str) and not Path(file).anchor and ".." not in Path(file).parts
+        index.expect(inside, tensor, "the name of a file in the model's folder")
+        shards.setdefault(path.parent / file, []).append(tensor)
+    return dict(shards)
+
+
+def _cached(name: str) -> Path | None:
+    """The model's folder in the cache, if an earlier download got as far as the weights."""
+    config = hub.cached(name, "config.json") or hub.cached(name, "model_index.json")
+    if config is None or not any(config.parent.rglob("*.safetensors")):
+        return None
+    # Transformers leaves no list of the repository's files, so only these can be expected.
+    needed = _SMALL_FILES if hub.listing(name) else ["tokenizer.json", "tokenizer_config.json"]
+    return None if hub.lacking(name, config.parent, needed) else config.parent

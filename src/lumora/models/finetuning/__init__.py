@@ -1,0 +1,1 @@
+"""Training a LoRA adapter: its data, its loss, its loop and its folder."""

@@ -1,0 +1,168 @@
+"""`finetune`: from a model and a file of examples to a LoRA adapter."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lumora.errors import LumoraError
+from lumora.models.architectures import families
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.source import Source
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.checks import non_negative, one_of, positive, whole_number
+from lumora.models.finetuning import batches
+from lumora.models.finetuning.dataset import read_records
+from lumora.models.finetuning.examples import Encoder, Example, Examples
+from lumora.models.finetuning.objective import Objective
+from lumora.models.finetuning.run import Recipe, Run
+from lumora.models.finetuning.run_folder import RunFolder
+
+Place = str | os.PathLike[str]
+_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_DEFAULT_LENGTH = 512
+_LENGTH_STEP = 64  # Data of a similar length shares its compiled programs.
+
+
+class Finetuned(NamedTuple):
+    """The losses are in nats a learned held-out token, and None if nothing was held out."""
+
+    adapter: Path
+    steps: int
+    examples: int
+    held_out: int
+    cut: int
+    skipped: int
+    loss_before: float | None
+    loss_after: float | None
+
+
+def finetune(
+    name_or_path: Place,
+    data: Place,
+    output: Place = "adapter",
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    targets: str | Sequence[str] | None = None,
+    learning_rate: float = 2e-4,
+    epochs: int | None = None,
+    steps: int | None = None,
+    batch_size: int = 4,
+    max_length: int | None = None,
+    held_out: float | Place = 0.1,
+    seed: int = 0,
+    resume: bool = False,
+    checkpoint_seconds: float = 120,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    note: Callable[[str], object] = lambda text: None,
+    progress: Callable[[int, int, float], object] = lambda step, steps, loss: None,
+) -> Finetuned:
+    """Train a LoRA adapter on a JSON Lines file, and write it to the folder `output`.
+
+    `held_out` is a share of `data`, or another file. `note` gets each line of news, and `progress`
+    gets the step, the number of steps and the loss. With `resume`, and the same settings, a run
+    that was stopped goes on from its last checkpoint.
+    """
+    rank, seed = whole_number("rank", rank, 1), whole_number("seed", seed, 0)
+    alpha = positive("alpha", 2 * rank if alpha is None else alpha)
+    learning_rate = positive("learning_rate", learning_rate)
+    batch_size, targets = whole_number("batch_size", batch_size, 1), _targets(targets)
+    if epochs is not None and steps is not None:
+        raise LumoraError("epochs and steps both say how long to train: give one of them")
+    epochs = whole_number("epochs", 1 if epochs is None else epochs, 1)
+    steps = None if steps is None else whole_number("steps", steps, 1)
+    checkpoint_seconds = non_negative("checkpoint_seconds", checkpoint_seconds)
+    share = _share(held_out)
+    folder = RunFolder(Path(output).expanduser(), resume)
+    paths = [Path(x).expanduser() for x in (data, held_out) if isinstance(x, str | os.PathLike)]
+    records = [read_records(path) for path in paths]
+
+    source = Source(name_or_path)
+    config = families.configure(source.config)
+    modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
+    max_length = _max_length(max_length, config, source.name)
+    encoder = Encoder(source.folder, config.vocab_size, max_length)
+    files = list(map(encoder.examples, paths, records))
+    for path, found in zip(paths, files, strict=True):
+        _report(path, found, max_length, note)
+    training, held = batches.split(files[0].kept, share, seed)
+    held += [example for found in files[1:] for example in found.kept]
+    batch_size = min(batch_size, len(training))
+    steps = steps or epochs * math.ceil(len(training) / batch_size)
+    folder.check_writable()
+
+    weights = config.select(Weights(source.name, source.weight_files()))
+    length = math.ceil(max(len(x.ids) for x in training + held) / _LENGTH_STEP) * _LENGTH_STEP
+    objective = Objective(config, weights, modules, rank, alpha, length)
+    base = source.name if source.is_remote else os.path.abspath(source.folder)
+    shared = (rank, alpha, targets, learning_rate, batch_size, max_length, seed, steps)
+    recipe = Recipe(base, *shared, _digest(training, held))
+    run = Run(objective, recipe, folder, device=device, threads=threads, search=search)
+    if resume:
+        folder.restore(run.trainer, recipe._asdict())
+    note(f"{len(training):,} examples to train on in {steps:,} steps, and {len(held):,} held out")
+    if resume:
+        note(f"resuming after step {folder.saved_step:,}")
+    elif held:
+        folder.loss_before = run.measure(held)
+        note(f"held-out loss before: {folder.loss_before:.4f}")
+    run.train(training, checkpoint_seconds, note, progress)
+    after = run.measure(held) if held else None
+    cut, skipped = sum(len(x.cut) for x in files), sum(len(x.skipped) for x in files)
+    counts = (steps, len(training), len(held), cut, skipped)
+    return Finetuned(folder.path, *counts, folder.loss_before, after)
+
+
+def _targets(given: str | Sequence[str] | None) -> list[str]:
+    if given is None:
+        return list(_TARGETS)
+    names = given.replace(",", " ").split() if isinstance(given, str) else list(given)
+    for name in names or [""]:
+        one_of("each of the targets", name, _TARGETS)
+    return [name for name in _TARGETS if name in names]
+
+
+def _share(held_out: Any) -> float:
+    if isinstance(held_out, str | os.PathLike):
+        return 0.0
+    if not isinstance(held_out, Real) or not 0 <= float(held_out) < 1:
+        raise LumoraError(
+            f"held_out must be a file, or a share from 0 to under 1, not {held_out!r}"
+        )
+    return float(held_out)
+
+
+def _max_length(given: int | None, config: DecoderConfig, model: str) -> int:
+    most = config.max_position_embeddings
+    length = whole_number("max_length", min(_DEFAULT_LENGTH, most) if given is None else given, 2)
+    if length > most:
+        raise LumoraError(
+            f"a max_length of {length} is more than the {most} positions that {model} "
+            f"was made for: ask for {most} or fewer"
+        )
+    return length
+
+
+def _report(path: Path, found: Examples, max_length: int, note: Callable[[str], object]) -> None:
+    fates = {
+        f"cut to {max_length} tokens": found.cut,
+        f"left out, with nothing to learn in the first {max_length} tokens": found.skipped,
+    }
+    for fate, numbers in fates.items():
+        if numbers:
+            lines = "line" if len(numbers) == 1 else "lines"
+            listed = ", ".join(map(str, numbers[:5])) + (", ..." if numbers[5:] else "")
+            note(f"{path}: {len(numbers):,} {lines} {fate} ({lines} {listed})")
+
+
+def _digest(training: list[Example], held: list[Example]) -> str:
+    digest = hashlib.sha256(str(len(training)).encode())
+    for example in training + held:
+        digest.update(example.ids.tobytes() + example.is_learned.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Pictures to arrays, as a checkpoint prescribes."""

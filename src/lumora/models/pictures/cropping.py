@@ -1,0 +1,62 @@
+"""A ResNet checkpoint's preprocessing: scale the shorter side, crop the centre and standardise."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.pictures.images import MOST_PIXELS, Picture, read_image
+
+_WARPED_FROM = 384  # From this size on, the whole picture is squeezed into the square.
+
+
+class CentreCrop:
+    """Names and defaults are those of Transformers' `ConvNextImageProcessor`."""
+
+    def __init__(self, settings: Settings) -> None:
+        processors = (f"ConvNextImageProcessor{suffix}" for suffix in ("", "Fast", "Pil"))
+        settings.only("image_processor_type", *processors)
+        settings.only("feature_extractor_type", "ConvNextFeatureExtractor")
+        settings.only("do_resize", True)
+        settings.only("do_center_crop", False)
+        settings.only("do_pad", False)
+        if isinstance(settings.get("size"), dict):
+            self.size = settings.section("size").size("shortest_edge")
+        else:
+            self.size = settings.size("size", _WARPED_FROM)
+        self._kept = settings.number("crop_pct", 0.875)
+        settings.expect(self._kept <= 1, "crop_pct", "at most 1")
+        self._filter = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's numbers.
+        rescales, standardises = (
+            settings.only(x, True, False) for x in ("do_rescale", "do_normalize")
+        )
+        self._scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
+        self._mean = _channels(settings, "image_mean") if standardises else np.float32(0)
+        self._deviation = _channels(settings, "image_std") if standardises else np.float32(1)
+        settings.expect(bool(np.all(self._deviation > 0)), "image_std", "positive")
+
+    def __call__(self, picture: Picture) -> NDArray[np.float32]:
+        """`[3, size, size]`."""
+        image, size = read_image(picture), self.size
+        width = height = size
+        if size < _WARPED_FROM:
+            shorter = int(size / self._kept)
+            width, height = (int(shorter * side / min(image.size)) for side in image.size)
+        if width * height > MOST_PIXELS:
+            shape = f"{image.width} x {image.height}"
+            raise LumoraError(f"an image of {shape} is too long and thin to scale: crop it first")
+        left, top = (width - size) // 2, (height - size) // 2
+        image = image.resize((width, height), self._filter)
+        levels = np.asarray(image.crop((left, top, left + size, top + size)))
+        pixels = ((levels * float(self._scale)).astype(np.float32) - self._mean) / self._deviation
+        return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+
+
+def _channels(settings: Settings, name: str) -> NDArray[np.float32]:
+    given = settings.get(name, 0.5)
+    values = given if isinstance(given, list) else [given] * 3
+    fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
+    settings.expect(fits, name, "a number, or one for each of 3 channels")
+    return np.array(values, np.float32)

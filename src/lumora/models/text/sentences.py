@@ -1,0 +1,120 @@
+"""What sentence-transformers puts around an encoder: a prompt, truncation, pooling and a norm."""
+
+import json
+import re
+from pathlib import Path
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import Settings, damaged
+from lumora.models.checkpoints.source import Source
+
+# With the flags of older checkpoints, in the order in which their results are joined.
+_POOLINGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_MODULES = ("Transformer", "Pooling", "Normalize")
+
+
+class Recipe:
+    """A checkpoint with no modules.json gets the mean of its tokens, as in that library."""
+
+    def __init__(self, source: Source, positions: int) -> None:
+        folder = source.folder
+        source.fetch(
+            "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+        )
+        modules = _read_modules(folder / "modules.json")
+        self.is_normalised = len(modules) == len(_MODULES)
+        pooling = Settings(folder, {})
+        if modules:
+            source.fetch(file := f"{modules[1].get('path')}/config.json")
+            pooling = Settings.read(folder / file)
+        self.poolings = _poolings(pooling)
+        self.prompt = _prompt(
+            Settings.read(folder / "config_sentence_transformers.json", optional=True)
+        )
+        if self.prompt:
+            pooling.only("include_prompt", True)
+
+        body = Settings.read(folder / "sentence_bert_config.json", optional=True)
+        body.only("transformer_task", "feature-extraction")
+        body.only("module_output_name", "token_embeddings")
+        for name in ("processing_kwargs", "model_args", "tokenizer_args", "config_args"):
+            body.only(name, {})
+        self.lowers_case = body.flag("do_lower_case")
+        tokenizer = Settings.read(folder / "tokenizer_config.json", optional=True)
+        self.truncation_side = tokenizer.only("truncation_side", "right", "left")
+        most = int(min(tokenizer.number("model_max_length", positions), positions))
+        self.max_length = min(body.size("max_seq_length", most), positions)
+
+    def pool(self, x: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
+        """One vector for each row of `[batch, length, hidden]`, from its first `lengths` tokens."""
+        y = lm.concat([_pooled(x, lengths, mode) for mode in self.poolings], axis=-1)
+        if not self.is_normalised:
+            return y
+        return y / lm.maximum(lm.sqrt(lm.sum(y * y, axis=-1, keepdims=True)), 1e-12)
+
+
+def _pooled(x: lm.Tensor, lengths: lm.Tensor, mode: str) -> lm.Tensor:
+    if mode == "cls":
+        return x[:, 0]
+    if mode == "lasttoken":
+        return x[lm.arange(x.shape[0]), lengths - 1]
+    positions, count = lm.arange(x.shape[1])[:, None], lengths[:, None].astype(lm.float32)
+    is_real = positions < lengths[:, None, None]
+    if mode == "max":
+        return lm.max(lm.where(is_real, x, -lm.inf), axis=1)
+    if mode == "weightedmean":
+        x, count = x * (positions + 1).astype(lm.float32), count * (count + 1) / 2
+    total = lm.sum(lm.where(is_real, x, 0), axis=1)
+    return total / (lm.sqrt(count) if mode == "mean_sqrt_len_tokens" else count)
+
+
+def _read_modules(path: Path) -> list[Settings]:
+    if not path.is_file():
+        return []
+    try:
+        listed = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from error
+    if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
+        raise damaged(path, "it holds no list of modules")
+    modules = [Settings(path, entry) for entry in listed]
+    remedy = "choose a model of Transformer, Pooling and perhaps Normalize, in that order"
+    for place, module in enumerate(modules):
+        kind = str(module.get("type"))
+        # The library has moved its classes between releases.
+        is_own = kind.startswith("sentence_transformers.")
+        if not is_own or (kind.rpartition(".")[2],) != _MODULES[place : place + 1]:
+            raise LumoraError(f"{path}: the module {kind} is not implemented there: {remedy}")
+    if len(modules) < 2:
+        raise LumoraError(f"{path} lists no Pooling module: {remedy}")
+    modules[0].only("path", "")
+    is_inside = re.fullmatch(r"\w[\w.-]*", str(modules[1].get("path", "")))
+    modules[1].expect(bool(is_inside), "path", "the name of a folder beside it")
+    return modules
+
+
+def _poolings(settings: Settings) -> list[str]:
+    flagged = [mode for mode, flag in _POOLINGS.items() if settings.flag(flag)]
+    given = settings.get("pooling_mode", flagged or "mean")
+    modes = given if isinstance(given, list) and given else [given]
+    known = all(mode in list(_POOLINGS) for mode in modes)
+    settings.expect(known, "pooling_mode", f"among {', '.join(_POOLINGS)}")
+    return modes
+
+
+def _prompt(settings: Settings) -> str:
+    settings.only("model_type", "SentenceTransformer")
+    settings.only("truncate_dim", None)
+    if (name := settings.get("default_prompt_name")) is None:
+        return ""
+    prompt = settings.section("prompts").get(str(name))
+    settings.expect(isinstance(prompt, str), "default_prompt_name", "one of the prompts")
+    return str(prompt)
