@@ -38,10 +38,13 @@ class Foreign:
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
+bindings = driver.open_driver().api
+bindings.cuCtxPushCurrent(bindings.CUcontext(16))  # Another library is using another GPU.
 x, count = np.arange(1000.0), lm.compile(lambda x: x + 1, device="cuda")
 for _ in range(300):  # More than the stand-in has memory for, unless results are freed.
     x = Foreign(count(x))
 assert x.__dlpack_device__() == (2, 0)
+assert int(bindings.cuCtxPopCurrent()[1]) == 16
 np.testing.assert_array_equal(count(x), np.arange(1000) + 301)
 with pytest.raises(lm.LumoraError, match="lies on a GPU"):
     lm.compile(lambda x: x + 1)(x)

@@ -107,10 +107,11 @@ def test_prototypes_and_constants_are_those_of_the_headers():
 
 
 PROGRAM = """
+import ctypes
 import numpy as np, pytest
 import lumora as lm
 from lumora.backends.cuda import launcher
-from lumora.backends.hip import Emulator64, HipBackend, hiprtc
+from lumora.backends.hip import Emulator64, HipBackend, hiprtc, runtime
 from support import plans
 
 def build(source, target, flags):
@@ -131,6 +132,8 @@ x, count = np.arange(1000.0), lm.compile(lambda x: x + 1, device="hip")
 for _ in range(300):  # More than the stand-in has memory for, unless results are freed.
     x = count(x)
 np.testing.assert_array_equal(x, np.arange(1000) + 300)
+runtime.open_runtime()._api.hipGetDevice(ctypes.byref(current := ctypes.c_int()))
+assert current.value == 1
 with pytest.raises(lm.LumoraError, match="out of memory"):
     lm.compile(lambda x: x + lm.arange(2**30), device="hip")(np.ones(()))
 """

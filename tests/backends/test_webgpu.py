@@ -7,6 +7,7 @@ from support.kernels import normal
 from wgpu.backends import wgpu_native
 
 import lumora as lm
+from lumora.backends.webgpu import launcher
 from lumora.backends.webgpu.adapter import open_adapter
 
 
@@ -32,6 +33,27 @@ def test_more_operands_than_bindings(small_limits):
     arrays = [normal(20, 7)[i] for i in range(20)]
     compiled = lm.compile(lambda xs: lm.stack(xs).max(axis=0), device="webgpu")
     np.testing.assert_array_equal(compiled(arrays), np.max(arrays, axis=0))
+
+
+def test_no_two_writable_bindings_overlap(monkeypatch):
+    """The specification forbids it, though wgpu does not check."""
+    group, groups = launcher._group, []
+    monkeypatch.setattr(launcher, "_group", lambda *args: groups.append(args[2]) or group(*args))
+    total = lm.State(np.zeros(5, np.float32))
+
+    def step(x, same):
+        total.value = total.value + x
+        return lm.scan(lambda carry, _: (carry * same + carry.sum(), None), x, length=2)[0]
+
+    compiled, x = lm.compile(step, device="webgpu"), np.arange(5, dtype=np.float32)
+    x_there = lm.compile(lambda x: x + 0, device="webgpu")(x)
+    for _ in range(2):
+        once = x * x + x.sum()
+        np.testing.assert_array_equal(compiled(x_there, x_there), once * x + once.sum())
+    np.testing.assert_array_equal(total.value, 2 * x)
+    for ranges in groups:
+        words = [(id(buffer), i) for buffer, at, size in ranges for i in range(at, at + size, 4)]
+        assert len(set(words)) == len(words)
 
 
 @pytest.mark.slow

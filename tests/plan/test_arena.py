@@ -22,12 +22,12 @@ def test_live_buffers_never_overlap(seed):
 
 
 def test_a_chain_takes_turns_with_two_buffers():
-    assert place([Lifetime(640, i, i + 1) for i in range(6)]) == ([0, 640] * 3, 1280)
+    assert place([Lifetime(768, i, i + 1) for i in range(6)]) == ([0, 768] * 3, 1536)
 
 
 def test_a_gap_is_filled_only_by_what_fits():
-    lives = [Lifetime(128, 0, 0), Lifetime(64, 0, 2), Lifetime(129, 1, 1), Lifetime(100, 1, 1)]
-    assert place(lives) == ([0, 128, 192, 0], 384)
+    lives = [Lifetime(512, 0, 0), Lifetime(256, 0, 2), Lifetime(513, 1, 1), Lifetime(400, 1, 1)]
+    assert place(lives) == ([0, 512, 768, 0], 1536)
 
 
 def test_nothing_takes_no_memory():

@@ -223,5 +223,8 @@ def test_responses_have_items_and_events(model):
     cut = model.client.responses.create(input=history, max_output_tokens=3, **fields)
     assert (cut.output_text, cut.status) == ("Wet", "incomplete")
     assert TAGGED in model.prompt and "Rain" in model.prompt and "Be brief" in model.prompt
+    with pytest.raises(openai.BadRequestError, match="context_management is not implemented"):
+        compacting = [{"type": "compaction"}]
+        model.client.responses.create(model="m", input="Hi", context_management=compacting)
     with pytest.raises(openai.BadRequestError, match="previous_response_id is not implemented"):
         model.client.responses.create(model="m", input="Hi", previous_response_id=cut.id)

@@ -74,8 +74,14 @@ def check_gradients(graph, given, sizes, device, dynamic):
 def _run(roots, given, sizes):
     values = dict(given)
     for x in walk(roots, given.__contains__):
-        if x not in values:
-            values[x] = _evaluate(x, [values[operand] for operand in x.inputs], sizes)
+        if x in values:
+            continue
+        operands = [values[operand] for operand in x.inputs]
+        if x.op == "reduce" and x.attr[0] == "max" and _varies(operands[0]):
+            # The last bit decides which values tie, so both sides must see the same ones.
+            (same,) = interpret(x.inputs, {y: _array(z) for y, z in given.items()}, sizes)
+            operands = [torch.tensor(same.copy()) + (operands[0] - operands[0].detach())]
+        values[x] = _evaluate(x, operands, sizes)
     return [values[x] for x in roots]
 
 

@@ -11,12 +11,12 @@
 
 namespace {
 std::set<void *> allocations;
-int ticks;
+int ticks, current = 1; /* As another library left it. */
 
 hipError_t run(hipFunction_t function, unsigned blocks, unsigned threads, unsigned shared, void **parameters) {
   typedef const char *Emulate(void *, const void *, size_t, size_t, size_t, size_t);
   auto emulate = (Emulate *)dlsym(RTLD_DEFAULT, "lumora_emulate");
-  if (threads != 256 || shared > 64 << 10) return hipErrorInvalidValue;
+  if (current || threads != 256 || shared > 64 << 10) return hipErrorInvalidValue;
   return emulate(function, parameters[0], *(size_t *)parameters[1], blocks, shared, 0) ? hipErrorLaunchFailure : hipSuccess;
 }
 }  // namespace
@@ -29,7 +29,8 @@ typedef decltype(source_of(hipMemcpyHtoD)) Source;
 
 extern "C" {
 hipError_t hipGetDeviceCount(int *count) DOES(*count = atoi(getenv("GPUS")))
-hipError_t hipSetDevice(int number) DOES(NEEDS(number == 0))
+hipError_t hipGetDevice(int *number) DOES(*number = current)
+hipError_t hipSetDevice(int number) DOES(current = number)
 hipError_t hipDeviceGetName(char *name, int size, hipDevice_t) DOES(snprintf(name, size, "Stand-in"))
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *all, int) DOES(*all = {}; strcpy(all->gcnArchName, "gfx942:xnack-"))
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t name, int) DOES(

@@ -14,7 +14,7 @@
 
 namespace {
 struct Launch { void *function; unsigned long long words[8], start, blocks, shared; };
-thread_local CUcontext current;
+thread_local std::vector<CUcontext> contexts;
 std::set<CUdeviceptr> allocations;
 std::map<void *, int> allowed_shared;
 
@@ -36,7 +36,7 @@ typedef std::vector<Launch> Graph;
 
 #define NEEDS(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
 #define ANYWHERE(...) { __VA_ARGS__; return CUDA_SUCCESS; }
-#define IN_CONTEXT(...) ANYWHERE(if (!current) return CUDA_ERROR_INVALID_CONTEXT; __VA_ARGS__)
+#define IN_CONTEXT(...) ANYWHERE(if (contexts.empty() || contexts.back() != (CUcontext)8) return CUDA_ERROR_INVALID_CONTEXT; __VA_ARGS__)
 
 CUresult cuInit(unsigned) ANYWHERE()
 CUresult cuDriverGetVersion(int *version) ANYWHERE(*version = 13000)
@@ -48,7 +48,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice) ANY
                               {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 2},
                               {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 227 << 10}}.at(name))
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) ANYWHERE(*context = (CUcontext)8)
-CUresult cuCtxSetCurrent(CUcontext context) ANYWHERE(current = context)
+CUresult cuCtxPushCurrent(CUcontext context) ANYWHERE(contexts.push_back(context))
+CUresult cuCtxPopCurrent(CUcontext *context) ANYWHERE(*context = contexts.back(); contexts.pop_back())
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice) ANYWHERE(*pool = (CUmemoryPool)8)
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void *value) ANYWHERE(NEEDS(*(cuuint64_t *)value))
 

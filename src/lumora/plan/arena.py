@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-ALIGNMENT = 64
+ALIGNMENT = 256  # The most that any device asks of where a buffer starts.
 
 
 @dataclass

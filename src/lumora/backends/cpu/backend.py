@@ -91,7 +91,7 @@ class CpuBackend:
         return Launcher(self._toolchain, self.threads, plan, binaries, scratch_bytes, memory)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """It starts on a cache line. Unlike fresh pages, the heap's need no fault to be used."""
+        """It is aligned. Unlike fresh pages, the heap's need no fault to be used."""
         nbytes = prod(shape) * dtype.itemsize
         raw = np.empty(nbytes + ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)

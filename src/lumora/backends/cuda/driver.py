@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -69,17 +70,19 @@ class Driver:
         return results[0] if results else None
 
     def call(self, name: str, *args: Any) -> Any:
-        """Any thread may call, and another library may have left another context current."""
+        """Any thread may call. Its context is restored, for that is another library's device."""
         if os.getpid() != self._process:
             raise LumoraError("CUDA cannot be used after a fork: start processes with 'spawn'")
-        self.api.cuCtxSetCurrent(self._context)
-        return self._result(name, *args)
+        self._result("cuCtxPushCurrent", self._context)
+        try:
+            return self._result(name, *args)
+        finally:
+            self.api.cuCtxPopCurrent()
 
     def release_with(self, owner: object, name: str, *args: Any) -> None:
         def release() -> None:
-            if os.getpid() == self._process:
-                self.api.cuCtxSetCurrent(self._context)
-                getattr(self.api, name)(*args)
+            with suppress(LumoraError):  # After a fork or a fault, there is nothing to free.
+                self.call(name, *args)
 
         weakref.finalize(owner, release).atexit = False
 
@@ -161,8 +164,15 @@ class Driver:
     def keep_until_done(self, arrays: Sequence[object]) -> None:
         with self._lock:
             self._in_use.append((self._event(), arrays))
-            while self._in_use and not self.api.cuEventQuery(self._in_use[0][0])[0]:
+            while self._in_use and self._has_happened(self._in_use[0][0]):
                 self.call("cuEventDestroy", self._in_use.popleft()[0])
+
+    def _has_happened(self, event: Any) -> bool:
+        try:
+            self.call("cuEventQuery", event)
+        except LumoraError:  # It is not ready. Any other failure shows at the next call.
+            return False
+        return True
 
 
 class _Allocation:

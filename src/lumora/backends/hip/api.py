@@ -14,6 +14,7 @@ from lumora.errors import LumoraError
 _LAUNCH = (pointer, *[c_uint] * 7, pointer, pointer)
 RUNTIME: dict[str, tuple[Any, ...]] = {
     "hipGetDeviceCount": (pointer,),
+    "hipGetDevice": (pointer,),
     "hipSetDevice": (c_int,),
     "hipDeviceGetName": (pointer, c_int, c_int),
     "hipDeviceGetAttribute": (pointer, c_int, c_int),

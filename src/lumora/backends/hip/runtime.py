@@ -48,10 +48,12 @@ class Runtime:
         self._spare = defaultdict[int, list[int]](list)
 
     def call(self, name: str, *args: Any) -> None:
-        """Any thread may call, and another library may have made another GPU current."""
+        """Any thread may call. Its current GPU is restored, for another library may rely on it."""
         if os.getpid() != self._process:
             raise LumoraError("HIP cannot be used after a fork: start processes with 'spawn'")
-        status = self._api.hipSetDevice(0) or getattr(self._api, name)(*args)
+        status = self._api.hipGetDevice(byref(before := c_int())) or self._api.hipSetDevice(0)
+        status = status or getattr(self._api, name)(*args)
+        self._api.hipSetDevice(before)
         if status == api.CONSTANTS["hipErrorOutOfMemory"]:
             raise LumoraError("the GPU is out of memory: free some, or use smaller sizes")
         if status:

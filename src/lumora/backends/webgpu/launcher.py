@@ -20,6 +20,7 @@ from lumora.plan.plan import Plan, Run
 
 _MOST_GROUPS = 65535  # Along one axis of a dispatch.
 _PARAMETER_BYTES = 16384  # The most that a dispatch is shown.
+_Range = tuple[Any, int, int]  # A buffer, an offset and a size.
 
 
 class _Kernel(NamedTuple):
@@ -41,10 +42,15 @@ def _layout(device: Any, kinds: Sequence[dict[str, Any]]) -> Any:
     return device.create_bind_group_layout(entries=entries)
 
 
-def _group(device: Any, layout: Any, ranges: Sequence[tuple[Any, int, int]]) -> Any:
+def _group(device: Any, layout: Any, ranges: Sequence[_Range]) -> Any:
     resources = [dict(zip(("buffer", "offset", "size"), x, strict=True)) for x in ranges]
     entries = [{"binding": i, "resource": x} for i, x in enumerate(resources)]
     return device.create_bind_group(layout=layout, entries=entries)
+
+
+def _overlaps(new: _Range, others: Sequence[_Range]) -> bool:
+    buffer, start, size = new
+    return any(x is buffer and max(at, start) < min(at + n, start + size) for x, at, n in others)
 
 
 @lru_cache
@@ -80,7 +86,7 @@ class Launcher:
         most = adapter.dialect.binding_bytes // max(scratch_bytes, 1)
         self._scratch_groups = max(min(2 * adapter.gpu.multiprocessors, most), 1)
         self._scratch = adapter.buffer(self._scratch_groups * scratch_bytes)
-        self._status, self._nothing = adapter.buffer(4), [adapter.buffer(4) for _ in range(2)]
+        self._status, self._nothing = adapter.buffer(4), adapter.buffer(4)
         self._seen = adapter.device.create_buffer(size=4, usage="MAP_READ | COPY_DST")
         self._bound: dict[int, _Bound] = {}
         self._parameters = self._common = None
@@ -117,24 +123,32 @@ class Launcher:
 
     def _bind(self, run: Run, slots: Slots) -> _Bound:
         adapter, (interface, _, layout) = self._adapter, self._kernels[run.kernel]
-        ranges, starts, copies, end = [], [], [], 0
+        ranges, starts, end = list[_Range](), [], 0
+        bundled, copies = [], []
         for number, nbytes, pieces, is_weight in interface.operands:
             slot, offset = run.operands[number]
             buffer, start = adapter.locate(slots[slot].address + offset)
             last = min(start + nbytes + -nbytes % VECTOR_BYTES, buffer.size)
             starts.append(start % ALIGNMENT if pieces else end)
             if not pieces and last > start:
-                copies.append((buffer, start, end, last - start))
+                bundled.append((buffer, start, end, last - start))
                 end += last - start
-            for piece in range(pieces):
-                first = start - start % ALIGNMENT + piece * adapter.dialect.binding_bytes
-                size = min(last - first, adapter.dialect.binding_bytes)
-                ranges.append(
-                    (buffer, first, size) if size > 0 else (self._nothing[is_weight], 0, 16)
+            start -= start % ALIGNMENT
+            # WebGPU forbids writable bindings that overlap, as those of an update in place would.
+            # What a kernel writes comes first, so it is the operand that is copied.
+            if pieces and not is_weight and _overlaps((buffer, start, last - start), ranges):
+                copies.append(
+                    (buffer, start, copy := adapter.buffer(last - start), 0, last - start)
                 )
-        bundle = adapter.buffer(end) if end else self._nothing[True]
+                buffer, start, last = copy, 0, last - start
+            for piece in range(pieces):
+                first = start + piece * adapter.dialect.binding_bytes
+                size = min(last - first, adapter.dialect.binding_bytes)
+                ranges.append((buffer, first, size) if size > 0 else (adapter.buffer(16), 0, 16))
+        bundle = adapter.buffer(end) if end else self._nothing
         group = _group(adapter.device, layout, [(bundle, 0, bundle.size), *ranges])
-        return _Bound(group, starts, [(x, at, bundle, to, size) for x, at, to, size in copies])
+        copies += [(x, at, bundle, to, size) for x, at, to, size in bundled]
+        return _Bound(group, starts, copies)
 
     def _send(self, words: Any) -> None:
         adapter, needed = self._adapter, words.nbytes + _PARAMETER_BYTES

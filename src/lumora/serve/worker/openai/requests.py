@@ -10,7 +10,7 @@ MOST_CHOICES, MOST_MESSAGES, MOST_TOOLS = 128, 10_000, 512
 
 # What would change the answer and is not implemented, with the values that change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "conversation", "previous_response_id"), ()),
+    **dict.fromkeys(("audio", "conversation", "moderation", "previous_response_id"), ()),
     **dict.fromkeys(("web_search_options", "json_schema", "guided_json", "structured_outputs"), ()),
     **dict.fromkeys(("grammar", "guided_grammar", "guided_regex", "suffix"), ("",)),
     **dict.fromkeys(("functions", "guided_choice", "stop_token_ids", "bad_words", "lora"), ([],)),
@@ -19,6 +19,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dry_multiplier", "xtc_probability"), (0,)),
     **dict.fromkeys(("best_of", "length_penalty", "tfs_z", "typical_p"), (1,)),
     "add_generation_prompt": (True,),
+    "context_management": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "top_n_sigma": (-1, 0),
