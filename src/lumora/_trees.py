@@ -4,11 +4,16 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+from lumora.errors import LumoraError
+
+DEEPEST = 100
 # None for a leaf; otherwise the container's type, its keys, and its children's structures.
 Structure: TypeAlias = tuple[type, tuple[Any, ...], tuple["Structure", ...]] | None
 
 
-def children(tree: Any) -> dict[Any, Any] | None:
+def children(tree: Any, depth: int = 0) -> dict[Any, Any] | None:
+    if depth > DEEPEST:
+        raise LumoraError(f"arrays are nested over {DEEPEST} deep, or in a cycle: flatten them")
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
@@ -21,13 +26,13 @@ def children(tree: Any) -> dict[Any, Any] | None:
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
 
-    def visit(part: Any) -> Structure:
-        if (items := children(part)) is None:
+    def visit(part: Any, depth: int) -> Structure:
+        if (items := children(part, depth)) is None:
             leaves.append(part)
             return None
-        return type(part), tuple(items), tuple(map(visit, items.values()))
+        return type(part), tuple(items), tuple(visit(x, depth + 1) for x in items.values())
 
-    return leaves, visit(tree)
+    return leaves, visit(tree, 0)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

@@ -119,6 +119,7 @@ def test_an_index_that_does_not_fit_its_shards(generate, tmp_path):
         ({"sliding_window": 16}, "sliding_window = 16 is not implemented"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size is missing"),
+        ({"num_hidden_layers": 10**9}, "must be at most 1,024"),
         ({"num_attention_heads": "4"}, 'num_attention_heads is "4", but must be a positive whole'),
         ({"num_key_value_heads": 3}, "a divisor of the 4 attention heads"),
         ({"eos_token_id": "</s>"}, "must be a token id"),
@@ -195,6 +196,18 @@ def test_endless_input(generate, lumora, tiny):
     text = b"y " * 2_000_001
     assert_refused(generate(tiny, "-", stdin=text), "over 4,000,000 characters")
     assert_refused(lumora("chat", tiny, "--device", "reference", stdin=text), "over 4,000,000")
+
+
+@pytest.mark.parametrize("trouble", [OSError(28, "No space left on device"), KeyboardInterrupt])
+@pytest.mark.parametrize("name", ["model.lumora", "model.onnx", "model.mlir"])
+def test_a_full_disk_or_ctrl_c_leaves_the_old_file(
+    lumora, tiny, tmp_path, monkeypatch, name, trouble
+):
+    (path := tmp_path / name).write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", MagicMock(side_effect=trouble))
+    result = lumora("export", tiny, "-o", path)
+    assert result.status == 130 or "No space left" in result.err
+    assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == {name: b"old"}
 
 
 def test_other_commands(lumora, folder):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
+import lumora as lm
 from lumora.graph import trees
 
 
@@ -40,3 +41,11 @@ def test_round_trip(build):
 def test_structures_tell_containers_apart():
     containers = [(1, 2), [1, 2], Pair(1, 2), Layer(1, 2), {"a": 1, "b": 2}, {"a": 1, "c": 2}, 1]
     assert len({trees.flatten(x)[1] for x in containers}) == len(containers)
+
+
+def test_a_cycle_is_refused():
+    (cycle := []).append(cycle)
+    with pytest.raises(lm.LumoraError, match="over 100 deep"):
+        lm.compile(lambda x: 1)(cycle)
+    with pytest.raises(lm.LumoraError, match="over 100 deep"):
+        lm.compile(lambda: cycle)()

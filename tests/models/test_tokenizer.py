@@ -79,6 +79,13 @@ def test_truncation_and_padding_from_training_are_off(folder):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         (None, "has no chat template"),
+        (
+            "{% set r = range(99999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}",
+            "steps",
+        ),
+        ("{{ 'x' * 10**10 }}", "over 5,000,000 steps"),
+        ("{{ 9 ** 9999999 }}", "over 5,000,000 steps"),
+        ("{% set x = 'x' * 10**6 %}{% for i in range(999) %}{{ x }}{% endfor %}", "writes over"),
     ],
 )
 def test_templates_that_fail(tmp_path, template, message):

@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a line of text."""
 
+import errno
 import io
 import sys
 import warnings
@@ -73,8 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = context.command_path if context else "lumora"
         complain(f"{error.format_message().removesuffix('.')} (see `{command} --help`)")
         return 2
-    except (LumoraError, OSError) as error:
-        complain(error)
-    except MemoryError:
-        complain("out of memory: choose a smaller model or a smaller --context")
+    except (LumoraError, OSError, MemoryError) as error:
+        is_full = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+        complain("out of memory: choose a smaller model or --context" if is_full else error)
     return 1

@@ -57,16 +57,16 @@ class Call:
     arrays: list[Memory] = field(default_factory=list)
     sizes: dict[Var, int] = field(default_factory=dict)
 
-    def add(self, name: str, value: Any, marks: Any) -> trees.Structure:
+    def add(self, name: str, value: Any, marks: Any, depth: int = 0) -> trees.Structure:
         """Take in one argument. `marks` is its entry in `dynamic`."""
-        if (items := trees.children(value)) is None:
+        if (items := trees.children(value, depth)) is None:
             self._add_leaf(name, value, marks)
             return None
         # Marks either mirror the container, or hold for each array in it.
         shared = isinstance(marks, Mapping) and all(isinstance(m, Dim) for m in marks.values())
         each = None if shared and all(isinstance(k, int) for k in marks) else trees.children(marks)
         inner = {key: marks if each is None else each.get(key) for key in items}
-        parts = [self.add(name, x, inner[key]) for key, x in items.items()]
+        parts = [self.add(name, x, inner[key], depth + 1) for key, x in items.items()]
         return type(value), tuple(items), tuple(parts)
 
     def _add_leaf(self, name: str, value: Any, marks: Any) -> None:

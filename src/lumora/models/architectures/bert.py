@@ -37,7 +37,7 @@ class BertConfig:
         self.type_vocab_size = settings.size("type_vocab_size", 2)
         self.hidden_size = settings.size("hidden_size", 768)
         self.intermediate_size = settings.size("intermediate_size", 3072)
-        self.num_hidden_layers = settings.size("num_hidden_layers", 12)
+        self.num_hidden_layers = settings.count("num_hidden_layers", 12)
         self.num_attention_heads = settings.size("num_attention_heads", 12)
         self.max_position_embeddings = settings.size("max_position_embeddings", 512)
         self.layer_norm_eps = settings.number("layer_norm_eps", 1e-12)

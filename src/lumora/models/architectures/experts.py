@@ -31,7 +31,7 @@ class ExpertsConfig(Config):
     def _read(self, settings: Settings) -> None:
         super()._read(settings)
         is_local = settings.get("num_local_experts") is not None
-        self.num_experts = settings.size("num_local_experts" if is_local else "num_experts")
+        self.num_experts = settings.count("num_local_experts" if is_local else "num_experts")
         self.num_experts_per_tok = chosen = settings.size("num_experts_per_tok")
         most = f"at most the {self.num_experts} experts"
         settings.expect(chosen <= self.num_experts, "num_experts_per_tok", most)

@@ -29,7 +29,7 @@ class GPT2Config(DecoderConfig):
         self.vocab_size = settings.size("vocab_size", 50257)
         self.hidden_size = settings.size("n_embd", 768)
         self.intermediate_size = settings.size("n_inner", 4 * self.hidden_size)
-        self.num_hidden_layers = layers = settings.size("n_layer", 12)
+        self.num_hidden_layers = layers = settings.count("n_layer", 12)
         self.num_attention_heads = self.num_key_value_heads = heads = settings.size("n_head", 12)
         settings.expect(self.hidden_size % heads == 0, "n_head", "a divisor of n_embd")
         self.head_dim = self.hidden_size // heads

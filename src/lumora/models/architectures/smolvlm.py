@@ -22,7 +22,7 @@ class VisionConfig:
         settings.only("num_channels", 3)
         self.hidden_size = settings.size("hidden_size", 1152)
         self.intermediate_size = settings.size("intermediate_size", 3072)
-        self.num_hidden_layers = settings.size("num_hidden_layers", 12)
+        self.num_hidden_layers = settings.count("num_hidden_layers", 12)
         self.num_attention_heads = heads = settings.size("num_attention_heads", 16)
         self.image_size = settings.size("image_size", 224)
         self.patch_size = settings.size("patch_size", 32)

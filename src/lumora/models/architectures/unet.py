@@ -47,7 +47,7 @@ class UNetConfig:
         is_whole = settings.values.get("attention_head_dim", 8) is None
         self.head_size = None if is_whole else settings.size("attention_head_dim", 8)
         self.attends_middle = settings.only("add_attention", True, False)
-        self.layers = settings.size("layers_per_block", 2)
+        self.layers = settings.count("layers_per_block", 2)
         self.groups = settings.size("norm_num_groups", 32)
         self.eps = settings.number("norm_eps", 1e-5)
         self.downsample_padding = settings.only("downsample_padding", 1, 0)

@@ -93,7 +93,7 @@ class Config(DecoderConfig):
         self.vocab_size = settings.size("vocab_size")
         self.hidden_size = settings.size("hidden_size")
         self.intermediate_size = settings.size("intermediate_size")
-        self.num_hidden_layers = settings.size("num_hidden_layers")
+        self.num_hidden_layers = settings.count("num_hidden_layers")
         self.num_attention_heads = heads = settings.size("num_attention_heads")
         self.num_key_value_heads = settings.size("num_key_value_heads", heads)
         self.head_dim = settings.size("head_dim", self.hidden_size // heads)

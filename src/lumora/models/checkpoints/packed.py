@@ -38,8 +38,6 @@ class PackedSource(Source):
         self.is_quantized = self._weights.is_quantized
         found = KIND_NAMES[kinds.kind_of(self) or kinds.LANGUAGE]
         self._weights.agree(found == archive.kind, f"it is marked as {archive.kind}, not {found}")
-        if archive.kind == KIND_NAMES[kinds.LANGUAGE]:
-            self._check_depth()
 
     def side_files(self) -> dict[str, bytes]:
         return self._archive.files
@@ -72,12 +70,6 @@ class PackedSource(Source):
 
     def check_all_read(self) -> None:
         self._weights.refuse_unread()
-
-    def _check_depth(self) -> None:
-        """Reading a config takes memory for each layer, before any weight is looked for."""
-        for settings in (self.config, self.config.section("text_config")):
-            layers = max(settings.size(name, 1) for name in ("num_hidden_layers", "n_layer"))
-            self._weights.agree(layers <= len(self._archive.weights), "more layers than weights")
 
 
 def _folder(path: Path, files: Mapping[str, bytes]) -> Path:

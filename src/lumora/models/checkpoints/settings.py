@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Self
 
 from lumora.errors import LumoraError
 
+MOST_PARTS = 1024
+
 
 def missing(path: Path) -> LumoraError:
     return LumoraError(f"{path} is missing: copy or download the model's folder again, whole")
@@ -51,6 +53,12 @@ class Settings:
         value = self.get(name, default)
         self.expect(type(value) is int and value > 0, name, "a positive whole number")
         return int(value)
+
+    def count(self, name: str, default: int | None = None) -> int:
+        """Of layers or experts, each of which costs time before any file is looked at."""
+        value = self.size(name, default)
+        self.expect(value <= MOST_PARTS, name, f"at most {MOST_PARTS:,}")
+        return value
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)

@@ -1,28 +1,72 @@
 """Chat templates: Jinja from the checkpoint, run in a sandbox with the helpers of Transformers."""
 
+import io
 import json
+from collections.abc import Iterable
+from contextvars import ContextVar
 from datetime import datetime
+from operator import length_hint
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lumora.errors import LumoraError
+
+MOST_STEPS = 5_000_000  # Turns of loops, calls and repeated items, in one rendering.
+MOST_CHARACTERS = 128 << 20
+_steps = ContextVar[int]("steps")
+
+
+def _spend(steps: int) -> None:
+    _steps.set(spent := _steps.get(0) + steps)
+    if spent > MOST_STEPS:
+        raise TemplateError(f"it takes over {MOST_STEPS:,} steps")
+
+
+@pass_context  # Or Jinja may run it once, as it compiles.
+def _counted(_: Context, items: Iterable[Any]) -> list[Any]:
+    _spend(len(listed := list(items)))
+    return listed
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own keeps a template from Python, but lets it run for ever."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _spend(1)
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for grown, times in ((left, right), (right, left)):
+            if isinstance(times, int) and times > 0:
+                _spend(times * (length_hint(grown) if operator == "*" else 1))
+        return super().call_binop(context, operator, left, right)
+
+    def parse_counted(self, text: str) -> nodes.Template:
+        self.filters["_counted"] = _counted
+        tree = self.parse(text)
+        for loop in tree.find_all(nodes.For):
+            loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
+        return tree.set_environment(self)  # type: ignore[return-value]
 
 
 class ChatTemplate:
     def __init__(self, text: str, path: Path) -> None:
         self._path = path
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _raise, "strftime_now": lambda f: datetime.now().strftime(f)}
         try:
-            self._template = environment.from_string(text, helpers)
+            self._template = environment.from_string(environment.parse_counted(text), helpers)
         except TemplateSyntaxError as error:
             raise LumoraError(
                 f"{path}: line {error.lineno} of the chat template is not valid Jinja "
@@ -30,10 +74,15 @@ class ChatTemplate:
             ) from error
 
     def render(self, variables: dict[str, Any]) -> str:
+        _steps.set(0)
+        text = io.StringIO()
         try:
-            return self._template.render(variables)
+            for piece in self._template.generate(variables):
+                if text.tell() + text.write(piece) > MOST_CHARACTERS:
+                    raise TemplateError(f"it writes over {MOST_CHARACTERS:,} characters")
+            return text.getvalue()
         except Exception as error:  # A template is a program, and can fail in any way.
-            cause = " ".join(str(error).split())
+            cause = " ".join(str(error).split()) or type(error).__name__
             raise LumoraError(
                 f"the chat template in {self._path} failed on these messages ({cause}): "
                 "change them, or give a raw prompt"
