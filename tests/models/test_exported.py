@@ -201,7 +201,7 @@ def test_the_commands(tiny, llama, capsys):
     [
         ({"num_hidden_layers": 1}, r"do not fit.*nothing reads model\.layers\.1"),
         ({"num_hidden_layers": 3}, r"do not fit.*model\.layers\.2.* is missing"),
-        ({"num_hidden_layers": 10**12}, "do not fit.*more layers"),
+        ({"num_hidden_layers": 10**12}, "must be at most 1,024"),
         ({"vocab_size": 300}, r"do not fit.*is \(259, 32\), not \(300, 32\)"),
         ({"model_type": "bert"}, "do not fit.*marked as language, not encoder"),
         ({"manifest": {"kind": "speech"}}, "later release: upgrade"),

@@ -104,17 +104,17 @@ def choose_registers(
     turns = [4, 2] if last.high >= 7 else [last.high + 1] * isinstance(last.extent, int)
     unroll = choose(f"{name} unroll", [*turns, 1] if is_product else [1])
     has_order = most_rows > rows and room > vectors and vector_axis not in reduced
-    rows_inside = choose(f"{name} rows inside", [True, False] if has_order else [False])
+    # What the inner loop leaves alone should stay in the nearest cache.
+    stays = has_dots or span(reduced) * vectors * target.vector_bytes <= 0.6 * target.near_cache
+    rows_inside = choose(f"{name} rows inside", [stays, not stays] if has_order else [False])
     # Weights that are used only once are read fastest in a few long streams, side by side.
-    run = target.panel // lanes
-    streams = any(x.attr.buffer.panel and reuse(x, everything) <= 8 for x in loads)
-    can_spread = streams and vector_axis in axes and room >= 2 * vectors > 2 * run
+    run, once = target.panel // lanes, [x.attr.buffer for x in loads if reuse(x, everything) <= 8]
+    can_spread = vector_axis in axes and any(x.panel for x in once) and room // 2 >= vectors > run
     spread = choose(f"{name} spread", [run, 0] if can_spread and vectors % run == 0 else [0])
     held = Registers(vector_axis, lanes, vectors, row_axis, rows, unroll, rows_inside, spread)
     # A state is one stream, read in bursts between other stages: too few for the hardware.
-    is_read_once = any(x.attr.buffer.scope == "state" and reuse(x, everything) <= 8 for x in loads)
-    ahead = choose(f"{name} prefetch", [8192, 0, 2048] if is_read_once else [0])
-    return held._replace(prefetch=ahead)
+    aheads = [8192, 0, 2048] if any(x.scope == "state" for x in once) else [0]
+    return held._replace(prefetch=choose(f"{name} prefetch", aheads))
 
 
 def _shapes(most_rows: int, most_vectors: int, registers: int) -> list[tuple[int, int]]:

@@ -115,7 +115,8 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
             length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
             # A long sum, or one over weights, is repeated only if its results dwarf its operands.
             is_dear = length > LONG_SUM or any(facts[x].is_held for x in node.inputs[0].inputs)
-            support = size if is_dear and size < 8 * support else support
+            # Nor is one that merely follows another as large, as a network's second layer does.
+            support = size if (is_dear and size < 8 * support) or size <= nearest else support
             facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
@@ -170,7 +171,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
         return True, False
     volumes = [_volume(_axes(at)) for _, at in uses]
-    expands = facts.size >= 4 * facts.support
+    is_dear = facts.operations > CHEAP and len(uses) > 1 and facts.size < 4 * CACHED
+    expands = facts.size >= 4 * facts.support and not is_dear
     # Within one region a row's statistic is computed once, however often the row is read.
     follows_statistic = facts.size >= 8 * facts.nearest and len({root for root, _ in uses}) == 1
     if not facts.epilogue or (follows_statistic and not expands and facts.operations <= CHEAP):

@@ -26,6 +26,7 @@ PRIOR = {
     "near": 0.0007,  # A byte from the second-level cache,
     "far": 0.025,  # from the shared cache,
     "cold": 0.025,  # or from main memory.
+    "hidden": 0.005,  # A far byte that streams in behind a product's arithmetic.
     "one stream": 0.03,  # A cold byte, divided by the streams that are read side by side.
     "restarts": 80.0,  # The start of a cold stream, before the hardware fetches ahead.
     "runs": 3.0,  # A jump to a new place in memory.
@@ -145,7 +146,8 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
             counted["issue"] += steps * (ports + step["load"] / 16)
             counted["gather"] += steps * (step["gather"] + scatters * (not stage.kind)) * lanes
             counted["branches"] += steps / held.unroll
-            counted["spills"] += steps * max(rows * vectors + vectors + 1 - target.registers, 0)
+            # A tile that needs every last register is often spilled by the C compiler too.
+            counted["spills"] += steps * max(rows * vectors + vectors + 1.3 - target.registers, 0)
             if stage.kind and vector not in stage.reduced:
                 counted["ends"] += (
                     tiles * ix.high(turns) * (8 + rows * vectors * (1 + bool(stage.initial)))
@@ -165,6 +167,7 @@ def _traffic(
         own = {axis: n for axis, n in lengths.items() if axis in free}
         nbytes = prod(own.values()) * buffer.dtype.itemsize
         passes = {a: -(-extents[a] // spans.get(a, 1)) for a in stage.axes if a not in free}
+        is_reused = prod(passes.values()) > 1
         in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())
         if in_use * buffer.dtype.itemsize <= target.near_cache * 0.6:
             passes.pop(innermost, None)  # type: ignore[arg-type]
@@ -173,17 +176,18 @@ def _traffic(
         is_summed = stage.reduced and held.vector_axis in stage.axes and stage.reduced[-1].high >= 7
         jump = abs(stride(access, stage.reduced[-1], 2) or 0) if is_summed else 0
         jump *= buffer.dtype.itemsize * (buffer.scope != "local")
+        is_hidden = stage.kind and held.rows > 2 and is_reused and run >= 512
         if nbytes > target.near_cache / 2:
             # Other buffers push out what is read again later, but not within one stage.
             count = prod(passes.values())
             # Rows that lie a power of two apart fall into a few of the cache's sets.
             needed = nbytes * max((jump & -jump) / max(run, 1), 1)
             far = count if needed > target.far_cache * 0.75 else is_crowded
-            counted["far"] += nbytes * far
+            counted["hidden" if is_hidden and needed == nbytes else "far"] += nbytes * far
             counted["near"] += nbytes * (count - far)
         if buffer.scope == "local":
             continue
-        counted["far"] += nbytes
+        counted["hidden" if is_hidden else "far"] += nbytes
         counted["runs"] += nbytes / max(run, 1)
         if jump >= 512:
             steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)

@@ -84,6 +84,15 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
 #endif
 #endif
 
+/* Left to itself, GCC takes three instructions for this. */
+INLINE F WIDE(select_f32)(I mask, F a, F b) {
+#if N == 8 && defined(__AVX2__) && !defined(__AVX512VL__) && !defined(__clang__)
+  return __builtin_ia32_blendvps256(b, a, (F)mask);
+#else
+  return PICK(mask, a, b);
+#endif
+}
+
 /* NaN wins. */
 INLINE F WIDE(max_f32)(F a, F b) {
 #if N == 8 && defined(__AVX__)

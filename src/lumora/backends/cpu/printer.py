@@ -140,6 +140,8 @@ def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
             return f"{wins} ? {b} : {a}" if is_scalar else _blend(wins, args[1], args[0])
         case "select" if is_scalar:
             return f"{a} ? {args[1].name} : {b}"
+        case "select" if dtype == dtypes.float32:
+            return _helper("select_f32", args)
         case "select":
             return _blend(_convert(a, "i32", f"i{_scalar(dtype)[1:]}", result.lanes), *args[1:])
         case "cast":
