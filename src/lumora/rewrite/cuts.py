@@ -115,8 +115,9 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
             length, is_small = max(largest.size // max(size, 1), 1), 0 < largest.size <= light
             # A long sum, or one over weights, is repeated only if its results dwarf its operands.
             is_dear = length > LONG_SUM or any(facts[x].is_held for x in node.inputs[0].inputs)
-            # Nor is one that merely follows another as large, as a network's second layer does.
-            support = size if (is_dear and size < 8 * support) or size <= nearest else support
+            # A second layer grows from the first one's results, not from the first one's operands.
+            support = max(support, min(size, nearest))
+            support = size if is_dear and size < 8 * support else support
             facts[node] = Facts(size, length, 0, support, size, nearest, False, is_small)
             continue
         epilogue = max(facts[x].epilogue * (readers[x] == 1) for x in node.inputs)
@@ -124,10 +125,9 @@ def _facts(nodes: list[Node], readers: Counter[Node], light: int) -> dict[Node, 
         operations = min(before + _OPERATIONS.get(node.op, node.op not in VIEWS), 99)
         is_held = largest.is_held and not nearest
         fused = [facts[x] for x in node.inputs if facts[x].epilogue and readers[x] == 1]
-        is_light = support <= light and all(x.is_light for x in fused)
-        is_light = is_light and any(x.is_light for x in inputs)
+        is_light = all(x.is_light for x in fused) and any(x.is_light for x in inputs)
         counts = size, epilogue, operations, support, nearest, beneath
-        facts[node] = Facts(*counts, is_held, is_light)
+        facts[node] = Facts(*counts, is_held, is_light and support <= light)
     return facts
 
 
