@@ -34,27 +34,7 @@ docs: $(VENV)/.test
 	mv tests/fixtures/surface.new tests/fixtures/surface.txt
 
 bench: $(VENV)/.bench $(VENV)/.llama-cpp $(BIN)/llama-server
-	$(BIN)/python benchmarks/matmul.py
-	$(BIN)/python benchmarks/attention.py
-	$(BIN)/python benchmarks/language_model.py --widths 16,q8,q4
-	$(BIN)/python benchmarks/gguf_model.py
-	$(BIN)/python benchmarks/quality.py
-	$(BIN)/python benchmarks/busy_core.py
-	$(BIN)/python benchmarks/start.py
-	$(BIN)/python benchmarks/workers.py
-	$(BIN)/python benchmarks/torch_models.py
-	$(BIN)/python benchmarks/families.py
-	$(BIN)/python benchmarks/families.py --starts
-	$(BIN)/python benchmarks/vision_language.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/attention_backward.py
-	$(BIN)/python benchmarks/rl.py
-	$(BIN)/python benchmarks/finetune.py
-	$(BIN)/python benchmarks/service.py
-	$(BIN)/python benchmarks/chat_service.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/webgpu.py
-	$(BIN)/python benchmarks/large_graphs.py
+	$(BIN)/python benchmarks/everything.py $(OPTIONS)
 
 # It installs nothing, and so needs no network. GPU_PYTHON must have the extras cuda and test, with
 # a PyTorch that is built for CUDA.

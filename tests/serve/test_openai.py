@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from sentence_transformers import SentenceTransformer
 from support import tiny_smolvlm
 from support.browser import chromium, tab
+from support.manual import examples
 from support.service import Server, wait_until
 from support.tiny_families import WORDS, save_bert
 from support.tiny_llama import reference_greedy, reference_logits, reference_tokenizer, save_llama
@@ -212,3 +213,9 @@ def test_the_chat_box(server):
         box.fill("x" * 575)
         box.press("Enter")
         expect(page.locator("#chat-rate")).to_contain_text("tokens in")
+
+
+def test_the_example_in_the_manual(client, capsys):
+    code = examples("docs/openai.md").replace("http://127.0.0.1:8000/v1", str(client.base_url))
+    exec(code.replace("unused", client.api_key).replace("SmolLM2-135M-Instruct", "llama"), {})
+    assert capsys.readouterr().out
