@@ -4,14 +4,13 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 from functools import cache as once
 from importlib.util import find_spec
 from pathlib import Path
 
 from lumora import _store
-from lumora.errors import LumoraError
+from lumora.backends.compilers import Compiler
 
 HEADERS = Path(__file__).parent
 FLAGS = (
@@ -27,9 +26,9 @@ FLAGS = (
     # Lumora does its own vectorising and fusing, and only where it knows that they are safe.
     *("-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi"),
 )
-_MISSING = (
-    "no C compiler: {!r} was not found. Install gcc or clang (apt install gcc; on macOS, "
-    "xcode-select --install), set CC, or pip install 'lumora[zig]'"
+_IF_ABSENT = (
+    "Install gcc or clang (apt install gcc; on macOS, xcode-select --install), set CC, "
+    "or pip install 'lumora[zig]'"
 )
 
 
@@ -42,31 +41,13 @@ class Toolchain:
         self.name = name
         has_own_target = any(option.startswith(("-march=", "-mcpu=")) for option in options)
         self.command = [*compiler, *FLAGS, *[host] * (not has_own_target), *options]
+        self.run = Compiler("C", name, self.command, _IF_ABSENT, "set CC to gcc or clang").run
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
         self.fingerprint = _store.digest(self.command, sorted(self.macros.splitlines()))
 
     def has(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
-
-    def run(self, arguments: list[str], source: str) -> str:
-        try:
-            done = subprocess.run(
-                self.command + arguments,
-                input=source,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise LumoraError(_MISSING.format(self.name)) from error
-        if done.returncode:
-            complaints = [line for line in done.stderr.splitlines() if "error" in line]
-            reason = (complaints or done.stderr.splitlines() or [f"status {done.returncode}"])[0]
-            raise LumoraError(
-                f"the C compiler {self.name!r} failed ({reason}): set CC to gcc or clang"
-            )
-        return done.stdout
 
     def build(self, source: str) -> Path:
         """A shared library, from the cache if it is there."""

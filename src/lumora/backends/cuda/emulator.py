@@ -4,7 +4,6 @@ import ctypes
 import os
 import random
 import shlex
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 
 from lumora import _store
 from lumora._device_array import HOST, DeviceArray
+from lumora.backends.compilers import Compiler
 from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of, headers
 from lumora.backends.gpu.hardware import Gpu
 from lumora.errors import LumoraError
@@ -44,31 +44,10 @@ class Emulator:
     def __init__(self, compiler: str, model: Emulated) -> None:
         self.gpu, self.place = model.gpu, (HOST, 0)
         self.description = f"{model.kernels} on the host, threads in random order: for checking"
-        self._compiler, self._command = compiler, [*shlex.split(compiler), *_FLAGS, *model.flags]
-        self.fingerprint = _store.digest(self._command, self._compile(["--version"]))
-
-    def _compile(self, arguments: list[str], source: str = "") -> str:
-        name = self._command[0]
-        try:
-            done = subprocess.run(
-                self._command + arguments,
-                input=source,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
-            raise LumoraError(
-                f"no C++ compiler: {name!r} was not found. Install g++, or set CXX"
-            ) from error
-        if done.returncode:
-            reason = next(
-                (line for line in done.stderr.splitlines() if "error" in line), done.returncode
-            )
-            raise LumoraError(
-                f"the C++ compiler {name!r} failed ({reason}): set CXX to g++ 12 or later"
-            )
-        return done.stdout
+        self._compiler, command = compiler, [*shlex.split(compiler), *_FLAGS, *model.flags]
+        remedies = "Install g++, or set CXX", "set CXX to g++ 12 or later"
+        self._compile = Compiler("C++", command[0], command, *remedies).run
+        self.fingerprint = _store.digest(command, self._compile(["--version"]))
 
     def build(self, source: str, level: str = "-O1") -> Path:
         def create(path: Path) -> None:
