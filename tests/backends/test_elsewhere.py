@@ -41,6 +41,7 @@ def test_a_plug_in_is_found_through_its_entry_point(tmp_path):
     assert done.stdout == "kernels as Python, version 1\n", done.stderr
 
 
+@pytest.mark.slow
 def test_zig_compiles_where_the_system_has_no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)

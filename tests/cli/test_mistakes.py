@@ -205,7 +205,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_old_file(
 ):
     (path := tmp_path / name).write_bytes(b"old")
     monkeypatch.setattr(os, "fsync", MagicMock(side_effect=trouble))
-    result = lumora("export", tiny, "-o", path)
+    result = lumora("export", tiny, "-o", path, "--device", "reference")
     assert result.status == 130 or "No space left" in result.err
     assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == {name: b"old"}
 

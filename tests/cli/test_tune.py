@@ -4,6 +4,7 @@ from lumora._sandbox import Sandbox
 from lumora.cache import folder
 
 
+@pytest.mark.slow
 def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkeypatch):
     kernels, file = folder() / "kernels", tmp_path / "records.json"
     kernels.mkdir(parents=True, exist_ok=True)

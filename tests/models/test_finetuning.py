@@ -75,6 +75,7 @@ def test_the_held_out_loss_falls_and_peft_reads_the_adapter(small, finished):
     assert relative_error(reference_logits(small, ids), expected) > 0.1
 
 
+@pytest.mark.slow
 def test_one_compiled_loss_serves_every_length(small):
     network = load(small, device="reference")._network
     objective = Objective(network.config, network.weights, [], 1, 1, 16)

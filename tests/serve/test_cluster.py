@@ -28,6 +28,7 @@ def on_a_cluster(scenario, folder, file):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_replicas_come_go_and_are_replaced(perceptron, weights, tmp_path):
     seen = on_a_cluster("scaling", tmp_path, perceptron)
     assert (seen["before"], seen["keyless"], seen["nodes"]) == ([0, 0], 401, 2)

@@ -171,7 +171,7 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
         return True, False
     volumes = [_volume(_axes(at)) for _, at in uses]
-    is_dear = facts.operations > CHEAP and len(uses) > 1 and facts.size < 4 * CACHED
+    is_dear = facts.operations > CHEAP and len(uses) > 1 and facts.size <= CACHED
     expands = facts.size >= 4 * facts.support and not is_dear
     # Within one region a row's statistic is computed once, however often the row is read.
     follows_statistic = facts.size >= 8 * facts.nearest and len({root for root, _ in uses}) == 1

@@ -69,10 +69,11 @@ class RayWorker:
         self._calls: dict[QueuedCall, asyncio.Task[None]] = {}
         self._numbers, self._reason = itertools.count(), ""
         self._depot: Any = None
+        self._handle: Any = None
 
     async def load(self, spec: Spec) -> dict[str, Any]:
         try:
-            self._handle = await self._cluster.do(partial(self._deploy, spec))
+            await self._cluster.do(partial(self._deploy, spec))
             loaded = Message(await self._handle.describe.remote())
         except _RAY_ERRORS as error:
             raise LumoraError(f"Ray could not start a replica: {error}") from error
@@ -127,7 +128,7 @@ class RayWorker:
                 )
             await asyncio.sleep(1)
 
-    def _deploy(self, spec: Spec) -> Any:
+    def _deploy(self, spec: Spec) -> None:
         settings, identity, pieces = self._cluster.settings, "", []
         if spec.is_file:
             status = Path(spec.source).stat()
@@ -148,9 +149,11 @@ class RayWorker:
             logging_config=_LOGGING,
         )
         target = serve.RunTarget(deployment.bind(spec, identity, self._depot), self._name, None)
-        return serve.run_many([target], wait_for_applications_running=False)[0]
+        (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
 
     def _delete(self) -> None:
+        if self._handle:  # Its thread would go on reporting, and join Ray again after `close`.
+            self._handle.shutdown()
         serve.delete(self._name, _blocking=False)
         if self._depot:
             ray.kill(self._depot)
