@@ -13,7 +13,7 @@ TIMED = {
     "language_model": "language_model.py --widths 16,q8,q4 --json",
     "matmul": "matmul.py",
     "attention": "attention.py",
-    "attention_backward": "attention_backward.py",
+    "attention_backward": "attention_backward.py --search 0",
     "rl": "rl.py",
     "training": "training.py",
     "families": "families.py",
