@@ -142,6 +142,17 @@ def test_empty_arrays_survive_a_search(clock, monkeypatch):
         np.testing.assert_array_equal(np.asarray(found), expected, strict=True)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning:lumora.search")
+def test_an_index_that_made_up_inputs_put_outside_its_axis_survives_a_search(clock, monkeypatch):
+    monkeypatch.setattr("lumora.search.optimise._share", search_each)
+    ids = np.arange(1000, 1096, dtype=np.int32)[::-1].copy()
+    compiled = lm.compile(lambda table, ids: lm.take(table, ids - 1000, axis=0), search=1)
+    (kernel,) = compiled.report(A, ids).kernels
+    assert kernel.measured
+    assert None not in kernel.tried
+    np.testing.assert_array_equal(compiled(A, ids), A[::-1])
+
+
 def search_each(division, budget):
     for region in division.runs:
         region.search(1.5)

@@ -46,7 +46,8 @@ def _run(region, operands, values, sizes):
     stored = dict(zip(region.buffers, arrays, strict=True))
     evaluation = Evaluation(whole, stored, sizes, points, dtypes.float32)
     for i in range(len(written)):
-        where, found = evaluation.result(i)
+        where, found, is_valid = evaluation.result(i)
+        assert is_valid
         arrays[i][where] = found if where else found.reshape(())
     return dict(zip(written, arrays, strict=False))
 

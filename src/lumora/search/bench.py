@@ -54,9 +54,8 @@ class Bench:
     def __init__(
         self, device: tuple[str, int], region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
     ) -> None:
-        self.backend, self.region, self.cold = open_backend(*device), region, cold
+        self.backend, self.region, self.cold, self.turn = open_backend(*device), region, cold, 0
         self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
-        self.turn = 0
 
     def _case(self, sizes: Sizes, scale: float) -> _Case:
         rng = np.random.default_rng(1)
@@ -92,9 +91,9 @@ class Bench:
         for sizes, stored, references in self.cases:
             outs = [self.backend.hold(start.copy()) for start in stored[: len(references)]]
             is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
-            for out, reference in zip(outs, references, strict=True):
-                errors.append(reference.error(np.asarray(out)))
-                if not is_valid or not reference.accepts(errors[-1] - trial.truncation):
+            for out, wanted in zip(outs, references, strict=True):
+                errors.append(wanted.error(np.asarray(out)))
+                if is_valid < wanted.is_valid or not wanted.accepts(errors[-1] - trial.truncation):
                     return None
         return Accuracy(errors[0], self.cases[0].references[0].expected)
 

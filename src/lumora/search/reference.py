@@ -22,9 +22,8 @@ def sample(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis,
     points = {}
     for axis in region.axes:
         (extent,) = ix.concrete((axis.extent,), sizes)
-        if axis in region.serial or extent <= each:
-            points[axis] = np.arange(extent)
-        else:
+        points[axis] = np.arange(extent)
+        if extent > each and axis not in region.serial:
             points[axis] = np.unique([0, extent - 1, *rng.integers(extent, size=each - 2)])
     return points
 
@@ -48,18 +47,21 @@ class Evaluation:
         reduced = [axis for x in region.exprs if x.op in ex.REDUCTIONS for axis in x.attr]
         self.axes = list(dict.fromkeys([*region.axes, *reduced]))
         self.positions: dict[Atom, Any] = dict(sizes.items())
-        dims = range(len(self.axes))
-        for i, axis in enumerate(self.axes):
+        for axis in self.axes:
             along = points[axis] if axis in points else np.arange(self.index(axis.extent))
-            self.positions[axis] = np.expand_dims(along, [j for j in dims if j != i])
+            self.positions[axis] = along.reshape([-1 if a == axis else 1 for a in self.axes])
         self.known: dict[Expr, Array] = {}
+        self.is_valid = True  # No index has been outside its axis.
 
     def index(self, x: Index) -> Any:
         def value_of(atom: Atom) -> Any:
             if not isinstance(atom, Loaded):
                 return self.positions[atom]
-            extent = self.index(atom.extent)
-            return interpreter.check_index(self.value(atom.value), extent) % extent
+            extent, index = self.index(atom.extent), self.value(atom.value)
+            # An index that is computed from made-up inputs may be bad. Kernels then read at 0.
+            bad = (index < -extent) | (index >= extent)
+            self.is_valid &= not bad.any()
+            return np.where(bad, 0, index).astype(np.int64) % extent
 
         return ix.evaluate(x, value_of, np.minimum)
 
@@ -97,8 +99,8 @@ class Evaluation:
         terms, *_ = np.broadcast_arrays(self.value(body), *(self.positions[a] for a in x.attr))
         return np.expand_dims(interpreter.reduce(x.op, terms, dims), dims)
 
-    def result(self, which: int) -> tuple[tuple[Any, ...], Array]:
-        """The sampled positions in the output, and what must be there afterwards."""
+    def result(self, which: int) -> tuple[tuple[Any, ...], Array, bool]:
+        """The sampled positions in the output, what must be there afterwards, and `is_valid`."""
         target, value = self.region.targets[which], self.region.values[which]
         with np.errstate(all="ignore"):
             at = self.where(target)
@@ -112,7 +114,7 @@ class Evaluation:
                 else:
                     out[tuple(where)] = values
                 values = out[tuple(where)]
-        return tuple(where), values
+        return tuple(where), values, self.is_valid
 
 
 class Reference:
@@ -121,7 +123,7 @@ class Reference:
     def __init__(self, region: Region, arrays: dict[Buffer, Array], sizes: Sizes, i: int) -> None:
         rng = np.random.default_rng(0)
         problem = region, arrays, sizes, sample(region, sizes, rng)
-        self.where, self.exact = Evaluation(*problem, dtypes.float64).result(i)
+        self.where, self.exact, self.is_valid = Evaluation(*problem, dtypes.float64).result(i)
         plain = Evaluation(*problem, dtypes.float32).result(i)[1]
         disturbed = Evaluation(*problem, dtypes.float64, rng).result(i)[1]
         # Where float32 itself overflows, anything goes.
