@@ -60,11 +60,14 @@ def writing(path: Path, *, has_checksum: bool = False) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
 
 
-def flush(path: Path) -> None:
+def flush(path: Path, *, uncache: bool = False) -> None:
     """Without it, a power cut or a late "disk full" could leave a new name on an empty file."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        # What was just written is cached in small pages. Read again, it can lie on large ones.
+        if uncache and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(descriptor)
 

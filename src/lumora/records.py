@@ -2,13 +2,12 @@
 
 import json
 import os
-import sqlite3
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lumora import _store
+from lumora import _database, _store
 from lumora.errors import LumoraError
 from lumora.search.records import connect
 
@@ -90,16 +89,12 @@ def _select(table: str, regions: Collection[str] | None = None) -> list[dict[str
 
 
 def _insert(tables: Mapping[str, Any], verb: str) -> None:
-    try:
-        with closing(connect()) as database, database:
-            database.execute("BEGIN IMMEDIATE")
-            for table, fields in _TABLES.items():
-                rows = ([_column(record[name]) for name in fields] for record in tables[table])
-                marks = ", ".join("?" * len(fields))
-                database.executemany(f"{verb} INTO {table} VALUES ({marks})", rows)
-    except sqlite3.OperationalError as error:
-        remedy = "set LUMORA_CACHE to a writable folder"
-        raise LumoraError(f"cannot store the records ({error}): {remedy}") from error
+    with _database.reporting(), closing(connect()) as database, database:
+        database.execute("BEGIN IMMEDIATE")
+        for table, fields in _TABLES.items():
+            rows = ([_column(record[name]) for name in fields] for record in tables[table])
+            marks = ", ".join("?" * len(fields))
+            database.executemany(f"{verb} INTO {table} VALUES ({marks})", rows)
 
 
 def winners_of(regions: Collection[str]) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         try:
             yield temporary
             for path in [*temporary.rglob("*"), temporary]:
-                _flush(path)
+                _store.flush(path, uncache=True)
             check_replaceable(folder)  # A search may have taken minutes.
             if folder.exists():
                 _exchange(temporary, folder)
@@ -56,16 +56,6 @@ def replacing(folder: Path) -> Iterator[Path]:
                 temporary.rename(folder)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        if hasattr(os, "posix_fadvise"):  # What was just written is cached in small pages.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-    finally:
-        os.close(descriptor)
 
 
 def _exchange(new: Path, old: Path) -> None:

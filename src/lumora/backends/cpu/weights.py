@@ -2,7 +2,6 @@
 
 import hashlib
 import mmap
-import os
 from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -44,10 +43,7 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
                 file.seek(start)
                 file.write(_copy(x, buffers[x], share=False).reshape(-1).view(np.uint8).data)
             file.truncate(end)
-            file.flush()
-            os.fsync(file.fileno())
-            if hasattr(os, "posix_fadvise"):  # What was just written is cached in small pages.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _store.flush(path, uncache=True)
     whole = _shared.setdefault(path, _mapped(path))
     return copies | {x: whole[start:] for x, start in zip(order, starts, strict=True)}
 

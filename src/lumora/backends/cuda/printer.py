@@ -6,7 +6,7 @@ from math import gcd
 import numpy as np
 
 from lumora.backends.gpu.hardware import VECTOR_BYTES
-from lumora.backends.gpu.layouts import THREAD, alignment
+from lumora.backends.gpu.layouts import THREAD, alignment, index_type
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
@@ -36,13 +36,6 @@ def _literal(value: np.generic, dtype: DType) -> str:
         return float(value).hex() + "f" * (dtype == dtypes.float32)
     bits = int(np.array(value, dtype).view(f"u{dtype.itemsize}"))
     return f"from_bits<{_scalar(dtype)}>({bits:#x}{'ULL' if dtype.itemsize == 8 else 'U'})"
-
-
-def _integer(x: Index) -> str:
-    """The narrower type if no partial sum can overflow it: 64-bit arithmetic is slow."""
-    terms, constant = ix.parts(x)
-    most = abs(constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in terms)
-    return "i32" if most < 2**31 else "i64"
 
 
 def _space(buffer: Buffer) -> str:
@@ -89,11 +82,11 @@ class _Printer:
         self.has_checks = False
 
     def declare(self, var: Var) -> str:
-        return f"{_integer(var.index)} {self.names.setdefault(var, var.name)}"
+        return f"{index_type(var.index)} {self.names.setdefault(var, var.name)}"
 
     def index(self, x: Index) -> str:
         terms, constant = ix.parts(x)
-        atom_text = "i64({})".format if _integer(x) == "i64" else str
+        atom_text = "i64({})".format if index_type(x) == "i64" else str
         texts = [atom_text(self.atom(atom)) + (f" * {c}" if c != 1 else "") for atom, c in terms]
         return " + ".join(texts + [str(constant)] * bool(constant or not texts))
 
@@ -101,7 +94,7 @@ class _Printer:
         if not isinstance(atom, Term):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
-        kind = max(map(_integer, (atom.left, atom.right, atom.index)))
+        kind = max(map(index_type, (atom.left, atom.right, atom.index)))
         if atom.op in ("*", "min"):
             return (
                 f"({kind}({left}) * ({right}))"

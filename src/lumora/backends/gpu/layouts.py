@@ -134,3 +134,10 @@ def _atom_alignment(atom: Atom) -> int:
         return 1
     left, right = alignment(atom.left), alignment(atom.right)
     return left * right if atom.op == "*" else gcd(left, right)
+
+
+def index_type(x: Index) -> str:
+    """The narrower type if no partial sum can overflow it: 64-bit arithmetic is slow."""
+    terms, constant = ix.parts(x)
+    most = abs(constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in terms)
+    return "i32" if most < 2**31 else "i64"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import reduce
 
 from lumora.backends.gpu.hardware import THREADS
-from lumora.backends.gpu.layouts import THREAD
+from lumora.backends.gpu.layouts import THREAD, index_type
 from lumora.backends.webgpu import memory
 from lumora.backends.webgpu.dialect import Dialect, converted
 from lumora.backends.webgpu.interface import CUT_LOOP, NARROW_SUBGROUP, Interface, Operand, formula
@@ -17,12 +17,6 @@ from lumora.rewrite.expr import Buffer
 _SIZES = {"load": 3, "exp2": 20, "log2": 40, "sin": 150, "mod": 40, "shuffle": 10, "splat": 0}
 _MOST_SIZE = 4000  # Of an unrolled loop.
 _MOST_TURNS = 60_000  # Of a thread, before an adapter that cuts loops short is checked for that.
-
-
-def _integer(x: Index) -> str:
-    terms, constant = ix.parts(x)
-    most = abs(constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in terms)
-    return "i32" if most < 2**31 else "i64"
 
 
 class _Printer:
@@ -48,7 +42,7 @@ class _Printer:
         return known[text]
 
     def declare(self, var: Var, value: str) -> None:
-        self.names[var] = self.let(f"{_integer(var.index)}({value})")
+        self.names[var] = self.let(f"{index_type(var.index)}({value})")
 
     @contextmanager
     def inside(self, head: str, repeats: bool = False) -> Iterator[None]:
@@ -61,7 +55,7 @@ class _Printer:
 
     def index(self, x: Index, kind: str = "") -> str:
         x = ix.substitute(x, self.fixed)
-        (terms, constant), own = ix.parts(x), _integer(x)
+        (terms, constant), own = ix.parts(x), index_type(x)
         texts = [converted(self.atom(a), own, a.low < 0) + f" * {c}" * (c != 1) for a, c in terms]
         text = " + ".join(texts + [f"{own}({constant})"] * bool(constant or not texts))
         return converted(text, kind, ix.low(x) < 0)
@@ -70,7 +64,7 @@ class _Printer:
         return self.let(self.term(atom)) if isinstance(atom, Term) else self.names[atom]
 
     def term(self, term: Term) -> str:
-        kind = max(map(_integer, (term.left, term.right, term.index)))
+        kind = max(map(index_type, (term.left, term.right, term.index)))
         left, right = self.index(term.left, kind), self.index(term.right, kind)
         if term.op in ("*", "min"):
             return f"{left} * {right}" if term.op == "*" else f"least_{kind}({left}, {right})"
@@ -191,7 +185,7 @@ class _Printer:
         return [self.let(self.lane(s, [x[i % len(x)] for x in args], i)) for i in lanes]
 
     def check(self, s: Check) -> None:
-        is_wide = s.value.dtype.itemsize == 8 or _integer(s.extent) == "i64"
+        is_wide = s.value.dtype.itemsize == 8 or index_type(s.extent) == "i64"
         kind = f"{s.value.dtype.kind}{64 if is_wide else 32}"
         extent = self.index(s.extent, kind)
         found = self.let(
@@ -207,7 +201,7 @@ class _Printer:
                     self.fixed[s.var] = turn
                     self.block(s.body)
             elif isinstance(s, For):
-                name, kind = self.names.setdefault(s.var, s.var.name), _integer(s.var.index)
+                name, kind = self.names.setdefault(s.var, s.var.name), index_type(s.var.index)
                 head = (
                     f"for (var {name} = {kind}(0); {self.index(s.turns, kind)} > {name}; {name}++)"
                 )

@@ -33,9 +33,8 @@ class CentreCrop:
             settings.only(x, True, False) for x in ("do_rescale", "do_normalize")
         )
         self._scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
-        self._mean = _channels(settings, "image_mean") if standardises else np.float32(0)
-        self._deviation = _channels(settings, "image_std") if standardises else np.float32(1)
-        settings.expect(bool(np.all(self._deviation > 0)), "image_std", "positive")
+        self._mean = by_channel(settings, "image_mean") if standardises else np.float32(0)
+        self._deviation = by_channel(settings, "image_std") if standardises else np.float32(1)
 
     def __call__(self, picture: Picture) -> NDArray[np.float32]:
         """`[3, size, size]`."""
@@ -54,9 +53,10 @@ class CentreCrop:
         return np.ascontiguousarray(pixels.transpose(2, 0, 1))
 
 
-def _channels(settings: Settings, name: str) -> NDArray[np.float32]:
+def by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
     given = settings.get(name, 0.5)
     values = given if isinstance(given, list) else [given] * 3
     fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
     settings.expect(fits, name, "a number, or one for each of 3 channels")
+    settings.expect(name != "image_std" or min(values) > 0, name, "positive")
     return np.array(values, np.float32)

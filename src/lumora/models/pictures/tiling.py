@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.source import Source
+from lumora.models.pictures.cropping import by_channel
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,8 +48,8 @@ class Tiling:
             size.expect(self._longest <= _LONGEST, "longest_edge", f"at most {_LONGEST}")
         self._filter = settings.only("resample", 1, 0, 2, 3, 4, 5)  # Pillow's numbers.
         self._scale = settings.number("rescale_factor", 1 / 255) if does("rescale") else 1.0
-        self._mean = _by_channel(settings, "image_mean") if does("normalize") else 0.0
-        self._deviation = _by_channel(settings, "image_std") if does("normalize") else 1.0
+        self._mean = by_channel(settings, "image_mean") if does("normalize") else 0.0
+        self._deviation = by_channel(settings, "image_std") if does("normalize") else 1.0
 
     def text(self, image: Image) -> str:
         """What takes the place of the image's one token in the prompt."""
@@ -98,11 +99,3 @@ def _with_longest(size: Size, longest: int, multiple: int, least: int) -> Size:
     other = int(longest / (width / height) if width >= height else longest * (width / height))
     other = max(math.ceil(other / multiple) * multiple, least)
     return (longest, other) if width >= height else (other, longest)
-
-
-def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
-    value = settings.get(name, 0.5)
-    values = value if isinstance(value, list) else [value] * 3
-    is_valid = len(values) == 3 and all(type(x) in (int, float) for x in values)
-    settings.expect(is_valid and (name != "image_std" or min(values) > 0), name, "three numbers")
-    return np.array(values, np.float32)

@@ -10,12 +10,12 @@ from lumora.graph.index import Index
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
+from lumora.ops.elementary import LOG2_E
 from lumora.ops.lifting import cast, floating, marked
 from lumora.ops.polynomials import polynomial
 from lumora.ops.promotion import Operand, as_dtype
 from lumora.ops.subscripts import index_array
 
-_LOG2_E = math.log2(math.e)
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The normal distribution's tail beyond x is exp(-x * x / 2) times this polynomial in
 # 1 / (3.75 + x), which has no constant term: a minimax fit, within 8e-7 from 0 to 14.5.
@@ -40,7 +40,7 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
     size = ops.where(x < 0, -x, x)
     size = ops.where(size < _GELU_LIMIT, size, _GELU_LIMIT)
     if approximate:
-        rate = -2 * math.sqrt(2 / math.pi) * _LOG2_E
+        rate = -2 * math.sqrt(2 / math.pi) * LOG2_E
         bend = 0.044715 * rate
         slope = (size - _FAR) * (size + _FAR) * bend + (rate + _FAR**2 * bend)
         decay = ops.exp2(size * slope)
@@ -50,7 +50,7 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
     # One branch serves both tails, at half the cost of erfc.
     inverse = 1 / (size + _TAIL_SHIFT)
     tail = inverse * polynomial(inverse, _TAIL)
-    return ops.relu(x) - size * tail * ops.exp2(size * size * (-_LOG2_E / 2))
+    return ops.relu(x) - size * tail * ops.exp2(size * size * (-LOG2_E / 2))
 
 
 @floating
@@ -85,7 +85,7 @@ def mish(x: Tensor, /) -> Tensor:
     """`x * tanh(softplus(x))`, from a single exponential."""
     # By its root, since the exponential itself underflows before its product with x does.
     held = ops.clip(x, -800, 20)
-    root = ops.exp2(held * (_LOG2_E / 2))
+    root = ops.exp2(held * (LOG2_E / 2))
     grown = root * root
     rest = root * (grown + 2) / (grown * (grown + 2) + 2)
     return ops.where(x > 20, x, held * root * rest)
