@@ -1,13 +1,12 @@
 """A ResNet checkpoint's preprocessing: scale the shorter side, crop the centre and standardise."""
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.pictures.images import MOST_PIXELS, Picture, read_image
+from lumora.models.pictures.levels import Levels
 
 _WARPED_FROM = 384  # From this size on, the whole picture is squeezed into the square.
 
@@ -29,12 +28,7 @@ class CentreCrop:
         self._kept = settings.number("crop_pct", 0.875)
         settings.expect(self._kept <= 1, "crop_pct", "at most 1")
         self._filter = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's numbers.
-        rescales, standardises = (
-            settings.only(x, True, False) for x in ("do_rescale", "do_normalize")
-        )
-        self._scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
-        self._mean = by_channel(settings, "image_mean") if standardises else np.float32(0)
-        self._deviation = by_channel(settings, "image_std") if standardises else np.float32(1)
+        self._levels = Levels(settings)
 
     def __call__(self, picture: Picture) -> NDArray[np.float32]:
         """`[3, size, size]`."""
@@ -48,15 +42,7 @@ class CentreCrop:
             raise LumoraError(f"an image of {shape} is too long and thin to scale: crop it first")
         left, top = (width - size) // 2, (height - size) // 2
         image = image.resize((width, height), self._filter)
-        levels = np.asarray(image.crop((left, top, left + size, top + size)))
-        pixels = ((levels * float(self._scale)).astype(np.float32) - self._mean) / self._deviation
+        centre = np.asarray(image.crop((left, top, left + size, top + size)))
+        scaled = (centre * float(self._levels.scale)).astype(np.float32)
+        pixels = (scaled - self._levels.mean) / self._levels.deviation
         return np.ascontiguousarray(pixels.transpose(2, 0, 1))
-
-
-def by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
-    given = settings.get(name, 0.5)
-    values = given if isinstance(given, list) else [given] * 3
-    fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
-    settings.expect(fits, name, "a number, or one for each of 3 channels")
-    settings.expect(name != "image_std" or min(values) > 0, name, "positive")
-    return np.array(values, np.float32)

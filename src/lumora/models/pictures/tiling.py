@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.source import Source
-from lumora.models.pictures.cropping import by_channel
+from lumora.models.pictures.levels import Levels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,9 +47,7 @@ class Tiling:
             self._longest = size.size("longest_edge", 4 * 364)
             size.expect(self._longest <= _LONGEST, "longest_edge", f"at most {_LONGEST}")
         self._filter = settings.only("resample", 1, 0, 2, 3, 4, 5)  # Pillow's numbers.
-        self._scale = settings.number("rescale_factor", 1 / 255) if does("rescale") else 1.0
-        self._mean = by_channel(settings, "image_mean") if does("normalize") else 0.0
-        self._deviation = by_channel(settings, "image_std") if does("normalize") else 1.0
+        self._levels = Levels(settings)
 
     def text(self, image: Image) -> str:
         """What takes the place of the image's one token in the prompt."""
@@ -79,7 +77,8 @@ class Tiling:
         return tiles
 
     def normalised(self, pixels: lm.Tensor) -> lm.Tensor:
-        return (pixels.astype(lm.float32) * self._scale - self._mean) / self._deviation
+        levels = self._levels
+        return (pixels.astype(lm.float32) * levels.scale - levels.mean) / levels.deviation
 
     def _sizes(self, size: Size) -> list[Size]:
         """Each size that an image is scaled to, in turn. The last is a whole number of tiles."""

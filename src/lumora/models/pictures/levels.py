@@ -1,0 +1,28 @@
+"""How an image processor turns a picture's levels into a model's inputs."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lumora.models.checkpoints.settings import Settings
+
+
+class Levels:
+    """An input is `(level * scale - mean) / deviation`, with the channels last."""
+
+    def __init__(self, settings: Settings) -> None:
+        rescales = settings.only("do_rescale", True, False)
+        self.scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
+        standardises = settings.only("do_normalize", True, False)
+        self.mean = _by_channel(settings, "image_mean") if standardises else 0.0
+        self.deviation = _by_channel(settings, "image_std") if standardises else 1.0
+
+
+def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
+    given = settings.get(name, 0.5)
+    values = given if isinstance(given, list) else [given] * 3
+    fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
+    settings.expect(fits, name, "a number, or one for each of 3 channels")
+    settings.expect(name != "image_std" or min(values) > 0, name, "positive")
+    return np.array(values, np.float32)
