@@ -153,6 +153,22 @@ def test_an_index_that_made_up_inputs_put_outside_its_axis_survives_a_search(clo
     np.testing.assert_array_equal(compiled(A, ids), A[::-1])
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning:lumora.search")
+@pytest.mark.parametrize("mode", ["set", "add"])
+def test_a_scatter_outside_its_axis_on_made_up_inputs_survives_a_search(mode, clock, monkeypatch):
+    monkeypatch.setattr("lumora.search.optimise._share", search_each)
+    ids = np.arange(1000, 1096, dtype=np.int32)[::-1].copy()
+
+    def write(table, ids):
+        return getattr(table.at[ids - 1000], mode)(table * 2)
+
+    compiled = lm.compile(write, search=1)
+    for kernel in compiled.report(A, ids).kernels:
+        assert kernel.measured
+        assert None not in kernel.tried
+    np.testing.assert_array_equal(compiled(A, ids), 2 * A[::-1] + (A if mode == "add" else 0))
+
+
 def search_each(division, budget):
     for region in division.runs:
         region.search(1.5)

@@ -10,7 +10,7 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Atom, Index, Sizes
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Loaded, Region
+from lumora.rewrite.expr import Axis, Buffer, Expr, Loaded, Region
 
 POINTS = 200
 SLACK = 16  # NumPy adds pairwise, so an equally sound order of adding is a few times worse.
@@ -22,8 +22,9 @@ def sample(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis,
     points = {}
     for axis in region.axes:
         (extent,) = ix.concrete((axis.extent,), sizes)
-        points[axis] = np.arange(extent)
-        if extent > each and axis not in region.serial:
+        if extent <= each or axis in region.serial:
+            points[axis] = np.arange(extent)
+        else:
             points[axis] = np.unique([0, extent - 1, *rng.integers(extent, size=each - 2)])
     return points
 
@@ -53,20 +54,18 @@ class Evaluation:
         self.known: dict[Expr, Array] = {}
         self.is_valid = True  # No index has been outside its axis.
 
-    def index(self, x: Index) -> Any:
+    def index(self, x: Index, if_bad: int = 0) -> Any:
+        """An index that is computed from made-up inputs may be bad. Kernels then read at 0."""
+
         def value_of(atom: Atom) -> Any:
             if not isinstance(atom, Loaded):
                 return self.positions[atom]
             extent, index = self.index(atom.extent), self.value(atom.value)
-            # An index that is computed from made-up inputs may be bad. Kernels then read at 0.
             bad = (index < -extent) | (index >= extent)
             self.is_valid &= not bad.any()
-            return np.where(bad, 0, index).astype(np.int64) % extent
+            return np.where(bad, if_bad, index.astype(np.int64) % extent)
 
         return ix.evaluate(x, value_of, np.minimum)
-
-    def where(self, access: Access) -> tuple[Any, ...]:
-        return tuple(map(self.index, access.at))
 
     def value(self, x: Expr) -> Array:
         if x not in self.known:
@@ -84,7 +83,7 @@ class Evaluation:
             case "index" | "holds":
                 return self.index(x.attr) if x.op == "index" else self.index(x.attr) >= 0
             case "load":
-                array, at = self.arrays[x.attr.buffer], self.where(x.attr)
+                array, at = self.arrays[x.attr.buffer], map(self.index, x.attr.at)
                 inside = (np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))
                 return array[tuple(inside)]
             case "neg" | "abs":
@@ -103,10 +102,13 @@ class Evaluation:
         """The sampled positions in the output, what must be there afterwards, and `is_valid`."""
         target, value = self.region.targets[which], self.region.values[which]
         with np.errstate(all="ignore"):
-            at = self.where(target)
+            at = [self.index(position, if_bad=-1) for position in target.at]
             # An empty axis is in no index, yet it leaves no position to write to.
             grid = np.broadcast_shapes(*(self.positions[axis].shape for axis in self.region.axes))
             _, values, *where = np.broadcast_arrays(np.empty(grid), self.value(value), *at)
+            if where:  # Kernels write nothing at a bad index.
+                is_written = np.min(where, axis=0) >= 0
+                values, where = values[is_written], [i[is_written] for i in where]
             if self.region.serial or self.region.mode == "add":
                 out = self.arrays[target.buffer].astype(values.dtype)
                 if self.region.mode == "add":
