@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from math import gcd
@@ -283,18 +284,12 @@ def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
         ((divisor, scale),) = by.terms
         quotient: Index = 0
         for atom, c in parts(x)[0]:
-            kept = _factors(atom)
-            for factor in _factors(divisor):
-                kept = [f for i, f in enumerate(kept) if i != _position(kept, factor)]
-            quotient = quotient + count(f.index for f in kept) * (c // scale)
+            kept = Counter(_factors(atom)) - Counter(_factors(divisor))
+            quotient = quotient + count(f.index for f in kept.elements()) * (c // scale)
         if quotient * by == x:
             return quotient, 0
     bounds = min(low(x), 0), max(high(x), 0)
     return Term("//", x, by, *bounds).index, Term("%", x, by, 0, by.high - 1).index
-
-
-def _position(items: list[Atom], item: Atom) -> int:
-    return items.index(item) if item in items else -1
 
 
 _ON_VALUES = {"//": operator.floordiv, "%": operator.mod, "*": operator.mul}

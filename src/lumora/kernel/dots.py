@@ -20,9 +20,7 @@ def emit_dots(out: Emitter, roots: Sequence[Expr], lanes: int) -> None:
     lane, alike = lane_var(lanes), dict[tuple[Dot, ex.Axis], dict[Expr, list[tuple[Expr, Expr]]]]()
     for x in ex.walk(roots, lambda x: x.op != "sum") if lanes > 1 else ():
         found = in_registers(x, out.dots)
-        if found and all(
-            _is_across(a, found.dot, lane) and lane not in b.free for a, b in found.terms
-        ):
+        if found and all(_suits(*term, found.dot, lane) for term in found.terms):
             alike.setdefault((found.dot, x.attr[0]), {})[x] = found.terms
     for (dot, axis), sums in alike.items():
         zero = out.value(ex.const(0, dot.total), 1)
@@ -32,10 +30,8 @@ def emit_dots(out: Emitter, roots: Sequence[Expr], lanes: int) -> None:
         with out.loop(steps // unroll) as turn:
             for step in range(unroll):
                 at = {axis: (turn * unroll + step) * dot.group, lane: 0}
-                for term in range(max(map(len, sums.values()))):
-                    for x, (a, b) in (
-                        (x, terms[term]) for x, terms in sums.items() if terms[term:]
-                    ):
+                for i in range(max(map(len, sums.values()))):
+                    for x, (a, b) in ((x, terms[i]) for x, terms in sums.items() if terms[i:]):
                         weight = _grouped(out, ex.substitute(a, at), dot, lanes)
                         shared = _word(out, ex.substitute(b, at), lanes)
                         out.update(totals[x], "dot", weight, shared, attr=dot.name)
@@ -45,10 +41,10 @@ def emit_dots(out: Emitter, roots: Sequence[Expr], lanes: int) -> None:
             out.known[x, lanes] = total
 
 
-def _is_across(weight: Expr, dot: Dot, lane: ix.Var) -> bool:
-    """Whether each lane has a group of its own, and they lie side by side."""
-    access = source(weight).attr
-    return lane_stride(access.buffer.offset(access.at), lane) == dot.group
+def _suits(weight: Expr, shared: Expr, dot: Dot, lane: ix.Var) -> bool:
+    """Whether the lanes' groups of weights lie side by side, and all meet the same group."""
+    buffer, at, _ = source(weight).attr
+    return lane_stride(buffer.offset(at), lane) == dot.group and lane not in shared.free
 
 
 def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
@@ -60,9 +56,8 @@ def _grouped(out: Emitter, x: Expr, dot: Dot, lanes: int) -> Reg:
             if x.op == "load":
                 out.known[key] = out.define("load", x.dtype, width, attr=_place(out, x))
             elif x.op == "bitand":
-                out.known[key] = out.define(
-                    x.op, x.dtype, width, field(x.args[0]), out.value(x.args[1], width)
-                )
+                bits, mask = field(x.args[0]), out.value(x.args[1], width)
+                out.known[key] = out.define(x.op, x.dtype, width, bits, mask)
             else:
                 shift = ex.shift_of(x.args[1])
                 out.known[key] = out.define("shift", x.dtype, width, field(x.args[0]), attr=shift)

@@ -67,10 +67,9 @@ class Emitter:
         if x.op == "const":
             return self.define("const", x.dtype, 1, attr=x.value)
         if x.op == "load":
-            place = self.place(x.attr, lanes)
-            return (
-                self.define("load", x.dtype, lanes, attr=place) if place else self._pack(x, lanes)
-            )
+            if place := self.place(x.attr, lanes):
+                return self.define("load", x.dtype, lanes, attr=place)
+            return self._pack(x, lanes)
         if x.op == "index":
             return self._index(x, lanes)
         if x.op == "holds":
@@ -92,9 +91,8 @@ class Emitter:
         """A short sum that no instruction covers here, as in a loop's scalar tail."""
         total = self.define("splat", x.dtype, lanes, self.value(ex.const(0, x.dtype), 1))
         with self.loop(x.attr[0].extent) as turn:
-            self.update(
-                total, "add", self.value(ex.substitute(x.args[0], {x.attr[0]: turn}), lanes)
-            )
+            term = ex.substitute(x.args[0], {x.attr[0]: turn})
+            self.update(total, "add", self.value(term, lanes))
         return total
 
     def _pack(self, x: Expr, lanes: int) -> Reg:

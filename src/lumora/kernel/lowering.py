@@ -112,9 +112,8 @@ def _stage(out: Emitter, stage: Stage) -> None:
     axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
     for points, lanes in _cover(out, stage, axes, {}):
         # Rows outermost, so that one broadcast value meets each of the vectors in turn.
-        tile = _instances(
-            dict(sorted(points.items(), key=lambda item: item[0] == held.vector_axis))
-        )
+        order = sorted(points, key=lambda axis: axis == held.vector_axis)
+        tile = _instances({axis: points[axis] for axis in order})
         if stage.kind is None:
             if len(tile) == lanes == held.rows > 1:
                 _transpose(out, stage, tile)

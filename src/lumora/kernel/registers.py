@@ -93,12 +93,10 @@ def choose_registers(
     heavy = len(own) > 12 and not has_dots
     shapes = _shapes(most_rows, room, target.registers // (4 if heavy else 1) - 3 * has_dots)
     if row_axis and isinstance(row_axis.extent, int) and vector_axis:
-        shapes.sort(
-            key=lambda s: _waste(row_axis.extent, s[0]) + _waste(vector_axis.extent, s[1] * lanes)
-        )
-    rows, vectors = map(
-        int, choose(f"{name} registers", [f"{r}x{v}" for r, v in shapes]).split("x")
-    )
+        height, width = row_axis.extent, vector_axis.extent
+        shapes.sort(key=lambda s: _waste(height, s[0]) + _waste(width, s[1] * lanes))
+    labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
+    rows, vectors = labelled[choose(f"{name} registers", [*labelled])]
     is_product = rows * vectors > 1 and vector_axis not in reduced and not (heavy or has_dots)
     last = reduced[-1]  # A short one, such as a window's, is unrolled whole.
     turns = [4, 2] if last.high >= 7 else [last.high + 1] * isinstance(last.extent, int)

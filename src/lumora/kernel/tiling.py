@@ -234,15 +234,13 @@ class Tiler(ABC):
             if x.op == "max":
                 self.kept[x] = finals[body]
                 continue
-            factor = (
-                self.keep(ex.rewrite(rescale[0], settle)) if rescale and count is not None else None
-            )
+            is_rescaled = rescale and count is not None
+            factor = self.keep(ex.rewrite(rescale[0], settle)) if is_rescaled else None
             stage = self.reduction(x.op, ex.rewrite(body, settle), reduced, count, factor)
             self.emit(stage, count)
             total = ex.load(stage.target)
-            self.kept[x] = (
-                total if total.dtype == x.dtype else ex.compute("cast", total, dtype=x.dtype)
-            )
+            is_wide = total.dtype != x.dtype
+            self.kept[x] = ex.compute("cast", total, dtype=x.dtype) if is_wide else total
         for x in (*finals.values(), *(self.kept[x] for x in members)):
             for part in ex.walk([x]):
                 if part.op == "load" and count is not None:
@@ -283,9 +281,8 @@ class Tiler(ABC):
 
 def _shared(bodies: list[Expr], reduced: list[Axis]) -> set[Expr]:
     """The largest computed values that several of a block's stages need."""
-    readers = Counter(
-        x for body in bodies for x in ex.walk([body], lambda x: x.op not in ex.RUNNING)
-    )
+    needs = (ex.walk([body], lambda x: x.op not in ex.RUNNING) for body in bodies)
+    readers = Counter(chain(*needs))
     shared = set()
     for x, times in readers.items():
         if times > 1 and x.op not in ex.RUNNING and not x.free.isdisjoint(reduced):

@@ -47,9 +47,7 @@ class VectorTiler(Tiler):
         whole, sizes = axis.high + 1, []
         for terms in (128 if is_nested else 1024 if is_product else LONGEST_RUN, *BLOCK_SIZES):
             most = min(max(terms // span(rest), 1), whole)
-            even = (
-                size for size in range(most, most // 2, -1) if axis.extent == whole // size * size
-            )
+            even = (n for n in range(most, most // 2, -1) if axis.extent == whole // n * n)
             sizes.append(next(even, most))
         return sizes
 

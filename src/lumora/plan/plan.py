@@ -19,15 +19,7 @@ from lumora.kernel.tiles import TileProgram
 from lumora.plan import dependencies
 from lumora.plan.arena import Lifetime, place
 from lumora.plan.dependencies import Footprint, Touch, Wait
-from lumora.plan.tasks import (
-    Partition,
-    Storage,
-    Task,
-    TaskLoop,
-    loop_lengths,
-    partition,
-    tasks,
-)
+from lumora.plan.tasks import Partition, Storage, Task, TaskLoop, loop_lengths, partition, tasks
 from lumora.rewrite import expr as ex
 from lumora.rewrite.cuts import THRIFTY, kind_of
 from lumora.rewrite.expr import Buffer, Region

@@ -111,9 +111,8 @@ class _Planner:
         stored, choices = cut(nodes, roots, self.flipped, self.light)
         self.open += choices
         computed = [node for node in nodes if node in stored and node not in self.homes]
-        regions = {
-            x: build(x, stored, self.panels, {}) for x in computed if x.op not in ("scan", "result")
-        }
+        outside_loops = [x for x in computed if x.op not in ("scan", "result")]
+        regions = {x: build(x, stored, self.panels, {}) for x in outside_loops}
         reads = {node: _reads(node, regions) for node in computed}
         join(regions, reads, stored, self.panels)
         computed = _in_order(reads)
@@ -243,8 +242,6 @@ def _in_order(reads: Mapping[Node, list[Node]]) -> list[Node]:
         elif (node := waiting.pop()) not in done:
             done[node] = None
             ready = [x for x in readers[node] if all(y in done or y not in reads for y in reads[x])]
-            is_large = _fresh(node).nbytes > LARGE_BYTES
-            waiting += [
-                x for x in ready[::-1] if is_large and _fresh(x).nbytes < _fresh(node).nbytes
-            ]
+            if (nbytes := _fresh(node).nbytes) > LARGE_BYTES:
+                waiting += [x for x in reversed(ready) if _fresh(x).nbytes < nbytes]
     return list(done)

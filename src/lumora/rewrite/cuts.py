@@ -68,9 +68,8 @@ def cut(nodes: list[Node], roots: Iterable[Node], flipped: Collection[str], ligh
     readers = Counter(x for node in nodes for x in set(node.inputs))
     facts = _facts(nodes, readers, light)
     # A product that is only summed is never stored: it is cut at its factors, if at all.
-    products = {
-        x for n in nodes if n.op == "reduce" for x in n.inputs if x.op == "mul" and readers[x] == 1
-    }
+    reduced = (node.inputs[0] for node in nodes if node.op == "reduce")
+    products = {x for x in reduced if x.op == "mul" and readers[x] == 1}
     cuts = Cuts(set(roots), [])
     uses: dict[Node, dict[tuple[Node, Shape], Use]] = defaultdict(dict)
     for node in reversed(nodes):

@@ -98,10 +98,9 @@ def _is_rounded(x: Expr) -> bool:
 def _is_plain(total: Expr) -> bool:
     """A sum of stored values, or of their products along its axes, has no other useful form."""
     body = total.args[0]
-    factors = [
-        x.args[0] if x.op == "cast" else x for x in (body.args if body.op == "mul" else [body])
-    ]
-    return all(x.op == "load" and not x.free.isdisjoint(total.attr) for x in factors)
+    factors = body.args if body.op == "mul" else [body]
+    sources = [x.args[0] if x.op == "cast" else x for x in factors]
+    return all(x.op == "load" and not x.free.isdisjoint(total.attr) for x in sources)
 
 
 def _term(x: Expr, numbers: dict[Expr, int], bits: dict[Axis, int], reducing: set[Expr]) -> str:

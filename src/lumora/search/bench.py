@@ -54,7 +54,8 @@ class Bench:
     def __init__(
         self, device: tuple[str, int], region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
     ) -> None:
-        self.backend, self.region, self.cold, self.turn = open_backend(*device), region, cold, 0
+        self.backend, self.region, self.cold = open_backend(*device), region, cold
+        self.turn = 0  # The next copy in each ring.
         self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
 
     def _case(self, sizes: Sizes, scale: float) -> _Case:
