@@ -40,7 +40,8 @@ static bool find_lacking(const Feature *features, char *names, size_t room) {
   *names = 0;
   for (; features->name; features++) {
     size_t used = strlen(names);
-    if (!has(features)) snprintf(names + used, room - used, "%s%s", used ? ", " : "", features->name);
+    if (has(features)) continue;
+    snprintf(names + used, room - used, "%s%s", used ? ", " : "", features->name);
   }
   return *names;
 }

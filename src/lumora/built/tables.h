@@ -7,7 +7,7 @@ typedef struct { int64_t start, bytes, initial; } State; /* `initial` is -1 for 
 enum { IN_WEIGHTS, IN_STATES };
 typedef struct { int64_t memory, start; } Place;
 
-/* Until it is linked, a stream's address is a place's number above this bit, and an offset below. */
+/* Until it is linked, a stream's address is a place's number above this bit, an offset below. */
 enum { PLACE_SHIFT = 40 };
 
 /* A program's plan for one range of each size. */

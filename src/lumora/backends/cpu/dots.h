@@ -4,7 +4,8 @@
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__)
 #define VNNI(name, total, a, b) __asm__(name " %2, %1, %0" : "+v"(total) : "v"(a), "v"(b))
 #elif defined(__AVXVNNI__)
-#define VNNI(name, total, a, b) __asm__("%{vex%} " name " %2, %1, %0" : "+x"(total) : "x"(a), "x"(b))
+#define VNNI(name, total, a, b) \
+  __asm__("%{vex%} " name " %2, %1, %0" : "+x"(total) : "x"(a), "x"(b))
 #endif
 
 #if defined(__AVX2__)
@@ -17,7 +18,8 @@
 
 /* Unsigned by signed bytes, in two 16-bit sums a lane, which must not overflow. */
 #define dot_u8_pairs(total, a, b) X86_ADD("vpmaddubsw", "vpaddw", total, a, b)
-#define dot_u8_pairs_finish(total) ({ HALVES(total); X86("vpmaddwd", total, total, (Halves){0} + 1); })
+#define dot_u8_pairs_finish(total) ({ HALVES(total); \
+  X86("vpmaddwd", total, total, (Halves){0} + 1); })
 #endif
 
 #if defined(VNNI)
@@ -29,7 +31,8 @@
 #define dot_i16(total, a, b) X86_ADD("vpmaddwd", "vpaddd", total, a, b)
 /* Even and odd bytes apart: the usual trick with signs is wrong for -128. */
 #define dot_i8(total, a, b) ({ HALVES(total); \
-  dot_i16(total, (Halves)a << 8 >> 8, (Halves)b << 8 >> 8); dot_i16(total, (Halves)a >> 8, (Halves)b >> 8); })
+  dot_i16(total, (Halves)a << 8 >> 8, (Halves)b << 8 >> 8); \
+  dot_i16(total, (Halves)a >> 8, (Halves)b >> 8); })
 #elif defined(__aarch64__)
 #define dot_i16(total, a, b) ({ __typeof__(total) low, high; \
   __asm__("smull %0.4s, %2.4h, %3.4h\n smull2 %1.4s, %2.8h, %3.8h\n addp %0.4s, %0.4s, %1.4s" \
@@ -47,7 +50,9 @@
 #if defined(__AVX512BF16__)
 #define dot_bf16(total, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b))
 #else
-#define dot_bf16(total, a, b) ({ typedef u32 Words __attribute__((vector_size(sizeof total))); \
-  total += (__typeof__(total))((Words)a << 16) * (__typeof__(total))((Words)b << 16); \
-  total += (__typeof__(total))((Words)a & 0xffff0000) * (__typeof__(total))((Words)b & 0xffff0000); })
+#define dot_bf16(total, a, b) ({ \
+  typedef u32 Words __attribute__((vector_size(sizeof total))); \
+  typedef __typeof__(total) Floats; \
+  total += (Floats)((Words)a << 16) * (Floats)((Words)b << 16); \
+  total += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000); })
 #endif

@@ -13,15 +13,23 @@ typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define BITS(To, x) ({ __auto_type bits = x; (union { __typeof__(bits) from; To to; }){bits}.to; })
-#define UNALIGNED(Type, address) ((struct __attribute__((packed)) { Type value; } *)(address))->value
+#define UNALIGNED(Type, address) \
+  ((struct __attribute__((packed)) { Type value; } *)(address))->value
 #define LOAD(Type, address) UNALIGNED(Type, address)
 /* The lanes from `first` to `last`. The others are zero, and their memory is not touched. */
 #define LOAD_LANES(Type, address, first, last) ({ \
-  __auto_type row = address; const i64 from = first, to = last; Type part = {0}; \
+  __auto_type row = address; \
+  const i64 from = first, to = last; \
+  Type part = {0}; \
   if (from == 0 && to == sizeof part / sizeof *row - 1) part = LOAD(Type, row); \
-  else if (from <= to) { Type edge = {0}; for (i64 i = from; i <= to; i++) edge[i] = row[i]; part = edge; } \
+  else if (from <= to) { \
+    Type edge = {0}; \
+    for (i64 i = from; i <= to; i++) edge[i] = row[i]; \
+    part = edge; \
+  } \
   part; })
-#define STORE(address, x) ({ __auto_type stored = x; UNALIGNED(__typeof__(stored), address) = stored; })
+#define STORE(address, x) \
+  ({ __auto_type stored = x; UNALIGNED(__typeof__(stored), address) = stored; })
 /* Keeps an x86 vector in its register: GCC would load it again for each use. */
 #define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })
 #ifdef __clang__

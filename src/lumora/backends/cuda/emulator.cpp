@@ -33,14 +33,16 @@ __attribute__((naked)) void switch_to(Context *, Context *) {
 }
 void prepare(Context *context, char *stack, void start()) {
   void **top = (void **)(stack + STACK_BYTES) - 2;
-  *top = (void *)start, *context = top - 6;
+  *top = (void *)start;
+  *context = top - 6;
 }
 #else
 typedef ucontext_t Context;
 void switch_to(Context *from, Context *to) { swapcontext(from, to); }
 void prepare(Context *context, char *stack, void start()) {
   getcontext(context);
-  context->uc_stack.ss_sp = stack, context->uc_stack.ss_size = STACK_BYTES;
+  context->uc_stack.ss_sp = stack;
+  context->uc_stack.ss_size = STACK_BYTES;
   makecontext(context, start, 0);
 }
 #endif
@@ -130,17 +132,22 @@ f32 described(u64 descriptor, bool is_flipped, i32 line, i32 depth, bool is_bflo
 void multiply(const GroupProduct &p) {
   const i32 thread = thread_number(), row = thread % 128 / WARP * 16 + thread % WARP / 4;
   f64 left[2][16];
-  EACH(32)
-    left[i / 16][i % 16] = p.left ? described(p.left, p.flips_left, row + i / 16 * 8, i % 16, p.is_bfloat)
-                                  : half_value(p.rows[i / 16][i % 16], p.is_bfloat);
+  EACH(32) {
+    const i32 half = i / 16, depth = i % 16;
+    left[half][depth] = p.left ? described(p.left, p.flips_left, row + half * 8, depth, p.is_bfloat)
+                               : half_value(p.rows[half][depth], p.is_bfloat);
+  }
   for (i32 own = 0; own < p.columns / 4; own++) {
     f32 *totals = p.totals + own * p.column_step;
     f64 upper = p.is_fresh ? 0 : totals[0], lower = p.is_fresh ? 0 : totals[p.row_step];
+    const i32 column = own / 2 * 8 + thread % 4 * 2 + own % 2;
     EACH(16) {
-      f32 right = described(p.right, p.flips_right, own / 2 * 8 + thread % 4 * 2 + own % 2, i, p.is_bfloat);
-      upper += left[0][i] * right, lower += left[1][i] * right;
+      f32 right = described(p.right, p.flips_right, column, i, p.is_bfloat);
+      upper += left[0][i] * right;
+      lower += left[1][i] * right;
     }
-    totals[0] = truncated(upper), totals[p.row_step] = truncated(lower);
+    totals[0] = truncated(upper);
+    totals[p.row_step] = truncated(lower);
   }
 }
 
@@ -148,7 +155,8 @@ const char *describe_deadlock() {
   static char message[160];
   size_t at_barrier = 0;
   for (Block &block : grid->blocks) at_barrier += block.at_barrier.size();
-  snprintf(message, sizeof message, "deadlock: %zu threads wait for a counter, %zu at a barrier, and %zu for their warps",
+  snprintf(message, sizeof message,
+           "deadlock: %zu threads wait for a counter, %zu at a barrier, and %zu for their warps",
            grid->polls.size(), at_barrier, grid->unfinished - at_barrier - grid->polls.size());
   return message;
 }
@@ -222,7 +230,9 @@ void finish_copies(i32 running) {
   });
 }
 
-void start_product(const GroupProduct *product) { grid->current->products.works.push_back(*product); }
+void start_product(const GroupProduct *product) {
+  grid->current->products.works.push_back(*product);
+}
 void commit_products() { grid->current->products.commit(); }
 void finish_products(i32 running) { grid->current->products.finish(running, multiply); }
 
@@ -237,19 +247,24 @@ extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters
   static size_t mapped;
   if (mapped < blocks * each) {
     munmap(memory, mapped);
-    mapped = blocks * each;
-    memory = (char *)mmap(0, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) return mapped = 0, "there is no memory for the threads' stacks";
+    const int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+    memory = (char *)mmap(0, blocks * each, PROT_READ | PROT_WRITE, flags, -1, 0);
+    mapped = memory == MAP_FAILED ? 0 : blocks * each;
+    if (!mapped) return "there is no memory for the threads' stacks";
   }
   Grid own = {entry, *parameters, start};
-  own.blocks.resize(blocks), own.unfinished = blocks * THREADS, grid = &own;
+  own.blocks.resize(blocks);
+  own.unfinished = blocks * THREADS;
+  grid = &own;
+  char *const shared = memory + blocks * THREADS * STACK_BYTES;
   for (size_t number = 0; number < blocks; number++) {
     Block &block = own.blocks[number];
     block.number = number;
-    block.shared = (char *)memset(memory + blocks * THREADS * STACK_BYTES + number * shared_room, POISON, shared_room);
+    block.shared = (char *)memset(shared + number * shared_room, POISON, shared_room);
     EACH(THREADS) {
       Fiber &fiber = block.fibers[i];
-      fiber.block = &block, fiber.number = i;
+      fiber.block = &block;
+      fiber.number = i;
       prepare(&fiber.context, memory + (number * THREADS + i) * STACK_BYTES, run_fiber);
       block.ready.push_back(&fiber);
     }

@@ -6,7 +6,7 @@
 #define ENTRY(resident) extern "C" void
 #define EXPORTED extern "C"
 
-/* One thread's part of a product by a group of warps. `rows` holds a left operand from registers. */
+/* A thread's part of a product by a group of warps. `rows` holds a left operand from registers. */
 struct GroupProduct {
   f32 *totals;
   i32 columns, row_step, column_step;
@@ -47,8 +47,12 @@ template <class T> DEVICE T *aligned(T *at, u64 bytes) {
   if (u64(at) % bytes) fault("an address is misaligned");
   return at;
 }
-template <Space SPACE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) { return *aligned(at, 4 * N); }
-template <Space SPACE, i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) { *aligned(at, 4 * N) = x; }
+template <Space SPACE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) {
+  return *aligned(at, 4 * N);
+}
+template <Space SPACE, i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) {
+  *aligned(at, 4 * N) = x;
+}
 
 template <i32 BYTES> DEVICE void copy_ahead(void *to, const void *source, bool is_valid) {
   start_copy(aligned(to, BYTES), is_valid ? aligned(source, BYTES) : nullptr, BYTES);
@@ -86,7 +90,8 @@ DEVICE Offer fragments(const u32 *a, u32 b0 = 0, u32 b1 = 0) {
 /* Tensor cores round their totals towards zero. */
 DEVICE f32 truncated(f64 total) {
   f32 nearest = total;
-  return fabs(nearest) > fabs(total) && fabs(total) < 0x1p128 ? same_bits<f32>(same_bits<u32>(nearest) - 1) : nearest;
+  const bool has_grown = fabs(nearest) > fabs(total) && fabs(total) < 0x1p128;
+  return has_grown ? same_bits<f32>(same_bits<u32>(nearest) - 1) : nearest;
 }
 
 template <class T>
@@ -96,22 +101,26 @@ DEVICE void mma_16x8(f32 &d0, f32 &d1, f32 &d2, f32 &d3, const u32 *a, u32 b0, u
   f32 *totals[] = {&d0, &d1, &d2, &d3};
   EACH(4) {
     f64 total = *totals[i];
-    for (i32 depth = 0; depth < 16; depth++)
-      total += f64(half_value(fragment_element(offers + 4 * row, i / 2, depth), is_same<T, bf16>)) *
-               half_value(fragment_element(offers + 4 * (column + i % 2), 2, depth), is_same<T, bf16>);
+    for (i32 depth = 0; depth < 16; depth++) {
+      const u16 left = fragment_element(offers + 4 * row, i / 2, depth);
+      const u16 right = fragment_element(offers + 4 * (column + i % 2), 2, depth);
+      total += f64(half_value(left, is_same<T, bf16>)) * half_value(right, is_same<T, bf16>);
+    }
     *totals[i] = truncated(total);
   }
 }
 
 template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, i32 FLIP_LEFT, i32 FLIP_RIGHT>
 DEVICE void wgmma(f32 *totals, u64 left, u64 right) {
-  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH, FLIP_LEFT, FLIP_RIGHT, left, right};
+  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH,
+                          FLIP_LEFT, FLIP_RIGHT, left, right};
   start_product(&product);
 }
 
 template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, i32 FLIP_RIGHT>
 DEVICE void wgmma(f32 *totals, const u32 *left, u64 right) {
-  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH, false, FLIP_RIGHT, 0, right};
+  GroupProduct product = {totals, N, ROW, COLUMN, is_same<T, bf16>, FRESH,
+                          false, FLIP_RIGHT, 0, right};
   const Offer *offers = meet_warp(fragments(left)) + thread_number() % WARP / 4 * 4;
   EACH(32) product.rows[i / 16][i % 16] = fragment_element(offers, i / 16, i % 16);
   start_product(&product);

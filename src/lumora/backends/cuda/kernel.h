@@ -108,7 +108,9 @@ template <i32 N, class T> DEVICE Vec<T, N> get(const T *registers) {
   return x;
 }
 
-template <class T, i32 N> DEVICE void put(T *registers, Vec<T, N> x) { EACH(N) registers[i] = x[i]; }
+template <class T, i32 N> DEVICE void put(T *registers, Vec<T, N> x) {
+  EACH(N) registers[i] = x[i];
+}
 
 template <class T, i32 N, i32 ALIGNED, Space SPACE, class S>
 DEVICE Vec<T, N> load(const S *at) {
@@ -173,8 +175,10 @@ DEVICE u64 describe(const u16 *start, u32 panel_bytes) {
 /* Four warps: 64 x N totals. An operand with panels along its rows or columns is transposed. */
 template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, u32 LEFT_PANEL, u32 RIGHT_PANEL, class L>
 DEVICE void group_mma(f32 *totals, const L *left, const u16 *right) {
+  constexpr bool FLIP_LEFT = LEFT_PANEL != 0, FLIP_RIGHT = RIGHT_PANEL != 0;
   u64 b = describe(right, RIGHT_PANEL);
-  if constexpr (is_same<L, u32>) wgmma<T, N, ROW, COLUMN, FRESH, RIGHT_PANEL != 0>(totals, left, b);
-  else wgmma<T, N, ROW, COLUMN, FRESH, LEFT_PANEL != 0, RIGHT_PANEL != 0>(totals, describe(left, LEFT_PANEL), b);
+  if constexpr (is_same<L, u32>) wgmma<T, N, ROW, COLUMN, FRESH, FLIP_RIGHT>(totals, left, b);
+  else
+    wgmma<T, N, ROW, COLUMN, FRESH, FLIP_LEFT, FLIP_RIGHT>(totals, describe(left, LEFT_PANEL), b);
 }
 #endif

@@ -1,4 +1,4 @@
-/* Runs a plan's steps. `KERNELS(X)` lists the kernels; steps.py writes the words that are read here.
+/* Runs a plan's steps. `KERNELS(X)` lists the kernels; steps.py writes the words read here.
  *
  * In the megakernel every block is resident and walks the whole plan. Tiles are dealt out in turn,
  * so a block's share follows from the sizes alone. Each execution of a run adds `UNIT` to each of
@@ -28,7 +28,8 @@ DEVICE const u64 *read_window(const Launch &launch, u64 start) {
   u64 *window = (u64 *)shared_memory();
   EACH(WINDOW / THREADS) {
     u64 word = launch.plan[start + i * THREADS + thread_number()], name = word >> 48 & 0x7fff;
-    const u64 *values = word >> 63 ? launch.loops + block_number() * launch.loop_words : launch.call;
+    const u64 *values =
+        word >> 63 ? launch.loops + block_number() * launch.loop_words : launch.call;
     window[i * THREADS + thread_number()] = word >> 48 ? (word << 16 >> 16) + values[name] : word;
   }
   barrier();
@@ -60,7 +61,8 @@ DEVICE void look_ahead(const u64 *step) {
     const u64 *range = step + HEADER + WAIT_WORDS * step[WAITS] + 2 * i;
     u32 lines = u32(range[1]), share = (lines + block_count() - 1) / block_count();
     u32 first = share * block_number();
-    if (first < lines) prefetch(range[0] + 128 * u64(first), 128 * least(share, lines - first), thread % WARP);
+    if (first < lines)
+      prefetch(range[0] + 128 * u64(first), 128 * least(share, lines - first), thread % WARP);
   }
 }
 
@@ -68,7 +70,8 @@ DEVICE void note(const Launch &launch, const u64 *step, i32 field) {
   if (!launch.spans || thread_number()) return;
   u64 *own = launch.spans + block_number() * launch.span_words, *span = own + 1 + SPAN_WORDS * *own;
   if (span + SPAN_WORDS > own + launch.span_words) return;
-  span[0] = step[KIND] - FIRST_KERNEL, span[field] = nanoseconds();
+  span[0] = step[KIND] - FIRST_KERNEL;
+  span[field] = nanoseconds();
   *own += field == SPAN_WORDS - 1;
 }
 
@@ -120,7 +123,10 @@ DEVICE void run_share(const Launch &launch, Place &place) {
   u32 slowest = 0;
   switch (i32(step[KIND]) - FIRST_KERNEL) {
 #define COUNT(n) \
-  case n: slowest = Kernel##n::slowest(operands_of(step)), place.inner = Kernel##n::inner(operands_of(step)); break;
+  case n: \
+    slowest = Kernel##n::slowest(operands_of(step)); \
+    place.inner = Kernel##n::inner(operands_of(step)); \
+    break;
     KERNELS(COUNT)
   }
   place.tiles = slowest * place.inner;
@@ -128,10 +134,11 @@ DEVICE void run_share(const Launch &launch, Place &place) {
   place.dealt = (place.dealt + larger(place.tiles, 1U)) % block_count();
   for (; place.tile < larger(place.tiles, 1U); place.tile += block_count()) {
     step = step_at(place.at);
-    /* Waits for bands come first. */
-    const bool is_first = place.tile < block_count(), is_banded = step[HEADER + WIDTH] && place.tiles;
+    const bool is_first = place.tile < block_count();
+    const bool is_banded = step[HEADER + WIDTH] && place.tiles; /* Waits for bands come first. */
     if (is_first) note(launch, step, 1);
-    if (step[WAITS] && (is_first || is_banded)) await(step, is_banded ? place.tile / place.inner : 0);
+    if (step[WAITS] && (is_first || is_banded))
+      await(step, is_banded ? place.tile / place.inner : 0);
     if (is_first) note(launch, step, 2);
     if (place.tiles) run_tile_from(launch, place);
     step = step_at(place.at);
@@ -175,7 +182,8 @@ ENTRY(true KERNELS(SHARES) ? 2 : 1) lumora_megakernel(const Launch launch, u64 s
       const bool repeats = kind == JUMP || step[TURN] + (kind == NEXT) < step[TURNS];
       const u64 target = step[repeats ? TARGET : AFTER];
       barrier();
-      read_window(launch, target), place.at = 0;
+      read_window(launch, target);
+      place.at = 0;
       continue;
     }
     place.at += step_at(place.at)[LENGTH];

@@ -8,7 +8,9 @@ template <class T> DEVICE u32 narrow(f32 x) {
   if (x != x) return 0x7fff;
   return is_same<T, f16> ? same_bits<u16>(_Float16(x)) : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-template <class T> DEVICE u32 pair(f32 low, f32 high) { return narrow<T>(low) | narrow<T>(high) << 16; }
+template <class T> DEVICE u32 pair(f32 low, f32 high) {
+  return narrow<T>(low) | narrow<T>(high) << 16;
+}
 
 template <class A, class B> DEVICE i32 dot_of_four(i32 total, u32 a, u32 rest, u32 b) {
   u64 all = a | u64(rest) << 32;

@@ -75,9 +75,11 @@ DEVICE void prefetch(u64 address, u32 bytes, i32 lane) {
 template <i32 BYTES> DEVICE void copy_ahead(void *to, const void *source, bool is_valid) {
   u32 address = shared_address(to), count = is_valid ? BYTES : 0;
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(count) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(address), "l"(source), "r"(count) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(source), "r"(count), "n"(BYTES) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 :: "r"(address), "l"(source), "r"(count), "n"(BYTES) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <i32 RUNNING> DEVICE void await_copies() {
@@ -100,8 +102,10 @@ DEVICE f32 widen(f16 x) {
 /* Two floats, rounded to the nearest halves, in one word. */
 template <class T> DEVICE u32 pair(f32 low, f32 high) {
   u32 both;
-  if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  if constexpr (is_same<T, f16>)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }
 
@@ -127,7 +131,8 @@ template <bool TRANSPOSED> DEVICE Vec<u32, 4> matrices(const u16 *row) {
   Vec<u32, 4> x;
 #define MATRICES(how) \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(row)) : "memory")
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) \
+               : "r"(shared_address(row)) : "memory")
   if constexpr (TRANSPOSED) MATRICES(".trans");
   else MATRICES("");
   return x;

@@ -32,12 +32,19 @@
   if constexpr (FRESH) WGMMA(columns, count, type, "=f", "0", __VA_ARGS__); \
   else WGMMA(columns, count, type, "+f", "1", __VA_ARGS__);
 #define WGMMA_OF_SIZE(columns, count, ...) \
-  if constexpr (N == columns && is_same<T, f16>) { WGMMA_OF_TYPE(columns, count, "f16", __VA_ARGS__) } \
-  if constexpr (N == columns && is_same<T, bf16>) { WGMMA_OF_TYPE(columns, count, "bf16", __VA_ARGS__) }
+  if constexpr (N == columns && is_same<T, f16>) { \
+    WGMMA_OF_TYPE(columns, count, "f16", __VA_ARGS__) \
+  } \
+  if constexpr (N == columns && is_same<T, bf16>) { \
+    WGMMA_OF_TYPE(columns, count, "bf16", __VA_ARGS__) \
+  }
 /* Each size, with its totals in a thread and the numbers of the operands that follow them. */
 #define WGMMA_SIZES(X) \
-  X(16, 8, 8, 9, 10, 11, 12, 13) X(32, 16, 16, 17, 18, 19, 20, 21) X(64, 32, 32, 33, 34, 35, 36, 37) \
-  X(128, 64, 64, 65, 66, 67, 68, 69) X(256, 128, 128, 129, 130, 131, 132, 133)
+  X(16, 8, 8, 9, 10, 11, 12, 13) \
+  X(32, 16, 16, 17, 18, 19, 20, 21) \
+  X(64, 32, 32, 33, 34, 35, 36, 37) \
+  X(128, 64, 64, 65, 66, 67, 68, 69) \
+  X(256, 128, 128, 129, 130, 131, 132, 133)
 
 template <class T, i32 N, i32 ROW, i32 COLUMN, bool FRESH, i32 FLIP_LEFT, i32 FLIP_RIGHT>
 DEVICE void wgmma(f32 *totals, u64 left, u64 right) {

@@ -44,7 +44,8 @@ template <class T, i32 TOTALS, i32 N>
 DEVICE void multiply_tiles(Vec<f32, TOTALS> &totals, Vec<u16, N> left, Vec<u16, N> right) {
   auto c = __builtin_bit_cast(Native<f32, TOTALS>, totals);
   auto a = __builtin_bit_cast(Native<i16, N>, left), b = __builtin_bit_cast(Native<i16, N>, right);
-  auto x = __builtin_bit_cast(Native<_Float16, N>, left), y = __builtin_bit_cast(Native<_Float16, N>, right);
+  auto x = __builtin_bit_cast(Native<_Float16, N>, left);
+  auto y = __builtin_bit_cast(Native<_Float16, N>, right);
 #if WAVEFRONT == 64
   if constexpr (is_same<T, f16>) c = __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, c, 0, 0, 0);
   else c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0);

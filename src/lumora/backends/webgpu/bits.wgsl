@@ -8,14 +8,18 @@ var<private> turn_bits = array<u32, 44>($TURN_BITS);
 fn wide(low: u32, high: u32) -> u64 { return u64(low) | (u64(high) << 32u); }
 
 fn high_product(a: u64, b: u64) -> u64 {
-  let a0 = u64(u32(a)); let a1 = a >> 32u; let b0 = u64(u32(b)); let b1 = b >> 32u;
+  let a0 = u64(u32(a));
+  let a1 = a >> 32u;
+  let b0 = u64(u32(b));
+  let b1 = b >> 32u;
   let middle = a1 * b0 + ((a0 * b0) >> 32u);
   return a1 * b1 + (middle >> 32u) + ((a0 * b1 + u64(u32(middle))) >> 32u);
 }
 
 // 64 bits of 1 / (2 pi), from that many places after the point, which may be down to -64.
 fn turn_window(first: i32) -> u64 {
-  let word = u32(first + 64) >> 5u; let shift = u32(first + 64) & 31u;
+  let word = u32(first + 64) >> 5u;
+  let shift = u32(first + 64) & 31u;
   let top = wide(turn_bits[word + 1u], turn_bits[word]);
   return (top << shift) | ((u64(turn_bits[word + 2u]) << shift) >> 32u);
 }

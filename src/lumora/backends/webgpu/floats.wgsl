@@ -10,9 +10,19 @@ fn nan_$T() -> $T { return bitcast<$T>(~$U(zero) >> 1u); }
 fn is_nan_$T(x: $T) -> bool { return size_$T(x) > ($U(2 * $BIAS + 1) << ${MANTISSA}u); }
 fn is_finite_$T(x: $T) -> bool { return field_$T(x) <= 2 * $BIAS; }
 fn is_negative_$T(x: $T) -> bool { return (bitcast<$U>(x) >> $SIGN) != 0; }
-fn flipped_$T(x: $T, flips: bool) -> $T { return bitcast<$T>(bitcast<$U>(x) ^ ($U(u32(flips)) << $SIGN)); }
-fn mantissa_$T(x: $T) -> u64 { return ((u64(size_$T(x)) << (64u - $MANTISSA)) >> (64u - $MANTISSA)) | (u64(1) << ${MANTISSA}u); }
-fn scaled_$T(x: $T, n: i32) -> $T { return kept_$T(kept_$T(x * power_$T(n >> 1u)) * power_$T(n - (n >> 1u))); }
+
+fn flipped_$T(x: $T, flips: bool) -> $T {
+  return bitcast<$T>(bitcast<$U>(x) ^ ($U(u32(flips)) << $SIGN));
+}
+
+fn mantissa_$T(x: $T) -> u64 {
+  let fraction = (u64(size_$T(x)) << (64u - $MANTISSA)) >> (64u - $MANTISSA);
+  return fraction | (u64(1) << ${MANTISSA}u);
+}
+
+fn scaled_$T(x: $T, n: i32) -> $T {
+  return kept_$T(kept_$T(x * power_$T(n >> 1u)) * power_$T(n - (n >> 1u)));
+}
 
 fn neg_$T(x: $T) -> $T { return flipped_$T(x, true); }
 fn abs_$T(x: $T) -> $T { return bitcast<$T>(size_$T(x)); }
@@ -43,7 +53,8 @@ fn log2_$T(x: $T) -> $T {
 // The angle is reduced in 128 bits of fixed point, which is exact enough for any float.
 fn sin_$T(x: $T) -> $T {
   let first = clamp(field_$T(x) - $BIAS - $MANTISSA, -64, 1024);
-  let m = mantissa_$T(x); let w1 = turn_window(first + 64);
+  let m = mantissa_$T(x);
+  let w1 = turn_window(first + 64);
   let low = m * w1 + high_product(m, turn_window(first + 128));
   let high = m * turn_window(first) + high_product(m, w1) + u64(u32(low < m * w1));
   let is_reduced = field_$T(x) >= $BIAS - 1;
@@ -58,7 +69,8 @@ fn sin_$T(x: $T) -> $T {
   let z = kept_$T(r * r);
   let sine = kept_$T(r + kept_$T(r * kept_$T(z * $SIN)));
   let cosine = kept_$T(1.0 + kept_$T(z * kept_$T(z * $COS - 0.5)));
-  let found = flipped_$T(select(sine, cosine, (quarter & 1u) == 1u), (quarter > 1u) != is_negative_$T(x));
+  let folded = select(sine, cosine, (quarter & 1u) == 1u);
+  let found = flipped_$T(folded, (quarter > 1u) != is_negative_$T(x));
   return select(nan_$T(), found, is_finite_$T(x));
 }
 
