@@ -61,7 +61,9 @@ def chat(server, seen):
     ask = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
     create = server.openai().chat.completions.create
     seen["text"] = create(**ask, max_tokens=5).choices[0].message.content
-    with create(**ask, max_tokens=500, stream=True, extra_body={"ignore_eos": True}) as stream:
+    # So many tokens that even a tiny model is far from done when the cancelling arrives.
+    endless = {"n": 128, "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+    with create(**ask, **endless, stream=True) as stream:
         next(iter(stream))
     wait_until(lambda: sum(x["requests"] for x in server.usage("tiny")) == 2)
     seen["tokens"] = sum(x["output_tokens"] for x in server.usage("tiny"))

@@ -48,7 +48,7 @@ class Use(NamedTuple):
     nested: bool = False  # Inside a reduction that is itself inside one.
     padded: bool = False  # Perhaps outside its bounds.
     compared: bool = False  # Tested against another reduction, which must see the same bits.
-    as_index: bool = False
+    singly: bool = False  # One element at a time: as an index, or for places that may repeat.
     spread: bool = False  # Within an operand that many tiles of a product compute.
     dotted: bool = False  # As a factor of integers, beside a weight.
 
@@ -202,14 +202,14 @@ def _is_spread(at: Shape, use: Use) -> bool:
 
 
 def _is_repeated(at: Shape, use: Use) -> bool:
-    return (use.spread or _is_spread(at, use)) and not (use.as_index or use.padded)
+    return (use.spread or _is_spread(at, use)) and not (use.singly or use.padded)
 
 
 def _can_fuse(facts: Facts, at: Shape, use: Use) -> bool:
     """Whether a tile of the reader can compute a reduction's results without repeating them."""
     axes = _axes(at)
     regrouped = any(isinstance(a, Term) and _axes((a.index,)) for i in at for a in ix.atoms(i))
-    if regrouped or use.as_index or use.padded or _volume(axes) > facts.size:
+    if regrouped or use.singly or use.padded or _volume(axes) > facts.size:
         return False
     if not any(map(_is_reduced, axes)):
         span = _volume(axis for axis in use.scope - axes if not _is_reduced(axis))
@@ -234,13 +234,14 @@ def _pass_on(
     found = []
 
     def lookup(indices: Node, where: Shape, size: Index) -> Index:
-        found.append((indices, where, use._replace(as_index=True)))
+        found.append((indices, where, use._replace(singly=True)))
         key = f"@{id(indices)}{[*map(ix.key, where)]}"
         return Atom(key, 0, max(ix.high(size) - 1, 1), frozenset(_axes(where))).index
 
     if node.op == "scatter":
         selected(node.inputs[0], node.inputs[2:], at, lookup)
-        return [*found, (node.inputs[1], at, use)]
+        may_repeat = any(facts[indices].support > 1 for indices in node.inputs[2:])
+        return [*found, (node.inputs[1], at, use._replace(singly=may_repeat))]
     is_product = node.op == "mul" and node.dtype == dtypes.int32 and _volume(use.scope) > TILE_SPAN
     is_product = is_product and sum(facts[x].is_held for x in node.inputs) == 1
     dotted = is_product or (use.dotted and node.op in (*VIEWS, "cast"))

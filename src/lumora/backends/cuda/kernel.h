@@ -65,12 +65,13 @@ template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 DEVICE f32 fused(f32 total, f32 a, f32 b) { return fmaf(a, b, total); }
 DEVICE f64 fused(f64 total, f64 a, f64 b) { return fma(a, b, total); }
 
-/* A negative index counts from the end. A bad one gives -1, and sets the error word. */
-template <class T> DEVICE i64 check_index(T value, i64 extent, u64 *error) {
-  i64 index = i64(value) + (is_signed<T> && i64(value) < 0 ? extent : 0);
-  if (u64(index) < u64(extent)) return index;
-  *error = 1;
-  return -1;
+/* A negative index counts from the end. A bad one gives -1, and is noted. A tile sets the error
+ * word at its end: a store here would keep the loads after it from starting. */
+template <class Index, class T> DEVICE Index check_index(T value, Index extent, bool &has_failed) {
+  typedef typename Carrier<sizeof(T) == 8 || sizeof(Index) == 8>::Type Wide;
+  const Wide index = Wide(value) + (is_signed<T> && value < T(0) ? extent : 0);
+  has_failed |= index >= Wide(extent);
+  return index < Wide(extent) ? Index(index) : -1;
 }
 
 template <class T> DEVICE T shuffle(T x, i32 mask) {

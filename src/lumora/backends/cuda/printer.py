@@ -180,8 +180,9 @@ class _Printer:
             return self.write(s)
         if isinstance(s, Check):
             self.has_checks, declared, raw = True, self.declare(s.var), f"{s.var.name}_raw"
-            checked = f"check_index({s.value.name}, {self.index(s.extent)}, error)"
-            return f"i64 {raw} = {checked}; {declared} = {raw} < 0 ? 0 : {raw};"
+            extent = f"{index_type(s.extent)}({self.index(s.extent)})"
+            checked = f"check_index({s.value.name}, {extent}, has_failed)"
+            return f"auto {raw} = {checked}; {declared} = {raw} < 0 ? 0 : {raw};"
         constants = [str(int(c)) if isinstance(c, int) else _scalar(c) for c in s.constants]
         args = [self.address(x) if isinstance(x, Place) else x.name for x in s.args]
         template = f"<{', '.join(constants)}>" if constants else ""
@@ -219,6 +220,8 @@ def print_kernel(kernel: Kernel) -> str:
     ]
     coordinates += [f"  const {printer.declare(var)} = tile;" for var, _ in kernel.grid[:1]]
     body = list(printer.block(kernel.body, "  "))
+    if printer.has_checks:
+        body = ["  bool has_failed = false;", *body, "  if (has_failed) *error = 1;"]
     places = {buffer: f"words[{i}]" for i, buffer in enumerate(kernel.buffers)}
     for buffer, at in kernel.locals.items():
         places[buffer] = f"({'scratch' if buffer.scope == 'local' else 'shared'} + {at})"

@@ -10,12 +10,7 @@ from dataclasses import replace
 from lumora.backends.gpu import spreading
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment
-from lumora.backends.gpu.program import (
-    BlockProgram,
-    Ring,
-    is_rolled,
-    results_at_once,
-)
+from lumora.backends.gpu.program import BlockProgram, Ring, is_rolled, results_at_once
 from lumora.backends.gpu.tiler import BlockTiler, merge_reduced_axes
 from lumora.graph import index as ix
 from lumora.graph.index import Var
@@ -191,6 +186,10 @@ def _registers(
             if any(access.buffer.scope != "local" for access in stage.accesses):
                 # Along a ragged axis, each point has an address and a test of its own.
                 operands += 3 * layout.held(a for a in stage.axes if not isinstance(a.extent, int))
+            # So has each that is looked up, and all of their vectors are asked for at once.
+            looked_up = ex.loaded_values(tuple(i for a in stage.accesses for i in a.at))
+            points = sum(layout.held(ex.axes_of(x) & {*stage.axes}) for x in {*looked_up})
+            operands += points * (3 + layout.lanes * layout.unroll)
             kept += totals * (homes[buffer].scope == "register")
             passing.append(
                 min(operands, 96) * 5 // 4 + totals * (homes[buffer].scope != "register")

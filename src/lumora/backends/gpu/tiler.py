@@ -173,17 +173,11 @@ class BlockTiler(Tiler):
         self, x: Expr, padded: Mapping[Axis, int] | None = None, panel: ex.Panel | None = None
     ) -> Expr:
         axes = self.stored_order(x)
-        at, shape = (
-            tuple(a.index for a in axes),
-            tuple((padded or {}).get(a, a.high + 1) for a in axes),
-        )
+        at = tuple(a.index for a in axes)
+        shape = tuple((padded or {}).get(a, a.high + 1) for a in axes)
         for buffer, value in self.copies.items():
-            if (value, buffer.shape, buffer.panel, self.padded.get(buffer)) == (
-                x,
-                shape,
-                panel,
-                padded,
-            ):
+            is_alike = (buffer.shape, buffer.panel) == (shape, panel)
+            if value is x and is_alike and self.padded.get(buffer) == padded:
                 return ex.load(Access(buffer, at))
         buffer = Buffer(self.name("local"), x.dtype, shape, "local", panel)
         self.copies[buffer], self.depths[buffer] = x, self.depth(x)
