@@ -47,4 +47,4 @@ def test_a_state_is_prefetched_in_the_call_that_writes_to_it():
     compiled = lm.compile(step, search=0)
     rows[0] = row
     np.testing.assert_allclose(compiled(row), rows @ row, atol=1e-4)
-    assert any("__builtin_prefetch" in kernel.source for kernel in compiled.report(row).kernels)
+    assert any("FETCH(" in kernel.source for kernel in compiled.report(row).kernels)

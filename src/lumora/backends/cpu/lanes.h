@@ -97,6 +97,11 @@ INLINE F WIDE(select_f32)(I mask, F a, F b) {
 INLINE F WIDE(max_f32)(F a, F b) {
 #if N == 8 && defined(__AVX__)
   return (F)((I)__builtin_ia32_maxps256(b, a) | (b != b));
+#elif N == 16 && defined(__AVX512F__)
+  u16 is_number;
+  __asm__("vcmpordps %1, %1, %0" : "=Yk"(is_number) : "v"(b));
+  __asm__("vmaxps %1, %0, %0%{%2%}" : "+v"(b) : "v"(a), "Yk"(is_number));
+  return b;
 #else
   return PICK((b > a) | (b != b), b, a);
 #endif
@@ -148,20 +153,36 @@ INLINE F WIDE(sqrt_f32)(F x) {
 
 #define HORNER(p, x, c) p = WIDE(fma_f32)(ALL(c), p, x)
 
-INLINE F WIDE(exp2_f32)(F x) {
-  /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits, here with twice the bias. */
-  const f32 magic = 0x1.8p23f + 254;
-  x = WIDE(clamp)(x, 254);
-  F rounded = x + magic, f = x - (rounded - magic), p = ALL(0.00015353362f);
+/* For `f` from -1/2 to 1/2. */
+INLINE F WIDE(exp2_of_fraction)(F f) {
+  F p = ALL(0.00015353362f);
   HORNER(p, f, 0.0013398875f);
   HORNER(p, f, 0.00961843692f);
   HORNER(p, f, 0.0555033237f);
   HORNER(p, f, 0.240226477f);
   HORNER(p, f, 0.693147182f);
   HORNER(p, f, 1.0f);
+  return p;
+}
+
+INLINE F WIDE(exp2_f32)(F x) {
+#if N == 16 && defined(__AVX512DQ__)
+  F f, result;
+  u16 is_visible; /* The other lanes are set to zero: an underflow is slow on some processors. */
+  __asm__("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
+  __asm__("vcmpnltps %2, %1, %0" : "=Yk"(is_visible) : "v"(x), "v"(ALL(-160.0f)));
+  __asm__("vscalefps %2, %1, %0%{%3%}%{z%}"
+          : "=v"(result) : "v"(WIDE(exp2_of_fraction)(f)), "v"(x - f), "Yk"(is_visible));
+  return result;
+#else
+  /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits, here with twice the bias. */
+  const f32 magic = 0x1.8p23f + 254;
+  x = WIDE(clamp)(x, 254);
+  F rounded = x + magic, p = WIDE(exp2_of_fraction)(x - (rounded - magic));
   /* Two half powers reach subnormals and infinity. For -inf they are exactly zero. */
   U half = (U)rounded >> 1 << 23;
   return p * (F)half * (F)(((U)rounded << 23) - half);
+#endif
 }
 
 INLINE F WIDE(log2_f32)(F x) {

@@ -202,7 +202,7 @@ class _Printer:
             text = f"LOAD_LANES({_type(stored)}, {self.address(place)}, {first}, {last})"
         if place.prefetch:
             ahead = f"(char *)({self.address(place)}) + {place.prefetch}"
-            text = f"(__builtin_prefetch({ahead}), {text})"
+            text = f"(FETCH({ahead}), {text})"
         text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
         return f"{' && '.join(whole)} ? {text} : ({_type(result)}){{0}}" if whole else text
 
