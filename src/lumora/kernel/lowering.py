@@ -120,6 +120,9 @@ def _stage(out: Emitter, stage: Stage) -> None:
             values = [out.value(x, lanes) for x in _terms(out, stage, tile, {}, lanes)]
         elif held.vector_axis in stage.reduced:
             values = _reduce_across_lanes(out, stage, tile)
+            if (lanes := values[0].lanes) > 1:  # The rows' results are the lanes of one vector.
+                assert held.row_axis
+                tile = [tile[0] | {held.row_axis: tile[0][held.row_axis] + lane_var(lanes).index}]
         else:
             values = [_start(out, stage, lanes) for _ in tile]
             for steps, _ in _cover(out, stage, stage.reduced, {}):
@@ -161,19 +164,37 @@ def _terms(out: Emitter, stage: Stage, tile: list[Point], step: Point, lanes: in
 def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[Point]) -> list[Reg]:
     """Vectors run along a reduced axis. Their lanes, and a scalar for the tail, meet at the end."""
     held, combine = stage.registers, COMBINE[stage.kind or ""]
-    wide = [[_start(out, stage, held.lanes) for _ in range(held.vectors)] for _ in tile]
+    chains = held.chains(len(tile))
+    wide = [[_start(out, stage, held.lanes) for _ in range(chains)] for _ in tile]
     totals = [_start(out, stage, 1) for _ in tile]
     axes = sorted(stage.reduced, key=lambda axis: axis == held.vector_axis)
     for steps, lanes in _cover(out, stage, axes, {}):
         for row, at in enumerate(tile):
             for i, step in enumerate(_instances(steps)):
-                total = wide[row][i] if lanes > 1 else totals[row]
+                total = wide[row][i % chains] if lanes > 1 else totals[row]
                 _accumulate(out, stage, total, ex.substitute(stage.value, at | step))
-    for total, (first, *others) in zip(totals, wide, strict=True):
+    for first, *others in wide:
         for other in others:
             out.update(first, combine, other)
-        out.update(total, combine, out.define("fold", total.dtype, 1, first, attr=combine))
+    vectors, dtype = [first for first, *_ in wide], stage.value.dtype
+    if len(tile) == held.lanes:
+        tails = out.define("pack", dtype, held.lanes, *totals)
+        return [out.define(combine, dtype, held.lanes, tails, _fold_square(out, combine, vectors))]
+    for total, vector in zip(totals, vectors, strict=True):
+        out.update(total, combine, out.define("fold", dtype, 1, vector, attr=combine))
     return totals
+
+
+def _fold_square(out: Emitter, combine: str, rows: list[Reg], bit: int = 1) -> Reg:
+    """Lane `i` gets row `i` folded. Two rows share each step, so it takes a third of the work."""
+    if len(rows) == 1:
+        return rows[0]
+    _, dtype, lanes = rows[0]
+    merged = []
+    for pair in zip(rows[::2], rows[1::2], strict=True):
+        halves = [out.define("exchange", dtype, lanes, *pair, attr=(bit, x)) for x in (0, bit)]
+        merged.append(out.define(combine, dtype, lanes, *halves))
+    return _fold_square(out, combine, merged, 2 * bit)
 
 
 def _start(out: Emitter, stage: Stage, lanes: int) -> Reg:

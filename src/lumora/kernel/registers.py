@@ -95,6 +95,8 @@ def choose_registers(
     if row_axis and isinstance(row_axis.extent, int) and vector_axis:
         height, width = row_axis.extent, vector_axis.extent
         shapes.sort(key=lambda s: _waste(height, s[0]) + _waste(width, s[1] * lanes))
+    if vector_axis in reduced and most_rows >= lanes and not heavy:  # A square folds fastest.
+        shapes.insert(0, (lanes, min(room, 4)))
     labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
     rows, vectors = labelled[choose(f"{name} registers", [*labelled])]
     is_product = rows * vectors > 1 and vector_axis not in reduced and not (heavy or has_dots)

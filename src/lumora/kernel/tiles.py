@@ -27,6 +27,10 @@ class Registers(NamedTuple):
     spread: int = 0  # If set, runs of this many vectors come from distant parts of their axis.
     prefetch: int = 0  # Bytes ahead, in states.
 
+    def chains(self, rows: int) -> int:
+        """The totals for each row, if vectors run along a reduced axis: enough to hide latency."""
+        return min(self.vectors, -(-8 // rows))
+
 
 @dataclass(frozen=True)
 class Stage:

@@ -133,7 +133,8 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
     for rows, _, _, row_turns in ladder(extents[row] if row else 1, held.rows, 1):
         tiles = outer * ix.high(row_turns)
         if vector in stage.reduced:
-            counted["ends"] += tiles * (4 + rows * (held.vectors + 3) * (1 + combine / 2))
+            fold = 2 if rows == held.lanes else 6
+            counted["ends"] += tiles * (4 + rows * (held.chains(rows) + fold) * (1 + combine / 2))
         for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
             step: Features = defaultdict(float, compute=combine * rows * vectors)
             square = held.lanes if rows == lanes and not stage.kind else 1
@@ -147,7 +148,8 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
             counted["gather"] += steps * (step["gather"] + scatters * (not stage.kind)) * lanes
             counted["branches"] += steps / held.unroll
             # A tile that needs every last register is often spilled by the C compiler too.
-            counted["spills"] += steps * max(rows * vectors + vectors + 1.3 - target.registers, 0)
+            totals = rows * (held.chains(rows) if vector in stage.reduced else vectors)
+            counted["spills"] += steps * max(totals + vectors + 1.3 - target.registers, 0)
             if stage.kind and vector not in stage.reduced:
                 counted["ends"] += (
                     tiles * ix.high(turns) * (8 + rows * vectors * (1 + bool(stage.initial)))
