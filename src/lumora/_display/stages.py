@@ -33,6 +33,7 @@ def _stage(stage: Stage) -> str:
     r = stage.registers
     rows = f"{r.rows} rows of {r.row_axis} by " if r.rows > 1 else ""
     held = f"  # {rows}{r.vectors} x {r.lanes} lanes of {r.vector_axis}" if r.lanes > 1 else ""
+    held = "  # from the registers above" if stage.joins else held
     return f"for {loops}: {stage.target} = {value}{start}{held}"
 
 

@@ -26,6 +26,7 @@ ARITHMETIC: dict[str, Callable[..., Array]] = {
     "bitand": np.bitwise_and,
     "select": np.where,
 }
+ARITHMETIC |= {"neg": np.negative, "abs": np.abs}  # No node has these, but index form does.
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "prod": np.multiply}
 
 

@@ -1,7 +1,8 @@
 """A tile program becomes loops: each stage runs register tile by register tile."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from functools import partial, reduce
+from itertools import pairwise, product
 from typing import TypeAlias
 
 from lumora.graph import dtypes
@@ -11,7 +12,7 @@ from lumora.kernel.dots import emit_dots
 from lumora.kernel.emitter import Emitter, lane_var
 from lumora.kernel.loops import For, If, Kernel, Reg
 from lumora.kernel.registers import transposed
-from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram, stride
+from lumora.kernel.tiles import Stage, Step, Sweep, TileProgram, When, stride
 from lumora.rewrite import expr as ex
 from lumora.rewrite.expr import Axis, Expr
 
@@ -36,16 +37,16 @@ def lower(program: TileProgram) -> Kernel:
 
 
 def _steps(out: Emitter, steps: Sequence[Step]) -> None:
-    for step in steps:
-        if isinstance(step, Stage):
-            with out.loop(1):  # A scope, so that no load outlives the stage that made it.
-                _stage(out, step)
-        elif isinstance(step, Sweep):
+    for step, after in pairwise([*steps, None]):
+        if isinstance(step, Sweep):
             with out.inside(For(step.block, step.count, [])):
                 _steps(out, step.body)
-        else:
+        elif isinstance(step, When):
             with out.inside(If(out.value(step.condition, 1), [])):
                 _steps(out, step.body)
+        elif step and not step.joins:
+            with out.loop(1):  # A scope, so that no load outlives the stage that made it.
+                _stage(out, step, after if isinstance(after, Stage) and after.joins else None)
 
 
 def may_overrun(stage: Stage) -> bool:
@@ -105,7 +106,7 @@ def _instances(points: Points) -> list[Point]:
     return [dict(zip(points, at, strict=True)) for at in product(*points.values())]
 
 
-def _stage(out: Emitter, stage: Stage) -> None:
+def _stage(out: Emitter, stage: Stage, joined: Stage | None) -> None:
     held = stage.registers
     out.prefetch = held.prefetch
     inner = [held.row_axis, held.vector_axis][:: -1 if held.rows_inside else 1]
@@ -135,8 +136,11 @@ def _stage(out: Emitter, stage: Stage) -> None:
                 initial = out.value(ex.substitute(stage.initial, at), lanes)
                 if initial.dtype != value.dtype:
                     value = out.define("cast", initial.dtype, lanes, value)
-                value = out.define(COMBINE[stage.kind or ""], value.dtype, lanes, initial, value)
-            out.write(ex.substitute(ex.load(stage.target), at).attr, value)
+                value = _combined(out, COMBINE[stage.kind or ""], initial, value)
+            if joined:
+                out.known[ex.substitute(ex.load(stage.target), at), lanes] = value
+                value = out.value(ex.substitute(joined.value, at), lanes)
+            out.write(ex.substitute(ex.load((joined or stage).target), at).attr, value)
 
 
 def _transpose(out: Emitter, stage: Stage, tile: list[Point]) -> None:
@@ -173,28 +177,25 @@ def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[Point]) -> list[
             for i, step in enumerate(_instances(steps)):
                 total = wide[row][i % chains] if lanes > 1 else totals[row]
                 _accumulate(out, stage, total, ex.substitute(stage.value, at | step))
-    for first, *others in wide:
-        for other in others:
-            out.update(first, combine, other)
-    vectors, dtype = [first for first, *_ in wide], stage.value.dtype
+    vectors = [reduce(partial(_combined, out, combine), row) for row in wide]
     if len(tile) == held.lanes:
-        tails = out.define("pack", dtype, held.lanes, *totals)
-        return [out.define(combine, dtype, held.lanes, tails, _fold_square(out, combine, vectors))]
-    for total, vector in zip(totals, vectors, strict=True):
-        out.update(total, combine, out.define("fold", dtype, 1, vector, attr=combine))
-    return totals
+        tails = out.define("pack", stage.value.dtype, held.lanes, *totals)
+        return [_combined(out, combine, tails, _fold_square(out, combine, vectors))]
+    folded = (out.define("fold", x.dtype, 1, x, attr=combine) for x in vectors)
+    return [_combined(out, combine, *pair) for pair in zip(totals, folded, strict=True)]
 
 
 def _fold_square(out: Emitter, combine: str, rows: list[Reg], bit: int = 1) -> Reg:
     """Lane `i` gets row `i` folded. Two rows share each step, so it takes a third of the work."""
-    if len(rows) == 1:
-        return rows[0]
-    _, dtype, lanes = rows[0]
     merged = []
-    for pair in zip(rows[::2], rows[1::2], strict=True):
-        halves = [out.define("exchange", dtype, lanes, *pair, attr=(bit, x)) for x in (0, bit)]
-        merged.append(out.define(combine, dtype, lanes, *halves))
-    return _fold_square(out, combine, merged, 2 * bit)
+    for a, b in zip(rows[::2], rows[1::2], strict=True):
+        halves = [out.define("exchange", a.dtype, a.lanes, a, b, attr=(bit, x)) for x in (0, bit)]
+        merged.append(_combined(out, combine, *halves))
+    return merged[0] if len(merged) == 1 else _fold_square(out, combine, merged, 2 * bit)
+
+
+def _combined(out: Emitter, combine: str, a: Reg, b: Reg) -> Reg:
+    return out.define(combine, a.dtype, a.lanes, a, b)
 
 
 def _start(out: Emitter, stage: Stage, lanes: int) -> Reg:

@@ -7,15 +7,11 @@ from lumora.graph import index as ix
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import Registers, stride
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axes, Axis, Expr
+from lumora.rewrite.expr import Access, Axes, Axis, Expr, span
 
 COSTLY = ("exp2", "log2", "sin", "holds")
 LIGHT = 12  # Operations of a map that can be unrolled over a square of lanes.
 WORTH_PACKING = 12  # Uses of an operand that repay a copy in a better layout.
-
-
-def span(axes: Axes | set[Axis]) -> int:
-    return prod(axis.high + 1 for axis in axes)
 
 
 def reuse(x: Expr, axes: Axes) -> int:

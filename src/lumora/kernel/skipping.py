@@ -136,7 +136,5 @@ def _absorb(x: Expr) -> Expr:
     if len(constants) != 1 or x.op == "select":
         return x
     known = constants[0]
-    if x.op in ("neg", "abs"):
-        return ex.const(-known.value if x.op == "neg" else abs(known.value), x.dtype)
     is_zero = known.value == 0 and (x.op == "mul" or (x.op == "div" and x.args[0] is known))
     return known if is_zero or (x.op == "add" and np.isinf(known.value)) else x

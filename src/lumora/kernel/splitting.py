@@ -1,10 +1,9 @@
 """A long reduction with few results is split across workers: parts first, then their merge."""
 
 from lumora.graph import index as ix
-from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser, Target
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region
+from lumora.rewrite.expr import Access, Axis, Buffer, Expr, Region, span
 from lumora.rewrite.online import at_least, step
 
 FEW_RESULTS = 4096

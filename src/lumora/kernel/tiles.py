@@ -47,6 +47,7 @@ class Stage:
     reduced: tuple[Axis, ...] = ()
     initial: Expr | None = None
     serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
+    joins: bool = False  # It takes the last stage's totals from the registers, tile by tile.
 
     @property
     def accesses(self) -> list[Access]:

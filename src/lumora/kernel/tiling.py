@@ -15,11 +15,10 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.kernel import skipping
 from lumora.kernel.instructions import in_registers, shorten
-from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser, Target
 from lumora.kernel.tiles import Registers, Stage, Step, Sweep, TileProgram, When
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region, span
 from lumora.rewrite.online import at_least
 
 LARGEST_COPY = 1 << 18  # Elements.
@@ -64,6 +63,10 @@ class Tiler(ABC):
         """`body`, with loads for the inner sums that an earlier sweep kept for all of `axis`."""
         return body
 
+    def join(self, to: Access, value: Expr, axes: Axes) -> bool:
+        """Emit the only result as a part of the last reduction, if that suits."""
+        return False
+
     def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
         """Many blocks add up in float64, so that the error does not grow with their number."""
         return ix.high(count) > 64
@@ -87,7 +90,8 @@ class Tiler(ABC):
             serial = [local[axis] for axis in region.axes if axis in region.serial]
             free = [axis for axis in local.values() if axis in old.free and axis not in serial]
             single = [a for a in local.values() if not a.high and a.extent != 1 and a not in serial]
-            self.assign(f"out{i}", old.attr, value, free, [*single, *serial])
+            if len(values) > 1 or single or serial or not self.join(old.attr, value, free):
+                self.assign(f"out{i}", old.attr, value, free, [*single, *serial])
         return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(self.scopes[0]), dots)
 
     def name(self, stem: str) -> str:

@@ -1,12 +1,12 @@
 """Tiles for a processor with vector registers: their sizes, and the operands that they copy."""
 
 from lumora.graph import dtypes
-from lumora.kernel.registers import WORTH_PACKING, choose_registers, reuse, span
+from lumora.kernel.registers import LIGHT, WORTH_PACKING, choose_registers, reuse
 from lumora.kernel.schedule import Chooser
-from lumora.kernel.tiles import Registers, stride
+from lumora.kernel.tiles import Registers, Stage, stride
 from lumora.kernel.tiling import LARGEST_COPY, Tiler
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axes, Axis, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Expr, Region, span
 from lumora.rewrite.regions import LONGEST_RUN
 
 TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
@@ -65,6 +65,18 @@ class VectorTiler(Tiler):
     ) -> Registers:
         choose = self.choose if name else Chooser({})
         return choose_registers(choose, name, self.target, value, axes, reduced, writes)
+
+    def join(self, to: Access, value: Expr, axes: Axes) -> bool:
+        """Its stores then overlap the next register tile's arithmetic."""
+        last = self.scopes[0][-1] if self.scopes[0] else None
+        if not (isinstance(last, Stage) and last.kind and {*last.axes} == {*axes}):
+            return False
+        along, lanes = last.registers[:2]
+        if not (along and along.extent % lanes == 0 and stride(to, along, lanes) == 1):
+            return False
+        if joins := len(ex.walk([value])) <= LIGHT and self.choose("joined", [True, False]):
+            self.scopes[0].append(Stage(to, value, last.axes, last.registers, joins=True))
+        return joins
 
     def pack_operands(self, name: str, value: Expr, axes: list[Axis], held: Registers) -> Expr:
         """Copy out the parts of `value` that many points share, where the schedule says so."""

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from lumora.errors import LumoraError
 from lumora.graph.index import Index, Var
 from lumora.graph.node import Graph
-from lumora.kernel.registers import span
 from lumora.kernel.schedule import Target
 from lumora.kernel.tiles import TileProgram
 from lumora.plan import dependencies
@@ -22,7 +21,7 @@ from lumora.plan.dependencies import Footprint, Touch, Wait
 from lumora.plan.tasks import Partition, Storage, Task, TaskLoop, loop_lengths, partition, tasks
 from lumora.rewrite import expr as ex
 from lumora.rewrite.cuts import THRIFTY, kind_of
-from lumora.rewrite.expr import Buffer, Region
+from lumora.rewrite.expr import Buffer, Region, span
 
 ARENA = 0  # The slot of the arena.
 SPARED_BYTES = 4 << 20  # Up to this size, a dead buffer keeps its memory for one more wave.

@@ -6,14 +6,13 @@ decided first, so each node knows every index map through which it is read.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from math import prod
 from typing import NamedTuple
 
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Shape, Term, Var
 from lumora.graph.node import STORED, VIEWS, Node
-from lumora.rewrite.expr import Axis
+from lumora.rewrite.expr import Axis, span
 from lumora.rewrite.indexing import output_axes, reads, reduced_axes, selected
 
 TILE_SPAN = 256  # A tile can cover this many consumers of one value, and so compute it once.
@@ -134,10 +133,6 @@ def _axes(at: Shape) -> set[Var]:
     return {var for position in at for var in ix.free(position) if isinstance(var, Axis)}
 
 
-def _volume(axes: Iterable[Var]) -> int:
-    return prod(axis.high + 1 for axis in axes)
-
-
 def _is_reduced(axis: Var) -> bool:
     return axis.name.startswith("r")
 
@@ -154,7 +149,7 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
     if is_dotted and not facts.is_light and moved.op not in ("broadcast", "slice", *STORED):
         return moved is node or moved.op in VIEWS, False
     # Windows that overlap would each compute and pad their elements again.
-    is_slid = any(_volume(_axes(at)) >= 2 * facts.size for _, at in uses) and facts.support
+    is_slid = any(span(_axes(at)) >= 2 * facts.size for _, at in uses) and facts.support
     if is_slid and (node.op == "pad" or (node.op not in VIEWS and facts.operations > 1)):
         return True, facts.size >= CACHED // 4
     # A product that is only read transposed is best written so.
@@ -169,7 +164,7 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
         return False, False
     if facts.epilogue and not all(_can_fuse(facts, at, use) for (_, at), use in uses.items()):
         return True, False
-    volumes = [_volume(_axes(at)) for _, at in uses]
+    volumes = [span(_axes(at)) for _, at in uses]
     is_dear = facts.operations > CHEAP and len(uses) > 1 and facts.size <= CACHED
     expands = facts.size >= 4 * facts.support and not is_dear
     # Within one region a row's statistic is computed once, however often the row is read.
@@ -197,8 +192,8 @@ def _decide(node: Node, facts: Facts, uses: dict[tuple[Node, Shape], Use]) -> tu
 
 def _is_spread(at: Shape, use: Use) -> bool:
     axes = _axes(at)
-    span = _volume(axis for axis in use.scope - axes if not _is_reduced(axis))
-    return any(map(_is_reduced, axes)) and span > TILE_SPAN // 2 and not use.padded
+    sharers = span(axis for axis in use.scope - axes if not _is_reduced(axis))
+    return any(map(_is_reduced, axes)) and sharers > TILE_SPAN // 2 and not use.padded
 
 
 def _is_repeated(at: Shape, use: Use) -> bool:
@@ -209,14 +204,14 @@ def _can_fuse(facts: Facts, at: Shape, use: Use) -> bool:
     """Whether a tile of the reader can compute a reduction's results without repeating them."""
     axes = _axes(at)
     regrouped = any(isinstance(a, Term) and _axes((a.index,)) for i in at for a in ix.atoms(i))
-    if regrouped or use.singly or use.padded or _volume(axes) > facts.size:
+    if regrouped or use.singly or use.padded or span(axes) > facts.size:
         return False
     if not any(map(_is_reduced, axes)):
-        span = _volume(axis for axis in use.scope - axes if not _is_reduced(axis))
-        return span <= max(TILE_SPAN, min(facts.epilogue, ROW_SPAN))
+        sharers = span(axis for axis in use.scope - axes if not _is_reduced(axis))
+        return sharers <= max(TILE_SPAN, min(facts.epilogue, ROW_SPAN))
     # Reductions nest two deep. Of three, the smaller intermediate result is stored.
     too_deep = use.nested or facts.beneath > 8 * facts.size
-    return not (too_deep or use.compared) and _volume(use.scope - axes) <= TILE_SPAN
+    return not (too_deep or use.compared) and span(use.scope - axes) <= TILE_SPAN
 
 
 def _pass_on(
@@ -242,7 +237,7 @@ def _pass_on(
         selected(node.inputs[0], node.inputs[2:], at, lookup)
         may_repeat = any(facts[indices].support > 1 for indices in node.inputs[2:])
         return [*found, (node.inputs[1], at, use._replace(singly=may_repeat))]
-    is_product = node.op == "mul" and node.dtype == dtypes.int32 and _volume(use.scope) > TILE_SPAN
+    is_product = node.op == "mul" and node.dtype == dtypes.int32 and span(use.scope) > TILE_SPAN
     is_product = is_product and sum(facts[x].is_held for x in node.inputs) == 1
     dotted = is_product or (use.dotted and node.op in (*VIEWS, "cast"))
     uses = {x: use._replace(dotted=dotted and not facts[x].is_held) for x in node.inputs}

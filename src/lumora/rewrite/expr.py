@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -325,6 +326,11 @@ def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
 
 def axes_of(*exprs: Expr) -> set[Axis]:
     return {var for x in exprs for var in x.free if isinstance(var, Axis)}
+
+
+def span(axes: Iterable[Var]) -> int:
+    """The most points that they have together."""
+    return prod(axis.high + 1 for axis in axes)
 
 
 def show(roots: list[Expr]) -> str:

@@ -4,7 +4,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +102,7 @@ def _choose(egraph: EGraph, passes_first: bool) -> dict[Any, _Best]:
 def _price(egraph: EGraph, eclass: Any, enode: ENode, children: list[_Best]) -> _Best:
     x = _expr(egraph, enode, tuple(child.expr for child in children))
     reduces = x.op in ex.REDUCTIONS
-    points = prod(axis.high + 1 for axis in ex.axes_of(x).union(x.attr if reduces else ()))
+    points = ex.span(ex.axes_of(x).union(x.attr if reduces else ()))
     work = points * _WORK.get(x.op, 1) + 1 + sum(child.cost.work for child in children)
     passes = max((child.cost.passes for child in children), default=0) + reduces
     changes = (egraph.originals.get(eclass) is not x) + sum(child.changes for child in children)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
-from math import prod
 
 from lumora.graph import index as ix
 from lumora.graph.index import Shape
@@ -53,7 +52,7 @@ def _position(x: Node, leader: Node, total: Node, regions: dict[Node, Built]) ->
 
 def _work(built: Built) -> int:
     sums = (x for x in built.region.exprs if x.op == "sum")
-    return sum(prod(axis.high + 1 for axis in {*ex.axes_of(x), *x.attr}) for x in sums)
+    return sum(ex.span({*ex.axes_of(x), *x.attr}) for x in sums)
 
 
 def _covers(region: ex.Region) -> bool:

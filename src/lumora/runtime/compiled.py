@@ -129,6 +129,5 @@ def compile(
     `memory` bounds the bytes that results take between kernels: some may be computed again.
     """
     options = Options(device, search, threads, memory)
-    if function is None:
-        return lambda function: Compiled(function, options, dynamic)
-    return Compiled(function, options, dynamic)
+    decorate = functools.partial(Compiled, options=options, dynamic=dynamic)
+    return decorate if function is None else decorate(function)

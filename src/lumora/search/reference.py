@@ -86,8 +86,6 @@ class Evaluation:
                 array, at = self.arrays[x.attr.buffer], map(self.index, x.attr.at)
                 inside = (np.clip(i, 0, n - 1) for i, n in zip(at, array.shape, strict=True))
                 return array[tuple(inside)]
-            case "neg" | "abs":
-                return (np.negative if x.op == "neg" else np.abs)(self.value(x.args[0]))
             case "bitcast":
                 return self.value(x.args[0]).astype(x.args[0].dtype).view(x.dtype)
         if x.op not in ex.REDUCTIONS:

@@ -58,6 +58,7 @@ def features(
         turns = {sweep.block: first(sweep.count) for sweep in sweeps}
         extents = {axis: first(axis.extent) for axis in stage.axes + stage.reduced}
         times = prod(turns.values()) * shares[id(stage)]
+        times /= 1 + stage.joins  # Half of its work hides behind the reduction's.
         fill = 1.0  # The last tile or block along an axis may be short.
         for axis, extent in extents.items():
             for var, count in (counts | turns).items():

@@ -6,11 +6,10 @@ from math import prod
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment, arrange, power_above, power_below
 from lumora.graph import index as ix
-from lumora.kernel.registers import span
 from lumora.kernel.schedule import Chooser
 from lumora.kernel.tiles import Stage, stride
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr
+from lumora.rewrite.expr import Access, Axis, Expr, span
 
 SHARED_BY = 16  # Points along an axis that make it worth keeping what they have in common.
 IN_FLIGHT = 8  # Vectors that a thread asks for before it needs the first.

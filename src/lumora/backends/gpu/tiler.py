@@ -18,11 +18,11 @@ from lumora.backends.gpu.tensor_cores import (
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Var
-from lumora.kernel.registers import reuse, span
+from lumora.kernel.registers import reuse
 from lumora.kernel.tiles import Stage
 from lumora.kernel.tiling import Tiler
 from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region
+from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region, span
 
 SIZES = tuple(1 << n for n in range(15))
 LEAST_WORK, MOST_WORK = 4 * THREADS, 64 * THREADS  # Points in a tile that is no product.
