@@ -46,8 +46,9 @@ def needed(bodies: Sequence[tuple[str, Expr]], axes: Sequence[Axis]) -> Needed:
     for x in reversed(exprs):
         if x not in plain or x.free.isdisjoint(axes):
             continue
-        is_data = x not in covered and any(part.op == "load" for part in ex.walk([x]))
+        is_new = x not in covered
         for value, differs in _assumptions(x, is_costly):
+            is_data = is_new and any(part.op == "load" for part in ex.walk([x]))
             limits = _possible(differs, True)
             if (limits or is_data) and is_idle(x, value):
                 by_range.update(dict.fromkeys(limits))

@@ -287,14 +287,14 @@ def _shared(bodies: list[Expr], reduced: list[Axis]) -> set[Expr]:
     """The largest computed values that several of a block's stages need."""
     needs = (ex.walk([body], lambda x: x.op not in ex.RUNNING) for body in bodies)
     readers = Counter(chain(*needs))
+    users = (x for x in readers if x.op not in ex.RUNNING)
+    largest = {*bodies, *(arg for x in users for arg in x.args if readers[x] < readers[arg])}
     shared = set()
-    for x, times in readers.items():
-        if times > 1 and x.op not in ex.RUNNING and not x.free.isdisjoint(reduced):
-            users = [user for user in readers if x in user.args and user.op not in ex.RUNNING]
-            is_largest = x in bodies or any(readers[user] < times for user in users)
+    for x in largest:
+        if readers[x] > 1 and x.op not in ex.RUNNING and not x.free.isdisjoint(reduced):
             parts = ex.walk([x])
             is_costly = len(parts) > 5 or any(part.op in ("exp2", "log2", "sin") for part in parts)
             is_closed = all(part.op not in ex.REDUCTIONS for part in parts)
-            if is_largest and is_costly and is_closed and span(ex.axes_of(x)) <= LARGEST_COPY:
+            if is_costly and is_closed and span(ex.axes_of(x)) <= LARGEST_COPY:
                 shared.add(x)
     return shared
