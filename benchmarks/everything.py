@@ -11,6 +11,7 @@ import harness
 # Those that take turns. Their names are those of their files.
 TIMED = {
     "language_model": "language_model.py --widths 16,q8,q4 --json",
+    "half_width_cache": "language_model.py --only depth --kv-cache float16",
     "matmul": "matmul.py",
     "attention": "attention.py",
     "attention_backward": "attention_backward.py --search 0",
