@@ -14,7 +14,7 @@ from lumora.serve import app as web
 from lumora.serve.service import Service
 from lumora.serve.settings import Settings
 
-PARTS = "archive backends built cache distributed graph linalg models nn onnx random rl torch train"
+PARTS = "backends built distributed formats graph linalg models nn onnx random rl torch train"
 _PLAIN = (type(None), bool, int, float, str, tuple)
 
 

@@ -15,18 +15,18 @@ import numpy as np
 
 import harness
 import lumora as lm
-from lumora._sandbox import Sandbox
 from lumora.backends.cpu.features import PRIOR
+from lumora.compiler.backend import machine_key, open_backend
+from lumora.compiler.planning.tasks import partition, tasks
+from lumora.compiler.search.bench import Bench
+from lumora.compiler.search.cost_model import CostModel
+from lumora.compiler.search.sandbox import Sandbox
+from lumora.compiler.search.space import Candidate
+from lumora.compiler.search.tree import Tree, descend
+from lumora.compiler.search.tuner import Session, Tuner
 from lumora.graph import trace
-from lumora.graph.node import inlined
-from lumora.plan.backend import machine_key, open_backend
-from lumora.plan.tasks import partition, tasks
-from lumora.search.bench import Bench
-from lumora.search.cost import CostModel
-from lumora.search.records import Records
-from lumora.search.space import Candidate
-from lumora.search.tree import Tree, descend
-from lumora.search.tuner import Session, Tuner
+from lumora.graph.rewriting import inline_calls
+from lumora.records.store import Records
 
 DUEL_SECONDS, FINAL_SECONDS = 0.03, 0.12
 POOL = 3  # Random choices for each trial.
@@ -68,7 +68,7 @@ class Subject:
 
     def __init__(self, name: str, session: Session) -> None:
         function, shapes = KERNELS[name]
-        graph = inlined(trace(function, *(normal(*shape) for shape in shapes)))
+        graph = inline_calls(trace(function, *(normal(*shape) for shape in shapes)))
         steps = tasks(partition(graph, session.backend.target).steps)
         # If the function is cut in several regions, the costliest stands for it.
         tuners = [Tuner(task.built.region, session) for task, _ in steps]

@@ -10,16 +10,15 @@ import harness
 from checkpoint import DEFAULT
 from generation import SHORT_PROMPT, lumora_side, time_decode, time_prompt
 from lumora import models
-from lumora._display.trace import idle_share
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.encoding import places_in_waves
-from lumora.plan.dependencies import Wait
-from lumora.plan.plan import Plan, Run
+from lumora.compiler.ir.plan import KernelRun, Plan, Wait
+from lumora.runtime.reports.trace import idle_share
 
 WIDTHS = ("16-bit", "q8", "q4")
 
 
-def with_barriers(runs: Sequence[Run]) -> list[Run]:
+def with_barriers(runs: Sequence[KernelRun]) -> list[KernelRun]:
     """Each run waits for the whole of the wave before its own, and fetches nothing meanwhile."""
     changed, last_wave, wave = [], list[int](), list[int]()
     for i, (run, place) in enumerate(zip(runs, places_in_waves(runs), strict=True)):

@@ -36,7 +36,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def first_picks_are_remembered():
     """Many tests compile the same regions afresh, and the cost model would choose alike."""
-    from lumora.search import tuner
+    from lumora.compiler.search import tuner
 
     descend, known = tuner.descend, {}
 
@@ -56,7 +56,7 @@ def first_picks_are_remembered():
 def small_regions_keep_their_defaults(request, monkeypatch):
     """Picking is most of a small program's compile time. Slow tests and the search's do it."""
     if not request.node.get_closest_marker("slow") and request.path.parent.name != "search":
-        monkeypatch.setattr("lumora.search.optimise.CALL_SECONDS", 1e-3)
+        monkeypatch.setattr("lumora.compiler.search.autotune.CALL_SECONDS", 1e-3)
 
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu(can_be_emulated=True))

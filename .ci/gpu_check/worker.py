@@ -16,7 +16,7 @@ import pytest
 
 import lumora as lm
 from environment import ROOT
-from lumora.plan.backend import open_backend
+from lumora.compiler.backend import open_backend
 
 
 def describe_machine(device: str) -> str:

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import Any
 
 from lumora import linalg, ops, random
-from lumora._devices import devices, limits
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
@@ -13,6 +12,7 @@ from lumora.ops import network as _network
 from lumora.ops.batching import vmap
 from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
+from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
 from lumora.runtime.stored import stored_nodes
 
@@ -20,14 +20,14 @@ __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limit
 __all__ += ["linalg", "random", "stored_nodes", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
-_EXTENSIONS = {"archive", "built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch"}
+_EXTENSIONS = {"built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch"}
 _EXTENSIONS |= {"train"}
 
 
 def __getattr__(name: str) -> Any:
     """Extensions are imported on first use, since some of them need packages of their own."""
     if name in ("export", "load"):
-        return getattr(import_module("lumora._files"), name)
+        return getattr(import_module("lumora.formats.exporting"), name)
     if name not in _EXTENSIONS:
         raise AttributeError(f"module 'lumora' has no attribute {name!r}")
     return import_module(f"lumora.{name}")

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import lumora as lm
-from lumora._device_array import borrow
 from lumora.backends.cuda.emulator import open_emulator
 from lumora.backends.cuda.launcher import hold
+from lumora.graph.device_array import borrow
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 VIEWS = {"whole": lambda x: x, "transposed": lambda x: x.T, "unaligned": lambda x: x.flatten()[1:]}

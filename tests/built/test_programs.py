@@ -12,7 +12,7 @@ import pytest
 from support.onnx_loops import search, search_model
 
 import lumora as lm
-from lumora.archive import Program, save
+from lumora.formats.archive import Exportable, save
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.standard_normal((40, 70), dtype=np.float32) / 6
@@ -42,7 +42,7 @@ def programs():
         log.value = log.value.at[step].add(1)
 
     def program(function, *args, dynamic=None, **names):
-        return Program(lm.compile(function, dynamic=dynamic), args, **names)
+        return Exportable(lm.compile(function, dynamic=dynamic), args, **names)
 
     marks = [{0: lm.Dim("rows", max=40, buckets=(1,))}]
     searching = lm.onnx.load(search_model())

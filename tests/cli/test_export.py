@@ -7,7 +7,7 @@ import pytest
 from support.onnx_text import model, normal
 
 import lumora as lm
-from lumora import cache
+from lumora.storage import clear_cache
 
 X, WEIGHT = normal(5, 4), normal(4, 3)
 
@@ -43,7 +43,7 @@ def test_a_file_is_explained_by_its_graphs(command):
 def test_the_search_of_an_export_travels_with_the_file(command, tmp_path, monkeypatch):
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "cache"))
     assert command("export m.onnx -o m.lumora --dim n=8 --search 1").status == 0
-    cache.clear(records=True)
+    clear_cache(records=True)
     assert all(x.measured for n in (1, 5) for x in lm.load("m.lumora").report(X[:n]).kernels)
     assert "== n=8" in command("tune m.lumora --search 0.6").out
 

@@ -1,12 +1,12 @@
 import pytest
 
-from lumora._sandbox import Sandbox
-from lumora.cache import folder
+from lumora.compiler.search.sandbox import Sandbox
+from lumora.storage import cache_folder
 
 
 @pytest.mark.slow
 def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkeypatch):
-    kernels, file = folder() / "kernels", tmp_path / "records.json"
+    kernels, file = cache_folder() / "kernels", tmp_path / "records.json"
     kernels.mkdir(parents=True, exist_ok=True)
     for name in ("here", "there"):
         (tmp_path / name).mkdir()

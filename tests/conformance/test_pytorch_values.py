@@ -1,4 +1,4 @@
-"""What `torch.compile` must give on every back end. `tests/pytorch` has the longer tables."""
+"""What `torch.compile` must give on every back end. `tests/torch` has the longer tables."""
 
 import pytest
 import torch

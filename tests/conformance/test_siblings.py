@@ -8,20 +8,20 @@ from support.twins import assert_close
 
 import lumora as lm
 from lumora import train
+from lumora.compiler.fusion import boundaries
+from lumora.compiler.planning.tasks import partition
+from lumora.compiler.target import Target
 from lumora.graph import trace
-from lumora.graph.node import inlined
-from lumora.kernel.schedule import Target
-from lumora.plan.tasks import partition
-from lumora.rewrite import cuts
+from lumora.graph.rewriting import inline_calls
 
 
 @pytest.fixture(autouse=True)
 def small_products_are_computed_again(monkeypatch):
-    monkeypatch.setattr(cuts, "CACHED", 1 << 10)
+    monkeypatch.setattr(boundaries, "CACHED", 1 << 10)
 
 
 def results_by_kernel(function, *arrays):
-    steps = partition(inlined(trace(function, *arrays)), Target(32, 16, 1)).steps
+    steps = partition(inline_calls(trace(function, *arrays)), Target(32, 16, 1)).steps
     return sorted(len(step.built.region.targets) for step in steps)
 
 

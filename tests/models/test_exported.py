@@ -15,8 +15,8 @@ from support.tiny_llama import random_ids, reference_logits, relative_error, sav
 
 import lumora as lm
 from lumora import LumoraError, models
-from lumora.archive import Archive, container
 from lumora.cli import main
+from lumora.formats.archive import Archive, container
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 IDS = [x % 96 for x in random_ids(9)]
@@ -226,7 +226,7 @@ def test_a_file_at_odds_with_itself_gets_one_line(llama, changes, expected):
 
 def test_side_files_are_bounded(llama, monkeypatch, tmp_path):
     for module in ("reading", "writing"):
-        monkeypatch.setattr(f"lumora.archive.{module}.MOST_SIDE_BYTES", 1000)
+        monkeypatch.setattr(f"lumora.formats.archive.{module}.MOST_SIDE_BYTES", 1000)
     with pytest.raises(LumoraError, match="side files have over 1,000 bytes"):
         lm.load(llama[1])
     with pytest.raises(LumoraError, match="holds 1,000 bytes of side files"):

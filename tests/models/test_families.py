@@ -21,11 +21,11 @@ from support.tiny_llama import (
 
 import lumora as lm
 from lumora import LumoraError, train
-from lumora._mapping import mapped_file
 from lumora.models import finetune, load
 from lumora.models.finetuning import batches
 from lumora.models.finetuning.examples import Example
 from lumora.models.finetuning.objective import Objective
+from lumora.storage import mapped_file
 
 IDS = random_ids(20)  # Nearly three windows.
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

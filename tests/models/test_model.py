@@ -17,9 +17,9 @@ from support.tiny_llama import (
 )
 
 import lumora as lm
-from lumora._mapping import mapped_file
 from lumora.models import load
 from lumora.models.architectures.llama import Llama
+from lumora.storage import mapped_file
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from support.tiny_llama import (
 )
 
 import lumora as lm
-from lumora.archive import Archive
+from lumora.formats.archive import Archive
 from lumora.models import load
 
 IDS = random_ids(12)

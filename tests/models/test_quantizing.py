@@ -7,9 +7,9 @@ from support.files import alter, same_size_and_time
 from support.tiny_llama import save_llama
 
 import lumora as lm
-from lumora import cache
 from lumora.models import load
 from lumora.models.checkpoints import quantizing
+from lumora.storage import cache_usage, clear_cache
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def test_a_warm_start_rounds_nothing(tiny, monkeypatch):
 def test_pieces_give_the_same_file(tiny, stored, monkeypatch):
     logits(tiny)
     whole = stored()[0].read_bytes()
-    cache.clear()
+    clear_cache()
     monkeypatch.setattr(quantizing, "_PIECE", 7 * 32)
     logits(tiny)
     assert stored()[0].read_bytes() == whole
@@ -78,8 +78,8 @@ def test_each_width_is_counted_and_cleared(tiny, stored):
     for width in ("q8", "q4"):
         logits(tiny, width)
     assert len(stored()) == 2
-    assert cache.usage()["quantized"] == sum(path.stat().st_size for path in stored())
-    cache.clear()
+    assert cache_usage()["quantized"] == sum(path.stat().st_size for path in stored())
+    clear_cache()
     assert stored() == []
 
 

@@ -12,7 +12,7 @@ import torch
 import lumora as lm
 from lumora import rl, train
 from lumora.graph import trees
-from lumora.rl._ppo import Batch
+from lumora.rl.ppo import Batch
 
 KEY = lm.random.key(0)
 

@@ -14,9 +14,9 @@ from numpy.testing import assert_array_equal
 from support.files import alter
 
 import lumora as lm
-from lumora import _store
 from lumora.backends.cpu import machine
-from lumora.runtime import pipeline
+from lumora.compiler import pipeline
+from lumora.storage import code_version
 
 X = np.full(5, 11, np.float32)
 SCRIPT = """
@@ -24,9 +24,9 @@ import sys
 import numpy as np, lumora as lm
 weighted = lm.compile(lambda x: lm.sum(x * lm.exp(x - lm.max(x))), device=sys.argv[1])
 print(float(weighted(np.full(5, 11, np.float32))))
-print(*[name for name in ("egglog", "lumora.kernel.lowering") if name in sys.modules])
+print(*[name for name in ("egglog", "lumora.compiler.lowering.lower") if name in sys.modules])
 """
-COLD, WARM = "55.0\negglog lumora.kernel.lowering\n", "55.0\n\n"
+COLD, WARM = "55.0\negglog lumora.compiler.lowering.lower\n", "55.0\n\n"
 
 
 def start(cache, device="cpu"):
@@ -110,9 +110,10 @@ def test_a_damaged_plan_that_is_valid_json_is_rebuilt(cache, compiles, damage):
 def test_another_compiler_rule_processor_or_thread_count_is_a_miss(cache, compiles, monkeypatch):
     assert (total(), len(compiles)) == (55, 0)
     assert (total(threads=67), len(compiles)) == (55, 1)
-    version = _store.code_version
+    version = code_version
     monkeypatch.setattr(
-        _store, "code_version", lambda *names: (version(*names), "rewrite" in names)
+        "lumora.compiler.backend.code_version",
+        lambda *names: (version(*names), "compiler/algebra" in names),
     )
     assert (total(), len(compiles)) == (55, 2)
     monkeypatch.setenv("CC", f"{os.environ.get('CC') or 'cc'} -DANOTHER_COMPILER")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import lumora as lm
-from lumora._display import diagram
+from lumora.compiler.backend import Limits
 from lumora.graph import trace
-from lumora.plan.backend import Limits
+from lumora.runtime.reports import diagram
 
 X = np.random.default_rng(0).standard_normal((32, 32), np.float32)
 

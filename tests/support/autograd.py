@@ -10,7 +10,8 @@ import lumora as lm
 from lumora.graph import index as ix
 from lumora.graph import rebuild, walk
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import Weight, inlined, make
+from lumora.graph.node import Weight, make
+from lumora.graph.rewriting import inline_calls
 
 ARITHMETIC = {"exp2": torch.exp2, "log2": torch.log2, "sin": torch.sin, "sqrt": torch.sqrt}
 ARITHMETIC |= {"add": torch.add, "mul": torch.mul, "div": torch.div, "mod": torch.remainder}
@@ -42,7 +43,7 @@ def widened(graph):
 
 def check_gradients(graph, given, sizes, device, dynamic):
     """Of the sum of the float outputs' sines, by every float input and weight."""
-    graph = widened(inlined(graph))
+    graph = widened(inline_calls(graph))
     values = [x.astype(np.float64) if x.dtype in FLOATS else x for x in given.values()]
     values = dict(zip(graph.inputs, values, strict=True))
     values |= {x: x.attr.array for x in graph.leaves("weight")}

@@ -110,6 +110,7 @@ def library(device, folder, note):
     for family in FAMILIES:
         models.load(save_family(folder / family, family), device=device).reports()
         yield family
+    (folder / "smolvlm").mkdir()
     models.load(save_smolvlm(folder / "smolvlm"), device=device).reports()
     yield "smolvlm"
     save_gguf(folder / "tiny.gguf", types=("Q8_0", "Q4_0"))
@@ -143,7 +144,7 @@ def onnx_operators(device, folder, note):
     cases = {case.name: case for case in collect_testcases(None)}
     kinds = "attention_4d_causal attention_4d_gqa basic_conv convtranspose lstm gru simple_rnn "
     kinds += "layer_normalization_3d group_normalization batchnorm maxpool_2d averagepool_2d "
-    kinds += "resize_upsample gridsample qlinearconv matmulinteger loop11 scan9 top_k gemm sce_mean"
+    kinds += "resize_upsample gridsample qlinearconv matmulinteger loop11 top_k gemm sce_mean"
     for kind in kinds.split():
         case = cases[min(name for name in cases if name.startswith(f"test_{kind}"))]
         lm.onnx.Backend.prepare(case.model, device, search=0).run(case.data_sets[0][0])

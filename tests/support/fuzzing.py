@@ -134,7 +134,7 @@ def files(corpus, *flags):
 
     with atheris.instrument_imports(include=["lumora"]):
         import lumora as lm
-        from lumora.archive import Archive, container
+        from lumora.formats.archive import Archive, container
     from support.random_graphs import RandomProgram
 
     path, tensors = Path(os.environ["LUMORA_CACHE"], "fuzzed.lumora"), {}

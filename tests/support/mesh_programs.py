@@ -18,8 +18,8 @@ from support import random_graphs
 
 import lumora as lm
 from lumora import distributed, models, nn, train
-from lumora.distributed import Mesh, _collectives, _running, split, stage
-from lumora.distributed._world import world
+from lumora.distributed import Mesh, collectives, running, split, stage
+from lumora.distributed.world import world
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import gpt
@@ -69,7 +69,7 @@ def random_programs(first, stop, device):
 
 def perceptron(device, is_direct=False):
     """Two marks split it. Its result, its gradients, and what was held and sent for the result."""
-    _collectives.is_cuda_aware = lambda _: is_direct
+    collectives.is_cuda_aware = lambda _: is_direct
     mesh, first, second = Mesh(1, 2, device=device), normal(16, 64), normal(64, 16)
 
     def model(x, first=first, second=second):
@@ -96,13 +96,13 @@ def batch(step):
 
 def training(shape, steps, device, accumulate, resume=None, save=None):
     """The losses, the usage, and the order in which this rank's turns went forward and back."""
-    mesh, order, run = Mesh(*shape, device=device), [], _running.Call.run
+    mesh, order, run = Mesh(*shape, device=device), [], running.Call.run
 
     def noted(call, schedule, values, steps=slice(None)):
         order.append("F" if steps.stop else "B" if steps.start is not None else "")
         run(call, schedule, values, steps)
 
-    _running.Call.run = noted
+    running.Call.run = noted
     trainer = distributed.Trainer(*small_gpt(), mesh=mesh, splits=GPT_SPLITS, accumulate=accumulate)
     if resume:
         trainer.restore(resume)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lumora import _store
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
 from lumora.backends.cpu.timeline import blank_notes, read_notes
 from lumora.backends.cpu.toolchain import HEADERS
+from lumora.storage import cached_file, code_version, digest
 
 # The sleep, a second by default, lets a worker that is late come back to a launch that has ended.
 SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "atexit_sleep_ms=20"}
@@ -31,8 +31,8 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
     """Build kernels with `compiler`, and run each launch in a new process, behind `runner`."""
     source = Path(__file__).with_name("driver.c")
     build = [*shlex.split(compiler), "-O1", "-I", HEADERS, source, "-pthread", "-ldl", "-o"]
-    name = _store.digest(compiler, _store.code_version("backends/cpu"), source.read_bytes())
-    driver = _store.checked_file("kernels", name, lambda x: subprocess.run([*build, x], check=True))
+    name = digest(compiler, code_version("backends/cpu"), source.read_bytes())
+    driver = cached_file("kernels", name, lambda x: subprocess.run([*build, x], check=True))
     driver.chmod(0o755)
 
     def load(backend, plan, binaries, scratch_bytes, memory, rehearse):

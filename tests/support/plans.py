@@ -6,7 +6,7 @@ from support.kernels import normal, softmax
 
 import lumora as lm
 from lumora.backends.cpu import CpuBackend
-from lumora.plan.plan import Repeat
+from lumora.compiler.ir.plan import PlanLoop
 
 WIDTH, ROWS = 24, 150
 A, B = normal(2, WIDTH, WIDTH) / 5
@@ -28,7 +28,9 @@ def change_plans(monkeypatch, change, kind=CpuBackend):
     load = kind.load
 
     def changed(steps):
-        return [s._replace(body=changed(s.body)) if type(s) is Repeat else change(s) for s in steps]
+        return [
+            s._replace(body=changed(s.body)) if type(s) is PlanLoop else change(s) for s in steps
+        ]
 
     def load_changed(backend, plan, *rest, **named):
         return load(backend, plan._replace(steps=changed(plan.steps)), *rest, **named)

@@ -6,10 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lumora
+
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 # A shell with no network but its own loopback. Every process that it starts ends with it.
 ALONE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(
+        [str(Path(__file__).parents[1]), str(Path(lumora.__file__).parents[1])]
+    ),
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 def launch(count, name, *arguments, around=(), launcher=(), environment=None):

@@ -3,13 +3,13 @@
 import random
 import shutil
 
-from lumora import cache
-from lumora.search import tuner
+from lumora.compiler.search import tuner
+from lumora.storage import cache_folder
 
 
 def force(monkeypatch, pick):
     """Have `pick(space)` choose each region's candidate."""
-    shutil.rmtree(cache.folder() / "plans", ignore_errors=True)
+    shutil.rmtree(cache_folder() / "plans", ignore_errors=True)
     monkeypatch.setattr(tuner, "descend", lambda space, *_: pick(space))
 
 

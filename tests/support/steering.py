@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 import lumora as lm
-from lumora import _store
+from lumora.compiler.algebra.extract import forms
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.planning.tasks import partition, tasks
+from lumora.compiler.search import space
+from lumora.compiler.target import Target
 from lumora.graph import trace
-from lumora.graph.node import inlined
-from lumora.kernel.schedule import Target
-from lumora.plan.tasks import partition, tasks
-from lumora.rewrite import expr as ex
-from lumora.rewrite.extract import forms
-from lumora.search import space
+from lumora.graph.rewriting import inline_calls
+from lumora.storage import code_version
 
 ONE_PASS = {"form": "fewest passes", "block1 size": 32}
 
 
 def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
     """`formula(lm, ...)`, compiled for `arrays` with `schedule` in place of the search's choice."""
-    complete, version = space.Space.__call__, _store.code_version
+    complete, version = space.Space.__call__, code_version
     compiled = lm.compile(
         lambda *given: formula(lm, *given), search=0, dynamic=dynamic and {"given": dynamic}
     )
@@ -28,13 +28,15 @@ def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
         patch.setattr(space.Space, "__call__", lambda self, _: complete(self, schedule))
         patch.setattr(space, "forms", partial(forms, without=without))
         # A steered plan must not be taken for the ordinary one in the cache, nor the reverse.
-        patch.setattr(_store, "code_version", lambda *x: f"{version(*x)}{schedule}{without}")
+        patch.setattr(
+            "lumora.compiler.backend.code_version", lambda *x: f"{version(*x)}{schedule}{without}"
+        )
         compiled.prepare(*arrays)
     return compiled
 
 
 def regions(formula, *arrays):
-    graph = inlined(trace(partial(formula, lm), *arrays))
+    graph = inline_calls(trace(partial(formula, lm), *arrays))
     return [task.built.region for task, _ in tasks(partition(graph, Target(32, 16, 2)).steps)]
 
 

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from lumora.compiler.algebra.extract import forms
+from lumora.compiler.algebra.online import at_least, rescaled
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.planning.tasks import Task, partition
+from lumora.compiler.search.reference import Evaluation
+from lumora.compiler.target import Target
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import inlined
-from lumora.kernel.schedule import Target
-from lumora.plan.tasks import Task, partition
-from lumora.rewrite import expr as ex
-from lumora.rewrite.extract import forms
-from lumora.rewrite.online import at_least, rescaled
-from lumora.search.reference import Evaluation
+from lumora.graph.rewriting import inline_calls
 
 
 def extractions(graph, given, sizes):
     """The graph's outputs, once for each rank of form that some region has."""
-    graph = inlined(graph)
+    graph = inline_calls(graph)
     steps = partition(graph, Target(32, 16, 1)).steps
     # What a loop gives, and a mere copy, are left to the interpreter.
     built = [x.built for x in steps if isinstance(x, Task)]

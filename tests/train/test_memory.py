@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 
 import lumora as lm
 from lumora import train
+from lumora.compiler.backend import open_backend
+from lumora.compiler.planning.memory import fitting
 from lumora.graph import trace
-from lumora.graph.node import inlined
-from lumora.plan.backend import open_backend
-from lumora.plan.plan import fitting
+from lumora.graph.rewriting import inline_calls
 
 WEIGHTS = list(np.random.default_rng(0).standard_normal((4, 16, 16), np.float32) / 4)
 X = np.random.default_rng(1).standard_normal((8192, 16), np.float32)
@@ -52,7 +52,7 @@ def test_attention_goes_backward_in_linear_memory(variant):
 
     for length in (1024, 16384):
         q = lm.zeros((2, length, 64))
-        graph = inlined(trace(train.grad(loss, (0, 1, 2)), q, q, q, lm.random.key(0)))
+        graph = inline_calls(trace(train.grad(loss, (0, 1, 2)), q, q, q, lm.random.key(0)))
         # No decision has to be reversed, and none is found if the scores are stored.
         limit = 3 * q.size * 4
         assert not fitting(graph, open_backend("cpu", 1).target, frozenset(), limit)[1]

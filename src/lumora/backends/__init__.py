@@ -2,8 +2,8 @@
 
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.order import runs_in_order
-from lumora.kernel import loops
-from lumora.kernel.schedule import Dot, Target
-from lumora.plan.backend import Backend
+from lumora.compiler.backend import Backend
+from lumora.compiler.ir import loops
+from lumora.compiler.target import Dot, Target
 
 __all__ = ["Backend", "CpuBackend", "Dot", "Target", "loops", "runs_in_order"]

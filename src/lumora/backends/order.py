@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from lumora.compiler.ir.plan import KernelRun, Plan, PlanLoop
 from lumora.errors import LumoraError
-from lumora.plan.plan import Plan, Repeat, Run
 
 MOST_UNTESTED = 1 << 16  # Iterations that are run in full where a condition cannot be read.
 
 
 def runs_in_order(
     plan: Plan, sizes: Sequence[int], goes_on: Callable[[int, int, int], bool] | None = None
-) -> Iterator[tuple[Run, list[int]]]:
+) -> Iterator[tuple[KernelRun, list[int]]]:
     """Each run, with its loops written out, and the values of its kernel's sizes.
 
     `goes_on(slot, offset, iteration)` is asked before each iteration of a loop that may end early.
@@ -19,9 +19,9 @@ def runs_in_order(
     """
     values = [*sizes, *[0] * (plan.size_count - len(sizes))]
 
-    def visit(steps: Sequence[Run | Repeat]) -> Iterator[tuple[Run, list[int]]]:
+    def visit(steps: Sequence[KernelRun | PlanLoop]) -> Iterator[tuple[KernelRun, list[int]]]:
         for step in steps:
-            if isinstance(step, Run):
+            if isinstance(step, KernelRun):
                 yield step, [values[i] for i in step.sizes]
                 continue
             if step.condition and not goes_on and values[step.length] > MOST_UNTESTED:
@@ -32,7 +32,7 @@ def runs_in_order(
             for iteration in range(values[step.length]):
                 if step.condition and goes_on and not goes_on(*step.condition, iteration):
                     break
-                values[step.turn] = iteration
+                values[step.counter] = iteration
                 yield from visit(step.body)
 
     return visit(plan.steps)

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lumora.archive import Archive
 from lumora.backends.cpu.machine import usable_cores
 from lumora.backends.cpu.toolchain import HEADERS
 from lumora.built.folders import HEADER, MODULE, WEIGHTS, check_replaceable, replacing
@@ -20,6 +19,7 @@ from lumora.built.programs import plan_programs
 from lumora.built.standalone import DESCRIPTION, FILES, FORMAT, LIBRARY, VERSION
 from lumora.built.tables import print_tables, renamed
 from lumora.errors import LumoraError
+from lumora.formats.archive import Archive
 from lumora.runtime.options import Options
 
 

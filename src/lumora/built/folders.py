@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lumora import _store
 from lumora.built.standalone import DESCRIPTION, FILES, FORMAT, LIBRARY
 from lumora.errors import LumoraError
+from lumora.storage import flush, write_errors_explained
 
 HEADER, MODULE, WEIGHTS = "model.h", "model.py", "weights.bin"
 _OWN = {DESCRIPTION, FILES, HEADER, LIBRARY, MODULE, WEIGHTS, "__pycache__"}
@@ -43,12 +43,12 @@ def replacing(folder: Path) -> Iterator[Path]:
     """A temporary folder that takes the place of `folder` if the block ends well."""
     check_replaceable(folder)
     temporary = folder.with_name(f".lumora-{uuid.uuid4().hex}")
-    with _store.reporting(folder):
+    with write_errors_explained(folder):
         temporary.mkdir()
         try:
             yield temporary
             for path in [*temporary.rglob("*"), temporary]:
-                _store.flush(path, uncache=True)
+                flush(path, uncache=True)
             check_replaceable(folder)  # A search may have taken minutes.
             if folder.exists():
                 _exchange(temporary, folder)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from lumora.archive import Port
 from lumora.built.literals import braces, identifiers, string
 from lumora.built.processors import SOURCES
-from lumora.built.programs import Program
+from lumora.built.programs import EntryPoint
 from lumora.built.standalone import VERSION
+from lumora.formats.archive import Port
 
 # Half-width floats travel as their bits.
 _TYPES = {"bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _TYPES |= {"float32": "float", "float64": "double"}
 
 
-def print_header(programs: Sequence[Program], processor: str) -> str:
+def print_header(programs: Sequence[EntryPoint], processor: str) -> str:
     lines = [
         f"/* A model built by Lumora for the processor {string(processor)}. Link with -lmodel. */",
         "#ifndef LUMORA_MODEL_H\n#define LUMORA_MODEL_H\n",
@@ -26,7 +26,7 @@ def print_header(programs: Sequence[Program], processor: str) -> str:
     return "\n".join([*lines, "#endif\n"])
 
 
-def _program(number: int, name: str, program: Program) -> Iterator[str]:
+def _program(number: int, name: str, program: EntryPoint) -> Iterator[str]:
     sizes = dict(zip(identifiers("n_", program.sizes), program.sizes.items(), strict=True))
     inputs = dict(zip(identifiers("in_", program.arrays), program.arrays.items(), strict=True))
     outputs = dict(zip(identifiers("out_", program.outputs), program.outputs.items(), strict=True))

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from lumora.archive import nesting
 from lumora.built import standalone
 from lumora.errors import BoundsError, DTypeError, LumoraError, ShapeError
+from lumora.formats.archive import nesting
 
 
 class Model(standalone.Model):

@@ -6,12 +6,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from lumora.compiler.fusion.weight_layout import pack
+from lumora.compiler.ir.expr import Buffer, Panel
+from lumora.compiler.planning.arena import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
 from lumora.graph.node import Node
-from lumora.kernel.layout import pack
-from lumora.plan.arena import ALIGNMENT
-from lumora.rewrite.expr import Buffer, Panel
 
 ZEROS = -1
 

@@ -12,8 +12,8 @@ from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.toolchain import Toolchain
 from lumora.built import literals
 from lumora.built.features import FEATURES
+from lumora.compiler.backend import Backend
 from lumora.errors import LumoraError
-from lumora.plan.backend import Backend
 
 SOURCES = Path(__file__).parent
 _BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from lumora.archive import Archive, Port
-from lumora.archive.function import Interface, Variant
+from lumora.compiler.backend import Backend
+from lumora.compiler.ir.plan import Plan
+from lumora.formats.archive import Archive, Port
+from lumora.formats.archive.function import Interface, Variant
 from lumora.graph.index import Index
-from lumora.plan.backend import Backend
-from lumora.plan.plan import Plan
 from lumora.runtime.options import Options
 from lumora.runtime.program import _Built
 
@@ -31,7 +31,7 @@ class Bucket(_Built):
         return [*margins, *self.lengths, *(n for x in self.graph.outputs for n in x.shape)]
 
 
-class Program(NamedTuple):
+class EntryPoint(NamedTuple):
     name: str
     interface: Interface
     buckets: list[Bucket]
@@ -63,12 +63,12 @@ class Program(NamedTuple):
         }
 
 
-def plan_programs(archive: Archive, backend: Backend, seconds: float | None) -> list[Program]:
+def plan_programs(archive: Archive, backend: Backend, seconds: float | None) -> list[EntryPoint]:
     """The buckets share the time for the search evenly."""
     functions = {name: archive.function(name) for name in archive.programs}
     count = sum(len(function._variants) for function in functions.values())
     share = seconds and seconds / max(count, 1)
     return [
-        Program(name, x._interface, [Bucket(variant, backend, share) for variant in x._variants])
+        EntryPoint(name, x._interface, [Bucket(variant, backend, share) for variant in x._variants])
         for name, x in functions.items()
     ]

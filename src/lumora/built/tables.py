@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from lumora import _store
 from lumora.backends.cpu.encoding import encode
 from lumora.built.literals import array, braces, expression, string
 from lumora.built.memory import Memory
 from lumora.built.processors import Processor
-from lumora.built.programs import Bucket, Program
+from lumora.built.programs import Bucket, EntryPoint
+from lumora.storage import digest
 
 _PLACE_SHIFT = 40  # As in `tables.h`.
 
 
 def kernel_name(source: str) -> str:
-    return f"kernel_{_store.digest(source)}"
+    return f"kernel_{digest(source)}"
 
 
 def renamed(source: str) -> str:
@@ -23,7 +23,7 @@ def renamed(source: str) -> str:
 
 
 def print_tables(
-    programs: Sequence[Program],
+    programs: Sequence[EntryPoint],
     memory: Memory,
     processor: Processor,
     threads: int,
@@ -35,7 +35,7 @@ def print_tables(
         *(string(description), string(processor.name), string(memory.digest)),
         *(threads, memory.weight_bytes, memory.state_bytes),
         *map(len, (programs, buckets, memory.states)),
-        array("Program", _programs(programs)),
+        array("EntryPoint", _programs(programs)),
         array("Bucket", (_bucket(i, bucket, memory) for i, bucket in enumerate(buckets))),
         array("State", map(braces, memory.states)),
     ]
@@ -48,7 +48,7 @@ def print_tables(
     return "\n".join(lines) + "\n"
 
 
-def _programs(programs: Sequence[Program]) -> Iterator[str]:
+def _programs(programs: Sequence[EntryPoint]) -> Iterator[str]:
     first = 0
     for program in programs:
         inputs, outputs = program.arrays, program.outputs.values()

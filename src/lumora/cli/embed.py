@@ -7,11 +7,11 @@ from typing import Annotated
 import numpy as np
 from typer import Argument, Option
 
-from lumora import _store
 from lumora.cli import options
 from lumora.cli.output import note, write_json
 from lumora.cli.text import lines, name_of
 from lumora.errors import LumoraError
+from lumora.storage import atomic_write
 
 _PIECE = 2048  # Texts between two lines of progress.
 
@@ -76,7 +76,7 @@ def embed(
     if output is None:
         write_json(vectors.tolist())
         return
-    with _store.writing(output.absolute()) as new, new.open("wb") as stream:
+    with atomic_write(output.absolute()) as new, new.open("wb") as stream:
         np.save(stream, vectors)
     note(f"wrote {len(lines)} x {model.dimensions} to {output}")
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lumora import _store
-from lumora._display import text
 from lumora.cli import options
 from lumora.cli.exported import explained
 from lumora.cli.output import note, write
 from lumora.errors import LumoraError
+from lumora.runtime.reports import text
+from lumora.storage import atomic_write
 
 
 def explain(
@@ -34,7 +34,7 @@ def explain(
     context: options.Context = None,
 ) -> None:
     """Show a model's kernels: their lines, rules, schedules, times and errors."""
-    from lumora._display.page import page
+    from lumora.runtime.reports.page import page
 
     model = explained(
         name, quantize=quantize, device=device, threads=threads, search=search, context=context
@@ -45,7 +45,7 @@ def explain(
     elif html is None and trace is None:
         show_reports(reports)
     if html is not None:
-        with _store.writing(html.absolute()) as new:
+        with atomic_write(html.absolute()) as new:
             new.write_text(page(name, reports), encoding="utf-8", errors="replace")
         note(f"[wrote {html}]")
     if trace is not None:
@@ -57,7 +57,7 @@ def show_reports(reports: Mapping[str, Any]) -> None:
 
 
 def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:
-    from lumora._display.trace import idle_share, trace
+    from lumora.runtime.reports.trace import idle_share, trace
 
     # The interpreter has no kernels, and would take long to show that it has no workers.
     last = [*reports.values()][-1]
@@ -65,7 +65,7 @@ def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:
     if not timelines or not all(timelines.values()):
         device = last.device
         raise LumoraError(f"{device} has no timeline of workers: use --trace with --device cpu")
-    with _store.writing(path.absolute()) as new:
+    with atomic_write(path.absolute()) as new:
         new.write_text(trace(timelines, reports), encoding="utf-8")
     shares = (f"{idle_share(spans):.1%} of {program}" for program, spans in timelines.items())
     note(f"[wrote {path}; workers were idle for {' and '.join(shares)}]")

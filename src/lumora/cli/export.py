@@ -54,7 +54,7 @@ def export(
 ) -> None:
     """Write a model to one .lumora file, for `lumora run` and `lumora deploy`, or for others."""
     import lumora as lm
-    from lumora import interchange
+    from lumora.formats import interchange, save
 
     dims, path = dict(map(bound, dim or ())), Path(source).expanduser()
     kind = kind or interchange.FORMATS.get(output.suffix.lower(), "lumora")  # type: ignore[assignment]
@@ -81,7 +81,7 @@ def export(
         interchange.write(_imported(path, dims, batch, settings), output, str(kind))
     else:
         program = _imported(path, dims, batch, settings)
-        lm.archive.save(output, {"main": program._replace(search=search)})
+        save(output, {"main": program._replace(search=search)})
         _describe(lm.load(output, **settings))
     note(f"[wrote {output}, {output.expanduser().stat().st_size / 1e6:,.1f} MB]")
 

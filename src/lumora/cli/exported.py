@@ -14,7 +14,7 @@ def exported_function(name: str | Path, **settings: Any) -> Any:
     """None unless `name` is a `.lumora` file of a function."""
     if not is_exported(name):
         return None
-    from lumora.archive import Archive
+    from lumora.formats import Archive
 
     archive = Archive(name)
     return archive.function(**settings) if archive.kind == "function" else None

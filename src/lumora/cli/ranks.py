@@ -26,7 +26,7 @@ def is_one() -> bool:
 
 def start(count: int, arguments: Sequence[str], given: str) -> None:
     """Arguments and results pass through files: a launcher reads the one, and adds to the other."""
-    from lumora.distributed._world import require_mpi
+    from lumora.distributed.world import require_mpi
 
     require_mpi()
     places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

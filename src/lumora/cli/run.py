@@ -10,11 +10,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from typer import Argument, BadParameter, Option
 
-from lumora import _store
 from lumora.cli import options
 from lumora.cli.exported import exported_function, is_exported
 from lumora.cli.output import note, write_table
 from lumora.errors import LumoraError
+from lumora.storage import atomic_write
 
 _SHOWN = 6  # Values of each output in the summary.
 # What NumPy and zipfile raise for a file that they cannot make sense of.
@@ -165,7 +165,7 @@ def _summary(name: str, array: Any) -> list[str]:
 def _write(path: Path, arrays: Mapping[str, Any]) -> None:
     # A file cannot name a type that is not NumPy's own, and float32 holds each of them exactly.
     arrays = {k: x if x.dtype.isbuiltin == 1 else x.astype(np.float32) for k, x in arrays.items()}
-    with _store.writing(path.absolute()) as new, new.open("wb") as file:
+    with atomic_write(path.absolute()) as new, new.open("wb") as file:
         if path.suffix.lower() == ".npy":
             _check_output(path, list(arrays))
             np.save(file, next(iter(arrays.values()), np.empty(0)))

@@ -27,3 +27,7 @@ def identity(kind: str, dtype: DType) -> int | float:
     if kind == "max":
         return -np.inf if dtype in FLOATS else int(np.iinfo(dtype).min)
     return int(kind == "prod")
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora._device_array import DeviceArray
+from lumora.graph.device_array import DeviceArray
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, Var
 
@@ -21,12 +21,12 @@ UNARY = ("exp2", "log2", "sin", "sqrt")
 BINARY = ("add", "mul", "div", "mod", "less", "bitand")
 ELEMENTWISE = (*UNARY, *BINARY, "select", "cast", "bitcast")
 VIEWS = ("reshape", "permute", "broadcast", "slice", "pad", "window")
-STORED = ("input", "weight", "state")
+ARGUMENTS = ("input", "weight", "state")
 SNAPSHOT = "snapshot"  # Marks a gather that saves the elements which a scatter then overwrites.
-Memory = Array | DeviceArray
+AnyArray = Array | DeviceArray
 
-_MACHINERY = (f"graph{os.sep}", f"ops{os.sep}", f"runtime{os.sep}", "_garbage.py")
-_INTERNAL = tuple(f"{Path(__file__).parents[1]}{os.sep}{x}" for x in _MACHINERY)
+_MACHINERY = ("graph", "linalg", "ops", "random", "runtime")
+_INTERNAL = tuple(f"{Path(__file__).parents[1]}{os.sep}{x}{os.sep}" for x in _MACHINERY)
 _name = cache(str)  # NumPy works a type's name out anew each time.
 
 
@@ -57,6 +57,10 @@ class Node:
     def __repr__(self) -> str:
         return f"{self.op} {self.dtype}{list(self.shape)} ({self.line})"
 
+    def with_inputs(self, inputs: Iterable[Node]) -> Node:
+        """The same operation on other inputs of the same types."""
+        return make(self.op, tuple(inputs), self.dtype, self.shape, self.attr, self.line)
+
 
 _nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
@@ -75,7 +79,7 @@ def make(
 class Weight:
     """An array that the program holds. Two views of the same elements are one weight."""
 
-    def __init__(self, held: Memory) -> None:
+    def __init__(self, held: AnyArray) -> None:
         self.held = held
         self._key: Any = held
         if not isinstance(held, DeviceArray):
@@ -148,7 +152,7 @@ class Loop:
 
 def describe(node: Node, names: Mapping[Node, str]) -> str:
     """A node's structure as text, without its line or any weight's values."""
-    attr = "" if node.op in STORED or node.attr is None else f" {node.attr}"
+    attr = "" if node.op in ARGUMENTS or node.attr is None else f" {node.attr}"
     if node.op == "scan":
         loop = node.attr
         attr = f" {loop.carries, loop.sequences, loop.length, loop.reverse} {structure(loop.body)}"
@@ -177,25 +181,3 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
             stack.append((node, True))
             stack += [(x, False) for x in reversed(node.inputs) if x not in done]
     return list(done)
-
-
-def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node, ...]:
-    """`roots` with some of the nodes under them replaced by others of the same type."""
-    roots, new = tuple(roots), dict(replaced)
-    for node in walk(roots, replaced.__contains__):
-        if node not in new:
-            inputs = tuple(new[x] for x in node.inputs)
-            new[node] = make(node.op, inputs, node.dtype, node.shape, node.attr, node.line)
-    return tuple(new[root] for root in roots)
-
-
-def inlined(graph: Graph, keeps: Callable[[Any], bool] | None = None) -> Graph:
-    """`graph` with each call's value in its place, unless `keeps` holds for its label."""
-    new: dict[Node, Node] = {}
-    for x in graph.nodes():
-        inputs = tuple(new[operand] for operand in x.inputs)
-        attr = replace(x.attr, body=inlined(x.attr.body, keeps)) if x.op == "scan" else x.attr
-        is_inlined = x.op == "call" and not (keeps and keeps(attr))
-        new[x] = inputs[0] if is_inlined else make(x.op, inputs, x.dtype, x.shape, attr, x.line)
-    updates = tuple((state, new[x]) for state, x in graph.updates if new[x] is not state)
-    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), updates=updates)

@@ -12,7 +12,7 @@ from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.graph import dtypes
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, count, divide, high
-from lumora.graph.node import UNARY, Memory, Node, Weight, make, user_line
+from lumora.graph.node import UNARY, AnyArray, Node, Weight, make, user_line
 from lumora.graph.recording import require
 
 
@@ -32,7 +32,7 @@ def placeholder(dtype: DType, shape: Shape) -> Node:
     return make("input", (), dtype, shape, object())
 
 
-def weight(array: Memory) -> Node:
+def weight(array: AnyArray) -> Node:
     _check_dtype("array", array.dtype)
     return make("weight", (), array.dtype, array.shape, Weight(array))
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from lumora._device_array import HOST, DeviceArray, to_array, to_capsule
 from lumora.errors import DTypeError
 from lumora.graph import primitives, recording
+from lumora.graph.device_array import HOST, DeviceArray, to_array, to_capsule
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, count
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import VIEWS, Memory, Node, make, user_line, walk
+from lumora.graph.node import VIEWS, AnyArray, Node, make, user_line, walk
 
 # `lumora.ops` fills this with the functions behind the operators and methods.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -166,8 +166,8 @@ class State:
     @array.setter
     def array(self, array: Array) -> None:
         self._host = array
-        self._current: Memory = array
-        self._copies: dict[str, Memory] = {}
+        self._current: AnyArray = array
+        self._copies: dict[str, AnyArray] = {}
 
     def _move(self, copy: Any) -> Any:
         """Only one copy is current. The value stays on a device until it is wanted elsewhere."""

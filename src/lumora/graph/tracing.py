@@ -6,8 +6,9 @@ from typing import Any
 from lumora.graph import dtypes, primitives, recording, trees
 from lumora.graph.index import Index
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import STORED, VIEWS, Graph, Loop, Node, make, rebuild, walk
+from lumora.graph.node import ARGUMENTS, VIEWS, Graph, Loop, Node, make, walk
 from lumora.graph.primitives import check, placeholder
+from lumora.graph.rewriting import rebuild
 from lumora.graph.tensor import METHODS, Tensor
 
 
@@ -89,7 +90,7 @@ def _close(body: Graph) -> tuple[Graph, list[Node]]:
 
     def is_captured(node: Node) -> bool:
         stays = node in varying or node.op in VIEWS  # A view costs nothing inside the loop.
-        return not stays and (bool(node.inputs) or node.op in STORED)
+        return not stays and (bool(node.inputs) or node.op in ARGUMENTS)
 
     captured = [node for node in walk(body.outputs, is_captured) if is_captured(node)]
     stand_ins = {node: placeholder(node.dtype, node.shape) for node in captured}

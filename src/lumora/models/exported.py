@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora.archive import Archive, Program, save
+from lumora.formats import Archive, Exportable, save
 from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checkpoints.packed import KIND_NAMES, LAYOUT, PackedSource
@@ -22,12 +22,12 @@ from lumora.models.model import Model
 from lumora.models.one_program import OneProgram
 
 
-def main_program(model: Model | OneProgram) -> Program:
+def main_program(model: Model | OneProgram) -> Exportable:
     if isinstance(model, Model):
         return _logits(_for_text(model._network))
     ports = list(model._ports)
     inputs, outputs = ports[: len(model._typical)], ports[len(model._typical) :]
-    return Program(model._exported(), model._typical, model._batch, inputs, outputs)
+    return Exportable(model._exported(), model._typical, model._batch, inputs, outputs)
 
 
 def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> None:
@@ -35,12 +35,14 @@ def export_model(model: Model | OneProgram, path: str | os.PathLike[str]) -> Non
     if isinstance(model, Model):
         network = _for_text(model._network)
         (weights, settings), defaults = pack(network), _options(network)
-        tuned = [Program(*x) for x in model._programs().values()]
+        tuned = [Exportable(*x) for x in model._programs().values()]
         if model._sight:
             model._sight.read_settings()
     else:
         weights, settings, defaults = model._weights.viewed, {}, model._defaults()
-        tuned = [] if main.compiled is model._program else [Program(model._program, model._typical)]
+        tuned = (
+            [] if main.compiled is model._program else [Exportable(model._program, model._typical)]
+        )
     save(
         path,
         {"main": main},
@@ -70,10 +72,10 @@ def _for_text(network: Decoder) -> Decoder:
     return kind(network.config, network.weights, adapter=network.adapter, **_options(network))
 
 
-def _logits(network: Decoder) -> Program:
+def _logits(network: Decoder) -> Exportable:
     def logits(ids: lm.Tensor) -> lm.Tensor:
         return network.logits(ids, Uncached(ids.shape[0], network.cache_dtype))
 
     length = lm.Dim("length", max=network.context, buckets=())
     compiled = lm.compile(logits, dynamic={"ids": {0: length}}, device="reference")
-    return Program(compiled, [np.zeros(min(network.context, 128), np.int32)], outputs=["logits"])
+    return Exportable(compiled, [np.zeros(min(network.context, 128), np.int32)], outputs=["logits"])

@@ -1,7 +1,8 @@
 """Layers and losses. A layer holds settings; its parameters are a plain tree of tensors."""
 
-from lumora.nn._attention import MultiheadAttention, attention
-from lumora.nn._convolution import (
+from lumora.nn.layers.attention import MultiheadAttention, attention
+from lumora.nn.layers.base import Layer
+from lumora.nn.layers.convolution import (
     Conv1d,
     Conv2d,
     Conv3d,
@@ -9,13 +10,12 @@ from lumora.nn._convolution import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
-from lumora.nn._dropout import Dropout, dropout
-from lumora.nn._layer import Layer
-from lumora.nn._linear import Embedding, Linear
-from lumora.nn._losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
-from lumora.nn._norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from lumora.nn._recurrent import GRU, LSTM
-from lumora.nn._sequential import Residual, Sequential
+from lumora.nn.layers.dropout import Dropout, dropout
+from lumora.nn.layers.linear import Embedding, Linear
+from lumora.nn.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from lumora.nn.layers.recurrent import GRU, LSTM
+from lumora.nn.layers.sequential import Residual, Sequential
+from lumora.nn.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 __all__ = [
     "GRU",

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora._named_sizes import NamedSizes
-from lumora._source_lines import SourceLines
-from lumora.archive import Program
 from lumora.errors import LumoraError, ShapeError
+from lumora.formats import Exportable, NamedSizes, SourceLines
 from lumora.onnx.blocks import Step
 from lumora.onnx.dtypes import NARROW, UnsupportedError
 from lumora.onnx.inputs import Input
@@ -21,7 +19,7 @@ from lumora.onnx.values import Value
 
 def onnx_program(
     model: Model, dims: Any, batch: str | None, call: tuple[Any, Any] = ((), {})
-) -> Program:
+) -> Exportable:
     """`call` may be an example `(args, kwargs)`. It fixes the sizes that have no bound."""
     example = model._bind(*call) if any(call) else {}
     inputs = {name: x for name, x in model.inputs.items() if x.is_required or name in example}
@@ -50,7 +48,7 @@ def onnx_program(
         return results
 
     compiled = lm.compile(function, dynamic={"given": marks}, **model._options)
-    return Program(compiled, (), sizes.batch, kwargs=blanks, is_imported=True)
+    return Exportable(compiled, (), sizes.batch, kwargs=blanks, is_imported=True)
 
 
 def _with_named_nodes(model: Model) -> Model:

@@ -8,9 +8,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import numpy_helper
 
-from lumora._mapping import map_file
 from lumora.errors import LumoraError
 from lumora.onnx.dtypes import NARROW, Array, from_code
+from lumora.storage import map_file
 
 _COPIED_BYTES = 4096  # A tensor that fits in a page gains nothing from being mapped.
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lumora._device_array import CUDA
 from lumora.graph import primitives, recording
+from lumora.graph.device_array import CUDA
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 

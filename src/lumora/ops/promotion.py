@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lumora._device_array import to_array
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives, recording, trees
+from lumora.graph.device_array import to_array
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Affine
 from lumora.graph.node import Node

@@ -8,27 +8,28 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lumora._garbage import seldom_collected
+from lumora.compiler.backend import Span
 from lumora.errors import LumoraError, ShapeError
 from lumora.graph import primitives, recording, trees
 from lumora.graph.index import concrete
-from lumora.graph.node import Graph, inlined
+from lumora.graph.node import Graph
+from lumora.graph.rewriting import inline_calls
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
-from lumora.plan.backend import Span
+from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
 from lumora.runtime.program import Program, build_program
-from lumora.runtime.report import Report
-from lumora.runtime.signature import ArrayType, Call
+from lumora.runtime.reports.report import Report
+from lumora.runtime.signature import ArrayType, CallArguments
 
 
-class _Traced(NamedTuple):
+class Traced(NamedTuple):
     graph: Graph
     results: trees.Structure
     program: Program
 
 
-class Compiled:
+class CompiledFunction:
     """A function that runs as compiled code. See `compile`."""
 
     def __init__(self, function: Callable[..., Any], options: Options, dynamic: Any) -> None:
@@ -36,7 +37,7 @@ class Compiled:
         self._function, self._options = function, options
         self._signature = inspect.signature(function)
         self._marks = _marks_by_name(dynamic, list(self._signature.parameters))
-        self._traces: dict[Any, _Traced] = {}
+        self._traces: dict[Any, Traced] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +54,7 @@ class Compiled:
         """Compile for arguments like these, without running."""
         self._prepare(args, kwargs)
 
-    @seldom_collected
+    @with_less_garbage_collection
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
         """Search for that much longer, going on from what is known, and keep the result."""
         traced, call = self._prepare(args, kwargs)
@@ -70,8 +71,10 @@ class Compiled:
         """What was built for arguments like these: its kernels, rules and memory."""
         return self._prepare(args, kwargs)[0].program.report()
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Traced, Call]:
-        bound, call = self._signature.bind(*args, **kwargs), Call()
+    def _prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Traced, CallArguments]:
+        bound, call = self._signature.bind(*args, **kwargs), CallArguments()
         given = bound.arguments.items()
         nesting = tuple((name, call.add(name, x, self._marks.get(name))) for name, x in given)
         key = (nesting, tuple(call.kinds))
@@ -79,11 +82,11 @@ class Compiled:
             with self._lock:
                 if (traced := self._traces.get(key)) is None:
                     traced = self._traces[key] = self._trace(bound, nesting, call)
-        _check_sizes(traced.graph, call)
+        check_sizes(traced.graph, call)
         return traced, call
 
-    @seldom_collected
-    def _trace(self, bound: inspect.BoundArguments, nesting: Any, call: Call) -> _Traced:
+    @with_less_garbage_collection
+    def _trace(self, bound: inspect.BoundArguments, nesting: Any, call: CallArguments) -> Traced:
         leaves = [
             Tensor(primitives.placeholder(kind.dtype, kind.shape), kind.weak)
             if isinstance(kind, ArrayType)
@@ -93,14 +96,14 @@ class Compiled:
         inputs, remaining = [x.node for x in leaves if isinstance(x, Tensor)], iter(leaves)
         bound.arguments = {name: trees.unflatten(part, remaining) for name, part in nesting}
         graph, results = record(lambda: self._function(*bound.args, **bound.kwargs), inputs)
-        graph = inlined(graph, getattr(self._options.device, "keeps", None))
+        graph = inline_calls(graph, getattr(self._options.device, "keeps", None))
         escaped = len(graph.leaves("input")) > len(inputs)
         primitives.check(not escaped, "a tensor from another trace was used here: pass it in")
-        _check_sizes(graph, call)
-        return _Traced(graph, results, build_program(graph, call.sizes, self._options))
+        check_sizes(graph, call)
+        return Traced(graph, results, build_program(graph, call.sizes, self._options))
 
 
-def _check_sizes(graph: Graph, call: Call) -> None:
+def check_sizes(graph: Graph, call: CallArguments) -> None:
     for margin, message in graph.conditions:
         if concrete((margin,), call.sizes)[0] < 0:
             raise ShapeError(f"with sizes {call.sizes}: {message}")
@@ -129,5 +132,5 @@ def compile(
     `memory` bounds the bytes that results take between kernels: some may be computed again.
     """
     options = Options(device, search, threads, memory)
-    decorate = functools.partial(Compiled, options=options, dynamic=dynamic)
+    decorate = functools.partial(CompiledFunction, options=options, dynamic=dynamic)
     return decorate if function is None else decorate(function)

@@ -9,25 +9,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lumora import _store
-from lumora._devices import known_limits
+from lumora.compiler.backend import Backend, machine_key, open_backend
+from lumora.compiler.ir.plan import Plan
+from lumora.compiler.planning.tasks import arguments, loop_lengths
 from lumora.errors import BoundsError
 from lumora.graph import dtypes
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import Graph, Memory, Node, structure
-from lumora.plan.backend import Backend, machine_key, open_backend
-from lumora.plan.plan import Plan
-from lumora.plan.tasks import arguments, loop_lengths
+from lumora.graph.node import AnyArray, Graph, Node, structure
+from lumora.records.database import last_import
+from lumora.runtime.devices import known_limits
 from lumora.runtime.options import Options
-from lumora.runtime.report import KernelReport, Report
+from lumora.runtime.reports.report import KernelReport, Report
+from lumora.storage import cache_entry, code_version, digest, read_cached_json, write_cached_json
 
 
 class _Interpreted:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.lock = graph, Lock()
 
-    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
+    def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         graph, count = self.graph, len(self.graph.outputs)
         roots = graph.outputs + tuple(new for _, new in graph.updates)
         with self.lock:
@@ -47,29 +48,29 @@ class _Interpreted:
 def _suffices(built: dict[str, Any], seconds: float | None) -> bool:
     """Whether a cached plan has had its search, and has seen every record that was imported."""
     wanted = built["default_search"] if seconds is None else seconds
-    return built["searched"] >= wanted and built["imports"] == _store.last_import()
+    return built["searched"] >= wanted and built["imports"] == last_import()
 
 
 class _Built:
     def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
         self.limit, seconds = options.memory or inf, options.seconds
         self.graph, self.backend, self.lengths = graph, backend, tuple(loop_lengths(graph))
-        version = _store.code_version("graph", "plan", "search", "runtime")
-        key = _store.digest(structure(graph, sizes), machine_key(backend), version, self.limit)
-        self.path = _store.entry("plans", key, ".json")
-        built = _store.read_json(self.path)
+        version = code_version("graph", "compiler", "runtime")
+        key = digest(structure(graph, sizes), machine_key(backend), version, self.limit)
+        self.path = cache_entry("plans", key, ".json")
+        built = read_cached_json(self.path)
         if built is None or not _suffices(built, seconds):
             built = self._compile(sizes, seconds, more=False)
         self._load(built)
 
     def _compile(self, sizes: Sizes, seconds: float | None, more: bool) -> Any:
-        from lumora.runtime.pipeline import compile_graph  # A warm start needs none of it.
+        from lumora.compiler.pipeline import compile_graph  # A warm start needs none of it.
 
         with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
             self.path.unlink()
-        stamp = {"imports": _store.last_import(), "sizes": [*sizes.values()]}
+        stamp = {"imports": last_import(), "sizes": [*sizes.values()]}
         built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more, self.limit)
-        return _store.write_json(self.path, built)
+        return write_cached_json(self.path, built)
 
     def _arguments(self, built: dict[str, Any]) -> dict[Node, Any]:
         """The inputs, states and weights in the order of the plan's slots, with their layouts."""
@@ -87,7 +88,7 @@ class _Built:
         scratch_bytes, rehearse = built["scratch_bytes"], built["searched"] > 0
         self.launch = backend.load(self.plan, binaries, scratch_bytes, memory, rehearse=rehearse)
 
-    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
+    def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         empty = self.backend.empty
         outputs = [empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
         for state, copy in self.states.items():

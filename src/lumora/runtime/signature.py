@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumora._device_array import to_memory
 from lumora.errors import DTypeError, ShapeError
 from lumora.graph import trees
+from lumora.graph.device_array import to_memory
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, Var
-from lumora.graph.node import Memory
+from lumora.graph.node import AnyArray
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Dim:
 
 
 @cache
-def _bucket(dim: Dim, size: int) -> Var:
+def bucket_of(dim: Dim, size: int) -> Var:
     if not 1 <= size <= dim.max:
         raise ShapeError(f"the size {dim.name} is {size}, but its Dim allows 1 to {dim.max}")
     ends = [0, *(end for end in dim.buckets if end < dim.max), int(dim.max)]
@@ -50,11 +50,11 @@ class ArrayType(NamedTuple):
 
 
 @dataclass
-class Call:
+class CallArguments:
     """`kinds` has an `ArrayType` for each of `arrays`, and `(type, value)` for any other leaf."""
 
     kinds: list[Any] = field(default_factory=list)
-    arrays: list[Memory] = field(default_factory=list)
+    arrays: list[AnyArray] = field(default_factory=list)
     sizes: dict[Var, int] = field(default_factory=dict)
 
     def add(self, name: str, value: Any, marks: Any, depth: int = 0) -> trees.Structure:
@@ -99,6 +99,6 @@ class Call:
                 if known != size:
                     raise ShapeError(f"the size {dim.name} is both {known} and {size} in one call")
                 return var.index
-        var = _bucket(dim, size)
+        var = bucket_of(dim, size)
         self.sizes[var] = size
         return var.index

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lumora import _store
 from lumora.serve.database import durably
+from lumora.storage import flush
 
 FILE = "model.lumora"
 # A search discards the plan that it improves on, so it works in a cache of its own.
@@ -65,7 +65,7 @@ class Catalog:
     def add(self, name: str, folder: Path, description: dict[str, Any]) -> Version:
         """Store the next version, as the live one."""
         for directory in (folder, self._root):
-            _store.flush(directory)
+            flush(directory)
         with durably(self._database):
             number = max((x.number for x in self.versions(name)), default=0) + 1
             facts = (folder / FILE).stat().st_size, time.time(), json.dumps(description)

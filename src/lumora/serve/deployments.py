@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lumora import _store
 from lumora.errors import LumoraError
 from lumora.serve.catalog import FILE, PLAIN_CACHE, TUNED_CACHE, Catalog, Version
 from lumora.serve.fleet import Fleet
@@ -17,6 +16,7 @@ from lumora.serve.interface import Spec, Worker
 from lumora.serve.refusals import RefusalError
 from lumora.serve.runner import Runner
 from lumora.serve.settings import KEPT_VERSIONS, MOST_DEPLOYMENTS, Settings, check_name
+from lumora.storage import digest
 
 _log = logging.getLogger("lumora.serve")
 _ABSENT = "none"  # The revision of a name that has no deployment.
@@ -76,7 +76,7 @@ class Deployments:
         live = self.by_name[name].version
         groups = [live] if live else [], self.catalog.versions(name), self.catalog.history(name)
         # Version numbers start again after a delete, whereas a folder's name is never reused.
-        return _store.digest([[x.folder.name for x in group] for group in groups])
+        return digest([[x.folder.name for x in group] for group in groups])
 
     def check_revision(self, name: str, expected: str | None) -> None:
         """Refuse a change that was asked for on the strength of an outdated listing."""

@@ -1,5 +1,5 @@
 """The `torch.compile` back end: `torch.compile(model, backend="lumora")`."""
 
-from lumora.torch._backend import backend, reports
+from lumora.torch.dynamo import backend, reports
 
 __all__ = ["backend", "reports"]

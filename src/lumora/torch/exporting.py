@@ -13,19 +13,17 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 import lumora as lm
-from lumora._named_sizes import checked
-from lumora._source_lines import SourceLines
-from lumora.archive import Program
 from lumora.errors import DTypeError, LumoraError, ShapeError
+from lumora.formats import Exportable, SourceLines, checked_dims
 from lumora.graph import make, trees
-from lumora.torch import _pt2
-from lumora.torch._aten import is_random, name_of
-from lumora.torch._captured import Captured, from_module, from_program, user_inputs
-from lumora.torch._open_sizes import OpenSizes
-from lumora.torch._program import listed, obstacles_among
-from lumora.torch._symbols import expression, is_computable
-from lumora.torch._tensors import DTYPES
-from lumora.torch._translation import Translation
+from lumora.torch import pt2
+from lumora.torch.aten import is_random, name_of
+from lumora.torch.captured import Captured, from_module, from_program, user_inputs
+from lumora.torch.open_sizes import OpenSizes
+from lumora.torch.program import listed, obstacles_among
+from lumora.torch.symbols import expression, is_computable
+from lumora.torch.tensors import DTYPES
+from lumora.torch.translation import Translation
 
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
@@ -33,15 +31,15 @@ _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 
 def torch_program(
     source: Any, dims: Any, batch: str | None, call: tuple[Any, Any] = ((), {}), **options: Any
-) -> Program:
+) -> Exportable:
     """`call` is a module's example `(args, kwargs)`. `options` are those of `lm.compile`."""
-    dims = checked(dims, batch)
+    dims = checked_dims(dims, batch)
     if isinstance(source, torch.nn.Module):
         captured = from_module(source, call, batch, dims)
     elif any(call):
         raise LumoraError("an exported program has its own example: leave the arguments out")
     else:
-        captured = _pt2.read(source) if isinstance(source, Path) else from_program(source)
+        captured = pt2.read(source) if isinstance(source, Path) else from_program(source)
     sizes, inputs = OpenSizes(captured, dims, batch), user_inputs(captured.program)
     function = _Function(captured, sizes)
 
@@ -57,7 +55,7 @@ def torch_program(
     dynamic = {"given": _mapped(marks, captured.inputs)}
     compiled = lm.compile(lambda **given: function(given), dynamic=dynamic, **options)
     example = _mapped(blank, captured.inputs)
-    return Program(compiled, (), sizes.batch, kwargs=example, is_imported=True)
+    return Exportable(compiled, (), sizes.batch, kwargs=example, is_imported=True)
 
 
 class _Function:

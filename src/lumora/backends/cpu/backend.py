@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from lumora import _store
 from lumora.backends.cpu import machine
 from lumora.backends.cpu.launcher import Launcher, on_host
 from lumora.backends.cpu.pages import allocate
@@ -16,16 +15,18 @@ from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
 from lumora.backends.cpu.weights import packed
+from lumora.compiler.backend import Limits, Slots
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.ir.plan import KernelRun, Plan
+from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.planning.arena import ALIGNMENT
+from lumora.compiler.target import Target
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Var
-from lumora.graph.node import Memory, Node
-from lumora.kernel.loops import Kernel
-from lumora.kernel.schedule import Chooser, Target
-from lumora.kernel.tiles import TileProgram
-from lumora.plan.arena import ALIGNMENT
-from lumora.plan.backend import Limits, Slots
-from lumora.plan.plan import Plan, Run
-from lumora.rewrite.expr import Panel, Region
+from lumora.graph.node import AnyArray, Node
+from lumora.storage import code_version, digest
 
 _PROBE_BYTES = 512 << 20
 
@@ -47,8 +48,8 @@ class CpuBackend:
         self.description = (
             f"{machine.processor_name()}, {instructions}, {self.target.workers} threads"
         )
-        versions = self._toolchain.fingerprint, _store.code_version("backends/cpu")
-        self.fingerprint = _store.digest(self.description, self.target, versions)
+        versions = self._toolchain.fingerprint, code_version("backends/cpu")
+        self.fingerprint = digest(self.description, self.target, versions)
 
     @property
     def prior(self) -> Mapping[str, float]:
@@ -57,7 +58,7 @@ class CpuBackend:
         return PRIOR
 
     def tile(self, region: Region, choose: Chooser) -> TileProgram:
-        from lumora.kernel.vectors import VectorTiler
+        from lumora.compiler.tiling.vector_tiler import VectorTiler
 
         return VectorTiler(choose, self.target).tile(region)
 
@@ -69,7 +70,7 @@ class CpuBackend:
         return features(program, sizes, self.target, cold)
 
     def lower(self, program: TileProgram) -> Kernel:
-        from lumora.kernel.lowering import lower
+        from lumora.compiler.lowering.lower import lower
 
         return lower(program)
 
@@ -96,7 +97,7 @@ class CpuBackend:
         raw = np.empty(nbytes + ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
-    def hold(self, array: Memory) -> Array:
+    def hold(self, array: AnyArray) -> Array:
         return on_host(array)
 
     def weights(self, panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
@@ -114,7 +115,7 @@ class CpuBackend:
             allocate((n,), np.dtype(np.uint8)) for n in (threads * vector_bytes, _PROBE_BYTES)
         ]
         memory[1].fill(0)  # Untouched pages would all be one page.
-        plan = Plan([Run(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
+        plan = Plan([KernelRun(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
         launch = self.load(plan, self.build([source]), 0, memory)
 
         def best_seconds(vectors: int, rounds: int) -> float:

@@ -3,39 +3,38 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 
-from lumora.plan.dependencies import MOST_BANDS
-from lumora.plan.plan import Repeat, Run
+from lumora.compiler.ir.plan import MAX_BANDS, KernelRun, PlanLoop
 
 _STRETCH, _REPEAT = range(2)
 _NO_CONDITION = (-1, 0)
 
 
 def encode(
-    steps: Sequence[Run | Repeat],
+    steps: Sequence[KernelRun | PlanLoop],
     functions: Sequence[tuple[int, int]],
     addresses: Sequence[int | None],
 ) -> list[int]:
     """`functions` are each kernel's `tile` and `count`; `addresses` each slot's, if it is fixed."""
     words: list[int] = []
     for _, group in groupby(steps, type):
-        runs: list[Run] = []
+        runs: list[KernelRun] = []
         for step in group:
-            if isinstance(step, Repeat):
+            if isinstance(step, PlanLoop):
                 body = encode(step.body, functions, addresses)
                 condition = step.condition or _NO_CONDITION
-                words += [_REPEAT, step.turn, step.length, *condition, len(body), *body]
+                words += [_REPEAT, step.counter, step.length, *condition, len(body), *body]
             else:
                 runs.append(step)
         if runs:
             body = []
             for run, place in zip(runs, places_in_waves(runs), strict=True):
                 body += [*functions[run.kernel], *_fields(run, place, addresses)]
-            counters = sum(1 + MOST_BANDS * bool(run.band_size) for run in runs)
+            counters = sum(1 + MAX_BANDS * bool(run.band_size) for run in runs)
             words += [_STRETCH, len(runs), counters, *_NO_CONDITION, len(body), *body]
     return words
 
 
-def places_in_waves(runs: Sequence[Run]) -> Iterator[int]:
+def places_in_waves(runs: Sequence[KernelRun]) -> Iterator[int]:
     """A wave is a row of runs of which none waits for another."""
     place = -1
     for run in runs:
@@ -43,7 +42,7 @@ def places_in_waves(runs: Sequence[Run]) -> Iterator[int]:
         yield place
 
 
-def _fields(run: Run, place: int, addresses: Sequence[int | None]) -> list[int]:
+def _fields(run: KernelRun, place: int, addresses: Sequence[int | None]) -> list[int]:
     streams = []
     for operand, nbytes in run.streams:
         slot, offset = run.operands[operand]

@@ -8,14 +8,14 @@ from math import prod
 from typing import TypeAlias
 
 from lumora.backends.cpu.skipped import shares_run
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Expr
+from lumora.compiler.ir.tiles import RegisterTile, Stage, TileProgram, stages, stride
+from lumora.compiler.lowering.lower import ladder, may_overrun
+from lumora.compiler.target import Target
+from lumora.compiler.tiling.registers import transposed
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
-from lumora.kernel.lowering import ladder, may_overrun
-from lumora.kernel.registers import transposed
-from lumora.kernel.schedule import Target
-from lumora.kernel.tiles import Registers, Stage, TileProgram, stages, stride
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr
 
 # Nanoseconds for one of each, on a typical core, before anything has been measured.
 PRIOR = {
@@ -90,7 +90,7 @@ def _stage(
 
 
 @lru_cache(maxsize=1 << 12)
-def _census(value: Expr, held: Registers) -> list[tuple[str, bool, bool, float]]:
+def _census(value: Expr, held: RegisterTile) -> list[tuple[str, bool, bool, float]]:
     """Instructions for one point: their kind, whether they follow rows or vectors, how many."""
     census: list[tuple[str, bool, bool, float]] = []
     vector, exprs, short = held.vector_axis, ex.walk([value]), _short_axes(value)
@@ -141,7 +141,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Fe
         for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
             step: Features = defaultdict(float, compute=combine * rows * vectors)
             square = held.lanes if rows == lanes and not stage.kind else 1
-            census = _census(stage.value, Registers(vector, held.lanes, 1, row, square))
+            census = _census(stage.value, RegisterTile(vector, held.lanes, 1, row, square))
             for kind, by_row, by_vector, n in census:
                 step[kind] += n * (rows if by_row else 1) * (vectors if by_vector else 1)
             steps = tiles * ix.high(turns) * inner

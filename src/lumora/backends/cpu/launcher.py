@@ -12,11 +12,11 @@ import numpy as np
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.timeline import blank_notes, read_notes
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
+from lumora.compiler.backend import Span
+from lumora.compiler.ir.plan import Plan
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array
-from lumora.graph.node import Memory
-from lumora.plan.backend import Span
-from lumora.plan.plan import Plan
+from lumora.graph.node import AnyArray
 
 _NO_MEMORY = 2
 
@@ -55,7 +55,7 @@ _pool = cache(_Pool)
 os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads do not survive a fork.
 
 
-def on_host(array: Memory) -> Array:
+def on_host(array: AnyArray) -> Array:
     found = np.asarray(array)
     return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
 
@@ -83,7 +83,7 @@ class Launcher:
         _pool(toolchain, threads)
 
     def __call__(
-        self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
+        self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
         pool, held = _pool(self._toolchain, self._threads), [*map(on_host, arrays)]
         notes = None if spans is None else blank_notes(self._threads)

@@ -4,13 +4,24 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from lumora.compiler.ir.loops import (
+    Call,
+    Check,
+    Compute,
+    For,
+    If,
+    Kernel,
+    Place,
+    Reg,
+    Statement,
+    Write,
+)
+from lumora.compiler.ir.tiles import lane_stride
+from lumora.compiler.lowering.emitter import lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term
-from lumora.kernel.emitter import lane_var
-from lumora.kernel.loops import Call, Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
-from lumora.kernel.tiles import lane_stride
 
 _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 

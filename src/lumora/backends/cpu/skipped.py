@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lumora.compiler.ir.expr import Expr
+from lumora.compiler.ir.tiles import BlockLoop, Stage, Step
 from lumora.graph import index as ix
 from lumora.graph.index import Var
-from lumora.kernel.tiles import Stage, Step, Sweep
-from lumora.rewrite.expr import Expr
 
 _SAMPLES = 12  # Along each coordinate.
 _LEAST_SHARE = 0.02
@@ -21,7 +21,7 @@ def shares_run(
     for step in steps:
         if isinstance(step, Stage):
             yield id(step), share
-        elif isinstance(step, Sweep):
+        elif isinstance(step, BlockLoop):
             count = ix.evaluate(step.count, lambda var: sizes.get(var, 0))
             yield from shares_run(step.body, {**counts, step.block: count}, sizes, share)
         else:

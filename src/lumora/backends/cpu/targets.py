@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from lumora.compiler.target import Dot
 from lumora.graph.dtypes import bfloat16, float32, int8, int16, int32, uint8
-from lumora.kernel.schedule import Dot
 
 U8 = Dot("dot_u8", uint8, int8, int32)
 U8_PAIRS = Dot("dot_u8_pairs", uint8, int8, int32, limit=2**15 - 1)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lumora.compiler.backend import Span
 from lumora.graph.dtypes import Array
-from lumora.plan.backend import Span
 
 MOST_NOTES = 1 << 18  # Of all workers together.
 

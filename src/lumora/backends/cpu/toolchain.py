@@ -9,8 +9,8 @@ from functools import cache as once
 from importlib.util import find_spec
 from pathlib import Path
 
-from lumora import _store
 from lumora.backends.compilers import Compiler
+from lumora.storage import cached_file, digest
 
 HEADERS = Path(__file__).parent
 FLAGS = (
@@ -44,7 +44,7 @@ class Toolchain:
         self.run = Compiler("C", name, self.command, _IF_ABSENT, "set CC to gcc or clang").run
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
-        self.fingerprint = _store.digest(self.command, sorted(self.macros.splitlines()))
+        self.fingerprint = digest(self.command, sorted(self.macros.splitlines()))
 
     def has(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
@@ -61,13 +61,13 @@ class Toolchain:
         def create(path: Path) -> None:
             self.run(["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), *options], source)
 
-        key = _store.digest(self.fingerprint, _headers(), source)
-        return _store.checked_file("kernels", f"{key}.{suffix}", create)
+        key = digest(self.fingerprint, _headers(), source)
+        return cached_file("kernels", f"{key}.{suffix}", create)
 
 
 @once
 def _headers() -> str:
-    return _store.digest([path.read_bytes() for path in sorted(HEADERS.glob("*.h"))])
+    return digest([path.read_bytes() for path in sorted(HEADERS.glob("*.h"))])
 
 
 _toolchain = once(Toolchain)

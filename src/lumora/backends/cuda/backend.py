@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from lumora._device_array import DeviceArray
 from lumora.backends.cuda import probe
 from lumora.backends.cuda.device import Device
 from lumora.backends.cuda.driver import open_driver
@@ -10,10 +9,11 @@ from lumora.backends.cuda.emulator import chosen_h100, open_emulator
 from lumora.backends.cuda.launcher import Binary, Launcher, hold
 from lumora.backends.cuda.printer import print_kernel, print_module
 from lumora.backends.gpu.backend import GpuBackend
-from lumora.graph.node import Memory
-from lumora.kernel.loops import Kernel
-from lumora.plan.backend import Limits, Slots
-from lumora.plan.plan import Plan
+from lumora.compiler.backend import Limits, Slots
+from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.ir.plan import Plan
+from lumora.graph.device_array import DeviceArray
+from lumora.graph.node import AnyArray
 
 
 class CudaBackend(GpuBackend):
@@ -43,7 +43,7 @@ class CudaBackend(GpuBackend):
     ) -> Launcher:
         return Launcher(self.device, plan, binaries, scratch_bytes, memory, rehearse)
 
-    def hold(self, array: Memory) -> DeviceArray:
+    def hold(self, array: AnyArray) -> DeviceArray:
         return hold(self.device, array)
 
     def limits(self) -> Limits:

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from lumora._device_array import DeviceArray, Link
 from lumora.backends.gpu.hardware import RESERVED_BYTES, Gpu, Mma
+from lumora.graph.device_array import DeviceArray, Link
 from lumora.graph.dtypes import HALVES, Array, DType
 
 HEADERS = Path(__file__).parent

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from lumora._device_array import CUDA, DeviceArray
 from lumora.backends.cuda import nvrtc
 from lumora.backends.cuda.device import Entry, Node, gpu_of, kernel_arguments
 from lumora.backends.gpu.hardware import THREADS
 from lumora.errors import LumoraError
+from lumora.graph.device_array import CUDA, DeviceArray
 from lumora.graph.dtypes import Array, DType
 
 OLDEST = 80  # The compute capability that brought asynchronous copies and bfloat16.

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora import _store
-from lumora._device_array import HOST, DeviceArray
 from lumora.backends.compilers import Compiler
 from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of, headers
 from lumora.backends.gpu.hardware import Gpu
 from lumora.errors import LumoraError
+from lumora.graph.device_array import HOST, DeviceArray
 from lumora.graph.dtypes import Array, DType
+from lumora.storage import cached_file, digest
 
 _FLAGS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
 _ALIGNMENT = 256
@@ -56,8 +56,8 @@ class Emulator:
         self._compiler, command = compiler, [*shlex.split(compiler), *_FLAGS, *model.flags]
         remedies = "Install g++, or set CXX", "set CXX to g++ 12 or later"
         self._compile = Compiler("C++", command[0], command, *remedies).run
-        self._toolchain = _store.digest(command, self._compile(["--version"]))
-        self.fingerprint = _store.digest(self._toolchain, self.gpu.multiprocessors)
+        self._toolchain = digest(command, self._compile(["--version"]))
+        self.fingerprint = digest(self._toolchain, self.gpu.multiprocessors)
 
     def build(self, source: str) -> Path:
         # Left to the first launch, this build would count against a search candidate's time limit.
@@ -72,9 +72,7 @@ class Emulator:
             folders = [f"-I{HEADERS}", f"-I{HEADERS.with_name('hip')}"]
             self._compile([level, *folders, "-x", "c++", "-", "-o", str(path)], source)
 
-        return _store.checked_file(
-            "kernels", f"{_store.digest(self._toolchain, headers(), source)}.so", create
-        )
+        return cached_file("kernels", f"{digest(self._toolchain, headers(), source)}.so", create)
 
     def load(self, binary: Path) -> "_Module":
         _runtime(self._compiler)  # Kernels find its functions as they load.

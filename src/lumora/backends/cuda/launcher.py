@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora import _store
-from lumora._device_array import DeviceArray
 from lumora.backends.cuda import steps
 from lumora.backends.cuda.device import Device, Node
 from lumora.backends.cuda.printer import print_module
 from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
+from lumora.compiler.backend import Slots, Span
+from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.errors import LumoraError
 from lumora.graph import dtypes
-from lumora.graph.node import Memory
-from lumora.plan.backend import Slots, Span
-from lumora.plan.plan import Plan, Run
+from lumora.graph.device_array import DeviceArray
+from lumora.graph.node import AnyArray
+from lumora.storage import cache_entry, digest, read_cached_json, write_cached_json
 
 _INLINE_WORDS = 256  # Small arguments travel with the call's other words.
 _MOST_SPANS = 4096  # For each block.
@@ -44,7 +44,7 @@ class Binary(NamedTuple):
     megakernel: Path
 
 
-def hold(device: Device, array: Memory) -> DeviceArray:
+def hold(device: Device, array: AnyArray) -> DeviceArray:
     """What kernels cannot read where it lies is copied, by way of the host."""
     if isinstance(array, DeviceArray):
         if array.link is None and array.device != device.place:
@@ -82,14 +82,14 @@ class Launcher:
         self._words = np.zeros(self._inline + _INLINE_WORDS, np.uint64)
         self.call = device.empty(self._words.shape, dtypes.uint64)
         self._lock = threading.Lock()
-        name = _store.digest(binary.megakernel.name, plan, device.fingerprint)
-        self._choice = _store.entry("plans", name, ".way")
-        known = _store.read_json(self._choice) if rehearse else WAYS[0]
+        name = digest(binary.megakernel.name, plan, device.fingerprint)
+        self._choice = cache_entry("plans", name, ".way")
+        known = read_cached_json(self._choice) if rehearse else WAYS[0]
         self._is_settled = known is not None
         self.issue = _Issue(self, Way(*known or WAYS[0]), memory)
 
     def __call__(
-        self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
+        self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
         with self._lock:
             held, count = self._fill(arrays, sizes)
@@ -107,7 +107,7 @@ class Launcher:
             return not self._words[0]
 
     def _fill(
-        self, arrays: Sequence[Memory], sizes: Sequence[int]
+        self, arrays: Sequence[AnyArray], sizes: Sequence[int]
     ) -> tuple[list[DeviceArray], int]:
         """Write the call's words. Gives the arrays that they point to, and their number."""
         held, addresses, end = [], [], self._inline
@@ -131,7 +131,7 @@ class Launcher:
 
     def _rehearse(self, count: int) -> None:
         """Time each way on this very call, with stand-ins for the states that it changes."""
-        self._is_settled, runs = True, [s for s in self.plan.steps if isinstance(s, Run)]
+        self._is_settled, runs = True, [s for s in self.plan.steps if isinstance(s, KernelRun)]
         if len(runs) != len(self.plan.steps) or len(runs) < 2:  # A graph has no loops.
             return
         written = {run.operands[i][0] for run in runs for i in run.written} - {0}
@@ -143,7 +143,7 @@ class Launcher:
         starts = [partial(self._start, _Issue(self, way, memory), count) for way in ways]
         rounds = [[*map(self.device.seconds, starts)] for _ in range(_REHEARSALS)]
         _, best = min(zip(map(median, zip(*rounds, strict=True)), ways, strict=True))
-        self.issue = _Issue(self, Way(*_store.write_json(self._choice, best)), self.memory)
+        self.issue = _Issue(self, Way(*write_cached_json(self._choice, best)), self.memory)
 
     def _timeline(self, count: int) -> list[Span]:
         """Always of the megakernel, whose blocks are the workers."""

@@ -4,9 +4,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lumora import _store
 from lumora.backends.cuda.device import headers
 from lumora.errors import LumoraError
+from lumora.storage import cached_file, digest
 
 MISSING = "CUDA support is not installed: pip install 'lumora[cuda]'"
 # Lumora fuses a product with a sum itself, and only where it knows that to be safe.
@@ -51,8 +51,8 @@ def compile_source(source: str, capability: int) -> tuple[bytes, str]:
 
 def build(source: str, capability: int) -> Path:
     """A cubin, from the cache if it is there."""
-    key = _store.digest(version(), _OPTIONS, capability, headers(), source)
-    return _store.checked_file(
+    key = digest(version(), _OPTIONS, capability, headers(), source)
+    return cached_file(
         "kernels",
         f"{key}.cubin",
         lambda path: path.write_bytes(compile_source(source, capability)[0]),

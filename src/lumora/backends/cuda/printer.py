@@ -7,12 +7,23 @@ import numpy as np
 
 from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import THREAD, alignment, index_type
+from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.loops import (
+    Call,
+    Check,
+    Compute,
+    For,
+    If,
+    Kernel,
+    Place,
+    Reg,
+    Statement,
+    Write,
+)
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term, Var
-from lumora.kernel.loops import Call, Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
-from lumora.rewrite.expr import Buffer
 
 _NAMES = {dtypes.bool_: "bool", dtypes.bfloat16: "bf16"}
 _FUNCTIONS = {"add": "add", "mul": "mul", "div": "divide", "mod": "modulo", "max": "larger"}

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from lumora.compiler.ir.plan import MAX_BANDS, KernelRun, Plan, PlanLoop, Wait
 from lumora.errors import LumoraError
-from lumora.plan.dependencies import MOST_BANDS, Wait
-from lumora.plan.plan import Plan, Repeat, Run
 
 JOIN, JUMP, ENTER, NEXT, TEST, END, FIRST_KERNEL = range(7)
 WINDOW = 512  # The words that a block holds at once.
@@ -33,10 +32,10 @@ class Started(NamedTuple):
     after: list[int]
 
 
-def counter_words(steps: Sequence[Run | Repeat]) -> int:
+def counter_words(steps: Sequence[KernelRun | PlanLoop]) -> int:
     """The counters of different runs, and of loops' conditions, lie in different lines."""
-    inner = sum(counter_words(step.body) for step in steps if isinstance(step, Repeat))
-    return inner + MOST_BANDS * sum(isinstance(s, Run) or bool(s.condition) for s in steps)
+    inner = sum(counter_words(step.body) for step in steps if isinstance(step, PlanLoop))
+    return inner + MAX_BANDS * sum(isinstance(s, KernelRun) or bool(s.condition) for s in steps)
 
 
 class Encoder:
@@ -70,22 +69,24 @@ class Encoder:
         self.words += step
         return len(self.words) - len(step)
 
-    def steps(self, steps: Sequence[Run | Repeat], epoch: int, is_last: bool = False) -> None:
-        groups = [list(group) for _, group in groupby(steps, lambda s: isinstance(s, Run))]
+    def steps(
+        self, steps: Sequence[KernelRun | PlanLoop], epoch: int, is_last: bool = False
+    ) -> None:
+        groups = [list(group) for _, group in groupby(steps, lambda s: isinstance(s, KernelRun))]
         for group in groups:
-            runs = [step for step in group if isinstance(step, Run)]
+            runs = [step for step in group if isinstance(step, KernelRun)]
             self.runs(runs, epoch, joins=not (is_last and group is groups[-1]))
-            for loop in (step for step in group if isinstance(step, Repeat)):
+            for loop in (step for step in group if isinstance(step, PlanLoop)):
                 self.loop(loop)
 
-    def loop(self, loop: Repeat) -> None:
+    def loop(self, loop: PlanLoop) -> None:
         state, self.loop_words = self.loop_words, self.loop_words + 3
-        self.sizes[loop.turn] = _of_loop(state)
+        self.sizes[loop.counter] = _of_loop(state)
         enter = self.add([ENTER, 0, 0, self.sizes[loop.length], 0, state, 0])
         self.window = body = len(self.words)
         if loop.condition:
             self.add([TEST, 0, self.operand(loop.condition), self.counters, 0, state, 0])
-            self.counters += 8 * MOST_BANDS
+            self.counters += 8 * MAX_BANDS
         self.steps(loop.body, _of_loop(state + 1))
         last = self.add([NEXT, 0, 0, self.sizes[loop.length], _of_loop(state), state, 0])
         self.window = len(self.words)
@@ -94,16 +95,16 @@ class Encoder:
         if loop.condition:
             self.words[body + 6] = self.window
 
-    def runs(self, runs: list[Run], epoch: int, joins: bool) -> None:
+    def runs(self, runs: list[KernelRun], epoch: int, joins: bool) -> None:
         """If it `joins`, every block then waits until all of them are complete."""
         first, self.counters = self.counters, self.counters + 8 * counter_words(runs)
         awaited = {i - wait.back for i, run in enumerate(runs) for wait in run.waits}
-        bands = [MOST_BANDS if run.band_size else 1 for run in runs]
+        bands = [MAX_BANDS if run.band_size else 1 for run in runs]
 
         def wait_words(i: int, wait: Wait) -> list[int]:
             is_small = max(map(abs, wait[1:])) < 1 << 24  # Bands are found in 32 bits.
             band = [value % 2**32 * is_small for value in wait[1:]]
-            return [first + 8 * MOST_BANDS * (i - wait.back), bands[i - wait.back], *band]
+            return [first + 8 * MAX_BANDS * (i - wait.back), bands[i - wait.back], *band]
 
         def join(waits: list[list[int]]) -> None:
             for start in range(0, len(waits), _MOST_WAITS):
@@ -115,7 +116,7 @@ class Encoder:
             waits = sorted((wait_words(i, wait) for wait in run.waits), key=lambda w: not w[-1])
             join([[*wait[:2], 0, 0, 0, 0] for wait in waits[_MOST_WAITS:]])
             waits, signals = waits[:_MOST_WAITS], joins or i in awaited
-            step = [FIRST_KERNEL + run.kernel, 0, epoch, first + 8 * MOST_BANDS * i]
+            step = [FIRST_KERNEL + run.kernel, 0, epoch, first + 8 * MAX_BANDS * i]
             step += [bands[i] * signals, run.band_size, len(waits), len(ahead), len(run.operands)]
             step += [word for words in (*waits, *ahead) for word in words]
             step += [*map(self.operand, run.operands), *(self.sizes[n] for n in run.sizes)]
@@ -129,7 +130,7 @@ class Encoder:
         address = self.addresses[slot]
         return _of_call(self.positions[slot], offset) if address is None else address + offset
 
-    def prefetches(self, runs: list[Run]) -> Iterator[list[list[int]]]:
+    def prefetches(self, runs: list[KernelRun]) -> Iterator[list[list[int]]]:
         """For each run, addresses and counts of lines. A run's weights are read side by side."""
         lengths = [sum(nbytes for _, nbytes in run.streams) for run in runs]
         fetched = [0] * len(runs)

@@ -6,22 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from lumora import _store
-from lumora._device_array import DeviceArray
-from lumora._mapping import origin
-from lumora._safetensors import raw
 from lumora.backends.gpu.features import PRIOR, Features, features
 from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
 from lumora.backends.gpu.lowering import lower
 from lumora.backends.gpu.placement import place
 from lumora.backends.gpu.program import BlockProgram
 from lumora.backends.gpu.tiler import BlockTiler
-from lumora.graph.dtypes import DType
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.target import Target
+from lumora.graph.device_array import DeviceArray
+from lumora.graph.dtypes import DType, raw_bytes
 from lumora.graph.index import Var
-from lumora.graph.node import Memory, Node
-from lumora.kernel.loops import Kernel
-from lumora.kernel.schedule import Chooser, Target
-from lumora.rewrite.expr import Panel, Region
+from lumora.graph.node import AnyArray, Node
+from lumora.storage import code_version, digest, file_origin
 
 _PART_SIZES = (32, 64, 128, 256, 1024, 4096, 65536)
 _uploaded: WeakValueDictionary[Any, DeviceArray] = WeakValueDictionary()
@@ -49,8 +48,8 @@ class GpuBackend:
         self.target = Target(
             VECTOR_BYTES, 255, workers, part_sizes=_PART_SIZES, light=8192, has_panels=False
         )
-        version = _store.code_version("backends/gpu", *folders)
-        self.fingerprint = _store.digest(hardware.fingerprint, version)
+        version = code_version("backends/gpu", *folders)
+        self.fingerprint = digest(hardware.fingerprint, version)
 
     def tile(self, region: Region, choose: Chooser) -> BlockProgram:
         return place(region, BlockTiler(choose, self.target, gpu=self.gpu))
@@ -64,7 +63,7 @@ class GpuBackend:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         return self._hardware.empty(shape, dtype)
 
-    def hold(self, array: Memory) -> DeviceArray:
+    def hold(self, array: AnyArray) -> DeviceArray:
         raise NotImplementedError
 
     def weights(self, panels: Mapping[Node, Panel | None]) -> dict[Node, DeviceArray]:
@@ -72,7 +71,7 @@ class GpuBackend:
         held = {}
         for node in panels:
             array = node.attr.array
-            content = origin(array) or hashlib.sha1(raw(array)).digest()
+            content = file_origin(array) or hashlib.sha1(raw_bytes(array)).digest()
             key = self._hardware, content, array.shape, array.dtype
             found = _uploaded.get(key)
             held[node] = _uploaded[key] = self.hold(array) if found is None else found

@@ -9,11 +9,11 @@ from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, WARP, WARPS, Gpu
 from lumora.backends.gpu.layouts import Layout
 from lumora.backends.gpu.program import BlockProgram, is_rolled
 from lumora.backends.gpu.tensor_cores import Product
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis
+from lumora.compiler.ir.tiles import Stage, stages, stride
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
-from lumora.kernel.tiles import Stage, stages, stride
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis
 
 Features: TypeAlias = defaultdict[str, float]
 # Nanoseconds for one of each on an H100, before anything has been measured.

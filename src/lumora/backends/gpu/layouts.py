@@ -13,9 +13,9 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import THREADS
+from lumora.compiler.ir.expr import Axis
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Term, Var
-from lumora.rewrite.expr import Axis
 
 THREAD = Var("thread", 0, THREADS - 1)
 MOST_HELD = 128  # Values of one buffer in a thread's registers.

@@ -9,12 +9,12 @@ from lumora.backends.gpu.placement import aligned_bytes
 from lumora.backends.gpu.points import Point, every, only_if
 from lumora.backends.gpu.program import BlockProgram
 from lumora.backends.gpu.stages import StageLowering, emit_asynchronous_copy
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Buffer, Expr
+from lumora.compiler.ir.loops import Call, For, Kernel
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, stages
+from lumora.compiler.lowering.emitter import Emitter
 from lumora.graph.index import Index, Var
-from lumora.kernel.emitter import Emitter
-from lumora.kernel.loops import Call, For, Kernel
-from lumora.kernel.tiles import Stage, Step, Sweep, When, stages
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Buffer, Expr
 
 
 class Pending(NamedTuple):
@@ -84,7 +84,7 @@ class _Block:
         for step in sorted(steps, key=lambda step: step not in self.program.asynchronous):
             if isinstance(step, Stage):
                 self.stage(step, lags)
-            elif isinstance(step, When):
+            elif isinstance(step, Conditional):
                 self.touch([x.attr.buffer for x in ex.walk([step.condition]) if x.op == "load"], [])
                 before = self.pending
                 with only_if(self.out, self.start(None).expr(step.condition)):
@@ -114,7 +114,7 @@ class _Block:
         if exchange:  # Its barrier is behind it, but the stage went on.
             self.touch([*read, *exchange], [target])
 
-    def sweep(self, sweep: Sweep) -> None:
+    def sweep(self, sweep: BlockLoop) -> None:
         copies = list(self.ring_copies(sweep.body, []))
         if copies:
             self.pipeline(sweep, copies)
@@ -133,13 +133,13 @@ class _Block:
     ) -> Iterator[tuple[Stage, Expr]]:
         """Each with what can be known beforehand about whether its block is needed."""
         for step in steps:
-            if isinstance(step, When):
+            if isinstance(step, Conditional):
                 is_known = all(x.op != "load" for x in ex.walk([step.condition]))
                 yield from self.ring_copies(step.body, conditions + [step.condition] * is_known)
             elif isinstance(step, Stage) and step.target.buffer in self.program.rings:
                 yield step, every(conditions)
 
-    def pipeline(self, sweep: Sweep, copies: list[tuple[Stage, Expr]]) -> None:
+    def pipeline(self, sweep: BlockLoop, copies: list[tuple[Stage, Expr]]) -> None:
         """Each turn waits for its own block, and starts the copies into the slot that is free."""
         buffers = [stage.target.buffer for stage, _ in copies]
         depth, lagging = self.program.rings[buffers[0]].depth, self.lagging(sweep)
@@ -171,7 +171,7 @@ class _Block:
             settle(self.start(None), totals)
         self.pending |= before
 
-    def lagging(self, sweep: Sweep) -> list[Buffer]:
+    def lagging(self, sweep: BlockLoop) -> list[Buffer]:
         """The totals of a sweep that only multiplies rings: no turn waits for its product."""
         rings, totals = self.program.rings, []
         for step in sweep.body:

@@ -4,13 +4,13 @@ from lumora.backends.gpu.hardware import WARP, WARPS
 from lumora.backends.gpu.layouts import Digit, thread_digit
 from lumora.backends.gpu.points import Point, only_if
 from lumora.backends.gpu.tensor_cores import DEPTH, PANEL, Product
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr
+from lumora.compiler.ir.loops import Call, Place, Reg
+from lumora.compiler.ir.tiles import Stage
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
-from lumora.kernel.loops import Call, Place, Reg
-from lumora.kernel.tiles import Stage
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr
 
 # A thread names one row of one of the four 8 x 8 matrices that its warp loads.
 _ROW, _FIRST, _SECOND = (thread_digit(d) for d in (Digit(8, 1), Digit(2, 8), Digit(2, 16)))

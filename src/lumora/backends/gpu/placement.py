@@ -12,12 +12,12 @@ from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment
 from lumora.backends.gpu.program import BlockProgram, Ring, is_rolled, results_at_once
 from lumora.backends.gpu.tiler import BlockTiler, merge_reduced_axes
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Buffer, Region
+from lumora.compiler.ir.tiles import BlockLoop, Stage, TileProgram, stages, stride
 from lumora.graph import index as ix
 from lumora.graph.index import Var
-from lumora.kernel.schedule import Chooser
-from lumora.kernel.tiles import Stage, Sweep, TileProgram, stages, stride
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Region
 
 FEW_REGISTERS = 56  # With more than these kept, a thread needs a whole multiprocessor's share.
 
@@ -120,7 +120,7 @@ def _layout(
         x.attr for x in ex.walk([stage.value]) if x.op == "load" and x.attr.buffer not in makers
     ]
     if stage.kind:
-        lead = max(read, key=spreading.volume, default=None)
+        lead = max(read, key=spreading.bytes_accessed, default=None)
         return spreading.for_reduction(stage, lead, choose, name)
     if buffer in tiler.padded:  # The copy covers the padding too.
         longer = {a: Axis(a.name, n) for a, n in tiler.padded[buffer].items()}
@@ -206,7 +206,7 @@ def _registers(
 
 
 def _rings(
-    copies: Mapping[Stage, Sweep | None],
+    copies: Mapping[Stage, BlockLoop | None],
     homes: Mapping[Buffer, Buffer],
     room: int,
     tiler: BlockTiler,

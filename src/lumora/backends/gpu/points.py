@@ -9,13 +9,13 @@ from functools import partial, reduce
 
 from lumora.backends.gpu.layouts import Layout, alignment, thread_bits
 from lumora.backends.gpu.program import BlockProgram
+from lumora.compiler.algebra.online import TRUE
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Expr
+from lumora.compiler.ir.loops import If
+from lumora.compiler.lowering.emitter import Emitter, lane_var
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Term, Var
-from lumora.kernel.emitter import Emitter, lane_var
-from lumora.kernel.loops import If
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr
-from lumora.rewrite.online import TRUE
 
 
 @contextmanager

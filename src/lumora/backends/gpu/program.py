@@ -8,10 +8,10 @@ from typing import NamedTuple
 from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.layouts import MOST_HELD, Layout
 from lumora.backends.gpu.tensor_cores import DEPTH, Product
+from lumora.compiler.ir.expr import Axis, Buffer
+from lumora.compiler.ir.tiles import Stage, TileProgram, stages
 from lumora.graph import index as ix
 from lumora.graph.index import Var
-from lumora.kernel.tiles import Stage, TileProgram, stages
-from lumora.rewrite.expr import Axis, Buffer
 
 # The most that one tensor-core instruction loses of a sum of like-signed terms (docs/gpu.md). An
 # A100 is the worst: twice, it cuts eight terms by under 2^-24 each and their sum by under 2^-23.

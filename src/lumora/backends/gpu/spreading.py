@@ -5,18 +5,18 @@ from math import prod
 
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layout, alignment, arrange, power_above, power_below
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Expr, volume
+from lumora.compiler.ir.tiles import Stage, stride
 from lumora.graph import index as ix
-from lumora.kernel.schedule import Chooser
-from lumora.kernel.tiles import Stage, stride
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Expr, span
 
 SHARED_BY = 16  # Points along an axis that make it worth keeping what they have in common.
 IN_FLIGHT = 8  # Vectors that a thread asks for before it needs the first.
 
 
-def volume(access: Access) -> int:
-    return span(ex.axes_of(ex.load(access))) * access.buffer.dtype.itemsize
+def bytes_accessed(access: Access) -> int:
+    return volume(ex.axes_of(ex.load(access))) * access.buffer.dtype.itemsize
 
 
 def product_axes(body: Expr, axes: Sequence[Axis], reduced: Sequence[Axis]) -> list[Axis]:
@@ -28,7 +28,7 @@ def product_axes(body: Expr, axes: Sequence[Axis], reduced: Sequence[Axis]) -> l
         return any(one in x.free and other not in x.free for x in loads)
 
     pairs = [[a, b] for i, a in enumerate(long) for b in long[i + 1 :] if only(a, b) and only(b, a)]
-    return max(reversed(pairs), key=span, default=[])
+    return max(reversed(pairs), key=volume, default=[])
 
 
 def by_stride(access: Access, axes: Sequence[Axis]) -> list[Axis]:
@@ -66,7 +66,7 @@ def for_map(stage: Stage, lead: Access) -> Layout:
     order = by_stride(lead, [axis for axis in stage.axes if axis not in stage.serial])
     if not order:
         return arrange(dict.fromkeys(stage.serial, 1))
-    lanes = widest(lead, order[0], span(order) // THREADS)
+    lanes = widest(lead, order[0], volume(order) // THREADS)
     threads = _share(order, {}, {order[0]: lanes}) | dict.fromkeys(stage.serial, 1)
     return arrange(threads, order[0], lanes)
 
@@ -80,7 +80,7 @@ def for_reduction(stage: Stage, lead: Access | None, choose: Chooser, name: str)
     own = [axis for axis in order if not lead or axis in ex.load(lead).free]
     most = {axis: 1 for axis in order if axis not in own}
     if first in stage.reduced:
-        results = power_above(span([axis for axis in own if axis in stage.axes]))
+        results = power_above(volume([axis for axis in own if axis in stage.axes]))
         useful = power_above(-(-(first.high + 1) // lanes))
         counts = [max(THREADS // results, 4), *(1 << n for n in range(THREADS.bit_length()))]
         most[first] = choose(f"{name} threads", [min(count, useful) for count in counts])
@@ -96,7 +96,7 @@ def for_reduction(stage: Stage, lead: Access | None, choose: Chooser, name: str)
 def for_product(stage: Stage, rows: Axis, columns: Axis, choose: Chooser, name: str) -> Layout:
     """A square of threads, each with a register tile that it sums alone."""
     loads = [x for x in ex.walk([stage.value]) if x.op == "load" and rows not in x.free]
-    lead = max((x.attr for x in loads), key=volume)
+    lead = max((x.attr for x in loads), key=bytes_accessed)
     along = by_stride(lead, [*stage.axes, *stage.reduced])[0]
     most = 4 if stage.value.dtype.kind == "f" else 16  # Lanes of each operand, held at once.
     lanes = widest(lead, along, min((along.high + 1) // (16 if along == columns else 1), most))

@@ -9,16 +9,16 @@ from lumora.backends.gpu.matrices import emit_product
 from lumora.backends.gpu.points import Point, every, is_first, only_if
 from lumora.backends.gpu.program import is_rolled
 from lumora.backends.gpu.wave_products import emit_wave_product
+from lumora.compiler.algebra.online import TRUE
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr
+from lumora.compiler.ir.loops import Call, Reg
+from lumora.compiler.ir.tiles import Stage
+from lumora.compiler.lowering.emitter import lane_var
+from lumora.compiler.lowering.lower import COMBINE
+from lumora.compiler.tiling.instructions import addends
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.kernel.emitter import lane_var
-from lumora.kernel.instructions import addends
-from lumora.kernel.loops import Call, Reg
-from lumora.kernel.lowering import COMBINE
-from lumora.kernel.tiles import Stage
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axis, Buffer, Expr
-from lumora.rewrite.online import TRUE
 
 
 class StageLowering:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import THREADS, Gpu, Mma
 from lumora.backends.gpu.layouts import MOST_HELD, Digit, Layout, covering, power_above
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
-from lumora.kernel.schedule import Chooser
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Axis, Expr
 
 DEPTH = 16
 PANEL = 64  # Elements in a row of swizzled memory.

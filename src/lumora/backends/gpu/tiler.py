@@ -6,7 +6,7 @@ from math import prod
 
 from lumora.backends.gpu.hardware import THREADS, Gpu
 from lumora.backends.gpu.layouts import power_below
-from lumora.backends.gpu.spreading import by_stride, product_axes, volume
+from lumora.backends.gpu.spreading import by_stride, bytes_accessed, product_axes
 from lumora.backends.gpu.tensor_cores import (
     PANEL,
     Product,
@@ -15,14 +15,14 @@ from lumora.backends.gpu.tensor_cores import (
     is_computed_here,
     narrow_factors,
 )
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Region, volume
+from lumora.compiler.ir.tiles import Stage
+from lumora.compiler.tiling.registers import reuse
+from lumora.compiler.tiling.tiler import Tiler
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Var
-from lumora.kernel.registers import reuse
-from lumora.kernel.tiles import Stage
-from lumora.kernel.tiling import Tiler
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Access, Axes, Axis, Buffer, Expr, Region, span
 
 SIZES = tuple(1 << n for n in range(15))
 LEAST_WORK, MOST_WORK = 4 * THREADS, 64 * THREADS  # Points in a tile that is no product.
@@ -61,13 +61,13 @@ class BlockTiler(Tiler):
         reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
         self.is_chained = any(x in ex.walk(y.args) for x in reductions for y in reductions)
         pairs = (product_axes(x.args[0], region.axes, x.attr) for x in reductions if x.op == "sum")
-        pair = max(pairs, key=span, default=[])
-        spans = {x: span({*ex.axes_of(x), *x.attr}) for x in reductions}
-        points = max(span(region.axes), *spans.values(), 1)
+        pair = max(pairs, key=volume, default=[])
+        spans = {x: volume({*ex.axes_of(x), *x.attr}) for x in reductions}
+        points = max(volume(region.axes), *spans.values(), 1)
         costly = [x for x in reductions if 8 * spans[x] >= points]  # Too much for tiles to repeat.
         work = min(max(points // self.target.workers, LEAST_WORK), MOST_WORK)
-        room = 1 if pair else max(2 * work * span(region.axes) // points - 1, 1)
-        side = 128 if span(region.axes) >= 128 * 128 * self.gpu.multiprocessors // 2 else 64
+        room = 1 if pair else max(2 * work * volume(region.axes) // points - 1, 1)
+        side = 128 if volume(region.axes) >= 128 * 128 * self.gpu.multiprocessors // 2 else 64
         sizes = {}
         for axis in reversed(region.axes):
             whole = axis.high + 1
@@ -81,18 +81,18 @@ class BlockTiler(Tiler):
     def block_sizes(self, group: list[Expr]) -> list[int]:
         axis, *rest = group[0].attr
         inside = [x for x in ex.walk(x.args[0] for x in group) if x.op in ex.REDUCTIONS]
-        wanted = MOST_WORK // span(rest)
+        wanted = MOST_WORK // volume(rest)
         if inside:
-            results = span(self.local_axes(*inside))
+            results = volume(self.local_axes(*inside))
             wanted = min(wanted // results, THREADS if results < 32 else 128)
         elif any(product_axes(x.args[0], self.local_axes(x), x.attr) for x in group):
             is_narrow = self.gpu.mmas and any(narrow_factors(x.args[0]) for x in group)
-            wanted = (PANEL if is_narrow else 32) // span(rest)
+            wanted = (PANEL if is_narrow else 32) // volume(rest)
             wanted = 256 if self.is_chained and axis.high < 256 else wanted
         return [min(size, axis.high + 1) for size in (power_below(wanted), *SIZES)]
 
     def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
-        terms = ix.high(count) * span(reduced)
+        terms = ix.high(count) * volume(reduced)
         is_long = ix.high(count) > 64 and terms > 1 << 16
         return is_long and self.gpu.has_doubles and not narrow_factors(body)
 
@@ -158,7 +158,7 @@ class BlockTiler(Tiler):
             is_cheap = x.op != "load" and len(loads) == 1 and len(parts) <= 5
             if reuse(x, axes) == 1 or is_cheap or is_computed_here(x) or x.dtype == bool:
                 return None
-            fits = span(ex.axes_of(x)) * x.dtype.itemsize <= self.gpu.shared_bytes // 3
+            fits = volume(ex.axes_of(x)) * x.dtype.itemsize <= self.gpu.shared_bytes // 3
             default = is_product or x.op != "load"
             label = f"{name} operand{next(numbers)} shared"
             return self.copy(x) if fits and self.choose(label, [default, not default]) else x
@@ -169,7 +169,7 @@ class BlockTiler(Tiler):
         """The axes of `x`, in the order in which the largest of its operands lies in memory."""
         loads = [part.attr for part in ex.walk([x]) if part.op == "load"]
         axes = self.local_axes(x)
-        return by_stride(max(loads, key=volume), axes)[::-1] if loads else axes
+        return by_stride(max(loads, key=bytes_accessed), axes)[::-1] if loads else axes
 
     def copy(
         self, x: Expr, padded: Mapping[Axis, int] | None = None, panel: ex.Panel | None = None

@@ -3,12 +3,12 @@
 from lumora.backends.gpu.layouts import Digit, thread_digit
 from lumora.backends.gpu.points import Point
 from lumora.backends.gpu.tensor_cores import DEPTH, Product
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Buffer, Expr
+from lumora.compiler.ir.loops import Call, Place, Reg
+from lumora.compiler.ir.tiles import Stage
+from lumora.compiler.lowering.emitter import lane_var
 from lumora.graph.index import Index, Var
-from lumora.kernel.emitter import lane_var
-from lumora.kernel.loops import Call, Place, Reg
-from lumora.kernel.tiles import Stage
-from lumora.rewrite import expr as ex
-from lumora.rewrite.expr import Axis, Buffer, Expr
 
 
 def emit_wave_product(start: Point, product: Product, stage: Stage, totals: Buffer) -> None:

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lumora import _store
 from lumora.backends.cuda.device import headers
 from lumora.backends.hip import api
 from lumora.errors import LumoraError
+from lumora.storage import cached_file, digest
 
 # Lumora fuses a product with a sum itself, and only where it knows that to be safe.
 _OPTIONS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
@@ -51,8 +51,8 @@ def compile_source(source: str, architecture: str, flags: tuple[str, ...]) -> by
 
 def build(source: str, architecture: str, flags: tuple[str, ...]) -> Path:
     """A code object, from the cache if it is there."""
-    key = _store.digest(version(), _OPTIONS, flags, architecture, headers(), source)
-    return _store.checked_file(
+    key = digest(version(), _OPTIONS, flags, architecture, headers(), source)
+    return cached_file(
         "kernels",
         f"{key}.hsaco",
         lambda path: path.write_bytes(compile_source(source, architecture, flags)),

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from lumora._device_array import ROCM, DeviceArray
 from lumora.backends.cuda.device import Entry, Node, kernel_arguments
 from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.hip import api, hiprtc
 from lumora.backends.hip.architectures import ARCHITECTURES, Architecture
 from lumora.errors import LumoraError
+from lumora.graph.device_array import ROCM, DeviceArray
 from lumora.graph.dtypes import Array, DType
 
 STREAM = None

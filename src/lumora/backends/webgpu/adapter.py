@@ -14,13 +14,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora import _store
-from lumora._device_array import HOST, DeviceArray, to_capsule
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES, WARP, Gpu
 from lumora.backends.webgpu.dialect import Dialect
 from lumora.errors import LumoraError
+from lumora.graph.device_array import HOST, DeviceArray, to_capsule
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.node import Memory
+from lumora.graph.node import AnyArray
+from lumora.storage import digest
 
 _OFFSET_BITS = 40  # Of an address. Those above them number its buffer.
 _MULTIPROCESSORS = 16  # No adapter tells how many it has.
@@ -69,7 +69,7 @@ class Adapter:
             min(limits["max-storage-buffers-per-shader-stage"], 28),  # Of Metal's 31.
             cuts_loops="llvmpipe" in info["device"],
         )
-        self.fingerprint = _store.digest(info["description"], self.gpu, self.dialect)
+        self.fingerprint = digest(info["description"], self.gpu, self.dialect)
 
     @property
     def device(self) -> Any:
@@ -94,7 +94,7 @@ class Adapter:
         self._buffers[number] = buffer = self.buffer(prod(shape) * dtype.itemsize)
         return WebArray(number << _OFFSET_BITS, shape, dtype, (HOST, 0), buffer, self)
 
-    def hold(self, array: Memory) -> DeviceArray:
+    def hold(self, array: AnyArray) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.link is self:
             return array
         held = self.empty(array.shape, array.dtype)

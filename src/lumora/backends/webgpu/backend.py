@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lumora._device_array import DeviceArray
 from lumora.backends.gpu.backend import GpuBackend
 from lumora.backends.gpu.features import PRIOR
 from lumora.backends.webgpu.adapter import open_adapter
 from lumora.backends.webgpu.launcher import Launcher
 from lumora.backends.webgpu.printer import print_kernel
+from lumora.compiler.backend import Limits, Slots
+from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.ir.plan import Plan
 from lumora.graph import dtypes, primitives
+from lumora.graph.device_array import DeviceArray
 from lumora.graph.index import concrete
-from lumora.graph.node import Graph, Memory, Node
-from lumora.kernel.loops import Kernel
-from lumora.plan.backend import Limits, Slots
-from lumora.plan.plan import Plan
+from lumora.graph.node import AnyArray, Graph, Node
 from lumora.runtime.options import Options
 from lumora.runtime.program import build_program
 
@@ -47,7 +47,7 @@ class WebGpuBackend(GpuBackend):
     ) -> Launcher:
         return Launcher(self.adapter, plan, binaries, scratch_bytes, memory)
 
-    def hold(self, array: Memory) -> DeviceArray:
+    def hold(self, array: AnyArray) -> DeviceArray:
         return self.adapter.hold(array)
 
     def limits(self) -> Limits:

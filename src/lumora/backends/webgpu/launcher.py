@@ -16,10 +16,10 @@ from lumora.backends.webgpu.adapter import Adapter
 from lumora.backends.webgpu.dialect import prelude
 from lumora.backends.webgpu.interface import BAD_INDEX, CUT_LOOP, Interface
 from lumora.backends.webgpu.memory import ALIGNMENT
+from lumora.compiler.backend import Slots, Span
+from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.errors import LumoraError
-from lumora.graph.node import Memory
-from lumora.plan.backend import Slots, Span
-from lumora.plan.plan import Plan, Run
+from lumora.graph.node import AnyArray
 
 _MOST_GROUPS = 65535  # Along one axis of a dispatch.
 _PARAMETER_BYTES = 16384  # The most that a dispatch is shown.
@@ -95,7 +95,7 @@ class Launcher:
         self._parameters = self._common = None
 
     def __call__(
-        self, arrays: Sequence[Memory], sizes: Sequence[int], spans: list[Span] | None = None
+        self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
         adapter, device = self._adapter, self._adapter.device
         given = map(adapter.hold, arrays)
@@ -139,7 +139,7 @@ class Launcher:
         seconds = self._adapter.seconds(lambda: self._submit([dispatch]))
         return Span(0, dispatch[0], start, start + int(1e9 * seconds), False)
 
-    def _bind(self, run: Run, slots: Slots) -> _Bound:
+    def _bind(self, run: KernelRun, slots: Slots) -> _Bound:
         adapter, (interface, _, layout) = self._adapter, self._kernels[run.kernel]
         ranges, starts, end = list[_Range](), [], 0
         bundled, copies = [], []

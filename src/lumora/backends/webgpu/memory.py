@@ -7,9 +7,9 @@ from math import gcd
 from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import alignment
 from lumora.backends.webgpu.dialect import Dialect
+from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.loops import Compute, For, If, Kernel, Place, Statement, Write
 from lumora.errors import LumoraError
-from lumora.kernel.loops import Compute, For, If, Kernel, Place, Statement, Write
-from lumora.rewrite.expr import Buffer
 
 ALIGNMENT = 256  # The most that an adapter may ask of a binding's offset.
 _OWN_BINDINGS = 3  # The error word, scratch memory and the bundle.

@@ -9,10 +9,10 @@ from lumora.backends.gpu.layouts import THREAD, index_type
 from lumora.backends.webgpu import memory
 from lumora.backends.webgpu.dialect import Dialect, converted
 from lumora.backends.webgpu.interface import CUT_LOOP, NARROW_SUBGROUP, Interface, Operand, formula
+from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Term, Var
-from lumora.kernel.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
-from lumora.rewrite.expr import Buffer
 
 _SIZES = {"load": 3, "exp2": 20, "log2": 40, "sin": 150, "mod": 40, "shuffle": 10, "splat": 0}
 _MOST_SIZE = 4000  # Of an unrolled loop.

@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from lumora._mapping import origin
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import BoundsError, LumoraError
 from lumora.graph.atomic import atomic
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes, concrete
-from lumora.graph.node import Graph, Memory, Node
-from lumora.runtime.report import Report
+from lumora.graph.node import AnyArray, Graph, Node
+from lumora.runtime.reports.report import Report
+from lumora.storage import file_origin
 
 _LEAST_BOUND = 64  # Of an open size. Bounds then double, and each is compiled when first needed.
 
@@ -94,7 +94,7 @@ class _Program:
 
     def _uploaded(self, weight: Node) -> Any:
         """Programs share what is mapped from a file. Any other array may have changed since."""
-        if weight not in self._client.weights or not origin(weight.attr.array):
+        if weight not in self._client.weights or not file_origin(weight.attr.array):
             self._client.weights[weight] = self._client.put(weight.attr.array)
         return self._client.weights[weight]
 
@@ -103,7 +103,7 @@ class _Program:
             self._built[key] = self._client.compile(print_module(self._graph, bounds, self._held))
         return self._built[key]
 
-    def run(self, arrays: Sequence[Memory], sizes: Sizes, spans: Any = None) -> list[Memory]:
+    def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         graph, put, bounds = self._graph, self._client.put, _bounds(sizes)
         pairs = zip(map(np.asarray, arrays), graph.inputs, strict=True)
         inputs = [put(_filled(x, padded(node.shape, bounds))) for x, node in pairs]

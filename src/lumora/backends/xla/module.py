@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumora._safetensors import raw
 from lumora.graph import dtypes
-from lumora.graph.dtypes import Array, DType
+from lumora.graph.dtypes import Array, DType, raw_bytes
 
 Shape = tuple[int, ...]
 _TYPES = {dtypes.bool_: "i1", dtypes.bfloat16: "bf16"}
@@ -88,7 +87,7 @@ class Module:
     def constant(self, array: Array) -> Value:
         if array.dtype == dtypes.bool_:  # MLIR has packed their bytes in more than one way.
             return self.cast(self.constant(array.astype(np.uint8)), dtypes.bool_)
-        content = f'"0x{raw(array).hex()}"' if array.size else ""
+        content = f'"0x{raw_bytes(array).hex()}"' if array.size else ""
         kind = Value("", array.dtype, array.shape).type
         return self.op("constant", [], array.shape, array.dtype, value=f"dense<{content}> : {kind}")
 

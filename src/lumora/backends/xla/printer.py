@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from lumora._contractions import with_products
 from lumora.backends.xla.arithmetic import elementwise, hidden
 from lumora.backends.xla.module import Module, Value, integers, signature
 from lumora.graph import dtypes
 from lumora.graph import index as ix
+from lumora.graph.contractions import with_products
 from lumora.graph.index import Index, Shape, Sizes, Term, Var
 from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
 

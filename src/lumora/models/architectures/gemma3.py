@@ -12,7 +12,7 @@ from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers import rope
 from lumora.models.layers.activations import gelu
 from lumora.models.layers.decoder import by_outputs
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 
 class Gemma3Config(Config):
@@ -96,10 +96,10 @@ class Gemma3(Llama):
     def local_rope(self) -> rope.Rope:
         return rope.Rope(self.config.local_frequencies, self.context)
 
-    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         return super().embed(tokens, memory) * self.config.hidden_size**0.5
 
-    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         name = f"model.layers.{layer}"
         y = self.attention(self.rms_norm(x, f"{name}.input_layernorm"), layer, memory, rows)
         x = x[rows] + self.rms_norm(y, f"{name}.post_attention_layernorm")
@@ -110,7 +110,7 @@ class Gemma3(Llama):
         logits, cap = super().head(x), self.config.logit_cap
         return lm.tanh(logits / cap) * cap if cap else logits
 
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: Memory) -> lm.Tensor:
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: KVCache) -> lm.Tensor:
         turn = self.local_rope if self.config.windows[layer] else self.rope
         return turn(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), memory)
 

@@ -10,7 +10,7 @@ from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import gelu
 from lumora.models.layers.decoder import Decoder, by_outputs
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 _POSITIONS = "wpe.weight"
 # Transformers also takes the names that other families use, and prefers them.
@@ -83,11 +83,11 @@ class GPT2Config(DecoderConfig):
 class GPT2(Decoder):
     config: GPT2Config
 
-    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         positions = memory.rows_of(self.weight(_POSITIONS), tokens.shape[0])
         return super().embed(tokens, memory) + positions
 
-    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         name = f"h.{layer}"
         x = x[rows] + self.attention(self.norm(x, f"{name}.ln_1"), layer, memory, rows)
         inner = self.linear(self.norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
@@ -97,7 +97,7 @@ class GPT2(Decoder):
     def head(self, x: lm.Tensor) -> lm.Tensor:
         return self.linear(self.norm(x, "ln_f"), "lm_head")
 
-    def attention(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def attention(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         name, config = f"h.{layer}.attn", self.config
         shape = x.shape[0], 3, config.num_attention_heads, config.head_dim
         q, k, v = self.linear(x, f"{name}.c_attn").reshape(shape).transpose(1, 2, 0, 3)

@@ -5,7 +5,7 @@ from functools import cached_property
 import lumora as lm
 from lumora.models.checkpoints.config import Config
 from lumora.models.layers.decoder import Decoder, by_outputs
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 from lumora.models.layers.rope import Rope
 
 
@@ -16,7 +16,7 @@ class Llama(Decoder):
     def rope(self) -> Rope:
         return Rope(self.config.rope_frequencies, self.context)
 
-    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         name = f"model.layers.{layer}"
         normed = self.rms_norm(x, f"{name}.input_layernorm")
         x = x[rows] + self.attention(normed, layer, memory, rows)
@@ -25,7 +25,7 @@ class Llama(Decoder):
     def head(self, x: lm.Tensor) -> lm.Tensor:
         return self.linear(self.rms_norm(x, "model.norm"), "lm_head")
 
-    def attention(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def attention(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         name, config = f"model.layers.{layer}.self_attn", self.config
         heads, kv_heads, d = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         shape = x.shape[0], kv_heads, d
@@ -37,7 +37,7 @@ class Llama(Decoder):
         q = self.rotate(q, "q", layer, memory)
         return self.linear(self.attend(q, layer, memory, config.attention_scale), f"{name}.o_proj")
 
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: Memory) -> lm.Tensor:
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: KVCache) -> lm.Tensor:
         """Queries (`"q"`) or keys (`"k"`) of `[..., tokens, d]`, as attention compares them."""
         return self.rope(x, memory)
 

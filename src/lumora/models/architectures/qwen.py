@@ -7,7 +7,7 @@ import lumora as lm
 from lumora.models.architectures.llama import Llama
 from lumora.models.checkpoints.config import Config, Shapes
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 
 class _QwenConfig(Config):
@@ -45,5 +45,5 @@ class Qwen3Config(_QwenConfig):
 
 
 class Qwen3(Llama):
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: Memory) -> lm.Tensor:
+    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: KVCache) -> lm.Tensor:
         return self.rope(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), memory)

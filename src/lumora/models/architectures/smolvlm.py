@@ -9,7 +9,7 @@ from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import gelu
 from lumora.models.layers.decoder import CHUNK
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 _VISION, _CONNECTOR = "model.vision_model", "model.connector.modality_projection.proj"
 
@@ -93,7 +93,7 @@ class SmolVLM(Llama):
         """Row `i` stands in for the embedding of a step's token `i`, if that is negative."""
         return lm.State.zeros((min(CHUNK, self.context), self.config.hidden_size), lm.float32)
 
-    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         words = super().embed(lm.maximum(tokens, 0), memory)
         return lm.where(tokens[:, None] < 0, self.seen.value[: tokens.shape[0]], words)
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
-from lumora import _store
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.adapter_config import AdapterConfig
 from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.decoder import LowRank
+from lumora.storage import atomic_write
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.\d+\.\w+\.\w+\.lora_[AB]\.weight")
@@ -74,9 +74,9 @@ def write_adapter(
     }
     arrays = {name: np.ascontiguousarray(x) for name, x in factors.items()}
     # The config comes last, so a folder that has one is whole.
-    with _store.writing(folder / WEIGHTS) as new:
+    with atomic_write(folder / WEIGHTS) as new:
         new.write_bytes(save(arrays, {"format": "pt"}))
-    with _store.writing(folder / CONFIG) as new:
+    with atomic_write(folder / CONFIG) as new:
         new.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 

@@ -22,7 +22,7 @@ def open_source(name_or_path: str | os.PathLike[str]) -> Source:
         return name_or_path
     if not is_exported(name_or_path):
         return Source(name_or_path)
-    from lumora.archive import Archive  # A checkpoint starts without these.
+    from lumora.formats import Archive  # A checkpoint starts without these.
     from lumora.models.checkpoints.packed import PackedSource
 
     return PackedSource(Archive(name_or_path))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path, PosixPath
 from typing import Any
 
-from lumora.archive import Archive
 from lumora.errors import LumoraError
+from lumora.formats import Archive
 from lumora.models import kinds
 from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.packed_weights import PackedWeights

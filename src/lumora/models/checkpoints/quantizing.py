@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora import _weight_cache
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.config import HEAD
 from lumora.models.checkpoints.rounding import round_blocks
 from lumora.models.layers.quantized import BLOCK, Quantized
+from lumora.storage import SourceArray, derived_weights
 
 BITS = {"q8": 8, "q4": 4}
 _FORMAT_VERSION = 1  # Raise it whenever the file's layout or the rounding changes.
@@ -37,10 +37,10 @@ def quantize_weights(
     result: dict[str, NDArray[Any] | Quantized] = dict(weights)
     if not entries:
         return result
-    raw = _weight_cache.derived(
+    raw = derived_weights(
         "quantized",
         (_FORMAT_VERSION, entries),
-        [_weight_cache.Input(weights[entry.names[0]]) for entry in entries],
+        [SourceArray(weights[entry.names[0]]) for entry in entries],
         lambda file: file.writelines(_contents(weights, entries)),
     )
     for entry in entries:

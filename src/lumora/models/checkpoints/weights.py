@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from lumora._mapping import map_file
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import damaged, missing
+from lumora.storage import map_file
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 

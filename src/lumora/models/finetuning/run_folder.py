@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from lumora import _store, train
+from lumora import train
 from lumora.errors import LumoraError
 from lumora.models.checkpoints import adapter
 from lumora.models.checkpoints.settings import Settings
+from lumora.storage import atomic_write, write_errors_explained
 
 _RECORD, _CHECKPOINT = "training.json", "checkpoint.safetensors"
 _VERSION = 2  # Version 1, whose record has no such key, read its data as in first_release.py.
@@ -40,7 +41,7 @@ class RunFolder:
                 raise LumoraError(f"a newer Lumora made the run in {path}: upgrade to resume it")
 
     def check_writable(self) -> None:
-        with _store.reporting(self.path / _RECORD):
+        with write_errors_explained(self.path / _RECORD):
             tempfile.TemporaryFile(dir=self.path).close()
 
     def restore(self, trainer: train.Trainer, settings: dict[str, Any]) -> None:
@@ -61,7 +62,7 @@ class RunFolder:
             raise self.diverged(f"the adapter is not finite after step {trainer.steps}")
         if not self.saved_step:
             self._check_free()  # Another run may have taken the folder since this one began.
-            with _store.writing(self.path / _RECORD) as new:
+            with atomic_write(self.path / _RECORD) as new:
                 record = settings | {"loss_before": self.loss_before, "version": self.version}
                 new.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         trainer.save(self.path / _CHECKPOINT)

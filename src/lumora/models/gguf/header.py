@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lumora import _mapping, _store
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf import ollama
 from lumora.models.gguf.files import MAGIC, first_bytes
+from lumora.storage import MappedFile, code_version, remembered
 
 EMBEDDING = "token_embd.weight"
 _VOCABULARY = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
@@ -35,7 +35,7 @@ class Header:
         for path in paths:
             _check_start(path)
         self.paths = paths
-        self._files = [_mapping.MappedFile.open(path) for path in paths]
+        self._files = [MappedFile.open(path) for path in paths]
         self._mapped = [file.array() for file in self._files]
         metadata, tensors = self.remembered("header", self._summary)
         self.metadata = Settings(paths[0], metadata)
@@ -48,7 +48,7 @@ class Header:
 
     def remembered(self, what: str, derive: Callable[[], Any]) -> Any:
         """The JSON value that `derive` gives, from the cache if it is there."""
-        return _mapping.remembered((what, _store.code_version("models/gguf")), self._files, derive)
+        return remembered((what, code_version("models/gguf")), self._files, derive)
 
     def with_vocabulary(self) -> Settings:
         """All of the metadata. This reads the file."""

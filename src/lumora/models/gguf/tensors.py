@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora import _weight_cache
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import damaged
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf import translation
 from lumora.models.gguf.formats import FORMATS, Planes
 from lumora.models.gguf.header import Header
+from lumora.storage import SourceArray, derived_weights
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _FORMAT_VERSION = 2  # Raise it whenever the planes, or the places of bits in them, change.
@@ -103,10 +103,10 @@ class GgufWeights(Weights):
         if not layouts:
             return {}
         pieces = (piece for name in layouts for piece in self._contents(name))
-        inputs = [_weight_cache.Input(self._header.raw(name)) for name in layouts]
+        inputs = [SourceArray(self._header.raw(name)) for name in layouts]
         table = [(name, self._header.tensors[name]) for name in layouts]
         key = "planes", _FORMAT_VERSION, self._kind, self._head_dim, table
-        raw = _weight_cache.derived("quantized", key, inputs, lambda file: file.writelines(pieces))
+        raw = derived_weights("quantized", key, inputs, lambda file: file.writelines(pieces))
         for planes in layouts.values():
             for part, x in planes.items():
                 planes[part], raw = raw[: x.nbytes].view(x.dtype).reshape(x.shape), raw[x.nbytes :]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.distributed import split
 from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 CHUNK = 256
@@ -48,17 +48,17 @@ class Decoder:
         self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
         self.context = context
 
-    def step(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def step(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         """The logits of the last token, `[1, vocabulary]`."""
         return by_outputs(
             self.head(self.decoder(tokens, memory, slice(-1, None))), "the vocabulary"
         )
 
-    def logits(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def logits(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         """The logits of every token, `[tokens, vocabulary]`."""
         return by_outputs(self.head(self.decoder(tokens, memory)), "the vocabulary")
 
-    def decoder(self, tokens: lm.Tensor, memory: Memory, wanted: slice = slice(None)) -> lm.Tensor:
+    def decoder(self, tokens: lm.Tensor, memory: KVCache, wanted: slice = slice(None)) -> lm.Tensor:
         """The last layer needs only the keys and values of the rows that are not `wanted`."""
         x, last = self.embed(tokens, memory), self.config.num_hidden_layers - 1
         x = split(by_outputs(x, "the embedding"), tensor=None)
@@ -66,20 +66,20 @@ class Decoder:
             x = self.block(x, layer, memory, wanted if layer == last else slice(None))
         return x
 
-    def embed(self, tokens: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
         table = self.weights[self.config.embedding]
         if isinstance(table, np.ndarray):
             return lm.asarray(table)[tokens].astype(lm.float32)
         return table.rows(tokens)
 
-    def block(self, x: lm.Tensor, layer: int, memory: Memory, rows: slice) -> lm.Tensor:
+    def block(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
         """One layer's result for these `rows` of `x`. It stores the keys and values of all."""
         raise NotImplementedError
 
     def head(self, x: lm.Tensor) -> lm.Tensor:
         raise NotImplementedError
 
-    def attend(self, q: lm.Tensor, layer: int, memory: Memory, scale: float) -> lm.Tensor:
+    def attend(self, q: lm.Tensor, layer: int, memory: KVCache, scale: float) -> lm.Tensor:
         """From queries of `[kv_heads, group, tokens, d]` to `[tokens, heads * d]`."""
         kv_heads, group, tokens, d = q.shape
         q = split(q, tensor=(0, 1), name="attention", optional=True)

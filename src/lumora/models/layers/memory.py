@@ -12,7 +12,7 @@ Size = Any  # A whole number, or one that is known only at run time.
 _FLOAT16_MAX = 65504.0
 
 
-class Memory(Protocol):
+class KVCache(Protocol):
     """Each method is about the step's last `count` tokens, or all that it is given."""
 
     def positions(self, count: Size) -> lm.Tensor: ...

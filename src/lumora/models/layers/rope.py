@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.memory import Memory
+from lumora.models.layers.memory import KVCache
 
 
 def frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:
@@ -61,7 +61,7 @@ class Rope:
         self._cos = np.cos(angles)
         self._signed_sin = np.sin(angles) * np.array([[-1], [1]], np.float32)
 
-    def __call__(self, x: lm.Tensor, memory: Memory) -> lm.Tensor:
+    def __call__(self, x: lm.Tensor, memory: KVCache) -> lm.Tensor:
         """`x` is `[..., tokens, head_dim]`: the step's last tokens."""
         *heads, tokens, head_dim = x.shape
         cos, signed_sin = (memory.rows_of(table, tokens) for table in (self._cos, self._signed_sin))

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora import _mapping, _weight_cache
 from lumora.errors import LumoraError
+from lumora.storage import SourceArray, base_array, derived_weights, is_from_file
 
 
 class Stack:
@@ -38,7 +38,7 @@ def arrays_of(matrix: Any) -> dict[str, NDArray[Any]]:
 
 
 def _stacked(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    first, roots = arrays[0], [_mapping.root(x) for x in arrays]
+    first, roots = arrays[0], [base_array(x) for x in arrays]
     if any(x.dtype != first.dtype for x in arrays):
         raise LumoraError(
             "the experts of one layer are stored in different data types: save them all in one"
@@ -49,15 +49,15 @@ def _stacked(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     if len(steps) == 1 and all(root is roots[0] for root in roots):
         strides = steps.pop(), *first.strides
         return np.ndarray(shape, first.dtype, roots[0], offsets[0], strides)
-    if not all(map(_mapping.is_from_file, arrays)):
+    if not all(map(is_from_file, arrays)):
         return np.stack(arrays)
     # A layer that spans two shards is joined on disk, one matrix at a time.
-    inputs = [_weight_cache.Input(x) for x in arrays]
-    joined = _weight_cache.derived(
+    inputs = [SourceArray(x) for x in arrays]
+    joined = derived_weights(
         "quantized", "stack", inputs, lambda file: file.writelines(x.tobytes() for x in arrays)
     )
     return joined.view(first.dtype).reshape(shape)
 
 
 def _offset(array: NDArray[Any]) -> int:
-    return array.ctypes.data - _mapping.root(array).ctypes.data
+    return array.ctypes.data - base_array(array).ctypes.data

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
-from lumora import _store, _weight_cache
 from lumora.errors import LumoraError
 from lumora.serve.fleet import load
 from lumora.serve.interface import Call, Message, Spec, refusing
 from lumora.serve.process import ProcessWorker
 from lumora.serve.refusals import RefusalError
+from lumora.storage import atomic_write, cache_entry, map_if_intact, seal
 
 _REMEMBERED = 10_000
 
@@ -78,12 +78,12 @@ class Replica:
             return refusing(RefusalError(503, str(error)))
 
     async def _fetched(self) -> str:
-        path = _store.entry("weights", self._identity, ".lumora")
-        if await asyncio.to_thread(_weight_cache.map_if_intact, path) is None:
-            with _store.writing(path) as new, new.open("wb") as file:
+        path = cache_entry("weights", self._identity, ".lumora")
+        if await asyncio.to_thread(map_if_intact, path) is None:
+            with atomic_write(path) as new, new.open("wb") as file:
                 for piece in await self._depot.pieces.remote():
                     file.write(await piece)
-            await asyncio.to_thread(_weight_cache.seal, path)
+            await asyncio.to_thread(seal, path)
         return str(path)
 
     async def _listen(self) -> None:

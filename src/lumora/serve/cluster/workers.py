@@ -19,12 +19,12 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lumora import _store
 from lumora.errors import LumoraError
 from lumora.serve.cluster.replica import Depot, Replica
 from lumora.serve.interface import Message, QueuedCall, Spec, refusing
 from lumora.serve.refusals import RefusalError
 from lumora.serve.settings import MIB, Settings
+from lumora.storage import digest
 
 _PIECE_BYTES, _TRIES = 64 * MIB, 3
 _RAY_ERRORS = (RayError, RayServeException)
@@ -36,7 +36,7 @@ class Cluster:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.control = settings, ThreadPoolExecutor(1)
-        self.prefix = f"lumora-{_store.digest(socket.gethostname(), settings.data.resolve())[:8]}-"
+        self.prefix = f"lumora-{digest(socket.gethostname(), settings.data.resolve())[:8]}-"
         logging.getLogger("ray.serve").disabled = True
         try:
             ray.init(settings.ray, logging_level=logging.ERROR, log_to_driver=False)
@@ -132,7 +132,7 @@ class RayWorker:
         settings, identity, pieces = self._cluster.settings, "", []
         if spec.is_file:
             status = Path(spec.source).stat()
-            identity = _store.digest(self._cluster.prefix, spec.source, status.st_mtime_ns)
+            identity = digest(self._cluster.prefix, spec.source, status.st_mtime_ns)
             with open(spec.source, "rb") as file:
                 pieces = [ray.put(x) for x in iter(partial(file.read, _PIECE_BYTES), b"")]
         # Anywhere else, it would keep the autoscaler from giving that machine back.

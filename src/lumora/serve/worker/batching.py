@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora.archive import Function
 from lumora.errors import LumoraError
+from lumora.formats import Function
 from lumora.serve.interface import Spec
 from lumora.serve.worker import tensors
 from lumora.serve.worker.jobs import Job

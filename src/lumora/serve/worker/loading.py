@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lumora.archive import Archive
 from lumora.errors import LumoraError
+from lumora.formats import Archive
 from lumora.serve.interface import Spec
 from lumora.serve.settings import MIB
 from lumora.serve.worker.jobs import Handler, Job

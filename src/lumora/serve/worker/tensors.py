@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
-from lumora.archive import Port
 from lumora.errors import LumoraError
+from lumora.formats import Port
 from lumora.serve.parsing import parse
 from lumora.serve.refusals import RefusalError
 from lumora.serve.settings import MIB, MOST_REQUEST_BYTES

@@ -1,0 +1,1 @@
+"""Equal forms of a region, found by rewrite rules in an e-graph."""

@@ -1,0 +1,122 @@
+"""What a device provides: its lowering and costs, a printer, a builder, memory and a launcher."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, NamedTuple, Protocol
+
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.ir.plan import Plan
+from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.target import Target
+from lumora.errors import LumoraError
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Var
+from lumora.graph.node import AnyArray, Node
+from lumora.storage import code_version, digest
+
+Slots = Sequence[Any]  # Memory for each slot, or None where each call brings it.
+
+
+class Span(NamedTuple):
+    """A worker's time at one kernel's tiles, or waiting for them to be ready, in nanoseconds."""
+
+    worker: int
+    kernel: int
+    start: int
+    end: int
+    is_waiting: bool
+
+
+class Launch(Protocol):
+    def __call__(
+        self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
+    ) -> bool:
+        """`arrays` fill the open slots, and the launch adds to `spans`. False: an index was bad."""
+
+
+class Limits(NamedTuple):
+    """The most that a device was measured to do: reading memory, and float32 arithmetic."""
+
+    bytes_per_second: float
+    flops_per_second: float
+    threads: int
+
+
+class Backend(Protocol):
+    name: str
+    description: str
+    fingerprint: str  # Changes with anything that could change a timing or a binary.
+    target: Target
+    threads: int  # Of the host.
+    prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
+
+    def tile(self, region: Region, choose: Chooser) -> TileProgram: ...
+
+    def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
+        """What a tile program asks of the device. If `cold`, weights and states are in no cache."""
+
+    def lower(self, program: Any) -> Kernel: ...
+
+    def print(self, kernel: Kernel) -> str: ...
+
+    def build(self, sources: Sequence[str]) -> Any:
+        """The binaries of a plan's kernels, in a form that can be sent to another process."""
+
+    def load(
+        self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False
+    ) -> Launch:
+        """With `rehearse`, it may time its ways to launch."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray: ...
+
+    def hold(self, array: AnyArray) -> AnyArray:
+        """`array` in row-major order, where kernels can reach it. It is copied only if need be."""
+
+    def weights(self, panels: Mapping[Node, Panel | None]) -> Mapping[Node, AnyArray]: ...
+
+    def seconds(self, launches: Callable[[], object]) -> float: ...
+
+    def limits(self) -> Limits: ...
+
+
+_PLUGIN_GROUP = "lumora.devices"
+# Listed here rather than in the package's metadata, which a plain checkout does not have.
+_BUILT_IN = {
+    name: EntryPoint(name, f"lumora.backends.{backend}", _PLUGIN_GROUP)
+    for name, backend in {
+        "cpu": "cpu:CpuBackend",
+        "cuda": "cuda:CudaBackend",
+        "cuda-emulator": "cuda:EmulatorBackend",
+        "hip": "hip:HipBackend",
+        "hip-emulator-32": "hip:Emulator32",
+        "hip-emulator-64": "hip:Emulator64",
+        "webgpu": "webgpu:WebGpuBackend",
+        "xla": "xla:XlaBackend",
+    }.items()
+}
+
+
+@cache
+def installed() -> dict[str, EntryPoint]:
+    """The built-in devices, then those of plug-ins. A plug-in cannot take a built-in name."""
+    plugins = entry_points(group=_PLUGIN_GROUP)
+    return _BUILT_IN | {point.name: point for point in plugins if point.name not in _BUILT_IN}
+
+
+def open_backend(device: Any, threads: int | None) -> Backend:
+    if hasattr(device, "program"):
+        return device
+    # Looking for plug-ins reads the metadata of every installed package, so it comes second.
+    if (point := _BUILT_IN.get(device) or installed().get(device)) is None:
+        known = ", ".join([*installed(), "reference"])
+        raise LumoraError(f"there is no device {device!r}: choose one of {known}")
+    return point.load()(threads)
+
+
+def machine_key(backend: Backend) -> str:
+    """What a timing holds for: the hardware, its toolchain, and the rules and lowering in use."""
+    folders = (f"compiler/{name}" for name in ("ir", "algebra", "tiling", "lowering"))
+    return digest(backend.fingerprint, code_version(*folders))

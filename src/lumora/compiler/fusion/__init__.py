@@ -1,0 +1,1 @@
+"""Which nodes of a graph share a kernel, and how its weights are laid out."""

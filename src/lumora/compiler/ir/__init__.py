@@ -1,0 +1,1 @@
+"""The intermediate representations: regions, tile programs, loops, and the plan."""

@@ -1,0 +1,419 @@
+"""Index form: scalar expressions over named axes. Equal expressions are one object."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Atom, Index, Shape, Var
+from lumora.graph.interpreter import ARITHMETIC, apply
+
+Panel: TypeAlias = tuple[int, int, int]  # See `Buffer`.
+
+
+class Axis(Var):
+    """A variable that runs from 0 to `extent - 1`."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, name: str, extent: Index) -> None:
+        super().__init__(name, 0, max(ix.high(extent) - 1, 0), f"{name}<{ix.key(extent)}")
+        self.extent = extent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Axis, (self.name, self.extent)
+
+
+Axes: TypeAlias = Sequence[Axis]
+
+
+class LoadedIndex(Atom):
+    """An index that is data. Negative values count from the end; a bad one sets the error word."""
+
+    __slots__ = ("extent", "value")
+
+    def __init__(self, value: Expr, extent: Index) -> None:
+        key = f"@{value.digest}<{ix.key(extent)}"
+        super().__init__(key, 0, max(ix.high(extent) - 1, 1), value.free | ix.free(extent))
+        self.value, self.extent = value, extent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedIndex, (self.value, self.extent)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        return LoadedIndex(substitute(self.value, values), ix.substitute(self.extent, values)).index
+
+
+class Buffer(NamedTuple):
+    """An array in row-major order. `scope` is `data`, `weight`, `state` or `local` (to a tile).
+
+    With `panel = (axis, width, group)` that axis is cut into panels: the panel's number is the
+    outermost dimension, and the place within the panel the innermost, but for groups of
+    neighbours along the last axis, which stay together.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    scope: str = "data"
+    panel: Panel | None = None
+
+    def _arrange(self, items: Shape, cut: Callable[[Index, int], tuple[Index, Index]]) -> Shape:
+        if self.panel is None:
+            return items
+        axis, width, group = self.panel
+        (outer, inner), rest = cut(items[axis], width), items[:axis] + items[axis + 1 :]
+        if group == 1:
+            return (outer, *rest, inner)
+        groups, member = cut(rest[-1], group)
+        return (outer, *rest[:-1], groups, inner, member)
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self._arrange(self.shape, lambda size, part: (ix.ceil_div(size, part), part))
+
+    @property
+    def nbytes(self) -> int:
+        return max(ix.high(ix.count(self.stored_shape)), 0) * self.dtype.itemsize
+
+    def offset(self, index: Shape) -> Index:
+        total: Index = 0
+        for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
+            total = total * size + position
+        return total
+
+
+class Access(NamedTuple):
+    """An element of a buffer. If `guarded`, it may lie outside, and then reads as zero."""
+
+    buffer: Buffer
+    at: Shape
+    guarded: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}{list(self.at)}{'?' * self.guarded}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """A scalar. Besides the elementwise primitives, `neg` and `abs`, `op` is one of:
+
+    `const` (attr: bytes), `load` (an `Access`), `index` (an `Index`), `holds` (`attr >= 0`);
+    `sum`, `max`, `prod` over the axes in `attr`. A sum with a second argument is online: after
+    each block, `total = total * args[1] + block`. There `run` and `prev` stand for the maximum of
+    `args[0]` after and before the block, but at least `args[1]`.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    attr: Any
+    free: frozenset[Var]
+
+    @cached_property
+    def indices(self) -> Shape:
+        return _indices(self.op, self.attr)
+
+    @cached_property
+    def parts(self) -> tuple[Expr, ...]:
+        """The arguments, and the expressions inside indices."""
+        return self.args + loaded_values(self.indices)
+
+    @cached_property
+    def digest(self) -> str:
+        place = (self.attr.buffer, self.attr.guarded) if self.op == "load" else self.attr
+        parts = [x.digest for x in self.args], [*map(ix.key, self.indices)]
+        text = repr((self.op, self.dtype.name, place, parts))
+        return hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
+
+    @cached_property
+    def value(self) -> Any:
+        return np.frombuffer(self.attr, self.dtype)[0] if self.op == "const" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make, (self.op, self.args, self.dtype, self.attr)
+
+    def __repr__(self) -> str:
+        return show([self])
+
+
+REDUCTIONS = ("sum", "max", "prod")
+RUNNING = ("run", "prev")
+_exprs: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+
+
+def _indices(op: str, attr: Any) -> Shape:
+    if op in REDUCTIONS:
+        return tuple(axis.extent for axis in attr)
+    return attr.at if op == "load" else (attr,) if op in ("index", "holds") else ()
+
+
+def loaded_values(index: Shape) -> tuple[Expr, ...]:
+    return tuple(atom.value for x in index for atom in ix.atoms(x) if isinstance(atom, LoadedIndex))
+
+
+def make(op: str, args: tuple[Expr, ...], dtype: DType, attr: Any = None) -> Expr:
+    key = (op, args, dtype, attr)
+    if (expr := _exprs.get(key)) is None:
+        free = frozenset[Var]().union(*(x.free for x in args))
+        free = free.difference(attr) if op in REDUCTIONS else free
+        free = free.union(*map(ix.free, _indices(op, attr)))
+        expr = _exprs[key] = Expr(op, args, dtype, attr, free)
+    return expr
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    return make("const", (), dtype, np.array(value, dtype).tobytes())
+
+
+@lru_cache(maxsize=1 << 12)
+def load(access: Access) -> Expr:
+    return make("load", (), access.buffer.dtype, access)
+
+
+def integer(value: Index, dtype: DType = dtypes.int64) -> Expr:
+    return const(value, dtype) if isinstance(value, int) else make("index", (), dtype, value)
+
+
+def holds(margin: Index) -> Expr:
+    if ix.low(margin) >= 0 or ix.high(margin) < 0:
+        return const(ix.low(margin) >= 0, dtypes.bool_)
+    return make("holds", (), dtypes.bool_, margin)
+
+
+def as_index(x: Expr) -> Index | None:
+    if x.op == "const" and x.dtype in dtypes.INTEGERS:
+        return int(x.value)
+    return x.attr if x.op == "index" else None
+
+
+def shift_of(x: Expr) -> int | None:
+    """n, if `x` is the integer 2 ** n."""
+    n = as_index(x)
+    return n.bit_length() - 1 if isinstance(n, int) and n > 0 and n.bit_count() == 1 else None
+
+
+def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
+    """An elementwise operation, in normal form. Every simplification here is exact."""
+    first, last = args[0], args[-1]
+    dtype = dtype or (dtypes.bool_ if op == "less" else last.dtype)
+    if all(x.op == "const" for x in args) and op in (*ARITHMETIC, "cast", "bitcast"):
+        with np.errstate(all="ignore"):
+            return const(apply(op, [np.asarray(x.value) for x in args], dtype), dtype)
+    if (folded := _fold_indices(op, args, dtype)) is not None:
+        return folded
+    if op == "select":
+        if first.op == "const" or args[1] is last:
+            return args[1] if first.value else last
+        if first.op == "holds" and dtype == dtypes.bool_ and (args[1].value, last.value) == (0, 1):
+            return holds(-first.attr - 1)
+    if op == "cast" and first.op == "select" and None not in map(as_index, first.args[1:]):
+        # Positions can then stay in 32-bit lanes.
+        branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
+        return compute("select", first.args[0], *branches)
+    if op in ("add", "mul", "bitand") and first.op == "const":
+        first, last = args = last, first
+    if op == "bitand" and dtype == dtypes.bool_ and last.op == "const":
+        return first if last.value else last
+    if op == "div" and dtype in dtypes.FLOATS and _is_moderate_power_of_two(last):
+        op, last = "mul", const(1 / last.value, dtype)
+        args = first, last
+    if op in ("mul", "div") and last.value == 1:
+        return first
+    if op == "mul" and last.value == -1 and dtype in dtypes.FLOATS:
+        return make("neg", (first,), dtype)
+    if op == "bitcast" and first.op == "bitand" and dtype in dtypes.FLOATS:
+        bits, mask = first.args
+        signless = mask.value == 2 ** (8 * dtype.itemsize - 1) - 1
+        if signless and bits.op == "bitcast" and bits.args[0].dtype == dtype:
+            return make("abs", bits.args, dtype)
+    return make(op, args, dtype)
+
+
+def _is_moderate_power_of_two(x: Expr) -> bool:
+    return x.op == "const" and abs(np.frexp(x.value)[0]) == 0.5 and 1e-30 < abs(x.value) < 1e30
+
+
+def _fold_indices(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    """Keep arithmetic on positions as an index, where ranges can be reasoned about."""
+    a, b = as_index(args[0]), as_index(args[-1])
+    if a is None or b is None or max(abs(f(x)) for f in (ix.low, ix.high) for x in (a, b)) >> 40:
+        return None
+    if ix.length([a, b]) > ix.LONGEST_INDEX:
+        return None
+    if op == "less":
+        return holds(b - a - 1)
+    if op == "cast" and dtype in dtypes.INTEGERS:
+        result = a
+    elif op == "add" or (op == "mul" and int in (type(a), type(b))):
+        result = a + b if op == "add" else a * b
+    elif op in ("div", "mod") and isinstance(b, int) and b > 0:
+        result = ix.divide(a, b)[op == "mod"]
+    else:
+        return None
+    limits = np.iinfo(dtype)
+    fits = limits.min <= ix.low(result) and ix.high(result) <= limits.max
+    return integer(result, dtype) if fits else None
+
+
+def with_args(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    if args == x.args:
+        return x
+    return make(x.op, args, x.dtype, x.attr) if x.attr else compute(x.op, *args, dtype=x.dtype)
+
+
+def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every expression under `roots`, parts first, entering only those that `into` accepts."""
+    done: dict[Expr, None] = {}
+
+    def visit(x: Expr) -> None:
+        if x not in done:
+            for part in x.parts if into is None or into(x) else ():
+                visit(part)
+            done[x] = None
+
+    for root in roots:
+        visit(root)
+    return list(done)
+
+
+def rewrite(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """Replace the outermost expressions for which `change` gives another."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(x: Expr) -> Expr:
+        if x not in done:
+            done[x] = change(x) or with_args(x, tuple(map(visit, x.args)))
+        return done[x]
+
+    return visit(root)
+
+
+def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:
+    """`root` with indices in place of some of its free variables."""
+    return _substitute(root, frozenset((var, values[var]) for var in root.free if var in values))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
+    values = dict(pairs)
+
+    def change(x: Expr) -> Expr | None:
+        if x.free.isdisjoint(values):
+            return x
+        if x.op in REDUCTIONS:
+            axes = tuple(Axis(a.name, ix.substitute(a.extent, values)) for a in x.attr)
+            inner = {**values, **{old: new.index for old, new in zip(x.attr, axes, strict=True)}}
+            return make(x.op, tuple(substitute(arg, inner) for arg in x.args), x.dtype, axes)
+        at = tuple(ix.substitute(position, values) for position in x.indices)
+        if x.op == "load":
+            return load(x.attr._replace(at=at))
+        return None if not at else holds(at[0]) if x.op == "holds" else integer(at[0], x.dtype)
+
+    return rewrite(root, change)
+
+
+def axes_of(*exprs: Expr) -> set[Axis]:
+    return {var for x in exprs for var in x.free if isinstance(var, Axis)}
+
+
+def volume(axes: Iterable[Var]) -> int:
+    """The most points that they have together."""
+    return prod(axis.high + 1 for axis in axes)
+
+
+def show(roots: list[Expr]) -> str:
+    """Text in which whatever is used twice gets a name."""
+    nodes = walk(roots)
+    uses = [part for x in nodes for part in x.args]
+    text: dict[Expr, str] = {}
+    named: list[str] = []
+    for x in nodes:
+        axes = f"[{', '.join(map(str, x.attr))}]" if x.op in REDUCTIONS else ""
+        name = x.dtype.name if x.op == "cast" else x.op
+        call = f"{name}{axes}({', '.join(text[arg] for arg in x.args)})"
+        leaves = {"const": x.value, "load": x.attr, "index": x.attr, "holds": f"{x.attr} >= 0"}
+        text[x] = str(leaves.get(x.op, call))
+        if x.args and uses.count(x) > 1:
+            named.append(f"t{len(named)} = {text[x]}")
+            text[x] = f"t{len(named) - 1}"
+    return "; ".join([*named, *(text[root] for root in roots)])
+
+
+class RangeGuard(NamedTuple):
+    """A tile in which `test` is true anywhere takes the values `as_written` instead."""
+
+    test: Expr
+    as_written: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """One kernel's work: at each point of `axes`, every value goes to its target.
+
+    Along `serial` axes targets may repeat, so those run in order. `mode` is `set` or `add`.
+    """
+
+    axes: tuple[Axis, ...]
+    targets: tuple[Access, ...]
+    values: tuple[Expr, ...]
+    buffers: tuple[Buffer, ...]
+    serial: frozenset[Axis] = frozenset()
+    mode: str = "set"
+    guard: RangeGuard | None = None
+
+    @cached_property
+    def roots(self) -> list[Expr]:
+        guard = [self.guard.test, *self.guard.as_written] if self.guard else []
+        return [*self.values, *map(load, self.targets), *guard]
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return walk(self.roots)
+
+    @cached_property
+    def sizes(self) -> tuple[Var, ...]:
+        """The variables that a launch gives values to."""
+        shapes = [axis.extent for axis in self.axes] + [n for b in self.buffers for n in b.shape]
+        found = {var for x in self.exprs for var in x.free}.union(*map(ix.free, shapes))
+        return tuple(sorted((v for v in found if not isinstance(v, Axis)), key=lambda v: v.key))
+
+    @cached_property
+    def key(self) -> str:
+        digests = [x.digest for x in self.roots]
+        text = repr(([var.key for var in self.axes + self.sizes], digests, self.mode, self.buffers))
+        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+    def map_values(self, change: Callable[[Expr], Expr]) -> Region:
+        """The region with `change` applied to each value, and to its guard."""
+        guard = self.guard
+        guard = guard and RangeGuard(change(guard.test), tuple(map(change, guard.as_written)))
+        return replace(self, values=tuple(map(change, self.values)), guard=guard)
+
+    def verify(self) -> None:
+        for x in self.exprs:
+            if x.op == "load":
+                assert x.attr.buffer in self.buffers, f"{x} reads an unknown buffer"
+                assert len(x.attr.at) == len(x.attr.buffer.shape), f"{x} has the wrong rank"
+        for target, value in zip(self.targets, self.values, strict=True):
+            assert target.buffer.dtype == value.dtype, f"{target} cannot hold {value.dtype}"
+            assert axes_of(value, load(target)) <= {*self.axes}, f"{value} has an unbound axis"
+
+    def __str__(self) -> str:
+        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
+        sign = "+=" if self.mode == "add" else "="
+        text = f"for {loops}: {', '.join(map(str, self.targets))} {sign} {show([*self.values])}"
+        return f"{text}\nas written if {self.guard.test}" if self.guard else text

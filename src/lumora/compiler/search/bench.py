@@ -1,0 +1,166 @@
+"""Runs candidates for one region on made-up inputs: checks them, and times them in turns."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lumora.compiler.backend import Launch, open_backend
+from lumora.compiler.fusion.weight_layout import pack
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Buffer, LoadedIndex, Region
+from lumora.compiler.ir.plan import KernelRun, Plan, Wait
+from lumora.compiler.search.reference import Reference
+from lumora.graph import dtypes
+from lumora.graph import index as ix
+from lumora.graph.dtypes import Array
+from lumora.graph.index import Sizes
+from lumora.graph.node import AnyArray
+
+EXTREME = 100.0  # Products of such inputs overflow any exponential that is not guarded.
+COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
+MOST_BYTES = 384 << 20
+SAMPLE_SECONDS = 2e-3
+
+
+class Trial(NamedTuple):
+    """A candidate, built. Slot `i + 1` of its plan is the region's buffer `i`."""
+
+    plan: Plan
+    binaries: Any
+    scratch_bytes: int
+    truncation: float = 0.0
+
+
+class Accuracy(NamedTuple):
+    """Relative errors against float64, on ordinary inputs."""
+
+    error: float
+    as_written: float
+
+
+class _Case(NamedTuple):
+    sizes: Sizes
+    stored: list[Array]
+    references: list[Reference]  # One for each result.
+
+
+class Bench:
+    """`sizes` are those to time at; `other_sizes` are only checked."""
+
+    def __init__(
+        self, device: tuple[str, int], region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
+    ) -> None:
+        self.backend, self.region, self.cold = open_backend(*device), region, cold
+        self.turn = 0  # The next copy in each ring.
+        self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
+
+    def _case(self, sizes: Sizes, scale: float) -> _Case:
+        rng = np.random.default_rng(1)
+        limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
+        arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
+        stored = [np.zeros(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
+        for (buffer, array), out in zip(arrays.items(), stored, strict=True):
+            pack(array, buffer.panel, out)
+        results = range(len(self.region.targets))
+        return _Case(sizes, stored, [Reference(self.region, arrays, sizes, i) for i in results])
+
+    def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
+        """The least size that the buffer's values index. An index computed from them gets zeros."""
+        atoms = [a for x in self.region.exprs for i in x.indices for a in ix.atoms(i)]
+        limits = [
+            ix.concrete((atom.extent,), sizes)[0]
+            if len(ex.walk([atom.value], lambda x: x.op != "load")) <= 2
+            else 1
+            for atom in atoms
+            if isinstance(atom, LoadedIndex)
+            if any(x.op == "load" and x.attr.buffer == buffer for x in ex.walk([atom.value]))
+        ]
+        return min(limits, default=None)
+
+    def _load(self, trial: Trial, plan: Plan) -> Launch:
+        arena = self.backend.empty((plan.arena_bytes,), dtypes.uint8)
+        memory = [arena, *[None] * len(self.region.buffers)]
+        return self.backend.load(plan, trial.binaries, trial.scratch_bytes, memory)
+
+    def check(self, trial: Trial) -> Accuracy | None:
+        """None if the candidate is much less accurate than the region as written."""
+        launch, errors = self._load(trial, trial.plan), []
+        for sizes, stored, references in self.cases:
+            outs = [self.backend.hold(start.copy()) for start in stored[: len(references)]]
+            is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
+            for out, wanted in zip(outs, references, strict=True):
+                errors.append(wanted.error(np.asarray(out)))
+                if is_valid < wanted.is_valid or not wanted.accepts(errors[-1] - trial.truncation):
+                    return None
+        return Accuracy(errors[0], self.cases[0].references[0].expected)
+
+    @cached_property
+    def _ring(self) -> list[AnyArray]:
+        """For each buffer, rows that hold a copy each: many if it is to be cold, or else one."""
+        sizes, stored, _ = self.cases[0]
+        touched = {
+            x.attr.buffer: prod(ix.concrete(tuple(a.extent for a in ex.axes_of(x)), sizes))
+            * x.dtype.itemsize
+            for x in self.region.exprs
+            if x.op == "load" and x.attr.buffer.scope != "data" and self.cold
+        }
+        read = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in touched.items())
+        held = sum(buffer.nbytes for buffer in touched)
+        copies = min(COLD_BYTES // (read + 1) + 1, MOST_BYTES // (held + 1), 512)
+        rings = []
+        for buffer, array in zip(self.region.buffers, stored, strict=True):
+            rows = max(copies, 1) if buffer in touched else 1
+            row = np.pad(array.reshape(-1).view(np.uint8), (0, -array.nbytes % 128))
+            rings.append(self.backend.empty((rows, len(row)), dtypes.uint8))
+            rings[-1][...] = row
+        return rings
+
+    def _sampler(self, trial: Trial, repeats: int) -> Launch:
+        """A launch that repeats the trial, each time on the next copy of its buffers."""
+        runs, steps = (
+            [run for run in trial.plan.steps if isinstance(run, KernelRun)],
+            list[KernelRun](),
+        )
+        for i in range(repeats):
+            shifts = [0, *(i % len(ring) * ring.shape[1] for ring in self._ring)]
+            for run in runs:
+                operands = [(slot, offset + shifts[slot]) for slot, offset in run.operands]
+                waits = run.waits or [Wait(1)] * bool(steps)
+                steps.append(run._replace(operands=operands, waits=waits))
+        return self._load(trial, trial.plan._replace(steps=steps))
+
+    def _sample(self, launch: Launch, repeats: int) -> float:
+        copies = max(map(len, self._ring))
+        self.turn = self.turn if self.turn + repeats <= copies else 0
+        arrays = [ring[self.turn % len(ring) :] for ring in self._ring]
+        sizes = [self.cases[0].sizes[var] for var in self.region.sizes]
+        self.turn += repeats
+        return self.backend.seconds(lambda: launch(arrays, sizes)) / repeats
+
+    def time(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:
+        """Samples of each trial's time, taken in turns for about that long."""
+        once = [self._sampler(trial, 1) for trial in trials]
+        slowest = max(min(self._sample(launch, 1) for _ in range(2)) for launch in once)
+        repeats = min(int(SAMPLE_SECONDS / slowest) + 1, 200)
+        launches = [self._sampler(trial, repeats) for trial in trials]
+        rounds = min(max(round(seconds / (slowest * repeats * len(trials))), 2), 15)
+        samples = [[self._sample(launch, repeats) for launch in launches] for _ in range(rounds)]
+        return [list(column) for column in zip(*samples, strict=True)]
+
+
+def _random(
+    buffer: Buffer, sizes: Sizes, scale: float, limit: int | None, rng: np.random.Generator
+) -> Array:
+    shape = ix.concrete(buffer.shape, sizes)
+    count = min(prod(shape), 250_007)  # Repeating a prime number of values is quicker than more.
+    values: Array
+    if buffer.dtype == dtypes.bool_:
+        values = rng.random(count) < 0.7
+    elif buffer.dtype in dtypes.INTEGERS:
+        values = rng.integers(limit or 256, size=count)
+    else:
+        values = rng.standard_normal(count) * scale if limit is None else np.zeros(count)
+    return np.resize(values.astype(buffer.dtype), shape)

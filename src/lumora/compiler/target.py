@@ -1,0 +1,44 @@
+"""The facts about a device that decide what is legal on it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lumora.graph.dtypes import DType
+
+
+class Dot(NamedTuple):
+    """An instruction that adds a group of `weight * shared` products to each lane of a total.
+
+    With a `limit`, each half of a lane sums half of the products, and must stay within it;
+    `name_finish` then adds the halves.
+    """
+
+    name: str
+    weight: DType
+    shared: DType
+    total: DType
+    limit: int = 0
+
+    @property
+    def group(self) -> int:
+        return self.total.itemsize // self.shared.itemsize
+
+
+@dataclass(frozen=True)
+class Target:
+    """What lowering and the cost model need to know about a device."""
+
+    vector_bytes: int
+    registers: int
+    workers: int
+    near_cache: int = 32 << 10
+    far_cache: int = 512 << 10  # The largest that a worker has to itself.
+    dots: tuple[Dot, ...] = ()
+    part_sizes: tuple[int, ...] = (128, 256, 1024, 4096, 65536)  # Of a split reduction.
+    light: int = 0  # Elements that a tile reduces in less time than it takes to wait for them.
+    has_panels: bool = True  # If not, weights stay as they are stored.
+
+    @property
+    def panel(self) -> int:
+        """The rows in a panel of weights: two vectors of float32."""
+        return self.vector_bytes // 2

@@ -1,0 +1,56 @@
+"""The one way to rewrite a graph: visit its nodes, inputs first, and let a rule replace any."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lumora.graph.node import Graph, Node, make, walk
+
+# Takes a node of the old graph and its rewritten inputs. Gives the node that takes its place, or
+# None to keep the same operation on those inputs.
+Rule = Callable[[Node, tuple[Node, ...]], Node | None]
+
+
+def rewrite(
+    roots: Iterable[Node], rule: Rule | None = None, replaced: Mapping[Node, Node] | None = None
+) -> dict[Node, Node]:
+    """Maps each node under `roots` to its rewritten form.
+
+    The nodes in `replaced` already have theirs, so neither they nor their inputs are visited.
+    """
+    new = dict(replaced or {})
+    for node in walk(roots, new.__contains__):
+        if node not in new:
+            inputs = tuple(new[x] for x in node.inputs)
+            new[node] = (rule(node, inputs) if rule else None) or node.with_inputs(inputs)
+    return new
+
+
+def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """`roots` with some of the nodes under them replaced by others of the same type."""
+    roots = tuple(roots)
+    new = rewrite(roots, replaced=replaced)
+    return tuple(new[root] for root in roots)
+
+
+def rewrite_graph(graph: Graph, rule: Rule) -> Graph:
+    """`graph` rewritten by `rule`, and so too the body of each scan that the rule leaves."""
+
+    def also_in_scans(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if (new := rule(node, inputs)) or node.op != "scan":
+            return new
+        loop = replace(node.attr, body=rewrite_graph(node.attr.body, rule))
+        return make(node.op, inputs, node.dtype, node.shape, loop, node.line)
+
+    new = rewrite(graph.inputs + graph.results, also_in_scans)
+    updates = tuple((state, new[x]) for state, x in graph.updates if new[x] is not state)
+    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), updates=updates)
+
+
+def inline_calls(graph: Graph, keeps: Callable[[Any], bool] | None = None) -> Graph:
+    """`graph` with each call's value in its place, unless `keeps` holds for its label."""
+
+    def inline(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        return inputs[0] if node.op == "call" and not (keeps and keeps(node.attr)) else None
+
+    return rewrite_graph(graph, inline)

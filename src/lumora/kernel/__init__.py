@@ -1,1 +1,0 @@
-"""From a region and a schedule to tile stages, and from those to loops."""

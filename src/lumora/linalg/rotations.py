@@ -1,0 +1,157 @@
+"""Eigenvalues and singular values, by Jacobi's rotations.
+
+Turn `t` rotates each row `i` with row `(t - i) % n`, so a sweep of `n` turns meets every pair.
+A graph cannot stop early, so the number of sweeps is fixed, at what graded and repeated
+spectra were measured to need.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lumora import ops
+from lumora.graph.dtypes import DType, float64
+from lumora.graph.tensor import Tensor
+from lumora.linalg.elements import diagonal
+from lumora.linalg.matrices import (
+    extent,
+    factorable,
+    identity,
+    length,
+    loop,
+    peak,
+    rounded,
+    unit,
+)
+from lumora.linalg.reflections import qr
+from lumora.ops.lifting import cast
+from lumora.ops.promotion import Operand, as_type
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def eigh(x: Operand, /) -> EighResult:
+    """Rising eigenvalues, and eigenvectors as columns. Only the lower triangle is read."""
+    x, dtype = factorable("eigh", x, square=True)
+    values, (vectors,) = _diagonalise(x, [identity(x, *extent(x))])
+    order = ops.argsort(values, axis=-1)
+    values = ops.take_along_axis(values, order, axis=-1)
+    return rounded(EighResult(values, _in_order(vectors, order).mT), dtype)
+
+
+def eigvalsh(x: Operand, /) -> Tensor:
+    x, dtype = factorable("eigvalsh", x, square=True)
+    return cast(ops.sort(_diagonalise(x, [])[0], axis=-1), dtype)
+
+
+def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
+    """`x = U diag(S) Vh`, with falling singular values."""
+    x, dtype = factorable("svd", x)
+    height, width = extent(x)
+    if height < width:
+        u, values, vh = svd(x.mT, full_matrices=full_matrices)
+        return rounded(SVDResult(vh.mT, values, u.mT), dtype)
+    q, r = qr(x, mode="complete" if full_matrices else "reduced")
+    values, (rows, rotation) = _orthogonalise(r[..., :width, :], [identity(x, width, width)])
+    order = ops.argsort(values, axis=-1, descending=True)
+    u = ops.concat([q[..., :width] @ _in_order(rotation, order).mT, q[..., width:]], axis=-1)
+    # Unlike a division by their lengths, this also gives the rows of zeros a direction.
+    v, lengths = qr(_in_order(rows, order).mT)
+    vh = ops.where(diagonal(lengths)[..., None] < 0, -v.mT, v.mT)
+    return rounded(SVDResult(u, ops.take_along_axis(values, order, axis=-1), vh), dtype)
+
+
+def svdvals(x: Operand, /) -> Tensor:
+    x, dtype = factorable("svdvals", x)
+    height, width = extent(x)
+    values, _ = _orthogonalise(qr(x.mT if height < width else x).R, [])
+    return cast(ops.sort(values, axis=-1, descending=True), dtype)
+
+
+def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest."""
+    x, dtype = factorable("matrix_rank", x)
+    return ops.sum(_significant("matrix_rank", svdvals(x), rtol, x, dtype), axis=-1)
+
+
+def pinv(x: Operand, /, *, rtol: Operand = None) -> Tensor:
+    """Singular values up to `rtol` times the largest count as zero."""
+    x, dtype = factorable("pinv", x)
+    u, values, vh = svd(x, full_matrices=False)
+    kept = _significant("pinv", values, rtol, x, dtype)
+    inverses = ops.where(kept, 1 / ops.where(kept, values, 1), 0)
+    return cast((vh.mT * inverses[..., None, :]) @ u.mT, dtype)
+
+
+def _significant(name: str, values: Tensor, rtol: Operand, x: Tensor, dtype: DType) -> Tensor:
+    rtol = max(extent(x)) * ops.finfo(dtype).eps if rtol is None else rtol
+    return values > values[..., :1] * as_type(name, rtol, values.dtype)[..., None]
+
+
+def _in_order(rows: Tensor, order: Tensor) -> Tensor:
+    return ops.take_along_axis(rows, order[..., None], axis=-2)
+
+
+def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The eigenvalues, and `followers` with their rows rotated alike."""
+    x = ops.tril(x) + ops.tril(x, k=-1).mT
+    scale, index = unit(x, (-2, -1)), ops.arange(x.shape[-1])
+
+    def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
+        a = carry[0]
+        # Between equal eigenvalues, even a slight element asks for a wide turn, which would stir
+        # up the others. It waits until they are as slight.
+        largest = peak(ops.tril(a, k=-1), (-2, -1))[..., 0]
+        slight, shared = largest * ops.minimum(ops.sqrt(largest), 0.1), a[..., index, partners]
+        rotate = _rotation(diagonal(a), ops.where(ops.abs(shared) < slight, 0, shared), partners)
+        return [rotate(rotate(a).mT), *map(rotate, carry[1:])]
+
+    a, *followers = _sweeps(step, [x / scale, *followers])
+    return diagonal(a * scale), followers
+
+
+def _orthogonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The singular values of a square; then its rows made orthogonal, and `followers` alike."""
+    scale = unit(x, (-2, -1))
+
+    def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
+        a = carry[0]
+        rotate = _rotation(ops.vecdot(a, a), ops.vecdot(a, a[..., partners, :]), partners)
+        return list(map(rotate, carry))
+
+    rotated = _sweeps(step, [x / scale, *followers])
+    return (length(rotated[0], -1) * scale)[..., 0], rotated
+
+
+def _sweeps(
+    step: Callable[[list[Tensor], Tensor], list[Tensor]], start: list[Tensor]
+) -> list[Tensor]:
+    size, _ = extent(start[0])
+    sweeps = 2 + size.bit_length() * (4 if start[0].dtype == float64 else 3)
+    index = ops.arange(size)
+    return loop(lambda carry, turn: step(carry, (turn - index) % size), start, sweeps * size)
+
+
+def _rotation(own: Tensor, shared: Tensor, partners: Tensor) -> Callable[[Tensor], Tensor]:
+    """What rotates rows to make `[[own[i], shared[i]], [shared[i], own[partner]]]` diagonal."""
+    index, other = ops.arange(own.shape[-1]), own[..., partners]
+    # Both rows of a pair must see the same angle, or the result is no rotation.
+    shared = shared[..., ops.minimum(index, partners)]
+    gap = (own - other) / 2
+    noise = ops.finfo(own.dtype).eps / 2 * ops.sqrt(ops.abs(own)) * ops.sqrt(ops.abs(other))
+    rests = (index == partners) | (ops.abs(shared) <= noise)
+    divisor = ops.where(rests, 1, ops.abs(gap) + ops.hypot(gap, shared))
+    leads = ops.where(gap == 0, index < partners, gap > 0)
+    tangent = ops.where(rests, 0, ops.where(leads, shared, -shared) / divisor)[..., None]
+    secant = ops.sqrt(1 + tangent * tangent)
+    sine, half_tangent = tangent / secant, tangent / (1 + secant)
+    # As a correction to x, because a cosine rounded to 1 would lengthen the rows turn by turn.
+    return lambda x: x + sine * (x[..., partners, :] - half_tangent * x)

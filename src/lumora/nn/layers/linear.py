@@ -1,0 +1,49 @@
+"""Dense layers and tables."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import lumora as lm
+from lumora.nn.layers.base import Layer, Params, uniform
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> lm.Tensor:
+    y = lm.matmul(x, lm.matrix_transpose(weight))
+    return y if bias is None else y + bias
+
+
+@dataclass(frozen=True)
+class Linear(Layer):
+    """`x @ weight.T + bias`, over the last axis."""
+
+    in_features: int
+    out_features: int
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_sizes("in_features", "out_features")
+
+    def init(self, key: Any) -> Params:
+        bias = {"bias": (self.out_features,)} if self.bias else {}
+        shapes = {"weight": (self.out_features, self.in_features), **bias}
+        return uniform(key, shapes, self.in_features)
+
+    def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
+        return linear(x, self._take(params, "weight"), self._take(params, "bias", self.bias))
+
+
+@dataclass(frozen=True)
+class Embedding(Layer):
+    """A row of `weight` for each integer."""
+
+    num_embeddings: int
+    embedding_dim: int
+
+    def __post_init__(self) -> None:
+        self._check_sizes("num_embeddings", "embedding_dim")
+
+    def init(self, key: Any) -> Params:
+        return {"weight": lm.random.normal(key, (self.num_embeddings, self.embedding_dim))}
+
+    def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
+        return lm.take(self._take(params, "weight"), x, axis=0)

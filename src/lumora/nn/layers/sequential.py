@@ -1,0 +1,61 @@
+"""Layers and plain functions, one after another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lumora.errors import DTypeError
+from lumora.nn.layers.base import Layer, Params
+from lumora.nn.layers.dropout import subkey
+
+Step = Layer | Callable[[Any], Any]
+
+
+@dataclass(frozen=True, init=False)
+class Sequential(Layer):
+    """Steps are named `"0"`, `"1"` and so on, as in PyTorch, unless they are given as keywords."""
+
+    steps: tuple[tuple[str, Step], ...]
+
+    def __init__(self, *steps: Step, **named: Step) -> None:
+        every = {str(place): step for place, step in enumerate(steps)} | named
+        for name, step in every.items():
+            if isinstance(step, type) or not callable(step):
+                raise DTypeError(f"Sequential: step {name} is {step!r}, not a layer or a function")
+        object.__setattr__(self, "steps", tuple(every.items()))
+
+    def parts(self) -> dict[str, Layer]:
+        return {name: step for name, step in self.steps if isinstance(step, Layer)}
+
+    def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> Any:
+        for name, step in self.steps:
+            if isinstance(step, Layer):
+                x = step(params.get(name, {}), x, statistics=(statistics or {}).get(name))
+            else:
+                x = step(x)
+        return x
+
+    def train(
+        self, params: Params, x: Any, *, key: Any = None, statistics: Any = None
+    ) -> tuple[Any, Any]:
+        held = dict(statistics or {})
+        for place, (name, step) in enumerate(self.steps):
+            if isinstance(step, Layer):
+                own = {"key": subkey(key, place), "statistics": held.get(name)}
+                x, held[name] = step.train(params.get(name, {}), x, **own)
+            else:
+                x = step(x)
+        return x, None if statistics is None else {name: held[name] for name in statistics}
+
+
+class Residual(Sequential):
+    """A `Sequential` whose input is added to its result."""
+
+    def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> Any:
+        return x + super().__call__(params, x, statistics=statistics)
+
+    def train(
+        self, params: Params, x: Any, *, key: Any = None, statistics: Any = None
+    ) -> tuple[Any, Any]:
+        y, statistics = super().train(params, x, key=key, statistics=statistics)
+        return x + y, statistics

@@ -1,1 +1,0 @@
-"""Regions in index form, and the space of equal expressions that the rules open."""

@@ -1,0 +1,63 @@
+"""Writing to the cache: whole files or none, and a damaged one is made again."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lumora.storage.atomic import atomic_write
+from lumora.storage.location import cache_folder
+from lumora.storage.ownership import signed_name
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.blake2b(repr(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+@cache
+def code_version(*packages: str) -> str:
+    """Changes whenever the source of these subpackages does."""
+    root = Path(__file__).parents[1]
+    files = [path for name in packages for path in sorted((root / name).rglob("*.*"))]
+    return digest([hashlib.sha1(p.read_bytes()).digest() for p in files if p.suffix != ".pyc"])
+
+
+def cache_entry(kind: str, key: str, suffix: str = "") -> Path:
+    """The path of a cache entry. Its name proves that it is Lumora's to replace or delete."""
+    return cache_folder() / kind / signed_name(key, suffix)
+
+
+def cached_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
+    """The cached file, made by `create` unless it is there and matches its checksum."""
+    key, suffix = os.path.splitext(name)
+    path, checksum = cache_entry(kind, key, suffix), cache_entry(kind, key, f"{suffix}.sum")
+    with suppress(OSError):
+        if checksum.read_bytes() == hashlib.sha1(path.read_bytes()).digest():
+            return path
+    with (
+        atomic_write(checksum, has_checksum=True) as new_checksum,
+        atomic_write(path, has_checksum=True) as new,
+    ):
+        create(new)
+        new_checksum.write_bytes(hashlib.sha1(new.read_bytes()).digest())
+    return path
+
+
+def write_cached_json(path: Path, value: Any) -> Any:
+    """Store `value` with a checksum, and give it as `read_json` will."""
+    value = json.loads(json.dumps(value))
+    with atomic_write(path, has_checksum=True) as new:
+        new.write_text(json.dumps([digest(path.name, value), value]), encoding="utf-8")
+    return value
+
+
+def read_cached_json(path: Path) -> Any:
+    """None if the file is missing, or is not what `write_json` wrote under this name."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        checksum, value = json.loads(path.read_bytes())
+        return value if checksum == digest(path.name, value) else None
+    return None

@@ -1,0 +1,39 @@
+"""The folder in which Lumora keeps kernels, plans, prepared weights and tuning records."""
+
+import os
+import time
+from pathlib import Path
+
+from lumora.errors import LumoraError
+from lumora.storage import ownership
+from lumora.storage.eviction import YOUNG_SECONDS
+from lumora.storage.location import cache_folder
+from lumora.storage.records_file import holds_records, usual_path
+
+_KINDS = (*ownership.REBUILDABLE, ownership.RECORDS)
+
+
+def cache_usage() -> dict[str, int]:
+    """The bytes that each kind of entry takes. Files that Lumora did not write do not count."""
+    return {kind: sum(status.st_size for status in _entries(kind).values()) for kind in _KINDS}
+
+
+def clear_cache(*, records: bool = False) -> None:
+    """Delete what Lumora provably wrote to the folder. Tuning records stay, unless `records`."""
+    for kind in _KINDS if records else ownership.REBUILDABLE:
+        for path, status in _entries(kind).items():
+            if path.name.startswith(".") and status.st_mtime > time.time() - YOUNG_SECONDS:
+                continue  # Another process may still be writing this temporary file.
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                remedy = "check the folder's permissions"
+                raise LumoraError(f"cannot delete {path} ({error.strerror}): {remedy}") from error
+
+
+def _entries(kind: str) -> dict[Path, os.stat_result]:
+    files = ownership.regular_files(cache_folder() / kind)
+    own = {*filter(ownership.is_signed, files), *ownership.old_entries(files)}
+    if kind == ownership.RECORDS and usual_path() in files and holds_records(usual_path()):
+        own.add(usual_path())
+    return {path: files[path] for path in own}

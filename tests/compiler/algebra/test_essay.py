@@ -1,0 +1,13 @@
+"""The essay's code runs, and the rules that it explains are those that it finds."""
+
+import re
+from pathlib import Path
+
+ESSAY = Path(__file__).parents[3] / "docs" / "how-it-works.md"
+
+
+def test_the_essay_runs():
+    text, names = ESSAY.read_text(encoding="utf-8"), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, ESSAY, "exec"), names)
+    assert all(f"| `{rule}` |" in text for rule in names["report"].rules)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from support.tiny_llama import save_llama
+
+import lumora as lm
+from lumora.backends.cpu.targets import I16
+from lumora.compiler.planning.tasks import partition
+from lumora.compiler.target import Target
+from lumora.models import load
+
+
+def test_prompts_and_decoding_lay_out_each_matrix_alike(tmp_path):
+    """Or the weights would be in memory twice. A row has as many blocks as a panel has rows."""
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes["intermediate_size"] = 576
+    model = load(
+        save_llama(tmp_path, dtype=torch.bfloat16, **sizes), quantize="q8", device="reference"
+    )
+    prompt, decode = (
+        partition(report.graph, Target(32, 16, 2, dots=(I16,))).panels
+        for report in model.reports().values()
+    )
+    codes = [weight for weight in decode if weight.dtype == "int8"]
+    assert len(codes) > 10
+    assert [prompt[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
+    assert [decode[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
+
+
+@pytest.mark.parametrize("dtype", [lm.float32, lm.float64, lm.int8])
+def test_squares_are_transposed_in_registers(dtype):
+    x = np.arange(70 * 50).reshape(70, 50).astype(dtype)
+    compiled = lm.compile(lambda x: x.T)
+    assert np.array_equal(compiled(x), x.T)
+    assert "SHUFFLE_TWO" in compiled.report(x).kernels[0].source
+
+
+def test_a_state_is_prefetched_in_the_call_that_writes_to_it():
+    """As a decoder's keys are. Being written to does not bring the rest of it into a cache."""
+    rows = np.random.default_rng(0).standard_normal((1 << 17, 64), np.float32)
+    state, row = lm.State(rows.copy()), np.ones(64, np.float32)
+
+    def step(x):
+        state.value = state.value.at[0].set(x)
+        return state.value @ x
+
+    compiled = lm.compile(step, search=0)
+    rows[0] = row
+    np.testing.assert_allclose(compiled(row), rows @ row, atol=1e-4)
+    assert any("FETCH(" in kernel.source for kernel in compiled.report(row).kernels)
