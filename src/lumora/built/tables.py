@@ -35,7 +35,7 @@ def print_tables(
         *(string(description), string(processor.name), string(memory.digest)),
         *(threads, memory.weight_bytes, memory.state_bytes),
         *map(len, (programs, buckets, memory.states)),
-        array("EntryPoint", _programs(programs)),
+        array("Program", _programs(programs)),
         array("Bucket", (_bucket(i, bucket, memory) for i, bucket in enumerate(buckets))),
         array("State", map(braces, memory.states)),
     ]
