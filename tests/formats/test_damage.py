@@ -118,7 +118,7 @@ def test_a_file_that_has_passed_is_checked_again_once_it_changes(file):
         (b'"shape":[8,4]', b'"shape":[8,4000000000000]', "cut short or altered"),
         (b'"shape":[8,4]', b'"shape":[4,8]', "is not of the type that it states"),
         (b'"shape":[8,4]', b'"shape":[8,4' + b",1" * 80 + b"]", "is not valid"),
-        (b'"F32","shape":[8,4]', b'"F8_E5M2","shape":[8,16]', "it is of F8_E5M2"),
+        (b'"F32","shape":[8,4]', b'"F8_E5M2","shape":[8,16]', "data type F8_E5M2 is not supported"),
         (b'"manifest"', b'"other"', "'manifest' is missing"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -1,21 +1,26 @@
-"""The files that Lumora reads and writes: `.lumora`, safetensors, ONNX and StableHLO."""
+"""The files that Lumora reads and writes: `.lumora`, safetensors, ONNX, StableHLO and reports."""
 
-from lumora.formats import interchange, safetensors_layout
-from lumora.formats.archive import Archive, Exportable, Function, Port, save
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lumora.formats import safetensors_layout
 from lumora.formats.named_sizes import NamedSizes, batch_name, checked_dims, size_place
+from lumora.formats.safetensors_file import StoredTensor, read_safetensors, write_safetensors
 from lumora.formats.source_lines import SourceLines
+from lumora.runtime.reports.report import html_page
+from lumora.runtime.reports.trace import chrome_trace, idle_share
 
-__all__ = [
-    "Archive",
-    "Exportable",
-    "Function",
-    "NamedSizes",
-    "Port",
-    "SourceLines",
-    "batch_name",
-    "checked_dims",
-    "interchange",
-    "safetensors_layout",
-    "save",
-    "size_place",
-]
+if TYPE_CHECKING:
+    from lumora.formats.archive import Archive, Exportable, Function, Port, save
+
+__all__ = ["Archive", "Exportable", "Function", "Port", "save"]
+__all__ += ["NamedSizes", "SourceLines", "batch_name", "checked_dims", "size_place"]
+__all__ += ["StoredTensor", "read_safetensors", "safetensors_layout", "write_safetensors"]
+__all__ += ["chrome_trace", "html_page", "idle_share"]
+
+
+def __getattr__(name: str) -> Any:
+    """The code for `.lumora` files is imported on first use: loading a checkpoint needs none."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("lumora.formats.archive"), name)

@@ -9,7 +9,7 @@ from lumora.storage.cache import (
     read_cached_json,
     write_cached_json,
 )
-from lumora.storage.cleanup import cache_usage, clear_cache
+from lumora.storage.cleanup import cache_usage, clear_cache, unproven_weights
 from lumora.storage.location import cache_folder
 from lumora.storage.mapping import (
     MappedFile,
@@ -44,6 +44,7 @@ __all__ = [
     "read_cached_json",
     "remembered",
     "seal",
+    "unproven_weights",
     "write_cached_json",
     "write_errors_explained",
 ]

@@ -31,6 +31,19 @@ def clear_cache(*, records: bool = False) -> None:
                 raise LumoraError(f"cannot delete {path} ({error.strerror}): {remedy}") from error
 
 
+def unproven_weights() -> dict[Path, int]:
+    """For each folder, the bytes in files that may be an earlier release's cached weights.
+
+    Nothing proves that Lumora wrote them, so only the user may delete them.
+    """
+    found = {}
+    for folder in (cache_folder() / "weights", cache_folder() / "quantized"):
+        files = ownership.regular_files(folder)
+        if sizes := [files[path].st_size for path in files if ownership.has_old_name(path)]:
+            found[folder] = sum(sizes)
+    return found
+
+
 def _entries(kind: str) -> dict[Path, os.stat_result]:
     files = ownership.regular_files(cache_folder() / kind)
     own = {*filter(ownership.is_signed, files), *ownership.old_entries(files)}

@@ -1,85 +1,86 @@
-"""The file's outside: one safetensors file, whose last tensor is a checksum of all before it."""
+"""The outer layer of a `.lumora` file: safetensors, with a checksum as the last tensor."""
 
 import hashlib
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from lumora.errors import LumoraError
-from lumora.formats import safetensors_layout
+from lumora.formats.safetensors_file import (
+    StoredTensor,
+    encode_header,
+    read_safetensors,
+    write_safetensors,
+)
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, raw_bytes
-from lumora.storage import MappedFile, atomic_write, remembered
+from lumora.storage.mapping import MappedFile, remembered
 
-FORMAT, VERSION = "lumora", 1
-_CHECKSUM, _CHECKSUM_BYTES = "checksum", 32
+_METADATA = {"format": "lumora", "version": "1"}
+_SHA256_BYTES = 32
 
 
 def write(path: Path, tensors: Mapping[str, Array]) -> None:
-    listed = {**tensors, _CHECKSUM: np.zeros(_CHECKSUM_BYTES, np.uint8)}
-    header, starts = safetensors_layout.header(listed, {"format": FORMAT, "version": str(VERSION)})
-    pieces = (raw_bytes(tensors[name]) for name in list(starts)[:-1])
-    checksum = hashlib.sha256()
-    with atomic_write(path.absolute()) as new, new.open("wb") as file:
-        for piece in chain([memoryview(header)], pieces):
-            checksum.update(piece)
-            file.write(piece)
-        file.write(checksum.digest())
+    """Write `tensors`, followed by the SHA-256 of every byte before it."""
+    listed = {**tensors, "checksum": np.zeros(_SHA256_BYTES, np.uint8)}
+    header, offsets = encode_header(listed, _METADATA)
+    in_file_order = {name: listed[name] for name in offsets}
 
+    def values() -> Iterator[Array]:
+        checksum = hashlib.sha256(header)
+        for array in list(in_file_order.values())[:-1]:
+            checksum.update(raw_bytes(array))
+            yield array
+        yield np.frombuffer(checksum.digest(), np.uint8)
 
-def damaged(path: Path, reason: object) -> LumoraError:
-    """The reason may quote the file, whose text must not reach a terminal as control codes."""
-    shown = "".join(x if x.isprintable() else "?" for x in str(reason)[:300])
-    return LumoraError(f"{path} is damaged ({shown}): copy or export it again")
+    write_safetensors(path.absolute(), in_file_order, _METADATA, values=values())
 
 
 def read(path: Path) -> dict[str, Array]:
-    """Read-only views of the mapped file."""
+    """Verify a file's version and checksum, and return read-only views of its tensors."""
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise LumoraError(f"{path} {problem}: give a .lumora file, from `lumora export`")
     with path.open("rb") as start:
-        is_ours = f'"format":"{FORMAT}"'.encode() in start.read(64)
-    if not is_ours:
-        raise LumoraError(f"{path} is not a .lumora file: make one with `lumora export`")
+        if b'"format":"lumora"' not in start.read(64):
+            raise LumoraError(f"{path} is not a .lumora file: make one with `lumora export`")
     try:
-        # Opening checks the header against the file's length, so the offsets below are sound.
-        with safe_open(path, framework="numpy") as opened:
-            version = (opened.metadata() or {}).get("version")
-    except SafetensorError as error:
-        raise damaged(path, f"it is cut short or altered: {error}") from error
-    if version != str(VERSION):
-        found = f"{path} has version {version!r:.20}, and this Lumora reads {VERSION}"
-        raise LumoraError(f"{found}: upgrade Lumora")
-    file = MappedFile.open(path)
-    _check_sum(path, file)
-    try:
-        tensors = safetensors_layout.views(file.array())
+        tensors, metadata, mapping = read_safetensors(path)
     except ValueError as error:
-        raise damaged(path, error) from error
-    for name, tensor in tensors.items():
-        if flaw := _flaw(tensor):
-            raise damaged(path, f"the tensor {name!r:.60} is not valid: {flaw}")
-    return tensors
+        raise damaged(path, f"it is cut short or altered: {error}") from error
+    if (version := metadata.get("version")) != _METADATA["version"]:
+        found = f"{path} has version {version!r:.20}, and this Lumora reads {_METADATA['version']}"
+        raise LumoraError(f"{found}: upgrade Lumora")
+    _verify_checksum(path, mapping)
+    return {name: _checked_array(path, name, tensor) for name, tensor in tensors.items()}
 
 
-def _flaw(tensor: Array) -> str | None:
-    # Kernels count on a truth value being 0 or 1, and one may become an index.
-    if tensor.dtype == dtypes.bool_ and tensor.view(np.uint8).max(initial=0) > 1:
-        return "it has a truth value that is neither 0 nor 1"
-    return None if tensor.flags.aligned else "it is not aligned"
+def damaged(path: Path, reason: str) -> LumoraError:
+    """The error for a bad file. `reason` may quote the file, so control codes are removed."""
+    shown = "".join(x if x.isprintable() else "?" for x in reason[:300])
+    return LumoraError(f"{path} is damaged ({shown}): copy or export it again")
 
 
-def _check_sum(path: Path, file: MappedFile) -> None:
-    """A file that has passed is remembered until it changes, so that a start need not read it."""
+def _checked_array(path: Path, name: str, tensor: StoredTensor) -> Array:
+    try:
+        array = tensor.array()
+        # Kernels assume that a boolean is 0 or 1, and may use one as an index.
+        if array.dtype == dtypes.bool_ and tensor.data.max(initial=0) > 1:
+            raise ValueError("it has a boolean that is neither 0 nor 1")
+        if not array.flags.aligned:
+            raise ValueError("it is not aligned")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise damaged(path, f"the tensor {name!r:.60} is not valid: {error}") from error
+    return array
+
+
+def _verify_checksum(path: Path, file: MappedFile) -> None:
+    """A file that passes is remembered until it changes, so a warm start need not read it."""
 
     def verify() -> bool:
-        data = file.array()
-        body, expected = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-        if hashlib.sha256(body.data).digest() != expected.tobytes():
+        body, expected = file.array()[:-_SHA256_BYTES], file[-_SHA256_BYTES:]
+        if hashlib.sha256(body.data).digest() != expected:
             raise damaged(path, "its checksum does not match")
         return True
 

@@ -35,6 +35,12 @@ class KernelReport:
         least = max(self.flops / limits.flops_per_second, self.bytes / limits.bytes_per_second)
         return least / self.seconds
 
+    def __str__(self) -> str:
+        from lumora.runtime.reports.text import choices, listings
+
+        heads = [f"{label}: {value}\n" for label, value in choices(self).items()]
+        return "".join(heads + [f"\n-- {label}\n{x}\n" for label, x in listings(self).items()])
+
 
 @dataclass(frozen=True)
 class Report:
@@ -65,3 +71,10 @@ class Report:
         from lumora.runtime.reports.text import describe
 
         return describe(self)
+
+
+def html_page(title: str, reports: Mapping[str, Report]) -> str:
+    """One self-contained page, with a section for each of `reports` under its name."""
+    from lumora.runtime.reports.page import page
+
+    return page(title, reports)

@@ -15,7 +15,7 @@ def idle_share(spans: Sequence[Span]) -> float:
     return 1 - busy / (duration * len({span.worker for span in spans})) if duration else 0.0
 
 
-def trace(timelines: Mapping[str, Sequence[Span]], reports: Mapping[str, Report]) -> str:
+def chrome_trace(timelines: Mapping[str, Sequence[Span]], reports: Mapping[str, Report]) -> str:
     """Each program is a process that starts at time zero, and each of its workers a thread."""
     workers = 1 + max(span.worker for spans in timelines.values() for span in spans)
     events: list[dict[str, Any]] = []
@@ -43,3 +43,6 @@ def _events(spans: Sequence[Span], names: Sequence[str]) -> Iterator[tuple[int, 
         label = {"name": "waiting", "args": {"for": name}} if span.is_waiting else {"name": name}
         microseconds = {"ts": (span.start - origin) / 1000, "dur": (span.end - span.start) / 1000}
         yield span.worker, {"ph": "X", **label, **microseconds}
+
+
+trace = chrome_trace
