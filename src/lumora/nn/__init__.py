@@ -1,6 +1,6 @@
 """Layers and losses. A layer holds settings; its parameters are a plain tree of tensors."""
 
-from lumora.nn.layers.attention import MultiheadAttention, attention
+from lumora.nn.layers.attention import MultiheadAttention, attention, multi_head_attention
 from lumora.nn.layers.base import Layer
 from lumora.nn.layers.convolution import (
     Conv1d,
@@ -11,7 +11,7 @@ from lumora.nn.layers.convolution import (
     ConvTranspose3d,
 )
 from lumora.nn.layers.dropout import Dropout, dropout
-from lumora.nn.layers.linear import Embedding, Linear
+from lumora.nn.layers.linear import Embedding, Linear, linear
 from lumora.nn.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from lumora.nn.layers.recurrent import GRU, LSTM
 from lumora.nn.layers.sequential import Residual, Sequential
@@ -41,5 +41,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "dropout",
+    "linear",
     "mse_loss",
+    "multi_head_attention",
 ]

@@ -1,6 +1,5 @@
 """What all families share: a stack of blocks, causal attention over a cache, and products."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora import nn
 from lumora.distributed import split
 from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.layers.memory import KVCache
@@ -89,8 +89,8 @@ class Decoder:
         is_seen = lm.arange(k.shape[-2]) <= positions
         if (window := self.config.windows[layer]) and window < self.context:
             is_seen = is_seen & (lm.arange(k.shape[-2]) > positions - window)
-        scores = lm.where(is_seen, q @ k.mT * scale, -math.inf)
-        mixed = (lm.softmax(scores, axis=-1) @ v).reshape(kv_heads, group, tokens, d)
+        mixed = nn.attention(q, k, v, mask=is_seen, scale=scale, check_empty_rows=False)
+        mixed = mixed.reshape(kv_heads, group, tokens, d)
         return mixed.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * d)
 
     def linear(self, x: lm.Tensor, name: str) -> lm.Tensor:

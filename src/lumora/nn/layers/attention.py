@@ -1,4 +1,4 @@
-"""Attention, written out. The compiler finds the fused form, forward and backward."""
+"""Attention, in its textbook form. The compiler derives the fused form, forward and backward."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import lumora as lm
 from lumora.errors import DTypeError
 from lumora.graph import primitives
-from lumora.nn.layers.base import Layer, Params, widened
+from lumora.nn.layers.base import Layer, Params, check_sizes, get_param, upcast
 from lumora.nn.layers.dropout import check_rate
-from lumora.nn.layers.dropout import dropout as drop
+from lumora.nn.layers.dropout import dropout as apply_dropout
 from lumora.nn.layers.linear import Linear, linear
 
 
@@ -22,34 +22,53 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
     key: Any = None,
+    check_empty_rows: bool = True,
 ) -> lm.Tensor:
     """PyTorch's `scaled_dot_product_attention`, over `[..., length, features]`.
 
-    A mask is true where a query may look, or is floats to add to the scores. A query that may look
-    nowhere gives zeros. `key` is the random key for `dropout`.
+    A mask is true where a query may attend, or is floats to add to the scores. `key` is the random
+    key for `dropout`.
+
+    A query whose keys are all masked gives zeros. Finding those takes a pass over the mask, which
+    `check_empty_rows=False` saves if there can be none. They would then give NaN.
     """
-    queries, values = widened(queries), lm.asarray(values)
-    scores = queries @ widened(keys).mT
+    queries, values = upcast(queries), lm.asarray(values)
+    scores = queries @ upcast(keys).mT
     scores = scores * (queries.shape[-1] ** -0.5 if scale is None else scale)
     rows, columns = scores.shape[-2:]
-    is_open = lm.arange(columns) <= lm.arange(rows)[:, None] if causal else None
-    is_blind = None
+    is_visible = lm.arange(columns) <= lm.arange(rows)[:, None] if causal else None
+    is_empty = None
     if mask is not None:
-        scores, is_allowed = _masked(scores, lm.asarray(mask))
-        is_open = is_allowed if is_open is None else is_open & is_allowed
-        is_blind = ~lm.any(is_open, axis=-1, keepdims=True)
-        is_open = is_open | is_blind  # The NaN of an empty softmax would reach the gradients.
-    if is_open is not None:
-        scores = lm.where(is_open, scores, -lm.inf)
-    weights = drop(key, lm.softmax(scores, axis=-1), dropout)
+        scores, is_allowed = _apply_mask(scores, lm.asarray(mask))
+        is_visible = is_allowed if is_visible is None else is_visible & is_allowed
+        if check_empty_rows:
+            is_empty = ~lm.any(is_visible, axis=-1, keepdims=True)
+            # An empty row is unmasked, or the NaN of its softmax would reach the gradients.
+            is_visible = is_visible | is_empty
+    if is_visible is not None:
+        scores = lm.where(is_visible, scores, -lm.inf)
+    weights = apply_dropout(key, lm.softmax(scores, axis=-1), dropout)
     result = weights.astype(values.dtype) @ values
-    return result if is_blind is None else lm.where(is_blind, 0, result)
+    return result if is_empty is None else lm.where(is_empty, 0, result)
 
 
-def _masked(scores: lm.Tensor, mask: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
-    """The scores with the mask's finite part added, and where it allows a look."""
+def multi_head_attention(
+    queries: lm.Tensor, keys: lm.Tensor, values: lm.Tensor, num_heads: int, **options: Any
+) -> lm.Tensor:
+    """`attention` with the features of `[..., length, features]` split into heads, and rejoined."""
+
+    def split_heads(x: lm.Tensor) -> lm.Tensor:
+        return lm.moveaxis(x.reshape(*x.shape[:-1], num_heads, x.shape[-1] // num_heads), -2, -3)
+
+    heads = attention(split_heads(queries), split_heads(keys), split_heads(values), **options)
+    heads = lm.moveaxis(heads, -3, -2)
+    return heads.reshape(*heads.shape[:-2], values.shape[-1])
+
+
+def _apply_mask(scores: lm.Tensor, mask: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
+    """The scores with the mask's finite part added, and where the mask allows attention."""
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-    fits = 0 < mask.ndim <= scores.ndim and all(size in (1, room) for size, room in pairs)
+    fits = 0 < mask.ndim <= scores.ndim and all(size in (1, full) for size, full in pairs)
     primitives.check(fits, f"attention: a mask of {mask.shape} does not fit scores {scores.shape}")
     if mask.dtype == lm.bool:
         return scores, mask
@@ -74,19 +93,19 @@ class MultiheadAttention(Layer):
     bias: bool = True
 
     def __post_init__(self) -> None:
-        self._check_sizes("embed_dim", "num_heads")
+        check_sizes(self, "embed_dim", "num_heads")
         check_rate(self.dropout)
         message = f"MultiheadAttention: cannot split {self.embed_dim} into {self.num_heads} heads"
         primitives.check(self.embed_dim % self.num_heads == 0, message)
 
     def init(self, key: Any) -> Params:
-        width, (first, second) = self.embed_dim, lm.random.split(key)
-        bound = (6 / (width + 3 * width)) ** 0.5  # Glorot's.
-        weight = lm.random.uniform(first, (3 * width, width), minval=-bound, maxval=bound)
-        params, output = {"in_proj_weight": weight}, self._output().init(second)
+        width, (in_key, out_key) = self.embed_dim, lm.random.split(key)
+        bound = (6 / (width + 3 * width)) ** 0.5  # Glorot initialisation, as in PyTorch.
+        weight = lm.random.uniform(in_key, (3 * width, width), minval=-bound, maxval=bound)
+        params, out_proj = {"in_proj_weight": weight}, self._out_proj().init(out_key)
         if self.bias:
-            params["in_proj_bias"], output["bias"] = lm.zeros(3 * width), lm.zeros(width)
-        return {**params, "out_proj": output}
+            params["in_proj_bias"], out_proj["bias"] = lm.zeros(3 * width), lm.zeros(width)
+        return {**params, "out_proj": out_proj}
 
     def __call__(
         self,
@@ -111,20 +130,16 @@ class MultiheadAttention(Layer):
     ) -> tuple[lm.Tensor, Any]:
         return self._attend(params, x, memory, mask=mask, dropout=self.dropout, key=key), statistics
 
-    def _attend(self, params: Params, x: Any, memory: Any, **settings: Any) -> lm.Tensor:
+    def _attend(self, params: Params, x: Any, memory: Any, **options: Any) -> lm.Tensor:
+        def in_proj(source: Any, index: int) -> lm.Tensor:
+            rows = slice(index * self.embed_dim, (index + 1) * self.embed_dim)
+            bias = get_param(self, params, "in_proj_bias")[rows] if self.bias else None
+            return linear(source, get_param(self, params, "in_proj_weight")[rows], bias)
+
         memory = x if memory is None else memory
-        heads = (self._heads(params, source, i) for i, source in enumerate((x, memory, memory)))
-        joined = lm.moveaxis(attention(*heads, causal=self.causal, **settings), -3, -2)
-        joined = joined.reshape(*joined.shape[:-2], self.embed_dim)
-        return self._output()(self._take(params, "out_proj"), joined)
+        q, k, v = in_proj(x, 0), in_proj(memory, 1), in_proj(memory, 2)
+        y = multi_head_attention(q, k, v, self.num_heads, causal=self.causal, **options)
+        return self._out_proj()(get_param(self, params, "out_proj"), y)
 
-    def _heads(self, params: Params, x: Any, third: int) -> lm.Tensor:
-        """Queries, keys or values, as `[..., heads, length, features]`."""
-        rows = slice(third * self.embed_dim, (third + 1) * self.embed_dim)
-        bias = self._take(params, "in_proj_bias")[rows] if self.bias else None
-        y = linear(x, self._take(params, "in_proj_weight")[rows], bias)
-        y = y.reshape(*y.shape[:-1], self.num_heads, self.embed_dim // self.num_heads)
-        return lm.moveaxis(y, -2, -3)
-
-    def _output(self) -> Linear:
+    def _out_proj(self) -> Linear:
         return Linear(self.embed_dim, self.embed_dim, self.bias)

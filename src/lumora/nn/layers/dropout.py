@@ -18,8 +18,9 @@ def dropout(key: Any, x: Any, rate: float) -> lm.Tensor:
     message = "dropout: training needs key=, from lm.random.key or the Trainer"
     primitives.check(key is not None, message, lm.LumoraError)
     keep = 1 - rate
-    # With nothing kept there is nothing to scale, and a division by 0 would reach the gradient.
-    return lm.where(lm.random.bernoulli(key, keep, x.shape), x, 0) / (keep + (keep == 0))
+    # At a rate of 1 this divides by 1, since a division by 0 would put NaN in the gradient.
+    divisor = lm.where(keep == 0, 1, keep) if isinstance(keep, lm.Tensor) else keep or 1
+    return lm.where(lm.random.bernoulli(key, keep, x.shape), x, 0) / divisor
 
 
 def check_rate(rate: float) -> None:
@@ -27,9 +28,9 @@ def check_rate(rate: float) -> None:
         raise lm.LumoraError(f"dropout: the rate must be from 0 to 1, not {rate}")
 
 
-def subkey(key: Any, place: int) -> Any:
-    """A part's own key. None stays None, for a part that draws to complain of."""
-    return None if key is None else lm.random.fold_in(key, place)
+def subkey(key: Any, index: int) -> Any:
+    """A sublayer's own key. None stays None, so only a sublayer that needs a key raises."""
+    return None if key is None else lm.random.fold_in(key, index)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""Dense layers and tables."""
+"""Linear layers and embedding tables."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import lumora as lm
-from lumora.nn.layers.base import Layer, Params, uniform
+from lumora.nn.layers.base import Layer, Params, check_sizes, get_param, init_uniform
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> lm.Tensor:
+    """`x @ weight.T + bias`, as `torch.nn.functional.linear`."""
     y = lm.matmul(x, lm.matrix_transpose(weight))
     return y if bias is None else y + bias
 
@@ -21,15 +22,17 @@ class Linear(Layer):
     bias: bool = True
 
     def __post_init__(self) -> None:
-        self._check_sizes("in_features", "out_features")
+        check_sizes(self, "in_features", "out_features")
 
     def init(self, key: Any) -> Params:
         bias = {"bias": (self.out_features,)} if self.bias else {}
         shapes = {"weight": (self.out_features, self.in_features), **bias}
-        return uniform(key, shapes, self.in_features)
+        return init_uniform(key, shapes, self.in_features)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return linear(x, self._take(params, "weight"), self._take(params, "bias", self.bias))
+        return linear(
+            x, get_param(self, params, "weight"), get_param(self, params, "bias", self.bias)
+        )
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,10 @@ class Embedding(Layer):
     embedding_dim: int
 
     def __post_init__(self) -> None:
-        self._check_sizes("num_embeddings", "embedding_dim")
+        check_sizes(self, "num_embeddings", "embedding_dim")
 
     def init(self, key: Any) -> Params:
         return {"weight": lm.random.normal(key, (self.num_embeddings, self.embedding_dim))}
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return lm.take(self._take(params, "weight"), x, axis=0)
+        return lm.take(get_param(self, params, "weight"), x, axis=0)

@@ -1,16 +1,16 @@
-"""Normalising layers."""
+"""Layer, RMS, group and batch normalisation."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import lumora as lm
 from lumora.graph import primitives
-from lumora.nn.layers.base import Layer, Params, widened
+from lumora.nn.layers.base import Layer, Params, check_sizes, get_param, upcast
 from lumora.train import stop_gradient
 
 
-def _affine(shape: Any, weight: bool, bias: bool) -> Params:
-    if not weight:
+def _init_affine(shape: Any, affine: bool, bias: bool) -> Params:
+    if not affine:
         return {}
     return {"weight": lm.ones(shape)} | ({"bias": lm.zeros(shape)} if bias else {})
 
@@ -22,7 +22,7 @@ class _TrailingNorm(Layer):
     affine: bool = True
 
     def __post_init__(self) -> None:
-        self._check_sizes("normalized_shape")
+        check_sizes(self, "normalized_shape")
 
     def _axes(self, x: Any) -> tuple[int, ...]:
         given, shape = self.normalized_shape, lm.asarray(x).shape
@@ -40,11 +40,11 @@ class LayerNorm(_TrailingNorm):
     bias: bool = True
 
     def init(self, key: Any) -> Params:
-        return _affine(self.normalized_shape, self.affine, self.bias)
+        return _init_affine(self.normalized_shape, self.affine, bias=self.bias)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        weight = self._take(params, "weight", self.affine)
-        bias = self._take(params, "bias", self.affine and self.bias)
+        weight = get_param(self, params, "weight", self.affine)
+        bias = get_param(self, params, "bias", self.affine and self.bias)
         return lm.layer_norm(x, weight, bias, axis=self._axes(x), eps=self.eps)
 
 
@@ -55,10 +55,10 @@ class RMSNorm(_TrailingNorm):
     eps: float = 1e-6
 
     def init(self, key: Any) -> Params:
-        return _affine(self.normalized_shape, self.affine, bias=False)
+        return _init_affine(self.normalized_shape, self.affine, bias=False)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        weight = self._take(params, "weight", self.affine)
+        weight = get_param(self, params, "weight", self.affine)
         return lm.rms_norm(x, weight, axis=self._axes(x), eps=self.eps)
 
 
@@ -73,15 +73,15 @@ class GroupNorm(Layer):
     affine: bool = True
 
     def __post_init__(self) -> None:
-        self._check_sizes("num_groups", "num_channels")
+        check_sizes(self, "num_groups", "num_channels")
         message = f"GroupNorm: cannot split {self.num_channels} into {self.num_groups} groups"
         primitives.check(self.num_channels % self.num_groups == 0, message)
 
     def init(self, key: Any) -> Params:
-        return _affine(self.num_channels, self.affine, bias=True)
+        return _init_affine(self.num_channels, self.affine, bias=True)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        affine = (self._take(params, name, self.affine) for name in ("weight", "bias"))
+        affine = (get_param(self, params, name, self.affine) for name in ("weight", "bias"))
         return lm.group_norm(x, self.num_groups, *affine, eps=self.eps)
 
 
@@ -100,10 +100,10 @@ class BatchNorm(Layer):
     affine: bool = True
 
     def __post_init__(self) -> None:
-        self._check_sizes("num_features")
+        check_sizes(self, "num_features")
 
     def init(self, key: Any) -> Params:
-        return _affine(self.num_features, self.affine, bias=True)
+        return _init_affine(self.num_features, self.affine, bias=True)
 
     def init_statistics(self) -> Params:
         return {
@@ -115,8 +115,8 @@ class BatchNorm(Layer):
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
         message = "BatchNorm: pass statistics=, from init_statistics() or from training"
         primitives.check(statistics is not None, message, lm.LumoraError)
-        running = (self._take(statistics, name) for name in ("running_mean", "running_var"))
-        return self._normalised(params, self._checked(x), *running)
+        running = (get_param(self, statistics, name) for name in ("running_mean", "running_var"))
+        return self._normalise(params, self._checked(x), *running)
 
     def train(
         self, params: Params, x: Any, *, key: Any = None, statistics: Any = None
@@ -125,14 +125,14 @@ class BatchNorm(Layer):
         axes, count = (0, *range(2, x.ndim)), x.size // self.num_features
         message = f"BatchNorm: training needs several values for each channel, not {x.shape}"
         primitives.check(not isinstance(count, int) or count > 1, message)
-        mean, variance = lm.mean(widened(x), axis=axes), lm.var(widened(x), axis=axes)
-        y = self._normalised(params, x, mean, variance)
+        mean, variance = lm.mean(upcast(x), axis=axes), lm.var(upcast(x), axis=axes)
+        y = self._normalise(params, x, mean, variance)
         if statistics is None:
             return y, None
         # The running variance is the unbiased one. A dynamic batch of one must not make it NaN.
-        values = lm.asarray(count).astype(variance.dtype)
-        unbiased = variance * values / lm.maximum(values - 1, 1)
-        return y, self._tracked(statistics, running_mean=mean, running_var=unbiased)
+        n = lm.asarray(count).astype(variance.dtype)
+        unbiased = variance * n / lm.maximum(n - 1, 1)
+        return y, self._update_statistics(statistics, running_mean=mean, running_var=unbiased)
 
     def _checked(self, x: Any) -> lm.Tensor:
         x = lm.asarray(x)
@@ -140,16 +140,16 @@ class BatchNorm(Layer):
         primitives.check(x.shape[1:2] == (self.num_features,), message)
         return x
 
-    def _normalised(self, params: Params, x: lm.Tensor, *moments: Any) -> lm.Tensor:
-        affine = (self._take(params, name, self.affine) for name in ("weight", "bias"))
+    def _normalise(self, params: Params, x: lm.Tensor, *moments: Any) -> lm.Tensor:
+        affine = (get_param(self, params, name, self.affine) for name in ("weight", "bias"))
         return lm.batch_norm(x, *moments, *affine, eps=self.eps)
 
-    def _tracked(self, statistics: Params, **seen: lm.Tensor) -> Params:
-        batches = lm.asarray(self._take(statistics, "num_batches_tracked")) + 1
+    def _update_statistics(self, statistics: Params, **observed: lm.Tensor) -> Params:
+        batches = lm.asarray(get_param(self, statistics, "num_batches_tracked")) + 1
         new = {}
-        for name, value in stop_gradient(seen).items():
-            old = lm.asarray(self._take(statistics, name))
-            share = 1 / batches.astype(value.dtype) if self.momentum is None else self.momentum
-            new[name] = ((1 - share) * old + share * value).astype(old.dtype)
-        # In the order given, since a scan's carry may not change its structure.
+        for name, value in stop_gradient(observed).items():
+            old = lm.asarray(get_param(self, statistics, name))
+            rate = 1 / batches.astype(value.dtype) if self.momentum is None else self.momentum
+            new[name] = ((1 - rate) * old + rate * value).astype(old.dtype)
+        # The keys keep their order, since a scan's carry may not change its structure.
         return statistics | new | {"num_batches_tracked": batches}

@@ -6,17 +6,18 @@ from typing import Any, ClassVar
 
 import lumora as lm
 from lumora.graph import primitives, trees
-from lumora.nn.layers.base import Layer, Params, uniform
+from lumora.nn.layers.base import Layer, Params, check_sizes, get_param, init_uniform
 from lumora.nn.layers.dropout import check_rate, dropout, subkey
 from lumora.nn.layers.linear import linear
 
-Carry = tuple[lm.Tensor, ...]
+Carry = tuple[lm.Tensor, ...]  # The hidden state, and then an LSTM's cell state.
+Gates = list[lm.Tensor]
 
 
 @dataclass(frozen=True)
 class _Recurrent(Layer):
-    _gates: ClassVar[int]
-    _carried: ClassVar[int]
+    _num_gates: ClassVar[int]
+    _carry_size: ClassVar[int]
     input_size: int
     hidden_size: int
     num_layers: int = 1
@@ -26,25 +27,24 @@ class _Recurrent(Layer):
     bidirectional: bool = False
 
     def __post_init__(self) -> None:
-        self._check_sizes("input_size", "hidden_size", "num_layers")
+        check_sizes(self, "input_size", "hidden_size", "num_layers")
         check_rate(self.dropout)
 
     def init(self, key: Any) -> Params:
-        rows, shapes = self._gates * self.hidden_size, dict[str, tuple[int, ...]]()
-        for level in range(self.num_layers):
-            names = self._directions(level)
-            for name in names:
-                inputs = len(names) * self.hidden_size if level else self.input_size
+        rows, shapes = self._num_gates * self.hidden_size, dict[str, tuple[int, ...]]()
+        for layer in range(self.num_layers):
+            inputs = len(self._directions) * self.hidden_size if layer else self.input_size
+            for name in (f"l{layer}{direction}" for direction in self._directions):
                 shapes[f"weight_ih_{name}"] = rows, inputs
                 shapes[f"weight_hh_{name}"] = rows, self.hidden_size
                 if self.bias:
                     shapes[f"bias_ih_{name}"] = shapes[f"bias_hh_{name}"] = (rows,)
-        return uniform(key, shapes, self.hidden_size)
+        return init_uniform(key, shapes, self.hidden_size)
 
     def __call__(
         self, params: Params, x: Any, state: Any = None, *, statistics: Any = None
     ) -> tuple[lm.Tensor, Any]:
-        return self._run(params, lm.asarray(x), state, None, 0)
+        return self._run(params, lm.asarray(x), state, key=None, rate=0)
 
     def train(
         self, params: Params, x: Any, state: Any = None, *, key: Any = None, statistics: Any = None
@@ -52,75 +52,82 @@ class _Recurrent(Layer):
         return self._run(params, lm.asarray(x), state, key, self.dropout), statistics
 
     @abstractmethod
-    def _cell(self, given: list[lm.Tensor], recalled: list[lm.Tensor], carry: Carry) -> Carry:
-        """The next carry, output first, from each gate's share of the input and the last output."""
+    def _cell(self, from_input: Gates, from_hidden: Gates, carry: Carry) -> Carry:
+        """The next carry, given each gate's projection of the input and of the hidden state."""
 
-    def _directions(self, level: int) -> list[str]:
-        return [f"l{level}", f"l{level}_reverse"][: 1 + self.bidirectional]
+    @property
+    def _directions(self) -> list[str]:
+        """The suffix of each direction's parameter names."""
+        return ["", "_reverse"] if self.bidirectional else [""]
 
     def _run(
         self, params: Params, x: lm.Tensor, state: Any, key: Any, rate: float
     ) -> tuple[lm.Tensor, Any]:
-        starts, ends = self._starts(x, state), list[Carry]()
+        initial, finals = self._initial_state(x, state), list[Carry]()
         x = lm.moveaxis(x, -2, 0)
-        for level in range(self.num_layers):
-            x, outputs = dropout(subkey(key, level), x, rate) if level else x, []
-            for name in self._directions(level):
-                end, y = self._scan(params, name, x, tuple(start[len(ends)] for start in starts))
-                ends.append(end)
+        for layer in range(self.num_layers):
+            if layer > 0:
+                x = dropout(subkey(key, layer), x, rate)
+            outputs = []
+            for direction in self._directions:
+                carry = tuple(part[len(finals)] for part in initial)
+                final, y = self._scan(params, f"l{layer}{direction}", x, carry)
+                finals.append(final)
                 outputs.append(y)
             x = lm.concat(outputs, axis=-1)
-        last = tuple(lm.stack(parts) for parts in zip(*ends, strict=True))
-        return lm.moveaxis(x, 0, -2), last if self._carried > 1 else last[0]
+        state = tuple(lm.stack(parts) for parts in zip(*finals, strict=True))
+        return lm.moveaxis(x, 0, -2), state if self._carry_size > 1 else state[0]
 
-    def _starts(self, x: lm.Tensor, state: Any) -> list[lm.Tensor]:
+    def _initial_state(self, x: lm.Tensor, state: Any) -> list[lm.Tensor]:
         kind = type(self).__name__
         message = f"{kind}: needs [..., time, {self.input_size}], not the shape {x.shape}"
         primitives.check(x.ndim > 1 and x.shape[-1] == self.input_size, message)
-        shape = (self.num_layers * (1 + self.bidirectional), *x.shape[:-2], self.hidden_size)
+        shape = (self.num_layers * len(self._directions), *x.shape[:-2], self.hidden_size)
         if state is None:
-            return [lm.zeros(shape, dtype=x.dtype)] * self._carried
-        starts = [lm.asarray(part) for part in trees.flatten(state)[0]]
-        shapes = [start.shape for start in starts]
-        message = f"{kind}: needs a state of {self._carried} x {shape}, not {shapes}"
-        primitives.check(shapes == [shape] * self._carried, message)
-        return starts
+            return [lm.zeros(shape, dtype=x.dtype)] * self._carry_size
+        parts = [lm.asarray(part) for part in trees.flatten(state)[0]]
+        shapes = [part.shape for part in parts]
+        message = f"{kind}: needs a state of {self._carry_size} x {shape}, not {shapes}"
+        primitives.check(shapes == [shape] * self._carry_size, message)
+        return parts
 
-    def _scan(self, params: Params, name: str, x: lm.Tensor, start: Carry) -> tuple[Carry, Any]:
+    def _scan(self, params: Params, name: str, x: lm.Tensor, initial: Carry) -> tuple[Carry, Any]:
+        """Runs one direction of one layer over `[time, ..., features]`."""
+
         def project(source: str, x: lm.Tensor) -> lm.Tensor:
-            bias = self._take(params, f"bias_{source}_{name}", self.bias)
-            return linear(x, self._take(params, f"weight_{source}_{name}"), bias)
+            bias = get_param(self, params, f"bias_{source}_{name}", self.bias)
+            return linear(x, get_param(self, params, f"weight_{source}_{name}"), bias)
 
-        def gates(x: lm.Tensor) -> list[lm.Tensor]:
+        def split_gates(x: lm.Tensor) -> Gates:
             size = self.hidden_size
-            return [x[..., i * size : (i + 1) * size] for i in range(self._gates)]
+            return [x[..., i * size : (i + 1) * size] for i in range(self._num_gates)]
 
-        def step(carry: Carry, given: lm.Tensor) -> tuple[Carry, lm.Tensor]:
-            carry = self._cell(gates(given), gates(project("hh", carry[0])), carry)
+        def step(carry: Carry, projected: lm.Tensor) -> tuple[Carry, lm.Tensor]:
+            carry = self._cell(split_gates(projected), split_gates(project("hh", carry[0])), carry)
             return carry, carry[0]
 
-        inputs = project("ih", x)  # For all steps at once, as one large product.
-        start = tuple(part.astype(inputs.dtype) for part in start)
-        return lm.scan(step, start, inputs, reverse=name.endswith("reverse"))
+        inputs = project("ih", x)  # For all time steps at once, as one large product.
+        initial = tuple(part.astype(inputs.dtype) for part in initial)
+        return lm.scan(step, initial, inputs, reverse=name.endswith("reverse"))
 
 
 class LSTM(_Recurrent):
     """`[..., time, features]` and an optional `(h, c)` give `(outputs, (h, c))`."""
 
-    _gates, _carried = 4, 2
+    _num_gates, _carry_size = 4, 2
 
-    def _cell(self, given: list[lm.Tensor], recalled: list[lm.Tensor], carry: Carry) -> Carry:
-        admit, keep, candidate, emit = (a + b for a, b in zip(given, recalled, strict=True))
-        cell = lm.sigmoid(keep) * carry[1] + lm.sigmoid(admit) * lm.tanh(candidate)
-        return lm.sigmoid(emit) * lm.tanh(cell), cell
+    def _cell(self, from_input: Gates, from_hidden: Gates, carry: Carry) -> Carry:
+        input_gate, forget_gate, cell_gate, output_gate = map(lm.add, from_input, from_hidden)
+        cell = lm.sigmoid(forget_gate) * carry[1] + lm.sigmoid(input_gate) * lm.tanh(cell_gate)
+        return lm.sigmoid(output_gate) * lm.tanh(cell), cell
 
 
 class GRU(_Recurrent):
     """`[..., time, features]` and an optional `h` give `(outputs, h)`."""
 
-    _gates, _carried = 3, 1
+    _num_gates, _carry_size = 3, 1
 
-    def _cell(self, given: list[lm.Tensor], recalled: list[lm.Tensor], carry: Carry) -> Carry:
-        reset, keep = (lm.sigmoid(given[i] + recalled[i]) for i in range(2))
-        candidate = lm.tanh(given[2] + reset * recalled[2])
-        return ((1 - keep) * candidate + keep * carry[0],)
+    def _cell(self, from_input: Gates, from_hidden: Gates, carry: Carry) -> Carry:
+        reset_gate, update_gate = (lm.sigmoid(from_input[i] + from_hidden[i]) for i in range(2))
+        new_gate = lm.tanh(from_input[2] + reset_gate * from_hidden[2])
+        return ((1 - update_gate) * new_gate + update_gate * carry[0],)

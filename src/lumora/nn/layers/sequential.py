@@ -18,11 +18,11 @@ class Sequential(Layer):
     steps: tuple[tuple[str, Step], ...]
 
     def __init__(self, *steps: Step, **named: Step) -> None:
-        every = {str(place): step for place, step in enumerate(steps)} | named
-        for name, step in every.items():
+        by_name = {str(index): step for index, step in enumerate(steps)} | named
+        for name, step in by_name.items():
             if isinstance(step, type) or not callable(step):
                 raise DTypeError(f"Sequential: step {name} is {step!r}, not a layer or a function")
-        object.__setattr__(self, "steps", tuple(every.items()))
+        object.__setattr__(self, "steps", tuple(by_name.items()))
 
     def parts(self) -> dict[str, Layer]:
         return {name: step for name, step in self.steps if isinstance(step, Layer)}
@@ -38,14 +38,14 @@ class Sequential(Layer):
     def train(
         self, params: Params, x: Any, *, key: Any = None, statistics: Any = None
     ) -> tuple[Any, Any]:
-        held = dict(statistics or {})
-        for place, (name, step) in enumerate(self.steps):
+        updated = dict(statistics or {})
+        for index, (name, step) in enumerate(self.steps):
             if isinstance(step, Layer):
-                own = {"key": subkey(key, place), "statistics": held.get(name)}
-                x, held[name] = step.train(params.get(name, {}), x, **own)
+                options = {"key": subkey(key, index), "statistics": updated.get(name)}
+                x, updated[name] = step.train(params.get(name, {}), x, **options)
             else:
                 x = step(x)
-        return x, None if statistics is None else {name: held[name] for name in statistics}
+        return x, None if statistics is None else {name: updated[name] for name in statistics}
 
 
 class Residual(Sequential):
