@@ -1,7 +1,14 @@
-"""The graph: trace a function, walk its nodes, rebuild it, interpret it."""
+"""The graph IR, and the public interface for writing transformations of it.
+
+A traced function is a `Graph` of `Node`s (node.py), built by the constructors in primitives.py.
+tracing.py records one, interpreter.py defines what it means, and rewriting.py transforms it.
+Sizes and indices are the symbolic integers of index.py.
+"""
 
 from lumora.graph import primitives, trees
 from lumora.graph.atomic import scatters_into
+from lumora.graph.device_array import DeviceArray, to_memory
+from lumora.graph.dtypes import raw_bytes
 from lumora.graph.index import concrete, least
 from lumora.graph.index_checks import check_indices
 from lumora.graph.interpreter import interpret
@@ -10,14 +17,7 @@ from lumora.graph.recording import require
 from lumora.graph.rewriting import rebuild, rewrite, rewrite_graph
 from lumora.graph.tracing import trace
 
-__all__ = ["Graph", "Node", "concrete", "interpret", "least", "make", "primitives", "rebuild"]
-__all__ += [
-    "check_indices",
-    "require",
-    "rewrite",
-    "rewrite_graph",
-    "scatters_into",
-    "trace",
-    "trees",
-    "walk",
-]
+__all__ = ["Graph", "Node", "interpret", "make", "primitives", "trace", "trees", "walk"]
+__all__ += ["rebuild", "rewrite", "rewrite_graph"]
+__all__ += ["check_indices", "concrete", "least", "require", "scatters_into"]
+__all__ += ["DeviceArray", "raw_bytes", "to_memory"]

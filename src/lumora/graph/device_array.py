@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from lumora.errors import DTypeError, LumoraError
 
-HOST, CUDA, ROCM = 1, 2, 10  # DLPack's kinds of device.
+HOST, CUDA, ROCM = 1, 2, 10  # DLPack's device types.
 _DEFAULT_STREAM = 1  # DLPack's name for the stream on which all launches are ordered.
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
 class Link(Protocol):
@@ -33,15 +33,15 @@ class Link(Protocol):
 
 
 @runtime_checkable
-class Streams(Protocol):
+class _SharedDeviceLink(Protocol):
     """A link to a device on which other libraries queue work of their own."""
 
     def wait_for_other_streams(self) -> None:
         """Order Lumora's later work, frees included, after all that other libraries have queued."""
 
 
-class _Tensor(ctypes.Structure):
-    """`DLTensor`, with which an unversioned capsule's content begins."""
+class _DLTensor(ctypes.Structure):
+    """DLPack's `DLTensor`, with which the content of an unversioned capsule begins."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
@@ -56,14 +56,18 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object, ctypes.c_char_p)(
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 @dataclass(eq=False)
 class DeviceArray:
-    """`owner` keeps the memory alive. `strides` count elements; None means row-major."""
+    """An array in a device's memory.
+
+    `device` is DLPack's (type, number). `owner` keeps the memory alive, and `link` copies to and
+    from it. `strides` count elements; None means row-major.
+    """
 
     address: int
     shape: tuple[int, ...]
@@ -92,7 +96,8 @@ class DeviceArray:
         address = self.address + self.nbytes // len(self) * rows.start
         return replace(self, address=address, shape=(len(self) - rows.start, *self.shape[1:]))
 
-    def __setitem__(self, everything: Any, values: NDArray[Any]) -> None:
+    def __setitem__(self, ellipsis: Any, values: NDArray[Any]) -> None:
+        """Only `array[...] = values` is supported."""
         whole = np.broadcast_to(values, self.shape)
         self._link().upload(self.address, np.ascontiguousarray(whole, self.dtype))
 
@@ -101,6 +106,7 @@ class DeviceArray:
             array = np.empty(self.shape, self.dtype)
             self._link().download(self.address, array)
             return np.asarray(array, dtype)
+        # Download the whole span that the strides cover. Negative ones reach before the address.
         ends = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
         before, item = -sum(min(end, 0) for end in ends), self.dtype.itemsize
         whole = np.empty(sum(map(abs, ends)) + 1, self.dtype)
@@ -110,7 +116,7 @@ class DeviceArray:
 
     def _link(self) -> Link:
         if self.link is None:
-            raise LumoraError("an argument lies on a GPU: move it, or compile with device='cuda'")
+            raise LumoraError("an argument is on a GPU: move it, or compile with device='cuda'")
         return self.link
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -119,7 +125,7 @@ class DeviceArray:
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if options.get("dl_device") not in (None, self.device) or options.get("copy"):
             return to_capsule(np.asarray(self), **options)
-        if stream not in (None, _DEFAULT_STREAM, -1):
+        if stream not in (None, _DEFAULT_STREAM, -1):  # With -1 the consumer asks for no wait.
             self._link().synchronize()
         # NumPy makes the capsule and frees it. It never looks at what the address holds.
         layout = {"data": (self.address, False), "shape": self.shape, "version": 3}
@@ -128,7 +134,7 @@ class DeviceArray:
         weakref.finalize(exported, self._end_export).atexit = False  # This keeps `self` alive.
         capsule = exported.__dlpack__()
         tensor = _open_capsule(capsule, b"dltensor").contents
-        tensor.device[:], tensor.code = self.device, _CODES[self.dtype.name.rstrip(digits)]
+        tensor.device[:], tensor.code = self.device, _TYPE_CODES[self.dtype.name.rstrip(digits)]
         return capsule
 
     def _end_export(self) -> None:
@@ -137,7 +143,7 @@ class DeviceArray:
         They may be on any stream, not only the one that it named: PyTorch's `record_stream` does
         nothing for memory that PyTorch did not allocate.
         """
-        if isinstance(self.link, Streams):
+        if isinstance(self.link, _SharedDeviceLink):
             with suppress(LumoraError):  # After a fork or a fault, nothing is running.
                 self.link.wait_for_other_streams()
 
@@ -149,47 +155,48 @@ def to_array(value: Any) -> NDArray[Any]:
 
 
 def to_memory(value: Any) -> NDArray[Any] | DeviceArray:
-    """Like `to_array`, but what lies on a device stays there."""
+    """Like `to_array`, but an array on a device stays there, as a `DeviceArray`."""
     if _is_foreign(value) and value.__dlpack_device__()[0] == CUDA:
         return borrow(value)
     return getattr(value, "_on_device", None) or to_array(value)
 
 
 def _is_foreign(value: Any) -> bool:
+    """Whether `value` is neither NumPy's nor Lumora's, and so must be read through DLPack."""
     return not isinstance(value, np.ndarray | np.generic) and not hasattr(value, "_on_device")
 
 
 def _from_host(value: Any) -> NDArray[Any]:
     """A view of another library's array. NumPy lacks bfloat16, so that travels as its bits."""
-    place: Any = "cpu" if value.__dlpack_device__()[0] == CUDA else None
+    device: Any = "cpu" if value.__dlpack_device__()[0] == CUDA else None
     if not str(getattr(value, "dtype", "")).endswith("bfloat16"):
-        return np.from_dlpack(value, device=place)
+        return np.from_dlpack(value, device=device)
 
     def as_bits(**options: Any) -> Any:
-        capsule = value.__dlpack__(**{"dl_device": (HOST, 0)} if place else {})
-        _open_capsule(capsule, b"dltensor").contents.code = _CODES["uint"]
+        capsule = value.__dlpack__(**{"dl_device": (HOST, 0)} if device else {})
+        _open_capsule(capsule, b"dltensor").contents.code = _TYPE_CODES["uint"]
         return capsule
 
     return np.from_dlpack(SimpleNamespace(__dlpack__=as_bits)).view(ml_dtypes.bfloat16)
 
 
 def to_capsule(array: NDArray[Any] | DeviceArray, **options: Any) -> Any:
-    """An array for another library, which may write to it."""
+    """A DLPack capsule of `array`. Its consumer may write to it, so a read-only one is copied."""
     if isinstance(array, DeviceArray):
         return array.__dlpack__(**options)
     array = np.require(array, None, "W")
     if array.dtype != ml_dtypes.bfloat16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options | {"max_version": None})
-    _open_capsule(capsule, b"dltensor").contents.code = _CODES["bfloat"]
+    _open_capsule(capsule, b"dltensor").contents.code = _TYPE_CODES["bfloat"]
     return capsule
 
 
 def borrow(value: Any) -> DeviceArray:
-    """Another library's array on a GPU, where it lies. Its pending work comes before ours."""
+    """A view of another library's GPU array. Work pending on it is ordered before Lumora's."""
     capsule = value.__dlpack__(stream=_DEFAULT_STREAM)  # Never marked as used, it frees itself.
     tensor = _open_capsule(capsule, b"dltensor").contents
-    kind = next((name for name, code in _CODES.items() if code == tensor.code), None)
+    kind = next((name for name, code in _TYPE_CODES.items() if code == tensor.code), None)
     if kind is None or tensor.lanes != 1:
         raise DTypeError(f"cannot take an array of {getattr(value, 'dtype', 'this type')}")
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"

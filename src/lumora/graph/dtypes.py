@@ -15,7 +15,7 @@ float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
 
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-# Half-width floats are only stored and cast: their arithmetic is carried in float32.
+# Half-width floats are only stored and cast: their arithmetic is done in float32.
 HALVES = (float16, bfloat16)
 FLOATS = (float32, float64)
 NUMBERS = INTEGERS + FLOATS
@@ -29,5 +29,11 @@ def identity(kind: str, dtype: DType) -> int | float:
     return int(kind == "prod")
 
 
+def from_bytes(data: bytes, dtype: DType) -> Any:
+    """The NumPy scalar that a constant's bytes encode."""
+    return np.frombuffer(data, dtype)[0]
+
+
 def raw_bytes(array: Array) -> memoryview:
+    """The bytes of `array` in row-major order. A contiguous array is not copied."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -1,4 +1,9 @@
-"""Integer expressions for sizes and indices: sums of atoms, simplified by their known ranges."""
+"""Symbolic integers, for dynamic sizes and for the indices of loads and stores.
+
+An `Index` is a Python `int` or an `Affine`: a constant plus a weighted sum of atoms. An atom is a
+variable (`Var`) or a nonlinear operation on two indices (`Term`). Every atom has bounds, by which
+divisions and minimums are simplified. Indices are kept in a normal form, so `==` compares them.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +11,28 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import Any, TypeAlias
 
 from lumora.errors import ShapeError
 
 # An index repeats its operand in a quotient and a remainder, so a chain of reshapes or gathers
-# doubles its length at each step. Past this many atoms, the value is computed and stored instead.
+# doubles its length at each step. Past this many atoms, the value is materialised instead.
 LONGEST_INDEX = 48
 
 
 class Atom:
-    """An indivisible integer between `low` and `high`. Atoms with equal `key`s are equal."""
+    """An integer from `low` to `high` that is not a sum. Atoms with equal `key`s are equal.
+
+    `free` holds the variables that it depends on.
+    """
 
     __slots__ = ("free", "high", "key", "length", "low")
 
     def __init__(self, key: str, low: int, high: int, free: frozenset[Var] | None = None) -> None:
         self.key, self.low, self.high = key, low, high
         self.free: frozenset[Var] = free or frozenset()
-        self.length = 1  # The atoms that spell it, itself included.
+        self.length = 1  # How many atoms it is written with, itself included.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -34,7 +42,8 @@ class Atom:
 
     @property
     def index(self) -> Index:
-        return self.low if self.low == self.high else _alone(self)
+        """This atom as an `Index`."""
+        return self.low if self.low == self.high else _as_affine(self)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         raise NotImplementedError
@@ -60,7 +69,7 @@ class Var(Atom):
 
 
 class Term(Atom):
-    """`left op right`, where that is not a sum: `//`, `%`, `min`, or `*` of two unknowns."""
+    """A nonlinear operation: `//`, `%`, `min`, or `*` of two atoms."""
 
     __slots__ = ("left", "op", "right")
 
@@ -121,6 +130,7 @@ class Affine:
             return linear(((atom, c * other) for atom, c in self.terms), self.constant * other)
         if not isinstance(other, Affine):
             return NotImplemented
+        # (A + c)(B + d) = AB + (A + c)d + Bc, where c and d are the constants.
         mixed = linear(((_product(a, b), c * d) for a, c in self.terms for b, d in other.terms), 0)
         return mixed + self * other.constant + (other - other.constant) * self.constant
 
@@ -151,11 +161,12 @@ Sizes: TypeAlias = Mapping[Var, int]
 
 
 @lru_cache(maxsize=1 << 12)
-def _alone(atom: Atom) -> Affine:
+def _as_affine(atom: Atom) -> Affine:
     return Affine(((atom, 1),), 0)
 
 
 def linear(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
+    """`constant + sum(coefficient * atom)` in normal form: like terms merged, and sorted."""
     merged: dict[Atom, int] = {}
     for atom, coefficient in terms:
         merged[atom] = merged.get(atom, 0) + coefficient
@@ -164,27 +175,32 @@ def linear(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
 
 
 def parts(x: Index) -> tuple[tuple[tuple[Atom, int], ...], int]:
+    """The (atom, coefficient) pairs of `x`, and its constant."""
     return ((), x) if isinstance(x, int) else (x.terms, x.constant)
 
 
 def low(x: Index) -> int:
+    """A lower bound on `x`."""
     return x if isinstance(x, int) else x.low
 
 
 def high(x: Index) -> int:
+    """An upper bound on `x`."""
     return x if isinstance(x, int) else x.high
 
 
 def key(x: Index) -> str:
+    """Text that identifies `x`, with the bounds of its variables."""
     return str(x) if isinstance(x, int) else x.key
 
 
 def free(x: Index) -> frozenset[Var]:
+    """The variables that `x` depends on."""
     return frozenset() if isinstance(x, int) else x.free
 
 
 def length(indices: Iterable[Index]) -> int:
-    """How many atoms it takes to spell them."""
+    """How many atoms `indices` are written with."""
     return sum(atom.length for x in indices for atom, _ in parts(x)[0])
 
 
@@ -192,14 +208,17 @@ def atoms(x: Index) -> list[Atom]:
     """Every atom of `x`, inner ones first."""
     found: list[Atom] = []
     for atom, _ in parts(x)[0]:
-        found += [*atoms(atom.left), *atoms(atom.right), atom] if isinstance(atom, Term) else [atom]
+        if isinstance(atom, Term):
+            found += atoms(atom.left) + atoms(atom.right)
+        found.append(atom)
     return found
 
 
 def replace_atoms(x: Index, change: Callable[[Atom], Index]) -> Index:
+    """`x` with `change` applied to each of its outermost atoms."""
+    old_terms, constant = parts(x)
     terms: list[tuple[Atom, int]] = []
-    constant = parts(x)[1]
-    for atom, c in parts(x)[0]:
+    for atom, c in old_terms:
         new_terms, offset = parts(change(atom))
         terms += [(new, c * d) for new, d in new_terms]
         constant += c * offset
@@ -207,6 +226,7 @@ def replace_atoms(x: Index, change: Callable[[Atom], Index]) -> Index:
 
 
 def substitute(x: Index, values: Mapping[Var, Index]) -> Index:
+    """`x` with indices in place of some variables, simplified again."""
     if isinstance(x, int) or x.free.isdisjoint(values):
         return x
     return _substitute(x, frozenset((var, values[var]) for var in x.free if var in values))
@@ -219,11 +239,14 @@ def _substitute(x: Affine, pairs: frozenset[tuple[Var, Index]]) -> Index:
 
 
 def evaluate(x: Index, value_of: Callable[[Any], Any], least: Callable[..., Any] = min) -> Any:
-    """The value of `x`, given those of its named atoms, as integers or as arrays."""
+    """The value of `x`, as an integer or an array. `value_of` gives each variable's value.
+
+    For arrays, pass an elementwise minimum as `least`.
+    """
     terms, total = parts(x)
     for atom, c in terms:
         if isinstance(atom, Term):
-            op = least if atom.op == "min" else _ON_VALUES[atom.op]
+            op = least if atom.op == "min" else _VALUE_OPS[atom.op]
             value = op(evaluate(atom.left, value_of, least), evaluate(atom.right, value_of, least))
         else:
             value = value_of(atom)
@@ -232,19 +255,21 @@ def evaluate(x: Index, value_of: Callable[[Any], Any], least: Callable[..., Any]
 
 
 def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    """`shape` as plain integers, given the value of each dynamic size."""
     return tuple(n if isinstance(n, int) else evaluate(n, sizes.__getitem__) for n in shape)
 
 
 def count(shape: Iterable[Index]) -> Index:
-    total: Index = 1
-    for size in shape:
-        total = total * size
-    return total
+    """The number of elements in `shape`."""
+    return prod(shape)
 
 
 def least(a: Index, b: Index) -> Index:
-    if high(a - b) <= 0 or high(b - a) <= 0:
-        return a if high(a - b) <= 0 else b
+    """The smaller of two sizes, which may be dynamic."""
+    if high(a - b) <= 0:
+        return a
+    if high(b - a) <= 0:
+        return b
     return Term("min", a, b, min(low(a), low(b)), min(high(a), high(b))).index
 
 
@@ -253,6 +278,7 @@ def ceil_div(a: Index, b: int) -> Index:
 
 
 def _product(a: Atom, b: Atom) -> Atom:
+    """`a * b`, with the factors sorted so that equal products are equal atoms."""
     factors = sorted([*_factors(a), *_factors(b)], key=lambda atom: atom.key)
     result = factors[0]
     for factor in factors[1:]:
@@ -263,7 +289,8 @@ def _product(a: Atom, b: Atom) -> Atom:
 
 def _factors(atom: Atom) -> list[Atom]:
     if isinstance(atom, Term) and atom.op == "*":
-        return [f for side in (atom.left, atom.right) for f in _factors(parts(side)[0][0][0])]
+        sides = parts(atom.left)[0] + parts(atom.right)[0]  # Each side is a single atom.
+        return [factor for side, _ in sides for factor in _factors(side)]
     return [atom]
 
 
@@ -274,9 +301,10 @@ def divide(x: Index, by: Index) -> tuple[Index, Index]:
         return _divide_by_size(x, by)
     if isinstance(x, int):
         return divmod(x, by)
+    # Terms that are multiples of the divisor go straight to the quotient.
     whole = linear(((atom, c // by) for atom, c in x.terms if c % by == 0), x.constant // by)
     rest = x - whole * by
-    if low(rest) // by == high(rest) // by:
+    if low(rest) // by == high(rest) // by:  # The bounds fix the quotient of the rest.
         return whole + low(rest) // by, rest - low(rest) // by * by
     # A part smaller than a common factor of the others cannot carry: (8a + b) // 16 = a // 2.
     terms, constant = parts(rest)
@@ -290,7 +318,7 @@ def divide(x: Index, by: Index) -> tuple[Index, Index]:
 
 
 def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
-    """Exact where `x` is a multiple of the one-term size `by`, as in a reshape."""
+    """Division by a dynamic size. One of a single term cancels if it can, as in a reshape."""
     if len(by.terms) == 1 and not by.constant and not parts(x)[1]:
         ((divisor, scale),) = by.terms
         quotient: Index = 0
@@ -303,7 +331,8 @@ def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
     return Term("//", x, by, *bounds).index, Term("%", x, by, 0, by.high - 1).index
 
 
-_ON_VALUES = {"//": operator.floordiv, "%": operator.mod, "*": operator.mul}
+# What each `Term` does to numbers, and to indices.
+_VALUE_OPS = {"//": operator.floordiv, "%": operator.mod, "*": operator.mul}
 TERMS: dict[str, Callable[[Index, Index], Index]] = {
     "//": lambda a, b: divide(a, b)[0],
     "%": lambda a, b: divide(a, b)[1],

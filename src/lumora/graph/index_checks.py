@@ -1,92 +1,88 @@
-"""One boolean that says whether every index of a graph lies within its axis."""
+"""Builds one boolean node that says whether every gather and scatter index is in bounds.
 
-from collections.abc import Iterator, Mapping, Sequence
+Indices that range analysis proves safe are left out. Equal nodes are shared, so layers that use the
+same indices share one check. A scan accumulates the checks of its body in an extra carry.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from lumora.graph import dtypes, primitives
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
 from lumora.graph.index import Index
-from lumora.graph.integer_ranges import Range, integer_ranges
-from lumora.graph.node import Graph, Loop, Node, make, walk
+from lumora.graph.integer_ranges import Ranges, integer_ranges
+from lumora.graph.interval import integer_limits
+from lumora.graph.node import Graph, Node, indices_of, make, walk
 from lumora.graph.primitives import broadcast, constant, elementwise
+from lumora.graph.rewriting import rewrite
 
 
-class Checked(NamedTuple):
-    """`roots` have their old values. Use them with `in_range`, or loops will run twice."""
+class CheckedRoots(NamedTuple):
+    """`roots` equal the original roots, but share their scans with `in_range`.
+
+    Use them in place of the originals, or each scan that has a check will run twice.
+    """
 
     roots: tuple[Node, ...]
-    in_range: Node | None  # None if ranges prove that no index can be bad.
+    in_range: Node | None  # None if no index can be out of bounds.
 
 
-def check_indices(roots: Sequence[Node]) -> Checked:
-    """A boolean node that holds if every index under `roots` is in range."""
+def check_indices(roots: Sequence[Node]) -> CheckedRoots:
+    """A boolean scalar that is true if every index under `roots` is in bounds."""
     return _check(roots, {})
 
 
-def _check(roots: Sequence[Node], known: Mapping[Node, Range]) -> Checked:
-    """Equal nodes are shared, so layers that use the same indices share one check."""
+def _check(roots: Sequence[Node], known: Ranges) -> CheckedRoots:
     nodes = walk(roots)
     ranges = integer_ranges(nodes, known)
-    new: dict[Node, Node] = {}
-    checks: list[Node] = []
+
+    def add_carries(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        if node.op == "scan":
+            return _checked_scan(node, inputs, ranges)
+        if node.op == "result" and node.attr >= node.inputs[0].attr.carries:
+            # Stacked results come after the carries, so a new carry moves them along.
+            added = inputs[0].attr.carries - node.inputs[0].attr.carries
+            return make("result", inputs, node.dtype, node.shape, node.attr + added, node.line)
+        return None
+
+    new = rewrite(roots, add_carries)
+    checks = []
     for node in nodes:
-        inputs, attr = [new[x] for x in node.inputs], node.attr
-        if node.op == "scan" and (loop := _checking_loop(node, ranges)):
-            inputs.insert(attr.carries, constant(True, dtypes.bool_))
-            new[node] = make("scan", tuple(inputs), node.dtype, node.shape, loop, node.line)
-            checks.append(make("result", (new[node],), dtypes.bool_, (), attr.carries, node.line))
-            continue
-        if node.op == "result" and attr >= (carries := node.inputs[0].attr.carries):
-            attr += inputs[0].attr.carries - carries
-        new[node] = make(node.op, tuple(inputs), node.dtype, node.shape, attr, node.line)
-        checks += [_all_inside(new[index], size) for index, size in _unproven(node, ranges)]
+        if node.op == "scan" and new[node].attr is not node.attr:
+            checks.append(primitives.scan_result(new[node], node.attr.carries))
+        checks += [_all_in_bounds(new[index], size) for index, size in _unproven(node, ranges)]
     in_range = reduce(partial(elementwise, "bitand"), dict.fromkeys(checks)) if checks else None
-    return Checked(tuple(new[x] for x in roots), in_range)
+    return CheckedRoots(tuple(new[x] for x in roots), in_range)
 
 
-def raising(in_range: Node) -> Node:
-    """The same boolean, but computing it ends the call with `IndexError` if it is false.
+def _checked_scan(scan: Node, inputs: tuple[Node, ...], ranges: Ranges) -> Node | None:
+    """`scan` with a last carry that says whether all indices so far were in bounds, if needed."""
+    body, carries = scan.attr.body, scan.attr.carries
+    # Sequences and captured values keep their ranges inside the body. Carries do not.
+    operands = zip(body.inputs[carries:], scan.inputs[carries:], strict=True)
+    known = {inner: ranges[outer] for inner, outer in operands if outer in ranges}
+    outputs, in_range = _check(body.outputs, known)
+    if in_range is None:
+        return None
 
-    Kernels check only the indices that they read, which may be fewer than `in_range` covers.
-    """
-    good, bad = constant(1, dtypes.int64), constant(2, dtypes.int64)
-    found = primitives.gather(primitives.arange(2), [elementwise("select", in_range, good, bad)])
-    return elementwise("bitand", in_range, elementwise("less", constant(0, dtypes.int64), found))
+    def with_carry(nodes: tuple[Node, ...], carry: Node) -> tuple[Node, ...]:
+        return (*nodes[:carries], carry, *nodes[carries:])
 
-
-def indices_of(node: Node) -> tuple[Node, ...]:
-    return node.inputs[{"gather": 1, "scatter": 2}.get(node.op, len(node.inputs)) :]
-
-
-def distinct_elements(index: Node) -> Node:
-    """`index` without the views that only repeat or rearrange its elements."""
-    while index.op in ("reshape", "permute", "broadcast"):
-        if index.op == "broadcast" and ix.low(ix.count(index.shape)) <= 0:
-            break  # An empty broadcast leaves no element to be bad.
-        index = index.inputs[0]
-    return index
+    before = primitives.placeholder(dtypes.bool_, ())
+    after = elementwise("bitand", before, in_range)
+    body = Graph(with_carry(body.inputs, before), with_carry(outputs, after))
+    loop = replace(scan.attr, body=body, carries=carries + 1)
+    inputs = with_carry(inputs, constant(True, dtypes.bool_))
+    return make("scan", inputs, scan.dtype, scan.shape, loop, scan.line)
 
 
-def filled(value: Any, dtype: DType, like: Node) -> Node:
-    return broadcast(constant(value, dtype), like.shape)
-
-
-def widened(index: Node, size: Index) -> Node:
-    """`index` in a type that can hold `size`."""
-    fits = ix.high(size) <= np.iinfo(index.dtype).max
-    return index if fits else primitives.cast(index, dtypes.int64)
-
-
-def _unproven(node: Node, ranges: Mapping[Node, Range]) -> Iterator[tuple[Node, Index]]:
+def _unproven(node: Node, ranges: Ranges) -> Iterator[tuple[Node, Index]]:
+    """The indices of `node` that may be out of bounds, each with the size of its axis."""
     for axis, given in enumerate(indices_of(node)):
         index, size = distinct_elements(given), node.inputs[0].shape[axis]
-        first: Index = ranges[index].low
-        last: Index = ranges[index].high
+        first, last = map(int, ranges[index])
         if index.op == "arange":  # Its ends may move together with a dynamic size.
             first, last = index.attr, index.attr + index.shape[0] - 1
         is_proven = ix.low(first + size) >= 0 and ix.high(last - size) < 0
@@ -94,12 +90,13 @@ def _unproven(node: Node, ranges: Mapping[Node, Range]) -> Iterator[tuple[Node, 
             yield index, size
 
 
-def _all_inside(index: Node, size: Index) -> Node:
+def _all_in_bounds(index: Node, size: Index) -> Node:
+    """A scalar that says whether `-size <= index < size` for every element."""
     index = widened(index, size)
 
     def bound(value: Index) -> Node:
         if isinstance(value, int):
-            return filled(value, index.dtype, index)
+            return full(index.shape, value, index.dtype)
         scalar = primitives.reshape(primitives.arange(1, value), ())
         return broadcast(primitives.cast(scalar, index.dtype), index.shape)
 
@@ -108,23 +105,26 @@ def _all_inside(index: Node, size: Index) -> Node:
         is_inside = elementwise("bitand", is_inside, elementwise("less", bound(-size - 1), index))
     if not index.shape:
         return is_inside
-    is_bad = elementwise("select", is_inside, *(filled(x, dtypes.int32, index) for x in (0, 1)))
-    worst = primitives.reduce("max", is_bad, range(len(index.shape)))
-    return elementwise("less", worst, constant(1, dtypes.int32))
+    zeros, ones = (full(index.shape, value, dtypes.int32) for value in (0, 1))
+    is_outside = elementwise("select", is_inside, zeros, ones)
+    any_outside = primitives.reduce("max", is_outside, range(len(index.shape)))
+    return elementwise("less", any_outside, constant(1, dtypes.int32))
 
 
-def _checking_loop(scan: Node, ranges: Mapping[Node, Range]) -> Loop | None:
-    """The loop with one more carry, after the others: whether all its indices so far were good."""
-    loop: Loop = scan.attr
-    inputs, count = loop.body.inputs, loop.carries
-    operands = zip(inputs[count:], scan.inputs[count:], strict=True)
-    known = {inner: ranges[outer] for inner, outer in operands if outer in ranges}
-    outputs, in_range = _check(loop.body.outputs, known)
-    if in_range is None:
-        return None
-    so_far = primitives.placeholder(dtypes.bool_, ())
-    body = Graph(
-        (*inputs[:count], so_far, *inputs[count:]),
-        (*outputs[:count], elementwise("bitand", so_far, in_range), *outputs[count:]),
-    )
-    return replace(loop, body=body, carries=count + 1)
+def distinct_elements(index: Node) -> Node:
+    """`index` without the views that only repeat or rearrange its elements."""
+    while index.op in ("reshape", "permute", "broadcast"):
+        if index.op == "broadcast" and ix.low(ix.count(index.shape)) <= 0:
+            break  # A broadcast that may be empty may use none of its operand's elements.
+        index = index.inputs[0]
+    return index
+
+
+def full(shape: ix.Shape, value: float, dtype: dtypes.DType) -> Node:
+    return broadcast(constant(value, dtype), shape)
+
+
+def widened(index: Node, size: Index) -> Node:
+    """`index` in a type that can represent `size`."""
+    fits = ix.high(size) <= integer_limits(index.dtype).high
+    return index if fits else primitives.cast(index, dtypes.int64)

@@ -1,91 +1,72 @@
-"""The least and the greatest value that the elements of each integer node can have."""
+"""Range analysis of a graph's integer nodes, which proves that many indices need no check."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
-from typing import NamedTuple
-
-import numpy as np
 
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
+from lumora.graph.interval import Interval, hull, index_bounds, integer_limits
 from lumora.graph.node import VIEWS, Node
 
-
-class Range(NamedTuple):
-    """Both ends are included."""
-
-    low: int
-    high: int
+Ranges = Mapping[Node, Interval]
 
 
-def integer_ranges(nodes: Iterable[Node], known: Mapping[Node, Range]) -> dict[Node, Range]:
-    """`nodes` come after their inputs. A leaf that is not `known` may hold any value."""
+def integer_ranges(nodes: Iterable[Node], known: Ranges) -> dict[Node, Interval]:
+    """Bounds on the elements of each integer node. `nodes` must come after their inputs.
+
+    An input that is not in `known` may hold any value of its type.
+    """
     ranges = dict(known)
     for node in nodes:
         if node.dtype in dtypes.INTEGERS and node not in ranges:
-            whole, found = _whole(node.dtype), _unwrapped(node, ranges)
-            fits = found is not None and whole.low <= found.low and found.high <= whole.high
-            ranges[node] = found if found and fits else whole
+            limits, exact = integer_limits(node.dtype), _exact_range(node, ranges)
+            may_wrap = exact.low < limits.low or exact.high > limits.high
+            ranges[node] = limits if may_wrap else exact
     return ranges
 
 
-@cache
-def _whole(dtype: DType) -> Range:
-    return Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
-def _spanning(*values: int) -> Range:
-    return Range(min(values), max(values))
-
-
-def _unwrapped(node: Node, ranges: Mapping[Node, Range]) -> Range | None:
-    """The range if integers had no limit, or None where nothing is known."""
+def _exact_range(node: Node, ranges: Ranges) -> Interval:
+    """The range that `node` would have if integers never wrapped."""
     if node.op == "const":
-        return _spanning(int(np.frombuffer(node.attr, node.dtype)[0]))
+        return hull(int(dtypes.from_bytes(node.attr, node.dtype)))
     if node.op == "arange":
-        return _spanning(ix.low(node.attr), ix.high(node.attr + node.shape[0] - 1))
+        return hull(ix.low(node.attr), ix.high(node.attr + node.shape[0] - 1))
     if node.op == "select":
-        return _selected(node, ranges)
+        return _select_range(node, ranges)
     if node.op == "cast" and node.inputs[0].dtype == dtypes.bool_:
-        return Range(0, 1)
-    if not node.inputs or (first := ranges.get(node.inputs[0])) is None:
-        return None
+        return Interval(0, 1)
+    if not node.inputs or node.inputs[0] not in ranges:
+        return Interval()
+    first = ranges[node.inputs[0]]
     if node.op == "pad":
-        return _spanning(*first, int(np.frombuffer(node.attr[1], node.dtype)[0]))
+        return hull(*first, int(dtypes.from_bytes(node.attr[1], node.dtype)))
     if node.op in (*VIEWS, "gather", "call", "cast", "bitcast"):
         return first
     if node.op == "scatter" and node.attr == "set":
-        return _spanning(*first, *ranges[node.inputs[1]])
+        return hull(*first, *ranges[node.inputs[1]])
     if node.op == "reduce":
-        return _reduced(node, first)
-    if node.op in ("add", "mul", "div", "mod", "bitand"):
-        return _arithmetic(node.op, first, ranges[node.inputs[1]])
-    return None
+        kind, axes = node.attr
+        terms = index_bounds(ix.count(node.inputs[0].shape[axis] for axis in axes))
+        if kind == "sum":
+            return first.times(terms)
+        return first if kind == "max" and terms.low > 0 else Interval()
+    return _binary_range(node.op, first, ranges.get(node.inputs[-1], Interval()))
 
 
-def _arithmetic(op: str, a: Range, b: Range) -> Range | None:
+def _binary_range(op: str, a: Interval, b: Interval) -> Interval:
     if op == "add":
-        return Range(a.low + b.low, a.high + b.high)
+        return a.plus(b)
     if op == "mul":
-        return _spanning(*(x * y for x in a for y in b))
-    if op == "bitand":
-        masks = [x.high for x in (a, b) if x.low >= 0]
-        return Range(0, min(masks)) if masks else None
-    if b.low <= 0:
-        return None
-    return _spanning(*(x // y for x in a for y in b)) if op == "div" else Range(0, b.high - 1)
+        return a.times(b)
+    if op == "bitand" and max(a.low, b.low) >= 0:
+        return Interval(0, min(mask.high for mask in (a, b) if mask.low >= 0))
+    if op == "div" and b.low > 0:
+        return hull(*(x // y for x in a for y in b))
+    if op == "mod" and b.low > 0:
+        return Interval(0, b.high - 1)
+    return Interval()
 
 
-def _reduced(node: Node, terms: Range) -> Range | None:
-    kind, axes = node.attr
-    count = ix.count(node.inputs[0].shape[axis] for axis in axes)
-    if kind == "sum":
-        return _arithmetic("mul", terms, Range(ix.low(count), ix.high(count)))
-    return terms if kind == "max" and ix.low(count) > 0 else None
-
-
-def _selected(node: Node, ranges: Mapping[Node, Range]) -> Range:
+def _select_range(node: Node, ranges: Ranges) -> Interval:
     """A branch that the condition compares is bounded by it, as in `minimum` and `clip`."""
     condition, if_true, if_false = node.inputs
     (true_low, true_high), (false_low, false_high) = ranges[if_true], ranges[if_false]
@@ -99,4 +80,4 @@ def _selected(node: Node, ranges: Mapping[Node, Range]) -> Range:
             false_low = max(false_low, ranges[right].low)
         if if_false is right:
             false_high = min(false_high, ranges[left].high)
-    return _spanning(true_low, true_high, false_low, false_high)
+    return hull(true_low, true_high, false_low, false_high)

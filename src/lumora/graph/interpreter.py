@@ -1,17 +1,22 @@
-"""The reference interpreter: the meaning of each operation, in NumPy."""
+"""The reference interpreter, which defines each operation in NumPy.
+
+It runs eager operations and `device="reference"`, and tests compare every back end with it. It is
+the only code that may reach BLAS.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lumora.errors import BoundsError
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.index import Var, concrete
+from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import ELEMENTWISE, Loop, Node, walk
+
+IterationHook = Callable[[Loop], None] | None
 
 ARITHMETIC: dict[str, Callable[..., Array]] = {
     "exp2": np.exp2,
@@ -25,8 +30,10 @@ ARITHMETIC: dict[str, Callable[..., Array]] = {
     "less": np.less,
     "bitand": np.bitwise_and,
     "select": np.where,
+    # No graph node has these two, but the compiler's scalar expressions do.
+    "neg": np.negative,
+    "abs": np.abs,
 }
-ARITHMETIC |= {"neg": np.negative, "abs": np.abs}  # No node has these, but index form does.
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "prod": np.multiply}
 
 
@@ -43,7 +50,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def contract(factors: Sequence[Array], axes: tuple[int, ...]) -> Array:
-    """The sum over `axes` of the product of two arrays of equal rank, which is not stored."""
+    """The sum over `axes` of the product of two arrays of equal rank, without materialising it."""
     shape = np.broadcast_shapes(*(x.shape for x in factors))
     kept = [axis for axis, size in enumerate(shape) if axis not in axes and size != 1]
     operands: list[Any] = []
@@ -58,77 +65,73 @@ def contract(factors: Sequence[Array], axes: tuple[int, ...]) -> Array:
     return np.asarray(total, factors[0].dtype).reshape(sizes)
 
 
-def check_index(index: Array, size: int, line: str = "") -> Array:
+def _checked_index(index: Array, size: int, line: str) -> Array:
     bad = (index < -size) | (index >= size)
     if bad.any():
         raise BoundsError(f"index {index[bad].flat[0]} is outside an axis of size {size} ({line})")
     return index.astype(np.int64)
 
 
-@dataclass
-class _Product:
-    """A broadcast product, kept as its factors in case only its sum is wanted."""
+class _LazyProduct(NamedTuple):
+    """A broadcast product, kept as its factors in case only its sum is needed."""
 
-    factors: list[Array]
+    left: Array
+    right: Array
     shape: tuple[int, ...]
 
-    def force(self) -> Array:
-        return np.broadcast_to(self.factors[0] * self.factors[1], self.shape)
+
+def _force(value: Any) -> Any:
+    if isinstance(value, _LazyProduct):
+        return np.broadcast_to(value.left * value.right, value.shape)
+    return value
 
 
-def _compact(x: Array) -> Array:
-    """`x` with each repeated axis cut to size 1."""
+def _unbroadcast(x: Array) -> Array:
+    """`x` with each broadcast axis cut back to size 1."""
     return x[(*(slice(None) if stride else slice(1) for stride in x.strides), ...)]
 
 
 def interpret(
     roots: Sequence[Node],
     given: Mapping[Node, Array],
-    sizes: Mapping[Var, int],
-    on_iteration: Callable[[Loop], None] | None = None,
+    sizes: Sizes,
+    on_iteration: IterationHook = None,
 ) -> list[Array]:
-    """The values of `roots`. They may be read-only views of the arrays given.
+    """The values of `roots`, from the values of the `given` nodes and of the dynamic `sizes`.
 
-    `on_iteration` is called before each iteration of a scan, and may raise to set a limit.
+    The results may be read-only views of the given arrays. `on_iteration` is called before each
+    iteration of a scan, and may raise to set a limit.
     """
-    nodes = walk(roots, given.__contains__)
-    readers = Counter([x for node in nodes if node not in given for x in node.inputs] + [*roots])
+    nodes = [node for node in walk(roots, given.__contains__) if node not in given]
+    uses_left = Counter([x for node in nodes for x in node.inputs] + [*roots])
     values: dict[Node, Any] = dict(given)
     with np.errstate(all="ignore"):
         for node in nodes:
-            if node not in given:
-                values[node] = _evaluate(
-                    node, [values[x] for x in node.inputs], sizes, on_iteration
-                )
-                for x in node.inputs:
-                    readers[x] -= 1
-                    if not readers[x]:
-                        del values[x]
+            if node.op == "scan":
+                operands = [_force(values[x]) for x in node.inputs]
+                values[node] = _scan(node.attr, operands, sizes, on_iteration)
+            else:
+                values[node] = _evaluate(node, [values[x] for x in node.inputs], sizes)
+            for x in node.inputs:
+                uses_left[x] -= 1
+                if not uses_left[x]:
+                    del values[x]
         return [_force(values[root]) for root in roots]
 
 
-def _force(value: Any) -> Any:
-    return value.force() if isinstance(value, _Product) else value
-
-
-def _evaluate(
-    node: Node,
-    operands: list[Any],
-    sizes: Mapping[Var, int],
-    on_iteration: Callable[[Loop], None] | None,
-) -> Any:
+def _evaluate(node: Node, operands: list[Any], sizes: Sizes) -> Any:
     shape, attr = concrete(node.shape, sizes), node.attr
-    if node.op == "reduce" and attr[0] == "sum" and isinstance(operands[0], _Product):
-        a, b = operands[0].factors
-        # One factor takes on the axes along which both repeat.
-        sizes_of_a = zip(a.shape, b.shape, operands[0].shape, strict=True)
+    if node.op == "reduce" and attr[0] == "sum" and isinstance(operands[0], _LazyProduct):
+        a, b, full_shape = operands[0]
+        # The first factor takes on the axes along which both repeat.
+        sizes_of_a = zip(a.shape, b.shape, full_shape, strict=True)
         a = np.broadcast_to(a, [full if other == 1 else own for own, other, full in sizes_of_a])
         return contract([a, b], attr[1])
     operands = [_force(x) for x in operands]
     if node.op in ELEMENTWISE:
-        operands = [_compact(x) for x in operands]
+        operands = [_unbroadcast(x) for x in operands]
         if node.op == "mul" and all(x.shape != shape for x in operands):
-            return _Product(operands, shape)
+            return _LazyProduct(operands[0], operands[1], shape)
         return np.broadcast_to(apply(node.op, operands, node.dtype), shape)
     match node.op:
         case "const":
@@ -140,9 +143,7 @@ def _evaluate(
         case "reduce":
             return reduce(attr[0], operands[0], attr[1])
         case "gather" | "scatter":
-            return _index(node, operands)
-        case "scan":
-            return _scan(node, operands, sizes, on_iteration)
+            return _gather_or_scatter(node, operands)
         case "result":
             return operands[0][attr]
         case "call":
@@ -150,7 +151,7 @@ def _evaluate(
     return _view(node, operands[0], shape, sizes)
 
 
-def _view(node: Node, x: Array, shape: tuple[int, ...], sizes: Mapping[Var, int]) -> Array:
+def _view(node: Node, x: Array, shape: tuple[int, ...], sizes: Sizes) -> Array:
     match node.op:
         case "reshape":
             return x.reshape(shape)
@@ -163,10 +164,11 @@ def _view(node: Node, x: Array, shape: tuple[int, ...], sizes: Mapping[Var, int]
             tails = x[tuple(map(slice, starts, [None] * x.ndim, steps))]
             return tails[tuple(map(slice, shape))]
         case "pad":
-            padded = np.full(shape, np.frombuffer(node.attr[1], x.dtype)[0], x.dtype)
+            padded = np.full(shape, dtypes.from_bytes(node.attr[1], x.dtype), x.dtype)
             before = concrete(node.attr[0], sizes)
             padded[tuple(slice(a, a + n) for a, n in zip(before, x.shape, strict=True))] = x
             return padded
+    # What remains is a window. `as_strided` cannot take bfloat16, so it is given the raw bits.
     axis, step, dilation = node.attr
     strides = [*x.strides, x.strides[axis] * dilation]
     strides[axis] *= step
@@ -174,9 +176,9 @@ def _view(node: Node, x: Array, shape: tuple[int, ...], sizes: Mapping[Var, int]
     return raw.view(x.dtype)
 
 
-def _index(node: Node, operands: list[Array]) -> Array:
+def _gather_or_scatter(node: Node, operands: list[Array]) -> Array:
     x, indices = operands[0], operands[1 if node.op == "gather" else 2 :]
-    where = tuple(check_index(i, n, node.line) for i, n in zip(indices, x.shape, strict=False))
+    where = tuple(_checked_index(i, n, node.line) for i, n in zip(indices, x.shape, strict=False))
     if node.op == "gather":
         return np.asarray(x[where])
     # Flat indices fix the order of repeats, which NumPy may otherwise take from the strides.
@@ -189,26 +191,22 @@ def _index(node: Node, operands: list[Array]) -> Array:
     return x
 
 
-def _scan(
-    node: Node,
-    operands: list[Array],
-    sizes: Mapping[Var, int],
-    on_iteration: Callable[[Loop], None] | None,
-) -> list[Array]:
-    loop, body = node.attr, node.attr.body
+def _scan(loop: Loop, operands: list[Any], sizes: Sizes, hook: IterationHook) -> list[Array]:
+    """The final carries, then the stacked rows."""
     carries, rest = operands[: loop.carries], operands[loop.carries :]
+    sequences, captured = rest[: loop.sequences], rest[loop.sequences :]
     (length,) = concrete((loop.length,), sizes)
-    rows = body.outputs[loop.carries :]
+    rows = loop.body.outputs[loop.carries :]
     stacks = [np.empty((length, *concrete(row.shape, sizes)), row.dtype) for row in rows]
-    for turn in range(length)[:: -1 if loop.reverse else 1]:
+    for iteration in reversed(range(length)) if loop.reverse else range(length):
         if loop.ends_early and not carries[0]:
             break
-        if on_iteration:
-            on_iteration(loop)
-        given = [*carries, *(x[turn, ...] for x in rest[: loop.sequences]), *rest[loop.sequences :]]
-        inputs = dict(zip(body.inputs, given, strict=True))
-        results = interpret(body.outputs, inputs, sizes, on_iteration)
+        if hook:
+            hook(loop)
+        arguments = [*carries, *(x[iteration, ...] for x in sequences), *captured]
+        given = dict(zip(loop.body.inputs, arguments, strict=True))
+        results = interpret(loop.body.outputs, given, sizes, hook)
         carries = results[: loop.carries]
         for stack, row in zip(stacks, results[loop.carries :], strict=True):
-            stack[turn] = row
+            stack[iteration] = row
     return carries + stacks

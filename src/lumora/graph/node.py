@@ -1,4 +1,8 @@
-"""Graph nodes: immutable, shared when equal, and aware of the user's line that made them."""
+"""The graph's data structures: `Node`, `Graph`, and the `Loop` of a scan.
+
+Nodes are immutable and hash-consed: equal nodes are one object, so common subexpressions are shared
+from the start and `is` compares them. Each remembers the user's line that made it.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +25,23 @@ UNARY = ("exp2", "log2", "sin", "sqrt")
 BINARY = ("add", "mul", "div", "mod", "less", "bitand")
 ELEMENTWISE = (*UNARY, *BINARY, "select", "cast", "bitcast")
 VIEWS = ("reshape", "permute", "broadcast", "slice", "pad", "window")
-ARGUMENTS = ("input", "weight", "state")
+ARGUMENTS = ("input", "weight", "state")  # The leaves whose values lie in memory.
 SNAPSHOT = "snapshot"  # Marks a gather that saves the elements which a scatter then overwrites.
 AnyArray = Array | DeviceArray
 
-_MACHINERY = ("graph", "linalg", "ops", "random", "runtime")
-_INTERNAL = tuple(f"{Path(__file__).parents[1]}{os.sep}{x}{os.sep}" for x in _MACHINERY)
-_name = cache(str)  # NumPy works a type's name out anew each time.
+# An error names the nearest line outside these packages.
+_LIBRARY_PACKAGES = ("graph", "linalg", "ops", "random", "runtime")
+_LIBRARY_PATHS = tuple(f"{Path(__file__).parents[1] / x}{os.sep}" for x in _LIBRARY_PACKAGES)
+_dtype_name = cache(str)  # NumPy is slow to format a type's name.
 
 
 @cache
 def _user_file(path: str) -> str | None:
-    return None if path.startswith(_INTERNAL) else os.path.basename(path)
+    return None if path.startswith(_LIBRARY_PATHS) else os.path.basename(path)
 
 
 def user_line() -> str:
-    """`file:line` of the nearest caller outside the graph's own machinery."""
+    """`file:line` of the nearest caller outside Lumora's own operations."""
     frame = sys._getframe(1)
     while (file := _user_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
@@ -45,7 +50,16 @@ def user_line() -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One operation. `attr` holds its settings: axes, a constant, a weight, a scan's body."""
+    """One operation. What `attr` holds depends on `op`:
+
+    input            a unique object        weight, state   a `Weight`, a `State`
+    const            the value's bytes      arange          the start
+    reduce           (kind, axes)           permute         the new order of the axes
+    slice            (starts, steps)        pad             (widths before, the fill's bytes)
+    window           (axis, step, dilation) scatter         "set" or "add"
+    scan             a `Loop`               result          which of a scan's results it is
+    call             a label, such as `("tanh",)`
+    """
 
     op: str
     inputs: tuple[Node, ...]
@@ -62,33 +76,43 @@ class Node:
         return make(self.op, tuple(inputs), self.dtype, self.shape, self.attr, self.line)
 
 
-_nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()
+_interned: WeakValueDictionary[Any, Node] = WeakValueDictionary()
 
 
 def make(
     op: str, inputs: tuple[Node, ...], dtype: DType, shape: Shape, attr: Any = None, line: str = ""
 ) -> Node:
-    """The one node with these fields."""
+    """The node with these fields, created if it does not exist. Nothing is checked.
+
+    The constructors in `primitives` check their operands, and then call this.
+    """
     key = (op, tuple(map(id, inputs)), dtype, shape, attr)
-    node = _nodes.get(key)
+    node = _interned.get(key)
     if node is None:
-        node = _nodes[key] = Node(op, inputs, dtype, shape, attr, line or user_line())
+        node = _interned[key] = Node(op, inputs, dtype, shape, attr, line or user_line())
     return node
 
 
-class Weight:
-    """An array that the program holds. Two views of the same elements are one weight."""
+def indices_of(node: Node) -> tuple[Node, ...]:
+    """The index operands of a gather or a scatter. Other nodes have none."""
+    if node.op == "gather":
+        return node.inputs[1:]
+    return node.inputs[2:] if node.op == "scatter" else ()
 
-    def __init__(self, held: AnyArray) -> None:
-        self.held = held
-        self._key: Any = held
-        if not isinstance(held, DeviceArray):
-            self._key = (held.__array_interface__["data"][0], held.shape, held.strides, held.dtype)
+
+class Weight:
+    """An array that a function closes over. Two views of the same memory are equal weights."""
+
+    def __init__(self, data: AnyArray) -> None:
+        self.data = data
+        self._key: Any = data
+        if not isinstance(data, DeviceArray):
+            self._key = (data.__array_interface__["data"][0], data.shape, data.strides, data.dtype)
 
     @cached_property
     def array(self) -> Array:
-        """The values on the host. A device's result is copied there when it is first wanted."""
-        return np.asanyarray(self.held)
+        """The values on the host. An array on a device is copied there on first use."""
+        return np.asanyarray(self.data)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Weight) and self._key == other._key
@@ -99,9 +123,10 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A traced function. `updates` pairs each changed state with its new value.
+    """A traced function. `updates` pairs each assigned state with its new value.
 
-    Every `conditions` entry must be at least zero for the sizes of a call; its text says why.
+    `conditions` pairs each size expression that must be at least zero at a call with the error
+    message for when it is not.
     """
 
     inputs: tuple[Node, ...]
@@ -111,6 +136,7 @@ class Graph:
 
     @property
     def results(self) -> tuple[Node, ...]:
+        """Everything that a call needs: the outputs, then each updated state and its new value."""
         return self.outputs + tuple(node for pair in self.updates for node in pair)
 
     @cached_property
@@ -118,16 +144,17 @@ class Graph:
         return walk(self.inputs + self.results)
 
     def nodes(self, deep: bool = False) -> list[Node]:
-        """Every node, each after its inputs. With `deep`, those in scans' bodies follow."""
+        """Every node in topological order. With `deep`, those in the bodies of scans follow."""
         bodies = [node.attr.body for node in self._order if deep and node.op == "scan"]
         return self._order + [node for body in bodies for node in body.nodes(deep)]
 
     def leaves(self, op: str) -> list[Node]:
+        """The nodes whose operation is `op`."""
         return [node for node in self.nodes() if node.op == op]
 
     def __str__(self) -> str:
         numbers = {node: f"%{i}" for i, node in enumerate(self.nodes())}
-        rows = [f"{numbers[n]} = {describe(n, numbers)}  # {n.line}" for n in numbers]
+        rows = [f"{numbers[n]} = {_describe(n, numbers)}  # {n.line}" for n in numbers]
         return "\n".join([*rows, "return " + ", ".join(numbers[n] for n in self.results)])
 
 
@@ -143,39 +170,43 @@ class Loop:
     """
 
     body: Graph
-    carries: int
-    sequences: int
-    length: Index
+    carries: int  # How many carries there are.
+    sequences: int  # How many arrays are read a row at a time.
+    length: Index  # The number of iterations.
     reverse: bool
     ends_early: bool = False
 
 
-def describe(node: Node, names: Mapping[Node, str]) -> str:
+def _describe(node: Node, names: Mapping[Node, str]) -> str:
     """A node's structure as text, without its line or any weight's values."""
     attr = "" if node.op in ARGUMENTS or node.attr is None else f" {node.attr}"
     if node.op == "scan":
         loop = node.attr
         attr = f" {loop.carries, loop.sequences, loop.length, loop.reverse} {structure(loop.body)}"
-        attr += " ends early" * loop.ends_early
+        attr += " ends early" if loop.ends_early else ""
     operands = ", ".join(names[x] for x in node.inputs)
-    return f"{node.op}({operands}){attr} {_name(node.dtype)}{list(node.shape)}"
+    return f"{node.op}({operands}){attr} {_dtype_name(node.dtype)}{list(node.shape)}"
 
 
 def structure(graph: Graph, sizes: Iterable[Var] = ()) -> str:
-    """Text that is equal for graphs that compile to the same plan."""
+    """A cache key: graphs with equal keys compile to the same plan, whatever their weights."""
     names = {node: str(i) for i, node in enumerate(graph.nodes())}
-    rows = [describe(node, names) for node in names]
+    rows = [_describe(node, names) for node in names]
     results = [names[node] for node in graph.results]
     return str((rows, results, len(graph.outputs), [size.key for size in sizes]))
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """The nodes under `roots`, inputs first, without recursion and without entering `stop`s."""
+    """The nodes that `roots` depend on, and `roots` themselves, in topological order.
+
+    A node for which `stop` is true is listed, but its inputs are not visited. There is no
+    recursion, so a graph may be of any depth.
+    """
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
-        node, entered = stack.pop()
-        if entered or (stop and stop(node)):
+        node, inputs_done = stack.pop()
+        if inputs_done or (stop and stop(node)):
             done[node] = None
         elif node not in done:
             stack.append((node, True))

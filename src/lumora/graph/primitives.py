@@ -16,9 +16,12 @@ from lumora.graph.node import UNARY, AnyArray, Node, Weight, make, user_line
 from lumora.graph.recording import require
 
 
-def check(holds: bool, message: str, error: type[LumoraError] = ShapeError) -> None:
-    """Raise an error that ends with the user's line."""
-    if not holds:
+def check(condition: bool, message: str, error: type[LumoraError] = ShapeError) -> None:
+    """Unless `condition` is true, raise `error` with the user's file and line after `message`.
+
+    A hot path tests first and calls `check(False, ...)`, so that it formats no message in vain.
+    """
+    if not condition:
         raise error(f"{message} ({user_line()})")
 
 
@@ -28,6 +31,7 @@ def _check_dtype(op: str, dtype: DType, allowed: Sequence[DType] = dtypes.ALL) -
 
 
 def placeholder(dtype: DType, shape: Shape) -> Node:
+    """A new input, distinct from every other."""
     _check_dtype("input", dtype)
     return make("input", (), dtype, shape, object())
 
@@ -45,26 +49,27 @@ def constant(value: Any, dtype: DType) -> Node:
 
 
 def arange(size: Index, start: Index = 0) -> Node:
+    """The `size` integers from `start` on. Both may be dynamic."""
     return make("arange", (), dtypes.int64, (size,), start)
 
 
 def elementwise(op: str, *operands: Node) -> Node:
     """One of `exp2 log2 sin sqrt add mul div mod less bitand select`."""
-    last = operands[-1]
+    # These are the same operand for a unary operation, and the two branches for a `select`.
+    first, last = operands[1 if op == "select" else 0], operands[-1]
     if op == "select":
         _check_dtype("select's condition", operands[0].dtype, (dtypes.bool_,))
     elif op == "bitand":
         _check_dtype(op, last.dtype, (dtypes.bool_, *dtypes.INTEGERS))
     else:
         _check_dtype(op, last.dtype, dtypes.FLOATS if op in UNARY else dtypes.NUMBERS)
-    first = operands[op == "select"]
     if first.dtype != last.dtype or not operands[0].shape == first.shape == last.shape:
         check(False, f"{op}: operands differ in type or shape: {operands}")
     return make(op, operands, dtypes.bool_ if op == "less" else last.dtype, last.shape)
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
-    """The `sum`, `max` or `prod` over `axes`, which leave the shape."""
+    """The `sum`, `max` or `prod` over `axes`, which are removed from the shape."""
     _check_dtype(kind, x.dtype, dtypes.NUMBERS)
     found = set(axes) & set(range(len(x.shape)))
     valid = kind in ("sum", "max", "prod") and len(found) == len(axes)
@@ -78,7 +83,7 @@ def cast(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
     if dtypes.float32 not in (x.dtype, dtype) and {x.dtype, dtype} & {*dtypes.HALVES}:
-        x = cast(x, dtypes.float32)
+        x = cast(x, dtypes.float32)  # Back ends convert halves only to and from float32.
     return make("cast", (x,), dtype, x.shape)
 
 
@@ -89,7 +94,11 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 
 def call(label: tuple[Any, ...], value: Node, operands: Sequence[Node]) -> Node:
-    """`value`, marked as what the function `label` makes of `operands`. It compiles to `value`."""
+    """`value`, marked as the result of the function `label` on `operands`.
+
+    This lets a transformation such as autodiff treat the function as a whole. It compiles to
+    `value`.
+    """
     return make("call", (value, *operands), value.dtype, value.shape, label)
 
 
@@ -101,10 +110,12 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 
 def permute(x: Node, order: tuple[int, ...]) -> Node:
-    unmoved = tuple(range(len(x.shape)))
-    check(tuple(sorted(order)) == unmoved, f"permute: {order} does not order the axes of {x.shape}")
+    identity = tuple(range(len(x.shape)))
+    check(
+        tuple(sorted(order)) == identity, f"permute: {order} does not order the axes of {x.shape}"
+    )
     shape = tuple(x.shape[axis] for axis in order)
-    return x if order == unmoved else make("permute", (x,), x.dtype, shape, order)
+    return x if order == identity else make("permute", (x,), x.dtype, shape, order)
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
@@ -122,7 +133,8 @@ def slice_(x: Node, starts: Shape, shape: Shape, steps: tuple[int, ...]) -> Node
     for start, size, step, old in zip(starts, shape, steps, x.shape, strict=True):
         if size != 0 and (start, size, step) != (0, old, 1):
             require(size, f"slice: the length {size} is negative")
-            first, last = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            end = start + (size - 1) * step
+            first, last = (start, end) if step > 0 else (end, start)
             for margin in (first, old - 1 - last):
                 require(margin, f"slice: elements {first} to {last} lie outside a size of {old}")
     whole = shape == x.shape and set(starts) <= {0} and set(steps) <= {1}
@@ -140,13 +152,14 @@ def pad(x: Node, before: Shape, after: Shape, fill: Any = 0) -> Node:
 def window(x: Node, axis: int, size: int, step: int = 1, dilation: int = 1) -> Node:
     """Sliding windows: `axis` counts them, and a new last axis runs through each."""
     check(min(size, step, dilation) > 0, "window: size, step and dilation must be positive")
-    room = x.shape[axis] - (size - 1) * dilation - 1
-    require(room, f"window: {size} elements do not fit in a size of {x.shape[axis]}")
-    shape = (*x.shape[:axis], divide(room, step)[0] + 1, *x.shape[axis + 1 :], size)
+    slack = x.shape[axis] - (size - 1) * dilation - 1
+    require(slack, f"window: {size} elements do not fit in a size of {x.shape[axis]}")
+    shape = (*x.shape[:axis], divide(slack, step)[0] + 1, *x.shape[axis + 1 :], size)
     return make("window", (x,), x.dtype, shape, (axis, step, dilation))
 
 
-def _selection(op: str, x: Node, indices: Sequence[Node]) -> Shape:
+def _indexed_shape(op: str, x: Node, indices: Sequence[Node]) -> Shape:
+    """The shape of `x[indices]`, after checking the indices."""
     for index, size in zip(indices, x.shape, strict=False):
         _check_dtype(f"{op}'s index", index.dtype, dtypes.INTEGERS)
         check(index.shape == indices[0].shape, f"{op}: the indices differ in shape")
@@ -157,13 +170,23 @@ def _selection(op: str, x: Node, indices: Sequence[Node]) -> Shape:
 
 def gather(x: Node, indices: Sequence[Node]) -> Node:
     """NumPy's `x[i, j, ...]`, with indices of one shape for the leading axes."""
-    return make("gather", (x, *indices), x.dtype, _selection("gather", x, indices))
+    return make("gather", (x, *indices), x.dtype, _indexed_shape("gather", x, indices))
 
 
 def scatter(mode: str, x: Node, values: Node, indices: Sequence[Node]) -> Node:
-    """A copy of `x` in which `x[i, j, ...]` is `set` to `values`, or they `add` to it, in order."""
-    shape = _selection("scatter", x, indices)
+    """A copy of `x` with `x[i, j, ...] = values` or `+= values`, as `mode` is `set` or `add`.
+
+    Repeated indices apply in order.
+    """
+    shape = _indexed_shape("scatter", x, indices)
     _check_dtype("scatter", x.dtype, dtypes.ALL if mode == "set" else dtypes.NUMBERS)
     fits = (values.dtype, values.shape) == (x.dtype, shape)
     check(fits, f"scatter: needs values of {x.dtype}{shape}, not {values.dtype}{values.shape}")
     return make("scatter", (x, values, *indices), x.dtype, x.shape, mode)
+
+
+def scan_result(scan: Node, number: int) -> Node:
+    """Output `number` of a scan: a final carry, or the rows of all iterations stacked."""
+    loop, output = scan.attr, scan.attr.body.outputs[number]
+    shape = output.shape if number < loop.carries else (loop.length, *output.shape)
+    return make("result", (scan,), output.dtype, shape, number, scan.line)

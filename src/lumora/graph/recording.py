@@ -1,4 +1,4 @@
-"""What a trace in progress has seen, besides its nodes."""
+"""What a trace in progress records besides its nodes: state updates and conditions on sizes."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,15 +10,16 @@ from lumora.graph.node import Node, user_line
 
 @dataclass
 class Recording:
-    updates: dict[Node, Node] = field(default_factory=dict)
-    conditions: dict[Index, str] = field(default_factory=dict)
+    updates: dict[Node, Node] = field(default_factory=dict)  # Each state's latest value.
+    conditions: dict[Index, str] = field(default_factory=dict)  # See `Graph.conditions`.
 
 
+# None outside a trace, where operations run eagerly.
 current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def require(margin: Index, message: str) -> None:
-    """Demand `margin >= 0`: now if its range decides that, or else at each call."""
+    """Check that `margin >= 0`: now if its bounds decide that, and otherwise at each call."""
     if low(margin) >= 0:
         return
     recording = current.get()

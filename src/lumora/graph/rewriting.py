@@ -34,10 +34,11 @@ def rebuild(roots: Iterable[Node], replaced: Mapping[Node, Node]) -> tuple[Node,
 
 
 def rewrite_graph(graph: Graph, rule: Rule) -> Graph:
-    """`graph` rewritten by `rule`, and so too the body of each scan that the rule leaves."""
+    """`graph` rewritten by `rule`, including the bodies of scans that it does not replace."""
 
     def also_in_scans(node: Node, inputs: tuple[Node, ...]) -> Node | None:
-        if (new := rule(node, inputs)) or node.op != "scan":
+        new = rule(node, inputs)
+        if new or node.op != "scan":
             return new
         loop = replace(node.attr, body=rewrite_graph(node.attr.body, rule))
         return make(node.op, inputs, node.dtype, node.shape, loop, node.line)
@@ -48,7 +49,7 @@ def rewrite_graph(graph: Graph, rule: Rule) -> Graph:
 
 
 def inline_calls(graph: Graph, keeps: Callable[[Any], bool] | None = None) -> Graph:
-    """`graph` with each call's value in its place, unless `keeps` holds for its label."""
+    """`graph` with each `call` replaced by its value, except those whose label `keeps` accepts."""
 
     def inline(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         return inputs[0] if node.op == "call" and not (keeps and keeps(node.attr)) else None

@@ -18,7 +18,8 @@ from lumora.graph.index import Index, Shape, count
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import VIEWS, AnyArray, Node, make, user_line, walk
 
-# `lumora.ops` fills this with the functions behind the operators and methods.
+# The functions behind `Tensor`'s operators and methods, by name. They are composed in `lumora.ops`,
+# which depends on this module and so registers them here when it is imported.
 METHODS: dict[str, Callable[..., Any]] = {}
 
 
@@ -27,13 +28,19 @@ def _method(name: str) -> Callable[..., Tensor]:
 
 
 def _operator(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """A binary operator and its reflected form."""
     return _method(name), lambda self, other: METHODS[name](other, self)
 
 
-class Tensor:
-    """An immutable array: a node while a function is traced, and a value outside.
+def _stays_lazy(node: Node) -> bool:
+    """Views are free, and a broadcast product could be far larger than the sum that follows it."""
+    return node.op in VIEWS or (node.op == "mul" and all(x.op == "broadcast" for x in node.inputs))
 
-    A `weak` tensor stands for a Python number, and takes the data type of what it meets.
+
+class Tensor:
+    """An immutable array. Inside a trace it is a node, and outside it is evaluated eagerly.
+
+    A `weak` tensor stands for a Python number, and takes the data type of the other operand.
     """
 
     __slots__ = ("node", "weak")
@@ -41,9 +48,7 @@ class Tensor:
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self.node, self.weak = node, weak
-        # A broadcast product waits for its sum: stored, it could be far larger than its operands.
-        waits = node.op == "mul" and all(x.op == "broadcast" for x in node.inputs)
-        if recording.current.get() is None and node.inputs and node.op not in VIEWS and not waits:
+        if node.inputs and recording.current.get() is None and not _stays_lazy(node):
             self.node = primitives.weight(self._value())
 
     def _value(self) -> Array:
@@ -76,8 +81,8 @@ class Tensor:
 
     @property
     def _on_device(self) -> DeviceArray | None:
-        held = self.node.attr.held if self.node.op == "weight" else None
-        return held if isinstance(held, DeviceArray) else None
+        data = self.node.attr.data if self.node.op == "weight" else None
+        return data if isinstance(data, DeviceArray) else None
 
     def __dlpack__(self, **options: Any) -> Any:
         return to_capsule(self._on_device or self._value(), **options)
@@ -132,8 +137,7 @@ class Tensor:
     __eq__: Any = _method("equal")
     __ne__: Any = _method("not_equal")
     __neg__, __pos__ = _method("negative"), _method("positive")
-    __abs__ = _method("abs")
-    __invert__ = _method("bitwise_invert")
+    __abs__, __invert__ = _method("abs"), _method("bitwise_invert")
     __getitem__ = _method("getitem")
     __setitem__ = _method("setitem_method")
     __index__: Any = _method("index_method")
@@ -153,7 +157,11 @@ class Tensor:
 
 
 class State:
-    """A tensor that lasts from call to call. Read and assign `value`, in or out of a trace."""
+    """A mutable tensor that lasts from call to call. Read and assign `value`, in or out of a trace.
+
+    It has a copy on the host and one on each device that has used it. Only one is current, so the
+    value stays on a device until it is needed elsewhere.
+    """
 
     def __init__(self, initial: Any) -> None:
         array = to_array(initial) if hasattr(initial, "shape") else np.asarray(initial)
@@ -170,13 +178,17 @@ class State:
         self._copies: dict[str, AnyArray] = {}
 
     def _move(self, copy: Any) -> Any:
-        """Only one copy is current. The value stays on a device until it is wanted elsewhere."""
+        """Bring `copy` up to date, and make it the one that counts."""
         if copy is not self._current:
-            copy[...], self._current = np.asarray(self._current), copy
+            copy[...] = np.asarray(self._current)
+            self._current = copy
         return copy
 
     def on(self, device: str, hold: Callable[[Array], Any]) -> Any:
-        """For a device: the value in its memory, which `hold` provides like an array, once."""
+        """For back ends: the current value in the memory of `device`.
+
+        `hold` allocates that memory from the host's array, the first time that the device asks.
+        """
         if device not in self._copies:
             self._copies[device] = hold(self._host)
         return self._move(self._copies[device])
@@ -205,6 +217,7 @@ class State:
         message = f"State: holds {old.dtype}{old.shape}, and cannot take {new.dtype}{new.shape}"
         primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
         if (trace := recording.current.get()) is None:
-            old[...], self._current = np.asarray(new), old
+            old[...] = np.asarray(new)
+            self._current = old
         else:
             trace.updates[self._node] = new.node

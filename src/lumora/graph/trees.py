@@ -1,4 +1,4 @@
-"""Arrays nested in tuples, named tuples, dataclasses, lists and dicts."""
+"""Pytrees, as in JAX: arrays nested in tuples, named tuples, dataclasses, lists and dicts."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 
 from lumora.errors import LumoraError
 
-DEEPEST = 100
+MAX_DEPTH = 100  # Catches a cycle well before Python's recursion limit does.
 # None for a leaf; otherwise the container's type, its keys, and its children's structures.
 Structure: TypeAlias = tuple[type, tuple[Any, ...], tuple["Structure", ...]] | None
 
 
 def children(tree: Any, depth: int = 0) -> dict[Any, Any] | None:
-    if depth > DEEPEST:
-        raise LumoraError(f"arrays are nested over {DEEPEST} deep, or in a cycle: flatten them")
+    """A container's items by key, or None for a leaf. `None` itself is an empty container."""
+    if depth > MAX_DEPTH:
+        raise LumoraError(f"arrays are nested over {MAX_DEPTH} deep, or in a cycle: flatten them")
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
@@ -24,6 +25,7 @@ def children(tree: Any, depth: int = 0) -> dict[Any, Any] | None:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves of `tree` in order, and the structure from which `unflatten` rebuilds it."""
     leaves: list[Any] = []
 
     def visit(part: Any, depth: int) -> Structure:

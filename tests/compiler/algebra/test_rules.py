@@ -167,7 +167,7 @@ def test_is_needed(name):
 @pytest.mark.parametrize("name", RULES)
 def test_keeps_away(name):
     egraphs = [saturate(region.values[0]) for region in regions(RULES[name].spared, S, V, KEEP)]
-    assert {egraph.stopped for egraph in egraphs} == {"saturated"}
+    assert {egraph.is_saturated for egraph in egraphs} == {True}
     assert all(name not in egraph.fired for egraph in egraphs)
 
 

@@ -5,7 +5,7 @@ running maximum. Either moves its intermediate values. Intervals prove many such
 others, a kernel tests the few values that could have left the range, and if one has, it computes
 that tile as written.
 
-There is one allowance, which is flash attention's: softmax weights, which are at most 1, may be
+There is one allowance, which is flash attention's: softmax weights, which are at bound 1, may be
 multiplied by values and summed before they are divided.
 """
 
@@ -17,25 +17,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora.compiler.algebra.intervals import Interval, interval
-from lumora.compiler.algebra.online import FALSE, TRUE, negation
+from lumora.compiler.algebra.intervals import interval
+from lumora.compiler.algebra.online import FALSE, TRUE, anywhere, is_online_sum, negation
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Expr
 from lumora.graph import dtypes
+from lumora.graph.interval import Interval
 
 # These mark `sum(a) * c` and `sum(a) / c` where the program has `c` inside the sum.
 HOISTED = {"hoisted mul": "mul", "hoisted div": "div"}
-# Hoisting this much costs two bits, and only of terms that are next to the subnormal numbers.
+# The three bounds below define what counts as accurate, so they are not tuning constants.
+# Hoisting a factor this large loses two bits, and only of terms that are nearly subnormal.
 HARMLESS_SCALE = 4
 # A term that underflows loses less than the smallest normal number. In a sum that is this many
 # times larger, millions of such losses stay under one rounding.
 HEADROOM = 2.0**46
-# A sum of exactly 0 is common. It stands if it is enlarged by less than this, since terms that
-# vanished whole would have kept at most 10 bits as written.
-LARGEST_SCALE_OF_ZERO = 2.0**10
+# A sum of exactly 0 is common. It is trusted if it is scaled up by less than this, since terms that
+# underflowed to 0 would have kept at bound 10 bits as written.
+MAX_SCALE_OF_ZERO = 2.0**10
 
 
-class _Rewritten(NamedTuple):
+class _RewrittenSum(NamedTuple):
+    """A sum that is online, or has had factors or divisors hoisted out of it."""
+
     total: Expr
     steps: list[Expr]  # Each applies one hoisted factor or divisor, the outermost first.
 
@@ -47,8 +51,8 @@ class _Rewritten(NamedTuple):
 
     @property
     def may_overflow(self) -> bool:
-        is_online = len(self.total.args) > 1
-        if not (is_online or any(_scale(step).low < 1 for step in self.steps)):
+        """Whether a partial result could overflow where the sum as written does not."""
+        if not (is_online_sum(self.total) or any(_scale(step).low < 1 for step in self.steps)):
             return False
         largest = float(np.finfo(self.total.dtype).max)
         partial_results = [self.total, *(step.args[0] for step in self.steps)]
@@ -60,12 +64,12 @@ class _Rewritten(NamedTuple):
         return overshoots or not _is_weighted_value(self.total.args[0])
 
 
-def _parse(x: Expr) -> _Rewritten | None:
+def _match_rewritten_sum(x: Expr) -> _RewrittenSum | None:
     steps = []
     while x.op in HOISTED:
         steps.append(x)
         x = x.args[0]
-    return _Rewritten(x, steps) if x.op == "sum" and (steps or len(x.args) > 1) else None
+    return _RewrittenSum(x, steps) if is_online_sum(x) or (x.op == "sum" and steps) else None
 
 
 def _scale(x: Expr) -> Interval:
@@ -75,7 +79,7 @@ def _scale(x: Expr) -> Interval:
 
 
 def _factors(term: Expr) -> Iterator[tuple[Expr, float]]:
-    """The factors and divisors of a term, each with the most that it can multiply by."""
+    """The factors and divisors of a term, each with a bound on how much it scales the term."""
     if _is_masked(term):
         yield from _factors(term.args[1])
     elif term.op == "mul":
@@ -88,13 +92,14 @@ def _factors(term: Expr) -> Iterator[tuple[Expr, float]]:
 
 
 def _is_masked(term: Expr) -> bool:
+    """Whether `term` is `select(mask, value, 0)`."""
     return term.op == "select" and term.args[2].value == 0
 
 
 def _is_weighted_value(term: Expr) -> bool:
-    """Whether `term` is one value times weights that subtracting a maximum keeps at most 1."""
-    values = [x for x, most in _factors(term) if most > 1]
-    weights = [x for x, most in _factors(term) if most <= 1]
+    """Whether `term` is one value times weights that subtracting a maximum keeps at bound 1."""
+    values = [x for x, bound in _factors(term) if bound > 1]
+    weights = [x for x, bound in _factors(term) if bound <= 1]
     has_maximum = any(x.op in ("max", "run") for x in ex.walk(weights))
     return has_maximum and len(values) <= 1 and all(x.op != "div" for x in values)
 
@@ -102,37 +107,45 @@ def _is_weighted_value(term: Expr) -> bool:
 @lru_cache(maxsize=1 << 12)
 def needs_guard(x: Expr) -> bool:
     """Whether `x` is a rewritten sum that intervals do not prove safe."""
-    found = _parse(x)
-    return found is not None and (found.may_overflow or bool(found.enlarging))
+    rewritten = _match_rewritten_sum(x)
+    return rewritten is not None and (rewritten.may_overflow or bool(rewritten.enlarging))
 
 
 def out_of_range(root: Expr, as_written: Mapping[Expr, Expr]) -> Expr:
-    """True wherever a sum under `root` may have lost range. `as_written` has each one's source."""
+    """A condition that is true wherever a sum under `root` may have overflowed or underflowed.
+
+    `as_written` maps each rewritten sum to its original.
+    """
     exprs = ex.walk([root])
-    whole = {root, *(a for x in exprs for a in (x.args[1:] if x.op in HOISTED else x.args))}
+    # A sum with hoisted steps is tested once, at its outermost step.
+    outermost = {root, *(a for x in exprs for a in (x.args[1:] if x.op in HOISTED else x.args))}
     tests = []
     for x in exprs:
-        if x in whole and (found := _parse(x)):
-            if found.may_overflow:  # An infinity or a NaN survives all later steps.
-                tests.append(negation(_is_below(x, float("inf"))))
-            for step in found.enlarging:
-                tests.append(_sum_underflows(step, len(found.enlarging)))
-            if found.enlarging:
-                source = as_written.get(x)
-                written = {*_products(source.args[0])} if source and source.op == "sum" else set()
-                tests.append(_terms_underflow(found.total, written))
+        if x not in outermost or (rewritten := _match_rewritten_sum(x)) is None:
+            continue
+        if rewritten.may_overflow:  # An infinity or a NaN survives all later steps.
+            tests.append(negation(_is_below(x, float("inf"))))
+        if steps := rewritten.enlarging:
+            tests += [_sum_underflows(step, len(steps)) for step in steps]
+            source = as_written.get(x)
+            written = {*_products(source.args[0])} if source and source.op == "sum" else set()
+            tests.append(_terms_underflow(rewritten.total, written))
     return _any(tests)
 
 
-def _sum_underflows(step: Expr, steps: int) -> Expr:
-    """Whether what `step` enlarges is too small to trust. `steps` enlarge it in all."""
+def _sum_underflows(step: Expr, step_count: int) -> Expr:
+    """A condition: the value that `step` scales up is too small to trust.
+
+    `step_count` steps scale it up in all, and they share `MAX_SCALE_OF_ZERO`.
+    """
     (partial_result, factor), limits = step.args, np.finfo(step.dtype)
-    largest_scale = LARGEST_SCALE_OF_ZERO ** (1 / steps)
-    if step.op == "hoisted mul":
-        is_large = negation(_is_below(factor, largest_scale))
+    max_scale = MAX_SCALE_OF_ZERO ** (1 / step_count)
+    if _scale(step).high < max_scale:
+        is_large = FALSE
+    elif step.op == "hoisted mul":
+        is_large = negation(_is_below(factor, max_scale))
     else:
-        is_large = _is_below(factor, 1 / largest_scale)
-    is_large = FALSE if _scale(step).high < largest_scale else is_large
+        is_large = _is_below(factor, 1 / max_scale)
     is_small = _is_below(partial_result, float(limits.tiny) * HEADROOM)
     return _all([is_small, _any([_is_nonzero(partial_result), is_large])])
 
@@ -148,9 +161,10 @@ def _products(term: Expr) -> Iterator[Expr]:
 
 
 def _terms_underflow(total: Expr, written: set[Expr]) -> Expr:
-    """A product that underflows inside a term does not show in the sum if more factors follow.
+    """A condition: a product inside a term underflows, and later factors would scale it up.
 
-    Those that the same term has as `written` need no test, since they underflow there too.
+    The sum itself does not show this. Products in `written` need no test: the program as written
+    computes them too.
     """
     term, tiny = total.args[0], float(np.finfo(total.dtype).tiny)
 
@@ -166,11 +180,7 @@ def _terms_underflow(total: Expr, written: set[Expr]) -> Expr:
         if x.op == "mul":
             yield from tests(b, later_scale * interval(a).magnitude.high, is_selected)
 
-    if (underflows := _any([*tests(term, 1, TRUE)])) is FALSE:
-        return FALSE
-    zero, one = ex.const(0, total.dtype), ex.const(1, total.dtype)
-    count = ex.compute("select", underflows, one, zero)
-    return ex.compute("less", zero, ex.make("sum", (count,), total.dtype, total.attr))
+    return anywhere(_any([*tests(term, 1, TRUE)]), total.attr, total.dtype)
 
 
 def _is_zero_or_one(x: Expr) -> bool:

@@ -1,4 +1,10 @@
-"""What an online sum's rescaling factor means outside its loop."""
+"""Online sums: the generalisation of online softmax that the rules in rules.egg discover.
+
+An online sum's terms use the running maximum in place of the final one. After each block it does
+`total = total * r + block`, where `r` depends on the maximum before (`prev`) and after (`run`) the
+block. The running maximum starts at a finite floor, so that a masked block gives no NaN. This
+module applies `r` outside that loop: to finish the sum, and to merge the parts of a split-K sum.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -6,8 +12,13 @@ from functools import reduce
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
+from lumora.graph.dtypes import DType
 
 TRUE, FALSE = ex.const(True, dtypes.bool_), ex.const(False, dtypes.bool_)
+
+
+def is_online_sum(x: Expr) -> bool:
+    return x.op == "sum" and len(x.args) > 1
 
 
 def at_least(x: Expr, floor: Expr) -> Expr:
@@ -18,53 +29,58 @@ def negation(condition: Expr) -> Expr:
     return ex.compute("select", condition, FALSE, TRUE)
 
 
-def anywhere(condition: Expr, axes: tuple[Axis, ...]) -> Expr:
-    """Whether `condition` is ever true along `axes`. As a sum, it lets false blocks be skipped."""
+def anywhere(condition: Expr, axes: tuple[Axis, ...], dtype: DType = dtypes.float32) -> Expr:
+    """Whether `condition` is ever true along `axes`.
+
+    It is written as a count in `dtype`, so that blocks in which it is false can be skipped.
+    """
     if condition.free.isdisjoint(axes):
         return condition
-    zero, one = ex.const(0, dtypes.float32), ex.const(1, dtypes.float32)
-    count = ex.make("sum", (ex.compute("select", condition, one, zero),), dtypes.float32, axes)
+    zero, one = ex.const(0, dtype), ex.const(1, dtype)
+    count = ex.make("sum", (ex.compute("select", condition, one, zero),), dtype, axes)
     return ex.compute("less", zero, count)
 
 
 def step(total: Expr, before: Callable[[Expr], Expr], after: Callable[[Expr, Expr], Expr]) -> Expr:
-    """The factor that carries `total` from one value of each of its maxima to another.
+    """The factor that rescales the online sum `total` when each of its maxima changes.
 
-    `before` is given the maximum as a reduction, and `after` its floor as well.
+    `before(maximum)` gives the old value of a maximum and `after(maximum, floor)` the new one,
+    where `maximum` is that maximum as an ordinary reduction.
     """
 
     def change(x: Expr) -> Expr | None:
         if x.op not in ex.RUNNING:
             return None
-        peak, floor = ex.make("max", x.args[:1], x.dtype, total.attr), x.args[1]
-        return at_least(before(peak), floor) if x.op == "prev" else after(peak, floor)
+        maximum, floor = ex.make("max", x.args[:1], x.dtype, total.attr), x.args[1]
+        return at_least(before(maximum), floor) if x.op == "prev" else after(maximum, floor)
 
     return ex.rewrite(total.args[1], change)
 
 
 def rescaled(total: Expr, factor: Expr) -> Expr:
-    """`total * factor`. Factors apply in turn, for their product alone could underflow."""
+    """`total * factor`, applying one factor at a time, since their product could underflow."""
     if factor.op == "mul":
         return reduce(rescaled, factor.args, total)
     return ex.compute("mul", total, factor)
 
 
-def finished(total: Expr) -> Expr:
-    """A last step leads from the floored maximum to the true one.
+def finalise(total: Expr) -> Expr:
+    """The result of an online sum, rescaled from the floored maximum to the true one.
 
-    It is 1, unless the maximum never left its floor: then it gives the source program's NaN.
-    But a sum that selects none of its terms is 0 whatever the maximum.
+    That factor is 1 unless the maximum never left its floor, when it gives the NaN that the program
+    as written gives. But a sum that selects none of its terms is 0, whatever the maximum.
     """
-    result = ex.compute("mul", total, step(total, lambda peak: peak, lambda peak, _: peak))
-    has_terms = anywhere(_selected(total.args[0]), total.attr)
+    factor = step(total, before=lambda maximum: maximum, after=lambda maximum, _: maximum)
+    result = ex.compute("mul", total, factor)
+    has_terms = anywhere(_is_selected(total.args[0]), total.attr)
     return ex.compute("select", has_terms, result, ex.const(0, total.dtype))
 
 
-def _selected(term: Expr) -> Expr:
+def _is_selected(term: Expr) -> Expr:
     """The condition under which a term of an online sum depends on its running maximum."""
-    is_live = any(x.op in ex.RUNNING for x in ex.walk([term]))
-    if is_live and term.op == "select":
-        return ex.compute("bitand", term.args[0], _selected(term.args[1]))
-    if is_live and term.op in ("mul", "div"):
-        return ex.compute("bitand", *map(_selected, term.args))
+    uses_maximum = any(x.op in ex.RUNNING for x in ex.walk([term]))
+    if uses_maximum and term.op == "select":
+        return ex.compute("bitand", term.args[0], _is_selected(term.args[1]))
+    if uses_maximum and term.op in ("mul", "div"):
+        return ex.compute("bitand", *map(_is_selected, term.args))
     return TRUE

@@ -1,136 +1,150 @@
-"""A region's values in egglog: the rules grow an e-graph of equal terms, within a budget."""
+"""Equality saturation: translates an expression to egglog, runs rules.egg, and reads the e-graph.
+
+An e-graph stores many equivalent expressions compactly. Each of its e-classes is a set of e-nodes
+with the same value, and the children of an e-node are e-classes.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from lumora.compiler.algebra import heuristics
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
 
-NODE_BUDGET = 5_000
-MOST_ITERATIONS = 24
-MOST_AXES = 62
-NAMES = {"add": "Add", "mul": "Mul", "div": "Div", "neg": "Neg", "abs": "Abs", "exp2": "Exp2"}
-NAMES |= {"log2": "Log2", "sum": "Sum", "max": "Max"}
+EClass: TypeAlias = Any  # An opaque identifier from egglog.
+
+# The float operations that the rules look into. Each one's constructor is its name, capitalised.
+_KNOWN_OPS = ("add", "mul", "div", "neg", "abs", "exp2", "log2", "sum", "max")
+# The constructors of a sum with a factor or a divisor hoisted out, and their `Expr.op`s.
 HOISTS = {"Times": "hoisted mul", "Over": "hoisted div"}
+_MAX_AXES = 62  # A set of axes is a mask in an i64, whose bit 0 and sign bit are taken.
+_TERMS_PER_PARSE = 50  # The memory of egglog's parser grows with the square of a program's length.
 
 
 class ENode(NamedTuple):
-    """A constructor, with its plain values and its children's classes."""
+    """A constructor of rules.egg, with its literal arguments and its children."""
 
     name: str
-    values: tuple[Any, ...]
-    children: tuple[Any, ...]
+    literals: tuple[Any, ...]
+    children: tuple[EClass, ...]
 
 
 class EGraph(NamedTuple):
-    classes: dict[Any, list[ENode]]
-    originals: dict[Any, Expr]  # What the user wrote, for the classes that hold it.
-    fired: set[str]  # The named rules that matched something.
-    exprs: list[Expr]  # What `Leaf`, `Other` and `Fold` number.
-    groups: dict[int, tuple[Axis, ...]]  # The reduced axes behind each mask.
-    root: Any
-    stopped: str
+    classes: dict[EClass, list[ENode]]
+    root: EClass
+    originals: dict[EClass, Expr]  # The expression as written, for the classes that have one.
+    exprs: list[Expr]  # The expressions that `Leaf`, `Other` and `Fold` refer to by number.
+    axes: dict[int, tuple[Axis, ...]]  # The reduced axes that each mask stands for.
+    fired: set[str]  # The rules that matched something.
+    is_saturated: bool  # False if a budget stopped the rules early.
 
 
-def _source() -> str:
+def _rules_source() -> str:
     return files("lumora.compiler.algebra").joinpath("rules.egg").read_text(encoding="utf-8")
 
 
 def rule_names() -> list[str]:
-    return re.findall(r':name "(.+?)"', _source())
-
-
-def rules_text(without: Collection[str] = ()) -> str:
-    commands = re.split(r"\n(?=\()", _source())
-    return "\n".join(c for c in commands if not any(f':name "{name}"' in c for name in without))
+    return re.findall(r':name "(.+?)"', _rules_source())
 
 
 def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
-    """Run the rules, but for those named in `without`. None where they have nothing to act on."""
-    reducing: set[Expr] = set()
+    """The e-graph of `root` under all rules but those in `without`. None if no rule can help."""
+    has_reduction: set[Expr] = set()
     for x in ex.walk([root]):
-        if x.op in ex.REDUCTIONS or not reducing.isdisjoint(x.args):
-            reducing.add(x)
-    exprs = ex.walk([root], lambda x: x in reducing or (x.dtype in dtypes.FLOATS and bool(x.args)))
-    bound = {axis for x in reducing if x.op in ex.REDUCTIONS for axis in x.attr}
-    sums = [x for x in reducing if x.op == "sum" and x.dtype in dtypes.FLOATS]
-    if all(map(_is_plain, sums)) or len(bound) > MOST_AXES:
+        if x.op in ex.REDUCTIONS or not has_reduction.isdisjoint(x.args):
+            has_reduction.add(x)
+    reductions = [x for x in has_reduction if x.op in ex.REDUCTIONS]
+    sums = [x for x in reductions if x.op == "sum" and x.dtype in dtypes.FLOATS]
+    reduced = sorted({axis for x in reductions for axis in x.attr}, key=lambda axis: axis.key)
+    if not any(map(heuristics.is_worth_rewriting, sums)) or len(reduced) > _MAX_AXES:
         return None
-    bits = {axis: 2 << i for i, axis in enumerate(sorted(bound, key=lambda axis: axis.key))}
-    groups = {sum(map(bits.__getitem__, x.attr)): x.attr for x in exprs if x.op in ex.REDUCTIONS}
-    numbers = {x: i for i, x in enumerate(exprs)}
-    rounded = [x for x in exprs if _is_rounded(x) and x.args[0].args[0] in numbers]
 
-    from egglog import bindings  # Slow to import, and a warm start never needs it.
+    def is_visible(x: Expr) -> bool:
+        """Whether the rules see the arguments of `x`. Everything else is an opaque leaf."""
+        return x in has_reduction or (x.dtype in dtypes.FLOATS and bool(x.args))
+
+    exprs = ex.walk([root], is_visible)
+    numbers = {x: i for i, x in enumerate(exprs)}
+    bits = {axis: 2 << i for i, axis in enumerate(reduced)}
+    commands = [f"(let $e{numbers[x]} {_to_term(x, is_visible(x), numbers, bits)})" for x in exprs]
+    for x in filter(_is_rounded_to_half, exprs):
+        if (unrounded := x.args[0].args[0]) in numbers:
+            commands.append(f"(Rounded $e{numbers[x]} $e{numbers[unrounded]})")
+
+    egraph, fired, is_saturated = _run_rules(commands, without)
+    classes, expr_classes = _read(egraph, len(exprs))
+    originals = dict(zip(expr_classes, exprs, strict=True))
+    axes = {_mask(x.attr, bits): x.attr for x in exprs if x.op in ex.REDUCTIONS}
+    return EGraph(classes, expr_classes[-1], originals, exprs, axes, fired, is_saturated)
+
+
+def _run_rules(commands: list[str], without: Collection[str]) -> tuple[Any, set[str], bool]:
+    """egglog's e-graph of `commands`, the rules that fired, and whether it is saturated."""
+    from egglog import bindings  # It is slow to import, and a warm start never needs it.
 
     egraph = bindings.EGraph()
 
-    def run(text: str) -> Any:
-        return egraph.run_program(*egraph.parse_program(text))
+    def run(lines: list[str]) -> Any:
+        return egraph.run_program(*egraph.parse_program("\n".join(lines)))
 
-    run(rules_text(without))
-    terms = [f"(let $e{numbers[x]} {_term(x, numbers, bits, reducing)})" for x in exprs]
-    terms += [f"(Rounded $e{numbers[x]} $e{numbers[x.args[0].args[0]]})" for x in rounded]
-    for start in range(0, len(terms), 50):  # The parser's memory grows with a program's square.
-        run("\n".join(terms[start : start + 50]))
-    stopped, fired = "at the iteration limit", set[str]()
-    for _ in range(MOST_ITERATIONS):
-        _, step, sizes = run("(run-schedule (saturate facts)) (run 1) (print-size)")
+    rules = re.split(r"\n(?=\()", _rules_source())
+    run([rule for rule in rules if not any(f':name "{name}"' in rule for name in without)])
+    for start in range(0, len(commands), _TERMS_PER_PARSE):
+        run(commands[start : start + _TERMS_PER_PARSE])
+    fired: set[str] = set()
+    for _ in range(heuristics.MAX_ITERATIONS):
+        _, step, tables = run(["(run-schedule (saturate facts))", "(run 1)", "(print-size)"])
         fired.update(name for name, count in step.report.num_matches_per_rule.items() if count)
-        if not step.report.updated or sum(size for _, size in sizes.sizes) > NODE_BUDGET:
-            stopped = "at the node budget" if step.report.updated else "saturated"
+        if not step.report.updated or sum(n for _, n in tables.sizes) > heuristics.MAX_ENODES:
             break
-    classes, named = _read(egraph, len(exprs))
-    originals = dict(zip(named, exprs, strict=True))
-    return EGraph(classes, originals, fired, exprs, groups, named[-1], stopped)
+    return egraph, fired, not step.report.updated
 
 
-def _is_rounded(x: Expr) -> bool:
-    """Whether `x` takes a float32 to half precision and back."""
+def _is_rounded_to_half(x: Expr) -> bool:
+    """Whether `x` casts a float32 to half precision and back."""
     if x.op != "cast" or (half := x.args[0]).op != "cast":
         return False
     return half.dtype in dtypes.HALVES and x.dtype == half.args[0].dtype == dtypes.float32
 
 
-def _is_plain(total: Expr) -> bool:
-    """A sum of stored values, or of their products along its axes, has no other useful form."""
-    body = total.args[0]
-    factors = body.args if body.op == "mul" else [body]
-    sources = [x.args[0] if x.op == "cast" else x for x in factors]
-    return all(x.op == "load" and not x.free.isdisjoint(total.attr) for x in sources)
+def _mask(axes: Collection[Axis], bits: dict[Axis, int]) -> int:
+    return sum(bits.get(axis, 0) for axis in axes)
 
 
-def _term(x: Expr, numbers: dict[Expr, int], bits: dict[Axis, int], reducing: set[Expr]) -> str:
+def _to_term(x: Expr, is_visible: bool, numbers: dict[Expr, int], bits: dict[Axis, int]) -> str:
+    """`x` in egglog's syntax. Expression number `n` is already bound to `$en`."""
     is_float = x.dtype in dtypes.FLOATS
-    if x.op == "const" and is_float and (1e-30 < abs(x.value) < 1e30 or not any(x.attr)):
+    if x.op == "const" and is_float and (ex.is_moderate(x) or x is ex.const(0, x.dtype)):
         return f"(Const {float(x.value):.17e} {x.dtype.itemsize})".replace("e+", "e")
-    if not x.args or not (is_float or x in reducing):
-        return f"(Leaf {numbers[x]} {sum(bits.get(axis, 0) for axis in ex.axes_of(x))})"
-    mask = f" {sum(bits[axis] for axis in x.attr)}" if x.op in ex.REDUCTIONS else ""
+    if not is_visible:
+        return f"(Leaf {numbers[x]} {_mask(ex.axes_of(x), bits)})"
     args = " ".join(f"$e{numbers[arg]}" for arg in x.args)
-    if x.op == "select":
-        return f"(Select {args})"
-    if is_float and x.op in NAMES:
-        return f"({NAMES[x.op]}{mask} {args})"
-    return f"({'Fold' if mask else f'Other{len(x.args)}'} {numbers[x]}{mask} {args})"
+    if x.op in ex.REDUCTIONS:
+        args = f"{_mask(x.attr, bits)} {args}"
+    if x.op == "select" or (is_float and x.op in _KNOWN_OPS):
+        return f"({x.op.capitalize()} {args})"
+    opaque = "Fold" if x.op in ex.REDUCTIONS else f"Other{len(x.args)}"
+    return f"({opaque} {numbers[x]} {args})"
 
 
-def _read(egraph: Any, count: int) -> tuple[dict[Any, list[ENode]], list[Any]]:
-    """Every class's members, and the class of each of the `count` terms that went in."""
-    plain = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64}
-    plain["String"] = egraph.value_to_string
+def _read(egraph: Any, count: int) -> tuple[dict[EClass, list[ENode]], list[EClass]]:
+    """The members of every class, and the class of each of the `count` original expressions."""
+    decode = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64}
+    decode["String"] = egraph.value_to_string
     tables = egraph.freeze().functions
     classes = defaultdict(list)
     for name, table in sorted(tables.items()):
-        for row in table.rows if table.output_sort == "E" and not table.is_let_binding else ():
+        if table.output_sort != "E" or table.is_let_binding:
+            continue
+        for row in table.rows:
             cells = list(zip(table.input_sorts, row.inputs, strict=True))
-            values = tuple(plain[sort](cell) for sort, cell in cells if sort != "E")
+            literals = tuple(decode[sort](cell) for sort, cell in cells if sort != "E")
             children = tuple(cell for sort, cell in cells if sort == "E")
             # A hoisted sum's last child only says where it came from.
             children = children[:2] if name in HOISTS else children
-            classes[row.output].append(ENode(name, values, children))
+            classes[row.output].append(ENode(name, literals, children))
     return classes, [tables[f"$e{i}"].rows[0].output for i in range(count)]

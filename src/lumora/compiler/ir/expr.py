@@ -1,4 +1,8 @@
-"""Index form: scalar expressions over named axes. Equal expressions are one object."""
+"""The scalar IR: expressions over named axes, and the regions that kernels are made from.
+
+This is index notation, as in Halide or TVM: `out[i, j] = sum[k](a[i, k] * b[k, j])`. Views have
+become arithmetic on indices. Expressions are hash-consed, so equal ones are one object.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,11 @@ from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Shape, Var
 from lumora.graph.interpreter import ARITHMETIC, apply
 
-Panel: TypeAlias = tuple[int, int, int]  # See `Buffer`.
+Panel: TypeAlias = tuple[int, int, int]  # (axis, width, group): see `Buffer`.
 
 
 class Axis(Var):
-    """A variable that runs from 0 to `extent - 1`."""
+    """A loop variable that runs from 0 to `extent - 1`."""
 
     __slots__ = ("extent",)
 
@@ -38,7 +42,10 @@ Axes: TypeAlias = Sequence[Axis]
 
 
 class LoadedIndex(Atom):
-    """An index that is data. Negative values count from the end; a bad one sets the error word."""
+    """An index that is computed from data, as in a gather.
+
+    Negative values count from the end. One that is out of bounds makes the call raise `IndexError`.
+    """
 
     __slots__ = ("extent", "value")
 
@@ -58,11 +65,12 @@ class LoadedIndex(Atom):
 
 
 class Buffer(NamedTuple):
-    """An array in row-major order. `scope` is `data`, `weight`, `state` or `local` (to a tile).
+    """An array in memory, row-major by default. `scope` is `data`, `weight`, `state` or `local`.
 
-    With `panel = (axis, width, group)` that axis is cut into panels: the panel's number is the
-    outermost dimension, and the place within the panel the innermost, but for groups of
-    neighbours along the last axis, which stay together.
+    `panel = (axis, width, group)` gives it a blocked layout, like a packed matrix in a BLAS. `axis`
+    is split into panels of `width`. The panel number becomes the outermost dimension and the
+    position in the panel the innermost, except that `group` neighbours along the last axis stay
+    adjacent. So (n, k) with `panel = (0, 16, 4)` is stored as (n / 16, k / 4, 16, 4).
     """
 
     name: str
@@ -72,6 +80,7 @@ class Buffer(NamedTuple):
     panel: Panel | None = None
 
     def _arrange(self, items: Shape, cut: Callable[[Index, int], tuple[Index, Index]]) -> Shape:
+        """A shape or an index in storage order. `cut` splits one entry into (outer, inner)."""
         if self.panel is None:
             return items
         axis, width, group = self.panel
@@ -90,6 +99,7 @@ class Buffer(NamedTuple):
         return max(ix.high(ix.count(self.stored_shape)), 0) * self.dtype.itemsize
 
     def offset(self, index: Shape) -> Index:
+        """The position in memory, in elements, of the element at `index`."""
         total: Index = 0
         for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
             total = total * size + position
@@ -97,24 +107,30 @@ class Buffer(NamedTuple):
 
 
 class Access(NamedTuple):
-    """An element of a buffer. If `guarded`, it may lie outside, and then reads as zero."""
+    """An element of a buffer. If `guarded`, it may be out of bounds, and then reads as zero."""
 
     buffer: Buffer
     at: Shape
     guarded: bool = False
 
     def __repr__(self) -> str:
-        return f"{self.buffer.name}{list(self.at)}{'?' * self.guarded}"
+        return f"{self.buffer.name}{list(self.at)}{'?' if self.guarded else ''}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """A scalar. Besides the elementwise primitives, `neg` and `abs`, `op` is one of:
+    """A scalar expression. `free` holds the variables that it depends on. `op` is one of:
 
-    `const` (attr: bytes), `load` (an `Access`), `index` (an `Index`), `holds` (`attr >= 0`);
-    `sum`, `max`, `prod` over the axes in `attr`. A sum with a second argument is online: after
-    each block, `total = total * args[1] + block`. There `run` and `prev` stand for the maximum of
-    `args[0]` after and before the block, but at least `args[1]`.
+    an elementwise primitive, `neg`, `abs`
+    const            `attr` is the value's bytes
+    load             `attr` is an `Access`
+    index            the value of the `Index` in `attr`
+    holds            the boolean `attr >= 0`, for an `Index`
+    sum, max, prod   a reduction of `args[0]` over the axes in `attr`
+    run, prev        in an online sum, the maximum of `args[0]` after and before the current
+                     block, but at least `args[1]`
+
+    A sum with a second argument is online: after each block, `total = total * args[1] + block`.
     """
 
     op: str
@@ -125,6 +141,7 @@ class Expr:
 
     @cached_property
     def indices(self) -> Shape:
+        """The `Index`es in `attr`: a load's position, or a reduction's extents."""
         return _indices(self.op, self.attr)
 
     @cached_property
@@ -134,6 +151,7 @@ class Expr:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the structure that is the same in every process."""
         place = (self.attr.buffer, self.attr.guarded) if self.op == "load" else self.attr
         parts = [x.digest for x in self.args], [*map(ix.key, self.indices)]
         text = repr((self.op, self.dtype.name, place, parts))
@@ -141,37 +159,44 @@ class Expr:
 
     @cached_property
     def value(self) -> Any:
-        return np.frombuffer(self.attr, self.dtype)[0] if self.op == "const" else None
+        """A constant's value, or None for any other expression."""
+        return dtypes.from_bytes(self.attr, self.dtype) if self.op == "const" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.args, self.dtype, self.attr)
 
     def __repr__(self) -> str:
-        return show([self])
+        return _show([self])
 
 
 REDUCTIONS = ("sum", "max", "prod")
-RUNNING = ("run", "prev")
-_exprs: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+RUNNING = ("run", "prev")  # An online sum's maximum after, and before, the current block.
+# Arithmetic on larger integers is not folded into an index, which is computed in 64 bits.
+_MAX_FOLDED = (1 << 40) - 1
+_interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 
 
 def _indices(op: str, attr: Any) -> Shape:
     if op in REDUCTIONS:
         return tuple(axis.extent for axis in attr)
-    return attr.at if op == "load" else (attr,) if op in ("index", "holds") else ()
+    if op == "load":
+        return attr.at
+    return (attr,) if op in ("index", "holds") else ()
 
 
 def loaded_values(index: Shape) -> tuple[Expr, ...]:
+    """The expressions that the data-dependent parts of `index` are computed from."""
     return tuple(atom.value for x in index for atom in ix.atoms(x) if isinstance(atom, LoadedIndex))
 
 
 def make(op: str, args: tuple[Expr, ...], dtype: DType, attr: Any = None) -> Expr:
+    """The expression with these fields, not simplified. `compute` simplifies."""
     key = (op, args, dtype, attr)
-    if (expr := _exprs.get(key)) is None:
+    if (expr := _interned.get(key)) is None:
         free = frozenset[Var]().union(*(x.free for x in args))
         free = free.difference(attr) if op in REDUCTIONS else free
         free = free.union(*map(ix.free, _indices(op, attr)))
-        expr = _exprs[key] = Expr(op, args, dtype, attr, free)
+        expr = _interned[key] = Expr(op, args, dtype, attr, free)
     return expr
 
 
@@ -185,16 +210,19 @@ def load(access: Access) -> Expr:
 
 
 def integer(value: Index, dtype: DType = dtypes.int64) -> Expr:
+    """The value of an `Index` as an expression."""
     return const(value, dtype) if isinstance(value, int) else make("index", (), dtype, value)
 
 
 def holds(margin: Index) -> Expr:
+    """The condition `margin >= 0`, which is a constant if the bounds of `margin` decide it."""
     if ix.low(margin) >= 0 or ix.high(margin) < 0:
         return const(ix.low(margin) >= 0, dtypes.bool_)
     return make("holds", (), dtypes.bool_, margin)
 
 
 def as_index(x: Expr) -> Index | None:
+    """`x` as an `Index`, if it is an integer constant or depends only on positions."""
     if x.op == "const" and x.dtype in dtypes.INTEGERS:
         return int(x.value)
     return x.attr if x.op == "index" else None
@@ -207,61 +235,71 @@ def shift_of(x: Expr) -> int | None:
 
 
 def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
-    """An elementwise operation, in normal form. Every simplification here is exact."""
-    first, last = args[0], args[-1]
-    dtype = dtype or (dtypes.bool_ if op == "less" else last.dtype)
+    """An elementwise operation, simplified. No simplification changes a bit of the result."""
+    dtype = dtype or (dtypes.bool_ if op == "less" else args[-1].dtype)
     if all(x.op == "const" for x in args) and op in (*ARITHMETIC, "cast", "bitcast"):
         with np.errstate(all="ignore"):
             return const(apply(op, [np.asarray(x.value) for x in args], dtype), dtype)
-    if (folded := _fold_indices(op, args, dtype)) is not None:
-        return folded
-    if op == "select":
-        if first.op == "const" or args[1] is last:
+    if op in ("add", "mul", "bitand") and args[0].op == "const":
+        args = args[::-1]  # A constant goes on the right.
+    return _fold_indices(op, args, dtype) or _simplify(op, args, dtype) or make(op, args, dtype)
+
+
+def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    """Peephole rules. None if none applies."""
+    first, last = args[0], args[-1]
+    match op:
+        case "select" if first.op == "const" or args[1] is last:
             return args[1] if first.value else last
-        if first.op == "holds" and dtype == dtypes.bool_ and (args[1].value, last.value) == (0, 1):
-            return holds(-first.attr - 1)
-    if op == "cast" and first.op == "select" and None not in map(as_index, first.args[1:]):
-        # Positions can then stay in 32-bit lanes.
-        branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
-        return compute("select", first.args[0], *branches)
-    if op in ("add", "mul", "bitand") and first.op == "const":
-        first, last = args = last, first
-    if op == "bitand" and dtype == dtypes.bool_ and last.op == "const":
-        return first if last.value else last
-    if op == "div" and dtype in dtypes.FLOATS and _is_moderate_power_of_two(last):
-        op, last = "mul", const(1 / last.value, dtype)
-        args = first, last
-    if op in ("mul", "div") and last.value == 1:
-        return first
-    if op == "mul" and last.value == -1 and dtype in dtypes.FLOATS:
-        return make("neg", (first,), dtype)
-    if op == "bitcast" and first.op == "bitand" and dtype in dtypes.FLOATS:
-        bits, mask = first.args
-        signless = mask.value == 2 ** (8 * dtype.itemsize - 1) - 1
-        if signless and bits.op == "bitcast" and bits.args[0].dtype == dtype:
-            return make("abs", bits.args, dtype)
-    return make(op, args, dtype)
+        case "select" if first.op == "holds" and dtype == dtypes.bool_:
+            is_negation = (args[1].value, last.value) == (False, True)
+            return holds(-first.attr - 1) if is_negation else None
+        case "cast" if first.op == "select" and None not in map(as_index, first.args[1:]):
+            # Casting the branches lets positions stay in 32-bit lanes.
+            branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
+            return compute("select", first.args[0], *branches)
+        case "bitand" if dtype == dtypes.bool_ and last.op == "const":
+            return first if last.value else last
+        case "div" if dtype in dtypes.FLOATS and _has_exact_reciprocal(last):
+            return compute("mul", first, const(1 / last.value, dtype))
+        case "mul" | "div" if last.value == 1:
+            return first
+        case "mul" if last.value == -1 and dtype in dtypes.FLOATS:
+            return make("neg", (first,), dtype)
+        case "bitcast" if first.op == "bitand" and dtype in dtypes.FLOATS:
+            bits, mask = first.args
+            clears_sign = mask.value == 2 ** (8 * dtype.itemsize - 1) - 1
+            if clears_sign and bits.op == "bitcast" and bits.args[0].dtype == dtype:
+                return make("abs", bits.args, dtype)
+    return None
 
 
-def _is_moderate_power_of_two(x: Expr) -> bool:
-    return x.op == "const" and abs(np.frexp(x.value)[0]) == 0.5 and 1e-30 < abs(x.value) < 1e30
+def is_moderate(constant: Expr) -> bool:
+    """Whether a constant and its reciprocal are both well inside float32's normal range."""
+    return bool(1e-30 < abs(constant.value) < 1e30)
+
+
+def _has_exact_reciprocal(x: Expr) -> bool:
+    return x.op == "const" and abs(np.frexp(x.value)[0]) == 0.5 and is_moderate(x)
 
 
 def _fold_indices(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
-    """Keep arithmetic on positions as an index, where ranges can be reasoned about."""
+    """Arithmetic on positions as an `Index`, whose bounds are known. None if it cannot be one."""
     a, b = as_index(args[0]), as_index(args[-1])
-    if a is None or b is None or max(abs(f(x)) for f in (ix.low, ix.high) for x in (a, b)) >> 40:
+    if a is None or b is None or ix.length([a, b]) > ix.LONGEST_INDEX:
         return None
-    if ix.length([a, b]) > ix.LONGEST_INDEX:
+    if max(-ix.low(a), ix.high(a), -ix.low(b), ix.high(b)) > _MAX_FOLDED:
         return None
     if op == "less":
         return holds(b - a - 1)
     if op == "cast" and dtype in dtypes.INTEGERS:
         result = a
-    elif op == "add" or (op == "mul" and int in (type(a), type(b))):
-        result = a + b if op == "add" else a * b
+    elif op == "add":
+        result = a + b
+    elif op == "mul" and (isinstance(a, int) or isinstance(b, int)):
+        result = a * b
     elif op in ("div", "mod") and isinstance(b, int) and b > 0:
-        result = ix.divide(a, b)[op == "mod"]
+        result = a // b if op == "div" else a % b
     else:
         return None
     limits = np.iinfo(dtype)
@@ -270,20 +308,23 @@ def _fold_indices(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
 
 
 def with_args(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    """The same operation on other arguments, simplified if it is elementwise."""
     if args == x.args:
         return x
     return make(x.op, args, x.dtype, x.attr) if x.attr else compute(x.op, *args, dtype=x.dtype)
 
 
 def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> list[Expr]:
-    """Every expression under `roots`, parts first, entering only those that `into` accepts."""
+    """The expressions under `roots` in topological order. Only those `into` accepts are entered."""
     done: dict[Expr, None] = {}
 
     def visit(x: Expr) -> None:
-        if x not in done:
-            for part in x.parts if into is None or into(x) else ():
+        if x in done:
+            return
+        if into is None or into(x):
+            for part in x.parts:
                 visit(part)
-            done[x] = None
+        done[x] = None
 
     for root in roots:
         visit(root)
@@ -291,7 +332,7 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> l
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
-    """Replace the outermost expressions for which `change` gives another."""
+    """`root` with each outermost expression for which `change` gives another replaced by it."""
     done: dict[Expr, Expr] = {}
 
     def visit(x: Expr) -> Expr:
@@ -321,7 +362,9 @@ def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
         at = tuple(ix.substitute(position, values) for position in x.indices)
         if x.op == "load":
             return load(x.attr._replace(at=at))
-        return None if not at else holds(at[0]) if x.op == "holds" else integer(at[0], x.dtype)
+        if x.op == "holds":
+            return holds(at[0])
+        return integer(at[0], x.dtype) if x.op == "index" else None
 
     return rewrite(root, change)
 
@@ -331,11 +374,11 @@ def axes_of(*exprs: Expr) -> set[Axis]:
 
 
 def volume(axes: Iterable[Var]) -> int:
-    """The most points that they have together."""
+    """The number of points that `axes` span, with dynamic sizes at their largest."""
     return prod(axis.high + 1 for axis in axes)
 
 
-def show(roots: list[Expr]) -> str:
+def _show(roots: list[Expr]) -> str:
     """Text in which whatever is used twice gets a name."""
     nodes = walk(roots)
     uses = [part for x in nodes for part in x.args]
@@ -354,7 +397,9 @@ def show(roots: list[Expr]) -> str:
 
 
 class RangeGuard(NamedTuple):
-    """A tile in which `test` is true anywhere takes the values `as_written` instead."""
+    """The fallback of a rewritten region: a tile in which `test` is ever true is computed as
+    written.
+    """
 
     test: Expr
     as_written: tuple[Expr, ...]
@@ -362,9 +407,10 @@ class RangeGuard(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """One kernel's work: at each point of `axes`, every value goes to its target.
+    """A fused group of operations, which becomes one kernel.
 
-    Along `serial` axes targets may repeat, so those run in order. `mode` is `set` or `add`.
+    At each point of `axes`, every value is written to its target, or added to it if `mode` is
+    `add`. Along `serial` axes the targets may repeat, so those run in order.
     """
 
     axes: tuple[Axis, ...]
@@ -386,13 +432,14 @@ class Region:
 
     @cached_property
     def sizes(self) -> tuple[Var, ...]:
-        """The variables that a launch gives values to."""
+        """The dynamic sizes and loop counters whose values a launch must supply."""
         shapes = [axis.extent for axis in self.axes] + [n for b in self.buffers for n in b.shape]
         found = {var for x in self.exprs for var in x.free}.union(*map(ix.free, shapes))
         return tuple(sorted((v for v in found if not isinstance(v, Axis)), key=lambda v: v.key))
 
     @cached_property
     def key(self) -> str:
+        """A hash of the structure. Regions with equal keys share a kernel and a tuning record."""
         digests = [x.digest for x in self.roots]
         text = repr(([var.key for var in self.axes + self.sizes], digests, self.mode, self.buffers))
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
@@ -404,6 +451,7 @@ class Region:
         return replace(self, values=tuple(map(change, self.values)), guard=guard)
 
     def verify(self) -> None:
+        """Assert that the region is well formed."""
         for x in self.exprs:
             if x.op == "load":
                 assert x.attr.buffer in self.buffers, f"{x} reads an unknown buffer"
@@ -415,5 +463,5 @@ class Region:
     def __str__(self) -> str:
         loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
         sign = "+=" if self.mode == "add" else "="
-        text = f"for {loops}: {', '.join(map(str, self.targets))} {sign} {show([*self.values])}"
+        text = f"for {loops}: {', '.join(map(str, self.targets))} {sign} {_show([*self.values])}"
         return f"{text}\nas written if {self.guard.test}" if self.guard else text
