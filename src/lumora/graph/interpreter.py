@@ -119,6 +119,16 @@ def interpret(
         return [_force(values[root]) for root in roots]
 
 
+def constant_value(node: Node) -> Array | None:
+    """The value of `node`, or None if it depends on an input, a state or a dynamic size."""
+    if any(x.op in ("input", "state") for x in walk([node])):
+        return None
+    try:
+        return interpret([node], {}, {})[0]
+    except KeyError:  # A dynamic size has no value.
+        return None
+
+
 def _evaluate(node: Node, operands: list[Any], sizes: Sizes) -> Any:
     shape, attr = concrete(node.shape, sizes), node.attr
     if node.op == "reduce" and attr[0] == "sum" and isinstance(operands[0], _LazyProduct):

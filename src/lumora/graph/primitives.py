@@ -118,12 +118,16 @@ def permute(x: Node, order: tuple[int, ...]) -> Node:
     return x if order == identity else make("permute", (x,), x.dtype, shape, order)
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(old in (1, new) for old, new in pairs)
+
+
 def broadcast(x: Node, shape: Shape) -> Node:
     """NumPy's broadcast: new leading axes, and axes of size 1 repeated."""
     if shape == x.shape:
         return x
-    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    if len(shape) < len(x.shape) or not all(old in (1, new) for old, new in pairs):
+    if not broadcasts_to(x.shape, shape):
         check(False, f"broadcast: cannot stretch {x.shape} to {shape}")
     return make("broadcast", (x,), x.dtype, shape)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from math import prod
 from typing import Any, Self
 
@@ -15,8 +14,8 @@ from lumora.graph import primitives, recording
 from lumora.graph.device_array import HOST, DeviceArray, to_array, to_capsule
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, count
-from lumora.graph.interpreter import interpret
-from lumora.graph.node import VIEWS, AnyArray, Node, make, user_line, walk
+from lumora.graph.interpreter import constant_value
+from lumora.graph.node import VIEWS, AnyArray, Node, make, user_line
 
 # The functions behind `Tensor`'s operators and methods, by name. They are composed in `lumora.ops`,
 # which depends on this module and so registers them here when it is imported.
@@ -54,9 +53,8 @@ class Tensor:
     def _value(self) -> Array:
         if self.node.op == "weight":
             return self.node.attr.array
-        if all(node.op not in ("input", "state") for node in walk([self.node])):
-            with suppress(KeyError):  # It depends on a dynamic size.
-                return interpret([self.node], {}, {})[0]
+        if (value := constant_value(self.node)) is not None:
+            return value
         advice = "use lm.where, not `if`, and lm, not NumPy"
         raise DTypeError(f"a traced tensor has no value yet: {advice} ({user_line()})")
 
@@ -105,6 +103,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __len__(self) -> int:
         size = self.shape[0] if self.shape else None
         if not isinstance(size, int):
@@ -141,7 +142,6 @@ class Tensor:
     __getitem__ = _method("getitem")
     __setitem__ = _method("setitem_method")
     __index__: Any = _method("index_method")
-    __complex__: Any = _method("complex_method")
     __array_namespace__: Any = _method("namespace")
     to_device = _method("to_device")
     astype = _method("astype")

@@ -2,9 +2,9 @@
 
 from lumora.linalg.elements import cross, diagonal, outer, trace
 from lumora.linalg.elimination import cholesky, det, inv, matrix_power, slogdet, solve
+from lumora.linalg.householder import qr
+from lumora.linalg.jacobi import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
 from lumora.linalg.norms import matrix_norm, vector_norm
-from lumora.linalg.reflections import qr
-from lumora.linalg.rotations import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
 from lumora.ops import matmul, matrix_transpose, tensordot, vecdot
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Functions that only pick and multiply elements."""
+"""`diagonal`, `trace`, `outer` and `cross`, which only select and multiply elements."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from lumora.graph.tensor import Tensor
 from lumora.linalg.matrices import matrices
 from lumora.ops.axes import as_axis, as_int
 from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, carried, common_type, tensor
+from lumora.ops.promotion import Operand, common_type, compute_type, tensor
 
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
@@ -36,7 +36,8 @@ def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     given = [tensor("cross", x) for x in (x1, x2)]
     dtype = common_type(given)[0]
     a, b = (
-        ops.moveaxis(cast(x, carried(dtype)), as_axis("cross", axis, x.ndim), -1) for x in given
+        ops.moveaxis(cast(x, compute_type(dtype)), as_axis("cross", axis, x.ndim), -1)
+        for x in given
     )
     fits = a.shape[-1] == b.shape[-1] == 3
     check(fits, f"cross: needs vectors of 3 elements, not {a.shape[-1]} and {b.shape[-1]}")

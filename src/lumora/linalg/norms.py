@@ -7,8 +7,8 @@ from lumora import ops
 from lumora.errors import DTypeError
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.linalg.matrices import length, matrices, peak
-from lumora.linalg.rotations import svdvals
+from lumora.linalg.jacobi import svdvals
+from lumora.linalg.matrices import l2_norm, matrices, max_abs
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.lifting import floating
 
@@ -21,11 +21,11 @@ def vector_norm(
     check(isinstance(ord, numbers.Real), f"vector_norm: ord cannot be {ord!r}", DTypeError)
     sizes = ops.abs(x)
     if ord == 2:
-        norm = length(x, axes)
+        norm = l2_norm(x, axes)
     elif ord in (0, 1):
         norm = ops.sum(sizes if ord else x != 0, axis=axes, dtype=x.dtype, keepdims=True)
     else:
-        norm = peak(x, axes) if ord > 0 else ops.min(sizes, axis=axes, keepdims=True)
+        norm = max_abs(x, axes) if ord > 0 else ops.min(sizes, axis=axes, keepdims=True)
         if math.isfinite(ord):
             scale = ops.where((norm > 0) & (norm < math.inf), norm, 1)
             total = ops.sum((sizes / scale) ** float(ord), axis=axes, keepdims=True)

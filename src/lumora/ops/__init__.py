@@ -171,7 +171,6 @@ from lumora.ops.shapes import (
 from lumora.ops.sorting import argsort, searchsorted, sort, top_k
 from lumora.ops.trigonometry import acos, asin, atan, atan2, hypot, tan
 
-METHODS.update(BY_NAME)
 newaxis = None
 
 __all__ = [
@@ -351,3 +350,6 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# `Tensor`'s operators and methods look their functions up by name.
+METHODS.update({name: globals()[name] for name in __all__} | BY_NAME)

@@ -4,7 +4,7 @@ import numpy as np
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import elementwise, floating, named, primitive, scalar
+from lumora.ops.lifting import elementwise, floating, has_own_gradient, primitive, scalar
 from lumora.ops.logic import logical_and, logical_or, magnitude, where
 
 
@@ -45,7 +45,7 @@ def remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 @elementwise("iuf")
-@named
+@has_own_gradient
 def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The quotient rounded down. For integers, `x // 0` is 0. Floats follow NumPy."""
     quotient = primitive("div", x1, x2)
@@ -54,16 +54,16 @@ def floor_divide(x1: Tensor, x2: Tensor, /) -> Tensor:
     # The rounded quotient can cross a whole number (1 // 0.1 is 9), but the remainder is exact.
     size, step = magnitude(x1), magnitude(x2)
     rest = size % step
-    nearly = (size - rest) / step
-    whole = floor(nearly)
-    whole = where(nearly - whole > 0.5, whole + 1, whole)
+    estimate = (size - rest) / step
+    whole = floor(estimate)
+    whole = where(estimate - whole > 0.5, whole + 1, whole)
     whole = where((x1 < 0) == (x2 < 0), whole, where(rest > 0, -whole - 1, -whole))
     whole = where(whole == 0, quotient * 0, whole)
     return where(step == 0, quotient, whole)
 
 
 @elementwise()
-@named
+@has_own_gradient
 def floor(x: Tensor, /) -> Tensor:
     if x.dtype not in dtypes.FLOATS:
         return x

@@ -1,4 +1,4 @@
-"""Tensors rotated, repeated, taken apart, and spread over a common grid."""
+"""Rearranging functions: `roll`, `repeat`, `tile`, `unstack`, `meshgrid` and `broadcast_arrays`."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,28 @@ from lumora.graph.dtypes import Array
 from lumora.graph.index import Affine
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import Axes, as_axis, as_shape, as_sizes, broadcast_shapes, replaced
+from lumora.ops.axes import (
+    Axes,
+    aligned,
+    as_axis,
+    as_shape,
+    as_sizes,
+    broadcast_shapes,
+    replace_axis,
+)
 from lumora.ops.creation import arange
 from lumora.ops.data_dependent import refuse
 from lumora.ops.joining import concat
 from lumora.ops.promotion import Operand, tensor
 from lumora.ops.shapes import (
-    along,
+    axis_or_flat,
+    broadcast_from,
     broadcast_to,
     expand_dims,
+    gather_axis,
     moveaxis,
     reshape,
-    rows_at,
-    span,
-    spread,
+    slice_axis,
 )
 from lumora.ops.subscripts import index_array
 
@@ -41,7 +49,9 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> list[Tensor]:
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shape = tuple([vectors[axis].size for axis in axes])
-    return [Tensor(spread(x.node, axis, shape)) for x, axis in zip(vectors, axes, strict=True)]
+    return [
+        Tensor(broadcast_from(x.node, axis, shape)) for x, axis in zip(vectors, axes, strict=True)
+    ]
 
 
 def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
@@ -56,26 +66,26 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
     for places, i in zip(shifts, axes, strict=True):
         size = x.shape[i]
         if not (isinstance(size, int) and isinstance(places, int)):
-            x = rows_at(x, i, (arange(size) - places) % size)
+            x = gather_axis(x, i, (arange(size) - places) % size)
         elif size and (cut := -places % size):
-            x = concat([span(x, i, cut, size - cut), span(x, i, 0, cut)], i)
+            x = concat([slice_axis(x, i, cut, size - cut), slice_axis(x, i, 0, cut)], i)
     return x
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
-    """Each element `repeats` times over: one count, or a count for each that a trace can know."""
-    x, axis = along("repeat", x, axis)
+    """Repeat each element. `repeats` is one count, or a count for each, known when tracing."""
+    x, axis = axis_or_flat("repeat", x, axis)
     size = x.shape[axis]
     if not isinstance(repeats, int | Affine):
         counts = _known_counts(repeats)
         fits = counts.shape in ((), (1,), (size,)) and bool((counts >= 0).all())
         check(fits, f"repeat: cannot repeat {size} elements {counts} times")
         if counts.size != 1:
-            return rows_at(x, axis, tensor("repeat", np.repeat(np.arange(counts.size), counts)))
+            return gather_axis(x, axis, tensor("repeat", np.repeat(np.arange(counts.size), counts)))
         repeats = counts.item()
     (times,) = as_shape("repeat", [repeats])
-    copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, size, times))
-    return reshape(copies, replaced(x.shape, axis, size * times))
+    copies = broadcast_to(expand_dims(x, axis + 1), replace_axis(x.shape, axis, size, times))
+    return reshape(copies, replace_axis(x.shape, axis, size * times))
 
 
 def _known_counts(repeats: Operand) -> Array:
@@ -89,8 +99,7 @@ def _known_counts(repeats: Operand) -> Array:
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:
     x, times = tensor("tile", x), as_shape("tile", repetitions)
-    extra = len(times) - x.ndim
-    pairs = list(zip((1,) * -extra + times, (1,) * extra + x.shape, strict=True))
+    pairs = aligned(times, x.shape)
     apart = reshape(x, [n for _, size in pairs for n in (1, size)])
     copies = broadcast_to(apart, [n for pair in pairs for n in pair])
     return reshape(copies, [n * size for n, size in pairs])

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from lumora.errors import DTypeError
@@ -28,6 +29,7 @@ def as_sizes(name: str, sizes: Any) -> Shape:
 
 
 def as_shape(name: str, sizes: Any) -> Shape:
+    """Like `as_sizes`, but no size may be negative."""
     shape = as_sizes(name, sizes)
     for size in shape:
         if not isinstance(size, int) or size < 0:
@@ -36,6 +38,7 @@ def as_shape(name: str, sizes: Any) -> Shape:
 
 
 def as_axis(name: str, axis: Any, rank: int) -> int:
+    """An axis counted from the front. A negative one counts from the end."""
     axis = as_int(name, axis)
     if not -rank <= axis < rank:
         check(False, f"{name}: there is no axis {axis} in {rank} dimensions")
@@ -53,20 +56,24 @@ def as_axes(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
     return found
 
 
+def aligned(a: Shape, b: Shape) -> list[tuple[Index, Index]]:
+    """The sizes of two shapes in pairs, after giving the shorter one leading axes of size 1."""
+    return list(zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+
+
 def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
         if not shape or not result or shape == result:
             result = result or shape
             continue
-        extra = len(shape) - len(result)
-        pairs = list(zip((1,) * extra + result, (1,) * -extra + shape, strict=True))
+        pairs = aligned(result, shape)
         if any(a != b and a != 1 and b != 1 for a, b in pairs):
             check(False, f"{name}: cannot broadcast {' with '.join(map(str, shapes))}")
         result = tuple([b if a == 1 else a for a, b in pairs])
     return result
 
 
-def replaced(shape: Shape, axis: int, *sizes: Index) -> Shape:
+def replace_axis(shape: Shape, axis: int, *sizes: Index) -> Shape:
     """`shape` with `sizes` in place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -1,6 +1,7 @@
 """`vmap`: a function is traced for one example, and its graph is rewritten with a leading axis."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,7 +43,7 @@ def vmap(
         args, kwargs = trees.unflatten(nesting, leaves)
         graph, structure = record_body("vmap", lambda: fn(*args, **kwargs), ())
         new = rewrite(graph.outputs, functools.partial(_batch_node, size), batches)
-        axes = _spread("out_axes", out_axes, trees.unflatten(structure, graph.outputs))
+        axes = _spread("out_axes", out_axes, trees.unflatten(structure, itertools.count()))
         outputs = zip(graph.outputs, axes, strict=True)
         return to_results(structure, [_output(x, new[x], axis, size) for x, axis in outputs])
 

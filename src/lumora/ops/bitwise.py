@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from lumora.errors import DTypeError
 from lumora.graph import dtypes
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import cast, elementwise, known, primitive, scalar
+from lumora.ops.lifting import cast, const_value, elementwise, primitive, scalar
 from lumora.ops.logic import logical_not, logical_or, logical_xor, where
 
 
@@ -48,14 +50,14 @@ def _left(x: Tensor, places: int) -> Tensor:
 
 
 def _right(x: Tensor, places: int) -> Tensor:
-    if places < 8 * x.dtype.itemsize - (x.dtype.kind == "i"):
+    if 1 << places <= np.iinfo(x.dtype).max:
         return x // (1 << places)
     return -cast(x < 0, x.dtype)  # The divisor does not fit the type, and only the sign is left.
 
 
 def _shift(name: str, shift: Callable[[Tensor, int], Tensor], x: Tensor, places: Tensor) -> Tensor:
     width = 8 * x.dtype.itemsize
-    if (count := known(places)) is not None:
+    if (count := const_value(places)) is not None:
         check(count >= 0, f"{name}: cannot shift by {count} places", DTypeError)
         return shift(x, min(count, width))
     # A barrel shifter: one fixed shift for each bit of the count.

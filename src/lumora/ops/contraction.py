@@ -1,4 +1,4 @@
-"""Contractions over labelled axes. Each pair of operands is a broadcast product and a sum."""
+"""`einsum` and `tensordot`. Each pair of operands becomes a broadcast product and a sum."""
 
 import re
 import sys
@@ -14,20 +14,24 @@ from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axes, as_int
-from lumora.ops.promotion import Operand, carried, common_type, tensor
-from lumora.ops.shapes import spread
+from lumora.ops.products import sum_of_products
+from lumora.ops.promotion import Operand, common_type, compute_type, tensor
+from lumora.ops.shapes import broadcast_from
 
 Labels = list[Hashable]
-Sizes = dict[Hashable, Index]
+LabelSizes = dict[Hashable, Index]
+_MAX_OPTIMAL_FACTORS = 5  # The search for the best order of products takes factorial time.
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class _Factor(NamedTuple):
+class _LabelledNode(NamedTuple):
+    """An operand, with a label for each of its axes."""
+
     node: Node
     labels: Labels
 
 
-def _arranged(x: _Factor, labels: Labels, sizes: Sizes) -> Node:
+def _aligned(x: _LabelledNode, labels: Labels, sizes: LabelSizes) -> Node:
     """`x` with an axis for each of `labels`, along which it repeats if it had none."""
     order = tuple([x.labels.index(label) for label in labels if label in x.labels])
     shape = tuple([sizes[label] if label in x.labels else 1 for label in labels])
@@ -35,30 +39,30 @@ def _arranged(x: _Factor, labels: Labels, sizes: Sizes) -> Node:
     return primitives.broadcast(node, tuple([sizes[label] for label in labels]))
 
 
-def _factor(node: Node, labels: Labels, sizes: Sizes) -> _Factor:
+def _labelled(node: Node, labels: Labels, sizes: LabelSizes) -> _LabelledNode:
     """An operand without the axes that broadcast, and with its diagonal where labels repeat."""
     labels = [label for label, size in zip(labels, node.shape, strict=True) if size != 1]
     node = primitives.reshape(node, tuple([sizes[label] for label in labels]))
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
-        return _Factor(node, labels)
+        return _LabelledNode(node, labels)
     shape = tuple([sizes[label] for label in distinct])
-    grid = [spread(primitives.arange(sizes[k]), distinct.index(k), shape) for k in labels]
-    return _Factor(primitives.gather(node, grid), distinct)
+    grid = [broadcast_from(primitives.arange(sizes[k]), distinct.index(k), shape) for k in labels]
+    return _LabelledNode(primitives.gather(node, grid), distinct)
 
 
-def _summed(factors: Sequence[_Factor], needed: Labels, sizes: Sizes) -> _Factor:
+def _summed(factors: Sequence[_LabelledNode], needed: Labels, sizes: LabelSizes) -> _LabelledNode:
     """The product of `factors`, summed over the labels that are not `needed`."""
     present = dict.fromkeys(label for x in factors for label in x.labels)
     kept = [label for label in dict.fromkeys(needed) if label in present]
     labels = kept + [label for label in present if label not in kept]
-    product, *others = (_arranged(x, labels, sizes) for x in factors)
-    for other in others:
-        product = primitives.elementwise("mul", product, other)
-    return _Factor(primitives.reduce("sum", product, range(len(kept), len(labels))), kept)
+    operands = [_aligned(x, labels, sizes) for x in factors]
+    return _LabelledNode(sum_of_products("einsum", operands, range(len(kept), len(labels))), kept)
 
 
-def _pairings(factors: Sequence[_Factor], output: Labels, sizes: Sizes) -> list[Collection[int]]:
+def _contraction_order(
+    factors: Sequence[_LabelledNode], output: Labels, sizes: LabelSizes
+) -> list[Collection[int]]:
     """Which factors to multiply at each step. Their product goes to the end of the list."""
     if len(factors) < 3:
         return [range(len(factors))]
@@ -68,14 +72,15 @@ def _pairings(factors: Sequence[_Factor], output: Labels, sizes: Sizes) -> list[
         shape = [high(size) for size in x.node.shape]
         described += [np.broadcast_to(False, shape), [numbers[label] for label in x.labels]]
     result = [numbers[label] for label in output if sizes[label] != 1]
-    method = "optimal" if len(factors) <= 5 else "greedy"
+    method = "optimal" if len(factors) <= _MAX_OPTIMAL_FACTORS else "greedy"
     return np.einsum_path(*described, result, optimize=(method, sys.maxsize))[0][1:]
 
 
 def _contract(name: str, operands: list[Tensor], terms: list[Labels], output: Labels) -> Tensor:
+    """Einstein summation of `operands`, whose axes have the labels `terms`, into `output`."""
     dtype = common_type(operands)[0]
     check(dtype != dtypes.bool_, f"{name}: cannot take {dtype}", DTypeError)
-    sizes: Sizes = {}
+    sizes: LabelSizes = {}
     for x, labels in zip(operands, terms, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
             if sizes.setdefault(label, size) == 1:
@@ -83,20 +88,24 @@ def _contract(name: str, operands: list[Tensor], terms: list[Labels], output: La
             elif size not in (1, sizes[label]):
                 shapes = " with ".join(str(x.shape) for x in operands)
                 check(False, f"{name}: cannot contract {shapes}: {sizes[label]} != {size}")
-    nodes = [primitives.cast(x.node, carried(dtype)) for x in operands]
-    factors = [_factor(node, labels, sizes) for node, labels in zip(nodes, terms, strict=True)]
+    nodes = [primitives.cast(x.node, compute_type(dtype)) for x in operands]
+    factors = [_labelled(node, labels, sizes) for node, labels in zip(nodes, terms, strict=True)]
     for i, one in enumerate(factors):  # What only one operand has is summed before any product.
         needed = output + [k for j, other in enumerate(factors) if j != i for k in other.labels]
         factors[i] = _summed([one], [label for label in one.labels if label in needed], sizes)
-    for step in _pairings(factors, output, sizes):
+    for step in _contraction_order(factors, output, sizes):
         chosen = [factors[i] for i in sorted(step)]
         factors = [x for i, x in enumerate(factors) if i not in step]
         factors.append(_summed(chosen, output + [k for x in factors for k in x.labels], sizes))
-    return Tensor(primitives.cast(_arranged(factors[0], output, sizes), dtype))
+    return Tensor(primitives.cast(_aligned(factors[0], output, sizes), dtype))
 
 
 def _labels(term: str, rank: int | None, broadcast: int = 0) -> Labels:
-    """The axes under an ellipsis are numbered from the end, so that they broadcast."""
+    """The labels of one term of an equation, for an operand of `rank` axes.
+
+    The axes under an ellipsis get negative numbers, counted from the end so that they broadcast.
+    For the result, whose `rank` is None, `broadcast` says how many there are.
+    """
     match = _TERM.fullmatch(term)
     check(match is not None, f"einsum: {term!r} is not letters with at most one ...", DTypeError)
     assert match is not None
@@ -117,9 +126,8 @@ def einsum(equation: str, *operands: Operand) -> Tensor:
     terms = [_labels(term, x.ndim) for term, x in zip(written, given, strict=True)]
     used = [label for term in terms for label in term]
     if not arrow:
-        right = "..." + "".join(
-            sorted(k for k in used if isinstance(k, str) and used.count(k) == 1)
-        )
+        used_once = [label for label in used if isinstance(label, str) and used.count(label) == 1]
+        right = "..." + "".join(sorted(used_once))
     output = _labels(right, None, len({label for label in used if isinstance(label, int)}))
     fits = set(output) <= set(used) and len(set(output)) == len(output)
     check(fits, f"einsum: the result of {equation!r} repeats a label, or has a new one")

@@ -1,4 +1,4 @@
-"""New tensors. None of them holds an array: they are constants and ranges, broadcast."""
+"""Functions that create tensors. They allocate nothing: each is a broadcast constant or a range."""
 
 import math
 import numbers
@@ -18,50 +18,50 @@ from lumora.ops.placement import check_device
 from lumora.ops.promotion import Operand, as_dtype, as_type, tensor
 
 
-def _filled(name: str, shape: Any, value: Operand, dtype: Any, device: Any) -> Tensor:
+def _full(name: str, shape: Any, value: Operand, dtype: Any, device: Any) -> Tensor:
     check_device(name, device)
     fill = tensor(name, value) if dtype is None else as_type(name, value, dtype)
     return Tensor(primitives.broadcast(fill.node, as_shape(name, shape)))
 
 
-def _filled_like(name: str, x: Operand, value: Operand, dtype: Any, device: Any) -> Tensor:
+def _full_like(name: str, x: Operand, value: Operand, dtype: Any, device: Any) -> Tensor:
     x = tensor(name, x)
-    return _filled(name, x.shape, value, x.dtype if dtype is None else dtype, device)
+    return _full(name, x.shape, value, x.dtype if dtype is None else dtype, device)
 
 
 def full(shape: Any, fill_value: Operand, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled("full", shape, fill_value, dtype, device)
+    return _full("full", shape, fill_value, dtype, device)
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled("zeros", shape, 0.0, dtype, device)
+    return _full("zeros", shape, 0.0, dtype, device)
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled("ones", shape, 1.0, dtype, device)
+    return _full("ones", shape, 1.0, dtype, device)
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Zeros, which cost nothing."""
-    return _filled("empty", shape, 0.0, dtype, device)
+    return _full("empty", shape, 0.0, dtype, device)
 
 
 def full_like(
     x: Operand, /, fill_value: Operand, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
-    return _filled_like("full_like", x, fill_value, dtype, device)
+    return _full_like("full_like", x, fill_value, dtype, device)
 
 
 def zeros_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled_like("zeros_like", x, 0, dtype, device)
+    return _full_like("zeros_like", x, 0, dtype, device)
 
 
 def ones_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled_like("ones_like", x, 1, dtype, device)
+    return _full_like("ones_like", x, 1, dtype, device)
 
 
 def empty_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tensor:
-    return _filled_like("empty_like", x, 0, dtype, device)
+    return _full_like("empty_like", x, 0, dtype, device)
 
 
 def range_length(name: str, start: Index, stop: Index, step: int) -> Index:
@@ -74,7 +74,8 @@ def range_length(name: str, start: Index, stop: Index, step: int) -> Index:
     return span if abs(step) == 1 else ceil_div(span, abs(step))
 
 
-def progression(start: Index, length: Index, step: int) -> Tensor:
+def strided_range(start: Index, length: Index, step: int) -> Tensor:
+    """`start + step * i`, for each `i` below `length`."""
     if step == 1:
         return Tensor(primitives.arange(length, start))
     steps = Tensor(primitives.arange(length)) * step
@@ -87,14 +88,14 @@ def arange(
     """Values from `start` up to `stop`. Integer ends may be symbolic sizes."""
     check_device("arange", device)
     start, stop = (0, start) if stop is None else (start, stop)
-    given = f"arange: cannot go from {start} to {stop} in steps of {step}"
+    message = f"arange: cannot go from {start} to {stop} in steps of {step}"
     ends = (start, stop)
-    check(isinstance(step, numbers.Real) and step != 0, given, DTypeError)
+    check(isinstance(step, numbers.Real) and step != 0, message, DTypeError)
     if all(isinstance(x, numbers.Integral | Affine) for x in (*ends, step)):
         start, stop, step = as_size("arange", start), as_size("arange", stop), int(step)
-        values = progression(start, range_length("arange", start, stop, step), step)
+        values = strided_range(start, range_length("arange", start, stop, step), step)
         return values if dtype is None else cast(values, as_dtype("arange", dtype))
-    check(all(isinstance(x, numbers.Real) and math.isfinite(x) for x in ends), given, DTypeError)
+    check(all(isinstance(x, numbers.Real) and math.isfinite(x) for x in ends), message, DTypeError)
     counts = Tensor(primitives.arange(max(math.ceil((stop - start) / step), 0)))
     values = cast(counts, dtypes.float64) * float(step) + float(start)
     return cast(values, dtypes.float32 if dtype is None else as_dtype("arange", dtype))
@@ -116,7 +117,7 @@ def linspace(
     dtype = dtypes.float32 if dtype is None else as_dtype("linspace", dtype)
     first, last = (as_type("linspace", end, dtypes.float64) for end in (start, stop))
     check(first.shape == last.shape == (), "linspace: needs one number for each end")
-    position, steps = Tensor(primitives.arange(num)), num - bool(endpoint)
+    position, steps = Tensor(primitives.arange(num)), num - 1 if endpoint else num
     values = cast(position, dtypes.float64) * ((last - first) / steps) + first
     values = where(position < 1, first, where(position < steps, values, last))
     return cast(floor(values) if dtype in dtypes.INTEGERS else values, dtype)
@@ -132,7 +133,7 @@ def eye(
     device: Any = None,
 ) -> Tensor:
     """Ones on diagonal `k`, which is above the main one if positive."""
-    blank = _filled("eye", (n_rows, n_rows if n_cols is None else n_cols), 0.0, dtype, device)
+    blank = _full("eye", (n_rows, n_rows if n_cols is None else n_cols), 0.0, dtype, device)
     _, diagonal, column = _diagonals("eye", blank, k)
     return cast(diagonal == column, blank.dtype)
 

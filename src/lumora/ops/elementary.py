@@ -4,7 +4,7 @@ import math
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import cast, elementwise, floating, named, primitive
+from lumora.ops.lifting import cast, elementwise, floating, has_own_gradient, primitive
 from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import polynomial
 
@@ -34,7 +34,7 @@ def sqrt(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def rsqrt(x: Tensor, /) -> Tensor:
     return 1 / sqrt(x)
 
@@ -45,14 +45,14 @@ def exp2(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def exp(x: Tensor, /) -> Tensor:
     """Its relative error grows with `abs(x)`, as does that of rounding `x` itself."""
     return primitive("exp2", x * LOG2_E)
 
 
 @floating
-@named
+@has_own_gradient
 def expm1(x: Tensor, /) -> Tensor:
     small = magnitude(x) < _EXPM1_SMALL
     near = where(small, x, 0)
@@ -75,7 +75,7 @@ def log10(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def log1p(x: Tensor, /) -> Tensor:
     # `kept` is the part of x that survives the addition, and the ratio restores the rest.
     total = 1 + x
@@ -85,7 +85,7 @@ def log1p(x: Tensor, /) -> Tensor:
 
 
 @elementwise(fractional=True)
-@named
+@has_own_gradient
 def logaddexp(x1: Tensor, x2: Tensor, /) -> Tensor:
     # In float64, for the two terms cancel wherever the exponentials add up to about 1.
     a, b = cast(x1, dtypes.float64), cast(x2, dtypes.float64)
@@ -100,51 +100,51 @@ def sin(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def cos(x: Tensor, /) -> Tensor:
     # Halving is exact, whereas adding pi/2 would round away the phase of a large angle.
     half = sin(x * 0.5)
     return 1 - 2 * half * half
 
 
-def _falling(x: Tensor) -> Tensor:
-    """`-abs(x)`, whose exponential cannot overflow, on the same side of zero as `x < 0` puts it."""
+def _negative_abs(x: Tensor) -> Tensor:
+    """`-abs(x)`, whose exponential cannot overflow. Its slope at 0 is that for `x > 0`."""
     return where(x < 0, x, -x)
 
 
 @floating
-@named
+@has_own_gradient
 def tanh(x: Tensor, /) -> Tensor:
-    falling = _falling(x)
-    decay = exp2(falling * (2 * LOG2_E))
+    negative = _negative_abs(x)
+    decay = exp2(negative * (2 * LOG2_E))
     far = (1 - decay) / (1 + decay)
-    small = falling > -_TANH_SMALL
+    small = negative > -_TANH_SMALL
     near = where(small, x, 0)
     return where(small, near * polynomial(near * near, _TANH[x.dtype]), where(x < 0, -far, far))
 
 
 @floating
-@named
+@has_own_gradient
 def sigmoid(x: Tensor, /) -> Tensor:
-    decay = exp(_falling(x))
+    decay = exp(_negative_abs(x))
     return where(x < 0, decay, 1) / (1 + decay)
 
 
 @floating
-@named
+@has_own_gradient
 def silu(x: Tensor, /) -> Tensor:
     # The exponential enters as two roots: alone it is subnormal before the result is.
-    root = exp2(_falling(x) * (LOG2_E / 2))
+    root = exp2(_negative_abs(x) * (LOG2_E / 2))
     return where(x < 0, x * root * root, x) / (1 + root * root)
 
 
 @elementwise("iuf")
-@named
+@has_own_gradient
 def relu(x: Tensor, /) -> Tensor:
     return where(x < 0, 0, x)
 
 
 @floating
-@named
+@has_own_gradient
 def softplus(x: Tensor, /) -> Tensor:
-    return relu(x) + log1p(exp(_falling(x)))
+    return relu(x) + log1p(exp(_negative_abs(x)))

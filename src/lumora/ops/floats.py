@@ -7,9 +7,9 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
-from lumora.ops.lifting import cast, elementwise, named, scalar
+from lumora.ops.lifting import cast, elementwise, has_own_gradient, scalar
 from lumora.ops.logic import float_bits, isnan, magnitude, where
-from lumora.ops.promotion import Operand, as_type, bitcast, common_type, floated, operand
+from lumora.ops.promotion import Operand, as_type, bitcast, common_type, float_type, operand
 
 
 @elementwise(fractional=True)
@@ -22,8 +22,13 @@ def times_sign(value: Tensor, x: Tensor) -> Tensor:
     return where(signbit(x), -value, value)
 
 
+def unsigned(x: Tensor) -> Tensor:
+    """`abs(x)`, but with a slope of 1 or -1 at the zeros, where that of `abs` is 0."""
+    return times_sign(x, x)
+
+
 @elementwise(fractional=True)
-@named
+@has_own_gradient
 def copysign(x1: Tensor, x2: Tensor, /) -> Tensor:
     size = magnitude(x1)
     # Arithmetic need not change the sign of a NaN, so that one is set in the bits.
@@ -49,7 +54,7 @@ def trunc(x: Tensor, /) -> Tensor:
 
 
 @elementwise()
-@named
+@has_own_gradient
 def round(x: Tensor, /) -> Tensor:
     """To the nearest whole number, and halves to the even one."""
     if x.dtype not in dtypes.FLOATS:
@@ -59,18 +64,18 @@ def round(x: Tensor, /) -> Tensor:
 
 
 @elementwise("iuf")
-@named
+@has_own_gradient
 def fmod(x1: Tensor, x2: Tensor, /) -> Tensor:
     """What a division that rounds towards zero leaves over: it has the sign of `x1`."""
     if x1.dtype in dtypes.FLOATS:
-        return times_sign(times_sign(x1, x1) % magnitude(x2), x1)
+        return times_sign(unsigned(x1) % magnitude(x2), x1)
     rest = x1 % x2
     return where((rest != 0) & ((x1 < 0) ^ (x2 < 0)), rest - x2, rest)
 
 
 def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
     """The float next to `x1` on the side of `x2`."""
-    dtype = floated(common_type([operand("nextafter", x) for x in (x1, x2)])[0])
+    dtype = float_type(common_type([operand("nextafter", x) for x in (x1, x2)])[0])
     x, goal = as_type("nextafter", x1, dtype), as_type("nextafter", x2, dtype)
     bits = bitcast(x, f"int{8 * dtype.itemsize}")
     rises = x < goal

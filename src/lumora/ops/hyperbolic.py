@@ -4,10 +4,10 @@ import math
 
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import LN_2, LOG2_E, exp2, log1p, sqrt
-from lumora.ops.floats import times_sign
-from lumora.ops.lifting import floating, named
+from lumora.ops.floats import times_sign, unsigned
+from lumora.ops.lifting import floating, has_own_gradient
 from lumora.ops.logic import where
-from lumora.ops.polynomials import fitted
+from lumora.ops.polynomials import fitted_odd
 
 # From here on 1 is lost beside a square, even in float64, and float32 can still hold that square.
 _LARGE = 2.0**28
@@ -19,35 +19,31 @@ def _half_exponential(size: Tensor) -> Tensor:
     return root * 0.5 * root
 
 
-def _sinh_over_x(square: float) -> float:
-    return math.sinh(math.sqrt(square)) / math.sqrt(square)
-
-
 @floating
-@named
+@has_own_gradient
 def sinh(x: Tensor, /) -> Tensor:
-    size = times_sign(x, x)
+    size = unsigned(x)
     near, half = where(size < 1, x, 0), _half_exponential(size)
-    series = near * fitted(_sinh_over_x, near * near, 0, 1)
-    return where(size < 1, series, times_sign(half - 0.25 / half, x))
+    return where(size < 1, fitted_odd(math.sinh, near), times_sign(half - 0.25 / half, x))
 
 
 @floating
-@named
+@has_own_gradient
 def cosh(x: Tensor, /) -> Tensor:
-    half = _half_exponential(times_sign(x, x))
+    half = _half_exponential(unsigned(x))
     return half + 0.25 / half
 
 
 def _log1p_or_log_twice(large: Tensor, moderate: Tensor, x: Tensor) -> Tensor:
+    """`log(2 * x)` where `large` is true, and `log1p(moderate)` elsewhere, with one logarithm."""
     logarithm = log1p(where(large, x - 1, moderate))
     return where(large, logarithm + LN_2, logarithm)
 
 
 @floating
-@named
+@has_own_gradient
 def asinh(x: Tensor, /) -> Tensor:
-    size = times_sign(x, x)
+    size = unsigned(x)
     large = size > _LARGE
     near = where(large, 0, size)
     excess = near + near * near / (1 + sqrt(1 + near * near))
@@ -55,7 +51,7 @@ def asinh(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def acosh(x: Tensor, /) -> Tensor:
     large = x > _LARGE
     above = where(large, 1, x - 1)
@@ -63,7 +59,7 @@ def acosh(x: Tensor, /) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def atanh(x: Tensor, /) -> Tensor:
-    size = times_sign(x, x)
+    size = unsigned(x)
     return times_sign(0.5 * log1p(2 * size / (1 - size)), x)

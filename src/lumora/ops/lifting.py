@@ -1,4 +1,7 @@
-"""What turns a formula on tensors of one type into a public function of any operands."""
+"""Decorators that turn a formula on tensors of one type into a public function of any operands.
+
+The helpers from which such formulas are written are here too.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +12,9 @@ import numpy as np
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives, recording
 from lumora.graph.dtypes import DType
-from lumora.graph.node import Node
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.promotion import KINDS, Operand, carry, common_type, floated, operand
+from lumora.ops.promotion import KINDS, Operand, common_type, float_type, for_compute, operand
 
 Function: TypeAlias = Callable[..., Tensor]
 
@@ -20,15 +22,10 @@ Function: TypeAlias = Callable[..., Tensor]
 def primitive(op: str, *operands: Tensor) -> Tensor:
     """An elementwise primitive on operands that broadcast."""
     nodes = [x.node for x in operands]
-    if not _same_shapes(nodes):
+    if any(node.shape != nodes[0].shape for node in nodes[1:]):
         shape = broadcast_shapes(op, [node.shape for node in nodes])
         nodes = [primitives.broadcast(node, shape) for node in nodes]
     return Tensor(primitives.elementwise(op, *nodes))
-
-
-def _same_shapes(nodes: list[Node]) -> bool:
-    """For up to three nodes."""
-    return nodes[0].shape == nodes[len(nodes) // 2].shape == nodes[-1].shape
 
 
 def scalar(value: float, dtype: DType) -> Tensor:
@@ -40,7 +37,7 @@ def scalar(value: float, dtype: DType) -> Tensor:
     return Tensor(primitives.constant(value, dtype))
 
 
-def known(x: Tensor) -> Any:
+def const_value(x: Tensor) -> Any:
     """The Python number that `x` is, or `None` if it is no constant."""
     return np.frombuffer(x.node.attr, x.dtype).item() if x.node.op == "const" else None
 
@@ -49,27 +46,32 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.node.dtype == dtype else Tensor(primitives.cast(x.node, dtype))
 
 
-def marked(label: tuple[Any, ...], result: Tensor, *operands: Tensor) -> Tensor:
-    """`result` as a call, so that a transformation can treat its function as a whole."""
+def as_call(label: tuple[Any, ...], result: Tensor, *operands: Tensor) -> Tensor:
+    """`result` wrapped in a `call` node, so that autodiff can use its own rule for `label`."""
     if result.dtype not in dtypes.FLOATS or recording.current.get() is None:
         return result
     return Tensor(primitives.call(label, result.node, [x.node for x in operands]))
 
 
-def named(formula: Function) -> Function:
-    """For a formula whose steps hide what it is, such as those on bits, or of a polynomial."""
+def has_own_gradient(formula: Function) -> Function:
+    """Marks the formula's result as a `call` of the formula's name, by which autodiff finds its
+    rule.
+
+    This is for formulas that cannot be differentiated step by step, such as bit tricks or
+    polynomial fits.
+    """
 
     @functools.wraps(formula)
     def function(*operands: Tensor) -> Tensor:
         result = formula(*operands)
         spread = (Tensor(primitives.broadcast(x.node, result.shape)) for x in operands)
-        return marked((formula.__name__.lstrip("_"),), result, *spread)
+        return as_call((formula.__name__.lstrip("_"),), result, *spread)
 
     return function
 
 
-def _alike(a: Operand, b: Operand) -> bool:
-    """Whether there is nothing to convert or check, as in most calls of a long trace."""
+def _are_ready(a: Operand, b: Operand) -> bool:
+    """The fast path: whether two operands need no conversion or check, as is usual in a trace."""
     if type(a) is not Tensor or type(b) is not Tensor or a.weak or b.weak:
         return False
     return a.node.dtype == b.node.dtype and (a.node.shape == b.node.shape or not b.node.shape)
@@ -89,15 +91,15 @@ def elementwise(kinds: str = "biuf", *, fractional: bool = False) -> Callable[[F
 
         @functools.wraps(formula)
         def function(*given: Operand) -> Tensor:
-            if given and _alike(given[0], given[-1]) and given[0].node.dtype in ready:
+            if given and _are_ready(given[0], given[-1]) and given[0].node.dtype in ready:
                 return formula(*given)
             operands = [operand(name, x) for x in given]
             dtype, weak = common_type(operands)
             if KINDS[dtype] not in kinds:
                 primitives.check(False, f"{name}: cannot take {dtype}", DTypeError)
-            dtype = floated(dtype) if fractional else dtype
+            dtype = float_type(dtype) if fractional else dtype
             dtype = dtypes.float64 if weak and KINDS[dtype] == "f" else dtype
-            nodes = [carry(name, x, dtype) for x in operands]
+            nodes = [for_compute(name, x, dtype) for x in operands]
             broadcast_shapes(name, [node.shape for node in nodes])
             result = formula(*map(Tensor, nodes))
             if result.node.dtype == dtypes.bool_:
@@ -118,7 +120,7 @@ def floating(formula: Function) -> Function:
         if type(x) is Tensor and not x.weak and x.node.dtype in dtypes.FLOATS:
             return formula(x, *args, **settings)
         x = operand(name, x)
-        dtype = floated(common_type([x])[0])
-        return cast(formula(Tensor(carry(name, x, dtype)), *args, **settings), dtype)
+        dtype = float_type(common_type([x])[0])
+        return cast(formula(Tensor(for_compute(name, x, dtype)), *args, **settings), dtype)
 
     return function

@@ -7,8 +7,8 @@ import numpy as np
 from lumora.graph import dtypes, primitives
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.lifting import cast, elementwise, known, named, primitive, scalar
-from lumora.ops.promotion import KINDS, Operand, as_type, carry, common_type, operand, tensor
+from lumora.ops.lifting import cast, const_value, elementwise, has_own_gradient, primitive, scalar
+from lumora.ops.promotion import KINDS, Operand, as_type, common_type, for_compute, operand, tensor
 
 _BITS = {dtypes.float32: dtypes.int32, dtypes.float64: dtypes.int64}
 _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
@@ -17,7 +17,10 @@ _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     operands = [operand("where", x1), operand("where", x2)]
     dtype = common_type(operands)[0]
-    chosen = [_truth("where", condition), *(Tensor(carry("where", x, dtype)) for x in operands)]
+    chosen = [
+        _truth("where", condition),
+        *(Tensor(for_compute("where", x, dtype)) for x in operands),
+    ]
     broadcast_shapes("where", [x.shape for x in chosen])
     return cast(primitive("select", *chosen), dtype)
 
@@ -64,37 +67,38 @@ def float_bits(x: Tensor) -> Tensor:
 
 def _magnitude_bits(x: Tensor) -> Tensor:
     bits = float_bits(x)
-    return primitive("bitand", bits, scalar((1 << 8 * x.dtype.itemsize - 1) - 1, bits.dtype))
+    return primitive("bitand", bits, scalar(np.iinfo(bits.dtype).max, bits.dtype))
 
 
-@named
+@has_own_gradient
 def magnitude(x: Tensor) -> Tensor:
     """A float32 or float64 with its sign bit cleared."""
     return Tensor(primitives.bitcast(_magnitude_bits(x).node, x.dtype))
 
 
-def _all(value: bool, like: Tensor) -> Tensor:
+def _full(value: bool, like: Tensor) -> Tensor:
     return Tensor(primitives.broadcast(primitives.constant(value, dtypes.bool_), like.shape))
 
 
 @elementwise()
 def isnan(x: Tensor, /) -> Tensor:
-    return _magnitude_bits(x) > _INFINITY_BITS[x.dtype] if x.dtype in _BITS else _all(False, x)
+    return _magnitude_bits(x) > _INFINITY_BITS[x.dtype] if x.dtype in _BITS else _full(False, x)
 
 
 @elementwise()
 def isinf(x: Tensor, /) -> Tensor:
-    return magnitude(x) > float(np.finfo(x.dtype).max) if x.dtype in _BITS else _all(False, x)
+    return magnitude(x) > float(np.finfo(x.dtype).max) if x.dtype in _BITS else _full(False, x)
 
 
 @elementwise()
 def isfinite(x: Tensor, /) -> Tensor:
-    return magnitude(x) < math.inf if x.dtype in _BITS else _all(True, x)
+    return magnitude(x) < math.inf if x.dtype in _BITS else _full(True, x)
 
 
 def _or_nan(condition: Tensor, *operands: Tensor) -> Tensor:
+    """`condition`, or that any of `operands` is NaN."""
     for x in operands:
-        if x.dtype in _BITS and (known(x) is None or math.isnan(known(x))):
+        if x.dtype in _BITS and (const_value(x) is None or math.isnan(const_value(x))):
             condition = _or(condition, isnan(x))
     return condition
 
@@ -136,31 +140,31 @@ def equal(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 
 @elementwise()
-@named
+@has_own_gradient
 def maximum(x1: Tensor, x2: Tensor, /) -> Tensor:
     return primitive("select", _or_nan(_less(x1, x2), x2), x2, x1)
 
 
 @elementwise()
-@named
+@has_own_gradient
 def minimum(x1: Tensor, x2: Tensor, /) -> Tensor:
     return primitive("select", _or_nan(_less(x2, x1), x2), x2, x1)
 
 
 @elementwise()
-@named
+@has_own_gradient
 def _at_least(x: Tensor, bound: Tensor, /) -> Tensor:
     return maximum(x, bound)
 
 
 @elementwise()
-@named
+@has_own_gradient
 def _at_most(x: Tensor, bound: Tensor, /) -> Tensor:
     return minimum(x, bound)
 
 
 def clip(x: Operand, /, min: Operand = None, max: Operand = None) -> Tensor:
-    """`x` held between the bounds. It keeps its type, unless they are floats and it is not."""
+    """`x` limited to the bounds. It keeps its type, unless they are floats and it is not."""
     x = tensor("clip", x)
     for bound, limit in ((min, _at_least), (max, _at_most)):
         if bound is not None:

@@ -1,4 +1,4 @@
-"""The functions behind the operators and methods of `Tensor`."""
+"""The operators and methods of `Tensor` that are not simply public functions of `lumora.ops`."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -8,20 +8,8 @@ from lumora.errors import DTypeError
 from lumora.graph import dtypes
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops import (
-    arithmetic,
-    bitwise,
-    indexing,
-    inspection,
-    logic,
-    placement,
-    products,
-    promotion,
-    reductions,
-    shapes,
-    updates,
-)
-from lumora.ops.power import pow
+from lumora.ops import inspection, placement, promotion, reductions, shapes, updates
+from lumora.ops.indexing import getitem
 
 
 def _unpacked(values: tuple[Any, ...]) -> Any:
@@ -44,10 +32,6 @@ def index_method(x: Tensor) -> int:
     return int(x)
 
 
-def complex_method(x: Tensor) -> complex:
-    return complex(x.item())
-
-
 def setitem_method(x: Tensor, subscript: Any, values: Any) -> None:
     check(False, "a tensor cannot be changed: use x = x.at[index].set(values)", DTypeError)
 
@@ -57,25 +41,17 @@ def _for_numpy(reduction: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(reduction)
     def method(x: Tensor, *args: Any, **settings: Any) -> Tensor:
-        return reduction(
-            x, *args, **{k: value for k, value in settings.items() if value is not None}
-        )
+        given = {name: value for name, value in settings.items() if value is not None}
+        return reduction(x, *args, **given)
 
     return method
 
 
-_FUNCTIONS: list[Callable[..., Any]] = [
-    *(arithmetic.add, arithmetic.subtract, arithmetic.multiply, arithmetic.divide, pow),
-    *(arithmetic.floor_divide, arithmetic.remainder, products.matmul),
-    *(arithmetic.negative, arithmetic.positive, arithmetic.abs),
-    *(bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bitwise.bitwise_invert),
-    *(bitwise.bitwise_left_shift, bitwise.bitwise_right_shift),
-    *(logic.less, logic.less_equal, logic.equal, logic.not_equal),
-    *map(_for_numpy, (reductions.sum, reductions.prod, reductions.mean, reductions.max)),
-    *map(_for_numpy, (reductions.min, reductions.any, reductions.all)),
-    *(promotion.asarray, promotion.astype, promotion.assigned, indexing.getitem),
-    *(reshape_method, transpose_method, products.matrix_transpose),
-    *(index_method, complex_method, setitem_method),
-    *(inspection.namespace, placement.device_of, placement.to_device),
-]
-BY_NAME = {function.__name__: function for function in _FUNCTIONS} | {"at": updates.At}
+_REDUCTIONS = ("sum", "prod", "mean", "max", "min", "any", "all")
+BY_NAME: dict[str, Callable[..., Any]] = {
+    **{name: _for_numpy(getattr(reductions, name)) for name in _REDUCTIONS},
+    **{f.__name__: f for f in (reshape_method, transpose_method, index_method, setitem_method)},
+    **{f.__name__: f for f in (getitem, promotion.assigned, inspection.namespace)},
+    **{f.__name__: f for f in (placement.device_of, placement.to_device)},
+    "at": updates.IndexUpdater,
+}

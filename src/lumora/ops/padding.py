@@ -1,4 +1,4 @@
-"""Borders: a constant, or the tensor's own elements again."""
+"""`pad`: with a constant, or with the tensor's own elements."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +9,12 @@ from lumora.graph.index import Index, Shape
 from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import as_sizes, replaced
+from lumora.ops.axes import as_sizes, replace_axis
 from lumora.ops.creation import arange
-from lumora.ops.lifting import known
+from lumora.ops.lifting import const_value
 from lumora.ops.logic import clip, minimum, where
 from lumora.ops.promotion import Operand, as_type, tensor
-from lumora.ops.shapes import broadcast_to, rows_at
+from lumora.ops.shapes import broadcast_to, gather_axis
 
 _MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 
@@ -35,17 +35,17 @@ def pad(
     check(fits, f"pad: the widths {pad_width} do not fit the shape {x.shape}")
     before, after = tuple(pair[0] for pair in pairs), tuple(pair[-1] for pair in pairs)
     if mode != "constant":
-        return _continued(x, before, after, mode)
+        return _pad_by_gather(x, before, after, mode)
     fill = as_type("pad", constant_values, x.dtype)
     check(fill.ndim == 0, f"pad: needs one value to fill with, not the shape {fill.shape}")
-    if known(fill) is not None:
-        return Tensor(primitives.pad(x.node, before, after, known(fill)))
+    if const_value(fill) is not None:
+        return Tensor(primitives.pad(x.node, before, after, const_value(fill)))
     inside = primitives.pad(broadcast_to(True, x.shape).node, before, after)
     padded = Tensor(primitives.pad(x.node, before, after))
     return where(Tensor(inside), padded, fill)
 
 
-def _source(mode: str, position: Tensor, size: Index) -> Tensor:
+def _source_position(mode: str, position: Tensor, size: Index) -> Tensor:
     """The element that stands at each `position`, which may lie outside the axis."""
     if mode == "edge":
         return clip(position, 0, size - 1)
@@ -58,18 +58,19 @@ def _source(mode: str, position: Tensor, size: Index) -> Tensor:
     return minimum(phase, 2 * size - 2 - phase)
 
 
-def _continued(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
+def _pad_by_gather(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
+    """Padding in the modes that repeat elements, as a gather along each axis."""
     for axis, size in enumerate(x.shape):
         if (before[axis], after[axis]) != (0, 0):
             for width in (before[axis], after[axis]):
                 require(width, f"pad: the width {width} is negative")
             require(size - 1, f"pad: axis {axis} of {x.shape} has no element to repeat")
-            x = rows_at(x, axis, _source(mode, arange(-before[axis], size + after[axis]), size))
+            x = gather_axis(
+                x, axis, _source_position(mode, arange(-before[axis], size + after[axis]), size)
+            )
     return x
 
 
 def pad_axis(x: Tensor, axis: int, before: Index, after: Index, fill: float) -> Tensor:
-    none = (0,) * x.ndim
-    return Tensor(
-        primitives.pad(x.node, replaced(none, axis, before), replaced(none, axis, after), fill)
-    )
+    starts, ends = (replace_axis((0,) * x.ndim, axis, width) for width in (before, after))
+    return Tensor(primitives.pad(x.node, starts, ends, fill))

@@ -13,14 +13,14 @@ def device_of(x: Tensor) -> str:
 
 
 def check_device(name: str, device: Any) -> None:
-    """A new tensor lies on the host, or in a trace wherever the function is compiled for."""
+    """A new tensor is on the host, or in a trace on the device that is compiled for."""
     is_traced = recording.current.get() is not None
     if device is not None and device != "cpu" and not (is_traced and device == "cuda"):
         advice = "give the device to lm.compile, which moves what it needs"
         check(False, f"{name}: cannot put a tensor on {device!r}: {advice}")
 
 
-def placed(name: str, x: Tensor, device: Any) -> Tensor:
+def on_device(name: str, x: Tensor, device: Any) -> Tensor:
     if device is None or device == device_of(x):
         return x
     check_device(name, device)
@@ -29,4 +29,4 @@ def placed(name: str, x: Tensor, device: Any) -> Tensor:
 
 def to_device(x: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
     check(stream is None, "to_device: cannot take a stream")
-    return placed("to_device", x, device)
+    return on_device("to_device", x, device)

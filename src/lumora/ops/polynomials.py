@@ -1,5 +1,6 @@
-"""Polynomials, and the fitting of one to a smooth function."""
+"""Polynomial evaluation, and Chebyshev approximation of smooth functions."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -8,12 +9,13 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 
-_NODES = 64
+_NODES = 64  # Chebyshev nodes: far more than the degree of any fit.
+# A term below this is lost in the rounding of a value near 1.
 _TOLERANCES = {dtypes.float32: 3e-8, dtypes.float64: 1e-15}
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The constant term comes first."""
+    """Horner's rule. The constant term comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in coefficients[-3::-1]:
         total = total * x + coefficient
@@ -21,10 +23,20 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def fitted(function: Callable[[float], float], x: Tensor, low: float, high: float) -> Tensor:
-    """A polynomial in `x` that follows `function`, which is about 1, from `low` to `high`."""
+    """A polynomial in `x` that approximates `function`, which is near 1, on `[low, high]`."""
     centre = (low + high) / 2 if low else 0.0  # Powers of a centred variable cancel less.
     coefficients = _fit(function, low, high, centre, _TOLERANCES[x.dtype])
     return polynomial(x - centre if centre else x, coefficients)
+
+
+def fitted_odd(function: Callable[[float], float], x: Tensor) -> Tensor:
+    """An odd `function` from -1 to 1, as `x` times a polynomial in `x * x`."""
+    return x * fitted(_over_x(function), x * x, 0, 1)
+
+
+@cache
+def _over_x(function: Callable[[float], float]) -> Callable[[float], float]:
+    return lambda square: function(math.sqrt(square)) / math.sqrt(square)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Powers."""
+"""`pow`: by repeated squaring for small whole exponents, and otherwise by `exp2` and `log2`."""
 
 import math
 
@@ -11,19 +11,19 @@ from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
 from lumora.ops.elementary import LOG2_E, exp2, log2, sqrt
 from lumora.ops.floats import round
-from lumora.ops.lifting import cast, elementwise, known, named, scalar
+from lumora.ops.lifting import cast, const_value, elementwise, has_own_gradient, scalar
 from lumora.ops.logic import float_bits, isfinite, magnitude, where
 from lumora.ops.polynomials import fitted
 from lumora.ops.promotion import bitcast
 
 # The rounding error of repeated products grows with the exponent.
-_MOST_PRODUCTS = 16
+_MAX_UNROLLED_EXPONENT = 16
 
 
 @elementwise("iuf")
 def pow(x1: Tensor, x2: Tensor, /) -> Tensor:
     """`x1 ** x2`. Integers wrap, and take no negative exponent."""
-    exponent = known(x2)
+    exponent = const_value(x2)
     if x1.dtype not in dtypes.FLOATS:
         if exponent is None:
             return _integer_power(x1, x2)
@@ -32,7 +32,7 @@ def pow(x1: Tensor, x2: Tensor, /) -> Tensor:
     if exponent in (0.5, -0.5):
         root = where(x1 == -math.inf, math.inf, magnitude(sqrt(x1)))
         return root if exponent > 0 else 1 / root
-    if exponent is not None and exponent.is_integer() and abs(exponent) <= _MOST_PRODUCTS:
+    if exponent is not None and exponent.is_integer() and abs(exponent) <= _MAX_UNROLLED_EXPONENT:
         return _repeated_product(1 / x1 if exponent < 0 else x1, abs(int(exponent)))
     return _float_power(x1, x2)
 
@@ -48,12 +48,12 @@ def _repeated_product(x: Tensor, exponent: int) -> Tensor:
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     result = scalar(1, x.dtype)
-    for bit in range(8 * x.dtype.itemsize - (x.dtype.kind == "i")):
+    for bit in range(np.iinfo(x.dtype).max.bit_length()):
         result, x = where((exponent & (1 << bit)) > 0, result * x, result), x * x
     return result
 
 
-@named
+@has_own_gradient
 def _float_power(x: Tensor, y: Tensor) -> Tensor:
     size = magnitude(x)
     result = where((size == 1) | (y == 0), 1, exp2(_times_log2(y, size)))
@@ -88,10 +88,8 @@ def _times_log2(y: Tensor, x: Tensor) -> Tensor:
     # The base is `2**whole * (1 + f)`, and `log(1 + f)` is `f - shortfall`.
     whole = round(estimate)
     places = -cast(whole, float_bits(x).dtype)
-    f = (
-        base * _power_of_two(places // 2, x.dtype) * _power_of_two(places - places // 2, x.dtype)
-        - 1
-    )
+    half = places // 2  # Two factors, since one power of two could overflow.
+    f = base * _power_of_two(half, x.dtype) * _power_of_two(places - half, x.dtype) - 1
     s = f / (2 + f)
     shortfall = s * (f - 2 * (s * s) * fitted(_atanh_excess, s * s, 0, 0.03))
     # Taking log2(e) as 1 + 1/2 and a remainder lets the large terms cancel exactly.

@@ -1,5 +1,8 @@
 """Products of matrices and vectors: each is a broadcast product and a sum."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
+
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives
 from lumora.graph.dtypes import DType
@@ -7,18 +10,22 @@ from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, broadcast_shapes
-from lumora.ops.promotion import Operand, carried, common_type, tensor
+from lumora.ops.promotion import Operand, common_type, compute_type, tensor
 
 
 def _factors(name: str, x1: Operand, x2: Operand) -> tuple[Node, Node, DType]:
-    """Both operands in the type that carries the sum, and the type of the result."""
+    """Both operands in the type in which they are summed, and the type of the result."""
     a, b = tensor(name, x1), tensor(name, x2)
     dtype = common_type([a, b])[0]
     if dtype == dtypes.bool_:
         check(False, f"{name}: cannot take {dtype}", DTypeError)
     if not a.shape or not b.shape:
         check(False, f"{name}: cannot contract {a.shape} with {b.shape}: a scalar has no axis")
-    return primitives.cast(a.node, carried(dtype)), primitives.cast(b.node, carried(dtype)), dtype
+    return (
+        primitives.cast(a.node, compute_type(dtype)),
+        primitives.cast(b.node, compute_type(dtype)),
+        dtype,
+    )
 
 
 def _check_lengths(name: str, a: Node, i: int, b: Node, j: int) -> None:
@@ -27,11 +34,16 @@ def _check_lengths(name: str, a: Node, i: int, b: Node, j: int) -> None:
         check(False, f"{name}: cannot contract {a.shape} with {b.shape}: {lengths}")
 
 
+def sum_of_products(name: str, factors: Sequence[Node], axes: Sequence[int]) -> Node:
+    """The product of `factors`, which are broadcast together, summed over `axes`."""
+    shape = broadcast_shapes(name, [x.shape for x in factors])
+    broadcast = [primitives.broadcast(x, shape) for x in factors]
+    product = reduce(partial(primitives.elementwise, "mul"), broadcast)
+    return primitives.reduce("sum", product, [axis % len(shape) for axis in axes])
+
+
 def _contract(name: str, a: Node, b: Node, axis: int, dtype: DType) -> Tensor:
-    """The sum of `a * b` over `axis`, which is counted from the end."""
-    shape = broadcast_shapes(name, [a.shape, b.shape])
-    product = primitives.elementwise("mul", *[primitives.broadcast(x, shape) for x in (a, b)])
-    return Tensor(primitives.cast(primitives.reduce("sum", product, [len(shape) + axis]), dtype))
+    return Tensor(primitives.cast(sum_of_products(name, [a, b], [axis]), dtype))
 
 
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
@@ -50,10 +62,8 @@ def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     a, b, dtype = _factors("vecdot", x1, x2)
     i, j = (as_axis("vecdot", axis, len(x.shape)) for x in (a, b))
     _check_lengths("vecdot", a, i, b, j)
-    a, b = (
-        primitives.permute(x, (*range(k), *range(k + 1, len(x.shape)), k))
-        for x, k in ((a, i), (b, j))
-    )
+    a = primitives.permute(a, (*range(i), *range(i + 1, len(a.shape)), i))
+    b = primitives.permute(b, (*range(j), *range(j + 1, len(b.shape)), j))
     return _contract("vecdot", a, b, -1, dtype)
 
 

@@ -1,4 +1,9 @@
-"""Data types of results, and the conversion of whatever a user passes into nodes."""
+"""Type promotion, and the conversion of whatever a user passes into nodes.
+
+Python numbers and symbolic sizes are weak: they have a kind (bool, integer or float), and take
+their data type from the other operands. Here and throughout `ops`, a `name` parameter is the public
+function that an error message names.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +19,7 @@ from lumora.graph.index import Affine
 from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.placement import device_of, placed
+from lumora.ops.placement import device_of, on_device
 
 # A tensor, a NumPy or DLPack array, nested lists, a Python number or a symbolic size.
 Operand: TypeAlias = Any
@@ -22,18 +27,18 @@ Operand: TypeAlias = Any
 KINDS = {dtype: dtype.kind for dtype in dtypes.ALL} | {dtypes.bfloat16: "f"}
 DEFAULTS = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
 _WEAK_KINDS: dict[type, str] = {bool: "b", int: "i", Affine: "i", float: "f"}
-_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
 _RANGES = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in dtypes.INTEGERS}
-_CARRIED = dict.fromkeys(dtypes.HALVES, dtypes.float32)
+_COMPUTE_TYPES = dict.fromkeys(dtypes.HALVES, dtypes.float32)
 
 
-def carried(dtype: DType) -> DType:
+def compute_type(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done."""
-    return _CARRIED.get(dtype, dtype)
+    return _COMPUTE_TYPES.get(dtype, dtype)
 
 
-def floated(dtype: DType) -> DType:
-    """The type of a result that need not be whole."""
+def float_type(dtype: DType) -> DType:
+    """The type of a fractional result: `dtype` if it is a float, and otherwise float32."""
     return dtype if KINDS[dtype] == "f" else dtypes.float32
 
 
@@ -74,6 +79,7 @@ def _from_array(name: str, array: Array) -> Tensor:
 
 
 def _from_lists(name: str, rows: Any, dtype: DType | None) -> Array:
+    """Nested lists as an array. Python floats become float32, unless a float64 is among them."""
     try:
         array = np.array(rows, dtype)
     except (ValueError, OverflowError) as error:
@@ -97,6 +103,7 @@ def common_type(operands: Sequence[Any]) -> tuple[DType, bool]:
 
 
 def promoted(types: Sequence[DType | str]) -> tuple[DType, bool]:
+    """The promoted type of some data types and weak kinds, and whether all were weak."""
     # Kinds and types are kept apart, for NumPy finds the type int8 equal to the text "b".
     kinds = "".join([t for t in types if isinstance(t, str)])
     return _promote(kinds, *[t for t in types if not isinstance(t, str)])
@@ -104,14 +111,14 @@ def promoted(types: Sequence[DType | str]) -> tuple[DType, bool]:
 
 @cache
 def _promote(kinds: str, *types: DType) -> tuple[DType, bool]:
-    kind = max(kinds, key=_RANKS.__getitem__, default="b")
+    kind = max(kinds, key=_KIND_ORDER.__getitem__, default="b")
     if not types:
         return DEFAULTS[kind], True
     # bfloat16 meets integers as float16 does, and the two meet each other in float32.
     dtype = np.result_type(*(dtypes.float16 if t == dtypes.bfloat16 else t for t in types))
     if dtype == dtypes.float16 and dtypes.bfloat16 in types:
         dtype = dtypes.float32 if dtypes.float16 in types else dtypes.bfloat16
-    return (DEFAULTS[kind] if _RANKS[kind] > _RANKS[KINDS[dtype]] else dtype), False
+    return (DEFAULTS[kind] if _KIND_ORDER[kind] > _KIND_ORDER[KINDS[dtype]] else dtype), False
 
 
 def convert(name: str, x: Any, dtype: DType) -> Node:
@@ -128,9 +135,9 @@ def convert(name: str, x: Any, dtype: DType) -> Node:
     return primitives.constant(float(x), dtype)
 
 
-def carry(name: str, x: Any, dtype: DType) -> Node:
-    """An `operand` promoted to `dtype`, in the type that carries its arithmetic."""
-    if dtype not in _CARRIED:
+def for_compute(name: str, x: Any, dtype: DType) -> Node:
+    """An `operand` rounded to `dtype`, then widened to the type in which its arithmetic is done."""
+    if dtype not in _COMPUTE_TYPES:
         return convert(name, x, dtype)
     node = convert(name, x, dtype)
     if node.op == "const":
@@ -147,6 +154,7 @@ def tensor(name: str, x: Operand) -> Tensor:
 
 
 def as_type(name: str, x: Operand, dtype: Any) -> Tensor:
+    """`x` as a tensor of `dtype`. Lists and numbers are converted straight to it."""
     dtype = as_dtype(name, dtype)
     if isinstance(x, list | tuple | range):
         return _from_array(name, _from_lists(name, x, dtype))
@@ -164,7 +172,7 @@ def asarray(
         check(hasattr(obj, "__dlpack__"), f"asarray: a {type(obj).__name__} has to be copied")
         obj = _from_array("asarray", obj if isinstance(obj, np.ndarray) else to_array(obj))
     x = tensor("asarray", obj) if dtype is None else as_type("asarray", obj, dtype)
-    x = placed("asarray", x, device)
+    x = on_device("asarray", x, device)
     if copy is False:
         check(x.node is obj.node, f"asarray: cannot make {x.dtype} on that device without a copy")
     return copied(x) if copy else x
@@ -185,7 +193,7 @@ def copied(x: Tensor) -> Tensor:
 
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    result = placed("astype", as_type("astype", x, dtype), device)
+    result = on_device("astype", as_type("astype", x, dtype), device)
     if not isinstance(x, Tensor) or x.weak or result.node is not x.node:
         return result
     return copied(x) if copy else x
@@ -197,7 +205,7 @@ def bitcast(x: Operand, dtype: Any, /) -> Tensor:
 
 
 def assigned(value: Operand, dtype: DType) -> Tensor:
-    """`value` for a place of type `dtype`, which a weak value takes on if its kind fits."""
+    """`value` for assignment to a state of `dtype`. A weak value takes that type if it can."""
     value = operand("State", value)
     if isinstance(kind := type_of(value), str):
         return Tensor(convert("State", value, _promote(kind, dtype)[0]))

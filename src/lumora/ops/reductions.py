@@ -10,17 +10,17 @@ from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.elementary import exp, log, sqrt
-from lumora.ops.lifting import cast, floating, marked
+from lumora.ops.lifting import as_call, cast, floating
 from lumora.ops.logic import isinf, isnan, where
-from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, carried, tensor
-from lumora.ops.shapes import along, reshape, squeeze
+from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, compute_type, tensor
+from lumora.ops.shapes import axis_or_flat, on_axis, reshape, squeeze
 
-_TOTAL_TYPES = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
+_ACCUMULATOR_TYPES = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     """The primitive, for any type. Truth values are reduced as bytes, so only by `max`."""
-    inner = dtypes.uint8 if x.dtype == dtypes.bool_ else carried(x.dtype)
+    inner = dtypes.uint8 if x.dtype == dtypes.bool_ else compute_type(x.dtype)
     node = primitives.reduce(kind, primitives.cast(x.node, inner), axes)
     result = cast(Tensor(node), x.dtype)
     if not keepdims:
@@ -29,13 +29,16 @@ def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tens
     return Tensor(primitives.reshape(result.node, shape))
 
 
-def total_type(name: str, x: Tensor, dtype: Any) -> DType:
-    return _TOTAL_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(name, dtype)
+def accumulator_type(name: str, x: Tensor, dtype: Any) -> DType:
+    """The type of a sum or a product of `x`: `dtype` if it is given, and 64 bits for integers."""
+    return (
+        _ACCUMULATOR_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(name, dtype)
+    )
 
 
 def _total(kind: str, x: Operand, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
     x = tensor(kind, x)
-    dtype = total_type(kind, x, dtype)
+    dtype = accumulator_type(kind, x, dtype)
     if dtype == dtypes.bool_:
         return (any if kind == "sum" else all)(x, axis, keepdims=keepdims)
     return _reduce(kind, cast(x, dtype), as_axes(kind, axis, x.ndim), keepdims)
@@ -50,7 +53,7 @@ def prod(x: Operand, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool 
     return _total("prod", x, axis, dtype, keepdims)
 
 
-def _filled_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
+def _nonempty_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
     axes = as_axes(name, axis, x.ndim)
     for i in axes:
         require(x.shape[i] - 1, f"{name}: axis {i} of {x.shape} is empty")
@@ -64,15 +67,14 @@ def reversed_order(x: Tensor) -> Tensor:
 
 def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     x = tensor("max", x)
-    return _reduce("max", x, _filled_axes("max", x, axis), keepdims)
+    return _reduce("max", x, _nonempty_axes("max", x, axis), keepdims)
 
 
 def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     x = tensor("min", x)
-    flipped = reversed_order(cast(x, carried(x.dtype)))
-    return cast(
-        reversed_order(_reduce("max", flipped, _filled_axes("min", x, axis), keepdims)), x.dtype
-    )
+    flipped = reversed_order(cast(x, compute_type(x.dtype)))
+    largest = _reduce("max", flipped, _nonempty_axes("min", x, axis), keepdims)
+    return cast(reversed_order(largest), x.dtype)
 
 
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -119,37 +121,38 @@ def std(
     x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
     square = var(x, as_axes("std", axis, x.ndim), correction=correction, keepdims=keepdims)
-    return marked(("length",), sqrt(square), square)
+    return as_call(("length",), sqrt(square), square)
 
 
-def _first_largest(name: str, given: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    x, position = along(name, given, axis)
-    axes, size = _filled_axes(name, x, position), x.shape[position]
+def _argmax(name: str, given: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    """`argmax`, from two maxima: that of the values, then that of the positions which reach it."""
+    x, position = axis_or_flat(name, given, axis)
+    axes, size = _nonempty_axes(name, x, position), x.shape[position]
     largest = _reduce("max", x, axes, keepdims=True)
-    passed = x < largest
+    is_smaller = x < largest
     if KINDS[x.dtype] == "f":
-        passed = where(isnan(largest), ~isnan(x), passed)
+        is_smaller = where(isnan(largest), ~isnan(x), is_smaller)
     # Counted from the end, the first hit is the largest, and the result is always a valid index.
-    indices = reshape(Tensor(primitives.arange(size)), (size, *(1,) * (x.ndim - position - 1)))
-    first = (size - 1) - _reduce("max", where(passed, 0, (size - 1) - indices), axes, keepdims)
+    indices = on_axis(Tensor(primitives.arange(size)), position, x.ndim)
+    first = (size - 1) - _reduce("max", where(is_smaller, 0, (size - 1) - indices), axes, keepdims)
     return reshape(first, (1,) * given.ndim) if keepdims and axis is None else first
 
 
 def argmax(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest value. NaN counts as the largest."""
     x = tensor("argmax", x)
-    return _first_largest("argmax", cast(x, carried(x.dtype)), axis, keepdims)
+    return _argmax("argmax", cast(x, compute_type(x.dtype)), axis, keepdims)
 
 
 def argmin(x: Operand, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest value. NaN counts as the smallest."""
     x = tensor("argmin", x)
-    return _first_largest("argmin", reversed_order(cast(x, carried(x.dtype))), axis, keepdims)
+    return _argmax("argmin", reversed_order(cast(x, compute_type(x.dtype))), axis, keepdims)
 
 
-def _along(name: str, axes: tuple[int, ...], result: Tensor, x: Tensor) -> Tensor:
-    """Counted from the end, the axes stay right if a batch is added."""
-    return marked((name, tuple(axis - x.ndim for axis in axes)), result, x)
+def _as_axis_call(name: str, axes: tuple[int, ...], result: Tensor, x: Tensor) -> Tensor:
+    """Marks `result` for autodiff. Axes are counted from the end, so `vmap` leaves them right."""
+    return as_call((name, tuple(axis - x.ndim for axis in axes)), result, x)
 
 
 # The rewrite rules find the one-pass forms of these three from exactly these compositions.
@@ -159,7 +162,7 @@ def _along(name: str, axes: tuple[int, ...], result: Tensor, x: Tensor) -> Tenso
 def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     axes = as_axes("softmax", axis, x.ndim)
     weights = exp(x - _reduce("max", x, axes, keepdims=True))
-    return _along("softmax", axes, weights / _reduce("sum", weights, axes, keepdims=True), x)
+    return _as_axis_call("softmax", axes, weights / _reduce("sum", weights, axes, keepdims=True), x)
 
 
 @floating
@@ -167,7 +170,7 @@ def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     axes = as_axes("log_softmax", axis, x.ndim)
     shifted = x - _reduce("max", x, axes, keepdims=True)
     result = shifted - log(_reduce("sum", exp(shifted), axes, keepdims=True))
-    return _along("log_softmax", axes, result, x)
+    return _as_axis_call("log_softmax", axes, result, x)
 
 
 @floating
@@ -175,5 +178,7 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     axes = as_axes("logsumexp", axis, x.ndim)
     largest = _reduce("max", x, axes, keepdims=True)
     total = _reduce("sum", exp(x - largest), axes, keepdims=True)
-    result = _along("logsumexp", axes, where(isinf(largest), largest, log(total) + largest), x)
+    result = _as_axis_call(
+        "logsumexp", axes, where(isinf(largest), largest, log(total) + largest), x
+    )
     return result if keepdims else squeeze(result, axes)

@@ -1,4 +1,4 @@
-"""Moving elements about: views of one tensor."""
+"""Views of one tensor: reshaping, transposing, broadcasting, flipping and sliding windows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from lumora.graph.index import Index, Shape, count, divide
 from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import Axes, as_axes, as_axis, as_int, as_shape, as_sizes, replaced
+from lumora.ops.axes import Axes, as_axes, as_axis, as_int, as_shape, as_sizes, replace_axis
 from lumora.ops.promotion import Operand, copied, tensor
 
 
@@ -17,11 +17,11 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     x, shape = tensor("reshape", x), as_sizes("reshape", shape)
     if shape.count(-1) == 1:
         axis = shape.index(-1)
-        others = count(as_shape("reshape", replaced(shape, axis)))
-        size, left = (0, 1) if others == 0 else divide(x.size, others)
-        if left != 0:
+        others = count(as_shape("reshape", replace_axis(shape, axis)))
+        size, remainder = (0, 1) if others == 0 else divide(x.size, others)
+        if remainder != 0:
             check(False, f"reshape: cannot make {x.shape} into {shape}")
-        shape = replaced(shape, axis, size)
+        shape = replace_axis(shape, axis, size)
     result = Tensor(primitives.reshape(x.node, as_shape("reshape", shape)))
     return copied(result) if copy else result
 
@@ -51,10 +51,10 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
 
 def squeeze(x: Operand, /, axis: int | Sequence[int]) -> Tensor:
     x = tensor("squeeze", x)
-    gone = as_axes("squeeze", axis, x.ndim)
-    if any(x.shape[i] != 1 for i in gone):
+    removed = as_axes("squeeze", axis, x.ndim)
+    if any(x.shape[i] != 1 for i in removed):
         check(False, f"squeeze: axis {axis} of {x.shape} is not of size 1")
-    return reshape(x, [size for i, size in enumerate(x.shape) if i not in gone])
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in removed])
 
 
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
@@ -70,7 +70,7 @@ def flip(x: Operand, /, axis: Axes = None) -> Tensor:
     return Tensor(primitives.slice_(x.node, starts, x.shape, steps))
 
 
-def along(name: str, x: Operand, axis: int | None) -> tuple[Tensor, int]:
+def axis_or_flat(name: str, x: Operand, axis: int | None) -> tuple[Tensor, int]:
     """A tensor and one of its axes. With no axis given, the tensor is flattened."""
     x = tensor(name, x)
     return (reshape(x, (x.size,)), 0) if axis is None else (x, as_axis(name, axis, x.ndim))
@@ -85,17 +85,23 @@ def sliding_window(
     return Tensor(primitives.window(x.node, as_axis("sliding_window", axis, x.ndim), *settings))
 
 
-def spread(x: Node, first: int, shape: Shape) -> Node:
+def broadcast_from(x: Node, first: int, shape: Shape) -> Node:
     """`x` broadcast to `shape`, with its own axes from `first` on."""
     ones = (1,) * (len(shape) - first - len(x.shape)) if x.shape else ()
     return primitives.broadcast(primitives.reshape(x, x.shape + ones), shape)
 
 
-def span(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
-    starts, shape = replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, length)
+def on_axis(values: Tensor, axis: int, rank: int) -> Tensor:
+    """`values` with trailing axes of size 1, so that it broadcasts from `axis` on among `rank`."""
+    return reshape(values, (*values.shape, *[1] * (rank - axis - values.ndim)))
+
+
+def slice_axis(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
+    """The `length` elements of `axis` from `start` on."""
+    starts, shape = replace_axis((0,) * x.ndim, axis, start), replace_axis(x.shape, axis, length)
     return Tensor(primitives.slice_(x.node, starts, shape, (1,) * x.ndim))
 
 
-def rows_at(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+def gather_axis(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     """`take` for a vector of positions."""
     return moveaxis(Tensor(primitives.gather(moveaxis(x, axis, 0).node, [positions.node])), 0, axis)

@@ -12,9 +12,9 @@ from lumora.ops.creation import zeros
 from lumora.ops.indexing import take_along_axis
 from lumora.ops.lifting import cast
 from lumora.ops.logic import where
-from lumora.ops.ordering import first_positions, ranked
 from lumora.ops.promotion import Operand, as_type, asarray, common_type, operand, tensor
 from lumora.ops.shapes import moveaxis, reshape
+from lumora.ops.sorting_network import first_positions, sortable_ints
 from lumora.ops.subscripts import index_array
 
 
@@ -63,16 +63,15 @@ def searchsorted(
         sorter = index_array(name, sorter)
         check(sorter.shape == table.shape, f"{name}: {sorter.shape} cannot sort {table.shape}")
         table = take_along_axis(table, sorter)
-    size, goal = (
-        table.shape[-1],
-        ranked(reshape(wanted, wanted.size) if table.ndim == 1 else wanted),
-    )
+    size = table.shape[-1]
+    goal = sortable_ints(reshape(wanted, wanted.size) if table.ndim == 1 else wanted)
 
     def advance(passed: Tensor, stride: Tensor) -> tuple[Tensor, None]:
+        """One step of a binary search. `passed` counts the elements that precede the goal."""
         further = passed + stride
         inside = further <= size
-        met = ranked(cast(take_along_axis(table, where(inside, further - 1, 0)), dtype))
-        before = met < goal if side == "left" else met <= goal
+        element = sortable_ints(cast(take_along_axis(table, where(inside, further - 1, 0)), dtype))
+        before = element < goal if side == "left" else element <= goal
         return where(inside & before, further, passed), None
 
     strides = [1 << bit for bit in reversed(range(high(size).bit_length()))]

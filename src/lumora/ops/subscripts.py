@@ -1,4 +1,4 @@
-"""What stands between the brackets of `x[...]`, resolved against a shape by NumPy's rules."""
+"""Resolves the subscript of `x[...]` against a shape, by NumPy's rules of advanced indexing."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -16,20 +16,23 @@ from lumora.ops.promotion import Operand, as_type, tensor
 _FOR_MASKS = ": a mask would make the shape depend on the values, so select with lm.where"
 
 
-class Range(NamedTuple):
+class ResolvedSlice(NamedTuple):
+    """A slice with its bounds resolved."""
+
     start: Index
     length: Index
     step: int
 
 
 class Subscript(NamedTuple):
-    """`items` has a range, a position or an array for each axis, and `None` for each new axis.
+    """A subscript resolved against a shape.
 
-    Ranges and new axes give the result the sizes `kept`. The arrays broadcast to `block`, which
-    goes in among those at `place`.
+    `items` has a range, a position or an index array for each axis, and `None` for each new axis.
+    Ranges and new axes give the result the sizes `kept`. The arrays broadcast together to the shape
+    `block`, which is inserted among those sizes at the axis `place`.
     """
 
-    items: list[Range | Index | Tensor | None]
+    items: list[ResolvedSlice | Index | Tensor | None]
     kept: Shape
     block: Shape
     place: int
@@ -42,25 +45,27 @@ class Subscript(NamedTuple):
 def resolve(subscript: Any, shape: Shape) -> Subscript:
     given = subscript if isinstance(subscript, tuple) else (subscript,)
     ellipses = sum(item is ... for item in given)
-    spare = len(shape) - sum(item is not None for item in given) + ellipses
-    if ellipses > 1 or spare < 0:
-        problem = "more than one ..." if ellipses > 1 else f"{len(shape) - spare} indices"
+    unindexed = len(shape) - sum(item is not None for item in given) + ellipses
+    if ellipses > 1 or unindexed < 0:
+        problem = "more than one ..." if ellipses > 1 else f"{len(shape) - unindexed} indices"
         check(False, f"index: {problem} for the shape {shape}", BoundsError)
-    items: list[Range | Index | Tensor | None] = []
+    items: list[ResolvedSlice | Index | Tensor | None] = []
     picks: list[int] = []
     sizes, place = iter(shape), 0
     for number, item in enumerate(given if ellipses else (*given, ...)):
         if item is None:
             items.append(None)
         elif item is ...:
-            items += [Range(0, next(sizes), 1) for _ in range(spare)]
+            items += [ResolvedSlice(0, next(sizes), 1) for _ in range(unindexed)]
         elif isinstance(item, slice):
             items.append(_range(item, next(sizes)))
         else:
             place = place if picks else len(items)
             picks.append(number)
-            items.append(_pick(item, next(sizes)))
-    kept = [1 if x is None else x.length for x in items if x is None or isinstance(x, Range)]
+            items.append(_position_or_array(item, next(sizes)))
+    kept = [
+        1 if x is None else x.length for x in items if x is None or isinstance(x, ResolvedSlice)
+    ]
     block = broadcast_shapes("index", [(), *(x.shape for x in items if isinstance(x, Tensor))])
     # The arrays' axes stay in place only if nothing stands between arrays and integers.
     adjacent = not picks or picks[-1] - picks[0] < len(picks)
@@ -76,7 +81,8 @@ def index_array(name: str, indices: Operand) -> Tensor:
     return array
 
 
-def _pick(item: Any, size: Index) -> Index | Tensor:
+def _position_or_array(item: Any, size: Index) -> Index | Tensor:
+    """A position counted from the front and checked, or an index array."""
     if isinstance(item, bool) or not isinstance(item, numbers.Integral | Affine):
         return index_array("index", item)
     given = as_size("index", item)
@@ -89,7 +95,7 @@ def _pick(item: Any, size: Index) -> Index | Tensor:
     return position
 
 
-def _range(item: slice, size: Index) -> Range:
+def _range(item: slice, size: Index) -> ResolvedSlice:
     step = 1 if item.step is None else as_int("slice", item.step)
     check(step != 0, "slice: the step is zero")
     first, last = (0, size) if step > 0 else (-1, size - 1)
@@ -97,11 +103,11 @@ def _range(item: slice, size: Index) -> Range:
     start = start if item.start is None else _bound(item.start, size, first, last)
     stop = stop if item.stop is None else _bound(item.stop, size, first, last)
     length = range_length("slice", start, stop, step)
-    return Range(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
+    return ResolvedSlice(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
 
 
 def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:
-    """A slice's end, clamped. If only a call's sizes can tell, it must need no clamping."""
+    """A slice's bound, clamped. One that involves a dynamic size must need no clamping."""
     if isinstance(item, Tensor):
         advice = "index with start + lm.arange(length) instead"
         check(False, f"slice: a tensor cannot be a bound: {advice}", DTypeError)

@@ -7,10 +7,10 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.elementary import sin, sqrt
-from lumora.ops.floats import signbit, times_sign
-from lumora.ops.lifting import elementwise, floating, named
+from lumora.ops.floats import signbit, times_sign, unsigned
+from lumora.ops.lifting import elementwise, floating, has_own_gradient
 from lumora.ops.logic import isinf, magnitude, where
-from lumora.ops.polynomials import fitted
+from lumora.ops.polynomials import fitted_odd
 
 # Of the floats that are too large to double, one that lies closest to a pole of the tangent.
 _POLES = {
@@ -20,11 +20,11 @@ _POLES = {
 
 
 @floating
-@named
+@has_own_gradient
 def tan(x: Tensor, /) -> Tensor:
     # Near a pole the cosine must be right in proportion, as `sin(2x) / (2 sin(x))` is. Where 2x
     # would overflow, it comes from `sin(x - pole)`, whose subtraction is exact.
-    info, pole, angle = np.finfo(x.dtype), _POLES[x.dtype], times_sign(x, x)
+    info, pole, angle = np.finfo(x.dtype), _POLES[x.dtype], unsigned(x)
     huge, tiny = angle > float(info.max) / 2, angle < math.sqrt(info.eps) / 2
     sine, other = sin(angle), sin(angle + where(huge, -pole, angle))
     above = where(huge, sine * math.cos(pole) - other, other)
@@ -32,37 +32,32 @@ def tan(x: Tensor, /) -> Tensor:
     return times_sign(sine * (where(tiny, 1, below) / where(tiny, 1, above)), x)
 
 
-def _atan_over_x(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
-
-
 def _first_quadrant(ratio: Tensor, steep: Tensor) -> Tensor:
-    """The angle whose tangent, or whose cotangent if it is `steep`, is `ratio`, up to 1."""
-    angle = ratio * fitted(_atan_over_x, ratio * ratio, 0, 1)
+    """`atan(ratio)` for a `ratio` from 0 to 1, or `atan(1 / ratio)` where `steep` is true."""
+    angle = fitted_odd(math.atan, ratio)
     return where(steep, math.pi / 2 - angle, angle)
 
 
 @floating
-@named
+@has_own_gradient
 def atan(x: Tensor, /) -> Tensor:
-    size = times_sign(x, x)
+    size = unsigned(x)
     steep = size > 1
     return times_sign(_first_quadrant(where(steep, 1, size) / where(steep, size, 1), steep), x)
 
 
 def _ratio(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The smaller of two sizes over the larger, also for two zeros or infinities; the larger."""
+    """`min(a, b) / max(a, b)`, with 0 for two zeros and 1 for two infinities, and the maximum."""
     small, large = where(a < b, a, b), where(a < b, b, a)
-    endless = isinf(small) & isinf(large)
-    return where(endless, 1, small) / where(
-        endless | ((large == 0) & (small == 0)), 1, large
-    ), large
+    both_infinite = isinf(small) & isinf(large)
+    is_undefined = both_infinite | ((large == 0) & (small == 0))
+    return where(both_infinite, 1, small) / where(is_undefined, 1, large), large
 
 
 @elementwise(fractional=True)
-@named
+@has_own_gradient
 def atan2(x1: Tensor, x2: Tensor, /) -> Tensor:
-    rise, run = times_sign(x1, x1), times_sign(x2, x2)
+    rise, run = unsigned(x1), unsigned(x2)
     angle = _first_quadrant(_ratio(rise, run)[0], run < rise)
     return times_sign(where(signbit(x2), math.pi - angle, angle), x1)
 
@@ -77,20 +72,20 @@ def _angle_on_circle(rise: Tensor, run: Tensor) -> Tensor:
 
 
 @floating
-@named
+@has_own_gradient
 def asin(x: Tensor, /) -> Tensor:
-    return times_sign(_angle_on_circle(times_sign(x, x), _other_leg(x)), x)
+    return times_sign(_angle_on_circle(unsigned(x), _other_leg(x)), x)
 
 
 @floating
-@named
+@has_own_gradient
 def acos(x: Tensor, /) -> Tensor:
-    angle = _angle_on_circle(_other_leg(x), times_sign(x, x))
+    angle = _angle_on_circle(_other_leg(x), unsigned(x))
     return where(signbit(x), math.pi - angle, angle)
 
 
 @elementwise(fractional=True)
-@named
+@has_own_gradient
 def hypot(x1: Tensor, x2: Tensor, /) -> Tensor:
     ratio, large = _ratio(magnitude(x1), magnitude(x2))
     return where(isinf(x1) | isinf(x2), math.inf, large * sqrt(1 + ratio * ratio))

@@ -1,4 +1,4 @@
-"""`x.at[index]`: new versions of a tensor, with some elements changed."""
+"""`x.at[index].set(values)` and its like: functional updates, as in JAX, made of scatters."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,11 @@ from lumora.graph import dtypes, primitives
 from lumora.graph.dtypes import DType
 from lumora.graph.index import count, high
 from lumora.graph.node import Node
-from lumora.graph.primitives import check
+from lumora.graph.primitives import broadcasts_to, check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
 from lumora.ops.arithmetic import multiply
-from lumora.ops.creation import arange, progression, zeros
+from lumora.ops.creation import arange, strided_range, zeros
 from lumora.ops.indexing import pick
 from lumora.ops.lifting import Function, cast
 from lumora.ops.logic import maximum, minimum, where
@@ -21,30 +21,30 @@ from lumora.ops.promotion import (
     Operand,
     as_type,
     asarray,
-    carried,
     common_type,
+    compute_type,
     operand,
     tensor,
 )
-from lumora.ops.shapes import broadcast_to, moveaxis, reshape, spread
+from lumora.ops.shapes import broadcast_from, broadcast_to, moveaxis, on_axis, reshape
 from lumora.ops.sorting import argsort
-from lumora.ops.subscripts import Range, Subscript, resolve
+from lumora.ops.subscripts import ResolvedSlice, Subscript, resolve
 
 
 @dataclass(frozen=True, eq=False)
-class At:
+class IndexUpdater:
     """`x.at[index]`: the elements to change in a new version of `x`."""
 
     x: Tensor
     subscript: Any = ...
 
-    def __getitem__(self, subscript: Any) -> "At":
-        return At(self.x, subscript)
+    def __getitem__(self, subscript: Any) -> "IndexUpdater":
+        return IndexUpdater(self.x, subscript)
 
     def set(self, values: Operand) -> Tensor:
         """`values` are cast to the type of `x`. Where an index repeats, the last one wins."""
         x = tensor("at.set", self.x)
-        return _scatter("set", x, *self._placed("at.set", as_type("at.set", values, x.dtype)))
+        return _scatter("set", x, *self._resolve("at.set", as_type("at.set", values, x.dtype)))
 
     def add(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are added."""
@@ -52,8 +52,8 @@ class At:
         given = common_type([operand("at.add", values)])[0]
         fits = x.dtype != dtypes.bool_ and _can_hold(x.dtype, given)
         check(fits, f"at.add: cannot add {given} to {x.dtype}", DTypeError)
-        placed = self._placed("at.add", as_type("at.add", values, carried(x.dtype)))
-        return cast(_scatter("add", cast(x, carried(x.dtype)), *placed), x.dtype)
+        resolved, values = self._resolve("at.add", as_type("at.add", values, compute_type(x.dtype)))
+        return cast(_scatter("add", cast(x, compute_type(x.dtype)), resolved, values), x.dtype)
 
     def multiply(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are factors."""
@@ -67,18 +67,19 @@ class At:
         """Each element becomes the smallest of itself and all of its values."""
         return self._combined("at.min", minimum, values)
 
-    def _placed(self, name: str, values: Tensor) -> tuple[Subscript, Tensor]:
+    def _resolve(self, name: str, values: Tensor) -> tuple[Subscript, Tensor]:
+        """The resolved subscript, and `values` broadcast to the shape that it selects."""
         resolved = resolve(self.subscript, self.x.shape)
         shape = resolved.shape
-        pairs = zip(values.shape[::-1], shape[::-1], strict=False)
-        if values.ndim > len(shape) or any(size not in (1, room) for size, room in pairs):
+        if not broadcasts_to(values.shape, shape):
             check(False, f"{name}: cannot put values of shape {values.shape} into {shape}")
         return resolved, broadcast_to(values, shape)
 
     def _combined(self, name: str, combine: Function, values: Operand) -> Tensor:
+        """An update that scatter has no mode for: gather, `combine`, and scatter back."""
         x, given = tensor(name, self.x), common_type([operand(name, values)])[0]
         check(_can_hold(x.dtype, given), f"{name}: cannot put {given} into {x.dtype}", DTypeError)
-        resolved, values = self._placed(name, as_type(name, values, carried(x.dtype)))
+        resolved, values = self._resolve(name, as_type(name, values, compute_type(x.dtype)))
         if high(count(resolved.block)) > 1:
             resolved, values = _merge_repeats(x, resolved, values, combine)
         return _scatter("set", x, resolved, cast(combine(pick(x, resolved), values), x.dtype))
@@ -101,17 +102,18 @@ def _leading_indices(x: Tensor, resolved: Subscript) -> list[Node]:
     A permuted view of `x` would need fewer, but could not be updated in place.
     """
     items, sizes, shape = list(resolved.items), list(x.shape), resolved.shape
-    while items and isinstance(items[-1], Range) and items[-1] == (0, sizes[-1], 1):
+    while items and isinstance(items[-1], ResolvedSlice) and items[-1] == (0, sizes[-1], 1):
         items, sizes, shape = items[:-1], sizes[:-1], shape[:-1]
     indices, kept, end = [], 0, resolved.place + len(resolved.block)
     for item in items:
-        if isinstance(item, Range):
+        if isinstance(item, ResolvedSlice):
             axis = kept if kept < resolved.place else kept + len(resolved.block)
-            indices.append(spread(progression(*item).node, axis, shape))
+            indices.append(broadcast_from(strided_range(*item).node, axis, shape))
         elif item is not None:
             array = tensor("index", item)
-            indices.append(spread(array.node, end - array.ndim, shape))
-        kept += item is None or isinstance(item, Range)
+            indices.append(broadcast_from(array.node, end - array.ndim, shape))
+        if item is None or isinstance(item, ResolvedSlice):
+            kept += 1
     return indices
 
 
@@ -133,19 +135,18 @@ def _merge_repeats(
         items[number] = array[order]
     flat = Subscript(items, resolved.kept, (total,), place)
     rows = moveaxis(reshape(values, flat.shape), place, 0)[order]
-    return flat, moveaxis(_along_runs(target[order], rows, combine), 0, place)
+    return flat, moveaxis(_segmented_scan(target[order], rows, combine), 0, place)
 
 
-def _along_runs(labels: Tensor, rows: Tensor, combine: Function) -> Tensor:
-    """Running totals that start again with each label. Every turn doubles how far they reach."""
+def _segmented_scan(labels: Tensor, rows: Tensor, combine: Function) -> Tensor:
+    """A segmented prefix scan, which restarts at each label. Each step doubles its reach."""
     size = labels.shape[0]
 
     def extend(totals: Tensor, reach: Tensor) -> tuple[Tensor, None]:
         position = arange(size)
         earlier = where(position < reach, position, position - reach)
         joins = (earlier < position) & (labels[earlier] == labels)
-        joins = reshape(joins, (size, *[1] * (totals.ndim - 1)))
-        return where(joins, combine(totals[earlier], totals), totals), None
+        return where(on_axis(joins, 0, totals.ndim), combine(totals[earlier], totals), totals), None
 
     reaches = [1 << bit for bit in range((high(size) - 1).bit_length())]
     return scan(extend, rows, asarray(reaches))[0]

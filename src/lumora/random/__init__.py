@@ -21,9 +21,9 @@ from lumora.graph.node import make, user_line
 from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import as_axis, as_shape, broadcast_shapes, replaced
+from lumora.ops.axes import as_axis, as_shape, broadcast_shapes, replace_axis
 from lumora.ops.lifting import cast
-from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, carried, floated, tensor
+from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, compute_type, float_type, tensor
 
 __all__ = [
     "bernoulli",
@@ -72,7 +72,7 @@ def uniform(
     shape, dtype = as_shape(name, shape), _dtype(name, dtype, "f", "a floating")
     low, high = (_fitted(name, as_type(name, x, dtype), shape) for x in (minval, maxval))
     # In halves, the width of the widest range does not overflow.
-    start, end = (cast(x, carried(dtype)) * 0.5 for x in (low, high))
+    start, end = (cast(x, compute_type(dtype)) * 0.5 for x in (low, high))
     values = cast((start + _fractions(name, key, shape, dtype) * (end - start)) * 2, dtype)
     # What rounds up to the end is the half of a step that the start lacks.
     return ops.where(values < high, values, low)
@@ -82,7 +82,7 @@ def normal(key: Operand, shape: Any = (), dtype: Any = float32) -> Tensor:
     """Standard normal floats, by Box and Muller's method. They reach 6.7, or 9.4 in float64."""
     name = "random.normal"
     shape, dtype = as_shape(name, shape), _dtype(name, dtype, "f", "a floating")
-    inner = carried(dtype)
+    inner = compute_type(dtype)
     first, second = (
         _bits(name, key, (2, *shape), uint64) if inner == float64 else _blocks(name, key, shape)
     )
@@ -120,7 +120,10 @@ def bernoulli(key: Operand, p: Operand = 0.5, shape: Any = None) -> Tensor:
     """Truth values that hold with probability `p`, in its shape unless one is given."""
     name = "random.bernoulli"
     p = tensor(name, p)
-    shape, dtype = p.shape if shape is None else as_shape(name, shape), carried(floated(p.dtype))
+    shape, dtype = (
+        p.shape if shape is None else as_shape(name, shape),
+        compute_type(float_type(p.dtype)),
+    )
     return _fractions(name, key, shape, dtype) < _fitted(name, cast(p, dtype), shape)
 
 
@@ -131,8 +134,8 @@ def categorical(key: Operand, logits: Operand, axis: int = -1, shape: Any = None
     """
     name = "random.categorical"
     logits = tensor(name, logits)
-    axis, dtype = as_axis(name, axis, logits.ndim), carried(floated(logits.dtype))
-    classes, others = logits.shape[axis], replaced(logits.shape, axis)
+    axis, dtype = as_axis(name, axis, logits.ndim), compute_type(float_type(logits.dtype))
+    classes, others = logits.shape[axis], replace_axis(logits.shape, axis)
     require(classes - 1, f"{name}: axis {axis} of {logits.shape} is empty")
     shape = others if shape is None else as_shape(name, shape)
     logits = ops.moveaxis(cast(logits, dtype), axis, -1)
@@ -189,7 +192,7 @@ def _bits(name: str, key: Operand, shape: Shape, dtype: DType) -> Tensor:
 
 def _fractions(name: str, key: Operand, shape: Shape, dtype: DType) -> Tensor:
     """Evenly spaced values from 0 up to 1, each of which `dtype` holds exactly."""
-    inner, digits = carried(dtype), -round(math.log2(ops.finfo(dtype).eps))
+    inner, digits = compute_type(dtype), -round(math.log2(ops.finfo(dtype).eps))
     steps = _bits(name, key, shape, _WORDS[inner]) >> 8 * inner.itemsize - digits
     return cast(steps, inner) * 2.0**-digits
 

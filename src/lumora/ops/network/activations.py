@@ -11,7 +11,7 @@ from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
 from lumora.ops.elementary import LOG2_E
-from lumora.ops.lifting import cast, floating, marked
+from lumora.ops.lifting import as_call, cast, floating
 from lumora.ops.polynomials import polynomial
 from lumora.ops.promotion import Operand, as_dtype
 from lumora.ops.subscripts import index_array
@@ -25,7 +25,7 @@ _TAIL = (0.398627202, 1.51839326, 4.56510908, 26.3808221, -38.0654108, 507.57106
 _GELU_LIMIT = 40
 # The tanh form's tail leaves float32 about here, where an error in its exponent counts the most.
 # Squares are taken relative to this point, which makes them exact near it.
-_FAR = 10.15625
+_TANH_UNDERFLOW = 10.15625
 
 
 @floating
@@ -33,7 +33,7 @@ def gelu(x: Tensor, /, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function, or times its `approximate` tanh form."""
     is_text = isinstance(approximate, str)  # PyTorch's "none" would count as true.
     check(not is_text, f"gelu: approximate is True or False, not {approximate!r}", DTypeError)
-    return marked(("gelu", approximate), _gelu(x, approximate), x)
+    return as_call(("gelu", approximate), _gelu(x, approximate), x)
 
 
 def _gelu(x: Tensor, approximate: bool) -> Tensor:
@@ -41,8 +41,10 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
     size = ops.where(size < _GELU_LIMIT, size, _GELU_LIMIT)
     if approximate:
         rate = -2 * math.sqrt(2 / math.pi) * LOG2_E
-        bend = 0.044715 * rate
-        slope = (size - _FAR) * (size + _FAR) * bend + (rate + _FAR**2 * bend)
+        cubic = 0.044715 * rate
+        slope = (size - _TANH_UNDERFLOW) * (size + _TANH_UNDERFLOW) * cubic + (
+            rate + _TANH_UNDERFLOW**2 * cubic
+        )
         decay = ops.exp2(size * slope)
         return ops.relu(x) - size * decay / (1 + decay)
     if x.dtype == dtypes.float64:
@@ -84,11 +86,11 @@ def hard_swish(x: Tensor, /) -> Tensor:
 def mish(x: Tensor, /) -> Tensor:
     """`x * tanh(softplus(x))`, from a single exponential."""
     # By its root, since the exponential itself underflows before its product with x does.
-    held = ops.clip(x, -800, 20)
-    root = ops.exp2(held * (LOG2_E / 2))
-    grown = root * root
-    rest = root * (grown + 2) / (grown * (grown + 2) + 2)
-    return ops.where(x > 20, x, held * root * rest)
+    clipped = ops.clip(x, -800, 20)
+    root = ops.exp2(clipped * (LOG2_E / 2))
+    exponential = root * root
+    rest = root * (exponential + 2) / (exponential * (exponential + 2) + 2)
+    return ops.where(x > 20, x, clipped * root * rest)
 
 
 @floating

@@ -1,31 +1,32 @@
 """Convolutions: windows of the input, one broadcast product with the weight, and a sum."""
 
+import math
 from collections.abc import Sequence
-from math import gcd
 
 from lumora import ops
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, count, high, least
 from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import as_int, broadcast_shapes, replaced
-from lumora.ops.lifting import cast, marked
+from lumora.ops.axes import as_int
+from lumora.ops.lifting import as_call, cast
 from lumora.ops.network.windows import (
     Padding,
     Setting,
-    Slide,
-    integers,
-    on_axis,
+    WindowSpec,
+    ints_per_axis,
     padded,
     padding_pairs,
-    slides,
     spatial,
+    window_specs,
     windows,
 )
-from lumora.ops.promotion import Operand, carried, common_type, tensor
+from lumora.ops.products import sum_of_products
+from lumora.ops.promotion import Operand, common_type, compute_type, tensor
+from lumora.ops.shapes import on_axis, slice_axis
 
 
 def conv(
@@ -43,11 +44,11 @@ def conv(
     if x.shape[1] != weight.shape[1] * groups:
         needed = f"{weight.shape[1] * groups} channels in {groups} group(s)"
         check(False, f"conv: the weight {weight.shape} needs {needed}, not the input {x.shape}")
-    moves = slides("conv", x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    result = _correlate(windows("conv", x, moves), weight, groups, carried(dtype))
-    settings = tuple((s.stride, s.dilation, s.before, s.after) for s in moves)
+    specs = window_specs("conv", x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    result = _correlate(windows("conv", x, specs), weight, groups, compute_type(dtype))
+    settings = tuple((s.stride, s.dilation, s.before, s.after) for s in specs)
     if all(isinstance(n, int) for n in (*sum(settings, ()), *x.shape)) and x.size:
-        result = marked(("conv", settings, int(groups)), result, x, weight)
+        result = as_call(("conv", settings, int(groups)), result, x, weight)
     return _biased("conv", result, bias, dtype)
 
 
@@ -73,14 +74,14 @@ def conv_transpose(
         check(False, f"{name}: the weight {weight.shape} needs {needed}, not the input {x.shape}")
     check(not isinstance(padding, str), f"{name}: needs widths as padding, not {padding!r}")
     space = x.shape[2:]
-    moves = slides(name, space, weight.shape[2:], stride, 0, dilation)
+    specs = window_specs(name, space, weight.shape[2:], stride, 0, dilation)
     pairs = padding_pairs(name, padding, len(space))
-    extras = integers(name, "output_padding", output_padding, len(space), lowest=0)
-    result = _phases(x, weight, moves, groups, carried(dtype))
-    for axis, (slide, (before, after)) in enumerate(zip(moves, pairs, strict=True), 2):
-        length = (x.shape[axis] - 1) * slide.stride + slide.span + extras[axis - 2] - before - after
+    extras = ints_per_axis(name, "output_padding", output_padding, len(space), lowest=0)
+    result = _phases(x, weight, specs, groups, compute_type(dtype))
+    for axis, (spec, (before, after)) in enumerate(zip(specs, pairs, strict=True), 2):
+        length = (x.shape[axis] - 1) * spec.stride + spec.span + extras[axis - 2] - before - after
         require(length - 1, f"{name}: the padding {padding} leaves nothing of the result")
-        result = _interleave(result, axis, slide, before, length)
+        result = _interleave(result, axis, spec, before, length)
     return _biased(name, result, bias, dtype)
 
 
@@ -95,15 +96,14 @@ def _operands(name: str, x: Operand, weight: Operand, groups: int) -> tuple[Tens
 
 
 def _correlate(patches: Tensor, weight: Tensor, groups: int, dtype: DType) -> Tensor:
+    """Multiply the windows `[batch, channels, *space, *window]` by the weight, and sum each."""
     outputs, channels, *window = weight.shape
     batch, space = patches.shape[0], patches.shape[2 : weight.ndim]
     patches = cast(patches, dtype).reshape(batch, groups, 1, channels, *space, *window)
     ones = [1] * len(space)
     weight = cast(weight, dtype).reshape(groups, outputs // groups, channels, *ones, *window)
-    shape = broadcast_shapes("conv", [patches.shape, weight.shape])
-    factors = [primitives.broadcast(factor.node, shape) for factor in (patches, weight)]
-    summed = [3, *range(len(shape) - len(window), len(shape))]
-    total = primitives.reduce("sum", primitives.elementwise("mul", *factors), summed)
+    summed = [3, *range(patches.ndim - len(window), patches.ndim)]
+    total = sum_of_products("conv", [patches.node, weight.node], summed)
     return Tensor(total).reshape(batch, outputs, *space)
 
 
@@ -114,32 +114,35 @@ def _biased(name: str, result: Tensor, bias: Operand, dtype: DType) -> Tensor:
     fits = bias.shape == result.shape[1:2]
     check(fits, f"{name}: needs a bias of shape {result.shape[1:2]}, not {bias.shape}")
     dtype = common_type([ops.zeros((), dtype), bias])[0]
-    return cast(result + on_axis(cast(bias, carried(dtype)), 1, result.ndim), dtype)
+    return cast(result + on_axis(cast(bias, compute_type(dtype)), 1, result.ndim), dtype)
 
 
-def _period(slide: Slide) -> int:
-    """How many taps apart are those that land on the same outputs."""
-    return slide.stride // gcd(slide.stride, slide.dilation)
+def _period(spec: WindowSpec) -> int:
+    """The distance between the taps of a transposed convolution that land on the same outputs."""
+    return spec.stride // math.gcd(spec.stride, spec.dilation)
 
 
-def _phases(x: Tensor, weight: Tensor, moves: Sequence[Slide], groups: int, dtype: DType) -> Tensor:
+def _phases(
+    x: Tensor, weight: Tensor, specs: Sequence[WindowSpec], groups: int, dtype: DType
+) -> Tensor:
     """A transposed convolution as a plain one, with an output channel for each phase.
 
     Each spatial axis becomes two, whose element `[q, p]` belongs at `q * stride + p * dilation`.
     """
-    phases = [min(_period(slide), slide.size) for slide in moves]
-    taps = [-(-slide.size // phase) for slide, phase in zip(moves, phases, strict=True)]
-    fills = [(0, t * p - s.size) for t, p, s in zip(taps, phases, moves, strict=True)]
-    channels, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(moves)
+    phases = [min(_period(spec), spec.size) for spec in specs]
+    taps = [math.ceil(spec.size / phase) for spec, phase in zip(specs, phases, strict=True)]
+    fills = [(0, t * p - s.size) for t, p, s in zip(taps, phases, specs, strict=True)]
+    channels, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(specs)
     split = [n for pair in zip(taps, phases, strict=True) for n in pair]
     weight = padded(weight, fills).reshape(groups, channels, outputs, *split)
     tap_axes, phase_axes = range(3, weight.ndim, 2), range(4, weight.ndim, 2)
     weight = ops.flip(weight, axis=tuple(tap_axes)).transpose(0, 2, *phase_axes, 1, *tap_axes)
 
     plain = []
-    for slide, size in zip(moves, taps, strict=True):
-        dilation = slide.dilation * _period(slide) // slide.stride
-        plain.append(Slide(size, 1, dilation, *[(size - 1) * dilation] * 2))
+    for spec, size in zip(specs, taps, strict=True):
+        dilation = spec.dilation * _period(spec) // spec.stride
+        width = (size - 1) * dilation
+        plain.append(WindowSpec(size, 1, dilation, before=width, after=width))
     short = {axis: after for axis, (_, after) in enumerate(fills) if after}
     result = _correlate_phases(windows("conv_transpose", x, plain), weight, short, groups, dtype)
     return result.transpose(0, 1, *[axis for i in range(2, 2 + rank) for axis in (i + rank, i)])
@@ -171,21 +174,18 @@ def _correlate_phases(
     return ops.concat(results, axis=2 + axis)
 
 
-def _interleave(x: Tensor, axis: int, slide: Slide, start: Index, length: Index) -> Tensor:
+def _interleave(x: Tensor, axis: int, spec: WindowSpec, start: Index, length: Index) -> Tensor:
     """Merge the phases that follow `axis` into it, and keep `length` outputs from `start`."""
-    steps, period, others = x.shape[axis], _period(slide), [(0, 0)] * (x.ndim - axis - 2)
+    steps, period, others = x.shape[axis], _period(spec), [(0, 0)] * (x.ndim - axis - 2)
     x = padded(x, [(0, period - x.shape[axis + 1]), *others])
     x = x.reshape(*x.shape[:axis], steps * period, *x.shape[axis + 2 :])
-    if slide.stride == 1 or slide.dilation == 1:
+    if spec.stride == 1 or spec.dilation == 1:
         before, after = -least(0, start), max(high(start + length - x.shape[axis]), 0)
-        x = padded(x, [(before, after), *others])
-        starts = replaced((0,) * x.ndim, axis, start + before)
-        shape = replaced(x.shape, axis, length)
-        return Tensor(primitives.slice_(x.node, starts, shape, (1,) * x.ndim))
+        return slice_axis(padded(x, [(before, after), *others]), axis, start + before, length)
     # Solve `position = step * stride + phase * dilation`, which not every position can.
-    position, common = ops.arange(start, start + length), slide.stride // period
-    phase = position // common * pow(slide.dilation // common, -1, period) % period
-    step = (position - phase * slide.dilation) // slide.stride
+    position, common = ops.arange(start, start + length), spec.stride // period
+    phase = position // common * pow(spec.dilation // common, -1, period) % period
+    step = (position - phase * spec.dilation) // spec.stride
     reached = (position % common == 0) & (step >= 0) & (step < steps)
     values = ops.take(x, ops.where(reached, step * period + phase, 0), axis=axis)
     return ops.where(on_axis(reached, axis, x.ndim), values, 0)

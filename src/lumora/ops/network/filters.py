@@ -30,6 +30,6 @@ def is_inside(positions: Tensor, size: Index) -> Tensor:
     return (positions >= 0) & (positions <= size - 1)
 
 
-def as_index(taps: Tensor, size: Index) -> Tensor:
+def clamped_index(taps: Tensor, size: Index) -> Tensor:
     """The nearest index within `size`. A NaN reads the first sample."""
     return cast(ops.where(taps > 0, ops.where(taps < size, taps, size - 1), 0), dtypes.int64)

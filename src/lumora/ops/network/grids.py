@@ -1,4 +1,4 @@
-"""Sampling `[batch, channels, *space]` at points of its own for each item of the batch."""
+"""`grid_sample`: interpolation of `[batch, channels, *space]` at arbitrary points."""
 
 from lumora import ops
 from lumora.graph.index import Index
@@ -6,9 +6,10 @@ from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.lifting import floating
-from lumora.ops.network.filters import RADII, as_index, filter_weights, is_inside, taps_around
-from lumora.ops.network.windows import check_choice, on_axis, spatial
+from lumora.ops.network.filters import RADII, clamped_index, filter_weights, is_inside, taps_around
+from lumora.ops.network.windows import check_choice, spatial
 from lumora.ops.promotion import Operand, as_type
+from lumora.ops.shapes import on_axis
 
 
 @floating
@@ -40,15 +41,15 @@ def grid_sample(
         positions = unit * (size - 1) if align_corners else unit * size - 0.5
         positions = positions.reshape(*positions.shape, *[1] * axis)
         if mode != "cubic":
-            positions = _brought_inside(positions, size, padding, align_corners)
+            positions = _apply_padding(positions, size, padding, align_corners)
         if mode == "nearest":
             taps = ops.round(positions)[..., None]
         else:
             taps = taps_around(positions, RADII[mode])
             weights = weights * on_axis(filter_weights(mode, taps - positions[..., None]), 0, rank)
         if mode == "cubic":
-            taps = _brought_inside(taps, size, padding, align_corners)
-        indices.append(on_axis(as_index(taps, size), 0, rank))
+            taps = _apply_padding(taps, size, padding, align_corners)
+        indices.append(on_axis(clamped_index(taps, size), 0, rank))
         inside = inside & on_axis(is_inside(taps, size), 0, rank)
 
     samples = ops.where(inside[..., None], ops.moveaxis(x, 1, -1)[tuple(indices)], 0)
@@ -56,7 +57,8 @@ def grid_sample(
     return ops.moveaxis(total, -1, 1)
 
 
-def _brought_inside(positions: Tensor, size: Index, padding: str, align_corners: bool) -> Tensor:
+def _apply_padding(positions: Tensor, size: Index, padding: str, align_corners: bool) -> Tensor:
+    """`positions` clamped or reflected into the axis, as `padding` asks."""
     if padding == "zeros":
         return positions
     if padding == "reflection":

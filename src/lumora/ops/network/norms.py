@@ -1,7 +1,7 @@
-"""Normalisations. Each is carried in float32 or float64, and gives the type of its input."""
+"""Normalisations. Each is computed in float32 or float64, and gives the type of its input."""
 
 from lumora import ops
-from lumora.graph.primitives import check
+from lumora.graph.primitives import broadcasts_to, check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes, as_int
 from lumora.ops.lifting import floating
@@ -73,7 +73,6 @@ def _parameter(name: str, given: Operand, x: Tensor, axes: tuple[int, ...]) -> T
     if value.ndim == len(axes):
         sizes = iter(shape)
         value = value.reshape([next(sizes) if axis in axes else 1 for axis in range(x.ndim)])
-    pairs = zip(value.shape[::-1], x.shape[::-1], strict=False)
-    fits = value.ndim <= x.ndim and all(size in (1, room) for size, room in pairs)
+    fits = broadcasts_to(value.shape, x.shape)
     check(fits, f"{name}: a parameter of shape {shape} does not fit axes {axes} of {x.shape}")
     return value

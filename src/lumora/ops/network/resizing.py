@@ -9,8 +9,7 @@ from lumora.errors import DTypeError
 from lumora.graph import primitives
 from lumora.graph.dtypes import DType, float32, float64, int32, uint8
 from lumora.graph.index import Index, divide, high, low
-from lumora.graph.interpreter import interpret
-from lumora.graph.node import walk
+from lumora.graph.interpreter import constant_value
 from lumora.graph.primitives import check
 from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
@@ -19,17 +18,19 @@ from lumora.ops.lifting import cast
 from lumora.ops.network.filters import (
     CUBIC_COEFFICIENT,
     RADII,
-    as_index,
+    clamped_index,
     filter_weights,
     is_inside,
     taps_around,
 )
-from lumora.ops.network.windows import check_choice, each_axis, on_axis
-from lumora.ops.promotion import Operand, as_type, carried, floated, tensor
+from lumora.ops.network.windows import check_choice, per_axis
+from lumora.ops.promotion import Operand, as_type, compute_type, float_type, tensor
+from lumora.ops.shapes import on_axis
 
 _NEAREST = ("nearest", "nearest-exact")
 # Fixed-point weights have this many fractional bits, which leaves an int32 room for sums of bytes.
 _FRACTION_BITS = 22
+_ANTIALIAS_CUBIC = -0.5  # PyTorch's antialiased cubic follows Pillow, not its own plain cubic.
 
 
 def resample(
@@ -58,7 +59,7 @@ def resample(
     fits = isinstance(stretch, numbers.Real) and 1 <= stretch < math.inf
     check(fits, f"resample: stretch must be a fixed number from 1 up, not {stretch}", DTypeError)
     require(size - 1, f"resample: axis {axis} of {x.shape} is empty")
-    positions = cast(positions, carried(floated(positions.dtype)))
+    positions = cast(positions, compute_type(float_type(positions.dtype)))
     if mode == "nearest":
         result = _pick(x, ops.floor(positions + 0.5), axis)
     else:
@@ -66,10 +67,10 @@ def resample(
         settings = float(stretch), reach, cubic_coefficient, exclude_outside
         taps, weights = _taps_and_weights(size, positions, mode, *settings)
         result = _filter(x, axis, taps, weights, is_widened=reach > RADII[mode])
-        result = cast(result, floated(x.dtype))
+        result = cast(result, float_type(x.dtype))
     if fill is None:
         return result
-    inside = on_axis(_table(is_inside(positions, size)), axis, x.ndim)
+    inside = on_axis(_folded(is_inside(positions, size)), axis, x.ndim)
     return ops.where(inside, result, as_type("resample", fill, result.dtype))
 
 
@@ -93,10 +94,10 @@ def resize(
     check(0 < len(sizes) <= x.ndim, f"resize: cannot give {x.shape} the last sizes {sizes}")
     plain = mode in RADII or not (align_corners or antialias)
     check(plain, f"resize: align_corners and antialias do not apply to the mode {mode!r}")
-    factors = each_axis("resize", "scale", scale, len(sizes))
+    factors = per_axis("resize", "scale", scale, len(sizes))
     fits = not fixed_point or (antialias and x.dtype == uint8)
     check(fits, "resize: fixed_point needs a uint8 input and antialias=True", DTypeError)
-    dtype = floated(x.dtype) if mode in RADII and not fixed_point else x.dtype
+    dtype = float_type(x.dtype) if mode in RADII and not fixed_point else x.dtype
     # The last axis goes first: it is the one that cannot be read a vector at a time.
     for axis in range(-1, -1 - len(sizes), -1):
         old, new, factor = x.shape[axis], sizes[axis], factors[axis]
@@ -106,11 +107,11 @@ def resize(
         check(fits, f"resize: scale must be a fixed positive number, not {factor}", DTypeError)
         if old == new and (factor in (None, 1) or mode == "linear" or fixed_point):
             continue
-        copies, left = divide(new, old)
+        copies, remainder = divide(new, old)
         if mode in RADII:
-            x = x if fixed_point else cast(x, carried(floated(x.dtype)))
+            x = x if fixed_point else cast(x, compute_type(float_type(x.dtype)))
             x = _interpolate(x, axis, new, factor, mode, align_corners, antialias)
-        elif old == 1 or (left == 0 and factor in (None, copies)):
+        elif old == 1 or (remainder == 0 and factor in (None, copies)):
             x = ops.repeat(x, copies, axis=axis)
         else:
             centres = ops.arange(new, dtype=float32) + (0.5 if mode == "nearest-exact" else 0)
@@ -138,20 +139,19 @@ def _interpolate(
         spacing = _spacing(old, new, factor, dtype)
         widest = high(old) / max(low(new), 1) if factor is None else 1 / factor
     # PyTorch's antialiased filters keep the half-sample offset even between aligned corners.
-    positions = (
-        counts * spacing if align_corners and not antialias else (counts + 0.5) * spacing - 0.5
-    )
+    has_offset = antialias or not align_corners
+    positions = (counts + 0.5) * spacing - 0.5 if has_offset else counts * spacing
     if not antialias:
         return resample(x, positions, axis=axis, mode=mode)
     stretch, reach = ops.maximum(spacing, 1), math.ceil(RADII[mode] * max(widest, 1))
-    taps, weights = _taps_and_weights(old, positions, mode, stretch, reach, -0.5, True)
+    taps, weights = _taps_and_weights(old, positions, mode, stretch, reach, _ANTIALIAS_CUBIC, True)
     if x.dtype == uint8:
         return _filter_bytes(x, axis % x.ndim, taps, weights)
     return _filter(x, axis % x.ndim, taps, weights, is_widened=reach > RADII[mode])
 
 
 def _pick(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    return ops.take(x, _table(as_index(positions, x.shape[axis])), axis=axis)
+    return ops.take(x, _folded(clamped_index(positions, x.shape[axis])), axis=axis)
 
 
 def _taps_and_weights(
@@ -175,8 +175,8 @@ def _taps_and_weights(
 
 
 def _filter(x: Tensor, axis: int, taps: Tensor, weights: Tensor, is_widened: bool) -> Tensor:
-    samples = cast(_pick(x, taps, axis), carried(floated(x.dtype)))
-    weights = on_axis(_table(cast(weights, samples.dtype)), axis, samples.ndim)
+    samples = cast(_pick(x, taps, axis), compute_type(float_type(x.dtype)))
+    weights = on_axis(_folded(cast(weights, samples.dtype)), axis, samples.ndim)
     if is_widened:
         # Outputs differ in how many samples they cover, and an infinity beyond must not count.
         samples = ops.where(weights == 0, 0, samples)
@@ -190,16 +190,12 @@ def _filter_bytes(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor
     steps = ops.trunc(weights * unit + ops.sign(weights) / 2)
     weights = cast(steps * (2**_FRACTION_BITS / unit), int32)
     samples = cast(_pick(x, taps, axis), int32)
-    total = ops.sum(samples * on_axis(_table(weights), axis, samples.ndim), axis=axis, dtype=int32)
+    total = ops.sum(samples * on_axis(_folded(weights), axis, samples.ndim), axis=axis, dtype=int32)
     # A cubic overshoots at an edge, so the result is clipped, and that after each axis.
     return cast(ops.clip((total + 2 ** (_FRACTION_BITS - 1)) >> _FRACTION_BITS, 0, 255), uint8)
 
 
-def _table(x: Tensor) -> Tensor:
-    """`x`, worked out now if only fixed sizes decide it, and not again for each row it serves."""
-    if any(node.op in ("input", "state") for node in walk([x.node])):
-        return x
-    try:
-        return Tensor(primitives.weight(interpret([x.node], {}, {})[0].copy()))
-    except KeyError:  # It depends on a dynamic size.
-        return x
+def _folded(x: Tensor) -> Tensor:
+    """`x` folded to a constant if it depends only on fixed sizes, so no kernel recomputes it."""
+    value = constant_value(x.node)
+    return x if value is None else Tensor(primitives.weight(value.copy()))

@@ -28,21 +28,22 @@ def check_choice(name: str, setting: str, value: Any, choices: Sequence[str]) ->
     check(value in choices, f"{name}: {setting} is one of {', '.join(choices)}, not {value!r}")
 
 
-def each_axis(name: str, setting: str, value: Any, rank: int) -> list[Any]:
+def per_axis(name: str, setting: str, value: Any, rank: int) -> list[Any]:
+    """A setting for each of `rank` spatial axes, from one value or from a sequence."""
     values = list(value) if isinstance(value, Sequence) else [value]
     fits = len(values) in (1, rank)
     check(fits, f"{name}: the {setting} {value} does not fit {rank} spatial axes")
     return values * rank if len(values) == 1 else values
 
 
-def integers(name: str, setting: str, value: Any, rank: int, lowest: int = 1) -> list[int]:
-    values = [as_int(f"{name}'s {setting}", n) for n in each_axis(name, setting, value, rank)]
+def ints_per_axis(name: str, setting: str, value: Any, rank: int, lowest: int = 1) -> list[int]:
+    values = [as_int(f"{name}'s {setting}", n) for n in per_axis(name, setting, value, rank)]
     check(min(values) >= lowest, f"{name}: the {setting} must be at least {lowest}, not {value}")
     return values
 
 
 def padding_pairs(name: str, padding: Padding, rank: int) -> Pairs:
-    widths = [as_sizes(f"{name}'s padding", w) for w in each_axis(name, "padding", padding, rank)]
+    widths = [as_sizes(f"{name}'s padding", w) for w in per_axis(name, "padding", padding, rank)]
     fits = all(len(pair) in (1, 2) for pair in widths)
     check(fits, f"{name}: the padding {padding} is not a width or a pair for each axis")
     return [(pair[0], pair[-1]) for pair in widths]
@@ -54,14 +55,9 @@ def padded(x: Tensor, pairs: Pairs, fill: Any = 0) -> Tensor:
     return Tensor(primitives.pad(x.node, before, after, fill))
 
 
-def on_axis(values: Tensor, axis: int, rank: int) -> Tensor:
-    """`values`, shaped to broadcast from `axis` on among `rank` axes."""
-    return values.reshape(*values.shape, *[1] * (rank - axis - values.ndim))
-
-
 @dataclass(frozen=True)
-class Slide:
-    """How windows move along one axis."""
+class WindowSpec:
+    """The window along one axis: its size, stride and dilation, and the padding at each end."""
 
     size: int
     stride: int
@@ -74,33 +70,38 @@ class Slide:
         return (self.size - 1) * self.dilation + 1
 
 
-def slides(
+def window_specs(
     name: str, space: Shape, size: Any, stride: Setting, padding: Padding, dilation: Setting
-) -> list[Slide]:
+) -> list[WindowSpec]:
+    """The checked windows of each axis of `space`, from the settings that a user gave."""
     settings = {"window": size, "stride": stride, "dilation": dilation}
-    columns = [integers(name, setting, value, len(space)) for setting, value in settings.items()]
-    bare = [Slide(*row) for row in zip(*columns, strict=True)]
+    columns = [
+        ints_per_axis(name, setting, value, len(space)) for setting, value in settings.items()
+    ]
+    bare = [WindowSpec(*row) for row in zip(*columns, strict=True)]
     if isinstance(padding, str):
         check_choice(name, "a named padding", padding, ("same", "valid"))
         padding = list(map(_same_padding, space, bare)) if padding == "same" else 0
     pairs = padding_pairs(name, padding, len(space))
     for width in (width for pair in pairs for width in pair):
         require(width, f"{name}: the padding {padding} is negative")
-    return [Slide(s.size, s.stride, s.dilation, *pair) for s, pair in zip(bare, pairs, strict=True)]
+    return [
+        WindowSpec(s.size, s.stride, s.dilation, *pair) for s, pair in zip(bare, pairs, strict=True)
+    ]
 
 
-def _same_padding(length: Index, slide: Slide) -> tuple[Index, Index]:
+def _same_padding(length: Index, spec: WindowSpec) -> tuple[Index, Index]:
     """What gives `ceil(length / stride)` windows. An odd element goes after."""
-    total = -least(0, (length - 1) % slide.stride + 1 - slide.span)
+    total = -least(0, (length - 1) % spec.stride + 1 - spec.span)
     return total // 2, total - total // 2
 
 
-def windows(name: str, x: Tensor, moves: Sequence[Slide], fill: Any = 0) -> Tensor:
+def windows(name: str, x: Tensor, specs: Sequence[WindowSpec], fill: Any = 0) -> Tensor:
     """A view of `x` whose last axes count the windows, followed by as many that run through one."""
-    node = padded(x, [(slide.before, slide.after) for slide in moves], fill).node
-    for axis, slide in enumerate(moves, x.ndim - len(moves)):
+    node = padded(x, [(spec.before, spec.after) for spec in specs], fill).node
+    for axis, spec in enumerate(specs, x.ndim - len(specs)):
         length = node.shape[axis]
-        message = f"{name}: a window that spans {slide.span} does not fit a padded size of {length}"
-        require(length - slide.span, message)
-        node = primitives.window(node, axis, slide.size, slide.stride, slide.dilation)
+        message = f"{name}: a window that spans {spec.span} does not fit a padded size of {length}"
+        require(length - spec.span, message)
+        node = primitives.window(node, axis, spec.size, spec.stride, spec.dilation)
     return Tensor(node)

@@ -1,7 +1,8 @@
-"""Values as integers that sort as they do, and the two ways in which those are put in order.
+"""The algorithms behind sorting: a bitonic sorting network, and top-k by repeated maxima.
 
-An element's key is one or two int64 words, compared first to last. It ends with the element's
-position, so no two keys are equal and every order is stable. Keys lie along the first axis.
+Both work on keys. An element's key is one or two int64 words, compared first to last. It ends with
+the element's position, so no two keys are equal and every order is stable. Keys run along the first
+axis.
 """
 
 import math
@@ -18,20 +19,20 @@ from lumora.ops.indexing import take_along_axis
 from lumora.ops.lifting import cast
 from lumora.ops.logic import float_bits, isnan, magnitude, where
 from lumora.ops.padding import pad_axis
-from lumora.ops.promotion import asarray, bitcast, carried
+from lumora.ops.promotion import asarray, bitcast, compute_type
 from lumora.ops.reductions import max as largest
-from lumora.ops.shapes import broadcast_to, expand_dims, reshape, span
+from lumora.ops.shapes import broadcast_to, expand_dims, on_axis, reshape, slice_axis
 
 Keys: TypeAlias = list[Tensor]
 
 _LOWEST = -(1 << 63)
-_HALF = 1 << 32
-_NARROWEST = 8  # Narrower blocks would save too little to repay their kernels.
+_LOW_WORD = 1 << 32
+_MIN_BLOCK = 8  # Narrower blocks would save less than their extra kernels cost.
 
 
-def ranked(x: Tensor) -> Tensor:
+def sortable_ints(x: Tensor) -> Tensor:
     """Signed integers in the order of `x`. Both zeros are equal, and NaN is the largest."""
-    x = cast(x, carried(x.dtype))
+    x = cast(x, compute_type(x.dtype))
     if x.dtype in dtypes.FLOATS:
         size = float_bits(magnitude(x))
         return where(isnan(x), int(np.iinfo(size.dtype).max), where(x < 0, -size, size))
@@ -41,24 +42,21 @@ def ranked(x: Tensor) -> Tensor:
     return x if x.dtype == dtypes.int64 else cast(x, dtypes.int32)
 
 
-def _column(values: Tensor, like: Tensor) -> Tensor:
-    return reshape(values, (*values.shape, *[1] * (like.ndim - 1)))
-
-
 def _keys(x: Tensor, descending: bool) -> Keys:
     """The element that comes first has the largest key."""
-    rank = ranked(x) if descending else ~ranked(x)
-    position = _column(arange(x.shape[0]), x)
-    if rank.dtype == dtypes.int32 and high(x.shape[0]) < _HALF:
-        return [cast(rank, dtypes.int64) * _HALF + (_HALF - 1 - position)]
+    rank = sortable_ints(x) if descending else ~sortable_ints(x)
+    position = on_axis(arange(x.shape[0]), 0, x.ndim)
+    if rank.dtype == dtypes.int32 and high(x.shape[0]) < _LOW_WORD:
+        return [cast(rank, dtypes.int64) * _LOW_WORD + (_LOW_WORD - 1 - position)]
     return [cast(rank, dtypes.int64), broadcast_to(-position, x.shape)]
 
 
 def _positions(keys: Keys) -> Tensor:
-    return -keys[1] if len(keys) > 1 else _HALF - 1 - (keys[0] & (_HALF - 1))
+    """The positions of the elements that `keys` were made from."""
+    return -keys[1] if len(keys) > 1 else _LOW_WORD - 1 - (keys[0] & (_LOW_WORD - 1))
 
 
-def _below(a: Keys, b: Keys) -> Tensor:
+def _is_less(a: Keys, b: Keys) -> Tensor:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] <= b[0]) & (a[1] < b[1]))
 
 
@@ -74,7 +72,8 @@ def _partner_masks(size: int) -> list[int]:
     return masks
 
 
-def _sorted(keys: Keys) -> Keys:
+def _bitonic_sort(keys: Keys) -> Keys:
+    """The keys in descending order."""
     size = keys[0].shape[0]
 
     def exchange(own: Keys, mask: Tensor) -> tuple[Keys, None]:
@@ -82,29 +81,30 @@ def _sorted(keys: Keys) -> Keys:
         partner = position ^ mask
         partner = where(partner < size, partner, position)
         other = [word[partner] for word in own]
-        stays = _below(own, other) ^ _column(position < partner, own[0])
+        stays = _is_less(own, other) ^ on_axis(position < partner, 0, own[0].ndim)
         return [where(stays, a, b) for a, b in zip(own, other, strict=True)], None
 
     masks = _partner_masks(high(size))
     return scan(exchange, keys, asarray(masks))[0] if masks else keys
 
 
-def _best(keys: Keys, axis: int) -> Keys:
+def _max_key(keys: Keys, axis: int) -> Keys:
+    """The largest key along `axis`."""
     first = largest(keys[0], axis)
     behind = keys[0] < expand_dims(first, axis)
     return [first, *(largest(where(behind, _LOWEST, word), axis) for word in keys[1:])]
 
 
-def _leading(keys: Keys, k: Index) -> Keys:
-    """The `k` largest keys, in order: a pass for each, if that is fewer than a sort has."""
+def _top_keys(keys: Keys, k: Index) -> Keys:
+    """The `k` largest keys in order: one pass for each, unless a full sort takes fewer passes."""
     if k == 1:
-        return [expand_dims(word, 0) for word in _best(keys, 0)]
+        return [expand_dims(word, 0) for word in _max_key(keys, 0)]
     if high(k) > len(_partner_masks(high(keys[0].shape[0]))):
-        return [span(word, 0, 0, k) for word in _sorted(keys)]
+        return [slice_axis(word, 0, 0, k) for word in _bitonic_sort(keys)]
 
-    def take_next(last: Keys, turn: Tensor) -> tuple[Keys, Keys]:
-        left = _below(keys, last) | (turn < 1)
-        found = _best([where(left, word, _LOWEST) for word in keys], 0)
+    def take_next(last: Keys, iteration: Tensor) -> tuple[Keys, Keys]:
+        remaining = _is_less(keys, last) | (iteration < 1)
+        found = _max_key([where(remaining, word, _LOWEST) for word in keys], 0)
         return found, found
 
     return scan(take_next, [zeros(word.shape[1:], word.dtype) for word in keys], arange(k))[1]
@@ -116,17 +116,17 @@ def _candidates(keys: Keys, k: int, width: int) -> Keys:
     count = ceil_div(size, width)
     padded = [pad_axis(word, 0, 0, count * width - size, _LOWEST) for word in keys]
     blocks = [reshape(word, (count, width, *others)) for word in padded]
-    chosen = expand_dims(_positions(_leading(_best(blocks, 1), k)) // width, 1)
+    chosen = expand_dims(_positions(_top_keys(_max_key(blocks, 1), k)) // width, 1)
     return [reshape(take_along_axis(word, chosen, 0), (k * width, *others)) for word in blocks]
 
 
 def first_positions(x: Tensor, k: Index, descending: bool) -> Tensor:
-    """Where along its first axis `x` has the `k` elements that a stable sort puts first."""
+    """The positions along the first axis of the `k` elements that a stable sort puts first."""
     if k == 0 or x.size == 0:
         return zeros((k, *x.shape[1:]), dtypes.int64)
     keys, size = _keys(x, descending), x.shape[0]
     if k == size:
-        return _positions(_sorted(keys))
-    if isinstance(k, int) and k > 1 and (width := math.isqrt(low(size) // k)) >= _NARROWEST:
+        return _positions(_bitonic_sort(keys))
+    if isinstance(k, int) and k > 1 and (width := math.isqrt(low(size) // k)) >= _MIN_BLOCK:
         keys = _candidates(keys, k, width)
-    return _positions(_leading(keys, k))
+    return _positions(_top_keys(keys, k))

@@ -1,6 +1,6 @@
 """Eigenvalues and singular values, by Jacobi's rotations.
 
-Turn `t` rotates each row `i` with row `(t - i) % n`, so a sweep of `n` turns meets every pair.
+Iteration `t` rotates each row `i` with row `(t - i) % n`, so `n` iterations meet every pair.
 A graph cannot stop early, so the number of sweeps is fixed, at what graded and repeated
 spectra were measured to need.
 """
@@ -12,17 +12,17 @@ from lumora import ops
 from lumora.graph.dtypes import DType, float64
 from lumora.graph.tensor import Tensor
 from lumora.linalg.elements import diagonal
+from lumora.linalg.householder import qr
 from lumora.linalg.matrices import (
-    extent,
-    factorable,
+    cast_all,
+    float_matrices,
+    fori_loop,
     identity,
-    length,
-    loop,
-    peak,
-    rounded,
-    unit,
+    l2_norm,
+    matrix_size,
+    max_abs,
+    safe_scale,
 )
-from lumora.linalg.reflections import qr
 from lumora.ops.lifting import cast
 from lumora.ops.promotion import Operand, as_type
 
@@ -39,26 +39,26 @@ class SVDResult(NamedTuple):
 
 
 def eigh(x: Operand, /) -> EighResult:
-    """Rising eigenvalues, and eigenvectors as columns. Only the lower triangle is read."""
-    x, dtype = factorable("eigh", x, square=True)
-    values, (vectors,) = _diagonalise(x, [identity(x, *extent(x))])
+    """Ascending eigenvalues, and eigenvectors as columns. Only the lower triangle is read."""
+    x, dtype = float_matrices("eigh", x, square=True)
+    values, (vectors,) = _diagonalise(x, [identity(x, *matrix_size(x))])
     order = ops.argsort(values, axis=-1)
     values = ops.take_along_axis(values, order, axis=-1)
-    return rounded(EighResult(values, _in_order(vectors, order).mT), dtype)
+    return cast_all(EighResult(values, _in_order(vectors, order).mT), dtype)
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
-    x, dtype = factorable("eigvalsh", x, square=True)
+    x, dtype = float_matrices("eigvalsh", x, square=True)
     return cast(ops.sort(_diagonalise(x, [])[0], axis=-1), dtype)
 
 
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
-    """`x = U diag(S) Vh`, with falling singular values."""
-    x, dtype = factorable("svd", x)
-    height, width = extent(x)
+    """`x = U diag(S) Vh`, with descending singular values."""
+    x, dtype = float_matrices("svd", x)
+    height, width = matrix_size(x)
     if height < width:
         u, values, vh = svd(x.mT, full_matrices=full_matrices)
-        return rounded(SVDResult(vh.mT, values, u.mT), dtype)
+        return cast_all(SVDResult(vh.mT, values, u.mT), dtype)
     q, r = qr(x, mode="complete" if full_matrices else "reduced")
     values, (rows, rotation) = _orthogonalise(r[..., :width, :], [identity(x, width, width)])
     order = ops.argsort(values, axis=-1, descending=True)
@@ -66,25 +66,25 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     # Unlike a division by their lengths, this also gives the rows of zeros a direction.
     v, lengths = qr(_in_order(rows, order).mT)
     vh = ops.where(diagonal(lengths)[..., None] < 0, -v.mT, v.mT)
-    return rounded(SVDResult(u, ops.take_along_axis(values, order, axis=-1), vh), dtype)
+    return cast_all(SVDResult(u, ops.take_along_axis(values, order, axis=-1), vh), dtype)
 
 
 def svdvals(x: Operand, /) -> Tensor:
-    x, dtype = factorable("svdvals", x)
-    height, width = extent(x)
+    x, dtype = float_matrices("svdvals", x)
+    height, width = matrix_size(x)
     values, _ = _orthogonalise(qr(x.mT if height < width else x).R, [])
     return cast(ops.sort(values, axis=-1, descending=True), dtype)
 
 
 def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest."""
-    x, dtype = factorable("matrix_rank", x)
+    x, dtype = float_matrices("matrix_rank", x)
     return ops.sum(_significant("matrix_rank", svdvals(x), rtol, x, dtype), axis=-1)
 
 
 def pinv(x: Operand, /, *, rtol: Operand = None) -> Tensor:
     """Singular values up to `rtol` times the largest count as zero."""
-    x, dtype = factorable("pinv", x)
+    x, dtype = float_matrices("pinv", x)
     u, values, vh = svd(x, full_matrices=False)
     kept = _significant("pinv", values, rtol, x, dtype)
     inverses = ops.where(kept, 1 / ops.where(kept, values, 1), 0)
@@ -92,7 +92,7 @@ def pinv(x: Operand, /, *, rtol: Operand = None) -> Tensor:
 
 
 def _significant(name: str, values: Tensor, rtol: Operand, x: Tensor, dtype: DType) -> Tensor:
-    rtol = max(extent(x)) * ops.finfo(dtype).eps if rtol is None else rtol
+    rtol = max(matrix_size(x)) * ops.finfo(dtype).eps if rtol is None else rtol
     return values > values[..., :1] * as_type(name, rtol, values.dtype)[..., None]
 
 
@@ -103,15 +103,15 @@ def _in_order(rows: Tensor, order: Tensor) -> Tensor:
 def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """The eigenvalues, and `followers` with their rows rotated alike."""
     x = ops.tril(x) + ops.tril(x, k=-1).mT
-    scale, index = unit(x, (-2, -1)), ops.arange(x.shape[-1])
+    scale, index = safe_scale(x, (-2, -1)), ops.arange(x.shape[-1])
 
     def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
         a = carry[0]
-        # Between equal eigenvalues, even a slight element asks for a wide turn, which would stir
-        # up the others. It waits until they are as slight.
-        largest = peak(ops.tril(a, k=-1), (-2, -1))[..., 0]
-        slight, shared = largest * ops.minimum(ops.sqrt(largest), 0.1), a[..., index, partners]
-        rotate = _rotation(diagonal(a), ops.where(ops.abs(shared) < slight, 0, shared), partners)
+        # Between equal eigenvalues, even a tiny element needs a large rotation, which would mix
+        # the others. So it is skipped until they are as small.
+        largest = max_abs(ops.tril(a, k=-1), (-2, -1))[..., 0]
+        threshold, shared = largest * ops.minimum(ops.sqrt(largest), 0.1), a[..., index, partners]
+        rotate = _rotation(diagonal(a), ops.where(ops.abs(shared) < threshold, 0, shared), partners)
         return [rotate(rotate(a).mT), *map(rotate, carry[1:])]
 
     a, *followers = _sweeps(step, [x / scale, *followers])
@@ -119,8 +119,8 @@ def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tenso
 
 
 def _orthogonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The singular values of a square; then its rows made orthogonal, and `followers` alike."""
-    scale = unit(x, (-2, -1))
+    """One-sided Jacobi on a square: its singular values, and `[x, *followers]` rotated alike."""
+    scale = safe_scale(x, (-2, -1))
 
     def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
         a = carry[0]
@@ -128,30 +128,33 @@ def _orthogonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Ten
         return list(map(rotate, carry))
 
     rotated = _sweeps(step, [x / scale, *followers])
-    return (length(rotated[0], -1) * scale)[..., 0], rotated
+    return (l2_norm(rotated[0], -1) * scale)[..., 0], rotated
 
 
 def _sweeps(
     step: Callable[[list[Tensor], Tensor], list[Tensor]], start: list[Tensor]
 ) -> list[Tensor]:
-    size, _ = extent(start[0])
+    """Run `step(carry, partners)` for all sweeps, where row `i` pairs with row `partners[i]`."""
+    size, _ = matrix_size(start[0])
     sweeps = 2 + size.bit_length() * (4 if start[0].dtype == float64 else 3)
     index = ops.arange(size)
-    return loop(lambda carry, turn: step(carry, (turn - index) % size), start, sweeps * size)
+    return fori_loop(lambda carry, t: step(carry, (t - index) % size), start, sweeps * size)
 
 
 def _rotation(own: Tensor, shared: Tensor, partners: Tensor) -> Callable[[Tensor], Tensor]:
-    """What rotates rows to make `[[own[i], shared[i]], [shared[i], own[partner]]]` diagonal."""
+    """The row rotation that diagonalises `[[own[i], shared[i]], [shared[i],
+    own[partner]]]`.
+    """
     index, other = ops.arange(own.shape[-1]), own[..., partners]
     # Both rows of a pair must see the same angle, or the result is no rotation.
     shared = shared[..., ops.minimum(index, partners)]
     gap = (own - other) / 2
     noise = ops.finfo(own.dtype).eps / 2 * ops.sqrt(ops.abs(own)) * ops.sqrt(ops.abs(other))
-    rests = (index == partners) | (ops.abs(shared) <= noise)
-    divisor = ops.where(rests, 1, ops.abs(gap) + ops.hypot(gap, shared))
-    leads = ops.where(gap == 0, index < partners, gap > 0)
-    tangent = ops.where(rests, 0, ops.where(leads, shared, -shared) / divisor)[..., None]
+    is_skipped = (index == partners) | (ops.abs(shared) <= noise)
+    divisor = ops.where(is_skipped, 1, ops.abs(gap) + ops.hypot(gap, shared))
+    is_larger = ops.where(gap == 0, index < partners, gap > 0)
+    tangent = ops.where(is_skipped, 0, ops.where(is_larger, shared, -shared) / divisor)[..., None]
     secant = ops.sqrt(1 + tangent * tangent)
     sine, half_tangent = tangent / secant, tangent / (1 + secant)
-    # As a correction to x, because a cosine rounded to 1 would lengthen the rows turn by turn.
+    # As a correction to x, because a cosine rounded to 1 would keep lengthening the rows.
     return lambda x: x + sine * (x[..., partners, :] - half_tangent * x)

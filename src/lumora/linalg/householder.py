@@ -1,0 +1,58 @@
+"""The QR factorisation, by Householder's reflections."""
+
+from typing import NamedTuple
+
+from lumora import ops
+from lumora.graph.primitives import check
+from lumora.graph.tensor import Tensor
+from lumora.linalg.matrices import (
+    cast_all,
+    float_matrices,
+    fori_loop,
+    identity,
+    l2_norm,
+    matrix_size,
+    max_abs,
+)
+from lumora.ops.promotion import Operand
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
+    """With the mode "complete", Q is square. Signs are chosen as in LAPACK."""
+    x, dtype = float_matrices("qr", x)
+    check(mode in ("reduced", "complete"), f"qr: mode is reduced or complete, not {mode!r}")
+    height, width = matrix_size(x)
+    steps = min(height, width)
+    rows, columns = ops.arange(height)[:, None], ops.arange(width)
+
+    def clear_column(carry: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, Tensor]:
+        """As in LAPACK, the Householder vectors are kept below R, without their leading 1."""
+        a, taus = carry
+        column, head = ops.where(rows < k, 0, a[..., k, None]), a[..., k, k, None, None]
+        is_clear = max_abs(ops.where(rows > k, column, 0), -2) == 0
+        beta = ops.where(is_clear, head, -ops.copysign(l2_norm(column, -2), head))
+        vector = ops.where(rows == k, 1, column / ops.where(is_clear, 1, head - beta))
+        tau = ops.where(is_clear, 0, 1 - head / ops.where(is_clear, 1, beta))
+        packed = ops.where((columns == k) & (rows >= k), ops.where(rows == k, beta, vector), a)
+        a = ops.where(columns > k, _reflect(a, vector, tau), packed)
+        return a, ops.where(columns == k, tau, taus)
+
+    taus = ops.zeros((*x.shape[:-2], 1, width), dtype=x.dtype)
+    packed, taus = fori_loop(clear_column, (x, taus), steps)
+
+    def build_q(q: Tensor, k: Tensor) -> Tensor:
+        vector = ops.where(rows > k, packed[..., k, None], rows == k)
+        return _reflect(q, vector, taus[..., k, None])
+
+    kept = steps if mode == "reduced" else height
+    q = fori_loop(build_q, identity(x, height, kept), steps, reverse=True)
+    return cast_all(QRResult(q, ops.triu(packed[..., :kept, :])), dtype)
+
+
+def _reflect(x: Tensor, vector: Tensor, tau: Tensor) -> Tensor:
+    return x - vector * tau * (vector.mT @ x)
