@@ -59,6 +59,7 @@ class Var(Atom):
         self.name, self.free = name, frozenset((self,))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # `free` contains the variable itself, which pickle could not hash before it is built.
         return Var, (self.name, self.low, self.high)
 
     def __repr__(self) -> str:
@@ -77,9 +78,6 @@ class Term(Atom):
         super().__init__(f"({key(left)} {op} {key(right)})", low, high, free(left) | free(right))
         self.op, self.left, self.right = op, left, right
         self.length += length([left, right])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Term, (self.op, self.left, self.right, self.low, self.high)
 
     def __repr__(self) -> str:
         if self.op == "min":
@@ -110,9 +108,6 @@ class Affine:
 
     def __hash__(self) -> int:
         return hash(self.key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Affine, (self.terms, self.constant)
 
     def __repr__(self) -> str:
         shown = [repr(atom) if c == 1 else f"{c}*{atom}" for atom, c in self.terms]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lumora import ops
-from lumora.graph.index import least
+from lumora.graph import least
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.linalg.matrices import matrices
@@ -34,7 +34,7 @@ def outer(x1: Operand, x2: Operand, /) -> Tensor:
 
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     given = [tensor("cross", x) for x in (x1, x2)]
-    dtype = common_type(given)[0]
+    dtype = common_type(given)
     a, b = (
         ops.moveaxis(cast(x, compute_type(dtype)), as_axis("cross", axis, x.ndim), -1)
         for x in given

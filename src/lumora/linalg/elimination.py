@@ -6,14 +6,7 @@ from lumora import ops
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.linalg.elements import diagonal
-from lumora.linalg.matrices import (
-    cast_all,
-    float_matrices,
-    fori_loop,
-    identity,
-    matrices,
-    matrix_size,
-)
+from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrices, matrix_size
 from lumora.ops.axes import as_int, broadcast_shapes
 from lumora.ops.lifting import cast
 from lumora.ops.promotion import Operand, common_type, tensor
@@ -38,7 +31,7 @@ class _LU(NamedTuple):
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
     """Only the triangle that is asked for is read. What is not positive definite gives NaN."""
-    x, dtype = float_matrices("cholesky", x, square=True)
+    x, dtype = as_float("cholesky", x, square=True)
     size, _ = matrix_size(x)
     index = ops.arange(size)
 
@@ -52,12 +45,12 @@ def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
-    x, dtype = float_matrices("slogdet", x, square=True)
+    x, dtype = as_float("slogdet", x, square=True)
     return cast_all(_slogdet(_lu_factor(x)), dtype)
 
 
 def det(x: Operand, /) -> Tensor:
-    x, dtype = float_matrices("det", x, square=True)
+    x, dtype = as_float("det", x, square=True)
     factors = _lu_factor(x)
     product = factors.parity * ops.prod(diagonal(factors.lu), axis=-1)
     # A product can leave the range of floats on the way to a result within it.
@@ -69,7 +62,7 @@ def det(x: Operand, /) -> Tensor:
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
     """`x2` is one vector, or matrices. A singular `x1` gives infinities or NaN."""
     a, b = tensor("solve", x1), tensor("solve", x2)
-    a, dtype = float_matrices("solve", cast(a, common_type([a, b])[0]), square=True)
+    a, dtype = as_float("solve", cast(a, common_type([a, b])), square=True)
     columns = b[:, None] if b.ndim == 1 else b
     fits = columns.shape[-2:-1] == a.shape[-1:]
     check(fits, f"solve: the right side {b.shape} does not fit the matrices {a.shape}")
@@ -85,7 +78,7 @@ def solve(x1: Operand, x2: Operand, /) -> Tensor:
 
 def inv(x: Operand, /) -> Tensor:
     """A singular matrix gives infinities or NaN."""
-    x, dtype = float_matrices("inv", x, square=True)
+    x, dtype = as_float("inv", x, square=True)
     return cast(solve(x, identity(x, *matrix_size(x))), dtype)
 
 

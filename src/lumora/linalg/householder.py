@@ -5,15 +5,8 @@ from typing import NamedTuple
 from lumora import ops
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.linalg.matrices import (
-    cast_all,
-    float_matrices,
-    fori_loop,
-    identity,
-    l2_norm,
-    matrix_size,
-    max_abs,
-)
+from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrix_size
+from lumora.linalg.scaling import l2_norm, max_abs
 from lumora.ops.promotion import Operand
 
 
@@ -24,7 +17,7 @@ class QRResult(NamedTuple):
 
 def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     """With the mode "complete", Q is square. Signs are chosen as in LAPACK."""
-    x, dtype = float_matrices("qr", x)
+    x, dtype = as_float("qr", x)
     check(mode in ("reduced", "complete"), f"qr: mode is reduced or complete, not {mode!r}")
     height, width = matrix_size(x)
     steps = min(height, width)

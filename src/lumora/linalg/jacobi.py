@@ -13,16 +13,8 @@ from lumora.graph.dtypes import DType, float64
 from lumora.graph.tensor import Tensor
 from lumora.linalg.elements import diagonal
 from lumora.linalg.householder import qr
-from lumora.linalg.matrices import (
-    cast_all,
-    float_matrices,
-    fori_loop,
-    identity,
-    l2_norm,
-    matrix_size,
-    max_abs,
-    safe_scale,
-)
+from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrix_size
+from lumora.linalg.scaling import l2_norm, max_abs, safe_scale
 from lumora.ops.lifting import cast
 from lumora.ops.promotion import Operand, as_type
 
@@ -40,7 +32,7 @@ class SVDResult(NamedTuple):
 
 def eigh(x: Operand, /) -> EighResult:
     """Ascending eigenvalues, and eigenvectors as columns. Only the lower triangle is read."""
-    x, dtype = float_matrices("eigh", x, square=True)
+    x, dtype = as_float("eigh", x, square=True)
     values, (vectors,) = _diagonalise(x, [identity(x, *matrix_size(x))])
     order = ops.argsort(values, axis=-1)
     values = ops.take_along_axis(values, order, axis=-1)
@@ -48,13 +40,13 @@ def eigh(x: Operand, /) -> EighResult:
 
 
 def eigvalsh(x: Operand, /) -> Tensor:
-    x, dtype = float_matrices("eigvalsh", x, square=True)
+    x, dtype = as_float("eigvalsh", x, square=True)
     return cast(ops.sort(_diagonalise(x, [])[0], axis=-1), dtype)
 
 
 def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
     """`x = U diag(S) Vh`, with descending singular values."""
-    x, dtype = float_matrices("svd", x)
+    x, dtype = as_float("svd", x)
     height, width = matrix_size(x)
     if height < width:
         u, values, vh = svd(x.mT, full_matrices=full_matrices)
@@ -70,7 +62,7 @@ def svd(x: Operand, /, *, full_matrices: bool = True) -> SVDResult:
 
 
 def svdvals(x: Operand, /) -> Tensor:
-    x, dtype = float_matrices("svdvals", x)
+    x, dtype = as_float("svdvals", x)
     height, width = matrix_size(x)
     values, _ = _orthogonalise(qr(x.mT if height < width else x).R, [])
     return cast(ops.sort(values, axis=-1, descending=True), dtype)
@@ -78,13 +70,13 @@ def svdvals(x: Operand, /) -> Tensor:
 
 def matrix_rank(x: Operand, /, *, rtol: Operand = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest."""
-    x, dtype = float_matrices("matrix_rank", x)
+    x, dtype = as_float("matrix_rank", x)
     return ops.sum(_significant("matrix_rank", svdvals(x), rtol, x, dtype), axis=-1)
 
 
 def pinv(x: Operand, /, *, rtol: Operand = None) -> Tensor:
     """Singular values up to `rtol` times the largest count as zero."""
-    x, dtype = float_matrices("pinv", x)
+    x, dtype = as_float("pinv", x)
     u, values, vh = svd(x, full_matrices=False)
     kept = _significant("pinv", values, rtol, x, dtype)
     inverses = ops.where(kept, 1 / ops.where(kept, values, 1), 0)

@@ -1,17 +1,15 @@
-"""What the factorisations share: operand checks, a counted loop, and overflow-safe norms."""
+"""What the factorisations share: checks of their operands, and a counted loop."""
 
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lumora import ops
-from lumora.graph import primitives, trees
+from lumora.graph import trees
 from lumora.graph.dtypes import DType
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
-from lumora.ops.axes import as_axes
-from lumora.ops.lifting import as_call, cast
+from lumora.ops.lifting import cast
 from lumora.ops.promotion import Operand, compute_type, float_type, tensor
 
 Tree = TypeVar("Tree")
@@ -25,8 +23,8 @@ def matrices(name: str, x: Operand, *, square: bool = False) -> Tensor:
     return x
 
 
-def float_matrices(name: str, x: Operand, *, square: bool = False) -> tuple[Tensor, DType]:
-    """`x` in float32 or float64, and the type of the results."""
+def as_float(name: str, x: Operand, *, square: bool = False) -> tuple[Tensor, DType]:
+    """Matrices of a fixed size in float32 or float64, and the type that results should have."""
     x = matrices(name, x, square=square)
     fixed = all(isinstance(size, int) for size in x.shape[-2:])
     check(fixed, f"{name}: only the leading axes of {x.shape} may be dynamic")
@@ -34,7 +32,7 @@ def float_matrices(name: str, x: Operand, *, square: bool = False) -> tuple[Tens
 
 
 def matrix_size(x: Tensor) -> tuple[int, int]:
-    """The rows and columns of what `float_matrices` gave."""
+    """The rows and columns of what `as_float` gave."""
     rows, columns = x.shape[-2:]
     assert isinstance(rows, int) and isinstance(columns, int)
     return rows, columns
@@ -57,23 +55,3 @@ def fori_loop(
     if count == 0:  # The step would index an empty axis.
         return start
     return scan(lambda *given: (step(*given), None), start, ops.arange(count), reverse=reverse)[0]
-
-
-def max_abs(x: Tensor, axis: Any) -> Tensor:
-    """The largest absolute value along `axis`, which is kept. It is zero for no elements."""
-    axes = as_axes("peak", axis, x.ndim)
-    largest = ops.relu(Tensor(primitives.reduce("max", ops.abs(x).node, axes)))
-    return ops.expand_dims(largest, axis=axes)
-
-
-def safe_scale(x: Tensor, axis: Any) -> Tensor:
-    """A divisor that brings `x` near one, so that its squares neither overflow nor vanish."""
-    largest = max_abs(x, axis)
-    return ops.where((largest > 0) & (largest < math.inf), largest, 1)
-
-
-def l2_norm(x: Tensor, axis: Any) -> Tensor:
-    """The Euclidean norm along `axis`, which is kept."""
-    scale = safe_scale(x, axis)
-    square = ops.sum(ops.square(x / scale), axis=axis, keepdims=True)
-    return as_call(("length",), ops.sqrt(square), square) * scale

@@ -8,7 +8,8 @@ from lumora.errors import DTypeError
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.linalg.jacobi import svdvals
-from lumora.linalg.matrices import l2_norm, matrices, max_abs
+from lumora.linalg.matrices import matrices
+from lumora.linalg.scaling import l2_norm, max_abs
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.lifting import floating
 

@@ -20,19 +20,12 @@ from lumora.ops.axes import (
 )
 from lumora.ops.creation import arange
 from lumora.ops.data_dependent import refuse
+from lumora.ops.indexing import take
 from lumora.ops.joining import concat
 from lumora.ops.promotion import Operand, tensor
-from lumora.ops.shapes import (
-    axis_or_flat,
-    broadcast_from,
-    broadcast_to,
-    expand_dims,
-    gather_axis,
-    moveaxis,
-    reshape,
-    slice_axis,
-)
+from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from lumora.ops.subscripts import index_array
+from lumora.ops.views import axis_or_flat, broadcast_from, slice_axis
 
 
 def broadcast_arrays(*arrays: Operand) -> list[Tensor]:
@@ -49,9 +42,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> list[Tensor]:
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shape = tuple([vectors[axis].size for axis in axes])
-    return [
-        Tensor(broadcast_from(x.node, axis, shape)) for x, axis in zip(vectors, axes, strict=True)
-    ]
+    return [Tensor(broadcast_from(x.node, axes[i], shape)) for i, x in enumerate(vectors)]
 
 
 def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
@@ -66,7 +57,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
     for places, i in zip(shifts, axes, strict=True):
         size = x.shape[i]
         if not (isinstance(size, int) and isinstance(places, int)):
-            x = gather_axis(x, i, (arange(size) - places) % size)
+            x = take(x, (arange(size) - places) % size, i)
         elif size and (cut := -places % size):
             x = concat([slice_axis(x, i, cut, size - cut), slice_axis(x, i, 0, cut)], i)
     return x
@@ -81,7 +72,7 @@ def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
         fits = counts.shape in ((), (1,), (size,)) and bool((counts >= 0).all())
         check(fits, f"repeat: cannot repeat {size} elements {counts} times")
         if counts.size != 1:
-            return gather_axis(x, axis, tensor("repeat", np.repeat(np.arange(counts.size), counts)))
+            return take(x, tensor("repeat", np.repeat(np.arange(counts.size), counts)), axis)
         repeats = counts.item()
     (times,) = as_shape("repeat", [repeats])
     copies = broadcast_to(expand_dims(x, axis + 1), replace_axis(x.shape, axis, size, times))

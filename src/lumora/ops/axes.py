@@ -6,9 +6,9 @@ from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from lumora.errors import DTypeError
+from lumora.graph import require
 from lumora.graph.index import Affine, Index, Shape
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 
 Axes: TypeAlias = int | Sequence[int] | None
 

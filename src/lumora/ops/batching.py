@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives, trees
+from lumora.graph import Graph, Node, dtypes, make, primitives, rewrite, trees
 from lumora.graph.index import Index
-from lumora.graph.node import Graph, Node, indices_of, make
+from lumora.graph.node import indices_of
 from lumora.graph.primitives import check, placeholder
-from lumora.graph.rewriting import rewrite
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record_body, to_results
 from lumora.ops.axes import as_axis, as_shape

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import Node, dtypes, primitives
 from lumora.graph.index import Index, high
-from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axes, as_int
 from lumora.ops.products import sum_of_products
 from lumora.ops.promotion import Operand, common_type, compute_type, tensor
-from lumora.ops.shapes import broadcast_from
+from lumora.ops.views import broadcast_from
 
 Labels = list[Hashable]
 LabelSizes = dict[Hashable, Index]
@@ -61,7 +60,7 @@ def _summed(factors: Sequence[_LabelledNode], needed: Labels, sizes: LabelSizes)
 
 
 def _contraction_order(
-    factors: Sequence[_LabelledNode], output: Labels, sizes: LabelSizes
+    factors: list[_LabelledNode], output: Labels, sizes: LabelSizes
 ) -> list[Collection[int]]:
     """Which factors to multiply at each step. Their product goes to the end of the list."""
     if len(factors) < 3:
@@ -78,7 +77,7 @@ def _contraction_order(
 
 def _contract(name: str, operands: list[Tensor], terms: list[Labels], output: Labels) -> Tensor:
     """Einstein summation of `operands`, whose axes have the labels `terms`, into `output`."""
-    dtype = common_type(operands)[0]
+    dtype = common_type(operands)
     check(dtype != dtypes.bool_, f"{name}: cannot take {dtype}", DTypeError)
     sizes: LabelSizes = {}
     for x, labels in zip(operands, terms, strict=True):

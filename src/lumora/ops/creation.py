@@ -5,10 +5,9 @@ import numbers
 from typing import Any
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes, primitives, require
 from lumora.graph.index import Affine, Index, ceil_div, high
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
 from lumora.ops.axes import as_shape, as_size

@@ -14,10 +14,10 @@ from lumora.ops.creation import arange, ones
 from lumora.ops.joining import concat
 from lumora.ops.lifting import cast, scalar
 from lumora.ops.logic import maximum, where
-from lumora.ops.padding import pad_axis
 from lumora.ops.promotion import Operand, compute_type, tensor
 from lumora.ops.reductions import accumulator_type, reversed_order
-from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, on_axis, reshape, slice_axis
+from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
+from lumora.ops.views import on_axis, pad_axis, slice_axis
 
 _BLOCK = 16  # The work within a block is quadratic, and each level of blocks is a kernel.
 _COMBINE = {"sum": add, "prod": multiply, "max": maximum}
@@ -55,10 +55,9 @@ def _accumulate(kind: str, x: Tensor, axis: int) -> Tensor:
             return ~_accumulate("max", ~x, axis)
         return cast(_prefix_scan("max", cast(x, dtypes.uint8), axis), x.dtype)
     wide = cast(x, compute_type(x.dtype))
-    in_order = kind == "prod" and wide.dtype in dtypes.FLOATS
-    return cast(
-        _product_in_order(wide, axis) if in_order else _prefix_scan(kind, wide, axis), x.dtype
-    )
+    if kind == "prod" and wide.dtype in dtypes.FLOATS:
+        return cast(_product_in_order(wide, axis), x.dtype)
+    return cast(_prefix_scan(kind, wide, axis), x.dtype)
 
 
 def _tensor_and_axis(name: str, x: Operand, axis: int | None) -> tuple[Tensor, int]:

@@ -75,7 +75,7 @@ def fmod(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
     """The float next to `x1` on the side of `x2`."""
-    dtype = float_type(common_type([operand("nextafter", x) for x in (x1, x2)])[0])
+    dtype = float_type(common_type([operand("nextafter", x) for x in (x1, x2)]))
     x, goal = as_type("nextafter", x1, dtype), as_type("nextafter", x2, dtype)
     bits = bitcast(x, f"int{8 * dtype.itemsize}")
     rises = x < goal

@@ -54,9 +54,8 @@ def lgamma(x: Tensor, /) -> Tensor:
     is_reflected = wide < -0.5
     right = where(is_reflected, -wide, wide)
     far = right > _ASYMPTOTIC
-    value = where(
-        far, _lgamma_stirling(where(far, right, _ASYMPTOTIC)), _lgamma_taylor(where(far, 2, right))
-    )
+    stirling = _lgamma_stirling(where(far, right, _ASYMPTOTIC))
+    value = where(far, stirling, _lgamma_taylor(where(far, 2, right)))
     left = where(is_reflected, wide, -0.5)
     reflected = -log(magnitude(left * sin(math.pi * (left - round(left)))) / math.pi) - value
     pole = isinf(wide) | (left == round(left))

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from lumora.graph import primitives
+from lumora.graph import Node, primitives
 from lumora.graph.index import Index
-from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes, replace_axis
 from lumora.ops.promotion import Operand, tensor
-from lumora.ops.shapes import axis_or_flat, broadcast_from
-from lumora.ops.subscripts import ResolvedSlice, Subscript, index_array, resolve
+from lumora.ops.subscripts import AxisSlice, Subscript, index_array, resolve
+from lumora.ops.views import axis_or_flat, broadcast_from
 
 
 def getitem(x: Operand, subscript: Any) -> Tensor:
@@ -35,20 +34,20 @@ def pick(x: Tensor, resolved: Subscript) -> Tensor:
 
 def _view(x: Node, resolved: Subscript) -> tuple[Node, dict[int, Node]]:
     """`x` indexed by all but the arrays, and the array for each axis of that view that has one."""
-    ranges: list[ResolvedSlice] = []
+    ranges: list[AxisSlice] = []
     shape: list[Index] = []
     arrays = {}
     for item in resolved.items:
         if isinstance(item, Tensor):
             arrays[len(shape)] = item.node
-            item = ResolvedSlice(0, x.shape[len(ranges)], 1)  # The view keeps this whole axis.
+            item = AxisSlice(0, x.shape[len(ranges)], 1)  # The view keeps this whole axis.
         if item is None:
             shape.append(1)
-        elif isinstance(item, ResolvedSlice):
+        elif isinstance(item, AxisSlice):
             ranges.append(item)
             shape.append(item.length)
         else:
-            ranges.append(ResolvedSlice(item, 1, 1))
+            ranges.append(AxisSlice(item, 1, 1))
     x = primitives.slice_(x, *zip(*ranges, strict=True)) if ranges else x
     return primitives.reshape(x, tuple(shape)), arrays
 

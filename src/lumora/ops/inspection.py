@@ -53,8 +53,7 @@ def _dtype_of(name: str, x: Any, kinds: str = "biuf") -> DType:
 def finfo(type: Any, /) -> FloatInfo:
     dtype = _dtype_of("finfo", type, "f")
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    limits = info.eps, info.max, info.min, info.smallest_normal
-    eps, highest, lowest, smallest = map(float, limits)
+    eps, highest, lowest, smallest = map(float, (info.eps, info.max, info.min, info.tiny))
     return FloatInfo(info.bits, eps, highest, lowest, smallest, dtype)
 
 
@@ -73,13 +72,13 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         else type_of(operand("result_type", x))
         for x in arrays_and_dtypes
     ]
-    return promoted(types)[0]
+    return promoted(types)
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether promotion takes the one type to the other."""
     goal = as_dtype("can_cast", to)
-    return promoted([_dtype_of("can_cast", from_), goal])[0] == goal
+    return promoted([_dtype_of("can_cast", from_), goal]) == goal
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:

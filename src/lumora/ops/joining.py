@@ -12,17 +12,9 @@ from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, replace_axis
 from lumora.ops.creation import zeros
 from lumora.ops.lifting import cast, primitive
-from lumora.ops.padding import pad_axis
 from lumora.ops.promotion import Operand, common_type, for_compute, tensor
-from lumora.ops.shapes import (
-    axis_or_flat,
-    broadcast_from,
-    expand_dims,
-    moveaxis,
-    on_axis,
-    reshape,
-    slice_axis,
-)
+from lumora.ops.shapes import expand_dims, moveaxis, reshape
+from lumora.ops.views import axis_or_flat, broadcast_from, on_axis, pad_axis, slice_axis
 
 # A chain of selects fuses with its neighbours, but reads every part for each element. With more
 # parts than this, they are scattered into one buffer instead, a group at a time.
@@ -40,17 +32,15 @@ def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
     parts, axis = [x for x, _ in located], located[0][1]
     if len({(x.ndim, replace_axis(x.shape, axis)) for x in parts}) > 1:
         check(False, f"concat: cannot join {[x.shape for x in parts]} along axis {axis}")
-    dtype = common_type(parts)[0]
+    dtype = common_type(parts)
     parts = [x for x in parts if x.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:
         return cast(parts[0], dtype)
     wide = [Tensor(for_compute("concat", x, dtype)) for x in parts]
     if len(parts) <= _MAX_SELECTED_PARTS:
         return cast(_concat_by_select(wide, axis), dtype)
-    are_alike = len({x.shape for x in parts}) == 1
-    return cast(
-        _concat_equal_parts(wide, axis) if are_alike else _concat_by_scatter(wide, axis), dtype
-    )
+    join = _concat_equal_parts if len({x.shape for x in parts}) == 1 else _concat_by_scatter
+    return cast(join(wide, axis), dtype)
 
 
 def _concat_by_select(parts: list[Tensor], axis: int) -> Tensor:
@@ -86,9 +76,8 @@ def _concat_by_scatter(parts: list[Tensor], axis: int) -> Tensor:
 def _concat_equal_parts(parts: list[Tensor], axis: int) -> Tensor:
     """Each group fills a row, whose number is data so that all groups share one kernel."""
     filled = parts + parts[-1:] * (-len(parts) % _GROUP)
-    groups = [
-        _concat_by_select(filled[i : i + _GROUP], axis) for i in range(0, len(filled), _GROUP)
-    ]
+    starts = range(0, len(filled), _GROUP)
+    groups = [_concat_by_select(filled[i : i + _GROUP], axis) for i in starts]
     rows = zeros((len(groups), *groups[0].shape), parts[0].dtype).node
     for number, group in enumerate(groups):
         rows = primitives.scatter("set", rows, group.node, [primitives.weight(np.array(number))])

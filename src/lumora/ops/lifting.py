@@ -7,14 +7,20 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives, recording
 from lumora.graph.dtypes import DType
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.promotion import KINDS, Operand, common_type, float_type, for_compute, operand
+from lumora.ops.promotion import (
+    KINDS,
+    Operand,
+    common_type,
+    float_type,
+    for_compute,
+    is_weak,
+    operand,
+)
 
 Function: TypeAlias = Callable[..., Tensor]
 
@@ -39,7 +45,7 @@ def scalar(value: float, dtype: DType) -> Tensor:
 
 def const_value(x: Tensor) -> Any:
     """The Python number that `x` is, or `None` if it is no constant."""
-    return np.frombuffer(x.node.attr, x.dtype).item() if x.node.op == "const" else None
+    return dtypes.from_bytes(x.node.attr, x.dtype).item() if x.node.op == "const" else None
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -94,7 +100,7 @@ def elementwise(kinds: str = "biuf", *, fractional: bool = False) -> Callable[[F
             if given and _are_ready(given[0], given[-1]) and given[0].node.dtype in ready:
                 return formula(*given)
             operands = [operand(name, x) for x in given]
-            dtype, weak = common_type(operands)
+            dtype, weak = common_type(operands), all(map(is_weak, operands))
             if KINDS[dtype] not in kinds:
                 primitives.check(False, f"{name}: cannot take {dtype}", DTypeError)
             dtype = float_type(dtype) if fractional else dtype
@@ -120,7 +126,7 @@ def floating(formula: Function) -> Function:
         if type(x) is Tensor and not x.weak and x.node.dtype in dtypes.FLOATS:
             return formula(x, *args, **settings)
         x = operand(name, x)
-        dtype = float_type(common_type([x])[0])
+        dtype = float_type(common_type([x]))
         return cast(formula(Tensor(for_compute(name, x, dtype)), *args, **settings), dtype)
 
     return function

@@ -16,13 +16,11 @@ _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     operands = [operand("where", x1), operand("where", x2)]
-    dtype = common_type(operands)[0]
-    chosen = [
-        _truth("where", condition),
-        *(Tensor(for_compute("where", x, dtype)) for x in operands),
-    ]
-    broadcast_shapes("where", [x.shape for x in chosen])
-    return cast(primitive("select", *chosen), dtype)
+    dtype = common_type(operands)
+    condition = _truth("where", condition)
+    a, b = (Tensor(for_compute("where", x, dtype)) for x in operands)
+    broadcast_shapes("where", [condition.shape, a.shape, b.shape])
+    return cast(primitive("select", condition, a, b), dtype)
 
 
 def _truth(name: str, x: Operand) -> Tensor:

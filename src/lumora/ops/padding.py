@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from lumora.errors import DTypeError
-from lumora.graph import primitives
+from lumora.graph import primitives, require
 from lumora.graph.index import Index, Shape
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import as_sizes, replace_axis
+from lumora.ops.axes import as_sizes
 from lumora.ops.creation import arange
+from lumora.ops.indexing import take
 from lumora.ops.lifting import const_value
 from lumora.ops.logic import clip, minimum, where
 from lumora.ops.promotion import Operand, as_type, tensor
-from lumora.ops.shapes import broadcast_to, gather_axis
+from lumora.ops.shapes import broadcast_to
 
 _MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 
@@ -51,11 +51,9 @@ def _source_position(mode: str, position: Tensor, size: Index) -> Tensor:
         return clip(position, 0, size - 1)
     if mode == "wrap":
         return position % size
-    if mode == "symmetric":
-        phase = position % (2 * size)
-        return minimum(phase, 2 * size - 1 - phase)
-    phase = position % (2 * size - 2)
-    return minimum(phase, 2 * size - 2 - phase)
+    # "symmetric" repeats the end elements, and "reflect" does not.
+    period, mirror = (2 * size, 2 * size - 1) if mode == "symmetric" else (2 * size - 2,) * 2
+    return minimum(position % period, mirror - position % period)
 
 
 def _pad_by_gather(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
@@ -65,12 +63,6 @@ def _pad_by_gather(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:
             for width in (before[axis], after[axis]):
                 require(width, f"pad: the width {width} is negative")
             require(size - 1, f"pad: axis {axis} of {x.shape} has no element to repeat")
-            x = gather_axis(
-                x, axis, _source_position(mode, arange(-before[axis], size + after[axis]), size)
-            )
+            positions = arange(-before[axis], size + after[axis])
+            x = take(x, _source_position(mode, positions, size), axis)
     return x
-
-
-def pad_axis(x: Tensor, axis: int, before: Index, after: Index, fill: float) -> Tensor:
-    starts, ends = (replace_axis((0,) * x.ndim, axis, width) for width in (before, after))
-    return Tensor(primitives.pad(x.node, starts, ends, fill))

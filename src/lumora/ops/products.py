@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import Node, dtypes, primitives
 from lumora.graph.dtypes import DType
-from lumora.graph.node import Node
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, broadcast_shapes
@@ -16,16 +15,13 @@ from lumora.ops.promotion import Operand, common_type, compute_type, tensor
 def _factors(name: str, x1: Operand, x2: Operand) -> tuple[Node, Node, DType]:
     """Both operands in the type in which they are summed, and the type of the result."""
     a, b = tensor(name, x1), tensor(name, x2)
-    dtype = common_type([a, b])[0]
+    dtype = common_type([a, b])
     if dtype == dtypes.bool_:
         check(False, f"{name}: cannot take {dtype}", DTypeError)
     if not a.shape or not b.shape:
         check(False, f"{name}: cannot contract {a.shape} with {b.shape}: a scalar has no axis")
-    return (
-        primitives.cast(a.node, compute_type(dtype)),
-        primitives.cast(b.node, compute_type(dtype)),
-        dtype,
-    )
+    wide = compute_type(dtype)
+    return primitives.cast(a.node, wide), primitives.cast(b.node, wide), dtype
 
 
 def _check_lengths(name: str, a: Node, i: int, b: Node, j: int) -> None:

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives, recording, trees
+from lumora.graph import Node, dtypes, primitives, recording, trees
 from lumora.graph.device_array import to_array
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Affine
-from lumora.graph.node import Node
+from lumora.graph.interval import integer_limits
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.placement import device_of, on_device
@@ -28,7 +28,6 @@ KINDS = {dtype: dtype.kind for dtype in dtypes.ALL} | {dtypes.bfloat16: "f"}
 DEFAULTS = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
 _WEAK_KINDS: dict[type, str] = {bool: "b", int: "i", Affine: "i", float: "f"}
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
-_RANGES = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in dtypes.INTEGERS}
 _COMPUTE_TYPES = dict.fromkeys(dtypes.HALVES, dtypes.float32)
 
 
@@ -97,28 +96,32 @@ def type_of(x: Any) -> DType | str:
     return _WEAK_KINDS[type(x)]
 
 
-def common_type(operands: Sequence[Any]) -> tuple[DType, bool]:
-    """The promoted type of some `operand`s, and whether all of them are weak."""
+def is_weak(x: Any) -> bool:
+    return not isinstance(x, Tensor) or x.weak
+
+
+def common_type(operands: Sequence[Any]) -> DType:
+    """The promoted type of some `operand`s."""
     return promoted([type_of(x) for x in operands])
 
 
-def promoted(types: Sequence[DType | str]) -> tuple[DType, bool]:
-    """The promoted type of some data types and weak kinds, and whether all were weak."""
+def promoted(types: Sequence[DType | str]) -> DType:
+    """The promoted type of some data types and weak kinds."""
     # Kinds and types are kept apart, for NumPy finds the type int8 equal to the text "b".
     kinds = "".join([t for t in types if isinstance(t, str)])
     return _promote(kinds, *[t for t in types if not isinstance(t, str)])
 
 
 @cache
-def _promote(kinds: str, *types: DType) -> tuple[DType, bool]:
+def _promote(kinds: str, *types: DType) -> DType:
     kind = max(kinds, key=_KIND_ORDER.__getitem__, default="b")
     if not types:
-        return DEFAULTS[kind], True
-    # bfloat16 meets integers as float16 does, and the two meet each other in float32.
+        return DEFAULTS[kind]
+    # bfloat16 promotes with integers as float16 does, and the two together give float32.
     dtype = np.result_type(*(dtypes.float16 if t == dtypes.bfloat16 else t for t in types))
     if dtype == dtypes.float16 and dtypes.bfloat16 in types:
         dtype = dtypes.float32 if dtypes.float16 in types else dtypes.bfloat16
-    return (DEFAULTS[kind] if _KIND_ORDER[kind] > _KIND_ORDER[KINDS[dtype]] else dtype), False
+    return DEFAULTS[kind] if _KIND_ORDER[kind] > _KIND_ORDER[KINDS[dtype]] else dtype
 
 
 def convert(name: str, x: Any, dtype: DType) -> Node:
@@ -127,8 +130,8 @@ def convert(name: str, x: Any, dtype: DType) -> Node:
         return x.node if x.node.dtype == dtype else primitives.cast(x.node, dtype)
     if isinstance(x, Affine):
         return primitives.cast(primitives.reshape(primitives.arange(1, x), ()), dtype)
-    if dtype in _RANGES:
-        low, high = _RANGES[dtype]
+    if dtype.kind in "iu":
+        low, high = integer_limits(dtype)
         if not low - 1 < x < high + 1:
             check(False, f"{name}: {x} does not fit in {dtype}", DTypeError)
         return primitives.constant(int(x), dtype)
@@ -137,20 +140,20 @@ def convert(name: str, x: Any, dtype: DType) -> Node:
 
 def for_compute(name: str, x: Any, dtype: DType) -> Node:
     """An `operand` rounded to `dtype`, then widened to the type in which its arithmetic is done."""
-    if dtype not in _COMPUTE_TYPES:
-        return convert(name, x, dtype)
     node = convert(name, x, dtype)
+    if dtype not in _COMPUTE_TYPES:
+        return node
     if node.op == "const":
-        return primitives.constant(np.frombuffer(node.attr, dtype)[0], dtypes.float32)
+        return primitives.constant(dtypes.from_bytes(node.attr, dtype), dtypes.float32)
     return primitives.cast(node, dtypes.float32)
 
 
 def tensor(name: str, x: Operand) -> Tensor:
     """`x` as a tensor that is not weak."""
-    if isinstance(x, Tensor) and not x.weak:
+    if not is_weak(x):
         return x
     x = operand(name, x)
-    return Tensor(convert(name, x, common_type([x])[0]))
+    return Tensor(convert(name, x, common_type([x])))
 
 
 def as_type(name: str, x: Operand, dtype: Any) -> Tensor:
@@ -194,7 +197,7 @@ def copied(x: Tensor) -> Tensor:
 
 def astype(x: Operand, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     result = on_device("astype", as_type("astype", x, dtype), device)
-    if not isinstance(x, Tensor) or x.weak or result.node is not x.node:
+    if is_weak(x) or result.node is not x.node:
         return result
     return copied(x) if copy else x
 
@@ -208,5 +211,5 @@ def assigned(value: Operand, dtype: DType) -> Tensor:
     """`value` for assignment to a state of `dtype`. A weak value takes that type if it can."""
     value = operand("State", value)
     if isinstance(kind := type_of(value), str):
-        return Tensor(convert("State", value, _promote(kind, dtype)[0]))
+        return Tensor(convert("State", value, _promote(kind, dtype)))
     return value

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes, primitives, require
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Index, count
-from lumora.graph.recording import require
+from lumora.graph.index import count
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.elementary import exp, log, sqrt
 from lumora.ops.lifting import as_call, cast, floating
 from lumora.ops.logic import isinf, isnan, where
 from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, compute_type, tensor
-from lumora.ops.shapes import axis_or_flat, on_axis, reshape, squeeze
+from lumora.ops.shapes import reshape, squeeze
+from lumora.ops.views import axis_or_flat, on_axis
 
 _ACCUMULATOR_TYPES = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
@@ -31,9 +31,8 @@ def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tens
 
 def accumulator_type(name: str, x: Tensor, dtype: Any) -> DType:
     """The type of a sum or a product of `x`: `dtype` if it is given, and 64 bits for integers."""
-    return (
-        _ACCUMULATOR_TYPES.get(KINDS[x.dtype], x.dtype) if dtype is None else as_dtype(name, dtype)
-    )
+    default = _ACCUMULATOR_TYPES.get(KINDS[x.dtype], x.dtype)
+    return default if dtype is None else as_dtype(name, dtype)
 
 
 def _total(kind: str, x: Operand, axis: Axes, dtype: Any, keepdims: bool) -> Tensor:
@@ -92,14 +91,10 @@ def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -
     return sum(x, as_axes("count_nonzero", axis, x.ndim), keepdims=keepdims)
 
 
-def _count(x: Tensor, axes: tuple[int, ...]) -> Index:
-    return count(x.shape[axis] for axis in axes)
-
-
 @floating
 def mean(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     axes = as_axes("mean", axis, x.ndim)
-    return _reduce("sum", x, axes, keepdims) / _count(x, axes)
+    return _reduce("sum", x, axes, keepdims) / count(x.shape[i] for i in axes)
 
 
 @floating
@@ -109,7 +104,8 @@ def var(
     """The squared deviations, summed and divided by their number less `correction`."""
     axes = as_axes("var", axis, x.ndim)
     deviation = x - mean(x, axes, keepdims=True)
-    squares, number = _reduce("sum", deviation * deviation, axes, keepdims), _count(x, axes)
+    squares = _reduce("sum", deviation * deviation, axes, keepdims)
+    number = count(x.shape[i] for i in axes)
     if isinstance(number, int) and not isinstance(correction, Tensor):
         return squares / (number - correction if number > correction else math.nan)
     freedom = as_type("var", number, x.dtype) - correction
@@ -178,7 +174,6 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     axes = as_axes("logsumexp", axis, x.ndim)
     largest = _reduce("max", x, axes, keepdims=True)
     total = _reduce("sum", exp(x - largest), axes, keepdims=True)
-    result = _as_axis_call(
-        "logsumexp", axes, where(isinf(largest), largest, log(total) + largest), x
-    )
+    result = where(isinf(largest), largest, log(total) + largest)
+    result = _as_axis_call("logsumexp", axes, result, x)
     return result if keepdims else squeeze(result, axes)

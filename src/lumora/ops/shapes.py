@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lumora.graph import primitives
-from lumora.graph.index import Index, Shape, count, divide
-from lumora.graph.node import Node
+from lumora.graph.index import count, divide
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes, as_axis, as_int, as_shape, as_sizes, replace_axis
@@ -70,12 +69,6 @@ def flip(x: Operand, /, axis: Axes = None) -> Tensor:
     return Tensor(primitives.slice_(x.node, starts, x.shape, steps))
 
 
-def axis_or_flat(name: str, x: Operand, axis: int | None) -> tuple[Tensor, int]:
-    """A tensor and one of its axes. With no axis given, the tensor is flattened."""
-    x = tensor(name, x)
-    return (reshape(x, (x.size,)), 0) if axis is None else (x, as_axis(name, axis, x.ndim))
-
-
 def sliding_window(
     x: Operand, /, size: int, axis: int = -1, *, step: int = 1, dilation: int = 1
 ) -> Tensor:
@@ -83,25 +76,3 @@ def sliding_window(
     x = tensor("sliding_window", x)
     settings = [as_int("sliding_window", n) for n in (size, step, dilation)]
     return Tensor(primitives.window(x.node, as_axis("sliding_window", axis, x.ndim), *settings))
-
-
-def broadcast_from(x: Node, first: int, shape: Shape) -> Node:
-    """`x` broadcast to `shape`, with its own axes from `first` on."""
-    ones = (1,) * (len(shape) - first - len(x.shape)) if x.shape else ()
-    return primitives.broadcast(primitives.reshape(x, x.shape + ones), shape)
-
-
-def on_axis(values: Tensor, axis: int, rank: int) -> Tensor:
-    """`values` with trailing axes of size 1, so that it broadcasts from `axis` on among `rank`."""
-    return reshape(values, (*values.shape, *[1] * (rank - axis - values.ndim)))
-
-
-def slice_axis(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
-    """The `length` elements of `axis` from `start` on."""
-    starts, shape = replace_axis((0,) * x.ndim, axis, start), replace_axis(x.shape, axis, length)
-    return Tensor(primitives.slice_(x.node, starts, shape, (1,) * x.ndim))
-
-
-def gather_axis(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """`take` for a vector of positions."""
-    return moveaxis(Tensor(primitives.gather(moveaxis(x, axis, 0).node, [positions.node])), 0, axis)

@@ -1,10 +1,9 @@
 """Sorting, selecting the largest, and searching what is sorted. NaN counts as the largest."""
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes
+from lumora.graph import dtypes, require
 from lumora.graph.index import Index, high
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
 from lumora.ops.axes import as_axis, as_size
@@ -55,7 +54,7 @@ def searchsorted(
     name = "searchsorted"
     check(side in ("left", "right"), f"{name}: the side {side!r} is not left or right", DTypeError)
     table = tensor(name, x1)
-    dtype = common_type([table, operand(name, x2)])[0]
+    dtype = common_type([table, operand(name, x2)])
     wanted = as_type(name, operand(name, x2), dtype)
     fits = table.ndim == 1 or (table.ndim > 1 and table.shape[:-1] == wanted.shape[:-1])
     check(fits, f"{name}: cannot look for the shape {wanted.shape} in {table.shape}")

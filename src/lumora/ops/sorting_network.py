@@ -18,10 +18,10 @@ from lumora.ops.creation import arange, zeros
 from lumora.ops.indexing import take_along_axis
 from lumora.ops.lifting import cast
 from lumora.ops.logic import float_bits, isnan, magnitude, where
-from lumora.ops.padding import pad_axis
 from lumora.ops.promotion import asarray, bitcast, compute_type
 from lumora.ops.reductions import max as largest
-from lumora.ops.shapes import broadcast_to, expand_dims, on_axis, reshape, slice_axis
+from lumora.ops.shapes import broadcast_to, expand_dims, reshape
+from lumora.ops.views import on_axis, pad_axis, slice_axis
 
 Keys: TypeAlias = list[Tensor]
 

@@ -4,10 +4,9 @@ import numbers
 from typing import Any, NamedTuple
 
 from lumora.errors import BoundsError, DTypeError
-from lumora.graph import dtypes
+from lumora.graph import dtypes, require
 from lumora.graph.index import Affine, Index, Shape, high, low
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_int, as_size, broadcast_shapes
 from lumora.ops.creation import range_length
@@ -16,7 +15,7 @@ from lumora.ops.promotion import Operand, as_type, tensor
 _FOR_MASKS = ": a mask would make the shape depend on the values, so select with lm.where"
 
 
-class ResolvedSlice(NamedTuple):
+class AxisSlice(NamedTuple):
     """A slice with its bounds resolved."""
 
     start: Index
@@ -32,7 +31,7 @@ class Subscript(NamedTuple):
     `block`, which is inserted among those sizes at the axis `place`.
     """
 
-    items: list[ResolvedSlice | Index | Tensor | None]
+    items: list[AxisSlice | Index | Tensor | None]
     kept: Shape
     block: Shape
     place: int
@@ -49,23 +48,21 @@ def resolve(subscript: Any, shape: Shape) -> Subscript:
     if ellipses > 1 or unindexed < 0:
         problem = "more than one ..." if ellipses > 1 else f"{len(shape) - unindexed} indices"
         check(False, f"index: {problem} for the shape {shape}", BoundsError)
-    items: list[ResolvedSlice | Index | Tensor | None] = []
+    items: list[AxisSlice | Index | Tensor | None] = []
     picks: list[int] = []
     sizes, place = iter(shape), 0
     for number, item in enumerate(given if ellipses else (*given, ...)):
         if item is None:
             items.append(None)
         elif item is ...:
-            items += [ResolvedSlice(0, next(sizes), 1) for _ in range(unindexed)]
+            items += [AxisSlice(0, next(sizes), 1) for _ in range(unindexed)]
         elif isinstance(item, slice):
             items.append(_range(item, next(sizes)))
         else:
             place = place if picks else len(items)
             picks.append(number)
             items.append(_position_or_array(item, next(sizes)))
-    kept = [
-        1 if x is None else x.length for x in items if x is None or isinstance(x, ResolvedSlice)
-    ]
+    kept = [1 if x is None else x.length for x in items if x is None or isinstance(x, AxisSlice)]
     block = broadcast_shapes("index", [(), *(x.shape for x in items if isinstance(x, Tensor))])
     # The arrays' axes stay in place only if nothing stands between arrays and integers.
     adjacent = not picks or picks[-1] - picks[0] < len(picks)
@@ -95,7 +92,7 @@ def _position_or_array(item: Any, size: Index) -> Index | Tensor:
     return position
 
 
-def _range(item: slice, size: Index) -> ResolvedSlice:
+def _range(item: slice, size: Index) -> AxisSlice:
     step = 1 if item.step is None else as_int("slice", item.step)
     check(step != 0, "slice: the step is zero")
     first, last = (0, size) if step > 0 else (-1, size - 1)
@@ -103,7 +100,7 @@ def _range(item: slice, size: Index) -> ResolvedSlice:
     start = start if item.start is None else _bound(item.start, size, first, last)
     stop = stop if item.stop is None else _bound(item.stop, size, first, last)
     length = range_length("slice", start, stop, step)
-    return ResolvedSlice(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
+    return AxisSlice(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
 
 
 def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
+from lumora.graph import Node, dtypes, primitives
 from lumora.graph.dtypes import DType
 from lumora.graph.index import count, high
-from lumora.graph.node import Node
 from lumora.graph.primitives import broadcasts_to, check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
@@ -26,9 +25,10 @@ from lumora.ops.promotion import (
     operand,
     tensor,
 )
-from lumora.ops.shapes import broadcast_from, broadcast_to, moveaxis, on_axis, reshape
+from lumora.ops.shapes import broadcast_to, moveaxis, reshape
 from lumora.ops.sorting import argsort
-from lumora.ops.subscripts import ResolvedSlice, Subscript, resolve
+from lumora.ops.subscripts import AxisSlice, Subscript, resolve
+from lumora.ops.views import broadcast_from, on_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class IndexUpdater:
     def add(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are added."""
         x = tensor("at.add", self.x)
-        given = common_type([operand("at.add", values)])[0]
+        given = common_type([operand("at.add", values)])
         fits = x.dtype != dtypes.bool_ and _can_hold(x.dtype, given)
         check(fits, f"at.add: cannot add {given} to {x.dtype}", DTypeError)
         resolved, values = self._resolve("at.add", as_type("at.add", values, compute_type(x.dtype)))
@@ -77,7 +77,7 @@ class IndexUpdater:
 
     def _combined(self, name: str, combine: Function, values: Operand) -> Tensor:
         """An update that scatter has no mode for: gather, `combine`, and scatter back."""
-        x, given = tensor(name, self.x), common_type([operand(name, values)])[0]
+        x, given = tensor(name, self.x), common_type([operand(name, values)])
         check(_can_hold(x.dtype, given), f"{name}: cannot put {given} into {x.dtype}", DTypeError)
         resolved, values = self._resolve(name, as_type(name, values, compute_type(x.dtype)))
         if high(count(resolved.block)) > 1:
@@ -102,17 +102,17 @@ def _leading_indices(x: Tensor, resolved: Subscript) -> list[Node]:
     A permuted view of `x` would need fewer, but could not be updated in place.
     """
     items, sizes, shape = list(resolved.items), list(x.shape), resolved.shape
-    while items and isinstance(items[-1], ResolvedSlice) and items[-1] == (0, sizes[-1], 1):
+    while items and isinstance(items[-1], AxisSlice) and items[-1] == (0, sizes[-1], 1):
         items, sizes, shape = items[:-1], sizes[:-1], shape[:-1]
     indices, kept, end = [], 0, resolved.place + len(resolved.block)
     for item in items:
-        if isinstance(item, ResolvedSlice):
+        if isinstance(item, AxisSlice):
             axis = kept if kept < resolved.place else kept + len(resolved.block)
             indices.append(broadcast_from(strided_range(*item).node, axis, shape))
         elif item is not None:
             array = tensor("index", item)
             indices.append(broadcast_from(array.node, end - array.ndim, shape))
-        if item is None or isinstance(item, ResolvedSlice):
+        if item is None or isinstance(item, AxisSlice):
             kept += 1
     return indices
 

@@ -54,9 +54,6 @@ class LoadedIndex(Atom):
         super().__init__(key, 0, max(ix.high(extent) - 1, 1), value.free | ix.free(extent))
         self.value, self.extent = value, extent
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedIndex, (self.value, self.extent)
-
     def __repr__(self) -> str:
         return repr(self.value)
 
@@ -163,6 +160,7 @@ class Expr:
         return dtypes.from_bytes(self.attr, self.dtype) if self.op == "const" else None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickling goes through `make`, so that equal expressions stay one object.
         return make, (self.op, self.args, self.dtype, self.attr)
 
     def __repr__(self) -> str:

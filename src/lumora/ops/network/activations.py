@@ -42,9 +42,8 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
     if approximate:
         rate = -2 * math.sqrt(2 / math.pi) * LOG2_E
         cubic = 0.044715 * rate
-        slope = (size - _TANH_UNDERFLOW) * (size + _TANH_UNDERFLOW) * cubic + (
-            rate + _TANH_UNDERFLOW**2 * cubic
-        )
+        shifted_square = (size - _TANH_UNDERFLOW) * (size + _TANH_UNDERFLOW)
+        slope = shifted_square * cubic + (rate + _TANH_UNDERFLOW**2 * cubic)
         decay = ops.exp2(size * slope)
         return ops.relu(x) - size * decay / (1 + decay)
     if x.dtype == dtypes.float64:

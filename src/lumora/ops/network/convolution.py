@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from lumora import ops
 from lumora.errors import DTypeError
-from lumora.graph import dtypes
+from lumora.graph import dtypes, least, require
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Index, count, high, least
+from lumora.graph.index import Index, count, high
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_int
 from lumora.ops.lifting import as_call, cast
@@ -26,7 +25,7 @@ from lumora.ops.network.windows import (
 )
 from lumora.ops.products import sum_of_products
 from lumora.ops.promotion import Operand, common_type, compute_type, tensor
-from lumora.ops.shapes import on_axis, slice_axis
+from lumora.ops.views import on_axis, slice_axis
 
 
 def conv(
@@ -87,7 +86,7 @@ def conv_transpose(
 
 def _operands(name: str, x: Operand, weight: Operand, groups: int) -> tuple[Tensor, Tensor, DType]:
     x, weight = spatial(name, x), tensor(name, weight)
-    dtype = common_type([x, weight])[0]
+    dtype = common_type([x, weight])
     check(dtype != dtypes.bool_, f"{name}: cannot take {dtype}", DTypeError)
     check(x.ndim == weight.ndim, f"{name}: the ranks of {x.shape} and weight {weight.shape} differ")
     fits = as_int(f"{name}'s groups", groups) > 0 and weight.shape[0] % int(groups) == 0
@@ -113,7 +112,7 @@ def _biased(name: str, result: Tensor, bias: Operand, dtype: DType) -> Tensor:
     bias = tensor(name, bias)
     fits = bias.shape == result.shape[1:2]
     check(fits, f"{name}: needs a bias of shape {result.shape[1:2]}, not {bias.shape}")
-    dtype = common_type([ops.zeros((), dtype), bias])[0]
+    dtype = common_type([ops.zeros((), dtype), bias])
     return cast(result + on_axis(cast(bias, compute_type(dtype)), 1, result.ndim), dtype)
 
 

@@ -1,15 +1,15 @@
 """`grid_sample`: interpolation of `[batch, channels, *space]` at arbitrary points."""
 
 from lumora import ops
+from lumora.graph import require
 from lumora.graph.index import Index
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.lifting import floating
 from lumora.ops.network.filters import RADII, clamped_index, filter_weights, is_inside, taps_around
 from lumora.ops.network.windows import check_choice, spatial
 from lumora.ops.promotion import Operand, as_type
-from lumora.ops.shapes import on_axis
+from lumora.ops.views import on_axis
 
 
 @floating

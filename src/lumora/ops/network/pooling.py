@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 from lumora import ops
-from lumora.graph import dtypes
+from lumora.graph import dtypes, require
 from lumora.graph.index import Index, Shape, count, divide, high
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_size, replace_axis
 from lumora.ops.lifting import cast
@@ -23,7 +22,7 @@ from lumora.ops.network.windows import (
     windows,
 )
 from lumora.ops.promotion import KINDS, Operand, compute_type
-from lumora.ops.shapes import on_axis
+from lumora.ops.views import on_axis
 
 
 def max_pool(
@@ -115,9 +114,8 @@ def adaptive_avg_pool(x: Operand, size: Any) -> Tensor:
 def _pool_specs(
     name: str, x: Tensor, size: Setting, stride: Setting | None, padding: Padding, dilation: Setting
 ) -> list[WindowSpec]:
-    return window_specs(
-        name, x.shape[2:], size, size if stride is None else stride, padding, dilation
-    )
+    stride = size if stride is None else stride
+    return window_specs(name, x.shape[2:], size, stride, padding, dilation)
 
 
 def _windows(name: str, specs: list[WindowSpec], ceil_mode: bool, x: Tensor, fill: Any) -> Tensor:

@@ -6,12 +6,11 @@ from typing import Any
 
 from lumora import ops
 from lumora.errors import DTypeError
-from lumora.graph import primitives
+from lumora.graph import primitives, require
 from lumora.graph.dtypes import DType, float32, float64, int32, uint8
 from lumora.graph.index import Index, divide, high, low
 from lumora.graph.interpreter import constant_value
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, as_sizes
 from lumora.ops.lifting import cast
@@ -25,7 +24,7 @@ from lumora.ops.network.filters import (
 )
 from lumora.ops.network.windows import check_choice, per_axis
 from lumora.ops.promotion import Operand, as_type, compute_type, float_type, tensor
-from lumora.ops.shapes import on_axis
+from lumora.ops.views import on_axis
 
 _NEAREST = ("nearest", "nearest-exact")
 # Fixed-point weights have this many fractional bits, which leaves an int32 room for sums of bytes.

@@ -1,13 +1,12 @@
 """The windows that convolutions and pools slide over `[batch, channels, *space]`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from lumora.graph import primitives
-from lumora.graph.index import Index, Shape, least
+from lumora.graph import least, primitives, require
+from lumora.graph.index import Index, Shape
 from lumora.graph.primitives import check
-from lumora.graph.recording import require
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_int, as_sizes
 from lumora.ops.promotion import Operand, tensor
@@ -74,20 +73,17 @@ def window_specs(
     name: str, space: Shape, size: Any, stride: Setting, padding: Padding, dilation: Setting
 ) -> list[WindowSpec]:
     """The checked windows of each axis of `space`, from the settings that a user gave."""
-    settings = {"window": size, "stride": stride, "dilation": dilation}
-    columns = [
-        ints_per_axis(name, setting, value, len(space)) for setting, value in settings.items()
-    ]
-    bare = [WindowSpec(*row) for row in zip(*columns, strict=True)]
+    sizes = ints_per_axis(name, "window", size, len(space))
+    strides = ints_per_axis(name, "stride", stride, len(space))
+    dilations = ints_per_axis(name, "dilation", dilation, len(space))
+    unpadded = list(map(WindowSpec, sizes, strides, dilations))
     if isinstance(padding, str):
         check_choice(name, "a named padding", padding, ("same", "valid"))
-        padding = list(map(_same_padding, space, bare)) if padding == "same" else 0
+        padding = list(map(_same_padding, space, unpadded)) if padding == "same" else 0
     pairs = padding_pairs(name, padding, len(space))
     for width in (width for pair in pairs for width in pair):
         require(width, f"{name}: the padding {padding} is negative")
-    return [
-        WindowSpec(s.size, s.stride, s.dilation, *pair) for s, pair in zip(bare, pairs, strict=True)
-    ]
+    return [replace(s, before=a, after=b) for s, (a, b) in zip(unpadded, pairs, strict=True)]
 
 
 def _same_padding(length: Index, spec: WindowSpec) -> tuple[Index, Index]:
