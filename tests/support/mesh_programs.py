@@ -18,7 +18,7 @@ from support import random_graphs
 
 import lumora as lm
 from lumora import distributed, models, nn, train
-from lumora.distributed import Mesh, collectives, running, split, stage
+from lumora.distributed import Mesh, collectives, executor, split, stage
 from lumora.distributed.world import world
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
@@ -95,14 +95,14 @@ def batch(step):
 
 
 def training(shape, steps, device, accumulate, resume=None, save=None):
-    """The losses, the usage, and the order in which this rank's turns went forward and back."""
-    mesh, order, run = Mesh(*shape, device=device), [], running.Call.run
+    """The losses, the usage, and the order of this rank's forward and backward passes."""
+    mesh, order, run = Mesh(*shape, device=device), [], executor.RankExecutor.run
 
     def noted(call, schedule, values, steps=slice(None)):
         order.append("F" if steps.stop else "B" if steps.start is not None else "")
         run(call, schedule, values, steps)
 
-    running.Call.run = noted
+    executor.RankExecutor.run = noted
     trainer = distributed.Trainer(*small_gpt(), mesh=mesh, splits=GPT_SPLITS, accumulate=accumulate)
     if resume:
         trainer.restore(resume)
@@ -266,6 +266,6 @@ def failing(how):
 
 
 if __name__ == "__main__":
-    results = world().gathered(globals()[sys.argv[1]](*json.loads(sys.argv[2])))
+    results = world().all_gather(globals()[sys.argv[1]](*json.loads(sys.argv[2])))
     if world().all.rank == 0:
         print(json.dumps(results))

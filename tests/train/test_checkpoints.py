@@ -50,6 +50,12 @@ def test_a_file_of_the_first_version_opens():
     assert [float(restored.step(X)) for _ in range(2)] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.fixture(scope="module")
+def run():
+    """Shared by tests which check that it does not change."""
+    return trainer()
+
+
 def later_version(path):
     metadata = {"lumora": json.dumps({"version": 2})}
     safetensors.numpy.save_file(safetensors.numpy.load_file(FIXTURE), path, metadata)
@@ -67,8 +73,7 @@ def later_version(path):
         (lambda path: train.save(path, [X]), "absent in the file"),
     ],
 )
-def test_a_bad_file_gets_one_line_and_changes_nothing(tmp_path, write, words):
-    run = trainer()
+def test_a_bad_file_gets_one_line_and_changes_nothing(run, tmp_path, write, words):
     run.save(tmp_path / "before")
     write(tmp_path / "bad")
     with pytest.raises(lm.LumoraError, match=words) as caught:

@@ -1,42 +1,35 @@
-"""How a mesh keeps a bad index on one rank from changing a state on any.
+"""Keeping an out-of-range index on one rank from changing a state on any rank.
 
 The ranks vote once in each call. If every index that can fail follows from the integer arguments,
-a small program checks them and the vote comes first. Otherwise it comes last: whole updates wait
-for it in a segment of their own, and scatters save what they overwrite, to be undone.
+a small program checks them, and the vote comes first. Otherwise it comes last: whole updates are
+deferred until after it, and scatters save what they overwrite so that they can be rolled back.
 """
 
-from typing import NamedTuple
-
 from lumora.errors import BoundsError
-from lumora.graph import Graph, Node, check_indices, make, walk
+from lumora.graph import Graph, Node, check_indices, rewrite, walk
 
 
-class Protection(NamedTuple):
-    """At most one is set. `precheck` takes some of the arguments, and gives one boolean."""
+def plan_vote(graph: Graph) -> tuple[Graph | None, bool]:
+    """A precheck if one is possible, and whether updates must be deferred instead.
 
-    precheck: Graph | None = None
-    defers_updates: bool = False
+    The precheck takes some of the graph's arguments, and returns whether all indices are in range.
+    """
+    in_range = check_indices(graph.results).in_range if graph.updates else None
+    if in_range is None:
+        return None, False
+    if any(x.op in ("state", "scan") or x.dtype.kind not in "biu" for x in walk([in_range])):
+        return None, True
 
+    def drop_marks(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+        return inputs[0] if node.op == "call" else None
 
-def protection_for(graph: Graph) -> Protection:
-    if not graph.updates or (in_range := check_indices(graph.results).in_range) is None:
-        return Protection()
-    nodes = walk([in_range])
-    if any(x.op in ("state", "scan") or x.dtype.kind not in "biu" for x in nodes):
-        return Protection(defers_updates=True)
-    unmarked: dict[Node, Node] = {}
-    for x in nodes:
-        inputs = tuple(unmarked[operand] for operand in x.inputs)
-        is_mark = x.op == "call"
-        unmarked[x] = inputs[0] if is_mark else make(x.op, inputs, x.dtype, x.shape, x.attr, x.line)
-    arguments = tuple(x for x in graph.inputs if x in unmarked)
-    return Protection(Graph(arguments, (unmarked[in_range],)))
+    new = rewrite([in_range], drop_marks)
+    return Graph(tuple(x for x in graph.inputs if x in new), (new[in_range],)), False
 
 
-def bad_index(graph: Graph) -> BoundsError:
-    """For a rank whose kernels have not met the index themselves."""
+def bad_index_error(graph: Graph) -> BoundsError:
+    """The error for a rank whose own kernels did not meet the bad index."""
     indexing = (x for x in graph.nodes(deep=True) if x.op in ("gather", "scatter"))
     lines = ", ".join(list(dict.fromkeys(x.line for x in indexing))[:8])
-    return BoundsError(
-        f"an index is outside its axis, on this rank or another (at one of: {lines})"
-    )
+    problem = "an index is outside its axis, on this rank or another"
+    return BoundsError(f"{problem} (at one of: {lines})")

@@ -1,181 +1,183 @@
-"""One rank's graph, along one axis of the mesh: smaller nodes, with exchanges between them.
+"""The SPMD partitioner: one rank's graph along one mesh axis, with local shapes and collectives.
 
-The rank's place is a weight and not a constant. So all ranks have graphs of the same structure,
-which they cut at the same nodes and compile only once.
+The rank's coordinate enters as a weight, not a constant. So the graphs of all ranks have the same
+structure: they are cut at the same nodes, and compiled only once.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import lumora as lm
-from lumora.distributed import rules
-from lumora.distributed.exchanges import stacked, summed
-from lumora.distributed.layouts import (
-    PARTIAL,
-    WHOLE,
-    Axis,
-    Cut,
-    Layout,
-    Shape,
-    Split,
-    local_shape,
-    part,
-)
+from lumora.distributed import sharding_rules as rules
+from lumora.distributed.comm_ops import all_gather, all_reduce, bundle, unbundle
 from lumora.distributed.propagation import Propagation
-from lumora.distributed.rules import Way
-from lumora.graph import Graph, Node, make, primitives
+from lumora.distributed.sharding import PARTIAL, REPLICATED, MeshAxis, Sharded, Sharding
+from lumora.graph import Graph, Node, make, primitives, rewrite
 
 
-class Partitioned(NamedTuple):
-    graph: Graph
-    inputs: list[Layout]
-    states: dict[lm.State, Layout]
+def partition(
+    graph: Graph, axis: MeshAxis, placed: Mapping[lm.State, Sharding]
+) -> tuple[Graph, list[Sharding], dict[lm.State, Sharding]]:
+    """This rank's graph, and the shardings of its inputs and states. Its outputs are replicated.
+
+    A state keeps the sharding in which an earlier program `placed` it.
+    """
+    states, updated = graph.leaves("state"), dict(graph.updates)
+    roots, output_shardings = [*graph.outputs, *updated.values()], [REPLICATED] * len(graph.outputs)
+    fixed = {x: placed[x.attr] for x in states if x.attr in placed}
+    if len(fixed) < len(states):
+        # A new state takes the sharding in which it is read, or else that in which it is written.
+        trial = Propagation(roots, fixed, axis)
+        trial.backward([*output_shardings, *(fixed.get(x) for x in updated)])
+        unread = {x: trial.inferred(new) for x, new in updated.items() if x not in trial.strategies}
+        unread = {x: sharding for x, sharding in unread.items() if sharding is not PARTIAL}
+        fixed = {x: trial.chosen(x) for x in states} | unread | fixed
+    plan = Propagation(roots, fixed, axis)
+    plan.backward([*output_shardings, *(fixed[x] for x in updated)])
+
+    partitioner, count = _Partitioner(plan), len(graph.outputs)
+    local = partitioner.build(graph.inputs)
+    updates = tuple(zip(map(partitioner.local_leaf, updated), local.outputs[count:], strict=True))
+    local = replace(graph, inputs=local.inputs, outputs=local.outputs[:count], updates=updates)
+    return local, [plan.chosen(x) for x in graph.inputs], {x.attr: fixed[x] for x in states}
 
 
-def partition(graph: Graph, axis: Axis, placed: Mapping[lm.State, Layout]) -> Partitioned:
-    """Outputs are whole. A state keeps the layout that it was `placed` in by an earlier program."""
-    states, changed = graph.leaves("state"), [state for state, _ in graph.updates]
-    roots, count = [*graph.outputs, *(new for _, new in graph.updates)], len(graph.outputs)
-    given = {x: placed[x.attr] for x in states if x.attr in placed}
-    if len(given) < len(states):  # Each takes the layout in which it is read, or else written.
-        trial = Propagation(roots, given, axis)
-        trial.demand([WHOLE] * count + [given.get(x) for x in changed])
-        written = {x: trial.natural(new) for x, new in graph.updates if x not in trial.ways}
-        written = {x: layout for x, layout in written.items() if layout is not PARTIAL}
-        given = {x: trial.settled(x) for x in states} | written | given
-    plan = Propagation(roots, given, axis)
-    plan.demand([WHOLE] * count + [given[x] for x in changed])
-    builder = _Builder(plan, axis)
-    inputs, results = builder.build(graph.inputs)
-    updates = zip((builder.leaf(x) for x in changed), results[count:], strict=True)
-    local = replace(graph, inputs=inputs, outputs=results[:count], updates=tuple(updates))
-    return Partitioned(
-        local, [*map(plan.settled, graph.inputs)], {x.attr: given[x] for x in states}
-    )
+class _Partitioner:
+    """Rewrites each node to a bundle of local nodes, one for each of its strategies."""
+
+    def __init__(self, plan: Propagation) -> None:
+        self._plan, self._axis, self._ranks = plan, plan.axis, plan.axis.ranks
+        self._coordinate = _coordinate(plan.axis)
+
+    def build(self, inputs: tuple[Node, ...]) -> Graph:
+        new = rewrite(self._plan.roots, self._rewrite_node)
+        roots = zip(self._plan.roots, self._plan.root_shardings, strict=True)
+        outputs = tuple(self._reshard(new[x], sharding or REPLICATED) for x, sharding in roots)
+        return Graph(tuple(map(self.local_leaf, inputs)), outputs)
+
+    def local_leaf(self, node: Node) -> Node:
+        shape = self._axis.local_shape(node.shape, self._plan.chosen(node))
+        return make(node.op, (), node.dtype, shape, node.attr, node.line)
+
+    def _rewrite_node(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        copies = {}
+        for strategy in self._plan.strategies[node]:
+            operands = list(map(self._reshard, inputs, strategy.operands))
+            copies[strategy.result] = self._local_node(node, strategy, operands)
+        return bundle(node, copies)
+
+    def _reshard(self, value: Node, wanted: Sharding) -> Node:
+        """The bundle's copy in the `wanted` sharding. A missing one is cut from the whole value."""
+        copies = unbundle(value)
+        if wanted in copies:
+            return copies[wanted]
+        whole = copies.get(REPLICATED) or self._replicate(value)
+        if isinstance(wanted, Sharded):
+            blocks = primitives.reshape(whole, wanted.blocked(whole.shape, self._ranks))
+            by_rank = _move_axis(blocks, wanted.axis + 1, 0)
+            own = primitives.gather(by_rank, [self._coordinate])
+            return primitives.reshape(own, self._axis.local_shape(whole.shape, wanted))
+        if wanted is PARTIAL and not rules.is_zeros(whole):  # The first rank's share is all of it.
+            return _zero_unless(_binary("less", self._coordinate, 1), whole)
+        return whole
+
+    def _replicate(self, value: Node) -> Node:
+        """The whole value, by an all-reduce or all-gather of the bundle's first copy."""
+        sharding, local = next(iter(unbundle(value).items()))
+        if sharding is PARTIAL:
+            return all_reduce(local, self._axis.name)
+        blocked, rank_axis = sharding.blocked(value.shape, self._ranks), sharding.axis + 1
+        shape = (self._ranks, *blocked[:rank_axis], *blocked[rank_axis + 1 :])
+        by_rank = primitives.reshape(all_gather(local, self._axis.name, self._ranks), shape)
+        return primitives.reshape(_move_axis(by_rank, 0, rank_axis), value.shape)
+
+    def _local_node(self, node: Node, strategy: rules.Strategy, operands: list[Node]) -> Node:
+        sharding, attr = strategy.result, node.attr
+        if self._plan.hint(node):
+            return operands[0]
+        if node.op in ("gather", "scatter"):
+            return self._local_indexing(node, strategy, operands)
+        if node.op == "reduce" and sharding is REPLICATED and strategy.operands != (REPLICATED,):
+            kind, axes = attr  # A max or product: reduce locally, and then over the ranks.
+            own = primitives.reduce(kind, operands[0], axes)
+            return primitives.reduce(kind, all_gather(own, self._axis.name, self._ranks), [0])
+        if node.op == "scan":
+            attr = replace(attr, body=_Partitioner(self._plan.bodies[node]).build(attr.body.inputs))
+        elif isinstance(sharding, Sharded):
+            if node.op == "weight":
+                return primitives.weight(self._axis.local_shard(attr.array, sharding))
+            if node.op == "arange":
+                return self._local_arange(node, sharding.block)
+            if node.op in ("slice", "pad"):  # Their offsets shrink as their shapes do.
+                attr = self._axis.local_shape(attr[0], sharding), attr[1]
+        shape = self._axis.local_shape(node.shape, sharding)
+        return make(node.op, tuple(operands), node.dtype, shape, attr, node.line)
+
+    def _local_arange(self, node: Node, block: int) -> Node:
+        """Element `i` is `start + i`, plus the size of the other ranks' blocks before it."""
+        size = node.shape[0] // self._ranks
+        cycle = _binary("div", primitives.arange(size), block)
+        skipped = _binary("add", _binary("mul", cycle, self._ranks - 1), self._coordinate)
+        return _binary("add", primitives.arange(size, node.attr), _binary("mul", skipped, block))
+
+    def _local_indexing(self, node: Node, strategy: rules.Strategy, operands: list[Node]) -> Node:
+        """If the table is sharded along an indexed axis, that index is made local.
+
+        Rows that another rank holds then count as zero, as in Megatron's parallel embedding.
+        """
+        table, first, is_own = strategy.operands[0], rules.first_index_position(node), None
+        if isinstance(table, Sharded) and first + table.axis < len(operands):
+            position, batch_axis = first + table.axis, rules.batch_axes(node)[table.axis]
+            index = operands[position]
+            if batch_axis is None:
+                size = node.inputs[0].shape[table.axis]
+                operands[position], is_own = self._local_index(index, size, table.block)
+            else:
+                counter = primitives.arange(index.shape[batch_axis])
+                column = _pad_shape(counter, len(index.shape) - batch_axis)
+                operands[position] = primitives.broadcast(column, index.shape)
+        if is_own and node.op == "scatter":
+            operands[1] = _zero_unless(is_own, operands[1])
+        shape = self._axis.local_shape(node.shape, strategy.result)
+        local = make(node.op, tuple(operands), node.dtype, shape, node.attr, node.line)
+        return _zero_unless(is_own, local) if is_own and node.op == "gather" else local
+
+    def _local_index(self, index: Node, size: Any, block: int) -> tuple[Node, Node]:
+        """Each element's index on the rank that holds it, and whether that is this rank."""
+        index = primitives.gather(primitives.arange(size), [index])  # Checks it, wraps negatives.
+        block_number = _binary("div", index, block)
+        start = _binary("mul", _binary("div", block_number, self._ranks), block)
+        distance = _binary("add", block_number, _binary("mul", self._coordinate, -1))
+        is_own = _binary("less", _binary("mod", distance, self._ranks), 1)
+        return _binary("add", start, _binary("mod", index, block)), is_own
 
 
 @cache
-def _place(axis: Axis) -> Node:
-    return primitives.weight(np.array(axis.place, np.int64))
+def _coordinate(axis: MeshAxis) -> Node:
+    return primitives.weight(np.array(axis.coordinate, np.int64))
 
 
-def _filled(value: object, like: Node) -> Node:
-    return primitives.broadcast(primitives.constant(value, like.dtype), like.shape)
+def _binary(op: str, x: Node, y: Node | int) -> Node:
+    other = primitives.constant(y, x.dtype) if isinstance(y, int) else y
+    return primitives.elementwise(op, x, primitives.broadcast(other, x.shape))
 
 
-def _arithmetic(op: str, x: Node, y: Node | int) -> Node:
-    other = _filled(y, x) if isinstance(y, int) else primitives.broadcast(y, x.shape)
-    return primitives.elementwise(op, x, other)
+def _move_axis(x: Node, source: int, target: int) -> Node:
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    return primitives.permute(x, (*order[:target], source, *order[target:]))
 
 
-def _only(is_kept: Node, x: Node) -> Node:
-    """Elsewhere it is -0, the one number that leaves every sum as it is."""
-    spread = primitives.reshape(is_kept, is_kept.shape + (1,) * (len(x.shape) - len(is_kept.shape)))
-    return primitives.elementwise(
-        "select", primitives.broadcast(spread, x.shape), x, _filled(-0.0, x)
-    )
+def _pad_shape(x: Node, ndim: int) -> Node:
+    """`x` with trailing axes of size 1, up to `ndim` axes in all."""
+    return primitives.reshape(x, x.shape + (1,) * (ndim - len(x.shape)))
 
 
-class _Builder:
-    def __init__(self, plan: Propagation, axis: Axis) -> None:
-        self._plan, self._axis, self._ranks = plan, axis, axis.ranks
-        self._made: dict[Node, dict[Layout, Node]] = {}
-
-    def build(self, inputs: tuple[Node, ...]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-        plan = self._plan
-        for node in plan.order:
-            self._made[node] = {way.result: self._local(node, way) for way in plan.ways[node]}
-        pairs = zip(plan.roots, plan.wanted, strict=True)
-        return tuple(map(self.leaf, inputs)), tuple(self._get(x, to or WHOLE) for x, to in pairs)
-
-    def leaf(self, node: Node) -> Node:
-        shape = local_shape(node.shape, self._plan.settled(node), self._ranks)
-        return make(node.op, (), node.dtype, shape, node.attr, node.line)
-
-    def _get(self, node: Node, layout: Layout) -> Node:
-        made = self._made[node]
-        if layout not in made:
-            if WHOLE not in made:
-                made[WHOLE] = self._whole(*next(iter(made.items())), node.shape)
-            made[layout] = self._from_whole(made[WHOLE], layout)
-        return made[layout]
-
-    def _whole(self, layout: Layout, x: Node, shape: Shape) -> Node:
-        if not isinstance(layout, Split):
-            return summed(x, self._axis.name)
-        dealt, at = layout.dealt(shape, self._ranks), layout.axis + 1
-        every = stacked(x, self._axis.name, self._ranks)
-        every = primitives.reshape(every, (self._ranks, *dealt[:at], *dealt[at + 1 :]))
-        order = (*range(1, at + 1), 0, *range(at + 1, len(dealt)))
-        return primitives.reshape(primitives.permute(every, order), shape)
-
-    def _from_whole(self, x: Node, layout: Layout) -> Node:
-        if not isinstance(layout, Split):
-            is_kept = layout is WHOLE or rules.is_zeros(x)
-            return x if is_kept else _only(_arithmetic("less", _place(self._axis), 1), x)
-        dealt, at = primitives.reshape(x, layout.dealt(x.shape, self._ranks)), layout.axis + 1
-        order = (at, *range(at), *range(at + 1, len(dealt.shape)))
-        own = primitives.gather(primitives.permute(dealt, order), [_place(self._axis)])
-        return primitives.reshape(own, local_shape(x.shape, layout, self._ranks))
-
-    def _local(self, node: Node, way: Way) -> Node:
-        operands = [self._get(*pair) for pair in zip(node.inputs, way.operands, strict=True)]
-        layout, attr = way.result, node.attr
-        shape = local_shape(node.shape, layout, self._ranks)
-        if self._plan.wish(node):
-            return operands[0]
-        if node.op == "scan":
-            inputs, outputs = _Builder(self._plan.bodies[node], self._axis).build(attr.body.inputs)
-            attr = replace(attr, body=Graph(inputs, outputs))
-        elif node.op == "reduce" and layout is WHOLE and way.operands[0] is not WHOLE:
-            own = primitives.reduce(attr[0], operands[0], attr[1])
-            return primitives.reduce(attr[0], stacked(own, self._axis.name, self._ranks), [0])
-        elif node.op in ("gather", "scatter"):
-            return self._indexing(node, way, operands, shape)
-        elif isinstance(layout, Split):
-            if node.op == "weight":
-                return primitives.weight(part(attr.array, [Cut(self._axis, layout)]))
-            if node.op == "arange":
-                return self._counted(node, layout)
-            if node.op in ("slice", "pad"):
-                attr = local_shape(attr[0], layout, self._ranks), attr[1]
-        return make(node.op, tuple(operands), node.dtype, shape, attr, node.line)
-
-    def _counted(self, node: Node, split: Split) -> Node:
-        own = primitives.arange(node.shape[0] // self._ranks)
-        passed = _arithmetic("mul", _arithmetic("div", own, split.block), self._ranks - 1)
-        blocks = _arithmetic("add", passed, _place(self._axis))
-        shifted = primitives.arange(own.shape[0], node.attr)
-        return _arithmetic("add", shifted, _arithmetic("mul", blocks, split.block))
-
-    def _indexing(self, node: Node, way: Way, operands: list[Node], shape: Shape) -> Node:
-        """If the table is split along an axis that is indexed, that index is made local."""
-        split, first = way.operands[0], len(operands) - len(rules.indices_of(node))
-        is_own = None
-        if isinstance(split, Split) and (at := first + split.axis) < len(operands):
-            index, followed = operands[at], rules.followed_axes(node)[split.axis]
-            if followed is None:
-                size = node.inputs[0].shape[split.axis]
-                operands[at], is_own = self._own_index(index, size, split.block)
-            else:
-                size = index.shape[followed]
-                column = (size, *[1] * (len(index.shape) - followed - 1))
-                counter = primitives.reshape(primitives.arange(size), column)
-                operands[at] = primitives.broadcast(counter, index.shape)
-        if is_own and node.op == "scatter":
-            operands[1] = _only(is_own, operands[1])
-        local = make(node.op, tuple(operands), node.dtype, shape, node.attr, node.line)
-        return _only(is_own, local) if is_own and node.op == "gather" else local
-
-    def _own_index(self, index: Node, size: Any, block: int) -> tuple[Node, Node]:
-        """Where each element lies on its rank, and whether that is this one."""
-        index = primitives.gather(primitives.arange(size), [index])  # Checked, and not negative.
-        number = _arithmetic("div", index, block)
-        start = _arithmetic("mul", _arithmetic("div", number, self._ranks), block)
-        behind = _arithmetic("add", number, _arithmetic("mul", _place(self._axis), -1))
-        is_own = _arithmetic("less", _arithmetic("mod", behind, self._ranks), 1)
-        return _arithmetic("add", start, _arithmetic("mod", index, block)), is_own
+def _zero_unless(condition: Node, x: Node) -> Node:
+    """The zero is -0, which is the only number that leaves every sum unchanged."""
+    mask = primitives.broadcast(_pad_shape(condition, len(x.shape)), x.shape)
+    zeros = primitives.broadcast(primitives.constant(-0.0, x.dtype), x.shape)
+    return primitives.elementwise("select", mask, x, zeros)

@@ -1,169 +1,197 @@
-"""A graph made runnable on a mesh: split, dealt to stages, cut at its exchanges, and compiled."""
+"""A graph compiled for a mesh: partitioned, assigned to stages, scheduled, and built in segments.
 
+`MeshProgram` has the methods that `lm.compile` expects of any device's program.
+"""
+
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 import lumora as lm
-from lumora.distributed.collectives import Memory
-from lumora.distributed.failures import bad_index, protection_for
-from lumora.distributed.layouts import Cut, Split, part
-from lumora.distributed.marks import SPLITTING_AXES
+from lumora.distributed.collectives import Communicator, RankArray
+from lumora.distributed.executor import RankExecutor, Values
+from lumora.distributed.failures import bad_index_error, plan_vote
+from lumora.distributed.marks import SHARDING_AXES
 from lumora.distributed.partition import partition
-from lumora.distributed.pipeline import Dealer
-from lumora.distributed.running import Call, Values
-from lumora.distributed.schedule import Loop, Schedule, schedule
-from lumora.distributed.segments import Segment
-from lumora.distributed.stages import cut_in_stages
-from lumora.distributed.states import Shard
+from lumora.distributed.schedule import LoopStep, RankSchedule, build_schedule
+from lumora.distributed.segments import ComputeStep
+from lumora.distributed.sharding import MeshAxis, MeshSharding, shard_over_mesh
+from lumora.distributed.stage_assignment import StageAssignment
+from lumora.distributed.stage_boundaries import add_stage_boundaries
+from lumora.distributed.states import StateShard
 from lumora.distributed.world import world
-from lumora.graph import Graph, concrete, make
+from lumora.graph import Graph, Node, concrete, make
 
-if TYPE_CHECKING:
-    from lumora.distributed.mesh import Mesh
+_mesh_numbers = count()
+
+
+class RankContext:
+    """What the programs of one mesh share on this rank."""
+
+    def __init__(
+        self, axes: dict[str, MeshAxis], comm: Communicator, device: str, name: str
+    ) -> None:
+        self.axes, self.comm, self.device, self.name = axes, comm, device, name
+        self.key, self.lock = f"mesh {next(_mesh_numbers)}", threading.RLock()
+        self.threads = world().threads()
+        self.is_leader = world().machine.Split(axes["pipeline"].coordinate).rank == 0
+        self.shards = WeakKeyDictionary[lm.State, StateShard]()
+        self.weights = WeakSet[Node]()
+
+    def leaders_first(self, compile_all: Callable[[], None]) -> None:
+        """One rank of each stage on each machine goes first. The others then hit the cache."""
+        world().run_on_all(compile_all if self.is_leader else lambda: None)
+        world().run_on_all(compile_all if not self.is_leader else lambda: None)
 
 
 class MeshProgram:
+    """`build(graph, sizes, options)` compiles a graph for this rank's own device."""
+
     def __init__(
-        self, mesh: "Mesh", graph: Graph, sizes: Any, options: Any, build: Callable[..., Any]
+        self, rank: RankContext, graph: Graph, sizes: Any, options: Any, build: Callable[..., Any]
     ) -> None:
-        self._mesh, self._whole = mesh, graph
-        self._stages = mesh._axes["pipeline"]
-        self._precheck, self._defers_updates = protection_for(graph)
-        self._plan(*self._split(graph))
-        graphs = [x.graph for x in _segments(self._schedule)]
-        # Layers repeat, and a repeat is found in the cache: only the first takes time to search.
-        self._distinct = list({_outline(x): x for x in reversed(graphs)}.values())
-        seconds = options.seconds and options.seconds / max(len(self._distinct), 1)
-        threads = options.threads or mesh._threads
-        options = replace(options, device=mesh.device, search=seconds, threads=threads)
-        self._programs: dict[Graph, Any] = {}
-        mesh._in_turns(lambda: self._programs.update({x: build(x, sizes, options) for x in graphs}))
-        if precheck := self._precheck:
-            unsearched = replace(options, search=0)
-            mesh._in_turns(
-                lambda: self._programs.update({precheck: build(precheck, sizes, unsearched)})
-            )
-        mesh._weights |= {x for graph in graphs for x in graph.leaves("weight")}
+        self._rank, self._graph = rank, graph
+        self._precheck, defer_updates = plan_vote(graph)
+        local, state_shardings = self._partition(graph)
+        self._schedule = self._schedule_stage(local, state_shardings, defer_updates)
+        self._compile(sizes, options, build)
 
-    def _split(self, graph: Graph) -> tuple[Graph, dict[lm.State, list[Cut]]]:
-        mesh, states = self._mesh, [x.attr for x in graph.leaves("state")]
-        self._input_cuts: list[list[Cut]] = [[] for _ in graph.inputs]
-        state_cuts: dict[lm.State, list[Cut]] = {x: [] for x in states}
-        for axis in (mesh._axes[name] for name in SPLITTING_AXES if mesh.shape[name] > 1):
-            placed = {x: mesh._shards[x].layout(axis.name) for x in states if x in mesh._shards}
-            graph, inputs, layouts = partition(graph, axis, placed)
-            found = [(state_cuts[x], layout) for x, layout in layouts.items()]
-            for cuts, layout in [*zip(self._input_cuts, inputs, strict=True), *found]:
-                cuts += [Cut(axis, layout)] if isinstance(layout, Split) else []
-        return graph, state_cuts
+    def _partition(self, graph: Graph) -> tuple[Graph, dict[lm.State, MeshSharding]]:
+        """Partition along the data axis, and then partition the result along the tensor axis."""
+        shards, states = self._rank.shards, [x.attr for x in graph.leaves("state")]
+        self._input_shardings: list[MeshSharding] = [{} for _ in graph.inputs]
+        state_shardings: dict[lm.State, MeshSharding] = {x: {} for x in states}
+        axes = [self._rank.axes[name] for name in SHARDING_AXES if self._rank.axes[name].ranks > 1]
+        for axis in axes:
+            placed = {x: shards[x].shardings[axis] for x in states if x in shards}
+            graph, of_inputs, of_states = partition(graph, axis, placed)
+            for shardings, sharding in zip(self._input_shardings, of_inputs, strict=True):
+                shardings[axis] = sharding
+            for state, sharding in of_states.items():
+                state_shardings[state][axis] = sharding
+        return graph, state_shardings
 
-    def _plan(self, graph: Graph, cuts: dict[lm.State, list[Cut]]) -> None:
-        shards, stages, states = self._mesh._shards, self._stages, graph.leaves("state")
-        roots = cut_in_stages([*graph.outputs, *(new for _, new in graph.updates)], stages.ranks)
-        outputs, news = roots[: len(graph.outputs)], roots[len(graph.outputs) :]
-        kept = dict(zip((state for state, _ in graph.updates), news, strict=True))
+    def _schedule_stage(
+        self, graph: Graph, shardings: dict[lm.State, MeshSharding], defer_updates: bool
+    ) -> RankSchedule:
+        """Assign the graph to pipeline stages, place any new states, and schedule this stage."""
+        shards, states = self._rank.shards, graph.leaves("state")
+        _, stages, stage = self._rank.axes["pipeline"]
+        updated, output_count = dict(graph.updates), len(graph.outputs)
+        roots = add_stage_boundaries([*graph.outputs, *updated.values()], stages)
+        updates = dict(zip(updated, roots[output_count:], strict=True))
         owners = {x: shards[x.attr].owner for x in states if x.attr in shards}
-        dealer = Dealer(outputs, kept, owners, range(stages.ranks), count())
+        assignment = StageAssignment(roots[:output_count], updates, owners, range(stages), count())
         for x in states:
             if x.attr not in shards:
-                local = lm.State.zeros(concrete(x.shape, {}), x.dtype)
-                place = dealer.owners[x], stages.place
-                shards[x.attr] = Shard(local, cuts[x.attr], *place, self._mesh._link)
+                local, owner = lm.State.zeros(concrete(x.shape, {}), x.dtype), assignment.owners[x]
+                shards[x.attr] = StateShard(local, shardings[x.attr], owner, stage, self._rank.comm)
         self._shards = {x.attr: shards[x.attr] for x in states}
-        own = {x: make("state", (), x.dtype, x.shape, shards[x.attr].local) for x in states}
-        results = dealer.results()
-        self._inputs, self._outputs = graph.inputs, results[: len(outputs)]
-        self._schedule = schedule(results, stages.place, own, self._defers_updates)
+        leaves = {x: make("state", (), x.dtype, x.shape, shards[x.attr].local) for x in states}
+        results = assignment.results()
+        self._inputs, self._outputs = graph.inputs, results[:output_count]
+        return build_schedule(results, stage, leaves, defer_updates)
 
-    def run(self, arrays: Sequence[Memory], sizes: Any, spans: Any = None) -> list[Memory]:
-        link, later = self._mesh._link, self._stages.ranks - 1 - self._stages.place
-        call = Call(self._programs, link, later, sizes, spans)
-        pairs = zip(arrays, self._input_cuts, strict=True)
-        parts = (part(np.asarray(x), cuts) if cuts else x for x, cuts in pairs)
-        values = dict(zip(self._inputs, parts, strict=True))
-        with self._mesh._lock, world().together():
+    def _compile(self, sizes: Any, options: Any, build: Callable[..., Any]) -> None:
+        graphs = [step.graph for step in _compute_steps(self._schedule)]
+        # Layers repeat, and a repeat hits the cache. So the distinct ones share the search time.
+        self._distinct = list({_signature(x): x for x in reversed(graphs)}.values())
+        seconds = options.seconds and options.seconds / max(len(self._distinct), 1)
+        threads = options.threads or self._rank.threads
+        options = replace(options, device=self._rank.device, search=seconds, threads=threads)
+        self._programs: dict[Graph, Any] = {}
+
+        def compile_all() -> None:
+            self._programs.update({x: build(x, sizes, options) for x in graphs})
+            if precheck := self._precheck:
+                self._programs[precheck] = build(precheck, sizes, replace(options, search=0))
+
+        self._rank.leaders_first(compile_all)
+        self._rank.weights |= {x for graph in graphs for x in graph.leaves("weight")}
+
+    def run(self, arrays: Sequence[RankArray], sizes: Any, spans: Any = None) -> list[RankArray]:
+        comm, (_, stages, stage) = self._rank.comm, self._rank.axes["pipeline"]
+        executor = RankExecutor(self._programs, comm, stages - 1 - stage, sizes, spans)
+        own = map(shard_over_mesh, arrays, self._input_shardings)
+        values = dict(zip(self._inputs, own, strict=True))
+        with self._rank.lock, world().collective_call():
             for state, shard in self._shards.items():
-                state.on(self._mesh._name, lambda _: shard)  # noqa: B023
-            if self._precheck:
-                is_good = self._vote(self._arguments_are_in_range(self._precheck, arrays, sizes))
-                if is_good:
-                    call.run(self._schedule, values)
+                state.on(self._rank.key, lambda _: shard)  # noqa: B023  (It is called at once.)
+            succeeded = self._run_and_vote(executor, arrays, values)
+            if succeeded:
+                if self._schedule.commit:
+                    executor.compute(self._schedule.commit, values)
+                outputs = self._broadcast_outputs(values, sizes)
             else:
-                call.run(self._schedule, values)
-                in_range = self._schedule.in_range
-                passes = in_range is None or bool(np.asarray(values[in_range]))
-                is_good = self._vote(passes and call.failure is None)
-            if is_good:
-                call.commit(self._schedule, values)
-                outputs = self._spread(values, sizes)
-            else:
-                call.roll_back()
-            link.finish(with_sends=True)
-        if call.failure or not is_good:
-            raise call.failure or bad_index(self._whole)
-        # An argument that is given back is copied, for its owner may change it.
+                executor.roll_back()
+            comm.wait(with_sends=True)
+        if executor.failure or not succeeded:
+            raise executor.failure or bad_index_error(self._graph)
+        # An argument that is returned is copied, because its owner may change it.
         return [np.array(x) if any(x is y for y in arrays) else x for x in outputs]
 
-    def _arguments_are_in_range(
-        self, precheck: Graph, arrays: Sequence[Memory], sizes: Any
+    def _run_and_vote(
+        self, executor: RankExecutor, arrays: Sequence[RankArray], values: Values
     ) -> bool:
-        given = dict(zip(self._whole.inputs, arrays, strict=True))
-        (in_range,) = self._programs[precheck].run([given[x] for x in precheck.inputs], sizes)
-        return bool(np.asarray(in_range))
+        """Whether every rank's indices were in range. `failures.py` explains the two orders."""
+        if self._precheck:
+            arguments = dict(zip(self._graph.inputs, arrays, strict=True))
+            checked = [arguments[x] for x in self._precheck.inputs]
+            (in_range,) = self._programs[self._precheck].run(checked, executor.sizes)
+            if self._rank.comm.any_rank(not np.asarray(in_range)):
+                return False
+            executor.run(self._schedule, values)
+            return True
+        executor.run(self._schedule, values)
+        in_range = self._schedule.in_range is None or np.asarray(values[self._schedule.in_range])
+        return not self._rank.comm.any_rank(executor.failure is not None or not in_range)
 
-    def _vote(self, is_good: bool) -> bool:
-        """Whether every rank's indices are good."""
-        has_failed = self._mesh._link.any(not is_good)
-        self._mesh._link.finish()
-        return not has_failed
-
-    def _spread(self, values: Values, sizes: Any) -> list[Memory]:
-        """Starts to send each output from its stage to the others."""
+    def _broadcast_outputs(self, values: Values, sizes: Any) -> list[RankArray]:
         own = {key: values[x] for key, x in self._schedule.results.items()}
         return [
-            self._mesh._link.spread(own.get(number), concrete(x.shape, sizes), x.dtype, stage)
+            self._rank.comm.broadcast(own.get(number), concrete(x.shape, sizes), x.dtype, stage)
             for number, stage, x in self._outputs
         ]
 
     def tune(self, seconds: float, sizes: Any) -> None:
-        def tune() -> None:
+        def tune_all() -> None:
             for graph, program in self._programs.items():
-                is_first = graph in self._distinct and self._mesh._compiles_first
-                program.tune(seconds / len(self._distinct) * is_first, sizes)
+                # With no time, a program still picks up what was found for an equal one.
+                searches = self._rank.is_leader and graph in self._distinct
+                program.tune(seconds / len(self._distinct) if searches else 0.0, sizes)
 
-        self._mesh._in_turns(tune)
+        self._rank.leaders_first(tune_all)
 
     def report(self) -> Any:
-        """Of this rank's kernels."""
+        """One report for all of this rank's segments, in which equal kernels are merged."""
         reports = [x.report() for x in self._programs.values()]
         kernels: dict[str, Any] = {}
         for kernel in (x for report in reports for x in report.kernels):
-            first = replace(kernel, name=f"kernel{len(kernels)}", runs=0, reads=())
-            known = kernels.get(kernel.source, first)
-            kernels[kernel.source] = replace(known, runs=known.runs + kernel.runs)
-        blank = reports[0] if reports else lm.compile(lambda: (), device="reference").report()
+            renamed = replace(kernel, name=f"kernel{len(kernels)}", runs=0, reads=())
+            merged = kernels.get(kernel.source, renamed)
+            kernels[kernel.source] = replace(merged, runs=merged.runs + kernel.runs)
+        base = reports[0] if reports else lm.compile(lambda: (), device="reference").report()
         return replace(
-            blank,
-            device=f"{blank.device}; {self._mesh}",
-            graph=self._whole,
+            base,
+            device=f"{base.device}; {self._rank.name}",
+            graph=self._graph,
             kernels=list(kernels.values()),
             scratch_bytes=sum(x.scratch_bytes for x in reports),
         )
 
 
-def _segments(schedule: Schedule) -> Iterator[Segment]:
-    for step in schedule.steps:
-        if isinstance(step, Loop):
-            yield from _segments(step.body)
-        elif isinstance(step, Segment):
+def _compute_steps(schedule: RankSchedule) -> Iterator[ComputeStep]:
+    for step in [*schedule.steps, schedule.commit]:
+        if isinstance(step, LoopStep):
+            yield from _compute_steps(step.body)
+        elif isinstance(step, ComputeStep):
             yield step
-    if schedule.commit:
-        yield schedule.commit
 
 
-def _outline(graph: Graph) -> tuple[Any, ...]:
+def _signature(graph: Graph) -> tuple[Any, ...]:
     return tuple((x.op, x.shape) for x in graph.nodes())

@@ -1,166 +1,180 @@
-"""From a few marks to a way for every node, along one axis of the mesh.
+"""Sharding propagation: from a few marks to a strategy for every node, along one mesh axis.
 
-Splits first flow forward from the marks. What is then still whole, but is only read in one split,
-is computed in that split; this flows backward, as far as the weights, states and inputs.
+Shardings first flow forward from the marks. Then, going backward, a value that is still replicated
+but is read in only one sharding is computed in that sharding, as far as the weights and inputs.
 """
 
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from lumora.distributed import rules
-from lumora.distributed.layouts import (
-    PARTIAL,
-    REARRANGING,
-    WHOLE,
-    Axis,
-    Layout,
-    Split,
-    base,
-    most_bytes,
-)
-from lumora.distributed.marks import Wish, mark_of
-from lumora.distributed.rules import RESULT, Way
+from lumora.distributed import sharding_rules as rules
+from lumora.distributed.comm_ops import FREE_VIEWS, max_bytes, strip_views
+from lumora.distributed.marks import ShardingHint, mark_of
+from lumora.distributed.sharding import PARTIAL, REPLICATED, MeshAxis, Sharded, Sharding
+from lumora.distributed.sharding_rules import Strategy
 from lumora.errors import ShapeError
 from lumora.graph import Node, walk
 
-# Whole, these cost so little that each reader gets them in the layout that it wants.
-_CHEAP = ("weight", "arange", "slice", "pad", "cast")
+# When replicated, these cost so little that each reader gets a copy in the sharding it wants.
+_CHEAP_OPS = ("weight", "arange", "slice", "pad", "cast")
 
 
 class Propagation:
-    """`given` has the inputs and states whose layouts are settled."""
+    """The constructor runs the forward pass, and `backward` then fills in `strategies`.
 
-    def __init__(self, roots: Sequence[Node], given: Mapping[Node, Layout], axis: Axis) -> None:
-        self.roots, self.order, self._given, self._axis = roots, walk(roots), given, axis
-        self.ways: dict[Node, list[Way]] = {}
+    `fixed` has the inputs and states whose shardings are already decided. A node has several
+    strategies if it is rematerialised in several shardings. `bodies` propagates in each scan.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], fixed: Mapping[Node, Sharding], axis: MeshAxis
+    ) -> None:
+        self.roots, self.axis, self._order, self._fixed = roots, axis, walk(roots), fixed
+        self.strategies: dict[Node, list[Strategy]] = {}
         self.bodies: dict[Node, Propagation] = {}
-        self.wanted: Sequence[Layout | None] = ()
-        self._readers = Counter([x for node in self.order for x in set(node.inputs)] + [*roots])
-        self._natural: dict[Node, Way] = {}
-        for node in self.order:
-            self._natural[node] = self._forward(node)
+        self.root_shardings: Sequence[Sharding | None] = ()
+        self._readers = Counter([*roots, *(x for node in self._order for x in set(node.inputs))])
+        self._forward: dict[Node, Strategy] = {}
+        for node in self._order:
+            self._forward[node] = self._forward_strategy(node)
 
-    def natural(self, node: Node) -> Layout:
-        return self._natural[node].result
+    def inferred(self, node: Node) -> Sharding:
+        """The node's sharding after the forward pass."""
+        return self._forward[node].result
 
-    def settled(self, leaf: Node) -> Layout:
-        return self.ways[leaf][0].result if leaf in self.ways else self._given.get(leaf, WHOLE)
+    def chosen(self, leaf: Node) -> Sharding:
+        """The final sharding of an input or a state."""
+        if leaf in self.strategies:
+            return self.strategies[leaf][0].result
+        return self._fixed.get(leaf, REPLICATED)
 
-    def wish(self, node: Node) -> Wish | None:
+    def hint(self, node: Node) -> ShardingHint | None:
         mark = mark_of(node)
-        return mark if mark and mark.mesh_axis == self._axis.name else None
+        return mark if mark and mark.mesh_axis == self.axis.name else None
 
-    def demand(self, wanted: Sequence[Layout | None]) -> None:
-        """Settle every node's ways, for these layouts of the roots. None takes what comes."""
-        self.wanted, demands = wanted, defaultdict[Node, dict[Layout, None]](dict)
-        marked: dict[Node, Layout] = {}
-        for root, layout in zip(self.roots, wanted, strict=True):
-            if layout is not None:
-                demands[root][layout] = None
-        for node in reversed(self.order):
-            layouts = list(demands.pop(node, ())) or [self.natural(node)]
-            if node in marked and node.op in ("input", "state"):
-                layouts = [marked[node]]
-            self.ways[node] = list(dict.fromkeys(self._backward(node, x, layouts) for x in layouts))
-            for way in self.ways[node]:
-                for x, layout in zip(node.inputs, way.operands, strict=True):
-                    demands[x][layout] = None
-            if self.wish(node):
-                marked[node.inputs[0]] = self.natural(node)
+    def backward(self, root_shardings: Sequence[Sharding | None]) -> None:
+        """Choose every node's strategies, for these shardings of the roots. None accepts any."""
+        self.root_shardings = root_shardings
+        demands = defaultdict[Node, dict[Sharding, None]](dict)
+        hinted: dict[Node, Sharding] = {}
+        for root, sharding in zip(self.roots, root_shardings, strict=True):
+            if sharding is not None:
+                demands[root][sharding] = None
+        for node in reversed(self._order):
+            wanted = list(demands.pop(node, ())) or [self.inferred(node)]
+            if node in hinted and node.op in ("input", "state"):
+                wanted = [hinted[node]]
+            found = [self._backward_strategy(node, x, len(wanted) == 1) for x in wanted]
+            self.strategies[node] = list(dict.fromkeys(found))
+            for strategy in found:
+                for x, sharding in zip(node.inputs, strategy.operands, strict=True):
+                    demands[x][sharding] = None
+            if self.hint(node):
+                hinted[node.inputs[0]] = self.inferred(node)
 
-    def _forward(self, node: Node) -> Way:
-        if not node.inputs and node.op != "scan":
-            return Way(self._given.get(node, WHOLE), ())
-        if wish := self.wish(node):
-            return rules.uniformly(node, self._granted(node, wish))
+    def _forward_strategy(self, node: Node) -> Strategy:
         if node.op == "scan":
-            return self._scan(node)
+            return self._scan_strategy(node)
+        if not node.inputs:
+            return Strategy(self._fixed.get(node, REPLICATED), ())
+        if hint := self.hint(node):
+            return rules.uniform(node, self._resolve_hint(node, hint))
         if node.op == "result":
-            inside = self.bodies[node.inputs[0]]
-            layout = inside.wanted[node.attr] or WHOLE
-            is_stack = node.attr >= node.inputs[0].attr.carries
-            return Way(_shifted(layout, 1) if is_stack else layout, (WHOLE,))
-        layouts = [self.natural(x) for x in node.inputs]
-        splits = ((i, x) for i, x in enumerate(layouts) if isinstance(x, Split))
-        if ways := [x for pair in splits if (x := rules.splitting(node, *pair, self._axis.ranks))]:
-            return min(ways, key=lambda way: self._traffic(node, way))
-        # With a second reader, the parts would be summed twice.
-        partial = [self.natural(x) is PARTIAL and self._readers[x] == 1 for x in node.inputs]
-        later = rules.summing_later(node, partial) if any(partial) else None
-        return later or rules.uniformly(node, WHOLE)
+            scan = node.inputs[0]
+            sharding = self.bodies[scan].root_shardings[node.attr] or REPLICATED
+            is_stacked = node.attr >= scan.attr.carries
+            return Strategy(_shift_axis(sharding, 1) if is_stacked else sharding, (REPLICATED,))
 
-    def _traffic(self, node: Node, way: Way) -> int:
-        pairs = zip(node.inputs, way.operands, strict=True)
-        return sum(most_bytes(base(x)) for x, to in pairs if self.natural(x) not in (to, WHOLE))
+        candidates = [
+            rules.sharded_strategy(node, position, sharding, self.axis.ranks)
+            for position, sharding in enumerate(map(self.inferred, node.inputs))
+            if isinstance(sharding, Sharded)
+        ]
+        if any(candidates):
+            return min(filter(None, candidates), key=lambda x: self._resharding_bytes(node, x))
+        # A partial sum with a second reader is all-reduced now, or it would be all-reduced twice.
+        is_partial = [self.inferred(x) is PARTIAL and self._readers[x] == 1 for x in node.inputs]
+        deferred = rules.partial_strategy(node, is_partial) if any(is_partial) else None
+        return deferred or rules.uniform(node, REPLICATED)
 
-    def _backward(self, node: Node, wanted: Layout, all_wanted: list[Layout]) -> Way:
-        natural = self._natural[node]
-        if self.wish(node) or node in self._given or node.op in ("scan", "result"):
-            return natural
-        is_whole = natural == rules.uniformly(node, WHOLE)
-        is_remade = node.op in (*REARRANGING, "call") or (is_whole and node.op in _CHEAP)
-        if wanted == natural.result or not (is_remade or (is_whole and len(all_wanted) == 1)):
-            return natural
-        if isinstance(wanted, Split):
-            found = rules.splitting(node, RESULT, wanted, self._axis.ranks)
-            return found or rules.uniformly(node, WHOLE)
-        return rules.uniformly(node, WHOLE)
+    def _resharding_bytes(self, node: Node, strategy: Strategy) -> int:
+        pairs = zip(node.inputs, strategy.operands, strict=True)
+        moved = [x for x, needed in pairs if self.inferred(x) not in (needed, REPLICATED)]
+        return sum(max_bytes(strip_views(x)) for x in moved)
 
-    def _granted(self, node: Node, wish: Wish) -> Layout:
-        if wish.choices is None:
-            return WHOLE
-        axes, ranks = [axis % len(node.shape) for axis in wish.choices], self._axis.ranks
-        if isinstance(found := self.natural(node.inputs[0]), Split) and found.axis in axes:
-            return found
-        sizes = [size for axis in axes if isinstance(size := node.shape[axis], int)]
-        for axis in axes:
-            if isinstance(size := node.shape[axis], int) and size and size % ranks == 0:
-                return Split(axis, size // ranks)
-        problem = f"{wish.name} cannot be split among {ranks} {wish.mesh_axis} ranks"
-        if not wish.optional:
-            raise ShapeError(f"{problem}: {_remedy(sizes)} ({node.line})")
-        warnings.warn(f"{problem}, so each has all of it: {_remedy(sizes)}", stacklevel=1)
-        return WHOLE
+    def _backward_strategy(self, node: Node, wanted: Sharding, is_only_demand: bool) -> Strategy:
+        """Compute the node directly as `wanted`, unless that would repeat expensive work."""
+        forward, replicated = self._forward[node], rules.uniform(node, REPLICATED)
+        is_pinned = self.hint(node) or node in self._fixed or node.op in ("scan", "result")
+        is_free = node.op in (*FREE_VIEWS, "call")
+        can_shard = forward == replicated and (is_only_demand or node.op in _CHEAP_OPS)
+        if is_pinned or wanted == forward.result or not (is_free or can_shard):
+            return forward
+        if isinstance(wanted, Sharded):
+            return rules.sharded_strategy(node, rules.RESULT, wanted, self.axis.ranks) or replicated
+        return replicated
 
-    def _scan(self, node: Node) -> Way:
-        """A carry has one layout in every turn. Zeros are tried as the start of a partial sum."""
-        loop, body = node.attr, node.attr.body
+    def _resolve_hint(self, node: Node, hint: ShardingHint) -> Sharding:
+        if hint.axes is None:
+            return REPLICATED
+        axes, ranks = [axis % len(node.shape) for axis in hint.axes], self.axis.ranks
+        current = self.inferred(node.inputs[0])
+        if isinstance(current, Sharded) and current.axis in axes:
+            return current
+        sizes = {axis: size for axis in axes if isinstance(size := node.shape[axis], int)}
+        for axis, size in sizes.items():
+            if size and size % ranks == 0:
+                return Sharded(axis, size // ranks)
+        problem = f"{hint.name} cannot be split among {ranks} {hint.mesh_axis} ranks"
+        remedy = _describe_divisors(list(sizes.values()))
+        if not hint.optional:
+            raise ShapeError(f"{problem}: {remedy} ({node.line})")
+        warnings.warn(f"{problem}, so each has all of it: {remedy}", stacklevel=1)
+        return REPLICATED
+
+    def _scan_strategy(self, scan: Node) -> Strategy:
+        """A carry needs the same sharding in every iteration, which is found as a fixed point."""
+        loop, body = scan.attr, scan.attr.body
         carries, rows = body.inputs[: loop.carries], body.inputs[loop.carries :][: loop.sequences]
-        given: dict[Node, Layout] = {}
-        for inner, outer in zip(body.inputs, node.inputs, strict=True):
-            layout = WHOLE if self.natural(outer) is PARTIAL else self.natural(outer)
-            layout = _shifted(layout, -1) if inner in rows else layout
+        fixed: dict[Node, Sharding] = {}
+        for inner, outer in zip(body.inputs, scan.inputs, strict=True):
+            sharding = REPLICATED if self.inferred(outer) is PARTIAL else self.inferred(outer)
+            sharding = _shift_axis(sharding, -1) if inner in rows else sharding
             if inner in carries:
-                given[inner] = PARTIAL if rules.is_zeros(outer) else layout
-            elif layout is not WHOLE:
-                given[inner] = layout
+                # Zeros may start a partial sum, which is then all-reduced once, after the loop.
+                fixed[inner] = PARTIAL if rules.is_zeros(outer) else sharding
+            elif sharding is not REPLICATED:
+                fixed[inner] = sharding
         while True:
-            inside = Propagation(body.outputs, given, self._axis)
-            ends = [inside.natural(x) for x in body.outputs]
+            inside = Propagation(body.outputs, fixed, self.axis)
+            ends = [inside.inferred(x) for x in body.outputs]
             pairs = zip(carries, ends, strict=False)
-            if not (changed := {x: end for x, end in pairs if _gives_way(given[x], end)}):
+            changed = {carry: end for carry, end in pairs if _may_become(fixed[carry], end)}
+            if not changed:
                 break
-            given = given | changed
-        inside.demand([given[x] for x in carries] + ends[loop.carries :])
-        self.bodies[node] = inside
-        return Way(WHOLE, tuple(_shifted(inside.settled(x), x in rows) for x in body.inputs))
+            fixed |= changed
+        inside.backward([fixed[x] for x in carries] + ends[loop.carries :])
+        self.bodies[scan] = inside
+        operands = (_shift_axis(inside.chosen(x), 1 if x in rows else 0) for x in body.inputs)
+        return Strategy(REPLICATED, tuple(operands))
 
 
-def _gives_way(start: Layout, end: Layout) -> bool:
-    """A layout only ever goes from partial to whole to split, so the search for one ends."""
-    return start != end and (start is PARTIAL or (start is WHOLE and isinstance(end, Split)))
+def _may_become(old: Sharding, new: Sharding) -> bool:
+    """A carry only goes from partial to replicated to sharded, so the iteration terminates."""
+    return old != new and (old is PARTIAL or (old is REPLICATED and isinstance(new, Sharded)))
 
 
-def _shifted(layout: Layout, by: int) -> Layout:
-    if not isinstance(layout, Split):
-        return layout
-    return layout._replace(axis=layout.axis + by) if layout.axis + by >= 0 else WHOLE
+def _shift_axis(sharding: Sharding, by: int) -> Sharding:
+    """The sharding once a leading axis is added (1) or removed (-1)."""
+    if not isinstance(sharding, Sharded):
+        return sharding
+    return sharding._replace(axis=sharding.axis + by) if sharding.axis + by >= 0 else REPLICATED
 
 
-def _remedy(sizes: Sequence[int]) -> str:
+def _describe_divisors(sizes: Sequence[int]) -> str:
     if not sizes:
         return "the size of its axis is known only at run time"
     named = " or ".join(map(str, dict.fromkeys(sizes)))
-    counts = [n for n in range(2, 65) if any(size % n == 0 for size in sizes)][:8]
-    return f"a size of {named} is divided by {', '.join(map(str, counts)) or 'no small number'}"
+    divisors = [n for n in range(2, 65) if any(size % n == 0 for size in sizes)][:8]
+    return f"a size of {named} is divided by {', '.join(map(str, divisors)) or 'no small number'}"

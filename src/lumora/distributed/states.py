@@ -1,71 +1,69 @@
-"""A state on a mesh. Each rank holds only its part, for as long as nothing else wants the value."""
+"""An `lm.State` on a mesh. Each rank holds its own shard, and reading the value gathers them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.distributed.collectives import Collectives
-from lumora.distributed.layouts import WHOLE, Cut, Layout, part
-from lumora.distributed.pipeline import EVERY
+from lumora.distributed.collectives import Communicator
+from lumora.distributed.sharding import MeshSharding, Sharded, shard_over_mesh
+from lumora.distributed.stage_assignment import ALL_STAGES
 from lumora.distributed.world import world
 
 
-class Borrowing(lm.State):
-    """A state that reads its value from an array, and only when and as far as that is needed."""
+class BorrowedState(lm.State):
+    """A state whose value stays in another's array, so that a rank copies only its own shard."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        # These zeros give the shape and type. They take no memory unless the whole value is read.
+        self.array = self.template = lm.State.zeros(array.shape, array.dtype).array
+        self.borrow(array)
 
     def borrow(self, array: NDArray[Any]) -> None:
         self._current = array
 
-    @property
-    def outline(self) -> NDArray[Any]:
-        """An array of its shape and type, which takes no memory."""
-        return np.broadcast_to(np.zeros((), self._host.dtype), self._host.shape)
-
-    @property
-    def current(self) -> Any:
-        """Its value where it lies, of which `np.asarray` gives a copy that is not kept."""
-        return self._current
+    def gather(self) -> NDArray[Any]:
+        """The whole value. Unlike `array`, this keeps no copy of it."""
+        return np.asarray(self._current)
 
 
-class Shard:
-    """The memory of a state, to which `local` is this rank's part. `owner` is its stage."""
+class StateShard:
+    """A state's storage on a mesh, which `State.on` assigns to and reads like an array.
+
+    `local` is this rank's shard. It is in use only if this `stage` is the `owner`, or all are.
+    """
 
     def __init__(
-        self, local: lm.State, cuts: Sequence[Cut], owner: int, stage: int, link: Collectives
+        self, local: lm.State, shardings: MeshSharding, owner: int, stage: int, comm: Communicator
     ) -> None:
-        self.local, self.owner, self.is_here = local, owner, owner in (EVERY, stage)
-        self._cuts, self._link, self._is_fresh = cuts, link, True
-        self.shape, self.dtype = local.array.shape, local.array.dtype
+        self.local, self.shardings, self.owner, self._comm = local, shardings, owner, comm
+        self.is_here, self.nbytes = owner in (ALL_STAGES, stage), local.array.nbytes
+        self._is_untouched = True
 
-    def layout(self, mesh_axis: str) -> Layout:
-        return next((cut.split for cut in self._cuts if cut.axis.name == mesh_axis), WHOLE)
-
-    def __setitem__(self, everything: Any, whole: NDArray[Any]) -> None:
+    def __setitem__(self, _: Any, whole: NDArray[Any]) -> None:
         if self.is_here:
-            own = part(whole, self._cuts)
-            # Zeros that are never written take no memory, as with most of a cache.
-            if not self._is_fresh or own.view(f"u{own.itemsize}").any():
+            own = shard_over_mesh(whole, self.shardings)
+            # Zeros that are never written take no memory, and most of a KV cache is such zeros.
+            if not self._is_untouched or own.view(f"u{own.itemsize}").any():
                 self.local.array[...] = own
-        self._is_fresh = False
+        self._is_untouched = False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        """Every rank must ask for it, unless each has all of it."""
-        array, link = self.local.array, self._link
-        if self.owner == EVERY and not self._cuts:
+        """The whole value. Every rank must ask for it, unless it is replicated."""
+        array = self.local.array
+        sharded = [(axis, x) for axis, x in self.shardings.items() if isinstance(x, Sharded)]
+        if self.owner == ALL_STAGES and not sharded:
             return array
-        with world().together():
-            if self.owner != EVERY:
-                array = link.spread(array, self.shape, self.dtype, self.owner)
-                link.finish()
-            for axis, split in reversed(self._cuts):
-                every = link.stack(axis.name, array)
-                link.finish()
+        with world().collective_call():
+            if self.owner != ALL_STAGES:
+                array = self._comm.broadcast(array, array.shape, array.dtype, self.owner)
+                self._comm.wait()
+            for axis, sharding in reversed(sharded):
+                gathered = self._comm.all_gather(axis.name, array)
+                self._comm.wait()
                 shape = list(array.shape)
-                shape[split.axis] *= axis.ranks
-                dealt, at = split.dealt(tuple(shape), axis.ranks), split.axis + 1
-                blocks = np.asarray(every).reshape(axis.ranks, *dealt[:at], *dealt[at + 1 :])
-                array = np.moveaxis(blocks, 0, at).reshape(shape)
+                shape[sharding.axis] *= axis.ranks
+                blocks = np.asarray(gathered).reshape(axis.ranks, *sharding.blocked(array.shape, 1))
+                array = np.moveaxis(blocks, 0, sharding.axis + 1).reshape(shape)
         return np.asarray(array)

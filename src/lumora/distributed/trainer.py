@@ -1,8 +1,9 @@
-"""`Trainer` on a mesh."""
+"""`Trainer` on a mesh. It adds marks to the loss, and never holds a whole model on one rank."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import wraps
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,20 @@ import lumora as lm
 from lumora import train
 from lumora.distributed.marks import split
 from lumora.distributed.mesh import Mesh
-from lumora.distributed.stages import cut_in_stages
-from lumora.distributed.states import Borrowing
+from lumora.distributed.stage_boundaries import add_stage_boundaries
+from lumora.distributed.states import BorrowedState
 from lumora.distributed.world import world
 from lumora.graph import trees
-from lumora.train import checkpoints
-from lumora.train.trees import map_named
 
 
 class Trainer(train.Trainer):
     """`train.Trainer`, whose steps the ranks of `mesh` share. Each rank is given the whole batch.
 
-    A batch is split along its first axis among the data ranks, and the model is cut into stages
-    for the pipeline ranks, through which the `accumulate` parts of a batch follow each other.
-    `splits` maps patterns for the names of parameters to the axis that tensor ranks split.
+    The data ranks shard the batch along its first axis. The pipeline ranks each take a stage of
+    the model, through which the `accumulate` microbatches follow each other. `splits` maps patterns
+    of parameter names to the axis that the tensor ranks shard.
 
-    `params` are not copied: each rank reads its part of them at the first step.
+    `params` are not copied: each rank reads its shards of them at the first step.
     """
 
     def __init__(
@@ -41,64 +40,62 @@ class Trainer(train.Trainer):
     ) -> None:
         if "device" in options:
             raise lm.LumoraError("Trainer: give the device to the Mesh")
-        self._mesh, self._axes = mesh, _axes_by_name(params, splits or {})
+        self._is_first_rank, axes = mesh.rank == 0, _match_splits(params, splits or {})
 
         @wraps(loss, updated=())
-        def marked(params: Any, *batch: Any, **extras: Any) -> Any:
-            result = loss(map_named(self._split, params), *_by_rows(batch), **extras)
-            leaves, structure = trees.flatten(result)
-            roots = cut_in_stages([lm.asarray(x).node for x in leaves], mesh.shape["pipeline"])
-            return trees.unflatten(structure, map(lm.Tensor, roots))
+        def marked_loss(params: Any, *batch: Any, **extras: Any) -> Any:
+            params, batch = _shard_params(params, axes), train.map_tree(_shard_rows, batch)
+            leaves, structure = trees.flatten(loss(params, *batch, **extras))
+            # Stages are chosen before differentiation, so that the backward pass mirrors them.
+            roots = [lm.asarray(x).node for x in leaves]
+            nodes = add_stage_boundaries(roots, mesh.shape["pipeline"])
+            return trees.unflatten(structure, map(lm.Tensor, nodes))
 
-        super().__init__(marked, params, optimizer, device=mesh, **options)
+        super().__init__(marked_loss, params, optimizer, device=mesh, **options)
+        self._like = train.map_tree(lambda state: state.template, self.states)
 
-    def save(self, path: checkpoints.Place) -> None:
-        """Rank 0 writes the file that one process would, and holds one tensor at a time."""
-        states = train.named_leaves(self._states)
-        kinds = train.map_tree(lambda state: state.outline, self._states)
-        values = (np.asarray(states[name].current) for name in checkpoints.order(kinds))
+    def save(self, path: str | PathLike[str]) -> None:
+        """Rank 0 writes the file that a single process would, gathering one tensor at a time."""
+        states = train.named_leaves(self.states)
+        values = (states[name].gather() for name in sorted(states))
 
-        def write(values: Iterator[Any] = values) -> None:
+        def write() -> None:
             try:
-                if self._mesh.rank == 0:
-                    checkpoints.write(path, kinds, values)
+                if self._is_first_rank:
+                    train.stream_checkpoint(path, self._like, values)
             finally:
-                for _ in values:  # Every rank takes part in collecting every tensor.
+                for _ in values:  # Every rank takes part in every gather, even after an error.
                     pass
 
-        world().as_one(write)
+        world().run_on_all(write)
 
-    def restore(self, path: checkpoints.Place) -> None:
-        """The file may be from any mesh, or from one process. Every rank reads it."""
-        kinds = train.map_tree(lambda state: state.outline, self._states)
-        is_first = self._mesh.rank == 0
-        found = world().as_one(lambda: checkpoints.mapped(path, kinds, verify=is_first))
-        train.map_tree(Borrowing.borrow, self._states, found)
+    def restore(self, path: str | PathLike[str]) -> None:
+        """The file may be from any mesh, or from a single process. Every rank reads it."""
+        verify = self._is_first_rank
+        arrays = world().run_on_all(lambda: train.map_checkpoint(path, self._like, verify))
+        train.map_tree(BorrowedState.borrow, self.states, arrays)
 
-    def _state(self, start: Any) -> lm.State:
-        array = np.asarray(lm.asarray(start))
-        state = Borrowing.zeros(array.shape, array.dtype)
-        state.borrow(array)
-        return state
-
-    def _split(self, name: str, x: lm.Tensor) -> lm.Tensor:
-        return split(x, tensor=self._axes[name], name=name) if name in self._axes else x
+    def new_state(self, initial: Any) -> lm.State:
+        return BorrowedState(np.asarray(lm.asarray(initial)))
 
 
-def _axes_by_name(params: Any, splits: Mapping[str, int]) -> dict[str, int]:
-    names, axes = train.named_leaves(params), dict[str, int]()
+def _match_splits(params: Any, splits: Mapping[str, int]) -> dict[str, int]:
+    """The axis for each parameter whose name matches a pattern."""
+    names, axes = list(train.named_leaves(params)), dict[str, int]()
     for pattern, axis in splits.items():
-        if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
-            known = ", ".join(list(names)[:6])
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            known = ", ".join(names[:6])
             raise lm.LumoraError(f"splits: {pattern!r} matches no parameter, such as {known}")
         axes |= dict.fromkeys(matches, axis)
     return axes
 
 
-def _by_rows(batch: Any) -> Any:
-    leaves, structure = trees.flatten(batch)
-    rows = (
-        split(x, data=0, name="a batch") if isinstance(x, lm.Tensor) and x.ndim else x
-        for x in leaves
-    )
-    return trees.unflatten(structure, rows)
+def _shard_params(params: Any, axes: Mapping[str, int]) -> Any:
+    leaves = train.named_leaves(params)
+    leaves |= {name: split(leaves[name], tensor=axis, name=name) for name, axis in axes.items()}
+    return trees.unflatten(trees.flatten(params)[1], leaves.values())
+
+
+def _shard_rows(x: Any) -> Any:
+    return split(x, data=0, name="a batch") if isinstance(x, lm.Tensor) and x.ndim else x

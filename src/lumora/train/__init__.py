@@ -1,6 +1,6 @@
-"""Training: gradients as a transformation of the graph, and what is built on them."""
+"""Training: automatic differentiation, optimisers, checkpoints and a compiled training step."""
 
-from lumora.train.checkpoints import load, save
+from lumora.train.checkpoints import load, map_checkpoint, save, stream_checkpoint
 from lumora.train.gradients import custom_gradient, grad, stop_gradient, value_and_grad, vjp
 from lumora.train.optimizers import SGD, AdamW, Optimizer, clip_by_global_norm, global_norm
 from lumora.train.schedules import cosine_schedule, linear_schedule
@@ -19,10 +19,12 @@ __all__ = [
     "grad",
     "linear_schedule",
     "load",
+    "map_checkpoint",
     "map_tree",
     "named_leaves",
     "save",
     "stop_gradient",
+    "stream_checkpoint",
     "value_and_grad",
     "vjp",
 ]

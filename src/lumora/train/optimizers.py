@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import lumora as lm
 from lumora.errors import DTypeError
@@ -22,33 +22,34 @@ class Optimizer(Protocol):
         """The parameters and the state after one step."""
 
 
-def widened(x: Any) -> lm.Tensor:
-    """Half precision is carried in float32."""
+def widen(x: Any) -> lm.Tensor:
+    """A float tensor in at least float32, in which optimisers do their arithmetic."""
     tensor = lm.asarray(x)
     message = f"parameters and gradients must be floats, not {tensor.dtype}"
     primitives.check(lm.isdtype(tensor.dtype, "real floating"), message, DTypeError)
     return tensor if tensor.dtype == lm.float64 else tensor.astype(lm.float32)
 
 
-def wide_zeros(tree: Any) -> Any:
-    return map_tree(lambda x: lm.zeros_like(widened(x)), tree)
+def zero_accumulators(tree: Any) -> Any:
+    """Zeros like each leaf, in at least float32."""
+    return map_tree(lambda x: lm.zeros_like(widen(x)), tree)
 
 
 def global_norm(tree: Any, /) -> lm.Tensor:
     """The Euclidean norm of all the leaves together."""
-    squares = [lm.sum(lm.square(widened(x))) for x in trees.flatten(tree)[0]]
+    squares = [lm.sum(lm.square(widen(x))) for x in trees.flatten(tree)[0]]
     return lm.sqrt(sum(squares[1:], squares[0])) if squares else lm.zeros(())
 
 
 def clip_by_global_norm(tree: Any, max_norm: float, /) -> Any:
-    """The leaves, scaled down alike until their global norm is `max_norm` at most."""
+    """The leaves, all scaled by one factor so that their global norm is at most `max_norm`."""
     _check_range("max_norm", max_norm)
-    scale = lm.minimum(max_norm / (global_norm(tree) + 1e-6), 1)
-    return map_tree(lambda x: (widened(x) * scale).astype(lm.asarray(x).dtype), tree)
+    scale = lm.minimum(max_norm / (global_norm(tree) + 1e-6), 1)  # PyTorch adds the same.
+    return map_tree(lambda x: (widen(x) * scale).astype(lm.asarray(x).dtype), tree)
 
 
 def _check_range(name: str, value: Any, below: float | None = None) -> None:
-    """Tensors and schedules have no value to check yet."""
+    """Only plain numbers are checked: tensors and schedules have no value yet."""
     if isinstance(value, int | float) and not (value >= 0 and (below is None or value < below)):
         end = "" if below is None else f" and below {below}"
         raise lm.LumoraError(f"{name} must be at least 0{end}, not {value}")
@@ -58,9 +59,17 @@ def _is_zero(setting: Any) -> bool:
     return isinstance(setting, int | float) and setting == 0
 
 
+class _Step(NamedTuple):
+    """The scalars of one parameter's update. `number` counts from 1."""
+
+    number: lm.Tensor
+    rate: lm.Tensor
+    weight_decay: float
+
+
 @dataclass(frozen=True)
-class _Elementwise:
-    """An optimiser that keeps some moments for each element, and treats each on its own."""
+class _MomentOptimizer:
+    """An optimiser that keeps moments shaped like the parameters, and updates elementwise."""
 
     learning_rate: float | lm.Tensor | Schedule
     _: KW_ONLY
@@ -72,53 +81,48 @@ class _Elementwise:
         for name in ("learning_rate", "weight_decay", "max_norm"):
             _check_range(name, getattr(self, name))
 
-    def _moments(self) -> tuple[str, ...]:
+    def _moment_names(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _advance(
-        self, x: lm.Tensor, gradient: lm.Tensor, moments: Any, step: Any, rate: Any, decay: Any
-    ) -> tuple[lm.Tensor, ...]:
-        """The new value of `x`, then those of its moments. `step` counts from 1."""
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+        """The new value of the parameter `x`, whose gradient is `g`, then of its moments."""
         raise NotImplementedError
 
     def init(self, params: Any) -> dict[str, Any]:
         """The state before the first step: a count, and moments nested like `params`."""
-        zeros = wide_zeros(params)
-        return {"step": lm.zeros((), dtype=lm.int64)} | dict.fromkeys(self._moments(), zeros)
+        zeros = zero_accumulators(params)
+        return {"step": lm.zeros((), dtype=lm.int64)} | dict.fromkeys(self._moment_names(), zeros)
 
     def update(self, params: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:
         """The parameters and the state after one step."""
-        names, schedule = self._moments(), self.learning_rate
-        is_own = isinstance(state, dict) and set(state) == {"step", *names}
-        primitives.check(is_own, "update: the state is not from this optimiser's init")
-        taken = lm.asarray(state["step"])
-        rate = schedule(taken) if callable(schedule) else schedule
-        gradients = map_tree(widened, gradients)
+        names, schedule = self._moment_names(), self.learning_rate
+        is_own_state = isinstance(state, dict) and set(state) == {"step", *names}
+        primitives.check(is_own_state, "update: the state is not from this optimiser's init")
+        steps_taken = lm.asarray(state["step"])
+        rate = schedule(steps_taken) if callable(schedule) else schedule
+        gradients = map_tree(widen, gradients)
         if self.max_norm is not None:
             gradients = clip_by_global_norm(gradients, self.max_norm)
         results = []
 
-        def advance(name: str, leaf: Any, gradient: lm.Tensor, *moments: Any) -> None:
-            leaf, x = lm.asarray(leaf), widened(leaf)
-            message = f"update: {name!r} has the shape {x.shape}, its gradient {gradient.shape}"
-            primitives.check(x.shape == gradient.shape, message)
+        def update_leaf(name: str, leaf: Any, g: lm.Tensor, *moments: Any) -> None:
+            leaf, x = lm.asarray(leaf), widen(leaf)
+            message = f"update: {name!r} has the shape {x.shape}, its gradient {g.shape}"
+            primitives.check(x.shape == g.shape, message)
             decay = self.weight_decay if self.decays is None or self.decays(name, leaf) else 0
-            gradient, step = gradient.astype(x.dtype), (taken + 1).astype(x.dtype)
-            x, *new = self._advance(
-                x, gradient, moments, step, lm.asarray(rate, dtype=x.dtype), decay
-            )
-            results.append([x.astype(leaf.dtype), *new])
+            step = _Step((steps_taken + 1).astype(x.dtype), lm.asarray(rate, dtype=x.dtype), decay)
+            new_x, *new_moments = self._update_leaf(x, g.astype(x.dtype), moments, step)
+            results.append([new_x.astype(leaf.dtype), *new_moments])
 
-        map_named(advance, params, gradients, *(state[name] for name in names))
+        map_named(update_leaf, params, gradients, *(state[name] for name in names))
         structure = trees.flatten(params)[1]
-        params, *moments = (
-            trees.unflatten(structure, [row[i] for row in results]) for i in range(1 + len(names))
-        )
-        return params, {"step": taken + 1, **dict(zip(names, moments, strict=True))}
+        columns = ([row[i] for row in results] for i in range(1 + len(names)))
+        params, *moments = (trees.unflatten(structure, column) for column in columns)
+        return params, {"step": steps_taken + 1, **dict(zip(names, moments, strict=True))}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGD(_Elementwise):
+class SGD(_MomentOptimizer):
     """Gradient descent with momentum. Weight decay is added to the gradient.
 
     `decays(name, parameter)` picks the parameters that decay, and `max_norm` clips the gradients.
@@ -133,22 +137,20 @@ class SGD(_Elementwise):
         if self.nesterov and _is_zero(self.momentum):
             raise lm.LumoraError("SGD: nesterov needs a momentum above 0")
 
-    def _moments(self) -> tuple[str, ...]:
+    def _moment_names(self) -> tuple[str, ...]:
         return () if _is_zero(self.momentum) else ("velocity",)
 
-    def _advance(
-        self, x: lm.Tensor, gradient: lm.Tensor, moments: Any, step: Any, rate: Any, decay: Any
-    ) -> tuple[lm.Tensor, ...]:
-        gradient = gradient if _is_zero(decay) else gradient + decay * x
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+        g = g if _is_zero(step.weight_decay) else g + step.weight_decay * x
         if not moments:
-            return (x - rate * gradient,)
-        velocity = self.momentum * moments[0] + gradient
-        direction = gradient + self.momentum * velocity if self.nesterov else velocity
-        return x - rate * direction, velocity
+            return [x - step.rate * g]
+        velocity = self.momentum * moments[0] + g
+        direction = g + self.momentum * velocity if self.nesterov else velocity
+        return [x - step.rate * direction, velocity]
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamW(_Elementwise):
+class AdamW(_MomentOptimizer):
     """Adam with decoupled weight decay, and PyTorch's defaults.
 
     `decays(name, parameter)` picks the parameters that decay, and `max_norm` clips the gradients.
@@ -166,21 +168,20 @@ class AdamW(_Elementwise):
         for beta in self.betas:
             _check_range("each of betas", beta, below=1)
 
-    def _moments(self) -> tuple[str, ...]:
+    def _moment_names(self) -> tuple[str, ...]:
         return "mean", "mean_square"
 
-    def _advance(
-        self, x: lm.Tensor, gradient: lm.Tensor, moments: Any, step: Any, rate: Any, decay: Any
-    ) -> tuple[lm.Tensor, ...]:
-        first, second = self.betas
-        mean = first * moments[0] + (1 - first) * gradient
-        mean_square = second * moments[1] + (1 - second) * gradient * gradient
-        spread = lm.sqrt(mean_square) * lm.rsqrt(_total_weight(second, step)) + self.eps
-        x = x if _is_zero(decay) else x * (1 - rate * decay)
-        return x - rate / _total_weight(first, step) * (mean / spread), mean, mean_square
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+        beta1, beta2 = self.betas
+        mean = beta1 * moments[0] + (1 - beta1) * g
+        mean_square = beta2 * moments[1] + (1 - beta2) * g * g
+        rms = lm.sqrt(mean_square) * lm.rsqrt(_bias_correction(beta2, step.number))
+        step_size = step.rate / _bias_correction(beta1, step.number)
+        x = x if _is_zero(step.weight_decay) else x * (1 - step.rate * step.weight_decay)
+        return [x - step_size * (mean / (rms + self.eps)), mean, mean_square]
 
 
-def _total_weight(beta: Any, step: lm.Tensor) -> lm.Tensor:
+def _bias_correction(beta: Any, step: lm.Tensor) -> lm.Tensor:
     """`1 - beta ** step`, without the cancellation of a beta near 1."""
     if _is_zero(beta):
         return lm.ones_like(step)

@@ -1,4 +1,4 @@
-"""Working on every leaf of a tree of tensors."""
+"""Mapping over trees of tensors (JAX's pytrees), and naming their leaves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from lumora.graph import primitives, trees
 
 
 def map_tree(fn: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
-    """A tree like `tree`, of what `fn` makes of each leaf and of those at its place in `others`."""
+    """Apply `fn` to each leaf of `tree`, and to the leaves at the same path in `others`."""
     return map_named(lambda _, *leaves: fn(*leaves), tree, *others)
 
 
@@ -15,11 +15,11 @@ def named_leaves(tree: Any, /) -> dict[str, Any]:
     """The leaves under their paths, joined by dots as in a PyTorch `state_dict`."""
     found: dict[str, Any] = {}
 
-    def note(name: str, leaf: Any) -> None:
+    def collect(name: str, leaf: Any) -> None:
         primitives.check(name not in found, f"two leaves of a tree have the name {name!r}")
         found[name] = leaf
 
-    map_named(note, tree)
+    map_named(collect, tree)
     return found
 
 
@@ -27,17 +27,17 @@ def map_named(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """As `map_tree`, with each leaf's name first. The order of a dict's keys does not matter."""
     results = []
 
-    def visit(path: tuple[str, ...], parts: list[Any]) -> None:
-        name, levels = ".".join(path), [trees.children(part) for part in parts]
-        keys = [None if level is None else set(level) for level in levels]
-        if any(found != keys[0] for found in keys):
-            held = ["a leaf" if level is None else str(list(level)) for level in levels]
-            place = repr(name) if path else "the top"
-            primitives.check(False, f"trees differ at {place}: {' against '.join(held)}")
-        if levels[0] is None:
-            results.append(fn(name, *parts))
-        for key in levels[0] or ():
-            visit((*path, str(key)), [level[key] for level in levels if level])
+    def visit(path: tuple[str, ...], subtrees: list[Any]) -> None:
+        name, children = ".".join(path), [trees.children(x) for x in subtrees]
+        if all(x is None for x in children):
+            results.append(fn(name, *subtrees))
+            return
+        branches = [x for x in children if x is not None]
+        if len(branches) < len(children) or any(set(x) != set(branches[0]) for x in branches):
+            found = " against ".join("a leaf" if x is None else str(list(x)) for x in children)
+            primitives.check(False, f"trees differ at {repr(name) if path else 'the top'}: {found}")
+        for key in branches[0]:
+            visit((*path, str(key)), [x[key] for x in branches])
 
     visit((), [tree, *others])
     return trees.unflatten(trees.flatten(tree)[1], results)
