@@ -12,7 +12,7 @@ import torch
 import lumora as lm
 from lumora import rl, train
 from lumora.graph import trees
-from lumora.rl.ppo import Batch
+from lumora.rl.ppo import RolloutBatch
 
 KEY = lm.random.key(0)
 
@@ -90,7 +90,7 @@ def test_the_loss_and_its_gradient_follow_pytorch(actions):
         *gradients,
     ]
 
-    arguments = params, Batch(features, sample, old, advantage, target)
+    arguments = params, RolloutBatch(features, sample, old, advantage, target)
     arguments = train.map_tree(lambda x: x.detach().numpy(), arguments)
     found = train.value_and_grad(ppo._loss, has_aux=True)(*arguments)
     for ours, theirs in zip(trees.flatten(found)[0], expected, strict=True):
@@ -118,7 +118,9 @@ def test_drawn_actions_follow_the_policy():
 def test_each_epoch_is_a_new_shuffle_of_whole_steps():
     ppo = rl.PPO(rl.CartPole(), steps=6, instances=4, epochs=2, minibatches=3)
     x = lm.arange(24, dtype=lm.float32).reshape((6, 4))
-    found = train.map_tree(np.asarray, ppo._shuffled(Batch(x[..., None], x, x, x, x), KEY))
+    found = train.map_tree(
+        np.asarray, ppo._minibatches(RolloutBatch(x[..., None], x, x, x, x), KEY)
+    )
     first, second = found.target.reshape(2, 24).tolist()
     assert sorted(first) == sorted(second) == list(range(24)) and first != second
     np.testing.assert_array_equal(found.features[..., 0], found.target)

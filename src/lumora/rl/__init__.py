@@ -1,4 +1,4 @@
-"""Environments and reinforcement learning inside the graph."""
+"""Reinforcement learning in which environments, rollouts and PPO compile into one program."""
 
 from lumora.rl.classic import CartPole, Pendulum
 from lumora.rl.environment import Box, Discrete, Environment

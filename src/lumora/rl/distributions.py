@@ -1,4 +1,4 @@
-"""How a network's outputs, along their last axis, become actions.
+"""Action distributions, parameterised by the last axis of the actor's outputs.
 
 A sample is a function of noise that does not depend on the network, so that the noise of a whole
 rollout is drawn at once.
@@ -27,7 +27,7 @@ class Categorical:
         return {}
 
     def noise(self, key: lm.Tensor, shape: tuple[int, ...]) -> lm.Tensor:
-        """Gumbel's. The lower bound keeps it finite."""
+        """Gumbel noise, for the Gumbel-max trick. The lower bound keeps it finite."""
         return -lm.log(-lm.log(lm.random.uniform(key, (*shape, self.width), minval=2.0**-24)))
 
     def sample(self, params: Params, outputs: lm.Tensor, noise: lm.Tensor | float) -> lm.Tensor:
@@ -42,13 +42,13 @@ class Categorical:
         return lm.where(is_chosen, lm.log_softmax(outputs, axis=-1), 0).sum(axis=-1)
 
     def entropy(self, params: Params, outputs: lm.Tensor) -> lm.Tensor:
-        logs = lm.log_softmax(outputs, axis=-1)
-        return -(lm.exp(logs) * logs).sum(axis=-1)
+        log_probs = lm.log_softmax(outputs, axis=-1)
+        return -(lm.exp(log_probs) * log_probs).sum(axis=-1)
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """The outputs are means. The deviations are parameters, the same for every observation."""
+    """The outputs are means. The standard deviations are learned, and ignore the observation."""
 
     space: Box
 
@@ -71,12 +71,8 @@ class Gaussian:
         return lm.clip(sample.reshape((*sample.shape[:-1], *self.space.shape)), low, high)
 
     def log_probability(self, params: Params, outputs: lm.Tensor, sample: lm.Tensor) -> lm.Tensor:
-        score = (sample - outputs) * lm.exp(-params["log_std"])
-        return -(0.5 * score * score + params["log_std"] + math.log(math.tau) / 2).sum(axis=-1)
+        z = (sample - outputs) * lm.exp(-params["log_std"])
+        return -(0.5 * z * z + params["log_std"] + math.log(math.tau) / 2).sum(axis=-1)
 
     def entropy(self, params: Params, outputs: lm.Tensor) -> lm.Tensor:
         return (params["log_std"] + math.log(math.tau * math.e) / 2).sum()
-
-
-def distribution_for(space: Discrete | Box) -> Categorical | Gaussian:
-    return Categorical(space) if isinstance(space, Discrete) else Gaussian(space)

@@ -1,4 +1,4 @@
-"""What an environment is, and the actions that it may take."""
+"""The `Environment` protocol, its action spaces, and checks of a user's environment."""
 
 import numbers
 from dataclasses import dataclass

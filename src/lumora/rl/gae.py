@@ -1,4 +1,4 @@
-"""Generalised advantage estimation."""
+"""Generalised advantage estimation (GAE)."""
 
 import lumora as lm
 from lumora.graph.primitives import check
@@ -15,18 +15,18 @@ def advantages(
 ) -> lm.Tensor:
     """Each step's advantage, from the values of its `observation` and `next_observation`.
 
-    A terminated episode has no future, whereas a truncated one is worth the value of its last
-    observation. Nothing passes from one episode into the one before.
+    A terminated episode has no future reward, whereas a truncated one bootstraps from the value of
+    its last observation. No advantage crosses the boundary between two episodes.
     """
     shapes = [x.shape for x in (transitions.reward, values, next_values)]
     check(len(set(shapes)) == 1, f"advantages: rewards and values differ in shape: {shapes}")
-    future = lm.where(transitions.terminated, 0, next_values)
-    errors = transitions.reward + discount * future - values
+    bootstrap = lm.where(transitions.terminated, 0, next_values)
+    td_errors = transitions.reward + discount * bootstrap - values
 
-    def earlier(later: lm.Tensor, row: tuple[lm.Tensor, lm.Tensor]) -> tuple[lm.Tensor, lm.Tensor]:
-        error, done = row
-        advantage = error + discount * gae_lambda * lm.where(done, 0, later)
+    def step_back(later: lm.Tensor, row: tuple[lm.Tensor, ...]) -> tuple[lm.Tensor, lm.Tensor]:
+        td_error, done = row
+        advantage = td_error + discount * gae_lambda * lm.where(done, 0, later)
         return advantage, advantage
 
-    beyond = lm.zeros(errors.shape[1:], dtype=errors.dtype)
-    return lm.scan(earlier, beyond, (errors, transitions.done), reverse=True)[1]
+    after_end = lm.zeros(td_errors.shape[1:], dtype=td_errors.dtype)
+    return lm.scan(step_back, after_end, (td_errors, transitions.done), reverse=True)[1]

@@ -1,4 +1,4 @@
-"""The actor and the critic: perceptrons with tanh between their layers."""
+"""PPO's actor and critic: MLPs with tanh between their layers."""
 
 from itertools import pairwise
 from typing import Any
@@ -16,13 +16,14 @@ def features(observation: Any) -> lm.Tensor:
     return lm.concat([leaf.astype(lm.float32).reshape(-1) for leaf in leaves])
 
 
-def init_layers(key: lm.Tensor, widths: list[int], last_scale: float) -> Layers:
+def init_mlp(key: lm.Tensor, widths: list[int], last_scale: float) -> Layers:
+    """Layers as `nn.Linear` initialises them, with the last one scaled by `last_scale`."""
     keys = lm.random.split(key, len(widths) - 1)
     layers = [nn.Linear(*sizes).init(keys[i]) for i, sizes in enumerate(pairwise(widths))]
     return [*layers[:-1], {name: x * last_scale for name, x in layers[-1].items()}]
 
 
-def forward(layers: Layers, x: lm.Tensor) -> lm.Tensor:
+def mlp(layers: Layers, x: lm.Tensor) -> lm.Tensor:
     for depth, params in enumerate(layers):
         x = (lm.tanh(x) if depth else x) @ params["weight"].mT + params["bias"]
     return x

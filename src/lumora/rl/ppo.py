@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import lumora as lm
 from lumora import train
 from lumora.graph.primitives import check
-from lumora.rl.distributions import Categorical, Gaussian, distribution_for
-from lumora.rl.environment import Environment, check_count, check_environment
+from lumora.rl.distributions import Categorical, Gaussian
+from lumora.rl.environment import Discrete, Environment, check_count, check_environment
 from lumora.rl.gae import advantages
-from lumora.rl.networks import features, forward, init_layers
+from lumora.rl.networks import features, init_mlp, mlp
 from lumora.rl.rollouts import Episodes, Transitions, rollout, start
 
 Params = dict[str, Any]
 
 
 class PPOState(NamedTuple):
-    """All that one update hands to the next."""
+    """The state that is carried from one update to the next."""
 
     params: Params
     optimizer: Any
@@ -26,7 +26,7 @@ class PPOState(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The episodes that ended in an update and their means, then means over its minibatches."""
+    """For one update: the count and means of the episodes that ended, then minibatch means."""
 
     episodes: lm.Tensor
     episode_return: lm.Tensor
@@ -37,7 +37,9 @@ class Progress(NamedTuple):
     kl: lm.Tensor
 
 
-class Batch(NamedTuple):
+class RolloutBatch(NamedTuple):
+    """Steps to learn from. `sample` is the action before clipping, and `target` is the critic's."""
+
     features: lm.Tensor
     sample: lm.Tensor
     log_probability: lm.Tensor
@@ -82,9 +84,9 @@ class PPO:
             value = getattr(self, name)
             check(0 <= value < math.inf, f"PPO: {name} must be finite and not negative: {value}")
         size = self.steps * self.instances
-        divides = size % self.minibatches == 0 and size > self.minibatches
+        is_divisible = size % self.minibatches == 0 and size > self.minibatches
         message = f"PPO: {size} steps do not make {self.minibatches} equal minibatches of 2 or more"
-        check(divides, message)
+        check(is_divisible, message)
 
     def train(self, key: lm.Tensor) -> tuple[Params, Progress]:
         """A whole run: the trained parameters, and the progress of each update."""
@@ -98,8 +100,8 @@ class PPO:
         widths = [observed.shape[1], *self.hidden]
         params = {
             # Small outputs make the first policy nearly the same for every observation.
-            "actor": init_layers(actor_key, [*widths, self._distribution.width], last_scale=0.01),
-            "critic": init_layers(critic_key, [*widths, 1], last_scale=1.0),
+            "actor": init_mlp(actor_key, [*widths, self._distribution.width], last_scale=0.01),
+            "critic": init_mlp(critic_key, [*widths, 1], last_scale=1.0),
             **self._distribution.init(),
         }
         return PPOState(params, self._optimizer.init(params), episodes, key)
@@ -107,44 +109,45 @@ class PPO:
     def update(self, state: PPOState) -> tuple[PPOState, Progress]:
         """One rollout, and the epochs of gradient steps on it."""
         noise_key, rollout_key, shuffle_key, key = lm.random.split(state.key, 4)
-        episodes, transitions = self._explore(state, noise_key, rollout_key)
-        minibatches = self._shuffled(self._assess(state.params, transitions), shuffle_key)
+        episodes, transitions = self._collect_rollout(state, noise_key, rollout_key)
+        batch = self._add_advantages(state.params, transitions)
+        minibatches = self._minibatches(batch, shuffle_key)
 
-        def descend(carry: tuple[Params, Any], batch: Batch) -> tuple[tuple[Params, Any], Any]:
+        def sgd_step(carry: tuple[Params, Any], minibatch: RolloutBatch) -> tuple[Any, Any]:
             params, moments = carry
-            gradients, measures = train.grad(self._loss, has_aux=True)(params, batch)
-            return self._optimizer.update(params, gradients, moments), measures
+            gradients, metrics = train.grad(self._loss, has_aux=True)(params, minibatch)
+            return self._optimizer.update(params, gradients, moments), metrics
 
-        (params, moments), measures = lm.scan(descend, (state.params, state.optimizer), minibatches)
-        progress = Progress(*_ended(transitions), *(x.mean() for x in measures))
+        (params, moments), metrics = lm.scan(sgd_step, (state.params, state.optimizer), minibatches)
+        progress = Progress(*_episode_statistics(transitions), *(x.mean() for x in metrics))
         return PPOState(params, moments, episodes, key), progress
 
     def act(self, params: Params, observation: Any, key: lm.Tensor | None = None) -> lm.Tensor:
         """The likeliest action for one observation, or with a key, one drawn as in training."""
-        distribution, outputs = self._distribution, forward(params["actor"], features(observation))
+        distribution, outputs = self._distribution, mlp(params["actor"], features(observation))
         noise = 0.0 if key is None else distribution.noise(key, ())
         return distribution.action(distribution.sample(params, outputs, noise))
 
     @property
     def _distribution(self) -> Categorical | Gaussian:
-        return distribution_for(self.environment.actions)
+        space = self.environment.actions
+        return Categorical(space) if isinstance(space, Discrete) else Gaussian(space)
 
     @property
     def _optimizer(self) -> Any:
         steps = self.updates * self.epochs * self.minibatches
-        rate = (
-            train.linear_schedule(self.learning_rate, steps) if self.anneal else self.learning_rate
-        )
+        annealed = train.linear_schedule(self.learning_rate, steps)
+        rate = annealed if self.anneal else self.learning_rate
         return train.AdamW(rate, eps=1e-5, weight_decay=0.0, max_norm=self.max_norm)
 
-    def _explore(
+    def _collect_rollout(
         self, state: PPOState, noise_key: lm.Tensor, key: lm.Tensor
     ) -> tuple[Episodes, Transitions]:
-        """A turn does only what the next one needs: the critic and the densities come later."""
+        """The scan runs only the actor. Values and log-probabilities are batched after it."""
         distribution = self._distribution
 
         def policy(observation: Any, noise: lm.Tensor) -> tuple[lm.Tensor, Any]:
-            outputs = forward(state.params["actor"], features(observation))
+            outputs = mlp(state.params["actor"], features(observation))
             sample = distribution.sample(state.params, outputs, noise)
             return distribution.action(sample), (outputs, sample)
 
@@ -153,23 +156,22 @@ class PPO:
             self.environment, policy, state.episodes, key, self.steps, noise=noise, has_aux=True
         )
 
-    def _assess(self, params: Params, transitions: Transitions) -> Batch:
-        before, after = map(
-            lm.vmap(lm.vmap(features)), (transitions.observation, transitions.next_observation)
-        )
-        values, next_values = (forward(params["critic"], x)[..., 0] for x in (before, after))
+    def _add_advantages(self, params: Params, transitions: Transitions) -> RolloutBatch:
+        flatten = lm.vmap(lm.vmap(features))
+        before, after = flatten(transitions.observation), flatten(transitions.next_observation)
+        values, next_values = (mlp(params["critic"], x)[..., 0] for x in (before, after))
         scaled = transitions._replace(reward=transitions.reward * self.reward_scale)
-        gains = advantages(
+        advantage = advantages(
             scaled, values, next_values, discount=self.discount, gae_lambda=self.gae_lambda
         )
         outputs, sample = transitions.aux
         log_probability = self._distribution.log_probability(params, outputs, sample)
-        return Batch(before, sample, log_probability, gains, gains + values)
+        return RolloutBatch(before, sample, log_probability, advantage, advantage + values)
 
-    def _shuffled(self, batch: Batch, key: lm.Tensor) -> Batch:
+    def _minibatches(self, batch: RolloutBatch, key: lm.Tensor) -> RolloutBatch:
         """The minibatches of all epochs along one axis, each with normalised advantages."""
         size = self.steps * self.instances
-        # One sort serves every epoch, and 32 bits sort in half the words of `permutation`'s 64.
+        # One sort shuffles all epochs. Its 32-bit keys are cheaper than `permutation`'s 64 bits.
         order = lm.argsort(lm.random.bits(key, (self.epochs, size)))
         order = order.reshape((self.epochs * self.minibatches, -1))
         batch = train.map_tree(lambda x: x.reshape((size, *x.shape[2:]))[order], batch)
@@ -177,22 +179,24 @@ class PPO:
         deviation = lm.sqrt((centred * centred).mean(axis=1, keepdims=True))
         return batch._replace(advantage=centred / (deviation + 1e-8))
 
-    def _loss(self, params: Params, batch: Batch) -> tuple[lm.Tensor, tuple[lm.Tensor, ...]]:
-        distribution, outputs = self._distribution, forward(params["actor"], batch.features)
-        change = distribution.log_probability(params, outputs, batch.sample) - batch.log_probability
-        ratio = lm.exp(change)
-        # The lesser of the plain and the clipped objective: only one side of the clip can bind.
+    def _loss(self, params: Params, batch: RolloutBatch) -> tuple[lm.Tensor, tuple[lm.Tensor, ...]]:
+        distribution, outputs = self._distribution, mlp(params["actor"], batch.features)
+        log_probability = distribution.log_probability(params, outputs, batch.sample)
+        log_ratio = log_probability - batch.log_probability
+        ratio = lm.exp(log_ratio)
+        # PPO takes the minimum of the plain and clipped objectives, so only one bound can apply.
         limit = lm.where(batch.advantage > 0, 1 + self.clip, 1 - self.clip)
         is_clipped = (ratio - limit) * batch.advantage > 0
         policy_loss = -(lm.where(is_clipped, limit, ratio) * batch.advantage).mean()
-        error = forward(params["critic"], batch.features)[:, 0] - batch.target
+        error = mlp(params["critic"], batch.features)[:, 0] - batch.target
         value_loss = 0.5 * (error * error).mean()
         entropy = distribution.entropy(params, outputs).mean()
         loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
-        return loss, (policy_loss, value_loss, entropy, (ratio - 1 - change).mean())
+        approximate_kl = (ratio - 1 - log_ratio).mean()
+        return loss, (policy_loss, value_loss, entropy, approximate_kl)
 
 
-def _ended(transitions: Transitions) -> tuple[lm.Tensor, lm.Tensor, lm.Tensor]:
+def _episode_statistics(transitions: Transitions) -> tuple[lm.Tensor, lm.Tensor, lm.Tensor]:
     """How many episodes ended, and their mean return and length, which are NaN if none did."""
     count = transitions.done.sum()
     mean_return, mean_length = (

@@ -1,6 +1,7 @@
-"""Many instances of an environment under a policy, as one scan with automatic resets."""
+"""Rollouts: a vectorised environment under a policy, as one scan with automatic resets."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import lumora as lm
@@ -46,9 +47,7 @@ def start(environment: Environment, key: lm.Tensor, instances: int) -> Episodes:
     check_environment("start", environment)
     check_count("start: instances", instances)
     states = lm.vmap(environment.reset)(lm.random.split(key, instances))
-    return Episodes(
-        states, lm.zeros(instances, dtype=lm.float32), lm.zeros(instances, dtype=lm.int32)
-    )
+    return Episodes(states, lm.zeros(instances), lm.zeros(instances, dtype=lm.int32))
 
 
 def rollout(
@@ -61,7 +60,7 @@ def rollout(
     noise: Any = None,
     has_aux: bool = False,
 ) -> tuple[Episodes, Transitions]:
-    """Take `steps` steps in every instance. Gives the episodes to go on from, and what happened.
+    """Take `steps` steps in every instance. Returns the episodes in progress, and what happened.
 
     `policy(observation, key)` gives one instance's action, or with `has_aux` a pair of that and a
     tree to record. If there is `noise`, a tree of `[steps, instances, ...]`, the policy is given
@@ -75,33 +74,31 @@ def rollout(
         check(shape[:2] == grid, f"rollout: noise of shape {shape} does not begin with {grid}")
     reset_key, policy_key, step_key = lm.random.split(key, 3)
 
-    def turn(episode: Episodes, row: Any) -> tuple[Episodes, Transitions]:
-        number, fresh, drawn = row
-        # Keys that are made here cost nothing when they are not used.
-        drawn = lm.random.fold_in(policy_key, number) if noise is None else drawn
+    def step_instance(episode: Episodes, row: Any) -> tuple[Episodes, Transitions]:
+        number, reset_state, randomness = row
+        # A key that is derived here costs nothing if the policy or environment ignores it.
+        randomness = lm.random.fold_in(policy_key, number) if noise is None else randomness
         observation = environment.observe(episode.state)
-        action, aux = _decision(environment, policy(observation, drawn), has_aux)
-        state, reward, terminated = _outcome(
-            environment, episode.state, action, lm.random.fold_in(step_key, number)
-        )
+        action, aux = _check_action(environment, policy(observation, randomness), has_aux)
+        key = lm.random.fold_in(step_key, number)
+        state, reward, terminated = _checked_step(environment, episode.state, action, key)
         total, length = episode.episode_return + reward, episode.episode_length + 1
         limit = environment.max_steps
         truncated = lm.asarray(False) if limit is None else length >= limit
-        last = environment.observe(state)
+        following = environment.observe(state)
         step = Transitions(
-            observation, action, reward, last, terminated, truncated, total, length, aux
+            observation, action, reward, following, terminated, truncated, total, length, aux
         )
-        restarted, continued = (fresh, 0, 0), (state, total, length)
-        chosen = map_tree(lambda a, b: lm.where(step.done, a, b), restarted, continued)
-        return Episodes(*chosen), step
+        restarted, continued = (reset_state, 0, 0), (state, total, length)
+        return Episodes(*map_tree(partial(lm.where, step.done), restarted, continued)), step
 
-    # One wide draw of every start that could be needed is cheaper than a narrow one in each turn.
+    # Drawing every reset state at once is cheaper than a small draw in each iteration.
     starts = lm.vmap(lm.vmap(environment.reset))(lm.random.split(reset_key, grid))
     numbers = lm.arange(steps * grid[1]).reshape(grid)
-    return lm.scan(lm.vmap(turn), episodes, (numbers, starts, noise))
+    return lm.scan(lm.vmap(step_instance), episodes, (numbers, starts, noise))
 
 
-def _decision(environment: Environment, returned: Any, has_aux: bool) -> tuple[lm.Tensor, Any]:
+def _check_action(environment: Environment, returned: Any, has_aux: bool) -> tuple[lm.Tensor, Any]:
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     message = "rollout: the policy must give an action, or with has_aux a pair"
     check(is_pair == has_aux, message, DTypeError)
@@ -109,26 +106,26 @@ def _decision(environment: Environment, returned: Any, has_aux: bool) -> tuple[l
     action, space = lm.asarray(action), environment.actions
     is_discrete = isinstance(space, Discrete)
     fits = action.shape == space.shape and (not is_discrete or action.dtype.kind in "biu")
-    check(fits, f"rollout: the policy's {_described(action)} is not an action of {space}")
+    check(fits, f"rollout: the policy's {_describe(action)} is not an action of {space}")
     return action if is_discrete else action.astype(lm.float32), aux
 
 
-def _outcome(
+def _checked_step(
     environment: Environment, state: Any, action: lm.Tensor, key: lm.Tensor
 ) -> tuple[Any, lm.Tensor, lm.Tensor]:
     name = f"rollout: {type(environment).__name__}.step"
     returned = environment.step(state, action, key)
     is_triple = isinstance(returned, tuple) and len(returned) == 3
     check(is_triple, f"{name} must give (state, reward, terminated)", DTypeError)
-    before, after = (map_tree(_described, tree) for tree in (state, returned[0]))
+    before, after = (map_tree(_describe, tree) for tree in (state, returned[0]))
     check(before == after, f"{name} turns the state {before} into {after}")
     reward, terminated = lm.asarray(returned[1]), lm.asarray(returned[2])
-    check(reward.shape == (), f"{name} must give one reward, not {_described(reward)}")
+    check(reward.shape == (), f"{name} must give one reward, not {_describe(reward)}")
     is_flag = (terminated.dtype, terminated.shape) == (lm.bool, ())
-    check(is_flag, f"{name} must give one bool for terminated, not {_described(terminated)}")
+    check(is_flag, f"{name} must give one bool for terminated, not {_describe(terminated)}")
     return returned[0], reward.astype(lm.float32), terminated
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
     tensor = lm.asarray(value)
     return f"{tensor.dtype}{list(tensor.shape)}"
