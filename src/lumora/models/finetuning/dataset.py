@@ -1,6 +1,7 @@
-"""Training data once it is read: conversations and texts, and how messages name them."""
+"""Training data once it is read (conversations and texts), and how errors refer to its records."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
 
-MOST_CHARACTERS = 1_000_000  # In one record.
-TOO_LONG = f"it is longer than {MOST_CHARACTERS:,} characters: split it"
+MAX_RECORD_CHARACTERS = 1_000_000  # A tokenizer needs many times its input's size in memory.
+TOO_LONG = f"it is longer than {MAX_RECORD_CHARACTERS:,} characters: split it"
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # In a Python string, one is never valid Unicode.
 
 
 class Message(NamedTuple):
@@ -34,32 +36,29 @@ class Dataset(NamedTuple):
     records: dict[int, Chat | Text]
     unit: str  # What the records' numbers count: "line", or "item" in a JSON array.
     warnings: list[str]  # What the file holds that is not used, or not used as it stands.
-    is_document: bool = False  # A plain text file, which is split into examples and never cut.
+    is_document: bool = False  # A plain text file, which is split into chunks and never truncated.
+
+    def report(self, numbers: Sequence[int], description: str) -> list[str]:
+        """A warning like "data: 2 lines cut to 512 tokens (lines 3, 7)", or none for no numbers."""
+        units = self.unit if len(numbers) == 1 else f"{self.unit}s"
+        warning = f"{len(numbers):,} {units} {description} ({units} {list_first(numbers, 5)})"
+        return [f"{self.path}: {warning}"] if numbers else []
 
 
 @contextmanager
-def naming_line(path: Path, number: int, unit: str = "line") -> Iterator[None]:
+def errors_at(path: Path, number: int, unit: str = "line") -> Iterator[None]:
+    """Prefix any `LumoraError` with the file and the record."""
     try:
         yield
     except LumoraError as error:
         raise LumoraError(f"{path}, {unit} {number}: {error}") from error
 
 
-def counted(numbers: Sequence[int], unit: str, description: str) -> str:
-    """As in "2 lines cut to 512 tokens (lines 3, 7)"."""
-    units = unit if len(numbers) == 1 else f"{unit}s"
-    listed = ", ".join(map(str, numbers[:5])) + (", ..." if numbers[5:] else "")
-    return f"{len(numbers):,} {units} {description} ({units} {listed})"
+def list_first(values: Sequence[object], limit: int) -> str:
+    return ", ".join(map(str, values[:limit])) + (", ..." if len(values) > limit else "")
 
 
-def shown(value: Any) -> str:
+def excerpt(value: Any) -> str:
+    """The value as JSON, shortened to fit in a message."""
     text = json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

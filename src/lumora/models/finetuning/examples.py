@@ -1,17 +1,19 @@
-"""Records as token ids, with the tokens that the loss counts marked."""
+"""Tokenizing a dataset into examples: token ids, with a mask of those that the loss counts."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.finetuning.dataset import Chat, Text, naming_line
+from lumora.models.finetuning.dataset import Chat, Dataset, Text, errors_at
 from lumora.models.text.tokenizer import Tokenizer
+
+Warn = Callable[[str], object]
 
 
 class Example(NamedTuple):
@@ -19,8 +21,8 @@ class Example(NamedTuple):
     is_learned: NDArray[np.bool_]
 
 
-class Examples(NamedTuple):
-    """What is left of a file, and the numbers of the lines that were cut or left out."""
+class EncodedDataset(NamedTuple):
+    """The examples, and the numbers of the records that were truncated or left out."""
 
     kept: list[Example]
     cut: list[int]
@@ -28,78 +30,136 @@ class Examples(NamedTuple):
 
 
 class Encoder(Tokenizer):
+    """A checkpoint's tokenizer, extended to make examples of at most `max_length` tokens."""
+
     def __init__(self, folder: Path, vocab_size: int, max_length: int) -> None:
         super().__init__(folder)
         self._vocab_size, self._max_length = vocab_size, max_length
-        listed = Settings.read(folder / "config.json").token_ids("eos_token_id")
-        self._end = listed[:1] if self.eos_id is None else [self.eos_id]
+        config_eos = Settings.read(folder / "config.json").token_ids("eos_token_id")
+        self._eos = config_eos[:1] if self.eos_id is None else [self.eos_id]
         added = self._tokenizer.get_added_tokens_decoder()
-        self._markers = {i for i, token in added.items() if token.special} | {*listed, *self._end}
+        special = [i for i, token in added.items() if token.special]
+        self._end_of_turn_ids = {*special, *config_eos, *self._eos}
+
+    def encode_dataset(self, dataset: Dataset, warn: Warn) -> EncodedDataset:
+        """All of the examples. Whatever part of the data is not trained on is passed to `warn`."""
+        if dataset.is_document:
+            return EncodedDataset(list(self._document_chunks(dataset)), [], [])
+        encoded = self.examples(dataset.path, dataset.records, dataset.unit)
+        limit = f"{self._max_length} tokens"
+        cut = dataset.report(encoded.cut, f"cut to {limit}")
+        reason = f"with nothing to learn in the first {limit}"
+        skipped = dataset.report(encoded.skipped, f"left out, {reason}")
+        for warning in dataset.warnings + cut + skipped + self.check_text(dataset, encoded):
+            warn(warning)
+        return encoded
 
     def examples(
         self, path: Path, records: Mapping[int, Chat | Text], unit: str = "line"
-    ) -> Examples:
-        found = Examples([], [], [])
+    ) -> EncodedDataset:
+        encoded = EncodedDataset([], [], [])
         for number, record in records.items():
-            with naming_line(path, number, unit):
-                ids, learned = (
-                    self._chat(record) if isinstance(record, Chat) else self._text(record)
-                )
-                if max(ids, default=0) >= self._vocab_size:
-                    raise LumoraError(
-                        f"the token id {max(ids)} is outside the model's vocabulary: "
-                        "use the tokenizer that belongs to this model"
-                    )
-            # Nothing predicts the first token, and what follows the last learned one is idle.
-            places = [place for place in learned if 0 < place < self._max_length]
-            if not places:
-                found.skipped.append(number)
+            with errors_at(path, number, unit):
+                ids, learned = self._tokenize(record)
+            # Nothing predicts the first token, and those after the last learned one have no effect.
+            positions = [position for position in learned if 0 < position < self._max_length]
+            if not positions:
+                encoded.skipped.append(number)
                 continue
             if max(learned) >= self._max_length:
-                found.cut.append(number)
-            kept = np.array(ids[: max(places) + 1], np.int32)
-            found.kept.append(Example(kept, np.isin(np.arange(len(kept)), places)))
-        if not found.kept:
+                encoded.cut.append(number)
+            kept = np.array(ids[: max(positions) + 1], np.int32)
+            encoded.kept.append(Example(kept, np.isin(np.arange(len(kept)), positions)))
+        if not encoded.kept:
             raise LumoraError(
                 f"no line of {path} has anything to learn in its first {self._max_length} tokens: "
                 "add the assistant's answers or some text, or raise the maximum length"
             )
-        return found
+        return encoded
+
+    def check_text(self, dataset: Dataset, encoded: EncodedDataset) -> list[str]:
+        """Refuse messages that the chat template drops, and warn of text that it already wrote."""
+        bos, eos = (self._special.get(role, "") for role in ("bos_token", "eos_token"))
+        skipped, checked_roles, templated = set(encoded.skipped), set[tuple[str, bool]](), []
+        for number, record in dataset.records.items():
+            if isinstance(record, Text):
+                text = (record.prompt + record.completion).removeprefix(bos).removesuffix(eos)
+                if self._control.pattern.search(text):
+                    templated.append(number)
+            elif number not in skipped:
+                with errors_at(dataset.path, number, dataset.unit):
+                    self._check_roles(record, checked_roles)
+        problem = 'with control tokens, which are learned as text: give chats as "messages"'
+        return dataset.report(templated, problem)
+
+    def _check_roles(self, chat: Chat, checked: set[tuple[str, bool]]) -> None:
+        """Some templates drop an unknown role, or accept it only in the first message."""
+        for i, message in enumerate(chat.messages):
+            if message.role in ("user", "assistant") or (message.role, i == 0) in checked:
+                continue
+            checked.add((message.role, i == 0))
+            messages = _template_messages(chat)
+            text = self.render(messages, add_generation_prompt=False)
+            messages[i]["content"] += " changed"
+            if self.render(messages, add_generation_prompt=False) == text:
+                raise LumoraError(
+                    f"the model's chat template leaves out this {message.role} message: "
+                    "move its text into a message of the user"
+                )
+
+    def _document_chunks(self, dataset: Dataset) -> Iterator[Example]:
+        """Consecutive examples in which each token is learned once, after one token of context."""
+        stride = self._max_length - 1
+        for number, record in dataset.records.items():
+            with errors_at(dataset.path, number):
+                ids, learned = self._tokenize(record)
+            has_bos = bool(learned) and learned[0] > 0
+            for start in range(1, len(ids), stride):
+                context = ids[0] if has_bos else ids[start - 1]
+                chunk = np.array([context, *ids[start : start + stride]], np.int32)
+                yield Example(chunk, np.arange(len(chunk)) > 0)
+
+    def _tokenize(self, record: Chat | Text) -> tuple[list[int], list[int]]:
+        """The ids, and the positions of those that are learned."""
+        ids, learned = self._chat(record) if isinstance(record, Chat) else self._text(record)
+        if max(ids, default=0) >= self._vocab_size:
+            raise LumoraError(
+                f"the token id {max(ids)} is outside the model's vocabulary: "
+                "use the tokenizer that belongs to this model"
+            )
+        return ids, learned
 
     def _text(self, record: Text) -> tuple[list[int], list[int]]:
-        """The ids, and the places of those that are learned."""
         if not record.completion.strip():
             return [], []
-        encoding = self._encode_document(record.prompt + record.completion)
-        ids = list(encoding.ids)
-        ends = (end for _, end in encoding.offsets)
-        first = next((i for i, end in enumerate(ends) if end > len(record.prompt)), len(ids))
-        if ids[-1:] != self._end:
-            ids += self._end
+        ids, offsets = self._encode_document(record.prompt + record.completion)
+        in_completion = (i for i, (_, end) in enumerate(offsets) if end > len(record.prompt))
+        first = next(in_completion, len(ids))
+        ids = ids if ids[-1:] == self._eos else ids + self._eos
         return ids, list(range(first, len(ids)))
 
-    def _chat(self, record: Chat) -> tuple[list[int], list[int]]:
+    def _chat(self, chat: Chat) -> tuple[list[int], list[int]]:
         # An assistant that speaks first answers nothing, and templates give it no prompt.
-        turns = [
-            i for i, m in enumerate(record.messages) if i and m.is_learned and m.content.strip()
-        ]
-        if not turns:
+        later = enumerate(chat.messages[1:], 1)
+        answers = [i for i, message in later if message.is_learned and message.content.strip()]
+        if not answers:
             return [], []
-        messages = [{"role": m.role, "content": m.content} for m in record.messages]
+        messages = _template_messages(chat)
         text = self.render(messages, add_generation_prompt=False)
-        encoding = self._encode_rendered(text)
-        ids, offsets, learned = encoding.ids, np.array(encoding.offsets), []
-        for turn in turns:
-            answer = list(self._answer(messages[: turn + 1], text, ids, offsets))
-            learned += answer
-            if answer and answer[-1] >= self._max_length:
+        ids, offsets = self._encode_rendered(text)
+        (starts, ends), learned = np.array(offsets).reshape(-1, 2).T, []
+        for i in answers:
+            start, content_end, end = self._locate_answer(messages[: i + 1], text)
+            for position in np.flatnonzero((ends > start) & (starts < end)).tolist():
+                learned.append(position)
+                if ids[position] in self._end_of_turn_ids and starts[position] >= content_end:
+                    break
+            if learned and learned[-1] >= self._max_length:
                 break
         return ids, learned
 
-    def _answer(
-        self, messages: list[dict[str, str]], text: str, ids: list[int], offsets: NDArray[Any]
-    ) -> Iterator[int]:
-        """The places of the last message's tokens in the whole `text`, up to its end token."""
+    def _locate_answer(self, messages: list[dict[str, str]], text: str) -> tuple[int, int, int]:
+        """Where in `text` the last message starts, where its content ends, and where it ends."""
         prompt = self.render(messages[:-1], add_generation_prompt=True)
         if not text.startswith(prompt):
             raise LumoraError(
@@ -108,11 +168,11 @@ class Encoder(Tokenizer):
                 'the answers before it, or give this line as "prompt" and "completion" strings'
             )
         answered = self.render(messages, add_generation_prompt=False)
-        end = len(os.path.commonprefix([answered, text]))  # noqa: RUF071  (These are no paths.)
+        end = len(os.path.commonprefix([answered, text]))  # noqa: RUF071  (These are not paths.)
         content = messages[-1]["content"].strip()
         found = text.find(content, len(prompt), end)
-        content_end = len(prompt) if found < 0 else found + len(content)
-        for place in np.flatnonzero((offsets[:, 1] > len(prompt)) & (offsets[:, 0] < end)).tolist():
-            yield place
-            if ids[place] in self._markers and offsets[place, 0] >= content_end:
-                return
+        return len(prompt), len(prompt) if found < 0 else found + len(content), end
+
+
+def _template_messages(chat: Chat) -> list[dict[str, str]]:
+    return [{"role": x.role, "content": x.content} for x in chat.messages]

@@ -16,21 +16,20 @@ from lumora.models.checkpoints.source import Source
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.checks import non_negative, one_of, positive, whole_number
 from lumora.models.finetuning import batches, first_release
-from lumora.models.finetuning.encoding import DatasetEncoder
-from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.examples import Encoder, Example
 from lumora.models.finetuning.objective import Objective
 from lumora.models.finetuning.reading import read_dataset
-from lumora.models.finetuning.run import Recipe, Run
-from lumora.models.finetuning.run_folder import RunFolder
+from lumora.models.finetuning.run_folder import RunFolder, RunSettings
+from lumora.models.finetuning.training_loop import TrainingLoop
 
-Place = str | os.PathLike[str]
+_PathLike = str | os.PathLike[str]
 _TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-_DEFAULT_LENGTH = 512
-_LENGTH_STEP = 64  # Data of a similar length shares its compiled programs.
+_DEFAULT_MAX_LENGTH = 512
+_LENGTH_MULTIPLE = 64  # The length bound is rounded up, so that similar data reuses programs.
 
 
 class Finetuned(NamedTuple):
-    """The losses are in nats a learned held-out token, and None if nothing was held out."""
+    """The losses are in nats per learned held-out token, and None if nothing was held out."""
 
     adapter: Path
     steps: int
@@ -42,14 +41,10 @@ class Finetuned(NamedTuple):
     loss_after: float | None
 
 
-def _no_note(text: str) -> None:
-    pass
-
-
 def finetune(
-    name_or_path: Place,
-    data: Place,
-    output: Place = "adapter",
+    name_or_path: _PathLike,
+    data: _PathLike,
+    output: _PathLike = "adapter",
     *,
     rank: int = 8,
     alpha: float | None = None,
@@ -59,81 +54,80 @@ def finetune(
     steps: int | None = None,
     batch_size: int = 4,
     max_length: int | None = None,
-    held_out: float | Place = 0.1,
+    held_out: float | _PathLike = 0.1,
     seed: int = 0,
     resume: bool = False,
     checkpoint_seconds: float = 120,
     device: str = "cpu",
     threads: int | None = None,
     search: float | None = None,
-    note: Callable[[str], object] = _no_note,
+    note: Callable[[str], object] | None = None,
     progress: Callable[[int, int, float], object] = lambda step, steps, loss: None,
 ) -> Finetuned:
     """Train a LoRA adapter on the file `data`, and write it to the folder `output`.
 
-    `data` is JSON Lines, a JSON array, CSV, TSV or plain text. `held_out` is a share of it, or
-    another file. `note` gets each line of news; without it, what is cut or left out of the data is
+    `data` is JSON Lines, a JSON array, CSV, TSV or plain text. `held_out` is a fraction of it, or
+    another file. `note` gets each status line; without it, what is cut or left out of the data is
     a warning. `progress` gets the step, the number of steps and the loss. With `resume`, and the
-    same settings, a run that was stopped goes on from its last checkpoint.
+    same settings, a run that was stopped resumes from its last checkpoint.
     """
     rank, seed = whole_number("rank", rank, 1), whole_number("seed", seed, 0)
     alpha = positive("alpha", 2 * rank if alpha is None else alpha)
     learning_rate = positive("learning_rate", learning_rate)
-    batch_size, targets = whole_number("batch_size", batch_size, 1), _targets(targets)
+    batch_size, targets = whole_number("batch_size", batch_size, 1), _check_targets(targets)
     if epochs is not None and steps is not None:
         raise LumoraError("epochs and steps both say how long to train: give one of them")
     epochs = whole_number("epochs", 1 if epochs is None else epochs, 1)
     steps = None if steps is None else whole_number("steps", steps, 1)
     checkpoint_seconds = non_negative("checkpoint_seconds", checkpoint_seconds)
-    share = _share(held_out)
-    folder = RunFolder(Path(output).expanduser(), resume)
-    paths = [Path(x).expanduser() for x in (data, held_out) if isinstance(x, str | os.PathLike)]
-    is_first_release = folder.version == 1
-    datasets = list(map(first_release.read_dataset if is_first_release else read_dataset, paths))
+    fraction, held_out_paths = _check_held_out(held_out)
+    warn, note = note or warnings.warn, note or (lambda text: None)
 
+    # The data is read first, so that a mistake in it shows before any download.
+    folder = RunFolder(Path(output).expanduser(), resume)
+    read = first_release.read_dataset if folder.version == 1 else read_dataset
+    datasets = [read(path) for path in (Path(data).expanduser(), *held_out_paths)]
     source = Source(name_or_path)
     config = families.configure(source.config)
-    modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
-    max_length = _max_length(max_length, config, source.name)
-    encoder_class = first_release.FirstReleaseEncoder if is_first_release else DatasetEncoder
+    max_length = _check_max_length(max_length, config, source.name)
+    encoder_class = first_release.FirstReleaseEncoder if folder.version == 1 else Encoder
     encoder = encoder_class(source.folder, config.vocab_size, max_length)
-    warn = _warn if note is _no_note else note
     if source.has_adapter_files:
         warn(f"the adapter in {source.name} is left out: the new one is trained to take its place")
     files = [encoder.encode_dataset(dataset, warn) for dataset in datasets]
-    training, held = batches.split(files[0].kept, share, seed)
-    held += [example for found in files[1:] for example in found.kept]
+    training, held = batches.hold_out(files[0].kept, fraction, seed)
+    held += [example for file in files[1:] for example in file.kept]
     batch_size = min(batch_size, len(training))
     steps = steps or epochs * math.ceil(len(training) / batch_size)
     folder.check_writable()
 
     weights = config.select(Weights(source.name, source.weight_files()))
-    length = math.ceil(max(len(x.ids) for x in training + held) / _LENGTH_STEP) * _LENGTH_STEP
+    modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
+    longest = max(len(example.ids) for example in training + held)
+    length = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
     objective = Objective(config, weights, modules, rank, alpha, length)
-    base = source.name if source.is_remote else os.path.abspath(source.folder)
-    shared = (rank, alpha, targets, learning_rate, batch_size, max_length, seed, steps)
-    recipe = Recipe(base, *shared, _digest(training, held))
-    run = Run(objective, recipe, folder, device=device, threads=threads, search=search)
+    model = source.name if source.is_remote else os.path.abspath(source.folder)
+    digest = _digest(training, held)
+    settings = RunSettings(
+        model, rank, alpha, targets, learning_rate, batch_size, max_length, seed, steps, digest
+    )
+    loop = TrainingLoop(objective, settings, folder, device=device, threads=threads, search=search)
     if resume:
-        folder.restore(run.trainer, recipe._asdict())
+        folder.restore(loop.trainer, settings)
+
     note(f"{len(training):,} examples to train on in {steps:,} steps, and {len(held):,} held out")
     if resume:
         note(f"resuming after step {folder.saved_step:,}")
     elif held:
-        folder.loss_before = run.measure(held)
+        folder.loss_before = loop.evaluate(held)
         note(f"held-out loss before: {folder.loss_before:.4f}")
-    run.train(training, checkpoint_seconds, note, progress)
-    after = run.measure(held) if held else None
+    loop.train(training, checkpoint_seconds, note, progress)
+    losses = folder.loss_before, loop.evaluate(held) if held else None
     cut, skipped = sum(len(x.cut) for x in files), sum(len(x.skipped) for x in files)
-    counts = (steps, len(training), len(held), cut, skipped)
-    return Finetuned(folder.path, *counts, folder.loss_before, after)
+    return Finetuned(folder.path, steps, len(training), len(held), cut, skipped, *losses)
 
 
-def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=1)
-
-
-def _targets(given: str | Sequence[str] | None) -> list[str]:
+def _check_targets(given: str | Sequence[str] | None) -> list[str]:
     if given is None:
         return list(_TARGETS)
     names = given.replace(",", " ").split() if isinstance(given, str) else list(given)
@@ -142,23 +136,25 @@ def _targets(given: str | Sequence[str] | None) -> list[str]:
     return [name for name in _TARGETS if name in names]
 
 
-def _share(held_out: Any) -> float:
+def _check_held_out(held_out: Any) -> tuple[float, list[Path]]:
+    """The fraction of the data to hold out, and any file that is held out instead."""
     if isinstance(held_out, str | os.PathLike):
-        return 0.0
+        return 0.0, [Path(held_out).expanduser()]
     if not isinstance(held_out, Real) or not 0 <= float(held_out) < 1:
-        raise LumoraError(
-            f"held_out must be a file, or a share from 0 to under 1, not {held_out!r}"
-        )
-    return float(held_out)
+        expected = "a file, or a share from 0 to under 1"
+        raise LumoraError(f"held_out must be {expected}, not {held_out!r}")
+    return float(held_out), []
 
 
-def _max_length(given: int | None, config: DecoderConfig, model: str) -> int:
-    most = config.max_position_embeddings
-    length = whole_number("max_length", min(_DEFAULT_LENGTH, most) if given is None else given, 2)
-    if length > most:
+def _check_max_length(given: int | None, config: DecoderConfig, model: str) -> int:
+    limit = config.max_position_embeddings
+    length = whole_number(
+        "max_length", min(_DEFAULT_MAX_LENGTH, limit) if given is None else given, 2
+    )
+    if length > limit:
         raise LumoraError(
-            f"a max_length of {length} is more than the {most} positions that {model} "
-            f"was made for: ask for {most} or fewer"
+            f"a max_length of {length} is more than the {limit} positions that {model} "
+            f"was made for: ask for {limit} or fewer"
         )
     return length
 

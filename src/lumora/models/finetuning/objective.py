@@ -1,4 +1,4 @@
-"""The loss of an adapted model on a batch, as a function of the adapter's factors."""
+"""The next-token loss of a frozen model with a LoRA adapter, as a function of the LoRA factors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from lumora.models.layers.memory import Uncached
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """`length` is the most tokens in a row of a batch."""
+    """`modules` names the adapted projections, and `length` bounds the tokens in an example."""
 
     config: DecoderConfig
     weights: Mapping[str, NDArray[Any]]
@@ -28,7 +28,8 @@ class Objective:
 
     def initial(self, seed: int) -> dict[str, NDArray[np.float32]]:
         """As in PEFT: A is uniform and B is zero, so that training starts from the model itself."""
-        random, shapes, factors = np.random.default_rng(seed), self.config.projections(), {}
+        random, shapes = np.random.default_rng(seed), self.config.projections()
+        factors = {}
         for module in self.modules:
             (outputs, inputs), (a, b) = shapes[module], factor_names(module)
             uniform = random.uniform(-1, 1, (self.rank, inputs))
@@ -40,14 +41,14 @@ class Objective:
         """One program serves every length, and every number of learned tokens."""
         learned = {0: lm.Dim("learned", max=batch_size * self.length, buckets=())}
         tokens = {1: lm.Dim("length", max=self.length, buckets=())}
-        return {"tokens": tokens, "rows": learned, "places": learned, "targets": learned}
+        return {"tokens": tokens, "rows": learned, "positions": learned, "targets": learned}
 
     def loss(
         self,
         factors: Mapping[str, lm.Tensor],
         tokens: lm.Tensor,
         rows: lm.Tensor,
-        places: lm.Tensor,
+        positions: lm.Tensor,
         targets: lm.Tensor,
     ) -> lm.Tensor:
         """The mean cross-entropy of the learned tokens, in nats."""
@@ -57,8 +58,8 @@ class Objective:
             adapter[module] = LowRank(factors[a], factors[b], self.alpha / self.rank)
         network = families.network(self.config, self.weights, self.length, adapter=adapter)
         hidden = lm.vmap(lambda row: network.decoder(row, Uncached(row.shape[0])))(tokens)
-        # The head is the largest matrix, and neither prompts nor padding need it.
-        logits = network.head(hidden[rows, places])
+        # The LM head is the largest matrix, so it is applied only where a token is learned.
+        logits = network.head(hidden[rows, positions])
         is_target = lm.arange(self.config.vocab_size, dtype=lm.int32) == targets[:, None]
         chosen = lm.sum(lm.where(is_target, logits, 0), axis=-1)
         return lm.mean(lm.logsumexp(logits, axis=-1) - chosen)

@@ -1,4 +1,4 @@
-"""A file of training data: which format it has, and its records, all checked before any work."""
+"""Reading a file of training data: detecting its format, and parsing and checking every record."""
 
 import io
 import json
@@ -11,21 +11,21 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.models.finetuning.dataset import (
-    MOST_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
+    SURROGATE,
     Chat,
     Dataset,
     Text,
-    counted,
-    is_unicode,
-    naming_line,
-    shown,
+    errors_at,
+    excerpt,
+    list_first,
 )
-from lumora.models.finetuning.forms import FORMS, parse_record
 from lumora.models.finetuning.json_records import json_items, json_lines
-from lumora.models.finetuning.tables import Header, find_header, table_rows
+from lumora.models.finetuning.record_formats import FORMAT_NAMES, parse_record
+from lumora.models.finetuning.tables import TableHeader, find_header, table_rows
 
-_HEAD_LINES = 20  # The lines, blank ones apart, in which a table's header is looked for.
-_LISTED_KEYS = 20
+_HEAD_LINES = 20  # A table's header is looked for in this many non-blank lines.
+_MAX_LISTED_KEYS = 20
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_START = re.compile(r"""(\[\s*)*\{\s*["']|\[\s*\]\s*$""")
@@ -53,43 +53,43 @@ _ZIP_FORMATS = {
 
 
 class _NotUnicodeError(Exception):
-    """Holds the line's number, and passes the readers that would name their record's line."""
+    """Holds a line number. It is no `LumoraError`, so that `errors_at` adds no second number."""
 
 
 def read_dataset(path: Path) -> Dataset:
-    with opened_lines(path) as rest:
-        head = _head(rest)
+    """JSON is recognised by its content, and a table by its header. Plain text needs its suffix."""
+    with open_lines(path) as rest:
+        head = _read_head(rest)
         lines, suffix = chain(head, rest), path.suffix.lower()
         start = "".join(head).replace("\ufeff", "").lstrip()
         if not start:
-            raise _empty(path)
+            raise _empty_error(path)
         if not _JSON_START.match(start):
-            if header := _table_header(path, head):
-                dataset = _parsed(path, table_rows(path, lines, header), "line")
-                return dataset._replace(warnings=_title(path, head, header) + dataset.warnings)
+            if header := _find_table_header(path, head):
+                return _read_table(path, head, lines, header)
             if suffix in _TEXT_SUFFIXES:
-                return Dataset(path, _document(lines), "line", [], is_document=True)
+                return Dataset(path, _document_parts(lines), "line", [], is_document=True)
             if not start.startswith(("{", "[")) and suffix not in (".json", ".jsonl", ".ndjson"):
                 raise LumoraError(
                     f"{path} is neither JSON nor a table that names its columns: if it is plain "
-                    f"text, end its name in .txt; if it is a table, name the columns {FORMS}"
+                    f"text, end its name in .txt; if it is a table, name the columns {FORMAT_NAMES}"
                 )
         # A brace alone starts objects that are printed over several lines, as jq does.
         if start.startswith("[") or start.partition("\n")[0].strip() == "{":
-            return _parsed(path, json_items(path, "".join(lines)), "item")
-        return _parsed(path, json_lines(path, lines), "line")
+            return _parse_records(path, json_items(path, "".join(lines)), "item")
+        return _parse_records(path, json_lines(path, lines), "line")
 
 
 @contextmanager
-def opened_lines(path: Path) -> Iterator[Iterator[str]]:
-    """A line that is too long for a record comes in pieces. The file may be a pipe."""
+def open_lines(path: Path) -> Iterator[Iterator[str]]:
+    """The file's decoded lines, read once, as it may be a pipe. Overlong lines come in pieces."""
     try:
         with path.open("rb") as raw:
             _refuse_other_formats(path, raw.peek(16))
             encoding = json.detect_encoding(raw.peek(4)[:4])
             # Bad bytes are let through as surrogates, so that their line can be named.
             with io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
-                yield _valid_lines(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""))
+                yield _valid_lines(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""))
     except _NotUnicodeError as error:
         raise LumoraError(
             f"{path}, line {error}: it is not valid UTF-8: convert the file, as with iconv, "
@@ -106,34 +106,34 @@ def opened_lines(path: Path) -> Iterator[Iterator[str]]:
 def _valid_lines(lines: Iterable[str]) -> Iterator[str]:
     number = 1
     for line in lines:
-        if not is_unicode(line):
+        if SURROGATE.search(line):
             raise _NotUnicodeError(number)
-        number += line.endswith("\n")
+        if line.endswith("\n"):
+            number += 1
         yield line
 
 
 def _refuse_other_formats(path: Path, start: bytes) -> None:
-    if start.startswith(b"PK\x03\x04"):
-        found = _ZIP_FORMATS.get(path.suffix.lower(), "a ZIP archive: unpack it")
-        raise LumoraError(f"{path} is {found}")
-    for magic, found in _OTHER_FORMATS.items():
+    zip_format = _ZIP_FORMATS.get(path.suffix.lower(), "a ZIP archive: unpack it")
+    for magic, description in (_OTHER_FORMATS | {b"PK\x03\x04": zip_format}).items():
         if start.startswith(magic):
-            raise LumoraError(f"{path} is {found}")
+            raise LumoraError(f"{path} is {description}")
 
 
-def _head(lines: Iterator[str]) -> list[str]:
-    head, filled = [], 0
+def _read_head(lines: Iterator[str]) -> list[str]:
+    head, non_blank = [], 0
     for line in lines:
         head.append(line)
-        filled += not line.isspace()
-        if filled == _HEAD_LINES:
+        if not line.isspace():
+            non_blank += 1
+        if non_blank == _HEAD_LINES:
             break
     return head
 
 
-def _table_header(path: Path, head: list[str]) -> Header | None:
+def _find_table_header(path: Path, head: list[str]) -> TableHeader | None:
     suffix = path.suffix.lower()
-    # With one column, the name is all that says which delimiter the table has.
+    # With one column, only the file's suffix says which delimiter the table has.
     header = find_header(head, ",;\t|" if suffix == ".csv" else "\t,;|")
     if suffix not in _TABLE_SUFFIXES:
         # Excel saves "Unicode Text" as a table named .txt, but prose may hold the word "text".
@@ -142,54 +142,52 @@ def _table_header(path: Path, head: list[str]) -> Header | None:
     if header is None:
         first = next(line for line in head if line.strip()).strip()
         raise LumoraError(
-            f"{path} is a table that starts with {shown(first)}: in a header row, name its "
-            f"columns {FORMS}"
+            f"{path} is a table that starts with {excerpt(first)}: in a header row, name its "
+            f"columns {FORMAT_NAMES}"
         )
     return header
 
 
-def _title(path: Path, head: list[str], header: Header) -> list[str]:
+def _read_table(path: Path, head: list[str], lines: Iterable[str], header: TableHeader) -> Dataset:
+    dataset = _parse_records(path, table_rows(path, lines, header), "line")
     above = enumerate(head[: header.line - 1], 1)
-    # "sep=;" tells Excel the delimiter.
-    numbers = [n for n, line in above if line.strip(' ,;|"\t\n') and not line.startswith("sep=")]
-    return [f"{path}: {counted(numbers, 'line', 'above the header left out')}"] if numbers else []
+    # "sep=;" is no title: it tells Excel the delimiter.
+    titles = [n for n, line in above if line.strip(' ,;|"\t\n') and not line.startswith("sep=")]
+    dataset.warnings[:0] = dataset.report(titles, "above the header left out")
+    return dataset
 
 
-def _document(lines: Iterable[str]) -> dict[int, Chat | Text]:
-    """The text in parts of whole lines, because a tokenizer needs many times its input's size."""
+def _document_parts(lines: Iterable[str]) -> dict[int, Chat | Text]:
+    """The text as records of whole lines, each about as long as the limit for one record."""
     parts: dict[int, list[str]] = {1: []}
     first, length = 1, 0
     for number, line in enumerate(lines, 1):
-        if length >= MOST_CHARACTERS:
+        if length >= MAX_RECORD_CHARACTERS:
             first, length = number, 0
         parts.setdefault(first, []).append(line.lstrip("\ufeff"))
         length += len(line)
     return {number: Text("", "".join(part).strip("\n")) for number, part in parts.items()}
 
 
-def _parsed(path: Path, values: Iterable[tuple[int, Any]], unit: str) -> Dataset:
-    records: dict[int, Chat | Text] = {}
-    unused: set[str] = set()
-    became_chats = []
+def _parse_records(path: Path, values: Iterable[tuple[int, Any]], unit: str) -> Dataset:
+    dataset, unused, became_chats = Dataset(path, {}, unit, []), set[str](), []
     for number, value in values:
-        with naming_line(path, number, unit):
+        with errors_at(path, number, unit):
             parsed = parse_record(value)
-        records[number] = parsed.record
+        dataset.records[number] = parsed.record
         unused |= parsed.unused
         if parsed.became_chat:
             became_chats.append(number)
-    if not records:
-        raise _empty(path)
-    warnings = []
+    if not dataset.records:
+        raise _empty_error(path)
     if unused:
-        keys = [shown(key) for key in sorted(unused)]
-        listed = ", ".join(keys[:_LISTED_KEYS]) + (", ..." if keys[_LISTED_KEYS:] else "")
-        warnings.append(f"{path}: these keys are not trained on: {listed}")
-    if became_chats and any(isinstance(x, Text) for x in records.values()):
+        keys = list_first([excerpt(key) for key in sorted(unused)], _MAX_LISTED_KEYS)
+        dataset.warnings.append(f"{path}: these keys are not trained on: {keys}")
+    if any(isinstance(record, Text) for record in dataset.records.values()):
         description = "with a system message put in the chat template, unlike the other strings"
-        warnings.append(f"{path}: {counted(became_chats, unit, description)}")
-    return Dataset(path, records, unit, warnings)
+        dataset.warnings.extend(dataset.report(became_chats, description))
+    return dataset
 
 
-def _empty(path: Path) -> LumoraError:
-    return LumoraError(f"{path} is empty: give records with {FORMS}")
+def _empty_error(path: Path) -> LumoraError:
+    return LumoraError(f"{path} is empty: give records with {FORMAT_NAMES}")

@@ -13,10 +13,10 @@ from support.tiny_llama import BOS, EOS, TEMPLATE, VOCABULARY, reference_tokeniz
 
 from lumora import LumoraError
 from lumora.models import finetune
-from lumora.models.finetuning.dataset import MOST_CHARACTERS, Chat, Message, Text
-from lumora.models.finetuning.encoding import DatasetEncoder
-from lumora.models.finetuning.forms import parse_record
+from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, Chat, Message, Text
+from lumora.models.finetuning.examples import Encoder
 from lumora.models.finetuning.reading import read_dataset
+from lumora.models.finetuning.record_formats import parse_record
 
 SYSTEM = Message("system", "s", False)
 Q, A = Message("user", "q", False), Message("assistant", "a", True)
@@ -165,7 +165,7 @@ def test_what_is_not_used_is_named(tmp_path):
         ("a.csv", 'text\n"open\nnext', "line 2: its quotes do not pair up"),
         ("a.csv", "text,Text\na,b", 'two columns named "text"'),
         ("a.csv", "messages\n[{'role': 'user'}]", "line 2: .*json.dumps"),
-        ("a.csv", "text\n" + "a" * (MOST_CHARACTERS + 1), "line 2: it is longer"),
+        ("a.csv", "text\n" + "a" * (MAX_RECORD_CHARACTERS + 1), "line 2: it is longer"),
         ("a.csv", "text\n", "is empty"),
         ("a.json", "[]", "is empty"),
         ("a.json", '[{"text": "a"}, {"txt": "a"}]', "item 2: the keys"),
@@ -183,7 +183,7 @@ def test_a_file_that_is_not_read_is_named_with_a_remedy(tmp_path, name, content,
 
 
 def encoded(folder, dataset, max_length=99):
-    return DatasetEncoder(folder, VOCABULARY, max_length).encode_dataset(dataset, print).kept
+    return Encoder(folder, VOCABULARY, max_length).encode_dataset(dataset, print).kept
 
 
 def test_each_token_of_a_text_file_is_learned_once(folder):
@@ -218,6 +218,6 @@ def test_text_that_a_template_has_already_written_is_reported(folder):
     eos, notes = tokenizer.eos_token, []
     records = [{"text": f"a{eos}"}, {"text": f"a{eos}b"}]
     dataset = read(folder, "a.json", json.dumps(records))
-    DatasetEncoder(folder, VOCABULARY, 99).encode_dataset(dataset, notes.append)
+    Encoder(folder, VOCABULARY, 99).encode_dataset(dataset, notes.append)
     (note,) = notes
     assert "control tokens" in note and "(item 2)" in note

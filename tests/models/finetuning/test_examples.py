@@ -8,7 +8,7 @@ from support.tiny_llama import TEMPLATE, VOCABULARY, reference_tokenizer, save_t
 
 from lumora import LumoraError
 from lumora.models import finetune
-from lumora.models.finetuning.dataset import MOST_CHARACTERS, Chat, Message, Text
+from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, Chat, Message, Text
 from lumora.models.finetuning.examples import Encoder
 from lumora.models.finetuning.reading import read_dataset
 
@@ -51,7 +51,7 @@ def test_files_as_they_are_saved(tmp_path, encoding, newline):
         pytest.param(b'{"a": ' + b"[" * 32 + b"]" * 32 + b"}", "32 deep", id="deep"),
         pytest.param(b'{"a": ' + b"[" * 200_000, "32 deep", id="deeper"),
         pytest.param(b'{"a": ' + b"1" * 5000 + b"}", "too many digits", id="digits"),
-        pytest.param(b"a" * (MOST_CHARACTERS + 1), "longer than 1,000,000", id="long"),
+        pytest.param(b"a" * (MAX_RECORD_CHARACTERS + 1), "longer than 1,000,000", id="long"),
     ],
 )
 def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, line, phrase):

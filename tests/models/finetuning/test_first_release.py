@@ -13,7 +13,7 @@ from support.tiny_llama import edit_json, reference_tokenizer, relative_error
 
 from lumora import LumoraError, models
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "finetuning-v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "finetuning-v1"
 
 
 def resume(tmp_path, name, data=None, **options):

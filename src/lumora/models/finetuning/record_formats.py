@@ -1,0 +1,204 @@
+"""The formats of one record (OpenAI, ShareGPT, Alpaca, plain text), parsed to `Chat` or `Text`."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from lumora.errors import LumoraError
+from lumora.models.finetuning.dataset import Chat, Message, Text, excerpt
+from lumora.models.finetuning.messages import (
+    NO_TOOLS,
+    has_value,
+    read_content,
+    read_messages,
+    read_string,
+)
+
+FORMAT_NAMES = (
+    '"messages", "conversations", "instruction" and "output", "prompt" and "completion", or "text"'
+)
+_SYSTEM_KEYS = ("system", "system_prompt")
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+
+Fields = dict[str, Any]
+
+
+class ParsedRecord(NamedTuple):
+    record: Chat | Text
+    unused: set[str]  # The keys, of the record or its messages, whose values were not read.
+    became_chat: bool  # A system message made a conversation of two plain strings.
+
+
+class RecordFormat(NamedTuple):
+    """`read` takes the record, the format's `main_key`, and a set to add unused message keys to."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    read: Callable[[Fields, str, set[str]], Chat | Text]
+
+    @property
+    def main_key(self) -> str:
+        """The key that holds what is learned."""
+        return self.required[-1]
+
+
+def parse_record(value: Any) -> ParsedRecord:
+    if not isinstance(value, dict):
+        raise LumoraError(f"it is {excerpt(value)}: give an object with {FORMAT_NAMES}")
+    fields = {key: x for key, x in value.items() if x is not None}
+    _refuse_other_kinds_of_training(fields)
+    matching = matching_formats(fields)
+    if not matching:
+        if "text" in value:
+            raise LumoraError('"text" is missing or null: give a string')
+        keys = excerpt(list(fields))
+        raise LumoraError(f"the keys that have a value are {keys}: {_suggest_format(fields)}")
+    chosen, *others = [x for x in matching if has_value(fields[x.main_key])] or matching[:1]
+    used = {*chosen.required, *chosen.optional, *_SYSTEM_KEYS}
+    unused = {key for key, x in fields.items() if key not in used and has_value(x)}
+    record = chosen.read(fields, chosen.main_key, unused)
+    for other in others:
+        if other.main_key != chosen.main_key:
+            _check_same_example(fields, chosen.main_key, record, other)
+    for key in _MEDIA_KEYS:
+        if fields.get(key) and isinstance(record, Chat):
+            raise LumoraError(f'it has "{key}": keep only text')
+
+    was_text = isinstance(record, Text)
+    for key in _SYSTEM_KEYS:
+        system = read_content(fields.get(key, ""), f'"{key}"')
+        if system.strip():
+            record = _with_system(record, system, key, is_plain_text=chosen.main_key == "text")
+    return ParsedRecord(record, unused, became_chat=was_text and isinstance(record, Chat))
+
+
+def matching_formats(keys: Collection[str]) -> list[RecordFormat]:
+    return [x for x in _FORMATS if all(key in keys for key in x.required)]
+
+
+def _suggest_format(fields: Fields) -> str:
+    for key, x in fields.items():
+        if isinstance(x, list) and x and isinstance(x[0], dict) and matching_formats(x[0]):
+            return f"save the list under {excerpt(key)} as the whole file"
+    if fields.keys() & {"role", "from"}:
+        return 'put the messages of each conversation in an object, under "messages"'
+    return f"give {FORMAT_NAMES}"
+
+
+def _conversation(fields: Fields, key: str, unused: set[str]) -> Chat:
+    return Chat(read_messages(fields, key, unused))
+
+
+def _completion(fields: Fields, key: str, unused: set[str]) -> Chat | Text:
+    if isinstance(fields["prompt"], list):
+        prompt = [x._replace(is_learned=False) for x in read_messages(fields, "prompt", unused)]
+        return Chat(prompt + read_messages(fields, "completion", unused))
+    return Text(*(read_string(fields[key], f'"{key}"') for key in ("prompt", "completion")))
+
+
+def _text(fields: Fields, key: str, unused: set[str]) -> Text:
+    return Text("", read_string(fields["text"], '"text"'))
+
+
+def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> Chat:
+    """Alpaca's format. The answers in its history are learned too, as in LLaMA-Factory."""
+    history = fields.get("history") or []
+    is_list = isinstance(history, list)
+    if not (is_list and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise LumoraError(f'"history" is {excerpt(history)}: give [question, answer] pairs')
+    turns = [[read_string(x, 'a part of "history"') for x in pair] for pair in history]
+    parts = (read_string(fields.get(key, ""), f'"{key}"') for key in _QUESTION_KEYS)
+    question = "\n".join(part for part in parts if part.strip())
+    turns.append([question, read_string(fields[answer_key], f'"{answer_key}"')])
+    return Chat([message for turn in turns for message in _question_and_answer(*turn)])
+
+
+_QUESTION_KEYS = ("instruction", "input", "context")
+# If a record has the same example in several formats, the first of these is read.
+_FORMATS = (
+    RecordFormat(("messages",), (), _conversation),
+    RecordFormat(("prompt", "completion"), (), _completion),
+    RecordFormat(("text",), (), _text),
+    RecordFormat(("conversations",), (), _conversation),
+    RecordFormat(("instruction", "output"), ("input", "context", "history"), _instruction),
+    RecordFormat(("instruction", "response"), ("input", "context", "history"), _instruction),
+    RecordFormat(("input", "output"), ("context", "history"), _instruction),
+)
+
+
+def _question_and_answer(question: str, answer: str) -> list[Message]:
+    return [Message("user", question, False), Message("assistant", answer, True)]
+
+
+def _refuse_other_kinds_of_training(fields: Fields) -> None:
+    for key in ("tools", "functions"):
+        # ShareGPT files hold the list of tools as a string of JSON.
+        if fields.get(key) and fields[key] != "[]":
+            raise LumoraError(f'"{key}" {NO_TOOLS}')
+    is_pair = fields.get("chosen") and fields.get("rejected")
+    # Some sets of pairs repeat the chosen conversation as "messages", for this kind of training.
+    if is_pair and fields["chosen"] not in (fields.get("messages"), fields.get("completion")):
+        raise LumoraError(
+            'it is a preference pair ("chosen" and "rejected"), and only supervised training is '
+            'implemented: remove both keys, and give the chosen answer in "messages"'
+        )
+    for key in ("label", "kto_tag"):
+        if fields.get(key) is False and "text" not in fields:
+            raise LumoraError(
+                f'"{key}": false marks an answer to avoid, and only supervised training is '
+                "implemented: remove such records"
+            )
+    if fields.get("weight", 1) not in (1, "1", ""):
+        raise LumoraError(
+            'a "weight" for a whole record is not implemented: remove it, and leave the record '
+            "out or repeat it"
+        )
+
+
+def _check_same_example(fields: Fields, key: str, record: Chat | Text, other: RecordFormat) -> None:
+    """Data sets often repeat an example in a second format, and then nothing is lost."""
+    try:
+        second = other.read(fields, other.main_key, set())
+    except LumoraError:
+        return  # Its keys mean something else here, and are reported as unused.
+    if _contains(record, second) or (other.main_key == "text" and _contains(second, record)):
+        return
+    raise LumoraError(
+        f'it has different examples in "{key}" and "{other.main_key}": '
+        "remove one of them, or give each a record of its own"
+    )
+
+
+def _contains(outer: Chat | Text, inner: Chat | Text) -> bool:
+    """Whether each line of `inner` comes in `outer`, in order. Templates add text between them."""
+    text, position = _flat_text(outer), 0
+    for line in map(str.strip, _flat_text(inner, "\n").splitlines()):
+        position = text.find(line, position)
+        if position < 0:
+            return False
+        position += len(line)
+    return True
+
+
+def _flat_text(record: Chat | Text, separator: str = "") -> str:
+    if isinstance(record, Chat):
+        return separator.join(x.content for x in record.messages)
+    return separator.join(record)
+
+
+def _with_system(record: Chat | Text, system: str, key: str, is_plain_text: bool) -> Chat | Text:
+    if isinstance(record, Chat):
+        messages = record.messages
+    elif not is_plain_text:
+        messages = _question_and_answer(*record)
+    elif system.strip() in record.completion:
+        return record
+    else:
+        raise LumoraError(
+            f'"{key}" needs a conversation, and "text" is none: give "messages", or write it '
+            "into the text"
+        )
+    if messages and messages[0].role in ("system", "developer"):
+        if messages[0].content.strip() == system.strip():
+            return record
+        raise LumoraError(f'it has both "{key}" and another system message: keep one, or join them')
+    return Chat([Message("system", system, False), *messages])
