@@ -1,4 +1,4 @@
-"""Devices. A package that adds one needs only the names here."""
+"""The back ends, one folder for each kind of device. A plug-in device needs only these names."""
 
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.order import runs_in_order

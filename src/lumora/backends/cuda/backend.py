@@ -1,12 +1,12 @@
-"""An NVIDIA GPU as a device, and its emulator."""
+"""The devices `cuda` and `cuda-emulator`."""
 
 from collections.abc import Sequence
 
 from lumora.backends.cuda import probe
-from lumora.backends.cuda.device import Device
+from lumora.backends.cuda.device import CudaDevice
 from lumora.backends.cuda.driver import open_driver
-from lumora.backends.cuda.emulator import chosen_h100, open_emulator
-from lumora.backends.cuda.launcher import Binary, Launcher, hold
+from lumora.backends.cuda.emulator import open_h100_emulator
+from lumora.backends.cuda.launcher import CompiledKernels, CudaLauncher
 from lumora.backends.cuda.printer import print_kernel, print_module
 from lumora.backends.gpu.backend import GpuBackend
 from lumora.compiler.backend import Limits, Slots
@@ -18,40 +18,39 @@ from lumora.graph.node import AnyArray
 
 class CudaBackend(GpuBackend):
     name = "cuda"
-    _folders: tuple[str, ...] = ("backends/cuda",)
 
     def __init__(self, threads: int | None = None) -> None:
         self.device = self._open()
-        super().__init__(self.device, threads, *self._folders)
+        super().__init__(self.device, threads, "backends/cuda", "backends/hip")
 
-    def _open(self) -> Device:
+    def _open(self) -> CudaDevice:
         return open_driver()
 
     def print(self, kernel: Kernel) -> str:
         return print_kernel(kernel)
 
-    def build(self, sources: Sequence[str]) -> Binary:
-        return Binary(tuple(sources), self.device.build(print_module(sources, separate=False)))
+    def build(self, sources: Sequence[str]) -> CompiledKernels:
+        return CompiledKernels(sources, self.device.build(print_module(sources, separate=False)))
 
     def load(
         self,
         plan: Plan,
-        binaries: Binary,
+        binaries: CompiledKernels,
         scratch_bytes: int,
         memory: Slots,
         rehearse: bool = False,
-    ) -> Launcher:
-        return Launcher(self.device, plan, binaries, scratch_bytes, memory, rehearse)
+    ) -> CudaLauncher:
+        return CudaLauncher(self.device, plan, binaries, scratch_bytes, memory, autotune=rehearse)
 
     def hold(self, array: AnyArray) -> DeviceArray:
-        return hold(self.device, array)
+        return self.device.hold(array)
 
     def limits(self) -> Limits:
-        return probe.limits(self)
+        return probe.measure_limits(self)
 
 
 class EmulatorBackend(CudaBackend):
     name = "cuda-emulator"
 
-    def _open(self) -> Device:
-        return open_emulator(chosen_h100())
+    def _open(self) -> CudaDevice:
+        return open_h100_emulator()

@@ -1,86 +1,125 @@
-"""What the launcher needs of a device, whether real or emulated."""
+"""The interface between the CUDA launcher and a device: NVIDIA's driver, AMD's, or the emulator."""
 
-import ctypes
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from lumora.backends.gpu.hardware import RESERVED_BYTES, Gpu, Mma
+import numpy as np
+
+from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES, Gpu, Mma
+from lumora.errors import LumoraError
 from lumora.graph.device_array import DeviceArray, Link
 from lumora.graph.dtypes import HALVES, Array, DType
+from lumora.graph.node import AnyArray
+from lumora.storage import cached_file, digest
 
-HEADERS = Path(__file__).parent
+SOURCES = Path(__file__).parent
+HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
+HOPPER = 90  # The only compute capability with warpgroup MMA instructions.
 WARP_MMA = Mma("warp_mma", HALVES, warps=1, most_columns=256)
 GROUP_MMA = Mma("group_mma", HALVES, warps=4, most_columns=256)
 
 
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
-    """Products by groups of warps exist on compute capability 9.0 alone."""
-    mmas = (GROUP_MMA, WARP_MMA) if capability == 90 else (WARP_MMA,)
+    mmas = (GROUP_MMA, WARP_MMA) if capability == HOPPER else (WARP_MMA,)
     return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, mmas)
 
 
 @cache
 def headers() -> dict[str, bytes]:
-    """By the names under which they are included. Those of HIP's dialect lie with its back end."""
-    paths = [*sorted(HEADERS.glob("*.h")), *sorted(HEADERS.with_name("hip").glob("*.h"))]
-    return {path.name: path.read_bytes() for path in paths}
+    """The content of each header that a kernel may include, by its file name."""
+    return {x.name: x.read_bytes() for folder in HEADER_FOLDERS for x in sorted(folder.glob("*.h"))}
 
 
-def kernel_arguments(parameters: Sequence[int], start: int) -> tuple[Any, Any]:
-    """The values of a kernel's two parameters, and the addresses of each."""
-    words = (ctypes.c_uint64 * (len(parameters) + 1))(*parameters, start)
-    address = ctypes.addressof(words)
-    return words, (ctypes.c_void_p * 2)(address, address + 8 * len(parameters))
+def cached_binary(source: str, suffix: str, tools: object, create: Callable[[Path], Any]) -> Path:
+    """The compiled `source`. `create` writes it, unless these `tools` have done so before."""
+    return cached_file("kernels", f"{digest(tools, headers(), source)}{suffix}", create)
 
 
-class Entry(NamedTuple):
-    """A function of a module, and the most blocks of it that can be resident at once."""
+class DeviceHandle:
+    """A driver's handle, which is released once this object is garbage.
 
-    function: Any
-    blocks: int
+    What it `needs` stays alive until after that.
+    """
+
+    def __init__(self, value: Any, release: Callable[[Any], object], needs: object = None) -> None:
+        self.value = value
+
+        def finalize(needs: object) -> None:
+            with suppress(LumoraError):  # After a fork or a fault, there is nothing to release.
+                release(value)
+
+        weakref.finalize(self, finalize, needs).atexit = False
+
+
+class KernelFunction(NamedTuple):
+    """A `__global__` function, with the size of its launch."""
+
+    handle: Any
+    module: object  # Keeps the function loaded.
+    blocks: int  # No more than can be resident at once.
     shared_bytes: int
 
 
-class Node(NamedTuple):
-    """One launch in a graph: where its step begins, and the earlier nodes that it waits for."""
+class GraphNode(NamedTuple):
+    """One kernel launch in a CUDA graph."""
 
-    entry: Entry
-    start: int
-    after: Sequence[int]
-
-
-class Module(Protocol):
-    def facts(self, count: int) -> list[int]:
-        """The start of `lumora_facts`."""
-
-    def entry(self, name: str, shared_bytes: int) -> Entry: ...
+    function: KernelFunction
+    start: int  # The position of its step in the encoded plan.
+    dependencies: Sequence[int]  # Earlier nodes.
 
 
-class Device(Link, Protocol):
-    """Everything that it is asked to do happens in order. `parameters` are those of `Launch`."""
+class CudaDevice(Link, Protocol):
+    """Work happens in the order in which it is asked for, as on one stream.
+
+    `parameters` are the fields of `struct Launch` in `launch.h`.
+    """
 
     description: str
     fingerprint: str
     gpu: Gpu
-    place: tuple[int, int]  # As DLPack names it.
+    dlpack_device: tuple[int, int]
 
     def build(self, source: str) -> Path: ...
 
-    def load(self, binary: Path) -> Module: ...
+    def load(self, binary: Path) -> Any:
+        """A module, which stays loaded while something refers to it."""
+
+    def global_address(self, module: Any, name: str) -> int: ...
+
+    def function(self, module: Any, name: str, shared_bytes: int) -> KernelFunction: ...
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
 
-    def send(self, address: int, array: Array) -> None:
-        """Upload a few words, without waiting for the device. `array` may change afterwards."""
+    def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
+        """A cooperative launch: all blocks are resident together."""
 
-    def launch(self, entry: Entry, parameters: Sequence[int]) -> None:
-        """All blocks are resident together."""
-
-    def graph(self, nodes: Sequence[Node], parameters: Sequence[int]) -> Callable[[], None]: ...
+    def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
+        """A function that launches these nodes."""
 
     def seconds(self, launches: Callable[[], object]) -> float: ...
 
+    def upload_async(self, address: int, array: Array) -> None:
+        """Uploads a few words, if possible without waiting. `array` may change afterwards."""
+        self.upload(address, array)
+
     def keep_until_done(self, arrays: Sequence[object]) -> None:
-        """Another library must not reuse or overwrite their memory while the work so far runs."""
+        """Stops another library from reusing these arrays' memory while queued work reads it."""
+        self.synchronize()
+
+    def hold(self, array: AnyArray) -> DeviceArray:
+        """`array` on this device, dense and aligned. Any copy goes through the host."""
+        if isinstance(array, DeviceArray):
+            if array.link is None:  # It belongs to another library.
+                if array.device != self.dlpack_device:
+                    raise LumoraError(f"an argument is on GPU {array.device[1]}: move it to GPU 0")
+                array = replace(array, link=self)
+            if array.link is self and array.strides is None and array.address % VECTOR_BYTES == 0:
+                return array
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = np.asarray(array)
+        return copy

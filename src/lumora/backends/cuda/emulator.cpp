@@ -221,7 +221,7 @@ const char *schedule(u64 seed) {
       if (block.ready.size()) awake.push_back(&block);
     if (awake.empty()) return describe_deadlock();
     std::vector<Fiber *> &ready = awake[random() % awake.size()]->ready;
-    for (u64 turns = 1ULL << random() % 18; turns && ready.size(); turns--, grid->switches++) {
+    for (u64 time_slice = 1ULL << random() % 18; time_slice && ready.size(); time_slice--, grid->switches++) {
       std::swap(ready[random() % ready.size()], ready.back());
       grid->current = ready.back();
       ready.pop_back();

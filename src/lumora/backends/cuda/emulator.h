@@ -31,7 +31,7 @@ void barrier(), release(u64 *counter, u64 amount), acquire(const u64 *counter, u
 void commit_copies(), commit_products();
 void start_copy(void *to, const void *source, i32 bytes), finish_copies(i32 running);
 void start_product(const GroupProduct *product), finish_products(i32 running);
-/* Adds this thread's 2 x 2 part of a warp's product to its totals. */
+/* Adds this thread's 2 x 2 part of a warp's product to its accumulators. */
 void multiply_fragments(f32 *const *totals, const Offer *offers, bool is_bfloat);
 /* Waits for the whole warp, and gives what each of its threads offered. */
 const Offer *meet_warp(Offer own, i32 width = 32);

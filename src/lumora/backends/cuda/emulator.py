@@ -1,4 +1,8 @@
-"""A device that runs CUDA or HIP kernels on the host, for tests and for machines with no GPU."""
+"""A device that runs CUDA or HIP kernels on the host, for tests and for machines with no GPU.
+
+Kernels are compiled as C++ against `emulator.h`. `emulator.cpp` then runs all of a launch's threads
+on one host thread, in a random order that `LUMORA_EMULATOR_SEED` fixes.
+"""
 
 import ctypes
 import os
@@ -7,114 +11,86 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from lumora.backends.compilers import Compiler
-from lumora.backends.cuda.device import HEADERS, Entry, Node, gpu_of, headers
+from lumora.backends.cuda import device
+from lumora.backends.cuda.device import CudaDevice, GraphNode, KernelFunction
 from lumora.backends.gpu.hardware import Gpu
 from lumora.errors import LumoraError
 from lumora.graph.device_array import HOST, DeviceArray
 from lumora.graph.dtypes import Array, DType
-from lumora.storage import cached_file, digest
+from lumora.storage import digest
 
+MULTIPROCESSORS = 2  # The default. With more, the tiler would cut small programs into more tiles.
+_H100_SHARED_BYTES = 227 << 10
 _FLAGS = ("-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
-_ALIGNMENT = 256
-_BLOCKS = 3  # In every launch. An odd number divides few grids.
-_one_at_a_time = threading.Lock()
+_ALIGNMENT = 256  # As `cuMemAlloc` guarantees.
+_BLOCKS = 3  # In every launch. An odd number divides few grids, so shares are uneven.
+_launch_lock = threading.Lock()  # `emulator.cpp` keeps its state in globals.
 
 
-class Emulated(NamedTuple):
-    """`flags` pick the dialect of `kernel.h`."""
+class EmulatedDevice(CudaDevice):
+    """`flags` pick the dialect of `kernel.h`, and `kernels` names it for the user."""
 
-    kernels: str
-    gpu: Gpu
-    flags: tuple[str, ...] = ()
+    dlpack_device = HOST, 0
 
-
-H100 = Emulated("CUDA kernels", gpu_of(90, 2, 227 << 10))
-
-
-def chosen_h100() -> Emulated:
-    """With a real GPU's number of multiprocessors, schedules are chosen as they would be there."""
-    name = "LUMORA_EMULATOR_MULTIPROCESSORS"
-    count = _setting(name, default=H100.gpu.multiprocessors, least=2)
-    return H100._replace(gpu=replace(H100.gpu, multiprocessors=count))
-
-
-class Emulator:
-    """A GPU on one thread of the host. `LUMORA_EMULATOR_SEED` sets the order of its threads."""
-
-    def __init__(self, compiler: str, model: Emulated) -> None:
-        self.gpu, self.place = model.gpu, (HOST, 0)
-        self.description = f"{model.kernels} on the host, threads in random order: for checking"
-        self._compiler, command = compiler, [*shlex.split(compiler), *_FLAGS, *model.flags]
-        remedies = "Install g++, or set CXX", "set CXX to g++ 12 or later"
-        self._compile = Compiler("C++", command[0], command, *remedies).run
-        self._toolchain = digest(command, self._compile(["--version"]))
-        self.fingerprint = digest(self._toolchain, self.gpu.multiprocessors)
+    def __init__(self, cxx: str, kernels: str, gpu: Gpu, flags: tuple[str, ...]) -> None:
+        self.description = f"{kernels} on the host, threads in random order: for checking"
+        self.gpu, self._cxx, self._flags = gpu, cxx, flags
+        self.fingerprint = digest(_compiler(cxx)[1], flags, gpu.multiprocessors)
 
     def build(self, source: str) -> Path:
         # Left to the first launch, this build would count against a search candidate's time limit.
-        _runtime(self._compiler)
-        return self._build_library(source, "-O1")
+        _scheduler(self._cxx)
+        return _build_library(self._cxx, source, "-O1", *self._flags)
 
-    def build_runtime(self) -> Path:
-        return self._build_library((HEADERS / "emulator.cpp").read_text(encoding="utf-8"), "-O2")
+    def load(self, binary: Path) -> ctypes.CDLL:
+        _scheduler(self._cxx)  # Kernels link to its functions as they load.
+        return ctypes.CDLL(str(binary))
 
-    def _build_library(self, source: str, level: str) -> Path:
-        def create(path: Path) -> None:
-            folders = [f"-I{HEADERS}", f"-I{HEADERS.with_name('hip')}"]
-            self._compile([level, *folders, "-x", "c++", "-", "-o", str(path)], source)
+    def global_address(self, module: ctypes.CDLL, name: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(module, name))
 
-        return cached_file("kernels", f"{digest(self._toolchain, headers(), source)}.so", create)
-
-    def load(self, binary: Path) -> "_Module":
-        _runtime(self._compiler)  # Kernels find its functions as they load.
-        return _Module(ctypes.CDLL(str(binary)))
+    def function(self, module: ctypes.CDLL, name: str, shared_bytes: int) -> KernelFunction:
+        return KernelFunction(getattr(module, name), module, _BLOCKS, shared_bytes)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        """It holds NaN, so that whatever is read before it is written shows."""
+        """It is filled with NaN, which exposes a read that comes before the write."""
         owner = np.full(prod(shape) * dtype.itemsize + _ALIGNMENT, 0xFF, np.uint8)
         address = owner.ctypes.data + -owner.ctypes.data % _ALIGNMENT
-        return DeviceArray(address, shape, dtype, self.place, owner, self)
+        return DeviceArray(address, shape, dtype, self.dlpack_device, owner, self)
 
     def upload(self, address: int, array: Array) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
-
-    send = upload
 
     def download(self, address: int, array: Array) -> None:
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
     def synchronize(self) -> None:
-        """Nothing runs past the call that starts it."""
+        """Every launch is complete when it returns."""
 
-    def keep_until_done(self, arrays: Sequence[object]) -> None:
-        """Likewise."""
-
-    def launch(self, entry: Entry, parameters: Sequence[int], start: int = 0) -> None:
+    def launch(self, function: KernelFunction, parameters: Sequence[int], start: int = 0) -> None:
         words = (ctypes.c_uint64 * len(parameters))(*parameters)
-        numbers = map(ctypes.c_uint64, (start, entry.blocks, entry.shared_bytes, _seed()))
-        with _one_at_a_time:
-            trouble = _runtime(self._compiler).lumora_emulate(entry.function, words, *numbers)
-        if trouble:
-            raise LumoraError(f"the emulator stopped a launch: {trouble.decode()}")
+        numbers = map(ctypes.c_uint64, (start, function.blocks, function.shared_bytes, _seed()))
+        with _launch_lock:
+            fault = _scheduler(self._cxx).lumora_emulate(function.handle, words, *numbers)
+        if fault:
+            raise LumoraError(f"the emulator stopped a launch: {fault.decode()}")
 
-    def graph(self, nodes: Sequence[Node], parameters: Sequence[int]) -> Callable[[], None]:
-        return partial(self._launch_in_any_order, nodes, parameters)
+    def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
+        def launch_in_random_order() -> None:
+            waiting, order = dict(enumerate(nodes)), random.Random(_seed())
+            while waiting:
+                ready = [i for i, x in waiting.items() if waiting.keys().isdisjoint(x.dependencies)]
+                node = waiting.pop(order.choice(ready))
+                self.launch(node.function, parameters, node.start)
 
-    def _launch_in_any_order(self, nodes: Sequence[Node], parameters: Sequence[int]) -> None:
-        waiting, order = dict(enumerate(nodes)), random.Random(_seed())
-        while waiting:
-            ready = [i for i, node in waiting.items() if waiting.keys().isdisjoint(node.after)]
-            entry, start, _ = waiting.pop(order.choice(ready))
-            self.launch(entry, parameters, start)
+        return launch_in_random_order
 
     def seconds(self, launches: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -122,38 +98,52 @@ class Emulator:
         return time.perf_counter() - start
 
 
-class _Module:
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self.library = library
+_emulated_device = cache(EmulatedDevice)
 
-    def facts(self, count: int) -> list[int]:
-        return list((ctypes.c_int32 * count).in_dll(self.library, "lumora_facts"))
 
-    def entry(self, name: str, shared_bytes: int) -> Entry:
-        return Entry(getattr(self.library, name), _BLOCKS, shared_bytes)
+def open_emulator(kernels: str, gpu: Gpu, flags: tuple[str, ...] = ()) -> EmulatedDevice:
+    return _emulated_device(os.environ.get("CXX", "").strip() or "c++", kernels, gpu, flags)
+
+
+def open_h100_emulator() -> EmulatedDevice:
+    """With a real GPU's number of multiprocessors, schedules are chosen as they would be there."""
+    count = _setting("LUMORA_EMULATOR_MULTIPROCESSORS", minimum=MULTIPROCESSORS)
+    return open_emulator("CUDA kernels", device.gpu_of(device.HOPPER, count, _H100_SHARED_BYTES))
 
 
 def _seed() -> int:
-    return _setting("LUMORA_EMULATOR_SEED", default=0, least=0)
+    return _setting("LUMORA_EMULATOR_SEED", minimum=0)
 
 
-def _setting(name: str, default: int, least: int) -> int:
-    text = os.environ.get(name, "").strip() or str(default)
-    if not text.isdecimal() or int(text) < least:
-        raise LumoraError(f"{name} must be a whole number from {least} up, not {text!r}")
+def _setting(name: str, minimum: int) -> int:
+    """An environment variable, whose minimum is also its default."""
+    text = os.environ.get(name, "").strip() or str(minimum)
+    if not text.isdecimal() or int(text) < minimum:
+        raise LumoraError(f"{name} must be a whole number from {minimum} up, not {text!r}")
     return int(text)
 
 
 @cache
-def _runtime(compiler: str) -> ctypes.CDLL:
-    path = _emulator(compiler, H100).build_runtime()
+def _compiler(cxx: str) -> tuple[Compiler, str]:
+    """The compiler that `CXX` names, and a digest of its command and version."""
+    command = [*shlex.split(cxx), *_FLAGS]
+    remedies = "Install g++, or set CXX", "set CXX to g++ 12 or later"
+    compiler = Compiler("C++", command[0], command, *remedies)
+    return compiler, digest(command, compiler.run(["--version"]))
+
+
+def _build_library(cxx: str, source: str, *flags: str) -> Path:
+    compiler, version = _compiler(cxx)
+    arguments = [*flags, *(f"-I{x}" for x in device.HEADER_FOLDERS), "-x", "c++", "-", "-o"]
+    return device.cached_binary(
+        source, ".so", (version, flags), lambda path: compiler.run([*arguments, str(path)], source)
+    )
+
+
+@cache
+def _scheduler(cxx: str) -> ctypes.CDLL:
+    """The library of `emulator.cpp`. One serves every dialect."""
+    path = _build_library(cxx, (device.SOURCES / "emulator.cpp").read_text("utf-8"), "-O2")
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     library.lumora_emulate.restype = ctypes.c_char_p
     return library
-
-
-_emulator = cache(Emulator)
-
-
-def open_emulator(model: Emulated = H100) -> Emulator:
-    return _emulator(os.environ.get("CXX", "").strip() or "c++", model)

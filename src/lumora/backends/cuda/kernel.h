@@ -1,5 +1,5 @@
-/* What generated kernels call. All that needs the hardware is in ptx.h, and again in emulator.h.
- * With `WAVEFRONT`, the same text is HIP. */
+/* The helpers that generated kernels call. Hardware instructions are in ptx.h, or in emulator.h for
+ * the host. With `WAVEFRONT` defined, the same source is HIP. */
 #pragma once
 #include "types.h"
 #if defined(WAVEFRONT)
@@ -60,13 +60,13 @@ template <class T> DEVICE T modulo(T a, T b) {
   } else return b ? T(Bits<T>(a) - Bits<T>(mul(divide(a, b), b))) : T(0);
 }
 
-/* NaN wins. For float32 the device has an instruction. */
+/* The maximum, which propagates NaN. For float32 the device has an instruction. */
 template <class T> DEVICE T larger(T a, T b) { return b > a || b != b ? b : a; }
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 DEVICE f32 fused(f32 total, f32 a, f32 b) { return fmaf(a, b, total); }
 DEVICE f64 fused(f64 total, f64 a, f64 b) { return fma(a, b, total); }
 
-/* A negative index counts from the end. A bad one gives -1, and is noted. A tile sets the error
+/* A negative index counts from the end. One out of range gives -1. A tile sets the error
  * word at its end: a store here would keep the loads after it from starting. */
 template <class Index, class T> DEVICE Index check_index(T value, Index extent, bool &has_failed) {
   typedef typename Carrier<sizeof(T) == 8 || sizeof(Index) == 8>::Type Wide;
@@ -158,7 +158,7 @@ DEVICE i32 swizzle(i32 offset) { return offset ^ (offset >> 3 & 0x38); }
 /* ---- Tensor cores. Two of a thread's totals are `ROW` apart in the next row, `COLUMN` in the
  * next column. */
 
-/* One warp: 16 x 16 totals, from fragments in registers. */
+/* One warp: 16 x 16 accumulators, from fragments in registers. */
 template <class T, i32 ROW, i32 COLUMN>
 DEVICE void warp_mma(f32 *totals, const u32 *left, Vec<u32, 4> right) {
   EACH(2) {

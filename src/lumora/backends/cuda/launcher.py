@@ -1,8 +1,11 @@
-"""A plan on a device: as one megakernel, or as a graph of separate kernels."""
+"""Runs a plan on a CUDA device, as one megakernel or as a CUDA graph of separate kernels.
+
+A call uploads one small block of 64-bit words: the error word, the number of earlier launches, the
+dynamic sizes, the addresses of the call's arrays, and then the content of small host arrays.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -10,190 +13,174 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora.backends.cuda import steps
-from lumora.backends.cuda.device import Device, Node
+from lumora.backends.cuda import tuning
+from lumora.backends.cuda.device import CudaDevice, GraphNode
+from lumora.backends.cuda.encoding import ERROR, FIRST_SIZE, LAUNCHES, PlanEncoder, counter_words
 from lumora.backends.cuda.printer import print_module
+from lumora.backends.cuda.tuning import LaunchMode
 from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
 from lumora.compiler.backend import Slots, Span
-from lumora.compiler.ir.plan import KernelRun, Plan
-from lumora.errors import LumoraError
+from lumora.compiler.ir.plan import ARENA, KernelRun, Plan
 from lumora.graph import dtypes
 from lumora.graph.device_array import DeviceArray
 from lumora.graph.node import AnyArray
 from lumora.storage import cache_entry, digest, read_cached_json, write_cached_json
 
-_INLINE_WORDS = 256  # Small arguments travel with the call's other words.
-_MOST_SPANS = 4096  # For each block.
-_REHEARSALS = 7
+_SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
+_TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.
 
 
-class Way(NamedTuple):
-    is_graph: bool
-    lookahead: int  # Bytes of weights.
-
-    def __str__(self) -> str:
-        kind = "graph of kernels" if self.is_graph else "megakernel"
-        return f"{kind}, {self.lookahead >> 20} MB ahead"
-
-
-WAYS = (Way(False, 8 << 20), Way(False, 0), Way(False, 20 << 20), Way(True, 0), Way(True, 8 << 20))
-
-
-class Binary(NamedTuple):
-    sources: tuple[str, ...]
+class CompiledKernels(NamedTuple):
+    sources: Sequence[str]  # Kept to build separate kernels, should a graph be wanted.
     megakernel: Path
 
 
-def hold(device: Device, array: AnyArray) -> DeviceArray:
-    """What kernels cannot read where it lies is copied, by way of the host."""
-    if isinstance(array, DeviceArray):
-        if array.link is None and array.device != device.place:
-            raise LumoraError(f"an argument lies on GPU {array.device[1]}: move it to GPU 0")
-        array = replace(array, link=device) if array.link is None else array
-        if array.link is device and array.strides is None and array.address % VECTOR_BYTES == 0:
-            return array
-    held = device.empty(array.shape, array.dtype)
-    held[...] = np.asarray(array)
-    return held
+class CudaLauncher:
+    """A loaded plan. `memory` has an array for each slot, or None where each call brings one.
 
-
-class Launcher:
-    """A loaded plan. `memory` has an array for each slot, or None where each call brings one."""
+    With `autotune`, the first call times each launch mode, and the cache remembers the fastest.
+    """
 
     def __init__(
         self,
-        device: Device,
+        device: CudaDevice,
         plan: Plan,
-        binary: Binary,
+        kernels: CompiledKernels,
         scratch_bytes: int,
         memory: Slots,
-        rehearse: bool,
+        autotune: bool,
     ) -> None:
-        self.device, self.plan, self.binary, self.memory = device, plan, binary, memory
-        self.module = device.load(binary.megakernel)
-        self.has_checks, *self.shared_bytes = self.module.facts(1 + len(binary.sources))
-        self.megakernel = self.module.entry(
-            "lumora_megakernel", max([RESERVED_BYTES, *self.shared_bytes])
-        )
+        self.device, self.plan, self.sources, self._memory = device, plan, kernels.sources, memory
+        module = device.load(kernels.megakernel)
+        facts = np.empty(1 + len(kernels.sources), np.int32)
+        device.download(device.global_address(module, "lumora_facts"), facts)
+        self._checks_indices, *self.shared_bytes = facts.tolist()
+        largest = max(self.shared_bytes, default=RESERVED_BYTES)
+        self.megakernel = device.function(module, "lumora_megakernel", largest)
+        max_blocks = tuning.MAX_RESIDENT_BLOCKS * device.gpu.multiprocessors
         self.scratch_bytes = scratch_bytes
-        self.scratch = device.empty((2 * device.gpu.multiprocessors * scratch_bytes,), dtypes.uint8)
-        self._first_slot = steps.FIRST_VALUE + plan.size_count
-        self._inline = (self._first_slot + sum(x is None for x in memory) + 1) // 2 * 2
-        self._words = np.zeros(self._inline + _INLINE_WORDS, np.uint64)
-        self.call = device.empty(self._words.shape, dtypes.uint64)
+        self.scratch = device.empty((max_blocks * scratch_bytes,), dtypes.uint8)
+
+        self._first_address = FIRST_SIZE + plan.size_count
+        self._first_inline = _vector_aligned(self._first_address + sum(x is None for x in memory))
+        self._words = np.zeros(self._first_inline + tuning.INLINE_ARGUMENT_WORDS, np.uint64)
+        self.call_words = device.empty(self._words.shape, dtypes.uint64)
         self._lock = threading.Lock()
-        name = digest(binary.megakernel.name, plan, device.fingerprint)
-        self._choice = cache_entry("plans", name, ".way")
-        known = read_cached_json(self._choice) if rehearse else WAYS[0]
-        self._is_settled = known is not None
-        self.issue = _Issue(self, Way(*known or WAYS[0]), memory)
+
+        key = digest(kernels.megakernel.name, plan, device.fingerprint)
+        self._mode_file = cache_entry("plans", key, ".way")
+        mode = read_cached_json(self._mode_file) if autotune else tuning.LAUNCH_MODES[0]
+        self._is_tuned = mode is not None
+        self._uploaded = _UploadedPlan(self, LaunchMode(*mode or tuning.LAUNCH_MODES[0]), memory)
 
     def __call__(
         self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
         with self._lock:
-            held, count = self._fill(arrays, sizes)
-            if not self._is_settled:
-                self._rehearse(count)
+            on_device, word_count = self._write_call_words(arrays, sizes)
+            if not self._is_tuned:
+                self._autotune(word_count)
             if spans is None:
-                self._start(self.issue, count)
+                self._start(self._uploaded, word_count)
             else:
-                spans += self._timeline(count)
+                spans += self._run_with_timeline(word_count)
             if any(x.link is None for x in arrays if isinstance(x, DeviceArray)):
-                self.device.keep_until_done(held)
-            if not self.has_checks:  # Then the caller need not wait.
+                self.device.keep_until_done(on_device)
+            if not self._checks_indices:  # Nothing can fail, so the caller need not wait.
                 return True
-            self.device.download(self.call.address, self._words[:1])
-            return not self._words[0]
+            self.device.download(self.call_words.address, self._words[: ERROR + 1])
+            return not self._words[ERROR]
 
-    def _fill(
+    def _write_call_words(
         self, arrays: Sequence[AnyArray], sizes: Sequence[int]
     ) -> tuple[list[DeviceArray], int]:
-        """Write the call's words. Gives the arrays that they point to, and their number."""
-        held, addresses, end = [], [], self._inline
+        """Returns the device arrays that the words point to, and the number of words in use."""
+        on_device, addresses, end = [], [], self._first_inline
         for array in arrays:
-            count = -(-array.nbytes // VECTOR_BYTES) * 2
-            if isinstance(array, DeviceArray) or end + count > len(self._words):
-                held.append(hold(self.device, array))
-                addresses.append(held[-1].address)
+            word_count = _vector_aligned(-(-array.nbytes // 8))
+            if isinstance(array, DeviceArray) or end + word_count > len(self._words):
+                on_device.append(self.device.hold(array))
+                addresses.append(on_device[-1].address)
             else:
                 np.ndarray(array.shape, array.dtype, self._words, 8 * end)[...] = array
-                addresses.append(self.call.address + 8 * end)
-                end += count
-        self._words[steps.FIRST_VALUE : steps.FIRST_VALUE + len(sizes)] = sizes
-        self._words[self._first_slot : self._first_slot + len(addresses)] = addresses
-        return held, end
+                addresses.append(self.call_words.address + 8 * end)
+                end += word_count
+        self._words[FIRST_SIZE : FIRST_SIZE + len(sizes)] = sizes
+        self._words[self._first_address : self._first_address + len(addresses)] = addresses
+        return on_device, end
 
-    def _start(self, issue: "_Issue", count: int, spans: tuple[int, int] = (0, 0)) -> None:
-        self._words[0], self._words[steps.LAUNCHES] = 0, issue.launches
-        self.device.send(self.call.address, self._words[:count])
-        issue(*spans)
+    def _start(self, uploaded: "_UploadedPlan", word_count: int) -> None:
+        self._words[ERROR], self._words[LAUNCHES] = 0, uploaded.launches
+        self.device.upload_async(self.call_words.address, self._words[:word_count])
+        uploaded.launch()
+        uploaded.launches += 1
 
-    def _rehearse(self, count: int) -> None:
-        """Time each way on this very call, with stand-ins for the states that it changes."""
-        self._is_settled, runs = True, [s for s in self.plan.steps if isinstance(s, KernelRun)]
-        if len(runs) != len(self.plan.steps) or len(runs) < 2:  # A graph has no loops.
+    def _autotune(self, word_count: int) -> None:
+        """Times each launch mode on this call's arguments, with stand-ins for mutable state."""
+        self._is_tuned = True
+        runs = [step for step in self.plan.steps if isinstance(step, KernelRun)]
+        if len(runs) != len(self.plan.steps) or len(runs) < 2:  # A graph cannot hold a loop.
             return
-        written = {run.operands[i][0] for run in runs for i in run.written} - {0}
-        memory = list(self.memory)
-        for slot in (slot for slot in written if memory[slot] is not None):
-            memory[slot] = _zeros(self.device, memory[slot].nbytes // 8 + 1)
+        memory = list(self._memory)
+        for slot in {run.operands[i][0] for run in runs for i in run.written} - {ARENA}:
+            if memory[slot] is not None:
+                memory[slot] = _zero_words(self.device, memory[slot].nbytes // 8 + 1)
         # Kernels that run side by side in a graph would share their blocks' scratch memory.
-        ways = [way for way in WAYS if not (way.is_graph and self.scratch_bytes)]
-        starts = [partial(self._start, _Issue(self, way, memory), count) for way in ways]
-        rounds = [[*map(self.device.seconds, starts)] for _ in range(_REHEARSALS)]
-        _, best = min(zip(map(median, zip(*rounds, strict=True)), ways, strict=True))
-        self.issue = _Issue(self, Way(*write_cached_json(self._choice, best)), self.memory)
+        modes = [x for x in tuning.LAUNCH_MODES if not (x.is_graph and self.scratch_bytes)]
+        times = {_UploadedPlan(self, mode, memory): list[float]() for mode in modes}
+        for _ in range(tuning.TIMING_ROUNDS):
+            for candidate, seconds in times.items():
+                seconds.append(self.device.seconds(partial(self._start, candidate, word_count)))
+        fastest = min(times, key=lambda candidate: median(times[candidate])).mode
+        mode = LaunchMode(*write_cached_json(self._mode_file, fastest))
+        self._uploaded = _UploadedPlan(self, mode, self._memory)
 
-    def _timeline(self, count: int) -> list[Span]:
-        """Always of the megakernel, whose blocks are the workers."""
-        issue = _Issue(self, self.issue.way._replace(is_graph=False), self.memory)
-        blocks, words = self.megakernel.blocks, 1 + 4 * _MOST_SPANS
-        notes = _zeros(self.device, blocks * words)
-        self._start(issue, count, (notes.address, words))
-        return [
-            span
-            for block, own in enumerate(np.asarray(notes).reshape(blocks, words))
-            for kernel, start, ready, end in own[1 : 1 + 4 * int(own[0])].reshape(-1, 4).tolist()
-            for span in (
-                Span(block, kernel, start, ready, True),
-                Span(block, kernel, ready, end, False),
-            )
-        ]
+    def _run_with_timeline(self, word_count: int) -> list[Span]:
+        """Always runs the megakernel, whose blocks are the timeline's workers."""
+        timeline = _zero_words(self.device, self.megakernel.blocks * _TIMELINE_WORDS)
+        mode = self._uploaded.mode._replace(is_graph=False)
+        uploaded = _UploadedPlan(self, mode, self._memory, timeline.address)
+        self._start(uploaded, word_count)
+        spans = []
+        for block, words in enumerate(np.asarray(timeline).reshape(-1, _TIMELINE_WORDS)):
+            recorded = words[1:].reshape(-1, _SPAN_WORDS)[: words[0]]
+            for kernel, start, ready, end in recorded.tolist():
+                spans.append(Span(block, kernel, start, ready, is_waiting=True))
+                spans.append(Span(block, kernel, ready, end, is_waiting=False))
+        return spans
 
 
-class _Issue:
-    """One way to start a plan, with its words and its counters on the device."""
+class _UploadedPlan:
+    """The encoded plan and its counters on the device, for one launch mode."""
 
-    def __init__(self, launcher: Launcher, way: Way, memory: Slots) -> None:
-        self.device = device = launcher.device
-        self.way, self.launches, self.megakernel = way, 0, launcher.megakernel
-        counters = _zeros(device, steps.counter_words(launcher.plan.steps))
+    def __init__(
+        self, launcher: CudaLauncher, mode: LaunchMode, memory: Slots, timeline: int = 0
+    ) -> None:
+        device, plan = launcher.device, launcher.plan
+        self.mode, self.launches = mode, 0
+        counters = _zero_words(device, counter_words(plan.steps))
         addresses = [None if x is None else x.address for x in memory]
-        encoded = steps.Encoder(launcher.plan, addresses, counters.address, way.lookahead)
-        words = hold(device, np.array(encoded.words, np.uint64))
-        loops = _zeros(device, encoded.loop_words * self.megakernel.blocks)
-        self.arrays = counters, words, loops, memory
-        self.places = [x.address for x in (words, launcher.call, loops, launcher.scratch)]
-        self.sizes = [encoded.loop_words, launcher.scratch_bytes]
-        self.graph: Callable[[], None] | None = None
-        if way.is_graph:
-            module = device.load(device.build(print_module(launcher.binary.sources, separate=True)))
-            entries = [
-                module.entry(f"lumora_kernel{i}", n) for i, n in enumerate(launcher.shared_bytes)
+        encoded = PlanEncoder(plan, addresses, counters.address, mode.prefetch_bytes)
+        words = device.hold(np.array(encoded.words, np.uint64))
+        loops = _zero_words(device, encoded.loop_words * launcher.megakernel.blocks)
+        self._keep_alive = counters, words, loops, memory
+        # The fields of `struct Launch`.
+        parameters = [x.address for x in (words, launcher.call_words, loops, launcher.scratch)]
+        parameters += [timeline, encoded.loop_words, launcher.scratch_bytes, _TIMELINE_WORDS]
+        self.launch: Callable[[], None] = partial(device.launch, launcher.megakernel, parameters)
+        if mode.is_graph:
+            module = device.load(device.build(print_module(launcher.sources, separate=True)))
+            functions = [
+                device.function(module, f"lumora_kernel{i}", shared_bytes)
+                for i, shared_bytes in enumerate(launcher.shared_bytes)
             ]
-            nodes = [
-                Node(entries[kernel], start, after) for kernel, start, after in encoded.started
-            ]
-            self.graph = device.graph(nodes, [*self.places, 0, *self.sizes, 0])
-
-    def __call__(self, spans: int, span_words: int) -> None:
-        if self.graph:
-            self.graph()
-        else:
-            self.device.launch(self.megakernel, [*self.places, spans, *self.sizes, span_words])
-            self.launches += 1
+            nodes = [GraphNode(functions[x.kernel], x.start, x.dependencies) for x in encoded.runs]
+            self.launch = device.graph(nodes, parameters)
 
 
-def _zeros(device: Device, words: int) -> DeviceArray:
-    return hold(device, np.zeros(words, np.uint64))
+def _vector_aligned(words: int) -> int:
+    return words + -words % (VECTOR_BYTES // 8)
+
+
+def _zero_words(device: CudaDevice, count: int) -> DeviceArray:
+    return device.hold(np.zeros(count, np.uint64))

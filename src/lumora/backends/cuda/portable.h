@@ -1,4 +1,4 @@
-/* In plain C++, what ptx.h has instructions for. */
+/* Plain C++ versions of operations for which ptx.h has instructions. */
 #pragma once
 
 DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }

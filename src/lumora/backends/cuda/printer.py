@@ -1,40 +1,49 @@
-"""The loop IR of one thread as CUDA C++, on the helpers of `kernel.h`."""
+"""Prints a kernel's loop IR as the CUDA C++ of one thread, using the helpers in `kernel.h`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import gcd
 
 import numpy as np
 
+from lumora.backends.cuda.tuning import STREAMED_WEIGHT_BYTES
 from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import THREAD, alignment, index_type
+from lumora.backends.printing import print_block, print_index, shift_or_mask
 from lumora.compiler.ir.expr import Buffer
-from lumora.compiler.ir.loops import (
-    Call,
-    Check,
-    Compute,
-    For,
-    If,
-    Kernel,
-    Place,
-    Reg,
-    Statement,
-    Write,
-)
+from lumora.compiler.ir.loops import Call, Check, Compute, For, Kernel, Place, Reg, Write
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term, Var
 
-_NAMES = {dtypes.bool_: "bool", dtypes.bfloat16: "bf16"}
-_FUNCTIONS = {"add": "add", "mul": "mul", "div": "divide", "mod": "modulo", "max": "larger"}
-_FUNCTIONS |= {"fma": "fused"}
-_MATHS = {"exp2": "exp2", "log2": "log2", "sin": "sin", "sqrt": "sqrt", "abs": "fabs"}
-_READ_ONCE_BYTES = 1 << 20  # A weight this large does not stay in the nearest cache anyway.
-_SWIZZLE_PERIOD = 512  # Elements.
+_TYPE_NAMES = {dtypes.bool_: "bool", dtypes.bfloat16: "bf16"}
+# One lane of each operation. `f` is the suffix of C's float32 functions, and `i` is the lane.
+_ELEMENTWISE = {
+    **{op: f"{op}{{f}}({{0}})" for op in ("exp2", "log2", "sin", "sqrt")},
+    "abs": "fabs{f}({0})",
+    "add": "add({0}, {1})",
+    "mul": "mul({0}, {1})",
+    "div": "divide({0}, {1})",
+    "mod": "modulo({0}, {1})",
+    "max": "larger({0}, {1})",
+    "fma": "fused({0}, {1}, {2})",
+    "splat": "{0}",
+    "ramp": "{type}(i * {attr}LL)",
+    "bitand": "{0} & {1}",
+    "less": "{0} < {1}",
+    "neg": "-{0}",
+    "shift": "{0} >> {attr}",
+    "select": "{0} ? {1} : {2}",
+    "cast": "cast<{type}>({0})",
+    "bitcast": "from_bits<{type}>(to_bits({0}))",
+    "shuffle": "shuffle({0}, {attr})",
+    "pair": "pair<{attr}>({0}, {1})",
+}
+_SWIZZLE_PERIOD = 512  # `swizzle` permutes elements only within each aligned run of this many.
 
 
 def _scalar(dtype: DType) -> str:
-    return _NAMES.get(dtype, f"{dtype.kind}{8 * dtype.itemsize}")
+    return _TYPE_NAMES.get(dtype, f"{dtype.kind}{8 * dtype.itemsize}")
 
 
 def _type(reg: Reg) -> str:
@@ -42,86 +51,65 @@ def _type(reg: Reg) -> str:
 
 
 def _literal(value: np.generic, dtype: DType) -> str:
-    """Exact, whatever the value."""
+    """A hexadecimal float or a bit pattern, so that no value is rounded."""
     if dtype in dtypes.FLOATS and np.isfinite(value):
-        return float(value).hex() + "f" * (dtype == dtypes.float32)
+        return float(value).hex() + _float_suffix(dtype)
     bits = int(np.array(value, dtype).view(f"u{dtype.itemsize}"))
     return f"from_bits<{_scalar(dtype)}>({bits:#x}{'ULL' if dtype.itemsize == 8 else 'U'})"
 
 
-def _space(buffer: Buffer) -> str:
-    if buffer.scope == "weight" and buffer.nbytes >= _READ_ONCE_BYTES:
+def _float_suffix(dtype: DType) -> str:
+    return "f" if dtype == dtypes.float32 else ""
+
+
+def _memory_space(buffer: Buffer) -> str:
+    if buffer.scope == "weight" and buffer.nbytes >= STREAMED_WEIGHT_BYTES:
         return "STREAM"
     return "SHARED" if buffer.scope in ("shared", "swizzled") else "GLOBAL"
 
 
-def _elementwise(s: Compute, names: Sequence[str]) -> str:
-    to = _scalar(s.result.dtype)
-    match s.op:
-        case "splat":
-            return names[0]
-        case "ramp":
-            return f"{to}(i * {s.attr}LL)"
-        case "bitand":
-            return f"{names[0]} & {names[1]}"
-        case "less":
-            return f"{names[0]} < {names[1]}"
-        case "neg":
-            return f"-{names[0]}"
-        case "shift":
-            return f"{names[0]} >> {s.attr}"
-        case "select":
-            return f"{names[0]} ? {names[1]} : {names[2]}"
-        case "cast":
-            return f"cast<{to}>({names[0]})"
-        case "bitcast":
-            return f"from_bits<{to}>(to_bits({names[0]}))"
-        case "shuffle":
-            return f"shuffle({names[0]}, {s.attr})"
-        case "pair":
-            return f"pair<{_scalar(s.attr)}>({', '.join(names)})"
-    function = _FUNCTIONS.get(s.op) or _MATHS[s.op] + "f" * (s.result.dtype == dtypes.float32)
-    return f"{function}({', '.join(names)})"
+def _elementwise(s: Compute) -> str:
+    """Lane `i` of the result."""
+    args = [f"{x.name}[i]" if x.lanes > 1 else x.name for x in s.args]
+    attr, dtype = _scalar(s.attr) if s.op == "pair" else s.attr, s.result.dtype
+    return _ELEMENTWISE[s.op].format(*args, attr=attr, type=_scalar(dtype), f=_float_suffix(dtype))
 
 
-class _Printer:
+class _CudaPrinter:
     def __init__(self, kernel: Kernel) -> None:
         # A size's name is the user's text, and never reaches the source.
         self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
         self.names[THREAD] = "thread"
-        self.arrays: dict[Buffer, None] = {}
+        self.register_arrays: dict[Buffer, None] = {}  # In the order of their first use.
         self.has_checks = False
 
     def declare(self, var: Var) -> str:
         return f"{index_type(var.index)} {self.names.setdefault(var, var.name)}"
 
     def index(self, x: Index) -> str:
-        terms, constant = ix.parts(x)
-        atom_text = "i64({})".format if index_type(x) == "i64" else str
-        texts = [atom_text(self.atom(atom)) + (f" * {c}" if c != 1 else "") for atom, c in terms]
-        return " + ".join(texts + [str(constant)] * bool(constant or not texts))
+        if index_type(x) == "i64":
+            return print_index(x, lambda atom: f"i64({self.atom(atom)})")
+        return print_index(x, self.atom)
 
     def atom(self, atom: Atom) -> str:
         if not isinstance(atom, Term):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         kind = max(map(index_type, (atom.left, atom.right, atom.index)))
-        if atom.op in ("*", "min"):
-            return (
-                f"({kind}({left}) * ({right}))"
-                if atom.op == "*"
-                else f"least<{kind}>({left}, {right})"
-            )
-        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
-            how = f">> {atom.right.bit_length() - 1}" if atom.op == "//" else f"& {atom.right - 1}"
-            return f"(({left}) {how})"
-        exact = kind if ix.low(atom.left) < 0 else f"u{kind[1:]}"
-        return f"{kind}({'divide' if atom.op == '//' else 'modulo'}<{exact}>({left}, {right}))"
+        if atom.op == "*":
+            return f"({kind}({left}) * ({right}))"
+        if atom.op == "min":
+            return f"least<{kind}>({left}, {right})"
+        if bitwise := shift_or_mask(atom):
+            return f"(({left}) {bitwise})"
+        # Unsigned division is cheaper, as it needs no correction to round down.
+        operands = kind if ix.low(atom.left) < 0 else f"u{kind[1:]}"
+        return f"{kind}({'divide' if atom.op == '//' else 'modulo'}<{operands}>({left}, {right}))"
 
     def address(self, place: Place) -> str:
         buffer, offset = place.buffer, place.offset
         if buffer.scope == "register":
-            self.arrays[buffer] = None
+            self.register_arrays[buffer] = None
         if buffer.scope != "swizzled":
             return f"{buffer.name} + ({self.index(offset)})"
         terms, constant = ix.parts(offset)
@@ -129,17 +117,17 @@ class _Printer:
         return f"{buffer.name} + ({self.index(offset - low)}) + swizzle({self.index(low)})"
 
     def access(self, place: Place, lanes: int) -> str:
-        """Its alignment and its space. Every buffer starts at a multiple of a vector."""
+        """The template arguments of a load or a store: its alignment and its memory space."""
         size = place.buffer.dtype.itemsize
         aligned = gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
-        return f"{aligned}, {_space(place.buffer)}"
+        return f"{aligned}, {_memory_space(place.buffer)}"
 
     def load(self, place: Place, result: Reg) -> str:
         address, lanes = self.address(place), result.lanes
         if place.buffer.scope == "register":
             return f"get<{lanes}>({address})" if lanes > 1 else f"*({address})"
-        how = f"{_scalar(result.dtype)}, {lanes}, {self.access(place, lanes)}"
-        text = f"load<{how}>({address}){'[0]' * (lanes == 1)}"
+        vector = f"load<{_scalar(result.dtype)}, {lanes}, {self.access(place, lanes)}>({address})"
+        text = vector if lanes > 1 else f"{vector}[0]"
         inside = " && ".join(f"{self.index(margin)} >= 0" for margin in place.margins)
         return f"{inside} ? {text} : {_type(result)}{{}}" if inside else text
 
@@ -163,9 +151,9 @@ class _Printer:
             case "fold":
                 value = f"{names[0]}[0]"
                 for i in range(1, s.args[0].lanes):
-                    value = f"{_FUNCTIONS[s.attr]}({value}, {names[0]}[{i}])"
+                    value = _ELEMENTWISE[s.attr].format(value, f"{names[0]}[{i}]")
             case _:
-                value = _elementwise(s, [arg.name + "[i]" * (arg.lanes > 1) for arg in s.args])
+                value = _elementwise(s)
                 if result.lanes > 1:
                     each = f"EACH({result.lanes}) {result.name}[i] = {value};"
                     return f"{_type(result)} {result.name}; {each}"
@@ -173,12 +161,10 @@ class _Printer:
 
     def write(self, s: Write) -> str:
         address, value = self.address(s.place), s.value
+        if s.place.buffer.scope == "register" and value.lanes > 1:
+            return f"put({address}, {value.name});"
         if s.place.buffer.scope == "register":
-            return (
-                f"put({address}, {value.name});"
-                if value.lanes > 1
-                else f"*({address}) = {value.name};"
-            )
+            return f"*({address}) = {value.name};"
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
         vector = value.name if value.lanes > 1 else f"Vec<{_type(value)}, 1>{{{value.name}}}"
         text = f"store<{self.access(s.place, value.lanes)}>({address}, {vector});"
@@ -190,7 +176,8 @@ class _Printer:
         if isinstance(s, Write):
             return self.write(s)
         if isinstance(s, Check):
-            self.has_checks, declared, raw = True, self.declare(s.var), f"{s.var.name}_raw"
+            self.has_checks = True
+            declared, raw = self.declare(s.var), f"{s.var.name}_raw"  # `raw` is -1 if out of range.
             extent = f"{index_type(s.extent)}({self.index(s.extent)})"
             checked = f"check_index({s.value.name}, {extent}, has_failed)"
             return f"auto {raw} = {checked}; {declared} = {raw} < 0 ? 0 : {raw};"
@@ -199,43 +186,34 @@ class _Printer:
         template = f"<{', '.join(constants)}>" if constants else ""
         return f"{s.name}{template}({', '.join(args)});"
 
-    def block(self, body: Sequence[Statement], indent: str) -> Iterator[str]:
-        for s in body:
-            if isinstance(s, For) and s.turns == 1:
-                yield from self.block(s.body, indent)
-                continue
-            if isinstance(s, For):
-                start, var = f"{self.declare(s.var)} = 0", s.var.name
-                loop = f"for ({start}; {var} < {self.index(s.turns)}; {var}++)"
-                yield f"{indent}UNROLL({max(s.unroll, 1)}) {loop} {{"
-            elif isinstance(s, If):
-                yield f"{indent}if ({s.condition.name}) {{"
-            else:
-                yield indent + self.statement(s)
-                continue
-            yield from self.block(s.body, indent + "  ")
-            yield indent + "}"
+    def for_header(self, loop: For) -> str:
+        start, var = f"{self.declare(loop.var)} = 0", loop.var.name
+        header = f"for ({start}; {var} < {self.index(loop.turns)}; {var}++)"
+        return f"UNROLL({max(loop.unroll, 1)}) {header}"
 
 
 def print_kernel(kernel: Kernel) -> str:
-    """The members of a structure that `launch.h` can run. `words` are operands, then sizes."""
-    printer, first_size = _Printer(kernel), len(kernel.buffers)
+    """The members of a struct that `launch.h` can run. `words` holds the operands, then the sizes.
+
+    `slowest` and `inner` count tiles along the grid's first axis and its others. `run` does one.
+    """
+    printer = _CudaPrinter(kernel)
     sizes = [
         f"  const {printer.declare(var)} = words[{i}];"
-        for i, var in enumerate(kernel.sizes, first_size)
+        for i, var in enumerate(kernel.sizes, len(kernel.buffers))
     ]
     counts = [f"({printer.index(count)})" for _, count in kernel.grid]
-    coordinates = [
-        f"  const {printer.declare(var)} = u32(tile) % {count}; tile = u32(tile) / {count};"
-        for (var, _), count in zip(kernel.grid[:0:-1], counts[:0:-1], strict=True)
-    ]
-    coordinates += [f"  const {printer.declare(var)} = tile;" for var, _ in kernel.grid[:1]]
-    body = list(printer.block(kernel.body, "  "))
+    coordinates = []
+    for axis, (var, _) in reversed(list(enumerate(kernel.grid))):
+        peeled = f"u32(tile) % {counts[axis]}; tile = u32(tile) / {counts[axis]}"
+        coordinates.append(f"  const {printer.declare(var)} = {peeled if axis else 'tile'};")
+    body = list(print_block(kernel.body, printer.statement, printer.for_header))
     if printer.has_checks:
         body = ["  bool has_failed = false;", *body, "  if (has_failed) *error = 1;"]
-    places = {buffer: f"words[{i}]" for i, buffer in enumerate(kernel.buffers)}
-    for buffer, at in kernel.locals.items():
-        places[buffer] = f"({'scratch' if buffer.scope == 'local' else 'shared'} + {at})"
+    pointers = {buffer: f"words[{i}]" for i, buffer in enumerate(kernel.buffers)}
+    for buffer, offset in kernel.locals.items():
+        pointers[buffer] = f"({'scratch' if buffer.scope == 'local' else 'shared'} + {offset})"
+    arrays = printer.register_arrays
     lines = [
         f"enum {{ SHARED_BYTES = {kernel.shared_bytes}, RESIDENT = {kernel.resident},"
         f" CHECKS = {int(printer.has_checks)} }};\n",
@@ -247,11 +225,8 @@ def print_kernel(kernel: Kernel) -> str:
         f"  return {' * '.join(counts[1:]) or 1};\n}}\n",
         "DEVICE void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error) {",
         "  const i32 thread = thread_number();",
-        *(f"  auto *{b.name} = (u{8 * b.dtype.itemsize} *){at};" for b, at in places.items()),
-        *(
-            f"  {_scalar(b.dtype)} {b.name}[{b.nbytes // b.dtype.itemsize}];"
-            for b in printer.arrays
-        ),
+        *(f"  auto *{b.name} = (u{8 * b.dtype.itemsize} *){at};" for b, at in pointers.items()),
+        *(f"  {_scalar(b.dtype)} {b.name}[{b.nbytes // b.dtype.itemsize}];" for b in arrays),
         *sizes,
         *coordinates,
         *body,
@@ -261,8 +236,9 @@ def print_kernel(kernel: Kernel) -> str:
 
 
 def print_module(sources: Sequence[str], separate: bool) -> str:
-    """One megakernel of all of the kernels, or an entry for each."""
-    kernels = [f"struct Kernel{i} {{\n{source}}};\n" for i, source in enumerate(sources)]
-    listed = " ".join(f"X({i})" for i in range(len(sources)))
-    ending = [f"#define KERNELS(X) {listed}", *["#define SEPARATE_KERNELS"] * separate]
-    return "\n".join(['#include "kernel.h"\n', *kernels, *ending, '#include "launch.h"\n'])
+    """A file with one megakernel of all the kernels or, if `separate`, a function for each."""
+    lines = [f"struct Kernel{i} {{\n{source}}};\n" for i, source in enumerate(sources)]
+    lines.append("#define KERNELS(X) " + " ".join(f"X({i})" for i in range(len(sources))))
+    if separate:
+        lines.append("#define SEPARATE_KERNELS")
+    return "\n".join(['#include "kernel.h"\n', *lines, '#include "launch.h"\n'])

@@ -10,8 +10,8 @@ DEVICE void run(const u64 *words, i32 tile, char *, char *, u64 *) {
   const u32 *source = (u32 *)words[1] + 4 * (i64(tile) * vectors * THREADS + thread);
   f32 totals[CHAINS];
   EACH(CHAINS) totals[i] = thread + i;
-  UNROLL(16) for (i32 turn = 0; turn < vectors; turn++) {
-    Vec<f32, 4> x = load<f32, 4, 16, STREAM>(source + 4 * THREADS * turn);
+  UNROLL(16) for (i32 vector = 0; vector < vectors; vector++) {
+    Vec<f32, 4> x = load<f32, 4, 16, STREAM>(source + 4 * THREADS * vector);
     EACH(4) totals[i] += x[i];
   }
   UNROLL(8) for (i32 round = 0; round < rounds; round++)

@@ -24,7 +24,8 @@ DEVICE u64 nanoseconds() {
 extern __shared__ __align__(1024) char all_shared[];
 DEVICE char *shared_memory() { return all_shared; }
 DEVICE u32 shared_address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
-/* Said at each access. With __cvta_global_to_generic in a loop, NVRTC 13.0 never finishes. */
+/* The address space is asserted at each access.
+ * With __cvta_global_to_generic in a loop, NVRTC 13.0 never finishes. */
 template <Space SPACE> DEVICE void assume_in(const void *at) {
   if constexpr (SPACE != SHARED) __builtin_assume(__isGlobal(at));
 }
@@ -61,7 +62,7 @@ template <Space SPACE, i32 N> DEVICE void write_words(Words<N> *at, Words<N> x) 
   *at = x;
 }
 
-/* Called by a whole warp, for whole lines. It brings them into the shared cache. */
+/* Called by a whole warp, for whole lines. It prefetches them into L2. */
 DEVICE void prefetch(u64 address, u32 bytes, i32 lane) {
 #if __CUDA_ARCH__ >= 900
   if (!lane) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

@@ -1,4 +1,4 @@
-/* Hopper's products by groups of four warps. An instruction names each of its totals. */
+/* Hopper's products by groups of four warps. An instruction names each of its accumulators. */
 #pragma once
 
 #define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"

@@ -1,4 +1,4 @@
-"""AMD GPUs: the CUDA printer's text in HIP's dialect, and its emulator."""
+"""AMD GPUs. They use the CUDA printer and launcher, and differ in headers, compiler and driver."""
 
 from lumora.backends.hip.backend import Emulator32, Emulator64, HipBackend
 

@@ -43,7 +43,7 @@ DEVICE u32 word_of_lane(u32 x, i32 lane) { return __builtin_amdgcn_ds_bpermute(4
 
 template <class T, i32 N> using Native = T __attribute__((ext_vector_type(N)));
 
-/* One instruction: 16 x 16 totals gain a product that is 16 deep. */
+/* One instruction: 16 x 16 accumulators gain a product that is 16 deep. */
 template <class T, i32 TOTALS, i32 N>
 DEVICE void multiply_tiles(Vec<f32, TOTALS> &totals, Vec<u16, N> left, Vec<u16, N> right) {
   auto c = __builtin_bit_cast(Native<f32, TOTALS>, totals);

@@ -1,9 +1,9 @@
-"""What Lumora calls of HIP's runtime and compiler. A test holds it to HIP's headers."""
+"""The ctypes signatures of the HIP functions that Lumora calls. A test checks them against HIP."""
 
 import ctypes
 import os
 from ctypes import c_char_p as text
-from ctypes import c_int, c_size_t, c_uint
+from ctypes import c_float, c_int, c_size_t, c_uint
 from ctypes import c_void_p as pointer
 from ctypes.util import find_library
 from pathlib import Path
@@ -11,42 +11,45 @@ from typing import Any
 
 from lumora.errors import LumoraError
 
+# The types of output parameters, each with the type that it points to.
+OUTPUTS: dict[Any, Any] = {ctypes.POINTER(x): x for x in (c_int, c_size_t, c_float, pointer)}
+out_int, out_size, out_float, out_pointer = OUTPUTS
 _LAUNCH = (pointer, *[c_uint] * 7, pointer, pointer)
 RUNTIME: dict[str, tuple[Any, ...]] = {
-    "hipGetDeviceCount": (pointer,),
-    "hipGetDevice": (pointer,),
+    "hipGetDeviceCount": (out_int,),
+    "hipGetDevice": (out_int,),
     "hipSetDevice": (c_int,),
     "hipDeviceGetName": (pointer, c_int, c_int),
-    "hipDeviceGetAttribute": (pointer, c_int, c_int),
+    "hipDeviceGetAttribute": (out_int, c_int, c_int),
     "hipGetDevicePropertiesR0600": (pointer, c_int),
-    "hipMalloc": (pointer, c_size_t),
+    "hipMalloc": (out_pointer, c_size_t),
     "hipFree": (pointer,),
     "hipMemcpyHtoD": (pointer, pointer, c_size_t),
     "hipMemcpyDtoH": (pointer, pointer, c_size_t),
     "hipStreamSynchronize": (pointer,),
     "hipDeviceSynchronize": (),
-    "hipModuleLoadData": (pointer, pointer),
+    "hipModuleLoadData": (out_pointer, pointer),
     "hipModuleUnload": (pointer,),
-    "hipModuleGetGlobal": (pointer, pointer, pointer, text),
-    "hipModuleGetFunction": (pointer, pointer, text),
-    "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": (pointer, pointer, c_int, c_size_t),
+    "hipModuleGetGlobal": (out_pointer, out_size, pointer, text),
+    "hipModuleGetFunction": (out_pointer, pointer, text),
+    "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": (out_int, pointer, c_int, c_size_t),
     "hipModuleLaunchCooperativeKernel": _LAUNCH,
     "hipModuleLaunchKernel": (*_LAUNCH, pointer),
-    "hipEventCreate": (pointer,),
+    "hipEventCreate": (out_pointer,),
     "hipEventRecord": (pointer, pointer),
     "hipEventSynchronize": (pointer,),
-    "hipEventElapsedTime": (pointer, pointer, pointer),
+    "hipEventElapsedTime": (out_float, pointer, pointer),
     "hipEventDestroy": (pointer,),
 }
 COMPILER: dict[str, tuple[Any, ...]] = {
-    "hiprtcVersion": (pointer, pointer),
-    "hiprtcCreateProgram": (pointer, text, text, c_int, pointer, pointer),
+    "hiprtcVersion": (out_int, out_int),
+    "hiprtcCreateProgram": (out_pointer, text, text, c_int, pointer, pointer),
     "hiprtcCompileProgram": (pointer, c_int, pointer),
-    "hiprtcGetProgramLogSize": (pointer, pointer),
+    "hiprtcGetProgramLogSize": (pointer, out_size),
     "hiprtcGetProgramLog": (pointer, pointer),
-    "hiprtcGetCodeSize": (pointer, pointer),
+    "hiprtcGetCodeSize": (pointer, out_size),
     "hiprtcGetCode": (pointer, pointer),
-    "hiprtcDestroyProgram": (pointer,),
+    "hiprtcDestroyProgram": (out_pointer,),
 }
 CONSTANTS = {
     "hipErrorOutOfMemory": 2,
@@ -58,14 +61,14 @@ CONSTANTS = {
 }
 
 
-def library(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
-    """From `ROCM_PATH`, or else where the system has it."""
-    own = Path(os.environ.get("ROCM_PATH") or "/opt/rocm") / "lib" / f"lib{name}.so"
+def load_library(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """Looks in `ROCM_PATH` first, and then on the system's library path."""
+    path = Path(os.environ.get("ROCM_PATH") or "/opt/rocm") / "lib" / f"lib{name}.so"
     try:
-        found = ctypes.CDLL(str(own) if own.exists() else find_library(name) or own.name)
+        library = ctypes.CDLL(str(path) if path.exists() else find_library(name) or path.name)
         for function, arguments in functions.items():
-            getattr(found, function).argtypes = arguments
+            getattr(library, function).argtypes = arguments
     except (OSError, AttributeError) as error:
         remedy = "install it, set ROCM_PATH, or use another device"
-        raise LumoraError(f"ROCm 6 or later was not found: {remedy}") from error
-    return found
+        raise LumoraError(f"ROCm 6 or later was not library: {remedy}") from error
+    return library

@@ -1,29 +1,27 @@
-"""An AMD GPU as a device, and its emulator at either size of wavefront."""
+"""The device `hip`, and its emulators with wavefronts of 64 and of 32 threads."""
 
-from lumora.backends.cuda.backend import CudaBackend
-from lumora.backends.cuda.device import Device
-from lumora.backends.cuda.emulator import Emulated, open_emulator
+from lumora.backends.cuda import CudaBackend
+from lumora.backends.cuda.device import CudaDevice
+from lumora.backends.cuda.emulator import MULTIPROCESSORS, open_emulator
 from lumora.backends.hip.architectures import ARCHITECTURES
-from lumora.backends.hip.runtime import open_runtime
+from lumora.backends.hip.driver import open_driver
 
 
 class HipBackend(CudaBackend):
     name = "hip"
-    _folders = ("backends/cuda", "backends/hip")
 
-    def _open(self) -> Device:
-        return open_runtime()
+    def _open(self) -> CudaDevice:
+        return open_driver()
 
 
 class Emulator64(HipBackend):
-    name, _architecture = "hip-emulator-64", "gfx942"
+    name, _target = "hip-emulator-64", "gfx942"
 
-    def _open(self) -> Device:
-        model = ARCHITECTURES[self._architecture]
-        return open_emulator(
-            Emulated(f"HIP kernels of {self._architecture}", model.gpu(2), model.flags)
-        )
+    def _open(self) -> CudaDevice:
+        architecture = ARCHITECTURES[self._target]
+        gpu = architecture.gpu(MULTIPROCESSORS)
+        return open_emulator(f"HIP kernels of {self._target}", gpu, architecture.flags)
 
 
 class Emulator32(Emulator64):
-    name, _architecture = "hip-emulator-32", "gfx1100"
+    name, _target = "hip-emulator-32", "gfx1100"

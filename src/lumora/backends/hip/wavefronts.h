@@ -9,7 +9,7 @@
 
 DEVICE u32 shuffle_word(u32 x, i32 mask) { return word_of_lane(x, thread_number() % WARP ^ mask); }
 
-/* A thread's totals lie in one column, `ROW` apart. */
+/* A thread's accumulators lie in one column, `ROW` apart. */
 template <class T, i32 ROW, i32 N>
 DEVICE void wave_mma(f32 *totals, Vec<T, N> left, Vec<T, N> right) {
   Vec<f32, 256 / WARP> own;

@@ -1,4 +1,4 @@
-"""A WebGPU adapter as a device."""
+"""The device `webgpu`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from lumora.backends.gpu.backend import GpuBackend
 from lumora.backends.gpu.features import PRIOR
 from lumora.backends.webgpu.adapter import open_adapter
-from lumora.backends.webgpu.launcher import Launcher
+from lumora.backends.webgpu.launcher import WebGpuLauncher
 from lumora.backends.webgpu.printer import print_kernel
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.ir.loops import Kernel
@@ -19,7 +19,7 @@ from lumora.graph.node import AnyArray, Graph, Node
 from lumora.runtime.options import Options
 from lumora.runtime.program import build_program
 
-_PROBE_SIDE = 1024
+_PROBE_SIDE = 1024  # Of the matrices with which `limits` is measured.
 
 
 class WebGpuBackend(GpuBackend):
@@ -44,14 +44,14 @@ class WebGpuBackend(GpuBackend):
         scratch_bytes: int,
         memory: Slots,
         rehearse: bool = False,
-    ) -> Launcher:
-        return Launcher(self.adapter, plan, binaries, scratch_bytes, memory)
+    ) -> WebGpuLauncher:
+        return WebGpuLauncher(self.adapter, plan, binaries, scratch_bytes, memory)
 
     def hold(self, array: AnyArray) -> DeviceArray:
         return self.adapter.hold(array)
 
     def limits(self) -> Limits:
-        """What a sum and a product reach, as Lumora builds them."""
+        """The bandwidth of Lumora's own row sum, and the throughput of its matrix product."""
         side = _PROBE_SIDE
         square = primitives.placeholder(dtypes.float32, (side, side))
         left = primitives.broadcast(primitives.reshape(square, (side, side, 1)), (side,) * 3)
@@ -65,4 +65,4 @@ class WebGpuBackend(GpuBackend):
             return min(self.seconds(lambda: program.run(given, {})) for _ in range(3))
 
         reading, multiplying = best_seconds(rows, rows), best_seconds(square, terms)
-        return Limits(64 * side**2 / reading, 2 * side**3 / multiplying, self.target.workers)
+        return Limits(4 * 16 * side**2 / reading, 2 * side**3 / multiplying, self.target.workers)

@@ -1,9 +1,9 @@
-// What kernels call, apart from arithmetic.
+// Helpers for bit patterns, half floats and errors.
 
-// It is 0, but the driver cannot know that.
+// Always 0, but read from a parameter, so that the driver cannot fold it away.
 var<private> zero: u32;
 var<private> trouble: u32;
-var<private> turn_bits = array<u32, 44>($TURN_BITS);
+var<private> inverse_two_pi = array<u32, 44>($INVERSE_TWO_PI);
 
 fn wide(low: u32, high: u32) -> u64 { return u64(low) | (u64(high) << 32u); }
 
@@ -17,14 +17,14 @@ fn high_product(a: u64, b: u64) -> u64 {
 }
 
 // 64 bits of 1 / (2 pi), from that many places after the point, which may be down to -64.
-fn turn_window(first: i32) -> u64 {
+fn inverse_two_pi_window(first: i32) -> u64 {
   let word = u32(first + 64) >> 5u;
   let shift = u32(first + 64) & 31u;
-  let top = wide(turn_bits[word + 1u], turn_bits[word]);
-  return (top << shift) | ((u64(turn_bits[word + 2u]) << shift) >> 32u);
+  let top = wide(inverse_two_pi[word + 1u], inverse_two_pi[word]);
+  return (top << shift) | ((u64(inverse_two_pi[word + 2u]) << shift) >> 32u);
 }
 
-// The nearest whole number to `x / 2^shift`, and of two the even one.
+// `x / 2^shift`, rounded to the nearest integer, with ties to even.
 fn shifted_evenly(x: u32, shift: u32) -> u32 {
   return (x + (1u << (shift - 1u)) - 1u + ((x >> shift) & 1u)) >> shift;
 }

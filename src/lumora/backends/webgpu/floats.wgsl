@@ -1,7 +1,7 @@
-// Floats as IEEE 754 has them, but that a subnormal counts as zero. WGSL lets a driver reorder
+// IEEE 754 arithmetic, except that a subnormal counts as zero. WGSL lets a driver reorder
 // sums and assume that nothing is NaN, and its own functions may be off in the fourth digit.
 
-// The driver cannot look through this, and so cannot merge one rounding with the next.
+// An optimisation barrier: the driver cannot merge the rounding before it with the one after.
 fn kept_$T(x: $T) -> $T { return bitcast<$T>(bitcast<$U>(x) ^ $U(zero)); }
 fn size_$T(x: $T) -> $U { return (bitcast<$U>(x) << 1u) >> 1u; }
 fn field_$T(x: $T) -> i32 { return i32(u32(size_$T(x) >> ${MANTISSA}u)); }
@@ -54,9 +54,9 @@ fn log2_$T(x: $T) -> $T {
 fn sin_$T(x: $T) -> $T {
   let first = clamp(field_$T(x) - $BIAS - $MANTISSA, -64, 1024);
   let m = mantissa_$T(x);
-  let w1 = turn_window(first + 64);
-  let low = m * w1 + high_product(m, turn_window(first + 128));
-  let high = m * turn_window(first) + high_product(m, w1) + u64(u32(low < m * w1));
+  let w1 = inverse_two_pi_window(first + 64);
+  let low = m * w1 + high_product(m, inverse_two_pi_window(first + 128));
+  let high = m * inverse_two_pi_window(first) + high_product(m, w1) + u64(u32(low < m * w1));
   let is_reduced = field_$T(x) >= $BIAS - 1;
   let quarter = select(0u, u32((high + (u64(1) << 61u)) >> 62u), is_reduced);
   let sign = bitcast<u64>(bitcast<i64>(high << 2u) >> 63u);

@@ -1,4 +1,4 @@
-"""What the launcher must know of a kernel. It travels as JSON, in the first line of the source."""
+"""What the launcher must know of a kernel. It is stored as JSON in the source's first line."""
 
 import json
 from collections.abc import Sequence
@@ -8,53 +8,53 @@ from typing import Any, NamedTuple
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Term, Var
 
-BAD_INDEX, CUT_LOOP, NARROW_SUBGROUP = 1, 2, 4  # Bits of the error word.
+BAD_INDEX, TRUNCATED_LOOP, NARROW_SUBGROUP = 1, 2, 4  # Bits of the error word.
+# A dispatch's parameters are a zero, its number of tiles, its sizes, and its operands' offsets.
+ZERO, TILE_COUNT, FIRST_SIZE = range(3)
 
 
-class Operand(NamedTuple):
-    number: int
+class BoundOperand(NamedTuple):
+    position: int  # Among the run's operands.
     nbytes: int
-    pieces: int
+    bindings: int  # See `BufferVariable`.
     is_weight: bool
 
 
-class Interface(NamedTuple):
-    """Its parameters are a zero, the number of tiles, its sizes, and where each operand starts."""
-
-    operands: Sequence[Operand]
-    grid: Sequence[Any]
-    parameters: int
+class KernelInterface(NamedTuple):
+    operands: Sequence[BoundOperand]
+    grid: Sequence[Any]  # The number of tiles along each axis, from `index_to_json`.
+    parameter_count: int
     uses_scratch: bool
     may_fail: bool
 
-    def line(self) -> str:
+    def as_comment(self) -> str:
         return f"// {json.dumps(self)}"
 
     @classmethod
-    def of(cls, source: str) -> "Interface":
-        operands, *rest = json.loads(source[3 : source.index("\n")])
-        return cls([Operand(*x) for x in operands], *rest)
+    def from_source(cls, source: str) -> "KernelInterface":
+        operands, *rest = json.loads(source.partition("\n")[0].removeprefix("// "))
+        return cls([BoundOperand(*x) for x in operands], *rest)
 
-    def tiles(self, sizes: Sequence[int]) -> int:
-        return prod(max(_value(count, sizes), 0) for count in self.grid)
+    def tile_count(self, sizes: Sequence[int]) -> int:
+        return prod(max(_evaluate(count, sizes), 0) for count in self.grid)
 
 
-def formula(x: Index, sizes: Sequence[Var]) -> list[Any]:
-    """A constant, and then terms: a factor, with the number of a size or with an operation."""
+def index_to_json(x: Index, sizes: Sequence[Var]) -> list[Any]:
+    """`[constant, [factor, atom], ...]`, where an atom is a size's position or `[op, a, b]`."""
 
     def atom(a: Any) -> Any:
         if isinstance(a, Term):
-            return [a.op, formula(a.left, sizes), formula(a.right, sizes)]
+            return [a.op, index_to_json(a.left, sizes), index_to_json(a.right, sizes)]
         return sizes.index(a)
 
     terms, constant = ix.parts(x)
     return [constant, *([factor, atom(a)] for a, factor in terms)]
 
 
-def _value(formula: Sequence[Any], sizes: Sequence[int]) -> Any:
+def _evaluate(index: Sequence[Any], sizes: Sequence[int]) -> Any:
     def atom(a: Any) -> Any:
-        return (
-            sizes[a] if isinstance(a, int) else ix.TERMS[a[0]](*(_value(x, sizes) for x in a[1:]))
-        )
+        if isinstance(a, int):
+            return sizes[a]
+        return ix.TERMS[a[0]](_evaluate(a[1], sizes), _evaluate(a[2], sizes))
 
-    return formula[0] + sum(factor * atom(a) for factor, a in formula[1:])
+    return index[0] + sum(factor * atom(a) for factor, a in index[1:])

@@ -1,4 +1,4 @@
-"""Whatever runs StableHLO through PJRT: TPUs, Tenstorrent's cards, or the host."""
+"""Any device that runs StableHLO through PJRT, such as a TPU, a Tenstorrent card or the host."""
 
 from lumora.backends.xla.backend import XlaBackend
 

@@ -1,4 +1,4 @@
-"""PJRT's first device. XLA takes the graph whole, and makes the kernels itself."""
+"""The device `xla`: PJRT's first device. XLA takes the whole graph and makes the kernels itself."""
 
 import os
 import threading
@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from lumora.backends.drivers import check_not_forked
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import BoundsError, LumoraError
 from lumora.graph.atomic import atomic
@@ -18,10 +19,12 @@ from lumora.graph.node import AnyArray, Graph, Node
 from lumora.runtime.reports.report import Report
 from lumora.storage import file_origin
 
-_LEAST_BOUND = 64  # Of an open size. Bounds then double, and each is compiled when first needed.
+# A dynamic size is padded to a power of two, and each such bound is compiled when first needed.
+# Below this one, compiling would cost more than the padding.
+_MIN_BOUND = 64
 
 
-class _Client:
+class _PjrtClient:
     """JAX finds PJRT's plug-ins, and `JAX_PLATFORMS` picks among them."""
 
     def __init__(self) -> None:
@@ -35,9 +38,8 @@ class _Client:
         except RuntimeError as error:
             raise LumoraError(f"XLA has no device: {error}") from error
         self._jax, self._process = jax, os.getpid()
-        self.description = (
-            f"{self._device.device_kind}, through PJRT's {self._device.platform} plug-in"
-        )
+        kind, platform = self._device.device_kind, self._device.platform
+        self.description = f"{kind}, through PJRT's {platform} plug-in"
         self.weights = WeakKeyDictionary[Node, Any]()
         self.lock = threading.RLock()
 
@@ -49,18 +51,17 @@ class _Client:
             raise LumoraError(f"XLA cannot compile this: {str(error).splitlines()[0]}") from error
 
     def put(self, array: Array) -> Any:
-        """A copy: on the host, PJRT would otherwise read the array where it lies, and later."""
-        if os.getpid() != self._process:
-            raise LumoraError("XLA cannot be used after a fork: start processes with 'spawn'")
+        """Copies first: on the host, PJRT would alias the array, and read it at some later time."""
+        check_not_forked("XLA", self._process)
         with self._jax.enable_x64(True):
             return self._jax.device_put(np.array(array, order="C"), self._device)
 
 
-_client = cache(_Client)
+_client = cache(_PjrtClient)
 
 
-class _Held:
-    """A state's memory. A call that changes it gives the old value up, to be written in place."""
+class _StateBuffer:
+    """A state's value. A call that updates it donates the old buffer, to be written in place."""
 
     value: Any
 
@@ -77,19 +78,20 @@ class XlaBackend:
     def __init__(self, threads: int | None = None) -> None:
         self.description = _client().description
 
-    def program(self, graph: Graph, sizes: Sizes, *settings: Any) -> "_Program":
-        return _Program(atomic(graph), sizes)
+    def program(self, graph: Graph, sizes: Sizes, *settings: Any) -> "_XlaProgram":
+        return _XlaProgram(atomic(graph), sizes)
 
     def limits(self) -> NoReturn:
         raise LumoraError("XLA makes its own kernels, so Lumora has no limits to measure there")
 
 
-class _Program:
+class _XlaProgram:
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self._graph, self._client, self._states = graph, _client(), graph.leaves("state")
         weights = graph.leaves("weight")
         self._weights = [*map(self._uploaded, weights)]
-        self._held, self._built = [*weights, *self._states], dict[tuple[int, ...], Any]()
+        self._parameters = [*weights, *self._states]
+        self._executables: dict[tuple[int, ...], Any] = {}
         self._executable(_bounds(sizes))
 
     def _uploaded(self, weight: Node) -> Any:
@@ -99,40 +101,38 @@ class _Program:
         return self._client.weights[weight]
 
     def _executable(self, bounds: Sizes) -> Any:
-        if (key := tuple(bounds.values())) not in self._built:
-            self._built[key] = self._client.compile(print_module(self._graph, bounds, self._held))
-        return self._built[key]
+        if (key := tuple(bounds.values())) not in self._executables:
+            text = print_module(self._graph, bounds, self._parameters)
+            self._executables[key] = self._client.compile(text)
+        return self._executables[key]
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         graph, put, bounds = self._graph, self._client.put, _bounds(sizes)
         pairs = zip(map(np.asarray, arrays), graph.inputs, strict=True)
-        inputs = [put(_filled(x, padded(node.shape, bounds))) for x, node in pairs]
-        numbers = [put(np.array(size, np.int64)) for size in sizes.values()]
+        inputs = [put(_zero_padded(x, padded(node.shape, bounds))) for x, node in pairs]
+        size_values = [put(np.array(size, np.int64)) for size in sizes.values()]
         with self._client.lock:
-            states = {x: x.attr.on("xla", lambda _: _Held()) for x in self._states}
-            given = [*inputs, *self._weights, *(x.value for x in states.values()), *numbers]
+            states = {x: x.attr.on("xla", lambda _: _StateBuffer()) for x in self._states}
+            given = [*inputs, *self._weights, *(x.value for x in states.values()), *size_values]
             *results, failed = self._executable(bounds).execute(given)
             for (state, _), new in zip(graph.updates, results[len(graph.outputs) :], strict=True):
                 states[state].value = new
         if np.asarray(failed):
             raise BoundsError("an index is outside its axis")
-        ends: list[Any] = [(*map(slice, concrete(x.shape, sizes)), ...) for x in graph.outputs]
-        return [np.array(np.asarray(x)[end]) for x, end in zip(results, ends, strict=False)]
+        parts: list[Any] = [(*map(slice, concrete(x.shape, sizes)), ...) for x in graph.outputs]
+        return [np.array(np.asarray(x)[part]) for x, part in zip(results, parts, strict=False)]
 
     def tune(self, seconds: float, sizes: Sizes) -> None:
-        """XLA makes the choices."""
+        """XLA has no schedules for Lumora to search."""
 
     def report(self) -> Report:
         return Report(self._client.description, self._graph)
 
 
 def _bounds(sizes: Sizes) -> Sizes:
-    return {x: min(max(1 << (n - 1).bit_length(), _LEAST_BOUND), x.high) for x, n in sizes.items()}
+    return {x: min(max(1 << (n - 1).bit_length(), _MIN_BOUND), x.high) for x, n in sizes.items()}
 
 
-def _filled(x: Array, shape: tuple[int, ...]) -> Array:
-    return (
-        x
-        if x.shape == shape
-        else np.pad(x, [(0, m - n) for m, n in zip(shape, x.shape, strict=True)])
-    )
+def _zero_padded(x: Array, shape: tuple[int, ...]) -> Array:
+    padding = [(0, full - n) for full, n in zip(shape, x.shape, strict=True)]
+    return x if x.shape == shape else np.pad(x, padding)

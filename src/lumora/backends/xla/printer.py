@@ -1,9 +1,10 @@
-"""A graph as StableHLO.
+"""Prints a whole graph as a StableHLO module.
 
-XLA wants fixed shapes. An axis whose size is known only at run time is padded to a bound, and what
-lies past its end is kept out of every reduction, index and result.
+XLA needs static shapes. So a dynamic axis is padded to a bound, its true size is an argument, and
+the padding is masked out of every reduction and index.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -12,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from lumora.backends.xla.arithmetic import elementwise, hidden
-from lumora.backends.xla.module import Module, Value, integers, signature
+from lumora.backends.xla.arithmetic import elementwise
+from lumora.backends.xla.stablehlo import HloBuilder, Value, types_of
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.contractions import with_products
@@ -21,43 +22,46 @@ from lumora.graph.index import Index, Shape, Sizes, Term, Var
 from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
 
 _REDUCERS = {"sum": "add", "max": "maximum", "prod": "multiply"}
-_TERMS = {"//": "div", "%": "mod", "*": "mul"}
+_INDEX_OPERATIONS = {"//": "div", "%": "mod", "*": "mul"}
+# By default, a TPU multiplies float32 in bfloat16.
+_FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
 
 def padded(shape: Shape, bounds: Sizes) -> tuple[int, ...]:
+    """The largest that `shape` can be while each dynamic size is within its bound."""
     ranges = {var: Var(var.name, var.low, bound).index for var, bound in bounds.items()}
     return tuple(max(ix.high(ix.substitute(size, ranges)), 0) for size in shape)
 
 
-def print_module(graph: Graph, bounds: Sizes, held: Sequence[Node]) -> str:
-    """`main` takes the inputs, each of `held`, and each size that has a bound.
+def print_module(graph: Graph, bounds: Sizes, parameters: Sequence[Node]) -> str:
+    """`main` takes the inputs, the weights and states in `parameters`, and the dynamic sizes.
 
-    It gives the outputs, the states' new values, and whether an index was outside its axis. A
-    weight that is not `held` is a constant.
+    It returns the outputs, the states' new values, and whether an index was out of range. A weight
+    that is not among the `parameters` becomes a constant.
     """
-    m = Module()
-    given = {x: m.value(x.dtype, padded(x.shape, bounds)) for x in (*graph.inputs, *held)}
-    sizes = {var: m.value(dtypes.int64, ()) for var in bounds}
-    printer = _Printer(m, bounds, sizes, m.constant(np.array(False)))
+    hlo = HloBuilder()
+    given = {x: hlo.value(x.dtype, padded(x.shape, bounds)) for x in (*graph.inputs, *parameters)}
+    sizes = {var: hlo.value(dtypes.int64, ()) for var in bounds}
+    printer = _GraphPrinter(hlo, bounds, sizes, hlo.constant(np.array(False)))
     results = printer.run([*graph.outputs, *(new for _, new in graph.updates)], given)
-    m.emit("func.return", results := [*results, printer.failed], [])
-    reused = {given[x]: i for i, (x, _) in enumerate(graph.updates, len(graph.outputs))}
-    arguments = [
-        signature([x]) + f" {{tf.aliasing_output = {reused.get(x)} : i32}}" * (x in reused)
-        for x in (*given.values(), *sizes.values())
-    ]
-    types = ", ".join(x.type for x in results)
-    head = f"func.func public @main({', '.join(arguments)}) -> ({types}) {{"
-    return "\n".join(["module @lumora {", head, *m.lines, "}", "}\n"])
+    results.append(printer.failed)
+    hlo.emit("func.return", results, [])
+    arguments = {x: f"{x.name}: {x.type}" for x in (*given.values(), *sizes.values())}
+    for position, (state, _) in enumerate(graph.updates, len(graph.outputs)):
+        arguments[given[state]] += f" {{tf.aliasing_output = {position} : i32}}"  # In place.
+    header = f"func.func public @main({', '.join(arguments.values())}) -> ({types_of(results)}) {{"
+    return "\n".join(["module @lumora {", header, *hlo.lines, "}", "}\n"])
 
 
 @dataclass
-class _Printer:
-    m: Module
+class _GraphPrinter:
+    """Prints a graph, or a loop's body. Each method with the name of an operation prints that."""
+
+    hlo: HloBuilder
     bounds: Sizes
     sizes: Mapping[Var, Value]
-    failed: Value
-    numbers: dict[Index, Value] = field(default_factory=dict)
+    failed: Value  # Whether any index so far was out of range.
+    scalars: dict[Index, Value] = field(default_factory=dict)
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
         roots, values = with_products(roots), dict[Node, Any](given)
@@ -66,235 +70,192 @@ class _Printer:
                 values[node] = self.node(node, [values[x] for x in node.inputs])
         return [values[x] for x in roots]
 
-    def number(self, x: Index) -> Value:
-        if x not in self.numbers:
+    def scalar(self, x: Index) -> Value:
+        """The run-time value of an expression in the dynamic sizes."""
+        if x not in self.scalars:
             terms, constant = ix.parts(x)
-            total = self.m.constant(np.array(constant, np.int64))
+            total = self.hlo.constant(np.array(constant, np.int64))
             for atom, factor in terms:
-                total = self.m.apply(
-                    "add", total, self.m.apply("multiply", self.atom(atom), factor)
-                )
-            self.numbers[x] = total
-        return self.numbers[x]
+                total += self.atom(atom) * factor
+            self.scalars[x] = total
+        return self.scalars[x]
 
     def atom(self, atom: Any) -> Value:
         if not isinstance(atom, Term):
             return self.sizes[atom]
-        sides = [self.number(atom.left), self.number(atom.right)]
+        left, right = self.scalar(atom.left), self.scalar(atom.right)
         if atom.op == "min":
-            return self.m.op("minimum", sides)
-        return elementwise(self.m, _TERMS[atom.op], sides, dtypes.int64)
+            return left.apply("minimum", right)
+        return elementwise(_INDEX_OPERATIONS[atom.op], [left, right], dtypes.int64)
 
-    def inside(self, shape: Shape, axes: Sequence[int]) -> Value | None:
-        """Which elements are no padding along these axes, if any may be."""
-        m, room = self.m, padded(shape, self.bounds)
-        open_axes = [axis for axis in axes if not isinstance(shape[axis], int)]
-        tests = [m.compare("LT", m.iota(room, a), self.number(shape[a])) for a in open_axes]
-        return reduce(lambda a, b: m.apply("and", a, b), tests) if tests else None
+    def not_padding(self, shape: Shape, axes: Sequence[int]) -> Value | None:
+        """Which elements are within the true sizes of these axes. None if they are all static."""
+        full = padded(shape, self.bounds)
+        dynamic = [axis for axis in axes if not isinstance(shape[axis], int)]
+        tests = [self.hlo.iota(full, axis) < self.scalar(shape[axis]) for axis in dynamic]
+        return reduce(operator.and_, tests) if tests else None
 
-    def masked(self, x: Value, shape: Shape, axes: Sequence[int], fill: float) -> Value:
-        return self.m.select(inside, x, fill) if (inside := self.inside(shape, axes)) else x
+    def fill_padding(self, x: Value, shape: Shape, axes: Sequence[int], fill: float) -> Value:
+        mask = self.not_padding(shape, axes)
+        return mask.select(x, fill) if mask else x
 
-    def positions(self, count: int, start: Index, step: int = 1) -> Value:
-        return self.m.apply(
-            "add", self.m.apply("multiply", self.m.iota([count]), step), self.number(start)
-        )
+    def arange(self, count: int, start: Index, step: int = 1) -> Value:
+        return self.hlo.iota([count]) * step + self.scalar(start)
 
     def node(self, node: Node, operands: list[Any]) -> Any:
-        m, shape, attr = self.m, padded(node.shape, self.bounds), node.attr
+        """A value, or for a scan a list of them."""
+        shape, attr = padded(node.shape, self.bounds), node.attr
         if node.op in ELEMENTWISE:
-            return elementwise(m, node.op, operands, node.dtype)
+            return elementwise(node.op, operands, node.dtype)
         match node.op:
-            case "const":
-                value = m.constant(np.frombuffer(attr, node.dtype).reshape(()))
-                return hidden(m, value) if node.dtype in dtypes.FLOATS else value
+            case "const":  # XLA would regroup float arithmetic around a constant that it can see.
+                value = self.hlo.constant(np.frombuffer(attr, node.dtype).reshape(()))
+                return value.apply("optimization_barrier") if node.dtype in dtypes.FLOATS else value
             case "weight" | "state":
-                return m.constant(attr.array)
+                return self.hlo.constant(attr.array)
             case "arange":
-                return self.positions(shape[0], attr)
+                return self.arange(shape[0], attr)
             case "reduce":
-                start = dtypes.identity(attr[0], node.dtype)
-                x = self.masked(operands[0], node.inputs[0].shape, attr[1], start)
-                return m.reduce(_REDUCERS[attr[0]], x, attr[1], start)
-            case "product":
-                return self.product(node, operands, shape)
-            case "gather" | "scatter":
-                return self.indexed(node, operands)
-            case "scan":
-                return self.scan(node, operands)
+                kind, axes = attr[:2]
+                identity = dtypes.identity(kind, node.dtype)
+                x = self.fill_padding(operands[0], node.inputs[0].shape, axes, identity)
+                return x.reduce(_REDUCERS[kind], axes, identity)
             case "result":
                 return operands[0][attr]
             case "permute":
-                return m.op("transpose", operands, shape, permutation=integers(attr))
+                return operands[0].view("transpose", shape, permutation=attr)
             case "broadcast":
-                return m.spread(
-                    operands[0], shape, range(len(shape))[len(shape) - len(operands[0].shape) :]
-                )
-        return getattr(self, node.op)(node, operands[0], shape)
+                first = len(shape) - len(operands[0].shape)
+                return operands[0].broadcast(shape, range(first, len(shape)))
+        return getattr(self, node.op)(node, shape, *operands)
 
-    def product(self, node: Node, operands: list[Value], shape: tuple[int, ...]) -> Value:
-        batch, rows, depth, _ = node.attr
-        summed = [[*range(start, start + depth)] for start in (batch + rows, batch)]
-        factors = [
-            self.masked(x, y.shape, axes, 0)
-            for x, y, axes in zip(operands, node.inputs, summed, strict=True)
-        ]
-        numbers = ", ".join(
-            f"{side}_batching_dimensions = {[*range(batch)]}, "
-            f"{side}_contracting_dimensions = {axes}"
-            for side, axes in zip(("lhs", "rhs"), summed, strict=True)
-        )
-        exact = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
-        settings = {
-            "dot_dimension_numbers": f"#stablehlo.dot<{numbers}>",
-            "precision_config": exact,
-        }
-        return self.m.op("dot_general", factors, shape, **settings)
+    def product(self, node: Node, shape: tuple[int, ...], *operands: Value) -> Value:
+        batch, rows, depth, _ = node.attr  # Each is a number of axes.
+        factors, numbers = [], []
+        for i, (side, start) in enumerate([("lhs", batch + rows), ("rhs", batch)]):
+            summed = list(range(start, start + depth))
+            factors.append(self.fill_padding(operands[i], node.inputs[i].shape, summed, 0))
+            numbers.append(f"{side}_batching_dimensions = {list(range(batch))}")
+            numbers.append(f"{side}_contracting_dimensions = {summed}")
+        attributes = {"dot_dimension_numbers": f"#stablehlo.dot<{', '.join(numbers)}>"}
+        attributes["precision_config"] = _FULL_PRECISION
+        return self.hlo.op("dot_general", factors, factors[1].dtype, shape, **attributes)
 
-    def reshape(self, node: Node, x: Value, shape: tuple[int, ...]) -> Value:
-        m, old = self.m, node.inputs[0].shape
-        if _runs(old) == _runs(node.shape):
-            return m.reshape(x, shape)
-        rest = offset = m.spread(self.number(0), shape)
+    def reshape(self, node: Node, shape: tuple[int, ...], x: Value) -> Value:
+        """If a dynamic axis is merged or split, its padding moves, and that takes a gather."""
+        old_shape = node.inputs[0].shape
+        if _merge_static_axes(old_shape) == _merge_static_axes(node.shape):
+            return x.reshape(shape)
+        position = padded_position = self.scalar(0).broadcast(shape)
         for axis, size in enumerate(node.shape):
-            rest = m.apply("add", m.apply("multiply", rest, self.number(size)), m.iota(shape, axis))
-        for axis, size in reversed([*enumerate(old)]):
-            within = m.apply("remainder", rest, self.number(size))
-            offset = m.apply("add", offset, m.apply("multiply", within, prod(x.shape[axis + 1 :])))
-            rest = m.apply("divide", rest, self.number(size))
-        return m.take(m.reshape(x, [prod(x.shape)]), offset, 0)
+            position = position * self.scalar(size) + self.hlo.iota(shape, axis)
+        for axis, size in reversed(list(enumerate(old_shape))):
+            coordinate = position.apply("remainder", self.scalar(size))
+            padded_position += coordinate * prod(x.shape[axis + 1 :])
+            position = position.apply("divide", self.scalar(size))
+        return x.reshape([prod(x.shape)]).take(padded_position, 0)
 
-    def slice(self, node: Node, x: Value, shape: tuple[int, ...]) -> Value:
+    def slice(self, node: Node, shape: tuple[int, ...], x: Value) -> Value:
+        """StableHLO's slice is static, forwards and within bounds. Any other is a gather."""
         for axis, (start, step, size) in enumerate(zip(*node.attr, shape, strict=True)):
-            starts, ends, steps = [0] * len(shape), list(x.shape), [1] * len(shape)
-            if (
-                isinstance(start, int)
-                and step > 0
-                and start < (end := start + (size - 1) * step + 1) <= ends[axis]
-            ):
+            end = start + (size - 1) * step + 1
+            if not (isinstance(start, int) and step > 0 and start < end <= x.shape[axis]):
+                x = x.take(self.arange(size, start, step), axis)
+            elif size != x.shape[axis]:
+                starts, ends, steps = [0] * len(shape), list(x.shape), [1] * len(shape)
                 starts[axis], ends[axis], steps[axis] = start, end, step
-                limits = zip(
-                    ("start_indices", "limit_indices", "strides"),
-                    (starts, ends, steps),
-                    strict=True,
-                )
-                kept = (*x.shape[:axis], size, *x.shape[axis + 1 :])
-                if kept != x.shape:
-                    x = self.m.op("slice", [x], kept, **{name: integers(n) for name, n in limits})
-            else:
-                x = self.m.take(x, self.positions(size, start, step), axis)
+                sliced = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+                x = x.view("slice", sliced, start_indices=starts, limit_indices=ends, strides=steps)
         return x
 
-    def pad(self, node: Node, x: Value, shape: tuple[int, ...]) -> Value:
-        m, fill = self.m, self.m.constant(np.frombuffer(node.attr[1], node.dtype).reshape(()))
+    def pad(self, node: Node, shape: tuple[int, ...], x: Value) -> Value:
+        fill = self.hlo.constant(np.frombuffer(node.attr[1], node.dtype).reshape(()))
         for axis, (before, size) in enumerate(zip(node.attr[0], node.inputs[0].shape, strict=True)):
             if size != node.shape[axis]:
-                at = self.positions(shape[axis], -before)
-                inside = m.apply(
-                    "and", m.compare("GE", at, 0), m.compare("LT", at, self.number(size))
-                )
-                x = m.take(x, at, axis)
-                x = m.select(m.spread(inside, x.shape, [axis]), x, fill)
+                positions = self.arange(shape[axis], -before)
+                inside = (positions >= 0) & (positions < self.scalar(size))
+                x = x.take(positions, axis)
+                x = inside.broadcast(x.shape, [axis]).select(x, fill)
         return x
 
-    def window(self, node: Node, x: Value, shape: tuple[int, ...]) -> Value:
-        m, (axis, step, dilation) = self.m, node.attr
+    def window(self, node: Node, shape: tuple[int, ...], x: Value) -> Value:
+        axis, step, dilation = node.attr
         grid = shape[axis], shape[-1]
-        at = (
-            m.apply("multiply", m.iota(grid, 0), step),
-            m.apply("multiply", m.iota(grid, 1), dilation),
-        )
+        positions = self.hlo.iota(grid, 0) * step + self.hlo.iota(grid, 1) * dilation
         order = [*range(axis + 1), *range(axis + 2, len(shape)), axis + 1]
-        return m.op(
-            "transpose", [m.take(x, m.apply("add", *at), axis)], shape, permutation=integers(order)
-        )
+        return x.take(positions, axis).view("transpose", shape, permutation=order)
 
-    def indexed(self, node: Node, operands: list[Value]) -> Value:
-        m, table, first = self.m, operands[0], 1 if node.op == "gather" else 2
-        block, columns = node.inputs[first].shape, []
-        counts = self.inside(block, range(len(block)))
-        for given, size in zip(operands[first:], node.inputs[0].shape, strict=False):
-            index, extent = m.cast(given, dtypes.int64), self.number(size)
+    def gather(self, node: Node, _: object, table: Value, *indices: Value) -> Value:
+        return table.gather(self.checked_indices(node, indices), range(len(indices)))
+
+    def scatter(self, node: Node, _: object, table: Value, values: Value, *indices: Value) -> Value:
+        where, batch = self.checked_indices(node, indices), indices[0].shape
+        if node.attr == "set" and prod(batch) > 1:
+            # XLA writes in any order, so all but the last write to each element are dropped.
+            order = self.hlo.iota([prod(batch)]).reshape(batch)
+            zeros = self.scalar(0).broadcast(table.shape[: len(indices)])
+            last = zeros.scatter("maximum", where, order).gather(where, range(len(indices)))
+            where = last.equals(order).broadcast(where.shape, range(len(batch))).select(where, -1)
+        return table.scatter("add" if node.attr == "add" else None, where, values)
+
+    def checked_indices(self, node: Node, indices: Sequence[Value]) -> Value:
+        """The indices, stacked along a last axis. Padding, and one out of range, becomes -1."""
+        batch, columns = indices[0].shape, []
+        is_real = self.not_padding(node.inputs[-1].shape, range(len(batch)))
+        for given, size in zip(indices, node.inputs[0].shape, strict=False):
+            index, extent = given.cast(dtypes.int64), self.scalar(size)
             if given.dtype.kind == "i":
-                index = m.select(m.compare("LT", index, 0), m.apply("add", index, extent), index)
-            is_good = m.apply("and", m.compare("GE", index, 0), m.compare("LT", index, extent))
-            is_bad = m.op("not", [is_good])
-            if counts:
-                is_good, is_bad = m.apply("and", is_good, counts), m.apply("and", is_bad, counts)
-            self.failed = m.apply(
-                "or", self.failed, m.reduce("or", is_bad, range(len(block)), False)
-            )
-            columns.append(m.reshape(m.select(is_good, index, -1), (*index.shape, 1)))
-        room, axes = columns[0].shape[:-1], range(len(columns))
-        where = m.op("concatenate", columns, (*room, len(axes)), dimension=f"{len(room)} : i64")
-        if node.op == "gather":
-            return m.gather(table, where, axes)
-        if node.attr == "set" and prod(room) > 1:  # The last wins, in whatever order XLA writes.
-            turns = m.reshape(m.iota([prod(room)]), room)
-            last = m.scatter(
-                "maximum", m.spread(self.number(0), table.shape[: len(axes)]), where, turns
-            )
-            wins = m.compare("EQ", m.gather(last, where, axes), turns)
-            where = m.select(m.spread(wins, where.shape, range(len(room))), where, -1)
-        return m.scatter("add" if node.attr == "add" else None, table, where, operands[1])
+                index = (index < 0).select(index + extent, index)
+            is_good = (index >= 0) & (index < extent)
+            is_bad = is_good.apply("not")
+            if is_real:
+                is_good, is_bad = is_good & is_real, is_bad & is_real
+            self.failed |= is_bad.reduce("or", range(len(batch)), False)
+            columns.append(is_good.select(index, -1).reshape((*batch, 1)))
+        shape, axis = (*batch, len(columns)), f"{len(batch)} : i64"
+        return self.hlo.op("concatenate", columns, dtypes.int64, shape, dimension=axis)
 
-    def scan(self, node: Node, operands: list[Value]) -> list[Value]:
-        m, loop, body = self.m, node.attr, node.attr.body
-        length, carries, rows = (
-            self.number(loop.length),
-            loop.carries,
-            loop.carries + loop.sequences,
-        )
-        stacks = [
-            m.spread(
-                m.constant(np.zeros((), x.dtype)), padded((loop.length, *x.shape), self.bounds)
-            )
-            for x in body.outputs[carries:]
-        ]
+    def scan(self, node: Node, _: object, *operands: Value) -> list[Value]:
+        """A `while` whose state is the iteration, `failed`, the carries and the stacked outputs."""
+        hlo, loop, body = self.hlo, node.attr, node.attr.body
+        length, carries = self.scalar(loop.length), loop.carries
+        sequences = operands[carries : carries + loop.sequences]
+        invariants = operands[carries + loop.sequences :]
+        shapes = [(x.dtype, (loop.length, *x.shape)) for x in body.outputs[carries:]]
+        stacks = [hlo.zeros(dtype, padded(shape, self.bounds)) for dtype, shape in shapes]
 
-        def turn(number: Value, failed: Value, *state: Value) -> list[Value]:
-            inner = _Printer(m, self.bounds, self.sizes, failed)
-            row = (
-                m.apply("subtract", m.apply("subtract", length, 1), number)
-                if loop.reverse
-                else number
-            )
-            given = [
-                *state[:carries],
-                *(m.take(x, row, 0) for x in operands[carries:rows]),
-                *operands[rows:],
-            ]
-            ends = inner.run(body.outputs, dict(zip(body.inputs, given, strict=True)))
-            for i, stack in enumerate(state[carries:], carries):
-                at = [row, *[inner.number(0)] * len(ends[i].shape)]
-                update = m.reshape(ends[i], (1, *ends[i].shape))
-                ends[i] = m.op(
-                    "dynamic_update_slice", [stack, update, *at], stack.shape, stack.dtype
-                )
-            return [m.apply("add", number, 1), inner.failed, *ends]
-
-        def goes_on(number: Value, failed: Value, *state: Value) -> list[Value]:
-            is_left = m.compare("LT", number, length)
-            if not loop.ends_early:
-                return [is_left]
+        def condition(iteration: Value, failed: Value, *state: Value) -> list[Value]:
+            goes_on = iteration < length
             # After a bad index the condition means nothing, and might stay true for ever.
-            return [m.apply("and", m.apply("and", is_left, state[0]), m.op("not", [failed]))]
+            return [goes_on & state[0] & failed.apply("not") if loop.ends_early else goes_on]
 
-        start = [self.number(0), self.failed, *operands[:carries], *stacks]
+        def step(iteration: Value, failed: Value, *state: Value) -> list[Value]:
+            inner = _GraphPrinter(hlo, self.bounds, self.sizes, failed)
+            row = length - 1 - iteration if loop.reverse else iteration
+            given = [*state[:carries], *(x.take(row, 0) for x in sequences), *invariants]
+            new = inner.run(body.outputs, dict(zip(body.inputs, given, strict=True)))
+            for i, stack in enumerate(state[carries:], carries):
+                start = [row, *[inner.scalar(0)] * len(new[i].shape)]
+                update = [stack, new[i].reshape((1, *new[i].shape)), *start]
+                new[i] = hlo.op("dynamic_update_slice", update, stack.dtype, stack.shape)
+            return [iteration + 1, inner.failed, *new]
+
+        initial = [self.scalar(0), self.failed, *operands[:carries], *stacks]
         if padded((loop.length,), self.bounds) == (0,):
-            return start[2:]
-        ends = [m.value(x.dtype, x.shape) for x in start]
-        m.emit("while", start, ends, f"{m.region(start, goes_on)}, {m.region(start, turn)}")
-        self.failed = ends[1]
-        return ends[2:]
+            return initial[2:]
+        final = [hlo.value(x.dtype, x.shape) for x in initial]
+        regions = f"{hlo.region(initial, condition)}, {hlo.region(initial, step)}"
+        hlo.emit("stablehlo.while", initial, final, regions=regions)
+        self.failed = final[1]
+        return final[2:]
 
 
-def _runs(shape: Shape) -> list[Index]:
-    """Open sizes, and the products of the fixed ones between them."""
-    runs: list[Index] = [1]
+def _merge_static_axes(shape: Shape) -> list[Index]:
+    """The dynamic sizes, with the product of the static ones before, between and after them."""
+    merged: list[Index] = [1]
     for size in shape:
         if isinstance(size, int):
-            runs[-1] *= size
+            merged[-1] *= size
         else:
-            runs += [size, 1]
-    return runs
+            merged += [size, 1]
+    return merged

@@ -1,4 +1,4 @@
-"""The emulator shows the faults that a GPU would hide, and both ways to launch agree."""
+"""The emulator shows the faults that a GPU would hide, and both modes to launch agree."""
 
 import re
 
@@ -8,8 +8,8 @@ from support import plans, schedules
 from support.kernels import normal
 
 import lumora as lm
-from lumora.backends.cuda import CudaBackend, launcher
-from lumora.backends.cuda.emulator import open_emulator
+from lumora.backends.cuda import CudaBackend, tuning
+from lumora.backends.cuda.emulator import open_h100_emulator
 
 SEEDS = range(5)
 
@@ -90,7 +90,7 @@ def test_a_misaligned_vector_is_reported(monkeypatch):
 @pytest.mark.parametrize("program", [plans.layers, plans.sometimes_empty])
 def test_a_graph_of_kernels_gives_the_same(monkeypatch, cuda, program):
     plans.small_tiles(monkeypatch)
-    monkeypatch.setattr(launcher, "WAYS", [launcher.Way(True, 1 << 20)])
+    monkeypatch.setattr(tuning, "LAUNCH_MODES", [tuning.LaunchMode(True, 1 << 20)])
     marks = {"x": {0: lm.Dim("rows", plans.ROWS, buckets=())}}
     function = lm.compile(lambda x: program(lm, x), device=cuda, dynamic=marks)
     for seed, rows in enumerate([plans.ROWS, 1, 37]):
@@ -99,10 +99,14 @@ def test_a_graph_of_kernels_gives_the_same(monkeypatch, cuda, program):
 
 
 @pytest.mark.parametrize("quickest", [0, 1])
-def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(
+def test_the_faster_launch_mode_is_kept_and_timing_leaves_states_alone(
     monkeypatch, cuda, tmp_path, quickest
 ):
-    ways, timed, load = [launcher.Way(False, 0), launcher.Way(True, 0)], [], CudaBackend.load
+    modes, timed, load = (
+        [tuning.LaunchMode(False, 0), tuning.LaunchMode(True, 0)],
+        [],
+        CudaBackend.load,
+    )
     launchers = []
 
     def seconds(launches):
@@ -116,7 +120,7 @@ def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(
         return launchers[-1]
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
-    monkeypatch.setattr(launcher, "WAYS", ways)
+    monkeypatch.setattr(tuning, "LAUNCH_MODES", modes)
     monkeypatch.setattr(CudaBackend, "load", rehearsing)
     state = lm.State(np.ones((300, 4), np.float32))
 
@@ -128,7 +132,7 @@ def test_the_quicker_way_is_kept_and_rehearsals_leave_states_alone(
         np.testing.assert_array_equal(
             lm.compile(step, device=cuda)(np.ones((5, 4), "f")), [2 + 10 * turn] * 4
         )
-        assert launchers[-1].issue.way == ways[quickest]
+        assert launchers[-1]._uploaded.mode == modes[quickest]
         assert len(timed) == 14
 
 
@@ -183,7 +187,7 @@ def test_casts_clamp_and_zeros_are_ordered_as_ptx_says(cuda):
 def no_records(cuda, tmp_path, monkeypatch):
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
     if cuda == "cuda-emulator":  # This process may have its runtime from the earlier cache.
-        open_emulator().build_runtime()
+        open_h100_emulator().build_runtime()
 
 
 def test_the_search_allows_for_tensor_cores_rounding_towards_zero(cuda, no_records, monkeypatch):

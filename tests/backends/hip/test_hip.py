@@ -17,7 +17,7 @@ import lumora as lm
 from lumora.backends.hip import api, hiprtc
 from lumora.backends.hip.architectures import ARCHITECTURES
 
-TESTS, ROCM = Path(__file__).parent.parent, Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+TESTS, ROCM = Path(__file__).parents[2], Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 IMPORTS = os.pathsep.join(map(str, [TESTS, TESTS.parent / "src"]))
 HEADERS = ["-D__HIP_PLATFORM_AMD__", "-I", ROCM / "include"]
 needs_rocm = pytest.mark.skipif(
@@ -94,7 +94,7 @@ def test_prototypes_and_constants_are_those_of_the_headers():
     lines += ["8 * kinds<void(B...)> + (std::is_pointer_v<A> ? 3 : sizeof(A) / 4);"]
     for name, arguments in (api.RUNTIME | api.COMPILER).items():
         (declared,) = re.findall(rf"\b{name}\s*\(([^()]*)\)\s*;", as_c)
-        pointers = ctypes.c_void_p, ctypes.c_char_p
+        pointers = ctypes.c_void_p, ctypes.c_char_p, *api.OUTPUTS
         ours = sum(
             (3 if x in pointers else ctypes.sizeof(x) // 4) * 8**i for i, x in enumerate(arguments)
         )
@@ -111,8 +111,8 @@ PROGRAM = """
 import ctypes
 import numpy as np, pytest
 import lumora as lm
-from lumora.backends.cuda import launcher
-from lumora.backends.hip import Emulator64, HipBackend, hiprtc, runtime
+from lumora.backends.cuda import tuning
+from lumora.backends.hip import Emulator64, HipBackend, driver, hiprtc
 from support import plans, streams
 
 def build(source, target, flags):
@@ -125,19 +125,21 @@ def build(source, target, flags):
 load, hiprtc.build, hiprtc.version = HipBackend.load, build, lambda: "6"
 HipBackend.load = lambda *args, rehearse: load(*args, rehearse=True)
 assert HipBackend().description == "Stand-in, gfx942, 2 compute units"
-for ways in (launcher.WAYS[:1], launcher.WAYS[-1:]):
-    launcher.WAYS = ways
+device = driver.open_driver()
+for modes in (tuning.LAUNCH_MODES[:1], tuning.LAUNCH_MODES[-1:]):
+    tuning.LAUNCH_MODES = modes
+    device.fingerprint += "."  # So that the mode which was chosen before is not found.
     function = lm.compile(lambda x: plans.attention(lm, x), device="hip")
-    plans.check(function, plans.attention, 30 + ways[0].is_graph)
+    plans.check(function, plans.attention, 30)
 x, count = np.arange(1000.0), lm.compile(lambda x: x + 1, device="hip")
 for _ in range(300):  # More than the stand-in has memory for, unless results are freed.
     x = count(x)
 np.testing.assert_array_equal(x, np.arange(1000) + 300)
-streams.check_a_result_outlives_its_readers(count, runtime.open_runtime()._api)
-runtime.open_runtime()._api.hipGetDevice(ctypes.byref(current := ctypes.c_int()))
+streams.check_a_result_outlives_its_readers(count, device.api)
+device.api.hipGetDevice(ctypes.byref(current := ctypes.c_int()))
 assert current.value == 1
 with pytest.raises(lm.LumoraError, match="out of memory"):
-    lm.compile(lambda x: x + lm.arange(2**30), device="hip")(np.ones(()))
+    HipBackend().empty((2**30,), lm.float64)
 """
 
 

@@ -8,38 +8,40 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent.parent
+TESTS = Path(__file__).parents[2]
 IMPORTS = os.pathsep.join(map(str, [TESTS, TESTS.parent / "src"]))
 PROGRAM = """
 import ctypes, os
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, pytest
 import lumora as lm
-from lumora.backends.cuda import CudaBackend, driver, emulator, launcher
+from lumora.backends.cuda import CudaBackend, driver, emulator, tuning
 from support import plans, streams
 
 def build(device, source):
-    library = emulator.open_emulator().build(source)
-    emulator.open_emulator().load(library)
+    library = emulator.open_h100_emulator().build(source)
+    emulator.open_h100_emulator().load(library)
     library.with_suffix(".image").write_bytes(bytes(library) + b"\\0")
     return library.with_suffix(".image")
 
 load = CudaBackend.load
-driver.Driver.build = build
+driver.NvidiaDevice.build = build
 CudaBackend.load = lambda *args, rehearse: load(*args, rehearse=True)
 assert lm.devices()["cuda"] == (True, "Stand-in, sm_90, 2 multiprocessors")
-for ways in (launcher.WAYS[:1], launcher.WAYS[-1:]):
-    launcher.WAYS = ways
+device = driver.open_driver()
+for modes in (tuning.LAUNCH_MODES[:1], tuning.LAUNCH_MODES[-1:]):
+    tuning.LAUNCH_MODES = modes
+    device.fingerprint += "."  # So that the mode which was chosen before is not found.
     function = lm.compile(lambda x: plans.attention(lm, x), device="cuda")
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(plans.check, function, plans.attention, 30 + ways[0].is_graph).result()
-    assert function.timeline(np.ones((30 + ways[0].is_graph, 24), "f"))
+        pool.submit(plans.check, function, plans.attention, 30).result()
+    assert function.timeline(np.ones((30, 24), "f"))
 
 class Foreign:
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
-bindings = driver.open_driver().api
+bindings = device.api
 bindings.cuCtxPushCurrent(bindings.CUcontext(16))  # Another library is using another GPU.
 x, count = np.arange(1000.0), lm.compile(lambda x: x + 1, device="cuda")
 for _ in range(300):  # More than the stand-in has memory for, unless results are freed.
@@ -55,7 +57,7 @@ streams.check_a_result_outlives_its_readers(count, stand_in)
 with pytest.raises(lm.LumoraError, match="lies on a GPU"):
     lm.compile(lambda x: x + 1)(x)
 with pytest.raises(lm.LumoraError, match="out of memory"):
-    lm.compile(lambda x: x + lm.arange(2**30), device="cuda")(np.ones(()))
+    CudaBackend().empty((2**30,), lm.float64)
 if not (child := os.fork()):
     with pytest.raises(lm.LumoraError, match="after a fork"):
         count(x)

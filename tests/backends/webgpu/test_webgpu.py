@@ -7,7 +7,6 @@ from support.kernels import normal
 from wgpu.backends import wgpu_native
 
 import lumora as lm
-from lumora.backends.webgpu import launcher
 from lumora.backends.webgpu.adapter import open_adapter
 
 
@@ -37,8 +36,9 @@ def test_more_operands_than_bindings(small_limits):
 
 def test_no_two_writable_bindings_overlap(monkeypatch):
     """The specification forbids it, though wgpu does not check."""
-    group, groups = launcher._group, []
-    monkeypatch.setattr(launcher, "_group", lambda *args: groups.append(args[2]) or group(*args))
+    adapter, groups = open_adapter(), []
+    bind = adapter.bind_group
+    monkeypatch.setattr(adapter, "bind_group", lambda *args: groups.append(args[1]) or bind(*args))
     total = lm.State(np.zeros(5, np.float32))
 
     def step(x, same):
@@ -51,6 +51,7 @@ def test_no_two_writable_bindings_overlap(monkeypatch):
         once = x * x + x.sum()
         np.testing.assert_array_equal(compiled(x_there, x_there), once * x + once.sum())
     np.testing.assert_array_equal(total.value, 2 * x)
+    assert groups
     for ranges in groups:
         words = [(id(buffer), i) for buffer, at, size in ranges for i in range(at, at + size, 4)]
         assert len(set(words)) == len(words)
@@ -100,7 +101,7 @@ def test_a_loop_that_the_driver_cuts_short_is_no_wrong_answer(monkeypatch):
     try:
         assert count(np.arange(100_000) % 2).tolist() == [50_000] * 2
     except lm.LumoraError as error:
-        assert "ends loops after 65,535 turns" in str(error)
+        assert "ends loops after 65,535 iterations" in str(error)
 
 
 def test_the_search_times_candidates():

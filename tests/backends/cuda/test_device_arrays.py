@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import lumora as lm
-from lumora.backends.cuda.emulator import open_emulator
-from lumora.backends.cuda.launcher import hold
+from lumora.backends.cuda.emulator import open_h100_emulator
 from lumora.graph.device_array import borrow
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -37,7 +36,7 @@ def test_a_borrowed_array_is_copied_only_if_kernels_cannot_read_it(view):
             return tensor.__dlpack__()
 
     tensor = VIEWS[view](torch.from_numpy(X).to(torch.bfloat16))
-    held = hold(open_emulator(), borrow(OnHost()))
+    held = open_h100_emulator().hold(borrow(OnHost()))
     assert (held.address == tensor.data_ptr()) == (view == "whole")
     assert held.dtype == lm.bfloat16
     np.testing.assert_array_equal(np.asarray(held).astype(np.float32), VIEWS[view](X))
@@ -71,9 +70,12 @@ def test_a_result_outlives_its_readers_on_another_stream():
 
 
 def test_without_a_gpu_one_line_says_why():
-    command = [sys.executable, "-m", "lumora", "devices"]
+    without_extras = "import sys; sys.modules['jax'] = sys.modules['wgpu'] = None"
+    program = f"{without_extras}; from lumora.cli import main; main(['devices'])"
+    command = [sys.executable, "-c", program]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "300"}
     lines = subprocess.run(command, capture_output=True, text=True, env=hidden).stdout.splitlines()
     rows = {line.split()[0]: line for line in lines if line.strip()}
     assert "unusable" in rows["cuda"] and "NVIDIA driver" in rows["cuda"]
     assert "ready" in rows["cuda-emulator"]
+    assert "lumora[xla]" in rows["xla"] and "lumora[webgpu]" in rows["webgpu"]

@@ -1,0 +1,80 @@
+"""What NVIDIA's driver API and HIP's module API share: many functions differ only in prefix."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, Protocol
+
+from lumora.backends.cuda.device import CudaDevice, DeviceHandle, KernelFunction
+from lumora.backends.cuda.tuning import MAX_RESIDENT_BLOCKS
+from lumora.backends.gpu.hardware import THREADS
+from lumora.graph.device_array import DeviceArray
+from lumora.graph.dtypes import Array, DType
+
+DEFAULT_STREAM = 0
+
+
+class VendorDevice(CudaDevice, Protocol):
+    """A real GPU. All work goes to the default stream of the first one."""
+
+    prefix: str  # Of the API's function names: "cu" or "hip".
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Calls an API function with its inputs, and returns its first output."""
+
+    def allocate(self, nbytes: int) -> DeviceHandle: ...
+
+    def resident_blocks(self, function: Any, shared_bytes: int) -> int:
+        """How many blocks fit on one multiprocessor, each with that much shared memory."""
+
+    def record_event(self) -> Any: ...
+
+    def global_address(self, module: DeviceHandle, name: str) -> int:
+        return int(self.call(f"{self.prefix}ModuleGetGlobal", module.value, name.encode()))
+
+    def function(self, module: DeviceHandle, name: str, shared_bytes: int) -> KernelFunction:
+        handle = self.call(f"{self.prefix}ModuleGetFunction", module.value, name.encode())
+        resident = min(self.resident_blocks(handle, shared_bytes), MAX_RESIDENT_BLOCKS)
+        return KernelFunction(handle, module, resident * self.gpu.multiprocessors, shared_bytes)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        memory = self.allocate(max(prod(shape) * dtype.itemsize, 1))
+        return DeviceArray(int(memory.value), shape, dtype, self.dlpack_device, memory, self)
+
+    def upload(self, address: int, array: Array) -> None:
+        if array.nbytes:
+            self.call(f"{self.prefix}MemcpyHtoD", address, array.ctypes.data, array.nbytes)
+
+    def download(self, address: int, array: Array) -> None:
+        if array.nbytes:
+            self.call(f"{self.prefix}MemcpyDtoH", array.ctypes.data, address, array.nbytes)
+
+    def synchronize(self) -> None:
+        self.call(f"{self.prefix}StreamSynchronize", DEFAULT_STREAM)
+
+    def seconds(self, launches: Callable[[], object]) -> float:
+        events = [self.record_event()]
+        try:
+            launches()
+            events.append(self.record_event())
+            self.call(f"{self.prefix}EventSynchronize", events[-1])
+            return self.call(f"{self.prefix}EventElapsedTime", *events) / 1000
+        finally:
+            for event in events:
+                self.call(f"{self.prefix}EventDestroy", event)
+
+
+class KernelArguments:
+    """A kernel's arguments `(Launch launch, u64 start)`. It must outlive any use of `address`."""
+
+    def __init__(self, parameters: Sequence[int], start: int = 0) -> None:
+        self._values = (ctypes.c_uint64 * (len(parameters) + 1))(*parameters, start)
+        first = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * 2)(first, first + 8 * len(parameters))
+        self.address = ctypes.addressof(self._pointers)  # What both APIs call `kernelParams`.
+
+
+def launch_configuration(function: KernelFunction) -> tuple[Any, ...]:
+    """The arguments with which every launch function begins."""
+    grid, block = (function.blocks, 1, 1), (THREADS, 1, 1)
+    return function.handle, *grid, *block, function.shared_bytes, DEFAULT_STREAM
