@@ -1,6 +1,6 @@
-"""A device in one file: a table, a printer and a launcher. Its kernels are Python, and slow.
+"""A device in one file: a target, a printer and a launcher. Its kernels are Python, and slow.
 
-It has the host's memory and tiles, so it takes those from the CPU's back end.
+It inherits its tiling and its memory from the CPU back end.
 """
 
 import itertools  # noqa: F401 (Kernels use it.)
@@ -12,24 +12,27 @@ import numpy as np
 
 from lumora.backends import CpuBackend, Target, loops, runs_in_order
 
-TABLE = Target(vector_bytes=16, registers=16, workers=1, dots=())
-OPERATIONS = {
-    **{name: f"np.{name}({{0}})" for name in ("exp2", "log2", "sin", "sqrt", "abs")},
-    **{"add": "{0} + {1}", "mul": "{0} * {1}", "mod": "{0} % {1}", "less": "{0} < {1}"},
-    **{
-        "bitand": "{0} & {1}",
-        "neg": "-{0}",
-        "max": "np.maximum({0}, {1})",
-        "fma": "{0} + {1} * {2}",
-    },
-    **{"div": "{0} / {1} if {0}.dtype.kind == 'f' else {0} // {1}", "shift": "{0} >> {attr}"},
-    **{"select": "np.where({0}, {1}, {2})", "cast": "{0}", "bitcast": "{0}.view({dtype!r})"},
-    **{
-        "splat": "{0}.repeat({lanes})",
-        "ramp": "np.arange({lanes}) * {attr}",
-        "lane": "{0}[{attr}]",
-    },
-    **{"fold": "FOLDS[{attr!r}].reduce({0})", "exchange": "exchange({0}, {1}, *{attr})"},
+TARGET = Target(vector_bytes=16, registers=16, workers=1, dots=())
+# Each operation of `loops.Compute` as NumPy. A register is an array with an element for each lane.
+OPERATIONS = {name: f"np.{name}({{0}})" for name in ("exp2", "log2", "sin", "sqrt", "abs")} | {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1} if {0}.dtype.kind == 'f' else {0} // {1}",
+    "mod": "{0} % {1}",
+    "fma": "{0} + {1} * {2}",
+    "neg": "-{0}",
+    "max": "np.maximum({0}, {1})",
+    "less": "{0} < {1}",
+    "bitand": "{0} & {1}",
+    "shift": "{0} >> {attr}",
+    "select": "np.where({0}, {1}, {2})",
+    "cast": "{0}",  # Every result is cast to its register's type.
+    "bitcast": "{0}.view({dtype!r})",
+    "splat": "{0}.repeat({lanes})",
+    "ramp": "np.arange({lanes}) * {attr}",
+    "lane": "{0}[{attr}]",
+    "fold": "FOLDS[{attr!r}].reduce({0})",
+    "exchange": "exchange({0}, {1}, *{attr})",
 }
 FOLDS = {"add": np.add, "max": np.maximum, "mul": np.multiply}
 
@@ -44,10 +47,12 @@ class Printer:
         self.names = {size: f"sizes[{i}]" for i, size in enumerate(kernel.sizes)}
 
     def index(self, x: Any) -> str:
+        """An index is an int, or a `constant` plus `terms`, each an atom with a factor."""
         terms = [f"{factor} * {self.atom(atom)}" for atom, factor in getattr(x, "terms", ())]
         return f"({' + '.join([*terms, str(getattr(x, 'constant', x))])})"
 
     def atom(self, atom: Any) -> str:
+        """An atom is a variable, or an `op` on two indices."""
         if not hasattr(atom, "op"):
             return self.names.get(atom, atom.name)  # A size's own name is the user's text.
         left, right = self.index(atom.left), self.index(atom.right)
@@ -61,8 +66,10 @@ class Printer:
             element = f"{s.attr.buffer.name}[{self.index(s.attr.offset)} + lane]"
             tests = [f"{self.index(margin)} >= 0" for margin in s.attr.margins]
             return f"[{element} if {' and '.join(tests) or True} else 0 for lane in range({lanes})]"
-        if s.op in ("index", "pack"):
-            return f"np.concatenate([{', '.join(names)}])" if names else self.index(s.attr)
+        if s.op == "index":
+            return self.index(s.attr)
+        if s.op == "pack":
+            return f"np.concatenate([{', '.join(names)}])"
         return OPERATIONS[s.op].format(*names, attr=s.attr, dtype=dtype.name, lanes=lanes)
 
     def block(self, body: Sequence[Any], indent: str) -> Iterator[str]:
@@ -80,14 +87,15 @@ class Printer:
                 yield f"{indent}for {s.var.name} in range({self.index(s.turns)}):"
             else:
                 yield f"{indent}if {s.condition.name}[0]:"
-            yield from self.block(s.body, indent + "    ") if hasattr(s, "body") else ()
+            if isinstance(s, loops.For | loops.If):
+                yield from self.block(s.body, indent + "    ")
 
 
 class PythonBackend(CpuBackend):
     name = "python"
 
     def __init__(self, threads: int | None = None) -> None:
-        self.target, self.threads = TABLE, 1
+        self.target, self.threads = TARGET, 1
         self.description = self.fingerprint = "kernels as Python, version 1"
 
     def print(self, kernel: loops.Kernel) -> str:
@@ -109,6 +117,7 @@ class PythonBackend(CpuBackend):
         kernels = [compile(source, "kernel", "exec") for source in binaries]
 
         def launch(arrays: Sequence[Any], sizes: Sequence[int], spans: Any = None) -> bool:
+            """`arrays` fill the slots that are None in `memory`. False means a bad index."""
             given = map(self.hold, arrays)
             slots = [(next(given) if x is None else x).reshape(-1).view(np.uint8) for x in memory]
 
@@ -116,10 +125,11 @@ class PythonBackend(CpuBackend):
                 return bool(slots[slot][offset])
 
             try:
-                for run, own in runs_in_order(plan, sizes, goes_on):
+                for run, run_sizes in runs_in_order(plan, sizes, goes_on):
                     operands = [slots[slot][offset:] for slot, offset in run.operands]
+                    variables = globals() | {"operands": operands, "sizes": run_sizes}
                     with np.errstate(all="ignore"):
-                        exec(kernels[run.kernel], globals() | {"operands": operands, "sizes": own})
+                        exec(kernels[run.kernel], variables)
             except IndexError:
                 return False
             return True

@@ -1,10 +1,10 @@
-"""From a `.lumora` file to a folder: plan, write the weights, then compile and link the library."""
+"""Builds a folder from a `.lumora` file: plans, writes the weights, then compiles and links."""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from lumora.backends.cpu.machine import usable_cores
 from lumora.backends.cpu.toolchain import HEADERS
 from lumora.built.folders import HEADER, MODULE, WEIGHTS, check_replaceable, replacing
 from lumora.built.header import print_header
-from lumora.built.memory import Memory
-from lumora.built.processors import SOURCES, Processor
+from lumora.built.processors import SOURCES, TargetProcessor
 from lumora.built.programs import plan_programs
 from lumora.built.standalone import DESCRIPTION, FILES, FORMAT, LIBRARY, VERSION
-from lumora.built.tables import print_tables, renamed
+from lumora.built.tables import print_tables, with_unique_symbols
+from lumora.built.weights_file import WeightsFile
 from lumora.errors import LumoraError
 from lumora.formats.archive import Archive
 from lumora.runtime.options import Options
@@ -31,29 +31,29 @@ def build(
     threads: int | None = None,
     search: float | None = None,
 ) -> dict[str, Any]:
-    """Write a folder that runs the file's programs with no compiler, and give its `model.json`.
+    """Writes a folder that runs the file's programs with no compiler. Returns its `model.json`.
 
     `processor` is a name that the C compiler knows. `search` is seconds, for all programs together.
     """
     seconds = Options("cpu", search, threads).seconds
     target = Path(os.path.realpath(Path(folder).expanduser()))
     check_replaceable(target)
-    archive, chosen = Archive(path), Processor(processor)
-    if seconds != 0 and chosen.obstacle:
+    archive, cpu = Archive(path), TargetProcessor(processor)
+    if seconds != 0 and cpu.why_not_runnable:
         if search:
             raise LumoraError(
-                f"a search runs kernels for {chosen.name}, but {chosen.obstacle}: "
+                f"a search runs kernels for {cpu.name}, but {cpu.why_not_runnable}: "
                 "search for 0 seconds, or build on such a processor"
             )
         seconds = 0
-    backend = chosen.backend(threads and int(threads))
+    backend = cpu.backend(threads and int(threads))
     programs = plan_programs(archive, backend, seconds)
     description = {
         "format": FORMAT,
         "version": VERSION,
-        "architecture": chosen.architecture,
-        "processor": chosen.name,
-        "features": [feature.name for feature in chosen.features],
+        "architecture": cpu.architecture,
+        "processor": cpu.name,
+        "features": [feature.name for feature in cpu.features],
         "threads": backend.threads,
         "kind": archive.kind,
         "settings": archive.settings,
@@ -61,23 +61,26 @@ def build(
         "programs": {x.name: {"number": i, **x.describe()} for i, x in enumerate(programs)},
     }
     buckets = [bucket for program in programs for bucket in program.buckets]
-    with replacing(target) as new:
-        with (new / WEIGHTS).open("wb") as file:
-            memory = Memory(file, (pair for bucket in buckets for pair in bucket.held.items()))
-        tables = print_tables(programs, memory, chosen, backend.threads, json.dumps(description))
-        _link(chosen, (x for bucket in buckets for x in bucket.sources), tables, new / LIBRARY)
-        description["library_sha256"] = hashlib.sha256((new / LIBRARY).read_bytes()).hexdigest()
-        (new / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", "utf-8")
-        (new / HEADER).write_text(print_header(programs, chosen.name), "utf-8")
-        shutil.copyfile(SOURCES / "standalone.py", new / MODULE)
-        _write_side_files(archive.files, new / FILES)
+    with replacing(target) as staging:
+        with (staging / WEIGHTS).open("wb") as file:
+            weights = WeightsFile(file, (x for bucket in buckets for x in bucket.held.items()))
+        tables = print_tables(programs, weights, cpu, backend.threads, json.dumps(description))
+        library = staging / LIBRARY
+        _link(cpu, (x for bucket in buckets for x in bucket.sources), "".join(tables), library)
+        description["library_sha256"] = hashlib.sha256(library.read_bytes()).hexdigest()
+        (staging / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", "utf-8")
+        (staging / HEADER).write_text("\n".join(print_header(programs, cpu.name)), "utf-8")
+        shutil.copyfile(SOURCES / "standalone.py", staging / MODULE)
+        for name, content in archive.files.items():  # No name leads outside: the archive checks.
+            (staging / FILES / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / FILES / name).write_bytes(content)
     return description
 
 
-def _link(processor: Processor, kernels: Iterable[str], tables: str, library: Path) -> None:
-    """Only kernels get the processor's instructions: the rest must run anywhere, to refuse it."""
+def _link(processor: TargetProcessor, kernels: Iterable[str], tables: str, library: Path) -> None:
+    """Only kernels use the processor's features. The runtime must run anywhere, to check them."""
     with ThreadPoolExecutor(usable_cores()) as pool:
-        sources = map(renamed, dict.fromkeys(kernels))
+        sources = map(with_unique_symbols, dict.fromkeys(kernels))
         objects = [*pool.map(processor.toolchain.build_object, sources)]
     arguments = [
         *("-iquote", HEADERS, "-iquote", SOURCES, "-fvisibility=hidden"),
@@ -86,10 +89,3 @@ def _link(processor: Processor, kernels: Iterable[str], tables: str, library: Pa
         "-Wl,--no-undefined",
     ]
     processor.baseline.run([*map(str, arguments)], f'#include "runtime.c"\n{tables}')
-
-
-def _write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
-    """The archive has checked that no name leads out of the folder."""
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)

@@ -1,4 +1,4 @@
-"""The names in a built folder, and putting a whole one in place."""
+"""The files of a built folder, and replacing a folder atomically and safely."""
 
 import ctypes
 import json
@@ -14,12 +14,12 @@ from lumora.errors import LumoraError
 from lumora.storage import flush, write_errors_explained
 
 HEADER, MODULE, WEIGHTS = "model.h", "model.py", "weights.bin"
-_OWN = {DESCRIPTION, FILES, HEADER, LIBRARY, MODULE, WEIGHTS, "__pycache__"}
-_WORKING_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE.
+_BUILT_FILES = {DESCRIPTION, FILES, HEADER, LIBRARY, MODULE, WEIGHTS, "__pycache__"}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # From Linux's headers.
 
 
 def check_replaceable(folder: Path) -> None:
-    """It must be missing or empty, or hold nothing but an earlier build."""
+    """Raises unless the folder is missing, is empty, or holds nothing but an earlier build."""
     if folder.is_dir() and folder.samefile("."):
         raise LumoraError("building would replace the working folder: name another, as in -o built")
     if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
@@ -32,7 +32,7 @@ def check_replaceable(folder: Path) -> None:
     if not is_built:
         raise LumoraError(f"{folder} exists, and is not a built folder: choose another place")
     side_files = (x for x in (folder / FILES).rglob("*") if not x.is_dir())
-    added = [x for x in folder.iterdir() if x.name not in _OWN]
+    added = [x for x in folder.iterdir() if x.name not in _BUILT_FILES]
     added += [x for x in side_files if x.relative_to(folder / FILES).as_posix() not in listed]
     if added:
         raise LumoraError(f"building again would delete {min(added)}: move it, or build elsewhere")
@@ -40,7 +40,7 @@ def check_replaceable(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A temporary folder that takes the place of `folder` if the block ends well."""
+    """A temporary folder that takes the place of `folder` unless the block raises."""
     check_replaceable(folder)
     temporary = folder.with_name(f".lumora-{uuid.uuid4().hex}")
     with write_errors_explained(folder):
@@ -59,9 +59,9 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _exchange(new: Path, old: Path) -> None:
-    """In one step where the system can. Elsewhere the folder is missing for a moment."""
+    """Swaps two folders, atomically if the system can. Otherwise `old` is missing for a moment."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename and not rename(_WORKING_FOLDER, bytes(new), _WORKING_FOLDER, bytes(old), _EXCHANGE):
+    if rename and not rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
         return
     aside = old.rename(new.with_name(f"{new.name}-old"))
     try:

@@ -1,4 +1,4 @@
-"""A built folder in a process that has Lumora: its errors, and calls that nest as exported."""
+"""Opens a built folder where Lumora is installed, with Lumora's errors and nested arguments."""
 
 import os
 from typing import Any
@@ -15,13 +15,13 @@ class Model(standalone.Model):
     _type_error, _index_error = DTypeError, BoundsError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        fields, inputs = self._program("main"), dict[str, Any]()
-        parameters = fields["parameters"]
-        if len(args) > len(parameters) or not kwargs.keys() <= {*[*parameters][len(args) :]}:
-            raise LumoraError(f"the function takes {[*parameters]}, and each only once")
-        for name, value in {**dict(zip(parameters, args, strict=False)), **kwargs}.items():
-            nesting.take_apart(parameters[name], value, name, inputs)
-        return nesting.put_together(fields["results"], self.run(inputs))
+        main, inputs = self._program("main"), dict[str, Any]()
+        names = list(main["parameters"])
+        if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
+            raise LumoraError(f"the function takes {names}, and each only once")
+        for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
+            nesting.take_apart(main["parameters"][name], value, name, inputs)
+        return nesting.put_together(main["results"], self.run(inputs))
 
 
 def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Model:

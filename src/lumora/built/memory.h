@@ -33,7 +33,7 @@ static int map_weights(lumora_model *model, int file, const char *path) {
 }
 
 static void reset_states(lumora_model *model) {
-  /* This gives the pages back, unless the process has locked them. */
+  /* This releases the pages, unless the process has locked them. */
   if (madvise(model->states, MODEL.state_bytes, MADV_DONTNEED))
     memset(model->states, 0, MODEL.state_bytes);
   for (const State *state = MODEL.states; state < MODEL.states + MODEL.state_count; state++)
@@ -56,7 +56,7 @@ static int map_memory(lumora_model *model, const char *folder) {
   return LUMORA_OK;
 }
 
-/* The arena grows to what the buckets in use need. That of the largest may be too much here. */
+/* The arena grows on demand, because the largest bucket's may not fit on this machine. */
 static int fit_arena(lumora_model *model, int64_t bytes) {
   if (bytes <= model->arena_bytes) return LUMORA_OK;
   char *larger = map_zeros(bytes);

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* See `Feature` in `features.py`. A list of them ends with one that has no name. */
+/* See `CpuFeature` in `cpu_features.py`. A list of them ends with one that has no name. */
 typedef struct {
   const char *name;
   uint32_t leaf, subleaf, word, mask, least, saved;

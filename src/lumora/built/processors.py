@@ -1,4 +1,4 @@
-"""The processor that a folder is built for, and the compilers' settings that follow from it."""
+"""The processor that a folder is built for: its compiler flags, and whether the host is one."""
 
 import ctypes
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.toolchain import Toolchain
-from lumora.built import literals
-from lumora.built.features import FEATURES
+from lumora.built import c_source
+from lumora.built.cpu_features import FEATURES
 from lumora.compiler.backend import Backend
 from lumora.errors import LumoraError
 
@@ -20,27 +20,30 @@ _BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
 _EXAMPLES = {"x86_64": "x86-64-v3 or znver3", "aarch64": "armv8.2-a+dotprod or neoverse-n1"}
 
 
-class Processor:
-    """`name` is the compiler's for it. None is what `CC` names, or else the host."""
+class TargetProcessor:
+    """`name` is as for `-march` or `-mcpu`. None means what `CC` names, or else the host.
+
+    `toolchain` compiles for it, and `baseline` for any processor of its architecture.
+    """
 
     def __init__(self, name: str | None) -> None:
         command = shlex.split(os.environ.get("CC", "").strip() or "cc")
-        plain = shlex.join([command[0], *(x for x in command[1:] if not x.startswith("-m"))])
-        self.architecture, self.baseline = _baseline(plain)
+        generic = [command[0], *(x for x in command[1:] if not x.startswith("-m"))]
+        self.architecture, self.baseline = _baseline(shlex.join(generic))
         self._is_foreign = self.architecture != platform.machine()
-        named = [x for x in command[1:] if x.startswith(("-march=", "-mcpu="))]
-        if name is None and named:
-            self.name = named[-1].partition("=")[2]
+        target_flags = [x for x in command[1:] if x.startswith(("-march=", "-mcpu="))]
+        if name is None and target_flags:
+            self.name = target_flags[-1].partition("=")[2]
         else:
             self.name = name or (_BASELINES[self.architecture] if self._is_foreign else "native")
-            command = [*(x for x in command if x not in named), self._option()]
+            command = [*(x for x in command if x not in target_flags), self._flag()]
         try:
             self.toolchain = Toolchain(shlex.join(command))
         except LumoraError as error:
             raise self._unknown(f"the C compiler {command[0]!r} does not know") from error
         self.features = [x for macro, x in FEATURES.items() if self.toolchain.has(macro)]
 
-    def _option(self) -> str:
+    def _flag(self) -> str:
         if not re.fullmatch(r"[\w.+-]+", self.name, re.ASCII):
             raise self._unknown("no compiler knows")
         if self.name == "native" and self._is_foreign:
@@ -53,28 +56,25 @@ class Processor:
         return LumoraError(f"{problem} the processor {self.name!r}: {remedy}")
 
     def backend(self, threads: int | None) -> Backend:
-        """The host's is the usual one, and so shares its plans and its tuning records."""
-        other = None if self._is_usual else self.toolchain
+        """For the host it is the usual back end, which shares cached plans and tuning records."""
+        is_usual = self.name == "native" and not re.search("-m(arch|cpu)=", os.getenv("CC", ""))
+        other = None if is_usual else self.toolchain
         return CpuBackend(threads, other)  # type: ignore[return-value]  # Its `prior` is read-only.
 
     @property
-    def _is_usual(self) -> bool:
-        return self.name == "native" and not re.search("-m(arch|cpu)=", os.environ.get("CC", ""))
-
-    @property
-    def feature_list(self) -> str:
-        rows = [literals.braces([literals.string(x.name), *x[1:]]) for x in self.features]
-        return literals.array("Feature", [*rows, "{0}"])
+    def features_as_c(self) -> str:
+        rows = [c_source.braces([c_source.string(x.name), *x[1:]]) for x in self.features]
+        return c_source.array("Feature", [*rows, "{0}"])
 
     @cached_property
-    def obstacle(self) -> str | None:
+    def why_not_runnable(self) -> str | None:
         """Why this machine cannot run the processor's code, if it cannot."""
         if self._is_foreign:
             return f"this machine is not {self.architecture}"
         if self.name == "native":
             return None
         source = (SOURCES / "processor.h").read_text("utf-8") + (
-            f"static const Feature *features = {self.feature_list};\n"
+            f"static const Feature *features = {self.features_as_c};\n"
             "void lacking(char *names, int room) { find_lacking(features, names, room); }\n"
         )
         names = ctypes.create_string_buffer(1024)
@@ -83,15 +83,15 @@ class Processor:
 
 
 def _baseline(command: str) -> tuple[str, Toolchain]:
-    """The compiler's architecture, and its settings for every processor of that."""
-    problems = []
-    for architecture in sorted(_BASELINES, key=platform.machine().__ne__):
+    """The compiler's architecture, and a toolchain for the oldest processor of that."""
+    errors = []
+    for architecture in sorted(_BASELINES, key=lambda x: x != platform.machine()):  # Host first.
         try:
-            found = Toolchain(f"{command} -march={_BASELINES[architecture]}")
+            toolchain = Toolchain(f"{command} -march={_BASELINES[architecture]}")
         except LumoraError as error:
-            problems.append(error)
+            errors.append(error)
             continue
-        if not all(map(found.has, ("__linux__", "__LP64__", f"__{architecture}__"))):
+        if not all(map(toolchain.has, ("__linux__", "__LP64__", f"__{architecture}__"))):
             raise LumoraError("folders are built for Linux on x86-64 or AArch64: set CC for one")
-        return architecture, found
-    raise problems[0]
+        return architecture, toolchain
+    raise errors[0]

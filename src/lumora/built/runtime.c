@@ -25,7 +25,7 @@ static const Feature *const FEATURES;
 static _Thread_local char message[MESSAGE_BYTES];
 
 struct lumora_model {
-  pthread_mutex_t turn;
+  pthread_mutex_t lock;
   Pool *pool;
   pid_t owner; /* Of the pool's threads, which do not survive a fork. */
   char *weights, *states, *arena;
@@ -85,7 +85,7 @@ lumora_model *lumora_open(const char *folder, int threads) {
     out_of_memory();
     return NULL;
   }
-  pthread_mutex_init(&model->turn, NULL);
+  pthread_mutex_init(&model->lock, NULL);
   if (!start(model, folder, threads)) return model;
   lumora_close(model);
   return NULL;
@@ -95,7 +95,7 @@ void lumora_close(lumora_model *model) {
   if (!model) return;
   if (model->pool && model->owner == getpid()) lumora_end_pool(model->pool);
   release_memory(model);
-  pthread_mutex_destroy(&model->turn);
+  pthread_mutex_destroy(&model->lock);
   free(model);
 }
 
@@ -148,14 +148,14 @@ int lumora_run(lumora_model *model, int number, const int64_t *sizes, const void
   for (int64_t i = 0; i < program->sizes; i++) launch_sizes[i] = sizes[i];
   memcpy(launch_sizes + program->sizes, lengths, bucket->lengths * sizeof *lengths);
   char *slots[1 + program->outputs + program->inputs + bucket->place_count];
-  char **slot = slots + 1; /* The arena's is filled once it is this call's turn. */
+  char **slot = slots + 1; /* The arena's slot is filled once the lock is held. */
   for (int64_t i = 0; i < program->outputs; i++) *slot++ = outputs[i];
   for (int64_t i = 0; i < program->inputs; i++) *slot++ = (char *)inputs[i];
   for (int64_t i = 0; i < bucket->place_count; i++) *slot++ = address_of(model, bucket->places[i]);
 
-  pthread_mutex_lock(&model->turn);
+  pthread_mutex_lock(&model->lock);
   status = launch(model, bucket, slots, launch_sizes);
-  pthread_mutex_unlock(&model->turn);
+  pthread_mutex_unlock(&model->lock);
   return status;
 }
 
@@ -176,8 +176,8 @@ int lumora_output_shape(int number, const int64_t *sizes, int output, int64_t *s
 
 int lumora_reset(lumora_model *model) {
   if (!model) return fail(LUMORA_BAD_ARGUMENT, "the model is null");
-  pthread_mutex_lock(&model->turn);
+  pthread_mutex_lock(&model->lock);
   reset_states(model);
-  pthread_mutex_unlock(&model->turn);
+  pthread_mutex_unlock(&model->lock);
   return LUMORA_OK;
 }

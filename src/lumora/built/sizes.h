@@ -1,13 +1,13 @@
 /* A part of `runtime.c`: from a call's sizes to its bucket, and what follows from them. */
 
-static int refuse_sizes(const Program *program, const int64_t *sizes, const char *complaint) {
+static int refuse_sizes(const Program *program, const int64_t *sizes, const char *reason) {
   char list[MESSAGE_BYTES / 2] = "";
   for (int64_t i = 0; i < program->sizes; i++) {
     size_t used = strlen(list);
     snprintf(list + used, sizeof list - used, "%s%s: %" PRId64, i ? ", " : "",
              program->size_names[i], sizes[i]);
   }
-  return fail(LUMORA_BAD_SIZE, "with sizes {%s}: %s", list, complaint);
+  return fail(LUMORA_BAD_SIZE, "with sizes {%s}: %s", list, reason);
 }
 
 static bool fits(const Program *program, const Bucket *bucket, const int64_t *sizes) {
@@ -22,9 +22,9 @@ static int find_bucket(int number, const int64_t *sizes, const Bucket **found) {
   const Program *program = &MODEL.programs[number];
   if (program->sizes && !sizes) return fail(LUMORA_BAD_ARGUMENT, "the sizes are null");
   for (int64_t i = 0; i < program->sizes; i++)
-    if (sizes[i] < 1 || sizes[i] > program->most[i])
+    if (sizes[i] < 1 || sizes[i] > program->max_sizes[i])
       return fail(LUMORA_BAD_SIZE, "the size %s is %" PRId64 ", but its Dim allows 1 to %" PRId64,
-                  program->size_names[i], sizes[i], program->most[i]);
+                  program->size_names[i], sizes[i], program->max_sizes[i]);
   for (int64_t i = 0; i < program->buckets; i++)
     if (fits(program, *found = &MODEL.buckets[program->first_bucket + i], sizes)) return LUMORA_OK;
   return refuse_sizes(program, sizes, "the exported file had no program for them");
@@ -34,6 +34,6 @@ static int derive(const Program *program, const Bucket *bucket, const int64_t *s
                   int64_t *values) {
   bucket->derive(sizes, values);
   for (int64_t i = 0; i < bucket->conditions; i++)
-    if (values[i] < 0) return refuse_sizes(program, sizes, bucket->complaints[i]);
+    if (values[i] < 0) return refuse_sizes(program, sizes, bucket->messages[i]);
   return LUMORA_OK;
 }

@@ -24,13 +24,14 @@ import numpy as np
 FORMAT, VERSION = "lumora-built", 1
 DESCRIPTION, FILES, LIBRARY = "model.json", "files", "libmodel.so"
 _BAD_INDEX, _NO_MEMORY, _BAD_SIZE = 1, 2, 3  # As in `model.h`.
-_MOST_THREADS, _CACHE_LINE = 1024, 64
+_MAX_THREADS, _CACHE_LINE = 1024, 64
 _COPY_AGAIN = "copy the whole folder again"
 
 
 class Model:
     """An open folder. Its library is machine code: open only a folder that you trust."""
 
+    # Where Lumora is installed, a subclass replaces these with Lumora's own.
     _error: type[Exception] = RuntimeError
     _shape_error: type[Exception] = ValueError
     _type_error: type[Exception] = TypeError
@@ -39,37 +40,35 @@ class Model:
     def __init__(
         self, folder: str | os.PathLike[str] = Path(__file__).parent, threads: int | None = None
     ) -> None:
-        if threads is not None and threads not in range(1, _MOST_THREADS + 1):
-            raise self._error(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
+        if threads is not None and threads not in range(1, _MAX_THREADS + 1):
+            raise self._error(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}")
         self.folder = Path(folder).expanduser().resolve()
         self._library = library = self._open_library()
-        # Arrays are checked against the library's own account of itself, which no edit changes.
+        # Arrays are checked against the library's own copy, since model.json could be edited.
         self.description: dict[str, Any] = json.loads(library.lumora_description())
         self.programs: dict[str, Any] = self.description["programs"]
-        self._handle = ctypes.c_void_p(
-            library.lumora_open(os.fsencode(self.folder), int(threads or 0))
-        )
-        if not self._handle:
-            raise self._error(self._reason())
+        if not (handle := library.lumora_open(os.fsencode(self.folder), int(threads or 0))):
+            raise self._error(self._last_error())
+        self._handle = ctypes.c_void_p(handle)
         self._lock = threading.Lock()
         self._close = weakref.finalize(self, library.lumora_close, self._handle)
         self._close.atexit = False  # A daemon thread may still be in a call.
 
     def run(self, inputs: Mapping[str, Any], program: str = "main") -> dict[str, Any]:
-        """One call, from an array for each of the inputs to a new array for each output."""
-        fields, library = self._program(program), self._library
-        arrays, sizes = self._take(fields, inputs)
-        number, numbers = fields["number"], (ctypes.c_int64 * len(sizes))(*sizes)
+        """Runs a program on arrays by name, and returns a new array for each output."""
+        signature, library = self._program(program), self._library
+        arrays, sizes = self._check_inputs(signature, inputs)
+        number, c_sizes = signature["number"], (ctypes.c_int64 * len(sizes))(*sizes)
         outputs = {}
-        for position, (name, port) in enumerate(fields["outputs"].items()):
+        for position, (name, port) in enumerate(signature["outputs"].items()):
             shape = (ctypes.c_int64 * len(port["shape"]))()
-            self._check(library.lumora_output_shape(number, numbers, position, shape))
+            self._check(library.lumora_output_shape(number, c_sizes, position, shape))
             outputs[name] = _empty(shape[:], _dtype(port["dtype"]))
-        self._call(library.lumora_run, number, numbers, *map(_pointers, (arrays, outputs.values())))
+        self._call(library.lumora_run, number, c_sizes, *map(_pointers, (arrays, outputs.values())))
         return outputs
 
     def reset(self) -> None:
-        """Give every state the value that it had in the exported file."""
+        """Reset every state to the value that it had in the exported file."""
         self._call(self._library.lumora_reset)
 
     def close(self) -> None:
@@ -94,10 +93,10 @@ class Model:
             # The loader would crash on a library that is cut short.
             if hashlib.sha256(path.read_bytes()).hexdigest() != description.get("library_sha256"):
                 raise self._error(f"{path} is damaged or from another build: {_COPY_AGAIN}")
-            # The loader knows a library by its path, and so would give an earlier build again.
-            # Each file gets a spelling of its own, with its inode written in slashes and dots.
-            detour = f"{path.stat().st_ino:b}".replace("0", "/").replace("1", "./")
-            library = ctypes.CDLL(f"{self.folder}/{detour}{LIBRARY}")
+            # `dlopen` caches libraries by path, and would return an earlier build of this folder.
+            # So the path is made unique to the file, with its inode's bits as "/" and "./".
+            padding = f"{path.stat().st_ino:b}".replace("0", "/").replace("1", "./")
+            library = ctypes.CDLL(f"{self.folder}/{padding}{LIBRARY}")
         except OSError as error:
             reason = error.strerror or str(error).rpartition(f"{LIBRARY}: ")[2]
             remedy = _COPY_AGAIN if error.errno else "build it on a system like this one"
@@ -112,9 +111,8 @@ class Model:
         except (OSError, ValueError, RecursionError):
             description = None
         if not isinstance(description, dict) or description.get("format") != FORMAT:
-            raise self._error(
-                f"{self.folder} has no valid {DESCRIPTION}: give a folder from `lumora build`"
-            )
+            remedy = "give a folder from `lumora build`"
+            raise self._error(f"{self.folder} has no valid {DESCRIPTION}: {remedy}")
         if (version := description.get("version")) != VERSION:
             raise self._error(
                 f"{self.folder} has format version {version!r:.20}, and this loader reads "
@@ -127,12 +125,14 @@ class Model:
             raise self._error(f"there is no program {name!r}: the folder has {[*self.programs]}")
         return self.programs[name]
 
-    def _take(self, fields: Any, inputs: Mapping[str, Any]) -> tuple[list[Any], list[int]]:
+    def _check_inputs(
+        self, signature: Any, inputs: Mapping[str, Any]
+    ) -> tuple[list[Any], list[int]]:
         """The arrays in order, and the dynamic sizes that they agree on."""
-        if inputs.keys() != fields["inputs"].keys():
-            raise self._error(f"the inputs must be {[*fields['inputs']]}, not {[*inputs]}")
+        if inputs.keys() != signature["inputs"].keys():
+            raise self._error(f"the inputs must be {[*signature['inputs']]}, not {[*inputs]}")
         arrays, sizes = [], dict[str, int]()
-        for name, port in fields["inputs"].items():
+        for name, port in signature["inputs"].items():
             if port["size"]:
                 extents = [(port["size"], self._integer(name, inputs[name]))]
             else:
@@ -141,7 +141,7 @@ class Model:
             for size, n in extents:
                 if isinstance(size, str) and sizes.setdefault(size, n) != n:
                     raise self._shape_error(f"the size {size} is both {sizes[size]} and {n}")
-        return arrays, [sizes[name] for name in fields["sizes"]]
+        return arrays, [sizes[name] for name in signature["sizes"]]
 
     def _integer(self, name: str, value: Any) -> int:
         try:
@@ -163,10 +163,9 @@ class Model:
         pairs = zip(shape, x.shape, strict=False)
         fits = x.ndim == len(shape) and all(isinstance(a, str) or a == b for a, b in pairs)
         if x.dtype != dtype or not fits:
-            raise (self._type_error if fits else self._shape_error)(
-                f"the input {name!r} must be {dtype}[{', '.join(map(str, shape))}], "
-                f"not {x.dtype}{[*x.shape]}"
-            )
+            error = self._type_error if fits else self._shape_error
+            wanted = f"{dtype}[{', '.join(map(str, shape))}]"
+            raise error(f"the input {name!r} must be {wanted}, not {x.dtype}{list(x.shape)}")
         if dtype.kind == "b":  # Raw bytes may be any number, where kernels count on 0 or 1.
             x = np.asarray(x.view(np.uint8) != 0)
         return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
@@ -180,10 +179,10 @@ class Model:
     def _check(self, status: int) -> None:
         if status:
             errors = {_BAD_INDEX: self._index_error, _BAD_SIZE: self._shape_error}
-            error = MemoryError if status == _NO_MEMORY else errors.get(status, self._error)
-            raise error(self._reason())
+            errors[_NO_MEMORY] = MemoryError
+            raise errors.get(status, self._error)(self._last_error())
 
-    def _reason(self) -> str:
+    def _last_error(self) -> str:
         return self._library.lumora_error().decode(errors="replace")
 
 
@@ -196,7 +195,7 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 
 def _empty(shape: list[int], dtype: np.dtype[Any]) -> Any:
-    """It starts on a cache line, so that a vector's store touches only one."""
+    """An array that starts on a cache line, so that no vector store straddles two."""
     raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
 

@@ -1,4 +1,4 @@
-/* What `tables.py` writes about one model, for `runtime.c`. */
+/* The tables that describe one model. `tables.py` prints them, and `runtime.c` reads them. */
 
 typedef struct { tile_function *tile; count_function *count; } Kernel;
 typedef struct { int64_t low, high; } Range;
@@ -7,16 +7,16 @@ typedef struct { int64_t start, bytes, initial; } State; /* `initial` is -1 for 
 enum { IN_WEIGHTS, IN_STATES };
 typedef struct { int64_t memory, start; } Place;
 
-/* Until it is linked, a stream's address is a place's number above this bit, an offset below. */
+/* Until the model is opened, a weight's address is `place << PLACE_SHIFT | offset`. */
 enum { PLACE_SHIFT = 40 };
 
 /* A program's plan for one range of each size. */
 typedef struct {
   const Range *ranges;
-  /* Gives the conditions' margins, then the loops' lengths, then the extents of the outputs. */
+  /* Computes the conditions' margins, then the loops' lengths, then the outputs' extents. */
   void (*derive)(const int64_t *sizes, int64_t *values);
   int64_t conditions, lengths, values;
-  const char *const *complaints; /* For each condition. */
+  const char *const *messages;   /* The error for each condition whose margin is negative. */
   const int64_t *words;          /* With no addresses yet, of functions or of streams. */
   int64_t word_count;
   const Kernel *kernels;
@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
   int64_t sizes, inputs, outputs, first_bucket, buckets;
   const char *const *size_names;
-  const int64_t *most; /* Of each size. */
+  const int64_t *max_sizes;
   const int64_t *ranks; /* Of each output. */
   const bool *is_empty; /* Each input that has no elements, and so needs no memory. */
 } Program;

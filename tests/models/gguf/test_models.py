@@ -11,7 +11,7 @@ import lumora as lm
 from lumora import LumoraError
 from lumora.models import load
 from lumora.models.gguf import blocks
-from lumora.models.gguf.header import Header
+from lumora.models.gguf.header import GgufHeader
 from lumora.models.layers import quantized
 from lumora.models.layers.reuse import traced_once
 from lumora.storage import cache_folder
@@ -55,7 +55,7 @@ def test_every_k_type_in_one_file(path, fine_rounding):
     # The embedding, the head and the stacked experts take the two narrowest.
     types = ("Q3_K", "Q4_1", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q2_K", "Q2_K", "Q3_K")
     expected = logits_of(save_gguf(path, "qwen3moe", types, sizes=WIDE), IDS[:4])
-    assert {x.kind for x in Header([path]).tensors.values()} == {"F32", *types}
+    assert {x.kind for x in GgufHeader([path]).tensors.values()} == {"F32", *types}
     model = load(path, device="reference", kv_cache="float32")
     assert relative_error(model.logits(IDS[:4]), expected) < 2e-4
 
@@ -103,13 +103,13 @@ def test_an_opened_file_keeps_its_tensors_when_another_takes_its_path(path):
         return header.raw("output_norm.weight")[0]
 
     save_gguf(path)
-    old = Header([path])
+    old = GgufHeader([path])
     content, offset = bytearray(path.read_bytes()), old.tensors["output_norm.weight"].offset
     before = content[offset]
     content[offset] ^= 1
     path.with_name("new").write_bytes(content)
     path.with_name("new").replace(path)
-    assert (first_byte(old), first_byte(Header([path]))) == (before, before ^ 1)
+    assert (first_byte(old), first_byte(GgufHeader([path]))) == (before, before ^ 1)
 
 
 def tensor(name, kind, nbytes):

@@ -70,5 +70,5 @@ def load_library(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDL
             getattr(library, function).argtypes = arguments
     except (OSError, AttributeError) as error:
         remedy = "install it, set ROCM_PATH, or use another device"
-        raise LumoraError(f"ROCm 6 or later was not library: {remedy}") from error
+        raise LumoraError(f"ROCm 6 or later was not found: {remedy}") from error
     return library

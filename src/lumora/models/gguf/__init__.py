@@ -1,1 +1,5 @@
-"""GGUF files, as llama.cpp and Ollama keep their models."""
+"""Loads GGUF files, the format of llama.cpp and Ollama. Start with `source`.
+
+`header` reads the file. `translation` maps its settings to Transformers', `tensors` its weights and
+`vocabulary` its tokenizer. Quantised types are split by `formats`, and multiplied by `blocks`.
+"""

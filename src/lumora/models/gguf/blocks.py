@@ -1,4 +1,4 @@
-"""One format for GGUF's matrices of 2 to 6 bits, and its arithmetic as graph operations."""
+"""One block-quantised matrix type for GGUF's formats of 2 to 6 bits, and its matrix product."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,67 +14,45 @@ from lumora.models.layers.quantized import round_activations
 from lumora.models.layers.reuse import traced_once
 
 
-class Piece(NamedTuple):
-    """`width` bits of the codes from `code` on, kept in the bytes from `byte` on.
+class BitField(NamedTuple):
+    """Where some bits of adjacent codes are packed. Each code has them in a byte of its own."""
 
-    They start at the bit `start` of each byte, and at the bit `place` of each code.
-    """
-
-    code: int
-    byte: int
-    start: int
+    code: int  # The first of the codes.
+    byte: int  # The first of the bytes.
+    bit: int  # The lowest of the bits in each byte.
     width: int
-    place: int = 0
+    code_bit: int = 0  # The lowest of the bits in each code.
 
 
-class Run(NamedTuple):
-    """Pieces of `length` codes each. They make one sum, which fits the 16-bit totals of AVX2."""
-
-    length: int
-    pieces: list[Piece]
+def _fields(*rows: tuple[int, ...]) -> list[BitField]:
+    return [BitField(*row) for row in rows]
 
 
-# By the bits of a code, the runs of a block. A dot instruction takes what a right shift and a mask
-# leave of four bytes, so most codes lie whole, and the rest fill the top bits.
-# `.lumora` files hold codes in these places: to move one, convert theirs as they load.
-RUNS: dict[int, list[Run]] = {
-    2: [Run(4, [Piece(0, 0, 0, 2), Piece(4, 0, 2, 2), Piece(8, 0, 4, 2), Piece(12, 0, 6, 2)])],
-    # Sixteen codes share a scale but would fill only six bytes, so a block holds two such runs.
+# The packing of one block, by the bits of a code. It is a list of partial sums, each small enough
+# for AVX2's 16-bit accumulators: how many codes each bit field spans, and the fields. A dot
+# instruction takes what a right shift and a mask leave of four bytes, so most codes are stored
+# whole, and the rest fill the top bits.
+# `.lumora` files store codes like this: if the packing changes, theirs must be converted on load.
+PACKINGS: dict[int, list[tuple[int, list[BitField]]]] = {
+    2: [(4, _fields((0, 0, 0, 2), (4, 0, 2, 2), (8, 0, 4, 2), (12, 0, 6, 2)))],
+    # Sixteen codes share a scale but would fill only six bytes, so a block holds two such halves.
     3: [
-        Run(
-            4,
-            [
-                *(Piece(0, 0, 0, 3), Piece(4, 0, 3, 3), Piece(8, 8, 0, 3)),
-                *(Piece(12, 0, 6, 2), Piece(12, 8, 6, 1, 2)),
-            ],
-        ),
-        Run(
-            4,
-            [
-                *(Piece(16, 4, 0, 3), Piece(20, 4, 3, 3), Piece(24, 8, 3, 3)),
-                *(Piece(28, 4, 6, 2), Piece(28, 8, 7, 1, 2)),
-            ],
-        ),
+        (4, _fields((0, 0, 0, 3), (4, 0, 3, 3), (8, 8, 0, 3), (12, 0, 6, 2), (12, 8, 6, 1, 2))),
+        (4, _fields((16, 4, 0, 3), (20, 4, 3, 3), (24, 8, 3, 3), (28, 4, 6, 2), (28, 8, 7, 1, 2))),
     ],
-    4: [Run(16, [Piece(0, 0, 0, 4), Piece(16, 0, 4, 4)])],
+    4: [(16, _fields((0, 0, 0, 4), (16, 0, 4, 4)))],
     5: [
-        Run(16, [Piece(0, 0, 0, 5)]),
-        Run(
+        (16, _fields((0, 0, 0, 5))),
+        (
             4,
-            [
-                Piece(16, 16, 0, 5),
-                *(Piece(20, 0, 5, 3, 2), Piece(20, 12, 5, 2)),
-                *(Piece(24, 4, 5, 3, 2), Piece(24, 16, 5, 2)),
-                *(Piece(28, 8, 5, 3, 2), Piece(28, 12, 7, 1), Piece(28, 16, 7, 1, 1)),
-            ],
+            _fields((16, 16, 0, 5), (20, 0, 5, 3, 2), (20, 12, 5, 2))
+            + _fields((24, 4, 5, 3, 2), (24, 16, 5, 2))
+            + _fields((28, 8, 5, 3, 2), (28, 12, 7, 1), (28, 16, 7, 1, 1)),
         ),
     ],
     6: [
-        Run(8, [Piece(0, 0, 0, 6)]),
-        Run(
-            4,
-            [Piece(8, 8, 0, 6), Piece(12, 0, 6, 2), Piece(12, 4, 6, 2, 2), Piece(12, 8, 6, 2, 4)],
-        ),
+        (8, _fields((0, 0, 0, 6))),
+        (4, _fields((8, 8, 0, 6), (12, 0, 6, 2), (12, 4, 6, 2, 2), (12, 8, 6, 2, 4))),
     ],
 }
 
@@ -83,7 +61,7 @@ RUNS: dict[int, list[Run]] = {
 class Blocks:
     """A matrix `[outputs, inputs]` in which a weight is `(code - zero) * scale + minimum`.
 
-    A row is cut into groups, and those into blocks. `codes` is uint8 `[outputs, groups, blocks,
+    A row is divided into groups, and those into blocks. `codes` is uint8 `[outputs, groups, blocks,
     bytes]`. `scales` and `minima` are float16 `[outputs, groups]`. In the K types, each block
     multiplies them by its own int8, from `block_scales` and `block_minima`. At 3 bits, each half
     of a block has its own, so `block_scales` has twice as many.
@@ -115,26 +93,26 @@ class Blocks:
 
     def rows(self, indices: lm.Tensor) -> lm.Tensor:
         """`matrix[indices]` in float32, for a vector of indices."""
-        runs = _fields(lm.asarray(self.codes)[indices], self.bits)
-        codes = lm.concat([reduce(add, fields) for run in runs for fields in run.values()], axis=-1)
+        parts = _unpack(lm.asarray(self.codes)[indices], self.bits)
+        codes = lm.concat([reduce(add, x) for part in parts for x in part.values()], axis=-1)
         values = codes.astype(lm.float32) - self.zero
         if self.bits == 3:
             values = values.reshape(*values.shape[:2], 16, 16)
-        values = values * _factors(self.scales, self.block_scales)[indices][..., None]
+        values = values * _block_factors(self.scales, self.block_scales)[indices][..., None]
         if self.minima is not None:
-            values = values + _factors(self.minima, self.block_minima)[indices][..., None]
+            values = values + _block_factors(self.minima, self.block_minima)[indices][..., None]
         return values.reshape(indices.shape[0], self.size // len(self.codes))
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Blocks of one code to a byte, `[..., weights]`, as `Blocks.codes` holds them."""
+    """Packs `[..., weights]` codes of a byte each into the form of `Blocks.codes`."""
     quads = np.ascontiguousarray(codes).view(np.uint32)  # Four at a time.
     words = np.zeros((*quads.shape[:-1], quads.shape[-1] * bits // 8), np.uint32)
-    for length, pieces in RUNS[bits]:
-        for code, byte, start, width, place in pieces:
+    for length, fields in PACKINGS[bits]:
+        for code, byte, bit, width, code_bit in fields:
             for i in range(0, length, 4):
-                field = quads[..., (code + i) // 4] >> place & (2**width - 1) * 0x01010101
-                words[..., (byte + i) // 4] |= field << start
+                field = quads[..., (code + i) // 4] >> code_bit & (2**width - 1) * 0x01010101
+                words[..., (byte + i) // 4] |= field << bit
     return words.view(np.uint8)
 
 
@@ -154,9 +132,9 @@ def _product(
     total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
     q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
     sums = []
-    for run in _fields(codes, bits):
+    for part in _unpack(codes, bits):
         terms = []
-        for (start, stop), fields in run.items():
+        for (start, stop), fields in part.items():
             inputs = q[..., start:stop]
             terms += [field.astype(lm.int32) * inputs for field in fields]
         sums.append(lm.sum(reduce(add, terms), axis=-1, dtype=lm.int32))
@@ -167,27 +145,28 @@ def _product(
         sums = [(x + -zero * totals[..., i]) * halves[..., i] for i, x in enumerate(sums)]
         zero, block_scales = 0, None
     dots = reduce(add, sums)
-    if zero:  # The codes stay unsigned, and their offset is paid once for all outputs.
+    if zero:  # The codes stay unsigned, and the correction is shared by all outputs.
         dots = dots + -zero * total
-    y = dots.astype(lm.float32) * _factors(scales, block_scales)
+    y = dots.astype(lm.float32) * _block_factors(scales, block_scales)
     if minima is not None:
-        y = y + total.astype(lm.float32) * _factors(minima, block_minima)
+        y = y + total.astype(lm.float32) * _block_factors(minima, block_minima)
     return lm.sum(y * step, axis=(-2, -1))
 
 
-def _fields(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list[lm.Tensor]]]:
-    """For each run: the spans of codes, in order, and the fields that add up to each."""
-    for length, pieces in RUNS[bits]:
-        held = {byte: packed[..., byte : byte + length] for byte in {x.byte for x in pieces}}
-        run: dict[tuple[int, int], list[lm.Tensor]] = {}
-        for code, byte, start, width, place in pieces:
-            field = held[byte] >> (start - place) if start else held[byte]
-            if place or start + width < 8:
-                field = field & (2**width - 1) << place
-            run.setdefault((code, code + length), []).append(field)
-        yield run
+def _unpack(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list[lm.Tensor]]]:
+    """For each partial sum: its ranges of codes, each with the bit fields that add up to them."""
+    for length, fields in PACKINGS[bits]:
+        spans = {byte: packed[..., byte : byte + length] for byte in {x.byte for x in fields}}
+        part: dict[tuple[int, int], list[lm.Tensor]] = {}
+        for code, byte, bit, width, code_bit in fields:
+            field = spans[byte] >> (bit - code_bit) if bit else spans[byte]
+            if code_bit or bit + width < 8:
+                field = field & (2**width - 1) << code_bit
+            part.setdefault((code, code + length), []).append(field)
+        yield part
 
 
-def _factors(groups: Any, blocks: Any) -> lm.Tensor:
+def _block_factors(groups: Any, blocks: Any) -> lm.Tensor:
+    """Each block's scale or minimum: its group's, times its own if it has one."""
     factors = lm.asarray(groups).astype(lm.float32)[..., None]
     return factors if blocks is None else factors * lm.asarray(blocks).astype(lm.float32)

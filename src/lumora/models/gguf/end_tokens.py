@@ -12,7 +12,7 @@ _END_TEXTS = {
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
     f"<{_BAR}end{_SPACE}of{_SPACE}sentence{_BAR}>",
 }
-# The marks of fill-in-the-middle prompts. Each is looked for by its text if the file gives no id.
+# The markers of fill-in-the-middle prompts. Each is looked for by its text if the file gives no id.
 _FIM_TEXTS = {
     "fim_pre": [
         *("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", f"<{_BAR}fim{_SPACE}begin{_BAR}>"),
@@ -60,7 +60,7 @@ def find_end_tokens(
     if "<|end|>" in ids and has_calls and texts_of_ends & {"<|return|>", "<|flush|>"}:
         ends.remove(ids["<|end|>"])
         corrected[ids["<|end|>"]] = USER_DEFINED
-    # In Gemma 4, PLaMo and Beam, which these tokens give away, </s> is only the HTML tag.
+    # In Gemma 4, PLaMo and Beam, which are recognised by these tokens, </s> is only the HTML tag.
     is_html = texts_of_ends & {"<|tool_response>", "<|plamo:eos|>"}
     if "</s>" in ids and (is_html or '<rfl:parameter name="' in ids):
         ends.remove(ids["</s>"])

@@ -1,4 +1,4 @@
-"""Which files a name stands for: one GGUF file, its shards, or `repository:Q4_K_M` on the Hub."""
+"""Resolves a model's name to GGUF files: a path, its shards, or `repository:Q4_K_M` on the Hub."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def locate(name_or_path: str | os.PathLike[str]) -> list[Path] | None:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Where a GGUF file has its magic and its version."""
+    """Enough of the file to hold GGUF's magic number and version."""
     try:
         with path.open("rb") as file:
             return file.read(8)
@@ -46,6 +46,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def _shards(file: str) -> list[str]:
+    """The names of all shards, given the name of one."""
     if not (shard := _SHARD.search(file)) or not int(shard[2]):
         return [file]
     stem, count = file[: shard.start()], int(shard[2])
@@ -58,15 +59,15 @@ def _from_hub(repository: str, tag: str) -> list[Path]:
             f"the type {tag} is not implemented: choose another, such as {repository}:Q4_K_M"
         )
     for folder in hub.snapshots(repository):
-        held = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-        found = _matching(held, tag)
+        cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+        found = _matching(cached, tag)
         if len(found) == 1 and all((folder / shard).is_file() for shard in found[0]):
             return [folder / shard for shard in found[0]]
     files = [file for file in hub.published(repository) if file.endswith(".gguf")]
     if not files:
         raise LumoraError(f"{repository} has no GGUF files: leave :{tag} out")
     if len(found := _matching(files, tag)) != 1:
-        choices = ", ".join(shards[0] for shards in found or _models(files))
+        choices = ", ".join(shards[0] for shards in found or _shards_by_model(files))
         raise LumoraError(
             f"{repository} has {len(found) or 'no'} files for {tag}: after the colon, "
             f"put the type or the whole name of one of {choices}"
@@ -75,8 +76,8 @@ def _from_hub(repository: str, tag: str) -> list[Path]:
     return [folder / shard for shard in found[0]]
 
 
-def _models(files: Iterable[str]) -> list[list[str]]:
-    """The shards of each model. One that is published both whole and split counts once."""
+def _shards_by_model(files: Iterable[str]) -> list[list[str]]:
+    """A model that is published both whole and split counts once. Projectors are left out."""
     stems = {_SHARD.sub(".gguf", file): _shards(file) for file in sorted(files)}
     return [shards for stem, shards in stems.items() if "mmproj" not in stem.lower()]
 
@@ -85,4 +86,4 @@ def _matching(files: list[str], tag: str) -> list[list[str]]:
     if tag in files:
         return [_shards(tag)]
     word = re.compile(rf"(^|[-._]){re.escape(tag)}[-.]", re.IGNORECASE)
-    return [shards for shards in _models(files) if word.search(Path(shards[0]).name)]
+    return [shards for shards in _shards_by_model(files) if word.search(Path(shards[0]).name)]

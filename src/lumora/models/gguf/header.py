@@ -1,4 +1,4 @@
-"""A GGUF file's metadata and its table of tensors. Reading them takes seconds, so they are kept."""
+"""Reads a GGUF file's metadata and tensor table. Parsing takes seconds, so both are cached."""
 
 import re
 import struct
@@ -17,29 +17,34 @@ from lumora.models.gguf.files import MAGIC, first_bytes
 from lumora.storage import MappedFile, code_version, remembered
 
 EMBEDDING = "token_embd.weight"
-_VOCABULARY = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
+_VOCABULARY_KEYS = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
 
 
-class Stored(NamedTuple):
-    """Where a tensor lies. Its shape is in NumPy's order, the reverse of the file's."""
+class TensorInfo(NamedTuple):
+    """Where a tensor is stored. Its shape is in NumPy's order, the reverse of the file's."""
 
-    kind: str
+    kind: str  # The name of its ggml type.
     shape: list[int]
     shard: int
     offset: int
     nbytes: int
 
 
-class Header:
+_MetadataAndTensors = tuple[dict[str, Any], dict[str, TensorInfo]]
+
+
+class GgufHeader:
+    """The headers of a model's shards. `metadata` leaves out the vocabulary, which is large."""
+
     def __init__(self, paths: list[Path]) -> None:
         for path in paths:
             _check_start(path)
         self.paths = paths
         self._files = [MappedFile.open(path) for path in paths]
         self._mapped = [file.array() for file in self._files]
-        metadata, tensors = self.remembered("header", self._summary)
+        metadata, tensors = self.remembered("header", self._without_vocabulary)
         self.metadata = Settings(paths[0], metadata)
-        self.tensors = {name: Stored(*stored) for name, stored in tensors.items()}
+        self.tensors = {name: TensorInfo(*info) for name, info in tensors.items()}
         if (count := self.metadata.get("split.count") or 1) != len(paths):
             raise LumoraError(
                 f"{paths[0]} is one of {count} shards: keep them in one folder, under names "
@@ -47,31 +52,31 @@ class Header:
             )
 
     def remembered(self, what: str, derive: Callable[[], Any]) -> Any:
-        """The JSON value that `derive` gives, from the cache if it is there."""
+        """The JSON value that `derive` returns, cached for as long as the files are unchanged."""
         return remembered((what, code_version("models/gguf")), self._files, derive)
 
     def with_vocabulary(self) -> Settings:
-        """All of the metadata. This reads the file."""
-        return Settings(self.paths[0], self._first[0])
+        """All of the metadata. Unlike `metadata`, this has to parse the file."""
+        return Settings(self.paths[0], self._first_shard[0])
 
     def raw(self, name: str) -> NDArray[np.uint8]:
         _, _, shard, offset, nbytes = self.tensors[name]
         return self._mapped[shard][offset : offset + nbytes]
 
     @cached_property
-    def _first(self) -> tuple[dict[str, Any], dict[str, Stored]]:
+    def _first_shard(self) -> _MetadataAndTensors:
         metadata, tensors = _read(self.paths[0], self._mapped[0], 0)
         if not ollama.is_gemma3(metadata):
             return metadata, tensors
         text = {k: x for k, x in tensors.items() if not k.startswith(ollama.VISION_TENSORS)}
         rows = text[EMBEDDING].shape[0] if EMBEDDING in text and text[EMBEDDING].shape else None
-        return ollama.restate_gemma3(metadata, rows), text
+        return ollama.convert_gemma3_metadata(metadata, rows), text
 
-    def _summary(self) -> tuple[dict[str, Any], dict[str, Stored]]:
-        metadata, tensors = self._first
+    def _without_vocabulary(self) -> _MetadataAndTensors:
+        metadata, tensors = self._first_shard
         for shard, path in enumerate(self.paths[1:], 1):
             tensors = tensors | _read(path, self._mapped[shard], shard)[1]
-        return {key: x for key, x in metadata.items() if key not in _VOCABULARY}, tensors
+        return {key: x for key, x in metadata.items() if key not in _VOCABULARY_KEYS}, tensors
 
 
 def _check_start(path: Path) -> None:
@@ -83,12 +88,10 @@ def _check_start(path: Path) -> None:
         raise LumoraError(f"{path}: {what} is not implemented: convert the model again")
 
 
-def _read(
-    path: Path, data: NDArray[np.uint8], shard: int
-) -> tuple[dict[str, Any], dict[str, Stored]]:
+def _read(path: Path, data: NDArray[np.uint8], shard: int) -> _MetadataAndTensors:
     import gguf  # A warm start does without it.
 
-    class Reader(gguf.GGUFReader):
+    class MappedReader(gguf.GGUFReader):
         def _get(
             self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
         ) -> NDArray[Any]:
@@ -99,7 +102,7 @@ def _read(
             return np.frombuffer(data, dtype, int(count), offset)
 
     try:
-        reader = Reader(path)
+        reader = MappedReader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
         if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
@@ -108,7 +111,8 @@ def _read(
                 "choose another file of this model, such as its Q4_K_M"
             ) from error
         raise damaged(path, error) from error
-    return metadata, {
-        x.name: Stored(x.tensor_type.name, x.shape[::-1].tolist(), shard, x.data_offset, x.n_bytes)
-        for x in reader.tensors
-    }
+    tensors = {}
+    for x in reader.tensors:
+        shape = x.shape[::-1].tolist()
+        tensors[x.name] = TensorInfo(x.tensor_type.name, shape, shard, x.data_offset, x.n_bytes)
+    return metadata, tensors

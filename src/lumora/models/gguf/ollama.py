@@ -1,4 +1,4 @@
-"""Gemma 3 files from Ollama's own converter, restated as llama.cpp's would have written them.
+"""Converts the metadata of Ollama's Gemma 3 files to what llama.cpp's converter would write.
 
 They name some settings differently and omit others, which Ollama supplies as it loads them.
 """
@@ -51,17 +51,17 @@ def is_gemma3(metadata: Mapping[str, Any]) -> bool:
     return is_gemma and any(key.startswith(_OWN_KEYS) for key in metadata)
 
 
-def restate_gemma3(metadata: Mapping[str, Any], embeddings: int | None) -> dict[str, Any]:
+def convert_gemma3_metadata(metadata: Mapping[str, Any], embeddings: int | None) -> dict[str, Any]:
     """The metadata of the text model, whose embedding table has this many rows."""
-    kept = {key: x for key, x in metadata.items() if not key.startswith(_VISION_KEYS)}
-    renamed = {new: kept.pop(old) for old, new in _RENAMED.items() if old in kept}
-    restated = _DEFAULTS | renamed | kept
-    layers = restated.get("gemma3.block_count")
+    text_only = {key: x for key, x in metadata.items() if not key.startswith(_VISION_KEYS)}
+    renamed = {new: text_only.pop(old) for old, new in _RENAMED.items() if old in text_only}
+    converted = _DEFAULTS | renamed | text_only
+    layers = converted.get("gemma3.block_count")
     if layers in _LAYERS_FROM_4B:
-        restated.setdefault("gemma3.rope.scaling.factor", 8.0)
-    if layers == _LAYERS_OF_1B and restated.get("gemma3.final_logit_softcapping") == 30:
-        del restated["gemma3.final_logit_softcapping"]  # The model was trained with no cap.
+        converted.setdefault("gemma3.rope.scaling.factor", 8.0)
+    if layers == _LAYERS_OF_1B and converted.get("gemma3.final_logit_softcapping") == 30:
+        del converted["gemma3.final_logit_softcapping"]  # The model was trained with no cap.
     for key in _PER_TOKEN:  # The last token may stand for an image, and have no embedding.
-        if isinstance(restated.get(key), list):
-            restated[key] = restated[key][:embeddings]
-    return restated
+        if isinstance(converted.get(key), list):
+            converted[key] = converted[key][:embeddings]
+    return converted

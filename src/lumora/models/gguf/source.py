@@ -1,4 +1,4 @@
-"""A GGUF file in the place of a checkpoint's folder."""
+"""Presents a GGUF file through the same interface as a checkpoint's folder."""
 
 import json
 import os
@@ -6,23 +6,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.source import Source
-from lumora.models.gguf.header import Header
+from lumora.models.gguf.header import GgufHeader
 from lumora.models.gguf.tensors import FLOATS, GgufWeights
 from lumora.models.gguf.translation import translate
-from lumora.models.gguf.vocabulary import GgufTokenizer, Vocabulary, read_vocabulary
+from lumora.models.gguf.vocabulary import GgufVocabulary, read_vocabulary
 from lumora.models.text.tokenizer import Tokenizer
+from lumora.models.text.tokenizer_files import TemplateSource, TokenizerFiles
+
+_TEMPLATE = "tokenizer.chat_template"
+_TEMPLATE_KEYS = {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
 
 
 class GgufSource(Source):
-    has_adapter_files = False  # Whatever lies beside the file is no part of it.
+    has_adapter_files = False  # Other files in its folder have nothing to do with it.
 
     def __init__(self, name_or_path: str | os.PathLike[str], shards: list[Path]) -> None:
         self.name, self.folder, self.is_remote = os.fspath(name_or_path), shards[0].parent, False
-        self._header = Header(shards)
+        self._header = GgufHeader(shards)
         self.is_quantized = any(x.kind not in FLOATS for x in self._header.tensors.values())
 
     @cached_property
@@ -31,17 +37,19 @@ class GgufSource(Source):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if not self._vocabulary["tokenizer"]:
+        vocabulary = self._vocabulary
+        if not vocabulary["tokenizer"]:
             raise LumoraError(f"{self.name} has no vocabulary: choose another file, or give it ids")
-        return GgufTokenizer(self._header.metadata.path, self._vocabulary, self._templates())
+        path, steps = self._header.paths[0], tokenizers.Tokenizer.from_str(vocabulary["tokenizer"])
+        templates = {name: TemplateSource(x, path) for name, x in self._templates().items() if x}
+        return Tokenizer(path, files=TokenizerFiles(steps, vocabulary["special"], templates))
 
     @cached_property
     def generation_config(self) -> Settings:
         """The sampling metadata, under the names that llama.cpp's converter took it from."""
         metadata, prefix = self._header.metadata, "general.sampling."
-        values = {
-            k.removeprefix(prefix): x for k, x in metadata.values.items() if k.startswith(prefix)
-        }
+        keys = [key for key in metadata.values if key.startswith(prefix)]
+        values = {key.removeprefix(prefix): metadata.values[key] for key in keys}
         if "temp" in values:
             values["temperature"] = values.pop("temp")
         return Settings(metadata.path, values)
@@ -51,13 +59,13 @@ class GgufSource(Source):
 
     def tensors(self, config: DecoderConfig) -> dict[str, Any]:
         weights = GgufWeights(self._header, config.head_dim)
-        self.eos_ids()  # A vocabulary is refused before the matrices are rearranged.
+        self.eos_ids()  # So that a bad vocabulary is refused before the slow work on matrices.
         selected = config.select(weights)
         weights.refuse_unread()
         return selected
 
     def side_files(self) -> dict[str, bytes]:
-        """What a checkpoint's folder would hold."""
+        """The settings and tokenizer files that a checkpoint's folder would hold."""
         vocabulary = self._vocabulary
         generation = self.generation_config.values | {"eos_token_id": vocabulary["end_ids"]}
         texts = {
@@ -72,13 +80,12 @@ class GgufSource(Source):
         return {name: text.encode() for name, text in texts.items()}
 
     def _templates(self) -> dict[str, str]:
-        metadata, key = self._header.metadata, "tokenizer.chat_template"
-        keys = {"default": key, "tool_use": f"{key}.tool_use"}
-        for key in keys.values():
+        metadata = self._header.metadata
+        for key in _TEMPLATE_KEYS.values():
             metadata.expect(isinstance(metadata.get(key, ""), str), key, "text")
-        return {name: metadata.get(key, "") for name, key in keys.items()}
+        return {name: metadata.get(key, "") for name, key in _TEMPLATE_KEYS.items()}
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> GgufVocabulary:
         header = self._header
         return header.remembered("vocabulary", lambda: read_vocabulary(header.with_vocabulary()))

@@ -1,4 +1,4 @@
-"""A GGUF file's settings and tensor names, as Transformers would have them."""
+"""Translates a GGUF file's settings and tensor names to those of Transformers."""
 
 import re
 from typing import Any
@@ -8,11 +8,11 @@ import numpy as np
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.config import FULL, SLIDING
 from lumora.models.checkpoints.settings import Settings, damaged
-from lumora.models.gguf.header import EMBEDDING, Header
+from lumora.models.gguf.header import EMBEDDING, GgufHeader
 
-HEAD, DIVISORS = "output.weight", "rope_freqs.weight"
-_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "gpt2")}
-_TYPES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
+_LM_HEAD, ROPE_DIVISORS = "output.weight", "rope_freqs.weight"
+_MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "gpt2")}
+_MODEL_TYPES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 # These describe the tensors or the training, and change no result.
 _DESCRIPTIVE = {"vocab_size", "pooling_type", "rope.scaling.finetuned"}
 _DESCRIPTIVE |= {"rope.scaling.original_context_length"}
@@ -51,12 +51,12 @@ _GPT2 = {
 }
 
 
-def architecture(header: Header) -> str:
+def architecture(header: GgufHeader) -> str:
     name = header.metadata.get("general.architecture")
-    if not isinstance(name, str) or name not in _TYPES:
+    if not isinstance(name, str) or name not in _MODEL_TYPES:
         raise LumoraError(
             f"{header.paths[0]}: the architecture {name} is not implemented for GGUF files: choose "
-            f"one of {', '.join(_TYPES)}, or load the original model in PyTorch and use "
+            f"one of {', '.join(_MODEL_TYPES)}, or load the original model in PyTorch and use "
             'torch.compile(model, backend="lumora")'
         )
     header.metadata.only("general.type", "model")
@@ -64,13 +64,13 @@ def architecture(header: Header) -> str:
 
 
 def tensor_name(kind: str, name: str) -> str:
-    """A star stands for an expert's number."""
+    """Transformers' name for a tensor. A star in it stands for an expert's number."""
     table = {"gpt2": _GPT2, "gemma3": _GEMMA}.get(kind, _LLAMA)
     return ".".join(table.get(part, part) for part in name.split("."))
 
 
-class _Keys:
-    """The architecture's settings. It notes which were read, so that no other is ignored."""
+class _ArchitectureKeys:
+    """The architecture's settings. It tracks which were read, so none is silently ignored."""
 
     def __init__(self, metadata: Settings, kind: str) -> None:
         self._metadata, self._prefix, self._read = metadata, f"{kind}.", set(_DESCRIPTIVE)
@@ -101,16 +101,16 @@ class _Keys:
         return self._prefix + name
 
 
-def translate(header: Header) -> Settings:
+def translate(header: GgufHeader) -> Settings:
     """What the model's config.json would say."""
     kind = architecture(header)
-    keys = _Keys(header.metadata, kind)
+    keys = _ArchitectureKeys(header.metadata, kind)
     if EMBEDDING not in header.tensors or len(header.tensors[EMBEDDING].shape) != 2:
         raise damaged(header.paths[0], f"it lacks the matrix {EMBEDDING}")
     config = {
-        "model_type": _TYPES[kind],
+        "model_type": _MODEL_TYPES[kind],
         "vocab_size": header.tensors[EMBEDDING].shape[0],
-        "tie_word_embeddings": HEAD not in header.tensors,
+        "tie_word_embeddings": _LM_HEAD not in header.tensors,
     }
     keys.only("attention.causal", True)
     config |= _gpt2(keys) if kind == "gpt2" else _llama(keys, header)
@@ -124,7 +124,7 @@ def translate(header: Header) -> Settings:
     return Settings(header.paths[0], config)
 
 
-def _gpt2(keys: _Keys) -> dict[str, Any]:
+def _gpt2(keys: _ArchitectureKeys) -> dict[str, Any]:
     keys.only("attention.head_count_kv", keys.size("attention.head_count"))
     return {
         "n_embd": keys.size("embedding_length"),
@@ -136,7 +136,7 @@ def _gpt2(keys: _Keys) -> dict[str, Any]:
     }
 
 
-def _llama(keys: _Keys, header: Header) -> dict[str, Any]:
+def _llama(keys: _ArchitectureKeys, header: GgufHeader) -> dict[str, Any]:
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", hidden // heads)
     keys.only("attention.value_length", head_dim)
@@ -158,21 +158,20 @@ def _llama(keys: _Keys, header: Header) -> dict[str, Any]:
     factors = [x for x in ("rope.scaling.factor", "rope.scale_linear") if keys.get(x)]
     if keys.only("rope.scaling.type", "linear", "none") == "linear" and factors:
         config["rope_scaling"] = {"rope_type": "linear", "factor": keys.number(factors[0])}
-    if DIVISORS in header.tensors:
-        if header.tensors[DIVISORS].kind != "F32":
-            raise damaged(header.paths[0], f"{DIVISORS} is not F32")
-        config["rope_frequency_divisors"] = header.raw(DIVISORS).view(np.float32).tolist()
+    if ROPE_DIVISORS in header.tensors:
+        if header.tensors[ROPE_DIVISORS].kind != "F32":
+            raise damaged(header.paths[0], f"{ROPE_DIVISORS} is not F32")
+        config["rope_frequency_divisors"] = header.raw(ROPE_DIVISORS).view(np.float32).tolist()
     return config
 
 
-def _gemma3(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
+def _gemma3(keys: _ArchitectureKeys, config: dict[str, Any]) -> dict[str, Any]:
     window, pattern = keys.get("attention.sliding_window"), "attention.sliding_window_pattern"
     # The file does not hold the scale of the scores. As in llama.cpp, 62 layers mean Gemma 27B.
     is_27b = config["num_hidden_layers"] == 62
     width = config["hidden_size"] // config["num_attention_heads"]
-    layers: dict[str, Any]
-    if isinstance(slides := keys.get(pattern), list):  # A flag for each layer, or else a period.
-        layers = {"layer_types": [SLIDING if window and flag else FULL for flag in slides]}
+    if isinstance(flags := keys.get(pattern), list):  # A flag for each layer, or else a period.
+        layers: dict[str, Any] = {"layer_types": [SLIDING if window and x else FULL for x in flags]}
     else:
         layers = {"sliding_window_pattern": keys.size(pattern, 6) if window else 1}
     return layers | {
@@ -183,7 +182,7 @@ def _gemma3(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _experts(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
+def _experts(keys: _ArchitectureKeys, config: dict[str, Any]) -> dict[str, Any]:
     is_qwen = config["model_type"] == "qwen3_moe"
     inner = keys.size("expert_feed_forward_length", config["intermediate_size"])
     return {
@@ -196,5 +195,5 @@ def _experts(keys: _Keys, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_interleaved(kind: str, name: str) -> bool:
-    """Whether rows that rotate together lie side by side, and not half a head apart."""
+    """Whether rows that RoPE rotates together are adjacent, and not half a head apart."""
     return kind == "llama" and bool(re.fullmatch(r"blk\.\d+\.attn_[qk]\.(weight|bias)", name))

@@ -1,7 +1,6 @@
-"""A GGUF file's vocabulary as a tokenizer that gives the same ids as llama.cpp."""
+"""Converts a GGUF file's vocabulary to a tokenizer that gives the same ids as llama.cpp."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypedDict
 
 import tokenizers
@@ -11,29 +10,20 @@ from tokenizers.models import BPE
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf import end_tokens
 from lumora.models.gguf.end_tokens import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
-from lumora.models.gguf.splitting import SPLITTINGS
-from lumora.models.text.tokenizer import Tokenizer
-from lumora.models.text.tokenizer_files import TemplateSource, TokenizerFiles
+from lumora.models.gguf.pre_tokenizers import PRE_TOKENIZERS
+from lumora.models.text.tokenizer_files import SENTENCEPIECE_SPACE, sentencepiece_decoder
 
 _PREFIX = "tokenizer.ggml."
-_SPACE = "\u2581"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
-class Vocabulary(TypedDict):
+class GgufVocabulary(TypedDict):
     tokenizer: str  # What a tokenizer.json would hold. Empty if the file has no vocabulary.
     special: dict[str, str]
     end_ids: list[int]
 
 
-class GgufTokenizer(Tokenizer):
-    def __init__(self, path: Path, vocabulary: Vocabulary, templates: dict[str, str]) -> None:
-        tokenizer = tokenizers.Tokenizer.from_str(vocabulary["tokenizer"])
-        sources = {name: TemplateSource(text, path) for name, text in templates.items() if text}
-        self._assemble(path, TokenizerFiles(tokenizer, vocabulary["special"], sources))
-
-
-def read_vocabulary(metadata: Settings) -> Vocabulary:
+def read_vocabulary(metadata: Settings) -> GgufVocabulary:
     kind = metadata.only(f"{_PREFIX}model", "none", "no_vocab", "gpt2", "llama")
     if kind in ("none", "no_vocab"):
         return {"tokenizer": "", "special": {}, "end_ids": []}
@@ -55,14 +45,14 @@ def read_vocabulary(metadata: Settings) -> Vocabulary:
     ends, types = end_tokens.find_end_tokens(tokens, types, roles)
     # Ollama's converter lists all of a model's end tokens under a key of its own.
     ends |= {i for i in metadata.token_ids(f"{_PREFIX}eos_token_ids") if 0 <= i < len(tokens)}
-    hidden = {i for i, x in enumerate(types) if x in (UNKNOWN, CONTROL)}
-    shown = {i for i, x in enumerate(types) if x == USER_DEFINED}
-    whole = (i for i in sorted(hidden | shown) if tokens[i])
-    tokenizer.add_tokens(
-        [AddedToken(tokens[i], special=i in hidden, normalized=False) for i in whole]
-    )
-    wanted = {"bos": adds_bos, "eos": False}
-    added = {x: roles[x] for x in wanted if x in roles and _flag(metadata, f"{x}_token", wanted[x])}
+    added_tokens = [
+        AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
+        for token, token_type in zip(tokens, types, strict=True)
+        if token and token_type in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added_tokens)
+    usual = {"bos": adds_bos, "eos": False}  # Whether each is added, unless the file says.
+    added = {x: roles[x] for x in usual if x in roles and _flag(metadata, f"{x}_token", usual[x])}
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[x for x in ("bos", "$A", "eos") if x == "$A" or x in added],
         special_tokens=[{"id": x, "ids": [i], "tokens": [tokens[i]]} for x, i in added.items()],
@@ -75,20 +65,21 @@ def read_vocabulary(metadata: Settings) -> Vocabulary:
 
 
 def _byte_level(metadata: Settings, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-    splitting = SPLITTINGS[metadata.only(f"{_PREFIX}pre", *SPLITTINGS)]
+    words = PRE_TOKENIZERS[metadata.only(f"{_PREFIX}pre", *PRE_TOKENIZERS)]
     merges = [_pair(merge) for merge in _list(metadata, "merges", str)]
     try:
-        tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitting.whole_words))
+        tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=words.ignore_merges))
     except Exception as error:  # The library has no error class of its own.
         raise damaged(metadata.path, error) from error
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, splitting.adds_bos
+    return tokenizer, words.adds_bos
 
 
 def _pair(merge: str) -> tuple[str, str]:
+    """Splits "left right". The left token may itself start with a space."""
     left, _, right = merge[1:].partition(" ")
     return merge[:1] + left, right
 
@@ -97,32 +88,31 @@ def _sentencepiece(
     metadata: Settings, ids: dict[str, int], scores: list[float]
 ) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(BPE(ids, _merges(ids, scores), byte_fallback=True))
-    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if _flag(metadata, "space_prefix", True):  # At the start, and after each special token.
-        encoding.append(normalizers.Prepend(_SPACE))
-        decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(encoding)
-    tokenizer.decoder = decoders.Sequence(decoding)
+    steps: list[Any] = [normalizers.Replace(" ", SENTENCEPIECE_SPACE)]
+    if adds_space := _flag(metadata, "space_prefix", True):
+        steps.append(normalizers.Prepend(SENTENCEPIECE_SPACE))  # Also after each special token.
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.decoder = sentencepiece_decoder(strips_space=adds_space)
     return tokenizer
 
 
 def _merges(ids: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the token with the best score.
+    """BPE merges that act as SentencePiece does: it joins the pair with the best-scoring token.
 
     Among equals it takes the leftmost. A run of spaces then grows from its start, as it does
     here because longer left halves come first.
     """
     pairs = [
-        (-scores[i], -cut, token[:cut], token[cut:])
+        (-scores[i], -split, token[:split], token[split:])
         for token, i in ids.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+        for split in range(1, len(token))
+        if token[:split] in ids and token[split:] in ids
     ]
     return [(left, right) for _, _, left, right in sorted(pairs)]
 
 
 def _flag(metadata: Settings, what: str, default: bool) -> bool:
+    """Whether the file asks for `what` to be added to a text."""
     return bool(metadata.only(f"{_PREFIX}add_{what}", default, not default))
 
 

@@ -1,1 +1,5 @@
-"""Text to tokens and back, as a checkpoint prescribes."""
+"""Tokenizers and chat templates. Start with `tokenizer`.
+
+A message that spells a control token, such as `<|im_end|>`, must not act as one. `attribution`
+finds those that the template itself wrote, and `control_tokens` encodes all others as plain text.
+"""

@@ -1,4 +1,4 @@
-"""Which tokens steer a model, and how text that merely spells one is encoded as text."""
+"""Identifies control tokens, and encodes text that merely spells one as plain text."""
 
 import re
 import secrets
@@ -12,7 +12,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from lumora.models.text.tokenizer_files import TokenizerFiles, changed_token, without_added_tokens
 
-Span = tuple[int, int]  # The start and the end of some characters in a text.
+TextSpan = tuple[int, int]  # The start and the end of some characters in a text.
 
 ROLES = ("system", "developer", "user", "assistant", "model", "tool", "function", "ipython")
 # A word between brackets of any kind, such as <think>, [INST] or <|fim_prefix|>.
@@ -23,37 +23,37 @@ _CONTROL_NAMES = ("think", "tool_call", "tool_response")
 
 class Encoded(NamedTuple):
     ids: list[int]
-    offsets: list[Span]
+    offsets: list[TextSpan]
 
 
-class Rendered(str):
+class RenderedPrompt(str):
     """A chat template's output, which remembers where the template wrote control tokens.
 
     Text that a program joins to it with `+` counts as the template's.
     """
 
-    written: list[Span]
+    written: list[TextSpan]
 
-    def __new__(cls, text: str, written: Sequence[Span] = ()) -> Self:
+    def __new__(cls, text: str, written: Sequence[TextSpan] = ()) -> Self:
         self = super().__new__(cls, text)
         self.written = list(written)
         return self
 
-    def __add__(self, other: str) -> "Rendered":
+    def __add__(self, other: str) -> "RenderedPrompt":
         return _joined(self, other) if isinstance(other, str) else NotImplemented
 
-    def __radd__(self, other: str) -> "Rendered":
+    def __radd__(self, other: str) -> "RenderedPrompt":
         return _joined(other, self) if isinstance(other, str) else NotImplemented
 
 
-def written_spans(text: str) -> list[Span]:
+def written_spans(text: str) -> list[TextSpan]:
     """The parts of a text in which control tokens are read: all of an ordinary string."""
-    return text.written if isinstance(text, Rendered) else [(0, len(text))]
+    return text.written if isinstance(text, RenderedPrompt) else [(0, len(text))]
 
 
-def _joined(left: str, right: str) -> Rendered:
+def _joined(left: str, right: str) -> RenderedPrompt:
     shifted = [(start + len(left), end + len(left)) for start, end in written_spans(right)]
-    return Rendered(f"{left}{right}", written_spans(left) + shifted)
+    return RenderedPrompt(f"{left}{right}", written_spans(left) + shifted)
 
 
 class ControlTokens:
@@ -79,31 +79,27 @@ class ControlTokens:
         longest_first = sorted(self.ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def encode(self, text: str, written: Sequence[Span], *, add_special_tokens: bool) -> Encoded:
-        """Only what lies inside one of the `written` spans can become a control token."""
+    def encode(
+        self, text: str, written: Sequence[TextSpan], *, add_special_tokens: bool
+    ) -> Encoded:
+        """Only text inside one of the `written` spans can become a control token."""
         spans = [found.span() for span in written for found in self.pattern.finditer(text, *span)]
         encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        usual = Encoded(encoding.ids, encoding.offsets)
-        found = [
-            (token_id, offsets)
-            for token_id, offsets, is_added in zip(
-                *usual, encoding.special_tokens_mask, strict=True
-            )
-            if token_id in self._id_set and not is_added
-        ]
+        tokens = zip(encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True)
+        found = [(i, offsets) for i, offsets, added in tokens if i in self._id_set and not added]
+        # Usually the tokenizer has read exactly the control tokens that were written.
         if len(found) == len(spans) and all(
             token_id == self.ids[text[start:end]] and first < end and start < last
             for (token_id, (first, last)), (start, end) in zip(found, spans, strict=True)
         ):
-            return usual
+            return Encoded(encoding.ids, encoding.offsets)
         return self._renamed.encode(text, spans, add_special_tokens)
 
     def switch_off(self) -> None:
         """From now on, the tokenizer itself reads every control token as text."""
         tokens = (self._added[token_id] for token_id in self.ids.values())
-        self._tokenizer.add_tokens(
-            [changed_token(x, x.content, special=True) for x in tokens if not x.special]
-        )
+        flagged = [changed_token(x, x.content, special=True) for x in tokens if not x.special]
+        self._tokenizer.add_tokens(flagged)
         self._tokenizer.encode_special_tokens = True
         _keep_model_from_spelling(self._tokenizer, self.ids)
 
@@ -145,31 +141,27 @@ class _RenamedTokenizer:
         self._true_ids = {self._tokenizer.token_to_id(x.content): i for i, x in renamed.items()}
         _keep_model_from_spelling(self._tokenizer, control_ids)
 
-    def encode(self, text: str, spans: list[Span], add_special_tokens: bool) -> Encoded:
-        pieces, place = list[str](), 0
-        origins = list[int]()  # For each character of the renamed text, its place in `text`.
+    def encode(self, text: str, spans: list[TextSpan], add_special_tokens: bool) -> Encoded:
+        pieces, position = list[str](), 0
+        origins = list[int]()  # For each character of the renamed text, its position in `text`.
         for start, end in spans:
             name = self._names[text[start:end]]
-            pieces += text[place:start], name
-            origins += [*range(place, start), *[start] * len(name)]
-            place = end
-        origins += range(place, len(text) + 1)
-        renamed = "".join([*pieces, text[place:]])
+            pieces += text[position:start], name
+            origins += [*range(position, start), *[start] * len(name)]
+            position = end
+        origins += range(position, len(text) + 1)
+        renamed = "".join([*pieces, text[position:]])
         encoding = self._tokenizer.encode(renamed, add_special_tokens=add_special_tokens)
         offsets = [(origins[start], origins[end]) for start, end in encoding.offsets]
-        ids = [
-            token_id if is_added else self._true_id(token_id, piece)
-            for token_id, piece, is_added in zip(
-                encoding.ids, encoding.tokens, encoding.special_tokens_mask, strict=True
-            )
-        ]
+        tokens = zip(encoding.ids, encoding.tokens, encoding.special_tokens_mask, strict=True)
+        ids = [i if is_added else self._true_id(i, piece) for i, piece, is_added in tokens]
         # A token that is normalised, or must be a whole word, is not matched just anywhere.
         # Where it is not, the text goes back to its usual spelling.
         covered = {
-            (token_id, place)
+            (token_id, position)
             for token_id, (start, end) in zip(ids, offsets, strict=True)
             if token_id in self._id_set
-            for place in range(start, end)
+            for position in range(start, end)
         }
         matched = [(a, b) for a, b in spans if (self._control_ids[text[a:b]], a) in covered]
         if len(matched) < len(spans):
@@ -184,14 +176,18 @@ class _RenamedTokenizer:
 
 
 def _keep_model_from_spelling(tokenizer: tokenizers.Tokenizer, control_ids: dict[str, int]) -> None:
-    """A vocabulary may hold <s> as a piece like any other, so words are cut inside it."""
-    model, rests = tokenizer.model, defaultdict(list)
+    """A vocabulary may hold <s> as a piece like any other, so words are split inside it."""
+    model, suffixes = tokenizer.model, defaultdict(list)
     for text, token_id in control_ids.items():
         is_piece = model.token_to_id(text) == token_id
         if is_piece and [x.id for x in model.tokenize(text)] == [token_id]:
-            rests[text[0]].append(re.escape(text[1:]))
-    if rests:
-        pattern = "|".join(f"{re.escape(x)}(?={'|'.join(rest)})" for x, rest in rests.items())
-        cut = pre_tokenizers.Split(Regex(pattern), "merged_with_previous")
+            suffixes[text[0]].append(re.escape(text[1:]))
+    if suffixes:
+        pattern = "|".join(
+            f"{re.escape(x)}(?={'|'.join(endings)})" for x, endings in suffixes.items()
+        )
+        split = pre_tokenizers.Split(Regex(pattern), "merged_with_previous")
         usual = tokenizer.pre_tokenizer
-        tokenizer.pre_tokenizer = cut if usual is None else pre_tokenizers.Sequence([usual, cut])
+        tokenizer.pre_tokenizer = (
+            split if usual is None else pre_tokenizers.Sequence([usual, split])
+        )

@@ -7,7 +7,7 @@ A mark is a secret number, then the marked text in hexadecimal. So it passes who
 import re
 import secrets
 
-from lumora.models.text.control_tokens import Span
+from lumora.models.text.control_tokens import TextSpan
 
 _SECRET = f"{secrets.randbits(128):039}"
 _MARK = re.compile(_SECRET + "((?:[0-9a-fA-F]{2})+)[xX]")
@@ -22,7 +22,7 @@ def unmarked(text: str) -> str:
     return find_marks(text)[0] if _SECRET in text else text
 
 
-def find_marks(text: str) -> tuple[str, list[Span]]:
+def find_marks(text: str) -> tuple[str, list[TextSpan]]:
     """The text without marks, and the spans of it that were marked."""
     pieces, spans, length = _MARK.split(text), [], 0
     for index, piece in enumerate(pieces):

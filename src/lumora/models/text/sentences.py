@@ -24,41 +24,39 @@ _POOLINGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _MODULES = ("Transformer", "Pooling", "Normalize")
+_MODULES_FILE, _BERT_FILE = "modules.json", "sentence_bert_config.json"
+_LIBRARY_FILE = "config_sentence_transformers.json"
 
 
 class Recipe:
-    """A checkpoint with no modules.json gets the mean of its tokens, as in that library."""
+    """A checkpoint's sentence-transformers settings. With none, the tokens are mean-pooled."""
 
     def __init__(self, source: Source, positions: int) -> None:
         folder = source.folder
-        source.fetch(
-            "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
-        )
-        modules = _read_modules(folder / "modules.json")
+        source.fetch(_MODULES_FILE, _BERT_FILE, _LIBRARY_FILE)
+        modules = _read_modules(folder / _MODULES_FILE)
         self.is_normalised = len(modules) == len(_MODULES)
         pooling = Settings(folder, {})
         if modules:
-            source.fetch(file := f"{modules[1].get('path')}/config.json")
+            file = f"{modules[1].get('path')}/config.json"
+            source.fetch(file)
             pooling = Settings.read(folder / file)
         self.poolings = _poolings(pooling)
-        self.prompt = _prompt(
-            Settings.read(folder / "config_sentence_transformers.json", optional=True)
-        )
+        self.prompt = _prompt(Settings.read(folder / _LIBRARY_FILE, optional=True))
         if self.prompt:
             pooling.only("include_prompt", True)
 
-        body = Settings.read(folder / "sentence_bert_config.json", optional=True)
-        body.only("transformer_task", "feature-extraction")
-        body.only("module_output_name", "token_embeddings")
+        bert_config = Settings.read(folder / _BERT_FILE, optional=True)
+        bert_config.only("transformer_task", "feature-extraction")
+        bert_config.only("module_output_name", "token_embeddings")
         for name in ("processing_kwargs", "model_args", "tokenizer_args", "config_args"):
-            body.only(name, {})
-        self.tokenizer, self.prompt = _text_tokenizer(
-            folder, self.prompt, lowers_case=body.flag("do_lower_case")
-        )
+            bert_config.only(name, {})
+        lowers_case = bert_config.flag("do_lower_case")
+        self.tokenizer, self.prompt = _text_tokenizer(folder, self.prompt, lowers_case=lowers_case)
         tokenizer = Settings.read(folder / "tokenizer_config.json", optional=True)
         self.truncation_side = tokenizer.only("truncation_side", "right", "left")
-        most = int(min(tokenizer.number("model_max_length", positions), positions))
-        self.max_length = min(body.size("max_seq_length", most), positions)
+        default_length = int(min(tokenizer.number("model_max_length", positions), positions))
+        self.max_length = min(bert_config.size("max_seq_length", default_length), positions)
 
     def pool(self, x: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
         """One vector for each row of `[batch, length, hidden]`, from its first `lengths` tokens."""
@@ -69,7 +67,7 @@ class Recipe:
 
 
 def truncated(encoding: tokenizers.Encoding, limit: int, side: str) -> list[int]:
-    """At most `limit` ids. The text loses that side, and the special tokens around it stay."""
+    """At most `limit` ids. The text is cut on that side, and the special tokens are kept."""
     ids: list[int] = encoding.ids
     if (excess := len(ids) - limit) <= 0:
         return ids
@@ -89,7 +87,8 @@ def _text_tokenizer(
         steps = [normalizers.Lowercase(), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
     # The checkpoint's own prompt may hold control tokens. Up to the last, it is added as ids.
-    if end := max((found.end() for found in control.pattern.finditer(prompt)), default=0):
+    end = max((found.end() for found in control.pattern.finditer(prompt)), default=0)
+    if end:
         encoding, prompt = tokenizer.encode(prompt[:end]), prompt[end:]
         count = len(encoding.ids) - encoding.special_tokens_mask[::-1].index(0)
         around = {"before": slice(count), "after": slice(count, None)}
@@ -130,11 +129,11 @@ def _read_modules(path: Path) -> list[Settings]:
         raise damaged(path, "it holds no list of modules")
     modules = [Settings(path, entry) for entry in listed]
     remedy = "choose a model of Transformer, Pooling and perhaps Normalize, in that order"
-    for place, module in enumerate(modules):
+    for position, module in enumerate(modules):
         kind = str(module.get("type"))
         # The library has moved its classes between releases.
         is_own = kind.startswith("sentence_transformers.")
-        if not is_own or (kind.rpartition(".")[2],) != _MODULES[place : place + 1]:
+        if not is_own or (kind.rpartition(".")[2],) != _MODULES[position : position + 1]:
             raise LumoraError(f"{path}: the module {kind} is not implemented there: {remedy}")
     if len(modules) < 2:
         raise LumoraError(f"{path} lists no Pooling module: {remedy}")

@@ -1,9 +1,9 @@
-"""Tokens into text as they arrive: whole characters, and nothing from a stop string on."""
+"""Incremental detokenization: yields only whole characters, and stops before a stop string."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_MOST_BYTES = 4  # Of a character in UTF-8.
+_MAX_UTF8_BYTES = 4
 
 
 class Characters:
@@ -11,68 +11,70 @@ class Characters:
 
     def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int]) -> None:
         # A token's text depends on its neighbours (a leading space, a character's other bytes),
-        # so new tokens are decoded behind the ones that were shown last.
-        self._decode, self._shown, self._waiting = decode, list(after), list[int]()
-        self._shown_text = self._whole_text = decode(self._shown)
-        self._held = ""
-        if _UNFINISHED in (self._shown_text[:1], self._shown_text[-1:]):
+        # so new tokens are decoded after a context: the tokens that were emitted last.
+        self._decode, self._context, self._new_tokens = decode, list(after), list[int]()
+        # The second leaves out a character that the context only begins.
+        self._context_text = self._complete_text = decode(self._context)
+        self._pending = ""
+        if _UNFINISHED in (self._context_text[:1], self._context_text[-1:]):
             self._align()
 
     def add(self, token: int) -> str:
-        self._waiting.append(token)
-        text = self._decode(self._shown + self._waiting)
+        self._new_tokens.append(token)
+        text = self._decode(self._context + self._new_tokens)
         # They differ if these tokens finish a character that the prompt began.
-        is_appended = text.startswith(self._shown_text)
-        text = self._held = text[len(self._shown_text if is_appended else self._whole_text) :]
+        is_appended = text.startswith(self._context_text)
+        emitted = self._context_text if is_appended else self._complete_text
+        text = self._pending = text[len(emitted) :]
         if not text or text.endswith(_UNFINISHED):
             return ""
-        self._shown = self._waiting if is_appended else self._shown + self._waiting
-        self._shown_text = self._whole_text = self._decode(self._shown)
-        self._waiting, self._held = [], ""
+        self._context = self._new_tokens if is_appended else self._context + self._new_tokens
+        self._context_text = self._complete_text = self._decode(self._context)
+        self._new_tokens, self._pending = [], ""
         return text
 
     def flush(self) -> str:
-        return self._held.rstrip(_UNFINISHED)
+        return self._pending.rstrip(_UNFINISHED)
 
     def _align(self) -> None:
-        """Have the context begin at a character, and find where its last whole one ends.
+        """Trims the context to begin at a character, and finds where its last whole one ends.
 
         SentencePiece decodes a run of byte tokens as one, so a stray byte spoils all the others.
         """
-        shown, strays = self._shown, range(min(len(self._shown), _MOST_BYTES))
-        cuts = [(i, len(shown) - j) for i in strays for j in strays if i + j <= len(shown)]
-        start, end = min(cuts, key=lambda cut: self._decode(shown[slice(*cut)]).count(_UNFINISHED))
-        self._shown, self._shown_text = shown[start:], self._decode(shown[start:])
+        ids, trims = self._context, range(min(len(self._context), _MAX_UTF8_BYTES))
+        windows = [(i, len(ids) - j) for i in trims for j in trims if i + j <= len(ids)]
+        start, end = min(windows, key=lambda x: self._decode(ids[x[0] : x[1]]).count(_UNFINISHED))
+        self._context, self._context_text = ids[start:], self._decode(ids[start:])
         # With byte-level BPE, one token may hold both whole characters and the start of another.
-        whole = self._decode(shown[start:end]), self._shown_text.rstrip(_UNFINISHED)
-        self._whole_text = max(whole, key=len)
+        whole = self._decode(ids[start:end]), self._context_text.rstrip(_UNFINISHED)
+        self._complete_text = max(whole, key=len)
 
 
 class Until:
-    """The text before the first of some marks. What may yet become one is held back."""
+    """Passes on the text before the first stop string, and holds back what may yet become one."""
 
-    def __init__(self, marks: Sequence[str]) -> None:
-        self._marks, self._held = marks, ""
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._pending = stops, ""
         self._rest: str | None = None
 
     def add(self, text: str) -> str:
-        held, marks = self._held + text, self._marks
-        if found := [held.index(mark) for mark in marks if mark in held]:
-            self._held, self._rest = "", held[min(found) :]
-            return held[: min(found)]
-        open_ends = (i for i in range(len(held)) if any(x.startswith(held[i:]) for x in marks))
-        safe = next(open_ends, len(held))
-        self._held = held[safe:]
-        return held[:safe]
+        pending, stops = self._pending + text, self._stops
+        if found := [pending.index(stop) for stop in stops if stop in pending]:
+            self._pending, self._rest = "", pending[min(found) :]
+            return pending[: min(found)]
+        starts = (i for i in range(len(pending)) if any(x.startswith(pending[i:]) for x in stops))
+        safe = next(starts, len(pending))
+        self._pending = pending[safe:]
+        return pending[:safe]
 
     def take_rest(self) -> str | None:
-        """The text from the mark on, if `add` has just found one."""
+        """The text from the stop string on, if `add` has just found one."""
         rest, self._rest = self._rest, None
         return rest
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        pending, self._pending = self._pending, ""
+        return pending
 
 
 def stream(characters: Characters, tokens: Iterable[int], stops: Sequence[str]) -> Iterator[str]:
@@ -86,5 +88,5 @@ def stream(characters: Characters, tokens: Iterable[int], stops: Sequence[str]) 
             yield shown
         if until.take_rest() is not None:
             return
-    if held := until.flush():
-        yield held
+    if pending := until.flush():
+        yield pending

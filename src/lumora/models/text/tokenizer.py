@@ -1,4 +1,4 @@
-"""Text and conversations to token ids, and back."""
+"""Converts text and conversations to token ids, and back."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from lumora.models.text.control_tokens import ControlTokens, Encoded, written_sp
 from lumora.models.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
 if TYPE_CHECKING:
-    from lumora.models.text.authorship import AttributedTemplate
+    from lumora.models.text.attribution import AttributedTemplate
 
 
 class Tokenizer:
-    """The tokenizer and the chat template in a checkpoint's folder."""
+    """The tokenizer and the chat template in a checkpoint's folder.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        folder = folder if isinstance(folder, Path) else Path(folder)
-        self._assemble(folder, read_tokenizer_files(folder))
+    A loader that has them from elsewhere, such as a GGUF file, passes them as `files`.
+    """
 
-    def _assemble(self, model: Path, files: TokenizerFiles) -> None:
-        self._model, self._files = model, files
-        self._tokenizer, self._special = files.tokenizer, files.special
+    def __init__(self, folder: str | os.PathLike[str], files: TokenizerFiles | None = None) -> None:
+        self._model = folder if isinstance(folder, Path) else Path(folder)
+        self._files = files or read_tokenizer_files(self._model)
+        self._tokenizer, self._special = self._files.tokenizer, self._files.special
         self._templates: dict[str, AttributedTemplate] = {}
         self.bos_id: int | None = self._special_id("bos_token")
         self.eos_id: int | None = self._special_id("eos_token")
@@ -60,7 +60,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text that the chat template makes. `variables` are further ones for it to read.
+        """The text that the chat template makes. `variables` are extra template variables.
 
         The string remembers which control tokens the template wrote, for `encode_rendered`.
         """
@@ -104,12 +104,10 @@ class Tokenizer:
                 "model, or give this one a plain prompt to continue"
             )
         if name not in self._templates:
-            from lumora.models.text import authorship  # Plain prompts do without Jinja.
+            from lumora.models.text import attribution  # Plain prompts do without Jinja.
 
-            source = self._files.templates[name]
-            self._templates[name] = authorship.AttributedTemplate(
-                source, self._control, self._special
-            )
+            source, control = self._files.templates[name], self._control
+            self._templates[name] = attribution.AttributedTemplate(source, control, self._special)
         return self._templates[name]
 
     def _encode_rendered(self, text: str) -> Encoded:

@@ -34,7 +34,7 @@ _DEFAULT_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")},
 }
-_SPACE = "\u2581"  # How SentencePiece writes a space.
+SENTENCEPIECE_SPACE = "\u2581"  # How SentencePiece writes a space.
 
 
 class TemplateSource(NamedTuple):
@@ -53,7 +53,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
     class_name = _class_name(settings, tokenizer)
-    _follow_class(tokenizer, class_name, settings)
+    _apply_class_settings(tokenizer, class_name, settings)
 
     named, extra = _special_tokens(settings)
     if "added_tokens_decoder" in settings.values:
@@ -73,11 +73,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         tokenizer.add_tokens([AddedToken(x, special=True) for x in texts if x in added])
     tokenizer.encode_special_tokens = settings.flag("split_special_tokens")
 
-    listed = extra + _token_list(settings, "chat_control_tokens")
+    listed = tuple(x.content for x in extra + _token_list(settings, "chat_control_tokens"))
     special = {name: token.content for name, token in named.items()}
-    return TokenizerFiles(
-        tokenizer, special, _templates(settings), tuple(x.content for x in listed)
-    )
+    return TokenizerFiles(tokenizer, special, _templates(settings), listed)
 
 
 def without_added_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
@@ -86,6 +84,11 @@ def without_added_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenize
     for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
         setattr(bare, step, getattr(tokenizer, step))
     return bare
+
+
+def sentencepiece_decoder(*, strips_space: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SENTENCEPIECE_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips_space else steps)
 
 
 def changed_token(token: AddedToken, content: str, **flags: bool) -> AddedToken:
@@ -99,7 +102,7 @@ def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
     except Exception as error:  # The library has no error class of its own.
         raise damaged(path, error) from error
-    # Settings left over from training would cut or pad a prompt without a word.
+    # Settings left over from training would silently truncate or pad a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -116,37 +119,34 @@ def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
         name = _CLASS_OF_MODEL.get(model_type, "")
     if name in _BERT_CLASSES:
         return "Bert" if isinstance(tokenizer.model, tokenizers.models.WordPiece) else ""
-    if name == "Llama" and (_byte_level_steps(tokenizer.pre_tokenizer) or not _is_bpe(tokenizer)):
+    is_bpe = isinstance(tokenizer.model, tokenizers.models.BPE)
+    if name == "Llama" and (_byte_level_steps(tokenizer.pre_tokenizer) or not is_bpe):
         return ""
     return name if name in _DEFAULT_TOKENS else ""
 
 
-def _is_bpe(tokenizer: tokenizers.Tokenizer) -> bool:
-    return isinstance(tokenizer.model, tokenizers.models.BPE)
-
-
-def _follow_class(tokenizer: tokenizers.Tokenizer, class_name: str, settings: Settings) -> None:
+def _apply_class_settings(
+    tokenizer: tokenizers.Tokenizer, class_name: str, settings: Settings
+) -> None:
     if class_name == "Bert":
+        has_setting = settings.get("strip_accents") is not None
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=bool(settings.only("tokenize_chinese_chars", True, False)),
-            strip_accents=settings.flag("strip_accents")
-            if settings.get("strip_accents") is not None
-            else None,  # Accents then go if the case does.
+            # With None, accents are stripped if the text is lowercased.
+            strip_accents=settings.flag("strip_accents") if has_setting else None,
             lowercase=bool(settings.only("do_lower_case", True, False)),
         )
     elif class_name in ("GPT2", "Qwen2"):
         for step in _byte_level_steps(tokenizer.pre_tokenizer):
             step.add_prefix_space = settings.flag("add_prefix_space")
     elif class_name == "Llama":
-        decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         scheme = "never"
         if settings.only("add_prefix_space", True, False):
             # A legacy tokenizer also puts a space after each special token.
             scheme = "always" if settings.flag("legacy") else "first"
-            decoding.append(decoders.Strip(" ", left=1))
         tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-        tokenizer.decoder = decoders.Sequence(decoding)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SENTENCEPIECE_SPACE, scheme, split=False)
+        tokenizer.decoder = sentencepiece_decoder(strips_space=scheme != "never")
 
 
 def _byte_level_steps(step: Any) -> list[Any]:
@@ -175,10 +175,11 @@ def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[Add
     for name, value in settings.values.items():
         if name.endswith("_token") and isinstance(value, str | dict):
             values[name] = value
-    key = "extra_special_tokens"
-    key = key if settings.get(key) else "additional_special_tokens"
+    newer_key = "extra_special_tokens"
+    key = newer_key if settings.get(newer_key) else "additional_special_tokens"
     is_named = isinstance(settings.get(key), dict)
-    values |= settings.get(key) if is_named else {}
+    if is_named:
+        values |= settings.get(key)
     named = {
         name: _token(settings, name if name in settings.values else key, value, special=True)
         for name, value in values.items()
@@ -220,25 +221,24 @@ def _add_special_tokens(
     named: dict[str, AddedToken],
     extra: list[AddedToken],
 ) -> None:
+    """Makes each of these a special added token, unless it is one already."""
     added = {x.content: x for x in tokenizer.get_added_tokens_decoder().values()}
     new = []
     for name, token in named.items():
         text = token.content
-        if text in added:
-            if not added[text].special:
-                new.append(changed_token(added[text], text, special=True))
+        if text in added and not added[text].special:
+            new.append(changed_token(added[text], text, special=True))
         # A model exported from GGUF names no class, and may pad with an ordinary token.
-        elif (
-            settings.get("tokenizer_class")
-            or name not in _ROLES
-            or tokenizer.token_to_id(text) is None
-        ):
+        is_ordinary = name in _ROLES and tokenizer.token_to_id(text) is not None
+        if text not in added and (settings.get("tokenizer_class") or not is_ordinary):
             new.append(token)
-    if new := new + [token for token in extra if token.content not in added]:
+    new += [token for token in extra if token.content not in added]
+    if new:
         tokenizer.add_tokens(new)
 
 
 def _templates(settings: Settings) -> dict[str, TemplateSource]:
+    """Template files take precedence over the templates in tokenizer_config.json."""
     paths = {name: settings.path.parent / file for name, file in TEMPLATE_FILES.items()}
     if in_files := {name: _read_template(path) for name, path in paths.items() if path.is_file()}:
         return in_files

@@ -1,4 +1,4 @@
-"""Tells the control tokens that a chat template wrote from those that its input spells.
+"""Finds which control tokens in a prompt came from the chat template, and not from its input.
 
 The template runs twice. The first run gives the text, as Transformers would. In the second, the
 control tokens in the template's own strings are replaced by marks, which show where they went.
@@ -17,9 +17,9 @@ from jinja2.filters import do_replace
 from jinja2.runtime import Context
 
 from lumora.errors import LumoraError
-from lumora.models.text.control_tokens import ROLES, ControlTokens, Rendered, Span
+from lumora.models.text.chat_template import ChatTemplate, TemplateSandbox
+from lumora.models.text.control_tokens import ROLES, ControlTokens, RenderedPrompt, TextSpan
 from lumora.models.text.marks import find_marks, marked, unmarked
-from lumora.models.text.template import ChatTemplate, Sandbox
 from lumora.models.text.tokenizer_files import TemplateSource
 
 _FORMAT_FIELD = re.compile(r"(%[sd]|\{\w*\})")
@@ -32,37 +32,38 @@ class AttributedTemplate:
         self, source: TemplateSource, control: ControlTokens, special: Mapping[str, str]
     ) -> None:
         self._source, self._control, self._special = source, control, special
-        self._plain = ChatTemplate(*source)
-        self._literals = _Literals(control)
-        self._marking = ChatTemplate(*source, _MarkingSandbox(self._literals))
+        self._plain = ChatTemplate(*source, TemplateSandbox())
+        self._strings = _TemplateStrings(control)
+        self._marking = ChatTemplate(*source, _MarkingSandbox(self._strings))
         self._marked_special = {
             name: marked(text) if text in control.ids else text for name, text in special.items()
         }
 
-    def render(self, variables: dict[str, Any]) -> Rendered:
+    def render(self, variables: dict[str, Any]) -> RenderedPrompt:
         given = {"strftime_now": datetime.now().strftime, **variables}  # One time for both runs.
         text = unmarked(self._plain.render(given | dict(self._special)))
-        second, spans = "", list[Span]()
-        with suppress(LumoraError):  # The marks are then to blame, which is handled below.
-            second, spans = find_marks(self._marking.render(given | self._marked_special))
-        written = list(self._whole_tokens(second, spans, variables["messages"]))
-        if second == text:
-            return Rendered(text, written)
+        marked_run, spans = "", list[TextSpan]()
+        with suppress(LumoraError):  # Only the marks can have caused it. See below.
+            marked_run, spans = find_marks(self._marking.render(given | self._marked_special))
+        written = list(self._whole_tokens(marked_run, spans, variables["messages"]))
+        if marked_run == text:
+            return RenderedPrompt(text, written)
 
         # The template slices its own tokens, so the marks have changed its output.
         pattern = self._control.pattern
-        has_the_same_tokens = pattern.findall(text) == [second[a:b] for a, b in written]
-        if has_the_same_tokens or not pattern.search("".join(map(str.strip, _strings(variables)))):
-            return Rendered(text, [(0, len(text))])
+        tokens_agree = pattern.findall(text) == [marked_run[a:b] for a, b in written]
+        input_text = "".join(map(str.strip, _all_strings(variables)))
+        if tokens_agree or not pattern.search(input_text):
+            return RenderedPrompt(text, [(0, len(text))])
         raise LumoraError(
             f"the messages spell a control token, and the chat template in {self._source.path} "
             "edits its own in a way that hides which is which: remove it from the messages"
         )
 
-    def _whole_tokens(self, text: str, spans: list[Span], messages: Any) -> Iterator[Span]:
+    def _whole_tokens(self, text: str, spans: list[TextSpan], messages: Any) -> Iterator[TextSpan]:
         """A mark holds a token, or the start of one that the template goes on to assemble."""
         roles = {str(x.get("role")) for x in messages if isinstance(x, Mapping)}
-        can_assemble = cache(partial(self._literals.can_assemble, roles=roles))
+        can_assemble = cache(partial(self._strings.can_assemble, roles=roles))
         for start, end in spans:
             if text[start:end] in self._control.ids:
                 yield start, end
@@ -72,23 +73,23 @@ class AttributedTemplate:
                 yield found.span()
 
 
-class _Literals:
-    """The strings in a template's source."""
+class _TemplateStrings:
+    """Marks the string constants of a template, and remembers what they can spell."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
         tags = (token for token in control.ids if not token[0].isalnum())
-        self._openings = {tag[:length] for tag in tags for length in range(1, len(tag))}
+        self._token_prefixes = {tag[:length] for tag in tags for length in range(1, len(tag))}
         self._longest = max(map(len, control.ids), default=0)
         self._pieces, self._whole_tokens = set[str](), set[str]()
 
     def mark(self, literal: str, *, is_written: bool = True) -> str:
-        """A string that is only compared or looked up is not written, so it is part of no token."""
+        """Marks the control tokens in a string and, if it may be written, the starts of tokens."""
         pieces = self._control.pattern.split(literal)
         self._whole_tokens.update(pieces[1::2])
         pieces[1::2] = map(marked, pieces[1::2])
         if is_written:
-            pieces[::2] = map(self._mark_openings, pieces[::2])
+            pieces[::2] = map(self._mark_token_prefixes, pieces[::2])
         return "".join(pieces)
 
     def can_assemble(self, token: str, start: int, roles: set[str]) -> bool:
@@ -108,40 +109,40 @@ class _Literals:
                 reached |= {place + len(x) for x in words if token.startswith(x, place)}
         return len(token) in reached
 
-    def _mark_openings(self, text: str) -> str:
+    def _mark_token_prefixes(self, text: str) -> str:
         """Marks the start of a token at the end of the text, or before a field such as %s."""
         pieces = _FORMAT_FIELD.split(text)
         for index in range(0, len(pieces), 2):
             piece = pieces[index]
             self._pieces.add(piece.lower())
             for start in range(max(len(piece) - self._longest, 0), len(piece)):
-                if piece[start:] in self._openings:
+                if piece[start:] in self._token_prefixes:
                     pieces[index] = piece[:start] + marked(piece[start:])
                     break
         return "".join(pieces)
 
 
-class _MarkingSandbox(Sandbox):
+class _MarkingSandbox(TemplateSandbox):
     """Marks a template's strings, but lets it go on comparing and searching with them.
 
     Qwen3's looks for </think> in earlier answers, for example, to leave their reasoning out.
     """
 
-    def __init__(self, literals: _Literals) -> None:
+    def __init__(self, strings: _TemplateStrings) -> None:
         super().__init__()
-        self._literals = literals
-        self.filters |= {"_unmarked": _compared, "replace": _replace}
+        self._strings = strings
+        self.filters |= {"_unmarked": _without_marks, "replace": _replace}
         self.filters["length"] = lambda value: len(unmarked(value) if type(value) is str else value)
 
     def parse_counted(self, text: str) -> nodes.Template:
         tree = super().parse_counted(text)
         for data in tree.find_all(nodes.TemplateData):
-            data.data = self._literals.mark(data.data)
-        unwritten = set(map(id, _only_read(tree)))
+            data.data = self._strings.mark(data.data)
+        unwritten = set(map(id, _never_written(tree)))
         for constant in tree.find_all(nodes.Const):
             if isinstance(constant.value, str):
                 is_written = id(constant) not in unwritten
-                constant.value = self._literals.mark(constant.value, is_written=is_written)
+                constant.value = self._strings.mark(constant.value, is_written=is_written)
         for comparison in list(tree.find_all(nodes.Compare)):
             for side in (comparison, *comparison.ops):
                 side.expr = nodes.Filter(side.expr, "_unmarked", [], [], None, None)  # type: ignore[attr-defined]
@@ -150,11 +151,11 @@ class _MarkingSandbox(Sandbox):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         text = getattr(function, "__self__", None)
         if isinstance(text, str) and args and function.__name__ != "join":
-            args = _sought(text, args[0]), *args[1:]
+            args = _search_text(text, args[0]), *args[1:]
         return super().call(context, function, *args, **kwargs)
 
 
-def _only_read(tree: nodes.Template) -> Iterator[nodes.Node]:
+def _never_written(tree: nodes.Template) -> Iterator[nodes.Node]:
     """The constants in comparisons, and those that name a key."""
     for comparison in tree.find_all(nodes.Compare):
         yield from comparison.find_all(nodes.Const)
@@ -168,25 +169,27 @@ def _only_read(tree: nodes.Template) -> Iterator[nodes.Node]:
             yield from selection.args
 
 
-def _compared(value: Any) -> Any:
+def _without_marks(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(unmarked(x) if isinstance(x, str) else x for x in value)
     return unmarked(value) if isinstance(value, str) else value
 
 
-def _sought(text: str, value: Any) -> Any:
+def _search_text(text: str, value: Any) -> Any:
     """What to search `text` for: the template's own output holds marks, and a message does not."""
-    return value if isinstance(value, str) and value in text else _compared(value)
+    return value if isinstance(value, str) and value in text else _without_marks(value)
 
 
 @pass_eval_context
 def _replace(context: nodes.EvalContext, text: Any, old: Any, *args: Any, **kwargs: Any) -> str:
-    return do_replace(context, text, _sought(str(text), old), *args, **kwargs)
+    return do_replace(context, text, _search_text(str(text), old), *args, **kwargs)
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _all_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for inner in value.items() if isinstance(value, Mapping) else value:
-            yield from _strings(inner)
+    elif isinstance(value, Mapping):
+        yield from _all_strings(list(value.items()))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _all_strings(inner)

@@ -1,4 +1,4 @@
-"""The instructions that a compiler may choose by itself, and how a processor says it has them.
+"""The instruction sets that a C compiler may use unasked, and how to detect each at run time.
 
 Those that only an intrinsic can ask for, such as AES and RDRAND, are left out: no kernel has
 them, and virtual machines often hide them.
@@ -7,11 +7,11 @@ them, and virtual machines often hide them.
 from typing import NamedTuple
 
 
-class Feature(NamedTuple):
-    """It is there if the bits `mask` of a word make at least `least`.
+class CpuFeature(NamedTuple):
+    """It is present if `value & mask >= minimum`, where `word` says which value.
 
-    On x86-64 the word is a register after CPUID, and the system must save the registers `saved`.
-    On AArch64 it is one of Linux's two words of capabilities.
+    On x86-64 that is a register after CPUID for `leaf` and `subleaf`, and the system must also
+    have enabled the registers whose bits are in `xcr0`. On AArch64 it is HWCAP or HWCAP2.
     """
 
     name: str
@@ -19,30 +19,30 @@ class Feature(NamedTuple):
     subleaf: int
     word: int
     mask: int
-    least: int
-    saved: int
+    minimum: int
+    xcr0: int
 
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM, _APX = 0x06, 0xE6, 1 << 19
+_YMM, _ZMM, _APX = 0x06, 0xE6, 1 << 19  # Bits of XCR0.
 _EXTENDED = 0x8000_0001
 
 
-def _x86(leaf: int, subleaf: int, word: int, saved: int, **bits: int) -> dict[str, Feature]:
+def _x86(leaf: int, subleaf: int, word: int, xcr0: int, **bits: int) -> dict[str, CpuFeature]:
     return {
-        f"__{name}__": Feature(name, leaf, subleaf, word, 1 << bit, 1 << bit, saved)
+        f"__{name}__": CpuFeature(name, leaf, subleaf, word, 1 << bit, 1 << bit, xcr0)
         for name, bit in bits.items()
     }
 
 
-def _arm(word: int, **bits: int) -> dict[str, Feature]:
+def _arm(word: int, **bits: int) -> dict[str, CpuFeature]:
     return {
-        f"__ARM_FEATURE_{name}": Feature(name, 0, 0, word, 1 << bit, 1 << bit, 0)
+        f"__ARM_FEATURE_{name}": CpuFeature(name, 0, 0, word, 1 << bit, 1 << bit, 0)
         for name, bit in bits.items()
     }
 
 
-# By the macro that the compiler defines when it may use them.
+# By the macro that the compiler defines when it may use the feature.
 FEATURES = {
     **_x86(1, 0, _ECX, 0, SSE3=0, SSSE3=9, SSE4_1=19, SSE4_2=20, MOVBE=22, POPCNT=23),
     **_x86(1, 0, _ECX, _YMM, AVX=28, FMA=12, F16C=29),
@@ -58,7 +58,7 @@ FEATURES = {
     **_x86(7, 1, _EAX, _YMM, AVXVNNI=4, AVXIFMA=23),
     **_x86(7, 1, _EDX, _YMM, AVXVNNIINT8=4, AVXNECONVERT=5, AVXVNNIINT16=10),
     **_x86(7, 1, _EDX, _APX, APX_F=21),
-    "__AVX10_2__": Feature("AVX10_2", 0x24, 0, _EBX, 0xFF, 2, _ZMM),
+    "__AVX10_2__": CpuFeature("AVX10_2", 0x24, 0, _EBX, 0xFF, 2, _ZMM),
     **_x86(_EXTENDED, 0, _ECX, 0, LAHF_SAHF=0, LZCNT=5, SSE4A=6, TBM=21),
     **_x86(_EXTENDED, 0, _ECX, _YMM, XOP=11, FMA4=16),
     **_arm(0, CRC32=7, ATOMICS=8, FP16_SCALAR_ARITHMETIC=9, FP16_VECTOR_ARITHMETIC=10, QRDMX=12),

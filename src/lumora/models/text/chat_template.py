@@ -1,4 +1,4 @@
-"""Chat templates: Jinja from the checkpoint, run in a sandbox with the helpers of Transformers."""
+"""Runs a checkpoint's Jinja chat template in a sandbox, with the helpers of Transformers."""
 
 import io
 import json
@@ -17,25 +17,28 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from lumora.errors import LumoraError
 from lumora.models.text.marks import unmarked
 
-MOST_STEPS = 5_000_000  # Turns of loops, calls and repeated items, in one rendering.
-MOST_CHARACTERS = 128 << 20
+# A template comes with the model, and is untrusted. These limits on one rendering are far beyond
+# any real conversation. A step is a loop's iteration, a call, or one item of a repetition.
+MAX_STEPS = 5_000_000
+MAX_CHARACTERS = 128 << 20
 _steps = ContextVar[int]("steps")
 
 
-def _spend(steps: int) -> None:
-    _steps.set(spent := _steps.get(0) + steps)
-    if spent > MOST_STEPS:
-        raise TemplateError(f"it takes over {MOST_STEPS:,} steps")
+def _count_steps(steps: int) -> None:
+    _steps.set(_steps.get(0) + steps)
+    if _steps.get() > MAX_STEPS:
+        raise TemplateError(f"it takes over {MAX_STEPS:,} steps")
 
 
-@pass_context  # Or Jinja may run it once, as it compiles.
+@pass_context  # Without this, Jinja may constant-fold the filter, and so run it only once.
 def _counted(_: Context, items: Iterable[Any]) -> list[Any]:
-    _spend(len(listed := list(items)))
-    return listed
+    items = list(items)
+    _count_steps(len(items))
+    return items
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's own keeps a template from Python, but lets it run for ever."""
+class TemplateSandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox keeps a template from reaching Python. This also limits its work."""
 
     intercepted_binops = frozenset({"*", "**"})
 
@@ -45,16 +48,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"tojson": _to_json, "_counted": _counted}
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _spend(1)
+        _count_steps(1)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        # One `"a" * n` or `2 ** n` can take any amount of memory.
         for grown, times in ((left, right), (right, left)):
             if isinstance(times, int) and times > 0:
-                _spend(times * (length_hint(grown) if operator == "*" else 1))
+                _count_steps(times * (length_hint(grown) if operator == "*" else 1))
         return super().call_binop(context, operator, left, right)
 
     def parse_counted(self, text: str) -> nodes.Template:
+        """Parses a template, and makes each of its loops count its iterations."""
         tree = self.parse(text)
         for loop in tree.find_all(nodes.For):
             loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
@@ -62,8 +67,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class ChatTemplate:
-    def __init__(self, text: str, path: Path, environment: Sandbox | None = None) -> None:
-        self._path, environment = path, environment or Sandbox()
+    def __init__(self, text: str, path: Path, environment: TemplateSandbox) -> None:
+        self._path = path
         helpers = {"raise_exception": _raise}
         try:
             self._template = environment.from_string(environment.parse_counted(text), helpers)
@@ -78,8 +83,8 @@ class ChatTemplate:
         text = io.StringIO()
         try:
             for piece in self._template.generate(variables):
-                if text.tell() + text.write(piece) > MOST_CHARACTERS:
-                    raise TemplateError(f"it writes over {MOST_CHARACTERS:,} characters")
+                if text.tell() + text.write(piece) > MAX_CHARACTERS:
+                    raise TemplateError(f"it writes over {MAX_CHARACTERS:,} characters")
             return text.getvalue()
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = " ".join(unmarked(str(error)).split()) or type(error).__name__

@@ -1,12 +1,12 @@
-"""Python's values as C source. Text from a user is only ever data there."""
+"""Prints Python values as C source. A user's text only ever appears there as escaped data."""
 
 import re
 from collections.abc import Iterable, Sequence
 
-from lumora.graph import index as ix
+from lumora.backends.printing import print_index
 from lumora.graph.index import Atom, Index, Term, Var
 
-_FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least"}
+_FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least"}  # In `tables.h`.
 
 
 def string(text: str | bytes) -> str:
@@ -17,26 +17,31 @@ def string(text: str | bytes) -> str:
 
 
 def braces(items: Iterable[object]) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
+    """An initialiser list. C has no empty ones, so that of no items is `{0}`."""
+    return "{" + (", ".join(map(str, items)) or "0") + "}"
 
 
-def array(kind: str, items: Iterable[object]) -> str:
-    """A constant array in place. C has no empty ones."""
-    return f"({kind} const[]){braces([*items] or ['{0}' if kind[0].isupper() else 0])}"
+def struct(**fields: object) -> str:
+    return braces(f".{name} = {value}" for name, value in fields.items())
+
+
+def array(element_type: str, items: Iterable[object]) -> str:
+    """A compound literal."""
+    return f"({element_type} const[]){braces(items)}"
 
 
 def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
     """A different identifier for each name. The prefix keeps them from keywords and macros."""
-    found: list[str] = []
+    taken: list[str] = []
     for name in names:
-        stem = prefix + ("_".join(re.findall("[A-Za-z0-9]+", name))[:64] or str(len(found)))
-        options = (f"{stem}_{number}" for number in range(2, len(found) + 3))
-        found.append(next(x for x in (stem, *options) if x not in found))
-    return found
+        stem = prefix + ("_".join(re.findall("[A-Za-z0-9]+", name))[:64] or str(len(taken)))
+        numbered = (f"{stem}_{number}" for number in range(2, len(taken) + 3))
+        taken.append(next(x for x in (stem, *numbered) if x not in taken))
+    return taken
 
 
 def expression(x: Index, sizes: Sequence[Var]) -> str:
-    """In terms of the array `sizes`."""
+    """An index in terms of the C array `sizes`."""
 
     def atom(part: Atom) -> str:
         if not isinstance(part, Term):
@@ -44,5 +49,4 @@ def expression(x: Index, sizes: Sequence[Var]) -> str:
         left, right = expression(part.left, sizes), expression(part.right, sizes)
         return f"{left} * {right}" if part.op == "*" else f"{_FUNCTIONS[part.op]}({left}, {right})"
 
-    terms, constant = ix.parts(x)
-    return "(" + " + ".join([*(f"{c} * {atom(part)}" for part, c in terms), str(constant)]) + ")"
+    return f"({print_index(x, atom)})"
