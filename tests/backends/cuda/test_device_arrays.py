@@ -50,7 +50,7 @@ def test_pytorchs_tensors_are_arguments(view):
         tensor = VIEWS[view](torch.from_numpy(X).cuda() * 2)
         result = torch.from_dlpack(lm.compile(lambda x: x + 1, device="cuda")(tensor))
         np.testing.assert_array_equal(result.cpu(), VIEWS[view](X) * 2 + 1)
-    with pytest.raises(lm.LumoraError, match="lies on a GPU"):
+    with pytest.raises(lm.LumoraError, match="on a GPU"):
         lm.compile(lambda x: x + 1)(tensor)
 
 

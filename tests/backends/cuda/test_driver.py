@@ -54,7 +54,7 @@ stand_in = ctypes.CDLL("libcuda.so.1")
 count(x)
 assert not stand_in.can_other_stream_overtake()  # It could overwrite `x` while that is read.
 streams.check_a_result_outlives_its_readers(count, stand_in)
-with pytest.raises(lm.LumoraError, match="lies on a GPU"):
+with pytest.raises(lm.LumoraError, match="on a GPU"):
     lm.compile(lambda x: x + 1)(x)
 with pytest.raises(lm.LumoraError, match="out of memory"):
     CudaBackend().empty((2**30,), lm.float64)

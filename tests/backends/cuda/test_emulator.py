@@ -8,8 +8,7 @@ from support import plans, schedules
 from support.kernels import normal
 
 import lumora as lm
-from lumora.backends.cuda import CudaBackend, tuning
-from lumora.backends.cuda.emulator import open_h100_emulator
+from lumora.backends.cuda import CudaBackend, emulator, tuning
 
 SEEDS = range(5)
 
@@ -184,10 +183,11 @@ def test_casts_clamp_and_zeros_are_ordered_as_ptx_says(cuda):
 
 
 @pytest.fixture
-def no_records(cuda, tmp_path, monkeypatch):
-    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path))
-    if cuda == "cuda-emulator":  # This process may have its runtime from the earlier cache.
-        open_h100_emulator().build_runtime()
+def no_records(cuda, tmp_path_factory, monkeypatch):
+    """The tests that search have different programs, so they can share one new cache."""
+    monkeypatch.setenv("LUMORA_CACHE", str(tmp_path_factory.getbasetemp() / "searching"))
+    if cuda == "cuda-emulator":  # This process may have its scheduler from the earlier cache.
+        emulator._build_scheduler(emulator.open_h100_emulator()._cxx)
 
 
 def test_the_search_allows_for_tensor_cores_rounding_towards_zero(cuda, no_records, monkeypatch):

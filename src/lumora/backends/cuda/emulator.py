@@ -140,10 +140,13 @@ def _build_library(cxx: str, source: str, *flags: str) -> Path:
     )
 
 
+def _build_scheduler(cxx: str) -> Path:
+    """The library of `emulator.cpp`. One serves every dialect."""
+    return _build_library(cxx, (device.SOURCES / "emulator.cpp").read_text("utf-8"), "-O2")
+
+
 @cache
 def _scheduler(cxx: str) -> ctypes.CDLL:
-    """The library of `emulator.cpp`. One serves every dialect."""
-    path = _build_library(cxx, (device.SOURCES / "emulator.cpp").read_text("utf-8"), "-O2")
-    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(_build_scheduler(cxx)), ctypes.RTLD_GLOBAL)
     library.lumora_emulate.restype = ctypes.c_char_p
     return library
