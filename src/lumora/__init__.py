@@ -20,14 +20,13 @@ __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limit
 __all__ += ["linalg", "random", "stored_nodes", "vmap"]
 __all__ += ops.__all__
 __all__ += _network.__all__
-_EXTENSIONS = {"built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch"}
-_EXTENSIONS |= {"train"}
+_LAZY_PACKAGES = {"built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch", "train"}
 
 
 def __getattr__(name: str) -> Any:
-    """Extensions are imported on first use, since some of them need packages of their own."""
+    """Import the rest on first use: it would slow start-up, and some needs optional packages."""
     if name in ("export", "load"):
         return getattr(import_module("lumora.formats.exporting"), name)
-    if name not in _EXTENSIONS:
+    if name not in _LAZY_PACKAGES:
         raise AttributeError(f"module 'lumora' has no attribute {name!r}")
     return import_module(f"lumora.{name}")

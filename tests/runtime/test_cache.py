@@ -16,7 +16,7 @@ from support.files import alter
 import lumora as lm
 from lumora.backends.cpu import machine
 from lumora.compiler import pipeline
-from lumora.storage import code_version
+from lumora.storage import cache_folder, code_version
 
 X = np.full(5, 11, np.float32)
 SCRIPT = """
@@ -88,9 +88,16 @@ def test_files_that_are_cut_short_are_rebuilt(cache):
 
 
 def test_cuda_builds_at_once_and_again_after_damage(tmp_path, cuda):
+    """The cache starts with what all programs share, such as the emulator's slow build."""
+    lm.compile(lambda x: x + 1, device=cuda)(X)
     cache = tmp_path / "a cache's folder"
+    (cache / "kernels").mkdir(parents=True)
+    for path in (cache_folder() / "kernels").iterdir():
+        (cache / "kernels" / path.name).symlink_to(path)
     outputs = [process.communicate()[0] for process in [start(cache, cuda), start(cache, cuda)]]
-    for path in cache.glob("*/*"):
+    built = [path for path in cache.glob("*/*") if not path.is_symlink()]
+    assert {"kernels", "plans"} <= {path.parent.name for path in built}
+    for path in built:
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert [text.split()[0] for text in [*outputs, run(cache, cuda)]] == ["55.0"] * 3
 

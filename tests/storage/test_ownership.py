@@ -20,8 +20,9 @@ from lumora.storage import (
     clear_cache,
     derived_weights,
     eviction,
-    write_cached_json,
+    unproven_weights,
 )
+from lumora.storage.cache import write_cached_json
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 KINDS = ("kernels", "plans", "weights", "quantized", "checksums", "records")
@@ -126,6 +127,7 @@ def test_an_earlier_releases_cache(folder, tmp_path, monkeypatch, by_eviction):
     assert records.export(tmp_path / "out.json") == (1, 2)
     clear_cache(records=True)
     assert set(contents(folder)) == unproven != set()
+    assert unproven_weights() == {folder / "weights": sum(x.stat().st_size for x in unproven)}
 
 
 def test_clearing_spares_a_file_that_is_being_written_but_not_an_abandoned_one(folder):

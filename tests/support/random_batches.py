@@ -1,4 +1,4 @@
-"""Seeded random functions of a batch, of which some let rows meet and some do not.
+"""Seeded random functions of a batch, of which some mix the rows and some do not.
 
 A step picks its axes blindly, so it falls on the rows, on an axis merged with them, or on neither.
 All values are integers, so that results can be compared exactly.
@@ -13,7 +13,7 @@ import lumora as lm
 from lumora.errors import ShapeError
 from lumora.graph.index import high
 
-MOST_ROWS = 4
+MAX_ROWS = 4
 # Symbolic buckets, static ones, and both. A static bucket has to be proved without any symbol.
 BUCKETS = [(), (1,), (1, 2), (1, 2, 3)]
 STEPS = []
@@ -148,8 +148,8 @@ def add_fill(rng, x, axis, rows):
 class RandomBatchFunction:
     def __init__(self, seed):
         rng = Random(seed)
-        self.dim = lm.Dim("rows", MOST_ROWS, rng.choice(BUCKETS))
-        shape = (MOST_ROWS, *rng.choices([1, 2, 3, 4], k=rng.randint(1, 3)))
+        self.dim = lm.Dim("rows", MAX_ROWS, rng.choice(BUCKETS))
+        shape = (MAX_ROWS, *rng.choices([1, 2, 3, 4], k=rng.randint(1, 3)))
         self.example = np.random.default_rng(seed).integers(0, 50, shape)
         self.steps, self._rows_axis = [], 0
         for _ in range(rng.randint(1, 5)):
@@ -178,7 +178,7 @@ class RandomBatchFunction:
             self._rows_axis = axes[0]
             return x
 
-        dynamic = [{0: lm.Dim("rows", MOST_ROWS, ())}]
+        dynamic = [{0: lm.Dim("rows", MAX_ROWS, ())}]
         with suppress(lm.LumoraError):
             lm.compile(run, dynamic=dynamic, device="reference").prepare(self.example)
             return True

@@ -3,9 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lumora.formats import safetensors_layout
 from lumora.formats.named_sizes import NamedSizes, batch_name, checked_dims, size_place
-from lumora.formats.safetensors_file import StoredTensor, read_safetensors, write_safetensors
+from lumora.formats.safetensors_layout import StoredTensor, read_safetensors, write_safetensors
 from lumora.formats.source_lines import SourceLines
 from lumora.runtime.reports.report import html_page
 from lumora.runtime.reports.trace import chrome_trace, idle_share
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Archive", "Exportable", "Function", "Port", "save"]
 __all__ += ["NamedSizes", "SourceLines", "batch_name", "checked_dims", "size_place"]
-__all__ += ["StoredTensor", "read_safetensors", "safetensors_layout", "write_safetensors"]
+__all__ += ["StoredTensor", "read_safetensors", "write_safetensors"]
 __all__ += ["chrome_trace", "html_page", "idle_share"]
 
 

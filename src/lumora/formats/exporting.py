@@ -1,14 +1,28 @@
-"""`export` and `load`: whatever Lumora can run, to a `.lumora` file and back."""
+"""`lm.export` and `lm.load`: writing whatever Lumora can run to a file, and reading it back.
+
+The packages for PyTorch, ONNX and library models are built on this one, and need optional
+dependencies. So they are listed here by name, and imported only when one of their objects is met.
+"""
 
 import os
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.formats import interchange
 from lumora.formats.archive import Archive, Exportable, Function, save
 from lumora.runtime.compiled import CompiledFunction
+
+# For each type of foreign model, the function that makes it an `Exportable`.
+_IMPORTERS = {
+    "lumora.onnx:Model": "lumora.onnx.exporting:onnx_program",
+    "torch.nn:Module": "lumora.torch.exporting:torch_program",
+    "torch.export:ExportedProgram": "lumora.torch.exporting:torch_program",
+}
+# The base class of library models, and the module that exports and loads them.
+_LIBRARY_MODEL, _LIBRARY = "lumora.models.kinds:Loaded", "lumora.models.exported"
 
 
 def export(
@@ -18,38 +32,24 @@ def export(
 
     The other arguments are an example of a call. `batch` names the `Dim` along which rows are
     independent, so that a service may join several callers' rows in one call. An ONNX or PyTorch
-    model also takes `dims`, the most that each of its open sizes can be.
+    model also takes `dims`, the maximum of each of its dynamic sizes.
 
-    A path that ends in `.onnx` gets ONNX, and one in `.mlir` StableHLO.
+    A path that ends in `.onnx` gets ONNX, and one that ends in `.mlir` gets StableHLO.
     """
-    kind = interchange.FORMATS.get(Path(path).suffix.lower())
-    if not _is_instance(compiled, "lumora.models.kinds", "Loaded"):
-        program = _program(compiled, args, kwargs, batch)
-        return interchange.write(program, path, kind) if kind else save(path, {"main": program})
-    from lumora.models.exported import export_model, main_program
-
-    if args or kwargs or batch:
+    other_format = interchange.FORMATS.get(Path(path).suffix.lower())
+    if not _is_instance(compiled, _LIBRARY_MODEL):
+        program = _exportable(compiled, args, kwargs, batch)
+    elif args or kwargs or batch:
         raise LumoraError("a library model needs no example and no batch: leave them out")
-    if kind:
-        return interchange.write(main_program(compiled), path, kind)
-    return export_model(compiled, path)
-
-
-def _program(source: Any, args: Any, kwargs: dict[str, Any], batch: str | None) -> Exportable:
-    if isinstance(source, CompiledFunction):
-        return Exportable(source, args, batch, kwargs=kwargs)
-    if _is_instance(source, "lumora.onnx", "Model"):
-        from lumora.onnx.exporting import onnx_program
-
-        return onnx_program(source, kwargs.pop("dims", None), batch, (args, kwargs))
-    is_module = _is_instance(source, "torch.nn", "Module")
-    if is_module or _is_instance(source, "torch.export", "ExportedProgram"):
-        from lumora.torch.exporting import torch_program
-
-        return torch_program(source, kwargs.pop("dims", None), batch, (args, kwargs))
-    if isinstance(source, Function):
-        raise LumoraError("this function was loaded from a file: copy that file")
-    raise LumoraError(f"cannot export a {type(source).__name__}: pass it to lm.compile first")
+    elif other_format:
+        program = resolve_name(_LIBRARY).main_program(compiled)
+    else:
+        resolve_name(_LIBRARY).export_model(compiled, path)
+        return
+    if other_format:
+        interchange.write(program, path, other_format)
+    else:
+        save(path, {"main": program})
 
 
 def load(
@@ -59,15 +59,25 @@ def load(
     threads: int | None = None,
     search: float | None = None,
 ) -> Any:
-    """Verify a `.lumora` file, and give its function or its model. It is compiled anew."""
+    """Verify a `.lumora` file, and return its function or model, to be compiled for `device`."""
     archive = Archive(path)
     if archive.kind == "function":
         return archive.function(device=device, threads=threads, search=search)
-    from lumora.models.exported import load_model
-
-    return load_model(archive, device=device, threads=threads, search=search)
+    return resolve_name(_LIBRARY).load_model(archive, device=device, threads=threads, search=search)
 
 
-def _is_instance(x: Any, module: str, name: str) -> bool:
-    """Without importing the module: there is no instance unless something else has."""
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+def _exportable(source: Any, args: Any, kwargs: dict[str, Any], batch: str | None) -> Any:
+    if isinstance(source, CompiledFunction):
+        return Exportable(source, args, batch, kwargs=kwargs)
+    for type_name, importer in _IMPORTERS.items():
+        if _is_instance(source, type_name):
+            dims = kwargs.pop("dims", None)
+            return resolve_name(importer)(source, dims, batch, (args, kwargs))
+    if isinstance(source, Function):
+        raise LumoraError("this function was loaded from a file: copy that file")
+    raise LumoraError(f"cannot export a {type(source).__name__}: pass it to lm.compile first")
+
+
+def _is_instance(x: Any, type_name: str) -> bool:
+    """`isinstance` for `module:Class`. A module that was never imported has no instances."""
+    return type_name.partition(":")[0] in sys.modules and isinstance(x, resolve_name(type_name))

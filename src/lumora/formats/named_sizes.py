@@ -1,31 +1,33 @@
-"""The open sizes of an imported model's inputs: which `Dim` each becomes, and which is the batch.
+"""Choosing a `Dim` for each dynamic size of an imported ONNX or PyTorch model's inputs.
 
-A user refers to a size by its name, or by a place where it stands, as `INPUT:AXIS`.
+The importer identifies each dynamic size by a label: its name in the model if it has one, or else
+any hashable value. A user refers to a size by its name, or by a position as `INPUT:AXIS`.
 """
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.runtime.signature import Dim
 
-DEFAULT_BATCH = 64
-# For each input and axis, an integer or the label of an open size. A string is also a name.
-Shapes: TypeAlias = Mapping[str, Sequence[Hashable]]
+_DEFAULT_MAX_BATCH = 64
+_MAX_NAME_LENGTH = 48  # A file allows 64, which leaves room to make names distinct.
 
 
 def size_place(text: str) -> tuple[str, int] | None:
-    """The input and the axis in `INPUT:AXIS`."""
+    """The input and the axis in `INPUT:AXIS`, or None if the text has another form."""
     name, _, axis = text.rpartition(":")
     return (name, int(axis)) if name and axis.isdecimal() and len(axis) < 3 else None
 
 
 def batch_name(batch: str) -> str:
+    """The name of the batch's `Dim`, given the user's `batch` argument."""
     return "batch" if size_place(batch) else batch
 
 
 def checked_dims(dims: Any, batch: Any) -> Mapping[str, int | Dim]:
+    """Check the types of the user's `dims` and `batch` arguments, and return `dims`."""
     if batch is not None and not (isinstance(batch, str) and batch):
         raise LumoraError(f'batch: give the name of a size, as batch="batch", not {batch!r}')
     dims = {} if dims is None else dims
@@ -35,93 +37,107 @@ def checked_dims(dims: Any, batch: Any) -> Mapping[str, int | Dim]:
 
 
 class NamedSizes:
-    """`dims` has a `Dim` for each label that has a bound. `known` gives the model's own bounds."""
+    """Combines a model's own bounds with the user's `dims` and `batch` arguments.
+
+    Afterwards `dims` has a `Dim` for each label that has a bound, `unbounded` lists the other
+    labels, and `batch` is the name of the batch's `Dim`.
+    """
 
     def __init__(
         self,
-        shapes: Shapes,
+        shapes: Mapping[str, Sequence[Hashable]],
         known: Mapping[Any, int | Dim],
         dims: Mapping[str, int | Dim] | None,
         batch: str | None,
     ) -> None:
-        self._shapes, given = shapes, checked_dims(dims, batch)
-        self._places: dict[Any, tuple[str, int]] = {}
+        """`shapes` has an integer or a label for each axis, and `known` the model's own bounds."""
+        self._shapes, user_bounds = shapes, checked_dims(dims, batch)
+        self._first_axis: dict[Any, str] = {}  # Where each label first occurs, as `INPUT:AXIS`.
+        self._names: dict[Any, str] = {}  # The name of each label's `Dim`.
         for name, shape in shapes.items():
             for axis, label in enumerate(shape):
                 if not isinstance(label, int):
-                    self._places.setdefault(label, (name, axis))
-        self._names: dict[Any, str] = {}
-        for label in self._places:
+                    self._first_axis.setdefault(label, f"{name}:{axis}")
+        for label in self._first_axis:
             self._names[label] = self._new_name(label)
-        rows = [] if batch is None else self._labels(batch) or self._leading(batch)
-        if batch is not None and rows != [batch]:
-            self._names |= dict.fromkeys(rows, batch_name(batch))
-        bounds = {label: known[label] for label in self._places if label in known}
-        for key, bound in given.items():
+
+        batch_labels = [] if batch is None else self._labels(batch) or self._leading_labels(batch)
+        if batch is not None and batch_labels != [batch]:
+            self._names |= dict.fromkeys(batch_labels, batch_name(batch))
+
+        bounds = {label: known[label] for label in self._names if label in known}
+        for key, bound in user_bounds.items():
             if not (labels := self._labels(key)):
-                raise LumoraError(f"dims: there is no open size {key!r}: {self._described()}")
-            labels = rows if labels[0] in rows else labels
-            bounds |= dict.fromkeys(labels, bound)
-            if isinstance(bound, Dim) and labels is not rows:
+                raise LumoraError(f"dims: there is no open size {key!r}: {self._list_inputs()}")
+            if labels[0] in batch_labels:
+                labels = batch_labels
+            elif isinstance(bound, Dim):
                 self._names |= dict.fromkeys(labels, bound.name)
-        if rows and not any(label in bounds for label in rows):
-            bounds[rows[0]] = DEFAULT_BATCH
-        self.batch = self._names[rows[0]] if rows else None
-        self.dims = self._dims(bounds)
-        self.unbounded = [label for label in self._places if label not in self.dims]
+            bounds |= dict.fromkeys(labels, bound)
+        if batch_labels and bounds.keys().isdisjoint(batch_labels):
+            bounds[batch_labels[0]] = _DEFAULT_MAX_BATCH
+
+        self.batch = self._names[batch_labels[0]] if batch_labels else None
+        self.dims = self._make_dims(bounds)
+        self.unbounded = [label for label in self._names if label not in self.dims]
 
     def where(self, label: Any) -> str:
-        return label if isinstance(label, str) else "{}:{}".format(*self._places[label])
+        """How the user can refer to a label."""
+        return label if isinstance(label, str) else self._first_axis[label]
 
     def refuse_unbounded(self) -> None:
+        """Raise an error that says how to bound each size that has no bound."""
         if not self.unbounded:
             return
-        listed, first = ", ".join(map(self.where, self.unbounded)), self.unbounded[0]
-        key = self.where(first)
-        way = f'give each its most, as --dim {key}=128 or dims={{"{key}": 128}}'
-        if self.batch is None and any(self._places[label][1] == 0 for label in self.unbounded):
-            way += ', or make axis 0 the batch with --batch or batch="batch"'
-        raise LumoraError(f"a file needs a bound for the open sizes {listed}: {way}")
+        keys = [self.where(label) for label in self.unbounded]
+        remedy = f'give each its most, as --dim {keys[0]}=128 or dims={{"{keys[0]}": 128}}'
+        if self.batch is None and any(self._first_axis[x].endswith(":0") for x in self.unbounded):
+            remedy += ', or make axis 0 the batch with --batch or batch="batch"'
+        raise LumoraError(f"a file needs a bound for the open sizes {', '.join(keys)}: {remedy}")
 
     def _new_name(self, label: Any) -> str:
-        """A file's dimensions have plain names."""
-        name = re.sub(r"\W+|^(?=\d)", "_", self.where(label), flags=re.ASCII)[:48]
-        while name in self._names.values() or (name != label and name in self._places):
+        """An ASCII identifier, as a file requires, that no other size has."""
+        name = re.sub(r"\W+|^(?=\d)", "_", self.where(label), flags=re.ASCII)[:_MAX_NAME_LENGTH]
+        while name in self._names.values() or (name != label and name in self._first_axis):
             name += "_"
         return name
 
     def _labels(self, key: str) -> list[Any]:
+        """The labels that the user's name or position refers to."""
         if named := [label for label, name in self._names.items() if key in (name, label)]:
             return named
         name, axis = size_place(key) or ("", 0)
         labels = self._shapes.get(name, ())[axis : axis + 1]
         return [label for label in labels if not isinstance(label, int)]
 
-    def _leading(self, batch: str) -> list[Any]:
-        """A name that the model does not have is given to axis 0 of its inputs."""
+    def _leading_labels(self, batch: str) -> list[Any]:
+        """If the model has no size of that name, axis 0 of every input becomes the batch."""
         firsts = [shape[0] for shape in self._shapes.values() if shape]
         if size_place(batch) or not firsts or any(isinstance(label, int) for label in firsts):
-            problem = "is no open size, and not every input has an open axis 0"
-            way = "export the model with a dynamic axis 0, as by dynamic_shapes=[{0: Dim.DYNAMIC}]"
-            raise LumoraError(f"the batch {batch!r} {problem} ({self._described()}): {way}")
+            raise LumoraError(
+                f"the batch {batch!r} is no open size, and not every input has an open axis 0 "
+                f"({self._list_inputs()}): export the model with a dynamic axis 0, as by "
+                "dynamic_shapes=[{0: Dim.DYNAMIC}]"
+            )
         return list(dict.fromkeys(firsts))
 
-    def _described(self) -> str:
-        def shown(label: Any) -> str:
-            return str(label) if isinstance(label, int) else self.where(label)
-
-        inputs = [f"{name}[{', '.join(map(shown, x))}]" for name, x in self._shapes.items()]
+    def _list_inputs(self) -> str:
+        inputs = [
+            f"{name}[{', '.join(str(x) if isinstance(x, int) else self.where(x) for x in shape)}]"
+            for name, shape in self._shapes.items()
+        ]
         return f"the inputs are {', '.join(inputs) or 'none'}"
 
-    def _dims(self, bounds: Mapping[Any, int | Dim]) -> dict[Any, Dim]:
-        """Every combination of buckets is a program, so only one size has several by default."""
-        first = self.batch or next((self._names[x] for x in self._places if x in bounds), None)
+    def _make_dims(self, bounds: Mapping[Any, int | Dim]) -> dict[Any, Dim]:
+        """Labels that share a name share a `Dim`, with the smallest of their bounds."""
+        # Every combination of buckets is a program, so by default only one size has several.
+        bucketed = self.batch or next((self._names[x] for x in self._names if x in bounds), None)
         by_name: dict[str, Dim] = {}
         for label, bound in bounds.items():
             name = self._names[label]
             if isinstance(bound, Dim):
                 dim = Dim(name, bound.max, bound.buckets)
             else:
-                dim = Dim(name, bound) if name == first else Dim(name, bound, ())
+                dim = Dim(name, bound) if name == bucketed else Dim(name, bound, ())
             by_name[name] = min(by_name.get(name, dim), dim, key=lambda dim: dim.max)
         return {label: by_name[name] for label, name in self._names.items() if name in by_name}

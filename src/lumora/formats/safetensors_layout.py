@@ -1,46 +1,103 @@
-"""The safetensors layout, one tensor at a time: the library's writer and reader copy them all."""
+"""Reading and writing safetensors files without holding a second copy of the tensors.
+
+The `safetensors` library copies every tensor, so here it only validates a file's header.
+A file is the header's length in 8 bytes, the header as JSON, and then the tensors' bytes.
+"""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from lumora.graph import dtypes
-from lumora.graph.dtypes import Array
+from lumora.graph.dtypes import Array, raw_bytes
+from lumora.storage.atomic import atomic_write
+from lumora.storage.mapping import MappedFile
 
 _CODES = {x: f"{x.kind.upper()}{8 * x.itemsize}" for x in dtypes.ALL}
 _CODES |= {dtypes.bool_: "BOOL", dtypes.bfloat16: "BF16"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-def header(tensors: Mapping[str, Array], metadata: dict[str, str]) -> tuple[bytes, dict[str, int]]:
-    """The start of a file, and where in it each tensor begins, in the order in which they lie."""
-    entries, end = dict[str, Any](), 0
-    # The format allows no gaps, so the widest come first, which aligns every one.
+class StoredTensor(NamedTuple):
+    """A tensor as the file describes it. `dtype` is the format's code, such as `BF16`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: Array
+
+    def array(self) -> Array:
+        """A read-only view. Raises `ValueError` if Lumora has no such data type or shape."""
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"the data type {self.dtype} is not supported")
+        return self.data.view(_DTYPES[self.dtype]).reshape(self.shape)
+
+
+class SafetensorsFile(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    mapping: MappedFile
+
+
+def read_safetensors(path: Path) -> SafetensorsFile:
+    """Map a file into memory, reading only its header. Raises `ValueError` if that is invalid."""
+    try:
+        # Opening checks the header against the file's length, so the offsets below are sound.
+        with safe_open(path, framework="numpy") as opened:
+            metadata = opened.metadata() or {}
+        mapping = MappedFile.open(path)
+        data_start = 8 + int.from_bytes(mapping[:8], "little")
+        data = mapping.array()[data_start:]
+        tensors = {
+            name: StoredTensor(x["dtype"], tuple(x["shape"]), data[slice(*x["data_offsets"])])
+            for name, x in json.loads(mapping[8:data_start]).items()
+            if name != "__metadata__"
+        }
+    except (SafetensorError, RecursionError, TypeError) as error:
+        raise ValueError(error) from error
+    return SafetensorsFile(tensors, metadata, mapping)
+
+
+def write_safetensors(
+    path: Path,
+    tensors: Mapping[str, Array],
+    metadata: dict[str, str],
+    *,
+    values: Iterable[Array] | None = None,
+    final_metadata: Callable[[], dict[str, str]] | None = None,
+) -> None:
+    """Write a file atomically.
+
+    To stream the tensors, pass their `values` in the order of `tensors`, which then supplies only
+    shapes and data types. `final_metadata` is called after the last value, so it can hold their
+    checksum. It replaces `metadata`, and its JSON must be equally long.
+    """
+    header, offsets = encode_header(tensors, metadata)
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        for name, array in zip(tensors, values or tensors.values(), strict=True):
+            file.seek(len(header) + offsets[name])
+            file.write(raw_bytes(array))
+        final = encode_header(tensors, final_metadata())[0] if final_metadata else header
+        if len(final) != len(header):
+            raise ValueError("the final metadata does not fit the space that was left for it")
+        file.seek(0)
+        file.write(final)
+
+
+def encode_header(
+    tensors: Mapping[str, Array], metadata: dict[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """The bytes before the first tensor, and each tensor's offset after them, in file order."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    offsets, end = {}, 0
+    # The format allows no gaps, so the widest data types come first, which aligns every tensor.
     for name, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        offsets = [end, end := end + x.nbytes]
-        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": offsets}
-    text = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+        offsets[name] = end
+        span = [end, end + x.nbytes]
+        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": span}
+        end += x.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    starts = {name: 8 + len(text) + x["data_offsets"][0] for name, x in entries.items()}
-    return len(text).to_bytes(8, "little") + text, starts
-
-
-def views(file: Array) -> dict[str, Array]:
-    """The tensors in the bytes of a file, whose offsets the library has checked as it opened it."""
-    data = 8 + int.from_bytes(file[:8].tobytes(), "little")
-    tensors = {}
-    for name, entry in json.loads(file[8:data].tobytes()).items():
-        if name == "__metadata__":
-            continue
-        try:
-            tensors[name] = _view(file[data:], entry)
-        except (LookupError, OverflowError, TypeError, ValueError) as error:
-            raise ValueError(f"the tensor {name!r:.60} is not valid: {error}") from error
-    return tensors
-
-
-def _view(data: Array, entry: Mapping[str, Any]) -> Array:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"it is of {entry['dtype']}")
-    stored = data[slice(*entry["data_offsets"])]
-    return stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return len(text).to_bytes(8, "little") + text, offsets

@@ -1,4 +1,7 @@
-"""Pointing the nodes of an imported model at that model, and not at the code that translates it."""
+"""Attributing an imported model's nodes to that model's operators, and not to the importer.
+
+Errors and reports show each node's `line`, which would otherwise be a line of Lumora's own.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from lumora.graph import Node, trees, walk
 
 
 class SourceLines:
-    """Follows one trace, operator by operator."""
+    """Labels the nodes of one trace. Call `attribute` after tracing each operator."""
 
     def __init__(self) -> None:
         self._seen: set[Node] = set()

@@ -1,4 +1,7 @@
-"""Opening the versioned SQLite file of tuning records."""
+"""The SQLite database of tuning records: its schema, and opening it safely.
+
+`trials` has every schedule that was measured, and `winners` the best one, by region and machine.
+"""
 
 import os
 import sqlite3
@@ -9,59 +12,62 @@ from typing import Any
 from filelock import FileLock
 
 from lumora.errors import LumoraError
-from lumora.storage import (
-    cache_entry,
-    read_cached_json,
-    write_cached_json,
-    write_errors_explained,
-)
+from lumora.storage import records_file
+from lumora.storage.atomic import write_errors_explained
+from lumora.storage.cache import cache_entry, read_cached_json, write_cached_json
 from lumora.storage.ownership import RECORDS
-from lumora.storage.records_file import (
-    BUSY_SECONDS,
-    holds_records,
-    sqlite_errors_explained,
-    usual_path,
-)
+
+_VERSION = 1
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS trials (
+    region TEXT, machine TEXT, schedule TEXT, features TEXT, seconds REAL,
+    PRIMARY KEY (region, machine, schedule));
+CREATE TABLE IF NOT EXISTS winners (
+    region TEXT, machine TEXT, schedule TEXT, seconds REAL, error REAL, as_written REAL, spent REAL,
+    PRIMARY KEY (region, machine));
+PRAGMA user_version = {_VERSION};
+"""
 
 
-def connect(schema: str, version: int) -> sqlite3.Connection:
-    """A damaged file is set aside, and a new one begun."""
+def connect() -> sqlite3.Connection:
+    """Open the database, or create it. A damaged one is renamed, and a new one takes its place."""
     lock = cache_entry(RECORDS, "records", ".lock")
     with write_errors_explained(lock), FileLock(lock):
         path = _path()
         try:
-            with sqlite_errors_explained():
-                return _open(path, schema, version)
+            with records_file.sqlite_errors_explained():
+                return _open(path)
         except sqlite3.DatabaseError:
-            aside = path.with_suffix(".damaged")
-            if path != usual_path() or os.path.lexists(aside):
-                aside = cache_entry(RECORDS, uuid.uuid4().hex, ".damaged")
-            path.rename(aside)
-            return _open(path, schema, version)
+            renamed = path.with_suffix(".damaged")
+            if path != records_file.default_path() or os.path.lexists(renamed):
+                renamed = cache_entry(RECORDS, uuid.uuid4().hex, ".damaged")
+            path.rename(renamed)
+            return _open(path)
 
 
 def _path() -> Path:
-    """A file that has the usual name but may be the user's is left alone."""
-    usual, other = usual_path(), cache_entry(RECORDS, "records", ".sqlite")
-    if other.exists():
-        return other
-    return usual if not usual.exists() or holds_records(usual) else other
+    """The default path, unless a file that may be the user's has or once had that name."""
+    default, fallback = records_file.default_path(), cache_entry(RECORDS, "records", ".sqlite")
+    if fallback.exists() or (default.exists() and not records_file.holds_records(default)):
+        return fallback
+    return default
 
 
-def _open(path: Path, schema: str, version: int) -> sqlite3.Connection:
-    database = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
-    (found,) = database.execute("PRAGMA user_version").fetchone()
-    if found > version:
+def _open(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=records_file.BUSY_SECONDS, isolation_level=None)
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > _VERSION:
         raise LumoraError(f"{path} is from a later Lumora: upgrade, or set LUMORA_CACHE elsewhere")
     if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
         raise sqlite3.DatabaseError
     database.execute("PRAGMA synchronous = NORMAL")
-    database.executescript(schema if found < version else "")
+    if version < _VERSION:
+        database.executescript(_SCHEMA)
     return database
 
 
 def last_import() -> Any:
-    """Changes whenever records are imported, which outdates the plans made before."""
+    """A token that changes whenever records are imported, which outdates the cached plans."""
     return read_cached_json(cache_entry(RECORDS, "import", ".json"))
 
 

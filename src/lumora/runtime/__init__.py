@@ -1,1 +1,1 @@
-"""`compile`, the back-end protocol, the cache and the report."""
+"""From a call to a running program: `compile`, its arguments and options, devices and reports."""

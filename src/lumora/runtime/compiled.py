@@ -1,54 +1,77 @@
-"""`compile`: trace a function once for each kind of arguments, and run what the device builds."""
-
-from __future__ import annotations
+"""`compile`: build one program for each signature that a function is called with, and run it."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Span
-from lumora.errors import LumoraError, ShapeError
+from lumora.errors import ShapeError
 from lumora.graph import primitives, recording, trees
-from lumora.graph.index import concrete
+from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import Graph
-from lumora.graph.rewriting import inline_calls
 from lumora.graph.tensor import Tensor
-from lumora.graph.tracing import record
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
 from lumora.runtime.program import Program, build_program
 from lumora.runtime.reports.report import Report
-from lumora.runtime.signature import ArrayType, CallArguments
+from lumora.runtime.signature import CallArguments
+from lumora.runtime.tracer import FunctionTracer
 
 
-class Traced(NamedTuple):
+class Specialisation(NamedTuple):
+    """A function as it was compiled for one signature."""
+
     graph: Graph
     results: trees.Structure
     program: Program
 
 
+class Dispatcher:
+    """Finds the program for a call, and compiles it if the call's signature is new."""
+
+    def __init__(self, tracer: FunctionTracer, options: Options) -> None:
+        self.tracer, self.options, self.lock = tracer, options, threading.Lock()
+        self._compiled: dict[Any, Specialisation] = {}
+
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Specialisation, CallArguments]:
+        arguments = self.tracer.signature.bind(*args, **kwargs).arguments
+        call = CallArguments(arguments, self.tracer.marks)
+        signature = tuple(call.nesting.items()), tuple(call.leaves)
+        if (found := self._compiled.get(signature)) is None:
+            with self.lock:
+                if (found := self._compiled.get(signature)) is None:
+                    found = self._compiled[signature] = self._compile(call)
+        check_sizes(found.graph, call.sizes)
+        return found, call
+
+    @with_less_garbage_collection
+    def _compile(self, call: CallArguments) -> Specialisation:
+        graph, results, sizes = self.tracer.trace(call, getattr(self.options.device, "keeps", None))
+        check_sizes(graph, call.sizes)
+        return Specialisation(graph, results, build_program(graph, sizes, self.options))
+
+
 class CompiledFunction:
     """A function that runs as compiled code. See `compile`."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, dynamic: Any) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
-        self._signature = inspect.signature(function)
-        self._marks = _marks_by_name(dynamic, list(self._signature.parameters))
-        self._traces: dict[Any, Traced] = {}
-        self._lock = threading.Lock()
+    def __init__(self, tracer: FunctionTracer, options: Options) -> None:
+        functools.update_wrapper(self, tracer.function, updated=())
+        self._dispatcher = Dispatcher(tracer, options)
+        self._prepare = self._dispatcher.prepare
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if recording.current.get() is not None:
-            return self._function(*args, **kwargs)
-        traced, call = self._prepare(args, kwargs)
-        outputs = traced.program.run(call.arrays, call.sizes)
-        return trees.unflatten(traced.results, [Tensor(primitives.weight(x)) for x in outputs])
+        if recording.current.get() is not None:  # It becomes part of the function being traced.
+            return self._dispatcher.tracer.function(*args, **kwargs)
+        found, call = self._prepare(args, kwargs)
+        outputs = found.program.run(call.arrays, call.sizes)
+        return trees.unflatten(found.results, [Tensor(primitives.weight(x)) for x in outputs])
 
-    def __get__(self, owner: Any, kind: type | None = None) -> Any:
-        return self if owner is None else functools.partial(self, owner)
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Lets `compile` decorate a method."""
+        return self if instance is None else functools.partial(self, instance)
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Compile for arguments like these, without running."""
@@ -56,64 +79,37 @@ class CompiledFunction:
 
     @with_less_garbage_collection
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:
-        """Search for that much longer, going on from what is known, and keep the result."""
-        traced, call = self._prepare(args, kwargs)
-        with self._lock:
-            traced.program.tune(Options(self._options.device, seconds).seconds or 0, call.sizes)
+        """Autotune for `seconds` more, continuing from earlier searches, and keep the result."""
+        found, call = self._prepare(args, kwargs)
+        checked_seconds = Options(self._dispatcher.options.device, seconds).seconds
+        with self._dispatcher.lock:
+            found.program.tune(checked_seconds or 0, call.sizes)
 
     def timeline(self, *args: Any, **kwargs: Any) -> list[Span]:
-        """Make one call, and give what each worker did when. Kernels count `report`'s phases."""
-        (traced, call), spans = self._prepare(args, kwargs), list[Span]()
-        traced.program.run(call.arrays, call.sizes, spans)
+        """Make one call, and return what each worker did when.
+
+        A span's `kernel` counts the report's kernels, each as many times as it has `phases`.
+        """
+        found, call = self._prepare(args, kwargs)
+        spans: list[Span] = []
+        found.program.run(call.arrays, call.sizes, spans)
         return spans
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """What was built for arguments like these: its kernels, rules and memory."""
         return self._prepare(args, kwargs)[0].program.report()
 
-    def _prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Traced, CallArguments]:
-        bound, call = self._signature.bind(*args, **kwargs), CallArguments()
-        given = bound.arguments.items()
-        nesting = tuple((name, call.add(name, x, self._marks.get(name))) for name, x in given)
-        key = (nesting, tuple(call.kinds))
-        if (traced := self._traces.get(key)) is None:
-            with self._lock:
-                if (traced := self._traces.get(key)) is None:
-                    traced = self._traces[key] = self._trace(bound, nesting, call)
-        check_sizes(traced.graph, call)
-        return traced, call
 
-    @with_less_garbage_collection
-    def _trace(self, bound: inspect.BoundArguments, nesting: Any, call: CallArguments) -> Traced:
-        leaves = [
-            Tensor(primitives.placeholder(kind.dtype, kind.shape), kind.weak)
-            if isinstance(kind, ArrayType)
-            else kind[1]
-            for kind in call.kinds
-        ]
-        inputs, remaining = [x.node for x in leaves if isinstance(x, Tensor)], iter(leaves)
-        bound.arguments = {name: trees.unflatten(part, remaining) for name, part in nesting}
-        graph, results = record(lambda: self._function(*bound.args, **bound.kwargs), inputs)
-        graph = inline_calls(graph, getattr(self._options.device, "keeps", None))
-        escaped = len(graph.leaves("input")) > len(inputs)
-        primitives.check(not escaped, "a tensor from another trace was used here: pass it in")
-        check_sizes(graph, call)
-        return Traced(graph, results, build_program(graph, call.sizes, self._options))
+def dispatcher_of(compiled: CompiledFunction) -> Dispatcher:
+    """How the rest of the core, such as `export`, reaches a function's tracer and programs."""
+    return compiled._dispatcher
 
 
-def check_sizes(graph: Graph, call: CallArguments) -> None:
+def check_sizes(graph: Graph, sizes: Sizes) -> None:
+    """Check what tracing assumed of the dynamic sizes, such as that a slice is within bounds."""
     for margin, message in graph.conditions:
-        if concrete((margin,), call.sizes)[0] < 0:
-            raise ShapeError(f"with sizes {call.sizes}: {message}")
-
-
-def _marks_by_name(dynamic: Any, names: list[str]) -> dict[str, Any]:
-    marks = trees.children(dynamic)
-    if marks is None or not set(marks) <= {*names, *range(len(names))}:
-        raise LumoraError(f"dynamic: give marks by name or position, for the parameters {names}")
-    return {names[key] if isinstance(key, int) else key: mark for key, mark in marks.items()}
+        if concrete((margin,), sizes)[0] < 0:
+            raise ShapeError(f"with sizes {sizes}: {message}")
 
 
 def compile(
@@ -127,10 +123,13 @@ def compile(
 ) -> Any:
     """Compile `function`, as a call or as a decorator.
 
-    `search` is the time to spend on measuring candidates, in seconds. `dynamic` maps a parameter,
-    by name or position, to `{axis: Dim}` for an array, or to a `Dim` for an integer used as a size.
-    `memory` bounds the bytes that results take between kernels: some may be computed again.
+    `search` is the time to spend on autotuning, in seconds. `dynamic` maps a parameter, by name
+    or position, to `{axis: Dim}` for an array, or to a `Dim` for an integer used as a size.
+    `memory` limits the bytes of intermediate results, some of which may then be rematerialised.
     """
     options = Options(device, search, threads, memory)
-    decorate = functools.partial(CompiledFunction, options=options, dynamic=dynamic)
+
+    def decorate(function: Callable[..., Any]) -> CompiledFunction:
+        return CompiledFunction(FunctionTracer(function, dynamic), options)
+
     return decorate if function is None else decorate(function)

@@ -1,4 +1,4 @@
-"""Which devices can be used here, and what they can do at most."""
+"""Which devices can be used on this machine, and their peak bandwidth and arithmetic rate."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lumora.compiler.backend import Backend, Limits, installed, open_backend
 from lumora.errors import LumoraError
 from lumora.runtime.options import Options
-from lumora.storage import cached_file
+from lumora.storage.cache import cached_file
 
 
 class DeviceStatus(NamedTuple):
@@ -16,7 +16,7 @@ class DeviceStatus(NamedTuple):
 
 
 class _Devices(Mapping[str, DeviceStatus]):
-    """Each is opened only when it is asked for, since some take a second to load."""
+    """Opens a back end only when it is looked up, since some take a second to load."""
 
     def __getitem__(self, name: str) -> DeviceStatus:
         if name == "reference":
@@ -39,6 +39,7 @@ class _Devices(Mapping[str, DeviceStatus]):
 
 
 def devices() -> Mapping[str, DeviceStatus]:
+    """Every device by name, with whether it can be used here."""
     return _Devices()
 
 
@@ -49,7 +50,7 @@ def limits(device: str = "cpu", threads: int | None = None) -> Limits:
 
 
 def known_limits(backend: Backend) -> Limits:
-    """The limits as they were first measured."""
+    """The device's limits, measured once and then read from the cache."""
     name = f"{backend.fingerprint}.limits"
     path = cached_file("plans", name, lambda p: p.write_text(json.dumps(backend.limits())))
     return Limits(*json.loads(path.read_bytes()))

@@ -1,17 +1,20 @@
-"""Python's collector, whose default pace takes a quarter of a compile's time."""
+"""Running Python's garbage collector less often: by default it takes a quarter of a compile."""
 
 import functools
 import gc
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-_ALLOCATIONS = 50_000
+_ALLOCATIONS = 50_000  # Between collections. Compiling allocates many nodes, and frees few.
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
 def with_less_garbage_collection(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Only the first of several threads changes the setting, and so it alone puts it back."""
+    """Raise the collector's threshold while `function` runs.
+
+    Among nested or concurrent calls, only the first changes the threshold and restores it.
+    """
 
     # Not a `contextmanager`, which sets attributes on exceptions, and those may be frozen.
     @functools.wraps(function)

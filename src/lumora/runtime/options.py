@@ -1,4 +1,4 @@
-"""The settings of `compile`."""
+"""The options of `compile`, checked as they are given."""
 
 import math
 import numbers
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from lumora.errors import LumoraError
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024  # A larger number is surely a mistake, and each thread needs scratch memory.
 
 
 @dataclass(frozen=True)
 class Options:
-    device: str  # Or a mesh.
+    device: str  # A name, or a mesh of devices.
     search: float | None = None
     threads: int | None = None
     memory: float | None = None
@@ -22,13 +22,13 @@ class Options:
             _seconds("search", self.search)
         if not (self.memory is None or (isinstance(self.memory, numbers.Real) and self.memory > 0)):
             raise LumoraError(f"memory must be a number of bytes, not {self.memory!r}")
-        is_count = isinstance(self.threads, numbers.Integral) and 0 < self.threads <= MOST_THREADS
+        is_count = isinstance(self.threads, numbers.Integral) and 0 < self.threads <= MAX_THREADS
         if self.threads is not None and not is_count:
-            raise LumoraError(f"threads must be from 1 to {MOST_THREADS}, not {self.threads!r}")
+            raise LumoraError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads!r}")
 
     @property
     def seconds(self) -> float | None:
-        """The time to search for. None leaves it to the size of the work."""
+        """The autotuning budget. With None, the compiler derives it from the program's size."""
         if self.search is not None:
             return float(self.search)
         text = os.environ.get("LUMORA_SEARCH", "").strip()

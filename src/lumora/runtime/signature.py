@@ -1,10 +1,8 @@
-"""A call's arguments, split into what selects a compiled program and what that program reads."""
-
-from __future__ import annotations
+"""Flattening a call's arguments into its signature, which selects a program, and its arrays."""
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +35,7 @@ class Dim:
 
 @cache
 def bucket_of(dim: Dim, size: int) -> Var:
+    """The symbolic size that ranges over the bucket of `dim` in which `size` falls."""
     if not 1 <= size <= dim.max:
         raise ShapeError(f"the size {dim.name} is {size}, but its Dim allows 1 to {dim.max}")
     ends = [0, *(end for end in dim.buckets if end < dim.max), int(dim.max)]
@@ -44,56 +43,35 @@ def bucket_of(dim: Dim, size: int) -> Var:
 
 
 class ArrayType(NamedTuple):
+    """An argument that the program reads as it runs. A Python float is a weakly typed scalar."""
+
     dtype: DType
     shape: Shape
     weak: bool = False
 
 
-@dataclass
+class StaticValue(NamedTuple):
+    """An argument that is traced into the graph. Its type tells `1` from `True`."""
+
+    type: type
+    value: Any
+
+
 class CallArguments:
-    """`kinds` has an `ArrayType` for each of `arrays`, and `(type, value)` for any other leaf."""
+    """One call's arguments. `nesting` and `leaves` are its signature.
 
-    kinds: list[Any] = field(default_factory=list)
-    arrays: list[AnyArray] = field(default_factory=list)
-    sizes: dict[Var, int] = field(default_factory=dict)
+    `arrays` has the value of each `ArrayType` in `leaves`, and `sizes` that of each dynamic size.
+    """
 
-    def add(self, name: str, value: Any, marks: Any, depth: int = 0) -> trees.Structure:
-        """Take in one argument. `marks` is its entry in `dynamic`."""
-        if (items := trees.children(value, depth)) is None:
-            self._add_leaf(name, value, marks)
-            return None
-        # Marks either mirror the container, or hold for each array in it.
-        shared = isinstance(marks, Mapping) and all(isinstance(m, Dim) for m in marks.values())
-        each = None if shared and all(isinstance(k, int) for k in marks) else trees.children(marks)
-        inner = {key: marks if each is None else each.get(key) for key in items}
-        parts = [self.add(name, x, inner[key], depth + 1) for key, x in items.items()]
-        return type(value), tuple(items), tuple(parts)
+    def __init__(self, arguments: Mapping[str, Any], marks: Mapping[str, Any]) -> None:
+        """`marks` is the `dynamic` option of `compile`, by parameter name."""
+        self.leaves: list[ArrayType | StaticValue] = []
+        self.arrays: list[AnyArray] = []
+        self.sizes: dict[Var, int] = {}
+        self.nesting = {name: self._add(name, x, marks.get(name)) for name, x in arguments.items()}
 
-    def _add_leaf(self, name: str, value: Any, marks: Any) -> None:
-        if isinstance(marks, Dim):
-            if not isinstance(value, numbers.Integral):
-                remedy = "so mark its axes: {0: Dim(...)}"
-                raise DTypeError(f"dynamic: {name} is no integer, {remedy}")
-            self.kinds.append((int, self._bind(marks, int(value))))
-        elif type(value) is float:
-            self.arrays.append(np.array(value))
-            self.kinds.append(ArrayType(self.arrays[-1].dtype, (), weak=True))
-        elif isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
-            array = to_memory(value)
-            shape: list[Index] = list(array.shape)
-            for axis, dim in (trees.children(marks) or {}).items():
-                if not isinstance(axis, int) or not -array.ndim <= axis < array.ndim:
-                    raise ShapeError(f"dynamic: {name}, of shape {array.shape}, has no axis {axis}")
-                if dim is not None:
-                    shape[axis] = self._bind(dim, array.shape[axis])
-            self.arrays.append(array)
-            self.kinds.append(ArrayType(array.dtype, tuple(shape)))
-        elif getattr(value, "__hash__", None) is None:
-            raise DTypeError(f"{name}: a {type(value).__name__} is neither an array nor hashable")
-        else:
-            self.kinds.append((type(value), value))
-
-    def _bind(self, dim: Dim, size: int) -> Index:
+    def bind_size(self, dim: Dim, size: int) -> Index:
+        """Record that `dim` is `size` in this call. Returns what the graph uses for it."""
         for var, known in self.sizes.items():
             if var.name == dim.name:
                 if known != size:
@@ -102,3 +80,45 @@ class CallArguments:
         var = bucket_of(dim, size)
         self.sizes[var] = size
         return var.index
+
+    def _add(self, name: str, value: Any, marks: Any, depth: int = 0) -> trees.Structure:
+        if (items := trees.children(value, depth)) is None:
+            self.leaves.append(self._leaf(name, value, marks))
+            return None
+        # Marks either mirror the container, or apply to every array in it.
+        mirrored = None if _marks_axes(marks) else trees.children(marks)
+        parts = [
+            self._add(name, item, marks if mirrored is None else mirrored.get(key), depth + 1)
+            for key, item in items.items()
+        ]
+        return type(value), tuple(items), tuple(parts)
+
+    def _leaf(self, name: str, value: Any, marks: Any) -> ArrayType | StaticValue:
+        if isinstance(marks, Dim):
+            if not isinstance(value, numbers.Integral):
+                remedy = "so mark its axes: {0: Dim(...)}"
+                raise DTypeError(f"dynamic: {name} is no integer, {remedy}")
+            return StaticValue(int, self.bind_size(marks, int(value)))
+        if type(value) is float:
+            self.arrays.append(np.array(value))
+            return ArrayType(self.arrays[-1].dtype, (), weak=True)
+        if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
+            array = to_memory(value)
+            shape: list[Index] = list(array.shape)
+            for axis, dim in (trees.children(marks) or {}).items():
+                if not isinstance(axis, int) or not -array.ndim <= axis < array.ndim:
+                    raise ShapeError(f"dynamic: {name}, of shape {array.shape}, has no axis {axis}")
+                if dim is not None:
+                    shape[axis] = self.bind_size(dim, array.shape[axis])
+            self.arrays.append(array)
+            return ArrayType(array.dtype, tuple(shape))
+        if getattr(value, "__hash__", None) is None:
+            raise DTypeError(f"{name}: a {type(value).__name__} is neither an array nor hashable")
+        return StaticValue(type(value), value)
+
+
+def _marks_axes(marks: Any) -> bool:
+    """Whether `marks` has the form `{axis: Dim}`."""
+    return isinstance(marks, Mapping) and all(
+        isinstance(axis, int) and isinstance(dim, Dim) for axis, dim in marks.items()
+    )

@@ -1,4 +1,7 @@
-"""How bytes reach the disk and come back: atomic writes, mapped files, and the cache."""
+"""How bytes reach the disk and come back: atomic writes, mapped files, and the cache.
+
+`lumora.formats` says what the bytes mean. docs/extending.md describes the names below.
+"""
 
 from lumora.storage.atomic import atomic_write, flush, write_errors_explained
 from lumora.storage.cache import (
@@ -22,29 +25,9 @@ from lumora.storage.mapping import (
 )
 from lumora.storage.weight_cache import SourceArray, derived_weights, map_if_intact, seal
 
-__all__ = [
-    "MappedFile",
-    "SourceArray",
-    "atomic_write",
-    "base_array",
-    "cache_entry",
-    "cache_folder",
-    "cache_usage",
-    "cached_file",
-    "clear_cache",
-    "code_version",
-    "derived_weights",
-    "digest",
-    "file_origin",
-    "flush",
-    "is_from_file",
-    "map_file",
-    "map_if_intact",
-    "mapped_file",
-    "read_cached_json",
-    "remembered",
-    "seal",
-    "unproven_weights",
-    "write_cached_json",
-    "write_errors_explained",
-]
+__all__ = ["atomic_write", "flush", "write_errors_explained"]
+__all__ += ["MappedFile", "base_array", "is_from_file", "map_file"]
+__all__ += ["SourceArray", "code_version", "derived_weights", "digest", "remembered"]
+__all__ += ["cache_entry", "map_if_intact", "seal"]
+__all__ += ["cache_folder", "cache_usage", "clear_cache", "unproven_weights"]
+__all__ += ["cached_file", "file_origin", "mapped_file", "read_cached_json", "write_cached_json"]

@@ -14,7 +14,7 @@ from lumora.storage.ownership import signed_name
 
 @contextmanager
 def write_errors_explained(path: Path) -> Iterator[None]:
-    """Make the folder for `path`, and turn a failure to write there into a clear error."""
+    """Create the folder of `path`, and turn a failure to write there into a clear error."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -26,9 +26,10 @@ def write_errors_explained(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path, *, has_checksum: bool = False) -> Iterator[Path]:
-    """A temporary file that takes the place of `path` if the block ends well.
+    """Yield a temporary file, which replaces `path` if the block raises no exception.
 
-    It reaches the disk first, unless a checksum tells when it has to be made again.
+    The file is flushed to disk first. With `has_checksum` that is skipped, since its readers
+    detect an incomplete file and make it again.
     """
     temporary = path.with_name(signed_name(f".{uuid.uuid4().hex}", path.suffix))
     with write_errors_explained(path):
@@ -48,11 +49,14 @@ def atomic_write(path: Path, *, has_checksum: bool = False) -> Iterator[Path]:
 
 
 def flush(path: Path, *, uncache: bool = False) -> None:
-    """Without it, a power cut or a late "disk full" could leave a new name on an empty file."""
+    """Wait until a file is on disk, so that a power cut or a full disk cannot leave it empty.
+
+    `uncache` also drops it from the page cache, where new data sits in small pages. When it is
+    read again, it can be mapped with huge pages.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
-        # What was just written is cached in small pages. Read again, it can lie on large ones.
         if uncache and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:

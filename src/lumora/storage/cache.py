@@ -1,4 +1,4 @@
-"""Writing to the cache: whole files or none, and a damaged one is made again."""
+"""The cache's keys and its small entries. Each has a checksum, so a damaged one is made again."""
 
 import hashlib
 import json
@@ -15,12 +15,13 @@ from lumora.storage.ownership import signed_name
 
 
 def digest(*parts: Any) -> str:
+    """A cache key for values whose `repr` identifies them."""
     return hashlib.blake2b(repr(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
 @cache
 def code_version(*packages: str) -> str:
-    """Changes whenever the source of these subpackages does."""
+    """A hash of the source in these folders of Lumora, such as `backends/cpu`."""
     root = Path(__file__).parents[1]
     files = [path for name in packages for path in sorted((root / name).rglob("*.*"))]
     return digest([hashlib.sha1(p.read_bytes()).digest() for p in files if p.suffix != ".pyc"])
@@ -32,7 +33,7 @@ def cache_entry(kind: str, key: str, suffix: str = "") -> Path:
 
 
 def cached_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
-    """The cached file, made by `create` unless it is there and matches its checksum."""
+    """The path of a cached file. `create` writes it if it is missing or fails its checksum."""
     key, suffix = os.path.splitext(name)
     path, checksum = cache_entry(kind, key, suffix), cache_entry(kind, key, f"{suffix}.sum")
     with suppress(OSError):
@@ -48,7 +49,7 @@ def cached_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
 
 
 def write_cached_json(path: Path, value: Any) -> Any:
-    """Store `value` with a checksum, and give it as `read_json` will."""
+    """Store `value` with a checksum, and return it as `read_cached_json` will."""
     value = json.loads(json.dumps(value))
     with atomic_write(path, has_checksum=True) as new:
         new.write_text(json.dumps([digest(path.name, value), value]), encoding="utf-8")
@@ -56,7 +57,7 @@ def write_cached_json(path: Path, value: Any) -> Any:
 
 
 def read_cached_json(path: Path) -> Any:
-    """None if the file is missing, or is not what `write_json` wrote under this name."""
+    """None if the file is missing, or is not what `write_cached_json` wrote under this name."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         checksum, value = json.loads(path.read_bytes())
         return value if checksum == digest(path.name, value) else None

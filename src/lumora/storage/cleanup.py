@@ -1,4 +1,4 @@
-"""The folder in which Lumora keeps kernels, plans, prepared weights and tuning records."""
+"""Measuring and clearing the cache, for `lumora cache`."""
 
 import os
 import time
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lumora.errors import LumoraError
 from lumora.storage import ownership
-from lumora.storage.eviction import YOUNG_SECONDS
+from lumora.storage.eviction import IN_USE_SECONDS
 from lumora.storage.location import cache_folder
-from lumora.storage.records_file import holds_records, usual_path
+from lumora.storage.records_file import default_path, holds_records
 
 _KINDS = (*ownership.REBUILDABLE, ownership.RECORDS)
 
@@ -22,7 +22,7 @@ def clear_cache(*, records: bool = False) -> None:
     """Delete what Lumora provably wrote to the folder. Tuning records stay, unless `records`."""
     for kind in _KINDS if records else ownership.REBUILDABLE:
         for path, status in _entries(kind).items():
-            if path.name.startswith(".") and status.st_mtime > time.time() - YOUNG_SECONDS:
+            if path.name.startswith(".") and status.st_mtime > time.time() - IN_USE_SECONDS:
                 continue  # Another process may still be writing this temporary file.
             try:
                 path.unlink(missing_ok=True)
@@ -45,8 +45,9 @@ def unproven_weights() -> dict[Path, int]:
 
 
 def _entries(kind: str) -> dict[Path, os.stat_result]:
+    """The files in one of the cache's subfolders that Lumora provably wrote."""
     files = ownership.regular_files(cache_folder() / kind)
     own = {*filter(ownership.is_signed, files), *ownership.old_entries(files)}
-    if kind == ownership.RECORDS and usual_path() in files and holds_records(usual_path()):
-        own.add(usual_path())
+    if kind == ownership.RECORDS and default_path() in files and holds_records(default_path()):
+        own.add(default_path())
     return {path: files[path] for path in own}

@@ -29,7 +29,9 @@ _TICK_NS = 10_000_000  # The kernel's clock for file times advances at least thi
 _F_GET_SEALS = 1034  # From Linux's fcntl.h. Not every build of Python has the name.
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
+    """What `stat` says of one version of a file."""
+
     inode: int
     size: int
     modified_ns: int
@@ -44,15 +46,15 @@ class MappedFile(mmap.mmap):
     """A read-only mapping that knows which file it shows. `stamp` is from when it was opened."""
 
     path: Path
-    stamp: Stamp
+    stamp: FileStamp
     _has_reliable_times: bool
     _checksum: str | None = None
-    _checked_at: Stamp | None = None
+    _checked_at: FileStamp | None = None
 
     @classmethod
     def open(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            stamp = Stamp.of(os.fstat(file.fileno()))
+            stamp = FileStamp.of(os.fstat(file.fileno()))
             mapped = cls(file.fileno(), stamp.size, access=mmap.ACCESS_READ)
             mapped.path, mapped.stamp = path.resolve(), stamp
             mapped._has_reliable_times = _has_reliable_times(file, stamp)
@@ -62,7 +64,7 @@ class MappedFile(mmap.mmap):
         return np.ndarray((len(self),), np.uint8, self)
 
     def checksum(self) -> str:
-        """Of the whole file. It is an error if the file was modified after it was opened."""
+        """The checksum of the whole file. Raises if the file was modified after it was opened."""
         now = self._stamp_at_path()
         if self._checksum is None or now != self._checked_at:
             self._update_checksum(now)
@@ -70,37 +72,39 @@ class MappedFile(mmap.mmap):
         return self._checksum
 
     def check_unmodified(self) -> None:
-        """Like `checksum`, but it reads the file again if its times cannot vouch for it."""
-        if not self._is_vouched_for():
+        """Raise if the file was modified. It is read again, unless its times prove otherwise."""
+        if not self._times_prove_unchanged():
             self._update_checksum(self._stamp_at_path())
 
-    def _update_checksum(self, now: Stamp | None) -> None:
+    def _update_checksum(self, now: FileStamp | None) -> None:
+        """Find the checksum, and compare it with any that is known for the file as opened."""
         if self.size() != len(self):  # Reading past the end of a shortened file would crash.
             raise self._modified()
-        expected = self._checksum or read_cached_json(_record("checksum", [self._stamp_key()]))
+        expected = self._checksum or read_cached_json(_entry("checksum", [self._stamp_key()]))
         if expected is None and self._is_rewritten(now):
             raise self._modified()
-        found = expected if expected and self._is_vouched_for() else self._read_checksum()
+        found = expected if expected and self._times_prove_unchanged() else self._read_checksum()
         if expected not in (None, found):
             raise self._modified()
         self._checksum, self._checked_at = found, now
 
-    def _is_rewritten(self, now: Stamp | None) -> bool:
+    def _is_rewritten(self, now: FileStamp | None) -> bool:
+        """Whether it was written in place. Replacing or deleting it leaves the mapping intact."""
         if now is None or now.inode != self.stamp.inode:
             return False
         return now.modified_ns != self.stamp.modified_ns
 
     def _read_checksum(self) -> str:
-        self._settle()
+        self._expose_later_writes()
         found = checksum(self.array())
-        if self._is_vouched_for():
+        if self._times_prove_unchanged():
             with suppress(LumoraError):  # A cache that cannot be written only costs time.
-                write_cached_json(_record("checksum", [self._stamp_key()]), found)
+                write_cached_json(_entry("checksum", [self._stamp_key()]), found)
         return found
 
-    def _settle(self) -> None:
+    def _expose_later_writes(self) -> None:
         """Make sure that any write from now on advances the file's change time."""
-        if not self._is_vouched_for():
+        if not self._times_prove_unchanged():
             return
         # A writable mapping updates the times only when it writes to a clean page.
         with suppress(OSError):
@@ -109,17 +113,17 @@ class MappedFile(mmap.mmap):
         if abs(time.time_ns() - self.stamp.changed_ns) < 2 * _TICK_NS:
             time.sleep(2 * _TICK_NS / 1e9)
 
-    def _is_vouched_for(self) -> bool:
+    def _times_prove_unchanged(self) -> bool:
         """Whether the file's times prove that it is as it was when it was opened."""
         return self._has_reliable_times and self._stamp_at_path() == self.stamp
 
-    def _stamp_at_path(self) -> Stamp | None:
+    def _stamp_at_path(self) -> FileStamp | None:
         try:
-            return Stamp.of(self.path.stat())
+            return FileStamp.of(self.path.stat())
         except OSError:
             return None
 
-    def _stamp_key(self) -> tuple[str, Stamp]:
+    def _stamp_key(self) -> tuple[str, FileStamp]:
         # The path stands in for the device, whose number can change with each mount.
         return str(self.path), self.stamp
 
@@ -127,11 +131,13 @@ class MappedFile(mmap.mmap):
         return LumoraError(f"{self.path} was modified after it was loaded: load it again")
 
 
-def _record(what: object, versions: list[Any]) -> Path:
+def _entry(what: object, versions: list[Any]) -> Path:
+    """Where the cache keeps `what` for these versions of some files."""
     return cache_entry("checksums", digest(what, versions), ".json")
 
 
-def _has_reliable_times(file: BinaryIO, stamp: Stamp) -> bool:
+def _has_reliable_times(file: BinaryIO, stamp: FileStamp) -> bool:
+    """Whether every write to this file will advance its change time."""
     # File systems with coarse times, such as FAT, SquashFS and SSHFS, mostly have no change time.
     if stamp.changed_ns % _TICK_NS == 0:
         return False
@@ -144,18 +150,18 @@ def _has_reliable_times(file: BinaryIO, stamp: Stamp) -> bool:
 
 
 def remembered(what: object, files: list[MappedFile], derive: Callable[[], Any]) -> Any:
-    """The JSON value that `derive` finds in these files, from the cache if it is there."""
-    versions = [x._stamp_key() if x._is_vouched_for() else x.checksum() for x in files]
-    if (value := read_cached_json(_record(what, versions))) is not None:
+    """The JSON value that `derive` computes from `files`, cached as `what` until they change."""
+    versions = [x._stamp_key() if x._times_prove_unchanged() else x.checksum() for x in files]
+    if (value := read_cached_json(_entry(what, versions))) is not None:
         return value
     for file in files:
-        file._settle()
+        file._expose_later_writes()
     value = json.loads(json.dumps(derive()))  # As a later start will read it.
     for file in files:
         file.check_unmodified()
     if all(file._stamp_at_path() == file.stamp for file in files):
         with suppress(LumoraError):  # A cache that cannot be written only costs time.
-            write_cached_json(_record(what, versions), value)
+            write_cached_json(_entry(what, versions), value)
     return value
 
 
@@ -172,6 +178,7 @@ def base_array(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def mapped_file(array: NDArray[Any]) -> MappedFile | None:
+    """The mapping that an array is a view of, if Lumora made it."""
     base = base_array(array).base
     return base if isinstance(base, MappedFile) else None
 

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ _SHA1_BYTES = 20
 
 
 def signed_name(stem: str, suffix: str = "") -> str:
+    """`STEM-lumora-SIGNATURE`, and then the suffix."""
     signature = hashlib.blake2b(os.fsencode(f"{stem}/{suffix}"), digest_size=8, person=b"lumora")
     return f"{stem}-lumora-{signature.hexdigest()}{suffix}"
 
@@ -41,11 +43,11 @@ def has_old_name(path: Path) -> bool:
 def regular_files(folder: Path) -> dict[Path, os.stat_result]:
     """The files directly in `folder`. Lumora makes no links or subfolders there."""
     files = {}
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as it:
-        for item in it:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        for path in folder.iterdir():
             with suppress(FileNotFoundError):  # Another process may be deleting it.
-                if item.is_file(follow_symlinks=False):
-                    files[Path(item.path)] = item.stat(follow_symlinks=False)
+                if stat.S_ISREG((status := path.lstat()).st_mode):
+                    files[path] = status
     return files
 
 
@@ -69,6 +71,7 @@ def old_entries(files: dict[Path, os.stat_result]) -> Iterator[Path]:
 
 
 def _is_checked_json(path: Path) -> bool:
+    """Whether this is `[checksum, value]` as earlier releases wrote it, and the two agree."""
     with path.open("rb") as file:
         if not _JSON_START.match(file.read(64)):
             return False

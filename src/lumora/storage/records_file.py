@@ -11,21 +11,20 @@ from lumora.storage.ownership import RECORDS
 
 # Every version of the schema has these in its table `winners`, which proves whose file it is.
 _OWN_COLUMNS = {"region", "machine", "schedule", "as_written", "spent"}
-BUSY_SECONDS = 60
+BUSY_SECONDS = 60  # How long to wait while another process is writing.
 
 
 @contextmanager
 def sqlite_errors_explained() -> Iterator[None]:
+    """Turn a locked, read-only or full database into a clear error."""
     try:
         yield
     except sqlite3.OperationalError as error:
-        remedy = "set LUMORA_CACHE to a writable folder"
-        raise LumoraError(
-            f"cannot use the records in {cache_folder()} ({error}): {remedy}"
-        ) from error
+        problem = f"cannot use the records in {cache_folder()} ({error})"
+        raise LumoraError(f"{problem}: set LUMORA_CACHE to a writable folder") from error
 
 
-def usual_path() -> Path:
+def default_path() -> Path:
     return cache_folder() / RECORDS / "records.sqlite"
 
 

@@ -33,7 +33,10 @@ def derived_weights(
     *,
     large_pages: bool = False,
 ) -> NDArray[np.uint8]:
-    """The bytes that `write` makes of `inputs`, mapped from the cache. Made again if altered."""
+    """The bytes that `write` computes from `inputs`, mapped from the cache's subfolder `kind`.
+
+    `write` runs only if the entry for `key` and `inputs` is missing or altered.
+    """
     path = cache_entry(kind, digest(key, [x.key for x in inputs]))
     if (found := map_if_intact(path, large_pages=large_pages)) is not None:
         return found
@@ -47,7 +50,7 @@ def derived_weights(
 
 
 def seal(path: Path, *, large_pages: bool = False) -> NDArray[np.uint8]:
-    """Record the checksum of an entry that was just written, and give its bytes."""
+    """Record the checksum of an entry that was just written, and map it."""
     data = _map(path, large_pages)
     write_cached_json(_seal_path(path), _checksum(data))
     return data
@@ -70,7 +73,7 @@ def _seal_path(path: Path) -> Path:
 def _map(path: Path, large_pages: bool) -> NDArray[np.uint8]:
     data = mapping.map_file(path)
     if large_pages and (file := mapping.mapped_file(data)) is not None:
-        with suppress(AttributeError, OSError):  # Not every system has them.
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
             file.madvise(mmap.MADV_HUGEPAGE)
     return data
 

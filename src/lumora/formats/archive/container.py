@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lumora.errors import LumoraError
-from lumora.formats.safetensors_file import (
+from lumora.formats.safetensors_layout import (
     StoredTensor,
     encode_header,
     read_safetensors,

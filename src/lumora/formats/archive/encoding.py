@@ -1,4 +1,7 @@
-"""Graphs as JSON. A node is `[op, inputs, dtype, shape, attribute, line]`."""
+"""Encoding graphs as JSON. A node is `[op, inputs, dtype, shape, attribute, line]`.
+
+`decoding.py` is the inverse.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,28 +10,26 @@ from typing import Any
 
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
-from lumora.graph.index import Index, Term, Var
+from lumora.graph.index import Index, Term
 from lumora.graph.node import Graph, Node, Weight
 from lumora.graph.tensor import State
 
 
-def encode_size(x: Index) -> Any:
+def _encode_size(x: Index) -> Any:
     """A number, a dimension's name, or `[operator, *operands]`."""
     terms, constant = ix.parts(x)
-    addends: list[Any] = []
-    for atom, coefficient in terms:
-        if isinstance(atom, Term):
-            text: Any = [atom.op, encode_size(atom.left), encode_size(atom.right)]
-        else:
-            assert isinstance(atom, Var)
-            text = atom.name
-        addends.append(text if coefficient == 1 else ["*", coefficient, text])
-    addends += [constant] * bool(constant or not addends)
+    addends = [_encode_atom(x) if n == 1 else ["*", n, _encode_atom(x)] for x, n in terms]
+    if constant or not addends:
+        addends.append(constant)
     return addends[0] if len(addends) == 1 else ["+", *addends]
 
 
-class Encoder:
-    """Collects the weights and states of all the graphs that it encodes."""
+def _encode_atom(x: Any) -> Any:
+    return [x.op, _encode_size(x.left), _encode_size(x.right)] if isinstance(x, Term) else x.name
+
+
+class GraphEncoder:
+    """Collects the weights and states of all the graphs that it encodes, for a file to store."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Array] = {}
@@ -36,17 +37,18 @@ class Encoder:
         self._state_numbers: dict[State, int] = {}
         self._weight_names: dict[Weight, str] = {}
 
-    def graph(self, graph: Graph) -> dict[str, Any]:
+    def encode(self, graph: Graph) -> dict[str, Any]:
         self._name_weights([node.attr for node in graph.leaves("weight")])
         numbers = {node: i for i, node in enumerate(graph.nodes())}
         return {
             "nodes": [self._node(node, numbers) for node in numbers],
             "outputs": [numbers[node] for node in graph.outputs],
             "updates": [[numbers[state], numbers[new]] for state, new in graph.updates],
-            "conditions": [[encode_size(margin), text] for margin, text in graph.conditions],
+            "conditions": [[_encode_size(margin), text] for margin, text in graph.conditions],
         }
 
-    def state(self, state: State) -> int:
+    def _state_number(self, state: State) -> int:
+        """A state's initial value is stored too, unless it is all zeros, as a KV cache is."""
         if state not in self._state_numbers:
             number, array = len(self.states), state.array
             self._state_numbers[state] = number
@@ -55,8 +57,8 @@ class Encoder:
                 self.tensors[f"states/{number}"] = array
         return self._state_numbers[state]
 
-    def named(self, arrays: Mapping[str, Array]) -> dict[str, str]:
-        """Where each is stored. A graph that holds one of them shares it."""
+    def add_weights(self, arrays: Mapping[str, Array]) -> dict[str, str]:
+        """Store arrays, and return each one's tensor name. Graphs that use one share it."""
         weights = {name: Weight(array) for name, array in arrays.items()}
         self._name_weights([*weights.values()])
         return {name: self._weight_names[weight] for name, weight in weights.items()}
@@ -64,7 +66,7 @@ class Encoder:
     def _name_weights(self, weights: list[Weight]) -> None:
         """Each trace may make its own copy of a weight, so weights are named by their values.
 
-        Equal weights within one graph stay apart, for it must match its tuning records.
+        Equal weights within one graph stay apart, or it would not match its tuning records.
         """
         names = self._weight_names
         taken = {names[weight] for weight in weights if weight in names}
@@ -77,7 +79,7 @@ class Encoder:
             self.tensors.setdefault(names[weight], weight.array)
 
     def _node(self, node: Node, numbers: dict[Node, int]) -> list[Any]:
-        inputs, shape = [numbers[x] for x in node.inputs], [*map(encode_size, node.shape)]
+        inputs, shape = [numbers[x] for x in node.inputs], [*map(_encode_size, node.shape)]
         return [node.op, inputs, node.dtype.name, shape, self._attribute(node), node.line]
 
     def _attribute(self, node: Node) -> Any:
@@ -88,17 +90,17 @@ class Encoder:
             case "weight":
                 return self._weight_names[attr]
             case "state":
-                return self.state(attr)
+                return self._state_number(attr)
             case "const":
                 return attr.hex()
             case "arange":
-                return encode_size(attr)
+                return _encode_size(attr)
             case "slice":
-                return [[*map(encode_size, attr[0])], attr[1]]
+                return [[*map(_encode_size, attr[0])], attr[1]]
             case "pad":
-                return [[*map(encode_size, attr[0])], attr[1].hex()]
+                return [[*map(_encode_size, attr[0])], attr[1].hex()]
             case "scan":
-                body, length = self.graph(attr.body), encode_size(attr.length)
+                body, length = self.encode(attr.body), _encode_size(attr.length)
                 fields = [body, attr.carries, attr.sequences, length, attr.reverse]
                 return [*fields, True] if attr.ends_early else fields
         return attr

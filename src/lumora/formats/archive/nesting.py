@@ -1,59 +1,46 @@
-"""How a function's arguments and results nest, as JSON.
+"""How a function's arguments and results nest in tuples, lists and dicts, as JSON.
 
-A leaf is the name of a port, or `{"fixed": text}` for a setting that the graph was traced with.
-Anything else is `{kind: [[key, part], ...]}`.
+Such a description is called a nest. A leaf is the name of a port, or `{"fixed": repr}` for a value
+that the graph was traced with. A container is `{kind: [[key, nest], ...]}`.
 """
 
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 from lumora.errors import DTypeError, LumoraError
-from lumora.formats.archive.decoding import expect, text
+from lumora.formats.archive.validation import as_text, expect
 from lumora.graph import trees
 
+# A "record" is a named tuple or a dataclass.
 _KINDS = ("tuple", "list", "dict", "record", "none")
-MOST_DEPTH = 64
+_MAX_DEPTH = 64  # Well within Python's limit on recursion.
 
 
 def describe(structure: trees.Structure, path: str, leaf: Callable[[str], Any]) -> Any:
-    """`leaf` describes the next leaf, given a name for it."""
+    """The nest for a tree's structure. `leaf` describes the next leaf, given its dotted path."""
     if structure is None:
         return leaf(path)
-    kind, keys, parts = structure
-    keys = getattr(kind, "_fields", keys)
-    if any(type(key) not in (str, int) for key in keys):
-        raise DTypeError(f"{path or 'the result'}: a file holds only keys that are str or int")
-    if kind is type(None) or issubclass(kind, list | dict):
-        label = "list" if issubclass(kind, list) else "dict" if issubclass(kind, dict) else "none"
-    else:
-        label = "tuple" if issubclass(kind, tuple) and not hasattr(kind, "_fields") else "record"
-    names = (
-        f"{path}.{key}" if path else key if type(key) is str else f"output_{key}" for key in keys
-    )
-    described = map(lambda part, name: describe(part, name, leaf), parts, names)
-    return {label: [*map(list, zip(keys, described, strict=True))]}
+    container, keys, parts = structure
+    entries = []
+    for key, part in zip(getattr(container, "_fields", keys), parts, strict=True):
+        if type(key) not in (str, int):
+            raise DTypeError(f"{path or 'the result'}: a file holds only keys that are str or int")
+        top_level_name = key if type(key) is str else f"output_{key}"
+        entries.append([key, describe(part, f"{path}.{key}" if path else top_level_name, leaf)])
+    return {_kind(container): entries}
 
 
-def ports(nest: Any, depth: int = 0) -> Iterator[str]:
-    """The names in a nest, in order. This also checks its form."""
-    if isinstance(nest, str):
-        yield text(nest)
-        return
-    expect(depth < MOST_DEPTH, f"arguments nest over {MOST_DEPTH} deep")
-    ((kind, parts),) = nest.items()
-    if kind == "fixed":
-        expect(isinstance(parts, str) and parts.isprintable(), "a setting is not text")
-        return
-    expect(kind in _KINDS, "arguments nest in an unknown way")
-    for key, part in parts:
-        expect(type(key) is int or text(key) == key, "a key is neither text nor a number")
-        yield from ports(part, depth + 1)
+def port_names(nests: Iterable[Any]) -> list[str]:
+    """The ports in some nests, in order. Raises `ValueError` unless the nests are well formed."""
+    names = [name for nest in nests for name in _port_names(nest, depth=0)]
+    expect(len(set(names)) == len(names), f"the names {names} are not all different: rename a key")
+    return names
 
 
 def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
-    """Put each of `value`'s leaves into `found`, under its port's name."""
+    """Put each leaf of the argument `value` into `found`, under its port's name."""
     if isinstance(nest, str):
         found[nest] = value
         return
@@ -62,10 +49,11 @@ def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
         if repr(value) != parts:
             raise LumoraError(f"{path} was exported as {parts}, and cannot be {value!r}")
         return
-    given = value._asdict() if hasattr(value, "_asdict") else trees.children(value)
     keys = [key for key, _ in parts]
-    if given is not None and kind != "dict" and isinstance(value, tuple | list):
+    if kind != "dict" and isinstance(value, tuple | list):
         given = dict(zip(keys, value, strict=True)) if len(value) == len(keys) else None
+    else:
+        given = value._asdict() if hasattr(value, "_asdict") else trees.children(value)
     if given is None or set(given) != set(keys):
         wanted = "None" if kind == "none" else f"a {kind} with the entries {keys}"
         raise DTypeError(f"{path} must be {wanted}, as when it was exported")
@@ -74,7 +62,7 @@ def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
 
 
 def put_together(nest: Any, values: Mapping[str, Any]) -> Any:
-    """Named tuples and dataclasses come back as named tuples: a file holds no class."""
+    """Nest the ports' `values`. Records come back as named tuples, since a file holds no class."""
     if isinstance(nest, str):
         return values[nest]
     ((kind, parts),) = nest.items()
@@ -82,10 +70,32 @@ def put_together(nest: Any, values: Mapping[str, Any]) -> Any:
         return None
     items = {key: put_together(part, values) for key, part in parts}
     if kind == "record":
-        return _record(tuple(items))(*items.values())
+        return _record_type(tuple(items))(*items.values())
     return items if kind == "dict" else (tuple if kind == "tuple" else list)(items.values())
 
 
+def _kind(container: type) -> str:
+    for base, kind in ((list, "list"), (dict, "dict"), (type(None), "none"), (tuple, "tuple")):
+        if issubclass(container, base) and not hasattr(container, "_fields"):
+            return kind
+    return "record"
+
+
+def _port_names(nest: Any, depth: int) -> Iterator[str]:
+    if isinstance(nest, str):
+        yield as_text(nest)
+        return
+    expect(depth < _MAX_DEPTH, f"arguments nest over {_MAX_DEPTH} deep")
+    ((kind, parts),) = nest.items()
+    if kind == "fixed":
+        expect(isinstance(parts, str) and parts.isprintable(), "a setting is not text")
+        return
+    expect(kind in _KINDS, "arguments nest in an unknown way")
+    for key, part in parts:
+        expect(type(key) is int or as_text(key) == key, "a key is neither text nor a number")
+        yield from _port_names(part, depth + 1)
+
+
 @cache
-def _record(fields: tuple[str, ...]) -> Any:
+def _record_type(fields: tuple[str, ...]) -> Any:
     return namedtuple("Record", fields, rename=True)

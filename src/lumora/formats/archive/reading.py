@@ -1,53 +1,50 @@
-"""Opening a file: everything in it is checked before any of it is compiled."""
+"""Opening a `.lumora` file. It is untrusted, so all of it is checked before any is compiled."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.formats.archive import container, nesting
-from lumora.formats.archive.decoding import (
-    MOST_AXES,
-    MOST_ELEMENTS,
-    Decoder,
-    dtype_of,
-    expect,
-    integer,
-    item,
-    text,
-)
-from lumora.formats.archive.function import Function, Interface, Port, Variant
-from lumora.formats.archive.limits import MOST_ARRAY_BYTES, check_arrays, check_dims
+from lumora.formats.archive import container, nesting, validation
+from lumora.formats.archive.decoding import GraphDecoder
+from lumora.formats.archive.function import Function
+from lumora.formats.archive.interface import Interface, Port, Variant, output_ports
+from lumora.formats.archive.validation import MOST_SIDE_BYTES, as_dtype, as_int, as_text, expect
 from lumora.graph import dtypes
 from lumora.graph.index import Index, concrete
 from lumora.graph.tensor import State
 from lumora.records import transfer
+from lumora.records.validation import record_problem
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
 from lumora.runtime.signature import Dim, bucket_of
 
-MOST_MANIFEST_BYTES = 128 << 20
-MOST_SIDE_BYTES = 128 << 20
-MOST_VARIANTS = 81
-MOST_STATES = 10_000
-FILE_NAME = re.compile(r"(\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
+_MAX_STATES = 10_000  # Each is a memory mapping, and a process may have only so many.
+# What Python raises when it meets JSON of the wrong form.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Archive:
-    """A verified `.lumora` file. Its functions share its weights and its states."""
+    """A verified `.lumora` file. Its programs share its weights and its states.
+
+    `kind`, `settings`, `files` and `weights` are as they were given to `save`. `programs` has each
+    program's interface and variants, by name.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._tensors = container.read(self.path)
         self.weight_bytes = sum(x.nbytes for name, x in self._tensors.items() if "/" in name)
-        with self._checking():
-            self._read()
+        try:
+            self._read_manifest()
+        except _MALFORMED as error:
+            # A constructor's error ends in the caller's line, which here is Lumora's own.
+            reason = re.sub(r" \(\w+\.py:\d+\)$", "", str(error))[:200]
+            reason = f"{reason} is missing" if isinstance(error, KeyError) else reason
+            raise container.damaged(self.path, f"its graph is not valid: {reason}") from error
 
     def function(
         self,
@@ -57,52 +54,45 @@ class Archive:
         threads: int | None = None,
         search: float | None = None,
     ) -> Function:
-        if name not in self._programs:
-            raise LumoraError(f"{self.path} has no program {name!r}: it has {self.programs}")
-        return Function(*self._programs[name], Options(device, search, threads))
-
-    @contextmanager
-    def _checking(self) -> Iterator[None]:
-        try:
-            yield
-        except _MALFORMED as error:
-            reason = re.sub(r" \(\w+\.py:\d+\)$", "", str(error))[:200]
-            reason = f"{reason} is missing" if isinstance(error, KeyError) else reason
-            raise container.damaged(self.path, f"its graph is not valid: {reason}") from error
+        """One of the programs, ready to be called."""
+        if name not in self.programs:
+            raise LumoraError(f"{self.path} has no program {name!r}: it has {[*self.programs]}")
+        return Function(*self.programs[name], Options(device, search, threads))
 
     @with_less_garbage_collection
-    def _read(self) -> None:
-        stored = self._tensors["manifest"]
-        expect(stored.nbytes <= MOST_MANIFEST_BYTES, f"it has over {MOST_MANIFEST_BYTES:,} bytes")
+    def _read_manifest(self) -> None:
+        stored, limit = self._tensors["manifest"], validation.MAX_MANIFEST_BYTES
+        expect(stored.nbytes <= limit, f"it has over {limit:,} bytes")
         manifest = json.loads(stored.tobytes())
-        self.kind = text(manifest["kind"])
+        self.kind = as_text(manifest["kind"])
         self.settings: dict[str, Any] = {**manifest["settings"]}
-        side = sum(x.nbytes for name, x in self._tensors.items() if name.startswith("files/"))
-        expect(side <= MOST_SIDE_BYTES, f"its side files have over {MOST_SIDE_BYTES:,} bytes")
-        self.weights = {
-            text(name): self._tensors[x] for name, x in manifest.get("weight_names", {}).items()
-        }
-        self.files = {
-            name.removeprefix("files/"): x.tobytes()
-            for name, x in self._tensors.items()
-            if name.startswith("files/")
-        }
-        expect(all(map(FILE_NAME.fullmatch, self.files)), "a side file has a bad name")
-        expect(len(manifest["states"]) <= MOST_STATES, f"it has over {MOST_STATES:,} states")
-        self._states = [self._state(i, fields) for i, fields in enumerate(manifest["states"])]
-        self.states = {text(k): item(self._states, i) for k, i in manifest["state_names"].items()}
-        self._programs = {text(k): self._program(x) for k, x in manifest["programs"].items()}
-        self.programs = list(self._programs)
+        self.files = self._read_side_files()
+        weight_names = manifest.get("weight_names", {})
+        self.weights = {as_text(name): self._tensors[x] for name, x in weight_names.items()}
+        expect(len(manifest["states"]) <= _MAX_STATES, f"it has over {_MAX_STATES:,} states")
+        self._states = [self._read_state(i, x) for i, x in enumerate(manifest["states"])]
+        self.programs = {as_text(k): self._read_program(x) for k, x in manifest["programs"].items()}
         expect(isinstance(manifest["records"], list), "its tuning records are no list")
         for record in manifest["records"]:
-            expect(not (fault := transfer.winner_fault(record)), f"a tuning record{fault}")
-        transfer.adopt(manifest["records"])
+            if problem := record_problem("winners", record, "a tuning record"):
+                raise ValueError(problem)
+        if manifest["records"]:
+            transfer.insert({"winners": manifest["records"]}, replace=False)
 
-    def _state(self, number: int, fields: Any) -> State:
-        shape = tuple(integer(size, 0, MOST_ELEMENTS) for size in fields["shape"])
-        dtype = dtype_of(fields["dtype"])
-        is_small = len(shape) <= MOST_AXES and prod(shape) * dtype.itemsize <= MOST_ARRAY_BYTES
-        expect(is_small, "a state is too large")
+    def _read_side_files(self) -> dict[str, bytes]:
+        files = {name: x for name, x in self._tensors.items() if name.startswith("files/")}
+        total = sum(x.nbytes for x in files.values())
+        expect(total <= MOST_SIDE_BYTES, f"its side files have over {MOST_SIDE_BYTES:,} bytes")
+        contents = {name.removeprefix("files/"): x.tobytes() for name, x in files.items()}
+        expect(
+            all(map(validation.SIDE_FILE_NAME.fullmatch, contents)), "a side file has a bad name"
+        )
+        return contents
+
+    def _read_state(self, number: int, fields: Any) -> State:
+        shape, dtype = tuple(map(as_int, fields["shape"])), as_dtype(fields["dtype"])
+        expect(len(shape) <= validation.MAX_AXES, "a state has too many axes")
+        expect(prod(shape) * dtype.itemsize <= validation.MAX_ARRAY_BYTES, "a state is too large")
         try:
             state = State.zeros(shape, dtype)
         except OSError as error:
@@ -112,33 +102,32 @@ class Archive:
             state.array[...] = initial
         return state
 
-    def _program(self, fields: Any) -> tuple[Interface, list[Variant]]:
-        check_dims(fields["dims"])
+    def _read_program(self, fields: Any) -> tuple[Interface, list[Variant]]:
+        validation.check_dim_names(fields["dims"])
         dims = {
-            name: Dim(name, _size(most), tuple(map(_size, buckets)))
-            for name, (most, buckets) in fields["dims"].items()
+            name: Dim(name, as_int(maximum, 1), tuple(as_int(end, 1) for end in buckets))
+            for name, (maximum, buckets) in fields["dims"].items()
         }
-        inputs = {text(name): _port(port, dims) for name, port in fields["inputs"].items()}
-        named = {n for port in inputs.values() for n in (*port.shape, port.size)}
-        expect(named >= dims.keys(), "no input gives one of the dimensions")
-        parameters = {text(name): nest for name, nest in fields["parameters"].items()}
-        nested = [name for nest in parameters.values() for name in nesting.ports(nest)]
+        inputs = {as_text(name): _read_port(x, dims) for name, x in fields["inputs"].items()}
+        given = {size for port in inputs.values() for size in (*port.shape, port.size)}
+        expect(given >= dims.keys(), "no input gives one of the dimensions")
+        parameters = {as_text(name): nest for name, nest in fields["parameters"].items()}
+        nested = nesting.port_names(parameters.values())
         expect(nested == list(inputs), "the parameters are not the inputs")
-        expect(0 < len(fields["variants"]) <= MOST_VARIANTS, "there are no graphs, or too many")
-        variants = [self._variant(x, dims, inputs) for x in fields["variants"]]
-        check_arrays(variants)
-        names = list(nesting.ports(fields["results"]))
-        expect(len(set(names)) == len(names), "two outputs have one name")
-        outputs = dict(zip(names, output_ports(variants), strict=True))
-        interface = Interface(inputs, outputs, dims, fields["batch"], parameters, fields["results"])
-        expect(interface.batch is None or interface.batch in dims, "the batch is no dimension")
-        return interface, variants
+        count = len(fields["variants"])
+        expect(0 < count <= validation.MAX_VARIANTS, "there are no graphs, or too many")
+        variants = [self._read_variant(x, dims, inputs) for x in fields["variants"]]
+        validation.check_array_sizes(x.graph for x in variants)
+        results, batch = fields["results"], fields["batch"]
+        expect(batch is None or batch in dims, "the batch is no dimension")
+        outputs = output_ports(results, variants)
+        return Interface(inputs, outputs, dims, batch, parameters, results), variants
 
-    def _variant(self, fields: Any, dims: dict[str, Dim], inputs: dict[str, Port]) -> Variant:
-        given = {name: _size(fields["sample"][name]) for name in dims}
-        sample = {bucket_of(dims[name], size): size for name, size in given.items()}
+    def _read_variant(self, fields: Any, dims: dict[str, Dim], inputs: dict[str, Port]) -> Variant:
+        by_name = {name: as_int(fields["sample"][name], 1) for name in dims}
+        sample = {bucket_of(dims[name], size): size for name, size in by_name.items()}
         sizes: dict[Any, Index] = {var.name: var.index for var in sample}
-        graph = Decoder(self._tensors, self._states, sizes).program(fields["graph"])
+        graph = GraphDecoder(self._tensors, self._states, sizes).decode(fields["graph"])
         arrays = (port for port in inputs.values() if not port.size)
         wanted = [(port.dtype, tuple(sizes.get(n, n) for n in port.shape)) for port in arrays]
         expect([(x.dtype, x.shape) for x in graph.inputs] == wanted, "the inputs differ")
@@ -147,30 +136,10 @@ class Archive:
         return Variant(graph, sample)
 
 
-def output_ports(variants: Sequence[Variant]) -> list[Port]:
-    """What holds of each output in all of the graphs."""
-    dims = [{var.name: var.index for var in x.sample} for x in variants]
-    ports = []
-    for nodes in zip(*(x.graph.outputs for x in variants), strict=True):
-        expect(
-            len({(x.dtype, len(x.shape)) for x in nodes}) == 1, "an output changes with the size"
-        )
-        shape: list[int | str | None] = []
-        for sizes in zip(*(x.shape for x in nodes), strict=True):
-            is_fixed = len(set(sizes)) == 1 and isinstance(sizes[0], int)
-            names = (name for name in dims[0] if sizes == tuple(own[name] for own in dims))
-            shape.append(sizes[0] if is_fixed else next(names, None))
-        ports.append(Port(nodes[0].dtype, tuple(shape)))
-    return ports
-
-
-def _size(x: Any) -> int:
-    return integer(x, 1, MOST_ELEMENTS)
-
-
-def _port(fields: Any, dims: dict[str, Dim]) -> Port:
+def _read_port(fields: Any, dims: dict[str, Dim]) -> Port:
+    """An array is `[dtype, shape]`, and an integer that gives a size is that dimension's name."""
     if isinstance(fields, str):
         return Port(dtypes.int64, (), dims[fields].name)
     dtype, shape = fields
-    sizes = (dims[n].name if isinstance(n, str) else integer(n, 0, MOST_ELEMENTS) for n in shape)
-    return Port(dtype_of(dtype), tuple(sizes))
+    sizes = (dims[size].name if isinstance(size, str) else as_int(size) for size in shape)
+    return Port(as_dtype(dtype), tuple(sizes))

@@ -1,6 +1,6 @@
-"""ONNX's nodes, and the elementwise primitives in terms of them.
+"""Building ONNX nodes and constants, and expressing the elementwise primitives in them.
 
-Runtimes have few operators for narrow types, so those are computed in wider ones.
+Runtimes implement few operators for narrow types, so those are computed in wider ones.
 """
 
 import math
@@ -14,65 +14,68 @@ from onnx import helper
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, DType
 
-_SAME = {"add": "Add", "mul": "Mul", "sin": "Sin", "sqrt": "Sqrt", "less": "Less"}
+_DIRECT_OPS = {"add": "Add", "mul": "Mul", "sin": "Sin", "sqrt": "Sqrt", "less": "Less"}
+element_type = helper.np_dtype_to_tensor_dtype
 
 
-def element(dtype: DType) -> int:
-    return helper.np_dtype_to_tensor_dtype(dtype)
+def value_info(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Any:
+    return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
 
-def declared(name: str, dtype: DType, shape: Sequence[int | str | None]) -> Any:
-    return helper.make_tensor_value_info(name, element(dtype), shape)
+def compute_type(dtype: DType) -> DType:
+    """A widely supported type that holds every value of `dtype`.
 
-
-def carrier(dtype: DType) -> DType:
-    """A type that holds all its values. Of a uint64 it keeps the bits, enough to add or move."""
+    For uint64 that is int64, which keeps only the bits. That is enough to add or move them.
+    """
     if dtype in dtypes.FLOATS or dtype in dtypes.HALVES:
         return dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
     return dtypes.int32 if dtype.itemsize < 4 or dtype == dtypes.int32 else dtypes.int64
 
 
-class Nodes:
-    """Values are names, none of which is among those `taken`."""
+class OnnxBuilder:
+    """Collects `nodes` and `constants`. A value is its name, which is never a `reserved` one."""
 
-    def __init__(self, taken: Collection[str]) -> None:
-        self.made: list[Any] = []
+    def __init__(self, reserved: Collection[str]) -> None:
+        self.nodes: list[Any] = []
         self.constants: dict[str, Array] = {}
-        self.reads_bits = False
-        self._names = (name for name in map("t{}".format, count()) if name not in taken)
-        self._known: dict[Any, str] = {}
+        self.uses_bitcast = False
+        self._names = (name for name in map("t{}".format, count()) if name not in reserved)
+        self._constant_names: dict[Any, str] = {}
 
-    def name(self) -> str:
+    def new_name(self) -> str:
         return next(self._names)
 
-    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.made.append(helper.make_node(kind, inputs, [name := self.name()], **attributes))
+    def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node with one output."""
+        name = self.new_name()
+        self.nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
 
     def constant(self, array: Array, key: Any = None) -> str:
+        """Equal constants are stored once. A `key` spares a large one from being compared."""
         key = key or (array.dtype, array.shape, array.tobytes())
-        if key not in self._known:
-            self._known[key] = name = self.name()
+        if key not in self._constant_names:
+            self._constant_names[key] = name = self.new_name()
             self.constants[name] = array
-        return self._known[key]
+        return self._constant_names[key]
 
     def integers(self, values: Sequence[int]) -> str:
         return self.constant(np.array(values, np.int64))
 
-    def scalar(self, value: Any, dtype: DType) -> str:
+    def scalar(self, value: Any, dtype: DType = dtypes.int64) -> str:
         return self.constant(np.array(value, dtype))
 
-    def cast(self, x: str, old: DType, new: DType) -> str:
-        return x if old == new else self.op("Cast", x, to=element(new))
+    def cast(self, x: str, old: DType, new: DType = dtypes.int64) -> str:
+        return x if old == new else self.op("Cast", x, to=element_type(new))
 
-    def carried(self, kind: str, dtype: DType, operands: Sequence[str], *first: str) -> str:
-        wide = carrier(dtype)
-        return self.cast(
-            self.op(kind, *first, *(self.cast(x, dtype, wide) for x in operands)), wide, dtype
-        )
+    def widened(self, op_type: str, dtype: DType, operands: Sequence[str], *first: str) -> str:
+        """An operator computed in `compute_type(dtype)`. The inputs in `first` are not cast."""
+        wide = compute_type(dtype)
+        result = self.op(op_type, *first, *(self.cast(x, dtype, wide) for x in operands))
+        return self.cast(result, wide, dtype)
 
     def elementwise(self, op: str, operands: Sequence[str], old: DType, new: DType) -> str:
-        """`old` is the type of the last operand."""
+        """`old` is the type of the last operand, and `new` that of the result."""
         x = operands[0]
         match op:
             case "cast":
@@ -82,50 +85,49 @@ class Nodes:
             case "bitcast" if {old, new} <= {*dtypes.INTEGERS}:
                 return self.cast(x, old, new)
             case "bitcast":
-                self.reads_bits = True
-                return self.op("BitCast", x, to=element(new))
+                self.uses_bitcast = True
+                return self.op("BitCast", x, to=element_type(new))
             case "select":
-                return self.carried("Where", new, operands[1:], x)
+                return self._where(new, *operands)
             case "bitand":
                 return self.op("And" if new == dtypes.bool_ else "BitwiseAnd", *operands)
             case "exp2":
                 return self.op("Pow", self.scalar(2, new), x)
             case "log2":  # In float64, so that a power of two rounds to a whole number.
                 natural = self.op("Log", self.cast(x, new, dtypes.float64))
-                return self.cast(
-                    self.op("Div", natural, self.scalar(math.log(2), dtypes.float64)),
-                    dtypes.float64,
-                    new,
-                )
+                binary = self.op("Div", natural, self.scalar(math.log(2), dtypes.float64))
+                return self.cast(binary, dtypes.float64, new)
             case "div" | "mod":
-                return self._divided(op, x, operands[1], new)
-        return self.op(_SAME[op], *operands)
+                return self._divide(op, x, operands[1], new)
+        return self.op(_DIRECT_OPS[op], *operands)
 
-    def _divided(self, op: str, x: str, by: str, dtype: DType) -> str:
-        """ONNX rounds a quotient towards zero, and fails on a divisor of zero."""
+    def _where(self, dtype: DType, condition: str, *values: str) -> str:
+        return self.widened("Where", dtype, values, condition)
 
-        def where(test: str, *values: str) -> str:
-            return self.carried("Where", dtype, values, test)
+    def _divide(self, op: str, x: str, divisor: str, dtype: DType) -> str:
+        """Lumora's integer division floors, and gives 0 for a divisor of 0.
 
+        ONNX's rounds towards zero, and fails on such a divisor.
+        """
         zero = self.scalar(0, dtype)
         if dtype.kind == "f" and op == "div":
-            return self.op("Div", x, by)
-        if dtype.kind == "f":
-            rest = self.op("Mod", x, by, fmod=1)
-            is_across = self.op(
-                "Less", self.op("Mul", self.op("Sign", rest), self.op("Sign", by)), zero
-            )
-            return where(is_across, self.op("Add", rest, by), rest)
-        is_special = self.op("Equal", by, zero)
-        if dtype.kind == "i":  # The lowest number over -1 would trap.
-            is_special = self.op("Or", is_special, self.op("Equal", by, self.scalar(-1, dtype)))
-        safe = where(is_special, self.scalar(1, dtype), by)
-        rest = self.op("Mod", x, safe)
+            return self.op("Div", x, divisor)
+        if dtype.kind == "f":  # The remainder must have the divisor's sign.
+            remainder = self.op("Mod", x, divisor, fmod=1)
+            signs = self.op("Mul", self.op("Sign", remainder), self.op("Sign", divisor))
+            differ = self.op("Less", signs, zero)
+            return self._where(dtype, differ, self.op("Add", remainder, divisor), remainder)
+        # For a divisor of 0 or -1, the quotient is `x * divisor`. The minimum over -1 would trap.
+        is_special = self.op("Equal", divisor, zero)
+        if dtype.kind == "i":
+            is_minus_one = self.op("Equal", divisor, self.scalar(-1, dtype))
+            is_special = self.op("Or", is_special, is_minus_one)
+        safe = self._where(dtype, is_special, self.scalar(1, dtype), divisor)
+        remainder = self.op("Mod", x, safe)
         if op == "mod":
-            return rest
-        quotient = self.op("Div", x, safe)
-        is_above = self.op(
-            "Not", self.op("Equal", self.op("Sub", x, self.op("Mul", quotient, safe)), rest)
-        )
-        quotient = self.op("Sub", quotient, self.cast(is_above, dtypes.bool_, dtype))
-        return where(is_special, self.op("Mul", x, by), quotient)
+            return remainder
+        truncated = self.op("Div", x, safe)
+        truncated_remainder = self.op("Sub", x, self.op("Mul", truncated, safe))
+        rounded_up = self.op("Not", self.op("Equal", truncated_remainder, remainder))
+        floored = self.op("Sub", truncated, self.cast(rounded_up, dtypes.bool_, dtype))
+        return self._where(dtype, is_special, self.op("Mul", x, divisor), floored)

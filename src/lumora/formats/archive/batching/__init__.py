@@ -1,74 +1,77 @@
-"""The proof that rows can share a call. The service puts different callers' rows side by side.
+"""Proving that the rows of a batch are independent, so that different callers can share a call.
 
-`rows.py` rewrites each bucket's graph as a program for one row, which knows neither the row's
-position nor the number of rows. `equivalence.py` then shows that all buckets have the same one.
+The proof has two steps:
+
+1. `row_program.py` rewrites each bucket's graph as a program for a single row, which knows neither
+   that row's position nor the number of rows. Where that is impossible, the rows interact.
+2. `equivalence.py` shows that all buckets have the same such program. Each bucket is traced
+   separately, so Python code such as `if x.shape[0] == 1` could have made them differ.
+
+Both steps err on the side of refusing. docs/export.md lists what they accept.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
 
-from lumora.formats.archive.batching.equivalence import Terms
-from lumora.formats.archive.batching.layouts import Layout
-from lumora.formats.archive.batching.requests import RowsMeetError
-from lumora.formats.archive.batching.rows import row_program
+from lumora.formats.archive.batching.equivalence import ValueNumbering
+from lumora.formats.archive.batching.layouts import RowLayout
+from lumora.formats.archive.batching.queries import DependentRowsError
+from lumora.formats.archive.batching.row_program import row_program
+from lumora.formats.archive.interface import Interface, Port, Variant
 from lumora.graph.index import Var
 from lumora.graph.node import Node
 from lumora.runtime.garbage import with_less_garbage_collection
 
-if TYPE_CHECKING:
-    from lumora.formats.archive.function import Port, Variant
-
-__all__ = ["RowsMeetError", "check_batch"]
+__all__ = ["batch_refusal"]
 
 
 @with_less_garbage_collection
-def check_batch(
-    name: str, inputs: Mapping[str, Port], outputs: Mapping[str, Port], variants: Sequence[Variant]
-) -> None:
-    """Raise `RowsMeetError` unless each row along the dimension `name` gets what it would alone."""
-    _check_ports(name, inputs, outputs)
-    arrays = [port for port in inputs.values() if not port.size]
-    layouts = _layouts(name, arrays), _layouts(name, [*outputs.values()])
-    # Requests share a call only if their other sizes are equal, and so in the same buckets.
+def batch_refusal(interface: Interface, variants: Sequence[Variant]) -> str | None:
+    """Why the rows along `interface.batch` cannot share a call. None if they can, or it is None."""
+    try:
+        if interface.batch is not None:
+            _prove(interface.batch, interface, variants)
+    except DependentRowsError as error:
+        return f"rows cannot be batched along {interface.batch!r}: {error}"
+    return None
+
+
+def _prove(batch: str, interface: Interface, variants: Sequence[Variant]) -> None:
+    for name, port in interface.inputs.items():
+        if port.size == batch or port.shape.count(batch) > 1:
+            raise DependentRowsError(f"the input {name!r} may have it only as one axis")
+    for name, port in interface.outputs.items():
+        if port.shape.count(batch) != 1:
+            raise DependentRowsError(f"the output {name!r} must have it as exactly one axis")
+    inputs = _layouts(batch, (port for port in interface.inputs.values() if not port.size))
+    outputs = _layouts(batch, interface.outputs.values())
+
+    # Buckets of several sizes come first: their symbolic shapes locate a fault best.
+    buckets = [
+        (var, variant) for variant in variants for var in variant.sample if var.name == batch
+    ]
+    buckets.sort(key=lambda pair: pair[0].low == pair[0].high)
+    # Requests share a call only if their other sizes are equal, and so are in the same buckets.
     groups: dict[frozenset[Var], dict[Var, list[Node]]] = defaultdict(dict)
-    for rows, (graph, sample) in _symbolic_first(name, variants):
+    for rows, (graph, sample) in buckets:
         if graph.updates:
-            raise RowsMeetError("the function changes a state")
-        groups[frozenset(sample) - {rows}][rows] = row_program(graph, rows, *layouts)
+            raise DependentRowsError("the function changes a state")
+        groups[frozenset(sample) - {rows}][rows] = row_program(graph, rows, inputs, outputs)
     for programs in groups.values():
         _check_buckets_agree(programs)
 
 
-def _check_ports(name: str, inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -> None:
-    for label, port in inputs.items():
-        if port.size == name or port.shape.count(name) > 1:
-            raise RowsMeetError(f"the input {label!r} may have it only as one axis")
-    for label, port in outputs.items():
-        if port.shape.count(name) != 1:
-            raise RowsMeetError(f"the output {label!r} must have it as exactly one axis")
-
-
-def _layouts(name: str, ports: Sequence[Port]) -> list[Layout | None]:
-    return [Layout(port.shape.index(name), 1) if name in port.shape else None for port in ports]
-
-
-def _symbolic_first(name: str, variants: Sequence[Variant]) -> list[tuple[Var, Variant]]:
-    """Each graph with its number of rows. Where that is a symbol, shapes locate a fault best."""
-    pairs = [(var, variant) for variant in variants for var in variant.sample if var.name == name]
-    return sorted(pairs, key=lambda pair: pair[0].low == pair[0].high)
+def _layouts(batch: str, ports: Iterable[Port]) -> list[RowLayout | None]:
+    return [RowLayout(x.shape.index(batch), 1) if batch in x.shape else None for x in ports]
 
 
 def _check_buckets_agree(programs: Mapping[Var, Sequence[Node]]) -> None:
-    """Each bucket is traced on its own, so Python code may have made each a different function."""
-    terms = Terms()
+    numbering = ValueNumbering()
     (first, expected), *others = programs.items()
     for rows, found in others:
         for one, other in zip(expected, found, strict=True):
-            if line := terms.difference(one, other):
-                raise RowsMeetError(
+            if line := numbering.first_difference(one, other):
+                raise DependentRowsError(
                     f"the function was traced differently for batches of {_sizes(rows)} and of "
                     f"{_sizes(first)}. If both mean the same, trace it once, with "
                     f"Dim({rows.name!r}, max, buckets=()) ({line})"

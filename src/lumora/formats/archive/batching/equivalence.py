@@ -1,8 +1,8 @@
-"""Whether two programs for one row are the same function.
+"""Deciding whether two programs for one row are the same function, by value numbering.
 
-Each node gets a number for its elements in row-major order, and equal numbers mean equal elements.
-Tracing one row takes short cuts that tracing a symbolic number of rows cannot: it leaves out views
-of axes of size 1, and works out small constants. So neither of these changes a number.
+Each node gets a number, such that nodes with equal numbers have equal elements in row-major order.
+Tracing a batch of one row takes short cuts that tracing a symbolic batch cannot: it omits views
+of axes of size 1, and folds small constants. So the numbering ignores both differences.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.errors import BoundsError
-from lumora.formats.archive.batching.bounds import Interval, range_of
+from lumora.formats.archive.batching.ranges import SymbolicRange
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
@@ -19,13 +19,15 @@ from lumora.graph.index import Index
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import ELEMENTWISE, VIEWS, Node, Weight, walk
 
-# Constants of up to this many elements are worked out. Importers fold only far smaller ones.
-_MOST_FOLDED = 4096
-# Large weights are compared in full only if they start alike, so most are never read.
-_SAMPLE = 64
+# Constants of up to this many elements are folded. Importers fold only far smaller ones.
+_MAX_FOLDED = 4096
+# Large weights are compared in full only if they start the same, so most are never read.
+_PREFIX_ELEMENTS = 64
 
 
-class _Term(NamedTuple):
+class _Operation(NamedTuple):
+    """What determines a value. `operands` are value numbers."""
+
     op: str
     dtype: Any
     elements: Index
@@ -33,22 +35,23 @@ class _Term(NamedTuple):
     operands: tuple[int, ...] = ()
 
 
-class Terms:
+class ValueNumbering:
     def __init__(self) -> None:
-        self._numbers: dict[_Term, int] = {}
-        self._terms: list[tuple[_Term, str]] = []  # By number, with a line that makes each.
-        self._constants: dict[int, Array] = {}  # Flat, or one value that fills the tensor.
-        self._sizes: dict[int, Index] = {}  # Of int64 tensors that one integer or size fills.
-        self._weights: dict[Any, list[Weight]] = {}
+        self._numbers: dict[_Operation, int] = {}
+        # The next three are indexed by value number.
+        self._operations: list[tuple[_Operation, str]] = []  # Each with a source line.
+        self._constants: dict[int, Array] = {}  # Flat, or a scalar that fills the tensor.
+        self._fills: dict[int, Index] = {}  # The integer or size that fills an int64 tensor.
+        self._weights_by_prefix: dict[Any, list[Weight]] = {}
         self._nodes: dict[Node, int] = {}
 
-    def difference(self, one: Node, other: Node) -> str | None:
+    def first_difference(self, one: Node, other: Node) -> str | None:
         """The line at which the two begin to differ, or None if they are equal."""
         a, b = (self._number(node, self._nodes, 0) for node in (one, other))
         if a == b:
             return None if one.shape == other.shape else one.line
-        while True:
-            (left, line), (right, other_line) = self._terms[a], self._terms[b]
+        while True:  # Descend while the operations are the same, and only their operands differ.
+            (left, line), (right, other_line) = self._operations[a], self._operations[b]
             pairs = [(x, y) for x, y in zip(left.operands, right.operands, strict=False) if x != y]
             if left[:-1] != right[:-1] or not pairs:
                 # The later number is made from the earlier one, if either is.
@@ -56,7 +59,7 @@ class Terms:
             a, b = pairs[0]
 
     def _number(self, root: Node, known: dict[Node, int], depth: int) -> int:
-        """`root` lies within `depth` scans, and `known` has the inputs of the innermost."""
+        """Number `root`, which is inside `depth` scans. `known` has the innermost's inputs."""
         for node in walk([root], known.__contains__):
             if node not in known:
                 operands = [known[x] for x in node.inputs]
@@ -67,11 +70,12 @@ class Terms:
         return known[root]
 
     def _intern(self, node: Node, op: str, settings: Any, operands: Sequence[int] = ()) -> int:
-        term = _Term(op, node.dtype, ix.count(node.shape), settings, tuple(operands))
-        if term not in self._numbers:
-            self._numbers[term] = len(self._terms)
-            self._terms.append((term, node.line))
-        return self._numbers[term]
+        """The number of an operation with `node`'s type, which is new unless it was seen before."""
+        operation = _Operation(op, node.dtype, ix.count(node.shape), settings, tuple(operands))
+        if operation not in self._numbers:
+            self._numbers[operation] = len(self._operations)
+            self._operations.append((operation, node.line))
+        return self._numbers[operation]
 
     def _scan(self, node: Node, operands: list[int], depth: int) -> int:
         loop = node.attr
@@ -87,10 +91,11 @@ class Terms:
     def _value(self, node: Node, operands: list[int]) -> int:
         if (settings := _settings(node)) is None:
             return operands[0]
-        if (size := self._size(node, operands)) is not None:
+        if (size := self._fill(node, operands)) is not None:
             if isinstance(size, int):
                 return self._constant(node, np.array(size, node.dtype))
-            self._sizes[number := self._intern(node, "size", size)] = size
+            number = self._intern(node, "size", size)
+            self._fills[number] = size
             return number
         if (values := self._folded(node, operands)) is not None:
             return self._constant(node, values)
@@ -98,23 +103,22 @@ class Terms:
             return self._weight(node)
         return self._intern(node, node.op, settings, operands)
 
-    def _size(self, node: Node, operands: list[int]) -> Index | None:
-        """The size that fills a tensor, where it is made from other sizes."""
+    def _fill(self, node: Node, operands: list[int]) -> Index | None:
+        """The size that fills a tensor, if it is a sum or a product of other sizes."""
         if node.op == "arange" and node.shape == (1,):
             size: Index = node.attr
-        elif not operands or any(x not in self._sizes for x in operands):
+        elif not operands or any(x not in self._fills for x in operands):
             return None
         elif node.op in ("add", "mul"):
-            a, b = (self._sizes[x] for x in operands)
+            a, b = (self._fills[x] for x in operands)
             size = a + b if node.op == "add" else a * b
         else:
-            return self._sizes[operands[0]] if node.op == "broadcast" else None
-        return size if Interval(size, size).is_within(*range_of(node.dtype)) else None
+            return self._fills[operands[0]] if node.op == "broadcast" else None
+        return size if SymbolicRange(size, size).fits(node.dtype) else None
 
     def _folded(self, node: Node, operands: list[int]) -> Array | None:
-        if node.op in ("input", "state", "result") or any(
-            x not in self._constants for x in operands
-        ):
+        """The node's values, if it is small or uniform, and its operands are constants."""
+        if node.op in ("input", "state", "result") or not self._constants.keys() >= {*operands}:
             return None
         values = [self._constants[x] for x in operands]
         if values and not any(x.ndim for x in values) and node.op != "pad":
@@ -124,7 +128,7 @@ class Terms:
                 scalar = Node(node.op, node.inputs, node.dtype, (), None, node.line)
                 return interpret([scalar], dict(zip(node.inputs, values, strict=True)), {})[0]
         counts = [ix.count(x.shape) for x in (node, *node.inputs)]
-        if not all(isinstance(count, int) and 0 < count <= _MOST_FOLDED for count in counts):
+        if not all(isinstance(count, int) and 0 < count <= _MAX_FOLDED for count in counts):
             return None
         given = {
             x: np.broadcast_to(flat, ix.count(x.shape)).reshape(x.shape)  # type: ignore[arg-type]
@@ -132,7 +136,7 @@ class Terms:
         }
         try:
             return interpret([node], given, {})[0]
-        except (BoundsError, KeyError):  # It fails as it runs, or it needs an open size.
+        except (BoundsError, KeyError):  # It fails as it runs, or it needs a dynamic size.
             return None
 
     def _constant(self, node: Node, values: Array) -> int:
@@ -143,19 +147,20 @@ class Terms:
         number = self._intern(node, "constant", data)
         self._constants[number] = flat
         if node.dtype == dtypes.int64 and not flat.ndim:
-            self._sizes[number] = int(flat)
+            self._fills[number] = int(flat)
         return number
 
     def _weight(self, node: Node) -> int:
         """Each trace may have made its own copy of a weight."""
         array = node.attr.array
-        sample = array.dtype, array.size, array.flat[:_SAMPLE].tobytes()
-        alike = self._weights.setdefault(sample, [])
-        same = next((x for x in alike if x == node.attr), None)
-        same = same or next((x for x in alike if _same_bits(x.array, array)), None)
-        if same is None:
-            alike.append(same := node.attr)
-        return self._intern(node, "weight", same)
+        prefix = array.dtype, array.size, array.flat[:_PREFIX_ELEMENTS].tobytes()
+        alike = self._weights_by_prefix.setdefault(prefix, [])
+        if node.attr not in alike:
+            for other in alike:
+                if _same_bits(other.array, array):
+                    return self._intern(node, "weight", other)
+            alike.append(node.attr)
+        return self._intern(node, "weight", node.attr)
 
 
 def _same_bits(a: Array, b: Array) -> bool:
@@ -163,12 +168,12 @@ def _same_bits(a: Array, b: Array) -> bool:
     return bool(np.array_equal(a.view(bits).reshape(-1), b.view(bits).reshape(-1)))
 
 
-def _long(sizes: Sequence[Index]) -> tuple[Index, ...]:
+def _squeezed(sizes: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(size for size in sizes if size != 1)
 
 
 def _settings(node: Node) -> Any:
-    """What a node does to its operands, told without axes of size 1. None if it does nothing."""
+    """What a node does to its operands, ignoring axes of size 1. None if it changes no element."""
     if node.op in ELEMENTWISE:
         return ()
     if not node.inputs or node.op == "result":
@@ -183,12 +188,12 @@ def _settings(node: Node) -> Any:
         return ix.count(source[:axis]), source[axis], node.shape[-1], *spacing
     if node.op == "permute":
         order = [axes.index(axis) for axis in node.attr if axis in axes]
-        return None if order == sorted(order) else (_long(source), tuple(order))
+        return None if order == sorted(order) else (_squeezed(source), tuple(order))
     if node.op == "slice":
         views = tuple((source[i], node.shape[i], node.attr[0][i], node.attr[1][i]) for i in axes)
         is_whole = all((size, start, step) == (old, 0, 1) for old, size, start, step in views)
         return None if is_whole and ix.count(node.shape) == ix.count(source) else views
-    if node.op == "reshape" or _long(node.shape) == _long(source):
+    if node.op == "reshape" or _squeezed(node.shape) == _squeezed(source):
         return None
     if node.op == "reduce":
         return node.attr[0], tuple((source[axis], axis in node.attr[1]) for axis in axes)

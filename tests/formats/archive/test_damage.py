@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lumora as lm
-from lumora.formats.archive import Archive, container, reading
+from lumora.formats.archive import Archive, container, reading, validation
 from lumora.storage import clear_cache
 
 WEIGHT = np.arange(32, dtype=np.float32).reshape(8, 4)
@@ -136,7 +136,7 @@ def test_oversized_parts_are_refused(file, monkeypatch):
     file.tensors["files/notes.txt"] = np.zeros(101, np.uint8)
     monkeypatch.setattr(reading, "MOST_SIDE_BYTES", 100)
     assert "over 100 bytes" in refusal(file.write())
-    monkeypatch.setattr(reading, "MOST_MANIFEST_BYTES", 1000)
+    monkeypatch.setattr(validation, "MAX_MANIFEST_BYTES", 1000)
     assert "over 1,000 bytes" in refusal(file.path)
 
 

@@ -129,6 +129,11 @@ def test_conditions_on_sizes_still_hold(again):
             loaded(rows(count))
 
 
+def test_an_output_that_changes_its_type_with_the_bucket_is_refused(again):
+    with pytest.raises(lm.LumoraError, match="data type or rank changes with the size"):
+        again(lambda x: x > 0 if x.shape[0] == 1 else x, rows(3), dynamic=[{0: ROWS}])
+
+
 def test_a_bad_index_names_the_line_that_was_exported(again):
     loaded = again(lambda i: lm.asarray(WEIGHT)[i], np.array([1]), device="cpu")
     with pytest.raises(IndexError, match=r"test_functions\.py:\d+"):
@@ -161,7 +166,7 @@ def test_tuning_records_travel_with_the_file(tmp_path, monkeypatch):
 
 
 def test_a_file_of_version_1_opens():
-    loaded = lm.load(Path(__file__).parents[1] / "fixtures/function-v1.lumora", device="reference")
+    loaded = lm.load(Path(__file__).parents[2] / "fixtures/function-v1.lumora", device="reference")
     x = np.array([[1, 2, 3], [-4, 5, 6]], np.float32)
     found = loaded(x, np.array([2, 0], np.int32))
     np.testing.assert_allclose(found["scores"], np.maximum(x @ np.arange(6).reshape(3, 2), 0))

@@ -59,12 +59,12 @@ def stacked_indices(x):
 
 
 def late_mixing(x):
-    """The rows meet in a carry that only reaches the result through two others."""
+    """The rows mix in a carry that only reaches the result through two others."""
     return lm.scan(lambda c, _: ((c[1], c[2], c[2][::-1]), None), (x, x, x), length=3)[0][0]
 
 
 def nested_mixing(x):
-    """They meet in an outer carry that only the inner loop reads."""
+    """They mix in an outer carry that only the inner loop reads."""
 
     def outer(carry, _):
         inner = lm.scan(lambda total, _: (total + carry[1], None), carry[0], length=2)[0]
@@ -108,7 +108,7 @@ def test_independent_rows_are_a_batch(exported, name):
 
 
 POSITION, COUNT, BUCKETS = "the row's position", "the number of rows", "traced differently"
-MEETING = {
+DEPENDENT = {
     "mean": (lambda x: x - x.mean(axis=0), "a reduce runs across them"),
     "attention between rows": (lambda x: x @ x.T @ x, "a reduce runs across them"),
     "flip": (lambda x: x[::-1], "a slice runs across them"),
@@ -151,9 +151,9 @@ MEETING = {
 }
 
 
-@pytest.mark.parametrize("name", MEETING)
-def test_rows_that_meet_are_refused_with_the_users_line(exported, tmp_path, name):
-    function, reason = MEETING[name]
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_dependent_rows_are_refused_with_the_users_line(exported, tmp_path, name):
+    function, reason = DEPENDENT[name]
     with pytest.raises(ShapeError, match=reason) as refusal:
         exported(function)
     assert re.search(r"along 'rows': .* \(test_batching\.py:\d+\)$", str(refusal.value))
@@ -204,9 +204,9 @@ def test_each_bucket_of_another_size_is_proved(tmp_path):
         export(lambda x: x[::-1] if x.shape[1] == 1 else x)
 
 
-def test_a_stored_file_whose_rows_meet_loads_without_a_batch():
+def test_a_stored_file_with_dependent_rows_loads_without_a_batch():
     """An earlier version accepted `batch="rows"` for `roll(x, 1, axis=0) * 2 + x`."""
-    path = Path(__file__).parents[1] / "fixtures/false-batch-v1.lumora"
+    path = Path(__file__).parents[2] / "fixtures/false-batch-v1.lumora"
     loaded = lm.load(path, device="reference")
     np.testing.assert_allclose(loaded(X), np.roll(X, 1, axis=0) * 2 + X)
     assert loaded.batch is None and "cannot be batched along 'rows'" in loaded.batch_refusal
