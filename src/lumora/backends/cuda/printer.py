@@ -112,6 +112,7 @@ class _CudaPrinter:
             self.register_arrays[buffer] = None
         if buffer.scope != "swizzled":
             return f"{buffer.name} + ({self.index(offset)})"
+        # Whole periods are added outside the swizzle, where the compiler can fold them.
         terms, constant = ix.parts(offset)
         low = ix.linear((t for t in terms if t[1] % _SWIZZLE_PERIOD), constant % _SWIZZLE_PERIOD)
         return f"{buffer.name} + ({self.index(offset - low)}) + swizzle({self.index(low)})"

@@ -86,6 +86,8 @@ class XlaBackend:
 
 
 class _XlaProgram:
+    """A graph, with an executable for each set of bounds that calls have needed."""
+
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self._graph, self._client, self._states = graph, _client(), graph.leaves("state")
         weights = graph.leaves("weight")
@@ -119,8 +121,8 @@ class _XlaProgram:
                 states[state].value = new
         if np.asarray(failed):
             raise BoundsError("an index is outside its axis")
-        parts: list[Any] = [(*map(slice, concrete(x.shape, sizes)), ...) for x in graph.outputs]
-        return [np.array(np.asarray(x)[part]) for x, part in zip(results, parts, strict=False)]
+        shapes = [concrete(x.shape, sizes) for x in graph.outputs]
+        return [_unpadded(x, shape) for x, shape in zip(results, shapes, strict=False)]
 
     def tune(self, seconds: float, sizes: Sizes) -> None:
         """XLA has no schedules for Lumora to search."""
@@ -130,7 +132,12 @@ class _XlaProgram:
 
 
 def _bounds(sizes: Sizes) -> Sizes:
+    """What each dynamic size is padded to."""
     return {x: min(max(1 << (n - 1).bit_length(), _MIN_BOUND), x.high) for x, n in sizes.items()}
+
+
+def _unpadded(x: Any, shape: tuple[int, ...]) -> Array:
+    return np.array(np.asarray(x)[tuple(slice(n) for n in shape)])
 
 
 def _zero_padded(x: Array, shape: tuple[int, ...]) -> Array:

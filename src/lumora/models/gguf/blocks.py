@@ -96,7 +96,7 @@ class Blocks:
         parts = _unpack(lm.asarray(self.codes)[indices], self.bits)
         codes = lm.concat([reduce(add, x) for part in parts for x in part.values()], axis=-1)
         values = codes.astype(lm.float32) - self.zero
-        if self.bits == 3:
+        if self.bits == 3:  # Each half of a block has a scale of its own.
             values = values.reshape(*values.shape[:2], 16, 16)
         values = values * _block_factors(self.scales, self.block_scales)[indices][..., None]
         if self.minima is not None:
@@ -111,7 +111,7 @@ def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     for length, fields in PACKINGS[bits]:
         for code, byte, bit, width, code_bit in fields:
             for i in range(0, length, 4):
-                field = quads[..., (code + i) // 4] >> code_bit & (2**width - 1) * 0x01010101
+                field = (quads[..., (code + i) // 4] >> code_bit) & ((2**width - 1) * 0x01010101)
                 words[..., (byte + i) // 4] |= field << bit
     return words.view(np.uint8)
 
@@ -127,9 +127,13 @@ def _product(
     block_scales: lm.Tensor | None,
     block_minima: lm.Tensor | None,
 ) -> lm.Tensor:
+    """With `x` rounded to `q * step`, each block contributes this. Its sums are in integers.
+
+    `step * (scale * (sum(codes * q) - zero * sum(q)) + minimum * sum(q))`
+    """
     tokens, (_, groups, blocks, nbytes) = x.shape[0], codes.shape
     q, step = round_activations(x, lm.int8, cast(int, nbytes) * 8 // bits)
-    total = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
+    q_sums = lm.sum(q, axis=-1, dtype=lm.int32).reshape(tokens, 1, groups, blocks)
     q, step = q.reshape(tokens, 1, groups, blocks, -1), step.reshape(tokens, 1, groups, blocks)
     sums = []
     for part in _unpack(codes, bits):
@@ -140,16 +144,16 @@ def _product(
         sums.append(lm.sum(reduce(add, terms), axis=-1, dtype=lm.int32))
     if bits == 3:  # Each half's scale is applied in integers, which leaves one scale to a group.
         assert block_scales is not None
-        halves = block_scales.reshape(-1, groups, blocks, 2).astype(lm.int32)
-        totals = lm.sum(q.reshape(tokens, 1, groups, blocks, 2, 16), axis=-1, dtype=lm.int32)
-        sums = [(x + -zero * totals[..., i]) * halves[..., i] for i, x in enumerate(sums)]
+        scale = block_scales.reshape(-1, groups, blocks, 2).astype(lm.int32)
+        half_sums = lm.sum(q.reshape(tokens, 1, groups, blocks, 2, 16), axis=-1, dtype=lm.int32)
+        sums = [(y + -zero * half_sums[..., i]) * scale[..., i] for i, y in enumerate(sums)]
         zero, block_scales = 0, None
     dots = reduce(add, sums)
     if zero:  # The codes stay unsigned, and the correction is shared by all outputs.
-        dots = dots + -zero * total
+        dots = dots + -zero * q_sums
     y = dots.astype(lm.float32) * _block_factors(scales, block_scales)
     if minima is not None:
-        y = y + total.astype(lm.float32) * _block_factors(minima, block_minima)
+        y = y + q_sums.astype(lm.float32) * _block_factors(minima, block_minima)
     return lm.sum(y * step, axis=(-2, -1))
 
 
@@ -161,7 +165,7 @@ def _unpack(packed: lm.Tensor, bits: int) -> Iterator[dict[tuple[int, int], list
         for code, byte, bit, width, code_bit in fields:
             field = spans[byte] >> (bit - code_bit) if bit else spans[byte]
             if code_bit or bit + width < 8:
-                field = field & (2**width - 1) << code_bit
+                field = field & ((2**width - 1) << code_bit)
             part.setdefault((code, code + length), []).append(field)
         yield part
 

@@ -55,7 +55,7 @@ def _unpack(field: Bytes, bits: int, run: int, block: int = 32) -> Bytes:
     """
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     runs = field.reshape(len(field), field.shape[1] // run, 1, run)
-    return (runs >> shifts & 2**bits - 1).reshape(len(field), -1, block)
+    return ((runs >> shifts) & (2**bits - 1)).reshape(len(field), -1, block)
 
 
 def _q8_0(d: Bytes, qs: Bytes) -> Planes:

@@ -28,6 +28,8 @@ _CHUNK_BYTES = 1 << 18  # Converted at once, so that the temporaries stay in the
 
 
 class GgufWeights(Weights):
+    """It tracks which tensors were read, so that a file with any other can be refused."""
+
     def __init__(self, header: GgufHeader, head_dim: int) -> None:
         self._header, self._head_dim = header, head_dim
         self._architecture, self._path = translation.architecture(header), header.paths[0]
@@ -51,8 +53,8 @@ class GgufWeights(Weights):
         """An array, or a quantised matrix."""
         if name not in self._sources:
             raise damaged(self._path, f"it lacks the tensor that Transformers calls {name}")
-        (gguf_name, expert), found = self._sources[name], self._shape(name)
-        if found != shape:
+        gguf_name, expert = self._sources[name]
+        if (found := self._shape(name)) != shape:
             cause = f"{gguf_name} has the shape {found}, but the metadata implies {shape}"
             raise damaged(self._path, cause)
         self._unread.discard(gguf_name)
@@ -114,7 +116,7 @@ class GgufWeights(Weights):
         table = [(name, self._header.tensors[name]) for name in layouts]
         key = "planes", _FORMAT_VERSION, self._architecture, self._head_dim, table
         raw = derived_weights("quantized", key, inputs, lambda file: file.writelines(chunks))
-        for planes in layouts.values():
+        for planes in layouts.values():  # Each placeholder is replaced by the next bytes of `raw`.
             for part, x in planes.items():
                 planes[part], raw = raw[: x.nbytes].view(x.dtype).reshape(x.shape), raw[x.nbytes :]
         return layouts

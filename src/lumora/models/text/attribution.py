@@ -49,7 +49,8 @@ class AttributedTemplate:
         if marked_run == text:
             return RenderedPrompt(text, written)
 
-        # The template slices its own tokens, so the marks have changed its output.
+        # The template slices its own tokens, so the marks have changed its output. All tokens can
+        # still be trusted if they are the same as the marked ones, or if the input spells none.
         pattern = self._control.pattern
         tokens_agree = pattern.findall(text) == [marked_run[a:b] for a, b in written]
         input_text = "".join(map(str.strip, _all_strings(variables)))
@@ -85,7 +86,7 @@ class _TemplateStrings:
 
     def mark(self, literal: str, *, is_written: bool = True) -> str:
         """Marks the control tokens in a string and, if it may be written, the starts of tokens."""
-        pieces = self._control.pattern.split(literal)
+        pieces = self._control.pattern.split(literal)  # Those at odd positions are the tokens.
         self._whole_tokens.update(pieces[1::2])
         pieces[1::2] = map(marked, pieces[1::2])
         if is_written:
@@ -101,7 +102,7 @@ class _TemplateStrings:
         # An unusual role may have a token of its own, but "end" does not make <|end|>.
         if token not in self._whole_tokens and token not in self._control.named:
             words |= {role.lower() for role in roles if role.isalpha()}
-        token, reached = token.lower(), {start}
+        token, reached = token.lower(), {start}  # The positions up to which words can spell it.
         for place in range(start, len(token)):
             if place in reached:
                 if any(piece.startswith(token[place:]) for piece in self._pieces):
