@@ -5,7 +5,7 @@ import pytest
 from support.onnx_text import interpreted, model
 
 from lumora import LumoraError
-from lumora.onnx import UnsupportedError, blocks, budget, load, tracing
+from lumora.onnx import UnsupportedError, budget, load, parsing, tracing
 
 ITERATIONS = "more than the limit of 10,000 iterations"
 NODES = "more than the limit of 1,000,000 nodes"
@@ -14,9 +14,9 @@ CONSTANTS = {"yes": True, "one": np.int64([1]), "start": np.float32([1])}
 
 @pytest.fixture
 def traced(monkeypatch):
-    """A list with an item for each block that is traced."""
-    calls, call = [], tracing.Closure.__call__
-    monkeypatch.setattr(tracing.Closure, "__call__", lambda *a: calls.append(1) or call(*a))
+    """A list with an item for each graph that is traced."""
+    calls, call = [], tracing.GraphClosure.__call__
+    monkeypatch.setattr(tracing.GraphClosure, "__call__", lambda *a: calls.append(1) or call(*a))
     return calls
 
 
@@ -80,13 +80,13 @@ def test_nested_loops_that_must_be_unrolled(kind, traced):
 @pytest.mark.parametrize(("kind", "size"), [(counting, 17), (counting_down, 10)])
 def test_nested_loops_whose_conditions_count(kind, size, monkeypatch):
     assert growing(kind, 2, 3)([5])[0].shape == (size,)
-    spent, spend = [], budget.Budget.spend
+    spent, spend = [], budget.TraceBudget.spend
 
     def counted(self, iterations=0, nodes=0):
         spent.append(iterations)
         spend(self, iterations, nodes)
 
-    monkeypatch.setattr(budget.Budget, "spend", counted)
+    monkeypatch.setattr(budget.TraceBudget, "spend", counted)
     with pytest.raises(UnsupportedError, match=ITERATIONS):
         growing(kind, 3, 101)([5])
     assert sum(spent) < 200
@@ -100,7 +100,7 @@ def test_three_loops_of_a_thousand_iterations():
 @pytest.mark.parametrize(("kind", "depth", "count"), [(measuring, 3, 1000), (loop, 25, 1)])
 def test_what_cannot_be_foreseen_is_counted(kind, depth, count, monkeypatch, traced):
     """The second is tried as a scan at every depth, which doubles the work each time."""
-    monkeypatch.setattr(budget, "MOST_ITERATIONS", 100)
+    monkeypatch.setattr(budget, "MAX_ITERATIONS", 100)
     with pytest.raises(UnsupportedError, match="more than the limit of 100 iterations"):
         growing(kind, depth, count)([5])
     assert len(traced) <= 202  # Looking ahead at a condition traces part of a body again.
@@ -121,7 +121,7 @@ def test_loops_of_constants_that_decide_a_shape(kind, monkeypatch):
         graph = f"(float[1] x) => (y) {{ a0 = Identity(one) {nodes} y = Expand(x, r0) }}"
         return interpreted(graph, count=np.int64(count), **CONSTANTS)([5])[0].shape
 
-    monkeypatch.setattr(budget, "MOST_ITERATIONS", 100)
+    monkeypatch.setattr(budget, "MAX_ITERATIONS", 100)
     assert shaped(2) == (1 + (2 if kind is loop else 3) ** 3,)
     with pytest.raises(UnsupportedError, match="more than the limit of 100 iterations"):
         shaped(1000)
@@ -143,7 +143,7 @@ def test_functions_that_double_are_counted_without_being_expanded(monkeypatch):
         return load(model(f"{graph} {doubling_functions(depth)}"), device="reference")
 
     assert main(3)([5])[0].tolist() == [5]
-    monkeypatch.delattr(blocks.Reader, "_step")
+    monkeypatch.delattr(parsing.ModelParser, "_parse_node")
     with pytest.raises(LumoraError, match=NODES):
         main(25)
 

@@ -1,4 +1,8 @@
-"""Run ONNX models."""
+"""Imports ONNX models as compiled functions.
+
+`load` parses a model (`parsing.py`). The first call traces it (`tracing.py`), with a translator
+from `operators/` for each node, and `lumora.compile` does the rest.
+"""
 
 from importlib.util import find_spec
 
@@ -9,6 +13,6 @@ if find_spec("onnx") is None:
 
 from lumora.onnx.backend import Backend
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.model import Model, Outputs, load
+from lumora.onnx.model import Model, Outputs, load, to_exportable
 
-__all__ = ["Backend", "Model", "Outputs", "UnsupportedError", "load"]
+__all__ = ["Backend", "Model", "Outputs", "UnsupportedError", "load", "to_exportable"]

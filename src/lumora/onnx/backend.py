@@ -1,4 +1,4 @@
-"""Lumora behind ONNX's own interface for back ends."""
+"""Implements `onnx.backend.base.Backend`, the interface that ONNX's test runner uses."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +9,21 @@ from onnx import defs, helper, numpy_helper
 from onnx.backend import base
 
 import lumora as lm
-from lumora.onnx.blocks import opsets_of
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.model import Model, Outputs, load, named
+from lumora.onnx.model import Model, Outputs, load
+from lumora.onnx.parsing import opsets_of
 from lumora.onnx.table import OLDEST_OPSET
 
 
-class Prepared(base.BackendRep):
+class PreparedModel(base.BackendRep):
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **kwargs: Any) -> Outputs:
-        """NumPy arrays for a list of inputs, a dictionary of them, or a single array."""
+        """Takes a list of inputs, a dictionary of them, or one array. Returns NumPy arrays."""
         given = inputs if isinstance(inputs, list | tuple) else [inputs]
         outputs = self.model(*given, **kwargs)
-        return named(outputs.keys(), [_on_host(x) for x in outputs])
+        return Outputs(map(_to_numpy, outputs), outputs.keys())
 
 
 class Backend(base.Backend):
@@ -31,7 +31,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        status = lm.devices().get(_device(device))
+        status = lm.devices().get(_device_name(device))
         return status is not None and status.usable
 
     @classmethod
@@ -43,10 +43,10 @@ class Backend(base.Backend):
         return True
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         # ONNX's test runner passes its tolerances along.
         settings = {name: x for name, x in kwargs.items() if name not in ("rtol", "atol")}
-        return Prepared(load(_restamped(model), device=_device(device), **settings))
+        return PreparedModel(load(_upgrade_opset(model), device=_device_name(device), **settings))
 
     @classmethod
     def run_node(
@@ -57,7 +57,7 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> Outputs:
-        """One node, in the opset `opset_version` or the newest. Outputs' types are worked out."""
+        """Runs one node, in the opset `opset_version` or the newest. Output types are inferred."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
             if len(inputs) != len(names):
@@ -65,7 +65,7 @@ class Backend(base.Backend):
                     f"the node has the inputs {names}, but {len(inputs)} are given"
                 )
             inputs = dict(zip(names, inputs, strict=True))
-        declared = [helper.make_value_info(name, _type(x)) for name, x in inputs.items()]
+        declared = [helper.make_value_info(name, _type_proto(x)) for name, x in inputs.items()]
         results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         version = kwargs.pop("opset_version", defs.onnx_opset_version())
         graph = helper.make_graph([node], "node", declared, results)
@@ -73,26 +73,27 @@ class Backend(base.Backend):
         return cls.prepare(model, device, **kwargs).run(inputs)
 
 
-def _device(name: str) -> str:
+def _device_name(name: str) -> str:
     return name.lower().removesuffix(":0")
 
 
-def _type(value: Any) -> onnx.TypeProto:
+def _type_proto(value: Any) -> onnx.TypeProto:
     if isinstance(value, list):
-        return helper.make_sequence_type_proto(_type(value[0] if value else np.float32(0)))
+        return helper.make_sequence_type_proto(_type_proto(value[0] if value else np.float32(0)))
     return helper.make_tensor_type_proto(numpy_helper.from_array(np.asarray(value)).data_type, None)
 
 
-def _on_host(value: Any) -> Any:
+def _to_numpy(value: Any) -> Any:
     if isinstance(value, list):
         return [np.asarray(item) for item in value]
     return None if value is None else np.asarray(value)
 
 
-def _restamped(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's tests bear the opset in which their operator last changed, however long ago.
+def _upgrade_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Relabels a model from before opset 11 as opset 11, if none of its operators had changed by
+    then.
 
-    Where none of its operators has changed since, an older model is also one of opset 11.
+    ONNX's node tests declare the opset in which their operator last changed, however old that is.
     """
     version = opsets_of(model.opset_import).get("", OLDEST_OPSET)
     if version >= OLDEST_OPSET or model.functions:

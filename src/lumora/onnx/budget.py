@@ -1,4 +1,7 @@
-"""Limits on the work of tracing, which a small model can multiply through loops and functions."""
+"""Limits the work of tracing one model.
+
+Loops and functions multiply, so a tiny file could otherwise take hours or all of the memory.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,50 +12,51 @@ from typing import Any
 from lumora.graph import Node
 from lumora.onnx.dtypes import UnsupportedError
 
-MOST_NODES = 1_000_000  # With functions expanded and loops unrolled.
-MOST_ITERATIONS = 10_000  # Of all the loops that are unrolled, or evaluated while tracing.
+MAX_NODES = 1_000_000  # With functions expanded and loops unrolled.
+MAX_ITERATIONS = 10_000  # In total, over the loops that are unrolled or constant-folded.
 
 
 class TooLargeError(UnsupportedError):
-    """A limit is passed, so no other way of tracing the model is tried."""
+    """The model exceeds a limit. Unlike other errors, this stops any retry of the trace."""
 
 
 @dataclass
-class Budget:
+class TraceBudget:
     """What one trace has used so far."""
 
     nodes: int = 0
     iterations: int = 0
-    repeats: int = 1  # How often the unrolled loops around this point will still come to it.
-    folded_scans: dict[Node, Any] = field(default_factory=dict)  # So that each is paid for once.
+    repeats: int = 1  # How many more times the enclosing unrolled loops will reach this point.
+    folded_scans: dict[Node, Any] = field(default_factory=dict)  # Each is evaluated only once.
 
-    def expect(self, iterations: int = 0, nodes: int = 0) -> None:
-        """Refuses work that is yet to be done, if it would pass a limit."""
-        if self.iterations + iterations > MOST_ITERATIONS:
+    def check_room(self, iterations: int = 0, nodes: int = 0) -> None:
+        """Raises `TooLargeError` if this much more work would exceed a limit."""
+        if self.iterations + iterations > MAX_ITERATIONS:
             raise TooLargeError(
                 f"the model's loops must be unrolled or evaluated while it is traced, which takes "
-                f"more than the limit of {MOST_ITERATIONS:,} iterations in all (nested loops "
+                f"more than the limit of {MAX_ITERATIONS:,} iterations in all (nested loops "
                 f"multiply): keep shapes the same from one iteration to the next"
             )
-        if self.nodes + nodes > MOST_NODES:
+        if self.nodes + nodes > MAX_NODES:
             raise TooLargeError(
                 f"with its functions expanded and its loops unrolled, the model has more than "
-                f"the limit of {MOST_NODES:,} nodes"
+                f"the limit of {MAX_NODES:,} nodes"
             )
 
     def spend(self, iterations: int = 0, nodes: int = 0) -> None:
-        self.expect(iterations, nodes)
+        self.check_room(iterations, nodes)
         self.iterations += iterations
         self.nodes += nodes
 
     @contextmanager
     def iteration(self, nodes: int, remaining: int = 1) -> Iterator[None]:
-        """For tracing a body of so many `nodes` once, when `remaining` times are sure to come.
+        """Accounts for tracing a loop body of `nodes` nodes once, out of `remaining` certain times.
 
-        A nest of loops is taken to repeat what it does now, and so is refused as it is entered.
+        Enclosing loops are assumed to repeat this work, so that a nest of loops that is too large
+        is refused on entry.
         """
         outer = self.repeats
-        self.expect(outer * remaining, outer * remaining * nodes)
+        self.check_room(outer * remaining, outer * remaining * nodes)
         self.spend(iterations=1)
         self.repeats = outer * remaining
         try:
@@ -61,17 +65,17 @@ class Budget:
             self.repeats = outer
 
 
-_current: ContextVar[Budget] = ContextVar("budget")
+_current: ContextVar[TraceBudget] = ContextVar("budget")
 
 
-def current() -> Budget:
+def current() -> TraceBudget:
     return _current.get()
 
 
 @contextmanager
-def fresh() -> Iterator[None]:
-    """The budget of one trace."""
-    token = _current.set(Budget())
+def new_budget() -> Iterator[None]:
+    """Makes an unused budget current for the length of one trace."""
+    token = _current.set(TraceBudget())
     try:
         yield
     finally:

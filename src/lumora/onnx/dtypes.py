@@ -1,4 +1,4 @@
-"""ONNX's element types."""
+"""Maps ONNX's element types to NumPy dtypes, and groups them by how Lumora handles them."""
 
 from typing import Any, TypeAlias
 
@@ -18,26 +18,29 @@ _DTYPES = {
     for code, name in _NAMES.items()
     if name not in _REFUSED
 }
-# As the operators' schemas spell them.
-SPELLINGS = {dtype: f"tensor({_NAMES[code]})" for code, dtype in _DTYPES.items()}
-HALVES = (lm.float16, lm.bfloat16)
-BYTES = (lm.int8, lm.uint8)
-# Types of 8 bits or fewer that a Lumora tensor cannot have.
-NARROW = {dtype for dtype in SPELLINGS if dtype.itemsize == 1} - {lm.bool, *BYTES}
+# Operator schemas name a type like "tensor(float)".
+SCHEMA_TYPE_NAMES = {dtype: f"tensor({_NAMES[code]})" for code, dtype in _DTYPES.items()}
+HALF_DTYPES = (lm.float16, lm.bfloat16)
+INT8_DTYPES = (lm.int8, lm.uint8)
+# Types that Lumora's tensors lack, such as int4 and float8. Each element is stored in a uint8.
+NARROW_DTYPES = {dtype for dtype in SCHEMA_TYPE_NAMES if dtype.itemsize == 1} - {
+    lm.bool,
+    *INT8_DTYPES,
+}
 
 
 class UnsupportedError(lm.LumoraError):
     """A valid ONNX model uses something that Lumora does not implement."""
 
 
-def from_code(code: int) -> DType:
+def dtype_from_code(code: int) -> DType:
     if code not in _DTYPES:
         raise UnsupportedError(f"the data type {_NAMES.get(code, code)} is not supported")
     return _DTYPES[code]
 
 
 def limits(dtype: DType) -> Any:
-    """NumPy's `finfo` or `iinfo`, for any type."""
+    """NumPy's `finfo` or `iinfo`, for narrow types too."""
     describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
     return describe(dtype)
 

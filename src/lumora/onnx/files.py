@@ -1,4 +1,4 @@
-"""Reading a model's file, and its tensors wherever they lie."""
+"""Reads a model's file, and its tensors: embedded, sparse, or in external data files."""
 
 import math
 from pathlib import Path
@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import numpy_helper
 
 from lumora.errors import LumoraError
-from lumora.onnx.dtypes import NARROW, Array, from_code
+from lumora.onnx.dtypes import NARROW_DTYPES, Array, dtype_from_code
 from lumora.storage import map_file
 
-_COPIED_BYTES = 4096  # A tensor that fits in a page gains nothing from being mapped.
+_PAGE_BYTES = 4096  # A tensor that fits in one page gains nothing from being mapped.
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -27,26 +27,27 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-class Tensors:
-    """Turns a model's tensors into arrays. External data is mapped, and only from `folder`."""
+class TensorReader:
+    """Converts a model's tensors to arrays. External data is mapped, and only from `folder`."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._files: dict[str, Array] = {}
 
     def dense(self, tensor: onnx.TensorProto) -> Array:
-        dtype, shape = from_code(tensor.data_type), tuple(tensor.dims)
+        dtype, shape = dtype_from_code(tensor.data_type), tuple(tensor.dims)
         try:
             if min(shape, default=0) < 0:
                 raise ValueError(f"its shape is {shape}")
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            if dtype not in NARROW or "float8" in dtype.name:
-                data = self._external(tensor, math.prod(shape) * dtype.itemsize)
+            if dtype not in NARROW_DTYPES or "float8" in dtype.name:
+                data = self._external_bytes(tensor, math.prod(shape) * dtype.itemsize)
                 return data.view(dtype).reshape(shape)
-            packed = self._external(tensor, None).tobytes()
-            inside = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=packed)
-            return numpy_helper.to_array(inside)
+            # Types under 8 bits are packed in the file, and the onnx package unpacks them.
+            packed = self._external_bytes(tensor, None).tobytes()
+            embedded = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=packed)
+            return numpy_helper.to_array(embedded)
         except (ValueError, TypeError, OverflowError) as error:
             raise LumoraError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
@@ -62,14 +63,15 @@ class Tensors:
             raise LumoraError(f"the tensor {tensor.values.name!r} is damaged: {error}") from error
         return array
 
-    def _external(self, tensor: onnx.TensorProto, needed: int | None) -> Array:
+    def _external_bytes(self, tensor: onnx.TensorProto, expected_bytes: int | None) -> Array:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location, start = fields.get("location", ""), int(fields.get("offset", 0))
         if location not in self._files:
-            self._files[location] = self._map(location)
+            self._files[location] = self._map_file(location)
         file = self._files[location]
-        length = int(fields.get("length", len(file) - start if needed is None else needed))
-        if min(start, length) < 0 or needed not in (None, length):
+        default_length = len(file) - start if expected_bytes is None else expected_bytes
+        length = int(fields.get("length", default_length))
+        if min(start, length) < 0 or expected_bytes not in (None, length):
             raise ValueError(f"it cannot be the {length} bytes from {start} on in {location}")
         if start + length > len(file):
             raise LumoraError(
@@ -78,13 +80,14 @@ class Tensors:
             )
         data = file[start : start + length]
         # Tracing reads small tensors, such as shapes, and the file may be overwritten before then.
-        return data.copy() if length <= _COPIED_BYTES else data
+        return data.copy() if length <= _PAGE_BYTES else data
 
-    def _map(self, location: str) -> Array:
+    def _map_file(self, location: str) -> Array:
         if self._folder is None:
             raise LumoraError(f"the model keeps data in {location!r}: load it by its path")
         path = (self._folder / location).resolve()
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, self._allowed())):
+        is_inside = any(map(path.is_relative_to, _allowed_folders(self._folder.resolve())))
+        if Path(location).is_absolute() or not is_inside:
             raise LumoraError(f"the external data {location!r} lies outside the model's folder")
         if not path.is_file():
             raise LumoraError(f"the external data {location!r} is missing from {self._folder}")
@@ -93,9 +96,8 @@ class Tensors:
         except OSError as error:
             raise LumoraError(f"cannot read {path}: {error.strerror}") from error
 
-    def _allowed(self) -> list[Path]:
-        assert self._folder is not None
-        folder = self._folder.resolve()
-        # The Hugging Face cache keeps a snapshot's files as links into its repository's `blobs`.
-        blobs = [above.parent / "blobs" for above in folder.parents if above.name == "snapshots"]
-        return [folder, *blobs]
+
+def _allowed_folders(folder: Path) -> list[Path]:
+    # The Hugging Face cache keeps a snapshot's files as links into its repository's `blobs`.
+    blobs = [above.parent / "blobs" for above in folder.parents if above.name == "snapshots"]
+    return [folder, *blobs]

@@ -1,7 +1,8 @@
-"""Values that are wanted while tracing, such as shapes, worked out from the traced graph.
+"""Constant folding: evaluates traced values that are needed while tracing, such as shapes.
 
-Symbolic sizes go through the primitives as the elements of object arrays, so shape arithmetic
-needs no second implementation of any operator. `None` is an element that only a call can tell.
+A value that involves symbolic sizes is evaluated on NumPy arrays of Python objects, one primitive
+at a time, so no operator needs a second implementation for shape arithmetic. An element of such an
+array is a number, a symbolic size, or None if it cannot be known until the call.
 """
 
 import functools
@@ -17,9 +18,11 @@ from lumora.graph import Node, interpret, walk
 from lumora.onnx import budget
 from lumora.onnx.dtypes import Array
 
+VIEW_OPS = ("reshape", "permute", "broadcast", "slice")
 
-class NeedsValues(Exception):  # noqa: N818
-    """A value that is wanted now depends on these inputs of the trace."""
+
+class NeedsValuesError(Exception):
+    """A value that is needed now depends on `inputs` of the trace. `operator` is what needs it."""
 
     def __init__(self, inputs: list[Node]) -> None:
         self.inputs = inputs
@@ -27,12 +30,16 @@ class NeedsValues(Exception):  # noqa: N818
 
 
 def inputs_of(x: lm.Tensor) -> list[Node]:
+    """The inputs of the trace that `x` depends on."""
     return [node for node in walk([x.node]) if node.op == "input"]
 
 
-def bounds(size: Any) -> tuple[int, int]:
-    """The least and the most that an integer or a symbolic size can be."""
-    return (size, size) if isinstance(size, int) else (size.low, size.high)
+def lower_bound(size: Any) -> int:
+    return size if isinstance(size, int) else size.low
+
+
+def upper_bound(size: Any) -> int:
+    return size if isinstance(size, int) else size.high
 
 
 def is_static(shape: Any) -> bool:
@@ -40,62 +47,66 @@ def is_static(shape: Any) -> bool:
 
 
 def fold(x: lm.Tensor) -> Array | None:
-    """The value of `x`, with objects for elements if some are symbolic. None if there is none."""
+    """The value of `x`, as an object array if it has symbolic elements. None if it is unknown."""
     nodes = walk([x.node])
     if inputs := [node for node in nodes if node.op == "input"]:
-        raise NeedsValues(inputs)
-    with suppress(KeyError):  # The interpreter has met a symbolic size.
-        return interpret([x.node], _scans(nodes), {})[0]
-    if any(node.op == "scan" for node in nodes):
+        raise NeedsValuesError(inputs)
+    scans = [node for node in nodes if node.op == "scan"]
+    with suppress(KeyError):  # The interpreter raises this at a symbolic size.
+        return interpret([x.node], _fold_scans(scans), {})[0]
+    if scans:
         return None
     values: dict[Node, Array] = {}
     for node in nodes:
-        if not is_static(node.shape) or (value := _evaluate(node, values)) is None:
+        value = _evaluate(node, values) if is_static(node.shape) else None
+        if value is None:
             return None
-        values[node] = settled(value, node.dtype)
+        values[node] = numeric_if_possible(value, node.dtype)
     return None if any(item is None for item in values[x.node].flat) else values[x.node]
 
 
-def _scans(nodes: list[Node]) -> dict[Node, Any]:
-    """The results of the scans among `nodes`. Each iteration counts against the trace's budget."""
-    spent, results = budget.current(), dict[Node, Any]()
+def _fold_scans(scans: list[Node]) -> dict[Node, Any]:
+    """The result of each scan. Every iteration counts against the trace's budget."""
+    used, results = budget.current(), dict[Node, Any]()
 
-    def pay(loop: Any) -> None:
-        spent.spend(iterations=1, nodes=len(loop.body.nodes()))
+    def on_iteration(loop: Any) -> None:
+        used.spend(iterations=1, nodes=len(loop.body.nodes()))
 
-    for scan in (node for node in nodes if node.op == "scan"):
-        if scan not in spent.folded_scans:
-            spent.expect(iterations=_least_iterations(scan.attr))
-            (spent.folded_scans[scan],) = interpret([scan], results, {}, pay)
-        results[scan] = spent.folded_scans[scan]
+    for scan in scans:
+        if scan not in used.folded_scans:
+            used.check_room(iterations=_min_iterations(scan.attr))
+            (used.folded_scans[scan],) = interpret([scan], results, {}, on_iteration)
+        results[scan] = used.folded_scans[scan]
     return results
 
 
-def _least_iterations(loop: Any) -> int:
+def _min_iterations(loop: Any) -> int:
+    """How many iterations a scan is certain to take, those of its inner scans included."""
     if loop.ends_early:
         return 0
-    inner = sum(_least_iterations(scan.attr) for scan in loop.body.leaves("scan"))
-    return bounds(loop.length)[0] * (1 + inner)
+    inner = sum(_min_iterations(scan.attr) for scan in loop.body.leaves("scan"))
+    return lower_bound(loop.length) * (1 + inner)
 
 
-def settled(items: Array, dtype: Any) -> Array:
-    """An array of objects as a plain one, if they are all numbers."""
+def numeric_if_possible(items: Array, dtype: Any) -> Array:
+    """Converts an object array to `dtype`, unless it has a symbolic or unknown element."""
     if items.dtype == object and all(isinstance(item, int | float) for item in items.flat):
         return items.astype(dtype)
     return items
 
 
 def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
-    given = {x: values[x] for x in node.inputs}
-    operands = [given[x] for x in node.inputs]
+    """Applies one primitive to the `values` of its inputs. None means that it has no rule."""
+    operands = [values[x] for x in node.inputs]
     if node.op == "call":
         return operands[0]
     if node.op == "arange":
-        return np.array([node.attr + i for i in range(bounds(node.shape[0])[0])], object)
-    symbolic = [x.dtype == np.dtype(object) for x in operands]
-    if not any(symbolic) or (node.op in _MOVES and not any(symbolic[1:])):
+        return np.array([node.attr + i for i in range(lower_bound(node.shape[0]))], object)
+    # The interpreter can move symbolic elements, but it cannot compute with them.
+    computed_with = operands[1:] if node.op in (*VIEW_OPS, "gather") else operands
+    if all(x.dtype != np.dtype(object) for x in computed_with):
         with suppress(KeyError):
-            return np.asarray(interpret([node], given, {})[0])
+            return np.asarray(interpret([node], {x: values[x] for x in node.inputs}, {})[0])
         return None
     if node.op == "pad" and is_static(node.attr[0]):
         shape: Any = node.shape
@@ -103,23 +114,23 @@ def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
         ranges = zip(node.attr[0], operands[0].shape, strict=True)
         padded[tuple(slice(start, start + size) for start, size in ranges)] = operands[0]
         return padded
-    if node.op == "reduce" and node.attr[0] in _TOTALS:
-        total = np.frompyfunc(_TOTALS[node.attr[0]], 2, 1)
-        reduced = functools.reduce(total.reduce, node.attr[1][::-1], operands[0])
-        return np.asarray(reduced, object)
+    if node.op == "reduce" and node.attr[0] in _REDUCTION_RULES:
+        combine = np.frompyfunc(_REDUCTION_RULES[node.attr[0]], 2, 1)
+        return np.asarray(functools.reduce(combine.reduce, node.attr[1][::-1], operands[0]), object)
     if node.op == "cast":
-        rule = functools.partial(_cast, node.dtype)
-        return np.asarray(np.frompyfunc(rule, 1, 1)(operands[0]), object)
-    if node.op == "select" and _is_extreme(node):
-        a, b = (values[x] for x in node.inputs[0].inputs)
-        operands[0] = np.frompyfunc(_strict(_is_lower), 2, 1)(a, b)
-    if node.op in _RULES:
-        return np.asarray(np.frompyfunc(_RULES[node.op], len(operands), 1)(*operands), object)
-    return None
+        return _map_elements(functools.partial(_cast, node.dtype), *operands)
+    if node.op == "select" and _is_min_or_max(node):
+        compared = (values[x] for x in node.inputs[0].inputs)
+        operands[0] = _map_elements(_integers_only(_less_ignoring_ties), *compared)
+    return _map_elements(_RULES[node.op], *operands) if node.op in _RULES else None
 
 
-def _strict(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """The rule for two integers or sizes. Of anything else, nothing is known."""
+def _map_elements(rule: Callable[..., Any], *operands: Array) -> Array:
+    return np.asarray(np.frompyfunc(rule, len(operands), 1)(*operands), object)
+
+
+def _integers_only(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Wraps a rule for integers and sizes, so that a float or an unknown operand gives None."""
 
     def apply(a: Any, b: Any) -> Any:
         return None if any(x is None or isinstance(x, float) for x in (a, b)) else rule(a, b)
@@ -128,18 +139,19 @@ def _strict(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _less(a: Any, b: Any) -> bool | None:
-    low, high = bounds(a - b)
-    return True if high < 0 else False if low >= 0 else None
+    if upper_bound(a - b) < 0:
+        return True
+    return False if lower_bound(a - b) >= 0 else None
 
 
-def _is_extreme(select: Node) -> bool:
-    """Whether it picks the smaller or the larger of two values, so that a tie may go either way."""
+def _is_min_or_max(select: Node) -> bool:
+    """Whether it chooses between the two values that it compares, so a tie may go either way."""
     condition, *choices = select.inputs
     return condition.op == "less" and set(condition.inputs) == set(choices)
 
 
-def _is_lower(a: Any, b: Any) -> bool | None:
-    return True if bounds(a - b)[1] <= 0 else _less(a, b)
+def _less_ignoring_ties(a: Any, b: Any) -> bool | None:
+    return True if upper_bound(a - b) <= 0 else _less(a, b)
 
 
 def _and(a: Any, b: Any) -> Any:
@@ -155,27 +167,27 @@ def _select(condition: bool | None, a: Any, b: Any) -> Any:
 
 
 def _cast(dtype: Any, item: Any) -> Any:
+    """A symbolic size passes through a cast to any integer type that holds all of its values."""
     if isinstance(item, int | float):
         return np.array(item).astype(dtype).item()
     if item is None or dtype.kind not in "iu":
         return None
-    low, high = bounds(item)
-    return item if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max else None
+    fits = np.iinfo(dtype).min <= lower_bound(item) and upper_bound(item) <= np.iinfo(dtype).max
+    return item if fits else None
 
 
-_MOVES = ("reshape", "permute", "broadcast", "slice", "gather")
+def _can_divide(a: Any, b: Any) -> bool:
+    """A divisor must be positive, and a symbolic one cannot divide a plain integer."""
+    return lower_bound(b) > 0 and (isinstance(b, int) or not isinstance(a, int))
+
+
 _RULES: dict[str, Callable[..., Any]] = {
-    "add": _strict(operator.add),
-    "mul": _strict(operator.mul),
-    "div": _strict(lambda a, b: _divided(a, b, operator.floordiv)),
-    "mod": _strict(lambda a, b: _divided(a, b, operator.mod)),
-    "less": _strict(_less),
+    "add": _integers_only(operator.add),
+    "mul": _integers_only(operator.mul),
+    "div": _integers_only(lambda a, b: a // b if _can_divide(a, b) else None),
+    "mod": _integers_only(lambda a, b: a % b if _can_divide(a, b) else None),
+    "less": _integers_only(_less),
     "bitand": _and,
     "select": _select,
 }
-_TOTALS = {"sum": _RULES["add"], "prod": _RULES["mul"]}
-
-
-def _divided(a: Any, b: Any, rule: Callable[[Any, Any], Any]) -> Any:
-    # A size cannot be the divisor of a plain integer.
-    return rule(a, b) if bounds(b)[0] > 0 and (is_static([b]) or not is_static([a])) else None
+_REDUCTION_RULES = {"sum": _RULES["add"], "prod": _RULES["mul"]}

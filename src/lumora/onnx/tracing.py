@@ -1,8 +1,8 @@
-"""Running a block's steps on values, which traces them."""
+"""Traces a parsed graph, by calling each node's translator on the values of its inputs."""
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,115 +11,128 @@ from onnx import helper
 
 import lumora as lm
 from lumora.errors import DTypeError, LumoraError, ShapeError
-from lumora.onnx import budget, operators, values  # noqa: F401  (`operators` fills the table.)
-from lumora.onnx.blocks import Block, Reader, Step
-from lumora.onnx.dtypes import SPELLINGS, DType, UnsupportedError
-from lumora.onnx.folding import NeedsValues
-from lumora.onnx.table import Translator
+from lumora.onnx import budget, values
+from lumora.onnx.dtypes import SCHEMA_TYPE_NAMES, DType, UnsupportedError
+from lumora.onnx.folding import NeedsValuesError
+from lumora.onnx.parsing import ModelParser, ParsedGraph, ParsedNode
 from lumora.onnx.values import Value
 
+NamedValues = Mapping[str, Value]
 
-def without_lines(error: LumoraError) -> str:
-    """Lumora's errors end with the calling lines, which here are not the user's."""
+
+def without_source_line(error: LumoraError) -> str:
+    """The message without its closing `(file.py:12)`, which would point into this package."""
     return re.sub(r" \([^()]*\.py:\d+\)$", "", str(error))
 
 
 @dataclass(frozen=True)
-class Closure:
-    """A block as a function of its inputs. Translators get their subgraphs in this form."""
+class GraphClosure:
+    """A graph as a function of its inputs, together with the `outer` values that it may read.
 
-    block: Block
-    reader: Reader
-    outer: Mapping[str, Value]
+    Translators get their subgraphs in this form. `on_node` is told each node's results and label.
+    """
+
+    graph: ParsedGraph
+    parser: ModelParser
+    outer: NamedValues
+    on_node: Callable[[list[Value], str], None] | None = None
 
     @property
     def captured(self) -> list[Value]:
-        return [self.outer.get(name) for name in sorted(self.block.captured)]
+        """The values that the graph reads from outside."""
+        return [self.outer.get(name) for name in sorted(self.graph.captured)]
 
-    def pruned(self, needed: set[str]) -> "Closure":
-        return replace(self, block=self.block.pruned(needed))
+    def pruned(self, needed: set[str]) -> "GraphClosure":
+        """The same function, computing only the values of these names."""
+        return replace(self, graph=self.graph.pruned(needed))
 
     def __call__(self, *inputs: Value) -> list[Value]:
-        block = self.block
-        if len(inputs) > len(block.inputs):
-            raise ShapeError(f"a body with {len(block.inputs)} inputs is given {len(inputs)}")
-        budget.current().spend(nodes=len(block.steps))
-        own: dict[str, Value] = dict.fromkeys(["", *block.inputs]) | block.constants
-        own.update(zip(block.inputs, inputs, strict=False))
-        scope = ChainMap(own, self.outer)  # type: ignore[arg-type]
-        for step in block.steps:
-            results = self._named(step, [scope[name] for name in step.node.input], scope)
-            for position, name in enumerate(step.node.output):
+        graph = self.graph
+        if len(inputs) > len(graph.inputs):
+            raise ShapeError(f"a body with {len(graph.inputs)} inputs is given {len(inputs)}")
+        budget.current().spend(nodes=len(graph.nodes))
+        # The empty name stands for an input that is left out.
+        local: dict[str, Value] = dict.fromkeys(["", *graph.inputs]) | graph.constants
+        local.update(zip(graph.inputs, inputs, strict=False))
+        scope = ChainMap(local, self.outer)  # type: ignore[arg-type]
+        for node in graph.nodes:
+            results = self._trace_naming_errors(node, scope)
+            if self.on_node:
+                self.on_node(results, node.label)
+            for position, name in enumerate(node.proto.output):
                 if name and position >= len(results):
-                    raise UnsupportedError(f"{step.label}: output {position} is not supported")
+                    raise UnsupportedError(f"{node.label}: output {position} is not supported")
                 if name:
-                    own[name] = results[position]
-        return [scope[name] for name in block.outputs]
+                    local[name] = results[position]
+        return [scope[name] for name in graph.outputs]
 
-    def _named(self, step: Step, inputs: list[Value], scope: Mapping[str, Value]) -> list[Value]:
-        """The step's results, or an error that names it."""
+    def _trace_naming_errors(self, node: ParsedNode, scope: NamedValues) -> list[Value]:
+        """Traces a node, and adds its label to any error."""
+        inputs = [scope[name] for name in node.proto.input]
         try:
-            return self._run(step, inputs, scope)
-        except NeedsValues as need:
-            need.operator = step.label
+            return self._trace(node, inputs, scope)
+        except NeedsValuesError as need:
+            need.operator = node.label
             raise
         except LumoraError as error:
-            raise type(error)(f"{step.label}: {without_lines(error)}") from error
+            raise type(error)(f"{node.label}: {without_source_line(error)}") from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             shapes = [getattr(x, "shape", None) for x in inputs]
             problem = f"its attributes do not fit inputs of shapes {shapes} ({error})"
-            raise ShapeError(f"{step.label}: {problem}") from error
+            raise ShapeError(f"{node.label}: {problem}") from error
 
-    def _run(self, step: Step, inputs: list[Value], scope: Mapping[str, Value]) -> list[Value]:
-        types = _bind_types(step.schema, inputs) if step.schema else {}
-        action = step.action or self.reader.expand(step, [_type_proto(x) for x in inputs])
-        if not isinstance(action, Translator):
-            return Closure(action, self.reader, scope)(*inputs)
-        bodies = {
-            name: Closure(block, self.reader, scope)
-            for name, block in step.attributes.items()
-            if isinstance(block, Block)
-        }
-        given = action(inputs, step.attributes | bodies)
-        results = list(given) if isinstance(given, tuple) else [given]
-        assert step.schema is not None
-        formals = step.schema.outputs
-        for i, result in enumerate(results):
-            dtype = types.get(formals[min(i, len(formals) - 1)].type_str)
-            if dtype is not None and isinstance(result, lm.Tensor) and not bodies:
-                results[i] = values.typed(result, dtype)
-        if bodies or not all(map(values.is_known, inputs)):
+    def _trace(self, node: ParsedNode, inputs: list[Value], scope: NamedValues) -> list[Value]:
+        dtypes = _bind_type_variables(node.schema, inputs) if node.schema else {}
+        implementation = node.implementation
+        if implementation is None:
+            implementation = self.parser.expand_for_types(node, [type_proto(x) for x in inputs])
+        if isinstance(implementation, ParsedGraph):
+            return GraphClosure(implementation, self.parser, scope)(*inputs)
+        bodies = {name: GraphClosure(x, self.parser, scope) for name, x in node.subgraphs.items()}
+        returned = implementation(inputs, node.attributes | bodies)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        if bodies:  # Their nodes have already been typed and folded.
             return results
-        return [values.folded(result) for result in results]
+        for i, result in enumerate(results):
+            dtype = dtypes.get(_formal_at(node.schema.outputs, i).type_str)
+            if dtype is not None and isinstance(result, lm.Tensor):
+                results[i] = values.with_dtype(result, dtype)
+        if all(map(values.is_constant, inputs)):
+            return [values.try_fold(result) for result in results]
+        return results
 
 
-def _bind_types(schema: Any, inputs: Sequence[Value]) -> dict[str, DType]:
-    """The data type of each of the schema's type variables. Nothing is promoted."""
+def _formal_at(formals: Sequence[Any], position: int) -> Any:
+    """The schema's parameter for an input or output. The last one may be variadic."""
+    return formals[min(position, len(formals) - 1)]
+
+
+def _bind_type_variables(schema: Any, inputs: Sequence[Value]) -> dict[str, DType]:
+    """Checks the inputs' types, and gives the dtype of each type variable. ONNX never promotes."""
     bound: dict[str, DType] = {}
     formals = schema.inputs
     for i, value in enumerate(inputs):
-        formal = formals[min(i, len(formals) - 1)]
-        if not formal.is_homogeneous:
+        formal = _formal_at(formals, i)
+        if not formal.is_homogeneous or (value is None and formal.option == formal.option.Optional):
             continue
         if value is None or isinstance(value, list):
-            kind = "optional(" if value is None else "seq("
-            may_lack = value is None and formal.option == formal.option.Optional
-            if not may_lack and not any(kind in spelling for spelling in formal.types):
-                given = "empty" if value is None else "a sequence"
-                raise DTypeError(f"its input {formal.name} cannot be {given}")
+            prefix, kind = ("optional(", "empty") if value is None else ("seq(", "a sequence")
+            if not any(prefix in name for name in formal.types):
+                raise DTypeError(f"its input {formal.name} cannot be {kind}")
             continue
-        spelling = SPELLINGS[value.dtype]
-        if formal.types.isdisjoint((spelling, f"optional({spelling})")):
+        type_name = SCHEMA_TYPE_NAMES[value.dtype]
+        if formal.types.isdisjoint((type_name, f"optional({type_name})")):
             raise DTypeError(f"its input {formal.name} cannot be {value.dtype} in this opset")
         if (first := bound.setdefault(formal.type_str, value.dtype)) != value.dtype:
             raise DTypeError(f"needs inputs of one type, not {first} and {value.dtype}")
     return bound
 
 
-def _type_proto(value: Value) -> onnx.TypeProto:
+def type_proto(value: Value) -> onnx.TypeProto:
+    """The ONNX type of a value. Symbolic sizes become unknown ones."""
     if value is None:
         return onnx.TypeProto()
     if isinstance(value, list):
-        return helper.make_sequence_type_proto(_type_proto(value[0] if value else None))
+        return helper.make_sequence_type_proto(type_proto(value[0] if value else None))
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

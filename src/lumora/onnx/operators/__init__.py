@@ -1,26 +1,29 @@
-"""The translators. An operator that is missing here may still be one of ONNX's functions."""
+"""The translators from ONNX operators to Lumora's functions. `table.py` says how to write one.
+
+An operator with no translator still works if ONNX defines it as a function of other operators.
+"""
 
 from onnx import defs
 
-from lumora.onnx.blocks import has_body
-from lumora.onnx.operators import (  # noqa: F401  (Each enters its operators in the table.)
+from lumora.onnx.operators import (  # noqa: F401  (Each registers its operators.)
     casts,
-    control,
+    control_flow,
     convolution,
     creation,
     elementwise,
     indexing,
+    matmul,
     normalisation,
     pooling,
-    products,
     quantized,
     recurrent,
     reductions,
-    sampling,
+    resizing,
     sequences,
     shapes,
     signals,
 )
+from lumora.onnx.parsing import is_expandable
 from lumora.onnx.table import TABLE
 
 
@@ -29,6 +32,6 @@ def support() -> dict[str, str]:
     found = {}
     for schema in sorted(defs.get_all_schemas(), key=lambda schema: schema.name):
         if not schema.domain:
-            otherwise = "expanded" if has_body(schema) else "refused"
+            otherwise = "expanded" if is_expandable(schema) else "refused"
             found[schema.name] = "translated" if schema.name in TABLE else otherwise
     return found

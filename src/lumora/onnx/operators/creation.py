@@ -1,4 +1,4 @@
-"""Operators that make tensors from attributes and shapes."""
+"""Operators that create tensors from attributes and shapes. Also Trilu and Dropout."""
 
 import math
 
@@ -8,7 +8,7 @@ import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
 from lumora.onnx.dtypes import Array, DType, UnsupportedError, is_float
-from lumora.onnx.table import along, axis_of, operator, require
+from lumora.onnx.table import normalise_axis, operator, require
 from lumora.onnx.values import Size, Sizes, Value
 
 
@@ -32,7 +32,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Sizes, *, value: Array | None = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return values.typed(lm.broadcast_to(values.bits(fill), shape), fill.dtype)
+    return values.with_dtype(lm.broadcast_to(values.raw_bits(fill), shape), fill.dtype)
 
 
 @operator("EyeLike")
@@ -43,28 +43,29 @@ def eye_like(x: Value, *, k: int, dtype: DType | None = None) -> Tensor:
 
 
 @operator("Range")
-def count_up(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
-    step = values.number(delta)
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
+    step = values.as_number(delta)
     require(step != 0, "its step is zero")
     if not is_float(start.dtype):
-        return lm.arange(values.size(start), values.size(limit), step)
-    first = values.number(start)
-    count = max(math.ceil((values.number(limit) - first) / step), 0)
-    wide = start.dtype == lm.float64 or stash_type != 1
-    return lm.arange(count).astype(lm.float64 if wide else lm.float32) * step + first
+        return lm.arange(values.as_size(start), values.as_size(limit), step)
+    first = values.as_number(start)
+    count = max(math.ceil((values.as_number(limit) - first) / step), 0)
+    needs_float64 = start.dtype == lm.float64 or stash_type != 1
+    return lm.arange(count).astype(lm.float64 if needs_float64 else lm.float32) * step + first
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Size, choices: Tensor, *, axis: int) -> Tensor:
-    depth, rank = int(depth) if isinstance(depth, float) else depth, indices.ndim + 1
-    indices = lm.expand_dims(indices.astype(lm.int64), axis_of(axis, rank))
-    hot = lm.where(indices < 0, indices + depth, indices) == along(lm.arange(depth), axis, rank)
-    require(choices.size == 2, f"needs an off and an on value, not the shape {choices.shape}")
-    return lm.where(hot, choices.reshape(2)[1], choices.reshape(2)[0])
+def one_hot(indices: Tensor, depth: Size, off_and_on: Tensor, *, axis: int) -> Tensor:
+    require(off_and_on.size == 2, f"needs an off and an on value, not the shape {off_and_on.shape}")
+    depth, indices = int(depth) if isinstance(depth, float) else depth, indices.astype(lm.int64)
+    is_hot = lm.one_hot(lm.where(indices < 0, indices + depth, indices), depth, dtype=lm.bool)
+    off, on = off_and_on.reshape(2)
+    return lm.where(lm.moveaxis(is_hot, -1, normalise_axis(axis, is_hot.ndim)), on, off)
 
 
 @operator("Trilu")
-def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
+    """`k` may be data here, which `lm.triu` and `lm.tril` do not allow."""
     rows, columns = x.shape[-2:]
     row, column = lm.arange(rows)[:, None], lm.arange(columns)
     diagonal = row if k is None else row + k.reshape(())
@@ -75,8 +76,8 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
 def dropout(
     x: Value, ratio: Value = None, training: Value = None, *, seed: int = 0
 ) -> tuple[Value, Tensor]:
-    """Nothing is drawn, so the seed has no effect."""
-    is_training = training is not None and values.number(training)
-    if is_training and (ratio is None or values.number(ratio)):
+    """Outside training it is the identity, so the seed has no effect."""
+    is_training = training is not None and values.as_number(training)
+    if is_training and (ratio is None or values.as_number(ratio)):
         raise UnsupportedError("training_mode is not supported, as it draws random numbers")
     return x, lm.ones(x.shape, lm.bool)

@@ -1,4 +1,4 @@
-"""Operators that work on each element alone."""
+"""Elementwise operators: arithmetic, logic, comparisons and activations."""
 
 import functools
 from collections.abc import Callable
@@ -9,80 +9,50 @@ from lumora import Tensor
 from lumora.onnx.dtypes import is_float
 from lumora.onnx.table import operator
 
-_UNARY = {
-    "Abs": "abs",
-    "Acos": "acos",
-    "Acosh": "acosh",
-    "Asin": "asin",
-    "Asinh": "asinh",
-    "Atan": "atan",
-    "Atanh": "atanh",
-    "BitwiseNot": "bitwise_invert",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Cosh": "cosh",
-    "Erf": "erf",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "HardSwish": "hard_swish",
-    "IsNaN": "isnan",
-    "Log1p": "log1p",
-    "Mish": "mish",
-    "Neg": "negative",
-    "Not": "logical_not",
-    "Reciprocal": "reciprocal",
-    "Relu": "relu",
-    "Round": "round",
-    "Sigmoid": "sigmoid",
-    "Sign": "sign",
-    "Sin": "sin",
-    "Sinh": "sinh",
-    "Softplus": "softplus",
-    "Sqrt": "sqrt",
-    "Tan": "tan",
-    "Tanh": "tanh",
+# Lumora has these under the same name, in lower case.
+_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p
+Mish Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_UNARY = {name: getattr(lm, name.lower()) for name in _SAME_NAME.split()} | {
+    "BitwiseNot": lm.bitwise_invert,
+    "HardSwish": lm.hard_swish,
+    "Neg": lm.negative,
+    "Not": lm.logical_not,
 }
-# Between any number of inputs, from left to right. The schemas say how many each may have.
-_JOINING = {
-    "Add": "add",
-    "And": "logical_and",
-    "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor",
-    "Equal": "equal",
-    "Greater": "greater",
-    "GreaterOrEqual": "greater_equal",
-    "Less": "less",
-    "LessOrEqual": "less_equal",
-    "Max": "maximum",
-    "Min": "minimum",
-    "Mul": "multiply",
-    "Or": "logical_or",
-    "Sub": "subtract",
-    "Sum": "add",
-    "Xor": "logical_xor",
+# These fold any number of inputs from left to right. The schemas say how many each may have.
+_BINARY = {
+    "Add": lm.add,
+    "And": lm.logical_and,
+    "BitwiseAnd": lm.bitwise_and,
+    "BitwiseOr": lm.bitwise_or,
+    "BitwiseXor": lm.bitwise_xor,
+    "Equal": lm.equal,
+    "Greater": lm.greater,
+    "GreaterOrEqual": lm.greater_equal,
+    "Less": lm.less,
+    "LessOrEqual": lm.less_equal,
+    "Max": lm.maximum,
+    "Min": lm.minimum,
+    "Mul": lm.multiply,
+    "Or": lm.logical_or,
+    "Sub": lm.subtract,
+    "Sum": lm.add,
+    "Xor": lm.logical_xor,
 }
+_POW_TOLERANCE = 1e-14  # Above the relative error of `pow` in float64.
 
 
-def _unary(function: str) -> Callable[..., Tensor]:
-    def translate(x: Tensor) -> Tensor:
-        return getattr(lm, function)(x)
-
-    return translate
+def _unary(function: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
-def _joining(function: str) -> Callable[..., Tensor]:
-    def translate(*operands: Tensor) -> Tensor:
-        return functools.reduce(getattr(lm, function), operands)
-
-    return translate
+def _binary(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return functools.reduce(function, operands)
 
 
 for _name, _function in _UNARY.items():
-    operator(_name)(_unary(_function))
-for _name, _function in _JOINING.items():
-    operator(_name)(_joining(_function))
+    operator(_name)(functools.partial(_unary, _function))
+for _name, _function in _BINARY.items():
+    operator(_name)(functools.partial(_binary, _function))
 
 
 @operator("Mean")
@@ -92,10 +62,11 @@ def mean(*operands: Tensor) -> Tensor:
 
 @operator("Div")
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """Integers are rounded toward zero."""
+    """Integer division truncates toward zero, whereas Lumora's `//` floors."""
     if is_float(a.dtype):
         return a / b
-    return a // b + (((a < 0) != (b < 0)) & (a % b != 0)).astype(a.dtype)
+    was_rounded_down = ((a < 0) != (b < 0)) & (a % b != 0)
+    return a // b + was_rounded_down.astype(a.dtype)
 
 
 @operator("Mod")
@@ -106,19 +77,19 @@ def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
 @operator("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     if is_float(x.dtype):
-        return x ** _retyped(exponent, x)
+        return x ** _cast_exponent(exponent, x)
     if is_float(exponent.dtype):
-        # A whole result that came out a little low must not be cut to the integer below.
+        # The result will be truncated, so 7.999... must first become the 8 that it stands for.
         result = x.astype(lm.float64) ** exponent.astype(lm.float64)
         whole = lm.round(result)
-        return lm.where(lm.abs(result - whole) <= 1e-14 * lm.abs(whole), whole, result)
-    # The reciprocal of an integer is rounded toward zero, which leaves only those of 1 and -1.
+        return lm.where(lm.abs(result - whole) <= _POW_TOLERANCE * lm.abs(whole), whole, result)
+    # A negative power truncates to zero, unless the base is 1 or -1.
     whole = x ** lm.abs(exponent).astype(x.dtype)
     return lm.where((exponent < 0) & (lm.abs(x) != 1), 0, whole)
 
 
-def _retyped(exponent: Tensor, x: Tensor) -> Tensor:
-    """A constant stays one, so that `pow` can turn a square into a product."""
+def _cast_exponent(exponent: Tensor, x: Tensor) -> Tensor:
+    """Casts to the type of `x`. A constant stays a constant, so that `x ** 2` becomes `x * x`."""
     source = exponent.node.inputs[0] if exponent.node.op == "cast" else exponent.node
     source = source.inputs[0] if source.op == "broadcast" else source
     if source.op != "const" or exponent.ndim > x.ndim or exponent.size != 1:
@@ -127,10 +98,10 @@ def _retyped(exponent: Tensor, x: Tensor) -> Tensor:
 
 
 @operator("BitShift")
-def shift(x: Tensor, places: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+def shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     # A negative count shifts everything out, as does one that is too large.
-    places = lm.where(places < 0, 8 * x.dtype.itemsize, places)
-    return x << places if direction == "LEFT" else x >> places
+    count = lm.where(count < 0, 8 * x.dtype.itemsize, count)
+    return x << count if direction == "LEFT" else x >> count
 
 
 @operator("Where")
@@ -175,5 +146,5 @@ def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 
 @operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return lm.where(x < 0, x * slope, x)

@@ -1,4 +1,4 @@
-"""Between numbers and the bits of types that Lumora lacks: int4, float8 and the like."""
+"""Encodes and decodes the types that Lumora lacks, such as int4 and float8, as bits in a uint8."""
 
 import math
 from typing import Literal, TypeAlias
@@ -8,63 +8,71 @@ import numpy as np
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import dtypes, values
-from lumora.onnx.dtypes import NARROW, DType, is_float
-from lumora.onnx.values import Narrow, Value, widened
+from lumora.onnx.dtypes import NARROW_DTYPES, DType, is_float
+from lumora.onnx.values import NarrowTensor, Value, upcast
 
 Rounding: TypeAlias = Literal["up", "down", "nearest"]
-_FRACTION, _BIAS = 23, 127  # Of float32.
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # Of float32.
 
 
-def decoded(value: Value) -> Tensor:
-    """Any tensor's numbers, in a type that Lumora computes in."""
-    if getattr(value, "dtype", None) not in NARROW:
-        return widened(value)
-    codes = values.bits(value)
+def decode(value: Value) -> Tensor:
+    """The numbers in a value of any type, as a tensor to compute with."""
+    if getattr(value, "dtype", None) not in NARROW_DTYPES:
+        return upcast(value)
+    codes = values.raw_bits(value)
     if is_float(value.dtype):
         table = np.arange(256, dtype=np.uint8).view(value.dtype).astype(np.float32)
         return lm.take(table, codes, axis=0)
-    limits = dtypes.limits(value.dtype)
+    limits = dtypes.limits(value.dtype)  # Sign-extend the low bits.
     lowest, mask = int(limits.min), 2**limits.bits - 1
     return ((codes.astype(lm.int8) - lowest) & mask) + lowest
 
 
-def encoded(x: Tensor, dtype: DType, saturate: int = 1, rounding: Rounding = "up") -> Value:
-    """`x` cast to any type."""
-    if dtype not in NARROW:
+def encode(x: Tensor, dtype: DType, saturate: int = 1, rounding: Rounding = "up") -> Value:
+    """Casts `x` to any type. With `saturate`, a float that overflows becomes the largest one."""
+    if dtype not in NARROW_DTYPES:
         return x.astype(dtype)
     if not is_float(dtype):
         codes = x.astype(lm.int64) & (2 ** dtypes.limits(dtype).bits - 1)
     elif dtypes.limits(dtype).nmant == 0:
-        codes = _power_codes(x.astype(lm.float32), saturate, rounding)
+        codes = _encode_e8m0(x.astype(lm.float32), saturate, rounding)
     else:
-        codes = _float_codes(x.astype(lm.float32), dtype, saturate)
-    return Narrow(codes.astype(lm.uint8), dtype)
+        codes = _encode_float(x.astype(lm.float32), dtype, saturate)
+    return NarrowTensor(codes.astype(lm.uint8), dtype)
 
 
-def _float_codes(x: Tensor, dtype: DType, saturate: int) -> Tensor:
+def _encode_float(x: Tensor, dtype: DType, saturate: int) -> Tensor:
+    """Rounds float32 to the nearest narrow float, ties to even, and gives its bits."""
+
     def code(number: float) -> int:
         return int(np.array(number, np.float32).astype(dtype).view(np.uint8))
 
     limits = dtypes.limits(dtype)
     largest = float(limits.max)
-    size = lm.minimum(lm.abs(x), 2 * largest)
-    exponent = lm.maximum((lm.bitcast(size, lm.int32) >> _FRACTION) - _BIAS, limits.minexp)
-    per_step = lm.bitcast((limits.nmant - exponent + _BIAS) << _FRACTION, lm.float32)
-    # The count of steps includes the leading one, and so carries into the exponent by itself.
-    steps = lm.round(size * per_step).astype(lm.int32)
-    codes = ((exponent - limits.minexp) << limits.nmant) + steps
+    magnitude = lm.minimum(lm.abs(x), 2 * largest)
+    exponent = lm.maximum(
+        (lm.bitcast(magnitude, lm.int32) >> _MANTISSA_BITS) - _EXPONENT_BIAS, limits.minexp
+    )
+    inverse_ulp = lm.bitcast(
+        (limits.nmant - exponent + _EXPONENT_BIAS) << _MANTISSA_BITS, lm.float32
+    )
+    # The count of ulps includes the implicit leading 1, so rounding up carries into the exponent.
+    ulps = lm.round(magnitude * inverse_ulp).astype(lm.int32)
+    codes = ((exponent - limits.minexp) << limits.nmant) + ulps
     codes = lm.where(codes > code(largest), code(largest if saturate else math.inf), codes)
     sign = 2 ** (limits.bits - 1)
     signed = lm.where(lm.bitcast(x, lm.int32) < 0, codes | sign, codes)
-    if code(-0.0) == 0:  # The bits of a negative zero mean NaN.
+    if code(-0.0) == 0:  # This type has no negative zero: those bits mean NaN.
         signed = lm.where(codes == 0, 0, signed)
     return lm.where(lm.isnan(x), code(math.nan), signed)
 
 
-def _power_codes(x: Tensor, saturate: int, rounding: Rounding) -> Tensor:
-    """float8e8m0, which is an exponent alone."""
-    carry = {"up": 2**_FRACTION - 1, "nearest": 2 ** (_FRACTION - 1), "down": 0}[rounding]
-    size, least, nan = lm.abs(x), 2.0**-_BIAS, 255
-    codes = lm.where(size <= least, 0, (lm.bitcast(size, lm.int32) + carry) >> _FRACTION)
-    codes = lm.minimum(codes, nan - 1) if saturate else lm.where(size < least, nan, codes)
+def _encode_e8m0(x: Tensor, saturate: int, rounding: Rounding) -> Tensor:
+    """The bits of float8e8m0, which has only an exponent. Rounding is a carry into it."""
+    carry = {"up": 2**_MANTISSA_BITS - 1, "nearest": 2 ** (_MANTISSA_BITS - 1), "down": 0}[rounding]
+    magnitude, smallest, nan = lm.abs(x), 2.0**-_EXPONENT_BIAS, 255
+    codes = lm.where(
+        magnitude <= smallest, 0, (lm.bitcast(magnitude, lm.int32) + carry) >> _MANTISSA_BITS
+    )
+    codes = lm.minimum(codes, nan - 1) if saturate else lm.where(magnitude < smallest, nan, codes)
     return lm.where(lm.isnan(x), nan, codes)

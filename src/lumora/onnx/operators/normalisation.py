@@ -1,23 +1,27 @@
-"""Normalisations. ONNX's own bodies take a variance as a difference of squares, which cancels."""
+"""Normalisations.
+
+ONNX defines most of them as functions, but computes the variance there as a difference of squares,
+which cancels badly. So each has a translator.
+"""
 
 from typing import Literal, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
-from lumora.onnx.dtypes import from_code
-from lumora.onnx.table import along, axis_of, operator
+from lumora.onnx.dtypes import dtype_from_code
+from lumora.onnx.table import along_axis, normalise_axis, operator
 from lumora.onnx.values import Ints
 
-Stash: TypeAlias = Literal[1, 10, 11, 16]  # The codes of the float types.
+StashType: TypeAlias = Literal[1, 10, 11, 16]  # ONNX's codes of the float types.
 
 
-def _stashed(x: Tensor, stash_type: Stash) -> Tensor:
-    """`x` in at least the precision that is asked for."""
-    return x.astype(lm.float64) if from_code(stash_type) == lm.float64 else x
+def _in_stash_type(x: Tensor, stash_type: StashType) -> Tensor:
+    """`x` in at least the precision asked for. It already has float32's."""
+    return x.astype(lm.float64) if dtype_from_code(stash_type) == lm.float64 else x
 
 
-def _trailing(x: Tensor, axis: int) -> tuple[int, ...]:
-    return tuple(range(axis_of(axis, x.ndim), x.ndim))
+def _axes_from(x: Tensor, axis: int) -> tuple[int, ...]:
+    return tuple(range(normalise_axis(axis, x.ndim), x.ndim))
 
 
 @operator("LayerNormalization")
@@ -28,43 +32,51 @@ def layer_norm(
     *,
     axis: int,
     epsilon: float,
-    stash_type: Stash,
+    stash_type: StashType,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    x, axes = _stashed(x, stash_type), _trailing(x, axis)
+    x, axes = _in_stash_type(x, stash_type), _axes_from(x, axis)
     y = lm.layer_norm(x, scale, bias, axis=axes, eps=epsilon)
     if outputs == 1:
         return (y,)
     mean, variance = lm.mean(x, axis=axes, keepdims=True), lm.var(x, axis=axes, keepdims=True)
-    dtype = from_code(stash_type)
+    dtype = dtype_from_code(stash_type)
     return y, mean.astype(dtype), lm.rsqrt(variance + epsilon).astype(dtype)
 
 
 @operator("RMSNormalization")
-def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: Stash) -> Tensor:
-    return lm.rms_norm(_stashed(x, stash_type), scale, axis=_trailing(x, axis), eps=epsilon)
+def rms_norm(
+    x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: StashType
+) -> Tensor:
+    return lm.rms_norm(_in_stash_type(x, stash_type), scale, axis=_axes_from(x, axis), eps=epsilon)
 
 
 @operator("GroupNormalization", since=21)
 def group_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: Stash
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float,
+    stash_type: StashType,
 ) -> Tensor:
-    return lm.group_norm(_stashed(x, stash_type), num_groups, scale, bias, eps=epsilon)
+    return lm.group_norm(_in_stash_type(x, stash_type), num_groups, scale, bias, eps=epsilon)
 
 
 @operator("GroupNormalization")
 def group_norm_18(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float
 ) -> Tensor:
-    """Here each group, and not each channel, has a scale and a bias."""
+    """Before opset 21, the scale and the bias are per group rather than per channel."""
     scale, bias = (lm.repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
     return lm.group_norm(x, num_groups, scale, bias, eps=epsilon)
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    normal = lm.layer_norm(x, axis=tuple(range(2, x.ndim)), eps=epsilon)
-    return normal * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
+    scale, bias = along_axis(scale, 1, x.ndim), along_axis(bias, 1, x.ndim)
+    return lm.layer_norm(x, scale, bias, axis=tuple(range(2, x.ndim)), eps=epsilon)
 
 
 @operator("BatchNormalization")
@@ -79,32 +91,33 @@ def batch_norm(
     momentum: float,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    shape, x = x.shape, x[:, None] if x.ndim == 1 else x
+    shape = x.shape
+    x = x[:, None] if x.ndim == 1 else x  # A vector is a batch with one channel.
     if not training_mode:
         return (lm.batch_norm(x, mean, variance, scale, bias, eps=epsilon).reshape(shape),)
     axes = (0, *range(2, x.ndim))
-    now = lm.mean(x, axis=axes), lm.var(x, axis=axes)
-    pairs = zip((mean, variance), now, strict=True)
+    statistics = lm.mean(x, axis=axes), lm.var(x, axis=axes)
+    pairs = zip((mean, variance), statistics, strict=True)
     running = [old * momentum + new * (1 - momentum) for old, new in pairs]
-    return lm.batch_norm(x, *now, scale, bias, eps=epsilon).reshape(shape), *running
+    return lm.batch_norm(x, *statistics, scale, bias, eps=epsilon).reshape(shape), *running
 
 
 @operator("MeanVarianceNormalization")
-def standardise(x: Tensor, *, axes: Ints, epsilon: float = 1e-9) -> Tensor:
-    over = tuple(axes) or None
-    deviation = lm.sqrt(lm.var(x, axis=over, keepdims=True))
-    return (x - lm.mean(x, axis=over, keepdims=True)) / (deviation + epsilon)
+def mean_variance_norm(x: Tensor, *, axes: Ints, epsilon: float = 1e-9) -> Tensor:
+    reduced = tuple(axes) or None
+    deviation = lm.sqrt(lm.var(x, axis=reduced, keepdims=True))
+    return (x - lm.mean(x, axis=reduced, keepdims=True)) / (deviation + epsilon)
 
 
 @operator("LpNormalization")
-def unit_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
+def lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
     total = lm.sum(lm.abs(x) if p == 1 else x * x, axis=axis, keepdims=True)
     norm = total if p == 1 else lm.sqrt(total)
     return lm.where(norm == 0, 0, x / norm)
 
 
 @operator("LRN")
-def local_response(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+def local_response_norm(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
     total = lm.sum(lm.sliding_window(lm.pad(x * x, widths), size, 1), axis=-1)
     return x / (bias + alpha / size * total) ** beta

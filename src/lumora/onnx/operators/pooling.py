@@ -1,4 +1,4 @@
-"""Pools, and their inverse."""
+"""Pooling operators, and MaxUnpool."""
 
 import math
 from functools import partial
@@ -7,78 +7,43 @@ from typing import Any, Literal
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.operators.windows import AutoPad, Window, describe
-from lumora.onnx.table import along, operator
-from lumora.onnx.values import Ints, Sizes
+from lumora.onnx.operators.windows import make_window
+from lumora.onnx.table import operator
+from lumora.onnx.values import Sizes
 
 
-def _settings(window: Window, auto_pad: AutoPad, ceil_mode: int) -> dict[str, Any]:
-    # Automatic padding gives the same number of windows with or without `ceil_mode`.
-    return window._asdict() | {"ceil_mode": bool(ceil_mode) and auto_pad == "NOTSET"}
-
-
-@operator("MaxPool")
+@operator("MaxPool", forwards_to=make_window)
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad,
-    ceil_mode: int,
-    storage_order: Literal[0, 1],
-    outputs: int,
-    strides: Ints | None = None,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
+    x: Tensor, *, storage_order: Literal[0, 1], outputs: int, **attributes: Any
 ) -> tuple[Tensor, ...]:
-    window = describe(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    settings = _settings(window, auto_pad, ceil_mode)
+    settings = make_window(x.shape, **attributes)._asdict()
     if outputs == 1:
         return (lm.max_pool(x, **settings),)
     indices, space = lm.max_pool_indices(x, **settings), x.shape[2:]
-    if storage_order:  # The first spatial axis runs fastest.
+    if storage_order:  # Column-major: the first spatial axis runs fastest.
         indices = lm.arange(math.prod(space)).reshape(space[::-1]).T.reshape(-1)[indices]
+    # Lumora's indices count within one channel of one image, and ONNX's through all of `x`.
     planes = lm.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(space))
     return lm.max_pool(x, **settings), planes * math.prod(space) + indices
 
 
-@operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad,
-    ceil_mode: int,
-    count_include_pad: int,
-    strides: Ints | None = None,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-) -> Tensor:
-    window = describe(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    settings = _settings(window, auto_pad, ceil_mode)
-    if settings["ceil_mode"] and count_include_pad and max(window.dilation) > 1:
+@operator("AveragePool", forwards_to=make_window)
+def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Tensor:
+    window = make_window(x.shape, **attributes)
+    if window.ceil_mode and count_include_pad and max(window.dilation) > 1:
         # ONNX's reference counts what overhangs the padding, and ONNX Runtime does not.
         raise UnsupportedError("dilations are not supported with ceil_mode and count_include_pad")
-    return lm.avg_pool(x, **settings, count_include_pad=bool(count_include_pad))
+    return lm.avg_pool(x, **window._asdict(), count_include_pad=bool(count_include_pad))
 
 
-@operator("LpPool")
-def norm_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad,
-    p: int,
-    ceil_mode: int = 0,
-    strides: Ints | None = None,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-) -> Tensor:
-    window = describe(x.shape, kernel_shape, strides, dilations, pads, auto_pad)
-    counts = lm.max_pool(x, **_settings(window, auto_pad, ceil_mode)).shape[2:]
-    # A last window may overhang the padding, so pad for as many as a pool has.
-    roomy = zip(window.padding, window.stride, strict=True)
-    window = window._replace(padding=[(before, after + step) for (before, after), step in roomy])
-    patches = window.patches(lm.abs(x) ** p)[(slice(None), slice(None), *map(slice, counts))]
+@operator("LpPool", forwards_to=make_window)
+def lp_pool(x: Tensor, *, p: int, **attributes: Any) -> Tensor:
+    window = make_window(x.shape, **attributes)
+    output_shape = lm.max_pool(x, **window._asdict()).shape
+    # With `ceil_mode` the last window may overhang the padding, so pad more and drop the excess.
+    pairs = zip(window.padding, window.stride, strict=True)
+    window = window._replace(padding=[(before, after + step) for (before, after), step in pairs])
+    patches = window.patches(lm.abs(x) ** p)[tuple(map(slice, output_shape))]
     return lm.sum(patches, axis=tuple(range(x.ndim, patches.ndim))) ** (1 / p)
 
 
@@ -91,23 +56,15 @@ operator("GlobalMaxPool")(partial(_global_pool, lm.max))
 
 
 @operator("GlobalLpPool")
-def global_norm_pool(x: Tensor, *, p: int) -> Tensor:
+def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
     return _global_pool(lm.sum, lm.abs(x) ** p) ** (1 / p)
 
 
-@operator("MaxUnpool")
-def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    shape: Sizes | None = None,
-    *,
-    kernel_shape: Ints,
-    strides: Ints | None = None,
-    pads: Ints | None = None,
-) -> Tensor:
-    window = describe(x.shape, kernel_shape, strides, None, pads)
-    each = zip(x.shape[2:], window.stride, window.size, window.padding, strict=True)
-    space = [(length - 1) * stride + size - sum(pair) for length, stride, size, pair in each]
+@operator("MaxUnpool", forwards_to=make_window)
+def max_unpool(x: Tensor, indices: Tensor, shape: Sizes | None = None, **attributes: Any) -> Tensor:
+    window = make_window(x.shape, **attributes)
+    axes = zip(x.shape[2:], window.stride, window.size, window.padding, strict=True)
+    space = [(length - 1) * stride + size - sum(pads) for length, stride, size, pads in axes]
     shape = shape or [*x.shape[:2], *space]
-    flat = lm.zeros(math.prod(shape), x.dtype).at[along(indices, 0, 1)].set(along(x, 0, 1))
-    return flat.reshape(shape)
+    flat = lm.zeros(math.prod(shape), x.dtype).at[indices.reshape(indices.size)]
+    return flat.set(x.reshape(x.size)).reshape(shape)

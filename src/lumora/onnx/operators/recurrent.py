@@ -1,18 +1,20 @@
-"""RNN, GRU and LSTM: one product for the inputs of all steps, then a scan."""
+"""RNN, GRU and LSTM: one matmul projects the inputs of all time steps, and a scan does the rest.
+
+ONNX's cells have options that those of `lumora.nn` lack: any activations, clipping, peepholes,
+coupled gates, and a length for each sequence.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx.table import operator, require
 
-Function: TypeAlias = Callable[[Tensor], Tensor]
-States: TypeAlias = tuple[Tensor, ...]
-# Takes the direction's number, its activations, the states and the input's share of the gates.
-Cell: TypeAlias = Callable[[int, Sequence[Function], States, Tensor], States]
-Activation: TypeAlias = Literal[
+States: TypeAlias = tuple[Tensor, ...]  # `(h,)`, or an LSTM's `(h, c)`.
+ActivationName: TypeAlias = Literal[
     "Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu", "Elu",
     "Affine", "ScaledTanh", "HardSigmoid",
 ]  # fmt: skip
@@ -31,64 +33,20 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "ScaledTanh": (lambda x, alpha, beta: alpha * lm.tanh(beta * x), (1.0, 1.0)),
     "HardSigmoid": (lambda x, alpha, beta: lm.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
 }
+_DEFAULT_ACTIVATIONS = {
+    "rnn": ["Tanh"],
+    "gru": ["Sigmoid", "Tanh"],
+    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+}
+# For each direction that a layer has, whether it runs backwards.
+_REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activation(name: str, supplies: Sequence[Iterator[float]]) -> Function:
+def _activation(name: str, alphas_and_betas: Sequence[Iterator[float]]) -> Callable[..., Tensor]:
+    """Each activation consumes the next alpha and beta, but only if it has such a parameter."""
     function, defaults = _ACTIVATIONS[name]
-    settings = [next(supply, x) for supply, x in zip(supplies, defaults, strict=False)]
+    settings = [next(given, x) for given, x in zip(alphas_and_betas, defaults, strict=False)]
     return lambda x: function(x, *settings)
-
-
-def _clipped(x: Tensor, clip: float | None) -> Tensor:
-    return x if clip is None else lm.clip(x, -clip, clip)
-
-
-def _run(
-    cell: Cell,
-    usual: list[Activation],
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None,
-    lengths: Tensor | None,
-    initial: Sequence[Tensor | None],
-    *,
-    direction: Literal["forward", "reverse", "bidirectional"],
-    activations: list[Activation] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-) -> tuple[Tensor, ...]:
-    """All outputs, then each last state. `bias` is what can be added to the inputs' product."""
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    hidden = r.shape[-1]
-    fits = x.ndim == 3 and w.shape[0] == len(backwards) and hidden_size in (None, hidden)
-    require(fits, f"its direction or hidden_size does not fit {x.shape} and the weight {w.shape}")
-    supplies = iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(name, supplies) for name in activations or usual * len(backwards)]
-    swap: Function = (lambda x: x.transpose(1, 0, 2)) if layout else (lambda x: x)
-    x = swap(x)
-    zeros = lm.zeros((len(backwards), x.shape[1], hidden), x.dtype)
-    starts = [zeros if state is None else swap(state) for state in initial]
-
-    def step(side: int, states: States, row: tuple[Tensor, Tensor]) -> tuple[States, Tensor]:
-        time, gates = row
-        new = cell(side, functions[side * len(usual) :][: len(usual)], states, gates)
-        if lengths is None:
-            return new, new[0]
-        live = time < lengths[:, None]
-        kept = tuple(lm.where(live, *pair) for pair in zip(new, states, strict=True))
-        return kept, lm.where(live, new[0], 0)
-
-    results = []
-    for side, reverse in enumerate(backwards):
-        gates = x @ w[side].mT if bias is None else x @ w[side].mT + bias[side]
-        first, rows = tuple(state[side] for state in starts), (lm.arange(x.shape[0]), gates)
-        results.append(lm.scan(partial(step, side), first, rows, reverse=reverse))
-    y = lm.stack([outputs for _, outputs in results], axis=1)
-    lasts = [swap(lm.stack(each)) for each in zip(*(last for last, _ in results), strict=True)]
-    return y.transpose(2, 0, 1, 3) if layout else y, *lasts
 
 
 def _split(x: Tensor, count: int) -> list[Tensor]:
@@ -96,59 +54,64 @@ def _split(x: Tensor, count: int) -> list[Tensor]:
     return [x[..., i * width : (i + 1) * width] for i in range(count)]
 
 
-def _joined(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else lm.add(*_split(bias, 2))
+@dataclass(frozen=True)
+class _RecurrentCell:
+    """One direction's time step. `x` is the input, already multiplied by its weight."""
 
+    activations: Sequence[Callable[..., Tensor]]
+    weight: Tensor  # For the hidden state.
+    bias: Tensor  # For the hidden state. Only a GRU keeps it apart from the input's.
+    peepholes: Tensor | None
+    clip: float | None
+    linear_before_reset: int
+    input_forget: int
 
-@operator("RNN", passes_on=_run)
-def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-    *,
-    clip: float | None = None,
-    **settings: Any,
-) -> tuple[Tensor, ...]:
-    def cell(side: int, functions: Sequence[Function], states: States, gates: Tensor) -> States:
-        return (functions[0](_clipped(gates + states[0] @ r[side].mT, clip)),)
+    def _activate(self, position: int, x: Tensor) -> Tensor:
+        clipped = x if self.clip is None else lm.clip(x, -self.clip, self.clip)
+        return self.activations[position](clipped)
 
-    return _run(cell, ["Tanh"], x, w, r, _joined(bias), lengths, [h], **settings)
+    def rnn(self, x: Tensor, h: Tensor) -> States:
+        return (self._activate(0, x + h @ self.weight),)
 
-
-@operator("GRU", passes_on=_run)
-def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-    *,
-    linear_before_reset: int,
-    clip: float | None = None,
-    **settings: Any,
-) -> tuple[Tensor, ...]:
-    zeros = lm.zeros(r.shape[:2], r.dtype)
-    outer, inner = (zeros, zeros) if bias is None else _split(bias, 2)
-
-    def cell(side: int, functions: Sequence[Function], states: States, gates: Tensor) -> States:
-        (f, g), (h,) = functions, states
-        given, weights, biases = _split(gates, 3), _split(r[side].mT, 3), _split(inner[side], 3)
-        update, reset = (f(_clipped(given[i] + h @ weights[i] + biases[i], clip)) for i in (0, 1))
-        if linear_before_reset:
-            recalled = reset * (h @ weights[2] + biases[2])
+    def gru(self, x: Tensor, h: Tensor) -> States:
+        xs, weights, biases = _split(x, 3), _split(self.weight, 3), _split(self.bias, 3)
+        update_gate = self._activate(0, xs[0] + h @ weights[0] + biases[0])
+        reset_gate = self._activate(0, xs[1] + h @ weights[1] + biases[1])
+        if self.linear_before_reset:
+            from_hidden = reset_gate * (h @ weights[2] + biases[2])
         else:
-            recalled = (reset * h) @ weights[2] + biases[2]
-        return ((1 - update) * g(_clipped(given[2] + recalled, clip)) + update * h,)
+            from_hidden = (reset_gate * h) @ weights[2] + biases[2]
+        return ((1 - update_gate) * self._activate(1, xs[2] + from_hidden) + update_gate * h,)
 
-    return _run(cell, ["Sigmoid", "Tanh"], x, w, r, outer, lengths, [h], **settings)
+    def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> States:
+        sums = _split(x + h @ self.weight, 4)  # For the input, output, forget and cell gates.
+
+        def gate(i: int, cell_state: Tensor) -> Tensor:
+            if self.peepholes is None:
+                return self._activate(0, sums[i])
+            return self._activate(0, sums[i] + _split(self.peepholes, 3)[i] * cell_state)
+
+        input_gate = gate(0, c)
+        forget_gate = 1 - input_gate if self.input_forget else gate(2, c)
+        new_c = forget_gate * c + input_gate * self._activate(1, sums[3])
+        return gate(1, new_c) * self.activations[2](new_c), new_c
 
 
-@operator("LSTM", passes_on=_run)
-def lstm(
+def _step(
+    cell: Callable[..., States], lengths: Tensor | None, states: States, row: tuple[Tensor, Tensor]
+) -> tuple[States, Tensor]:
+    """Past the end of its sequence, an item of the batch keeps its states and outputs zeros."""
+    time, x = row
+    new = cell(x, *states)
+    if lengths is None:
+        return new, new[0]
+    is_active = time < lengths[:, None]
+    kept = tuple(lm.where(is_active, *pair) for pair in zip(new, states, strict=True))
+    return kept, lm.where(is_active, new[0], 0)
+
+
+def _recurrent_layer(
+    kind: str,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -158,21 +121,48 @@ def lstm(
     c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    input_forget: int,
+    direction: Literal["forward", "reverse", "bidirectional"],
+    activations: list[ActivationName] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
     clip: float | None = None,
-    **settings: Any,
+    linear_before_reset: int = 0,
+    input_forget: int = 0,
 ) -> tuple[Tensor, ...]:
-    def cell(side: int, functions: Sequence[Function], states: States, gates: Tensor) -> States:
-        (f, g, squash), (h, c) = functions, states
-        given = _split(gates + h @ r[side].mT, 4)  # Input, output, forget, cell.
+    """The outputs of all steps, then each final state. `kind` names a method of the cell."""
+    reversals, defaults, width = _REVERSALS[direction], _DEFAULT_ACTIVATIONS[kind], r.shape[-1]
+    fits = x.ndim == 3 and w.shape[0] == len(reversals) and hidden_size in (None, width)
+    require(fits, f"its direction or hidden_size does not fit {x.shape} and the weight {w.shape}")
+    settings = iter(activation_alpha), iter(activation_beta)
+    functions = [_activation(name, settings) for name in activations or defaults * len(reversals)]
+    order = (1, 0, 2) if layout else (0, 1, 2)  # With layout=1, the batch axis comes first.
+    x = x.transpose(order)
+    zeros = lm.zeros((len(reversals), x.shape[1], width), x.dtype)
+    states = [h, c] if kind == "lstm" else [h]
+    initial = [zeros if state is None else state.transpose(order) for state in states]
+    input_bias = hidden_bias = lm.zeros(r.shape[:2], r.dtype)
+    if bias is not None:
+        input_bias, hidden_bias = _split(bias, 2)
+    results = []
+    for i, reverse in enumerate(reversals):
+        projected = x @ w[i].mT
+        if kind == "gru":  # Its reset gate comes between the two biases.
+            projected = projected + input_bias[i]
+        elif bias is not None:
+            projected = projected + (input_bias + hidden_bias)[i]
+        parameters = r[i].mT, hidden_bias[i], None if peepholes is None else peepholes[i]
+        options = clip, linear_before_reset, input_forget
+        cell = _RecurrentCell(functions[i * len(defaults) :], *parameters, *options)
+        step = partial(_step, getattr(cell, kind), lengths)
+        rows = lm.arange(x.shape[0]), projected
+        results.append(lm.scan(step, tuple(state[i] for state in initial), rows, reverse=reverse))
+    finals, outputs = zip(*results, strict=True)
+    y = lm.stack(outputs, axis=1)
+    final_states = [lm.stack(state).transpose(order) for state in zip(*finals, strict=True)]
+    return y.transpose(2, 0, 1, 3) if layout else y, *final_states
 
-        def gate(i: int, c: Tensor) -> Tensor:
-            total = given[i] if peepholes is None else given[i] + _split(peepholes[side], 3)[i] * c
-            return f(_clipped(total, clip))
 
-        admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(_clipped(given[3], clip))
-        return gate(1, c) * squash(c), c
-
-    usual: list[Activation] = ["Sigmoid", "Tanh", "Tanh"]
-    return _run(cell, usual, x, w, r, _joined(bias), lengths, [h, c], **settings)
+for _kind in _DEFAULT_ACTIVATIONS:
+    operator(_kind.upper())(partial(_recurrent_layer, _kind))

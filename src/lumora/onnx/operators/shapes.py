@@ -1,15 +1,15 @@
-"""Operators that read shapes, or move elements in a fixed way."""
+"""Operators that read shapes, or rearrange elements in a way that does not depend on data."""
 
 import math
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from typing import Literal
 
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
-from lumora.onnx.folding import bounds
-from lumora.onnx.table import axis_of, operator, part, require
-from lumora.onnx.values import Dequantized, Ints, Size, Sizes, Value
+from lumora.onnx.folding import lower_bound, upper_bound
+from lumora.onnx.table import index_axis, normalise_axis, operator, require
+from lumora.onnx.values import DequantizedTensor, Ints, Size, Sizes, Value
 
 
 @operator("Identity")
@@ -27,7 +27,7 @@ def size_of(x: Value) -> Value:
     return values.from_sizes(math.prod(x.shape))
 
 
-@operator("Reshape", moves=True)
+@operator("Reshape", any_dtype=True)
 def reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
     if allowzero:
         return lm.reshape(x, shape)
@@ -35,22 +35,22 @@ def reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
     return lm.reshape(x, [x.shape[i] if size == 0 else size for i, size in enumerate(shape)])
 
 
-@operator("Flatten", moves=True)
+@operator("Flatten", any_dtype=True)
 def flatten(x: Tensor, *, axis: int) -> Tensor:
     require(abs(axis) <= x.ndim, f"there is no axis {axis} in {x.ndim} dimensions")
     return lm.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@operator("Squeeze", moves=True)
+@operator("Squeeze", any_dtype=True)
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
-        ranges = [bounds(size) for size in x.shape]
-        require(all(low > 1 or high <= 1 for low, high in ranges), f"{x.shape} may hold a 1")
+        is_rank_fixed = all(lower_bound(size) > 1 or upper_bound(size) <= 1 for size in x.shape)
+        require(is_rank_fixed, f"a size in {x.shape} may or may not be 1")
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     return lm.squeeze(x, axes)
 
 
-@operator("Unsqueeze", moves=True)
+@operator("Unsqueeze", any_dtype=True)
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     return lm.expand_dims(x, axes)
 
@@ -58,91 +58,90 @@ def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 @operator("Transpose")
 def transpose(x: Value, *, perm: Ints | None = None) -> Value:
     order = range(len(x.shape))[::-1] if perm is None else perm
-    if isinstance(x, Dequantized):
-        parts = [lm.permute_dims(each, order) for each in (x.codes, x.zero, x.scale)]
-        return Dequantized(parts[0], parts[1], parts[2], x.dtype)
-    return values.typed(lm.permute_dims(values.bits(x), order), x.dtype)
+    if isinstance(x, DequantizedTensor):
+        data, zero, scale = (lm.permute_dims(y, order) for y in (x.data, x.zero, x.scale))
+        return DequantizedTensor(data, x.dtype, zero, scale)
+    return values.with_dtype(lm.permute_dims(values.raw_bits(x), order), x.dtype)
 
 
-@operator("Expand", moves=True)
+@operator("Expand", any_dtype=True)
 def expand(x: Tensor, shape: Sizes) -> Tensor:
-    extra = x.ndim - len(shape)
-    pairs = zip([1] * -extra + [*x.shape], [1] * extra + shape, strict=True)
-    return lm.broadcast_to(x, [own if wanted == 1 else wanted for own, wanted in pairs])
+    """Broadcasts both ways: a 1 in `shape` keeps the size that `x` has."""
+    pairs = zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
+    return lm.broadcast_to(x, [own if wanted == 1 else wanted for own, wanted in pairs][::-1])
 
 
-@operator("Tile", moves=True)
+@operator("Tile", any_dtype=True)
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = lm.expand_dims(x, range(0, 2 * x.ndim, 2))
-    copies = lm.broadcast_to(spaced, [size for pair in pairs for size in pair])
-    return lm.reshape(copies, [count * size for count, size in pairs])
+    require(len(repeats) == x.ndim, f"the repeats {repeats} do not fit the shape {x.shape}")
+    return lm.tile(x, repeats)
 
 
-@operator("Concat", moves=True)
+@operator("Concat", any_dtype=True)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     return lm.concat(parts, axis=axis)
 
 
-def pieces(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
-    size = x.shape[axis_of(axis, x.ndim)]
-    fits = sum(lengths) == size and all(bounds(length)[0] >= 0 for length in lengths)
+def split_into(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
+    size = x.shape[normalise_axis(axis, x.ndim)]
+    fits = sum(lengths) == size and all(lower_bound(length) >= 0 for length in lengths)
     require(fits, f"cannot split a size of {size} into {lengths}")
-    return [part(x, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0))]
+    return [index_axis(x, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
-@operator("Split", moves=True)
+@operator("Split", any_dtype=True)
 def split(
     x: Tensor, split: Sizes | None = None, *, axis: int, outputs: int, num_outputs: int = 0
 ) -> tuple[Tensor, ...]:
     if not split:
-        size, count = x.shape[axis_of(axis, x.ndim)], num_outputs or outputs
+        size, count = x.shape[normalise_axis(axis, x.ndim)], num_outputs or outputs
         require(num_outputs or size % count == 0, f"cannot split {size} into {count} equal parts")
-        each = (size + count - 1) // count
-        ends = [*(_least(each * i, size) for i in range(count)), size]
+        part_length = (size + count - 1) // count
+        ends = [*(_min_size(part_length * i, size) for i in range(count)), size]
         split = [end - start for start, end in pairwise(ends)]
     require(len(split) == outputs, f"{len(split)} parts do not fit {outputs} outputs")
-    return tuple(pieces(x, axis, split))
+    return tuple(split_into(x, axis, split))
 
 
-def _least(a: Size, b: Size) -> Size:
-    low, high = bounds(a - b)
+def _min_size(a: Size, b: Size) -> Size:
+    """The smaller of two sizes. If that depends on a symbol, the error makes the symbol static."""
+    low, high = lower_bound(a - b), upper_bound(a - b)
     require(high <= 0 or low >= 0, f"either of {a} and {b} may be the smaller")
     return a if high <= 0 else b
 
 
-@operator("Slice", moves=True)
-def cut(
+@operator("Slice", any_dtype=True)
+def slice_(
     x: Tensor, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
     given = starts, ends, axes or range(len(starts)), steps or [1] * len(starts)
     for start, end, axis, step in zip(*given, strict=True):
-        size = x.shape[axis_of(axis, x.ndim)]
+        size = x.shape[normalise_axis(axis, x.ndim)]
         # Going backwards from before the first element, ONNX takes that one, and Python none.
-        start = 0 if step < 0 and bounds(start + size)[1] < 0 else start
-        x = part(x, axis, slice(start, end, step))
+        start = 0 if step < 0 and upper_bound(start + size) < 0 else start
+        x = index_axis(x, axis, slice(start, end, step))
     return x
 
 
-def resized(
+def pad_or_crop(
     x: Tensor, widths: list[tuple[Size, Size]], mode: str = "constant", fill: Value = 0
 ) -> Tensor:
-    """`x` padded on each axis, or cut where a width is negative."""
-    added = [tuple(width - _least(width, 0) for width in pair) for pair in widths]
-    if mode != "constant":  # What is cut off is not mirrored or repeated.
-        return lm.pad(_cropped(x, widths), added, mode=mode)
-    return _cropped(lm.pad(x, added, constant_values=fill), widths) if added else x
+    """Pads each axis by its `(before, after)`. A negative width crops instead."""
+    added = [tuple(width - _min_size(width, 0) for width in pair) for pair in widths]
+    if mode != "constant":  # Crop first, so that cropped elements are not reflected or repeated.
+        return lm.pad(_crop(x, widths), added, mode=mode)
+    return _crop(lm.pad(x, added, constant_values=fill), widths) if added else x
 
 
-def _cropped(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
+def _crop(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
     for axis, pair in enumerate(widths):
-        before, after = (-_least(width, 0) for width in pair)
-        require(bounds(x.shape[axis] - before - after)[0] >= 0, f"{pair} cuts off too much")
-        x = part(x, axis, slice(before, x.shape[axis] - after))
+        before, after = (-_min_size(width, 0) for width in pair)
+        require(lower_bound(x.shape[axis] - before - after) >= 0, f"{pair} cuts off too much")
+        x = index_axis(x, axis, slice(before, x.shape[axis] - after))
     return x
 
 
-@operator("Pad", moves=True)
+@operator("Pad", any_dtype=True)
 def pad(
     x: Tensor,
     pads: Sizes,
@@ -151,14 +150,14 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"],
 ) -> Tensor:
-    axes = [axis_of(axis, x.ndim) for axis in (range(x.ndim) if axes is None else axes)]
+    axes = [normalise_axis(axis, x.ndim) for axis in (range(x.ndim) if axes is None else axes)]
     require(len(pads) == 2 * len(axes), f"the pads {pads} do not fit {len(axes)} axes")
     given = {axis: (pads[i], pads[i + len(axes)]) for i, axis in enumerate(axes)}
     fill = lm.zeros((), x.dtype) if fill is None or fill.size == 0 else fill.reshape(())
-    return resized(x, [given.get(axis, (0, 0)) for axis in range(x.ndim)], mode, fill)
+    return pad_or_crop(x, [given.get(axis, (0, 0)) for axis in range(x.ndim)], mode, fill)
 
 
-@operator("DepthToSpace", moves=True)
+@operator("DepthToSpace", any_dtype=True)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"]) -> Tensor:
     batch, depth, height, width = x.shape
     channels, block = depth // blocksize**2, (blocksize, blocksize)
@@ -169,7 +168,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"]) ->
     return x.reshape(batch, channels, height * blocksize, width * blocksize)
 
 
-@operator("SpaceToDepth", moves=True)
+@operator("SpaceToDepth", any_dtype=True)
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     height, width = height // blocksize, width // blocksize

@@ -1,7 +1,7 @@
-"""Products of 8-bit codes, in the form that the compiler gives to its dot instructions.
+"""Matmul and convolution of 8-bit integers, in the form that compiles to dot-product instructions.
 
 That form is a sum over the last axis of two int8 operands, whose length is a multiple of 32. So
-unsigned codes are shifted, and zero points are taken out of the product:
+uint8 operands are shifted to int8, and the zero points `p` and `q` are taken out of the product:
 
     sum((a - p) * (b - q)) = sum(a * b) - q * sum(a) - p * (sum(b) - length * q)
 """
@@ -11,42 +11,42 @@ import math
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import folding, values
-from lumora.onnx.operators.windows import Window
+from lumora.onnx.operators.windows import SlidingWindow
 from lumora.onnx.table import require
 
-_RUN = 32
+_DOT_LENGTH = 32  # The compiler matches dot instructions to sums of a multiple of this length.
 
 
-def _signed(codes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes in int8, and the zero point in int32 that gives them the same meaning."""
+def _to_signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` in int8, and the int32 zero point with which it has the same values."""
     zero = zero.astype(lm.int32)
-    if codes.dtype == lm.int8:
-        return codes, zero
-    return lm.bitcast(codes + 128, lm.int8), zero - 128
+    if x.dtype == lm.int8:
+        return x, zero
+    return lm.bitcast(x + 128, lm.int8), zero - 128
 
 
-def _is_zero(x: Tensor) -> bool:
-    return not folding.inputs_of(x) and not values.known(x).any()
+def _is_constant_zero(x: Tensor) -> bool:
+    return not folding.inputs_of(x) and not values.as_array(x).any()
 
 
 def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
-    """The sum over the last axis, along which the zero points do not vary. All four broadcast."""
+    """`sum((a - a_zero) * (b - b_zero), -1)`. The zero points do not vary along that axis."""
     length = a.shape[-1]
     require(length == b.shape[-1], f"cannot contract sizes of {length} and {b.shape[-1]}")
-    (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
+    (a, a_zero), (b, b_zero) = _to_signed(a, a_zero), _to_signed(b, b_zero)
     a_zero, b_zero = (zero[..., 0] if zero.ndim else zero for zero in (a_zero, b_zero))
-    if isinstance(length, int) and length > _RUN // 2:
-        a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _RUN)]) for x in (a, b))
-    if not folding.inputs_of(b):
-        held = values.precomputed(b.reshape([size for size in b.shape if size != 1]))
-        b, b_zero = held.reshape(b.shape), values.precomputed(b_zero)
+    if isinstance(length, int) and length > _DOT_LENGTH // 2:  # Padding at most doubles it.
+        a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _DOT_LENGTH)]) for x in (a, b))
+    if not folding.inputs_of(b):  # A constant is shifted, transposed and padded only once.
+        weight = values.precompute(b.reshape([size for size in b.shape if size != 1]))
+        b, b_zero = weight.reshape(b.shape), values.precompute(b_zero)
     a, b = a.astype(lm.int32), b.astype(lm.int32)
     total = lm.vecdot(a, b)
-    if not _is_zero(b_zero):
+    if not _is_constant_zero(b_zero):
         total = total - b_zero * lm.sum(a, axis=-1, dtype=lm.int32)
-    if not _is_zero(a_zero):
+    if not _is_constant_zero(a_zero):
         centred = lm.sum(b, axis=-1, dtype=lm.int32) - b_zero * length
-        total = total - a_zero * values.precomputed(centred)
+        total = total - a_zero * values.precompute(centred)
     return total
 
 
@@ -62,7 +62,7 @@ def matmul(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
 
 
 def conv(
-    x: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor, window: Window, groups: int
+    x: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor, window: SlidingWindow, groups: int
 ) -> Tensor:
     """The convolution in int32. `w_zero` is one number, or one for each output channel."""
     outputs, channels = w.shape[:2]

@@ -1,4 +1,4 @@
-"""Operators that read an image between its samples."""
+"""Resize, GridSample and RoiAlign, which interpolate between the pixels of an image."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,15 @@ import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
 from lumora.onnx.dtypes import Array, DType, is_float
-from lumora.onnx.table import along, axis_of, operator, require
+from lumora.onnx.table import along_axis, normalise_axis, operator, require, to_float
 from lumora.onnx.values import Ints, Size, Sizes, Value
 
-Coordinates: TypeAlias = Literal[
+CoordinateMode: TypeAlias = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 ]  # fmt: skip
-Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+RoiCoordinateMode: TypeAlias = Literal["half_pixel", "output_half_pixel"]
+NearestMode: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: lm.ceil(x - 0.5),
@@ -27,8 +28,13 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _positions(mode: Coordinates, size: Size, count: Size, factor: Any, crop: Array) -> Tensor:
-    """Where in the input each output lies. Products come first, so that ties are exact."""
+def _source_positions(
+    mode: CoordinateMode, size: Size, count: Size, factor: Any, crop: Array
+) -> Tensor:
+    """The input position of each of an axis's `count` outputs.
+
+    Multiplying before dividing keeps positions that lie halfway between two pixels exact.
+    """
     index = lm.arange(count).astype(lm.float64)
     old, new = (lm.asarray(n, dtype=lm.float64) for n in (size, count))
 
@@ -53,10 +59,10 @@ def _positions(mode: Coordinates, size: Size, count: Size, factor: Any, crop: Ar
     return start + lm.where(new > 1, index * extent / (new - 1), extent / 2)
 
 
-def _targets(
+def _output_sizes(
     old: Sizes, scales: Array | None, sizes: Sizes | None, policy: str
 ) -> list[tuple[Size, float | None]]:
-    """Each axis's new size, and its scale unless that is the ratio of the sizes."""
+    """Each axis's new size and its scale. The scale is None if it is the ratio of the sizes."""
     factors = [] if scales is None else scales.ravel().tolist()
     require(bool(factors) != bool(sizes), "needs either scales or sizes")
     require(len(sizes or factors) == len(old), f"needs a scale or size for each of {len(old)} axes")
@@ -80,8 +86,8 @@ def resize(
     sizes: Sizes | None = None,
     *,
     mode: Literal["nearest", "linear", "cubic"],
-    nearest_mode: Nearest,
-    coordinate_transformation_mode: Coordinates,
+    nearest_mode: NearestMode,
+    coordinate_transformation_mode: CoordinateMode,
     cubic_coeff_a: float,
     exclude_outside: int,
     extrapolation_value: float,
@@ -89,31 +95,34 @@ def resize(
     axes: Ints | None = None,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
 ) -> Tensor:
-    axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
-    targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    """Resamples one axis at a time. Positions are computed once, while tracing, if they can be."""
+    axes = [normalise_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
+    targets = _output_sizes(
+        [x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy
+    )
     coordinates = coordinate_transformation_mode
     is_crop = coordinates == "tf_crop_and_resize"
     crops = np.repeat([[0.0], [1.0]], len(axes), axis=1)
     if is_crop and roi is not None and 0 not in roi.shape:
-        crops = values.known(roi).astype(np.float64).reshape(2, len(axes))
+        crops = values.as_array(roi).astype(np.float64).reshape(2, len(axes))
     dtype, outside = x.dtype, []
     for axis, (new, scale), crop in zip(axes, targets, crops.T, strict=True):
         old = x.shape[axis]
         is_same = old == new and scale in (None, 1) and coordinates != "tf_half_pixel_for_nn"
         if is_same and tuple(crop) == (0, 1):
             continue
-        if mode == "nearest" and _repeats(coordinates, nearest_mode, old, new, scale):
+        if mode == "nearest" and _is_plain_repeat(coordinates, nearest_mode, old, new, scale):
             x = lm.repeat(x, new // old, axis=axis)
             continue
-        positions = values.precomputed(_positions(coordinates, old, new, scale, crop))
+        positions = values.precompute(_source_positions(coordinates, old, new, scale, crop))
         if is_crop:
-            outside.append(along((positions < 0) | (positions > old - 1), axis, x.ndim))
+            outside.append(along_axis((positions < 0) | (positions > old - 1), axis, x.ndim))
         if mode == "nearest":
-            picks = lm.clip(_ROUNDINGS[nearest_mode](positions).astype(lm.int64), 0, old - 1)
-            x = lm.take(x, values.precomputed(picks), axis=axis)
+            nearest = lm.clip(_ROUNDINGS[nearest_mode](positions).astype(lm.int64), 0, old - 1)
+            x = lm.take(x, values.precompute(nearest), axis=axis)
         else:
             x = lm.resample(
-                x if is_float(x.dtype) else x.astype(lm.float64),
+                to_float(x),
                 positions,
                 axis=axis,
                 mode=mode,
@@ -123,28 +132,28 @@ def resize(
             )
     fill = lm.asarray(extrapolation_value)
     if not is_float(dtype):
-        x = _saturated(lm.round(x), dtype) if is_float(x.dtype) else x
-        fill = _saturated(lm.round(fill), dtype)
+        x = _saturating_cast(lm.round(x), dtype) if is_float(x.dtype) else x
+        fill = _saturating_cast(lm.round(fill), dtype)
     for mask in outside:
         x = lm.where(mask, fill.astype(dtype), x)
     return x
 
 
-def _saturated(x: Tensor, dtype: DType) -> Tensor:
-    """Floats as an integer type. A cubic overshoots its samples, and must not wrap round."""
+def _saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Casts floats to an integer type. Cubic interpolation overshoots, and must not wrap round."""
     if dtype == lm.bool:
         return x > 0
     info = np.iinfo(dtype)
-    # A float may not hold the largest integer, so it is chosen after the cast.
+    # A float may not represent the largest integer, so that is selected after the cast.
     is_over = x >= float(info.max)
     inside = lm.where(is_over, 0, lm.maximum(x, float(info.min))).astype(dtype)
     return lm.where(is_over, lm.asarray(info.max, dtype=dtype), inside)
 
 
-def _repeats(
-    mode: Coordinates, nearest: Nearest, old: Size, new: Size, scale: float | None
+def _is_plain_repeat(
+    mode: CoordinateMode, nearest: NearestMode, old: Size, new: Size, scale: float | None
 ) -> bool:
-    """Whether each sample is simply taken several times, which suits symbolic sizes too."""
+    """Whether nearest-neighbour resizing just repeats each pixel. That needs no gather."""
     copies = new // old
     if not isinstance(copies, int) or copies * old != new or scale not in (None, copies):
         return False
@@ -162,15 +171,13 @@ def grid_sample(
     padding_mode: Literal["zeros", "border", "reflection"],
     align_corners: int,
 ) -> Tensor:
-    kind, wide = mode.removeprefix("bi"), x if is_float(x.dtype) else x.astype(lm.float64)
-    result = lm.grid_sample(
-        wide, grid, mode=kind, padding=padding_mode, align_corners=bool(align_corners)
-    )
-    return result if is_float(x.dtype) else _saturated(result, x.dtype)
+    settings: Any = {"mode": mode.removeprefix("bi"), "padding": padding_mode}
+    result = lm.grid_sample(to_float(x), grid, align_corners=bool(align_corners), **settings)
+    return result if is_float(x.dtype) else _saturating_cast(result, x.dtype)
 
 
 @operator("RoiAlign")
-def align_regions(
+def roi_align(
     x: Tensor,
     regions: Tensor,
     images: Tensor,
@@ -180,13 +187,11 @@ def align_regions(
     output_width: int,
     sampling_ratio: int,
     spatial_scale: float,
-    coordinate_transformation_mode: Literal[
-        "half_pixel", "output_half_pixel"
-    ] = "output_half_pixel",
+    coordinate_transformation_mode: RoiCoordinateMode = "output_half_pixel",
 ) -> Tensor:
     """Bilinear sampling and averaging are separable, so each axis is a product with a matrix."""
     is_centred = coordinate_transformation_mode == "half_pixel"
-    corners = regions * spatial_scale - 0.5 * is_centred
+    corners = regions * spatial_scale - (0.5 if is_centred else 0.0)
     matrices = []
     for column, size, bins in ((1, x.shape[2], output_height), (0, x.shape[3], output_width)):
         start = corners[:, column, None, None]
@@ -197,14 +202,16 @@ def align_regions(
 
 
 def _bin_weights(start: Tensor, width: Tensor, bins: int, size: Size, ratio: int) -> Tensor:
-    """`[regions, bins, size]`: the share of each input in the mean of each bin's samples."""
-    count = lm.full_like(width, ratio) if ratio > 0 else lm.maximum(lm.ceil(width), 1)
+    """`[regions, bins, size]`: the weight of each pixel in the mean of each bin's samples."""
     begin = start + lm.arange(bins).astype(start.dtype)[:, None] * width
-    # Samples of a data-dependent number lie over half a pixel apart, so few can be in the image.
-    first = (
-        0 if ratio > 0 else lm.maximum(lm.floor((-1 - begin) * count / lm.maximum(width, 1)) - 1, 0)
-    )
-    samples = first + lm.arange(ratio if ratio > 0 else 2 * size + 6).astype(start.dtype)
+    if ratio > 0:
+        count, samples = lm.full_like(width, ratio), lm.arange(ratio).astype(start.dtype)
+    else:
+        # The number of samples depends on the data. But they are over half a pixel apart, so at
+        # most `2 * size + 6` from the `first` on can lie within a pixel of the image.
+        count = lm.maximum(lm.ceil(width), 1)
+        first = lm.maximum(lm.floor((-1 - begin) * count / lm.maximum(width, 1)) - 1, 0)
+        samples = first + lm.arange(2 * size + 6).astype(start.dtype)
     positions = begin + (samples + 0.5) * width / count
     counted = (samples < count) & (positions >= -1) & (positions <= size)
     distances = lm.clip(positions, 0, size - 1)[..., None] - lm.arange(size).astype(start.dtype)
