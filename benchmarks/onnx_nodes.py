@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,20 +30,24 @@ def _arrays(items: Any) -> list[Any]:
 
 
 def _flat(items: Any) -> list[Any]:
-    """Each sequence as its length and its items, for the runner cannot take one of scalars."""
+    """Replaces each sequence by its length and items, since the runner fails on one of scalars."""
     groups = [[np.array(len(x)), *x] if isinstance(x, list) else [x] for x in items]
     return [x for group in groups for x in group]
 
 
-def check(case: Any, device: str) -> None:
-    """Run a case, and compare shapes, types and values as ONNX's runner does."""
-    prepared = Backend.prepare(case.model, device, search=0, threads=1)
-    for inputs, expected in case.data_sets:
-        outputs = _flat(prepared.run(_arrays(inputs)))
-        Runner.assert_similar_outputs(_flat(_arrays(expected)), outputs, case.rtol, case.atol)
+def check(case: Any, device: str) -> list[tuple[Any, Any]]:
+    """Runs a case and compares as ONNX's runner does. Returns (found, expected) for each output."""
+    prepared, pairs = Backend.prepare(case.model, device, search=0, threads=1), []
+    for inputs, outputs in case.data_sets:
+        found, expected = _flat(prepared.run(_arrays(inputs))), _flat(_arrays(outputs))
+        Runner.assert_similar_outputs(expected, found, case.rtol, case.atol)
+        pairs += zip(found, expected, strict=True)
+    return pairs
 
 
-def outcomes(chosen: list[Any], device: str) -> tuple[int, dict[str, list[str]], dict[str, str]]:
+def outcomes(
+    chosen: list[Any], device: str, check: Callable[[Any, str], Any] = check
+) -> tuple[int, dict[str, list[str]], dict[str, str]]:
     """The number that pass, the names refused for each reason, and what is wrong with the rest."""
     passed, refused, wrong = 0, defaultdict(list), {}
     for case in chosen:

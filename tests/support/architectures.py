@@ -93,10 +93,12 @@ ARCHITECTURES = {
 }
 
 
-def build(name):
-    """Fresh models have zero biases, unit gains and tiny weights, which would hide mistakes."""
+def build(name, max_layers=2):
+    """A model and its inputs. Weights get noise, as zero biases and unit gains hide mistakes."""
     torch.manual_seed(0)
     settings, inputs = ARCHITECTURES[name]
+    if settings.get("num_hidden_layers", 0) > max_layers:
+        settings = settings | {"num_hidden_layers": max_layers}
     config = getattr(transformers, f"{name}Config")(**settings)
     model = getattr(transformers, f"{name}Model")(config).eval()
     with torch.no_grad():

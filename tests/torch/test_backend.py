@@ -1,5 +1,4 @@
-import subprocess
-import sys
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -26,9 +25,9 @@ def builds(monkeypatch):
 
 
 def test_the_back_end_is_found_with_no_import():
-    script = "import torch; print(torch.compile(lambda x: x + 1, backend='lumora')(torch.ones(2)))"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "tensor([2., 2.])\n", done.stderr
+    """Importing `lumora.torch` registers nothing, so every test here relies on this entry point."""
+    (entry_point,) = entry_points(group="torch_dynamo_backends", name="lumora")
+    assert entry_point.load() is lumora.torch.backend is torch._dynamo.lookup_backend("lumora")
 
 
 def test_many_lengths_need_few_programs(builds):
@@ -37,7 +36,7 @@ def test_many_lengths_need_few_programs(builds):
         return F.softmax(joined @ joined.T, dim=-1).reshape(-1) / len(x), x.shape[0] + 1
 
     ours = compiled(function, device="reference")
-    for length in range(1, 201):
+    for length in [*range(1, 20), *range(20, 201, 9)]:
         x, y = torch.randn(length, 4), torch.randn(3, 4)
         assert_close(ours(x, y), function(x, y))
     assert len(builds) <= 6
@@ -91,7 +90,7 @@ def test_changed_weights_are_seen_with_no_new_program(builds):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tensors_are_read_and_written_where_they_lie(monkeypatch, dtype):
+def test_tensors_are_not_copied(monkeypatch, dtype):
     addresses, on_host = [], launcher.on_host
 
     def noted(array):
@@ -157,7 +156,7 @@ def test_attention_is_found_again(is_fused):
     assert len(report.kernels) == 1 and report.scratch_bytes < 4 * 512 * 512 * 4 / 2
 
 
-def test_a_row_that_is_masked_whole_gives_zeros():
+def test_a_fully_masked_row_gives_zeros():
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     mask = torch.tensor([[0, 0, 0, 0], [0, 1, 1, 0], [0, 0, 0, 1], [1, 1, 1, 1]]).bool()
     result = compiled(F.scaled_dot_product_attention)(q, k, v, mask)

@@ -10,7 +10,7 @@ from torch.nn import functional as F  # noqa: N812
 from torch.testing import assert_close
 
 import lumora as lm
-from lumora.torch.translation import Translation
+from lumora.torch.translation import FxTranslator
 
 # Neither half holds this number, and both round it up.
 NUMBER = 1.3036
@@ -130,12 +130,12 @@ def test_sums_of_cuda_tensors_keep_their_scalars():
     with FakeTensorMode():
         graph = make_fx(function)(torch.empty(64, dtype=torch.float16, device="cuda")).graph
     (given, *nodes, output), (x, _) = graph.nodes, operands(torch.float16)
-    translation = Translation({}, {}, None)
-    translation.define(given, lm.asarray(x))
+    translator = FxTranslator({}, {}, None)
+    translator.define(given, lm.asarray(x))
     for node in nodes:
-        translation.translate(node)
+        translator.translate(node)
     for node, expected in zip(output.args[0], function(x.float()), strict=True):
-        np.testing.assert_array_equal(translation.values[node], expected.half().numpy())
+        np.testing.assert_array_equal(translator.values[node], expected.half().numpy())
 
 
 def test_an_exported_model_rounds_its_scalars(tmp_path):

@@ -18,7 +18,9 @@ import onnx
 
 import lumora as lm
 from lumora.errors import BoundsError, LumoraError, ShapeError
+from lumora.formats import Exportable
 from lumora.onnx.budget import TooLargeError
+from lumora.onnx.export import export_graph
 from lumora.onnx.files import read_model
 from lumora.onnx.inputs import bind_arguments
 from lumora.onnx.main_graph import ConstantInput, MainGraph, SpecialisationError
@@ -194,11 +196,9 @@ def load(
 
 def to_exportable(
     model: Model, dims: Any = None, batch: str | None = None, call: tuple[Any, Any] = ((), {})
-) -> Any:
+) -> Exportable:
     """The model as the `Exportable` that `lumora.export` writes, with the same `dims` and `batch`.
 
     `call` may be an example `(args, kwargs)`. It fixes the sizes that have no bound.
     """
-    from lumora.onnx.export import export_graph  # Running a model needs no file formats.
-
     return export_graph(model._graph, dims, batch, call, **model._options)

@@ -85,7 +85,7 @@ class GraphClosure:
         dtypes = _bind_type_variables(node.schema, inputs) if node.schema else {}
         implementation = node.implementation
         if implementation is None:
-            implementation = self.parser.expand_for_types(node, [type_proto(x) for x in inputs])
+            implementation = self.parser.expand_for_types(node, [_type_proto(x) for x in inputs])
         if isinstance(implementation, ParsedGraph):
             return GraphClosure(implementation, self.parser, scope)(*inputs)
         bodies = {name: GraphClosure(x, self.parser, scope) for name, x in node.subgraphs.items()}
@@ -128,11 +128,11 @@ def _bind_type_variables(schema: Any, inputs: Sequence[Value]) -> dict[str, DTyp
     return bound
 
 
-def type_proto(value: Value) -> onnx.TypeProto:
+def _type_proto(value: Value) -> onnx.TypeProto:
     """The ONNX type of a value. Symbolic sizes become unknown ones."""
     if value is None:
         return onnx.TypeProto()
     if isinstance(value, list):
-        return helper.make_sequence_type_proto(type_proto(value[0] if value else None))
+        return helper.make_sequence_type_proto(_type_proto(value[0] if value else None))
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

@@ -1,4 +1,8 @@
-"""What Dynamo calls. AOTAutograd makes a functional graph of ATen operations for Lumora to run."""
+"""The back end that `torch.compile` calls.
+
+AOTAutograd turns Dynamo's graph into functional ATen operations, `partition` splits those into a
+forward and a backward graph, and a `GraphExecutor` runs each.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -11,21 +15,21 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
-from lumora.torch.aten import TABLE
+from lumora.torch.aten.table import TABLE
+from lumora.torch.executor import GraphExecutor
 from lumora.torch.foreach import foreach_decompositions
-from lumora.torch.halves import for_halves
+from lumora.torch.half_precision import match_half_rounding
 from lumora.torch.partition import partition
-from lumora.torch.program import Program
 from lumora.torch.segment import collected_reports
 
-_SETTINGS = ("device", "search", "threads")
+_COMPILE_OPTIONS = ("device", "search", "threads")
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, for whatever the table lacks. Some beyond Core ATen's keep the table short."""
+    """PyTorch's decomposition of each operation that has no translator, Core ATen or not."""
     known = {**decomposition_table, **core_aten_decompositions(), **foreach_decompositions()}
-    return {op: for_halves(op, rule) for op, rule in known.items() if str(op) not in TABLE}
+    return {op: match_half_rounding(op, rule) for op, rule in known.items() if str(op) not in TABLE}
 
 
 def backend(
@@ -40,13 +44,13 @@ def backend(
         raise LumoraError(f'there is no mode {mode!r}: give options={{"search": seconds}}')
     settings = dict(options or {})
     fallback = bool(settings.pop("fallback", False))
-    if unknown := [name for name in settings if name not in _SETTINGS]:
-        known = ", ".join([*_SETTINGS, "fallback"])
+    if unknown := [name for name in settings if name not in _COMPILE_OPTIONS]:
+        known = ", ".join([*_COMPILE_OPTIONS, "fallback"])
         raise LumoraError(f"there is no option {unknown[0]!r}: choose from {known}")
 
     def build(module: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
-        _keep_saved_tensors()
-        return make_boxed_func(Program(module, settings, fallback))
+        _undonate_saved_tensors()
+        return make_boxed_func(GraphExecutor(module, settings, fallback))
 
     compiler = aot_autograd(
         fw_compiler=build, partition_fn=partition, decompositions=decompositions()
@@ -54,15 +58,15 @@ def backend(
     return compiler(graph, example_inputs)
 
 
-def _keep_saved_tensors() -> None:
-    """Lumora overwrites none, so PyTorch has no cause to refuse `retain_graph`."""
-    facts = getattr(TracingContext.try_get(), "fw_metadata", None)
-    if donated := getattr(facts, "bw_donated_idxs", None):
+def _undonate_saved_tensors() -> None:
+    """Lumora overwrites no saved tensor. With none donated, PyTorch allows `retain_graph`."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if donated := getattr(metadata, "bw_donated_idxs", None):
         donated.clear()
 
 
 def reports(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-    """Call a compiled model, and give the report of each program of Lumora's that ran."""
+    """Calls a compiled model, and returns the report of each Lumora program that ran."""
     found: list[Any] = []
     token = collected_reports.set(found)
     try:

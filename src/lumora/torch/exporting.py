@@ -1,7 +1,5 @@
-"""A `torch.export` program, a module or a `.pt2` file, as a function for a `.lumora` file."""
+"""Prepares a module, an `ExportedProgram` or a `.pt2` file for `lumora.export`."""
 
-import operator
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,22 +15,27 @@ from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.formats import Exportable, SourceLines, checked_dims
 from lumora.graph import make, trees
 from lumora.torch import pt2
-from lumora.torch.aten import is_random, name_of
-from lumora.torch.captured import Captured, from_module, from_program, user_inputs
-from lumora.torch.open_sizes import OpenSizes
-from lumora.torch.program import listed, obstacles_among
-from lumora.torch.symbols import expression, is_computable
+from lumora.torch.aten.table import is_random, op_name
+from lumora.torch.capture import CapturedProgram, from_module, from_program, user_inputs
+from lumora.torch.dynamic_sizes import DynamicSizes
+from lumora.torch.symbols import is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
-from lumora.torch.translation import Translation
-
-_MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+from lumora.torch.translation import FxTranslator, graph_constants
+from lumora.torch.unsupported import describe_unsupported, find_unsupported, source_line
 
 
-def torch_program(
-    source: Any, dims: Any, batch: str | None, call: tuple[Any, Any] = ((), {}), **options: Any
+def to_exportable(
+    source: Any,
+    dims: Any = None,
+    batch: str | None = None,
+    call: tuple[Any, Any] = ((), {}),
+    **options: Any,
 ) -> Exportable:
-    """`call` is a module's example `(args, kwargs)`. `options` are those of `lm.compile`."""
+    """`source` as the `Exportable` that `lumora.export` writes, with the same `dims` and `batch`.
+
+    It is a module, an `ExportedProgram` or the `Path` of a `.pt2` file. `call` is a module's
+    example `(args, kwargs)`. `options` are those of `lm.compile`.
+    """
     dims = checked_dims(dims, batch)
     if isinstance(source, torch.nn.Module):
         captured = from_module(source, call, batch, dims)
@@ -40,134 +43,133 @@ def torch_program(
         raise LumoraError("an exported program has its own example: leave the arguments out")
     else:
         captured = pt2.read(source) if isinstance(source, Path) else from_program(source)
-    sizes, inputs = OpenSizes(captured, dims, batch), user_inputs(captured.program)
-    function = _Function(captured, sizes)
+    sizes, inputs = DynamicSizes(captured, dims, batch), user_inputs(captured.program)
+    function = _ExportedFunction(captured, sizes)
 
-    def blank(i: Any) -> Any:
-        if not isinstance(i, int):
-            return i
-        return np.broadcast_to(np.zeros((), _dtype(inputs[i].meta["val"])), sizes.example(i))
+    def placeholder(position: Any) -> Any:
+        if not isinstance(position, int):  # It is a static argument.
+            return position
+        dtype = _dtype(inputs[position].meta["val"])
+        return np.broadcast_to(np.zeros((), dtype), sizes.example_shape(position))
 
-    def marks(i: Any) -> dict[int, lm.Dim]:
-        labels = enumerate(sizes.shapes.get(i, ()))
+    def dynamic_axes(position: Any) -> dict[int, lm.Dim]:
+        labels = enumerate(sizes.shapes.get(position, ()))
         return {axis: sizes.dims[label] for axis, label in labels if label in sizes.dims}
 
-    dynamic = {"given": _mapped(marks, captured.inputs)}
+    dynamic = {"given": _tree_map(dynamic_axes, captured.inputs)}
     compiled = lm.compile(lambda **given: function(given), dynamic=dynamic, **options)
-    example = _mapped(blank, captured.inputs)
+    example = _tree_map(placeholder, captured.inputs)
     return Exportable(compiled, (), sizes.batch, kwargs=example, is_imported=True)
 
 
-class _Function:
-    """Parameters are weights, and the buffers that the program changes are states."""
+torch_program = to_exportable
 
-    def __init__(self, captured: Captured, sizes: OpenSizes) -> None:
+
+class _ExportedFunction:
+    """A captured program as a function to trace. The buffers that it mutates become `State`s."""
+
+    def __init__(self, captured: CapturedProgram, sizes: DynamicSizes) -> None:
         self._captured, self._sizes, program = captured, sizes, captured.program
-        self._nodes = _operations(program.graph)
-        signature, held = program.graph_signature, program.state_dict | program.constants
+        self._nodes = _exportable_operations(program.graph)
+        signature, tensors = program.graph_signature, program.state_dict | program.constants
         results = program.graph.output_node().args[0]
-        self._results, changes = [], {}
+        self._results, updates = [], {}
         for spec, result in zip(signature.output_specs, results, strict=True):
             if spec.kind is OutputKind.USER_OUTPUT:
                 self._results.append(result)
-            elif spec.kind.name in _MUTATIONS:
-                changes[spec.target] = result
+            elif spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
+                updates[spec.target] = result
             elif spec.kind is OutputKind.USER_INPUT_MUTATION:
                 raise LumoraError(f"the model writes to its input {spec.target!r}: clone it first")
-        self._constants: dict[Node, Any] = {
-            x: operator.attrgetter(str(x.target))(program.graph_module)
-            for x in program.graph.find_nodes(op="get_attr")
-        }
-        self._states: dict[Node, tuple[lm.State, Any]] = {}
+        self._constants = graph_constants(program.graph_module)
+        self._states: dict[Node, tuple[lm.State, Any]] = {}  # Each with the node of its new value.
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
-            if spec.kind is InputKind.TOKEN:
+            if spec.kind is InputKind.TOKEN:  # It only orders side effects.
                 self._constants[node] = torch.zeros(0)
-            elif spec.kind is not InputKind.USER_INPUT and spec.target in changes:
-                self._states[node] = lm.State(_on_host(held[spec.target])), changes[spec.target]
+            elif spec.kind is not InputKind.USER_INPUT and spec.target in updates:
+                self._states[node] = lm.State(_to_cpu(tensors[spec.target])), updates[spec.target]
             elif spec.kind is not InputKind.USER_INPUT and node.users:
-                self._constants[node] = _on_host(held[spec.target])
-        self._weights = _weights(self._constants)
+                self._constants[node] = _to_cpu(tensors[spec.target])
+        self._weights = _shared_weights(self._constants)
 
     def __call__(self, given: Mapping[str, Any]) -> Any:
         captured, inputs = self._captured, user_inputs(self._captured.program)
         pairs = zip(trees.flatten(captured.inputs)[0], trees.flatten(given)[0], strict=True)
-        tensors = {i: x for i, x in pairs if isinstance(i, int)}
-        sizes = self._sizes.bind({i: x.shape for i, x in tensors.items()})
-        translation = Translation(sizes, self._constants, seed=None)
-        translation.values |= self._weights
-        translation.values |= {node: state.value for node, (state, _) in self._states.items()}
-        for i, x in tensors.items():
-            translation.define(inputs[i], x)
+        tensors = {position: x for position, x in pairs if isinstance(position, int)}
+        sizes = self._sizes.bind({position: x.shape for position, x in tensors.items()})
+        translator = FxTranslator(sizes, self._constants, seed=None)
+        translator.values |= self._weights
+        translator.values |= {node: state.value for node, (state, _) in self._states.items()}
+        for position, x in tensors.items():
+            translator.define(inputs[position], x)
         lines = SourceLines()
         for node in self._nodes:
-            self._translate(node, translation)
-            if self._sizes.batch:  # If its rows meet, the refusal says where.
-                lines.attribute(translation.values.get(node), _source_line(node))
-        for state, new in self._states.values():
-            state.value = translation.look_up(new)
-        results = [translation.look_up(x) if isinstance(x, Node) else x for x in self._results]
-        if translation.checks:
-            results = _asserted(results, translation.checks)
-        return _mapped(results.__getitem__, captured.outputs)
+            self._translate(node, translator)
+            if self._sizes.batch:  # If the model mixes the rows of a batch, the error says where.
+                lines.attribute(translator.values.get(node), source_line(node) or op_name(node))
+        for state, update in self._states.values():
+            state.value = translator.look_up(update)
+        results = [translator.look_up(x) if isinstance(x, Node) else x for x in self._results]
+        if translator.checks:
+            results = _with_checks(results, translator.checks)
+        return _tree_map(results.__getitem__, captured.outputs)
 
-    def _translate(self, node: Node, translation: Translation) -> None:
-        claim: Any = node.args[0] if name_of(node) == "aten._assert_scalar.default" else None
-        if isinstance(claim, Node) and is_computable(claim):
-            self._sizes.demand(expression(claim.meta["val"]), translation.sizes)
+    def _translate(self, node: Node, translator: FxTranslator) -> None:
+        """An assertion about sizes becomes a guard of the program, and not an operation in it."""
+        condition = node.args[0] if op_name(node) == "aten._assert_scalar.default" else None
+        if isinstance(condition, Node) and is_size_expr(condition):
+            self._sizes.add_guard(sympy_expr(condition.meta["val"]), translator.sizes)
             return
         try:
-            translation.translate(node)
+            translator.translate(node)
         except DTypeError:
             raise
         except (ShapeError, TypeError) as error:
-            problem = f"{listed({node: name_of(node)})} cannot take these open sizes"
+            problem = f"{describe_unsupported({node: op_name(node)})} cannot take these open sizes"
             raise ShapeError(f"{problem} ({error}): fix them, or give other bounds") from error
 
 
-def _operations(graph: torch.fx.Graph) -> list[Node]:
+def _exportable_operations(graph: torch.fx.Graph) -> list[Node]:
     graph.eliminate_dead_code()
-    nodes = [x for x in graph.nodes if x.op == "call_function" and not is_computable(x)]
-    if obstacles := obstacles_among(nodes):
-        raise LumoraError(f"Lumora cannot export {listed(obstacles)}: write it another way")
-    if random := {node: name_of(node) for node in nodes if is_random(node)}:
-        way = "call model.eval() before the export, or pass the noise in"
-        raise LumoraError(f"the model draws random numbers in {listed(random)}: {way}")
+    nodes = tensor_operations(graph.nodes)
+    if unsupported := describe_unsupported(find_unsupported(nodes)):
+        raise LumoraError(f"Lumora cannot export {unsupported}: write it another way")
+    if random := describe_unsupported({x: op_name(x) for x in nodes if is_random(x)}):
+        advice = "call model.eval() before the export, or pass the noise in"
+        raise LumoraError(f"the model draws random numbers in {random}: {advice}")
     return nodes
 
 
-def _source_line(node: Node) -> str:
-    """The innermost line outside PyTorch itself, or else the operation's name."""
-    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
-    own = [(path, line) for path, line in frames if not path.startswith(_TORCH_FOLDER)]
-    return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else name_of(node)
-
-
-def _weights(constants: Mapping[Node, Any]) -> dict[Node, lm.Tensor]:
-    """One weight for all the uses of a tensor, and for tensors that are tied."""
-    made: dict[Any, lm.Tensor] = {}
+def _shared_weights(constants: Mapping[Node, Any]) -> dict[Node, lm.Tensor]:
+    """One weight for each tensor, shared by tied ones. A scalar is left to become a constant."""
+    weights: dict[Any, lm.Tensor] = {}
     return {
-        node: made.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype), lm.asarray(x))
+        node: weights.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype), lm.asarray(x))
         for node, x in constants.items()
         if x.numel() > 1
     }
 
 
-def _asserted(results: list[Any], checks: list[tuple[str, lm.Tensor]]) -> list[Any]:
-    """A graph can fail in one way only, so a claim that does not hold becomes a bad index."""
-    failures = sum(lm.astype(~lm.all(claim), lm.int32) for _, claim in checks)
+def _with_checks(results: list[Any], checks: list[tuple[str, lm.Tensor]]) -> list[Any]:
+    """Makes the results depend on a gather that is out of range if any check fails.
+
+    A bad index is the only way in which an exported program can fail.
+    """
+    failures = sum(lm.astype(~lm.all(condition), lm.int32) for _, condition in checks)
     table, index = lm.asarray(np.array([True, True])), lm.asarray(2 * failures)
-    # The error quotes the node's line. A file keeps one that is short, plain and ends in a number.
+    # The error quotes the gather's source line, so the messages go there. A file keeps a line only
+    # if it is short, plain and ends in a number.
     messages = " or ".join(dict.fromkeys(message for message, _ in checks))
     causes = re.sub(r"[^\w.<>-]+", " ", messages)[:80]
     line = f"{causes} at {index.node.line}"
-    holds = lm.Tensor(make("gather", (table.node, index.node), lm.bool, (), line=line))
-    return [lm.where(holds, x, lm.zeros_like(x)) if hasattr(x, "node") else x for x in results]
+    passed = lm.Tensor(make("gather", (table.node, index.node), lm.bool, (), line=line))
+    return [lm.where(passed, x, lm.zeros_like(x)) if hasattr(x, "node") else x for x in results]
 
 
-def _on_host(x: Any) -> torch.Tensor:
+def _to_cpu(x: Any) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.is_meta:
-        raise LumoraError("the model holds something that is no tensor, or one without values")
+        raise LumoraError("the model holds something that is not a tensor, or one without values")
     _dtype(x)
     return x.detach().cpu()
 
@@ -178,6 +180,6 @@ def _dtype(x: torch.Tensor) -> Any:
     return DTYPES[x.dtype]
 
 
-def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:
-    leaves, structure = trees.flatten(nest)
+def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = trees.flatten(tree)
     return trees.unflatten(structure, map(function, leaves))

@@ -1,19 +1,23 @@
-"""The operations on lists of tensors that optimisers use, as loops. Lumora launches them as one."""
+"""Decomposes the `_foreach_` operations, which optimisers use, into one operation for each tensor.
+
+That costs nothing, since Lumora runs a whole graph in one launch.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._prims_common import get_computation_dtype
+
+from lumora.torch.tensors import promoted_dtype
 
 
 def _add_scaled(term: Callable[..., Any], x: Any, a: Any, b: Any, value: Any = 1) -> torch.Tensor:
     """`addcmul` or `addcdiv`, with a `value` that may be a tensor. Halves are rounded only once."""
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
-    wide, result = elementwise_dtypes(x, a, b, type_promotion_kind=kind)
-    x, a, b = (y.to(result).to(wide) for y in (x, a, b))
-    return (x + term(a, b, value)).to(result)
+    dtype = promoted_dtype(x, a, b)
+    x, a, b = (y.to(dtype).to(get_computation_dtype(dtype)) for y in (x, a, b))
+    return (x + term(a, b, value)).to(dtype)
 
 
 _SAME_NAME = """abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf
@@ -31,7 +35,8 @@ _FUNCTIONS |= {
 }
 
 
-def _each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+def _for_each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Applies an operation across lists of tensors. An argument that is not a list is repeated."""
     if name.startswith("addc") and isinstance(args[-1], torch.Tensor):
         args = (*args[:-1], args[-1].unbind())  # It has a factor for each tensor.
     count = next(len(x) for x in args if isinstance(x, list | tuple))
@@ -42,7 +47,7 @@ def _each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
 def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
     packets = {name: getattr(torch.ops.aten, f"_foreach_{name}") for name in _FUNCTIONS}
     return {
-        getattr(packet, overload): partial(_each, name)
+        getattr(packet, overload): partial(_for_each, name)
         for name, packet in packets.items()
         for overload in packet.overloads()
         if not overload.endswith("out")

@@ -1,6 +1,7 @@
-"""What an exported program assumes of its sizes: parsed from text, and demanded of each call.
+"""Parses the guards that an exported program puts on its sizes, and turns them into Lumora's.
 
-PyTorch would hand this text to `exec` or `sympify`. Here it is read against a small grammar.
+Guards are stored as text, which PyTorch would pass to `exec` or `sympify`. A model is data, so here
+the text is matched against a small grammar.
 """
 
 import ast
@@ -15,9 +16,10 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min, PythonMod
 
 from lumora.errors import LumoraError
 from lumora.graph import least, trees
-from lumora.torch.symbols import as_size, expression
+from lumora.torch.symbols import as_size, sympy_expr
 
-_MOST_CHARACTERS, _HIGHEST_POWER = 10_000, 8
+# A hostile file could otherwise make SymPy expand an expression for hours.
+_MAX_CHARACTERS, _MAX_POWER = 10_000, 8
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -39,24 +41,28 @@ _FUNCTIONS: dict[str, Any] = {"Integer": lambda x: x, "Add": sympy.Add, "Mul": s
 _FUNCTIONS |= {"min": Min, "max": Max, "torch.sym_min": Min, "torch.sym_max": Max}
 
 
-def conditions(guards: Sequence[str], inputs: Any, examples: Sequence[Any]) -> list[Any]:
-    """PyTorch's guards. `inputs` is a nest of positions among `examples`."""
+def parse_guards(guards: Sequence[str], inputs: Any, examples: Sequence[Any]) -> list[Any]:
+    """Parses guards such as `L['x'].size()[0] % 3 == 0` into SymPy conditions.
+
+    `inputs` is a tree of positions among `examples`, whose shapes have the symbols.
+    """
 
     def look_up(path: list[Any]) -> Any:
         *keys, attribute, axis = path
-        if keys[0] not in inputs:  # One of `*args` or of `**kwargs`.
+        if keys[0] not in inputs:  # `args[0]` is named `args_0`, and `kwargs["y"]` is named `y`.
             keys[:2] = [keys[1] if isinstance(keys[1], str) else "{}_{}".format(*keys)]
-        part = inputs
+        child = inputs
         for key in keys:
-            parts = trees.children(part) or {}
-            part = parts[key] if key in parts else [*parts.values()][key]  # A named tuple's.
-        return expression(examples[part].shape[axis]) if attribute == "size" else None
+            children = trees.children(child) or {}
+            # A named tuple has become a dictionary, but a guard may index it by position.
+            child = children[key] if key in children else [*children.values()][key]
+        return sympy_expr(examples[child].shape[axis]) if attribute == "size" else None
 
     return [parse(str(text), look_up) for text in guards]
 
 
 def parse(text: str, look_up: Callable[[list[Any]], Any] = lambda path: None) -> Any:
-    """A size, or a condition on sizes. `look_up` gets `["x", "size", 1]` for `x.size()[1]`."""
+    """Parses a size or a condition. `look_up` gets `["x", "size", 1]` for `L["x"].size()[1]`."""
 
     def read(node: ast.AST) -> Any:
         match node:
@@ -65,7 +71,7 @@ def parse(text: str, look_up: Callable[[list[Any]], Any] = lambda path: None) ->
             case ast.Constant(int(value)):
                 return sympy.Integer(value)
             case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))):
-                if power <= _HIGHEST_POWER and "**" not in ast.unparse(base):
+                if power <= _MAX_POWER and "**" not in ast.unparse(base):
                     return read(base) ** power
             case ast.BinOp(left, op, right):
                 return _OPERATORS[type(op)](read(left), read(right))
@@ -85,7 +91,7 @@ def parse(text: str, look_up: Callable[[list[Any]], Any] = lambda path: None) ->
         raise ValueError(node)
 
     try:
-        if len(text) > _MOST_CHARACTERS:
+        if len(text) > _MAX_CHARACTERS:
             raise ValueError(text)
         return read(ast.parse(text, mode="eval").body)
     except (ArithmeticError, LookupError, RecursionError, SyntaxError, TypeError, ValueError):
@@ -94,6 +100,7 @@ def parse(text: str, look_up: Callable[[list[Any]], Any] = lambda path: None) ->
 
 
 def _path(node: ast.AST) -> list[Any]:
+    """The keys and attribute names in an expression that starts from `L`, a guard's arguments."""
     match node:
         case ast.Name("L"):
             return []
@@ -104,16 +111,17 @@ def _path(node: ast.AST) -> list[Any]:
     raise ValueError(node)
 
 
-def margin(condition: Any, sizes: Mapping[Any, Any]) -> Any:
-    """A size of Lumora's that is negative just where the condition fails."""
+def slack(condition: Any, sizes: Mapping[Any, Any]) -> Any:
+    """A Lumora size that is at least 0 exactly where the condition holds, as `require` takes it."""
     if condition in (sympy.true, sympy.false):
         return 0 if condition else -1
     if isinstance(condition, sympy.Not):
-        return -1 - margin(condition.args[0], sizes)
-    if isinstance(condition, sympy.And | sympy.Or):
-        sign = 1 if isinstance(condition, sympy.And) else -1
-        return sign * reduce(least, [sign * margin(part, sizes) for part in condition.args])
+        return -1 - slack(condition.args[0], sizes)
+    if isinstance(condition, sympy.And):  # The minimum over its parts.
+        return reduce(least, [slack(part, sizes) for part in condition.args])
+    if isinstance(condition, sympy.Or):  # The maximum over its parts.
+        return -reduce(least, [-slack(part, sizes) for part in condition.args])
     excess = as_size(condition.lhs, sizes) - as_size(condition.rhs, sizes)
-    nearness = least(excess, -excess)
+    if_equal = least(excess, -excess)
     by_operator = {">=": excess, ">": excess - 1, "<=": -excess, "<": -excess - 1}
-    return (by_operator | {"==": nearness, "!=": -1 - nearness})[condition.rel_op]
+    return (by_operator | {"==": if_equal, "!=": -1 - if_equal})[condition.rel_op]

@@ -1,4 +1,9 @@
-"""A `.pt2` file, read as data: its JSON and its plain tensors, and no pickle or compiled code."""
+"""Reads a `.pt2` file as data: its JSON graph and its plain tensors, never a pickle or compiled
+code.
+
+`torch.export.load` can run code from the file. Here the graph is instead replayed as a module
+(`replay.py`), which is exported again.
+"""
 
 import json
 import zipfile
@@ -8,37 +13,37 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch._export.serde.schema import SCHEMA_VERSION
 
 from lumora.errors import LumoraError
-from lumora.torch.captured import Captured, Setting, arguments, container, examples, traced
-from lumora.torch.guards import conditions, parse
-from lumora.torch.replay import DTYPES, Replay, unknown_operations, value_of
+from lumora.torch import capture, replay
+from lumora.torch.capture import CapturedProgram, StaticArgument
+from lumora.torch.guards import parse_guards
 
-_HELD = ("parameter", "buffer", "tensor_constant")
-_MUTATIONS = ("buffer_mutation", "parameter_mutation")
-_DAMAGED = (
+# JSON of the wrong form fails in any of these ways.
+_DAMAGE_ERRORS = (
     *(ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, StopIteration),
     *(TypeError, ValueError, zipfile.BadZipFile),
 )
 
 
-def read(path: Path) -> Captured:
+def read(path: Path) -> CapturedProgram:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _capture(_Package(archive, path))
+            return _capture(_Pt2Archive(archive, path))
     except LumoraError:
         raise
     except OSError as error:
         raise LumoraError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGED as error:
+    except _DAMAGE_ERRORS as error:
         problem = "is not a .pt2 file, or is damaged or cut short"
         raise LumoraError(f"{path} {problem}: write it with torch.export.save") from error
 
 
-class _Package:
+class _Pt2Archive:
+    """The members of the ZIP file. `program` is the JSON of the exported program."""
+
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
         self._archive, self._path = archive, path
         self._members = {x.filename.partition("/")[2]: x for x in archive.infolist()}
@@ -46,34 +51,35 @@ class _Package:
         needed = ["models/model.json", "data/weights/model_weights_config.json"]
         if not all(name in self._members for name in needed):
             is_compiled = any(name.startswith("data/aotinductor/") for name in self._members)
-            has = "compiled code, which is never loaded" if is_compiled else "no exported program"
-            raise self.refusal(f"holds {has}, or is cut short, or is of an older, pickled form")
+            content = (
+                "compiled code, which is never loaded" if is_compiled else "no exported program"
+            )
+            raise self.refusal(f"holds {content}, or is cut short, or is of an older, pickled form")
         self.program = self._json(needed[0])
         if (version := self.program["schema_version"]["major"]) != SCHEMA_VERSION[0]:
             raise self.refusal(f"has version {int(version)} of the schema, not {SCHEMA_VERSION[0]}")
-        self._payloads = {
-            name: (folder, payload)
-            for folder in ("constants", "weights")
-            for name, payload in self._json(f"data/{folder}/model_{folder}_config.json")[
-                "config"
-            ].items()
-        }
+        self._payloads: dict[str, Any] = {}
+        for folder in ("constants", "weights"):
+            config = self._json(f"data/{folder}/model_{folder}_config.json")["config"]
+            self._payloads |= {name: (folder, payload) for name, payload in config.items()}
 
     def refusal(self, problem: str) -> LumoraError:
-        way = "save it with this PyTorch's torch.export.save, or give the model to lumora.export"
-        return LumoraError(f"{self._path} {problem}: {way}")
+        advice = "save it with this PyTorch's torch.export.save, or give the model to lumora.export"
+        return LumoraError(f"{self._path} {problem}: {advice}")
 
     def tensor(self, name: str) -> torch.Tensor:
         folder, payload = self._payloads[name]
         if payload["use_pickle"]:
             problem = f"keeps {name!r} as a pickle, which could run code and is never read"
             raise LumoraError(f"{self._path} {problem}: export the model with plain tensors")
-        facts = payload["tensor_meta"]
-        shape, strides = ([int(n["as_int"]) for n in facts[key]] for key in ("sizes", "strides"))
+        meta = payload["tensor_meta"]
+        shape, strides = ([int(n["as_int"]) for n in meta[key]] for key in ("sizes", "strides"))
         if 0 in shape:
-            return torch.zeros(shape, dtype=DTYPES[facts["dtype"]])
-        flat = self._storage(f"data/{folder}/{payload['path_name']}").view(DTYPES[facts["dtype"]])
-        return flat.as_strided(shape, strides, int(facts["storage_offset"]["as_int"]))
+            return torch.zeros(shape, dtype=replay.DTYPES_BY_CODE[meta["dtype"]])
+        flat = self._storage(f"data/{folder}/{payload['path_name']}").view(
+            replay.DTYPES_BY_CODE[meta["dtype"]]
+        )
+        return flat.as_strided(shape, strides, int(meta["storage_offset"]["as_int"]))
 
     def _read_storage(self, name: str) -> torch.Tensor:
         if not (data := bytearray(self._bytes(name))):
@@ -90,84 +96,80 @@ class _Package:
         return self._archive.read(self._members[name])
 
 
-def _capture(package: _Package) -> Captured:
-    module = package.program["graph_module"]
-    graph, specs = module["graph"], module["signature"]
-    if unknown := unknown_operations(graph):
-        listed = ", ".join(x if x.isprintable() else repr(x) for x in sorted(unknown))
-        raise LumoraError(f"Lumora cannot export {listed}: write the model another way")
-    held: dict[int, Any] = {}
-    positions: dict[str, int] = {}
-    declared: list[Any] = []
-    leaves: list[int | Setting] = []
-    for position, spec in enumerate(specs["input_specs"]):
-        ((kind, facts),) = spec.items()
-        if kind in _HELD:
-            name = facts[f"{kind}_name"]
-            held[position], positions[name] = package.tensor(name), position
-        elif kind == "constant_input":
-            held[position] = value_of(facts["value"], {})
-            leaves.append(Setting(held[position]))
-        elif kind == "user_input" and "as_tensor" in facts["arg"]:
-            name = facts["arg"]["as_tensor"]["name"]
-            positions[f"input {name}"] = position
-            leaves.append(len(declared))
-            declared.append(graph["tensor_values"][name])
-        else:
-            raise LumoraError(f"Lumora cannot export an input that is no tensor, but a {kind!r}")
-    written: dict[int, int] = {}
-    for position, spec in enumerate(specs["output_specs"]):
-        ((kind, facts),) = spec.items()
-        if kind in _MUTATIONS:
-            written[position] = positions[facts[kind.replace("mutation", "name")]]
-        elif kind == "user_input_mutation":
-            written[position] = positions[f"input {facts['user_input_name']}"]
-        elif kind != "user_output":
-            raise LumoraError(f"Lumora cannot export a result that is a {kind!r}")
-    shapes = [[_size(n) for n in facts["sizes"]] for facts in declared]
-    ranges = {
-        sympy.Symbol(name, positive=True, integer=True): tuple(
-            None if ends[key] is None else int(ends[key]) for key in ("min_val", "max_val")
-        )
-        for name, ends in package.program["range_constraints"].items()
-    }
-    replay = Replay(graph, held, written, shapes, ranges)  # type: ignore[arg-type]
-    open_axes = [[axis for axis, n in enumerate(shape) if n.free_symbols] for shape in shapes]
-    found = traced(replay, (tuple(map(_example, declared)), {}), open_axes)
-    for node in found.program.graph.nodes:
+def _capture(archive: _Pt2Archive) -> CapturedProgram:
+    module = archive.program["graph_module"]
+    if unknown := replay.unknown_operations(module["graph"]):
+        names = ", ".join(x if x.isprintable() else repr(x) for x in sorted(unknown))
+        raise LumoraError(f"Lumora cannot export {names}: write the model another way")
+    graph, leaves = _read_signature(archive, module)
+    metas = graph.user_tensors
+    dynamic_axes = [[i for i, n in enumerate(x["sizes"]) if "as_int" not in n] for x in metas]
+    replayed = capture.export_module(
+        replay.ReplayModule(graph), (tuple(map(_example, metas)), {}), dynamic_axes
+    )
+    for node in replayed.program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It shows the replay, and not the user's lines.
     call, fields = module["module_call_graph"][0]["signature"], module["treespec_namedtuple_fields"]
-    nested = _nest(json.loads(call["in_spec"])[1], iter(leaves), fields)
-    inputs = arguments(nested, call["forward_arg_names"])
-    outputs = _nest(json.loads(call["out_spec"])[1], count(), fields)
-    assumed = conditions(package.program.get("guards_code", []), inputs, examples(found.program))
-    return Captured(found.program, inputs, outputs, [*found.conditions, *assumed])
+    args_and_kwargs = _unflatten(json.loads(call["in_spec"])[1], iter(leaves), fields)
+    inputs = capture.by_name(args_and_kwargs, call["forward_arg_names"])
+    outputs = _unflatten(json.loads(call["out_spec"])[1], count(), fields)
+    examples = capture.input_examples(replayed.program)
+    guards = parse_guards(archive.program.get("guards_code", []), inputs, examples)
+    return CapturedProgram(replayed.program, inputs, outputs, [*replayed.size_guards, *guards])
 
 
-def _size(size: Mapping[str, Any]) -> Any:
-    if "as_int" in size:
-        return sympy.Integer(int(size["as_int"]))
-    return parse(size["as_expr"]["expr_str"])
+def _read_signature(archive: _Pt2Archive, module: Any) -> tuple[replay.SerializedGraph, list[Any]]:
+    """The graph to replay, and each flat argument: a tensor's position, or a `StaticArgument`."""
+    graph = replay.SerializedGraph(module["graph"], archive.program["range_constraints"])
+    positions: dict[str, int] = {}  # Of the inputs that a result may overwrite.
+    leaves: list[int | StaticArgument] = []
+    for position, spec in enumerate(module["signature"]["input_specs"]):
+        ((kind, fields),) = spec.items()
+        if kind in ("parameter", "buffer", "tensor_constant"):
+            name = fields[f"{kind}_name"]
+            graph.constants[position], positions[name] = archive.tensor(name), position
+        elif kind == "constant_input":
+            graph.constants[position] = replay.decode_argument(fields["value"], {})
+            leaves.append(StaticArgument(graph.constants[position]))
+        elif kind == "user_input" and "as_tensor" in fields["arg"]:
+            name = fields["arg"]["as_tensor"]["name"]
+            positions[f"input {name}"] = position
+            leaves.append(len(graph.user_tensors))
+            graph.user_tensors.append(graph.json["tensor_values"][name])
+        else:
+            raise LumoraError(f"Lumora cannot export an input that is no tensor, but a {kind!r}")
+    for position, spec in enumerate(module["signature"]["output_specs"]):
+        ((kind, fields),) = spec.items()
+        if kind in ("buffer_mutation", "parameter_mutation"):
+            graph.mutations[position] = positions[fields[kind.replace("mutation", "name")]]
+        elif kind == "user_input_mutation":
+            graph.mutations[position] = positions[f"input {fields['user_input_name']}"]
+        elif kind != "user_output":
+            raise LumoraError(f"Lumora cannot export a result that is a {kind!r}")
+    return graph, leaves
 
 
-def _example(facts: Mapping[str, Any]) -> torch.Tensor:
-    """Its memory is never touched."""
+def _example(meta: Mapping[str, Any]) -> torch.Tensor:
+    """An uninitialised tensor to trace with. PyTorch would specialise a dynamic size of 1."""
     sizes = [
         int(n["as_int"]) if "as_int" in n else max(int(n["as_expr"]["hint"]["as_int"]), 2)
-        for n in facts["sizes"]
+        for n in meta["sizes"]
     ]
-    return torch.empty(sizes, dtype=DTYPES[facts["dtype"]])
+    return torch.empty(sizes, dtype=replay.DTYPES_BY_CODE[meta["dtype"]])
 
 
-def _nest(spec: Mapping[str, Any], leaves: Iterator[Any], fields: Mapping[str, Any]) -> Any:
-    """No class is looked up, so a model's own containers need not be installed."""
+def _unflatten(spec: Mapping[str, Any], leaves: Iterator[Any], fields: Mapping[str, Any]) -> Any:
+    """Builds the tree of a serialised `TreeSpec` from plain containers, so no class is imported."""
     if spec["type"] is None:
         return next(leaves)
-    children, context = [_nest(x, leaves, fields) for x in spec["children_spec"]], spec["context"]
+    children, context = (
+        [_unflatten(x, leaves, fields) for x in spec["children_spec"]],
+        spec["context"],
+    )
     if spec["type"] == "collections.namedtuple":
         context = fields[context]["field_names"]
     elif spec["type"] == "collections.defaultdict":
         context = context["dict_context"]
     elif isinstance(context, str) and context.startswith("["):
         context = json.loads(context)
-    return container(context, children, spec["type"] == "builtins.list")
+    return capture.plain_container(context, children, spec["type"] == "builtins.list")

@@ -1,35 +1,38 @@
-"""The JSON graph of a `.pt2` file, as a module that PyTorch can trace.
+"""Interprets the JSON graph of a `.pt2` file, as a module that PyTorch can trace.
 
 PyTorch's own reader resolves any function by name, and prints the file's names into Python code.
-Here a name is only ever a key, and only the operations below and ATen's can be called.
+Here a name is only ever a key, and only ATen's operations and those listed below can be called.
 """
 
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from torch._export.serde import serialize
+from torch.utils._pytree import tree_leaves
 
 from lumora.errors import LumoraError
+from lumora.torch.guards import parse
 from lumora.torch.symbols import as_size
 
-DTYPES: Mapping[Any, torch.dtype] = serialize._SERIALIZE_TO_TORCH_DTYPE
+DTYPES_BY_CODE: Mapping[Any, torch.dtype] = serialize._SERIALIZE_TO_TORCH_DTYPE
 _ARITHMETIC = "eq ne le ge lt gt neg pos mul add sub floordiv mod pow truediv and_ or_"
-_ON_SIZES: dict[str, Any] = {"math.trunc": math.trunc}
-_ON_SIZES |= {f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()}
-_ON_SIZES |= {
+_SIZE_FUNCTIONS: dict[str, Any] = {"math.trunc": math.trunc}
+_SIZE_FUNCTIONS |= {f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()}
+_SIZE_FUNCTIONS |= {
     f"torch.sym_{name}": getattr(torch, f"sym_{name}")
     for name in ("not", "int", "float", "ite", "max", "min", "sqrt")
 }
-_ON_SIZES["torch._sym_sqrt"] = _ON_SIZES["torch.sym_sqrt"]
+_SIZE_FUNCTIONS["torch._sym_sqrt"] = _SIZE_FUNCTIONS["torch.sym_sqrt"]
 _WITH_GRAD = "torch.ops.higher_order.wrap_with_set_grad_enabled"
 _WITH_AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
-# The parameters that may be text. Others, such as the `filename` of `from_file`, reach outside.
-_TEXTS = """api_name approximate assert_msg equation indexing interpolation mode ord p padding
-padding_side reduce rounding_mode side UPLO"""
+# The parameters that may be text. Others, such as the `filename` of `from_file`, are unsafe.
+_TEXT_PARAMETERS = """api_name approximate assert_msg equation indexing interpolation mode ord p
+padding padding_side reduce rounding_mode side UPLO"""
 _LITERALS: dict[str, Any] = {
     "as_int": int,
     "as_float": float,
@@ -37,39 +40,41 @@ _LITERALS: dict[str, Any] = {
     "as_string": str,
     "as_none": lambda _: None,
     "as_device": lambda _: torch.device("cpu"),
-    "as_scalar_type": DTYPES.__getitem__,
+    "as_scalar_type": DTYPES_BY_CODE.__getitem__,
     "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT.__getitem__,
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT.__getitem__,
 }
 _WRAPPERS = ("as_sym_int", "as_sym_float", "as_sym_bool", "as_optional_tensor")
 
 
-def value_of(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+def decode_argument(argument: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    """An argument's value, from JSON such as `{"as_int": 3}`. `values` has those with names."""
     ((kind, x),) = argument.items()
     if kind in _LITERALS:
         return _LITERALS[kind](x)
     if kind in ("as_tensor", "as_name"):
         return values[x["name"] if kind == "as_tensor" else x]
     if kind in _WRAPPERS:
-        return value_of(x, values)
-    if kind.endswith("s"):
-        return [value_of({kind[:-1]: item}, values) for item in x]
+        return decode_argument(x, values)
+    if kind.endswith("s"):  # A list, as in `as_ints`.
+        return [decode_argument({kind[:-1]: item}, values) for item in x]
     raise LumoraError(f"Lumora cannot export an argument of the kind {kind!r}")
 
 
-def _define(result: Mapping[str, Any], value: Any, values: dict[str, Any]) -> None:
+def _define_result(result: Mapping[str, Any], value: Any, values: dict[str, Any]) -> None:
+    """Stores a node's result in `values`, under the names that its JSON gives."""
     ((kind, x),) = result.items()
     if kind in ("as_tensor", "as_name"):
         values[x["name"] if kind == "as_tensor" else x] = value
     elif kind in _WRAPPERS:
-        _define(x, value, values)
+        _define_result(x, value, values)
     elif kind.endswith("s"):
         for item, part in zip(x, value, strict=True):
-            _define({kind[:-1]: item}, part, values)
+            _define_result({kind[:-1]: item}, part, values)
 
 
-def _operation(target: str) -> Any:
-    """None unless it is an operation of PyTorch's dispatcher, which leaves out TorchScript's."""
+def _find_operation(target: str) -> Any:
+    """The operation of this name in PyTorch's dispatcher, if any. TorchScript's are not there."""
     match target.split("."):
         case ["torch", "ops", "aten" | "prims" as space, name, overload]:
             full = f"{space}::{name}" + ("" if overload == "default" else f".{overload}")
@@ -80,10 +85,13 @@ def _operation(target: str) -> Any:
 
 
 def unknown_operations(graph: Mapping[str, Any]) -> set[str]:
+    """The operations in a graph and its subgraphs that may not be called."""
     found = set()
     for node in graph["nodes"]:
         target = node["target"]
-        if target not in (*_ON_SIZES, _WITH_GRAD, _WITH_AUTOCAST) and not _operation(target):
+        if target not in (*_SIZE_FUNCTIONS, _WITH_GRAD, _WITH_AUTOCAST) and not _find_operation(
+            target
+        ):
             found.add(target.removeprefix("torch.ops."))
         for x in node["inputs"]:
             if "as_graph" in x["arg"]:
@@ -91,31 +99,47 @@ def unknown_operations(graph: Mapping[str, Any]) -> set[str]:
     return found
 
 
-def _call(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
-    target, given = node["target"], node["inputs"]
+def _run_node(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    target = node["target"]
     if target in (_WITH_GRAD, _WITH_AUTOCAST):
-        at = next(i for i, x in enumerate(given) if "as_graph" in x["arg"])
-        settings = [value_of(x["arg"], values) for x in given[:at]]
-        operands = [value_of(x["arg"], values) for x in given[at + 1 :]]
-        is_cast = target == _WITH_AUTOCAST and settings[2]
-        if is_cast and settings[0] != "cpu":
-            raise LumoraError("Lumora cannot export a GPU's autocast: cast the model instead")
-        with torch.autocast("cpu", settings[1] if is_cast else None, enabled=bool(is_cast)):
-            results = _run(given[at]["arg"]["as_graph"]["graph"], operands)
-        return results[0] if len(node["outputs"]) == 1 else results
-    if target in _ON_SIZES:
-        operands = [value_of(x["arg"], values) for x in given]
-        if any(isinstance(x, str | list) for x in operands):
-            raise LumoraError(f"{target} needs numbers")
-        if any(isinstance(x, int) and abs(x) > 1 << 63 for x in operands) or (
-            target == "_operator.pow" and isinstance(operands[1], int) and operands[1] > 64
-        ):
-            raise LumoraError(f"{target} is given a number that is too large for a size")
-        return _ON_SIZES[target](*operands)
-    operation, named = _operation(target), {x["name"]: value_of(x["arg"], values) for x in given}
+        return _run_wrapper(node, values)
+    if target in _SIZE_FUNCTIONS:
+        return _call_size_function(
+            target, [decode_argument(x["arg"], values) for x in node["inputs"]]
+        )
+    named = {x["name"]: decode_argument(x["arg"], values) for x in node["inputs"]}
+    return _call_operation(_find_operation(target), named)
+
+
+def _run_wrapper(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    """Runs a `no_grad` or `autocast` block. Its inputs are settings, a subgraph and operands."""
+    given = [x["arg"] for x in node["inputs"]]
+    at = next(i for i, x in enumerate(given) if "as_graph" in x)
+    device, dtype, is_enabled = "cpu", None, False
+    if node["target"] == _WITH_AUTOCAST:
+        device, dtype, is_enabled = (decode_argument(x, values) for x in given[:3])
+    if is_enabled and device != "cpu":
+        raise LumoraError("Lumora cannot export a GPU's autocast: cast the model instead")
+    operands = [decode_argument(x, values) for x in given[at + 1 :]]
+    with torch.autocast("cpu", dtype if is_enabled else None, enabled=bool(is_enabled)):
+        results = _run_graph(given[at]["as_graph"]["graph"], operands)
+    return results[0] if len(node["outputs"]) == 1 else results
+
+
+def _call_size_function(name: str, operands: list[Any]) -> Any:
+    """Python's arithmetic would use any amount of memory on strings, lists or huge integers."""
+    if any(isinstance(x, str | list) for x in operands):
+        raise LumoraError(f"{name} needs numbers")
+    is_huge_power = name == "_operator.pow" and isinstance(operands[1], int) and operands[1] > 64
+    if is_huge_power or any(isinstance(x, int) and abs(x) > 1 << 63 for x in operands):
+        raise LumoraError(f"{name} is given a number that is too large for a size")
+    return _SIZE_FUNCTIONS[name](*operands)
+
+
+def _call_operation(operation: Any, named: Mapping[str, Any]) -> Any:
+    """Passes the arguments by position wherever the schema allows, as PyTorch's tracer expects."""
     for name, x in named.items():
-        texts = [item for item in (x if isinstance(x, list) else [x]) if isinstance(item, str)]
-        if texts and name not in _TEXTS.split():
+        if name not in _TEXT_PARAMETERS.split() and any(isinstance(y, str) for y in tree_leaves(x)):
             raise LumoraError(f"Lumora cannot export {operation}, whose {name!r} is text")
     schema = operation._schema.arguments
     positional = [x for x in schema if not x.kwarg_only]
@@ -125,70 +149,71 @@ def _call(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
     return operation(*[named.get(x.name, x.default_value) for x in positional], **keywords)
 
 
-def _run(graph: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
+def _run_graph(graph: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
     values: dict[str, Any] = {}
     for argument, x in zip(graph["inputs"], inputs, strict=True):
-        _define(argument, x, values)
+        _define_result(argument, x, values)
     for node in graph["nodes"]:
-        found, results = _call(node, values), node["outputs"]
+        found, results = _run_node(node, values), node["outputs"]
         for result, x in zip(results, found if len(results) > 1 else [found], strict=False):
-            _define(result, x, values)
-    return [value_of(x, values) for x in graph["outputs"]]
+            _define_result(result, x, values)
+    return [decode_argument(x, values) for x in graph["outputs"]]
 
 
-class Replay(torch.nn.Module):
-    """Takes the user's tensors, and gives the user's results, both flat.
+@dataclass
+class SerializedGraph:
+    """A graph's `json`, the `ranges` of its symbols, and what its inputs and outputs are."""
 
-    `held` has the graph's other inputs by position, and `written` the input that a result replaces.
-    """
+    json: Mapping[str, Any]
+    ranges: Mapping[str, Any]
+    constants: dict[int, Any] = field(default_factory=dict)  # Inputs that the user does not give.
+    user_tensors: list[Any] = field(default_factory=list)  # The metadata of the other inputs.
+    mutations: dict[int, int] = field(default_factory=dict)  # The input that an output overwrites.
 
-    def __init__(
-        self,
-        graph: Mapping[str, Any],
-        held: Mapping[int, Any],
-        written: Mapping[int, int],
-        shapes: Sequence[Sequence[Any]],
-        ranges: Mapping[Any, tuple[int | None, int | None]],
-    ) -> None:
+
+class ReplayModule(torch.nn.Module):
+    """Takes the user's flat tensors, and returns the user's flat results."""
+
+    def __init__(self, graph: SerializedGraph) -> None:
         super().__init__()
-        # In a closure, since PyTorch copies and compares a module's attributes as it traces.
-        self._facts: Any = lambda: (graph, held, written, shapes, ranges)
-        for position, x in held.items():
+        # A closure hides it, since PyTorch copies and compares a module's attributes as it traces.
+        self._get_graph: Any = lambda: graph
+        for position, x in graph.constants.items():
             if isinstance(x, torch.Tensor):
-                self.register_buffer(f"held_{position}", x)
+                self.register_buffer(f"constant_{position}", x)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        graph, held, written, shapes, ranges = self._facts()
-        _relate(tensors, shapes, ranges)
-        given = iter(tensors)
-        inputs = [
-            getattr(self, f"held_{i}", held[i]) if i in held else next(given)
-            for i in range(len(graph["inputs"]))
-        ]
-        results = _run(graph, inputs)
-        for result, position in written.items():
-            inputs[position].copy_(results[result])
-        return tuple(x for i, x in enumerate(results) if i not in written)
+        graph, given = self._get_graph(), iter(tensors)
+        _constrain_sizes(graph, tensors)
+        constants = {i: getattr(self, f"constant_{i}", x) for i, x in graph.constants.items()}
+        positions = range(len(graph.json["inputs"]))
+        inputs = [constants[i] if i in constants else next(given) for i in positions]
+        results = _run_graph(graph.json, inputs)
+        for output, position in graph.mutations.items():
+            inputs[position].copy_(results[output])
+        return tuple(x for i, x in enumerate(results) if i not in graph.mutations)
 
 
-def _relate(tensors: Sequence[torch.Tensor], shapes: Any, ranges: Mapping[Any, Any]) -> None:
-    """Tell the tracer what the file says of the sizes: their ranges, and which are equal."""
-    declarations = zip(shapes, tensors, strict=True)
-    pairs = [pair for shape, x in declarations for pair in zip(shape, x.shape, strict=True)]
+def _constrain_sizes(graph: SerializedGraph, tensors: Sequence[torch.Tensor]) -> None:
+    """Tells the tracer what the file says of the dynamic sizes: their relations and ranges."""
+    pairs = []
+    for meta, x in zip(graph.user_tensors, tensors, strict=True):
+        axes = zip(meta["sizes"], x.shape, strict=True)
+        pairs += [(parse(n["as_expr"]["expr_str"]), size) for n, size in axes if "as_int" not in n]
     sizes: dict[Any, Any] = {}
     for declared, size in sorted(pairs, key=lambda pair: not pair[0].is_Symbol):
         if declared.is_Symbol and declared not in sizes:
             sizes[declared] = size
-        elif declared.free_symbols and declared.free_symbols <= sizes.keys():
+        elif declared.free_symbols <= sizes.keys():
             torch._check(size == as_size(declared, sizes))
-        elif declared.free_symbols:  # As in `2 * n + 1`, where no axis is `n` itself.
+        else:  # As in `2 * n + 1`, where no axis is `n` itself.
             (symbol,) = declared.free_symbols
             scale, offset = map(int, sympy.Poly(declared, symbol).all_coeffs())
             torch._check((size - offset) % scale == 0)
             sizes[symbol] = (size - offset) // scale
     for symbol, size in sizes.items():
-        low, high = ranges.get(symbol, (None, None))
-        if low is not None:
-            torch._check(size >= low)
-        if high is not None:
-            torch._check(size <= high)
+        limits = graph.ranges.get(symbol.name, {})
+        if limits.get("min_val") is not None:
+            torch._check(size >= int(limits["min_val"]))
+        if limits.get("max_val") is not None:
+            torch._check(size <= int(limits["max_val"]))

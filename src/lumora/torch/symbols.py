@@ -1,20 +1,21 @@
-"""PyTorch's symbolic sizes, which are SymPy expressions, as values and as Lumora's sizes."""
+"""Evaluates PyTorch's symbolic sizes, which are SymPy expressions, as numbers or Lumora's sizes."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from lumora.errors import ShapeError
 from lumora.graph import least
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-Bindings: TypeAlias = dict[sympy.Symbol, Any]
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SymbolValues: TypeAlias = dict[sympy.Symbol, Any]
 
 _OPERATIONS: dict[str, Any] = {
     "Add": operator.add,
@@ -29,36 +30,53 @@ _OPERATIONS: dict[str, Any] = {
 }
 
 
-def expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+def sympy_expr(size: Any) -> Any:
+    return size.node.expr if isinstance(size, SYMBOLIC_TYPES) else sympy.sympify(size)
 
 
-def is_computable(node: Node) -> bool:
-    """Whether a node is a number that follows from the sizes of a call."""
+def is_size_expr(node: Node) -> bool:
+    """Whether a node is a number that follows from the call's sizes, and not from tensor data."""
     example = node.meta.get("val")
-    is_number = isinstance(example, (*SYMBOLIC, int, float))
+    is_number = isinstance(example, (*SYMBOLIC_TYPES, int, float))
     return is_number and not free_unbacked_symbols(example)
 
 
-def bind(example: Any, actual: Any, sizes: Bindings) -> None:
-    """Learn the values of the symbols that stand alone in `example`, or in its layout."""
+def is_int_expr(node: Node) -> bool:
+    """Lumora computes these from its symbolic sizes. The host computes floats, and passes them."""
+    return is_size_expr(node) and not isinstance(node.meta["val"], torch.SymFloat)
+
+
+def tensor_operations(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that need translating: every call, except arithmetic on sizes."""
+    return [x for x in nodes if x.op == "call_function" and not is_size_expr(x)]
+
+
+def symbols_in(examples: Any) -> Any:
+    """The symbols in a tree of fake tensors and symbolic numbers. Other leaves are ignored."""
+    kinds = (torch.Tensor, torch.Size, *SYMBOLIC_TYPES)
+    return free_symbols([x for x in tree_leaves(examples) if isinstance(x, kinds)])
+
+
+def bind_symbols(example: Any, actual: Any, sizes: SymbolValues) -> None:
+    """Adds to `sizes` each bare symbol of `example`, with the value that it has in `actual`."""
     if isinstance(example, torch.Tensor):
         example, actual = ((*x.shape, *x.stride(), x.storage_offset()) for x in (example, actual))
     if isinstance(example, tuple | list):
         for pair in zip(example, actual, strict=True):
-            bind(*pair, sizes)
-    elif isinstance(example, SYMBOLIC) and (symbol := example.node.expr).is_Symbol:
+            bind_symbols(*pair, sizes)
+    elif isinstance(example, SYMBOLIC_TYPES) and (symbol := example.node.expr).is_Symbol:
         sizes.setdefault(symbol, actual)
 
 
-def value_of(example: Any, sizes: Bindings) -> Any:
-    if not isinstance(example, SYMBOLIC):
+def evaluate(example: Any, sizes: SymbolValues) -> Any:
+    """The Python number that a symbolic one is, at these concrete sizes."""
+    if not isinstance(example, SYMBOLIC_TYPES):
         return example
     return example.node.pytype(example.node.expr.xreplace(sizes))
 
 
 def as_size(x: Any, sizes: Mapping[sympy.Symbol, Any]) -> Any:
-    """An integer expression, in terms of `sizes`. Some of those may be symbolic in Lumora."""
+    """Evaluates a SymPy integer expression at `sizes`, which may be Lumora's symbolic sizes."""
     if x.is_Symbol and x in sizes:
         return sizes[x]
     if not x.free_symbols <= sizes.keys():

@@ -1,4 +1,8 @@
-"""Traces ATen operations one by one. PyTorch has worked out each result's type and shape."""
+"""Translates the nodes of an FX graph to Lumora tensors, one by one, with the rules in `aten/`.
+
+Each node's `meta["val"]` is its example: a fake tensor with the dtype and shape that PyTorch worked
+out. A rule's result is cast to that dtype, and checked against that shape.
+"""
 
 import operator
 from collections.abc import Mapping
@@ -9,31 +13,44 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora.errors import ShapeError
-from lumora.torch.aten import DRAW, TABLE, Site, name_of
-from lumora.torch.symbols import Bindings, as_size, expression, is_computable
+from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
+from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr
 from lumora.torch.tensors import DTYPES
 
-# These only describe the result, whose example shows them.
-_DESCRIPTIVE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+# These keywords only describe the result, as its example also does, so rules do not get them.
+_RESULT_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 
 
-class Translation:
-    def __init__(self, sizes: Bindings, constants: Mapping[Node, Any], seed: Any) -> None:
+def graph_constants(module: torch.fx.GraphModule) -> dict[Node, Any]:
+    """The value of each `get_attr` node."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    return {node: operator.attrgetter(str(node.target))(module) for node in nodes}
+
+
+class FxTranslator:
+    """The state of one trace. `values` has what each node has been translated to.
+
+    `checks` are messages and boolean scalars. If one is false in a call, the caller must raise.
+    """
+
+    def __init__(self, sizes: SymbolValues, constants: Mapping[Node, Any], seed: Any) -> None:
         self.sizes, self.constants, self.seed = sizes, constants, seed
         self.values: dict[Node, Any] = {}
         self.checks: list[tuple[str, lm.Tensor]] = []
 
     def size(self, size: Any) -> Any:
-        return size if isinstance(size, int) else as_size(expression(size), self.sizes)
+        """One of PyTorch's sizes as an integer, or as a symbolic size of Lumora's."""
+        return size if isinstance(size, int) else as_size(sympy_expr(size), self.sizes)
 
     def look_up(self, node: Node) -> Any:
+        """The value of an operand: a translated node, arithmetic on sizes, or a constant."""
         if node in self.values:
             return self.values[node]
-        if is_computable(node):
+        if is_size_expr(node):
             example = node.meta["val"]
             return example if isinstance(example, float) else self.size(example)
         tensor = self.constants[node].detach()
-        if tensor.numel() == 1:
+        if tensor.numel() == 1:  # As a literal, the compiler can simplify with it.
             return lm.full(tensor.shape, tensor.item(), dtype=DTYPES[tensor.dtype])
         return lm.asarray(tensor)
 
@@ -42,22 +59,25 @@ class Translation:
         if node.target is operator.getitem:
             self.define(node, operator.getitem(*args))
             return
-        settings = {name: x for name, x in kwargs.items() if name not in (*_DESCRIPTIVE, DRAW)}
-        self.define(node, TABLE[name_of(node)].translate(Site(node, self), *args, **settings))
+        settings = {
+            name: x for name, x in kwargs.items() if name not in (*_RESULT_KEYWORDS, SEED_KEYWORD)
+        }
+        self.define(node, TABLE[op_name(node)].translate(AtenOp(node, self), *args, **settings))
 
     def define(self, node: Node, value: Any) -> None:
+        """Records a node's value, with the dtype and shape of its example."""
         example = node.meta.get("val")
         if isinstance(example, torch.Tensor):
             value = lm.astype(value, DTYPES[example.dtype])
-            value = self._shaped(node, value, tuple(map(self.size, example.shape)))
+            value = self._with_shape(node, value, tuple(map(self.size, example.shape)))
         self.values[node] = value
 
     @staticmethod
-    def _shaped(node: Node, x: lm.Tensor, shape: tuple[Any, ...]) -> lm.Tensor:
-        """Equal symbolic sizes may be written in two ways. A slice rewrites one as the other."""
+    def _with_shape(node: Node, x: lm.Tensor, shape: tuple[Any, ...]) -> lm.Tensor:
+        """Equal symbolic sizes may be written in two ways. A slice converts one to the other."""
         if x.shape == shape:
             return x
         pairs = zip(x.shape, shape, strict=False)
         if x.ndim != len(shape) or any(a != b and type(a) is type(b) is int for a, b in pairs):
-            raise ShapeError(f"{name_of(node)} gave the shape {x.shape}, and not {shape}")
+            raise ShapeError(f"{op_name(node)} gave the shape {x.shape}, and not {shape}")
         return x[tuple(slice(size) for size in shape)]

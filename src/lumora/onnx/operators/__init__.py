@@ -3,28 +3,16 @@
 An operator with no translator still works if ONNX defines it as a function of other operators.
 """
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from onnx import defs
 
-from lumora.onnx.operators import (  # noqa: F401  (Each registers its operators.)
-    casts,
-    control_flow,
-    convolution,
-    creation,
-    elementwise,
-    indexing,
-    matmul,
-    normalisation,
-    pooling,
-    quantized,
-    recurrent,
-    reductions,
-    resizing,
-    sequences,
-    shapes,
-    signals,
-)
 from lumora.onnx.parsing import is_expandable
 from lumora.onnx.table import TABLE
+
+for _module in iter_modules(__path__):  # Each registers its operators when it is imported.
+    import_module(f"{__name__}.{_module.name}")
 
 
 def support() -> dict[str, str]:

@@ -1,18 +1,14 @@
-"""The table of ATen operations. Each module adds its own as it is imported."""
+"""The rules that translate ATen operations to Lumora's functions. `table.py` says how to write one.
 
-from lumora.torch.aten import (  # noqa: F401
-    arithmetic,
-    attention,
-    elementwise,
-    gradients,
-    indexing,
-    linalg,
-    network,
-    ordering,
-    reductions,
-    sources,
-    views,
-)
-from lumora.torch.aten.table import DRAW, TABLE, Site, arguments, is_random, name_of
+Each module in this folder registers its rules when it is imported.
+"""
 
-__all__ = ["DRAW", "TABLE", "Site", "arguments", "is_random", "name_of"]
+from importlib import import_module
+from pkgutil import iter_modules
+
+from lumora.torch.aten.table import TABLE
+
+__all__ = ["TABLE"]
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -1,92 +1,96 @@
-"""PyTorch's fused attention operations, written out. The search finds their one-pass form again."""
+"""PyTorch's fused attention operations and their gradients.
+
+They become unfused attention, in which the compiler finds the online softmax again. Beside its
+result, each gives every row's log-sum-exp, from which the backward pass rematerialises the weights.
+"""
 
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import map_arg
 
 import lumora as lm
-from lumora.torch.aten.sources import key_of
-from lumora.torch.aten.table import Site, arguments, translates
+from lumora import Tensor, nn
+from lumora.torch.aten.creation import random_key
+from lumora.torch.aten.table import AtenOp, arguments, translates
 from lumora.train import vjp
 
 _NAMES = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
 _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
+_BACKWARD_NAMES = " ".join(f"{name}_backward" for name in _NAMES.split())
 
 
-class _Attention:
-    """Scores have the axes batch, key head, query head within its group, row and column."""
+class _FusedAttention:
+    """The settings of one operation. Its methods take tensors as `by_group` shapes them."""
 
-    def __init__(self, site: Site, q: Any, k: Any) -> None:
-        # Each of these operations has its own order of much the same arguments.
-        self.given = {
-            name: site.translation.look_up(x) if isinstance(x, Node) else x
-            for name, x in arguments(site.node).items()
-        }
-        self.site, self.bias = site, self.given.get("attn_mask", self.given.get("attn_bias"))
-        (batch, heads, rows, _), (_, kv_heads, columns, _) = q.shape, k.shape
-        self.rows = batch, kv_heads, heads // kv_heads, rows
-        is_causal = self.given.get("is_causal")
-        self.seen = lm.arange(columns) <= lm.arange(rows)[:, None] if is_causal else None
+    def __init__(self, op: AtenOp, q: Any, k: Any) -> None:
+        # Each of the operations has its own order of much the same arguments.
+        self.given: Any = map_arg(arguments(op.node), op.translator.look_up)
+        self.kv_heads = k.shape[1]
+        self.bias = self.given.get("attn_mask", self.given.get("attn_bias"))
+        self.scale, self.is_causal = self.given.get("scale"), bool(self.given.get("is_causal"))
+        self.dropout = self.given.get("dropout_p") or 0.0
+        self.key = random_key(op) if self.dropout else None
+        self.causal_mask = lm.arange(k.shape[2]) <= lm.arange(q.shape[2])[:, None]
 
-    def by_row(self, x: lm.Tensor) -> lm.Tensor:
-        return lm.reshape(x, (*self.rows, x.shape[-1]))
+    def by_group(self, x: Tensor) -> Tensor:
+        """`[batch, heads, ...]` as `[batch, kv_heads, heads in each group, ...]`, to broadcast."""
+        x = lm.reshape(x, (1,) * (4 - x.ndim) + x.shape)
+        groups = 1 if x.shape[1] == 1 else self.kv_heads
+        return lm.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
-    def grouped(self, bias: lm.Tensor) -> lm.Tensor:
-        bias = lm.reshape(bias, (1,) * (4 - bias.ndim) + bias.shape)
-        by_head = self.rows[1:3] if bias.shape[1] != 1 else (1, 1)
-        return self.site.operand(lm.reshape(bias, (bias.shape[0], *by_head, *bias.shape[2:])))
+    def scores(self, q: Any, k: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Without a bias these are the very nodes that `nn.attention` makes, so they are shared."""
+        scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        scores = lm.where(self.causal_mask, scores, -lm.inf) if self.is_causal else scores
+        return scores if bias is None else scores + bias
 
-    def scores(self, q: Any, k: lm.Tensor, bias: lm.Tensor | None = None) -> lm.Tensor:
-        scale = self.given.get("scale")
-        products = self.site.operand(self.by_row(q)) @ self.site.operand(k[:, :, None]).mT
-        scores = products * (q.shape[-1] ** -0.5 if scale is None else scale)
-        scores = scores if self.seen is None else lm.where(self.seen, scores, -lm.inf)
-        return scores if bias is None else scores + self.grouped(bias)
-
-    def is_open(self) -> Any:
-        """Whether a row sees any column."""
-        if self.bias is None:
-            return True
-        finite = self.grouped(self.bias) != -lm.inf
-        return lm.any(finite if self.seen is None else finite & self.seen, axis=-1, keepdims=True)
-
-    def mix(self, weights: lm.Tensor, v: lm.Tensor) -> lm.Tensor:
-        if rate := self.given.get("dropout_p"):
-            is_kept = lm.random.uniform(key_of(self.site), weights.shape) >= rate
-            weights = lm.where(is_kept, weights * (1 / (1 - rate) if rate < 1 else 0), 0)
-        return lm.astype(weights, v.dtype) @ v[:, :, None]
+    def weighted_sum(self, weights: Tensor, v: Tensor) -> Tensor:
+        return lm.astype(nn.dropout(self.key, weights, self.dropout), v.dtype) @ v
 
 
 @translates(_NAMES)
-def attention(site: Site, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> list[lm.Tensor]:
-    """The result, and each row's log-sum-exp. A row that is masked whole gives zeros."""
-    parts = _Attention(site, q, k)
-    scores, is_open = parts.scores(q, k, parts.bias), parts.is_open()
-    mixed = lm.where(is_open, parts.mix(lm.softmax(scores), v), 0)
-    totals = lm.where(is_open, lm.logsumexp(scores, axis=-1, keepdims=True), 0)
-    totals = lm.reshape(totals, q.shape[:3])
-    # One of PyTorch's kernels has room for more rows, and another has a last axis of one.
-    shape = tuple(map(site.translation.size, site.node.meta["val"][1].shape))
-    if shape[2:3] not in ((), (0,)):
-        totals = lm.reshape(lm.pad(totals, [(0, 0), (0, 0), (0, shape[2] - q.shape[2])]), shape)
-    return [lm.reshape(mixed, site.shape), totals]
+def attention(op: AtenOp, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> list[Tensor]:
+    """The result, and each row's log-sum-exp. Both are zero in a row that is masked entirely."""
+    fused, rows = _FusedAttention(op, q, k), q.shape[:3]
+    q, k, v = op.operand(fused.by_group(q)), op.operand(fused.by_group(k)), fused.by_group(v)
+    if fused.bias is None:
+        settings: Any = {"scale": fused.scale, "dropout": fused.dropout, "key": fused.key}
+        result = nn.attention(q, k, v, causal=fused.is_causal, **settings)
+        logsumexp = lm.logsumexp(fused.scores(q, k), axis=-1)
+    else:
+        # PyTorch adds the bias, so a NaN score shows through a -inf. `nn.attention` would hide it.
+        bias = op.operand(fused.by_group(fused.bias))
+        scores, is_visible = fused.scores(q, k, bias), bias != -lm.inf
+        is_visible = is_visible & fused.causal_mask if fused.is_causal else is_visible
+        has_keys = lm.any(is_visible, axis=-1, keepdims=True)
+        result = lm.where(has_keys, fused.weighted_sum(lm.softmax(scores), v), 0)
+        logsumexp = lm.where(has_keys, lm.logsumexp(scores, axis=-1, keepdims=True), 0)
+    logsumexp = lm.reshape(logsumexp, rows)
+    # One of PyTorch's kernels pads the rows, and another has a last axis of size 1.
+    shape = tuple(map(op.translator.size, op.node.meta["val"][1].shape))
+    if len(shape) > 2 and shape[2] != 0:
+        logsumexp = lm.reshape(lm.pad(logsumexp, [(0, 0), (0, 0), (0, shape[2] - rows[2])]), shape)
+    return [lm.reshape(result, op.shape), logsumexp]
 
 
-@translates(
-    " ".join(f"{name}_backward" for name in _NAMES.split()),
-    unread="philox_seed philox_offset cum_seq_q cum_seq_k",
-)
-def gradients(site: Site, gradient: Any, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> Any:
-    """The result is a weighted sum over the weights' total, which the saved logarithm makes 1."""
-    parts = _Attention(site, q, k)
-    totals = parts.given["logsumexp"]
-    totals = lm.reshape(totals, totals.shape[:3])[:, :, : q.shape[2], None]
+@translates(_BACKWARD_NAMES, shape_only="philox_seed philox_offset cum_seq_q cum_seq_k")
+def attention_backward(
+    op: AtenOp, gradient: Any, q: Any, k: Any, v: Any, *_: Any, **__: Any
+) -> Any:
+    """The gradients of `q`, `k`, `v` and the bias, with no pass to find the softmax's statistics.
 
-    def sums(q: lm.Tensor, k: lm.Tensor, v: lm.Tensor, *bias: lm.Tensor) -> Any:
-        weights = lm.exp(parts.scores(q, k, *bias) - parts.by_row(totals))
-        return parts.mix(weights, v), lm.sum(weights, axis=-1)
+    With `weights = exp(scores - logsumexp)`, the result is `(weights @ v) / sum(weights)`, and that
+    divisor is 1. So the two sums have the cotangents `gradient` and `-sum(gradient * result)`.
+    """
+    fused = _FusedAttention(op, q, k)
+    logsumexp = fused.given["logsumexp"]
+    logsumexp = lm.reshape(logsumexp, logsumexp.shape[:3])[:, :, : q.shape[2], None]
 
-    gradient, result = (site.operand(parts.by_row(x)) for x in (gradient, parts.given["out"]))
-    operands = [site.operand(x) for x in (q, k, v, parts.bias) if x is not None]
-    found = vjp(sums, *operands)[1]((gradient, -lm.sum(gradient * result, axis=-1)))
-    return [*found, None]
+    def sums(*operands: Tensor) -> Any:
+        q, k, v, *bias = map(fused.by_group, operands)
+        weights = lm.exp(fused.scores(q, k, *bias) - fused.by_group(logsumexp))
+        return fused.weighted_sum(weights, v), lm.sum(weights, axis=-1)
+
+    gradient, result = (op.operand(fused.by_group(x)) for x in (gradient, fused.given["out"]))
+    pull_back = vjp(sums, *[op.operand(x) for x in (q, k, v, fused.bias) if x is not None])[1]
+    return [*pull_back((gradient, -lm.sum(gradient * result, axis=-1))), None]

@@ -1,4 +1,4 @@
-"""ATen's backward operations. Each is `lumora.train.vjp` of its forward translation."""
+"""ATen's backward operations. Nearly all are `lumora.train.vjp` of the forward rule."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,134 +8,146 @@ from typing import Any
 from torch.fx import Node
 
 import lumora as lm
+from lumora import Tensor
 from lumora.torch.aten import indexing, network
-from lumora.torch.aten.table import TABLE, Site, arguments, computed_as, translates
+from lumora.torch.aten.table import TABLE, AtenOp, arguments, to_compute_dtype, translates
 from lumora.train import vjp
 
 
-def pull_back(function: Callable[..., Any], gradient: lm.Tensor, *operands: Any) -> Any:
-    return vjp(function, *(computed_as(x, x.dtype) for x in operands))[1](gradient)
+def _pull_back(function: Callable[..., Any], gradient: Tensor, *operands: Any) -> Any:
+    """The gradients of `function` at `operands`, with halves computed in float32."""
+    return vjp(function, *(to_compute_dtype(x, x.dtype) for x in operands))[1](gradient)
 
 
-def _forward(site: Site) -> Site:
-    """The incoming gradient has the shape and type of the forward result."""
-    return Site(site.node.all_input_nodes[0], site.translation)
+def _forward_op(op: AtenOp) -> AtenOp:
+    """A stand-in for the forward operation: the incoming gradient has its shape and dtype."""
+    return AtenOp(op.node.all_input_nodes[0], op.translator)
 
 
-def _transposed(site: Site, linear: Callable[..., Any], gradient: lm.Tensor) -> lm.Tensor:
-    """The gradient of a linear function is the same everywhere, so no operand need be saved."""
-    return pull_back(linear, gradient, lm.zeros(site.shape, dtype=site.dtype))[0]
+def _transpose(op: AtenOp, linear: Callable[..., Any], gradient: Tensor) -> Tensor:
+    """A linear function's gradient is the same at any input, so zeros stand in for the input."""
+    return _pull_back(linear, gradient, lm.zeros(op.shape, dtype=op.dtype))[0]
 
 
-def _linear(name: str, site: Site, gradient: lm.Tensor, x: Any, *settings: Any) -> lm.Tensor:
-    forward = partial(TABLE[f"aten.{name}.default"].translate, _forward(site))
-    return _transposed(site, lambda x: forward(x, *settings), gradient)
+def _linear_backward(name: str, op: AtenOp, gradient: Tensor, x: Any, *settings: Any) -> Tensor:
+    """The gradient of the operation `name`, which is linear in `x`."""
+    forward = partial(TABLE[f"aten.{name}.default"].translate, _forward_op(op))
+    return _transpose(op, lambda x: forward(x, *settings), gradient)
 
 
-def _adaptive(rank: int, site: Site, gradient: lm.Tensor, x: Any) -> lm.Tensor:
-    return _linear(f"_adaptive_avg_pool{rank}d", site, gradient, x, gradient.shape[-rank:])
+def _adaptive_avg_pool_backward(rank: int, op: AtenOp, gradient: Tensor, x: Any) -> Tensor:
+    return _linear_backward(f"_adaptive_avg_pool{rank}d", op, gradient, x, gradient.shape[-rank:])
 
 
-def _resized(name: str, site: Site, gradient: Any, size: Any, old: Any, *rest: Any) -> lm.Tensor:
-    return _linear(name, site, gradient, None, size, *rest)
+def _upsample_backward(
+    name: str, op: AtenOp, gradient: Any, size: Any, old: Any, *rest: Any
+) -> Tensor:
+    return _linear_backward(name, op, gradient, None, size, *rest)
 
 
-def _chosen(rank: int, site: Site, gradient: lm.Tensor, x: Any, *settings: Any) -> lm.Tensor:
+def _max_pool_backward(rank: int, op: AtenOp, gradient: Tensor, x: Any, *settings: Any) -> Tensor:
     """Of equal maxima, only the one that the forward pass chose has a gradient."""
-    planes, indices = prod(site.shape[:-rank]), settings[-1]
+    planes, indices = prod(op.shape[:-rank]), settings[-1]
 
-    def take(x: lm.Tensor) -> lm.Tensor:
-        rows, places = (lm.reshape(y, (planes, prod(y.shape[-rank:]))) for y in (x, indices))
-        return lm.reshape(lm.take_along_axis(rows, places, axis=1), indices.shape)
+    def take(x: Tensor) -> Tensor:
+        rows, positions = (lm.reshape(y, (planes, prod(y.shape[-rank:]))) for y in (x, indices))
+        return lm.reshape(lm.take_along_axis(rows, positions, axis=1), indices.shape)
 
-    return _transposed(site, take, gradient)
+    return _transpose(op, take, gradient)
 
 
-def _edges(site: Site, gradient: lm.Tensor, x: Any, widths: list[Any]) -> lm.Tensor:
-    def pad(x: lm.Tensor) -> lm.Tensor:
-        for back, before in enumerate(widths[::2], 1):
-            places = lm.arange(gradient.shape[-back]) - before
-            x = lm.take(x, lm.clip(places, 0, x.shape[-back] - 1), axis=-back)
+def _replication_pad_backward(op: AtenOp, gradient: Tensor, x: Any, widths: list[Any]) -> Tensor:
+    def pad(x: Tensor) -> Tensor:
+        for from_end, before in enumerate(widths[::2], 1):
+            positions = lm.arange(gradient.shape[-from_end]) - before
+            x = lm.take(x, lm.clip(positions, 0, x.shape[-from_end] - 1), axis=-from_end)
         return x
 
-    return _transposed(site, pad, gradient)
+    return _transpose(op, pad, gradient)
 
 
-_of_shape = partial(translates, unread="self")
+_ignoring_input = partial(translates, shape_only="self")
 for _rank in (2, 3):
-    _of_shape(f"avg_pool{_rank}d_backward")(partial(_linear, f"avg_pool{_rank}d"))
-    _of_shape(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive, _rank))
-    _of_shape(f"max_pool{_rank}d_with_indices_backward")(partial(_chosen, _rank))
-    _of_shape(f"adaptive_max_pool{_rank}d_backward")(partial(_chosen, _rank))
-_of_shape("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")(
-    _edges
-)
+    _ignoring_input(f"avg_pool{_rank}d_backward")(partial(_linear_backward, f"avg_pool{_rank}d"))
+    _ignoring_input(f"_adaptive_avg_pool{_rank}d_backward")(
+        partial(_adaptive_avg_pool_backward, _rank)
+    )
+    _ignoring_input(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
+    _ignoring_input(f"adaptive_max_pool{_rank}d_backward")(partial(_max_pool_backward, _rank))
+for _rank in (1, 2, 3):
+    _ignoring_input(f"replication_pad{_rank}d_backward")(_replication_pad_backward)
 for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
-    translates(f"{_name}_backward")(partial(_resized, _name))
+    translates(f"{_name}_backward")(partial(_upsample_backward, _name))
 
 
 @translates("convolution_backward")
-def convolution(site: Site, gradient: Any, x: Any, weight: Any, bias_shape: Any, *rest: Any) -> Any:
-    def forward(*operands: Any) -> lm.Tensor:
-        return network.convolution(site, *operands, *rest[:-1])
+def convolution(op: AtenOp, gradient: Any, x: Any, weight: Any, bias_shape: Any, *rest: Any) -> Any:
+    """`rest` is the forward operation's settings, and then a mask of the gradients to compute."""
 
-    return pull_back(forward, gradient, x, weight, lm.zeros(gradient.shape[1], dtype=x.dtype))
+    def forward(*operands: Any) -> Tensor:
+        return network.convolution(op, *operands, *rest[:-1])
+
+    return _pull_back(forward, gradient, x, weight, lm.zeros(gradient.shape[1], dtype=x.dtype))
 
 
 @translates("grid_sampler_2d_backward grid_sampler_3d_backward")
-def grid_sample(site: Site, gradient: Any, x: Any, grid: Any, *rest: Any) -> Any:
-    return pull_back(lambda *xs: network.grid_sample(site, *xs, *rest[:-1]), gradient, x, grid)
+def grid_sample(op: AtenOp, gradient: Any, x: Any, grid: Any, *rest: Any) -> Any:
+    return _pull_back(lambda *xs: network.grid_sample(op, *xs, *rest[:-1]), gradient, x, grid)
 
 
-@translates("_cdist_backward", unread="cdist")
-def cross_distances(site: Site, gradient: Any, a: Any, b: Any, p: float, result: Any) -> lm.Tensor:
-    a = lm.broadcast_to(a, site.shape)
-    return pull_back(lambda a: network.cross_distances(site, a, b, p, None), gradient, a)[0]
+@translates("_cdist_backward", shape_only="cdist")
+def cross_distances(op: AtenOp, gradient: Any, a: Any, b: Any, p: float, result: Any) -> Tensor:
+    a = lm.broadcast_to(a, op.shape)
+    return _pull_back(lambda a: network.cross_distances(op, a, b, p, None), gradient, a)[0]
 
 
-@translates("_pdist_backward", unread="pdist")
-def pair_distances(site: Site, gradient: Any, x: Any, p: float, result: Any) -> lm.Tensor:
-    return pull_back(lambda x: network.pair_distances(_forward(site), x, p), gradient, x)[0]
+@translates("_pdist_backward", shape_only="pdist")
+def pair_distances(op: AtenOp, gradient: Any, x: Any, p: float, result: Any) -> Tensor:
+    return _pull_back(lambda x: network.pair_distances(_forward_op(op), x, p), gradient, x)[0]
 
 
 def _is_sparse(node: Node) -> str:
     return "with sparse=True" if arguments(node)["sparse"] else ""
 
 
-@translates("_embedding_bag_backward", _is_sparse, unread="offset2bag bag_size")
-def embedding_bag(site: Site, gradient: Any, index: Any, offsets: Any, *rest: Any) -> lm.Tensor:
-    _, _, chosen, rows, by_frequency, mode, _, weights, *padding = rest
+@translates("_embedding_bag_backward", _is_sparse, shape_only="offset2bag bag_size")
+def embedding_bag(op: AtenOp, gradient: Any, index: Any, offsets: Any, *rest: Any) -> Tensor:
+    max_rows, rows, scale_by_frequency, mode, _sparse, weights, *padding = rest[2:]
 
-    def forward(table: lm.Tensor) -> lm.Tensor:
+    def forward(table: Tensor) -> Tensor:
         if mode == indexing.BAG_MODES.index("amax"):
-            return lm.where(chosen < 0, 0, lm.take_along_axis(table, chosen, axis=0))
-        settings: Any = False, mode, False, weights, False, *padding
-        return indexing.embedding_bag(_forward(site), table, index, offsets, *settings)[0]
+            return lm.where(max_rows < 0, 0, lm.take_along_axis(table, max_rows, axis=0))
+        return indexing.pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[
+            0
+        ]
 
-    total = _transposed(site, forward, gradient)
+    total = _transpose(op, forward, gradient)
     counts = lm.zeros(rows, dtype=total.dtype).at[index].add(1)
-    return total / lm.maximum(counts, 1)[:, None] if by_frequency else total
+    return total / lm.maximum(counts, 1)[:, None] if scale_by_frequency else total
 
 
-@translates("_embedding_bag_per_sample_weights_backward", unread="offset2bag")
-def bag_weights(site: Site, gradient: Any, table: Any, index: Any, offsets: Any, *rest: Any) -> Any:
-    _, mode, *padding = rest
+@translates("_embedding_bag_per_sample_weights_backward", shape_only="offset2bag")
+def embedding_bag_weights(
+    op: AtenOp, gradient: Any, table: Any, index: Any, offsets: Any, *rest: Any
+) -> Any:
+    _offset2bag, mode, *padding = rest
 
-    def forward(weights: lm.Tensor) -> lm.Tensor:
-        settings: Any = False, mode, False, weights, False, *padding
-        return indexing.embedding_bag(_forward(site), table, index, offsets, *settings)[0]
+    def forward(weights: Tensor) -> Tensor:
+        return indexing.pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[
+            0
+        ]
 
-    return _transposed(site, forward, gradient)
+    return _transpose(op, forward, gradient)
 
 
 @translates("_softmax_backward_data")
-def softmax(site: Site, gradient: lm.Tensor, y: lm.Tensor, dim: int, dtype: Any) -> lm.Tensor:
-    """It is given only the result. PyTorch's decomposition would read that three times."""
-    gradient, y = (computed_as(x, x.dtype) for x in (gradient, y))
+def softmax(op: AtenOp, gradient: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    """Only the forward result `y` is given. PyTorch's decomposition would read it three times."""
+    gradient, y = (to_compute_dtype(x, x.dtype) for x in (gradient, y))
     return y * (gradient - lm.sum(gradient * y, axis=dim if y.ndim else None, keepdims=True))
 
 
 @translates("masked_scatter_backward")
-def masked_scatter(site: Site, gradient: lm.Tensor, mask: lm.Tensor, shape: Any) -> lm.Tensor:
-    base = lm.zeros_like(site.operand(gradient))
-    return _transposed(site, partial(indexing.masked_scatter, _forward(site), base, mask), gradient)
+def masked_scatter(op: AtenOp, gradient: Tensor, mask: Tensor, shape: Any) -> Tensor:
+    base = lm.zeros_like(op.operand(gradient))
+    return _transpose(op, partial(indexing.masked_scatter, _forward_op(op), base, mask), gradient)

@@ -1,91 +1,92 @@
-"""Sorting, ranks, searches and counts."""
+"""Sorting, order statistics, binary search and histograms."""
 
 from typing import Any
 
 from torch.fx import Node
 
 import lumora as lm
-from lumora.torch.aten.table import Site, at_least_1d, translates
-from lumora.torch.tensors import HALVES
+from lumora import Tensor
+from lumora.torch.aten.table import AtenOp, at_least_1d, translates
+from lumora.torch.tensors import HALF_DTYPES
 
 
 @translates("sort sort.stable")
 def sort(
-    site: Site, x: lm.Tensor, dim: int = -1, descending: bool = False, stable: Any = None
-) -> tuple[lm.Tensor, lm.Tensor]:
+    op: AtenOp, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
+) -> tuple[Tensor, Tensor]:
     indices = lm.argsort(at_least_1d(x), axis=dim, descending=descending)
     values = lm.take_along_axis(at_least_1d(x), indices, axis=dim)
-    return lm.reshape(values, site.shape), lm.reshape(indices, site.shape)
+    return lm.reshape(values, op.shape), lm.reshape(indices, op.shape)
 
 
 @translates("topk")
 def top_k(
-    site: Site, x: lm.Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> list[lm.Tensor]:
+    op: AtenOp, x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Tensor]:
     found = lm.top_k(at_least_1d(x), k, axis=dim, largest=largest)
-    return [lm.reshape(part, site.shape) for part in found]
+    return [lm.reshape(part, op.shape) for part in found]
 
 
 @translates("searchsorted.Tensor searchsorted.Scalar")
 def search_sorted(
-    site: Site,
-    rows: lm.Tensor,
+    op: AtenOp,
+    rows: Tensor,
     values: Any,
     *,
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
     sorter: Any = None,
-) -> lm.Tensor:
+) -> Tensor:
     side = side or ("right" if right else "left")
-    return lm.searchsorted(*site.promoted(rows, values), side=side, sorter=sorter)
+    return lm.searchsorted(*op.promoted_operands(rows, values), side=side, sorter=sorter)
 
 
 @translates("bucketize.Tensor bucketize.Scalar")
 def bucketize(
-    site: Site, values: Any, boundaries: lm.Tensor, *, out_int32: bool = False, right: bool = False
-) -> lm.Tensor:
-    values, boundaries = site.promoted(values, boundaries)
+    op: AtenOp, values: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    values, boundaries = op.promoted_operands(values, boundaries)
     return lm.searchsorted(boundaries, values, side="right" if right else "left")
 
 
-def _ranked(site: Site, x: lm.Tensor, dim: int, rank: Any) -> list[lm.Tensor]:
-    order = lm.argsort(x, axis=dim)
-    index = lm.take_along_axis(
-        order, lm.broadcast_to(rank, lm.max(x, axis=dim, keepdims=True).shape), axis=dim
-    )
-    return [lm.reshape(y, site.shape) for y in (lm.take_along_axis(x, index, axis=dim), index)]
+def _kth_smallest(op: AtenOp, x: Tensor, dim: int, rank: Any) -> list[Tensor]:
+    """The value and the index of the element that sorts to position `rank`, counted from 0."""
+    shape = [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
+    index = lm.take_along_axis(lm.argsort(x, axis=dim), lm.broadcast_to(rank, shape), axis=dim)
+    return [lm.reshape(y, op.shape) for y in (lm.take_along_axis(x, index, axis=dim), index)]
 
 
 @translates("kthvalue")
-def kth(site: Site, x: lm.Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> list[lm.Tensor]:
-    return _ranked(site, at_least_1d(x), dim, k - 1)
+def kthvalue(op: AtenOp, x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return _kth_smallest(op, at_least_1d(x), dim, k - 1)
 
 
 @translates("median median.dim nanmedian nanmedian.dim")
-def median(site: Site, x: lm.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of the two in the middle. NaN sorts last, and wins unless it is to be left out."""
+def median(op: AtenOp, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the two middle elements. A NaN, which sorts last, wins except in `nanmedian`."""
     x, axis = (lm.reshape(x, (x.size,)), 0) if dim is None else (at_least_1d(x), dim)
-    numbers = lm.sum(~lm.isnan(x), axis=axis, keepdims=True)
-    rank = lm.maximum(numbers - 1, 0) // 2
-    if "nanmedian" not in str(site.node.target):
-        rank = lm.where(numbers < x.shape[axis], numbers, rank)
-    found = _ranked(site, x, axis, rank)
+    non_nan_count = lm.sum(~lm.isnan(x), axis=axis, keepdims=True)
+    rank = lm.maximum(non_nan_count - 1, 0) // 2
+    if "nanmedian" not in str(op.node.target):
+        rank = lm.where(non_nan_count < x.shape[axis], non_nan_count, rank)
+    found = _kth_smallest(op, x, axis, rank)
     return found[0] if dim is None else found
 
 
 @translates("histc")
-def histogram(site: Site, x: lm.Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> lm.Tensor:
+def histogram(op: AtenOp, x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
+    """`min == max` asks for the range of the data."""
     x = lm.astype(lm.reshape(x, (x.size,)), lm.float64 if x.dtype == lm.float64 else lm.float32)
     if min == max and x.size != 0:
         min, max = lm.min(x), lm.max(x)
-    elif site.dtype in HALVES:
-        min, max = site.operand(min), site.operand(max)
-    is_point = lm.astype(min == max, x.dtype)
-    low, high = min - is_point, max + is_point
+    elif op.dtype in HALF_DTYPES:
+        min, max = op.operand(min), op.operand(max)
+    widening = lm.astype(min == max, x.dtype)  # PyTorch widens an empty range by 1 each way.
+    low, high = min - widening, max + widening
     inside = (x >= low) & (x <= high)
-    place = lm.astype(lm.where(inside, (x - low) * bins / (high - low), 0), lm.int64)
-    return lm.zeros(bins, dtype=lm.int64).at[lm.minimum(place, bins - 1)].add(inside)
+    bin_index = lm.astype(lm.where(inside, (x - low) * bins / (high - low), 0), lm.int64)
+    return lm.zeros(bins, dtype=lm.int64).at[lm.minimum(bin_index, bins - 1)].add(inside)
 
 
 def _lacks_size(node: Node) -> str:
@@ -93,19 +94,19 @@ def _lacks_size(node: Node) -> str:
 
 
 @translates("repeat_interleave.Tensor", _lacks_size)
-def repeated_positions(site: Site, counts: lm.Tensor, *, output_size: Any) -> lm.Tensor:
+def repeat_interleave(op: AtenOp, counts: Tensor, *, output_size: Any) -> Tensor:
     message = "repeat_interleave: output_size is not the sum of the repeats"
-    site.require(lm.sum(counts) == output_size, message)
+    op.require(lm.sum(counts) == output_size, message)
     return lm.searchsorted(lm.cumulative_sum(counts), lm.arange(output_size), side="right")
 
 
 @translates("nonzero_static")
-def nonzero(site: Site, x: lm.Tensor, *, size: Any, fill_value: int = -1) -> lm.Tensor:
+def nonzero_static(op: AtenOp, x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
     if 0 in (x.size, x.ndim):
-        return lm.full(site.shape, fill_value)
-    seen = lm.cumulative_sum(lm.reshape(x != 0, (x.size,)))
-    flat = rest = lm.searchsorted(seen, lm.arange(size), side="right")
-    places: list[lm.Tensor] = []
+        return lm.full(op.shape, fill_value)
+    running_count = lm.cumulative_sum(lm.reshape(x != 0, (x.size,)))
+    flat = rest = lm.searchsorted(running_count, lm.arange(size), side="right")
+    coordinates: list[Tensor] = []
     for length in reversed(x.shape):
-        rest, places = rest // length, [rest % length, *places]
-    return lm.where((flat < x.size)[:, None], lm.stack(places, axis=1), fill_value)
+        rest, coordinates = rest // length, [rest % length, *coordinates]
+    return lm.where((flat < x.size)[:, None], lm.stack(coordinates, axis=1), fill_value)

@@ -1,28 +1,33 @@
-"""What an entry of the table is, and what it knows of the place where it is used."""
+"""The table of rules for ATen operations, and helpers for writing rules.
+
+A rule is a function registered with `@translates`. It takes an `AtenOp`, and then the operation's
+own arguments, with Lumora tensors for PyTorch's. The caller casts its result to the right dtype.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 import lumora as lm
-from lumora.torch.tensors import DTYPES, HALVES, rounded_number
+from lumora import Tensor
+from lumora.torch.tensors import DTYPES, HALF_DTYPES, promoted_dtype, round_to_half
 
 F = TypeVar("F", bound=Callable[..., Any])
-# The keyword that gives a random operation its seed and its number, so that it can be repeated.
-DRAW = "draw"
+# A keyword added to a random operation: `(seed, number)`, from which its draws can be repeated.
+SEED_KEYWORD = "draw"
+SEED_LIMIT = 1 << 62  # Seeds are drawn below this, which `torch.randint` accepts as an int64.
 
 
 @dataclass
-class Site:
-    """One use of an operation. `dtype` and `shape` are those of its first result."""
+class AtenOp:
+    """The node that is being translated. `example`, `dtype` and `shape` are of its first result."""
 
     node: Node
-    translation: Any
+    translator: Any  # The `FxTranslator`.
 
     @property
     def example(self) -> torch.Tensor:
@@ -34,66 +39,66 @@ class Site:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(self.translation.size, self.example.shape))
+        return tuple(map(self.translator.size, self.example.shape))
 
     @property
     def examples(self) -> Any:
-        """PyTorch's stand-ins for the positional arguments."""
+        """The fake tensors, or plain values, of the positional arguments."""
         return examples_of(self.node)
 
-    def operand(self, x: Any) -> lm.Tensor:
-        """`x` rounded to the result's type, in the type that PyTorch computes that in."""
-        return computed_as(x, self.dtype)
+    def operand(self, x: Any) -> Tensor:
+        """`x` rounded to the result's dtype, and then upcast to float32 if that is a half."""
+        return to_compute_dtype(x, self.dtype)
 
-    def unrounded(self, x: Any) -> lm.Tensor:
-        """As `operand`, for the places where PyTorch keeps a scalar in float32 beside halves."""
-        return lm.astype(x, lm.float32) if self.dtype in HALVES else self.operand(x)
+    def unrounded_operand(self, x: Any) -> Tensor:
+        """As `operand`, but without rounding to a half. PyTorch treats some scalars so."""
+        return lm.astype(x, lm.float32) if self.dtype in HALF_DTYPES else self.operand(x)
 
-    def promoted(self, *operands: Any) -> list[lm.Tensor]:
-        """The leading arguments in their common type, where the result has another."""
-        kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-        dtype = elementwise_dtypes(*self.examples[: len(operands)], type_promotion_kind=kind)[1]
-        return [computed_as(x, DTYPES[dtype]) for x in operands]
+    def promoted_operands(self, *operands: Any) -> list[Tensor]:
+        """The first arguments in their common dtype, for a result of another, such as bool."""
+        dtype = promoted_dtype(*self.examples[: len(operands)])
+        return [to_compute_dtype(x, DTYPES[dtype]) for x in operands]
 
-    def require(self, holds: Any, problem: str) -> None:
-        """Make each call raise `RuntimeError(problem)` unless `holds` is true throughout."""
-        if holds is not True:
-            self.translation.checks.append((problem, lm.all(holds)))
+    def require(self, condition: Any, problem: str) -> None:
+        """Makes each call raise `RuntimeError(problem)` unless all of `condition` is true."""
+        if condition is not True:
+            self.translator.checks.append((problem, lm.all(condition)))
 
 
-class Entry(NamedTuple):
-    """`translate` takes a `Site`, and then ATen's arguments. `refuses` may name a bad one."""
+class AtenRule(NamedTuple):
+    """How to translate one operation."""
 
     translate: Callable[..., Any]
-    refuses: Callable[[Node], str]
-    unread: list[str]  # Arguments whose values do not matter, and are never saved for its sake.
+    refusal: Callable[[Node], str]  # Why it cannot translate a node, or else an empty string.
+    shape_only: list[str]  # Arguments whose values are not read, and so need not be saved.
 
 
-TABLE: dict[str, Entry] = {}
+TABLE: dict[str, AtenRule] = {}
 
 
 def translates(
-    names: str, refuses: Callable[[Node], str] = lambda node: "", unread: str = ""
+    names: str, refusal: Callable[[Node], str] = lambda node: "", shape_only: str = ""
 ) -> Callable[[F], F]:
-    """`names` lack `aten.` and `.default`."""
+    """Registers a rule. `names` are separated by spaces, and may omit `aten.` and `.default`."""
 
     def register(function: F) -> F:
         for name in names.split():
-            space = "" if name.startswith(("prims.", "python.", "higher_order.")) else "aten."
-            full = f"{space}{name}"
+            namespace = "" if name.startswith(("prims.", "python.", "higher_order.")) else "aten."
+            full = namespace + name
             full = full if full.count(".") == 2 else f"{full}.default"
-            TABLE[full] = Entry(function, refuses, unread.split())
+            TABLE[full] = AtenRule(function, refusal, shape_only.split())
         return function
 
     return register
 
 
-def only_results(*known: int) -> Callable[[Node], str]:
-    """Refuses an operation whose other results, which serve its gradient, are wanted."""
-    return lambda node: "with gradients" * any(user.args[1] not in known for user in node.users)
+def only_outputs(*supported: int) -> Callable[[Node], str]:
+    """A refusal of any node whose other outputs are used. Only its gradient would use them."""
+    return lambda node: "" if all(x.args[1] in supported for x in node.users) else "with gradients"
 
 
-def name_of(node: Node) -> str:
+def op_name(node: Node) -> str:
+    """The node's key in `TABLE`, such as `aten.add.Tensor`."""
     if isinstance(node.target, torch._ops.OpOverload):
         return str(node.target)
     kind = "higher_order" if isinstance(node.target, torch._ops.HigherOrderOperator) else "python"
@@ -101,16 +106,16 @@ def name_of(node: Node) -> str:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """Those that were given, by their names in the operation's schema."""
+    """The arguments that a node was given, by their names in the operation's schema."""
     names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def is_random(node: Node) -> bool:
-    """Whether it needs a new seed at each call."""
-    if DRAW in node.kwargs:
+    """Whether a node needs a new seed at each call."""
+    if SEED_KEYWORD in node.kwargs:
         return False
-    if "_scaled_dot_product" in str(node.target):  # Tagged for a dropout that it may not have.
+    if "_scaled_dot_product" in str(node.target):  # It is tagged random even without dropout.
         return bool(arguments(node).get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -119,22 +124,24 @@ def examples_of(node: Node) -> Any:
     return torch.fx.map_arg(node.args, lambda x: x.meta["val"])
 
 
-def computed_as(x: Any, dtype: Any) -> lm.Tensor:
-    """`x` converted to `dtype`. A half is then widened, since its arithmetic is in float32."""
-    if dtype in HALVES:
-        # A number is rounded here so that it stays a constant, which `pow` and the rules look for.
+def to_compute_dtype(x: Any, dtype: Any) -> Tensor:
+    """Converts `x` to `dtype`, and then a half to float32, in which its arithmetic is done."""
+    if dtype in HALF_DTYPES:
+        # A number is rounded in Python so that it stays a constant, which the compiler can use.
         is_number = isinstance(x, int | float)
-        return lm.astype(rounded_number(x, dtype) if is_number else lm.astype(x, dtype), lm.float32)
-    if type(x) is int and dtype.kind in "iu":  # It wraps, as in `bytes * -1`.
+        return lm.astype(round_to_half(x, dtype) if is_number else lm.astype(x, dtype), lm.float32)
+    if type(x) is int and dtype.kind in "iu":  # It may wrap, as in `uint8_tensor * -1`.
         x = lm.astype(x, lm.int64 if x < 0 else lm.uint64)
     return lm.astype(x, dtype)
 
 
-def at_least_1d(x: lm.Tensor) -> lm.Tensor:
-    """PyTorch lets a tensor of no axes take the axis 0 or -1."""
+def at_least_1d(x: Tensor) -> Tensor:
+    """PyTorch allows `dim=0` or `dim=-1` on a 0-d tensor, and Lumora does not."""
     return x if x.ndim else x[None]
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """The subscript that indexes one axis."""
-    return (*[slice(None)] * axis, index) if axis >= 0 else (..., index, *[slice(None)] * ~axis)
+def on_axis(axis: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that has `index` on one axis, and takes all of the others."""
+    if axis >= 0:
+        return (*[slice(None)] * axis, index)
+    return (..., index, *[slice(None)] * (-1 - axis))

@@ -1,4 +1,4 @@
-"""A program or a module, reduced to the operations of the table, with how it is called."""
+"""Captures a module or an `ExportedProgram` as ATen operations, with its call signature."""
 
 import inspect
 import warnings
@@ -17,24 +17,25 @@ from lumora.errors import LumoraError
 from lumora.formats import batch_name, size_place
 from lumora.graph import trees
 from lumora.torch.dynamo import decompositions
-from lumora.torch.guards import conditions
+from lumora.torch.guards import parse_guards
 
 
 @dataclass(frozen=True)
-class Captured:
-    """`inputs` and `outputs` are nests of positions among the user's flat inputs and outputs.
+class CapturedProgram:
+    """A decomposed `program`, and how the user's arguments and results map to its flat ones.
 
-    An input may also be a `Setting`. `conditions` are SymPy's, on the sizes.
+    `inputs` and `outputs` are trees of flat positions, and an input may also be a `StaticArgument`.
+    `size_guards` are the SymPy conditions that the program assumes of its sizes.
     """
 
     program: ExportedProgram
     inputs: dict[str, Any]
     outputs: Any
-    conditions: Sequence[Any]
+    size_guards: Sequence[Any]
 
 
-class Setting:
-    """An argument that is no tensor, and that the export fixed. A file keeps its `repr`."""
+class StaticArgument:
+    """A non-tensor argument, whose value the export fixed. A file stores its `repr`."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -44,27 +45,32 @@ class Setting:
 
 
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
+    """The placeholders of the user's flat inputs, without those of parameters and buffers."""
     specs = program.graph_signature.input_specs
     pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def examples(program: ExportedProgram) -> list[Any]:
-    """The user's flat inputs, whose sizes may be symbols."""
+def input_examples(program: ExportedProgram) -> list[Any]:
+    """A fake tensor, or a static value, for each of the user's flat inputs."""
     return [node.meta.get("val") for node in user_inputs(program)]
 
 
-def container(context: Any, children: list[Any], is_list: bool) -> Any:
-    """One of PyTorch's containers as a plain one. Whatever has names for its parts is a `dict`."""
-    for keys in (context, *(context if isinstance(context, list) else ())):
+def plain_container(context: Any, children: list[Any], is_list: bool) -> Any:
+    """A pytree node as a `dict` if its `context` has a key for each child, or else a list or tuple.
+
+    The context is the keys themselves, or a list that includes them, as a dataclass's does.
+    """
+    candidates = [context, *context] if isinstance(context, list) else [context]
+    for keys in candidates:
         is_keys = isinstance(keys, list | tuple) and all(isinstance(k, str | int) for k in keys)
         if is_keys and len(keys) == len(children):
             return dict(zip(keys, children, strict=True))
     return children if is_list else tuple(children)
 
 
-def arguments(inputs: Any, names: Sequence[str] | None) -> dict[str, Any]:
-    """Positional and keyword arguments, all by name."""
+def by_name(inputs: Any, names: Sequence[str] | None) -> dict[str, Any]:
+    """Merges `(args, kwargs)` into one dictionary, given the names of the positional parameters."""
     positional, keywords = inputs
     names = names or [f"input_{i}" for i in range(len(positional))]
     return dict(zip(names[: len(positional)], positional, strict=True)) | dict(keywords)
@@ -72,25 +78,30 @@ def arguments(inputs: Any, names: Sequence[str] | None) -> dict[str, Any]:
 
 def leaf_names(tree: Any, prefix: str = "") -> list[str]:
     """For each leaf, the keys that lead to it, as in `pair.0`."""
-    if (parts := trees.children(tree)) is None:
-        return [prefix]
-    keyed = [(f"{prefix}.{key}" if prefix else str(key), part) for key, part in parts.items()]
-    return [name for key, part in keyed for name in leaf_names(part, key)]
+    children = trees.children(tree)
+    if children is None:
+        return [prefix.removesuffix(".")]
+    return [
+        name for key, child in children.items() for name in leaf_names(child, f"{prefix}{key}.")
+    ]
 
 
-def _plain(spec: Any, positions: Iterator[Any]) -> Any:
+def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
+    """Builds the tree that a PyTorch `TreeSpec` describes, from plain containers."""
     if spec.is_leaf():
-        return next(positions)
-    children = [_plain(child, positions) for child in spec.children()]
-    return container(getattr(spec.context, "_fields", spec.context), children, spec.type is list)
+        return next(leaves)
+    children = [_unflatten(child, leaves) for child in spec.children()]
+    return plain_container(
+        getattr(spec.context, "_fields", spec.context), children, spec.type is list
+    )
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
-    """PyTorch's tracers fail in many ways, and at great length."""
+def _short_errors() -> Iterator[None]:
+    """Turns any failure of PyTorch's tracers, whose messages are very long, into a short one."""
     try:
         with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore", FutureWarning)  # About its own use of itself.
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own internals.
             yield
     except (LumoraError, MemoryError):
         raise
@@ -100,39 +111,41 @@ def _tracing() -> Iterator[None]:
         raise LumoraError(f"PyTorch cannot export this model: {reason or repr(error)}") from error
 
 
-def from_program(program: ExportedProgram) -> Captured:
+def from_program(program: ExportedProgram) -> CapturedProgram:
     signature: Any = program.module_call_graph[0].signature
-    with _tracing():
+    with _short_errors():
         decomposed = program.run_decompositions(decompositions())
-    given = examples(decomposed)
+    given = input_examples(decomposed)
     if any(isinstance(x, torch.SymInt) for x in given):
         raise LumoraError("Lumora cannot export a dynamic integer argument: pass it as a tensor")
-    leaves = (i if torch.is_tensor(x) else Setting(x) for i, x in enumerate(given))
-    inputs = arguments(_plain(signature.in_spec, leaves), signature.forward_arg_names)
-    assumed = conditions(getattr(program, "_guards_code", []), inputs, given)
-    return Captured(decomposed, inputs, _plain(signature.out_spec, count()), assumed)
+    leaves = (i if torch.is_tensor(x) else StaticArgument(x) for i, x in enumerate(given))
+    inputs = by_name(_unflatten(signature.in_spec, leaves), signature.forward_arg_names)
+    guards = parse_guards(getattr(program, "_guards_code", []), inputs, given)
+    return CapturedProgram(decomposed, inputs, _unflatten(signature.out_spec, count()), guards)
 
 
-def traced(module: torch.nn.Module, call: tuple[Any, Any], open_axes: Any) -> Captured:
-    """`call` is `(args, kwargs)`. `open_axes` has the axes that may change, for each leaf."""
+def export_module(
+    module: torch.nn.Module, call: tuple[Any, Any], dynamic_axes: Any
+) -> CapturedProgram:
+    """`call` is `(args, kwargs)`. `dynamic_axes` lists some axes for each of its leaves."""
     shapes: Any = torch.export.ShapesCollection()
-    for x, axes in zip(pytree.tree_leaves(call), open_axes, strict=True):
+    for x, axes in zip(pytree.tree_leaves(call), dynamic_axes, strict=True):
         if axes:
             shapes[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    with _tracing():
+    with _short_errors():
         program = torch.export.export(module, *call, dynamic_shapes=shapes, strict=False)
     return from_program(program)
 
 
 def from_module(
     module: torch.nn.Module, call: tuple[Any, Any], batch: str | None, dims: Mapping[str, Any]
-) -> Captured:
-    """The module in evaluation mode. Its open sizes are the batch and those that `dims` places."""
+) -> CapturedProgram:
+    """Captures the module in evaluation mode. The batch and the sizes in `dims` are dynamic."""
     leaves, spec = pytree.tree_flatten(call)
-    names = leaf_names(arguments(_plain(spec, count()), _parameter_names(module, *call)))
+    names = leaf_names(by_name(_unflatten(spec, count()), _parameter_names(module, *call)))
     leaves = [torch.as_tensor(x) if hasattr(x, "__array__") else x for x in leaves]
     ranks = {name: x.ndim for name, x in zip(names, leaves, strict=True) if torch.is_tensor(x)}
-    open_axes: dict[str, set[int]] = {name: set() for name in names}
+    dynamic_axes: dict[str, set[int]] = {name: set() for name in names}
     keys = [key for key in dims if batch is None or key != batch_name(batch)]
     if batch is not None and size_place(batch):
         keys.append(batch)
@@ -143,18 +156,22 @@ def from_module(
         if axis >= ranks.get(name, 0):
             known = ", ".join(f"{name} ({rank} axes)" for name, rank in ranks.items())
             raise LumoraError(f"the size {key!r} is not INPUT:AXIS, for one of the inputs {known}")
-        open_axes[name].add(axis)
-    blanks = [_example(x, open_axes[name]) for name, x in zip(names, leaves, strict=True)]
+        dynamic_axes[name].add(axis)
+    examples = [
+        _tracing_example(x, dynamic_axes[name]) for name, x in zip(names, leaves, strict=True)
+    ]
     modes = {part: part.training for part in module.modules()}
     try:
-        return traced(module.eval(), pytree.tree_unflatten(blanks, spec), open_axes.values())
+        return export_module(
+            module.eval(), pytree.tree_unflatten(examples, spec), dynamic_axes.values()
+        )
     finally:
         for part, is_training in modes.items():
             part.training = is_training
 
 
 def _parameter_names(module: torch.nn.Module, args: Any, kwargs: Any) -> list[str]:
-    """As `torch.export` names them."""
+    """The names that `torch.export` gives the positional arguments."""
     signature, names = inspect.signature(module.forward), []
     try:
         signature.bind(*args, **kwargs)
@@ -167,8 +184,8 @@ def _parameter_names(module: torch.nn.Module, args: Any, kwargs: Any) -> list[st
     return names
 
 
-def _example(x: Any, open_axes: set[int]) -> Any:
-    """PyTorch would fix a size whose example is 1, and merge a tensor that is given twice."""
+def _tracing_example(x: Any, dynamic_axes: set[int]) -> Any:
+    """A fresh tensor: PyTorch would specialise a size of 1, and merge a tensor given twice."""
     if not isinstance(x, torch.Tensor):
         return x
-    return x.new_empty([max(n, 2) if axis in open_axes else n for axis, n in enumerate(x.shape)])
+    return x.new_empty([max(n, 2) if axis in dynamic_axes else n for axis, n in enumerate(x.shape)])
