@@ -12,7 +12,7 @@ def compiled(function, device):
 
 
 @pytest.mark.usefixtures("with_and_without_search")
-def test_scalars_meet_halves_as_in_eager(device):
+def test_scalars_are_rounded_to_half_types_as_in_eager(device):
     def function(x, y, scalar):
         return torch.relu(x + 1.3), y - scalar, x * 1.3, scalar * y, x % 1.3
 
@@ -27,7 +27,7 @@ def test_scalars_meet_halves_as_in_eager(device):
 
 
 @pytest.mark.usefixtures("with_and_without_search")
-def test_bytes_are_resized_and_bad_weights_are_refused(device):
+def test_uint8_images_are_resized_and_bad_weights_are_refused(device):
     def function(image, weights):
         resized = F.interpolate(image, (1, 8), mode="bicubic", antialias=True)
         return resized.flatten(), torch.multinomial(weights, 2, replacement=True)

@@ -156,7 +156,7 @@ def test_a_large_body_is_not_unrolled_many_times(traced):
     assert len(traced) < 2**11
 
 
-def test_a_sequence_of_too_many_pieces():
+def test_a_sequence_of_too_many_parts():
     graph = "(float[1] x) => (y) { wide = Expand(x, size) y = SplitToSequence(wide) }"
     with pytest.raises(UnsupportedError, match="more than the limit of 10,000"):
         interpreted(graph, size=np.int64([10**10]))([5])

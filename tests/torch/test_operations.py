@@ -20,6 +20,11 @@ def test_indexing_padding_and_order_statistics():
             "scatter": x.scatter_reduce(1, index, x, "amax", include_self=False),
             "pad and crop": F.pad(x, (2, -1, -1, 1), value=7),
             "slices": (x[-9:, -3::2] + 1, x[3:1] + 1, x.slice_scatter(x[:, :2], 1, -2)),
+            "scatter of booleans": (x > 0).scatter_reduce(1, index, x < 1, "prod"),
+            "masked write": x.index_put((x > 0,), x[0, 0]),
+            "masked_scatter": x.masked_scatter(x > 0, x.flip(0)),
+            "searchsorted": torch.searchsorted(x.sort().values, x, right=True, out_int32=True),
+            "bucketize": torch.bucketize(x, torch.arange(-1.0, 2), out_int32=True),
             "kthvalue": tuple(x.kthvalue(2, dim=0)),
             "median": tuple(x.median(dim=-1)),
         }

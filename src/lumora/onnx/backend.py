@@ -61,9 +61,7 @@ class Backend(base.Backend):
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping):
             if len(inputs) != len(names):
-                raise lm.LumoraError(
-                    f"the node has the inputs {names}, but {len(inputs)} are given"
-                )
+                raise lm.LumoraError(f"the node takes {names}, but {len(inputs)} inputs are given")
             inputs = dict(zip(names, inputs, strict=True))
         declared = [helper.make_value_info(name, _type_proto(x)) for name, x in inputs.items()]
         results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]

@@ -23,10 +23,7 @@ SCHEMA_TYPE_NAMES = {dtype: f"tensor({_NAMES[code]})" for code, dtype in _DTYPES
 HALF_DTYPES = (lm.float16, lm.bfloat16)
 INT8_DTYPES = (lm.int8, lm.uint8)
 # Types that Lumora's tensors lack, such as int4 and float8. Each element is stored in a uint8.
-NARROW_DTYPES = {dtype for dtype in SCHEMA_TYPE_NAMES if dtype.itemsize == 1} - {
-    lm.bool,
-    *INT8_DTYPES,
-}
+NARROW_DTYPES = {x for x in _DTYPES.values() if x.itemsize == 1} - {lm.bool, *INT8_DTYPES}
 
 
 class UnsupportedError(lm.LumoraError):

@@ -37,11 +37,9 @@ class ModelInput:
     def from_proto(cls, name: str, kind: onnx.TypeProto) -> ModelInput:
         match kind.WhichOneof("value"):
             case "tensor_type":
-                tensor = kind.tensor_type
-                shape = (
-                    tuple(map(_parse_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-                )
-                return cls(name, dtype_from_code(tensor.elem_type), shape)
+                tensor, dtype = kind.tensor_type, dtype_from_code(kind.tensor_type.elem_type)
+                shape = tuple(map(_parse_size, tensor.shape.dim))
+                return cls(name, dtype, shape if tensor.HasField("shape") else None)
             case "optional_type":
                 return replace(cls.from_proto(name, kind.optional_type.elem_type), is_optional=True)
             case "sequence_type" if kind.sequence_type.elem_type.HasField("tensor_type"):

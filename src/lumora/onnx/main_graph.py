@@ -53,12 +53,8 @@ class MainGraph:
     def __init__(self, model: onnx.ModelProto, folder: Path | None, dims: Any) -> None:
         self._parser = ModelParser(model, TensorReader(folder))
         self._graph = self._parser.parse_main_graph(model)
-        declared = [
-            replace(
-                ModelInput.from_proto(x.name, x.type), has_default=x.name in self._graph.constants
-            )
-            for x in model.graph.input
-        ]
+        declared = [ModelInput.from_proto(x.name, x.type) for x in model.graph.input]
+        declared = [replace(x, has_default=x.name in self._graph.constants) for x in declared]
         # As in other runtimes, inputs that have a default come last by position.
         self.inputs = {x.name: x for x in sorted(declared, key=lambda x: x.has_default)}
         self.output_names = tuple(self._graph.outputs)

@@ -176,9 +176,8 @@ class ModelParser:
         outputs = [name if wanted else "" for name, wanted in pairs]
         body = _sorted_graph(list(function.input), outputs, {}, nodes)
         if body.captured:
-            raise _damaged(
-                f"nothing in the function {function.name!r} gives {min(body.captured)!r}"
-            )
+            missing = min(body.captured)
+            raise _damaged(f"nothing in the function {function.name!r} gives {missing!r}")
         return body
 
     def _parse_nodes(self, nodes: Sequence[Any], context: ParseContext) -> list[ParsedNode]:
@@ -295,9 +294,8 @@ def _check_against_schema(node: ParsedNode) -> None:
     types = {x.name: x.type for x in proto.attribute}
     for name, formal in schema.attributes.items():
         if name in types and types[name] != int(formal.type):
-            raise _damaged(
-                f"{node.label} needs {formal.type.name.lower()} for the attribute {name}"
-            )
+            kind = formal.type.name.lower()
+            raise _damaged(f"{node.label} needs {kind} for the attribute {name}")
         if name not in types and formal.required:
             raise _damaged(f"{node.label} needs the attribute {name}")
 

@@ -81,9 +81,8 @@ def leaf_names(tree: Any, prefix: str = "") -> list[str]:
     children = trees.children(tree)
     if children is None:
         return [prefix.removesuffix(".")]
-    return [
-        name for key, child in children.items() for name in leaf_names(child, f"{prefix}{key}.")
-    ]
+    names = [leaf_names(child, f"{prefix}{key}.") for key, child in children.items()]
+    return [name for group in names for name in group]
 
 
 def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
@@ -91,9 +90,8 @@ def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
     if spec.is_leaf():
         return next(leaves)
     children = [_unflatten(child, leaves) for child in spec.children()]
-    return plain_container(
-        getattr(spec.context, "_fields", spec.context), children, spec.type is list
-    )
+    context = getattr(spec.context, "_fields", spec.context)  # A named tuple's is its class.
+    return plain_container(context, children, spec.type is list)
 
 
 @contextmanager
@@ -157,14 +155,11 @@ def from_module(
             known = ", ".join(f"{name} ({rank} axes)" for name, rank in ranks.items())
             raise LumoraError(f"the size {key!r} is not INPUT:AXIS, for one of the inputs {known}")
         dynamic_axes[name].add(axis)
-    examples = [
-        _tracing_example(x, dynamic_axes[name]) for name, x in zip(names, leaves, strict=True)
-    ]
+    examples = map(_tracing_example, leaves, [dynamic_axes[name] for name in names])
+    example_call = pytree.tree_unflatten(examples, spec)
     modes = {part: part.training for part in module.modules()}
     try:
-        return export_module(
-            module.eval(), pytree.tree_unflatten(examples, spec), dynamic_axes.values()
-        )
+        return export_module(module.eval(), example_call, dynamic_axes.values())
     finally:
         for part, is_training in modes.items():
             part.training = is_training

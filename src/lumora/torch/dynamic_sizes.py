@@ -31,12 +31,10 @@ class DynamicSizes:
         self.shapes = {i: [*map(self._label, given[i].shape)] for i in names}
         self._hints = {self._label(n): size_hint(n) for i in names for n in given[i].shape}
         ranges: dict[Any, Any] = {}
-        for size, limits in captured.program.range_constraints.items():
+        for size, span in captured.program.range_constraints.items():
             if (label := self._label(size)) in self._hints:
-                ranges[label] = ranges.get(label, limits) & limits
-        max_sizes = {
-            x: int(limits.upper) for x, limits in ranges.items() if limits.upper <= MAX_SIZE
-        }
+                ranges[label] = ranges.get(label, span) & span
+        max_sizes = {x: int(span.upper) for x, span in ranges.items() if span.upper <= MAX_SIZE}
         named = NamedSizes({names[i]: x for i, x in self.shapes.items()}, max_sizes, dims, batch)
         named.refuse_unbounded()
         for label, dim in named.dims.items():
@@ -45,7 +43,7 @@ class DynamicSizes:
                 raise LumoraError(f"{problem}, not {dim.max}: export it with a larger bound")
         self.dims, self.batch = named.dims, named.batch
         # PyTorch traces as if every size were 2 or more, and then accepts 1 as well.
-        self._min_sizes = {x: int(limits.lower) for x, limits in ranges.items() if limits.lower > 2}
+        self._min_sizes = {x: int(span.lower) for x, span in ranges.items() if span.lower > 2}
         conditions = (x.xreplace(self._aliases) for x in captured.size_guards)
         self._guards = [x for x in conditions if x is not sympy.true]
 

@@ -30,9 +30,8 @@ class GraphExecutor:
         unsupported = find_unsupported(node for node in nodes if node not in views)
         if unsupported and not fallback:
             advice = 'write it another way, or pass options={"fallback": True} to run it in PyTorch'
-            raise LumoraError(
-                f"Lumora cannot compile {describe_unsupported(unsupported)}: {advice}"
-            )
+            reasons = describe_unsupported(unsupported)
+            raise LumoraError(f"Lumora cannot compile {reasons}: {advice}")
         self.steps: list[CompiledSegment | Node] = []
         for is_eager, group in groupby(nodes, lambda node: node in unsupported or node in views):
             run = list(group)

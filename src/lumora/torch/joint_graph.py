@@ -40,9 +40,7 @@ def _forward_nodes(graph: Graph) -> list[Node]:
     return []
 
 
-def _add_node(
-    graph: Graph, meta: dict[str, Any], operation: Any, *args: Any, **kwargs: Any
-) -> Node:
+def _add_node(graph: Graph, meta: Any, operation: Any, *args: Any, **kwargs: Any) -> Node:
     """Adds a node with this metadata, and with a fake tensor that describes its result."""
     node = graph.call_function(operation, args, kwargs)
     with enable_python_dispatcher():
@@ -88,11 +86,9 @@ def _share_one_seed(graph: Graph, random_ops: list[Node]) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and "attention" in op_name(node) and is_random(node):
             result = view_base(arguments(node)["out"])
-            if (
-                result.target is operator.getitem
-                and SEED_KEYWORD in result.all_input_nodes[0].kwargs
-            ):
-                node.update_kwarg(SEED_KEYWORD, result.all_input_nodes[0].kwargs[SEED_KEYWORD])
+            forward = result.all_input_nodes[0] if result.target is operator.getitem else result
+            if SEED_KEYWORD in forward.kwargs:
+                node.update_kwarg(SEED_KEYWORD, forward.kwargs[SEED_KEYWORD])
 
 
 def _decompose_softmax(node: Node) -> None:

@@ -51,10 +51,8 @@ class _Pt2Archive:
         needed = ["models/model.json", "data/weights/model_weights_config.json"]
         if not all(name in self._members for name in needed):
             is_compiled = any(name.startswith("data/aotinductor/") for name in self._members)
-            content = (
-                "compiled code, which is never loaded" if is_compiled else "no exported program"
-            )
-            raise self.refusal(f"holds {content}, or is cut short, or is of an older, pickled form")
+            has = "compiled code, which is never loaded" if is_compiled else "no exported program"
+            raise self.refusal(f"holds {has}, or is cut short, or is of an older, pickled form")
         self.program = self._json(needed[0])
         if (version := self.program["schema_version"]["major"]) != SCHEMA_VERSION[0]:
             raise self.refusal(f"has version {int(version)} of the schema, not {SCHEMA_VERSION[0]}")
@@ -73,12 +71,11 @@ class _Pt2Archive:
             problem = f"keeps {name!r} as a pickle, which could run code and is never read"
             raise LumoraError(f"{self._path} {problem}: export the model with plain tensors")
         meta = payload["tensor_meta"]
+        dtype = replay.DTYPES_BY_CODE[meta["dtype"]]
         shape, strides = ([int(n["as_int"]) for n in meta[key]] for key in ("sizes", "strides"))
         if 0 in shape:
-            return torch.zeros(shape, dtype=replay.DTYPES_BY_CODE[meta["dtype"]])
-        flat = self._storage(f"data/{folder}/{payload['path_name']}").view(
-            replay.DTYPES_BY_CODE[meta["dtype"]]
-        )
+            return torch.zeros(shape, dtype=dtype)
+        flat = self._storage(f"data/{folder}/{payload['path_name']}").view(dtype)
         return flat.as_strided(shape, strides, int(meta["storage_offset"]["as_int"]))
 
     def _read_storage(self, name: str) -> torch.Tensor:
@@ -104,9 +101,8 @@ def _capture(archive: _Pt2Archive) -> CapturedProgram:
     graph, leaves = _read_signature(archive, module)
     metas = graph.user_tensors
     dynamic_axes = [[i for i, n in enumerate(x["sizes"]) if "as_int" not in n] for x in metas]
-    replayed = capture.export_module(
-        replay.ReplayModule(graph), (tuple(map(_example, metas)), {}), dynamic_axes
-    )
+    example_call: Any = tuple(map(_example, metas)), {}
+    replayed = capture.export_module(replay.ReplayModule(graph), example_call, dynamic_axes)
     for node in replayed.program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It shows the replay, and not the user's lines.
     call, fields = module["module_call_graph"][0]["signature"], module["treespec_namedtuple_fields"]
@@ -162,10 +158,8 @@ def _unflatten(spec: Mapping[str, Any], leaves: Iterator[Any], fields: Mapping[s
     """Builds the tree of a serialised `TreeSpec` from plain containers, so no class is imported."""
     if spec["type"] is None:
         return next(leaves)
-    children, context = (
-        [_unflatten(x, leaves, fields) for x in spec["children_spec"]],
-        spec["context"],
-    )
+    children = [_unflatten(x, leaves, fields) for x in spec["children_spec"]]
+    context = spec["context"]
     if spec["type"] == "collections.namedtuple":
         context = fields[context]["field_names"]
     elif spec["type"] == "collections.defaultdict":

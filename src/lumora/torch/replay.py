@@ -28,8 +28,8 @@ _SIZE_FUNCTIONS |= {
     for name in ("not", "int", "float", "ite", "max", "min", "sqrt")
 }
 _SIZE_FUNCTIONS["torch._sym_sqrt"] = _SIZE_FUNCTIONS["torch.sym_sqrt"]
-_WITH_GRAD = "torch.ops.higher_order.wrap_with_set_grad_enabled"
 _WITH_AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
+_BLOCKS = (_WITH_AUTOCAST, "torch.ops.higher_order.wrap_with_set_grad_enabled")
 # The parameters that may be text. Others, such as the `filename` of `from_file`, are unsafe.
 _TEXT_PARAMETERS = """api_name approximate assert_msg equation indexing interpolation mode ord p
 padding padding_side reduce rounding_mode side UPLO"""
@@ -89,9 +89,7 @@ def unknown_operations(graph: Mapping[str, Any]) -> set[str]:
     found = set()
     for node in graph["nodes"]:
         target = node["target"]
-        if target not in (*_SIZE_FUNCTIONS, _WITH_GRAD, _WITH_AUTOCAST) and not _find_operation(
-            target
-        ):
+        if not (target in (*_SIZE_FUNCTIONS, *_BLOCKS) or _find_operation(target)):
             found.add(target.removeprefix("torch.ops."))
         for x in node["inputs"]:
             if "as_graph" in x["arg"]:
@@ -100,18 +98,15 @@ def unknown_operations(graph: Mapping[str, Any]) -> set[str]:
 
 
 def _run_node(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
-    target = node["target"]
-    if target in (_WITH_GRAD, _WITH_AUTOCAST):
-        return _run_wrapper(node, values)
-    if target in _SIZE_FUNCTIONS:
-        return _call_size_function(
-            target, [decode_argument(x["arg"], values) for x in node["inputs"]]
-        )
-    named = {x["name"]: decode_argument(x["arg"], values) for x in node["inputs"]}
-    return _call_operation(_find_operation(target), named)
+    if node["target"] in _BLOCKS:
+        return _run_block(node, values)
+    given = [(x["name"], decode_argument(x["arg"], values)) for x in node["inputs"]]
+    if node["target"] in _SIZE_FUNCTIONS:
+        return _call_size_function(node["target"], [value for _, value in given])
+    return _call_operation(_find_operation(node["target"]), dict(given))
 
 
-def _run_wrapper(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+def _run_block(node: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
     """Runs a `no_grad` or `autocast` block. Its inputs are settings, a subgraph and operands."""
     given = [x["arg"] for x in node["inputs"]]
     at = next(i for i, x in enumerate(given) if "as_graph" in x)

@@ -17,8 +17,9 @@ from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
 from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr
 from lumora.torch.tensors import DTYPES
 
-# These keywords only describe the result, as its example also does, so rules do not get them.
-_RESULT_KEYWORDS = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+# Rules do not get these keywords. They describe the result, as its example also does, or its seed.
+_DROPPED_KEYWORDS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_DROPPED_KEYWORDS |= {"out_int32", "requires_grad", "implicit", SEED_KEYWORD}
 
 
 def graph_constants(module: torch.fx.GraphModule) -> dict[Node, Any]:
@@ -59,9 +60,7 @@ class FxTranslator:
         if node.target is operator.getitem:
             self.define(node, operator.getitem(*args))
             return
-        settings = {
-            name: x for name, x in kwargs.items() if name not in (*_RESULT_KEYWORDS, SEED_KEYWORD)
-        }
+        settings = {name: x for name, x in kwargs.items() if name not in _DROPPED_KEYWORDS}
         self.define(node, TABLE[op_name(node)].translate(AtenOp(node, self), *args, **settings))
 
     def define(self, node: Node, value: Any) -> None:

@@ -22,14 +22,11 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: Rounding 
 
 @operator("BitCast")
 def bit_cast(x: Value, *, to: DType) -> Value:
-    require(
-        _bit_width(x.dtype) == _bit_width(to), f"cannot read {x.dtype} as {to}: their widths differ"
-    )
+    require(_bit_width(x.dtype) == _bit_width(to), f"the widths of {x.dtype} and {to} differ")
     bits = values.raw_bits(x)
     bits = bits.astype(lm.uint8) if x.dtype == lm.bool else bits
-    return values.with_dtype(
-        lm.bitcast(bits, lm.uint8 if to in (lm.bool, *NARROW_DTYPES) else to), to
-    )
+    storage = lm.uint8 if to in (lm.bool, *NARROW_DTYPES) else to
+    return values.with_dtype(lm.bitcast(bits, storage), to)
 
 
 def _bit_width(dtype: DType) -> int:

@@ -95,9 +95,7 @@ def conv_transpose(
     if output_shape:
         excess = [a - b for a, b in zip(y.shape[2:], output_shape[2 - x.ndim :], strict=True)]
         # An output larger than the full result is padded at the end.
-        crops = [
-            (0, n) if isinstance(n, int) and n < 0 else split_padding(n, auto_pad) for n in excess
-        ]
+        crops = [(0, n) if type(n) is int and n < 0 else split_padding(n, auto_pad) for n in excess]
     return _add_bias(pad_or_crop(y, [(0, 0), (0, 0), *((-a, -b) for a, b in crops)]), bias)
 
 

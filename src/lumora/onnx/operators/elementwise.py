@@ -12,14 +12,16 @@ from lumora.onnx.table import operator
 # Lumora has these under the same name, in lower case.
 _SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p
 Mish Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
-_UNARY = {name: getattr(lm, name.lower()) for name in _SAME_NAME.split()} | {
+_DIRECT = {name: getattr(lm, name.lower()) for name in _SAME_NAME.split()}
+_DIRECT |= {
     "BitwiseNot": lm.bitwise_invert,
     "HardSwish": lm.hard_swish,
     "Neg": lm.negative,
     "Not": lm.logical_not,
+    "Where": lm.where,
 }
 # These fold any number of inputs from left to right. The schemas say how many each may have.
-_BINARY = {
+_VARIADIC = {
     "Add": lm.add,
     "And": lm.logical_and,
     "BitwiseAnd": lm.bitwise_and,
@@ -41,18 +43,18 @@ _BINARY = {
 _POW_TOLERANCE = 1e-14  # Above the relative error of `pow` in float64.
 
 
-def _unary(function: Callable[..., Tensor], x: Tensor) -> Tensor:
-    return function(x)
-
-
-def _binary(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def _fold_left(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return functools.reduce(function, operands)
 
 
-for _name, _function in _UNARY.items():
-    operator(_name)(functools.partial(_unary, _function))
-for _name, _function in _BINARY.items():
-    operator(_name)(functools.partial(_binary, _function))
+def _apply(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return function(*operands)
+
+
+for _name, _function in _DIRECT.items():
+    operator(_name)(functools.partial(_apply, _function))
+for _name, _function in _VARIADIC.items():
+    operator(_name)(functools.partial(_fold_left, _function))
 
 
 @operator("Mean")
@@ -102,11 +104,6 @@ def shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> T
     # A negative count shifts everything out, as does one that is too large.
     count = lm.where(count < 0, 8 * x.dtype.itemsize, count)
     return x << count if direction == "LEFT" else x >> count
-
-
-@operator("Where")
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return lm.where(condition, x, y)
 
 
 @operator("Clip")

@@ -27,7 +27,7 @@ def _positions(x: Tensor, count: int, rank: int) -> list[Tensor]:
 
 
 def _element_indices(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """A subscript that has `indices` on one axis, and each element's own position on the others."""
+    """A subscript with `indices` on one axis, and each element's own position on the others."""
     require(x.ndim == indices.ndim, f"the ranks of {x.shape} and indices {indices.shape} differ")
     grid = _positions(indices, x.ndim, x.ndim)
     grid[normalise_axis(axis, x.ndim)] = indices

@@ -12,7 +12,7 @@ from lumora.onnx.dtypes import NARROW_DTYPES, DType, is_float
 from lumora.onnx.values import NarrowTensor, Value, upcast
 
 Rounding: TypeAlias = Literal["up", "down", "nearest"]
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127  # Of float32.
+_MANTISSA_BITS, _BIAS = 23, 127  # Those of float32.
 
 
 def decode(value: Value) -> Tensor:
@@ -50,12 +50,9 @@ def _encode_float(x: Tensor, dtype: DType, saturate: int) -> Tensor:
     limits = dtypes.limits(dtype)
     largest = float(limits.max)
     magnitude = lm.minimum(lm.abs(x), 2 * largest)
-    exponent = lm.maximum(
-        (lm.bitcast(magnitude, lm.int32) >> _MANTISSA_BITS) - _EXPONENT_BIAS, limits.minexp
-    )
-    inverse_ulp = lm.bitcast(
-        (limits.nmant - exponent + _EXPONENT_BIAS) << _MANTISSA_BITS, lm.float32
-    )
+    exponent = (lm.bitcast(magnitude, lm.int32) >> _MANTISSA_BITS) - _BIAS
+    exponent = lm.maximum(exponent, limits.minexp)  # Subnormals share the smallest exponent.
+    inverse_ulp = lm.bitcast((limits.nmant - exponent + _BIAS) << _MANTISSA_BITS, lm.float32)
     # The count of ulps includes the implicit leading 1, so rounding up carries into the exponent.
     ulps = lm.round(magnitude * inverse_ulp).astype(lm.int32)
     codes = ((exponent - limits.minexp) << limits.nmant) + ulps
@@ -70,9 +67,8 @@ def _encode_float(x: Tensor, dtype: DType, saturate: int) -> Tensor:
 def _encode_e8m0(x: Tensor, saturate: int, rounding: Rounding) -> Tensor:
     """The bits of float8e8m0, which has only an exponent. Rounding is a carry into it."""
     carry = {"up": 2**_MANTISSA_BITS - 1, "nearest": 2 ** (_MANTISSA_BITS - 1), "down": 0}[rounding]
-    magnitude, smallest, nan = lm.abs(x), 2.0**-_EXPONENT_BIAS, 255
-    codes = lm.where(
-        magnitude <= smallest, 0, (lm.bitcast(magnitude, lm.int32) + carry) >> _MANTISSA_BITS
-    )
+    magnitude, smallest, nan = lm.abs(x), 2.0**-_BIAS, 255
+    exponent = (lm.bitcast(magnitude, lm.int32) + carry) >> _MANTISSA_BITS
+    codes = lm.where(magnitude <= smallest, 0, exponent)
     codes = lm.minimum(codes, nan - 1) if saturate else lm.where(magnitude < smallest, nan, codes)
     return lm.where(lm.isnan(x), nan, codes)

@@ -75,9 +75,8 @@ def dequantize(
     dtype = scale.dtype if output_dtype is None else output_dtype
     factor = _broadcast_parameter(decode(scale), codes, axis, block_size)
     offset = lm.zeros((), codes.dtype) if zero is None else decode(zero)
-    result = DequantizedTensor(
-        codes, dtype, _broadcast_parameter(offset, codes, axis, block_size), factor
-    )
+    offset = _broadcast_parameter(offset, codes, axis, block_size)
+    result = DequantizedTensor(codes, dtype, offset, factor)
     return result if codes.dtype in INT8_DTYPES else values.as_tensor(result)
 
 

@@ -5,9 +5,9 @@ coupled gates, and a length for each sequence.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
@@ -62,9 +62,10 @@ class _RecurrentCell:
     weight: Tensor  # For the hidden state.
     bias: Tensor  # For the hidden state. Only a GRU keeps it apart from the input's.
     peepholes: Tensor | None
-    clip: float | None
-    linear_before_reset: int
-    input_forget: int
+    _: KW_ONLY  # The rest are attributes of the node.
+    clip: float | None = None
+    linear_before_reset: int = 0
+    input_forget: int = 0
 
     def _activate(self, position: int, x: Tensor) -> Tensor:
         clipped = x if self.clip is None else lm.clip(x, -self.clip, self.clip)
@@ -127,9 +128,7 @@ def _recurrent_layer(
     activation_beta: Sequence[float] = (),
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
-    clip: float | None = None,
-    linear_before_reset: int = 0,
-    input_forget: int = 0,
+    **cell_attributes: Any,
 ) -> tuple[Tensor, ...]:
     """The outputs of all steps, then each final state. `kind` names a method of the cell."""
     reversals, defaults, width = _REVERSALS[direction], _DEFAULT_ACTIVATIONS[kind], r.shape[-1]
@@ -153,8 +152,7 @@ def _recurrent_layer(
         elif bias is not None:
             projected = projected + (input_bias + hidden_bias)[i]
         parameters = r[i].mT, hidden_bias[i], None if peepholes is None else peepholes[i]
-        options = clip, linear_before_reset, input_forget
-        cell = _RecurrentCell(functions[i * len(defaults) :], *parameters, *options)
+        cell = _RecurrentCell(functions[i * len(defaults) :], *parameters, **cell_attributes)
         step = partial(_step, getattr(cell, kind), lengths)
         rows = lm.arange(x.shape[0]), projected
         results.append(lm.scan(step, tuple(state[i] for state in initial), rows, reverse=reverse))
@@ -165,4 +163,4 @@ def _recurrent_layer(
 
 
 for _kind in _DEFAULT_ACTIVATIONS:
-    operator(_kind.upper())(partial(_recurrent_layer, _kind))
+    operator(_kind.upper(), forwards_to=_RecurrentCell)(partial(_recurrent_layer, _kind))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -102,6 +103,7 @@ def _reduced_axes(x: Tensor, axes: Ints | None, noop_with_empty_axes: int) -> Ax
 def reduce_sum(
     x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
 ) -> Value:
+    """The result remembers its terms, in case the next operator is `Log`."""
     terms = upcast(x)
     reduced = _reduced_axes(terms, axes, noop_with_empty_axes)
     result = lm.sum(terms, axis=reduced, dtype=terms.dtype, keepdims=bool(keepdims))
@@ -161,11 +163,7 @@ operator("ArgMax")(partial(_arg_reduce, lm.argmax))
 operator("ArgMin")(partial(_arg_reduce, lm.argmin))
 operator("CumSum")(partial(_cumulative, lm.cumulative_sum))
 operator("CumProd")(partial(_cumulative, lm.cumulative_prod))
-_SOFTMAXES: dict[str, Callable[..., Tensor]] = {
-    "Softmax": lm.softmax,
-    "LogSoftmax": _log_softmax,
-    "Hardmax": _hardmax,
-}
+_SOFTMAXES: Any = {"Softmax": lm.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}
 for _name, _softmax in _SOFTMAXES.items():
     operator(_name)(partial(_softmax_from_axis, _softmax))
     operator(_name, since=13)(partial(_softmax_on_axis, _softmax))

@@ -97,15 +97,14 @@ def resize(
 ) -> Tensor:
     """Resamples one axis at a time. Positions are computed once, while tracing, if they can be."""
     axes = [normalise_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
-    targets = _output_sizes(
-        [x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy
-    )
+    old_sizes = [x.shape[axis] for axis in axes]
+    targets = _output_sizes(old_sizes, scales, sizes, keep_aspect_ratio_policy)
     coordinates = coordinate_transformation_mode
     is_crop = coordinates == "tf_crop_and_resize"
     crops = np.repeat([[0.0], [1.0]], len(axes), axis=1)
     if is_crop and roi is not None and 0 not in roi.shape:
         crops = values.as_array(roi).astype(np.float64).reshape(2, len(axes))
-    dtype, outside = x.dtype, []
+    dtype, outside = x.dtype, []  # Masks of the outputs that a crop takes from outside the image.
     for axis, (new, scale), crop in zip(axes, targets, crops.T, strict=True):
         old = x.shape[axis]
         is_same = old == new and scale in (None, 1) and coordinates != "tf_half_pixel_for_nn"

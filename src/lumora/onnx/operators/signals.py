@@ -50,10 +50,8 @@ def dft(
     x: Tensor, length: int | None = None, axis: int = -2, *, inverse: int, onesided: int
 ) -> Tensor:
     axis = normalise_axis(axis, x.ndim)
-    require(
-        axis < x.ndim - 1 and x.shape[-1] in (1, 2),
-        f"axis {axis} of {x.shape} is not a signal's axis",
-    )
+    is_signal = axis < x.ndim - 1 and x.shape[-1] in (1, 2)
+    require(is_signal, f"cannot transform axis {axis} of {x.shape}")
     size = values.static_size(x.shape[axis])
     x = lm.moveaxis(x, axis, -2)
     if inverse and not onesided:

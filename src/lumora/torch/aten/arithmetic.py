@@ -90,9 +90,8 @@ def _floor_divide_halves(op: AtenOp, a: Tensor, b: Tensor) -> Tensor:
     """Python's float `//`, with each step rounded to the half type as PyTorch does."""
     modulus = lm.fmod(a, b)
     quotient = op.operand(op.operand(a - modulus) / b)
-    quotient = op.operand(
-        lm.where((modulus != 0) & ((modulus < 0) != (b < 0)), quotient - 1, quotient)
-    )
+    signs_differ = (modulus != 0) & ((modulus < 0) != (b < 0))
+    quotient = op.operand(lm.where(signs_differ, quotient - 1, quotient))
     whole = lm.floor(quotient)
     whole = lm.where(quotient - whole > 0.5, whole + 1, whole)
     return lm.where(b == 0, a / b, lm.where(quotient == 0, lm.copysign(0, a / b), whole))

@@ -10,17 +10,14 @@ from lumora import Tensor
 from lumora.torch.aten.table import SEED_KEYWORD, AtenOp, to_compute_dtype, translates
 
 
-@translates(
-    "empty.memory_format empty_strided empty_permuted empty_like new_empty _efficientzerotensor",
-    shape_only="self",
-)
+@translates("empty.memory_format empty_strided empty_permuted _efficientzerotensor")
+@translates("empty_like new_empty", shape_only="self")
 def empty(op: AtenOp, *layout: Any) -> Tensor:
     return lm.zeros(op.shape, dtype=op.dtype)
 
 
-@translates(
-    "full full_like fill.Scalar fill.Tensor scalar_tensor prims.scalar_tensor", shape_only="self"
-)
+@translates("full scalar_tensor prims.scalar_tensor")
+@translates("full_like fill.Scalar fill.Tensor", shape_only="self")
 def full(op: AtenOp, *args: Any) -> Tensor:
     """The fill value is the last argument of each of these operations."""
     return lm.broadcast_to(lm.astype(to_compute_dtype(args[-1], op.dtype), op.dtype), op.shape)
@@ -36,7 +33,7 @@ def arange(op: AtenOp, start: Any, end: Any, step: Any = 1) -> Tensor:
 
 
 @translates("prims.iota")
-def iota(op: AtenOp, length: Any, *, start: Any, step: Any, requires_grad: bool) -> Tensor:
+def iota(op: AtenOp, length: Any, *, start: Any, step: Any) -> Tensor:
     return lm.arange(length) * step + start
 
 

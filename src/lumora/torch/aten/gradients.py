@@ -9,7 +9,8 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
-from lumora.torch.aten import indexing, network
+from lumora.torch.aten import network
+from lumora.torch.aten.indexing import BAG_MODES, masked_scatter, pool_bags
 from lumora.torch.aten.table import TABLE, AtenOp, arguments, to_compute_dtype, translates
 from lumora.train import vjp
 
@@ -35,7 +36,7 @@ def _linear_backward(name: str, op: AtenOp, gradient: Tensor, x: Any, *settings:
     return _transpose(op, lambda x: forward(x, *settings), gradient)
 
 
-def _adaptive_avg_pool_backward(rank: int, op: AtenOp, gradient: Tensor, x: Any) -> Tensor:
+def _adaptive_backward(rank: int, op: AtenOp, gradient: Tensor, x: Any) -> Tensor:
     return _linear_backward(f"_adaptive_avg_pool{rank}d", op, gradient, x, gradient.shape[-rank:])
 
 
@@ -69,9 +70,7 @@ def _replication_pad_backward(op: AtenOp, gradient: Tensor, x: Any, widths: list
 _ignoring_input = partial(translates, shape_only="self")
 for _rank in (2, 3):
     _ignoring_input(f"avg_pool{_rank}d_backward")(partial(_linear_backward, f"avg_pool{_rank}d"))
-    _ignoring_input(f"_adaptive_avg_pool{_rank}d_backward")(
-        partial(_adaptive_avg_pool_backward, _rank)
-    )
+    _ignoring_input(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_backward, _rank))
     _ignoring_input(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
     _ignoring_input(f"adaptive_max_pool{_rank}d_backward")(partial(_max_pool_backward, _rank))
 for _rank in (1, 2, 3):
@@ -115,11 +114,9 @@ def embedding_bag(op: AtenOp, gradient: Any, index: Any, offsets: Any, *rest: An
     max_rows, rows, scale_by_frequency, mode, _sparse, weights, *padding = rest[2:]
 
     def forward(table: Tensor) -> Tensor:
-        if mode == indexing.BAG_MODES.index("amax"):
+        if mode == BAG_MODES.index("amax"):
             return lm.where(max_rows < 0, 0, lm.take_along_axis(table, max_rows, axis=0))
-        return indexing.pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[
-            0
-        ]
+        return pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[0]
 
     total = _transpose(op, forward, gradient)
     counts = lm.zeros(rows, dtype=total.dtype).at[index].add(1)
@@ -133,9 +130,7 @@ def embedding_bag_weights(
     _offset2bag, mode, *padding = rest
 
     def forward(weights: Tensor) -> Tensor:
-        return indexing.pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[
-            0
-        ]
+        return pool_bags(_forward_op(op), table, index, offsets, mode, weights, *padding)[0]
 
     return _transpose(op, forward, gradient)
 
@@ -148,6 +143,6 @@ def softmax(op: AtenOp, gradient: Tensor, y: Tensor, dim: int, dtype: Any) -> Te
 
 
 @translates("masked_scatter_backward")
-def masked_scatter(op: AtenOp, gradient: Tensor, mask: Tensor, shape: Any) -> Tensor:
+def masked_scatter_backward(op: AtenOp, gradient: Tensor, mask: Tensor, shape: Any) -> Tensor:
     base = lm.zeros_like(op.operand(gradient))
-    return _transpose(op, partial(indexing.masked_scatter, _forward_op(op), base, mask), gradient)
+    return _transpose(op, partial(masked_scatter, _forward_op(op), base, mask), gradient)

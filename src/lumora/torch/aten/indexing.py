@@ -7,14 +7,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
-from lumora.torch.aten.table import (
-    AtenOp,
-    at_least_1d,
-    examples_of,
-    on_axis,
-    only_outputs,
-    translates,
-)
+from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, only_outputs, translates
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 BAG_MODES = ("sum", "mean", "amax")
@@ -59,9 +52,7 @@ def _scatter(
         return x.at[subscript].set(values)
     if x.dtype == lm.bool:  # A sum of booleans is their `or`, and a product their `and`.
         reduction = {"sum": "amax", "prod": "amin"}.get(reduction, reduction)
-        return _scatter(
-            lm.astype(x, lm.uint8), subscript, lm.astype(values, lm.uint8), reduction, include_self
-        )
+        x, values = lm.astype(x, lm.uint8), lm.astype(values, lm.uint8)
     if not include_self:  # For a maximum or minimum, any of the new values acts as identity.
         x = x.at[subscript].set({"sum": 0, "mean": 0, "prod": 1}.get(reduction, values))
     if reduction != "mean":
@@ -80,9 +71,8 @@ def scatter_reduce(
         return x
     x, index, source = at_least_1d(x), at_least_1d(index), lm.astype(source, op.dtype)
     source = source[tuple(slice(size) for size in index.shape)] if source.ndim else source
-    return lm.reshape(
-        _scatter(x, _element_indices(x, dim, index), source, reduce, include_self), op.shape
-    )
+    subscript = _element_indices(x, dim, index)
+    return lm.reshape(_scatter(x, subscript, source, reduce, include_self), op.shape)
 
 
 @translates("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -105,8 +95,14 @@ def index_reduce(
     return lm.reshape(_scatter(x, at, source, reduce, include_self), op.shape)
 
 
+def _indices(node: Node) -> list[Any]:
+    """The fake tensors among the indices of an `index` or `index_put`. None stands for `:`."""
+    indices: Any = node.args[1]
+    return [x.meta["val"] for x in indices if x is not None]
+
+
 def _masks(node: Node) -> list[Any]:
-    return [x for x in examples_of(node)[1] if x is not None and x.dtype in _MASK_DTYPES]
+    return [x for x in _indices(node) if x.dtype in _MASK_DTYPES]
 
 
 def _subscript(indices: list[Any]) -> tuple[Any, ...]:
@@ -123,8 +119,7 @@ def index(op: AtenOp, x: Tensor, indices: list[Any]) -> Tensor:
 
 
 def _mixes_mask_and_index(node: Node) -> str:
-    given = [x for x in examples_of(node)[1] if x is not None]
-    return "with a mask beside another index" if _masks(node) and len(given) > 1 else ""
+    return "with a mask beside another index" if _masks(node) and len(_indices(node)) > 1 else ""
 
 
 @translates("index_put _unsafe_index_put", _mixes_mask_and_index)
@@ -149,9 +144,7 @@ def _spread_over_mask(op: AtenOp, values: Tensor, axis: int, mask: Tensor) -> Te
     count = values.shape[axis]
     if count == 0:
         return lm.zeros((), dtype=values.dtype)
-    positions = (
-        lm.reshape(lm.cumulative_sum(lm.reshape(mask, (-1,)), dtype=lm.int64), mask.shape) - 1
-    )
+    positions = lm.cumulative_sum(mask.reshape(-1), dtype=lm.int64).reshape(mask.shape) - 1
     if count != 1 or "masked_scatter" in str(op.node.target):
         op.require(lm.sum(mask) <= count, "a mask chooses more elements than were given")
     return values[on_axis(axis, lm.clip(positions, 0, count - 1))]

@@ -29,23 +29,14 @@ def top_k(
 
 @translates("searchsorted.Tensor searchsorted.Scalar")
 def search_sorted(
-    op: AtenOp,
-    rows: Tensor,
-    values: Any,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Any = None,
+    op: AtenOp, rows: Any, values: Any, *, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
     side = side or ("right" if right else "left")
     return lm.searchsorted(*op.promoted_operands(rows, values), side=side, sorter=sorter)
 
 
 @translates("bucketize.Tensor bucketize.Scalar")
-def bucketize(
-    op: AtenOp, values: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
-) -> Tensor:
+def bucketize(op: AtenOp, values: Any, boundaries: Tensor, *, right: bool = False) -> Tensor:
     values, boundaries = op.promoted_operands(values, boundaries)
     return lm.searchsorted(boundaries, values, side="right" if right else "left")
 

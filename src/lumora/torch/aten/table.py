@@ -44,7 +44,7 @@ class AtenOp:
     @property
     def examples(self) -> Any:
         """The fake tensors, or plain values, of the positional arguments."""
-        return examples_of(self.node)
+        return torch.fx.map_arg(self.node.args, lambda x: x.meta["val"])
 
     def operand(self, x: Any) -> Tensor:
         """`x` rounded to the result's dtype, and then upcast to float32 if that is a half."""
@@ -118,10 +118,6 @@ def is_random(node: Node) -> bool:
     if "_scaled_dot_product" in str(node.target):  # It is tagged random even without dropout.
         return bool(arguments(node).get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def examples_of(node: Node) -> Any:
-    return torch.fx.map_arg(node.args, lambda x: x.meta["val"])
 
 
 def to_compute_dtype(x: Any, dtype: Any) -> Tensor:

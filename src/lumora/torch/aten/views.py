@@ -10,7 +10,7 @@ import lumora as lm
 from lumora import Tensor
 from lumora.graph import least
 from lumora.torch.aliasing import view_base
-from lumora.torch.aten.table import AtenOp, at_least_1d, examples_of, on_axis, translates
+from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
 from lumora.torch.tensors import inverse_permutation, memory_order, size_hint
 
 
@@ -26,7 +26,7 @@ def reshape(op: AtenOp, x: Tensor, *how: Any) -> Tensor:
 
 
 @translates("expand")
-def expand(op: AtenOp, x: Tensor, size: Any, *, implicit: bool = False) -> Tensor:
+def expand(op: AtenOp, x: Tensor, size: Any) -> Tensor:
     return lm.broadcast_to(x, op.shape)
 
 
@@ -214,7 +214,7 @@ def as_strided(op: AtenOp, x: Tensor, size: Any, stride: Any, offset: Any = None
 
 
 def _covers_part_of_base(node: Node) -> str:
-    base, x = _dense_base(node), examples_of(node)[0]
+    base, x = _dense_base(node), node.all_input_nodes[0].meta["val"]
     is_as_large = base and size_hint(base.meta["val"].numel()) == size_hint(x.numel())
     return "" if is_as_large and memory_order(x) is not None else "into a part of a tensor"
 
