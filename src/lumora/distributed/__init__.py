@@ -1,6 +1,6 @@
 """Data, tensor and pipeline parallelism over MPI. A `Mesh` of ranks is a device for `lm.compile`.
 
-`program.py` lists the passes that turn one graph into each rank's work:
+`program.py` runs the passes that turn one graph into each rank's work:
 
 1. `propagation.py` finds a sharding for every node from the user's `marks.py`, as GSPMD does.
 2. `partition.py` builds one rank's graph, with the collectives that it needs.

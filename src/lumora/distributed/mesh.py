@@ -63,7 +63,7 @@ class Mesh:
         return f"rank {self.rank} of {self._sizes()}"
 
     def agree(self, value: Any) -> Any:
-        """The value that rank 0 gives."""
+        """The value that rank 0 passes, on every rank."""
         return world().all_gather(value if self.rank == 0 else None)[0]
 
     def usage(self) -> RankUsage:

@@ -62,8 +62,8 @@ def rollout(
 ) -> tuple[Episodes, Transitions]:
     """Take `steps` steps in every instance. Returns the episodes in progress, and what happened.
 
-    `policy(observation, key)` gives one instance's action, or with `has_aux` a pair of that and a
-    tree to record. If there is `noise`, a tree of `[steps, instances, ...]`, the policy is given
+    `policy(observation, key)` returns one instance's action, or with `has_aux` a pair of that and
+    a tree to record. If there is `noise`, a tree of `[steps, instances, ...]`, the policy is given
     its part of that in place of a key.
     """
     check_environment("rollout", environment)

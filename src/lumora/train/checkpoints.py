@@ -16,7 +16,7 @@ import numpy as np
 import lumora as lm
 from lumora.errors import DTypeError
 from lumora.formats import read_safetensors, write_safetensors
-from lumora.graph import trees
+from lumora.graph import raw_bytes, trees
 from lumora.train.trees import map_named, map_tree, named_leaves
 
 _VERSION = 1
@@ -156,4 +156,4 @@ def _checksum(arrays: dict[str, Any], nesting: Any) -> int:
 
 def _extend_checksum(checksum: int, name: str, array: Any) -> int:
     checksum = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), checksum)
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+    return zlib.crc32(raw_bytes(array), checksum)

@@ -59,7 +59,7 @@ def _is_zero(setting: Any) -> bool:
     return isinstance(setting, int | float) and setting == 0
 
 
-class _Step(NamedTuple):
+class _Update(NamedTuple):
     """The scalars of one parameter's update. `number` counts from 1."""
 
     number: lm.Tensor
@@ -84,7 +84,7 @@ class _MomentOptimizer:
     def _moment_names(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Update) -> list[Any]:
         """The new value of the parameter `x`, whose gradient is `g`, then of its moments."""
         raise NotImplementedError
 
@@ -110,7 +110,9 @@ class _MomentOptimizer:
             message = f"update: {name!r} has the shape {x.shape}, its gradient {g.shape}"
             primitives.check(x.shape == g.shape, message)
             decay = self.weight_decay if self.decays is None or self.decays(name, leaf) else 0
-            step = _Step((steps_taken + 1).astype(x.dtype), lm.asarray(rate, dtype=x.dtype), decay)
+            step = _Update(
+                (steps_taken + 1).astype(x.dtype), lm.asarray(rate, dtype=x.dtype), decay
+            )
             new_x, *new_moments = self._update_leaf(x, g.astype(x.dtype), moments, step)
             results.append([new_x.astype(leaf.dtype), *new_moments])
 
@@ -140,7 +142,7 @@ class SGD(_MomentOptimizer):
     def _moment_names(self) -> tuple[str, ...]:
         return () if _is_zero(self.momentum) else ("velocity",)
 
-    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Update) -> list[Any]:
         g = g if _is_zero(step.weight_decay) else g + step.weight_decay * x
         if not moments:
             return [x - step.rate * g]
@@ -171,7 +173,7 @@ class AdamW(_MomentOptimizer):
     def _moment_names(self) -> tuple[str, ...]:
         return "mean", "mean_square"
 
-    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Step) -> list[Any]:
+    def _update_leaf(self, x: lm.Tensor, g: lm.Tensor, moments: Any, step: _Update) -> list[Any]:
         beta1, beta2 = self.betas
         mean = beta1 * moments[0] + (1 - beta1) * g
         mean_square = beta2 * moments[1] + (1 - beta2) * g * g

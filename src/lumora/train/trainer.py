@@ -17,7 +17,7 @@ class Trainer:
     """Minimises `loss(params, *batch)`, starting from a copy of `params`.
 
     A loss with a keyword-only parameter `key` gets a new random key for each batch. If `statistics`
-    are given, it gets them under that name too, and gives `(loss, new statistics)`.
+    are given, it gets them under that name too, and returns `(loss, new statistics)`.
     `accumulate` splits each batch into that many microbatches along its first axis, and averages
     their gradients. The other options are those of `lm.compile`.
 

@@ -54,9 +54,9 @@ def hold_out(
     examples: Sequence[Example], fraction: float, seed: int
 ) -> tuple[list[Example], list[Example]]:
     """The examples to train on, of which there is at least one, and those that are held out."""
-    held = min(round(fraction * len(examples)), len(examples) - 1)
+    size = min(round(fraction * len(examples)), len(examples) - 1)
     order = np.random.default_rng(seed).permutation(len(examples))
-    return [examples[i] for i in order[held:]], [examples[i] for i in order[:held]]
+    return [examples[i] for i in order[size:]], [examples[i] for i in order[:size]]
 
 
 def _chunks(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:

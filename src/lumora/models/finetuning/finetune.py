@@ -95,19 +95,19 @@ def finetune(
     if source.has_adapter_files:
         warn(f"the adapter in {source.name} is left out: the new one is trained to take its place")
     files = [encoder.encode_dataset(dataset, warn) for dataset in datasets]
-    training, held = batches.hold_out(files[0].kept, fraction, seed)
-    held += [example for file in files[1:] for example in file.kept]
+    training, holdout = batches.hold_out(files[0].kept, fraction, seed)
+    holdout += [example for file in files[1:] for example in file.kept]
     batch_size = min(batch_size, len(training))
     steps = steps or epochs * math.ceil(len(training) / batch_size)
     folder.check_writable()
 
     weights = config.select(Weights(source.name, source.weight_files()))
     modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
-    longest = max(len(example.ids) for example in training + held)
+    longest = max(len(example.ids) for example in training + holdout)
     length = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
     objective = Objective(config, weights, modules, rank, alpha, length)
     model = source.name if source.is_remote else os.path.abspath(source.folder)
-    digest = _digest(training, held)
+    digest = _digest(training, holdout)
     settings = RunSettings(
         model, rank, alpha, targets, learning_rate, batch_size, max_length, seed, steps, digest
     )
@@ -115,16 +115,18 @@ def finetune(
     if resume:
         folder.restore(loop.trainer, settings)
 
-    note(f"{len(training):,} examples to train on in {steps:,} steps, and {len(held):,} held out")
+    note(
+        f"{len(training):,} examples to train on in {steps:,} steps, and {len(holdout):,} held out"
+    )
     if resume:
         note(f"resuming after step {folder.saved_step:,}")
-    elif held:
-        folder.loss_before = loop.evaluate(held)
+    elif holdout:
+        folder.loss_before = loop.evaluate(holdout)
         note(f"held-out loss before: {folder.loss_before:.4f}")
     loop.train(training, checkpoint_seconds, note, progress)
-    losses = folder.loss_before, loop.evaluate(held) if held else None
+    losses = folder.loss_before, loop.evaluate(holdout) if holdout else None
     cut, skipped = sum(len(x.cut) for x in files), sum(len(x.skipped) for x in files)
-    return Finetuned(folder.path, steps, len(training), len(held), cut, skipped, *losses)
+    return Finetuned(folder.path, steps, len(training), len(holdout), cut, skipped, *losses)
 
 
 def _check_targets(given: str | Sequence[str] | None) -> list[str]:
@@ -159,8 +161,8 @@ def _check_max_length(given: int | None, config: DecoderConfig, model: str) -> i
     return length
 
 
-def _digest(training: list[Example], held: list[Example]) -> str:
+def _digest(training: list[Example], holdout: list[Example]) -> str:
     digest = hashlib.sha256(str(len(training)).encode())
-    for example in training + held:
+    for example in training + holdout:
         digest.update(example.ids.tobytes() + example.is_learned.tobytes())
     return digest.hexdigest()
