@@ -65,18 +65,16 @@ def test_quantised_weights_are_split_by_blocks(tmp_path):
         assert not rank["warned"]
 
 
-@pytest.mark.parametrize("launcher", [(), (MPIEXEC, "-n", "4")], ids=["itself", "mpiexec"])
-def test_the_command_runs_on_ranks(llama, launcher):
+def test_the_command_starts_ranks_or_runs_under_mpiexec(llama):
     arguments = llama, "-", "--max-tokens", 6, "--json", "--device", "reference"
-    arguments += (
-        "--stop",
-        "zz" if launcher else ":",
-    )  # To mpiexec, a colon starts another program.
     expected = json.loads(generate(*arguments, given="a : b\n").stdout)["tokens"]
-    flags = "--tensor-parallel", 2, "--pipeline-parallel", 2
-    done = generate(*arguments, *flags, launcher=launcher, given="a : b\n")
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["tokens"] == expected
+    assert len(expected) == 6
+    arguments += "--tensor-parallel", 2, "--pipeline-parallel", 2
+    # To mpiexec, a colon starts another program, so the command must not pass it on as an argument.
+    for launcher, stop in [((), ":"), ((MPIEXEC, "-n", "4"), "zz")]:
+        done = generate(*arguments, "--stop", stop, launcher=launcher, given="a : b\n")
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["tokens"] == expected
 
 
 def test_a_mistake_of_all_ranks_is_one_line(llama):

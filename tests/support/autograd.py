@@ -131,14 +131,15 @@ def _moved(node, operands, sizes):
 def _scan(loop, operands, sizes):
     carries, rest = operands[: loop.carries], operands[loop.carries :]
     (length,), rows = ix.concrete((loop.length,), sizes), {}
-    for turn in range(length)[:: -1 if loop.reverse else 1]:
-        given = [*carries, *(x[turn, ...] for x in rest[: loop.sequences]), *rest[loop.sequences :]]
+    for iteration in range(length)[:: -1 if loop.reverse else 1]:
+        row = [x[iteration, ...] for x in rest[: loop.sequences]]
+        given = [*carries, *row, *rest[loop.sequences :]]
         results = _run(loop.body.outputs, dict(zip(loop.body.inputs, given, strict=True)), sizes)
-        carries, rows[turn] = results[: loop.carries], results[loop.carries :]
+        carries, rows[iteration] = results[: loop.carries], results[loop.carries :]
     stacks = []
     for i, y in enumerate(loop.body.outputs[loop.carries :]):
         empty = np.zeros((0, *ix.concrete(y.shape, sizes)), y.dtype)
-        column = [rows[turn][i] for turn in range(length)]
+        column = [rows[iteration][i] for iteration in range(length)]
         if y.dtype == lm.float64:
             stacks.append(torch.stack(column) if column else torch.tensor(empty))
         else:

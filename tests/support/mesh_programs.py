@@ -94,7 +94,7 @@ def batch(step):
     return (starts[:, :1] + np.arange(17) * (1 + starts[:, 1:] % 2)) % 24
 
 
-def training(shape, steps, device, accumulate, resume=None, save=None):
+def training(shape, steps, device, accumulate, layers, resume=None, save=None):
     """The losses, the usage, and the order of this rank's forward and backward passes."""
     mesh, order, run = Mesh(*shape, device=device), [], executor.RankExecutor.run
 
@@ -103,7 +103,9 @@ def training(shape, steps, device, accumulate, resume=None, save=None):
         run(call, schedule, values, steps)
 
     executor.RankExecutor.run = noted
-    trainer = distributed.Trainer(*small_gpt(), mesh=mesh, splits=GPT_SPLITS, accumulate=accumulate)
+    trainer = distributed.Trainer(
+        *small_gpt(layers=layers), mesh=mesh, splits=GPT_SPLITS, accumulate=accumulate
+    )
     if resume:
         trainer.restore(resume)
     losses = [float(trainer.step(batch(trainer.steps))) for _ in range(steps)]
@@ -113,8 +115,11 @@ def training(shape, steps, device, accumulate, resume=None, save=None):
     return losses, usage._asdict(), "".join(order)[: 2 * accumulate]
 
 
-def with_statistics(shape):
-    """Batch statistics, dropout, a recurrent layer and a table that is split by rows."""
+def with_statistics(shapes, file):
+    """Batch statistics, dropout, a recurrent layer and a table that is sharded by rows.
+
+    Each mesh resumes from the one before it, and takes two steps. None means a single process.
+    """
     model = nn.Sequential(
         table=nn.Embedding(12, 8),
         norm=nn.BatchNorm(6),
@@ -132,13 +137,18 @@ def with_statistics(shape):
     params = model.init(lm.random.key(0)) | {"memory": normal(12, 12) / 4}
     given, options = (loss, params, train.SGD(0.1, momentum=0.9)), {"accumulate": 2}
     options["statistics"] = model.init_statistics()
-    if shape is None:
-        trainer = train.Trainer(*given, device="reference", **options)
-    else:
-        splits = {"table.weight": 0, "memory": 1, "inner.weight": 0}
-        mesh = Mesh(*shape, device="reference")
-        trainer = distributed.Trainer(*given, mesh=mesh, splits=splits, **options)
-    losses = [float(trainer.step(batch(step)[:, :7] % 12)) for step in range(4)]
+    splits, losses = {"table.weight": 0, "memory": 1, "inner.weight": 0}, []
+    for shape in shapes:
+        if shape is None:
+            trainer = train.Trainer(*given, device="reference", **options)
+        else:
+            mesh = Mesh(*shape, device="reference")
+            trainer = distributed.Trainer(*given, mesh=mesh, splits=splits, **options)
+        if losses:
+            trainer.restore(file)
+        losses += [float(trainer.step(batch(trainer.steps)[:, :7] % 12)) for _ in range(2)]
+        trainer.save(file)
+    assert trainer.steps == len(losses)
     ends = train.named_leaves([trainer.params, trainer.statistics]).values()
     return losses + np.concatenate([np.asarray(x) for x in ends], axis=None).tolist()
 
@@ -185,7 +195,8 @@ def mistakes(folder):
     """Each is raised on every rank, and the ranks are still in step after them all."""
     mesh, table = Mesh(device="reference"), normal(5, 3)
     look_up = lm.compile(lambda i: lm.asarray(table)[split(i, data=0)], device=mesh)
-    trainer = distributed.Trainer(*small_gpt(layers=1), mesh=mesh)
+    setting = (lambda w, x: lm.mean(x.astype(lm.float32) @ w)), normal(17, 2), train.SGD(0.1)
+    trainer = distributed.Trainer(*setting, mesh=mesh)
     trainer.step(batch(0))
     found = []
     for mistake in (
@@ -195,7 +206,7 @@ def mistakes(folder):
         lambda: trainer.step(batch(0)[:3]),
         lambda: trainer.save(folder),
         lambda: trainer.restore(f"{folder}/absent"),
-        lambda: distributed.Trainer(*small_gpt(layers=1), mesh=mesh, splits={"*.wieght": 0}),
+        lambda: distributed.Trainer(*setting, mesh=mesh, splits={"*.wieght": 0}),
     ):
         try:
             mistake()

@@ -1,4 +1,4 @@
-"""What a backward pass stores, and what it computes again."""
+"""What a backward pass materialises, and what it rematerialises."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def deep(weights, x, tanh=lm.tanh):
 
 
 @pytest.mark.slow
-def test_a_limit_on_memory_is_met_by_computing_again():
+def test_a_limit_on_memory_is_met_by_rematerialising():
     free = lm.compile(train.grad(deep), threads=1).report(WEIGHTS, X).scratch_bytes
     limited = lm.compile(train.grad(deep), threads=1, memory=free * 3 // 4)
     assert limited.report(WEIGHTS, X).scratch_bytes < free * 0.8
@@ -38,7 +38,7 @@ def test_a_limit_on_memory_is_met_by_computing_again():
 )
 def test_a_limit_that_cannot_be_met_is_named(memory, message):
     with pytest.raises(lm.LumoraError, match=message):
-        lm.compile(train.grad(deep), memory=memory)(WEIGHTS, X)
+        lm.compile(train.grad(deep), memory=memory)(WEIGHTS[:1], X)
 
 
 @pytest.mark.parametrize("variant", ["plain", "capped", "dropout"])

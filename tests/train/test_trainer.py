@@ -19,15 +19,16 @@ def trainer(loss=regression, **options):
     return train.Trainer(loss, START, train.SGD(0.1), device="reference", **options)
 
 
-def test_fifty_steps_of_a_gpt_follow_pytorch():
+@pytest.mark.parametrize("steps", [10, pytest.param(50, marks=pytest.mark.slow)])
+def test_steps_of_a_gpt_follow_pytorch(steps):
     case = models.gpt(vocabulary=11, context=8, width=8, heads=2, layers=1, batch=4)
     ours = models.trainer(case, device="reference")
     theirs = peers.stepper(models.twin(case, ours.params))
-    losses = [float(ours.step(*case.batch)) for _ in range(50)]
-    expected = [float(theirs(torch.from_numpy(case.batch[0]))) for _ in range(50)]
+    losses = [float(ours.step(*case.batch)) for _ in range(steps)]
+    expected = [float(theirs(torch.from_numpy(case.batch[0]))) for _ in range(steps)]
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
-    assert losses[-1] < losses[0] - 0.3
-    assert ours.steps == 50
+    assert losses[-1] < losses[0] - 0.006 * steps
+    assert ours.steps == steps
 
 
 def test_steps_of_the_cnn_follow_pytorch():
@@ -45,7 +46,7 @@ def test_accumulation_equals_the_whole_batch():
         parts.step(X[:4], Y[:4])
 
 
-def test_each_part_of_each_step_has_its_own_key_and_passes_statistics_on():
+def test_each_microbatch_of_each_step_has_its_own_key_and_passes_statistics_on():
     def loss(params, x, *, key, statistics):
         draws = lm.concat([statistics[1:], lm.random.uniform(key, (1,))])
         return LAYER(params, x).sum(), draws
