@@ -1,6 +1,6 @@
 /* Runs one launch outside Python: under an emulator, or with a sanitizer.
  * driver FOLDER THREADS SCRATCH_BYTES SLOTS LIBRARY...
- * The folder holds `plan`, `sizes`, and `notes` and a file for each slot, which are written back. */
+ * The folder holds `plan`, `sizes`, and `trace` and a file for each slot, which are written back. */
 #include "pool.c"
 #include <dlfcn.h>
 #include <stdio.h>
@@ -42,7 +42,7 @@ int main(int count, char **arguments) {
     sprintf(name, "%d", i);
     slots[i] = read_file(arguments[1], name, &bytes[i], paths[i]);
   }
-  slots[slot_count] = read_file(arguments[1], "notes", &bytes[slot_count], paths[slot_count]);
+  slots[slot_count] = read_file(arguments[1], "trace", &bytes[slot_count], paths[slot_count]);
   const int64_t room = bytes[slot_count] / sizeof(Span) / atoi(arguments[2]);
   link_kernels(plan, plan + plan_bytes / 8, arguments + 5);
   Pool *pool = lumora_pool(atoi(arguments[2]));

@@ -67,9 +67,8 @@ def _blocks(activation, weight, nibbles):
     def product(x, w=w, xp=lm):
         x, w = x.astype(np.int32)[:, None], xp.asarray(w)
         if nibbles:
-            terms = (w & 15).astype(np.int32) * x[..., :16] + (w >> 4).astype(np.int32) * x[
-                ..., 16:
-            ]
+            low, high = (w & 15).astype(np.int32), (w >> 4).astype(np.int32)
+            terms = low * x[..., :16] + high * x[..., 16:]
         else:
             terms = x * w.astype(np.int32)
         return xp.sum(xp.sum(terms, axis=-1, dtype=np.int32) * 3, axis=-1, dtype=np.int32)
@@ -114,7 +113,7 @@ ALL = [*FLOATS, *DOTS, unsigned_bytes_by_bytes, bfloat16_product]
 
 
 def check(case, **options):
-    """Compile and run a case, hold it to NumPy's result, and give its kernels' source."""
+    """Compiles and runs a case, compares it with NumPy's result, and gives its kernels' source."""
     function, arguments, expected = case()
     compiled = lm.compile(lambda *arguments: function(*arguments), search=0, **options)
     found = np.asarray(compiled(*arguments))

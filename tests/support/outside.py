@@ -11,7 +11,7 @@ import numpy as np
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
-from lumora.backends.cpu.timeline import blank_notes, read_notes
+from lumora.backends.cpu.timeline import read_trace, trace_buffer
 from lumora.backends.cpu.toolchain import HEADERS
 from lumora.storage import cached_file, code_version, digest
 
@@ -41,8 +41,8 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
                 return run(*call)
 
         def run(arrays, sizes, spans=None):
-            notes = blank_notes(backend.threads)[:, : 0 if spans is None else None]
-            (folder / "notes").write_bytes(notes.tobytes())
+            trace = trace_buffer(backend.threads)[:, : 0 if spans is None else None]
+            (folder / "trace").write_bytes(trace.tobytes())
             given = map(on_host, arrays)
             slots = [next(given) if array is None else array for array in memory]
             for number, array in enumerate(slots):
@@ -57,7 +57,7 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
             done = subprocess.run(command, capture_output=True, text=True, env=environment)
             assert done.returncode in (0, _BAD_INDEX) and not done.stderr, done.stderr
             if spans is not None:
-                spans += read_notes(np.fromfile(folder / "notes", notes.dtype).reshape(notes.shape))
+                spans += read_trace(np.fromfile(folder / "trace", trace.dtype).reshape(trace.shape))
             for number, array in enumerate(slots):
                 if array.flags.writeable:
                     array.reshape(-1).view(np.uint8)[:] = np.fromfile(

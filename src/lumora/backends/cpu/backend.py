@@ -1,20 +1,21 @@
-"""The host's processor as a device."""
+"""The host's processor as a device: it ties this folder's parts to the `Backend` protocol."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lumora.backends.cpu import machine
-from lumora.backends.cpu.launcher import Launcher, on_host
-from lumora.backends.cpu.pages import allocate
+from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
-from lumora.backends.cpu.weights import packed
+from lumora.backends.cpu.weights import huge_page_zeros, packed
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.expr import Panel, Region
@@ -23,12 +24,14 @@ from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.planning.arena import ALIGNMENT
 from lumora.compiler.target import Target
-from lumora.graph.dtypes import Array, DType
+from lumora.graph.dtypes import Array, DType, uint8
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest
 
-_PROBE_BYTES = 512 << 20
+_PROBE_BYTES = 512 << 20  # Far more than any cache holds.
+_PROBE_ROUNDS, _PROBE_CHAINS = 5_000_000, 12  # Of multiply-adds. `probe.c` has the same chains.
+_PROBE_REPEATS = 12  # The best of these is little disturbed by other processes.
 
 
 class CpuBackend:
@@ -37,17 +40,14 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, threads: int | None = None, other: Toolchain | None = None) -> None:
-        """With `other`, kernels are for its processor, of whose caches the host's say nothing."""
-        self._toolchain = other or toolchain()
+        """With `other`, a cross compiler, kernels are for its processor and for typical caches."""
+        self._toolchain, self.threads = other or toolchain(), threads or machine.usable_cores()
         instructions, vector_bytes, registers, dots = instruction_set(self._toolchain.has)
         caches = Target.near_cache, Target.far_cache
         if other is None:
             caches = machine.cache_bytes(1, caches[0]), machine.cache_bytes(2, caches[1])
-        self.threads = workers = threads or machine.usable_cores()
-        self.target = Target(vector_bytes, registers, workers, *caches, dots)
-        self.description = (
-            f"{machine.processor_name()}, {instructions}, {self.target.workers} threads"
-        )
+        self.target = Target(vector_bytes, registers, self.threads, *caches, dots)
+        self.description = f"{machine.processor_name()}, {instructions}, {self.threads} threads"
         versions = self._toolchain.fingerprint, code_version("backends/cpu")
         self.fingerprint = digest(self.description, self.target, versions)
 
@@ -58,13 +58,13 @@ class CpuBackend:
         return PRIOR
 
     def tile(self, region: Region, choose: Chooser) -> TileProgram:
-        from lumora.compiler.tiling.vector_tiler import VectorTiler
+        from lumora.backends.cpu.policy import CpuPolicy
+        from lumora.compiler.tiling.tiler import tile_region
+        from lumora.compiler.tiling.vectorise import VectorTileBuilder
 
-        return VectorTiler(choose, self.target).tile(region)
+        return tile_region(region, VectorTileBuilder(choose, self.target, CpuPolicy(self.target)))
 
-    def features(
-        self, program: TileProgram, sizes: Mapping[Var, int], cold: bool
-    ) -> Mapping[str, float]:
+    def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
         from lumora.backends.cpu.features import features
 
         return features(program, sizes, self.target, cold)
@@ -82,19 +82,14 @@ class CpuBackend:
             return tuple(pool.map(self._toolchain.build, sources))
 
     def load(
-        self,
-        plan: Plan,
-        binaries: Sequence[Path],
-        scratch_bytes: int,
-        memory: Slots,
-        rehearse: bool = False,
-    ) -> Launcher:
-        return Launcher(self._toolchain, self.threads, plan, binaries, scratch_bytes, memory)
+        self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False
+    ) -> CpuLauncher:
+        pool = partial(thread_pool, self._toolchain, self.threads)
+        return CpuLauncher(pool, plan, binaries, scratch_bytes, memory)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """It is aligned. Unlike fresh pages, the heap's need no fault to be used."""
-        nbytes = prod(shape) * dtype.itemsize
-        raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+        """An aligned array from the heap, whose pages need no fault to be used, unlike new ones."""
+        raw = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
     def hold(self, array: AnyArray) -> Array:
@@ -109,20 +104,18 @@ class CpuBackend:
         return time.perf_counter() - start
 
     def limits(self) -> Limits:
+        """Measures memory bandwidth and peak arithmetic, with the kernel in `probe.c`."""
         threads, vector_bytes = self.target.workers, self.target.vector_bytes
         source = f"#define LANES {vector_bytes // 4}\n" + (HEADERS / "probe.c").read_text("utf-8")
-        memory = [
-            allocate((n,), np.dtype(np.uint8)) for n in (threads * vector_bytes, _PROBE_BYTES)
-        ]
+        memory = [huge_page_zeros((n,), uint8) for n in (threads * vector_bytes, _PROBE_BYTES)]
         memory[1].fill(0)  # Untouched pages would all be one page.
         plan = Plan([KernelRun(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
         launch = self.load(plan, self.build([source]), 0, memory)
 
         def best_seconds(vectors: int, rounds: int) -> float:
             sizes = [threads, vectors, rounds]
-            return min(self.seconds(lambda: launch([], sizes)) for _ in range(12))
+            return min(self.seconds(lambda: launch([], sizes)) for _ in range(_PROBE_REPEATS))
 
-        rounds = 5_000_000
-        flops = threads * rounds * 12 * 2 * (vector_bytes // 4)
+        flops = threads * _PROBE_ROUNDS * _PROBE_CHAINS * 2 * (vector_bytes // 4)
         read_seconds = best_seconds(_PROBE_BYTES // vector_bytes // threads, 0)
-        return Limits(_PROBE_BYTES / read_seconds, flops / best_seconds(0, rounds), threads)
+        return Limits(_PROBE_BYTES / read_seconds, flops / best_seconds(0, _PROBE_ROUNDS), threads)

@@ -10,7 +10,7 @@
 
 #if defined(__AVX2__)
 #define X86(name, result, a, b) __asm__(name " %2, %1, %0" : "=v"(result) : "v"(a), "v"(b))
-/* In one piece, or GCC moves the totals about and spills them. */
+/* One asm statement, or GCC copies the accumulators between registers and spills them. */
 #define X86_ADD(multiply, add, total, a, b) ({ __typeof__(total) product; \
   __asm__(multiply " %3, %2, %1; " add " %1, %0, %0" \
           : "+v"(total), "=&v"(product) : "v"(PINNED(a)), "v"(PINNED(b))); })

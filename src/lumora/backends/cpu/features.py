@@ -1,225 +1,250 @@
-"""What a tile program asks of its busiest worker, counted from its stages."""
+"""The CPU's cost features: counts of what a tile program asks of its busiest worker.
+
+The cost model predicts a time as the sum of each feature times a weight. It starts from the
+weights in `PRIOR`, and fits them to what the autotuner measures.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
-from typing import TypeAlias
 
-from lumora.backends.cpu.skipped import shares_run
+from lumora.backends.cpu import tuning
+from lumora.backends.cpu.block_skipping import executed_shares
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir import tiles
 from lumora.compiler.ir.expr import Access, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, TileProgram, stages, stride
-from lumora.compiler.lowering.lower import ladder, may_overrun
+from lumora.compiler.ir.tiles import RegisterTile, Stage, TileProgram, first_tile_value, stride
+from lumora.compiler.lowering.lower import may_overrun, strip_mine
 from lumora.compiler.target import Target
-from lumora.compiler.tiling.registers import transposed
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Var
+from lumora.graph.index import Sizes, Var
 
+Counts = defaultdict[str, float]
 # Nanoseconds for one of each, on a typical core, before anything has been measured.
 PRIOR = {
     "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
-    "gather": 0.35,  # A lane loaded or stored on its own.
-    "branches": 0.1,
-    "spills": 0.4,
-    "ends": 0.33,  # A cycle of starting and finishing a register tile.
-    "near": 0.0007,  # A byte from the second-level cache,
-    "far": 0.025,  # from the shared cache,
-    "cold": 0.025,  # or from main memory.
-    "hidden": 0.005,  # A far byte that streams in behind a product's arithmetic.
-    "one stream": 0.03,  # A cold byte, divided by the streams that are read side by side.
-    "restarts": 80.0,  # The start of a cold stream, before the hardware fetches ahead.
+    "gather": 0.35,  # A lane that is loaded or stored on its own.
+    "branches": 0.1,  # An iteration of an innermost loop.
+    "spills": 0.4,  # A register that is spilled in such an iteration.
+    "ends": 0.33,  # A cycle of a register tile's prologue or epilogue.
+    "near": 0.0007,  # A byte from the second-level cache.
+    "far": 0.025,  # A byte from the shared cache.
+    "cold": 0.025,  # A byte from main memory.
+    "hidden": 0.005,  # A far byte that streams in behind a matrix product's arithmetic.
+    "one stream": 0.03,  # A cold byte, divided by the number of streams that are read at once.
+    "restarts": 80.0,  # The start of a cold stream, before the hardware prefetches it.
     "runs": 3.0,  # A jump to a new place in memory.
     "strided": 1.0,  # A step of a sum that lands far from the one before.
-    "tiles": 40.0,
-    "waves": 300.0,
+    "tiles": 40.0,  # Claiming and starting a tile.
+    "waves": 300.0,  # Starting a kernel, and again if its workers must meet at its end.
 }
-Features: TypeAlias = defaultdict[str, float]
+# Vector instructions for each operation, if not one.
 _INSTRUCTIONS = {"exp2": 14, "log2": 24, "sin": 34, "div": 6, "sqrt": 8, "mod": 60, "const": 0.0}
-_INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds": 3}
-# Inside a dot instruction, widening is part of the product, and division is a shift.
-_IN_DOTS = {"cast": 0.1, "div": 1, "mul": 1, "add": 0.4, "sum": 1}
+_INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds": 3, "masked": 3}
+_IN_DOTS = {"cast": 0.1, "add": 0.4}  # A dot instruction does most of its own widening and adding.
+_COMBINE_INSTRUCTIONS = {"": 0, "max": 4}  # A maximum that keeps NaN also compares and blends.
+_PORTS, _LATENCY = 2, 4  # The loads or multiplies that start in a cycle, and their cycles.
+_LOAD_STALL = 1 / 16  # Cycles that a load adds even where arithmetic is the limit.
+_SPARE_REGISTERS = 1.3  # Beside accumulators and vectors. C compilers spill a tile that just fits.
+_TILE_CYCLES, _FOLD_CYCLES = 8, 4  # To start a register tile, and one that is folded at its end.
+_SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded together.
+_STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
+_L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
+_MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
+_PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
+_STREAM_BYTES = 512  # The hardware prefetches runs this long, but not across jumps this long.
+_ALIASING_BYTES = 2048  # Addresses this far apart compete for a few sets of the cache.
+_ALIASED_GATHER, _ALIASED_STEP = 4, 3  # How many times slower that makes a gather, and a sum.
 
 
-def features(
-    program: TileProgram, sizes: Mapping[Var, int], target: Target, cold: bool
-) -> Features:
+def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> Counts:
     """`cold` says that weights and states come from main memory."""
+    program = replace(program, body=program.fast_path)
+    grid = {var: first_tile_value(count, sizes) for var, count in program.grid}
+    overflows_l2 = sum(buffer.nbytes for buffer in program.locals) > target.far_cache * _L2_SHARE
+    per_tile, min_fill = Counts(float), 1.0
+    shares = executed_shares(program.body, grid, sizes)
+    for (stage, loops), share in zip(tiles.stages(program.body), shares, strict=True):
+        blocks = {loop.block: first_tile_value(loop.count, sizes) for loop in loops}
+        extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
+        # Half of an epilogue's work hides behind the reduction's.
+        times = prod(blocks.values()) * share / (2 if stage.is_epilogue else 1)
+        times = prod(_average_fills(extents, blocks, sizes), start=times)
+        min_fill = min(min_fill, prod(_average_fills(extents, grid, sizes)))
+        for name, amount in _stage(stage, (*extents.items(),), target, cold, overflows_l2).items():
+            per_tile[name] += amount * times
+    tile_count = prod(grid.values())
+    rounds = -(-tile_count // target.workers)
+    busiest = max(rounds * min_fill, 1)
+    if tile_count > 1:  # The last tile leaves the other workers idle, longer if tiles are uneven.
+        busiest += 1 + _STRAGGLER - min_fill
+    counts = {name: amount * busiest for name, amount in per_tile.items()}
+    return defaultdict(float, counts, tiles=rounds, waves=2 if tile_count > 1 else 1)
 
-    def first(x: Index) -> int:
-        return x if isinstance(x, int) else max(ix.evaluate(x, lambda var: sizes.get(var, 0)), 0)
 
-    counts = {var: first(count) for var, count in program.grid}
-    tiles = prod(counts.values())
-    total: Features = defaultdict(float)
-    program = replace(program, body=program.usual)
-    local_bytes = sum(buffer.nbytes for buffer in program.locals)
-    fills, shares = [1.0], dict(shares_run(program.body, counts, sizes))
-    for stage, sweeps in stages(program.body):
-        turns = {sweep.block: first(sweep.count) for sweep in sweeps}
-        extents = {axis: first(axis.extent) for axis in stage.axes + stage.reduced}
-        times = prod(turns.values()) * shares[id(stage)]
-        times /= 1 + stage.joins  # Half of its work hides behind the reduction's.
-        fill = 1.0  # The last tile or block along an axis may be short.
-        for axis, extent in extents.items():
-            for var, count in (counts | turns).items():
-                if var in ix.free(axis.extent) and extent and count:
-                    share = (
-                        count - 1 + first(ix.substitute(axis.extent, {var: count - 1})) / extent
-                    ) / count
-                    times, fill = (times, fill * share) if var in counts else (times * share, fill)
-        fills.append(fill)
-        is_crowded = local_bytes > target.far_cache * 0.75
-        for name, amount in _stage(stage, (*extents.values(),), target, cold, is_crowded).items():
-            total[name] += amount * times
-    rounds = -(-tiles // target.workers)
-    # The last tile of a wave leaves the other workers idle, and for longer if tiles are uneven.
-    busiest = max(rounds * min(fills), 1) + (1.1 - min(fills)) * (tiles > 1)
-    result: Features = defaultdict(float, {name: x * busiest for name, x in total.items()})
-    result.update(tiles=rounds, waves=1 + (tiles > 1))
-    return result
+def _average_fills(extents: Mapping[Axis, int], counts: Sizes, sizes: Sizes) -> Iterator[float]:
+    """For each axis that `counts` split: the mean length of its pieces, as a share of the first."""
+    for axis, extent in extents.items():
+        for var, count in counts.items():
+            if var in ix.free(axis.extent) and extent and count:
+                last = first_tile_value(ix.substitute(axis.extent, {var: count - 1}), sizes)
+                yield (count - 1 + last / extent) / count
 
 
 @lru_cache(maxsize=1 << 12)  # Neighbouring schedules differ in few of their stages.
 def _stage(
-    stage: Stage, lengths: tuple[int, ...], target: Target, cold: bool, is_crowded: bool
+    stage: Stage, lengths: tuple[tuple[Axis, int], ...], target: Target, cold: bool, overflows: bool
 ) -> Mapping[str, float]:
-    extents = dict(zip(stage.axes + stage.reduced, lengths, strict=True))
-    return _arithmetic(stage, extents, target) | _traffic(stage, extents, target, cold, is_crowded)
+    """The features of one run of a stage. If `overflows`, local buffers do not fit in L2."""
+    counts = _arithmetic(stage, dict(lengths), target)
+    for access in dict.fromkeys(stage.accesses):
+        traffic = _Traffic(stage, access, dict(lengths))
+        traffic.count_rereads(counts, target, overflows)
+        if access.buffer.scope != "local":
+            traffic.count_first_read(counts, cold and access.buffer.scope != "data")
+    return counts
 
 
 @lru_cache(maxsize=1 << 12)
-def _census(value: Expr, held: RegisterTile) -> list[tuple[str, bool, bool, float]]:
-    """Instructions for one point: their kind, whether they follow rows or vectors, how many."""
-    census: list[tuple[str, bool, bool, float]] = []
-    vector, exprs, short = held.vector_axis, ex.walk([value]), _short_axes(value)
-    loads = [x for x in exprs if x.op == "load"]
-    scattered = {x for x in loads if vector in x.free and stride(x.attr, vector, held.lanes) != 1}
-    panels = [x.attr.buffer.panel for x in loads if vector in x.free and x not in scattered]
+def _instructions(value: Expr, tile: RegisterTile) -> list[tuple[str, frozenset[Var], float]]:
+    """For each operation at one point: its kind, the variables it depends on, its instructions."""
+    along, inline = tile.vector_axis, _inline_sum_axes(value)
+    vectors = [x for x in tiles.loads(value) if along in x.free]
+    gathered = {x for x in vectors if stride(x.attr, along, tile.lanes) != 1}
+    panels = [x.attr.buffer.panel for x in vectors if x not in gathered]
     group = max((panel[2] for panel in panels if panel), default=1)
-    if held.row_axis and held.rows > 1:  # A square is turned in registers.
-        turned = transposed(value, vector, held.row_axis, held.lanes)
-        census.append(("compute", True, True, 2 * (held.lanes.bit_length() - 1) * len(turned)))
-        scattered.difference_update(turned)
-    for x in (x for x in exprs if x.free):
-        kind = "gather" if x in scattered else "load" if x in loads else "compute"
-        amount = _INSTRUCTIONS.get(x.op, 3 if x in loads and x.attr.guarded else 1)
-        amount *= _distance(x.attr, vector) if x in scattered else 1
-        if terms := sum(n for axis, n in short.items() if axis in x.free):
+    found: list[tuple[str, frozenset[Var], float]] = []
+    if along and tile.row_axis and tile.rows > 1:  # A square is transposed in registers.
+        transposed = tiles.transposed_loads(value, along, tile.row_axis, tile.lanes)
+        shuffles = 2 * (tile.lanes.bit_length() - 1) * len(transposed)
+        found.append(("compute", frozenset([along, tile.row_axis]), shuffles))
+        gathered.difference_update(transposed)
+    for x in (x for x in ex.walk([value]) if x.free):
+        kind = "load" if x.op == "load" else "compute"
+        amount = _INSTRUCTIONS.get("masked" if kind == "load" and x.attr.guarded else x.op, 1)
+        if x in gathered:
+            kind, amount = "gather", amount * _gather_cost(x.attr, along)
+        if terms := sum(n for axis, n in inline.items() if axis in x.free):
             amount = _IN_DOTS.get(x.op, 1) * terms / group
-        census.append((kind, held.row_axis in x.free, vector in x.free, amount))
-    return census
+        found.append((kind, x.free, amount))
+    return found
 
 
-def _distance(access: Access, axis: Axis | None) -> int:
-    """Lanes that lie a power of two of pages apart compete for one set of the cache."""
-    jump = abs(stride(access, axis, 2) or 0) * access.buffer.dtype.itemsize
-    return 4 if jump >= 2048 and jump % 1024 == 0 else 1
+def _gather_cost(access: Access, axis: Axis | None) -> int:
+    jump = abs(stride(access, axis) or 0) * access.buffer.dtype.itemsize
+    return _ALIASED_GATHER if jump >= _ALIASING_BYTES and jump % (_ALIASING_BYTES // 2) == 0 else 1
 
 
-def _short_axes(value: Expr) -> dict[Axis, int]:
+def _inline_sum_axes(value: Expr) -> dict[Axis, int]:
     return {x.attr[0]: x.attr[0].extent for x in ex.walk([value]) if x.op == "sum"}
 
 
-def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Features:
-    held, counted = stage.registers, defaultdict[str, float](float)
-    vector, row = held.vector_axis, held.row_axis
-    length = extents[vector] if vector else 1
-    length += -length % held.lanes if may_overrun(stage) else 0
-    outer = prod(extents[axis] for axis in stage.axes if axis not in (vector, row))
-    inner = prod(extents[axis] for axis in stage.reduced if axis != vector)
-    is_fused = stage.kind == "sum" and stage.value.op == "mul"
-    combine = 0 if is_fused or not stage.kind else 4 if stage.kind == "max" else 1
-    scatters = int(vector in stage.axes and stride(stage.target, vector, held.lanes) != 1)
-    scatters *= _distance(stage.target, vector) if scatters else 1
-    for rows, _, _, row_turns in ladder(extents[row] if row else 1, held.rows, 1):
-        tiles = outer * ix.high(row_turns)
-        if vector in stage.reduced:
-            fold = 2 if rows == held.lanes else 6
-            counted["ends"] += tiles * (4 + rows * (held.chains(rows) + fold) * (1 + combine / 2))
-        for vectors, lanes, _, turns in ladder(length, held.vectors, held.lanes):
-            step: Features = defaultdict(float, compute=combine * rows * vectors)
-            square = held.lanes if rows == lanes and not stage.kind else 1
-            census = _census(stage.value, RegisterTile(vector, held.lanes, 1, row, square))
-            for kind, by_row, by_vector, n in census:
-                step[kind] += n * (rows if by_row else 1) * (vectors if by_vector else 1)
-            steps = tiles * ix.high(turns) * inner
-            latency = 4 + combine if stage.kind else 1
-            ports = max(step["compute"] / 2, step["load"] / 2, latency)
-            counted["issue"] += steps * (ports + step["load"] / 16)
-            counted["gather"] += steps * (step["gather"] + scatters * (not stage.kind)) * lanes
-            counted["branches"] += steps / held.unroll
-            # A tile that needs every last register is often spilled by the C compiler too.
-            totals = rows * (held.chains(rows) if vector in stage.reduced else vectors)
-            counted["spills"] += steps * max(totals + vectors + 1.3 - target.registers, 0)
-            if stage.kind and vector not in stage.reduced:
-                counted["ends"] += (
-                    tiles * ix.high(turns) * (8 + rows * vectors * (1 + bool(stage.initial)))
-                )
-    return counted
+def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Counts:
+    """Follows the loops that lowering would emit, for each shape of register tile in them."""
+    tile, along, row_axis = stage.registers, stage.registers.vector_axis, stage.registers.row_axis
+    counts, is_folded = Counts(float), along in stage.reduced
+    length = extents[along] if along else 1
+    length += -length % tile.lanes if may_overrun(stage) else 0
+    outer = prod(extents[axis] for axis in stage.axes if axis not in (along, row_axis))
+    inner = prod(extents[axis] for axis in stage.reduced if axis != along)
+    is_fma = stage.kind == "sum" and stage.value.op == "mul"
+    combine = 0 if is_fma else _COMBINE_INSTRUCTIONS.get(stage.kind, 1)
+    scatters = not stage.kind and along and stride(stage.target, along, tile.lanes) != 1
+    scatter = _gather_cost(stage.target, along) if scatters else 0
+    for rows, _, _, row_count in strip_mine(extents[row_axis] if row_axis else 1, tile.rows, 1):
+        strips = outer * ix.high(row_count)
+        if is_folded:
+            fold = _SQUARE_FOLD_COST if rows == tile.lanes else tuning.FOLD_COST
+            merges = rows * (tile.accumulators(rows) + fold)
+            counts["ends"] += strips * (_FOLD_CYCLES + merges * (1 + combine / _PORTS))
+        for vectors, lanes, _, count in strip_mine(length, tile.vectors, tile.lanes):
+            step = Counts(float, compute=combine * rows * vectors)
+            square = tile.lanes if rows == lanes and not stage.kind else 1
+            shape = RegisterTile(along, tile.lanes, row_axis=row_axis, rows=square)
+            for kind, free, n in _instructions(stage.value, shape):
+                copies = (rows if row_axis in free else 1) * (vectors if along in free else 1)
+                step[kind] += n * copies
+            tile_count = strips * ix.high(count)
+            steps, latency = tile_count * inner, _LATENCY + combine if stage.kind else 1
+            cycles = max(step["compute"] / _PORTS, step["load"] / _PORTS, latency)
+            counts["issue"] += steps * (cycles + step["load"] * _LOAD_STALL)
+            counts["gather"] += steps * (step["gather"] + scatter) * lanes
+            counts["branches"] += steps / tile.unroll
+            live = rows * (tile.accumulators(rows) if is_folded else vectors) + vectors
+            counts["spills"] += steps * max(live + _SPARE_REGISTERS - target.registers, 0)
+            if stage.kind and not is_folded:  # Totals are stored, and first loaded if they go on.
+                moves = rows * vectors * (2 if stage.initial else 1)
+                counts["ends"] += tile_count * (_TILE_CYCLES + moves)
+    return counts
 
 
-def _traffic(
-    stage: Stage, extents: Mapping[Axis, int], target: Target, cold: bool, is_crowded: bool
-) -> Features:
-    held, counted = stage.registers, defaultdict[str, float](float)
-    spans = {held.vector_axis: held.lanes * held.vectors, held.row_axis: held.rows}
-    innermost = held.row_axis if held.rows_inside else held.vector_axis
-    lengths = {**extents, **_short_axes(stage.value)}
-    for access in dict.fromkeys(stage.accesses):
-        buffer, free = access.buffer, ex.load(access).free
-        own = {axis: n for axis, n in lengths.items() if axis in free}
-        nbytes = prod(own.values()) * buffer.dtype.itemsize
-        passes = {a: -(-extents[a] // spans.get(a, 1)) for a in stage.axes if a not in free}
-        is_reused = prod(passes.values()) > 1
-        in_use = prod(min(n, spans.get(a, 1)) if a in stage.axes else n for a, n in own.items())
-        if in_use * buffer.dtype.itemsize <= target.near_cache * 0.6:
-            passes.pop(innermost, None)  # type: ignore[arg-type]
-        run = _run_length(access, own) * buffer.dtype.itemsize
-        # The few places of a window stay in the cache, however far apart they are.
-        is_summed = stage.reduced and held.vector_axis in stage.axes and stage.reduced[-1].high >= 7
-        jump = abs(stride(access, stage.reduced[-1], 2) or 0) if is_summed else 0
-        jump *= buffer.dtype.itemsize * (buffer.scope != "local")
-        is_hidden = stage.kind and held.rows > 2 and is_reused and run >= 512
-        if nbytes > target.near_cache / 2:
-            # Other buffers push out what is read again later, but not within one stage.
-            count = prod(passes.values())
-            # Rows that lie a power of two apart fall into a few of the cache's sets.
-            needed = nbytes * max((jump & -jump) / max(run, 1), 1)
-            far = count if needed > target.far_cache * 0.75 else is_crowded
-            counted["hidden" if is_hidden and needed == nbytes else "far"] += nbytes * far
-            counted["near"] += nbytes * (count - far)
-        if buffer.scope == "local":
-            continue
-        counted["hidden" if is_hidden else "far"] += nbytes
-        counted["runs"] += nbytes / max(run, 1)
-        if jump >= 512:
-            steps = prod(extents.values()) / (held.lanes * held.vectors * held.rows)
-            counted["strided"] += steps * (3 if jump % 2048 == 0 else 1)
-        if cold and buffer.scope != "data":
-            across = spans[held.vector_axis]
-            streams = min(max(across // buffer.panel[1], 1), 4) if buffer.panel else 1
-            # Rows that take several register tiles are each fetched in pieces.
-            in_pieces = not buffer.panel and stage.reduced and held.vector_axis in stage.axes
-            in_pieces = in_pieces and any(
-                n > across for a, n in own.items() if a == held.vector_axis
-            )
-            waited = nbytes - min(nbytes, held.prefetch) / 2
-            counted["cold"] += nbytes
-            counted["one stream"] += waited / streams * (1.5 if in_pieces else 1)
-            restarts = streams if held.spread else nbytes / max(run, 1)
-            counted["restarts"] += restarts * (not held.prefetch)
-    return counted
+class _Traffic:
+    """The memory traffic of one access, over one run of its stage."""
+
+    def __init__(self, stage: Stage, access: Access, extents: Mapping[Axis, int]) -> None:
+        self.stage, self.buffer, self.extents, tile = stage, access.buffer, extents, stage.registers
+        size, free = access.buffer.dtype.itemsize, ex.load(access).free
+        self.spans = {tile.vector_axis: tile.lanes * tile.vectors, tile.row_axis: tile.rows}
+        lengths = {**extents, **_inline_sum_axes(stage.value)}
+        self.own = {axis: n for axis, n in lengths.items() if axis in free}
+        self.nbytes = prod(self.own.values()) * size
+        # Along an axis that it does not depend on, each register tile reads it again.
+        others = [axis for axis in stage.axes if axis not in free]
+        self.passes = {axis: -(-extents[axis] // self.spans.get(axis, 1)) for axis in others}
+        self.run_bytes = max(_contiguous_run(access, self.own) * size, 1)
+        self.jump_bytes = 0  # From one term of a sum to the next. A window's few stay in the cache.
+        is_long_sum = stage.reduced and stage.reduced[-1].high >= tuning.MAX_WINDOW
+        if is_long_sum and tile.vector_axis in stage.axes and self.buffer.scope != "local":
+            self.jump_bytes = abs(stride(access, stage.reduced[-1]) or 0) * size
+        is_matmul = stage.kind and tile.rows > 2 and prod(self.passes.values()) > 1
+        self.far = "hidden" if is_matmul and self.run_bytes >= _STREAM_BYTES else "far"
+
+    def count_rereads(self, counts: Counts, target: Target, overflows: bool) -> None:
+        """What comes from L2 or beyond, because the operand does not stay in L1."""
+        if self.nbytes <= target.near_cache / 2:
+            return
+        tile, widths = self.stage.registers, {a: self.spans.get(a, 1) for a in self.stage.axes}
+        strip = prod(min(n, widths.get(axis, n)) for axis, n in self.own.items())
+        cached_axis = None  # If one register tile's part stays in L1, the innermost loop is free.
+        if strip * self.buffer.dtype.itemsize <= target.near_cache * tuning.L1_SHARE:
+            cached_axis = tile.row_axis if tile.rows_inside else tile.vector_axis
+        passes = prod(n for axis, n in self.passes.items() if axis != cached_axis)
+        # Rows that lie a power of two apart fall into few of the cache's sets, and so take more.
+        aliasing = max((self.jump_bytes & -self.jump_bytes) / self.run_bytes, 1)
+        # Other buffers may evict it between stages, but not within one.
+        misses = passes if self.nbytes * aliasing > target.far_cache * _L2_SHARE else int(overflows)
+        counts[self.far if aliasing == 1 else "far"] += self.nbytes * misses
+        counts["near"] += self.nbytes * (passes - misses)
+
+    def count_first_read(self, counts: Counts, is_cold: bool) -> None:
+        """Bringing in a buffer from outside the tile: from main memory if it `is_cold`."""
+        stage, tile, panel = self.stage, self.stage.registers, self.buffer.panel
+        runs, width = self.nbytes / self.run_bytes, self.spans[tile.vector_axis]
+        counts[self.far] += self.nbytes
+        counts["runs"] += runs
+        if self.jump_bytes >= _STREAM_BYTES:
+            steps = prod(self.extents.values()) / (tile.lanes * tile.vectors * tile.rows)
+            counts["strided"] += steps * (1 if self.jump_bytes % _ALIASING_BYTES else _ALIASED_STEP)
+        if is_cold:
+            streams = min(max(width // panel[1], 1), _MAX_STREAMS) if panel else 1
+            awaited = (self.nbytes - min(self.nbytes, tile.prefetch) / 2) / streams
+            wider = (a for a in stage.axes if a == tile.vector_axis and self.own.get(a, 0) > width)
+            is_piecewise = stage.reduced and not panel and any(wider)
+            counts["cold"] += self.nbytes
+            counts["one stream"] += awaited * _PIECEWISE_PENALTY if is_piecewise else awaited
+            restarts = streams if tile.spread else runs
+            counts["restarts"] += 0 if tile.prefetch else restarts
 
 
-def _run_length(access: Access, extents: Mapping[Axis, int]) -> int:
-    """How many of the elements that a stage touches lie side by side."""
+def _contiguous_run(access: Access, extents: Mapping[Axis, int]) -> int:
+    """How many of the elements that a stage touches are adjacent in memory."""
     if panel := access.buffer.panel:
         across = ix.free(access.at[panel[0]])
         return panel[1] * prod(n for axis, n in extents.items() if axis not in across)
     run = 1
-    steps = ((stride(access, axis, 2), extent) for axis, extent in extents.items() if extent > 1)
-    for step, extent in sorted((abs(step), extent) for step, extent in steps if step):
-        run = max(run, step * extent) if step <= run else run
+    for step, extent in sorted((abs(stride(access, a) or 0), n) for a, n in extents.items()):
+        if extent > 1 and step <= run:
+            run = max(run, step * extent)
     return run

@@ -1,4 +1,4 @@
-/* What a worker with nothing to do does: it spins, then yields its core, then sleeps. */
+/* How an idle worker backs off: it spins, then yields its core, then sleeps. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -6,23 +6,25 @@
 #include <stdint.h>
 #include <time.h>
 
+/* Waking a sleeper takes tens of microseconds, so workers spin across the gaps between calls. */
 enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256 };
 
+/* An event count: sleepers wait until `epoch` changes. */
 typedef struct {
-  _Atomic bool is_wanted;
-  _Atomic uint64_t rings;
+  _Atomic bool has_sleepers;
+  _Atomic uint64_t epoch;
   pthread_mutex_t mutex;
-  pthread_cond_t rung;
-} Bell;
+  pthread_cond_t changed;
+} Event;
 
-/* One spell of waiting. It starts as zeros. */
+/* The state of one wait. It starts as zeros. */
 typedef struct {
   int64_t spins, deadline;
-  uint64_t rings;
-  bool is_last_look;
-} Idle;
+  uint64_t epoch;
+  bool will_sleep;
+} Backoff;
 
-static inline void relax(void) {
+static inline void spin_pause(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -36,34 +38,34 @@ static int64_t nanoseconds(void) {
   return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-/* To be called after each change that a sleeper may be waiting for. */
-static void ring(Bell *bell) {
-  if (!bell->is_wanted) return;
-  pthread_mutex_lock(&bell->mutex);
-  bell->is_wanted = false;
-  bell->rings++;
-  pthread_cond_broadcast(&bell->rung);
-  pthread_mutex_unlock(&bell->mutex);
+/* Call this after each change that a sleeper may be waiting for. */
+static void notify_all(Event *event) {
+  if (!event->has_sleepers) return;
+  pthread_mutex_lock(&event->mutex);
+  event->has_sleepers = false;
+  event->epoch++;
+  pthread_cond_broadcast(&event->changed);
+  pthread_mutex_unlock(&event->mutex);
 }
 
-/* To be called after each vain look for work. Without a `bell`, it never sleeps. */
-static void linger(Idle *idle, Bell *bell) {
-  if (idle->is_last_look) {
-    pthread_mutex_lock(&bell->mutex);
-    while (bell->rings == idle->rings) pthread_cond_wait(&bell->rung, &bell->mutex);
-    pthread_mutex_unlock(&bell->mutex);
-    *idle = (Idle){0};
+/* Call this after each search that found no work. Without an `event`, it never sleeps. */
+static void back_off(Backoff *idle, Event *event) {
+  if (idle->will_sleep) {
+    pthread_mutex_lock(&event->mutex);
+    while (event->epoch == idle->epoch) pthread_cond_wait(&event->changed, &event->mutex);
+    pthread_mutex_unlock(&event->mutex);
+    *idle = (Backoff){0};
     return;
   }
-  relax();
+  spin_pause();
   if (++idle->spins % SPINS_BEFORE_YIELD) return;
   if (!idle->deadline) idle->deadline = nanoseconds() + SPIN_NANOSECONDS;
-  if (!bell || nanoseconds() < idle->deadline) {
+  if (!event || nanoseconds() < idle->deadline) {
     sched_yield();
     return;
   }
-  /* A change is either seen by one more look, or comes after this request and rings. */
-  idle->rings = bell->rings;
-  bell->is_wanted = true;
-  idle->is_last_look = true;
+  /* No wake-up is lost: one more search sees a change, or the change sees this request. */
+  idle->epoch = event->epoch;
+  event->has_sleepers = true;
+  idle->will_sleep = true;
 }

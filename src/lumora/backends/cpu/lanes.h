@@ -74,7 +74,7 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
 #endif
 }
 
-/* The same in place, for a register tile. Left to itself, GCC moves the totals about. */
+/* The same in place, for a register tile. Otherwise GCC copies the accumulators. */
 #ifndef ACCUMULATE
 #if !defined(__clang__) && defined(__FMA__)
 #define ACCUMULATE(lanes, total, a, b) \
@@ -84,7 +84,7 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
 #endif
 #endif
 
-/* Left to itself, GCC takes three instructions for this. */
+/* Otherwise GCC takes three instructions for this. */
 INLINE F WIDE(select_f32)(I mask, F a, F b) {
 #if N == 8 && defined(__AVX2__) && !defined(__AVX512VL__) && !defined(__clang__)
   return __builtin_ia32_blendvps256(b, a, (F)mask);
@@ -93,7 +93,7 @@ INLINE F WIDE(select_f32)(I mask, F a, F b) {
 #endif
 }
 
-/* NaN wins. */
+/* A NaN in either operand gives NaN. */
 INLINE F WIDE(max_f32)(F a, F b) {
 #if N == 8 && defined(__AVX__)
   return (F)((I)__builtin_ia32_maxps256(b, a) | (b != b));

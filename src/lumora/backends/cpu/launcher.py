@@ -1,24 +1,25 @@
-"""Hands a plan to the thread pool in one foreign call."""
+"""Loads a plan's kernels, and runs the whole plan on the thread pool (`pool.c`) in one call."""
 
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lumora.backends.cpu.encoding import encode
-from lumora.backends.cpu.timeline import blank_notes, read_notes
+from lumora.backends.cpu.timeline import read_trace, trace_buffer
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
-from lumora.compiler.backend import Span
+from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import Plan
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array
 from lumora.graph.node import AnyArray
 
-_NO_MEMORY = 2
+_NO_MEMORY = 2  # As in `pool.c`.
 
 
 @cache
@@ -29,75 +30,63 @@ def _library(path: Path) -> ctypes.CDLL:
         raise LumoraError(f"cannot load {error}: set LUMORA_CACHE to another folder") from error
 
 
-def _functions(path: Path) -> tuple[int, int]:
-    library = _library(path)
-    tile, count = (
-        ctypes.cast(function, ctypes.c_void_p).value or 0
-        for function in (library.lumora_tile, library.lumora_count)
-    )
-    return tile, count
+def _address(path: Path, function: str) -> int:
+    return ctypes.cast(getattr(_library(path), function), ctypes.c_void_p).value or 0
 
 
-class _Pool:
+class _ThreadPool:
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
         library = _library(toolchain.build((HEADERS / "pool.c").read_text(encoding="utf-8")))
-        library.lumora_pool.restype = pointer = ctypes.c_void_p
-        self.handle = library.lumora_pool(ctypes.c_int64(threads))
+        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        library.lumora_pool.restype = pointer
+        self.handle = library.lumora_pool(count(threads))
         if not self.handle:
             raise MemoryError
-        self.launch = library.lumora_launch
-        count = ctypes.c_int64
+        self.threads, self.lock, self.launch = threads, threading.Lock(), library.lumora_launch
         self.launch.argtypes = [pointer, pointer, count, pointer, pointer, count, pointer, count]
-        self.lock = threading.Lock()
 
 
-_pool = cache(_Pool)
-os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads do not survive a fork.
+thread_pool = cache(_ThreadPool)
+os.register_at_fork(after_in_child=thread_pool.cache_clear)  # Threads do not survive a fork.
 
 
 def on_host(array: AnyArray) -> Array:
+    """`array` as a contiguous, aligned NumPy array. It is copied only if it must be."""
     found = np.asarray(array)
     return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
 
 
-class Launcher:
-    """A loaded plan. `memory` has an array for each slot, or None where each call brings one."""
+class CpuLauncher:
+    """A loaded plan. It asks for its `pool` at each call, because a forked child has a new one."""
 
     def __init__(
-        self,
-        toolchain: Toolchain,
-        threads: int,
-        plan: Plan,
-        binaries: Sequence[Path],
-        scratch_bytes: int,
-        memory: Sequence[Array | None],
+        self, pool: Callable[[], _ThreadPool], plan: Plan, kernels: Any, scratch: int, memory: Slots
     ) -> None:
-        self._toolchain, self._threads = toolchain, threads
-        self._scratch_bytes, self._memory = scratch_bytes, memory
+        """`kernels` are the paths of their libraries, and `scratch` each worker's bytes."""
+        self._pool, self._scratch_bytes, self._memory = pool, scratch, memory
         addresses = [None if x is None else x.ctypes.data for x in memory]
-        words = encode(plan.steps, [*map(_functions, binaries)], addresses)
+        functions = [(_address(x, "lumora_tile"), _address(x, "lumora_count")) for x in kernels]
+        words = encode(plan.steps, functions, addresses)
         self._words = (ctypes.c_int64 * len(words))(*words)
         self._slots = (ctypes.c_void_p * len(memory))(*addresses)
-        self._open = [slot for slot, x in enumerate(memory) if x is None]
+        self._argument_slots = [slot for slot, x in enumerate(memory) if x is None]
         self._sizes = (ctypes.c_int64 * plan.size_count)()
-        _pool(toolchain, threads)
+        pool()  # The threads start now, rather than in the first call.
 
     def __call__(
         self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
-        pool, held = _pool(self._toolchain, self._threads), [*map(on_host, arrays)]
-        notes = None if spans is None else blank_notes(self._threads)
-        room = (None, 0) if notes is None else (notes.ctypes.data, notes.shape[1])
+        pool, arguments, words = self._pool(), [*map(on_host, arrays)], self._words
+        trace = None if spans is None else trace_buffer(pool.threads)
+        log = (None, 0) if trace is None else (trace.ctypes.data, trace.shape[1])
         with pool.lock:
-            for slot, array in zip(self._open, held, strict=True):
+            for slot, array in zip(self._argument_slots, arguments, strict=True):
                 self._slots[slot] = array.ctypes.data
             self._sizes[: len(sizes)] = list(sizes)
-            words = self._words
-            error = pool.launch(
-                pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes, *room
-            )
+            call = pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes
+            error = pool.launch(*call, *log)
         if error == _NO_MEMORY:
             raise MemoryError
-        if spans is not None and notes is not None:
-            spans += read_notes(notes)
+        if spans is not None and trace is not None:
+            spans += read_trace(trace)
         return not error

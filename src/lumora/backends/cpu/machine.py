@@ -1,4 +1,4 @@
-"""What the system says about the processor, and how much of it this process may use."""
+"""Asks the operating system about the processor: its name, its caches and its usable cores."""
 
 import os
 import platform
@@ -19,32 +19,30 @@ def _read(path: str | Path) -> str:
 
 
 @cache
-def _apple(name: str) -> str:
-    """What macOS says, where Linux has files. Level 0 is that of the fast cores."""
+def _sysctl(name: str) -> str:
+    """A value from macOS, and nothing elsewhere. Its `perflevel0` means the performance cores."""
     if sys.platform != "darwin":
         return ""
-    return subprocess.run(
-        ["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True
-    ).stdout.strip()
+    command = ["/usr/sbin/sysctl", "-n", name]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def processor_name() -> str:
     found = re.search(r"model name\s*:\s*(.+)", _read("/proc/cpuinfo"))
-    return found[1] if found else _apple("machdep.cpu.brand_string") or platform.machine()
+    return found[1] if found else _sysctl("machdep.cpu.brand_string") or platform.machine()
 
 
 def usable_cores(root: Path = Path("/sys")) -> int:
     """Physical cores within the affinity mask and the container's quota."""
     if not hasattr(os, "sched_getaffinity"):
-        return int(_apple("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
-    cores = {
-        _read(root / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
-    }
+        return int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+    topology = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / topology.format(cpu)) or str(cpu) for cpu in os.sched_getaffinity(0)}
     return max(min([len(cores), *_quotas(root / "fs/cgroup")]), 1)
 
 
 def _quotas(groups: Path) -> list[int]:
+    """The CPU limits, in cores, of this process's cgroup and its parents (version 2 or 1)."""
     own = re.search(r"^0::/(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
     group = Path(own[1] if own else "")
     limits = [_read(groups / folder / "cpu.max") for folder in (group, *group.parents)]
@@ -55,7 +53,7 @@ def _quotas(groups: Path) -> list[int]:
 
 def cache_bytes(level: int, default: int) -> int:
     """The size of a core's data cache of level 1 or 2."""
-    if level == 1 and (size := _apple("hw.perflevel0.l1dcachesize")):
+    if level == 1 and (size := _sysctl("hw.perflevel0.l1dcachesize")):
         return int(size)
     text = _read(f"/sys/devices/system/cpu/cpu0/cache/index{0 if level == 1 else level}/size")
     return int(text.strip()[:-1]) << 10 if re.fullmatch(r"\d+K\s*", text) else default

@@ -1,14 +1,14 @@
-/* A persistent pool of threads that runs a whole plan in one call.
+/* A persistent work-stealing thread pool that runs a whole plan in one call.
  *
- * The caller walks the plan's loops, and sets out each stretch of runs on a board, with counters of
- * their unfinished tiles. Each worker goes through its fixed shares of the runs in order, which
- * keeps its reads of memory in long streams. While its next tile is not ready, it takes tiles from
- * the ends of the others' shares of earlier runs. Only a tile that is ready is claimed, and a
- * stretch ends when its tiles are done, so a worker that the system has put aside delays nobody
- * unless it holds a tile.
+ * The calling thread walks the plan's loops. It publishes each straight-line sequence of kernel
+ * runs as a task graph, with counters of unfinished tiles. Each worker has a fixed share of every
+ * run, and goes through its shares in order, which keeps its reads in long streams. While its next
+ * tile is not ready, it steals tiles from the ends of other workers' shares of earlier runs.
  *
- * Such a worker may return to its board after the call has ended. So a board has copies of all that
- * is read without a claim, and is not used again until every worker has left it.
+ * Only a tile that is ready is claimed, and a sequence ends when its tiles are done. So a worker
+ * that the system has descheduled delays nobody, unless it is in the middle of a tile. It may wake
+ * after the call has ended, so a graph has copies of everything that is read without a claim, and
+ * is not reused until every worker has left it.
  */
 #define _GNU_SOURCE
 #include <signal.h>
@@ -18,18 +18,21 @@
 #include "idling.h"
 #include "steps.h"
 
-enum { LINE = 64, APART = 2 * LINE }; /* Processors fetch lines in pairs. */
+enum { LINE = 64, LINE_PAIR = 2 * LINE }; /* Processors fetch lines in pairs. */
 enum { BAD_INDEX = 1, NO_MEMORY = 2 };
 enum { EXHAUSTED = -1, NOT_READY = -2 };
-enum { PATIENCE = 32 }; /* Spins between looks at another's tile, each of which slows its owner. */
+enum { STEAL_INTERVAL = 32 }; /* Spins between attempts to steal, each of which slows the victim. */
+/* An idle worker prefetches this much of each coming run, in steps short enough to stay alert. */
 enum { FETCH_BYTES = 64 << 10, FETCH_AT_ONCE = 4 * LINE, FETCH_RUNS_AHEAD = 4 };
-enum { TRIAL_TURNS = 128, TRIAL_NANOSECONDS = 20000, BRIEF_NANOSECONDS = 2000 };
+/* See `run_loop`. Sharing an iteration among workers costs about BRIEF_NANOSECONDS. */
+enum { TRIAL_INTERVAL = 128, TRIAL_NANOSECONDS = 20000, BRIEF_NANOSECONDS = 2000 };
 
 typedef struct {
   _Alignas(LINE) _Atomic int64_t unfinished;
 } Counter;
 
-/* A run at this call's sizes. An empty one has a tile that only waits, as later runs rely on. */
+/* A kernel run at this call's sizes. An empty one gets one tile that only waits, because later
+ * runs rely on its dependencies. A band is a range of tiles with a counter of its own. */
 typedef struct {
   const Run *run;
   Counter *whole, *band;
@@ -43,15 +46,15 @@ typedef struct {
   _Atomic uint64_t *claims;
   char *memory;
   size_t bytes;
-} Board;
+} TaskGraph;
 
 typedef struct { int64_t kernel, start, end; } Span;
 typedef struct { int64_t first, end; } Share;
 typedef struct Pool Pool;
 
 typedef struct {
-  _Alignas(APART) Board *_Atomic board;
-  _Alignas(APART) char *scratch;
+  _Alignas(LINE_PAIR) TaskGraph *_Atomic graph;
+  _Alignas(LINE_PAIR) char *scratch;
   int64_t number, spans;
   Pool *pool;
   pthread_t thread;
@@ -59,13 +62,13 @@ typedef struct {
 } Worker;
 
 struct Pool {
-  _Alignas(APART) Board *_Atomic current;
-  _Alignas(APART) Bell bell;
-  _Alignas(APART) char *const *slots;
+  _Alignas(LINE_PAIR) TaskGraph *_Atomic current;
+  _Alignas(LINE_PAIR) Event event;
+  _Alignas(LINE_PAIR) char *const *slots;
   int64_t *sizes;
   Span *spans;
-  int64_t count, scratch_bytes, most_spans;
-  Board *boards; /* One more than the workers, so that one is always free. */
+  int64_t count, scratch_bytes, max_spans;
+  TaskGraph *graphs; /* One more than the workers, so that one is always free. */
   _Atomic int32_t error;
   Worker workers[];
 };
@@ -74,7 +77,7 @@ static int64_t clamp(int64_t x, int64_t low, int64_t high) {
   return x < low ? low : x > high ? high : x;
 }
 
-static size_t padded(size_t bytes) { return (bytes + APART - 1) / APART * APART; }
+static size_t padded(size_t bytes) { return (bytes + LINE_PAIR - 1) / LINE_PAIR * LINE_PAIR; }
 
 static void gather_sizes(const Pool *pool, const Run *run, int64_t *sizes) {
   for (int64_t i = 0; i < run->sizes; i++) sizes[i] = pool->sizes[sizes_of(run)[i]];
@@ -94,13 +97,13 @@ static int64_t count_tiles(const Pool *pool, const Run *run, int64_t *slowest) {
 
 static Span *open_span(Worker *me, const Run *run) {
   const Pool *pool = me->pool;
-  if (!pool->spans || me->spans == pool->most_spans) return NULL;
-  Span *span = &pool->spans[me->number * pool->most_spans + me->spans++];
+  if (!pool->spans || me->spans == pool->max_spans) return NULL;
+  Span *span = &pool->spans[me->number * pool->max_spans + me->spans++];
   *span = (Span){run->kernel, nanoseconds(), 0};
   return span;
 }
 
-/* Odd tiles go to a different worker for each run of a wave. */
+/* Leftover tiles go to a different worker for each run of a wave. */
 static Share share_of(const Job *job, int64_t worker, int64_t count) {
   int64_t rank = (worker + job->run->place) % count, before = job->tiles * rank + count - 1;
   return (Share){before / count, (before + job->tiles) / count};
@@ -120,7 +123,8 @@ static bool is_ready(const Job *job, int64_t tile) {
   return true;
 }
 
-/* Gives a tile that is ready, or says why there is none. */
+/* Claims a tile that is ready: the first of an own share, or the last of another. Otherwise it
+ * gives EXHAUSTED or NOT_READY. */
 static int64_t claim(const Job *job, Share share, _Atomic uint64_t *claims, bool is_own) {
   uint64_t seen = atomic_load_explicit(claims, memory_order_relaxed);
   for (;;) {
@@ -136,7 +140,7 @@ static int64_t claim(const Job *job, Share share, _Atomic uint64_t *claims, bool
 }
 
 static void finish(Pool *pool, Counter *counter, int64_t tiles) {
-  if (atomic_fetch_sub(&counter->unfinished, tiles) == tiles) ring(&pool->bell);
+  if (atomic_fetch_sub(&counter->unfinished, tiles) == tiles) notify_all(&pool->event);
 }
 
 /* Runs the claimed `tile`, and those of its share that can follow at once. */
@@ -153,7 +157,7 @@ static void run_tiles(Worker *me, const Job *job, int64_t tile, Share share,
     if (!job->is_empty) run->tile(buffers, sizes, tile, me->scratch, &pool->error);
     done++;
     int64_t next = claim(job, share, claims, is_own);
-    /* A band is told once for a row of tiles: it cannot end while this worker has one more. */
+    /* A band's counter is updated once for a series of tiles: it cannot end before they do. */
     if (job->bands && (next < 0 || next / job->per_band != tile / job->per_band)) {
       finish(pool, &job->band[tile / job->per_band], done - counted);
       counted = done;
@@ -165,23 +169,23 @@ static void run_tiles(Worker *me, const Job *job, int64_t tile, Share share,
 }
 
 /* Runs what is ready of `owner`'s share of a run. Gives a negative reason if nothing is. */
-static int64_t take(Worker *me, const Board *board, int64_t run, int64_t owner) {
-  const Job *job = &board->jobs[run];
+static int64_t run_share(Worker *me, const TaskGraph *graph, int64_t run, int64_t owner) {
+  const Job *job = &graph->jobs[run];
   Share share = share_of(job, owner, me->pool->count);
   if (share.first == share.end) return EXHAUSTED;
-  _Atomic uint64_t *claims = &board->claims[owner * board->stride + run];
+  _Atomic uint64_t *claims = &graph->claims[owner * graph->stride + run];
   int64_t tile = claim(job, share, claims, owner == me->number);
   if (tile >= 0) run_tiles(me, job, tile, share, claims, owner == me->number);
   return tile;
 }
 
-typedef struct { int64_t run, bytes; } Fetched;
+typedef struct { int64_t run, bytes; } Prefetched;
 
-/* Fetches a little more of the next weights that this worker will read, from the `own` run on. */
-static void prefetch(const Worker *me, const Board *board, int64_t own, Fetched *fetched) {
-  if (fetched->run < own) *fetched = (Fetched){own, 0};
-  if (fetched->run >= board->runs || fetched->run > own + FETCH_RUNS_AHEAD) return;
-  const Job *job = &board->jobs[fetched->run];
+/* Prefetches a little more of this worker's next weights, from the `own` run on. */
+static void prefetch(const Worker *me, const TaskGraph *graph, int64_t own, Prefetched *fetched) {
+  if (fetched->run < own) *fetched = (Prefetched){own, 0};
+  if (fetched->run >= graph->runs || fetched->run > own + FETCH_RUNS_AHEAD) return;
+  const Job *job = &graph->jobs[fetched->run];
   Share share = share_of(job, me->number, me->pool->count);
   bool is_left = false;
   for (int64_t i = 0; i < job->run->streams; i++) {
@@ -194,65 +198,65 @@ static void prefetch(const Worker *me, const Board *board, int64_t own, Fetched 
     is_left = true;
   }
   fetched->bytes += FETCH_AT_ONCE;
-  if (!is_left || fetched->bytes >= FETCH_BYTES) *fetched = (Fetched){fetched->run + 1, 0};
+  if (!is_left || fetched->bytes >= FETCH_BYTES) *fetched = (Prefetched){fetched->run + 1, 0};
 }
 
-static Bell *bell_of(Worker *me) { return me->number ? &me->pool->bell : NULL; }
+static Event *event_of(Worker *me) { return me->number ? &me->pool->event : NULL; }
 
-/* Returns when every tile of the board is claimed. The earliest free one is bound to get ready. */
-static void work(Worker *me, const Board *board) {
+/* Returns when every tile is claimed. The earliest unclaimed one always becomes ready. */
+static void work(Worker *me, const TaskGraph *graph) {
   const int64_t count = me->pool->count;
-  int64_t own = 0, behind = 0, neighbour = 1;
-  Fetched fetched = {0};
-  Idle idle = {0};
-  while (behind < board->runs) {
-    int64_t found = own < board->runs ? take(me, board, own, me->number) : NOT_READY;
+  int64_t own = 0, steal_from = 0, neighbour = 1;
+  Prefetched fetched = {0};
+  Backoff idle = {0};
+  while (steal_from < graph->runs) {
+    int64_t found = own < graph->runs ? run_share(me, graph, own, me->number) : NOT_READY;
     if (found == EXHAUSTED) {
       own++;
       continue;
     }
-    while (found < 0 && behind < own && idle.spins % PATIENCE == 0) {
-      found = take(me, board, behind, (me->number + neighbour) % count);
+    while (found < 0 && steal_from < own && idle.spins % STEAL_INTERVAL == 0) {
+      found = run_share(me, graph, steal_from, (me->number + neighbour) % count);
       if (found == NOT_READY) break;
       if (found == EXHAUSTED && ++neighbour == count) {
         neighbour = 1;
-        behind++;
+        steal_from++;
       }
     }
     if (found >= 0) {
-      idle = (Idle){0};
-    } else if (behind < board->runs) {
-      prefetch(me, board, own, &fetched);
-      linger(&idle, bell_of(me));
+      idle = (Backoff){0};
+    } else if (steal_from < graph->runs) {
+      prefetch(me, graph, own, &fetched);
+      back_off(&idle, event_of(me));
     }
   }
 }
 
-static Board last_board; /* A worker that is sent to it ends. */
+static TaskGraph shutdown_graph; /* A worker that is given this one exits. */
 
-static void *serve(void *argument) {
+static void *worker_main(void *argument) {
   Worker *me = argument;
   Pool *pool = me->pool;
-  for (Board *board = NULL;;) {
-    for (Idle idle = {0}; pool->current == board;) linger(&idle, &pool->bell);
-    /* If it is still current after this worker has named it, the caller will see the name. */
-    do me->board = board = pool->current;
-    while (pool->current != board);
-    if (board == &last_board) return NULL;
-    work(me, board);
+  for (TaskGraph *graph = NULL;;) {
+    for (Backoff idle = {0}; pool->current == graph;) back_off(&idle, &pool->event);
+    /* A hazard pointer: if it is still current after this store, the caller sees it in use. */
+    do me->graph = graph = pool->current;
+    while (pool->current != graph);
+    if (graph == &shutdown_graph) return NULL;
+    work(me, graph);
   }
 }
 
-static Board *free_board(Pool *pool) {
-  for (Board *board = pool->boards;; board++) {
-    bool is_used = board == pool->current;
-    for (int64_t i = 1; i < pool->count && !is_used; i++) is_used = pool->workers[i].board == board;
-    if (!is_used) return board;
+static TaskGraph *unused_graph(Pool *pool) {
+  for (TaskGraph *graph = pool->graphs;; graph++) {
+    bool is_used = graph == pool->current;
+    for (int64_t i = 1; i < pool->count && !is_used; i++) is_used = pool->workers[i].graph == graph;
+    if (!is_used) return graph;
   }
 }
 
-/* What is the same as in the last turn or call stays in the other workers' caches. */
-static void update(void *to, const void *from, size_t bytes) {
+/* Writes only if something differs, so that unchanged data stays in the other workers' caches. */
+static void copy_if_changed(void *to, const void *from, size_t bytes) {
   if (memcmp(to, from, bytes)) memcpy(to, from, bytes);
 }
 
@@ -271,39 +275,40 @@ static Job make_job(const Pool *pool, const Run *run, Counter *counters) {
   return job;
 }
 
-static bool set_out(Pool *pool, Board *board, const Step *stretch) {
-  size_t row = padded(stretch->runs * sizeof(uint64_t)), words = stretch->body_words * 8;
-  size_t jobs_at = pool->count * row, runs_at = jobs_at + padded(stretch->runs * sizeof(Job));
+/* Lays a sequence out in the graph's memory, and resets its counters. False: there is no memory. */
+static bool build_graph(Pool *pool, TaskGraph *graph, const Step *sequence) {
+  size_t row = padded(sequence->runs * sizeof(uint64_t)), words = sequence->body_words * 8;
+  size_t jobs_at = pool->count * row, runs_at = jobs_at + padded(sequence->runs * sizeof(Job));
   size_t counters_at = runs_at + padded(words);
-  size_t bytes = counters_at + padded(stretch->counters * sizeof(Counter));
-  if (bytes > board->bytes) {
-    char *larger = aligned_alloc(APART, bytes);
+  size_t bytes = counters_at + padded(sequence->counters * sizeof(Counter));
+  if (bytes > graph->bytes) {
+    char *larger = aligned_alloc(LINE_PAIR, bytes);
     if (!larger) return false;
-    free(board->memory);
-    board->memory = memset(larger, 0, bytes);
-    board->bytes = bytes;
+    free(graph->memory);
+    graph->memory = memset(larger, 0, bytes);
+    graph->bytes = bytes;
   }
-  char *memory = board->memory;
-  Board laid = {stretch->runs, row / sizeof(uint64_t), (Job *)(memory + jobs_at), (void *)memory,
-                memory, board->bytes};
-  update(board, &laid, sizeof laid);
-  update(memory + runs_at, stretch->body, words);
+  char *memory = graph->memory;
+  TaskGraph fresh = {sequence->runs, row / sizeof(uint64_t), (Job *)(memory + jobs_at),
+                     (void *)memory, memory, graph->bytes};
+  copy_if_changed(graph, &fresh, sizeof fresh);
+  copy_if_changed(memory + runs_at, sequence->body, words);
   for (int64_t i = 0; i < pool->count; i++)
-    memset(memory + i * row, 0, stretch->runs * sizeof(uint64_t));
+    memset(memory + i * row, 0, sequence->runs * sizeof(uint64_t));
   const Run *run = (const Run *)(memory + runs_at);
   Counter *counters = (Counter *)(memory + counters_at);
-  for (int64_t i = 0; i < stretch->runs; i++, run = next_run(run)) {
+  for (int64_t i = 0; i < sequence->runs; i++, run = next_run(run)) {
     Job job = make_job(pool, run, counters);
-    update(&board->jobs[i], &job, sizeof job);
+    copy_if_changed(&graph->jobs[i], &job, sizeof job);
     counters += 1 + job.bands;
   }
   return true;
 }
 
 /* Whether it is single tiles, each of which waits for the last: no second worker could help. */
-static bool is_chain(const Pool *pool, const Step *stretch) {
-  const Run *run = (const Run *)stretch->body;
-  for (int64_t i = 0, slowest; i < stretch->runs; i++, run = next_run(run))
+static bool is_chain(const Pool *pool, const Step *sequence) {
+  const Run *run = (const Run *)sequence->body;
+  for (int64_t i = 0, slowest; i < sequence->runs; i++, run = next_run(run))
     if (run->place || count_tiles(pool, run, &slowest) != 1) return false;
   return true;
 }
@@ -319,42 +324,42 @@ static void run_alone(Pool *pool, const Run *run, int64_t tiles) {
   if (span) span->end = nanoseconds();
 }
 
-/* With no memory for a board, the caller works alone: giving up would leave states half written. */
-static void run_stretch(Pool *pool, const Step *stretch, bool is_alone) {
-  bool is_single = !is_alone && is_chain(pool, stretch);
-  Board *board = is_alone || is_single ? NULL : free_board(pool);
-  if (!board || !set_out(pool, board, stretch)) {
-    const Run *run = (const Run *)stretch->body;
-    for (int64_t i = 0, slowest; i < stretch->runs; i++, run = next_run(run))
+/* With no memory for a graph, the caller works alone: giving up would leave states half written. */
+static void run_sequence(Pool *pool, const Step *sequence, bool is_alone) {
+  bool is_single = !is_alone && is_chain(pool, sequence);
+  TaskGraph *graph = is_alone || is_single ? NULL : unused_graph(pool);
+  if (!graph || !build_graph(pool, graph, sequence)) {
+    const Run *run = (const Run *)sequence->body;
+    for (int64_t i = 0, slowest; i < sequence->runs; i++, run = next_run(run))
       run_alone(pool, run, is_single ? 1 : count_tiles(pool, run, &slowest));
     return;
   }
-  pool->current = board;
-  ring(&pool->bell);
-  work(pool->workers, board);
-  for (int64_t i = 0; i < board->runs; i++)
-    for (Idle idle = {0}; board->jobs[i].whole->unfinished;) linger(&idle, NULL);
+  pool->current = graph;
+  notify_all(&pool->event);
+  work(pool->workers, graph);
+  for (int64_t i = 0; i < graph->runs; i++)
+    for (Backoff idle = {0}; graph->jobs[i].whole->unfinished;) back_off(&idle, NULL);
 }
 
 static void run_steps(Pool *pool, const int64_t *word, const int64_t *end, bool is_alone);
 
-/* After a bad index the condition means nothing, and might stay true for ever. */
+/* After a bad index the condition means nothing, and might stay true forever. */
 static bool ends_early(const Pool *pool, const Step *loop) {
   Operand condition = loop->condition;
   if (condition.slot == NO_SLOT) return false;
   return pool->error || !pool->slots[condition.slot][condition.offset];
 }
 
-/* A brief turn costs less than sharing it would. Now and then a turn is timed; if it was short,
+/* A brief iteration costs less than sharing it would. Now and then one is timed. If it was short,
  * the caller tries the next alone, and goes on alone if that was brief. */
 static void run_loop(Pool *pool, const Step *loop, bool is_alone) {
   bool is_brief = false;
-  for (int64_t turn = 0; turn < pool->sizes[loop->length] && !ends_early(pool, loop); turn++) {
-    bool is_timed = !is_alone && turn % TRIAL_TURNS <= is_brief;
+  for (int64_t i = 0; i < pool->sizes[loop->length] && !ends_early(pool, loop); i++) {
+    bool is_timed = !is_alone && i % TRIAL_INTERVAL <= is_brief;
     int64_t start = is_timed ? nanoseconds() : 0;
-    pool->sizes[loop->turn] = turn;
+    pool->sizes[loop->iteration] = i;
     run_steps(pool, loop->body, loop->body + loop->body_words, is_alone || is_brief);
-    int64_t limit = turn % TRIAL_TURNS ? BRIEF_NANOSECONDS : TRIAL_NANOSECONDS;
+    int64_t limit = i % TRIAL_INTERVAL ? BRIEF_NANOSECONDS : TRIAL_NANOSECONDS;
     if (is_timed) is_brief = nanoseconds() - start < limit;
   }
 }
@@ -362,22 +367,22 @@ static void run_loop(Pool *pool, const Step *loop, bool is_alone) {
 static void run_steps(Pool *pool, const int64_t *word, const int64_t *end, bool is_alone) {
   while (word < end) {
     const Step *step = (const Step *)word;
-    (step->kind == STEP_REPEAT ? run_loop : run_stretch)(pool, step, is_alone);
+    (step->kind == STEP_REPEAT ? run_loop : run_sequence)(pool, step, is_alone);
     word = step->body + step->body_words;
   }
 }
 
 /* If the system refuses a thread, the others take over its shares. */
 Pool *lumora_pool(int64_t count) {
-  size_t boards_at = sizeof(Pool) + count * sizeof(Worker);
-  size_t bytes = boards_at + padded((count + 1) * sizeof(Board));
-  Pool *pool = aligned_alloc(APART, bytes);
+  size_t graphs_at = sizeof(Pool) + count * sizeof(Worker);
+  size_t bytes = graphs_at + padded((count + 1) * sizeof(TaskGraph));
+  Pool *pool = aligned_alloc(LINE_PAIR, bytes);
   if (!pool) return NULL;
   memset(pool, 0, bytes);
   pool->count = count;
-  pool->boards = (Board *)((char *)pool + boards_at);
-  pthread_mutex_init(&pool->bell.mutex, NULL);
-  pthread_cond_init(&pool->bell.rung, NULL);
+  pool->graphs = (TaskGraph *)((char *)pool + graphs_at);
+  pthread_mutex_init(&pool->event.mutex, NULL);
+  pthread_cond_init(&pool->event.changed, NULL);
   sigset_t all, before; /* Signals are Python's to handle, on its own threads. */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -385,7 +390,7 @@ Pool *lumora_pool(int64_t count) {
     Worker *worker = &pool->workers[i];
     worker->pool = pool;
     worker->number = i;
-    worker->is_started = i && !pthread_create(&worker->thread, NULL, serve, worker);
+    worker->is_started = i && !pthread_create(&worker->thread, NULL, worker_main, worker);
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   return pool;
@@ -393,24 +398,24 @@ Pool *lumora_pool(int64_t count) {
 
 /* Ends the threads and frees everything. No launch may be under way. */
 void lumora_end_pool(Pool *pool) {
-  pool->current = &last_board;
-  ring(&pool->bell);
+  pool->current = &shutdown_graph;
+  notify_all(&pool->event);
   for (int64_t i = 0; i < pool->count; i++) {
     if (pool->workers[i].is_started) pthread_join(pool->workers[i].thread, NULL);
     free(pool->workers[i].scratch);
   }
-  for (int64_t i = 0; i <= pool->count; i++) free(pool->boards[i].memory);
-  pthread_mutex_destroy(&pool->bell.mutex);
-  pthread_cond_destroy(&pool->bell.rung);
+  for (int64_t i = 0; i <= pool->count; i++) free(pool->graphs[i].memory);
+  pthread_mutex_destroy(&pool->event.mutex);
+  pthread_cond_destroy(&pool->event.changed);
   free(pool);
 }
 
-/* `spans` is null, or has room for `most_spans` of each worker's. */
+/* `spans` is null, or has room for `max_spans` of each worker's. */
 int32_t lumora_launch(Pool *pool, const int64_t *plan, int64_t words, char *const *slots,
-                      int64_t *sizes, int64_t scratch_bytes, Span *spans, int64_t most_spans) {
+                      int64_t *sizes, int64_t scratch_bytes, Span *spans, int64_t max_spans) {
   if (scratch_bytes > pool->scratch_bytes) {
     for (int64_t i = 0; i < pool->count; i++) {
-      char *larger = aligned_alloc(APART, padded(scratch_bytes));
+      char *larger = aligned_alloc(LINE_PAIR, padded(scratch_bytes));
       if (!larger) return NO_MEMORY;
       free(pool->workers[i].scratch);
       pool->workers[i].scratch = memset(larger, 0, padded(scratch_bytes));
@@ -421,7 +426,7 @@ int32_t lumora_launch(Pool *pool, const int64_t *plan, int64_t words, char *cons
   pool->slots = slots;
   pool->sizes = sizes;
   pool->spans = spans;
-  pool->most_spans = most_spans;
+  pool->max_spans = max_spans;
   pool->error = 0;
   run_steps(pool, plan, plan + words, pool->count == 1);
   return pool->error;

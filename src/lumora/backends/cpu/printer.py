@@ -1,23 +1,14 @@
-"""The loop IR as C, with the vector extensions that GCC and Clang share."""
+"""Prints the loop IR as C, with the vector extensions that GCC and Clang share.
 
-from collections.abc import Iterator, Sequence
+The types, macros and functions that it uses are in `scalar.h`, `lanes.h` and `dots.h`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from lumora.compiler.ir.loops import (
-    Call,
-    Check,
-    Compute,
-    For,
-    If,
-    Kernel,
-    Place,
-    Reg,
-    Statement,
-    Write,
-)
-from lumora.compiler.ir.tiles import lane_stride
-from lumora.compiler.lowering.emitter import lane_var
+from lumora.compiler.ir.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
+from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
@@ -27,40 +18,38 @@ _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
 
 def _scalar(dtype: DType) -> str:
-    """A bool is 0 or 1 in a scalar, and 0 or -1 in a vector. Half floats are their bits."""
+    """The C type in a register. A bool is 0 or 1, but 0 or -1 in a vector. Halves are raw bits."""
     if dtype == dtypes.bool_:
         return "i32"
     return "u16" if dtype in dtypes.HALVES else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
-def _stored(dtype: DType) -> str:
-    return "u8" if dtype == dtypes.bool_ else _scalar(dtype)
+def _in_memory(dtype: DType) -> DType:
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
-def _wide(scalar: str, lanes: int) -> str:
+def _vector(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"{scalar}x{lanes}"
 
 
 def _type(reg: Reg) -> str:
-    return _wide(_scalar(reg.dtype), reg.lanes)
+    return _vector(_scalar(reg.dtype), reg.lanes)
 
 
 def _literal(value: float | int | np.generic, dtype: DType) -> str:
-    """Exact, whatever the value."""
-    if dtype == dtypes.bool_:
-        return str(int(value))
+    """A constant with exactly these bits."""
     if dtype in dtypes.FLOATS and np.isfinite(value):
-        return float(value).hex() + "f" * (dtype == dtypes.float32)
-    if dtype in dtypes.INTEGERS and abs(int(value)) < 2**31:
+        return float(value).hex() + ("f" if dtype == dtypes.float32 else "")
+    if dtype in (dtypes.bool_, *dtypes.INTEGERS) and abs(int(value)) < 2**31:
         return str(int(value))
     bits = np.array(value, dtype).view(f"u{dtype.itemsize}")
     return f"BITS({_scalar(dtype)}, (u{8 * dtype.itemsize}){int(bits):#x}ULL)"
 
 
 def _convert(text: str, source: str, to: str, lanes: int) -> str:
-    """Between scalar types, lane by lane."""
+    """Converts each lane of `text` from one scalar C type to another."""
     if lanes == 1 or source == to:
-        return f"({_wide(to, lanes)})({text})"
+        return f"({_vector(to, lanes)})({text})"
     if (source, to) == ("i8", "i16"):
         return f"halves_of_i8x{lanes}({text})"
     if int(source[1:]) < 32 <= int(to[1:]):
@@ -71,16 +60,16 @@ def _convert(text: str, source: str, to: str, lanes: int) -> str:
 
 
 def _mask(test: str, like: Reg) -> str:
-    """A comparison of values of `like`'s type, as a bool."""
+    """Makes a bool of `test`, which compares values of the type of `like`."""
     if like.lanes == 1:
         return test
     width = _scalar(like.dtype)[1:]
     return _convert(f"(i{width}x{like.lanes})({test})", f"i{width}", "i32", like.lanes)
 
 
-def _plain(x: Reg) -> str:
-    """`x` with 1 for true."""
-    return "-" * (x.dtype == dtypes.bool_ and x.lanes > 1) + x.name
+def _as_number(x: Reg) -> str:
+    """`x`, with 1 for true. The same negation turns such numbers back into a vector of bools."""
+    return f"-{x.name}" if x.dtype == dtypes.bool_ and x.lanes > 1 else x.name
 
 
 def _blend(mask: str, a: Reg, b: Reg) -> str:
@@ -90,14 +79,16 @@ def _blend(mask: str, a: Reg, b: Reg) -> str:
 def _lane_by_lane(function: str, result: Reg, args: Sequence[Reg]) -> str:
     if result.lanes == 1:
         return f"{function}({', '.join(arg.name for arg in args)})"
-    calls = (
-        f"{function}({', '.join(f'{a.name}[{i}]' for a in args)})" for i in range(result.lanes)
-    )
-    return f"({_type(result)}){{{', '.join(calls)}}}"
+    lanes = (", ".join(f"{arg.name}[{i}]" for arg in args) for i in range(result.lanes))
+    return _initialiser(result, (f"{function}({operands})" for operands in lanes))
 
 
-def _helper(function: str, args: Sequence[Reg]) -> str:
-    """A function of `lanes.h`. Scalars go through its one-lane version."""
+def _initialiser(like: Reg, lanes: Iterable[str]) -> str:
+    return f"({_type(like)}){{{', '.join(lanes)}}}"
+
+
+def _header_call(function: str, args: Sequence[Reg]) -> str:
+    """Calls a function of `lanes.h`. Scalars go through its one-lane version."""
     if args[0].lanes > 1:
         return f"{function}x{args[0].lanes}({', '.join(arg.name for arg in args)})"
     return f"{function}x1({', '.join(f'({_type(arg)}x1){{{arg.name}}}' for arg in args)})[0]"
@@ -110,16 +101,16 @@ def _cast(result: Reg, x: Reg) -> str:
     if x.dtype == dtypes.bfloat16:
         return f"BITS({_type(result)}, {_convert(x.name, 'u16', 'u32', lanes)} << 16)"
     if x.dtype == dtypes.float16:
-        return _helper("from_float16", [x])
+        return _header_call("from_float16", [x])
     if result.dtype in dtypes.HALVES:
-        return _helper(f"to_{result.dtype.name}", [x])
-    if x.dtype in dtypes.FLOATS and to == "u32":  # A negative wraps, as NumPy has it.
+        return _header_call(f"to_{result.dtype.name}", [x])
+    if x.dtype in dtypes.FLOATS and to == "u32":  # A negative value wraps, as in NumPy.
         return _convert(_convert(x.name, _scalar(x.dtype), "i64", lanes), "i64", to, lanes)
-    return _convert(_plain(x), _scalar(x.dtype), to, lanes)
+    return _convert(_as_number(x), _scalar(x.dtype), to, lanes)
 
 
 def _fold(op: str, x: Reg) -> str:
-    """Combine each lane with the one half a vector away, then a quarter, and so on."""
+    """Reduces across lanes: each meets the one half a vector away, then a quarter, and so on."""
     mine, other = x._replace(name="a"), x._replace(name="b")
     steps = []
     for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
@@ -130,8 +121,7 @@ def _fold(op: str, x: Reg) -> str:
 
 
 def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
-    a, b, dtype = args[0].name, args[-1].name, result.dtype
-    is_scalar = result.lanes == 1
+    a, b, dtype, is_scalar = args[0].name, args[-1].name, result.dtype, result.lanes == 1
     match op:
         case "div" | "mod" if op == "mod" or dtype in dtypes.INTEGERS:
             kind = {"i": "signed", "u": "unsigned", "f": "float"}[dtype.kind]
@@ -141,38 +131,38 @@ def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
         case "neg":
             return f"-{a}"
         case "abs":
-            bits = _wide(f"u{8 * dtype.itemsize}", result.lanes)
+            bits = _vector(f"u{8 * dtype.itemsize}", result.lanes)
             signless = f"(u{8 * dtype.itemsize})-1 >> 1"
             return f"BITS({_type(result)}, BITS({bits}, {a}) & ({signless}))"
         case "less":
             return _mask(f"{a} < {b}", args[0])
         case "max" if is_scalar or dtype != dtypes.float32:
-            wins = f"({b} > {a})" + f" | ({b} != {b})" * (dtype in dtypes.FLOATS)
+            wins = f"({b} > {a}) | ({b} != {b})" if dtype in dtypes.FLOATS else f"({b} > {a})"
             return f"{wins} ? {b} : {a}" if is_scalar else _blend(wins, args[1], args[0])
         case "select" if is_scalar:
             return f"{a} ? {args[1].name} : {b}"
         case "select" if dtype == dtypes.float32:
-            return _helper("select_f32", args)
+            return _header_call("select_f32", args)
         case "select":
             return _blend(_convert(a, "i32", f"i{_scalar(dtype)[1:]}", result.lanes), *args[1:])
         case "cast":
             return _cast(result, args[0])
         case "bitcast":
             return f"BITS({_type(result)}, {a})"
-        case "fma" if dtype == dtypes.float64 or not is_scalar:
-            return f"{a} + {args[1].name} * {b}"
-        case "fma" if is_scalar:
+        case "fma" if is_scalar and dtype != dtypes.float64:
             return f"FMA({a}, {args[1].name}, {b})"
+        case "fma":
+            return f"{a} + {args[1].name} * {b}"
     if dtype == dtypes.float64:
         return _lane_by_lane(f"__builtin_{op}", result, args)
-    return _helper(f"{op}_f32", args)
+    return _header_call(f"{op}_f32", args)
 
 
-class _Printer:
+class _CPrinter:
     def __init__(self, kernel: Kernel) -> None:
         # A size's name is the user's text, and never reaches the source.
         self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
-        self.widths = {1}
+        self.widths = {1}  # `lanes.h` is included once for each.
 
     def declare(self, var: ix.Var) -> str:
         return self.names.setdefault(var, var.name)
@@ -180,7 +170,7 @@ class _Printer:
     def index(self, x: Index) -> str:
         terms, constant = ix.parts(x)
         texts = [self.atom(atom) + (f" * {c}" if c != 1 else "") for atom, c in terms]
-        return " + ".join(texts + [str(constant)] * bool(constant or not texts))
+        return " + ".join([*texts, str(constant)] if constant else texts) or "0"
 
     def atom(self, atom: Atom) -> str:
         if not isinstance(atom, Term):
@@ -198,24 +188,28 @@ class _Printer:
         return f"{place.buffer.name} + ({self.index(place.offset)})"
 
     def load(self, result: Reg, place: Place) -> str:
-        stored = result._replace(dtype=dtypes.uint8) if result.dtype == dtypes.bool_ else result
-        lane, whole, first, last = lane_var(result.lanes), [], "0", str(result.lanes - 1)
+        stored = result._replace(dtype=_in_memory(result.dtype))
+        # A margin either tests the whole vector, or moves its first or last valid lane.
+        lane, tests, first, last = lane_var(result.lanes), [], "0", str(result.lanes - 1)
         for margin in place.margins:
             step, start = lane_stride(margin, lane), self.index(ix.substitute(margin, {lane: 0}))
-            whole += [f"{start} >= 0"] * (step == 0)
-            first = f"-least(-({first}), {start})" if step == 1 else first
-            last = f"least({last}, {start})" if step == -1 else last
-        text = f"LOAD({_type(stored)}, {self.address(place)})"
-        if len(whole) < len(place.margins) and stored.dtype.itemsize == 4:
-            words = f"load_wordsx{result.lanes}({self.address(place)}, {first}, {last})"
-            text = f"({_type(stored)}){words}"
-        elif len(whole) < len(place.margins):
-            text = f"LOAD_LANES({_type(stored)}, {self.address(place)}, {first}, {last})"
+            if step == 0:
+                tests.append(f"{start} >= 0")
+            elif step == 1:
+                first = f"-least(-({first}), {start})"
+            else:
+                last = f"least({last}, {start})"
+        address = self.address(place)
+        if len(tests) == len(place.margins):
+            text = f"LOAD({_type(stored)}, {address})"
+        elif stored.dtype.itemsize == 4:
+            text = f"({_type(stored)})load_wordsx{result.lanes}({address}, {first}, {last})"
+        else:
+            text = f"LOAD_LANES({_type(stored)}, {address}, {first}, {last})"
         if place.prefetch:
-            ahead = f"(char *)({self.address(place)}) + {place.prefetch}"
-            text = f"(FETCH({ahead}), {text})"
+            text = f"(FETCH((char *)({address}) + {place.prefetch}), {text})"
         text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
-        return f"{' && '.join(whole)} ? {text} : ({_type(result)}){{0}}" if whole else text
+        return f"{' && '.join(tests)} ? {text} : ({_type(result)}){{0}}" if tests else text
 
     def value(self, s: Compute) -> str:
         result, names = s.result, [arg.name for arg in s.args]
@@ -228,25 +222,24 @@ class _Printer:
                 return self.load(result, s.attr)
             case "ramp":
                 steps = (f"({_scalar(result.dtype)}){s.attr * i}LL" for i in range(result.lanes))
-                return f"({_type(result)}){{{', '.join(steps)}}}"
+                return _initialiser(result, steps)
             case "splat" | "pack":
-                sign = "-" * (result.dtype == dtypes.bool_ and result.lanes > 1)
-                items = names * (result.lanes // len(names))
-                return f"{sign}({_type(result)}){{{', '.join(items)}}}"
+                vector = _initialiser(result, names if s.op == "pack" else names * result.lanes)
+                return _as_number(result._replace(name=vector))
             case "lane":
-                return f"{_plain(s.args[0])}[{s.attr}]"
+                return f"{_as_number(s.args[0])}[{s.attr}]"
             case "shift":
                 return f"{names[0]} >> {s.attr}"
             case "exchange":
                 (bit, taken), lanes = s.attr, result.lanes
-                order = (str(i & ~bit | taken | lanes * bool(i & bit)) for i in range(lanes))
+                order = (str((i & ~bit | taken) + (lanes if i & bit else 0)) for i in range(lanes))
                 mask = f"i{8 * result.dtype.itemsize}x{lanes}"
                 return f"SHUFFLE_TWO({', '.join(names)}, {mask}, {', '.join(order)})"
             case "fold":
                 return _fold(s.attr, s.args[0])
         return _arithmetic(s.op, result, s.args)
 
-    def statement(self, s: Compute | Write | Check) -> str:
+    def statement(self, s: Statement) -> str:
         if isinstance(s, Compute):
             self.widths.add(s.result.lanes)
             if s.op == "fma" and s.result.dtype == dtypes.float32 and s.result.lanes > 2:
@@ -259,44 +252,41 @@ class _Printer:
             name, is_signed = self.declare(s.var), int(s.value.dtype.kind == "i")
             checked = f"check_index({s.value.name}, {is_signed}, {self.index(s.extent)}, error)"
             return f"i64 {name}_raw = {checked}, {name} = {name}_raw < 0 ? 0 : {name}_raw;"
+        assert isinstance(s, Write), f"a CPU has no intrinsic for {s}"
         value = s.value.name
         if s.value.dtype == dtypes.bool_:
-            value = _convert(_plain(s.value), "i32", "u8", s.value.lanes)
+            value = _convert(_as_number(s.value), "i32", "u8", s.value.lanes)
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
-        return f"if ({valid}) " * bool(valid) + f"STORE({self.address(s.place)}, {value});"
+        store = f"STORE({self.address(s.place)}, {value});"
+        return f"if ({valid}) {store}" if valid else store
 
     def block(self, body: Sequence[Statement], indent: str) -> Iterator[str]:
         for s in body:
             if isinstance(s, For) and s.turns == 1:
                 yield from self.block(s.body, indent)
-                continue
-            if isinstance(s, For):
-                var = self.declare(s.var)
-                yield f"{indent}for (i64 {var} = 0; {var} < {self.index(s.turns)}; {var}++) {{"
-            elif isinstance(s, If):
-                yield f"{indent}if ({s.condition.name}) {{"
+            elif isinstance(s, For | If):
+                yield f"{indent}{self.header(s)} {{"
+                yield from [*self.block(s.body, indent + "  "), indent + "}"]
             else:
-                assert not isinstance(s, Call)
                 yield indent + self.statement(s)
-                continue
-            yield from self.block(s.body, indent + "  ")
-            yield indent + "}"
+
+    def header(self, s: For | If) -> str:
+        if isinstance(s, If):
+            return f"if ({s.condition.name})"
+        var = self.declare(s.var)
+        return f"for (i64 {var} = 0; {var} < {self.index(s.turns)}; {var}++)"
 
 
 def print_kernel(kernel: Kernel) -> str:
     """A file that exports `lumora_count`, the number of tiles, and `lumora_tile` to run one."""
-    printer = _Printer(kernel)
-    sizes = [
-        f"  const i64 {printer.names[var]} = sizes[{i}];" for i, var in enumerate(kernel.sizes)
-    ]
+    printer = _CPrinter(kernel)
+    sizes = [f"  const i64 size{i} = sizes[{i}];" for i in range(len(kernel.sizes))]
     coordinates = []
     for var, count in reversed(kernel.grid):
-        name, extent = printer.declare(var), f"({printer.index(count)})"
-        coordinates.append(
-            f"  const i64 {name} = (u64)tile % {extent}; tile = (u64)tile / {extent};"
-        )
+        name, n = printer.declare(var), printer.index(count)
+        coordinates.append(f"  const i64 {name} = (u64)tile % ({n}); tile = (u64)tile / ({n});")
     body = list(printer.block(kernel.body, "  "))
-    # Not `restrict`: GCC would then hoist loads across a register tile's loop, and spill it.
+    # Pointers are not `restrict`: GCC would hoist loads across a register tile's loop, and spill.
     places = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
     places |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}
     counts = [f"({printer.index(count)})" for _, count in kernel.grid] or ["1"]
@@ -308,7 +298,7 @@ def print_kernel(kernel: Kernel) -> str:
         f"  *slowest = {counts[0]};",
         f"  return {' * '.join(counts)};\n}}\n",
         "void lumora_tile(void **buffers, const i64 *sizes, i64 tile, char *scratch, i32 *error) {",
-        *(f"  {_stored(buffer.dtype)} *{buffer.name} = {at};" for buffer, at in places.items()),
+        *(f"  {_scalar(_in_memory(x.dtype))} *{x.name} = {at};" for x, at in places.items()),
         *sizes,
         *coordinates,
         *body,

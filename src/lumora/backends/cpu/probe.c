@@ -1,4 +1,4 @@
-/* Two kernels that find the machine's limits: reading memory, and multiplying and adding. */
+/* A kernel that measures the machine's limits: memory bandwidth, and multiply-adds per second. */
 #include "scalar.h"
 #define N LANES
 #include "lanes.h"

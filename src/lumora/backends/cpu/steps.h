@@ -6,26 +6,28 @@ typedef void tile_function(void **buffers, const int64_t *sizes, int64_t tile, c
 /* Gives the number of tiles, and sets `slowest` to the count of their slowest coordinate. */
 typedef int64_t count_function(const int64_t *sizes, int64_t *slowest);
 
-enum { STEP_STRETCH, STEP_REPEAT };
+enum { STEP_SEQUENCE, STEP_REPEAT };
 enum { NO_SLOT = -1 };
 
 typedef struct { int64_t slot, offset; } Operand;
 
-/* The body of a stretch is the runs between two edges of loops. That of a repeat is steps. */
+/* The body of a sequence is kernel runs with no loop between them. That of a repeat is steps. */
 typedef struct {
   int64_t kind;
   union {
     struct { int64_t runs, counters; };
-    struct { int64_t turn, length; };
+    struct { int64_t iteration, length; };
   };
   Operand condition; /* The byte that ends a repeat early when it is zero, or NO_SLOT. */
   int64_t body_words, body[];
 } Step;
 
+/* A dependency on the run `back` places earlier: on all of it, or with a `width` on some bands. */
 typedef struct { int64_t back, step, first, last, width; } Wait;
+/* A weight that an idle worker may prefetch. */
 typedef struct { int64_t address, bytes; } Stream;
 
-/* Its waits are followed by its streams, its operands and the positions of its sizes. */
+/* A kernel run. After its waits come its streams, its operands and the positions of its sizes. */
 typedef struct {
   tile_function *tile;
   count_function *count;

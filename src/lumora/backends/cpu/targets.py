@@ -1,4 +1,4 @@
-"""Instruction sets: their vectors, and their tables of the dot instructions in `dots.h`."""
+"""The supported instruction sets: their vector registers, and their dot products in `dots.h`."""
 
 from collections.abc import Callable
 
@@ -13,9 +13,10 @@ BF16 = Dot("dot_bf16", bfloat16, bfloat16, float32)
 
 
 def instruction_set(has: Callable[[str], bool]) -> tuple[str, int, int, tuple[Dot, ...]]:
-    """From the compiler's macros: a name, a vector's bytes, the registers, the best dots first."""
+    """The name, vector bytes, register count and dots (best first) for the compiler's macros."""
     vnni = has("__AVXVNNI__") or (has("__AVX512VNNI__") and has("__AVX512VL__"))
-    x86 = (U8 if vnni else U8_PAIRS, I8, I16, *[BF16] * has("__AVX512BF16__"))
+    integer_dots = (U8 if vnni else U8_PAIRS, I8, I16)
+    x86 = (*integer_dots, BF16) if has("__AVX512BF16__") else integer_dots
     if has("__AVX512BW__"):
         return "AVX-512", 64, 32, x86
     if has("__AVX2__"):

@@ -1,11 +1,11 @@
-"""The system's C compiler, and what it says about the processor."""
+"""Finds the system's C compiler, asks it about the processor, and caches what it builds."""
 
 import os
 import platform
 import shlex
 import shutil
 import sys
-from functools import cache as once
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,19 +13,9 @@ from lumora.backends.compilers import Compiler
 from lumora.storage import cached_file, digest
 
 HEADERS = Path(__file__).parent
-FLAGS = (
-    *(
-        "-O2",
-        "-std=gnu11",
-        "-shared",
-        "-fPIC",
-        "-fwrapv",
-        "-fno-math-errno",
-        "-fno-strict-aliasing",
-    ),
-    # Lumora does its own vectorising and fusing, and only where it knows that they are safe.
-    *("-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi"),
-)
+_FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fwrapv", "-fno-math-errno"]
+# Lumora does its own vectorising and fusing, and only where it knows that they are safe.
+_FLAGS += ["-fno-strict-aliasing", "-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi"]
 _IF_ABSENT = (
     "Install gcc or clang (apt install gcc; on macOS, xcode-select --install), set CC, "
     "or pip install 'lumora[zig]'"
@@ -33,15 +23,17 @@ _IF_ABSENT = (
 
 
 class Toolchain:
+    """A C compiler's command line. It builds for the host, unless it names another processor."""
+
     def __init__(self, command: str) -> None:
-        host = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-        name, *options = shlex.split(command)
+        self.name, *options = shlex.split(command)
+        if not any(option.startswith(("-march=", "-mcpu=")) for option in options):
+            is_x86 = platform.machine() in ("x86_64", "AMD64")
+            options.insert(0, "-march=native" if is_x86 else "-mcpu=native")
         # Zig's compiler comes as a Python package, and takes `cc` as its first argument.
-        compiler = [sys.executable, "-m", "ziglang", "cc"] if name == "ziglang" else [name]
-        self.name = name
-        has_own_target = any(option.startswith(("-march=", "-mcpu=")) for option in options)
-        self.command = [*compiler, *FLAGS, *[host] * (not has_own_target), *options]
-        self.run = Compiler("C", name, self.command, _IF_ABSENT, "set CC to gcc or clang").run
+        program = [sys.executable, "-m", "ziglang", "cc"] if self.name == "ziglang" else [self.name]
+        self.command = [*program, *_FLAGS, *options]
+        self.run = Compiler("C", self.name, self.command, _IF_ABSENT, "set CC to gcc or clang").run
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
         self.fingerprint = digest(self.command, sorted(self.macros.splitlines()))
@@ -61,18 +53,19 @@ class Toolchain:
         def create(path: Path) -> None:
             self.run(["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), *options], source)
 
-        key = digest(self.fingerprint, _headers(), source)
+        key = digest(self.fingerprint, _headers_version(), source)
         return cached_file("kernels", f"{key}.{suffix}", create)
 
 
-@once
-def _headers() -> str:
+@cache
+def _headers_version() -> str:
     return digest([path.read_bytes() for path in sorted(HEADERS.glob("*.h"))])
 
 
-_toolchain = once(Toolchain)
+_toolchain = cache(Toolchain)
 
 
 def toolchain() -> Toolchain:
-    usual = "ziglang" if not shutil.which("cc") and find_spec("ziglang") else "cc"
-    return _toolchain(os.environ.get("CC", "").strip() or usual)
+    """The compiler that `CC` names, or else `cc`, or else Zig's if it is installed."""
+    default = "ziglang" if not shutil.which("cc") and find_spec("ziglang") else "cc"
+    return _toolchain(os.environ.get("CC", "").strip() or default)

@@ -1,57 +1,66 @@
-"""Weights in the layout that kernels read. Those from a file are packed once, and then mapped."""
+"""Packs weights into the layout that kernels read, and shares equal ones between programs.
+
+Weights that come from a file are packed once, into the cache, and memory-mapped from there.
+"""
 
 import hashlib
-from collections.abc import Mapping
+import mmap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import accumulate
+from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora.backends.cpu.pages import allocate
 from lumora.compiler.fusion import weight_layout
 from lumora.compiler.ir.expr import Buffer, Panel
 from lumora.compiler.planning.arena import ALIGNMENT
 from lumora.graph import index as ix
-from lumora.graph.dtypes import Array
+from lumora.graph.dtypes import Array, DType, raw_bytes
 from lumora.graph.node import Node
 from lumora.storage import SourceArray, derived_weights, digest, is_from_file, mapped_file
 
-SMALL = 1 << 16  # Bytes that are not worth sharing, or pages of their own.
+_MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash, or pages of its own.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 
 
 def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
-    """Copies of these weights as they are now. Programs that find the same values share them."""
+    """Copies of these weights as they are now, each in the layout that `panels` gives."""
     buffers = {x: Buffer("", x.dtype, x.shape, panel=panel) for x, panel in panels.items()}
-    inputs = {
-        x: SourceArray(x.attr.array)
-        for x in buffers
-        if x.attr.array.size and is_from_file(x.attr.array)
-    }
-    copies = {x: _copy(x, buffer) for x, buffer in buffers.items() if x not in inputs}
-    if not inputs:
+    from_files = [x for x in buffers if x.attr.array.size and is_from_file(x.attr.array)]
+    sources = {x: SourceArray(x.attr.array) for x in from_files}
+    copies = {x: _shared_copy(x, buffer) for x, buffer in buffers.items() if x not in sources}
+    if not sources:
         return copies
-    # One file for all, so that it can lie on large pages.
-    order = sorted(inputs, key=lambda x: repr((inputs[x].key, buffers[x])))
+    # They all go into one file, so that it can be mapped with huge pages.
+    order = sorted(sources, key=lambda x: repr((sources[x].key, buffers[x])))
     sizes = (buffers[x].nbytes + -buffers[x].nbytes % ALIGNMENT for x in order)
     *starts, end = accumulate(sizes, initial=0)
 
     def write(file: BinaryIO) -> None:
         for x, start in zip(order, starts, strict=True):
             file.seek(start)
-            file.write(_copy(x, buffers[x], share=False).reshape(-1).view(np.uint8).data)
+            file.write(raw_bytes(_copy(x, buffers[x], np.zeros)))
         file.truncate(end)
 
     key = _packing_version(), [buffers[x] for x in order], starts
-    ordered = [inputs[x] for x in order]
-    whole = derived_weights("weights", key, ordered, write, large_pages=True)
+    whole = derived_weights("weights", key, [sources[x] for x in order], write, large_pages=True)
     # Programs share one mapping, but not one of an altered file that has since been replaced.
     if (mapped := mapped_file(whole)) is not None:
         whole = _shared.setdefault((mapped.path, mapped.stamp), whole)
     return copies | {x: whole[start:] for x, start in zip(order, starts, strict=True)}
+
+
+def huge_page_zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """Zeros on pages of their own, which are huge pages where the system has them."""
+    pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype, prod(shape)).reshape(shape)
 
 
 @cache
@@ -59,9 +68,14 @@ def _packing_version() -> str:
     return digest(Path(weight_layout.__file__).read_bytes())
 
 
-def _copy(weight: Node, buffer: Buffer, share: bool = True) -> Array:
-    shape, share = ix.concrete(buffer.stored_shape, {}), share and buffer.nbytes > SMALL
-    out = allocate(shape, weight.dtype) if share else np.zeros(shape, weight.dtype)
+def _copy(weight: Node, buffer: Buffer, zeros: Any) -> Array:
+    out: Array = zeros(ix.concrete(buffer.stored_shape, {}), weight.dtype)
     weight_layout.pack(weight.attr.array, buffer.panel, out)
-    content = share and hashlib.sha1(out.reshape(-1).view(np.uint8).data).digest()
-    return _shared.setdefault(content, out) if share else out
+    return out
+
+
+def _shared_copy(weight: Node, buffer: Buffer) -> Array:
+    if buffer.nbytes <= _MAX_UNSHARED_BYTES:
+        return _copy(weight, buffer, np.zeros)
+    copy = _copy(weight, buffer, huge_page_zeros)
+    return _shared.setdefault(hashlib.sha1(raw_bytes(copy)).digest(), copy)

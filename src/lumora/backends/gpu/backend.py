@@ -1,17 +1,16 @@
-"""What all GPUs share as devices: tiles for blocks of threads, their costs, and their weights."""
+"""The part of the `Backend` protocol that all GPUs share: tiling, costs, lowering and weights."""
 
 import hashlib
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from lumora.backends.gpu.features import PRIOR, Features, features
+from lumora.backends.gpu import tuning
+from lumora.backends.gpu.features import PRIOR, features
 from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
-from lumora.backends.gpu.lowering import lower
-from lumora.backends.gpu.placement import place
-from lumora.backends.gpu.program import BlockProgram
-from lumora.backends.gpu.tiler import BlockTiler
+from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.expr import Panel, Region
 from lumora.compiler.ir.loops import Kernel
@@ -22,11 +21,14 @@ from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest, file_origin
 
-_PART_SIZES = (32, 64, 128, 256, 1024, 4096, 65536)
+_REGISTERS = 255  # The most for one thread.
+_MAX_HOST_THREADS = 16  # They only run compilers, which take much memory each.
 _uploaded: WeakValueDictionary[Any, DeviceArray] = WeakValueDictionary()
 
 
-class Hardware(Protocol):
+class GpuDevice(Protocol):
+    """A GPU, or its emulator, as a vendor's API presents it."""
+
     description: str
     fingerprint: str
     gpu: Gpu
@@ -37,27 +39,38 @@ class Hardware(Protocol):
 
 
 class GpuBackend:
-    """A back end adds `print`, `build`, `load`, `hold` and `limits`. `folders` have its source."""
+    """A back end adds `print`, `build`, `load`, `hold` and `limits`. `folders` have its source.
+
+    Tiling and lowering are imported on first use: a warm start needs neither.
+    """
 
     prior: Mapping[str, float] = PRIOR
 
-    def __init__(self, hardware: Hardware, threads: int | None, *folders: str) -> None:
-        self._hardware, self.threads = hardware, threads or min(os.cpu_count() or 1, 16)
-        self.gpu, self.description = hardware.gpu, hardware.description
-        workers = 2 * self.gpu.multiprocessors
-        self.target = Target(
-            VECTOR_BYTES, 255, workers, part_sizes=_PART_SIZES, light=8192, has_panels=False
-        )
-        version = code_version("backends/gpu", *folders)
-        self.fingerprint = digest(hardware.fingerprint, version)
+    def __init__(self, hardware: GpuDevice, threads: int | None, *folders: str) -> None:
+        self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)
+        self._hardware, self.gpu, self.description = hardware, hardware.gpu, hardware.description
+        workers = tuning.BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
+        target = Target(VECTOR_BYTES, _REGISTERS, workers, part_sizes=tuning.SPLIT_K_SIZES)
+        self.target = replace(target, light=tuning.MAX_RECOMPUTED_TERMS, has_panels=False)
+        self.fingerprint = digest(hardware.fingerprint, code_version("backends/gpu", *folders))
 
-    def tile(self, region: Region, choose: Chooser) -> BlockProgram:
-        return place(region, BlockTiler(choose, self.target, gpu=self.gpu))
+    def tile(self, region: Region, choose: Chooser) -> GpuProgram:
+        from lumora.backends.gpu import placement, policy, thread_mapping, tiler
+        from lumora.compiler.tiling.tiler import tile_region
 
-    def features(self, program: BlockProgram, sizes: Mapping[Var, int], cold: bool) -> Features:
+        region = region.map_values(tiler.merge_reduced_axes)
+        preferences = policy.GpuPolicy(self.gpu, self.target.workers, region)
+        builder = tiler.GpuTileBuilder(choose, self.target, preferences, self.gpu)
+        tiles = tile_region(region, builder)
+        # Threads come before memory: their layouts decide which buffers can stay in registers.
+        return placement.place_buffers(tiles, thread_mapping.map_threads(tiles, builder), builder)
+
+    def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
         return features(program, sizes, self.gpu, cold)
 
-    def lower(self, program: BlockProgram) -> Kernel:
+    def lower(self, program: GpuProgram) -> Kernel:
+        from lumora.backends.gpu.lowering import lower
+
         return lower(program)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
@@ -67,15 +80,15 @@ class GpuBackend:
         raise NotImplementedError
 
     def weights(self, panels: Mapping[Node, Panel | None]) -> dict[Node, DeviceArray]:
-        """Programs that find the same values share one copy."""
-        held = {}
+        """Uploads each weight. Programs that have the same values share one copy."""
+        uploaded = {}
         for node in panels:
             array = node.attr.array
             content = file_origin(array) or hashlib.sha1(raw_bytes(array)).digest()
             key = self._hardware, content, array.shape, array.dtype
             found = _uploaded.get(key)
-            held[node] = _uploaded[key] = self.hold(array) if found is None else found
-        return held
+            uploaded[node] = _uploaded[key] = self.hold(array) if found is None else found
+        return uploaded
 
     def seconds(self, launches: Callable[[], object]) -> float:
         return self._hardware.seconds(launches)

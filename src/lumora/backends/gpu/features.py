@@ -1,177 +1,176 @@
-"""What a block's program asks of the busiest multiprocessor, counted from its stages."""
+"""A GPU's cost features: counts of what a tile program asks of the busiest multiprocessor.
+
+The cost model predicts a time as the sum of each feature times a weight. It starts from the
+weights in `PRIOR`, and fits them to what the autotuner measures.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from math import prod
-from typing import TypeAlias
 
-from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, WARP, WARPS, Gpu
-from lumora.backends.gpu.layouts import Layout
-from lumora.backends.gpu.program import BlockProgram, is_rolled
-from lumora.backends.gpu.tensor_cores import Product
+from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, WARPS, Gpu
+from lumora.backends.gpu.layouts import is_rolled
+from lumora.backends.gpu.program import GpuProgram
+from lumora.backends.gpu.tensor_cores import TensorCoreMatmul
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Axis
-from lumora.compiler.ir.tiles import Stage, stages, stride
+from lumora.compiler.ir.tiles import Stage, accessed_axes, first_tile_value, loads, stages, stride
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Var
+from lumora.graph.index import Sizes, Var
 
-Features: TypeAlias = defaultdict[str, float]
 # Nanoseconds for one of each on an H100, before anything has been measured.
 PRIOR = {
-    "waves": 1500.0,  # A run: its counters, and its step of the plan.
-    "alone": 3000.0,  # One block to a multiprocessor: in a megakernel, so it is for every kernel.
-    "cold": 0.0003,  # A byte from the device's memory, at the rate of the whole device.
-    "fetched": 0.012,  # A byte that one multiprocessor takes from the shared cache,
-    "copied": 0.005,  # or that arrives while it works.
+    "waves": 1500.0,  # A kernel's run: its counters, and its step of the plan.
+    "alone": 3000.0,  # One block to a multiprocessor, which in a megakernel slows every kernel.
+    "cold": 0.0003,  # A byte from device memory, at the rate of the whole device.
+    "fetched": 0.012,  # A byte that one multiprocessor loads from L2.
+    "copied": 0.005,  # Such a byte, if it arrives asynchronously.
     "issue": 1.0,  # An instruction in each of a block's warps.
-    "wavefronts": 0.4,  # A line read from shared memory or the nearest cache.
+    "wavefronts": 0.4,  # A line read from shared memory or L1.
     "tensor": 0.00014,  # An operation of the tensor cores, at their best rate.
-    "trips": 500.0,  # A wait for memory that nothing hides.
+    "trips": 500.0,  # A round trip to memory that nothing hides.
     "barriers": 30.0,
     "spills": 0.5,  # An instruction of a kernel that is short of registers.
 }
+# Instructions for each operation, if not one.
 _INSTRUCTIONS = {"exp2": 4, "log2": 25, "sin": 30, "div": 10, "sqrt": 8, "mod": 40, "bitcast": 0}
-_SECTOR = 32
-_WARP_MMA_RATE = 0.6  # Of the best, on a device that has both kinds.
+_STAGE_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 4  # To set a stage up; for a step of a butterfly.
+_ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
+_MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
+_WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
+_REGISTERS, _BASE_REGISTERS = 256, 56  # A thread's in a lone block, and those that any kernel uses.
+_SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
+_VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
+_RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two slots, and by one.
 
 
-def features(program: BlockProgram, sizes: Mapping[Var, int], gpu: Gpu, cold: bool) -> Features:
-    def first(x: Index) -> int:
-        return x if isinstance(x, int) else max(ix.evaluate(x, lambda var: sizes.get(var, 0)), 0)
-
-    tiles = prod(first(count) for _, count in program.grid)
+def features(program: GpuProgram, sizes: Sizes, gpu: Gpu, cold: bool) -> Mapping[str, float]:
+    """`cold` says that weights come from device memory. States are priced as any other input."""
+    tiles = prod(first_tile_value(count, sizes) for _, count in program.grid)
     busiest = -(-tiles // gpu.multiprocessors)
-    # The blocks of one multiprocessor share its rates, but they wait side by side.
+    # The blocks on one multiprocessor share its throughput, but their waits overlap.
     rounds = -(-busiest // program.resident)
-    total: Features = defaultdict(float, waves=1, alone=program.resident == 1)
-    touched: dict[Access, float] = {}
-    for stage, sweeps in stages(program.usual):
-        times = prod(first(sweep.count) for sweep in sweeps)
-        count = _Count(program, stage, {a: first(a.extent) for a in stage.axes + stage.reduced})
-        for name, amount in count.everything().items():
+    total = defaultdict[str, float](float, waves=1, alone=program.resident == 1)
+    weight_bytes: dict[Access, float] = {}
+    for stage, loops in stages(program.fast_path):
+        times = prod(first_tile_value(loop.count, sizes) for loop in loops)
+        extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
+        cost = _StageCost(program, stage, extents)
+        for name, amount in cost.count().items():
             total[name] += amount * times * (rounds if name in ("trips", "barriers") else busiest)
-        for access in stage.accesses if cold else ():
-            if access.buffer.scope == "weight":  # A state is priced only as it is fetched.
-                touched[access] = min(count.nbytes(access) * times * tiles, access.buffer.nbytes)
-    total["cold"] = sum(touched.values())
-    spilled = max(program.registers + 56 - 256 // program.resident, 0)
-    total["spills"] = total["issue"] * (bool(spilled) + spilled / 32)
+        for access in (x for x in stage.accesses if cold and x.buffer.scope == "weight"):
+            weight_bytes[access] = min(cost.nbytes(access) * times * tiles, access.buffer.nbytes)
+    total["cold"] = sum(weight_bytes.values())
+    spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
+    total["spills"] = total["issue"] * (1 + spilled / _SPILL_STEP) if spilled > 0 else 0
     return total
 
 
-class _Count:
-    def __init__(self, program: BlockProgram, stage: Stage, extents: Mapping[Axis, int]) -> None:
+class _StageCost:
+    """Counts the features of one run of a stage, by one thread block."""
+
+    def __init__(self, program: GpuProgram, stage: Stage, extents: Mapping[Axis, int]) -> None:
         self.program, self.stage, self.extents = program, stage, extents
-        self.layout: Layout = program.layouts[stage]
-        self.counted: Features = defaultdict(float)
-        self.turns = {axis: self.layout.held([axis]) for axis in extents}
-        self.sources = {self.scope(access) for access in stage.accesses if access != stage.target}
-        self.is_looped = "register" not in self.sources
-        for axis in stage.reduced if self.is_looped else ():
-            self.turns[axis] = ix.high(self.layout.vectors_within(axis, extents[axis], 1))
-
-    def scope(self, access: Access) -> str:
-        return self.program.homes.get(access.buffer, access.buffer).scope
-
-    def points(self, free: frozenset[Var]) -> int:
-        """In one thread. What lacks an unrolled axis is computed once for all of it."""
-        is_apart = is_rolled(self.stage, self.layout)
-        return prod(
-            n for a, n in self.turns.items() if a in free or (is_apart and a in self.stage.axes)
-        )
+        self.layout = layout = program.layouts[stage]
+        self.counts = defaultdict[str, float](float, issue=_STAGE_INSTRUCTIONS)
+        self.sources = {program.stored(x.buffer).scope for x in stage.accesses if x != stage.target}
+        # Reduced axes are loops, unless they index registers and so are unrolled in full.
+        self.looped = () if "register" in self.sources else stage.reduced
+        self.per_thread = {axis: layout.per_thread([axis]) for axis in extents}
+        for axis in self.looped:
+            self.per_thread[axis] = ix.high(layout.vectors_within(axis, extents[axis], 1))
 
     def nbytes(self, access: Access) -> int:
         free = ex.load(access).free
         return prod(n for a, n in self.extents.items() if a in free) * access.buffer.dtype.itemsize
 
-    def everything(self) -> Features:
-        stage, counted, layout = self.stage, self.counted, self.layout
-        counted["issue"] += 8
-        self.access(stage.target)
-        if product := self.program.product(stage):
-            self.product(product)
-            return counted
+    def count(self) -> Mapping[str, float]:
+        stage, counts = self.stage, self.counts
+        self._count_access(stage.target)
+        if stage.name in self.program.matmuls:
+            self._count_matmul(self.program.matmuls[stage.name])
+            return counts
         for x in ex.walk([stage.value]):
             if x.op == "load":
-                self.access(x.attr)
+                self._count_access(x.attr)
             elif x.free:
-                counted["issue"] += self.points(x.free) * _INSTRUCTIONS.get(x.op, 1)
-        if stage.kind:
-            results, across = layout.held(stage.axes), layout.bits(stage.reduced)
-            counted["issue"] += prod(self.turns.values()) * (stage.value.op != "mul")
-            counted["issue"] += 4 * results * (across % self.program.warp).bit_count()
-            if warps := (across & self.program.across_warps).bit_count():
-                counted["issue"] += 2 * results * 2**warps
-                counted["barriers"] += 2
+                counts["issue"] += self._evaluations(x.free) * _INSTRUCTIONS.get(x.op, 1)
+        if stage.kind and stage.value.op != "mul":  # A product's addition is fused.
+            counts["issue"] += prod(self.per_thread.values())
+        results = self.layout.per_thread(stage.axes)
+        lanes, warps = self.program.reduction_masks(stage)
+        counts["issue"] += _SHUFFLE_INSTRUCTIONS * results * lanes.bit_count()
+        if warps:
+            counts["issue"] += _ACCESS_INSTRUCTIONS * results * 2 ** warps.bit_count()
+            counts["barriers"] += 2
         if self.sources - {"register", "shared", "swizzled"}:
-            counted["trips"] += self.trips()
-        return counted
+            counts["trips"] += self._round_trips()
+        return counts
 
-    def trips(self) -> float:
+    def _evaluations(self, free: frozenset[Var]) -> int:
+        """How often a thread computes a value: once for all of an unrolled axis that it lacks."""
+        rolled = self.stage.axes if is_rolled(self.stage, self.layout) else ()
+        return prod(n for axis, n in self.per_thread.items() if axis in free or axis in rolled)
+
+    def _round_trips(self) -> float:
         stage, layout = self.stage, self.layout
         if ring := self.program.rings.get(stage.target.buffer):
-            return 0.25 / (ring.depth - 1) ** 2
-        vectors = {
-            a: max(n // (layout.lanes if a == layout.vector_axis else 1), 1)
-            for a, n in self.turns.items()
-        }
+            return _RING_STALL / (ring.depth - 1) ** 2
+        vectors = {a: max(n // layout.lanes_along(a), 1) for a, n in self.per_thread.items()}
         if is_rolled(stage, layout):
             return prod(vectors.values()) / layout.unroll
-        loops = prod(vectors[axis] for axis in stage.reduced) if self.is_looped else 1
-        largest = max((ex.load(a).free for a in stage.accesses), key=self.points)
-        # More than this many vectors do not fit in registers at once.
-        batches = max(self.points(largest) / layout.lanes / (32 // self.program.resident), 1)
-        hidden = 0.5 if stage in self.program.asynchronous else 0
-        return max(-(-loops // layout.unroll), batches) * (1 - hidden)
+        iterations = -(-prod(vectors[axis] for axis in self.looped) // layout.unroll)
+        loaded = max(self._evaluations(ex.load(x).free) for x in stage.accesses) / layout.lanes
+        trips = max(iterations, loaded / (_VECTORS_IN_FLIGHT // self.program.resident), 1)
+        return trips * _ASYNCHRONOUS_STALL if stage in self.program.asynchronous else trips
 
-    def request(self, access: Access) -> tuple[int, int]:
-        """What one instruction of a warp touches: the neighbours in a piece, and the pieces."""
-        layout, run, pieces = self.layout, 1, 1
-        for axis in ex.axes_of(ex.load(access)) & layout.digits.keys():
-            is_dense = stride(access, axis, 2) == 1
-            for i, (size, weight) in enumerate(layout.digits[axis]):
-                is_vector = not (i or weight) and axis == layout.vector_axis
-                in_warp = min(size, max(WARP // weight, 1)) if weight else 1
-                if is_dense:
-                    run *= layout.lanes if is_vector else in_warp
+    def _coalescing(self, access: Access) -> tuple[int, int]:
+        """What one warp's request touches: the elements in a contiguous piece, and the pieces."""
+        layout, length, pieces = self.layout, 1, 1
+        for axis in accessed_axes(access) & layout.digits.keys():
+            is_contiguous = stride(access, axis) == 1
+            for i, (size, thread_stride) in enumerate(layout.digits[axis]):
+                is_vector = i == 0 and not thread_stride and axis == layout.vector_axis
+                threads = min(size, max(WARP // thread_stride, 1)) if thread_stride else 1
+                if is_contiguous:
+                    length *= layout.lanes if is_vector else threads
                 else:
-                    pieces *= in_warp
-                is_dense = is_dense and (is_vector or bool(weight))
-        return run, pieces
+                    pieces *= threads
+                is_contiguous &= is_vector or thread_stride > 0  # A loop's digit leaves gaps.
+        return length, pieces
 
-    def access(self, access: Access) -> None:
-        scope, layout, counted = self.scope(access), self.layout, self.counted
+    def _count_access(self, access: Access) -> None:
+        scope, layout, counts = self.program.stored(access.buffer).scope, self.layout, self.counts
         if scope == "register":
             return
         free, size = ex.load(access).free, access.buffer.dtype.itemsize
-        run, pieces = self.request(access)
-        is_vector = layout.vector_axis in free and stride(access, layout.vector_axis, 2) == 1
-        requests = self.points(free) / (min(layout.lanes, 16 // size) if is_vector else 1)
-        counted["issue"] += 2 * requests
+        length, pieces = self._coalescing(access)
+        is_vector = layout.vector_axis in free and stride(access, layout.vector_axis) == 1
+        lanes = min(layout.lanes, VECTOR_BYTES // size) if is_vector else 1
+        requests = self._evaluations(free) / lanes
+        counts["issue"] += _ACCESS_INSTRUCTIONS * requests
         if scope in ("shared", "swizzled"):
-            counted["wavefronts"] += WARPS * requests * max(run * pieces * size / LINE_BYTES, 1)
-            counted["barriers"] += access == self.stage.target
+            counts["wavefronts"] += WARPS * requests * max(length * pieces * size / LINE_BYTES, 1)
+            counts["barriers"] += 1 if access == self.stage.target else 0
             return
-        counted["wavefronts"] += WARPS * requests * pieces * max(run * size / LINE_BYTES, 1)
-        dense = max(
-            (n for a, n in self.extents.items() if a in free and stride(access, a, 2) == 1),
-            default=1,
-        )
-        is_ahead = self.stage.target.buffer in self.program.rings
-        waste = max(2 * _SECTOR / max(dense * size, 1), 1)
-        counted["copied" if is_ahead else "fetched"] += self.nbytes(access) * waste
+        counts["wavefronts"] += WARPS * requests * pieces * max(length * size / LINE_BYTES, 1)
+        rows = (n for a, n in self.extents.items() if a in free and stride(access, a) == 1)
+        waste = max(_MIN_FETCH_BYTES / max(max(rows, default=1) * size, 1), 1)
+        is_pipelined = self.stage.target.buffer in self.program.rings
+        counts["copied" if is_pipelined else "fetched"] += self.nbytes(access) * waste
 
-    def product(self, product: Product) -> None:
-        mma, (left, _, rows, columns, depth), layout = product
-        counted, deep = self.counted, layout.span(depth)
-        operations = 2 * THREADS * layout.held([rows, columns]) * deep
-        counted["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
-        edges = 8 * layout.held([rows]) + 4 * layout.held([columns]) / mma.warps
-        counted["wavefronts"] += WARPS * edges * deep * 2 / LINE_BYTES / (2 if mma.warps > 1 else 1)
+    def _count_matmul(self, matmul: TensorCoreMatmul) -> None:
+        mma, (left, _, rows, columns, depth), layout, _ = matmul
+        counts, totals = self.counts, layout.per_thread([rows, columns])
+        operations = 2 * THREADS * totals * layout.span(depth)
+        counts["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
+        # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
+        lines = 8 * layout.per_thread([rows]) + 4 * layout.per_thread([columns]) / mma.warps
+        wavefronts = WARPS * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
+        counts["wavefronts"] += wavefronts if mma.warps == 1 else wavefronts / 2
         if self.stage.initial is not ex.load(self.stage.target):
-            counted["issue"] += layout.held([rows, columns])
+            counts["issue"] += totals
         if left.op != "load":
-            counted["issue"] += layout.held([rows, depth])
-        for x in ex.walk([left]):
-            if x.op == "load" and x.attr.buffer not in self.program.padded:
-                self.access(x.attr)
+            counts["issue"] += layout.per_thread([rows, depth])
+        for load in (x for x in loads(left) if x.attr.buffer not in self.program.padded):
+            self._count_access(load.attr)

@@ -1,126 +1,123 @@
-"""Which thread of a block holds which point of a stage.
+"""Thread layouts: which thread of a block computes which point of a stage.
 
-A position along an axis is a number with mixed digits. Each digit is counted either by some bits
-of the thread's number, or by the turns of a loop within the thread. Threads that differ only in
-bits that no axis uses hold the same values.
+As in CuTe or Triton, a position along an axis is a mixed-radix number. Each digit comes either
+from some bits of the thread's number, or from a loop within the thread. Threads that differ only
+in bits that no axis uses compute the same values.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import THREADS
+from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS
 from lumora.compiler.ir.expr import Axis
+from lumora.compiler.ir.tiles import Stage
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, Term, Var
 
 THREAD = Var("thread", 0, THREADS - 1)
-MOST_HELD = 128  # Values of one buffer in a thread's registers.
 
 
 class Digit(NamedTuple):
+    """Its value is `thread // thread_stride % size`. With no stride, a loop counts it instead."""
+
     size: int
-    weight: int = 0  # The thread's number is divided by this. With 0, a loop counts the digit.
+    thread_stride: int = 0
 
 
-Digits = tuple[Digit, ...]  # The least significant first.
+class ThreadLayout(NamedTuple):
+    """Each axis's digits, least significant first. `lanes` along `vector_axis` move as a vector."""
 
-
-@dataclass(frozen=True)
-class Layout:
-    """`lanes` neighbours along `vector_axis` lie in one thread, and can move as one vector."""
-
-    digits: Mapping[Axis, Digits]
+    digits: Mapping[Axis, tuple[Digit, ...]]
     vector_axis: Axis | None = None
     lanes: int = 1
     unroll: int = 1  # Of the loop over a reduced axis.
 
-    def held(self, axes: Iterable[Axis]) -> int:
+    def per_thread(self, axes: Iterable[Axis]) -> int:
         """How many points of these axes one thread has."""
-        return prod(d.size for axis in axes for d in self.digits[axis] if not d.weight)
+        return prod(d.size for axis in axes for d in self.digits[axis] if not d.thread_stride)
 
     def span(self, axis: Axis) -> int:
+        """How many positions of `axis` the whole block covers, with any padding."""
         return prod(digit.size for digit in self.digits[axis])
 
-    def bits(self, axes: Iterable[Axis]) -> int:
-        """The bits of a thread's number that tell points of these axes apart."""
-        return sum((d.size - 1) * d.weight for axis in axes for d in self.digits[axis])
+    def lanes_along(self, axis: Axis) -> int:
+        return self.lanes if axis == self.vector_axis else 1
 
-    def position(self, axis: Axis, turn: Index) -> Index:
-        """Where a thread's point number `turn` lies."""
+    def thread_mask(self, axes: Iterable[Axis]) -> int:
+        """The bits of a thread's number that tell points of these axes apart."""
+        return sum((d.size - 1) * d.thread_stride for axis in axes for d in self.digits[axis])
+
+    def position(self, axis: Axis, number: Index) -> Index:
+        """The position along `axis` of a thread's point with that `number`."""
         total: Index = 0
         step = 1
         for digit in self.digits[axis]:
-            if digit.weight:
-                value = thread_digit(digit)
+            if digit.thread_stride:
+                value = thread_digit(*digit)
             else:
-                turn, value = ix.divide(turn, digit.size)
+                number, value = ix.divide(number, digit.size)
             total, step = total + value * step, step * digit.size
         return total
 
     def vectors_within(self, axis: Axis, extent: Index, lanes: int) -> Index:
         """How many vectors a thread must take, for the block to cover `extent`."""
-        *lower, top = self.digits[axis] or (Digit(1),)
-        if top.weight:
-            return self.held([axis]) // lanes
-        step, held = prod(d.size for d in lower), prod(d.size for d in lower if not d.weight)
-        if held % lanes:
+        top = self.digits[axis][-1] if self.digits[axis] else Digit(1)
+        if top.thread_stride:
+            return self.per_thread([axis]) // lanes
+        # Each step of the top digit covers `step` positions, of which a thread has `own`.
+        step, own = self.span(axis) // top.size, self.per_thread([axis]) // top.size
+        if own % lanes:
             return ix.ceil_div(extent, step * lanes)
-        return ix.ceil_div(extent, step) * (held // lanes)
+        return ix.ceil_div(extent, step) * (own // lanes)
 
     def __str__(self) -> str:
-        def show(digits: Digits) -> str:
-            return " x ".join(f"{d.size}{' threads' * bool(d.weight)}" for d in digits[::-1]) or "1"
+        def show(digits: tuple[Digit, ...]) -> str:
+            parts = (f"{size} threads" if stride else str(size) for size, stride in digits[::-1])
+            return " x ".join(parts) or "1"
 
         return ", ".join(f"{axis}: {show(digits)}" for axis, digits in self.digits.items())
 
 
-def thread_digit(digit: Digit) -> Index:
-    return ix.divide(ix.divide(THREAD.index, digit.weight)[0], digit.size)[1]
+Layouts = Mapping[Stage, ThreadLayout]
+
+
+def is_rolled(stage: Stage, layout: ThreadLayout) -> bool:
+    """Whether a thread finishes one vector at a time, rather than hold all of its results."""
+    return bool(stage.serial) or layout.per_thread(stage.axes) > MAX_VALUES_PER_THREAD
+
+
+def results_at_once(stage: Stage, layout: ThreadLayout) -> int:
+    if is_rolled(stage, layout):
+        return layout.lanes if layout.vector_axis in stage.axes else 1
+    return layout.per_thread(stage.axes)
+
+
+def thread_digit(size: int, stride: int) -> Index:
+    return ix.divide(ix.divide(THREAD.index, stride)[0], size)[1]
 
 
 def thread_bits(mask: int) -> Index:
-    """The bits of the thread's number that `mask` selects, pushed together."""
-    weights = [1 << bit for bit in range(mask.bit_length()) if mask >> bit & 1]
-    runs = covering([Digit(2, weight) for weight in weights], 1)
-    return Layout({_ANY: runs}).position(_ANY, 0)
+    """The bits of the thread's number that `mask` selects, packed together."""
+    bits = [Digit(2, 1 << bit) for bit in range(mask.bit_length()) if mask >> bit & 1]
+    axis = Axis("any", 1)
+    return ThreadLayout({axis: covering(bits)}).position(axis, 0)
 
 
-_ANY = Axis("any", 1)
-
-
-def covering(digits: Sequence[Digit], size: int) -> Digits:
-    """These digits, and a loop for the rest of `size`, in the one form that equal ones share."""
+def covering(digits: Sequence[Digit], length: int = 1) -> tuple[Digit, ...]:
+    """These digits, then a loop for the rest of `length`, merged into a canonical form."""
     merged: list[Digit] = []
-    for digit in (*digits, Digit(-(-size // prod(d.size for d in digits)))):
-        if merged and digit.weight == merged[-1].weight * merged[-1].size:
-            merged[-1] = Digit(merged[-1].size * digit.size, merged[-1].weight)
+    for digit in (*digits, Digit(-(-length // prod(d.size for d in digits)))):
+        if merged and digit.thread_stride == merged[-1].thread_stride * merged[-1].size:
+            merged[-1] = Digit(merged[-1].size * digit.size, merged[-1].thread_stride)
         elif digit.size > 1:
             merged.append(digit)
     return tuple(merged)
 
 
-def arrange(
-    threads: Mapping[Axis, int], vector_axis: Axis | None = None, lanes: int = 1, unroll: int = 1
-) -> Layout:
-    """Neighbouring threads go along the first of the axes."""
-    digits, weight = {}, 1
-    for axis, count in threads.items():
-        vector = Digit(lanes if axis == vector_axis else 1)
-        digits[axis] = covering([vector, Digit(count, weight)], axis.high + 1)
-        weight *= count
-    return Layout(digits, vector_axis, lanes, unroll)
-
-
-def power_above(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def power_below(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)
+    """The greatest power of two that is at most `n`, or 1."""
+    return 1 << max(n, 1).bit_length() - 1
 
 
 def alignment(x: Index) -> int:
@@ -137,7 +134,7 @@ def _atom_alignment(atom: Atom) -> int:
 
 
 def index_type(x: Index) -> str:
-    """The narrower type if no partial sum can overflow it: 64-bit arithmetic is slow."""
+    """`i32` if no partial sum of `x` can overflow it, since 64-bit arithmetic is slow."""
     terms, constant = ix.parts(x)
-    most = abs(constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in terms)
-    return "i32" if most < 2**31 else "i64"
+    largest = abs(constant) + sum(abs(c) * max(-atom.low, atom.high) for atom, c in terms)
+    return "i32" if largest < 2**31 else "i64"

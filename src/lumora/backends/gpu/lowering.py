@@ -1,194 +1,163 @@
-"""A block's program becomes the loops of one thread, with barriers where threads must meet."""
+"""Lowers a GPU's tile program to the loops of one thread.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+This file orders the stages, inserts barriers where threads depend on one another, and pipelines
+the copies of block loops. `stage_lowering.py` emits each stage.
+"""
 
-from lumora.backends.gpu.layouts import Layout
-from lumora.backends.gpu.matrices import settle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from lumora.backends.gpu.layouts import ThreadLayout
+from lumora.backends.gpu.mma_lowering import fence_registers
 from lumora.backends.gpu.placement import aligned_bytes
-from lumora.backends.gpu.points import Point, every, only_if
-from lumora.backends.gpu.program import BlockProgram
-from lumora.backends.gpu.stages import StageLowering, emit_asynchronous_copy
+from lumora.backends.gpu.points import ThreadPoint, only_if
+from lumora.backends.gpu.program import GpuProgram
+from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
+from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Buffer, Expr
-from lumora.compiler.ir.loops import Call, For, Kernel
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, stages
+from lumora.compiler.ir.loops import For, Kernel
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, loads, stages
 from lumora.compiler.lowering.emitter import Emitter
+from lumora.compiler.tiling.skipping import all_of
 from lumora.graph.index import Index, Var
 
 
-class Pending(NamedTuple):
-    """What has happened to buffers that threads share, since they last met."""
-
-    read: frozenset[Buffer] = frozenset()
-    written: frozenset[Buffer] = frozenset()
-    is_copying: bool = False
-
-    def __or__(self, other: "Pending") -> "Pending":
-        is_copying = self.is_copying or other.is_copying
-        return Pending(self.read | other.read, self.written | other.written, is_copying)
-
-
-def lower(program: BlockProgram) -> Kernel:
+def lower(program: GpuProgram) -> Kernel:
     program.verify()
-    block = _Block(program)
-    block.steps(program.body)
-    if any(block.pending):  # The next tile uses the same memory.
-        block.barrier()
+    thread = _ThreadLowering(program)
+    thread.emit_steps(program.body)
+    if thread.hazards:  # The next tile uses the same memory.
+        thread.barrier()
     offsets, ends = {}, {"shared": 0, "local": 0}
-    for home in sorted(program.homes.values(), key=lambda home: home.scope != "swizzled"):
-        if home.scope != "register":
-            memory = "local" if home.scope == "local" else "shared"
-            offsets[home] = ends[memory]
-            ends[memory] += aligned_bytes(home)
-    fields = program.buffers, program.sizes, program.grid, offsets, ends["local"], block.out.body
-    kernel = Kernel(*fields, ends["shared"], program.resident)
-    kernel.verify()
-    return kernel
+    # Swizzled buffers need the strictest alignment, so they come first.
+    for buffer in sorted(program.storage.values(), key=lambda x: x.scope != "swizzled"):
+        if buffer.scope != "register":
+            memory = "local" if buffer.scope == "local" else "shared"
+            offsets[buffer] = ends[memory]
+            ends[memory] += aligned_bytes(buffer)
+    fields = program.buffers, program.sizes, program.grid, offsets, ends["local"], thread.out.body
+    return Kernel(*fields, shared_bytes=ends["shared"], resident=program.resident)
 
 
-class _Block:
-    def __init__(self, program: BlockProgram) -> None:
-        self.program, self.out, self.pending = program, Emitter(()), Pending()
-        self.has_groups = any(home.scope == "swizzled" for home in program.homes.values())
+class _ThreadLowering:
+    def __init__(self, program: GpuProgram) -> None:
+        self.program, self.out = program, Emitter()
+        # Each `read`, `write` and asynchronous `copy` of a shared buffer since the last barrier.
+        self.hazards = frozenset[tuple[str, Buffer]]()
 
-    def call(self, name: str, *constants: int) -> None:
-        self.out.body.append(Call(name, (), constants))
-
-    def start(self, stage: Stage | None, given: Mapping[Var, Index] | None = None) -> Point:
-        layout = self.program.layouts[stage] if stage else Layout({})
-        return Point(self.out, self.program, layout, given or {})
+    def _start(self, stage: Stage, block: Mapping[Var, Index]) -> ThreadPoint:
+        return ThreadPoint(self.out, self.program, self.program.layouts[stage], block)
 
     def barrier(self) -> None:
-        if self.pending.is_copying:
-            self.call("await_copies", 0)
-        if self.has_groups:
-            self.call("publish_to_products")
-        self.call("barrier")
-        self.pending = Pending()
+        if any(kind == "copy" for kind, _ in self.hazards):
+            self.out.call("await_copies", 0)
+        if any(buffer.scope == "swizzled" for buffer in self.program.storage.values()):
+            self.out.call("publish_to_products")
+        self.out.call("barrier")
+        self.hazards = frozenset()
 
-    def common(self, buffers: Sequence[Buffer]) -> frozenset[Buffer]:
-        """The homes of those that the block's threads share."""
-        homes = (self.program.homes.get(buffer, buffer) for buffer in buffers)
-        return frozenset(home for home in homes if home.scope in ("shared", "swizzled", "local"))
+    def _hazards(self, kind: str, buffers: Iterable[Buffer]) -> set[tuple[str, Buffer]]:
+        stored = map(self.program.stored, buffers)
+        return {(kind, x) for x in stored if x.scope in ("shared", "swizzled", "local")}
 
-    def touch(self, read: Sequence[Buffer], written: Sequence[Buffer]) -> None:
-        """Meet first, if another thread may still be using these buffers in another way."""
-        reads, writes, before = self.common(read), self.common(written), self.pending
-        if reads & before.written or writes & (before.read | before.written):
+    def _synchronise(self, read: list[Buffer], written: list[Buffer]) -> None:
+        """Notes these accesses, after a barrier if they conflict with another thread's."""
+        if self.hazards & (self._hazards("write", read + written) | self._hazards("read", written)):
             self.barrier()
-        self.pending |= Pending(reads, writes)
+        self.hazards |= self._hazards("read", read) | self._hazards("write", written)
 
-    def steps(self, steps: Sequence[Step], lags: bool = False) -> None:
-        # Copies start first, so that they run beside the stages before their readers.
+    def emit_steps(self, steps: Sequence[Step], overlaps: bool = False) -> None:
+        # Asynchronous copies start first, so that they overlap the stages before their readers.
         for step in sorted(steps, key=lambda step: step not in self.program.asynchronous):
-            if isinstance(step, Stage):
-                self.stage(step, lags)
+            if isinstance(step, BlockLoop):
+                self._emit_loop(step)
             elif isinstance(step, Conditional):
-                self.touch([x.attr.buffer for x in ex.walk([step.condition]) if x.op == "load"], [])
-                before = self.pending
-                with only_if(self.out, self.start(None).expr(step.condition)):
-                    self.steps(step.body)
-                self.pending |= before
-            else:
-                self.sweep(step)
+                self._synchronise([x.attr.buffer for x in loads(step.condition)], [])
+                before, scalar = self.hazards, ThreadPoint(self.out, self.program, ThreadLayout({}))
+                with only_if(self.out, scalar.expr(step.condition)):
+                    self.emit_steps(step.body)
+                self.hazards |= before  # A barrier inside the branch may not have run.
+            elif step.target.buffer not in self.program.rings:
+                self._emit_stage(step, overlaps)
 
-    def stage(self, stage: Stage, lags: bool) -> None:
-        target = stage.target.buffer
-        if target in self.program.rings:
-            return
-        read = [
-            x.attr.buffer
-            for x in ex.walk([stage.value, stage.initial or stage.value])
-            if x.op == "load"
-        ]
-        exchange = [self.program.exchanges[stage]] if stage in self.program.exchanges else []
-        self.touch(read, [target, *exchange])
-        with self.out.loop(1):
+    def _emit_stage(self, stage: Stage, overlaps: bool) -> None:
+        read = [x.attr.buffer for x in loads(stage.value, stage.initial or stage.value)]
+        partials = [self.program.partials[stage]] if stage in self.program.partials else []
+        self._synchronise(read, [stage.target.buffer, *partials])
+        with self.out.scope():
             if stage in self.program.asynchronous:
-                emit_asynchronous_copy(stage, self.start(stage))
-                self.call("commit_copies")
-                self.pending |= Pending(is_copying=True)
-                return
-            StageLowering(stage, self.start(stage), self.barrier).emit(lags)
-        if exchange:  # Its barrier is behind it, but the stage went on.
-            self.touch([*read, *exchange], [target])
+                emit_asynchronous_copy(stage, self._start(stage, {}))
+                self.out.call("commit_copies")
+                self.hazards |= self._hazards("copy", [stage.target.buffer])
+            else:
+                StageLowering(stage, self._start(stage, {}), self.barrier).emit(overlaps)
+        if partials:  # The stage had a barrier of its own, and made these accesses after it.
+            self._synchronise([*read, *partials], [stage.target.buffer])
 
-    def sweep(self, sweep: BlockLoop) -> None:
-        copies = list(self.ring_copies(sweep.body, []))
-        if copies:
-            self.pipeline(sweep, copies)
+    def _emit_loop(self, loop: BlockLoop) -> None:
+        if copies := [*self._ring_copies(loop.body, TRUE)]:
+            self._emit_pipeline(loop, copies)
             return
-        before = self.pending
-        written = {self.program.homes.get(s.target.buffer) for s, _ in stages(sweep.body)}
-        written |= {self.program.exchanges.get(s) for s, _ in stages(sweep.body)}
-        with self.out.inside(For(sweep.block, sweep.count, [], 1)):
-            self.steps(sweep.body)
-            if written & (self.pending.read | self.pending.written):
+        before, inner = self.hazards, [stage for stage, _ in stages(loop.body)]
+        written = [stage.target.buffer for stage in inner]
+        written += [buffer for stage, buffer in self.program.partials.items() if stage in inner]
+        with self.out.inside(For(loop.block, loop.count, [], 1)):
+            self.emit_steps(loop.body)
+            # The next iteration will write these buffers again.
+            if self.hazards & (self._hazards("read", written) | self._hazards("write", written)):
                 self.barrier()
-        self.pending |= before
+        self.hazards |= before
 
-    def ring_copies(
-        self, steps: Sequence[Step], conditions: list[Expr]
-    ) -> Iterator[tuple[Stage, Expr]]:
-        """Each with what can be known beforehand about whether its block is needed."""
+    def _ring_copies(self, steps: Sequence[Step], test: Expr) -> Iterator[tuple[Stage, Expr]]:
+        """The copies into ring buffers, each under those of its conditions that need no data."""
         for step in steps:
             if isinstance(step, Conditional):
-                is_known = all(x.op != "load" for x in ex.walk([step.condition]))
-                yield from self.ring_copies(step.body, conditions + [step.condition] * is_known)
+                known = test if loads(step.condition) else all_of([test, step.condition])
+                yield from self._ring_copies(step.body, known)
             elif isinstance(step, Stage) and step.target.buffer in self.program.rings:
-                yield step, every(conditions)
+                yield step, test
 
-    def pipeline(self, sweep: BlockLoop, copies: list[tuple[Stage, Expr]]) -> None:
-        """Each turn waits for its own block, and starts the copies into the slot that is free."""
-        buffers = [stage.target.buffer for stage, _ in copies]
-        depth, lagging = self.program.rings[buffers[0]].depth, self.lagging(sweep)
-        ahead = depth - 1 - bool(lagging)
+    def _emit_pipeline(self, loop: BlockLoop, copies: list[tuple[Stage, Expr]]) -> None:
+        """Each iteration waits for its own block, and starts the copy of a later one."""
+        out, buffers = self.out, [stage.target.buffer for stage, _ in copies]
+        overlapping = self._overlapping_totals(loop)
+        # A product that is still running keeps its slot, so the copies run one block less ahead.
+        ahead = self.program.rings[buffers[0]].depth - (2 if overlapping else 1)
 
-        def fetch(block: Index) -> None:
+        def prefetch(block: Index) -> None:
             for stage, is_needed in copies:
-                exists = ex.holds(sweep.count - 1 - block)
-                with only_if(
-                    self.out, every([exists, ex.substitute(is_needed, {sweep.block: block})])
-                ):
-                    emit_asynchronous_copy(stage, self.start(stage, {sweep.block: block}))
-            self.call("commit_copies")
+                exists = ex.holds(loop.count - 1 - block)
+                with only_if(out, exists, ex.substitute(is_needed, {loop.block: block})):
+                    emit_asynchronous_copy(stage, self._start(stage, {loop.block: block}))
+            out.call("commit_copies")
 
-        self.touch([], buffers)
-        with self.out.loop(ahead, 1) as block:
-            fetch(block)
-        for totals in lagging:
-            settle(self.start(None), totals)
-        before, self.pending = self.pending | Pending(is_copying=True), Pending()
-        with self.out.inside(For(sweep.block, sweep.count, [], 1)):
-            self.call("await_copies", ahead - 1)
+        self._synchronise([], buffers)
+        with out.loop(ahead, 1) as block:
+            prefetch(block)
+        fence_registers(out, *overlapping)
+        before, self.hazards = self.hazards | self._hazards("copy", buffers), frozenset()
+        with out.inside(For(loop.block, loop.count, [], 1)):
+            out.call("await_copies", ahead - 1)
             self.barrier()
-            fetch(sweep.block.index + ahead)
-            self.steps(sweep.body, bool(lagging))
-        if lagging:
-            self.call("await_products", 0)
-        for totals in lagging:
-            settle(self.start(None), totals)
-        self.pending |= before
+            prefetch(loop.block.index + ahead)
+            self.emit_steps(loop.body, bool(overlapping))
+        if overlapping:
+            out.call("await_products", 0)
+        fence_registers(out, *overlapping)
+        self.hazards |= before
 
-    def lagging(self, sweep: BlockLoop) -> list[Buffer]:
-        """The totals of a sweep that only multiplies rings: no turn waits for its product."""
-        rings, totals = self.program.rings, []
-        for step in sweep.body:
-            if isinstance(step, Stage) and step.target.buffer in rings:
-                continue
-            product = self.program.product(step) if isinstance(step, Stage) else None
-            if not isinstance(step, Stage) or not product or product.mma.warps == 1:
-                return []
-            operands = [x.attr.buffer for x in product.factors[:2] if x.op == "load"]
-            is_ringed = len(operands) == 2 and all(
-                b in rings and rings[b].depth > 2 for b in operands
-            )
-            totals.append(self.program.homes[step.target.buffer])
-            if (
-                not is_ringed
-                or step.initial is not ex.load(step.target)
-                or totals[-1].scope != "register"
-            ):
-                return []
-        return totals
+    def _overlapping_totals(self, loop: BlockLoop) -> list[Buffer]:
+        """The loop's totals, if it only multiplies ring buffers: then no iteration awaits them."""
+        rest = [x for x, _ in stages(loop.body) if x.target.buffer not in self.program.rings]
+        if all(isinstance(step, Stage) for step in loop.body) and all(map(self._can_overlap, rest)):
+            return [self.program.stored(stage.target.buffer) for stage in rest]
+        return []
+
+    def _can_overlap(self, stage: Stage) -> bool:
+        """Whether a group of warps accumulates it in place, from rings that have a spare slot."""
+        program, matmul = self.program, self.program.matmuls.get(stage.name)
+        if not matmul or matmul.mma.warps == 1 or stage.initial is not ex.load(stage.target):
+            return False
+        rings = (x.op == "load" and program.rings.get(x.attr.buffer) for x in matmul.operands[:2])
+        in_registers = program.stored(stage.target.buffer).scope == "register"
+        return in_registers and all(ring and ring.depth > 2 for ring in rings)

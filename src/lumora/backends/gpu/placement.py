@@ -1,222 +1,131 @@
-"""Threads for each stage, and memory for each local buffer.
+"""Places each local buffer in registers, shared memory or device memory, and sizes pipelines."""
 
-A buffer stays in registers if every stage that touches it gives each of its points to the same
-threads. So a stage takes over the layout of its largest operand where it can.
-"""
+from collections import defaultdict
+from collections.abc import Iterable
 
-from collections.abc import Mapping
-from dataclasses import replace
-
-from lumora.backends.gpu import spreading
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
-from lumora.backends.gpu.layouts import Layout, alignment
-from lumora.backends.gpu.program import BlockProgram, Ring, is_rolled, results_at_once
-from lumora.backends.gpu.tiler import BlockTiler, merge_reduced_axes
-from lumora.compiler.choices import Chooser
-from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis, Buffer, Region
-from lumora.compiler.ir.tiles import BlockLoop, Stage, TileProgram, stages, stride
+from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
+from lumora.backends.gpu.program import GpuProgram, RingBuffer
+from lumora.backends.gpu.tiler import GpuTileBuilder
+from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.tiles import BlockLoop, Stage, TileProgram, access_at, stages, stride
 from lumora.graph import index as ix
-from lumora.graph.index import Var
-
-FEW_REGISTERS = 56  # With more than these kept, a thread needs a whole multiprocessor's share.
 
 
-def place(region: Region, tiler: BlockTiler) -> BlockProgram:
-    tiles = tiler.tile(region.map_values(merge_reduced_axes))
-    layouts = _layouts(tiles, tiler)
-    usual = {stage: layouts[stage] for stage, _ in stages(tiles.usual)}
-    homes, across_warps = _in_registers(layouts, tiler), THREADS - tiler.gpu.warp
-    exchanges = {
-        stage: Buffer(f"{stage.target.buffer.name}_parts", stage.value.dtype, shape, "local")
-        for stage, layout in layouts.items()
-        if layout.bits(stage.reduced) & across_warps
-        for threads in [layout.bits(stage.axes) | layout.bits(stage.reduced) & across_warps]
-        for shape in [(results_at_once(stage, layout), 1 << threads.bit_count())]
-    }
-    # What tensor cores read comes first, for it has no other place; the largest of the rest, last.
-    wanted = [b for b in [*tiles.locals, *exchanges.values()] if b not in homes]
-    # A fallback leaves shared memory to the steps that ordinary inputs take.
-    shareable = {b for stage in usual for b in (stage.target.buffer, exchanges.get(stage))}
+def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder) -> GpuProgram:
+    gpu, policy = builder.gpu, builder.policy
+    fast_path = {stage: layouts[stage] for stage, _ in stages(tiles.fast_path)}
+    storage = _in_registers(layouts, builder.copies)
+    partials = _cross_warp_buffers(layouts, gpu.warp)
+    registers = policy.estimate_registers(fast_path, {*storage}, {*builder.matmuls})
+
+    # What tensor cores read must be in shared memory, so it goes first; then the rest, by size.
+    remaining = [x for x in [*tiles.locals, *partials.values()] if x not in storage]
+    # A fallback's buffers leave shared memory to the fast path.
+    eligible = {x for stage in fast_path for x in (stage.target.buffer, partials.get(stage))}
     used = 0
-    for buffer in sorted(wanted, key=lambda b: (b not in tiler.padded, b.nbytes)):
-        home = _in_shared(buffer, buffer in exchanges.values())
-        fits = buffer in shareable and used + aligned_bytes(home) <= tiler.gpu.shared_bytes
-        homes[buffer] = home if fits else buffer
-        used += aligned_bytes(home) * fits
-    copies = {
-        stage: sweeps[-1] if sweeps else None
-        for stage, sweeps in stages(tiles.body)
-        if tiler.gpu.copies_ahead and stage.target.buffer in tiler.copies
-        if _is_plain_copy(stage, layouts[stage], homes)
-    }
-    registers = _registers(usual, homes, tiler)
-    options = [1, 2] if registers > FEW_REGISTERS else [2, 1]
-    resident = tiler.choose("resident", options if used <= tiler.gpu.room(2) else [1])
-    rings = _rings(copies, homes, tiler.gpu.room(resident) - used, tiler)
-    for buffer, ring in rings.items():
-        home = homes[buffer]
-        panel = home.panel and (home.panel[0] + 1, *home.panel[1:])
-        homes[buffer] = home._replace(shape=(ring.depth, *home.shape), panel=panel)
-    return BlockProgram(
+    for buffer in sorted(remaining, key=lambda x: (x not in builder.padded, x.nbytes)):
+        shared = _in_shared_memory(buffer, pad_rows=buffer not in partials.values())
+        storage[buffer] = buffer
+        if buffer in eligible and used + aligned_bytes(shared) <= gpu.shared_bytes:
+            storage[buffer], used = shared, used + aligned_bytes(shared)
+
+    copies = (x for x in layouts if gpu.copies_ahead and x.target.buffer in builder.copies)
+    asynchronous = {x for x in copies if _can_be_asynchronous(x, layouts[x], storage)}
+    in_loops = {x: loops[-1] for x, loops in stages(tiles.body) if loops and x in asynchronous}
+    fitting = [n for n in policy.resident_blocks(registers) if used <= gpu.shared_bytes_each(n)]
+    resident = builder.choose("resident", [*fitting, 1])
+    rings = _add_rings(builder, in_loops, storage, gpu.shared_bytes_each(resident) - used)
+    return GpuProgram(
         **vars(tiles),
         layouts=layouts,
-        homes=homes,
-        exchanges={stage: homes[buffer] for stage, buffer in exchanges.items()},
-        products=tiler.products,
-        padded=tiler.padded,
-        asynchronous=frozenset(copies),
+        storage=storage,
+        partials={stage: storage[buffer] for stage, buffer in partials.items()},
+        matmuls=builder.matmuls,
+        padded=builder.padded,
+        asynchronous=frozenset(asynchronous),
         rings=rings,
         registers=registers,
         resident=resident,
-        warp=tiler.gpu.warp,
+        warp=gpu.warp,
     )
 
 
 def aligned_bytes(buffer: Buffer) -> int:
-    """Swizzling repeats every eight lines."""
+    """Its size in whole lines. The swizzle of a buffer in panels repeats every eight lines."""
     return buffer.nbytes + -buffer.nbytes % (LINE_BYTES * (8 if buffer.panel else 1))
 
 
-def _axes(access: Access) -> set[Axis]:
-    return ex.axes_of(ex.load(access))
-
-
-def _layouts(tiles: TileProgram, tiler: BlockTiler) -> dict[Stage, Layout]:
-    ordered = [stage for stage, _ in stages(tiles.body)]
-    totals = {stage.target.buffer for stage in ordered if stage.kind}
-    layouts: dict[Stage, Layout] = {}
-    makers: dict[Buffer, Layout] = {}
-    usual = {stage for stage, _ in stages(tiles.usual)}
-    choosers = {stage: tiler.choose if stage in usual else Chooser({}) for stage in ordered}
-    waiting = []
-    for stage in ordered:
-        # A total is set and read before its reduction, which has to choose first.
-        if not stage.kind and any(a.buffer in totals - makers.keys() for a in stage.accesses):
-            waiting.append(stage)
-            continue
-        layouts[stage] = _layout(stage, makers, tiler, choosers[stage])
-        makers |= (
-            {} if stage.target.buffer in tiler.copies else {stage.target.buffer: layouts[stage]}
-        )
-    layouts |= {stage: _layout(stage, makers, tiler, choosers[stage]) for stage in waiting}
-    return {stage: layouts[stage] for stage in ordered}
-
-
-def _layout(
-    stage: Stage, makers: Mapping[Buffer, Layout], tiler: BlockTiler, choose: Chooser
-) -> Layout:
-    buffer, axes = stage.target.buffer, [*stage.axes, *stage.reduced]
-    name = tiler.decisions.get(buffer, buffer.name)
-    if stage.kind and buffer in tiler.products:
-        return tiler.products[buffer].layout
-    if stage.kind and (pair := spreading.product_axes(stage.value, stage.axes, stage.reduced)):
-        return spreading.for_product(stage, pair[0], pair[1], choose, name)
-    for access in stage.accesses if not stage.serial else ():
-        if (given := makers.get(access.buffer)) and _axes(access) == {*axes}:
-            digits = {axis: given.digits[axis] for axis in axes}
-            return replace(given, digits=digits) if given.vector_axis in axes else Layout(digits)
-    read = [
-        x.attr for x in ex.walk([stage.value]) if x.op == "load" and x.attr.buffer not in makers
-    ]
-    if stage.kind:
-        lead = max(read, key=spreading.bytes_accessed, default=None)
-        return spreading.for_reduction(stage, lead, choose, name)
-    if buffer in tiler.padded:  # The copy covers the padding too.
-        longer = {a: Axis(a.name, n) for a, n in tiler.padded[buffer].items()}
-        values: dict[Var, ix.Index] = {old: new.index for old, new in longer.items()}
-        to = ex.substitute(ex.load(stage.target), values).attr
-        layout = spreading.for_map(Stage(to, stage.value, tuple(longer.values())), to)
-        digits = {old: layout.digits[new] for old, new in longer.items()}
-        return Layout(digits, stage.axes[-1], layout.lanes)
-    whole = [access for access in read if _axes(access) == {*axes} and buffer.scope == "local"]
-    return spreading.for_map(stage, whole[0] if whole else stage.target)
-
-
-def _in_registers(layouts: Mapping[Stage, Layout], tiler: BlockTiler) -> dict[Buffer, Buffer]:
-    digits: dict[Buffer, set[tuple[object, ...]]] = {}
-    shapes, refused = {}, set(tiler.copies)
+def _in_registers(layouts: Layouts, copies: Iterable[Buffer]) -> dict[Buffer, Buffer]:
+    """Each thread's part of the buffers whose points every stage gives to the same threads."""
+    seen = defaultdict[Buffer, set[object]](set)
+    parts, refused = {}, set(copies)
     for stage, layout in layouts.items():
-        for buffer, at, _ in (a for a in stage.accesses if a.buffer.scope == "local"):
-            axes = [[axis for axis in layout.digits if axis in ix.free(i)] for i in at]
-            digits.setdefault(buffer, set()).add(
-                tuple(layout.digits[a] for own in axes for a in own)
-            )
-            shapes[buffer] = tuple(layout.held(own) for own in axes)
-            refused |= {buffer} if is_rolled(stage, layout) and any(axes) else set()
-    return {
-        buffer: buffer._replace(shape=shape, scope="register")
-        for buffer, shape in shapes.items()
-        if len(digits[buffer]) == 1 and buffer not in refused
-    }
+        for buffer, at, _ in (x for x in stage.accesses if x.buffer.scope == "local"):
+            dimensions = [[axis for axis in layout.digits if axis in ix.free(i)] for i in at]
+            seen[buffer].add(tuple(layout.digits[axis] for axes in dimensions for axis in axes))
+            shape = tuple(map(layout.per_thread, dimensions))
+            parts[buffer] = buffer._replace(shape=shape, scope="register")
+            if is_rolled(stage, layout) and any(dimensions):  # A loop cannot index registers.
+                refused.add(buffer)
+    return {x: part for x, part in parts.items() if len(seen[x]) == 1 and x not in refused}
 
 
-def _in_shared(buffer: Buffer, is_exchange: bool) -> Buffer:
-    """Rows are padded by a vector, so that those of one column lie in different banks."""
+def _cross_warp_buffers(layouts: Layouts, warp: int) -> dict[Stage, Buffer]:
+    """For each reduction that spans warps, the buffer in which they exchange partial results."""
+    buffers = {}
+    for stage, layout in layouts.items():
+        if warps := layout.thread_mask(stage.reduced) & (THREADS - warp):
+            writers = 1 << (layout.thread_mask(stage.axes) | warps).bit_count()
+            name, results = f"{stage.target.buffer.name}_parts", results_at_once(stage, layout)
+            buffers[stage] = Buffer(name, stage.value.dtype, (results, writers), "local")
+    return buffers
+
+
+def _in_shared_memory(buffer: Buffer, pad_rows: bool) -> Buffer:
+    """Rows of an even number of vectors get one more, so that a column has no bank conflicts."""
     if buffer.panel:
         return buffer._replace(scope="swizzled")
     *rows, last = buffer.shape or (1,)
-    if rows and not is_exchange and ix.high(last) * buffer.dtype.itemsize % (2 * VECTOR_BYTES) == 0:
+    if rows and pad_rows and ix.high(last) * buffer.dtype.itemsize % (2 * VECTOR_BYTES) == 0:
         buffer = buffer._replace(shape=(*rows, last + VECTOR_BYTES // buffer.dtype.itemsize))
     return buffer._replace(scope="shared")
 
 
-def _is_plain_copy(stage: Stage, layout: Layout, homes: Mapping[Buffer, Buffer]) -> bool:
-    """Whether the stage moves aligned vectors from the device's memory to shared memory."""
+def _can_be_asynchronous(stage: Stage, layout: ThreadLayout, storage: dict[Buffer, Buffer]) -> bool:
+    """Whether the stage only moves aligned words or vectors from device memory to shared memory."""
     axis, lanes, source = layout.vector_axis, layout.lanes, stage.value.attr
-    if stage.value.op != "load" or source.guarded or source.buffer.scope == "local" or not axis:
+    # A gather is left out: past the axis's end, it could not look up its index.
+    if stage.value.op != "load" or stage.value.parts or source.guarded or not axis:
         return False
-    if stage.value.parts:  # An index that is looked up could not be, past the end.
+    accesses = source, stage.target._replace(buffer=storage[stage.target.buffer])
+    if any(x.buffer.scope == "local" for x in accesses) or lanes * stage.value.dtype.itemsize < 4:
         return False
-    to = stage.target._replace(buffer=homes[stage.target.buffer])
-    start: dict[Var, ix.Index] = {axis: Var("vector", 0, max(axis.high // lanes, 1)).index * lanes}
-    starts = [a.buffer.offset(ex.substitute(ex.load(a), start).attr.at) for a in (source, to)]
-    return (
-        to.buffer.scope != "local"
-        and lanes * stage.value.dtype.itemsize >= 4
-        and all(stride(access, axis, lanes) == 1 or lanes == 1 for access in (source, to))
-        and all(alignment(x) % lanes == 0 for x in (axis.extent, *starts))
-    )
+    start = ix.Var("vector", 0, max(axis.high // lanes, 1)).index * lanes
+    offsets = [x.buffer.offset(access_at(x, {axis: start}).at) for x in accesses]
+    is_contiguous = lanes == 1 or all(stride(x, axis, lanes) == 1 for x in accesses)
+    return is_contiguous and all(alignment(x) % lanes == 0 for x in (axis.extent, *offsets))
 
 
-def _registers(
-    layouts: Mapping[Stage, Layout], homes: Mapping[Buffer, Buffer], tiler: BlockTiler
-) -> int:
-    """The totals of reductions, and one stage's operands. Maps mostly take their place."""
-    kept, passing = 0, [0]
-    for stage, layout in layouts.items():
-        if stage.kind:
-            buffer = stage.target.buffer
-            totals = results_at_once(stage, layout) * -(-buffer.dtype.itemsize // 4)
-            pair = spreading.product_axes(stage.value, stage.axes, stage.reduced)
-            operands = sum(layout.held([axis]) for axis in pair if buffer not in tiler.products)
-            operands *= layout.unroll * (layout.lanes if layout.vector_axis in stage.reduced else 1)
-            if any(access.buffer.scope != "local" for access in stage.accesses):
-                # Along a ragged axis, each point has an address and a test of its own.
-                operands += 3 * layout.held(a for a in stage.axes if not isinstance(a.extent, int))
-            # So has each that is looked up, and all of their vectors are asked for at once.
-            looked_up = ex.loaded_values(tuple(i for a in stage.accesses for i in a.at))
-            points = sum(layout.held(ex.axes_of(x) & {*stage.axes}) for x in {*looked_up})
-            operands += points * (3 + layout.lanes * layout.unroll)
-            kept += totals * (homes[buffer].scope == "register")
-            passing.append(
-                min(operands, 96) * 5 // 4 + totals * (homes[buffer].scope != "register")
-            )
-    return kept + max(passing)
-
-
-def _rings(
-    copies: Mapping[Stage, BlockLoop | None],
-    homes: Mapping[Buffer, Buffer],
-    room: int,
-    tiler: BlockTiler,
-) -> dict[Buffer, Ring]:
-    rings: dict[Buffer, Ring] = {}
-    for sweep in filter(None, dict.fromkeys(copies.values())):
-        buffers = [stage.target.buffer for stage, around in copies.items() if around is sweep]
-        slot = sum(aligned_bytes(homes[buffer]) for buffer in buffers)
-        most = min(room // slot + 1, ix.high(sweep.count) + 1)
-        depth = tiler.choose(f"{sweep.block} depth", [n for n in (4, 3, 2, 6, 1) if n <= most])
-        rings |= dict.fromkeys(buffers if depth > 1 else (), Ring(sweep.block, depth))
-        room -= (depth - 1) * slot
+def _add_rings(
+    builder: GpuTileBuilder,
+    copies: dict[Stage, BlockLoop],
+    storage: dict[Buffer, Buffer],
+    free: int,
+) -> dict[Buffer, RingBuffer]:
+    """Pipelines each loop's copies, within `free` bytes. Their `storage` gains an axis of slots."""
+    rings = {}
+    for loop in dict.fromkeys(copies.values()):
+        buffers = [stage.target.buffer for stage, around in copies.items() if around is loop]
+        slot_bytes = sum(aligned_bytes(storage[buffer]) for buffer in buffers)
+        max_depth = min(free // slot_bytes, ix.high(loop.count)) + 1
+        fitting = [n for n in builder.policy.pipeline_depths() if n <= max_depth]
+        depth = builder.choose(f"{loop.block} depth", [*fitting, 1])
+        if depth == 1:
+            continue
+        free -= (depth - 1) * slot_bytes
+        for buffer in buffers:
+            slot, rings[buffer] = storage[buffer], RingBuffer(loop.block, depth)
+            panel = slot.panel and (slot.panel[0] + 1, *slot.panel[1:])
+            storage[buffer] = slot._replace(shape=(depth, *slot.shape), panel=panel)
     return rings

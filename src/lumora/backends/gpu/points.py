@@ -1,125 +1,117 @@
-"""A thread's points in one stage: the loops over them, and expressions at each."""
+"""One thread's view of a stage: the loops over its points, and expressions at each point."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import NamedTuple
 
-from lumora.backends.gpu.layouts import Layout, alignment, thread_bits
-from lumora.backends.gpu.program import BlockProgram
+from lumora.backends.gpu.layouts import ThreadLayout, alignment
+from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis, Expr
-from lumora.compiler.ir.loops import If
-from lumora.compiler.lowering.emitter import Emitter, lane_var
+from lumora.compiler.ir.expr import Access, Axes, Axis, Expr
+from lumora.compiler.ir.loops import If, Reg
+from lumora.compiler.ir.tiles import lane_var
+from lumora.compiler.lowering.emitter import Emitter
+from lumora.compiler.tiling.skipping import all_of
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Term, Var
 
 
-@contextmanager
-def only_if(out: Emitter, condition: Expr) -> Iterator[None]:
-    """A scope in any case, so that no load outlives it."""
-    with out.loop(1) if condition is TRUE else out.inside(If(out.value(condition, 1), [])):
-        yield
+def only_if(out: Emitter, *conditions: Expr) -> AbstractContextManager[object]:
+    """A branch on all `conditions`, or just a scope if they are always true."""
+    condition = all_of(conditions)
+    return out.scope() if condition is TRUE else out.inside(If(out.value(condition, 1), []))
 
 
-def every(conditions: Sequence[Expr]) -> Expr:
-    return reduce(partial(ex.compute, "bitand"), conditions, TRUE)
+class ThreadPoint(NamedTuple):
+    """A point, or a vector of `lanes` points. `numbers` say which of the thread's, on each axis.
 
+    `block` replaces a block loop's variable, to address an iteration ahead of the current one.
 
-def is_first(mask: int) -> Expr:
-    """Whether this is the first of the threads that differ only in these bits."""
-    return ex.holds(-thread_bits(mask))
-
-
-@dataclass(frozen=True)
-class Point:
-    """`turns` number a thread's points along each axis. `given` moves a sweep to another block.
-
-    Past an axis's end, loads are held to its last vector: unlike a branch, that lets them all
-    start at once. What is computed there must not be used.
+    Past an axis's end, loads are clamped to its last vector: unlike a branch, that lets them all be
+    issued at once. What is computed there must not be used.
     """
 
     out: Emitter
-    program: BlockProgram
-    layout: Layout
-    given: Mapping[Var, Index] = field(default_factory=dict)
-    turns: Mapping[Var, Index] = field(default_factory=dict)
+    program: GpuProgram
+    layout: ThreadLayout
+    block: Mapping[Var, Index] = {}
+    numbers: Mapping[Var, Index] = {}
     lanes: int = 1
 
     def extent(self, axis: Axis) -> Index:
-        return ix.substitute(axis.extent, self.given)
+        return ix.substitute(axis.extent, self.block)
 
-    def width(self, axis: Axis) -> int:
-        """The lanes of a vector along `axis`. None may straddle its end."""
-        lanes = self.layout.lanes if axis == self.layout.vector_axis else 1
-        return 1 if alignment(self.extent(axis)) % lanes else lanes
-
-    def with_turns(self, turns: Mapping[Var, Index]) -> Point:
-        return replace(self, turns={**self.turns, **turns})
+    def moved(self, numbers: Mapping[Var, Index], lanes: int = 1) -> ThreadPoint:
+        return self._replace(numbers={**self.numbers, **numbers}, lanes=max(self.lanes, lanes))
 
     @contextmanager
-    def over(self, axes: Sequence[Axis], unroll: int | None = None) -> Iterator[Point]:
-        """Loops over vectors. They are unrolled whole, unless `unroll` is given for the last."""
+    def over(self, axes: Axes, unroll: int | None = None) -> Iterator[ThreadPoint]:
+        """Loops over the thread's vectors: unrolled in full, or only the last, `unroll` times."""
         point = self
         with ExitStack() as loops:
             for axis in axes:
-                lanes = self.width(axis)
-                count: Index = self.layout.held([axis]) // lanes
-                side_by_side = ix.high(count)
-                if unroll is not None:
+                lanes = self.layout.lanes_along(axis)
+                if alignment(self.extent(axis)) % lanes:  # No vector may straddle the axis's end.
+                    lanes = 1
+                if unroll is None:
+                    loop = self.out.unrolled(self.layout.per_thread([axis]) // lanes)
+                else:
                     count = self.layout.vectors_within(axis, self.extent(axis), lanes)
-                    side_by_side = unroll if axis == axes[-1] else 1
-                turn = loops.enter_context(self.out.loop(count, side_by_side))
-                point = point.with_turns({axis: turn * lanes + lane_var(lanes).index})
-                point = replace(point, lanes=max(point.lanes, lanes))
+                    loop = self.out.loop(count, unroll if axis == axes[-1] else 1)
+                number = loops.enter_context(loop) * lanes + lane_var(lanes).index
+                point = point.moved({axis: number}, lanes)
             yield point
 
-    def _start(self, axis: Axis) -> Index:
-        """The position of the vector's first lane."""
-        first = ix.substitute(self.turns[axis], {lane_var(self.lanes): 0})
-        return self.layout.position(axis, first)
+    def _first_lane(self, axis: Axis) -> Index:
+        return ix.substitute(self.numbers[axis], {lane_var(self.lanes): 0})
 
-    def inside(self, axes: Sequence[Axis], extents: Mapping[Axis, int] | None = None) -> Expr:
+    def in_bounds(self, axes: Axes, extents: Mapping[Axis, int] | None = None) -> Expr:
+        """Whether the point lies within `extents`, which are by default those of its `axes`."""
         ends = {axis: extents[axis] if extents else self.extent(axis) for axis in axes}
-        return every([ex.holds(end - 1 - self._start(axis)) for axis, end in ends.items()])
+        starts = {axis: self.layout.position(axis, self._first_lane(axis)) for axis in axes}
+        return all_of([ex.holds(ends[axis] - 1 - starts[axis]) for axis in axes])
 
-    def is_not_empty(self, axes: Sequence[Axis]) -> Expr:
-        """An axis that was cut has points in each of its pieces."""
+    def is_not_empty(self, axes: Axes) -> Expr:
+        """Only a whole axis of dynamic size can be empty: each piece of a split one has points."""
         whole = [axis for axis in axes if ix.free(axis.extent) <= {*self.program.sizes}]
-        return every([ex.holds(axis.extent - 1) for axis in whole])
+        return all_of([ex.holds(axis.extent - 1) for axis in whole])
 
-    def _positions(self, held_back: bool) -> dict[Var, Index]:
-        positions = dict(self.given)
-        for axis, turn in self.turns.items():
+    def _positions(self, clamp: bool) -> dict[Var, Index]:
+        positions = dict(self.block)
+        for axis, number in self.numbers.items():
             assert isinstance(axis, Axis)
-            start, lane = self._start(axis), turn - ix.substitute(turn, {lane_var(self.lanes): 0})
-            if held_back and ix.low(self.extent(axis) - 1 - start) < 0 and ix.high(start):
+            first = self._first_lane(axis)
+            start, lane = self.layout.position(axis, first), number - first
+            if clamp and ix.low(self.extent(axis) - 1 - start) < 0 and ix.high(start):
                 lanes = ix.high(lane) + 1
                 vector, last = start // lanes, self.extent(axis) // lanes - 1
-                most = max(min(ix.high(vector), ix.high(last)), 0)
-                start = Term("min", vector, last, 0, most).index * lanes
+                highest = max(min(ix.high(vector), ix.high(last)), 0)
+                start = Term("min", vector, last, 0, highest).index * lanes
             positions[axis] = start + lane
         return positions
 
-    def access(self, access: Access, held_back: bool = False) -> Access:
-        """Where this point of `access` really lies."""
-        home = self.program.homes.get(access.buffer, access.buffer)
-        if home.scope == "register":
-            return Access(home, tuple(ix.substitute(i, self.turns) for i in access.at))
-        positions = self._positions(held_back)
+    def access(self, access: Access, clamp: bool = False) -> Access:
+        """Where this point of `access` is really stored."""
+        buffer = self.program.stored(access.buffer)
+        positions = self.numbers if buffer.scope == "register" else self._positions(clamp)
         at = tuple(ix.substitute(i, positions) for i in access.at)
         if ring := self.program.rings.get(access.buffer):
-            at = (ix.substitute(ring.block.index, self.given) % ring.depth, *at)
-        return Access(home, at, access.guarded)
+            at = (ix.substitute(ring.block.index, self.block) % ring.depth, *at)
+        return Access(buffer, at, access.guarded)
 
     def expr(self, root: Expr) -> Expr:
-        def change(x: Expr) -> Expr | None:
-            if x.op == "load":
-                return ex.load(self.access(x.attr, held_back=True))
-            is_looked_up = bool(ex.loaded_values(x.indices))
-            return ex.substitute(x, self._positions(is_looked_up)) if x.indices else None
+        """`root` at this point."""
 
-        return ex.rewrite(root, change)
+        def locate(x: Expr) -> Expr | None:
+            if x.op == "load":
+                return ex.load(self.access(x.attr, clamp=True))
+            has_loads = bool(ex.loaded_values(x.indices))
+            return ex.substitute(x, self._positions(clamp=has_loads)) if x.indices else None
+
+        return ex.rewrite(root, locate)
+
+    def value(self, root: Expr) -> Reg:
+        return self.out.value(self.expr(root), self.lanes)

@@ -1,4 +1,4 @@
-"""A tile program in which every stage has its threads, and every local buffer its memory."""
+"""A tile program for a GPU: each stage has its threads, and each local buffer its memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,81 +6,68 @@ from math import prod
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import THREADS
-from lumora.backends.gpu.layouts import MOST_HELD, Layout
-from lumora.backends.gpu.tensor_cores import DEPTH, Product
+from lumora.backends.gpu.layouts import ThreadLayout
+from lumora.backends.gpu.tensor_cores import MMA_SIZE, TensorCoreMatmul
 from lumora.compiler.ir.expr import Axis, Buffer
 from lumora.compiler.ir.tiles import Stage, TileProgram, stages
 from lumora.graph import index as ix
-from lumora.graph.index import Var
 
 # The most that one tensor-core instruction loses of a sum of like-signed terms (docs/gpu.md). An
 # A100 is the worst: twice, it cuts eight terms by under 2^-24 each and their sum by under 2^-23.
-STEP_ERROR = 2 * (8 * 2.0**-24 + 2.0**-23)
+MMA_ERROR = 2 * (8 * 2.0**-24 + 2.0**-23)
 
 
-class Ring(NamedTuple):
-    """A buffer with a slot for each of `depth` blocks of a sweep, filled ahead of their use."""
+class RingBuffer(NamedTuple):
+    """It has a slot for each of `depth` iterations of a block loop, filled ahead of their use."""
 
-    block: Var
+    block: ix.Var
     depth: int
 
 
 @dataclass(frozen=True)
-class BlockProgram(TileProgram):
-    """A local buffer's home is a buffer whose scope says where it lies.
+class GpuProgram(TileProgram):
+    """`storage` maps each local buffer to the buffer that really holds it, whose scope is one of:
 
-    `register`: each thread has the points that its stages' layouts give it. `shared`, or `swizzled`
-    as groups of warps read it. `local`: in the device's memory, if all else is full.
+    - `register`: each thread has the points that the layouts give it.
+    - `shared`, or `swizzled` for shared memory as groups of warps read it.
+    - `local`: device memory, when the others are full.
     """
 
-    layouts: Mapping[Stage, Layout]
-    homes: Mapping[Buffer, Buffer]
-    exchanges: Mapping[Stage, Buffer]  # Where warps meet to finish a reduction.
-    products: Mapping[Buffer, Product]  # By the buffer that receives each.
-    padded: Mapping[Buffer, Mapping[Axis, int]]
-    asynchronous: frozenset[Stage]
-    rings: Mapping[Buffer, Ring]
-    registers: int  # Roughly what a thread keeps from stage to stage.
-    resident: int
+    layouts: Mapping[Stage, ThreadLayout]
+    storage: Mapping[Buffer, Buffer]
+    partials: Mapping[Stage, Buffer]  # Where warps exchange the partial results of a reduction.
+    matmuls: Mapping[str, TensorCoreMatmul]  # By the name of their stages.
+    padded: Mapping[Buffer, Mapping[Axis, int]]  # The lengths of the copies that those read.
+    asynchronous: frozenset[Stage]  # The copies that run while the threads go on.
+    rings: Mapping[Buffer, RingBuffer]
+    registers: int  # An estimate, for each thread.
+    resident: int  # Thread blocks on one multiprocessor.
     warp: int
 
-    @property
-    def across_warps(self) -> int:
-        """The bits of a thread's number that name its warp."""
-        return THREADS - self.warp
+    def stored(self, buffer: Buffer) -> Buffer:
+        return self.storage.get(buffer, buffer)
+
+    def reduction_masks(self, stage: Stage) -> tuple[int, int]:
+        """The bits of a thread's number that a reduction spans: within a warp, and across warps."""
+        mask = 0 if stage.name in self.matmuls else self.layouts[stage].thread_mask(stage.reduced)
+        return mask % self.warp, mask & (THREADS - self.warp)
 
     @property
     def truncation(self) -> float:
         """Tensor cores round each step of a sum towards zero, so those errors do not cancel."""
-        steps = [
-            prod(ix.high(sweep.count) for sweep in sweeps) * product.layout.span(stage.reduced[0])
-            for stage, sweeps in stages(self.body)
-            if (product := self.product(stage))
-        ]
-        return sum(steps) / DEPTH * STEP_ERROR
-
-    def product(self, stage: Stage) -> Product | None:
-        return self.products.get(stage.target.buffer) if stage.kind else None
+        terms = 0
+        for stage, loops in (pair for pair in stages(self.body) if pair[0].name in self.matmuls):
+            blocks = prod(ix.high(loop.count) for loop in loops)
+            terms += blocks * self.layouts[stage].span(stage.reduced[0])
+        return terms / MMA_SIZE * MMA_ERROR
 
     @property
     def placement(self) -> list[str]:
+        """Each stage's memory and threads, as lines for a report."""
         lines = [f"{self.resident} blocks to a multiprocessor, and threads:"]
         for stage, _ in stages(self.body):
-            buffer, product = stage.target.buffer, self.product(stage)
-            how = product.mma.name if product else "ahead" * (stage in self.asynchronous)
-            home = self.homes.get(buffer, buffer)
-            lines.append(
-                f"  {buffer.name} {home.scope}{list(home.shape)}: {self.layouts[stage]} {how}"
-            )
+            matmul, buffer = self.matmuls.get(stage.name), self.stored(stage.target.buffer)
+            how = matmul.mma.name if matmul else "async" if stage in self.asynchronous else ""
+            where = f"{buffer.name} {buffer.scope}{list(buffer.shape)}"
+            lines.append(f"  {where}: {self.layouts[stage]} {how}")
         return lines
-
-
-def is_rolled(stage: Stage, layout: Layout) -> bool:
-    """Whether a thread finishes one vector at a time, in place of holding all of its results."""
-    return bool(stage.serial) or layout.held(stage.axes) > MOST_HELD
-
-
-def results_at_once(stage: Stage, layout: Layout) -> int:
-    if is_rolled(stage, layout):
-        return layout.lanes if layout.vector_axis in stage.axes else 1
-    return layout.held(stage.axes)

@@ -1,188 +1,123 @@
-"""Tiles for a block of threads: their sizes, and the operands that go through shared memory."""
+"""Tiling for a thread block: which operands go through shared memory, or to tensor cores."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from math import prod
+from itertools import count
+from math import inf, prod
 
-from lumora.backends.gpu.hardware import THREADS, Gpu
-from lumora.backends.gpu.layouts import power_below
-from lumora.backends.gpu.spreading import by_stride, bytes_accessed, product_axes
-from lumora.backends.gpu.tensor_cores import (
-    PANEL,
-    Product,
-    choose_product,
-    factorise,
-    is_computed_here,
-    narrow_factors,
-)
+from lumora.backends.gpu import tensor_cores
+from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
+from lumora.backends.gpu.policy import GpuPolicy
+from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, is_computed_in_tile
+from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Region, volume
-from lumora.compiler.ir.tiles import Stage
-from lumora.compiler.tiling.registers import reuse
-from lumora.compiler.tiling.tiler import Tiler
+from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Panel
+from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads, stride
+from lumora.compiler.policy.tiles import LoopNest
+from lumora.compiler.target import Target
+from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Var
 
-SIZES = tuple(1 << n for n in range(15))
-LEAST_WORK, MOST_WORK = 4 * THREADS, 64 * THREADS  # Points in a tile that is no product.
+# Blocks are short here, and float64 is slow, so a sum widens only if it also has this many terms.
+MAX_FLOAT32_TERMS = 1 << 16
 
 
 def merge_reduced_axes(root: Expr) -> Expr:
-    """One axis for each reduction, so that any part of it can be a block, or go across threads."""
+    """Gives each reduction one axis, so that any part of it can be a block, or span threads."""
 
-    def change(x: Expr) -> Expr | None:
-        inner = [axis.extent for axis in x.attr[1:]] if x.op in ex.REDUCTIONS else []
-        if not inner or not all(isinstance(extent, int) and extent for extent in inner):
+    def merge(x: Expr) -> Expr | None:
+        inner = x.attr[1:] if x.op in ex.REDUCTIONS else ()
+        if not inner or not all(isinstance(axis.extent, int) and axis.extent for axis in inner):
             return None
-        whole = Axis("_".join(a.name for a in x.attr), ix.count(a.extent for a in x.attr))
-        places: dict[Var, Index] = {}
-        places[x.attr[0]] = whole.index
-        for axis in reversed(x.attr[1:]):
-            places[x.attr[0]], places[axis] = ix.divide(places[x.attr[0]], axis.extent)
-        args = tuple(ex.substitute(merge_reduced_axes(arg), places) for arg in x.args)
-        return ex.make(x.op, args, x.dtype, (whole,))
+        merged = Axis("_".join(a.name for a in x.attr), ix.count(a.extent for a in x.attr))
+        positions: dict[Var, Index] = {x.attr[0]: merged.index}
+        for axis in reversed(inner):
+            positions[x.attr[0]], positions[axis] = ix.divide(positions[x.attr[0]], axis.extent)
+        args = tuple(ex.substitute(merge_reduced_axes(arg), positions) for arg in x.args)
+        return ex.make(x.op, args, x.dtype, (merged,))
 
-    return ex.rewrite(root, change)
+    return ex.rewrite(root, merge)
 
 
-@dataclass(kw_only=True)
-class BlockTiler(Tiler):
-    gpu: Gpu
-    decisions: dict[Buffer, str] = field(default_factory=dict)  # The name of each reduction.
-    products: dict[Buffer, Product] = field(default_factory=dict)
-    copies: dict[Buffer, Expr] = field(default_factory=dict)
-    # The copies that tensor cores read: how far along each axis they are filled, with zeros.
-    padded: dict[Buffer, Mapping[Axis, int]] = field(default_factory=dict)
-    is_chained: bool = False
+def bytes_accessed(access: Access) -> int:
+    return ex.volume(accessed_axes(access)) * access.buffer.dtype.itemsize
 
-    def tile_sizes(self, region: Region) -> dict[Axis, int]:
-        """By default a product has square tiles, and other work is shared out evenly."""
-        reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
-        self.is_chained = any(x in ex.walk(y.args) for x in reductions for y in reductions)
-        pairs = (product_axes(x.args[0], region.axes, x.attr) for x in reductions if x.op == "sum")
-        pair = max(pairs, key=volume, default=[])
-        spans = {x: volume({*ex.axes_of(x), *x.attr}) for x in reductions}
-        points = max(volume(region.axes), *spans.values(), 1)
-        costly = [x for x in reductions if 8 * spans[x] >= points]  # Too much for tiles to repeat.
-        work = min(max(points // self.target.workers, LEAST_WORK), MOST_WORK)
-        room = 1 if pair else max(2 * work * volume(region.axes) // points - 1, 1)
-        side = 128 if volume(region.axes) >= 128 * 128 * self.gpu.multiprocessors // 2 else 64
-        sizes = {}
-        for axis in reversed(region.axes):
-            whole = axis.high + 1
-            wanted = side if axis in pair else power_below(room)
-            wanted = whole if any(axis not in x.free for x in costly) else wanted
-            options = [min(size, whole) for size in (wanted, *SIZES)]
-            sizes[axis] = self.choose_size(region, axis, options)
-            room = max(room // sizes[axis], 1)
-        return {axis: sizes[axis] for axis in region.axes}
 
-    def block_sizes(self, group: list[Expr]) -> list[int]:
-        axis, *rest = group[0].attr
-        inside = [x for x in ex.walk(x.args[0] for x in group) if x.op in ex.REDUCTIONS]
-        wanted = MOST_WORK // volume(rest)
-        if inside:
-            results = volume(self.local_axes(*inside))
-            wanted = min(wanted // results, THREADS if results < 32 else 128)
-        elif any(product_axes(x.args[0], self.local_axes(x), x.attr) for x in group):
-            is_narrow = self.gpu.mmas and any(narrow_factors(x.args[0]) for x in group)
-            wanted = (PANEL if is_narrow else 32) // volume(rest)
-            wanted = 256 if self.is_chained and axis.high < 256 else wanted
-        return [min(size, axis.high + 1) for size in (power_below(wanted), *SIZES)]
+def by_stride(access: Access, axes: Axes) -> tuple[Axis, ...]:
+    """`axes` by their strides in `access`, the smallest first. Those that it lacks come last."""
+    own = accessed_axes(access)
+    return tuple(sorted(axes[::-1], key=lambda a: (a not in own, abs(stride(access, a) or inf))))
 
-    def is_long(self, body: Expr, reduced: Axes, count: Index) -> bool:
-        terms = ix.high(count) * volume(reduced)
-        is_long = ix.high(count) > 64 and terms > 1 << 16
-        return is_long and self.gpu.has_doubles and not narrow_factors(body)
 
-    def allocate(
-        self, axes: list[Axis], dtype: DType, inner: Axis | None, panel: int = 0
-    ) -> Access:
-        buffer = Buffer(self.name("local"), dtype, tuple(a.high + 1 for a in axes), "local")
-        return Access(buffer, tuple(axis.index for axis in axes))
+class GpuTileBuilder(TileBuilder):
+    policy: GpuPolicy
 
-    def reduction(
-        self,
-        kind: str,
-        body: Expr,
-        reduced: Axes,
-        count: Index | None,
-        factor: Expr | None = None,
-    ) -> Stage:
-        name = f"{kind}{self.names[kind] + 1}"
-        axes = [axis for axis in self.local_axes(body, factor or body) if axis not in reduced]
-        if self.in_fallback:
-            return super().reduction(kind, body, reduced, count, factor)
-        product = self.product(name, body, axes, reduced) if kind == "sum" else None
-        if product:
-            widened = (ex.compute("cast", x, dtype=body.dtype) for x in product.factors[:2])
-            body = ex.compute("mul", *widened)
-        else:
-            body = self.share_operands(name, body, axes, reduced)
-        stage = super().reduction(kind, body, reduced, count, factor)
-        self.decisions[stage.target.buffer] = name
-        self.products |= {stage.target.buffer: product} if product else {}
-        return stage
+    def __init__(self, choose: Chooser, target: Target, policy: GpuPolicy, gpu: Gpu) -> None:
+        super().__init__(choose, target, policy)
+        self.gpu = gpu
+        self.matmuls: dict[str, TensorCoreMatmul] = {}  # By the name of their stages.
+        self.copies: dict[Buffer, Expr] = {}  # What each operand's copy holds.
+        # For the copies that tensor cores read: how far each axis is filled, with zeros at its end.
+        self.padded: dict[Buffer, dict[Axis, int]] = {}
 
-    def product(self, name: str, body: Expr, axes: list[Axis], reduced: Axes) -> Product | None:
-        """The stage on tensor cores, with its operands where they read them."""
-        factors = factorise(body, axes, reduced)
-        found = factors and choose_product(factors, self.gpu, self.choose, name, self.is_chained)
-        if not found:
+    def needs_float64(self, nest: LoopNest, blocks: int) -> bool:
+        is_long = blocks * ex.volume(nest.reduced) > MAX_FLOAT32_TERMS
+        can_widen = self.gpu.has_doubles and not tensor_cores.half_factors(nest.value)
+        return is_long and can_widen and super().needs_float64(nest, blocks)
+
+    def copy_operands(self, name: str, kind: str, nest: LoopNest, registers: RegisterTile) -> Expr:
+        """Stages a reduction's operands in shared memory."""
+        if self.in_fallback or not kind:
+            return nest.value
+        if kind == "sum" and (matmul := self._on_tensor_cores(name, nest)):
+            self.matmuls[name] = matmul
+            widened = (ex.compute("cast", x, dtype=nest.value.dtype) for x in matmul.operands[:2])
+            return ex.compute("mul", *widened)
+        numbers = count(1)
+
+        def stage(x: Expr) -> Expr | None:
+            options = self.policy.copy_options(x, nest, registers)
+            if not options or x.dtype == bool or is_computed_in_tile(x):
+                return None
+            is_copied = self.choose(f"{name} operand{next(numbers)} shared", options)
+            return self._copy(x, {}) if is_copied else x
+
+        return ex.rewrite(nest.value, stage)
+
+    def _on_tensor_cores(self, name: str, nest: LoopNest) -> TensorCoreMatmul | None:
+        """Chooses an instruction for the stage, and copies its operands to where it reads them."""
+        legal = [*tensor_cores.legal_matmuls(nest.value, nest.axes, nest.reduced, self.gpu)]
+        offered = self.policy.tensor_core_options(legal)
+        labelled = {f"{x.mma.name} {x.warps[0]}x{x.warps[1]}": x for x in offered}
+        matmul = labelled.get(self.choose(f"{name} instruction", [*labelled, "none"]))
+        if matmul is None:
             return None
-        mma, (left, right, *_), layout = found
-        extents = {x: {a: layout.span(a) for a in self.stored_order(x)} for x in (left, right)}
-        # Rows are padded, and the last of a swizzled buffer's panels may be nearly empty.
-        slack = 8 if mma.row_digits else PANEL
-        needed = sum(2 * prod(n + slack for n in own.values()) for own in extents.values())
+        mma, (left, right, *_), layout, _ = matmul
+        lengths = {x: {a: layout.span(a) for a in self._memory_order(x)} for x in (left, right)}
+        # Rows are padded by a vector, and the last panel of a swizzled buffer may be nearly empty.
+        slack = VECTOR_BYTES // 2 if mma.row_digits else SWIZZLE_WIDTH
+        needed = sum(2 * prod(n + slack for n in own.values()) for own in lengths.values())
         if needed + sum(buffer.nbytes for buffer in self.padded) > self.gpu.shared_bytes:
             return None
-        panel = (1, PANEL, 1) if mma.warps > 1 else None
-        stays = is_computed_here(left) and not mma.row_digits
-        left = left if stays else self.copy(left, extents[left], panel)
-        right = self.copy(right, extents[right], panel)
-        return found._replace(factors=found.factors._replace(left=left, right=right))
+        panel = (1, SWIZZLE_WIDTH, 1) if mma.warps > 1 else None
+        if mma.row_digits or not is_computed_in_tile(left):  # Otherwise it stays in registers.
+            left = self._copy(left, lengths[left], panel)
+        right = self._copy(right, lengths[right], panel)
+        return matmul._replace(operands=matmul.operands._replace(left=left, right=right))
 
-    def share_operands(self, name: str, body: Expr, axes: list[Axis], reduced: Axes) -> Expr:
-        """Copy out what several threads would each load or compute, where the schedule says so."""
-        is_product = bool(product_axes(body, axes, reduced))
-        numbers = iter(range(1, 1 << 30))
+    def _memory_order(self, x: Expr) -> tuple[Axis, ...]:
+        """The axes of `x`, outermost first, as the largest of its operands lies in memory."""
+        largest = max((load.attr for load in loads(x)), key=bytes_accessed, default=None)
+        return by_stride(largest, self.local_axes(x))[::-1] if largest else self.local_axes(x)
 
-        def share(x: Expr) -> Expr | None:
-            parts = ex.walk([x], lambda x: x.op != "load")
-            loads = [part for part in parts if part.op == "load"]
-            if not loads or x.free.isdisjoint(reduced):
-                return x
-            # A few operations on one load are repeated: the copy stays narrow, and needs no thread.
-            is_cheap = x.op != "load" and len(loads) == 1 and len(parts) <= 5
-            if reuse(x, axes) == 1 or is_cheap or is_computed_here(x) or x.dtype == bool:
-                return None
-            fits = volume(ex.axes_of(x)) * x.dtype.itemsize <= self.gpu.shared_bytes // 3
-            default = is_product or x.op != "load"
-            label = f"{name} operand{next(numbers)} shared"
-            return self.copy(x) if fits and self.choose(label, [default, not default]) else x
-
-        return ex.rewrite(body, share)
-
-    def stored_order(self, x: Expr) -> list[Axis]:
-        """The axes of `x`, in the order in which the largest of its operands lies in memory."""
-        loads = [part.attr for part in ex.walk([x]) if part.op == "load"]
-        axes = self.local_axes(x)
-        return by_stride(max(loads, key=bytes_accessed), axes)[::-1] if loads else axes
-
-    def copy(
-        self, x: Expr, padded: Mapping[Axis, int] | None = None, panel: ex.Panel | None = None
-    ) -> Expr:
-        axes = self.stored_order(x)
-        at = tuple(a.index for a in axes)
-        shape = tuple((padded or {}).get(a, a.high + 1) for a in axes)
+    def _copy(self, x: Expr, padded: dict[Axis, int], panel: Panel | None = None) -> Expr:
+        """The load of a copy of `x`. Stages that need the same copy share it."""
+        axes, depth = self._memory_order(x), self.depth(x)
         for buffer, value in self.copies.items():
-            is_alike = (buffer.shape, buffer.panel) == (shape, panel)
-            if value is x and is_alike and self.padded.get(buffer) == padded:
-                return ex.load(Access(buffer, at))
-        buffer = Buffer(self.name("local"), x.dtype, shape, "local", panel)
-        self.copies[buffer], self.depths[buffer] = x, self.depth(x)
-        self.padded |= {buffer: padded} if padded else {}
-        self.scopes[self.depth(x)].append(Stage(Access(buffer, at), x, tuple(axes)))
-        return ex.load(Access(buffer, at))
+            if value is x and buffer.panel == panel and self.padded.get(buffer, {}) == padded:
+                return ex.load(Access(buffer, tuple(axis.index for axis in axes)))
+        to = self.local_buffer(axes, x.dtype, padded, panel)
+        self.copies[to.buffer], self.depths[to.buffer] = x, depth
+        if padded:
+            self.padded[to.buffer] = padded
+        self.scopes[depth].append(Stage(to, x, axes))
+        return ex.load(to)

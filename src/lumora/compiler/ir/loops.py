@@ -1,4 +1,7 @@
-"""The loop IR: structured loops over registers with lanes. A back end only prints it."""
+"""The loop IR: structured loops and conditionals over scalar and vector registers.
+
+It is the last form of a kernel. A back end prints it as C, CUDA or WGSL, and decides nothing more.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,38 @@ from lumora.graph.index import Atom, Index, Var
 
 
 class Reg(NamedTuple):
+    """A virtual register: a scalar if it has one lane, and else a vector."""
+
     name: str
     dtype: DType
     lanes: int
 
 
 class Place(NamedTuple):
-    """Neighbouring elements from `offset` on. Lanes where a margin is negative read as zero."""
+    """An address: the adjacent elements of `buffer` from `offset` on.
+
+    Each of `margins` is a distance to the buffer's edge. Lanes where one is negative read as zero.
+    """
 
     buffer: Buffer
     offset: Index
     margins: tuple[Index, ...] = ()
-    prefetch: int = 0  # Bytes ahead.
+    prefetch: int = 0  # If set, a load also prefetches this many bytes ahead.
 
 
 class Compute(NamedTuple):
     """Defines `result`, or with `again` overwrites it. `op` is an elementwise operation, or:
 
-    `const` (attr: the value), `index` (an `Index`), `load` (a `Place`), `shift` (right, by attr),
-    `ramp` (attr times the lane), `splat` (a scalar in all lanes), `pack` (a scalar for each lane),
-    `lane` (attr: which), `fold` (attr: `add`, `max` or `mul` across the lanes), `max` (NaN wins),
-    `fma` (`a + b * c`; attr: whether the sum's next term may share a factor), `dot` (attr: the name
-    of a `Dot`, or on a GPU as for `fma`), `shuffle` (the value of the thread whose number differs
-    by the bits of attr), `exchange` (attr: a bit of the lane's number, and its value in the lanes
-    taken; the result's lanes with that bit come from the second operand).
+    - `const`, `index`, `load`: the value, `Index` or `Place` in `attr`.
+    - `splat`: a scalar in every lane. `pack`: one scalar for each lane. `lane`: lane number `attr`.
+    - `ramp`: `attr` times the lane's number. `shift`: to the right, by `attr` bits.
+    - `fold`: a horizontal reduction of the lanes by `attr`, which is `add`, `max` or `mul`.
+    - `max`: the greater operand, or NaN if either is.
+    - `fma`: `a + b * c`. `attr` says whether the sum's next term may share a factor with this one.
+    - `dot`: a dot instruction. `attr` is the name of a `Dot`, or on a GPU as for `fma`.
+    - `shuffle`: the operand as it is in the GPU thread whose number is this one's XOR `attr`.
+    - `exchange`: a two-vector shuffle. With `attr = (bit, taken)`, lane `i` of the result is lane
+      `i & ~bit | taken` of the second operand if `i & bit`, and else of the first.
     """
 
     result: Reg
@@ -45,7 +56,7 @@ class Compute(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Store `value`, unless one of `checked` was a bad index."""
+    """Stores `value`, unless one of the indices in `checked` was out of range."""
 
     place: Place
     value: Reg
@@ -53,7 +64,10 @@ class Write(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Defines `var` as `value`, wrapped into `0 .. extent - 1`; if it is bad, as 0 and an error."""
+    """A bounds check. Defines `var` as the index `value`, counted from the end if it is negative.
+
+    If it is out of range, `var` is 0 and the call ends with an error.
+    """
 
     var: Var
     value: Reg
@@ -61,7 +75,7 @@ class Check(NamedTuple):
 
 
 class Call(NamedTuple):
-    """An instruction with an effect: a barrier, an asynchronous copy, a product of matrices."""
+    """An intrinsic with a side effect: a barrier, an asynchronous copy, a matrix product."""
 
     name: str
     args: tuple[Reg | Place, ...] = ()
@@ -69,10 +83,12 @@ class Call(NamedTuple):
 
 
 class For(NamedTuple):
+    """`for var in range(turns)`."""
+
     var: Var
     turns: Index
     body: list[Statement]
-    unroll: int = 0  # Turns that the device's compiler is to put side by side.
+    unroll: int = 0  # If set, the unroll factor that the device's compiler is asked for.
 
 
 class If(NamedTuple):
@@ -85,9 +101,9 @@ Statement: TypeAlias = Compute | Write | Check | Call | For | If
 
 @dataclass(frozen=True)
 class Kernel:
-    """One tile's code. `locals` gives each local buffer's offset in the memory of its scope.
+    """The code of one tile. `locals` has each local buffer's offset in the memory of its scope.
 
-    A GPU's worker is a block of threads, of which `resident` may share a multiprocessor.
+    On a GPU a thread block runs the tile, and `resident` blocks may share a multiprocessor.
     """
 
     buffers: tuple[Buffer, ...]
@@ -99,11 +115,12 @@ class Kernel:
     shared_bytes: int = 0
     resident: int = 1
 
-    def verify(self) -> None:
+    def __post_init__(self) -> None:
         _verify(self.body, set())
 
 
 def _verify(body: list[Statement], defined: set[Reg]) -> None:
+    """Checks that each register is defined once, and before it is read."""
     for statement in body:
         if isinstance(statement, For | If):
             _verify(statement.body, set(defined))

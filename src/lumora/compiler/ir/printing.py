@@ -1,4 +1,4 @@
-"""Tile programs, loops and plans as text, for reports and for `LUMORA_DEBUG`."""
+"""Prints tile programs, loops and plans as text, for reports and for `LUMORA_DEBUG`."""
 
 import os
 import sys
@@ -10,53 +10,56 @@ from lumora.compiler.ir.tiles import BlockLoop, Stage, Step, TileProgram
 
 
 def debug(level: int, title: str, *parts: object) -> None:
-    """Level 1 has the graph, regions, tiles and plan; 2 adds loops; 3 adds source."""
+    """Prints `parts` if `LUMORA_DEBUG` is at least `level`.
+
+    Level 1 has the graph, regions, tiles and plan; 2 adds loops; 3 adds source.
+    """
     wanted = os.environ.get("LUMORA_DEBUG") or "0"
     if (int(wanted) if wanted.isdecimal() else 1) >= level:
         print(f"== {title}", *map(listing, parts), sep="\n", file=sys.stderr)
 
 
-def listing(stage: object) -> str:
-    if isinstance(stage, TileProgram):
-        grid = ", ".join(f"{var} < {count}" for var, count in stage.grid)
-        placement = getattr(stage, "placement", [])  # A GPU's program says where its threads go.
-        return "\n".join([f"tiles {grid}:", *_tiles(stage.body, "  "), *placement])
-    if isinstance(stage, Plan):
-        return "\n".join([f"arena of {stage.arena_bytes} bytes", *_steps(stage.steps, "")])
-    return "\n".join(_loops(stage.body, "")) if isinstance(stage, Kernel) else str(stage)
+def listing(form: object) -> str:
+    if isinstance(form, TileProgram):
+        grid = ", ".join(f"{var} < {count}" for var, count in form.grid)
+        placement = getattr(form, "placement", [])  # A GPU's program also lists its threads.
+        return "\n".join([f"tiles {grid}:", *_tile_lines(form.body, "  "), *placement])
+    if isinstance(form, Plan):
+        return "\n".join([f"arena of {form.arena_bytes} bytes", *_plan_lines(form.steps, "")])
+    return "\n".join(_loop_lines(form.body, "")) if isinstance(form, Kernel) else str(form)
 
 
-def _stage(stage: Stage) -> str:
-    loops = ", ".join(f"{axis} < {axis.extent}" for axis in stage.axes)
+def _stage_line(stage: Stage) -> str:
+    loops, tile = ", ".join(f"{axis} < {axis.extent}" for axis in stage.axes), stage.registers
     value = f"{stage.kind}{list(stage.reduced)}({stage.value})" if stage.kind else stage.value
     start = f" onto {stage.initial}" if stage.initial else ""
-    r = stage.registers
-    rows = f"{r.rows} rows of {r.row_axis} by " if r.rows > 1 else ""
-    held = f"  # {rows}{r.vectors} x {r.lanes} lanes of {r.vector_axis}" if r.lanes > 1 else ""
-    held = "  # from the registers above" if stage.joins else held
-    return f"for {loops}: {stage.target} = {value}{start}{held}"
+    rows = f"{tile.rows} rows of {tile.row_axis} by " if tile.rows > 1 else ""
+    shape = f"{rows}{tile.vectors} x {tile.lanes} lanes of {tile.vector_axis}"
+    note = f"  # {'epilogue' if stage.is_epilogue else shape}" if tile.lanes > 1 else ""
+    return f"for {loops}: {stage.target} = {value}{start}{note}"
 
 
-def _tiles(steps: Sequence[Step], indent: str) -> Iterator[str]:
-    deeper = indent + "  "
+def _tile_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Stage):
-            yield indent + _stage(step)
-        elif isinstance(step, BlockLoop):
-            yield from [f"{indent}blocks {step.block} < {step.count}:", *_tiles(step.body, deeper)]
+            yield indent + _stage_line(step)
+            continue
+        if isinstance(step, BlockLoop):
+            yield f"{indent}blocks {step.block} < {step.count}:"
         else:
-            note = "  # out of range: compute the tile as written" * step.is_fallback
-            yield from [f"{indent}if {step.condition}:{note}", *_tiles(step.body, deeper)]
+            note = "  # out of range: compute the tile as written" if step.is_fallback else ""
+            yield f"{indent}if {step.condition}:{note}"
+        yield from _tile_lines(step.body, indent + "  ")
 
 
-def _loops(body: list[Statement], indent: str) -> Iterator[str]:
+def _loop_lines(body: list[Statement], indent: str) -> Iterator[str]:
     for s in body:
         if isinstance(s, For | If):
-            yield indent + (f"for {s.var} < {s.turns}" if isinstance(s, For) else f"if {s[0].name}")
-            yield from _loops(s.body, indent + "  ")
+            head = f"for {s.var} < {s.turns}" if isinstance(s, For) else f"if {s.condition.name}"
+            yield from [indent + head, *_loop_lines(s.body, indent + "  ")]
         elif isinstance(s, Compute):
             attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
-            operands = [arg.name for arg in s.args] + [str(attr)] * (attr is not None)
+            operands = [arg.name for arg in s.args] + ([] if attr is None else [str(attr)])
             yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
         elif isinstance(s, Call):
             yield f"{indent}{s.name}{list(s.constants)}"
@@ -65,13 +68,13 @@ def _loops(body: list[Statement], indent: str) -> Iterator[str]:
             yield f"{indent}{to} = {s.value.name}"
 
 
-def _steps(steps: Sequence[KernelRun | PlanLoop], indent: str) -> Iterator[str]:
+def _plan_lines(steps: Sequence[KernelRun | PlanLoop], indent: str) -> Iterator[str]:
     for i, step in enumerate(steps):
         if isinstance(step, KernelRun):
             operands = ", ".join(f"{slot}+{offset}" for slot, offset in step.operands)
-            after = "".join(f" after {'bands of ' * bool(w.width)}{i - w.back}" for w in step.waits)
-            yield f"{indent}{i}: kernel{step.kernel}({operands}){after}"
+            waits = (f" after {'bands of ' if w.width else ''}{i - w.back}" for w in step.waits)
+            yield f"{indent}{i}: kernel{step.kernel}({operands}){''.join(waits)}"
         else:
             condition = " while {}+{}".format(*step.condition) if step.condition else ""
             yield f"{indent}{i}: repeat size{step.length} times{condition}"
-            yield from _steps(step.body, indent + "  ")
+            yield from _plan_lines(step.body, indent + "  ")

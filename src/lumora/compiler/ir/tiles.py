@@ -1,63 +1,84 @@
-"""Tile programs. Each tile of a grid runs a few stages over local buffers, and knows no threads."""
+"""The tile IR: what one tile of a kernel computes, before it is lowered to loops.
+
+A kernel is a grid of independent tiles. Each tile runs a list of steps: stages, which are loop
+nests that fill one buffer each; loops over the blocks of a reduced axis; and conditionals.
+Nothing here refers to threads, so CPUs and GPUs share this form.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr
+from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr
 from lumora.compiler.target import Dot
+from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
 
 class RegisterTile(NamedTuple):
-    """What a stage holds in registers: `rows` along one axis by `vectors` along another."""
+    """The results that a stage computes at once: `rows` along one axis by `vectors` along another.
+
+    The default is scalar code.
+    """
 
     vector_axis: Axis | None = None
     lanes: int = 1
     vectors: int = 1
     row_axis: Axis | None = None
     rows: int = 1
-    unroll: int = 1
+    unroll: int = 1  # Of the innermost reduced axis.
     rows_inside: bool = False  # Whether the loop over rows is inside the loop over vectors.
     spread: int = 0  # If set, runs of this many vectors come from distant parts of their axis.
-    prefetch: int = 0  # Bytes ahead, in states.
+    prefetch: int = 0  # How many bytes ahead states are prefetched.
+    chains: int = 1  # The independent accumulators to aim for, if the vector axis is reduced.
+    dot_unroll: int = 1  # Of the loop inside a sum that dot instructions compute.
 
-    def chains(self, rows: int) -> int:
-        """The totals for each row, if vectors run along a reduced axis: enough to hide latency."""
-        return min(self.vectors, -(-8 // rows))
+    def accumulators(self, rows: int) -> int:
+        """How many each of that many rows has, if the vector axis is reduced."""
+        return min(self.vectors, -(-self.chains // rows))
 
 
 @dataclass(frozen=True)
 class Stage:
-    """For each point of `axes`: `target = kind(initial, kind over reduced of value)`.
+    """A loop nest. At each point of `axes`, `target = kind(initial, kind over reduced of value)`.
 
-    With no `kind` it is a map: `target = value`.
+    `kind` is `sum`, `max` or `prod`. Without one the stage is a map: `target = value`.
     """
 
     target: Access
     value: Expr
     axes: tuple[Axis, ...]
     registers: RegisterTile = RegisterTile()  # noqa: RUF009
-    kind: str | None = None
+    kind: str = ""
     reduced: tuple[Axis, ...] = ()
     initial: Expr | None = None
     serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
-    joins: bool = False  # It takes the last stage's totals from the registers, tile by tile.
+    is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
+    name: str = ""  # Of a reduction. The names of its decisions start with it.
 
     @property
     def accesses(self) -> list[Access]:
-        roots = [ex.load(self.target), self.value, self.initial or self.value]
-        return [x.attr for x in ex.walk(roots) if x.op == "load"]
+        return [x.attr for x in loads(ex.load(self.target), self.value, self.initial or self.value)]
+
+    @property
+    def combiner(self) -> str:
+        """The elementwise operation that merges two partial results."""
+        return {"sum": "add", "prod": "mul"}.get(self.kind, self.kind)
+
+    @property
+    def identity(self) -> Expr:
+        """The value that an accumulator starts from."""
+        return ex.const(dtypes.identity(self.kind, self.value.dtype), self.value.dtype)
 
 
 @dataclass(frozen=True)
 class BlockLoop:
-    """A loop over the blocks of a reduced axis."""
+    """A loop over the blocks of a reduced axis, like the K loop of a tiled matrix product."""
 
     block: Var
     count: Index
@@ -66,11 +87,11 @@ class BlockLoop:
 
 @dataclass(frozen=True)
 class Conditional:
-    """Steps that are needed only if the scalar `condition` is true."""
+    """Steps that run only if the scalar `condition` is true."""
 
     condition: Expr
     body: tuple[Step, ...]
-    is_fallback: bool = False  # They compute a tile as written, which ordinary inputs never need.
+    is_fallback: bool = False  # They recompute the tile as written, if a rewrite would overflow.
 
 
 Step: TypeAlias = Stage | BlockLoop | Conditional
@@ -78,7 +99,7 @@ Step: TypeAlias = Stage | BlockLoop | Conditional
 
 @dataclass(frozen=True)
 class TileProgram:
-    """`grid` gives each tile's coordinates and their counts, the slowest first."""
+    """One kernel. `grid` has each tile coordinate with its count, the slowest first."""
 
     buffers: tuple[Buffer, ...]
     sizes: tuple[Var, ...]
@@ -92,8 +113,8 @@ class TileProgram:
         return 0.0
 
     @property
-    def usual(self) -> tuple[Step, ...]:
-        """The steps that ordinary inputs take."""
+    def fast_path(self) -> tuple[Step, ...]:
+        """The steps that ordinary inputs take: all but the fallback."""
         return tuple(x for x in self.body if not (isinstance(x, Conditional) and x.is_fallback))
 
     @property
@@ -103,22 +124,51 @@ class TileProgram:
 
     def verify(self) -> None:
         ready = set(self.buffers)
-        for stage, sweeps in stages(self.body):
+        for stage, loops in stages(self.body):
             ready.add(stage.target.buffer)
             assert {access.buffer for access in stage.accesses} <= ready, f"{stage} reads too early"
-            known = {*self.sizes, *dict(self.grid), *(sweep.block for sweep in sweeps)}
+            known = {*self.sizes, *dict(self.grid), *(loop.block for loop in loops)}
             assert stage.value.free <= known.union(stage.axes, stage.reduced), f"{stage} is unbound"
 
 
 def stages(
-    steps: tuple[Step, ...], sweeps: tuple[BlockLoop, ...] = ()
+    steps: tuple[Step, ...], loops: tuple[BlockLoop, ...] = ()
 ) -> Iterator[tuple[Stage, tuple[BlockLoop, ...]]]:
-    """Each stage in order, with the sweeps around it."""
+    """Each stage in order, with the block loops around it."""
     for step in steps:
         if isinstance(step, Stage):
-            yield step, sweeps
+            yield step, loops
         else:
-            yield from stages(step.body, (*sweeps, step) if isinstance(step, BlockLoop) else sweeps)
+            yield from stages(step.body, (*loops, step) if isinstance(step, BlockLoop) else loops)
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    """Every load under `roots`, including those inside indices."""
+    return [x for x in ex.walk(roots) if x.op == "load"]
+
+
+def accessed_axes(access: Access) -> set[Axis]:
+    return ex.axes_of(ex.load(access))
+
+
+def access_at(access: Access, positions: Mapping[Var, Index]) -> Access:
+    """`access` with `positions` in place of some of its variables."""
+    return ex.substitute(ex.load(access), positions).attr
+
+
+def reuse(x: Expr, axes: Axes) -> int:
+    """How many points of `axes` share each value of `x`."""
+    return ex.volume(axis for axis in axes if axis not in x.free)
+
+
+def first_tile_value(x: Index, sizes: Mapping[Var, int]) -> int:
+    """The value of an extent or a count at these dynamic sizes, in the first tile and block."""
+    return x if isinstance(x, int) else max(ix.evaluate(x, lambda var: sizes.get(var, 0)), 0)
+
+
+def lane_var(lanes: int) -> Var:
+    """The position within a vector. An expression that depends on it is a vector."""
+    return Var("lane", 0, lanes - 1)
 
 
 def lane_stride(offset: Index, lane: Var) -> int | None:
@@ -129,15 +179,16 @@ def lane_stride(offset: Index, lane: Var) -> int | None:
 
 
 @lru_cache(maxsize=1 << 14)
-def stride(access: Access, axis: Axis, lanes: int) -> int | None:
-    """The distance between neighbours in a vector along `axis`, if that is constant."""
-    lane, vector = Var("lane", 0, lanes - 1), Var("vector", 0, max(axis.high // lanes, 1))
+def stride(access: Access, axis: Axis, lanes: int = 2) -> int | None:
+    """The distance in memory between neighbours in a vector along `axis`, if that is constant."""
+    lane, vector = lane_var(lanes), Var("vector", 0, max(axis.high // lanes, 1))
     at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
     step, panel = lane_stride(access.buffer.offset(at), lane), access.buffer.panel
-    return 1 if panel and step == panel[2] else step  # A group counts as one element.
+    return 1 if panel and step == panel[2] else step  # A dot instruction's group counts as one.
 
 
-def margins(access: Access) -> list[Index]:
-    """What must be at least zero for a guarded access to lie inside its buffer."""
-    pairs = zip(access.at, access.buffer.shape, strict=True) if access.guarded else ()
-    return [m for i, size in pairs for m in (i, size - 1 - i) if ix.low(m) < 0]
+def transposed_loads(value: Expr, vector_axis: Axis | None, rows: Axis, lanes: int) -> list[Expr]:
+    """The loads in `value` that are contiguous along `rows`, and not along `vector_axis`."""
+    found = (x for x in loads(value) if vector_axis in x.free and x.dtype != bool)
+    contiguous = (x for x in found if stride(x.attr, rows, lanes) == 1)
+    return [x for x in contiguous if stride(x.attr, vector_axis, lanes) != 1]

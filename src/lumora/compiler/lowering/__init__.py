@@ -1,1 +1,1 @@
-"""From a tile program to loops over vector registers."""
+"""Lowering: from a tile program to the loop IR. `lower.py` is the entry point for CPUs."""

@@ -1,50 +1,59 @@
-"""Expressions become loop statements. What depends on the lane variable is a vector."""
+"""Emits loop-IR statements for expressions, computing each common subexpression once.
+
+An expression that depends on the lane variable becomes a vector. CPUs and GPUs both use this.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Expr, LoadedIndex
-from lumora.compiler.ir.loops import Check, Compute, For, If, Place, Reg, Statement, Write
-from lumora.compiler.ir.tiles import lane_stride, margins
+from lumora.compiler.ir.loops import Call, Check, Compute, For, If, Place, Reg, Statement, Write
+from lumora.compiler.ir.tiles import access_at, lane_stride, lane_var
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Term, Var
 
-LINE = 64  # Bytes in a cache line.
-
-
-def lane_var(lanes: int) -> Var:
-    return Var("lane", 0, lanes - 1)
+CACHE_LINE_BYTES = 64
 
 
 class Emitter:
-    def __init__(self, dots: tuple[Dot, ...], has_partial_loads: bool = False) -> None:
-        self.dots, self.prefetch = dots, 0
-        self.margin_steps = {-1, 0, 1} if has_partial_loads else {0}
+    """With `has_masked_loads`, a vector may be loaded while only some lanes are in bounds."""
+
+    def __init__(self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False) -> None:
+        self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
+        self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
         self.body: list[Statement] = []
-        # What the enclosing statements have computed, and which indices they have checked.
+        # What the enclosing statements have computed, by expression and form (usually its lanes).
         self.known: dict[tuple[Expr, object], Reg] = {}
-        self.valid: dict[Atom, Atom] = {}
+        self._checked: dict[Atom, Atom] = {}  # The variable that holds each checked index.
         self.numbers = count()
 
     @contextmanager
     def inside(self, statement: For | If) -> Iterator[None]:
-        outer = self.body, self.known, self.valid
+        """Emits into the body of `statement`. What is computed there is forgotten afterwards."""
+        outer = self.body, self.known, self._checked
         self.body.append(statement)
-        self.body, self.known, self.valid = statement.body, dict(self.known), dict(self.valid)
+        self.body, self.known, self._checked = statement.body, {**self.known}, {**self._checked}
         yield
-        self.body, self.known, self.valid = outer
+        self.body, self.known, self._checked = outer
 
     @contextmanager
-    def loop(self, turns: Index, unroll: int = 0) -> Iterator[Index]:
-        var = Var(f"k{next(self.numbers)}", 0, max(ix.high(turns) - 1, 0))
-        with self.inside(For(var, turns, [], unroll)):
+    def loop(self, iterations: Index, unroll: int = 0) -> Iterator[Index]:
+        var = Var(f"k{next(self.numbers)}", 0, max(ix.high(iterations) - 1, 0))
+        with self.inside(For(var, iterations, [], unroll)):
             yield var.index
+
+    def unrolled(self, iterations: int) -> AbstractContextManager[Index]:
+        return self.loop(iterations, iterations)
+
+    def scope(self) -> AbstractContextManager[Index]:
+        """A loop of one iteration, so that no load in it is reused after a later store."""
+        return self.loop(1)
 
     def define(self, op: str, dtype: DType, lanes: int, *args: Reg, attr: Any = None) -> Reg:
         result = Reg(f"v{next(self.numbers)}", dtype, lanes)
@@ -54,13 +63,24 @@ class Emitter:
     def update(self, result: Reg, op: str, *args: Reg, attr: Any = None) -> None:
         self.body.append(Compute(result, op, (result, *args), attr, again=True))
 
+    def call(self, name: str, *constants: int | DType, args: tuple[Reg | Place, ...] = ()) -> None:
+        self.body.append(Call(name, args, constants))
+
+    def splat(self, scalar: Expr, lanes: int) -> Reg:
+        """`scalar` in every lane of a new register, which `update` may then change."""
+        return self.define("splat", scalar.dtype, lanes, self.value(scalar, 1))
+
+    def combine(self, op: str, total: Reg, part: Reg) -> Reg:
+        """Merges two partial results of a reduction, in the type of `total`."""
+        if part.dtype != total.dtype:
+            part = self.define("cast", total.dtype, total.lanes, part)
+        return self.define(op, total.dtype, total.lanes, total, part)
+
     def value(self, x: Expr, lanes: int) -> Reg:
         """`x` in a register of that many lanes."""
         if (x, lanes) not in self.known:
-            if lanes > 1 and lane_var(lanes) not in x.free:
-                self.known[x, lanes] = self.define("splat", x.dtype, lanes, self.value(x, 1))
-            else:
-                self.known[x, lanes] = self._compute(x, lanes)
+            is_uniform = lanes > 1 and lane_var(lanes) not in x.free
+            self.known[x, lanes] = self.splat(x, lanes) if is_uniform else self._compute(x, lanes)
         return self.known[x, lanes]
 
     def _compute(self, x: Expr, lanes: int) -> Reg:
@@ -69,33 +89,29 @@ class Emitter:
         if x.op == "load":
             if place := self.place(x.attr, lanes):
                 return self.define("load", x.dtype, lanes, attr=place)
-            return self._pack(x, lanes)
+            return self._lane_by_lane(x, lanes)
         if x.op == "index":
             return self._index(x, lanes)
         if x.op == "holds":
             margin = self.value(_narrow(ex.integer(x.attr)), lanes)
-            below = self.value(ex.const(-1, margin.dtype), lanes)
-            return self.define("less", x.dtype, lanes, below, margin)
-        if x.op == "sum":
-            return self._sum(x, lanes)
-        if x.op in ("div", "mod") and (shift := ex.shift_of(x.args[1])) is not None:
-            if x.op == "div":
-                whole = self.value(x.args[0], lanes)
-                return self.define("shift", x.dtype, lanes, whole, attr=shift)
+            minus_one = self.value(ex.const(-1, margin.dtype), lanes)
+            return self.define("less", x.dtype, lanes, minus_one, margin)
+        if x.op == "sum":  # An inline sum that no dot instruction covers here, as in a scalar tail.
+            total = self.splat(ex.const(0, x.dtype), lanes)
+            with self.loop(x.attr[0].extent) as i:
+                term = ex.substitute(x.args[0], {x.attr[0]: i})
+                self.update(total, "add", self.value(term, lanes))
+            return total
+        shift = ex.shift_of(x.args[-1])
+        if x.op == "div" and shift is not None:
+            return self.define("shift", x.dtype, lanes, self.value(x.args[0], lanes), attr=shift)
+        if x.op == "mod" and shift is not None:
             mask = ex.const(2**shift - 1, x.dtype)
             return self.value(ex.compute("bitand", x.args[0], mask), lanes)
         args = [_narrow(arg) if x.op == "cast" else arg for arg in x.args]
         return self.define(x.op, x.dtype, lanes, *(self.value(arg, lanes) for arg in args))
 
-    def _sum(self, x: Expr, lanes: int) -> Reg:
-        """A short sum that no instruction covers here, as in a loop's scalar tail."""
-        total = self.define("splat", x.dtype, lanes, self.value(ex.const(0, x.dtype), 1))
-        with self.loop(x.attr[0].extent) as turn:
-            term = ex.substitute(x.args[0], {x.attr[0]: turn})
-            self.update(total, "add", self.value(term, lanes))
-        return total
-
-    def _pack(self, x: Expr, lanes: int) -> Reg:
+    def _lane_by_lane(self, x: Expr, lanes: int) -> Reg:
         scalars = [self.value(ex.substitute(x, {lane_var(lanes): i}), 1) for i in range(lanes)]
         return self.define("pack", x.dtype, lanes, *scalars)
 
@@ -104,48 +120,54 @@ class Emitter:
             return self.define("index", x.dtype, 1, attr=self.checked(x.attr))
         step = lane_stride(x.attr, lane_var(lanes))
         if step is None:
-            return self._pack(x, lanes)
+            return self._lane_by_lane(x, lanes)
         first = self.value(ex.substitute(x, {lane_var(lanes): 0}), lanes)
-        ramp = self.define("ramp", x.dtype, lanes, attr=step)
-        return self.define("add", x.dtype, lanes, first, ramp)
+        return self.combine("add", first, self.define("ramp", x.dtype, lanes, attr=step))
 
     def checked(self, x: Index) -> Index:
-        """`x` with a checked variable in place of each index that is loaded."""
+        """`x` with a bounds-checked variable in place of each index that is loaded from data."""
 
-        def change(atom: Atom) -> Index:
+        def check(atom: Atom) -> Index:
             if isinstance(atom, Term):
                 return ix.TERMS[atom.op](self.checked(atom.left), self.checked(atom.right))
-            if isinstance(atom, LoadedIndex) and atom not in self.valid:
-                self.valid[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
+            if isinstance(atom, LoadedIndex) and atom not in self._checked:
+                self._checked[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
                 self.body.append(Check(var, self.value(atom.value, 1), atom.extent))
-            return self.valid.get(atom, atom).index
+            return self._checked.get(atom, atom).index
 
-        return ix.replace_atoms(x, change) if ex.loaded_values((x,)) else x
+        return ix.replace_atoms(x, check) if ex.loaded_values((x,)) else x
 
     def place(self, access: Access, lanes: int) -> Place | None:
-        """Where the access's first lane lies, if the others follow it."""
-        offset, limits, lane = access.buffer.offset(access.at), margins(access), lane_var(lanes)
-        steps = {lane_stride(margin, lane) for margin in limits}
-        if lanes > 1 and (lane_stride(offset, lane) != 1 or not steps <= self.margin_steps):
+        """The address of the access's first lane, if one instruction can move all the lanes."""
+        buffer, lane, margins = access.buffer, lane_var(lanes), _margins(access)
+        offset = buffer.offset(access.at)
+        can_mask = {lane_stride(margin, lane) for margin in margins} <= self._margin_strides
+        if lanes > 1 and not (can_mask and lane_stride(offset, lane) == 1):
             return None
         offset = ix.substitute(offset, {lane: 0})
-        starts_line = ix.parts(offset)[1] * access.buffer.dtype.itemsize % LINE == 0
-        ahead = self.prefetch * (starts_line and access.buffer.scope == "state")
-        return Place(access.buffer, self.checked(offset), tuple(map(self.checked, limits)), ahead)
+        starts_line = ix.parts(offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES == 0
+        prefetch = self.prefetch if starts_line and buffer.scope == "state" else 0
+        return Place(buffer, self.checked(offset), tuple(map(self.checked, margins)), prefetch)
 
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):
-            loaded = [
-                atom for i in access.at for atom in ix.atoms(i) if isinstance(atom, LoadedIndex)
-            ]
-            for atom in loaded:  # The offset lacks one along an axis of size 1.
+            loaded = [x for i in access.at for x in ix.atoms(i) if isinstance(x, LoadedIndex)]
+            for atom in loaded:  # An index along an axis of size 1 is not part of the offset.
                 self.checked(atom.index)
-            self.body.append(Write(place, value, tuple(self.valid[atom] for atom in loaded)))
+            self.body.append(Write(place, value, tuple(self._checked[atom] for atom in loaded)))
             self.known.pop((ex.load(access), value.lanes), None)
             return
         for i in range(value.lanes):
-            one = ex.substitute(ex.load(access), {lane_var(value.lanes): i}).attr
-            self.write(one, self.define("lane", value.dtype, 1, value, attr=i))
+            element = access_at(access, {lane_var(value.lanes): i})
+            self.write(element, self.define("lane", value.dtype, 1, value, attr=i))
+
+
+def _margins(access: Access) -> list[Index]:
+    """The distances to a buffer's edges that may be negative, when a guarded access is outside."""
+    if not access.guarded:
+        return []
+    bounds = zip(access.at, access.buffer.shape, strict=True)
+    return [margin for i, size in bounds for margin in (i, size - 1 - i) if ix.low(margin) < 0]
 
 
 def _narrow(x: Expr) -> Expr:

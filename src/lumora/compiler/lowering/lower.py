@@ -1,212 +1,216 @@
-"""A tile program becomes loops: each stage runs register tile by register tile."""
+"""Lowers a tile program for a processor with vector registers.
 
-from collections.abc import Iterator, Mapping, Sequence
+Each stage becomes loops over its register tiles. The body of the innermost loop is one register
+tile, unrolled in full. Smaller tiles, and then scalars, cover what is left at the edges.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import pairwise, product
-from typing import TypeAlias
 
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir import tiles
+from lumora.compiler.ir.expr import Axes, Expr
 from lumora.compiler.ir.loops import For, If, Kernel, Reg
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, TileProgram, stride
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, TileProgram, lane_var
 from lumora.compiler.lowering.dots import emit_dots
-from lumora.compiler.lowering.emitter import Emitter, lane_var
-from lumora.compiler.tiling.registers import transposed
+from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES, Emitter
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
-ALIGNMENT = 64
-COMBINE = {"sum": "add", "max": "max", "prod": "mul"}
-# The positions that one pass through a loop's body handles on each axis, and their lanes.
-Points: TypeAlias = Mapping[Var, list[Index]]
-Point: TypeAlias = dict[Var, Index]
+# The positions that one iteration of an unrolled loop handles, along each axis.
+Unrolled = Mapping[Var, list[Index]]
+Position = dict[Var, Index]
+Results = Iterable[tuple[Position, Reg]]
 
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
-    out = Emitter(program.dots, has_partial_loads=True)
-    _steps(out, program.body)
+    out = Emitter(program.dots, has_masked_loads=True)
+    _emit_steps(out, program.body)
     offsets, end = {}, 0
     for buffer in program.locals:
         offsets[buffer] = end
-        end += buffer.nbytes + -buffer.nbytes % ALIGNMENT
-    kernel = Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
-    kernel.verify()
-    return kernel
+        end += buffer.nbytes + -buffer.nbytes % CACHE_LINE_BYTES
+    return Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
 
 
-def _steps(out: Emitter, steps: Sequence[Step]) -> None:
+def _emit_steps(out: Emitter, steps: Sequence[Step]) -> None:
     for step, after in pairwise([*steps, None]):
         if isinstance(step, BlockLoop):
             with out.inside(For(step.block, step.count, [])):
-                _steps(out, step.body)
+                _emit_steps(out, step.body)
         elif isinstance(step, Conditional):
             with out.inside(If(out.value(step.condition, 1), [])):
-                _steps(out, step.body)
-        elif step and not step.joins:
-            with out.loop(1):  # A scope, so that no load outlives the stage that made it.
-                _stage(out, step, after if isinstance(after, Stage) and after.joins else None)
+                _emit_steps(out, step.body)
+        elif step and not step.is_epilogue:
+            epilogue = after if isinstance(after, Stage) and after.is_epilogue else None
+            with out.scope():
+                _VectorStage(out, step).emit(epilogue)
 
 
 def may_overrun(stage: Stage) -> bool:
-    """Whether the last vector may reach past the axis's end, into the padding of local buffers."""
-    axis, lanes = stage.registers[:2]
+    """Whether the last vector may run past its axis's end, into the padding of local buffers."""
+    axis, lanes = stage.registers.vector_axis, stage.registers.lanes
     if axis is None or axis not in stage.axes:
         return False
-    touched = [access for access in stage.accesses if axis in ex.load(access).free]
-    looked_up = ex.loaded_values(tuple(i for x in ex.walk([stage.value]) for i in x.indices))
-    is_padded = all(a.buffer.scope == "local" and stride(a, axis, lanes) == 1 for a in touched)
-    is_padded = is_padded and all(a.buffer.shape[-1] % lanes == 0 for a in touched)
-    return is_padded and axis not in ex.axes_of(*looked_up)
+    for access in (x for x in stage.accesses if axis in ex.load(x).free):
+        is_padded = access.buffer.scope == "local" and access.buffer.shape[-1] % lanes == 0
+        if not (is_padded and tiles.stride(access, axis, lanes) == 1):
+            return False
+    # Padding holds anything, so it must not be used as an index.
+    indices = ex.loaded_values(tuple(i for x in ex.walk([stage.value]) for i in x.indices))
+    return axis not in ex.axes_of(*indices)
 
 
-def ladder(extent: Index, most: int, lanes: int) -> list[tuple[int, int, Index, Index]]:
-    """Cover an axis with ever smaller pieces. For each kind: copies, lanes, start and turns."""
-    rungs: list[tuple[int, int, Index, Index]] = []
+def strip_mine(extent: Index, unroll: int, lanes: int) -> Iterator[tuple[int, int, Index, Index]]:
+    """Covers an axis with a main loop, and narrower loops for the remainder.
+
+    Yields each loop's unroll factor, its lanes, its first position and its iteration count.
+    """
     start: Index = 0
     for width in dict.fromkeys((lanes, 1)):
-        copies = most if width == lanes else 1
+        copies = unroll if width == lanes else 1
         while copies:
-            turns, extent = ix.divide(extent, copies * width)
-            if ix.high(turns) > 0:
-                rungs.append((copies, width, start, turns))
-            start = start + turns * (copies * width)
+            iterations, extent = ix.divide(extent, copies * width)
+            if ix.high(iterations) > 0:
+                yield copies, width, start, iterations
+            start += iterations * (copies * width)
+            # A static remainder takes one loop. A dynamic one takes pairs, then single vectors.
             copies = extent // width if isinstance(extent, int) else min(copies - 1, 2)
-    return rungs
 
 
-def _cover(
-    out: Emitter, stage: Stage, axes: Sequence[Axis], points: Points, lanes: int = 1
-) -> Iterator[tuple[Points, int]]:
-    """Open the loops over `axes`; yield inside each innermost body."""
-    if not axes:
-        yield points, lanes
-        return
-    axis, held = axes[0], stage.registers
-    extent, most, width = axis.extent, 1, 1
-    if axis == held.vector_axis:
-        most, width = held.vectors, held.lanes
-        extent = ix.ceil_div(extent, width) * width if may_overrun(stage) else extent
-    elif axis == held.row_axis:
-        most = held.rows
-    elif stage.reduced and axis == stage.reduced[-1]:
-        most = held.unroll
-    for copies, width_now, start, turns in ladder(extent, most, width):
-        with out.loop(turns) as turn:
-            spreads = width_now > 1 and held.spread and copies % held.spread == 0
-            run = held.spread if spreads else copies
-            steps = [(i // run * turns + turn) * run + i % run for i in range(copies)]
-            lane = start + lane_var(width_now).index
-            here = {**points, axis: [lane + step * width_now for step in steps]}
-            yield from _cover(out, stage, axes[1:], here, max(lanes, width_now))
+def _positions(unrolled: Unrolled) -> list[Position]:
+    return [dict(zip(unrolled, at, strict=True)) for at in product(*unrolled.values())]
 
 
-def _instances(points: Points) -> list[Point]:
-    return [dict(zip(points, at, strict=True)) for at in product(*points.values())]
+class _VectorStage:
+    """Emits one stage. `points` are always the positions of one register tile's vectors."""
 
+    def __init__(self, out: Emitter, stage: Stage) -> None:
+        self.out, self.stage, self.tile = out, stage, stage.registers
+        self.combine = partial(out.combine, stage.combiner)
 
-def _stage(out: Emitter, stage: Stage, joined: Stage | None) -> None:
-    held = stage.registers
-    out.prefetch = held.prefetch
-    inner = [held.row_axis, held.vector_axis][:: -1 if held.rows_inside else 1]
-    axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
-    for points, lanes in _cover(out, stage, axes, {}):
-        # Rows outermost, so that one broadcast value meets each of the vectors in turn.
-        order = sorted(points, key=lambda axis: axis == held.vector_axis)
-        tile = _instances({axis: points[axis] for axis in order})
-        if stage.kind is None:
-            if len(tile) == lanes == held.rows > 1:
-                _transpose(out, stage, tile)
-            values = [out.value(x, lanes) for x in _terms(out, stage, tile, {}, lanes)]
-        elif held.vector_axis in stage.reduced:
-            values = _reduce_across_lanes(out, stage, tile)
-            if (lanes := values[0].lanes) > 1:  # The rows' results are the lanes of one vector.
-                assert held.row_axis
-                tile = [tile[0] | {held.row_axis: tile[0][held.row_axis] + lane_var(lanes).index}]
+    def emit(self, epilogue: Stage | None) -> None:
+        out, stage, tile = self.out, self.stage, self.tile
+        out.prefetch = tile.prefetch
+        inner = [tile.row_axis, tile.vector_axis]
+        if tile.rows_inside:
+            inner.reverse()
+        axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
+        for unrolled, lanes in self._loops(axes, {}):
+            # Rows go outermost, so that one broadcast value multiplies each vector in turn.
+            order = sorted(unrolled, key=lambda axis: axis == tile.vector_axis)
+            points = _positions({axis: unrolled[axis] for axis in order})
+            if not stage.kind:
+                if len(points) == lanes == tile.rows > 1 and tile.vectors == 1:
+                    self._transpose_loads(points)
+                values = [out.value(x, lanes) for x in self._terms(points, {}, lanes)]
+                results: Results = zip(points, values, strict=True)
+            elif tile.vector_axis in stage.reduced:
+                results = self._reduce_across_lanes(points)
+            else:
+                results = self._reduce_within_lanes(points, lanes)
+            for at, value in results:
+                self._store(at, value, epilogue)
+
+    def _loops(self, axes: Axes, outer: Unrolled, lanes: int = 1) -> Iterator[tuple[Unrolled, int]]:
+        """Opens the loops over `axes`. Inside each innermost body, yields what it must compute."""
+        if not axes:
+            yield outer, lanes
+            return
+        axis, stage, tile = axes[0], self.stage, self.tile
+        extent, unroll, max_width = axis.extent, 1, 1
+        if axis == tile.vector_axis:
+            unroll, max_width = tile.vectors, tile.lanes
+            extent = ix.ceil_div(extent, tile.lanes) * tile.lanes if may_overrun(stage) else extent
+        elif axis == tile.row_axis:
+            unroll = tile.rows
+        elif axis in stage.reduced[-1:]:
+            unroll = tile.unroll
+        for copies, width, start, iterations in strip_mine(extent, unroll, max_width):
+            with self.out.loop(iterations) as i:
+                # Each run of adjacent vectors advances through its own part of the axis.
+                is_spread = width > 1 and tile.spread and copies % tile.spread == 0
+                run = tile.spread if is_spread else copies
+                vectors = [(n // run * iterations + i) * run + n % run for n in range(copies)]
+                here = [start + lane_var(width).index + vector * width for vector in vectors]
+                yield from self._loops(axes[1:], {**outer, axis: here}, max(lanes, width))
+
+    def _terms(self, points: list[Position], step: Position, lanes: int) -> list[Expr]:
+        """The stage's value at each point, after emitting the dot instructions that they need."""
+        terms = [ex.substitute(self.stage.value, at | step) for at in points]
+        if lanes > 1:
+            emit_dots(self.out, terms, lanes, self.tile.dot_unroll)
+        return terms
+
+    def _store(self, at: Position, value: Reg, epilogue: Stage | None) -> None:
+        out, stage, lanes = self.out, self.stage, value.lanes
+        if stage.initial is not None:
+            value = self.combine(out.value(ex.substitute(stage.initial, at), lanes), value)
+        if epilogue:
+            out.known[ex.substitute(ex.load(stage.target), at), lanes] = value
+            value = out.value(ex.substitute(epilogue.value, at), lanes)
+        out.write(tiles.access_at((epilogue or stage).target, at), value)
+
+    def _transpose_loads(self, points: list[Position]) -> None:
+        """Loads squares along their contiguous axis, and transposes them in registers."""
+        out, along, rows, lanes = self.out, self.tile.vector_axis, self.tile.row_axis, len(points)
+        assert along and rows
+        lane, first = lane_var(lanes).index, points[0]
+        start = first | {rows: first[rows] + lane}
+        swapped = [start | {along: first[along] - lane + i} for i in range(lanes)]
+        for x in tiles.transposed_loads(self.stage.value, along, rows, lanes):
+            square = [out.value(ex.substitute(x, at), lanes) for at in swapped]
+            # Each round swaps one bit of the row's number with that bit of the lane's number.
+            for bit in (lanes >> n for n in range(1, lanes.bit_length())):
+                pairs = [(square[i & ~bit], square[i | bit], i & bit) for i in range(lanes)]
+                square = [self._exchange(a, b, bit, taken) for a, b, taken in pairs]
+            for at, row in zip(points, square, strict=True):
+                out.known[ex.substitute(x, at), lanes] = row
+
+    def _exchange(self, a: Reg, b: Reg, bit: int, taken: int) -> Reg:
+        return self.out.define("exchange", a.dtype, a.lanes, a, b, attr=(bit, taken))
+
+    def _reduce_within_lanes(self, points: list[Position], lanes: int) -> Results:
+        """Each lane has a result of its own, as in the micro-kernel of a matrix product."""
+        totals = [self.out.splat(self.stage.identity, lanes) for _ in points]
+        for steps, _ in self._loops(self.stage.reduced, {}):
+            for step in _positions(steps):
+                for total, term in zip(totals, self._terms(points, step, lanes), strict=True):
+                    self._accumulate(total, term)
+        return zip(points, totals, strict=True)
+
+    def _reduce_across_lanes(self, points: list[Position]) -> Results:
+        """The vector axis is reduced, so each row ends with a horizontal reduction of its lanes."""
+        out, stage, tile = self.out, self.stage, self.tile
+        count, start = tile.accumulators(len(points)), stage.identity
+        partials = [[out.splat(start, tile.lanes) for _ in range(count)] for _ in points]
+        tails = [out.splat(start, 1) for _ in points]  # For the scalar remainder.
+        axes = sorted(stage.reduced, key=lambda axis: axis == tile.vector_axis)
+        for steps, lanes in self._loops(axes, {}):
+            for row, at in enumerate(points):
+                for i, step in enumerate(_positions(steps)):
+                    total = partials[row][i % count] if lanes > 1 else tails[row]
+                    self._accumulate(total, ex.substitute(stage.value, at | step))
+        vectors = [reduce(self.combine, row) for row in partials]
+        if tile.row_axis and len(points) == tile.lanes:  # The rows' results fill one vector.
+            rows = points[0][tile.row_axis] + lane_var(tile.lanes).index
+            tail = out.define("pack", start.dtype, tile.lanes, *tails)
+            return [(points[0] | {tile.row_axis: rows}, self.combine(tail, self._fold(vectors)))]
+        folded = (out.define("fold", x.dtype, 1, x, attr=stage.combiner) for x in vectors)
+        return [*zip(points, map(self.combine, tails, folded), strict=True)]
+
+    def _fold(self, rows: list[Reg], bit: int = 1) -> Reg:
+        """Reduces row `i` into lane `i`. Rows share each step, so it takes a third of the work."""
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        merged = [self.combine(*(self._exchange(a, b, bit, x) for x in (0, bit))) for a, b in pairs]
+        return merged[0] if len(merged) == 1 else self._fold(merged, 2 * bit)
+
+    def _accumulate(self, total: Reg, term: Expr) -> None:
+        # Only here are a multiply and an add fused: `x * c - max(x * c)` must give exactly 0.
+        if self.stage.kind == "sum" and term.op == "mul" and term.dtype in dtypes.FLOATS:
+            self.out.update(total, "fma", *(self.out.value(x, total.lanes) for x in term.args))
         else:
-            values = [_start(out, stage, lanes) for _ in tile]
-            for steps, _ in _cover(out, stage, stage.reduced, {}):
-                for step in _instances(steps):
-                    terms = _terms(out, stage, tile, step, lanes)
-                    for total, term in zip(values, terms, strict=True):
-                        _accumulate(out, stage, total, term)
-        for at, value in zip(tile, values, strict=True):
-            if stage.initial is not None:
-                initial = out.value(ex.substitute(stage.initial, at), lanes)
-                if initial.dtype != value.dtype:
-                    value = out.define("cast", initial.dtype, lanes, value)
-                value = _combined(out, COMBINE[stage.kind or ""], initial, value)
-            if joined:
-                out.known[ex.substitute(ex.load(stage.target), at), lanes] = value
-                value = out.value(ex.substitute(joined.value, at), lanes)
-            out.write(ex.substitute(ex.load((joined or stage).target), at).attr, value)
-
-
-def _transpose(out: Emitter, stage: Stage, tile: list[Point]) -> None:
-    """Load a square as it lies. Then rows and lanes exchange their numbers, a bit at a time."""
-    along, lanes, _, rows, *_ = stage.registers
-    assert along and rows
-    lane, first = lane_var(lanes), tile[0]
-    for x in transposed(stage.value, along, rows, lanes):
-        starts = ({along: first[along] - lane.index + i} for i in range(lanes))
-        turned = (first | start | {rows: first[rows] + lane.index} for start in starts)
-        square = [out.value(ex.substitute(x, at), lanes) for at in turned]
-        for bit in (lanes >> n for n in range(1, lanes.bit_length())):
-            pairs = [(square[i & ~bit], square[i | bit], (bit, i & bit)) for i in range(lanes)]
-            square = [out.define("exchange", x.dtype, lanes, a, b, attr=how) for a, b, how in pairs]
-        for at, row in zip(tile, square, strict=True):
-            out.known[ex.substitute(x, at), lanes] = row
-
-
-def _terms(out: Emitter, stage: Stage, tile: list[Point], step: Point, lanes: int) -> list[Expr]:
-    terms = [ex.substitute(stage.value, at | step) for at in tile]
-    emit_dots(out, terms, lanes)
-    return terms
-
-
-def _reduce_across_lanes(out: Emitter, stage: Stage, tile: list[Point]) -> list[Reg]:
-    """Vectors run along a reduced axis. Their lanes, and a scalar for the tail, meet at the end."""
-    held, combine = stage.registers, COMBINE[stage.kind or ""]
-    chains = held.chains(len(tile))
-    wide = [[_start(out, stage, held.lanes) for _ in range(chains)] for _ in tile]
-    totals = [_start(out, stage, 1) for _ in tile]
-    axes = sorted(stage.reduced, key=lambda axis: axis == held.vector_axis)
-    for steps, lanes in _cover(out, stage, axes, {}):
-        for row, at in enumerate(tile):
-            for i, step in enumerate(_instances(steps)):
-                total = wide[row][i % chains] if lanes > 1 else totals[row]
-                _accumulate(out, stage, total, ex.substitute(stage.value, at | step))
-    vectors = [reduce(partial(_combined, out, combine), row) for row in wide]
-    if len(tile) == held.lanes:
-        tails = out.define("pack", stage.value.dtype, held.lanes, *totals)
-        return [_combined(out, combine, tails, _fold_square(out, combine, vectors))]
-    folded = (out.define("fold", x.dtype, 1, x, attr=combine) for x in vectors)
-    return [_combined(out, combine, *pair) for pair in zip(totals, folded, strict=True)]
-
-
-def _fold_square(out: Emitter, combine: str, rows: list[Reg], bit: int = 1) -> Reg:
-    """Lane `i` gets row `i` folded. Two rows share each step, so it takes a third of the work."""
-    merged = []
-    for a, b in zip(rows[::2], rows[1::2], strict=True):
-        halves = [out.define("exchange", a.dtype, a.lanes, a, b, attr=(bit, x)) for x in (0, bit)]
-        merged.append(_combined(out, combine, *halves))
-    return merged[0] if len(merged) == 1 else _fold_square(out, combine, merged, 2 * bit)
-
-
-def _combined(out: Emitter, combine: str, a: Reg, b: Reg) -> Reg:
-    return out.define(combine, a.dtype, a.lanes, a, b)
-
-
-def _start(out: Emitter, stage: Stage, lanes: int) -> Reg:
-    dtype = stage.value.dtype
-    start = out.value(ex.const(dtypes.identity(stage.kind or "", dtype), dtype), 1)
-    return out.define("splat", dtype, lanes, start)
-
-
-def _accumulate(out: Emitter, stage: Stage, total: Reg, term: Expr) -> None:
-    # Only here do a product and a sum fuse. Elsewhere `x * c - max(x * c)` must give exactly 0.
-    if stage.kind == "sum" and term.op == "mul" and term.dtype in dtypes.FLOATS:
-        out.update(total, "fma", *(out.value(factor, total.lanes) for factor in term.args))
-    else:
-        out.update(total, COMBINE[stage.kind or ""], out.value(term, total.lanes))
+            self.out.update(total, self.stage.combiner, self.out.value(term, total.lanes))

@@ -1,1 +1,4 @@
-"""From a region to a tile program: tiles, blocks, register tiles and local buffers."""
+"""Tiling: from a region to a tile program. `tiler.py` is the entry point.
+
+These passes know what is legal. What is preferred is behind `compiler/policy/tiles.py`.
+"""

@@ -1,4 +1,8 @@
-"""Matching short sums of narrow products against a device's table of dot instructions."""
+"""Instruction selection: matches sums of narrow products against a device's dot instructions.
+
+A matched sum that is short is computed inline, inside the loop that reads it, as a quantised
+weight's block is. A long one is first split into short ones.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,19 +17,19 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 
-LONGEST = 32  # Terms of a sum that stays in registers, inside its reader's loop.
+MAX_INLINE_TERMS = 32  # One block of the usual quantised formats. Weights are laid out for it.
 
 
-class Match(NamedTuple):
-    """`terms` pairs a weight, perhaps a bit field, with a load that all lanes share."""
+class DotMatch(NamedTuple):
+    """Each of `terms` pairs a weight, or a bit field of one, with a load that all lanes share."""
 
     dot: Dot
     terms: list[tuple[Expr, Expr]]
 
 
 @lru_cache(maxsize=1 << 12)
-def match(total: Expr, dots: Sequence[Dot]) -> Match | None:
-    """The first instruction that computes `total` exactly along its last axis."""
+def match(total: Expr, dots: Sequence[Dot]) -> DotMatch | None:
+    """The first instruction that computes the sum `total` exactly, along its last axis."""
     if total.op != "sum" or len(total.args) > 1 or not isinstance(total.attr[-1].extent, int):
         return None
     axis, terms = total.attr[-1], []
@@ -33,50 +37,54 @@ def match(total: Expr, dots: Sequence[Dot]) -> Match | None:
         if product.op != "mul" or any(x.op != "cast" for x in product.args):
             return None
         shared, weight = sorted((x.args[0] for x in product.args), key=_is_weight)
-        loads = [source(weight), shared]
-        if not _is_weight(weight) or not all(_runs_along(x, axis) for x in loads):
+        is_contiguous = all(_is_contiguous(x, axis) for x in (field_source(weight), shared))
+        if not (_is_weight(weight) and is_contiguous):
             return None
         terms.append((weight, shared))
-    length = min(axis.extent, LONGEST)
+    length = min(axis.extent, MAX_INLINE_TERMS)
     for dot in dots:
-        fits = all(_fits(a, dot.weight) and b.dtype == dot.shared for a, b in terms)
-        if fits and dot.total == total.dtype and not (axis.extent % length or length % dot.group):
-            most = sum(max(map(abs, _range(a))) * -_range(b)[0] for a, b in terms if dot.limit)
-            if most * length // 2 <= dot.limit:
-                return Match(dot, terms)
+        fits = all(_fits(weight, dot.weight) and x.dtype == dot.shared for weight, x in terms)
+        is_whole = axis.extent % length == 0 and length % dot.group == 0
+        if fits and is_whole and dot.total == total.dtype and _cannot_saturate(dot, terms, length):
+            return DotMatch(dot, terms)
     return None
 
 
-def in_registers(x: Expr, dots: Sequence[Dot]) -> Match | None:
-    """The match for a sum that is short enough to need no stage, on weights laid out for it."""
+def match_inline(x: Expr, dots: Sequence[Dot]) -> DotMatch | None:
+    """The match for a sum that is short enough to be inline, if its weights are laid out for it."""
     found = match(x, dots)
-    if found is None or len(x.attr) > 1 or x.attr[0].extent > LONGEST:
+    if found is None or len(x.attr) > 1 or x.attr[0].extent > MAX_INLINE_TERMS:
         return None
-    panels = [source(weight).attr.buffer.panel for weight, _ in found.terms]
+    panels = [field_source(weight).attr.buffer.panel for weight, _ in found.terms]
     return found if all(panel and panel[2] == found.dot.group for panel in panels) else None
 
 
-def shorten(root: Expr, dots: Sequence[Dot]) -> Expr:
-    """Make each long sum that an instruction matches a sum of short ones."""
+def needs_stage(x: Expr, dots: Sequence[Dot]) -> bool:
+    """Whether `x` is a reduction that cannot be computed inline."""
+    return x.op in ex.REDUCTIONS and not match_inline(x, dots)
 
-    def change(x: Expr) -> Expr | None:
-        if not match(x, dots) or in_registers(x, dots):
+
+def split_long_sums(root: Expr, dots: Sequence[Dot]) -> Expr:
+    """Rewrites each long sum that an instruction matches as a sum of inline ones."""
+
+    def split(x: Expr) -> Expr | None:
+        if not match(x, dots) or match_inline(x, dots):
             return None
         *others, axis = x.attr
-        inner = Axis(f"{axis}i", min(axis.extent, LONGEST))
+        inner = Axis(f"{axis}i", min(axis.extent, MAX_INLINE_TERMS))
         outer = Axis(f"{axis}o", axis.extent // inner.extent)
         body = ex.substitute(x.args[0], {axis: outer.index * inner.extent + inner.index})
         short = ex.make("sum", (body,), x.dtype, (inner,))
-        axes = (*others, *[outer] * (outer.extent != 1))
-        return ex.make("sum", (short,), x.dtype, axes) if axes and in_registers(short, dots) else x
+        axes = tuple(others) if outer.extent == 1 else (*others, outer)
+        return ex.make("sum", (short,), x.dtype, axes) if axes and match_inline(short, dots) else x
 
-    return ex.rewrite(root, change)
+    return ex.rewrite(root, split)
 
 
-def source(x: Expr) -> Expr:
-    """The load under a bit field's masks and shifts."""
+def field_source(x: Expr) -> Expr:
+    """The value under a bit field's masks and shifts, or `x` itself if it has none."""
     is_field = x.op == "bitand" or (x.op == "div" and ex.shift_of(x.args[1]) is not None)
-    return source(x.args[0]) if is_field and x.args[1].op == "const" else x
+    return field_source(x.args[0]) if is_field and x.args[1].op == "const" else x
 
 
 def addends(x: Expr) -> list[Expr]:
@@ -84,10 +92,11 @@ def addends(x: Expr) -> list[Expr]:
 
 
 def _is_weight(x: Expr) -> bool:
-    return source(x).op == "load" and source(x).attr.buffer.scope == "weight"
+    return field_source(x).op == "load" and field_source(x).attr.buffer.scope == "weight"
 
 
-def _runs_along(x: Expr, axis: Axis) -> bool:
+def _is_contiguous(x: Expr, axis: Axis) -> bool:
+    """Whether `x` is a load that runs along `axis`, from the start of a group of up to four."""
     if x.op != "load" or x.attr.guarded or not x.attr.at:
         return False
     *leading, last = x.attr.at
@@ -97,6 +106,7 @@ def _runs_along(x: Expr, axis: Axis) -> bool:
 
 
 def _range(x: Expr) -> tuple[int, int]:
+    """The least and the greatest value of an integer, or of a bit field of one."""
     if x.op == "bitand" and x.args[1].value >= 0:
         return 0, int(x.args[1].value)
     if x.op == "div":
@@ -110,3 +120,9 @@ def _fits(x: Expr, dtype: DType) -> bool:
         return x.dtype == dtype
     (low, high), limits = _range(x), np.iinfo(dtype)
     return x.dtype.itemsize <= dtype.itemsize and limits.min <= low and high <= limits.max
+
+
+def _cannot_saturate(dot: Dot, terms: list[tuple[Expr, Expr]], length: int) -> bool:
+    """An instruction with a limit keeps two narrow sums, each of half of the `length` steps."""
+    largest = (max(map(abs, _range(weight))) * -_range(x)[0] for weight, x in terms)
+    return not dot.limit or sum(largest) * length // 2 <= dot.limit

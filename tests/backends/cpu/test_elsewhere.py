@@ -14,7 +14,7 @@ from lumora import models
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 
-TESTS = Path(__file__).parent.parent
+TESTS = Path(__file__).parents[2]
 ON_THE_PLUG_IN = """
 import lumora as lm, numpy as np, pytest
 from support.random_graphs import RandomProgram

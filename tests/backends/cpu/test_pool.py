@@ -11,7 +11,7 @@ from support.kernels import normal
 from support.plans import ROWS, WIDTH, A, B
 
 import lumora as lm
-from lumora.backends.cpu import launcher, timeline
+from lumora.backends.cpu import backend, launcher, timeline
 from lumora.backends.cpu.toolchain import Toolchain
 
 every_count = pytest.mark.parametrize("threads", [1, 2, 3, 8])
@@ -48,8 +48,8 @@ def test_a_state_is_read_before_and_after_it_is_written(threads):
 
 
 @every_count
-def test_a_loop_of_brief_turns(threads):
-    """Some turns are shared, and the caller runs others alone."""
+def test_a_loop_of_brief_iterations(threads):
+    """Some iterations are shared, and the caller runs others alone."""
     xs = np.arange(1000 * 9).reshape(1000, 9) % 13
     function = lm.compile(lambda xs: lm.scan(lambda c, x: (c + x, c), xs[0], xs), threads=threads)
     last, ys = function(xs)
@@ -97,8 +97,8 @@ def test_a_timeline_has_every_phase_and_every_worker(monkeypatch, threads):
     assert_each_worker_fills_the_time(spans, threads)
 
 
-def test_a_timeline_ends_with_its_room(monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_NOTES", 6)
+def test_a_timeline_ends_when_its_buffer_is_full(monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_EVENTS", 6)
     function = plans.compiled(plans.nested_scans, 2)
     spans = function.timeline(normal(ROWS, WIDTH))
     assert 3 <= sum(not span.is_waiting for span in spans) <= 6
@@ -108,12 +108,12 @@ def test_a_timeline_ends_with_its_room(monkeypatch):
 
 def test_a_launch_goes_on_alone_when_memory_runs_out(monkeypatch):
     """To stop in the middle would leave states half written."""
-    build, allocation = Toolchain.build, "aligned_alloc(APART, bytes);\n    if (!larger)"
+    build, allocation = Toolchain.build, "aligned_alloc(LINE_PAIR, bytes);\n    if (!larger)"
 
-    def without_boards(toolchain, source):
+    def without_task_graphs(toolchain, source):
         assert allocation in source or "lumora_pool" not in source
         return build(toolchain, source.replace(allocation, "NULL;\n    if (!larger)"))
 
-    monkeypatch.setattr(Toolchain, "build", without_boards)
-    monkeypatch.setattr(launcher, "_pool", cache(launcher._Pool))
+    monkeypatch.setattr(Toolchain, "build", without_task_graphs)
+    monkeypatch.setattr(backend, "thread_pool", cache(launcher._ThreadPool))
     plans.check(plans.compiled(plans.nested_scans, 2), plans.nested_scans, ROWS)

@@ -1,0 +1,193 @@
+"""What a CPU prefers: tile sizes, block sizes, register tiles, packing and epilogues.
+
+`compiler/policy/tiles.py` documents each question, and `tuning.py` explains each number.
+"""
+
+from collections.abc import Sequence
+
+from lumora.backends.cpu import tuning
+from lumora.compiler.choices import Chooser
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Expr, Region, volume
+from lumora.compiler.ir.tiles import RegisterTile, loads, reuse, stride, transposed_loads
+from lumora.compiler.policy.tiles import MAX_COPY_ELEMENTS, Lanes, LoopNest, VectorPolicy
+from lumora.compiler.target import Target
+from lumora.compiler.tiling.instructions import needs_stage
+
+
+class CpuPolicy(VectorPolicy):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
+        """By default a tile spans the axes along which it can share work, and little else."""
+        length, results, panel = axis.high + 1, volume(region.axes), self.target.panel
+        reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
+        operands = loads(*(x.args[0] for x in reductions))
+        reused_bytes = [x.attr.buffer.nbytes for x in operands if axis not in x.free]
+        if any(axis not in x.free for x in reductions):  # Each tile would repeat that reduction.
+            default = length
+        elif max(reused_bytes, default=0) > tuning.SMALL_OPERAND_BYTES:
+            default = tuning.REUSE_TILE_SIZE if length > tuning.MAX_UNSPLIT_ROWS else length
+        else:
+            points = max([results, *(volume({*ex.axes_of(x), *x.attr}) for x in reductions)])
+            wanted = max(tuning.MIN_TILE_POINTS * results // points // inner_points, 1)
+            has_panels = any(x.attr.buffer.panel and axis in x.free for x in operands)
+            if has_panels and axis == region.axes[-1]:
+                wanted = max(wanted, tuning.MIN_TILE_PANELS * panel)
+            default = max(size for size in tuning.TILE_SIZES if size <= wanted)
+        unit = panel if length > 2 * panel else 1  # Even shares are rounded up to whole panels.
+        tile_counts = (n * self.target.workers for n in tuning.TILES_PER_WORKER)
+        shares = [-(-length // (tiles * unit)) * unit for tiles in tile_counts]
+        # A reduction's results fill a local buffer, which must not outgrow the cache.
+        largest = max(*tuning.TILE_SIZES, default) if reductions else length
+        return [min(size, largest) for size in (default, *tuning.TILE_SIZES, *shares, length)]
+
+    def block_sizes(self, group: Sequence[Expr]) -> Sequence[int]:
+        axis, *rest = group[0].attr
+        default = max(tuning.BLOCK_SIZES)
+        if any(needs_stage(x, self.target.dots) for x in ex.walk(x.args[0] for x in group)):
+            default = tuning.NESTED_BLOCK_SIZE
+        elif sum(side.high + 1 >= tuning.MIN_MATMUL_SIDE for side in ex.axes_of(*group)) > 1:
+            default = tuning.MATMUL_BLOCK_SIZE
+        length, sizes = axis.high + 1, []
+        for terms in (default, *tuning.BLOCK_SIZES):
+            size = min(max(terms // volume(rest), 1), length)
+            # A slightly smaller size that divides the axis leaves no short block at its end.
+            divisors = (n for n in range(size, size // 2, -1) if axis.extent == length // n * n)
+            sizes.append(next(divisors, size))
+        return sizes
+
+    def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
+        uses, axes, along = reuse(x, nest.all_axes), ex.axes_of(x), registers.vector_axis
+        if x.op in ("const", "index", "holds") or uses == 1 or volume(axes) > MAX_COPY_ELEMENTS:
+            return []
+        default = len(ex.walk([x])) > tuning.MAX_UNPACKED_OPERATIONS
+        if x.op != "load":
+            default |= uses >= tuning.MIN_PACKED_USES
+        elif along in axes and stride(x.attr, along, registers.lanes) != 1:
+            default = True  # Each vector would be gathered lane by lane.
+        elif not axes or x.attr.buffer.scope == "local":
+            return []
+        elif along in axes and len(axes) > 1 and not x.attr.buffer.panel:
+            default |= uses >= tuning.MIN_PACKED_USES  # Its rows would become one stream.
+        return [default, not default]
+
+    def epilogue_options(self, value: Expr) -> Sequence[bool]:
+        """A fused epilogue's stores overlap the next register tile's arithmetic."""
+        return [True, False] if len(ex.walk([value])) <= tuning.MAX_LIGHT_OPERATIONS else [False]
+
+    def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
+        return _RegisterTiler(self.target, nest, choose).tile(lanes)
+
+
+class _RegisterTiler:
+    """Makes the decisions of one stage's register tile, each in the light of those before it."""
+
+    def __init__(self, target: Target, nest: LoopNest, choose: Chooser) -> None:
+        self.target, self.nest, self.choose = target, nest, choose
+        self.parts = ex.walk([nest.value], lambda x: x.op != "load")
+        self.loads = [x for x in self.parts if x.op == "load"]
+
+    def tile(self, lanes: Lanes) -> RegisterTile:
+        ranked = sorted(lanes, key=lambda axis: self._vector_cost(axis, lanes[axis]))
+        offered = {axis.name: axis for axis in ranked[: tuning.VECTOR_AXES_OFFERED]}
+        along = offered[self.choose("vector", [*offered])] if offered else None
+        width, max_vectors = (lanes[along], (along.high + 1) // lanes[along]) if along else (1, 1)
+        tile = RegisterTile(along, width, dot_unroll=tuning.DOT_UNROLL)
+        if self.nest.reduced:
+            return self._with_streams(self._with_rows(tile, max_vectors), max_vectors)
+        if len(self.parts) <= tuning.MAX_LIGHT_OPERATIONS:
+            for rows in ranked:  # A map that reads along another axis transposes in registers.
+                if lanes[rows] >= width and transposed_loads(self.nest.value, along, rows, width):
+                    # What comes from outside the tile is read in the order of its memory.
+                    sources = (x.attr.buffer for x in self.loads if x.attr != self.nest.writes)
+                    is_distant = any(buffer.scope != "local" for buffer in sources)
+                    return tile._replace(row_axis=rows, rows=width, rows_inside=is_distant)
+        # Long dependency chains overlap when they are interleaved, and masks share their base.
+        is_slow = any(x.op in tuning.INTERLEAVED_OPERATIONS for x in self.parts)
+        counts = [n for n in tuning.INTERLEAVED_VECTORS if is_slow and n <= max_vectors]
+        return tile._replace(vectors=self.choose("vectors", [*counts, 1]))
+
+    def _vector_cost(self, axis: Axis, lanes: int) -> float:
+        """Roughly the instructions for each element, with vectors along `axis`."""
+        nest, full_lanes = self.nest, self.target.vector_bytes // 4
+        fold = tuning.FOLD_COST * lanes / volume(nest.reduced) if axis in nest.reduced else 0
+        cost = (1 + fold) * full_lanes / lanes
+        for x in [*self.loads, ex.load(nest.writes)] if nest.writes else self.loads:
+            if axis in x.free and stride(x.attr, axis, lanes) != 1:  # It goes lane by lane.
+                in_block_loop = any(var.name.startswith("block") for var in x.free)
+                copy = 1 if in_block_loop else tuning.HOISTED_COPY_COST
+                scatter = 1 if x.attr == nest.writes else 0
+                cost += full_lanes / reuse(x, nest.all_axes) * copy + scatter
+        return cost + tuning.REDUCED_AXIS_COST if axis in nest.reduced else cost
+
+    def _with_rows(self, tile: RegisterTile, max_vectors: int) -> RegisterTile:
+        """Gives a reduction's `tile` its rows and vectors, its unrolling and its loop order."""
+        nest, along, last = self.nest, tile.vector_axis, self.nest.reduced[-1]
+        others = [axis for axis in reversed(nest.axes) if axis != along and axis.high]
+        row_axis = max(others, key=lambda axis: self._row_score(axis, along), default=None)
+        max_rows, is_folded = row_axis.high + 1 if row_axis else 1, along in nest.reduced
+        has_dots = any(x.op == "sum" for x in self.parts)
+        unpacked = ex.walk([nest.value], lambda x: reuse(x, nest.all_axes) == 1)
+        is_heavy = len(unpacked) > tuning.MAX_LIGHT_OPERATIONS and not has_dots
+        registers = self.target.registers // (tuning.HEAVY_REGISTER_DIVISOR if is_heavy else 1)
+        registers -= tuning.DOT_REGISTERS if has_dots else 0
+        shapes = _shapes(max_rows, max_vectors, registers)
+        if along and row_axis and isinstance(row_axis.extent, int):
+            shapes.sort(key=lambda s: _waste(row_axis, s[0]) + _waste(along, s[1] * tile.lanes))
+        if is_folded and max_rows >= tile.lanes and not is_heavy:  # A square folds fastest.
+            shapes.insert(0, (tile.lanes, min(max_vectors, max(tuning.INTERLEAVED_VECTORS))))
+        labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
+        rows, vectors = labelled[self.choose("registers", [*labelled])]
+        tile = tile._replace(row_axis=row_axis, rows=rows, vectors=vectors)
+        if is_folded:
+            return tile._replace(chains=tuning.INDEPENDENT_CHAINS)
+        if rows * vectors > 1 and not (is_heavy or has_dots):
+            in_full = [last.high + 1] if isinstance(last.extent, int) else []
+            factors = tuning.UNROLL_FACTORS if last.high >= tuning.MAX_WINDOW else in_full
+            tile = tile._replace(unroll=self.choose("unroll", [*factors, 1]))
+        if max_rows > rows and max_vectors > vectors:
+            # With rows inside, they all reread one strip of vectors, which should stay in L1.
+            strip_bytes = volume(nest.reduced) * vectors * self.target.vector_bytes
+            fits = has_dots or strip_bytes <= tuning.L1_SHARE * self.target.near_cache
+            tile = tile._replace(rows_inside=self.choose("rows inside", [fits, not fits]))
+        return tile
+
+    def _row_score(self, axis: Axis, vector_axis: Axis | None) -> tuple[int, int]:
+        """Rows run along the axis that shares the most vector loads, and then along the longest."""
+        shared = [x for x in self.loads if axis not in x.free and vector_axis in x.free]
+        return len(shared), min(axis.high, tuning.INDEPENDENT_CHAINS)
+
+    def _with_streams(self, tile: RegisterTile, max_vectors: int) -> RegisterTile:
+        """Decides how `tile` reads the operands that it hardly reuses, as in decoding."""
+        uses = {x: reuse(x, self.nest.all_axes) for x in self.loads}
+        streamed = [x.attr.buffer for x in uses if uses[x] <= tuning.MAX_STREAMED_USES]
+        # Weights are read fastest as a few long streams, each with a panel's worth of vectors.
+        run = self.target.panel // tile.lanes
+        has_room = run < tile.vectors <= max_vectors // 2 and tile.vectors % run == 0
+        if has_room and tile.vector_axis in self.nest.axes and any(x.panel for x in streamed):
+            tile = tile._replace(spread=self.choose("spread", [run, 0]))
+        # A state is read in bursts between other stages, too short for the hardware's prefetcher.
+        if any(x.scope == "state" for x in streamed):
+            tile = tile._replace(prefetch=self.choose("prefetch", tuning.PREFETCH_BYTES))
+        return tile
+
+
+def _shapes(max_rows: int, max_vectors: int, registers: int) -> list[tuple[int, int]]:
+    """The best shapes, as rows by vectors, whose accumulators fit beside their operands."""
+    costs = {}
+    for rows in (*tuning.TILE_ROWS, *(n for n in tuning.ODD_TILE_ROWS if max_rows % n == 0)):
+        for vectors in tuning.TILE_VECTORS:
+            operands = vectors + 1 if rows > 1 else 2
+            fits = rows * vectors + operands <= registers or rows == vectors == 1
+            if fits and rows <= max_rows and vectors <= max_vectors:
+                # The loads for each multiply, and the wait for too few accumulators.
+                wait = 1 / min(rows * vectors, tuning.INDEPENDENT_CHAINS)
+                costs[rows, vectors] = (1 / rows + 1 / vectors + wait, -rows)
+    return sorted(costs, key=lambda shape: costs[shape])[: tuning.SHAPES_OFFERED]
+
+
+def _waste(axis: Axis, width: int) -> float:
+    """The share of `axis` that whole tiles of `width` leave over, to the nearest tenth."""
+    return round((axis.high + 1) % width / (axis.high + 1), 1)

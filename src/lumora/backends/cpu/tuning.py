@@ -1,0 +1,46 @@
+"""Every number behind a CPU's preferences (`policy.py`). None of them affects a result.
+
+The cost model's estimates of time are at the top of `features.py`.
+"""
+
+# Tiles.
+TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
+TILES_PER_WORKER = (1, 2, 4)  # Sizes that share an axis out evenly are on offer too.
+MIN_TILE_POINTS = 16384  # This much work repays the cost of starting a tile.
+MIN_TILE_PANELS = 4  # A tile that reads this many panels of a weight can stream them in parallel.
+SMALL_OPERAND_BYTES = 4096  # An operand this small stays in L1, so tiles need not share it.
+REUSE_TILE_SIZE = 96  # Rows that share a larger operand. Register tiles of 3, 4, 6 or 8 divide it.
+MAX_UNSPLIT_ROWS = 128  # Up to here, a second tile would be too short to be worth it.
+
+# Blocks of a reduced axis, in terms.
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 4096)
+NESTED_BLOCK_SIZE = 128  # A block of inner results, such as attention's scores, stays in the cache.
+MATMUL_BLOCK_SIZE = 1024  # A block of each operand of a matrix product stays in the cache.
+MIN_MATMUL_SIDE = 17  # A tile with two axes this long is treated as a matrix product.
+
+# The vector axis. Its costs are in instructions for each element.
+VECTOR_AXES_OFFERED = 3  # The others are too rarely best to be worth a trial.
+FOLD_COST = 6  # Of reducing the lanes of one vector to a scalar.
+REDUCED_AXIS_COST = 0.3  # It breaks ties in favour of a parallel axis, which needs no fold.
+HOISTED_COPY_COST = 0.1  # Of a copy made once, outside the block loop, against one in each block.
+
+# Register tiles.
+TILE_ROWS, ODD_TILE_ROWS = (1, 2, 3, 4, 6, 8, 12), (5, 7)  # The odd ones only if they divide.
+TILE_VECTORS = (1, 2, 3, 4, 6, 8)
+SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
+INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
+MAX_LIGHT_OPERATIONS = 12  # A longer body needs registers of its own, and is not worth unrolling.
+HEAVY_REGISTER_DIVISOR = 4  # Such a body leaves about a quarter of the registers to accumulators.
+DOT_REGISTERS = 3  # The masks and temporaries that dot instructions need.
+INTERLEAVED_OPERATIONS = ("exp2", "log2", "sin", "holds")  # Polynomials, and masks of positions.
+INTERLEAVED_VECTORS = (4, 3, 2)  # In a map with one of those, this many vectors overlap well.
+UNROLL_FACTORS = (4, 2)  # Of a matrix product's reduced axis. More only grows the code.
+MAX_WINDOW = 7  # A reduced axis this short, as a convolution's window is, is unrolled in full.
+DOT_UNROLL = 4  # Dot instructions for each accumulator in one iteration, to hide the loop's branch.
+
+# Memory.
+L1_SHARE = 0.6  # Of the first-level cache, that one operand can count on keeping.
+MAX_STREAMED_USES = 8  # An operand with no more uses than this is limited by memory bandwidth.
+PREFETCH_BYTES = (8192, 0, 2048)  # How far ahead a state, such as a KV cache, is prefetched.
+MIN_PACKED_USES = 12  # This many uses repay a copy of an operand in a better layout.
+MAX_UNPACKED_OPERATIONS = 3  # An operand with more is always worth computing only once.

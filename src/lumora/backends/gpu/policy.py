@@ -1,0 +1,160 @@
+"""What a GPU prefers: tile sizes, block sizes, shared memory, threads and tensor-core shapes.
+
+`compiler/policy/tiles.py` documents the questions that every device is asked, and `tuning.py`
+explains each number. The passes in this folder ask the others. No answer can make a kernel wrong.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+from lumora.backends.gpu import tuning
+from lumora.backends.gpu.hardware import THREADS, Gpu
+from lumora.backends.gpu.layouts import Layouts, ThreadLayout, power_below, results_at_once
+from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, half_factors
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axes, Axis, Buffer, Expr, Region, volume
+from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, reuse
+from lumora.compiler.policy.tiles import MAX_CHEAP_OPERATIONS, LoopNest, TilePolicy
+
+
+class GpuPolicy(TilePolicy):
+    """The preferences for one region."""
+
+    def __init__(self, gpu: Gpu, workers: int, region: Region) -> None:
+        self.gpu, self.workers = gpu, workers
+        # Whether one reduction feeds another, as attention's two products do.
+        self.is_chained = bool(_inner_reductions(ex.walk(region.values)))
+
+    def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
+        """By default a matrix product has square tiles, and other work is shared out evenly."""
+        reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
+        work = {x: volume({*ex.axes_of(x), *x.attr}) for x in reductions}
+        results, points = volume(region.axes), max([volume(region.axes), *work.values()])
+        pairs = (self.matmul_axes(x.args[0], region.axes, x.attr) for x in work if x.op == "sum")
+        sides = max(pairs, key=volume, default=())
+        if any(axis not in x.free and tuning.MAJOR_WORK_DIVISOR * work[x] >= points for x in work):
+            default = axis.high + 1
+        elif axis in sides:
+            is_large = results >= tuning.LARGE_TILE**2 * self.gpu.multiprocessors // 2
+            default = tuning.LARGE_TILE if is_large else tuning.SMALL_TILE
+        elif sides:
+            default = 1
+        else:
+            share = min(max(points // self.workers, tuning.MIN_TILE_POINTS), tuning.MAX_TILE_POINTS)
+            # The largest power of two that gives a tile less than twice its share of the points.
+            default = power_below((2 * share * results // points - 1) // inner_points)
+        return [default, *tuning.SIZES]
+
+    def block_sizes(self, group: Sequence[Expr]) -> Sequence[int]:
+        (axis, *rest), tile_axes = group[0].attr, ex.axes_of(*group)
+        default = tuning.MAX_TILE_POINTS // volume(rest)
+        if inner := _inner_reductions(group):
+            results = volume(ex.axes_of(*inner) & tile_axes)
+            limit = THREADS if results < tuning.FEW_INNER_RESULTS else tuning.NESTED_BLOCK_SIZE
+            default = min(default // results, limit)
+        elif any(self.matmul_axes(x.args[0], [*tile_axes], x.attr) for x in group):
+            has_mma = self.gpu.mmas and any(half_factors(x.args[0]) for x in group)
+            default = (SWIZZLE_WIDTH if has_mma else tuning.MATMUL_BLOCK_SIZE) // volume(rest)
+            if self.is_chained and axis.high < tuning.MAX_CHAINED_DEPTH:
+                default = tuning.MAX_CHAINED_DEPTH
+        return [power_below(default), *tuning.SIZES]
+
+    def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
+        """Shared memory is for what several threads would each load or compute."""
+        parts = ex.walk([x], lambda x: x.op != "load")
+        load_count = sum(part.op == "load" for part in parts)
+        # A few operations on one load are repeated: its copy stays narrow, and is asynchronous.
+        is_cheap = x.op != "load" and load_count == 1 and len(parts) <= MAX_CHEAP_OPERATIONS
+        is_shared = reuse(x, nest.axes) > 1 and not x.free.isdisjoint(nest.reduced)
+        if is_cheap or not load_count or not is_shared:
+            return []
+        nbytes = volume(ex.axes_of(x)) * x.dtype.itemsize
+        if nbytes > self.gpu.shared_bytes // tuning.STAGED_OPERANDS:
+            return [False]
+        default = x.op != "load" or bool(self.matmul_axes(nest.value, nest.axes, nest.reduced))
+        return [default, not default]
+
+    def matmul_axes(self, body: Expr, axes: Axes, reduced: Axes) -> tuple[Axis, ...]:
+        """The rows and columns, if a reduction is best mapped to threads as a matrix product.
+
+        They are two long axes, each of which is missing from an operand that has the other.
+        """
+        operands = [x for x in loads(body) if not x.free.isdisjoint(reduced)]
+        long = [axis for axis in axes if axis.high + 1 >= tuning.MIN_MATMUL_SIDE]
+
+        def has_only(one: Axis, other: Axis) -> bool:
+            return any(one in x.free and other not in x.free for x in operands)
+
+        pairs = [(a, b) for a, b in combinations(long, 2) if has_only(a, b) and has_only(b, a)]
+        return max(reversed(pairs), key=volume, default=())
+
+    def matmul_limits(self, stage: Stage, vector_axis: Axis, columns: Axis) -> tuple[int, int]:
+        """The most threads along each side of a matrix product, and the most lanes in a vector."""
+        is_float = stage.value.dtype.kind == "f"
+        lanes = tuning.MATMUL_FLOAT_LANES if is_float else tuning.MATMUL_INTEGER_LANES
+        threads = tuning.MATMUL_THREADS if vector_axis == columns else 1
+        return tuning.MATMUL_THREADS, min((vector_axis.high + 1) // threads, lanes)
+
+    def matmul_unrolls(self, has_vectors_along_depth: bool) -> Sequence[int]:
+        return tuning.VECTOR_MATMUL_UNROLLS if has_vectors_along_depth else tuning.MATMUL_UNROLLS
+
+    def reduction_threads(self, results: int) -> Sequence[int]:
+        """How many threads share a contiguous reduced axis, in a stage with that many results."""
+        default = max(power_below(THREADS // results), tuning.MIN_REDUCTION_THREADS)
+        return [default, *(n for n in tuning.SIZES if n <= THREADS)]
+
+    def reduction_unrolls(self, loads_per_step: int) -> Sequence[int]:
+        return [max(tuning.LOADS_IN_FLIGHT // loads_per_step, 1), *tuning.UNROLL_FACTORS]
+
+    def tensor_core_options(self, legal: list[TensorCoreMatmul]) -> list[TensorCoreMatmul]:
+        """The device's best instruction first, then the least padding, then the fewest loads."""
+        costs = {}
+        for i, (mma, (_, _, rows, columns, depth), layout, _) in enumerate(legal):
+            is_mostly_padding = mma.warps > 1 and layout.span(rows) > 2 * (rows.high + 1)
+            if depth.high + 1 >= tuning.MIN_MMA_DEPTH and not is_mostly_padding:
+                reads = 2 * layout.per_thread([rows]) + layout.per_thread([columns])
+                # Results pass to another product in registers only if each warp has whole rows,
+                # and those layouts come first in `legal`.
+                reads = 0 if self.is_chained or mma.warps > 1 else reads
+                costs[i] = self.gpu.mmas.index(mma), layout.per_thread([rows, columns]), reads
+        return [legal[i] for i in sorted(costs, key=lambda i: costs[i])]
+
+    def pipeline_depths(self) -> Sequence[int]:
+        """How many blocks of a loop's operands are in shared memory at once."""
+        return tuning.PIPELINE_DEPTHS
+
+    def resident_blocks(self, registers: int) -> Sequence[int]:
+        """How many thread blocks share a multiprocessor, if a thread needs about `registers`."""
+        most = tuning.BLOCKS_PER_MULTIPROCESSOR
+        return [1, most] if registers > tuning.MAX_SHARING_REGISTERS else [most, 1]
+
+    def estimate_registers(self, layouts: Layouts, in_registers: set[Buffer], mma: set[str]) -> int:
+        """A thread's accumulators, and one stage's operands. `mma` names those on tensor cores."""
+        lasting, temporary = 0, 0
+        for stage, layout in ((x, layout) for x, layout in layouts.items() if x.kind):
+            totals = results_at_once(stage, layout) * -(-stage.target.buffer.dtype.itemsize // 4)
+            operands = self._operand_registers(stage, layout, stage.name in mma)
+            operands = int(min(operands, tuning.MAX_OPERAND_REGISTERS) * tuning.OPERAND_OVERHEAD)
+            if stage.target.buffer in in_registers:
+                lasting, temporary = lasting + totals, max(temporary, operands)
+            else:
+                temporary = max(temporary, operands + totals)
+        return lasting + temporary
+
+    def _operand_registers(self, stage: Stage, layout: ThreadLayout, is_mma: bool) -> int:
+        sides = () if is_mma else self.matmul_axes(stage.value, stage.axes, stage.reduced)
+        depth = layout.unroll * (layout.lanes if layout.vector_axis in stage.reduced else 1)
+        registers = depth * sum(layout.per_thread([axis]) for axis in sides)
+        if any(access.buffer.scope != "local" for access in stage.accesses):
+            ragged = (axis for axis in stage.axes if not isinstance(axis.extent, int))
+            registers += tuning.ADDRESS_REGISTERS * layout.per_thread(ragged)
+        # Each gathered row has its own address too, and all its vectors are requested at once.
+        indices = {*ex.loaded_values(tuple(i for access in stage.accesses for i in access.at))}
+        rows = sum(layout.per_thread(ex.axes_of(x) & {*stage.axes}) for x in indices)
+        return registers + rows * (tuning.ADDRESS_REGISTERS + layout.lanes * layout.unroll)
+
+
+def _inner_reductions(exprs: Sequence[Expr]) -> list[Expr]:
+    """The reductions inside the bodies of those among `exprs`."""
+    bodies = (x.args[0] for x in exprs if x.op in ex.REDUCTIONS)
+    return [x for x in ex.walk(bodies) if x.op in ex.REDUCTIONS]

@@ -1,0 +1,38 @@
+"""Every number behind a GPU's preferences (`policy.py`). None of them affects a result.
+
+The cost model's estimates of time are at the top of `features.py`.
+"""
+
+from lumora.backends.gpu.hardware import THREADS
+
+# Tiles and blocks.
+SIZES = tuple(1 << n for n in range(15))  # Powers of two divide evenly among threads.
+MIN_TILE_POINTS = 4 * THREADS  # With fewer, a thread does not have even one vector.
+MAX_TILE_POINTS = 64 * THREADS  # With more, a thread's share no longer fits in its registers.
+MAJOR_WORK_DIVISOR = 8  # A reduction with an eighth of the work is too much for tiles to repeat.
+MIN_MATMUL_SIDE = 16  # A shorter axis shares too little to treat the stage as a matrix product.
+LARGE_TILE, SMALL_TILE = 128, 64  # A matrix product's sides: large if they fill half the device.
+MATMUL_BLOCK_SIZE = 32  # The depth of float32 operands at which several blocks fit in the pipeline.
+NESTED_BLOCK_SIZE = 128  # Of a reduction over inner results, such as attention's scores.
+FEW_INNER_RESULTS = 32  # With fewer for each term, as in decoding, every thread takes a term.
+MAX_CHAINED_DEPTH = 256  # An inner product this shallow, as over a head, is one block.
+SPLIT_K_SIZES = (32, 64, 128, 256, 1024, 4096, 65536)  # Terms in each part of a split reduction.
+MAX_RECOMPUTED_TERMS = 8192  # A tile reduces this many in less time than it would wait for them.
+
+# Threads.
+MATMUL_THREADS = 16  # Along each side of a tile: a square shares the most loads.
+MATMUL_FLOAT_LANES, MATMUL_INTEGER_LANES = 4, 16  # Of each operand: four registers either way.
+MATMUL_UNROLLS, VECTOR_MATMUL_UNROLLS = (4, 8), (1, 2)  # Vectors along the depth already unroll it.
+MIN_REDUCTION_THREADS = 4  # Their 16-byte vectors fill whole sectors of memory.
+LOADS_IN_FLIGHT = 8  # The vectors that a thread requests before it needs the first.
+UNROLL_FACTORS = (1, 2, 4, 8, 16)  # Of any other reduction.
+MIN_MMA_DEPTH = 8  # A shallower product would be mostly padding on tensor cores.
+
+# Memory.
+STAGED_OPERANDS = 3  # Shared memory should have room for this many copies as large as any one.
+PIPELINE_DEPTHS = (4, 3, 2, 6, 1)  # Blocks in flight: four hide the latency of device memory.
+BLOCKS_PER_MULTIPROCESSOR = 2  # One can compute while the other waits.
+MAX_SHARING_REGISTERS = 56  # A thread that keeps more needs a multiprocessor's whole share.
+ADDRESS_REGISTERS = 3  # For a point's own 64-bit address and bounds test.
+MAX_OPERAND_REGISTERS = 96  # Beyond this the device's compiler stops hoisting loads.
+OPERAND_OVERHEAD = 1.25  # Operands need temporaries too.

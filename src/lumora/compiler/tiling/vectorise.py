@@ -1,0 +1,104 @@
+"""Tiling for a processor with vector registers: vectorisation, operand packing and epilogues.
+
+This file says which of those are legal. A `VectorPolicy` chooses among them.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import count
+
+from lumora.compiler.choices import Chooser
+from lumora.compiler.fusion.regions import MAX_SUM_TERMS
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Access, Axes, Axis, Expr
+from lumora.compiler.ir.tiles import RegisterTile, Stage, stride
+from lumora.compiler.policy.tiles import LoopNest, VectorPolicy
+from lumora.compiler.tiling.builder import TileBuilder
+from lumora.graph.dtypes import DType
+
+MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lanes of float32.
+
+
+class VectorTileBuilder(TileBuilder):
+    policy: VectorPolicy
+    max_block_terms = MAX_SUM_TERMS  # One accumulator may have to add all of a block's terms.
+
+    def allocate(
+        self, axes: Axes, dtype: DType, vector_axis: Axis | None, panel_width: int = 0
+    ) -> Access:
+        """`vector_axis` goes innermost, padded to whole vectors, and in panels if asked."""
+        if vector_axis is None or vector_axis not in axes:
+            return self.local_buffer(axes, dtype, {})
+        length = vector_axis.high + 1
+        length += -length % (self.target.vector_bytes // 4)
+        order = sorted(axes, key=lambda axis: axis == vector_axis)
+        panel = (len(axes) - 1, panel_width, 1) if 0 < panel_width < length else None
+        return self.local_buffer(order, dtype, {vector_axis: length}, panel)
+
+    def register_tile(self, name: str, nest: LoopNest) -> RegisterTile:
+        lanes = _vector_lanes(nest, self.target.vector_bytes)
+        choose = replace(self.choose, prefix=f"{self.choose.prefix}{name} ")
+        tile = self.policy.register_tile(nest, lanes, choose if name else Chooser({}))
+        assert (tile.vector_axis, tile.lanes) in (*lanes.items(), (None, 1)), "illegal vectors"
+        assert tile.row_axis in (None, *{*nest.axes} - {tile.vector_axis}), "illegal rows"
+        if self.in_fallback:
+            return RegisterTile(tile.vector_axis, tile.lanes, dot_unroll=tile.dot_unroll)
+        return tile
+
+    def copy_operands(self, name: str, kind: str, nest: LoopNest, registers: RegisterTile) -> Expr:
+        """Packs operands, as a BLAS does: each copy is laid out for the stage's register tile."""
+        numbers = count(1)
+
+        def pack(x: Expr) -> Expr | None:
+            is_legal = x.dtype != bool and ex.axes_of(x) <= {*nest.all_axes}
+            if x in self.materialised or not is_legal:
+                return self.materialised.get(x)
+            if not (options := self.policy.copy_options(x, nest, registers)):
+                return None
+            label = f"{name} operand{next(numbers)}"
+            if not self.choose(f"{label} packed", options):
+                return x
+            if registers.vector_axis not in x.free:
+                return self.materialise(x, label)
+            panel_width = registers.lanes * registers.vectors if registers.rows > 1 else 0
+            to = self.allocate(self.local_axes(x), x.dtype, registers.vector_axis, panel_width)
+            return self.materialise(x, label, to)
+
+        return ex.rewrite(nest.value, pack)
+
+    def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:
+        """An earlier group that took `axis` as a single block has left its inner sums stored."""
+        whole = Axis(f"{axis}'", axis.extent)
+
+        def stored(x: Expr) -> Expr | None:
+            load = x.op == "sum" and self.materialised.get(ex.substitute(x, {axis: whole.index}))
+            return ex.substitute(load, {whole: axis.index}) if load else None
+
+        return ex.rewrite(body, stored) if whole in self.axes else body
+
+    def fuse_epilogue(self, to: Access, value: Expr, axes: Axes) -> bool:
+        """It is legal after a reduction over the same points, if whole vectors can be stored."""
+        last = self.scopes[0][-1] if self.scopes[0] else None
+        if not (isinstance(last, Stage) and last.kind and {*last.axes} == {*axes}):
+            return False
+        axis, lanes = last.registers.vector_axis, last.registers.lanes
+        is_legal = axis and axis.extent % lanes == 0 and stride(to, axis, lanes) == 1
+        if not (is_legal and self.choose("joined", self.policy.epilogue_options(value))):
+            return False
+        self.scopes[0].append(Stage(to, value, last.axes, last.registers, is_epilogue=True))
+        return True
+
+
+@lru_cache(maxsize=1 << 12)
+def _vector_lanes(nest: LoopNest, vector_bytes: int) -> dict[Axis, int]:
+    """The axes that can be vectorised, innermost first, and the lanes of the longest vector."""
+    parts = ex.walk([nest.value], lambda x: x.op != "load")
+    # A 64-bit value halves the lanes, unless all lanes share it. Positions are narrowed to 32 bits.
+    wide = [x for x in parts if x.dtype.itemsize > 4 and x.op != "index"]
+    lanes = {}
+    for axis in reversed(nest.all_axes):
+        is_wide = nest.value.dtype.itemsize > 4 or any(axis in x.free for x in wide)
+        full = vector_bytes // (8 if is_wide else 4)
+        if axis.high + 1 >= min(full, MIN_LANES):
+            lanes[axis] = min(1 << (axis.high + 1).bit_length() - 1, full)
+    return lanes
