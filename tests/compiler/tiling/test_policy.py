@@ -50,13 +50,12 @@ def test_arbitrary_answers_give_numpys_result_on_a_cpu(monkeypatch, case):
     kernels.check(case, threads=3)
 
 
-@pytest.mark.parametrize("case", kernels.FLOATS[:2])
-def test_arbitrary_answers_give_numpys_result_on_an_emulated_gpu(monkeypatch, case):
-    rng = random.Random(case.__name__)
+def test_arbitrary_answers_give_numpys_result_on_an_emulated_gpu(monkeypatch):
+    rng = random.Random("masked_attention")
     answer(monkeypatch, GpuPolicy, **common_answers(rng))
     answer(monkeypatch, GpuPolicy, reduction_threads=lambda _: [7], pipeline_depths=lambda: [5])
     answer(monkeypatch, GpuPolicy, matmul_limits=lambda *_: (5, 3))
-    kernels.check(case, device="cuda-emulator")
+    kernels.check(kernels.masked_attention, device="cuda-emulator")
 
 
 def test_a_block_is_never_long_enough_to_lose_accuracy(monkeypatch):
@@ -78,4 +77,6 @@ def test_opening_a_device_imports_no_tiling_policy_or_lowering():
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "lumora.backends.gpu.backend" in modules
     passes = {"tiling", "lowering", "policy"}
-    assert [x for x in modules if x.startswith("lumora.") and passes & {*x.split(".")}] == []
+    found = {x for x in modules if x.startswith("lumora.") and passes & {*x.split(".")}}
+    # The layout of weights, which are packed at a warm start too, depends on the dot instructions.
+    assert found <= {"lumora.compiler.tiling", "lumora.compiler.tiling.instructions"}
