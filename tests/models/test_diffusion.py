@@ -8,7 +8,7 @@ from support.tiny_families import assert_agrees, edit, save_diffusion
 import lumora as lm
 from lumora import LumoraError, models
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.ddim import Ddim
+from lumora.models.ddim import DDIMScheduler
 
 CIFAR = "google/ddpm-cifar10-32"
 
@@ -74,7 +74,7 @@ def test_settings_of_the_network_are_honoured(tmp_path, settings):
     ],
 )
 def test_steps_match_diffusers(tmp_path, settings):
-    ours, theirs = Ddim(Settings(tmp_path, settings)), diffusers.DDIMScheduler(**settings)
+    ours, theirs = DDIMScheduler(Settings(tmp_path, settings)), diffusers.DDIMScheduler(**settings)
     theirs.set_timesteps(7)
     x, predicted = normal(50), normal(50, seed=1)
     for (timestep, mixes), expected in zip(ours.schedule(7), theirs.timesteps, strict=True):

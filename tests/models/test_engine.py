@@ -8,7 +8,7 @@ from support.tiny_llama import random_ids, reference_model
 
 from lumora import LumoraError
 from lumora.models import load
-from lumora.models.engine.pages import Pages, Table
+from lumora.models.engine.pages import PageTree, PageTable
 
 BAD = 256  # A token that `random_ids` never gives.
 
@@ -111,7 +111,7 @@ def test_an_error_fails_only_the_sequence_that_caused_it(tiny):
 
         return step
 
-    steps.last, steps.batch = failing(steps.last), (failing(steps.batch[0]), ())
+    steps.last, steps.batch = failing(steps.last), failing(steps.batch)
     sequences = [model.sequence(ids[:-1]) for ids in texts]
     finish(model)
     for sequence, ids in zip(sequences, texts, strict=True):
@@ -170,7 +170,7 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(tiny, seed):
         rows = zip(tokens, slots, positions, strict=True)
         return np.array([step([token], row[: end + 1]) for token, row, end in rows])
 
-    steps.last, steps.batch = step, (batch, ())
+    steps.last, steps.batch = step, batch
     for _ in range(1000):
         ids = random.integers(2, size=random.integers(1, 50)).tolist()
         open_.append((model.sequence(ids), ids))
@@ -191,10 +191,10 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(tiny, seed):
 
 
 def test_the_prefix_that_is_longest_unused_goes_first():
-    pages = Pages(3, 2)
+    pages = PageTree(3, 2)
 
     def cached(*tokens):
-        table = Table(8)
+        table = PageTable(8)
         count = sum(pages.follow(table, x) or not pages.extend(table, x) for x in tokens)
         pages.release(table)
         return count

@@ -8,7 +8,7 @@ from support.tiny_llama import random_ids, reference_model, relative_error, save
 
 import lumora as lm
 from lumora.models import load
-from lumora.models.checkpoints.rounding import round_blocks
+from lumora.models.quantization.rounding import round_blocks
 from lumora.models.layers import quantized
 from lumora.models.layers.quantized import Quantized
 

@@ -8,7 +8,7 @@ from support.tiny_llama import save_llama
 
 import lumora as lm
 from lumora.models import load
-from lumora.models.checkpoints import quantizing
+from lumora.models.quantization import cache as quantizing
 from lumora.storage import cache_usage, clear_cache
 
 
@@ -39,7 +39,7 @@ def test_pieces_give_the_same_file(tiny, stored, monkeypatch):
     logits(tiny)
     whole = stored()[0].read_bytes()
     clear_cache()
-    monkeypatch.setattr(quantizing, "_PIECE", 7 * 32)
+    monkeypatch.setattr(quantizing, "_WEIGHTS_AT_ONCE", 7 * 32)
     logits(tiny)
     assert stored()[0].read_bytes() == whole
 

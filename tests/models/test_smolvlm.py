@@ -13,7 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from lumora import LumoraError
 from lumora.models import load
 from lumora.models.checkpoints.source import Source
-from lumora.models.pictures.tiling import Tiling
+from lumora.models.pictures.tiling import ImageTiling
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -67,7 +67,7 @@ def test_tiles_are_the_processors_to_the_last_bit(tmp_path, settings):
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 16}}
     theirs = Idefics3ImageProcessorPil(**sizes | settings, do_rescale=False, do_normalize=False)
     theirs.save_pretrained(tmp_path)
-    tiling = Tiling(Source(tmp_path), 16, 4)
+    tiling = ImageTiling(Source(tmp_path), 16, 4)
     for size in [(1, 1), (16, 16), (64, 48), (49, 98), (33, 17), (47, 63), (15, 1), (3, 100)]:
         image = picture(*size)
         expected = np.asarray(theirs(image)["pixel_values"][0]).transpose(0, 2, 3, 1)
@@ -80,9 +80,9 @@ def test_a_sliver_that_the_processor_cannot_scale_still_gets_tiles(model):
 
 
 def test_the_prefix_cache_tells_images_apart(saved, model, monkeypatch, tmp_path):
-    tiles, (encode, arguments) = [], model._sight.program()
-    monkeypatch.setattr(model._sight, "program", lambda: (encode, arguments))
-    monkeypatch.setattr(model._sight, "_encode", lambda x: tiles.append(x) or encode(x))
+    tiles, (encode, arguments) = [], model._vision.program()
+    monkeypatch.setattr(model._vision, "program", lambda: (encode, arguments))
+    monkeypatch.setattr(model._vision, "_encode", lambda x: tiles.append(x) or encode(x))
     first, second, path = picture(30, 19), picture(30, 19, seed=1), tmp_path / "same name.png"
     expected = [reference_answer(saved, question([x]), [x], 4)[1] for x in (first, second)]
     assert expected[0] != expected[1]

@@ -3,17 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lumora.models.classifier import Classifier, Prediction, load_classifier
+from lumora.models.classifier import Classifier, Prediction
 from lumora.models.cost import Cost
-from lumora.models.diffusion import Diffusion, load_diffusion
-from lumora.models.dispatch import load
-from lumora.models.encoder import Encoder, load_encoder
-from lumora.models.engine.scheduler import Engine
-from lumora.models.engine.sequences import Sequence
-from lumora.models.loading import load_language_model
+from lumora.models.diffusion import Diffusion
+from lumora.models.encoder import Encoder, too_long
+from lumora.models.engine.scheduler import Sequence
+from lumora.models.loading import (
+    load,
+    load_classifier,
+    load_diffusion,
+    load_encoder,
+    load_language_model,
+)
 from lumora.models.model import Model
+from lumora.models.opening import check_language_model, kind_of
+from lumora.models.penalties import Penalties
 from lumora.models.pictures.images import read_image
 from lumora.models.sampling import Sampler
+from lumora.models.sampling_settings import SamplingSettings
 from lumora.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,20 +31,24 @@ __all__ = [
     "Cost",
     "Diffusion",
     "Encoder",
-    "Engine",
     "Finetuned",
     "Model",
+    "Penalties",
     "Prediction",
     "Sampler",
+    "SamplingSettings",
     "Sequence",
     "Tokenizer",
+    "check_language_model",
     "finetune",
+    "kind_of",
     "load",
     "load_classifier",
     "load_diffusion",
     "load_encoder",
     "load_language_model",
     "read_image",
+    "too_long",
 ]
 
 

@@ -5,13 +5,19 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from lumora.errors import LumoraError
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise LumoraError(f"{name} must be a whole number, {least} or more, not {value!r}")
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise LumoraError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
     return int(value)
+
+
+def seeded_generator(seed: int | None) -> np.random.Generator:
+    return np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
 
 
 def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:

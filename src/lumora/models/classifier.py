@@ -1,6 +1,5 @@
-"""A loaded image classifier: from a picture to its likeliest labels."""
+"""A loaded image classifier: from an image to its likeliest labels."""
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,18 +7,17 @@ from numpy.typing import ArrayLike, NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models import kinds
-from lumora.models.architectures.resnet import ResNet, ResNetConfig
-from lumora.models.checkpoints.opening import open_source
-from lumora.models.checkpoints.settings import Settings
+from lumora.models.architectures import families
 from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
-from lumora.models.one_program import OneProgram
+from lumora.models.kinds import CLASSIFIER
+from lumora.models.one_program import SingleProgramModel
+from lumora.models.opening import require_kind
 from lumora.models.pictures.cropping import CentreCrop
-from lumora.models.pictures.images import Picture, image_batch
+from lumora.models.pictures.images import ImageInput, image_batch
 
-_MOST_ROWS = 64  # In one call of the exported graph.
-_PROBLEMS = ("single_label_classification", "multi_label_classification")
+_MAX_BATCH = 64  # Images in one call of the exported graph.
+_SINGLE_LABEL, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
 
 
 class Prediction(NamedTuple):
@@ -28,70 +26,48 @@ class Prediction(NamedTuple):
     label_id: int
 
 
-def load_classifier(
-    name_or_path: str | os.PathLike[str],
-    *,
-    device: str = "cpu",
-    threads: int | None = None,
-    search: float | None = None,
-) -> "Classifier":
-    """Load and compile a ResNet."""
-    return Classifier(open_source(name_or_path), device=device, threads=threads, search=search)
+class Classifier(SingleProgramModel):
+    """An image classifier, as `load` returns it."""
 
-
-class Classifier(OneProgram):
-    """An image classifier, as `load` gives it."""
-
-    _kind, _batch = kinds.CLASSIFIER, "batch"
+    kind = CLASSIFIER
 
     def __init__(self, source: Source, **options: Any) -> None:
-        kinds.require(source, self._kind)
-        config = ResNetConfig(source.config)
-        self._source, self.labels = source, _labels(source.config)
+        family = families.find(require_kind(source, self.kind).config, self.kind)
+        config = family.config(source.config)
+        self.labels: list[str] = config.labels
         # Labels that do not exclude each other each have a probability of their own.
-        are_rivals = source.config.only("problem_type", *_PROBLEMS) == _PROBLEMS[0]
-        are_rivals = are_rivals and len(self.labels) > 1
-        source.fetch("preprocessor_config.json")
-        self._crop = CentreCrop(Settings.read(source.folder / "preprocessor_config.json"))
-        self._weights = source.weights()
-        network = ResNet(config, self._weights, len(self.labels))
+        problem_type = source.config.only("problem_type", _SINGLE_LABEL, _MULTI_LABEL)
+        are_exclusive = problem_type == _SINGLE_LABEL and len(self.labels) > 1
+        self._crop = CentreCrop(source.settings("preprocessor_config.json"))
+        self._shape = (3, self._crop.size, self._crop.size)
+        weights = source.weights()
+        network = family.network(config, weights)
 
         def score(pixels: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
             logits = network(pixels)
-            return logits, lm.softmax(logits, axis=-1) if are_rivals else lm.sigmoid(logits)
+            return logits, lm.softmax(logits, axis=-1) if are_exclusive else lm.sigmoid(logits)
 
-        self._shape = (3, self._crop.size, self._crop.size)
-        self._score, scores = score, ("batch", len(self.labels))
-        self._ports = {"pixels": ("batch", *self._shape), "logits": scores, "probabilities": scores}
-        self._prepare(lm.compile(score, **options), np.zeros((1, *self._shape), np.float32))
+        self._score = lm.compile(score, **options)
+        # The bucket of one image has the kernels that `classify` runs, and so their tuning records.
+        batch = lm.Dim("batch", max=_MAX_BATCH, buckets=(1,))
+        exported = lm.compile(score, dynamic={"pixels": {0: batch}}, device="reference")
+        scores, example = ("batch", len(self.labels)), np.zeros((1, *self._shape), np.float32)
+        signature = {"pixels": ("batch", *self._shape), "logits": scores, "probabilities": scores}
+        super().__init__(source, weights, self._score, (example,), signature, exported=exported)
 
-    def classify(self, image: Picture, *, top: int = 5) -> list[Prediction]:
+    def classify(self, image: ImageInput, *, top: int = 5) -> list[Prediction]:
         """The `top` likeliest labels for a file or a Pillow image, the likeliest first."""
         top = whole_number("top", top, 1)
-        chances = np.asarray(self._program(self.pixels(image))[1])[0]
-        if not np.isfinite(chances).all():
+        probabilities = np.asarray(self._score(self.pixels(image))[1])[0]
+        if not np.isfinite(probabilities).all():
             raise LumoraError("the model gave logits that are not finite: check its weight files")
-        best = np.argsort(-chances, kind="stable")[:top].tolist()
-        return [Prediction(self.labels[i], float(chances[i]), i) for i in best]
+        best = np.argsort(-probabilities, kind="stable")[:top].tolist()
+        return [Prediction(self.labels[i], float(probabilities[i]), i) for i in best]
 
-    def pixels(self, image: Picture) -> NDArray[np.float32]:
-        """A picture after the checkpoint's preprocessing: `[1, 3, size, size]`."""
+    def pixels(self, image: ImageInput) -> NDArray[np.float32]:
+        """An image after the checkpoint's preprocessing: `[1, 3, size, size]`."""
         return self._crop(image)[None]
 
     def logits(self, pixels: ArrayLike) -> NDArray[np.float32]:
         """`[batch, len(labels)]` for `[batch, 3, size, size]`. A new batch size compiles again."""
-        return np.asarray(self._program(image_batch("pixels", pixels, self._shape))[0])
-
-    def _exported(self) -> Any:
-        # The bucket of one row has the regions that `classify` runs, and so their tuning records.
-        batch = lm.Dim("batch", max=_MOST_ROWS, buckets=(1,))
-        return lm.compile(self._score, dynamic={"pixels": {0: batch}}, device="reference")
-
-
-def _labels(settings: Settings) -> list[str]:
-    names = settings.section("id2label").values
-    if not names:
-        return [f"LABEL_{i}" for i in range(settings.size("num_labels", 2))]
-    ids = [str(i) for i in range(len(names))]
-    settings.expect(set(names) == set(ids), "id2label", "numbered from 0, with no gap")
-    return [str(names[i]) for i in ids]
+        return np.asarray(self._score(image_batch("pixels", pixels, self._shape))[0])

@@ -1,4 +1,4 @@
-"""The least work that a forward pass needs, to set measured rates against."""
+"""The least work that a forward pass needs: the roofline that measured rates are compared with."""
 
 from typing import Any, NamedTuple
 
@@ -15,39 +15,30 @@ class Cost(NamedTuple):
     flops: int
 
 
-def _distinct(network: Decoder) -> list[Any]:
-    # Tied matrices are one object, or start at one address, and count once.
-    distinct = {
-        x.ctypes.data if isinstance(x, np.ndarray) else id(x): x for x in network.weights.values()
-    }.values()
-    return list(distinct)
-
-
-def weight_bytes(network: Decoder) -> int:
-    return sum(x.nbytes for x in _distinct(network))
-
-
-def bytes_per_weight(network: Decoder) -> float:
-    return weight_bytes(network) / sum(x.size for x in _distinct(network))
+def distinct_weights(network: Decoder) -> list[Any]:
+    """Tied matrices count once. They start at one address, or are one quantised object."""
+    weights = network.weights.values()
+    return [*{x.ctypes.data if isinstance(x, np.ndarray) else id(x): x for x in weights}.values()]
 
 
 def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:
-    config, read, products = network.config, 0.0, 0.0
+    config, bytes_read, multiply_adds = network.config, 0.0, 0.0
     for name, x in network.weights.items():
-        # At the least, all tokens choose the same experts. Only the last token reaches the head.
-        share = config.share(name)
-        read += x.nbytes * share
-        products += x.size * share * (1 if name == HEAD else tokens) if x.ndim == 2 else 0
+        # At best, all tokens choose the same experts. Only the last token reaches the head.
+        fraction = config.read_fraction(name)
+        bytes_read += x.nbytes * fraction
+        if x.ndim == 2:
+            multiply_adds += x.size * fraction * (1 if name == HEAD else tokens)
     key_and_value = 2 * config.head_dim
     position_bytes = key_and_value * config.num_key_value_heads * network.cache_dtype.itemsize
     for window in (window or length for window in config.windows):
-        unmasked = _pairs(length, window) - _pairs(length - tokens, window)
-        products += key_and_value * config.num_attention_heads * unmasked
-        read += position_bytes * min(length, window + tokens - 1)
-    return Cost(round(read), 2 * round(products))
+        pairs = _attended_pairs(length, window) - _attended_pairs(length - tokens, window)
+        multiply_adds += key_and_value * config.num_attention_heads * pairs
+        bytes_read += position_bytes * min(length, window + tokens - 1)
+    return Cost(round(bytes_read), 2 * round(multiply_adds))
 
 
-def _pairs(length: int, window: int) -> int:
-    """How many keys the first `length` queries see between them."""
+def _attended_pairs(length: int, window: int) -> int:
+    """How many keys the first `length` queries attend to, in total."""
     growing = min(length, window)
     return growing * (growing + 1) // 2 + (length - growing) * window

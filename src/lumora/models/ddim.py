@@ -9,49 +9,51 @@ from lumora.models.checkpoints.settings import Settings
 from lumora.models.checks import whole_number
 
 
-class Ddim:
+class DDIMScheduler:
     """Names and defaults are those of Diffusers' `DDIMScheduler`."""
 
     def __init__(self, settings: Settings) -> None:
         settings.only("_class_name", "DDIMScheduler", "DDPMScheduler")
-        settings.only("trained_betas", None)
-        settings.only("thresholding", False)
-        settings.only("rescale_betas_zero_snr", False)
+        settings.refuse("trained_betas", "thresholding", "rescale_betas_zero_snr")
         settings.only("timestep_spacing", "leading")
-        self._target = settings.only("prediction_type", "epsilon", "v_prediction", "sample")
+        self._prediction_type = settings.only(
+            "prediction_type", "epsilon", "v_prediction", "sample"
+        )
         self._offset = settings.only("steps_offset", 0, 1)
-        clips = settings.only("clip_sample", True, False)
-        self._limit = settings.number("clip_sample_range", 1.0) if clips else None
+        clips = settings.flag("clip_sample", default=True)
+        self._clip_range = settings.number("clip_sample_range", 1.0) if clips else None
         # The share of the variance that is still the image's, at each timestep.
-        self._signal = np.cumprod(1 - _betas(settings))
-        self._last = 1.0 if settings.only("set_alpha_to_one", True, False) else self._signal[0]
-        self.timesteps = len(self._signal)
+        self._alphas_cumprod = np.cumprod(1 - _betas(settings))
+        ends_clean = settings.flag("set_alpha_to_one", default=True)
+        self._final_alpha = 1.0 if ends_clean else self._alphas_cumprod[0]
+        self.timesteps = len(self._alphas_cumprod)
 
     def schedule(self, steps: int) -> list[tuple[int, NDArray[np.float32]]]:
         """Each step's timestep, and the `mixes` for `step`."""
-        if whole_number("steps", steps, 1) > (most := self.timesteps - self._offset):
-            raise LumoraError(f"{steps} steps are more than the model has: ask for {most} or fewer")
+        limit = self.timesteps - self._offset
+        if whole_number("steps", steps, 1) > limit:
+            raise LumoraError(f"the model has fewer than {steps} steps: ask for {limit} or fewer")
         stride = self.timesteps // steps
         times = [i * stride + self._offset for i in reversed(range(steps))]
         return [(t, self.mixes(t, t - stride)) for t in times]
 
     def mixes(self, now: int, then: int) -> NDArray[np.float32]:
-        """How much image and how much noise there are at each of two timesteps."""
-        shares = [self._signal[t] if t >= 0 else self._last for t in (now, then)]
-        return np.sqrt([[x, 1 - x] for x in shares]).astype(np.float32)
+        """`[sqrt(alpha), sqrt(1 - alpha)]`, the weights of image and noise, at two timesteps."""
+        alphas = [self._alphas_cumprod[t] if t >= 0 else self._final_alpha for t in (now, then)]
+        return np.sqrt([[x, 1 - x] for x in alphas]).astype(np.float32)
 
     def step(self, x: lm.Tensor, predicted: lm.Tensor, mixes: lm.Tensor) -> lm.Tensor:
-        """Part `x` into an image and noise, and mix them as they were at an earlier time."""
-        (signal, spread), (next_signal, next_spread) = mixes
-        if self._target == "epsilon":
-            image, noise = (x - spread * predicted) / signal, predicted
-        elif self._target == "sample":
-            image, noise = predicted, (x - signal * predicted) / spread
+        """Separate `x` into an image and noise, and mix them as they were at an earlier time."""
+        (signal, sigma), (next_signal, next_sigma) = mixes
+        if self._prediction_type == "epsilon":
+            image, noise = (x - sigma * predicted) / signal, predicted
+        elif self._prediction_type == "sample":
+            image, noise = predicted, (x - signal * predicted) / sigma
         else:
-            image, noise = signal * x - spread * predicted, signal * predicted + spread * x
-        if self._limit is not None:
-            image = lm.clip(image, -self._limit, self._limit)
-        return next_signal * image + next_spread * noise
+            image, noise = signal * x - sigma * predicted, signal * predicted + sigma * x
+        if self._clip_range is not None:
+            image = lm.clip(image, -self._clip_range, self._clip_range)
+        return next_signal * image + next_sigma * noise
 
 
 def _betas(settings: Settings) -> NDArray[np.float64]:

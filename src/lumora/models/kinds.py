@@ -1,92 +1,95 @@
-"""What each kind of model is for, and what to say when one is asked for another's job."""
+"""The four kinds of model, and what all loaded models share."""
 
-from __future__ import annotations
-
+import os
 import shlex
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
 
+from lumora import formats
 from lumora.errors import LumoraError
-from lumora.models.architectures import families
+from lumora.models.checkpoints.source import Source
 
-if TYPE_CHECKING:
-    from lumora.models.checkpoints.source import Source
+# The version of a `.lumora` file's side files, settings and weight names. Old ones stay readable.
+FILE_LAYOUT = 1
 
 
-class Kind(NamedTuple):
+class ModelKind(NamedTuple):
+    """`name` is what `.lumora` files store. The other fields are for error messages."""
+
+    name: str
     noun: str
     job: str
-    usage: str  # With a place for the model's name.
+    usage: str  # With a placeholder for the model's name.
 
 
-LANGUAGE = Kind("a language model", "generate text", "`lumora generate {} PROMPT` or .generate")
-ENCODER = Kind("a text encoder", "embed text", "`lumora embed {} TEXT` or .embed")
-CLASSIFIER = Kind(
-    "an image classifier", "classify images", "`lumora classify {} IMAGE` or .classify"
+LANGUAGE = ModelKind(
+    "language", "a language model", "generate text", "`lumora generate {} PROMPT` or .generate"
 )
-DIFFUSION = Kind("a diffusion model", "sample images", "lumora.models.load({!r}).sample()")
+ENCODER = ModelKind("encoder", "a text encoder", "embed text", "`lumora embed {} TEXT` or .embed")
+CLASSIFIER = ModelKind(
+    "classifier",
+    "an image classifier",
+    "classify images",
+    "`lumora classify {} IMAGE` or .classify",
+)
+DIFFUSION = ModelKind(
+    "diffusion", "a diffusion model", "sample images", "lumora.models.load({!r}).sample()"
+)
 
 
 class WrongKindError(LumoraError):
-    """It holds what the checkpoint is, so that `load` can go on with the right class."""
-
     source: Source
-    kind: Kind
+    kind: ModelKind
 
 
-def _misused(source: Source, kind: Kind, wanted: Kind) -> WrongKindError:
+def wrong_kind(source: Source, kind: ModelKind, wanted: ModelKind) -> LumoraError:
+    # A diffusion model's usage is Python, and the others' are shell commands.
     usage = kind.usage.format(source.name if kind is DIFFUSION else shlex.quote(source.name))
     error = WrongKindError(f"{source.name} is {kind.noun}, which cannot {wanted.job}: use {usage}")
     error.source, error.kind = source, kind
     return error
 
 
-def kind_of(source: Source) -> Kind | None:
-    """None leaves it to the language models, which know their own architectures."""
-    if (source.folder / "config.json").exists():
-        if "_class_name" in source.config.values:  # Diffusers' mark.
-            return DIFFUSION
-        return {"bert": ENCODER, "resnet": CLASSIFIER}.get(str(source.config.get("model_type")))
-    source.fetch("model_index.json")
-    return DIFFUSION if (source.folder / "model_index.json").exists() else None
+class Loaded(ABC):
+    """The base of whatever `load` returns. Each kind overrides the one job that is its own."""
 
+    kind: ClassVar[ModelKind]
 
-def require(source: Source, wanted: Kind) -> None:
-    """Refuse a checkpoint of another kind, before its weights are fetched."""
-    found = kind_of(source)
-    if found is None and wanted is not LANGUAGE:
-        config, found = source.config, LANGUAGE
-        try:
-            families.configure(config)
-        except LumoraError:
-            # timm has its own name for it.
-            name = config.get("model_type", config.get("architecture", "with no model_type"))
-            raise LumoraError(
-                f"{source.name}: the architecture {name} is not implemented as {wanted.noun} in "
-                'this format: load it in PyTorch and use torch.compile(model, backend="lumora")'
-            ) from None
-    if found is not None and found is not wanted:
-        raise _misused(source, found, wanted)
-    if wanted is not LANGUAGE and source.has_adapter_files:
-        raise LumoraError(
-            f"{source.name} holds an adapter, and only language models take one: merge it with "
-            "PEFT's merge_and_unload, or move adapter_config.json away to use the model without it"
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @abstractmethod
+    def main_graph(self) -> "formats.Exportable":
+        """The graph that is exported. It runs without this library."""
+
+    @abstractmethod
+    def packed(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        """What a `.lumora` file holds beside the graph: weights by name, settings, and programs.
+
+        Each program is a compiled function with example arguments, whose tuning records to keep.
+        """
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.lumora` file."""
+        weights, settings, programs = self.packed()
+        formats.save(
+            path,
+            {"main": self.main_graph()},
+            kind=self.kind.name,
+            files=self._source.side_files(),
+            settings={"layout": FILE_LAYOUT, **settings},
+            weights=weights,
+            tuned=[formats.Exportable(function, example) for function, example in programs],
         )
 
-
-class Loaded:
-    """Whatever `load` gives. Each kind overrides the one job that is its own."""
-
-    _kind: ClassVar[Kind] = LANGUAGE
-    _source: Source
-
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        raise _misused(self._source, self._kind, LANGUAGE)
+        raise wrong_kind(self._source, self.kind, LANGUAGE)
 
     def embed(self, *args: Any, **kwargs: Any) -> Any:
-        raise _misused(self._source, self._kind, ENCODER)
+        raise wrong_kind(self._source, self.kind, ENCODER)
 
     def classify(self, *args: Any, **kwargs: Any) -> Any:
-        raise _misused(self._source, self._kind, CLASSIFIER)
+        raise wrong_kind(self._source, self.kind, CLASSIFIER)
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
-        raise _misused(self._source, self._kind, DIFFUSION)
+        raise wrong_kind(self._source, self.kind, DIFFUSION)

@@ -1,4 +1,4 @@
-"""From a model's name to a compiled model."""
+"""The functions that load and compile a model, given its name or path."""
 
 import os
 from collections.abc import Mapping
@@ -8,21 +8,66 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models import kinds
 from lumora.models.architectures import families
-from lumora.models.checkpoints.opening import is_exported, open_source
-from lumora.models.checkpoints.quantizing import BITS, quantize_weights
+from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, one_of, whole_number
-from lumora.models.gguf.files import locate
+from lumora.models.classifier import Classifier
+from lumora.models.diffusion import Diffusion
+from lumora.models.encoder import Encoder
+from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE
+from lumora.models.layers.decoder import LowRank
 from lumora.models.model import Model
+from lumora.models.opening import ModelName, kind_of, open_source, require_kind
+from lumora.models.quantization.cache import BITS, quantize_weights
 
-_DEFAULT_CONTEXT = 8192
-_MOST_CACHE_TOKENS = 1 << 26
+_DEFAULT_MAX_CONTEXT = 8192
+_MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
+_CLASSES: dict[Any, type[Encoder | Classifier | Diffusion]] = {
+    ENCODER: Encoder,
+    CLASSIFIER: Classifier,
+    DIFFUSION: Diffusion,
+}
+
+
+def load(
+    name_or_path: ModelName,
+    *,
+    quantize: str | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    context: int | None = None,
+    kv_cache: str | None = None,
+    activations: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    cache_tokens: int | None = None,
+) -> Model | Encoder | Classifier | Diffusion:
+    """Load and compile a model of whatever kind its checkpoint describes.
+
+    `device`, `threads` and `search` apply to every kind. The other options are those of
+    `load_language_model`, and are refused for the rest.
+    """
+    _check_precision(quantize, kv_cache, activations)  # Before anything is downloaded.
+    source = open_source(name_or_path)
+    kind = kind_of(source)
+    machine: dict[str, Any] = {"device": device, "threads": threads, "search": search}
+    language: dict[str, Any] = {"quantize": quantize, "context": context, "kv_cache": kv_cache}
+    language |= {"activations": activations, "adapter": adapter, "cache_tokens": cache_tokens}
+    if kind is LANGUAGE:
+        return load_language_model(source, **machine, **language)
+    if activations == "float32":  # That is what every kind uses.
+        del language["activations"]
+    if given := [name for name, value in language.items() if value is not None]:
+        raise LumoraError(
+            f"{source.name} is {kind.noun}, and only language models take {' or '.join(given)}: "
+            "leave that out"
+        )
+    return _CLASSES[kind](source, **machine)
 
 
 def load_language_model(
-    name_or_path: str | os.PathLike[str],
+    name_or_path: ModelName,
     *,
     quantize: str | None = None,
     device: str = "cpu",
@@ -52,76 +97,111 @@ def load_language_model(
 
     A `.lumora` file has the options that it was exported with as its defaults.
     """
-    one_of("quantize", quantize, (None, *BITS))
-    if kv_cache is not None:
-        one_of("kv_cache", kv_cache, ("float32", "float16"))
-    if activations is not None:
-        one_of("activations", activations, ("float32", "bfloat16"))
-    if quantize and activations == "bfloat16":
-        raise LumoraError(
-            f"{activations} activations are for unquantised weights: drop quantize or activations"
-        )
+    _check_precision(quantize, kv_cache, activations)
     if search is not None:
-        search = non_negative("search", search) / 2  # Half for prompts, and half for decoding.
+        search = non_negative("search", search) / 2  # Half for prefill, and half for decode.
     source = find_source(name_or_path)
     config = families.configure(source.config)
     if not quantize:
         activations = activations or source.defaults.only("activations", "float32", "bfloat16")
         kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
     activations = activations or "float32"
+    kv_cache = kv_cache or ("float16" if quantize or source.is_quantized else "float32")
     if source.is_quantized and (quantize or activations != "float32"):
         option = "quantize" if quantize else "activations"
         raise LumoraError(f"{source.name} is quantised already: leave {option} out")
-    if kv_cache is None:
-        kv_cache = "float16" if quantize or source.is_quantized else "float32"
-    most = config.max_position_embeddings
-    usual = source.defaults.size("context", min(most, _DEFAULT_CONTEXT))
-    context = whole_number("context", usual if context is None else context, 1)
-    if context > most:
-        raise LumoraError(
-            f"a context of {context} is more than the {most} positions that {source.name} "
-            f"was made for: ask for {most} or fewer"
-        )
+    context = _choose_context(source, config, context)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
-    if cache_tokens > _MOST_CACHE_TOKENS:
-        raise LumoraError(f"cache_tokens must be at most {_MOST_CACHE_TOKENS}, not {cache_tokens}")
-    low_rank = source.adapter(config)
-    if adapter is None and source.has_adapter_files:
-        adapter = source.folder
-    if adapter is not None:
-        from lumora.models.checkpoints.adapter import read_adapter
+    if cache_tokens > _MAX_CACHE_TOKENS:
+        raise LumoraError(f"cache_tokens must be at most {_MAX_CACHE_TOKENS}, not {cache_tokens}")
+    low_rank = _choose_adapter(source, config, adapter)
 
-        if low_rank:
-            raise LumoraError(f"{source.name} has an adapter already: leave adapter out")
-        low_rank = read_adapter(adapter, config, source.name)
-    stored = source.tensors(config)
+    weights = source.tensors(config)
     source.check_all_read()
-    source.check_ports({"ids": ("length",), "logits": ("length", config.vocab_size)})
+    source.check_signature({"ids": ("length",), "logits": ("length", config.vocab_size)})
     if activations == "bfloat16":
-        _require_bfloat16(source.name, stored)
-    chosen = {name: x for name, x in stored.items() if config.may_quantize(name)}
-    weights = stored | quantize_weights(chosen, quantize) if quantize else stored
+        _require_bfloat16(source.name, weights)
+    if quantize:
+        chosen = {name: x for name, x in weights.items() if config.may_quantize(name)}
+        weights = weights | quantize_weights(chosen, quantize)
     network = families.network(config, weights, context, kv_cache, activations, low_rank)
     return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
 
 
-def find_source(name_or_path: str | os.PathLike[str]) -> Source:
-    if is_exported(name_or_path):
-        source = open_source(name_or_path)
-        kinds.require(source, kinds.LANGUAGE)
-        return source
-    if shards := locate(name_or_path):
-        from lumora.models.gguf.source import GgufSource
+def load_encoder(
+    name_or_path: ModelName,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    max_length: int | None = None,
+) -> Encoder:
+    """Load and compile a BERT encoder. With `max_length`, texts are cut to that many tokens."""
+    source = open_source(name_or_path)
+    return Encoder(source, max_length, device=device, threads=threads, search=search)
 
-        return GgufSource(name_or_path, shards)
-    if os.path.isfile(os.path.expanduser(name_or_path)):
+
+def load_classifier(
+    name_or_path: ModelName,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+) -> Classifier:
+    """Load and compile a ResNet."""
+    return Classifier(open_source(name_or_path), device=device, threads=threads, search=search)
+
+
+def load_diffusion(
+    name_or_path: ModelName,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+) -> Diffusion:
+    """Load and compile an unconditional `UNet2DModel`, with its noise schedule."""
+    return Diffusion(open_source(name_or_path), device=device, threads=threads, search=search)
+
+
+def find_source(name_or_path: ModelName) -> Source:
+    """The files of a language model."""
+    return require_kind(open_source(name_or_path), LANGUAGE)
+
+
+def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:
+    one_of("quantize", quantize, (None, *BITS))
+    one_of("kv_cache", kv_cache, (None, "float32", "float16"))
+    one_of("activations", activations, (None, "float32", "bfloat16"))
+    if quantize and activations == "bfloat16":
         raise LumoraError(
-            f"{os.fspath(name_or_path)} is a file, but not a GGUF or .lumora file: "
-            "give the folder that holds config.json and model.safetensors"
+            f"{activations} activations are for unquantised weights: drop quantize or activations"
         )
-    source = Source(name_or_path)
-    kinds.require(source, kinds.LANGUAGE)
-    return source
+
+
+def _choose_context(source: Source, config: DecoderConfig, context: int | None) -> int:
+    limit = config.max_position_embeddings
+    default = source.defaults.size("context", min(limit, _DEFAULT_MAX_CONTEXT))
+    context = whole_number("context", default if context is None else context, 1)
+    if context > limit:
+        raise LumoraError(
+            f"a context of {context} is more than the {limit} positions that {source.name} "
+            f"was made for: ask for {limit} or fewer"
+        )
+    return context
+
+
+def _choose_adapter(
+    source: Source, config: DecoderConfig, folder: str | os.PathLike[str] | None
+) -> dict[str, LowRank]:
+    """The adapter in `folder`, or else one in the model's own folder or `.lumora` file."""
+    packed = source.adapter(config)
+    if folder is None and not source.has_adapter_files:
+        return packed
+    if packed:
+        raise LumoraError(f"{source.name} has an adapter already: leave adapter out")
+    from lumora.models.checkpoints.adapter import read_adapter
+
+    return read_adapter(source.folder if folder is None else folder, config, source.name)
 
 
 def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:

@@ -1,52 +1,58 @@
-"""A loaded language model: what it offers to a caller, on top of its engine."""
+"""A loaded language model: logits, generation and reports, on top of its engine."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import lumora as lm
+from lumora import formats
+from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, whole_number
-from lumora.models.cost import Cost, bytes_per_weight, forward_cost, weight_bytes
-from lumora.models.engine.scheduler import Engine
-from lumora.models.engine.sequences import Sequence
-from lumora.models.engine.steps import Program
-from lumora.models.kinds import Loaded
+from lumora.models.cost import Cost, distinct_weights, forward_cost
+from lumora.models.engine.scheduler import Engine, Sequence
+from lumora.models.kinds import LANGUAGE, Loaded
 from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.memory import Uncached
 from lumora.models.penalties import Penalties
-from lumora.models.pictures.sight import Sight
-from lumora.models.prompts import Prompt, Prompts
+from lumora.models.pictures.encoder import Prompt, VisionEncoder
+from lumora.models.prompts import PromptBuilder
 from lumora.models.sampling import Sampler
-from lumora.models.sampling_settings import resolve
+from lumora.models.sampling_settings import SamplingSettings, resolve
 from lumora.models.text.tokenizer import Tokenizer
+
+_EXAMPLE_LENGTH = 128  # The prompt length that an exported graph is tuned for.
 
 
 class Model(Loaded):
-    """A language model, as `load` gives it.
+    """A language model, as `load` returns it.
 
     Generators and threads may share one. They take turns, and each computes again whatever
-    another has displaced from the cache.
+    another has evicted from the cache.
     """
 
+    kind = LANGUAGE
+
     def __init__(self, network: Decoder, source: Source, cache_tokens: int, **options: Any) -> None:
-        self.context = network.context
-        self.vocab_size = network.config.vocab_size
+        super().__init__(source)
+        self.context, self.vocab_size = network.context, network.config.vocab_size
         self._network, self._source = network, source
-        self._sight = Sight(network, source, **options) if isinstance(network, SmolVLM) else None
-        self.image_token_id = self._sight.token_id if self._sight else None
-        self._prompts = Prompts(network.config, source.name, self.context, self._sight)
+        self._vision = None
+        if isinstance(network, SmolVLM):
+            self._vision = VisionEncoder(network, source, **options)
+        self.image_token_id = self._vision.token_id if self._vision else None
+        self._prompts = PromptBuilder(network.config, source.name, self.context, self._vision)
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = source.eos_ids()
         self._generation_config = source.generation_config
-        self.engine = Engine(network, cache_tokens, self._sight, **options)
-        self._lock = self.engine._lock
-        # The ranks of a mesh must go on with the same token, whatever each has drawn.
-        self._agree = getattr(options.get("device"), "agree", int)
-        for program, arguments in self.engine._steps.programs().values():
-            program.prepare(*arguments)
+        # On a mesh, all ranks must continue with the same token, whatever each has drawn.
+        self._agree_on_token = getattr(options.get("device"), "agree", int)
+        self.engine = Engine(network, cache_tokens, self._vision, **options)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -56,45 +62,48 @@ class Model(Loaded):
     @property
     def bytes_per_weight(self) -> float:
         """The mean over all of the weights, with their scales."""
-        return bytes_per_weight(self._network)
+        weights = distinct_weights(self._network)
+        return sum(x.nbytes for x in weights) / sum(x.size for x in weights)
 
     @property
     def memory_bytes(self) -> int:
-        """Its weights, its cache when that is full, and the scratch memory of a prompt."""
-        program, arguments = self._programs()["prompt"]
-        scratch = program.report(*arguments).scratch_bytes
-        return weight_bytes(self._network) + self.engine._steps.cache.nbytes + scratch
+        """Its weights, its KV cache when that is full, and the scratch memory of prefill."""
+        prefill, example = self.engine.programs()["prompt"]
+        weights = sum(x.nbytes for x in distinct_weights(self._network))
+        return weights + self.engine.cache_bytes + prefill.report(*example).scratch_bytes
 
     def logits(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> NDArray[np.float32]:
         """The logits after each position, from an empty context: `[positions, vocab_size]`."""
-        prompt = self._prompts.filled(ids, images)
-        logits, end = np.empty((len(prompt), self.vocab_size), np.float32), 0
-        with self._lock:
-            for rows in map(np.asarray, self.engine._every_logit(prompt)):
-                logits[end : end + len(rows)], end = rows, end + len(rows)
+        prompt = self._prompts.build(ids, images)
+        logits, start = np.empty((len(prompt), self.vocab_size), np.float32), 0
+        with self.engine.lock:
+            for chunk in map(np.asarray, self.engine.all_logits(prompt)):
+                logits[start : start + len(chunk)] = chunk
+                start += len(chunk)
         return logits
 
     def next_logits(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> NDArray[np.float32]:
         """The logits after the last position, as `generate` gets them: a cached prefix is used."""
-        with self._lock, closing(self.sequence(ids, images=images)) as sequence:
-            self.engine._finish(sequence)
+        with self.engine.lock, closing(self.sequence(ids, images=images)) as sequence:
+            self.engine.run_until_ready(sequence)
             return sequence.logits
 
     def surprise(self, ids: Iterable[int]) -> NDArray[np.float64]:
-        """Minus the log-probability of each of `ids` but the first, given those before it.
+        """The negative log-probability of each of `ids` but the first, given those before it.
 
-        Only one chunk's logits are held at a time.
+        Only one chunk's logits are in memory at a time.
         """
-        ids = self._prompts.text(ids)
-        nats = np.empty(len(ids) - 1)
-        with self._lock:
-            chunks = self.engine._every_logit(Prompt(ids[:-1]))
-            for place, row in enumerate(row for rows in chunks for row in np.asarray(rows)):
+        ids, nats = self._prompts.from_text(ids), []
+        with self.engine.lock:
+            chunks = map(np.asarray, self.engine.all_logits(Prompt(ids[:-1])))
+            for row, target in zip(chain.from_iterable(chunks), ids[1:], strict=True):
                 shifted = row - row.max()
-                nats[place] = (
-                    np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[ids[place + 1]]
-                )
-        return nats
+                nats.append(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[target])
+        return np.array(nats, np.float64)
+
+    def sampling_settings(self, **request: Any) -> SamplingSettings:
+        """These settings, with the checkpoint's in place of those that are left out or None."""
+        return resolve(self._generation_config, **request)
 
     def generate(
         self,
@@ -121,8 +130,7 @@ class Model(Loaded):
         checkpoint's `generation_config.json` says.
         """
         # Checked outside the generator, so that a mistake is raised by the call that made it.
-        settings = resolve(
-            self._generation_config,
+        settings = self.sampling_settings(
             temperature=non_negative("temperature", temperature),
             top_k=top_k,
             top_p=top_p,
@@ -130,7 +138,7 @@ class Model(Loaded):
             typical_p=typical_p,
             repetition_penalty=repetition_penalty,
         )
-        sampler, prompt = settings.sampler(seed), self._prompts.filled(ids, images)
+        sampler, prompt = settings.sampler(seed), self._prompts.build(ids, images)
         penalties = Penalties(settings, (x for x in prompt if isinstance(x, int)))
         count = self.context - len(prompt) + 1  # The last token is never fed back.
         if max_tokens is not None:
@@ -145,7 +153,7 @@ class Model(Loaded):
 
         Cached prefixes are shared only among sequences that have the same `owner`.
         """
-        return self.engine._add(self._prompts.filled(ids, images), owner)
+        return self.engine.add(self._prompts.build(ids, images), owner)
 
     def positions(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> int:
         """How much of the context a prompt takes: an image takes many positions."""
@@ -153,58 +161,86 @@ class Model(Loaded):
 
     def reset(self) -> None:
         """Forget the cached prefixes, so that the next call computes all of its prompt."""
-        with self._lock:
-            self.engine._clear()
+        self.engine.clear()
 
     def tune(self, seconds: float) -> None:
-        """Search for that much longer, in equal parts for each program. It is remembered."""
-        seconds, programs = non_negative("seconds", seconds), self._programs()
-        with self._lock:
-            for program, arguments in programs.values():
-                program.tune(seconds / len(programs), *arguments)
+        """Autotune for that much longer, in equal parts for each program. The result is cached."""
+        seconds, programs = non_negative("seconds", seconds), self.engine.programs()
+        with self.engine.lock:
+            for function, example in programs.values():
+                function.tune(seconds / len(programs), *example)
 
     def reports(self) -> dict[str, Any]:
-        """What the compiler built for the `"prompt"`, a `"decode"` step and any `"image"` tile."""
-        return {name: program.report(*args) for name, (program, args) in self._programs().items()}
+        """What the compiler built for prefill (`"prompt"`), `"decode"` and any `"image"` tile."""
+        return {name: x.function.report(*x.example) for name, x in self.engine.programs().items()}
 
     def timelines(self) -> dict[str, Any]:
         """What each worker did when, in one call of each program."""
-        with self._lock:
-            self.engine._clear()  # These steps write over the cache.
+        with self.engine.lock:
+            self.engine.clear()  # These calls overwrite the cache.
             timelines = {}
-            for name, (program, arguments) in self._programs().items():
-                program(*arguments)  # A first call would show page faults and waking.
-                timelines[name] = program.timeline(*arguments)
+            for name, (function, example) in self.engine.programs().items():
+                function(*example)  # A first call would show page faults and threads waking.
+                timelines[name] = function.timeline(*example)
         return timelines
 
     def cost(self, tokens: int, length: int) -> Cost:
         """The least work that takes in `tokens` new tokens, for a total of `length`."""
         return forward_cost(self._network, tokens, length)
 
+    def main_graph(self) -> "formats.Exportable":
+        """From ids to logits, with no cache."""
+
+        network = self._network
+        if self._vision:  # Images need the library, so the graph is that of the text model.
+            network = Llama(network.config, network.weights, **self._load_options())
+
+        def logits(ids: lm.Tensor) -> lm.Tensor:
+            return network.logits(ids, Uncached(ids.shape[0], network.cache_dtype))
+
+        length = lm.Dim("length", max=self.context, buckets=())
+        compiled = lm.compile(logits, dynamic={"ids": {0: length}}, device="reference")
+        example = np.zeros(min(self.context, _EXAMPLE_LENGTH), np.int32)
+        return formats.Exportable(compiled, [example], outputs=["logits"])
+
+    def packed(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        from lumora.models.packed.weights import pack
+
+        if self._vision:
+            self._vision.tiling  # noqa: B018  # The file must hold the image processor's settings.
+        weights, settings = pack(self._network)
+        programs = list(self.engine.programs().values())
+        return weights, {"defaults": self._load_options(), **settings}, programs
+
+    def _load_options(self) -> dict[str, Any]:
+        return {
+            "context": self.context,
+            "kv_cache": self._network.cache_dtype.name,
+            "activations": self._network.activations.name,
+        }
+
     def _generate(
         self, ids: Prompt, count: int, sampler: Sampler, penalties: Penalties, ends: frozenset[int]
     ) -> Iterator[int]:
         sequence, token = None, -1
-        takes_best = sampler.is_greedy and penalties.is_neutral
+        is_plain_greedy = sampler.is_greedy and penalties.is_neutral
         try:
             for _ in range(count):
                 # Only one generator has work at a time, so none waits for the batch to compile.
-                with self._lock:
+                with self.engine.lock:
                     if sequence is None:
-                        sequence = self.engine._add(ids)
+                        sequence = self.engine.add(ids)
                     else:
                         sequence.append(token)
-                    self.engine._finish(sequence)
-                if (token := sequence._best if takes_best else -1) < 0:
-                    token = sampler(penalties(sequence.logits))
-                if (token := self._agree(token)) in ends:
+                    argmax = self.engine.run_until_ready(sequence)
+                if is_plain_greedy and argmax is not None:
+                    token = self._agree_on_token(argmax)
+                else:
+                    token = self._agree_on_token(sampler(penalties(sequence.logits)))
+                if token in ends:
                     return
                 penalties.add(token)
                 yield token
         finally:
             if sequence is not None:
                 sequence.close()
-
-    def _programs(self) -> dict[str, Program]:
-        steps = self.engine._steps.programs()
-        return {**steps, "image": self._sight.program()} if self._sight else steps

@@ -1,19 +1,38 @@
-"""What the models that compile to a single program share."""
+"""The base of encoders, classifiers and diffusion models, which each compile to one program."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from lumora.models.checkpoints.source import Ports
+from lumora import formats
+from lumora.models.checkpoints.source import Signature, Source
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.checks import non_negative
 from lumora.models.kinds import Loaded
 
 
-class OneProgram(Loaded):
-    _program: Any
-    _typical: tuple[Any, ...]
-    _weights: Weights
-    _ports: Ports  # Of the graph that is exported.
-    _batch: ClassVar[str | None] = None  # Its dimension whose rows are independent.
+class SingleProgramModel(Loaded):
+    def __init__(
+        self,
+        source: Source,
+        weights: Weights,
+        program: Any,
+        example: tuple[Any, ...],
+        signature: Signature,
+        *,
+        exported: Any = None,
+        defaults: dict[str, Any] | None = None,
+    ) -> None:
+        """Compiles `program` for the `example` arguments.
+
+        The rest describes a `.lumora` file: the shapes of its graph's inputs and then outputs, the
+        graph itself if that is not `program`, and the options that it stores as its defaults.
+        """
+        super().__init__(source)
+        self._weights, self._defaults = weights, defaults or {}
+        self._program, self._example, self._signature = program, example, signature
+        self._exported = exported or program
+        source.check_signature(signature)
+        program.prepare(*example)
+        source.check_all_read()
 
     @property
     def memory_bytes(self) -> int:
@@ -21,22 +40,21 @@ class OneProgram(Loaded):
         return sum(x.nbytes for x in self._weights.viewed.values()) + self.report().scratch_bytes
 
     def tune(self, seconds: float) -> None:
-        """Search for that much longer. The result is remembered."""
-        self._program.tune(non_negative("seconds", seconds), *self._typical)
+        """Autotune for that much longer. The result is cached."""
+        self._program.tune(non_negative("seconds", seconds), *self._example)
 
     def report(self) -> Any:
         """What the compiler built."""
-        return self._program.report(*self._typical)
+        return self._program.report(*self._example)
 
-    def _prepare(self, program: Any, *typical: Any) -> None:
-        self._program, self._typical = program, typical
-        self._source.check_ports(self._ports)
-        program.prepare(*typical)
-        self._source.check_all_read()
+    def main_graph(self) -> "formats.Exportable":
 
-    def _exported(self) -> Any:
-        return self._program
+        names, count = list(self._signature), len(self._example)
+        batch = "batch" if "batch" in self._signature[names[0]] else None
+        return formats.Exportable(
+            self._exported, self._example, batch, names[:count], names[count:]
+        )
 
-    def _defaults(self) -> dict[str, Any]:
-        """The options that an exported file keeps."""
-        return {}
+    def packed(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        programs = [] if self._exported is self._program else [(self._program, self._example)]
+        return self._weights.viewed, {"defaults": self._defaults}, programs

@@ -14,14 +14,15 @@ class Penalties:
 
     def __init__(self, settings: SamplingSettings, prompt: Iterable[int]) -> None:
         self._settings = settings
-        self.is_neutral = settings.repetition_penalty == settings.repeat_penalty == 1 and not (
-            settings.no_repeat_ngram_size or settings.suppress_tokens
-        )
+        bans_tokens = settings.no_repeat_ngram_size or settings.suppress_tokens
+        has_penalty = settings.repetition_penalty != 1 or settings.repeat_penalty != 1
+        self.is_neutral = not has_penalty and not bans_tokens
         self._tokens: list[int] = []
         self._seen: set[int] = set()
-        self._followers = defaultdict[tuple[int, ...], set[int]](set)
-        for token in () if self.is_neutral else prompt:
-            self.add(token)
+        self._followers = defaultdict[tuple[int, ...], set[int]](set)  # By the start of an n-gram.
+        if not self.is_neutral:
+            for token in prompt:
+                self.add(token)
 
     def add(self, token: int) -> None:
         if 0 < self._settings.no_repeat_ngram_size <= len(self._tokens) + 1:

@@ -9,57 +9,57 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
 from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.pictures.sight import Patch, Sight
-
-Prompt = list[int | Patch]
+from lumora.models.pictures.encoder import Prompt, VisionEncoder
+from lumora.models.pictures.images import read_image
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptBuilder:
     config: DecoderConfig
-    model: str
+    model_name: str
     context: int
-    sight: Sight | None
+    vision: VisionEncoder | None
 
-    def text(self, ids: Any) -> list[int]:
+    def from_text(self, ids: Any) -> list[int]:
         tokens = self._checked(ids)
         self._check_fit(len(tokens))
         return tokens
 
-    def filled(self, ids: Any, images: Any) -> Prompt:
-        pictures = self._read(images)
-        tokens = self._expanded(ids, pictures)
-        self._check_fit(len(tokens), ", give fewer images" if pictures else "")
-        return self.sight.fill(tokens, pictures) if self.sight and pictures else [*tokens]
+    def build(self, ids: Any, images: Any) -> Prompt:
+        images = self._read(images)
+        tokens = self._expanded(ids, images)
+        self._check_fit(len(tokens), ", give fewer images" if images else "")
+        return self.vision.fill(tokens, images) if self.vision and images else [*tokens]
 
     def positions(self, ids: Any, images: Any) -> int:
         return len(self._expanded(ids, self._read(images)))
 
-    def _expanded(self, ids: Any, pictures: list[Any]) -> list[int]:
+    def _expanded(self, ids: Any, images: list[Any]) -> list[int]:
         tokens = self._checked(ids)
-        return self.sight.expand(tokens, pictures) if self.sight else tokens
+        return self.vision.expand(tokens, images) if self.vision else tokens
 
     def _read(self, images: Any) -> list[Any]:
-        is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | os.PathLike)
-        images = list(images) if is_many else [] if images is None else [images]
-        if not images:
+        """`images` may be None, one image, or many."""
+        if images is None:
             return []
-        families.require_images(self.config, self.model)
-        from lumora.models.pictures.images import read_image  # Text alone does without Pillow.
-
-        return [read_image(image) for image in images]
+        is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | os.PathLike)
+        listed = list(images) if is_many else [images]
+        if listed:
+            families.require_images(self.config, self.model_name)
+        return [read_image(image) for image in listed]
 
     def _check_fit(self, count: int, remedy: str = "") -> None:
         if count > self.context:
-            most = self.config.max_position_embeddings
-            remedy += f", or set a larger context (up to {most})" if count <= most else ""
+            limit = self.config.max_position_embeddings
+            remedy += f", or set a larger context (up to {limit})" if count <= limit else ""
             raise LumoraError(
                 f"the prompt has {count} tokens, but the context holds {self.context}: "
                 f"shorten the prompt{remedy}"
             )
 
     def _checked(self, ids: Any) -> list[int]:
-        ids, vocabulary = ids.tolist() if hasattr(ids, "tolist") else ids, self.config.vocab_size
+        vocabulary = self.config.vocab_size
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise LumoraError(
                 f"ids must be a list of token ids, not {type(ids).__name__}: "

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
-from lumora.models.checks import non_negative, whole_number
+from lumora.models.checks import non_negative, seeded_generator, whole_number
 
 # Below this temperature sampling is greedy in effect, and the scaled logits could overflow.
-COLDEST = 1e-6
-_BLOCK = 256
+MIN_TEMPERATURE = 1e-6
+_DRAW_BLOCK = 256  # Near the root of a vocabulary's size, so that both stages of a draw are short.
 _Weights = NDArray[np.float32]  # In proportion to the tokens' probabilities.
 
 
@@ -36,23 +36,21 @@ class Sampler:
         eta_cutoff: float = 0.0,
     ) -> None:
         self._temperature = non_negative("temperature", temperature)
-        self.is_greedy = self._temperature < COLDEST
+        self.is_greedy = self._temperature < MIN_TEMPERATURE
         self._top_k = 0 if top_k is None else whole_number("top_k", top_k, 0)
-        top_p = 1.0 if top_p is None else _share("top_p", top_p)
+        top_p = 1.0 if top_p is None else _fraction("top_p", top_p)
         self._filters: list[Callable[[_Weights], NDArray[np.intp]]] = []
         if top_p < 1:
-            self._filters.append(partial(_nucleus, share=top_p))
-        if _share("min_p", min_p) > 0:
+            self._filters.append(partial(_nucleus, mass=top_p))
+        if _fraction("min_p", min_p) > 0:
             self._filters.append(lambda weights: np.flatnonzero(weights >= min_p))
-        if _share("typical_p", typical_p) < 1:
-            self._filters.append(partial(_typical, share=typical_p))
-        if 0 < _share("epsilon_cutoff", epsilon_cutoff) < 1:
+        if _fraction("typical_p", typical_p) < 1:
+            self._filters.append(partial(_typical, mass=typical_p))
+        if 0 < _fraction("epsilon_cutoff", epsilon_cutoff) < 1:
             self._filters.append(partial(_likelier_than, probability=epsilon_cutoff))
-        if 0 < _share("eta_cutoff", eta_cutoff) < 1:
+        if 0 < _fraction("eta_cutoff", eta_cutoff) < 1:
             self._filters.append(partial(_above_eta, epsilon=eta_cutoff))
-        self._random = np.random.default_rng(
-            seed if seed is None else whole_number("seed", seed, 0)
-        )
+        self._random = seeded_generator(seed)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         best = int(logits.argmax())
@@ -62,16 +60,18 @@ class Sampler:
             return best
         if 0 < self._top_k < len(logits):
             # Partitioning values is much faster than partitioning indices. Ties all stay.
-            least = np.partition(logits, -self._top_k)[-self._top_k]
-            kept = np.flatnonzero(logits >= least)
+            threshold = np.partition(logits, -self._top_k)[-self._top_k]
+            kept = np.flatnonzero(logits >= threshold)
             return int(kept[self._choose(logits[kept] - logits[best])])
         return self._choose(logits - logits[best])
 
     def _choose(self, shifted: NDArray[np.float32]) -> int:
+        """Filters and draws, from logits whose maximum is 0. Returns an index into them."""
         weights = np.exp(shifted * (1 / self._temperature))
         selections = []
         for keep in self._filters:
-            selections.append(kept := keep(weights))
+            kept = keep(weights)
+            selections.append(kept)
             weights = weights[kept]
         index = self._draw(weights)
         for kept in reversed(selections):
@@ -80,24 +80,24 @@ class Sampler:
 
     def _draw(self, weights: NDArray[np.float32]) -> int:
         """An index, in proportion to its weight."""
-        if len(weights) > _BLOCK:
+        if len(weights) > _DRAW_BLOCK:
             # A running sum does not vectorise, so draw a block first, and then within it.
-            starts = np.arange(0, len(weights), _BLOCK)
-            start = _BLOCK * self._draw(np.add.reduceat(weights, starts))
-            return start + self._draw(weights[start : start + _BLOCK])
+            starts = np.arange(0, len(weights), _DRAW_BLOCK)
+            start = _DRAW_BLOCK * self._draw(np.add.reduceat(weights, starts))
+            return start + self._draw(weights[start : start + _DRAW_BLOCK])
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted(self._random.random() * totals[-1], side="right"))
 
 
-def _share(name: str, value: float) -> float:
+def _fraction(name: str, value: float) -> float:
     if non_negative(name, value) > 1:
         raise LumoraError(f"{name} must be a share from 0 to 1, not {value!r}")
     return float(value)
 
 
-def _nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
-    """The fewest indices that hold `share` of the total. The largest weight is 1."""
-    wanted = share * weights.sum()
+def _nucleus(weights: NDArray[np.float32], mass: float) -> NDArray[np.intp]:
+    """The fewest indices that hold `mass` of the total. The largest weight is 1."""
+    wanted = mass * weights.sum()
     # A few tokens usually hold nearly everything: sort only those above a floor.
     for floor in (1e-2, 1e-3, 1e-4, 1e-6, 0):
         candidates = np.flatnonzero(weights > floor)
@@ -107,13 +107,13 @@ def _nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
     return order[: weights[order].cumsum(dtype=np.float64).searchsorted(wanted) + 1]
 
 
-def _typical(weights: _Weights, share: float) -> NDArray[np.intp]:
-    """The indices whose surprise is nearest to the entropy, as many as hold `share`."""
+def _typical(weights: _Weights, mass: float) -> NDArray[np.intp]:
+    """The indices whose surprise is nearest to the entropy, as many as hold `mass`."""
     possible = np.flatnonzero(weights)
     probabilities = weights[possible] / weights.sum(dtype=np.float64)
     distances = np.abs(-np.log(probabilities) - _entropy(weights))
     order = np.argsort(distances)
-    last = min(int(probabilities[order].cumsum().searchsorted(share)), len(order) - 1)
+    last = min(int(probabilities[order].cumsum().searchsorted(mass)), len(order) - 1)
     return possible[distances <= distances[order[last]]]
 
 

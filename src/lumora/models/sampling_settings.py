@@ -1,4 +1,4 @@
-"""How an answer is sampled: as its request says, and otherwise as the checkpoint does."""
+"""Sampling settings: those of a request, with defaults from the checkpoint."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checks import non_negative, positive, whole_number
-from lumora.models.sampling import COLDEST, Sampler
+from lumora.models.sampling import MIN_TEMPERATURE, Sampler
 
-_SHARES = ("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_FRACTIONS = ("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # Settings that would change what is drawn, each with the value that changes nothing.
 _NOT_IMPLEMENTED: dict[str, Any] = {
     "bad_words_ids": [],
@@ -27,9 +27,9 @@ _NOT_IMPLEMENTED: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """The names are those of Transformers, but for llama.cpp's `repeat_penalty` and its window.
+    """The names are those of Transformers, except for llama.cpp's `repeat_penalty` and its window.
 
-    Each default here changes nothing.
+    The defaults here leave the model's distribution as it is.
     """
 
     temperature: float = 1.0
@@ -49,8 +49,8 @@ class SamplingSettings:
         positive("repetition_penalty", self.repetition_penalty)
 
     def sampler(self, seed: int | None) -> Sampler:
-        shares = {name: getattr(self, name) for name in _SHARES}
-        return Sampler(self.temperature, self.top_k, seed=seed, **shares)
+        fractions = {name: getattr(self, name) for name in _FRACTIONS}
+        return Sampler(self.temperature, self.top_k, seed=seed, **fractions)
 
 
 def resolve(checkpoint: Settings, **request: Any) -> SamplingSettings:
@@ -61,7 +61,7 @@ def resolve(checkpoint: Settings, **request: Any) -> SamplingSettings:
     given = {name: value for name, value in request.items() if value is not None}
     if "temperature" not in given:
         given["temperature"] = _default_temperature(checkpoint)
-    if non_negative("temperature", given["temperature"]) < COLDEST:
+    if non_negative("temperature", given["temperature"]) < MIN_TEMPERATURE:
         return SamplingSettings(**given)
     if given.keys() & {"repetition_penalty", "repeat_penalty"}:
         # These are two forms of one penalty, so the checkpoint's must not add to the request's.
@@ -83,12 +83,12 @@ def _defaults(checkpoint: Settings) -> dict[str, Any]:
                 "remove that setting, or use a temperature of 0"
             )
 
-    def integer(name: str, default: int, least: int) -> int:
-        return whole_number(f"{checkpoint.path}: {name}", checkpoint.get(name, default), least)
+    def integer(name: str, default: int, minimum: int) -> int:
+        return whole_number(f"{checkpoint.path}: {name}", checkpoint.get(name, default), minimum)
 
-    defaults = {name: x for name in _SHARES if (x := checkpoint.get(name)) is not None}
-    for name, share in defaults.items():
-        checkpoint.expect(type(share) in (int, float) and 0 <= share <= 1, name, "from 0 to 1")
+    defaults = {x: checkpoint.get(x) for x in _FRACTIONS if checkpoint.get(x) is not None}
+    for name, x in defaults.items():
+        checkpoint.expect(type(x) in (int, float) and 0 <= x <= 1, name, "from 0 to 1")
     # `penalty_repeat` and `penalty_last_n` are what llama.cpp's converter reads from this file.
     return defaults | {
         "top_k": max(integer("top_k", 0, -1), 0),

@@ -1,1 +1,1 @@
-"""One file for each network. A language model says only how it differs from Llama."""
+"""One file for each architecture: its config, then its network. `families.py` lists them all."""

@@ -1,21 +1,11 @@
-"""BERT: attention in both directions and then an MLP, each normalised after its residual."""
-
-from collections.abc import Callable
-from functools import partial
+"""BERT: post-norm blocks of bidirectional attention and an MLP."""
 
 import lumora as lm
+from lumora import nn
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.weights import Weights
-from lumora.models.layers.activations import gelu
-from lumora.models.layers.named_layers import NamedLayers, attend, width_of
+from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
+from lumora.models.layers.named_layers import NamedLayers
 
-_TANH_GELU = partial(gelu, approximate=True)
-_ACTIVATIONS: dict[str, Callable[[lm.Tensor], lm.Tensor]] = {
-    "gelu": gelu,
-    "gelu_new": _TANH_GELU,
-    "gelu_pytorch_tanh": _TANH_GELU,
-    "relu": lm.relu,
-}
 _OLDER_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
@@ -23,17 +13,10 @@ class BertConfig:
     """Names and defaults are those of Transformers."""
 
     def __init__(self, settings: Settings) -> None:
-        # A head that was trained for a task would be dropped, and its answer with it.
-        bodies = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
-        settings.only("architectures", *([name] for name in bodies))
         settings.only("position_embedding_type", "absolute")
-        settings.only("is_decoder", False)
-        settings.only("is_causal", False)
-        settings.only("auto_map", None)
-        settings.only("pruned_heads", {})
-        settings.only("per_layer_config", {})
-        settings.only("quantization_config", None)
-        self.activation = _ACTIVATIONS[settings.only("hidden_act", *_ACTIVATIONS)]
+        settings.refuse("is_decoder", "is_causal", "auto_map", "pruned_heads")
+        settings.refuse("per_layer_config", "quantization_config")
+        self.activation = ACTIVATIONS[settings.only("hidden_act", "gelu", *TANH_GELUS, "relu")]
         self.vocab_size = settings.size("vocab_size", 30522)
         self.type_vocab_size = settings.size("type_vocab_size", 2)
         self.hidden_size = settings.size("hidden_size", 768)
@@ -47,21 +30,8 @@ class BertConfig:
 
 
 class Bert(NamedLayers):
-    def __init__(self, config: BertConfig, weights: Weights) -> None:
-        super().__init__(weights, _OLDER_NAMES)
-        self.config = config
-        self.prefix = "bert." if "bert.embeddings.word_embeddings.weight" in weights else ""
-
-    def __call__(self, ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
-        """`[batch, length, hidden]`, for rows of ids that are padded after their `lengths`."""
-        x = self.embeddings(ids, f"{self.prefix}embeddings")
-        for layer in range(self.config.num_hidden_layers):
-            name = f"{self.prefix}encoder.layer.{layer}"
-            mixed = self.attention(x, lengths, f"{name}.attention.self")
-            x = self.output(x, mixed, f"{name}.attention.output")
-            inner = self.linear(x, f"{name}.intermediate.dense", self.config.intermediate_size)
-            x = self.output(x, self.config.activation(inner), f"{name}.output")
-        return x
+    config: BertConfig
+    older_names = _OLDER_NAMES
 
     def embeddings(self, ids: lm.Tensor, name: str) -> lm.Tensor:
         config = self.config
@@ -73,10 +43,27 @@ class Bert(NamedLayers):
         x = x + table("position", config.max_position_embeddings)[: ids.shape[1]]
         return self.layer_norm(x, f"{name}.LayerNorm", config.layer_norm_eps)
 
-    def attention(self, x: lm.Tensor, lengths: lm.Tensor, name: str) -> lm.Tensor:
-        q, k, v = (self.linear(x, f"{name}.{p}", width_of(x)) for p in ("query", "key", "value"))
-        return attend(q, k, v, self.config.num_attention_heads, lengths)
+    def attention(self, x: lm.Tensor, mask: lm.Tensor, name: str) -> lm.Tensor:
+        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
+        q, k, v = (self.linear(x, f"{name}.{part}", hidden) for part in ("query", "key", "value"))
+        return nn.multi_head_attention(q, k, v, heads, mask=mask, check_empty_rows=False)
 
-    def output(self, x: lm.Tensor, change: lm.Tensor, name: str) -> lm.Tensor:
-        x = x + self.linear(change, f"{name}.dense", width_of(x))
+    def output(self, residual: lm.Tensor, x: lm.Tensor, name: str) -> lm.Tensor:
+        """The end of either half of a block: project, add the residual and normalise."""
+        x = residual + self.linear(x, f"{name}.dense", self.config.hidden_size)
         return self.layer_norm(x, f"{name}.LayerNorm", self.config.layer_norm_eps)
+
+    def block(self, x: lm.Tensor, mask: lm.Tensor, name: str) -> lm.Tensor:
+        y = self.attention(x, mask, f"{name}.attention.self")
+        x = self.output(x, y, f"{name}.attention.output")
+        y = self.linear(x, f"{name}.intermediate.dense", self.config.intermediate_size)
+        return self.output(x, self.config.activation(y), f"{name}.output")
+
+    def __call__(self, ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
+        """`[batch, length, hidden]`, for rows of ids that are padded after their `lengths`."""
+        prefix = "bert." if "bert.embeddings.word_embeddings.weight" in self.weights else ""
+        x = self.embeddings(ids, f"{prefix}embeddings")
+        mask = lm.arange(ids.shape[1]) < lengths[:, None, None, None]
+        for layer in range(self.config.num_hidden_layers):
+            x = self.block(x, mask, f"{prefix}encoder.layer.{layer}")
+        return x

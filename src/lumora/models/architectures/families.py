@@ -1,61 +1,91 @@
-"""Which network runs a language model's checkpoint."""
+"""The table of every model that the library runs, by the `model_type` in its config.json."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models.architectures.experts import Mixtral, MixtralConfig, Qwen3Moe, Qwen3MoeConfig
-from lumora.models.architectures.gemma3 import Gemma3, Gemma3Config, Gemma3TextPart
+from lumora.models.architectures.bert import Bert, BertConfig
+from lumora.models.architectures.gemma3 import Gemma3, Gemma3Config, Gemma3MultimodalConfig
 from lumora.models.architectures.gpt2 import GPT2, GPT2Config
-from lumora.models.architectures.llama import Llama
+from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.architectures.mistral import MistralConfig
-from lumora.models.architectures.qwen import Qwen2Config, Qwen3, Qwen3Config
+from lumora.models.architectures.mixtral import Mixtral, MixtralConfig
+from lumora.models.architectures.qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+from lumora.models.architectures.resnet import ResNet, ResNetConfig
 from lumora.models.architectures.smolvlm import SmolVLM, SmolVLMConfig
-from lumora.models.checkpoints.config import Config, DecoderConfig
+from lumora.models.architectures.unet import UNet, UNetConfig
+from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
+from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE, ModelKind
 from lumora.models.layers.decoder import Decoder
 
 
-class _Family(NamedTuple):
-    architecture: str  # The class of Transformers that generates text.
-    config: Callable[[Settings], DecoderConfig]
-    network: type[Decoder]
+class Family(NamedTuple):
+    """`classes` are the names that `architectures` in config.json may hold.
+
+    Any other class has a head for another task, which would be dropped, and its answer with it.
+    """
+
+    kind: ModelKind
+    config: Callable[[Settings], Any]
+    network: Callable[..., Any]
+    classes: list[str]
 
 
-_FAMILIES = {
-    "llama": _Family("LlamaForCausalLM", Config, Llama),
-    "mistral": _Family("MistralForCausalLM", MistralConfig, Llama),
-    "mixtral": _Family("MixtralForCausalLM", MixtralConfig, Mixtral),
-    "qwen2": _Family("Qwen2ForCausalLM", Qwen2Config, Llama),
-    "qwen3": _Family("Qwen3ForCausalLM", Qwen3Config, Qwen3),
-    "qwen3_moe": _Family("Qwen3MoeForCausalLM", Qwen3MoeConfig, Qwen3Moe),
-    "gemma3": _Family("Gemma3ForConditionalGeneration", Gemma3TextPart, Gemma3),
-    "gemma3_text": _Family("Gemma3ForCausalLM", Gemma3Config, Gemma3),
-    "gpt2": _Family("GPT2LMHeadModel", GPT2Config, GPT2),
-    "idefics3": _Family("Idefics3ForConditionalGeneration", SmolVLMConfig, SmolVLM),
+FAMILIES = {
+    "llama": Family(LANGUAGE, LlamaConfig, Llama, ["LlamaForCausalLM"]),
+    "mistral": Family(LANGUAGE, MistralConfig, Llama, ["MistralForCausalLM"]),
+    "mixtral": Family(LANGUAGE, MixtralConfig, Mixtral, ["MixtralForCausalLM"]),
+    "qwen2": Family(LANGUAGE, Qwen2Config, Llama, ["Qwen2ForCausalLM"]),
+    "qwen3": Family(LANGUAGE, Qwen3Config, Llama, ["Qwen3ForCausalLM"]),
+    "qwen3_moe": Family(LANGUAGE, Qwen3MoeConfig, Mixtral, ["Qwen3MoeForCausalLM"]),
+    "gemma3": Family(LANGUAGE, Gemma3MultimodalConfig, Gemma3, ["Gemma3ForConditionalGeneration"]),
+    "gemma3_text": Family(LANGUAGE, Gemma3Config, Gemma3, ["Gemma3ForCausalLM"]),
+    "gpt2": Family(LANGUAGE, GPT2Config, GPT2, ["GPT2LMHeadModel"]),
+    "idefics3": Family(LANGUAGE, SmolVLMConfig, SmolVLM, ["Idefics3ForConditionalGeneration"]),
+    "bert": Family(
+        ENCODER, BertConfig, Bert, ["BertModel", "BertForMaskedLM", "BertForPreTraining"]
+    ),
+    "resnet": Family(CLASSIFIER, ResNetConfig, ResNet, ["ResNetForImageClassification"]),
+    # Diffusers has no `model_type`, so its models are listed by their `_class_name`.
+    "UNet2DModel": Family(DIFFUSION, UNetConfig, UNet, []),
 }
 
 
-def configure(settings: Settings) -> DecoderConfig:
-    """What a config.json says, if its architecture is implemented."""
-    kind, classes = settings.get("model_type"), settings.get("architectures", [])
-    settings.expect(isinstance(kind, str), "model_type", 'a name such as "llama"')
+def find(settings: Settings, kind: ModelKind) -> Family:
+    """The row for a config.json. It must be of this kind, and name an implemented class."""
+    model_type, classes = _model_type(settings), settings.get("architectures", [])
+    settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
     settings.expect(isinstance(classes, list), "architectures", "a list of names")
-    family = _FAMILIES.get(kind)
-    # The first Llama checkpoints spell it LLaMAForCausalLM.
-    if not family or any(str(name).lower() != family.architecture.lower() for name in classes):
-        described = f"{kind} ({', '.join(map(str, classes))})" if classes else kind
-        known = f"one of {', '.join(_FAMILIES)}" if not family else f"a {family.architecture}"
-        raise LumoraError(
-            f"{settings.path}: the architecture {described} is not implemented for generating "
-            f"text: choose {known}, or load this model in PyTorch and use "
-            'torch.compile(model, backend="lumora")'
-        )
-    return family.config(settings)
+    of_kind = {name: family for name, family in FAMILIES.items() if family.kind is kind}
+    family = of_kind.get(model_type)
+    # Case is ignored because the first Llama checkpoints spell it LLaMAForCausalLM.
+    if family and {str(x).lower() for x in classes} <= {x.lower() for x in family.classes}:
+        return family
+    described = f"{model_type} ({', '.join(map(str, classes))})" if classes else model_type
+    known = f"a {' or '.join(family.classes)}" if family else f"one of {', '.join(of_kind)}"
+    raise LumoraError(
+        f"{settings.path}: the architecture {described} is not implemented as {kind.noun}: choose "
+        f'{known}, or load this model in PyTorch and use torch.compile(model, backend="lumora")'
+    )
+
+
+def kind_of(settings: Settings, default: ModelKind = LANGUAGE) -> ModelKind:
+    """What a checkpoint's config describes, or `default` if its type is not in the table."""
+    if "_class_name" in settings.values:  # A model of Diffusers, or the index of a pipeline.
+        return DIFFUSION
+    family = FAMILIES.get(str(_model_type(settings)))
+    return family.kind if family else default
+
+
+def configure(settings: Settings) -> DecoderConfig:
+    """The config of a language model."""
+    return find(settings, LANGUAGE).config(settings)
 
 
 def network(config: DecoderConfig, *args: Any, **options: Any) -> Decoder:
-    return _FAMILIES[config.model_type].network(config, *args, **options)
+    """The network of a language model. The arguments are those of `Decoder`."""
+    return FAMILIES[config.model_type].network(config, *args, **options)
 
 
 def require_images(config: DecoderConfig, model: str) -> None:
@@ -64,3 +94,8 @@ def require_images(config: DecoderConfig, model: str) -> None:
             f"{model} takes only text here, as its type is {config.model_type}: leave the images "
             "out, or choose an idefics3 model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
         )
+
+
+def _model_type(settings: Settings) -> Any:
+    # timm calls it `architecture`. It is read only so that an error can name it.
+    return settings.get("model_type", settings.get("_class_name", settings.get("architecture")))

@@ -1,49 +1,53 @@
 """Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises heads instead."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
-import lumora as lm
-from lumora.models.architectures.llama import Llama
-from lumora.models.checkpoints.config import Config, Shapes
+from lumora.models.architectures.llama import LlamaConfig
+from lumora.models.architectures.mixtral import ExpertsConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.memory import KVCache
 
 
-class _QwenConfig(Config):
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "max_position_embeddings": 32768,
-        "sliding_window": 4096,
-        "max_window_layers": 28,
-    }
-    refused_flags: ClassVar[tuple[str, ...]] = ("mlp_bias",)
-
-    def _windows(self, settings: Settings) -> list[int | None]:
-        # Most checkpoints state a window, and do not use it.
-        is_used = settings.flag("use_sliding_window") and settings.get("sliding_window") is not None
-        first = self._first_sliding(settings) if is_used else self.num_hidden_layers
-        return self._sliding(settings, lambda layer: layer >= first)
-
-    def _first_sliding(self, settings: Settings) -> int:
-        return 0 if settings.get("max_window_layers") == 0 else settings.size("max_window_layers")
+class _QwenConfig(LlamaConfig):
+    def __init__(self, settings: Settings) -> None:
+        settings = settings.with_defaults(max_position_embeddings=32768, sliding_window=4096)
+        settings.refuse("mlp_bias")
+        has_window = _has_window(settings)
+        first_sliding = settings.size("max_window_layers", 28, minimum=0) if has_window else 0
+        super().__init__(settings, lambda layer: has_window and layer >= first_sliding)
 
 
 class Qwen2Config(_QwenConfig):
-    def _read(self, settings: Settings) -> None:
-        super()._read(settings)
-        settings.only("use_mrope", False)
-        self.attention_bias, self.output_bias = True, False
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        settings.refuse("use_mrope")
+        self.qkv_bias, self.output_bias = True, False
 
 
 class Qwen3Config(_QwenConfig):
-    defaults: ClassVar[Mapping[str, Any]] = {**_QwenConfig.defaults, "head_dim": 128}
+    qk_norm = True
 
-    def _layer(self, layer: int) -> Shapes:
-        yield from super()._layer(layer)
-        for kind in "qk":
-            yield f"self_attn.{kind}_norm.weight", (self.head_dim,)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.with_defaults(head_dim=128))
 
 
-class Qwen3(Llama):
-    def rotate(self, x: lm.Tensor, kind: str, layer: int, memory: KVCache) -> lm.Tensor:
-        return self.rope(self.rms_norm(x, f"model.layers.{layer}.self_attn.{kind}_norm"), memory)
+class Qwen3MoeConfig(ExpertsConfig):
+    """Qwen3's attention with Mixtral's experts, and perhaps some dense layers."""
+
+    qk_norm = True
+
+    def __init__(self, settings: Settings) -> None:
+        settings = settings.with_defaults(max_position_embeddings=32768, sliding_window=4096)
+        settings = settings.with_defaults(
+            num_key_value_heads=4, num_experts=128, num_experts_per_tok=8
+        )
+        super().__init__(settings, _has_window(settings))
+        self.moe_intermediate_size = settings.size("moe_intermediate_size", 768)
+        self.norm_topk_prob = settings.flag("norm_topk_prob")
+        step, dense = settings.size("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
+        is_valid = isinstance(dense, list) and all(type(layer) is int for layer in dense)
+        settings.expect(is_valid, "mlp_only_layers", "a list of layer numbers")
+        layers = range(step - 1, self.num_hidden_layers, step)
+        self.sparse_layers = [layer for layer in layers if layer not in dense]
+
+
+def _has_window(settings: Settings) -> bool:
+    """Most checkpoints state a window, and do not use it."""
+    return settings.flag("use_sliding_window") and settings.get("sliding_window") is not None

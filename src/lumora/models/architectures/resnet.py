@@ -4,72 +4,75 @@ import numpy as np
 
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.weights import Weights
-from lumora.models.layers.named_layers import NamedLayers, channels_first, channels_last, read_sizes
+from lumora.models.layers.named_layers import NamedLayers, channels_first, channels_last
 
-_EPS = 1e-5
+_BATCH_NORM_EPS = 1e-5  # PyTorch's default. The config has no setting for it.
 
 
 class ResNetConfig:
     """Names and defaults are those of Transformers."""
 
     def __init__(self, settings: Settings) -> None:
-        settings.only("architectures", ["ResNetForImageClassification"])
         settings.only("hidden_act", "relu")
         settings.only("num_channels", 3)
-        settings.only("quantization_config", None)
+        settings.refuse("quantization_config")
         self.layer_type = settings.only("layer_type", "bottleneck", "basic")
         self.embedding_size = settings.size("embedding_size", 64)
-        self.hidden_sizes = read_sizes(settings, "hidden_sizes", [256, 512, 1024, 2048])
-        self.depths = read_sizes(settings, "depths", [3, 4, 6, 3])
+        self.hidden_sizes = settings.sizes("hidden_sizes", [256, 512, 1024, 2048])
+        self.depths = settings.sizes("depths", [3, 4, 6, 3])
         self.downsample_in_first_stage = settings.flag("downsample_in_first_stage")
         self.downsample_in_bottleneck = settings.flag("downsample_in_bottleneck")
         paired = len(self.depths) == len(self.hidden_sizes)
         settings.expect(paired, "depths", "as long as hidden_sizes")
+        names = settings.section("id2label").values
+        names = names or {str(i): f"LABEL_{i}" for i in range(settings.size("num_labels", 2))}
+        ids = [str(i) for i in range(len(names))]
+        settings.expect(set(names) == set(ids), "id2label", "numbered from 0, with no gap")
+        self.labels = [str(names[i]) for i in ids]
 
 
 class ResNet(NamedLayers):
-    def __init__(self, config: ResNetConfig, weights: Weights, classes: int) -> None:
-        super().__init__(weights)
-        self.config, self.classes = config, classes
+    config: ResNetConfig
 
     def __call__(self, pixels: lm.Tensor) -> lm.Tensor:
         """The logits of `[batch, 3, height, width]`."""
         config, x = self.config, channels_last(pixels)
-        x = lm.relu(self.unit(x, "resnet.embedder.embedder", config.embedding_size, 7, 2))
+        x = self.conv_norm(x, "resnet.embedder.embedder", config.embedding_size, size=7, stride=2)
         # After a ReLU, padding with zeros changes no maximum.
-        x = lm.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+        x = lm.pad(lm.relu(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
         x = channels_last(lm.max_pool(channels_first(x), 3, stride=2))
-        for stage, width in enumerate(config.hidden_sizes):
+        for stage, channels in enumerate(config.hidden_sizes):
             for layer in range(config.depths[stage]):
-                halves = layer == 0 and (stage > 0 or config.downsample_in_first_stage)
+                downsamples = layer == 0 and (stage > 0 or config.downsample_in_first_stage)
                 name = f"resnet.encoder.stages.{stage}.layers.{layer}"
-                x = self.residual(x, name, width, 2 if halves else 1)
-        return self.linear(lm.mean(x, axis=(1, 2)), "classifier.1", self.classes)
+                x = self.block(x, name, channels, 2 if downsamples else 1)
+        return self.linear(lm.mean(x, axis=(1, 2)), "classifier.1", len(config.labels))
 
-    def residual(self, x: lm.Tensor, name: str, width: int, stride: int) -> lm.Tensor:
+    def block(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
         branch = self.basic if self.config.layer_type == "basic" else self.bottleneck
-        change = branch(x, f"{name}.layer", width, stride)
-        if x.shape[-1] != width or stride > 1:
-            x = self.unit(x, f"{name}.shortcut", width, 1, stride)
-        return lm.relu(change + x)
+        y = branch(x, f"{name}.layer", channels, stride)
+        if x.shape[-1] != channels or stride > 1:
+            x = self.conv_norm(x, f"{name}.shortcut", channels, size=1, stride=stride)
+        return lm.relu(y + x)
 
-    def basic(self, x: lm.Tensor, name: str, width: int, stride: int) -> lm.Tensor:
-        x = lm.relu(self.unit(x, f"{name}.0", width, 3, stride))
-        return self.unit(x, f"{name}.1", width, 3, 1)
+    def basic(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
+        x = lm.relu(self.conv_norm(x, f"{name}.0", channels, size=3, stride=stride))
+        return self.conv_norm(x, f"{name}.1", channels, size=3, stride=1)
 
-    def bottleneck(self, x: lm.Tensor, name: str, width: int, stride: int) -> lm.Tensor:
+    def bottleneck(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
         first, second = (stride, 1) if self.config.downsample_in_bottleneck else (1, stride)
-        x = lm.relu(self.unit(x, f"{name}.0", width // 4, 1, first))
-        x = lm.relu(self.unit(x, f"{name}.1", width // 4, 3, second))
-        return self.unit(x, f"{name}.2", width, 1, 1)
+        x = lm.relu(self.conv_norm(x, f"{name}.0", channels // 4, size=1, stride=first))
+        x = lm.relu(self.conv_norm(x, f"{name}.1", channels // 4, size=3, stride=second))
+        return self.conv_norm(x, f"{name}.2", channels, size=1, stride=1)
 
-    def unit(self, x: lm.Tensor, name: str, width: int, size: int, stride: int) -> lm.Tensor:
+    def conv_norm(
+        self, x: lm.Tensor, name: str, channels: int, size: int, stride: int
+    ) -> lm.Tensor:
         """A convolution and its batch norm, whose statistics fold into a scale and a shift."""
-        gain, bias, mean, variance = (
-            self.weights.view(f"{name}.normalization.{part}", (width,)).astype(np.float64)
+        weight, bias, mean, variance = (
+            self.weights.view(f"{name}.normalization.{part}", (channels,)).astype(np.float64)
             for part in ("weight", "bias", "running_mean", "running_var")
         )
-        scale = gain / np.sqrt(variance + _EPS)
-        x = self.conv(x, f"{name}.convolution", width, size, stride=stride, bias=False)
+        scale = weight / np.sqrt(variance + _BATCH_NORM_EPS)
+        x = self.conv(x, f"{name}.convolution", channels, size, stride=stride, bias=False)
         return x * scale.astype(np.float32) + (bias - mean * scale).astype(np.float32)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
 
 from lumora.errors import LumoraError
+from lumora.formats import write_safetensors
 from lumora.models.checkpoints.adapter_config import AdapterConfig
 from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings, damaged
@@ -43,7 +43,7 @@ def read_adapter(
     _check_tensors(folder, weights.shapes(), shapes, model, settings.base)
     is_models_own = folder == Path(os.path.expanduser(model))
     if settings.base and not is_models_own and _short_name(settings.base) != _short_name(model):
-        warnings.warn(f"{folder} was trained on {settings.base}, not on {model}", stacklevel=3)
+        warnings.warn(f"{folder} was trained on {settings.base}, not on {model}", stacklevel=4)
 
     def factor(name: str) -> Any:
         values = np.array(weights.view(name, shapes[name]), np.float32)
@@ -72,10 +72,9 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    arrays = {name: np.ascontiguousarray(x) for name, x in factors.items()}
+    arrays = {name: np.asarray(x) for name, x in factors.items()}
     # The config comes last, so a folder that has one is whole.
-    with atomic_write(folder / WEIGHTS) as new:
-        new.write_bytes(save(arrays, {"format": "pt"}))
+    write_safetensors(folder / WEIGHTS, arrays, {"format": "pt"})
     with atomic_write(folder / CONFIG) as new:
         new.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 

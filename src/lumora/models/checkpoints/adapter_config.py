@@ -18,19 +18,15 @@ _UNDERSTOOD = {
 }
 
 
-class _AdapterSettings(Settings):
-    subject = "an adapter"
-
-
 class AdapterConfig:
     """Names and defaults are those of PEFT's `LoraConfig`."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings = _AdapterSettings(settings.path, settings.values)
+        self._settings = settings = Settings(settings.path, settings.values, "an adapter")
         settings.only("peft_type", "LORA")
         settings.only("task_type", "CAUSAL_LM")
         settings.only("bias", "none")
-        # The other starts, such as PiSSA, change the model's own weights.
+        # Other initialisations, such as PiSSA, change the model's own weights.
         settings.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         for name, value in settings.values.items():
             if value and name not in _UNDERSTOOD:
@@ -41,6 +37,7 @@ class AdapterConfig:
         self.base = str(settings.get("base_model_name_or_path", ""))
 
     def chosen(self, modules: Iterable[str]) -> list[str]:
+        """Those of `modules` that the adapter changes."""
         layers = self._settings.get("layers_to_transform", [])
         layers = layers if isinstance(layers, list) else [layers]
         is_valid = all(type(layer) is int for layer in layers)
@@ -50,8 +47,8 @@ class AdapterConfig:
         return [
             module
             for module in modules
-            if self._names("target_modules", module, ["q_proj", "v_proj"])
-            and not self._names("exclude_modules", module, [])
+            if self._selects("target_modules", module, ["q_proj", "v_proj"])
+            and not self._selects("exclude_modules", module, [])
             and (not layers or module in named_in_full or int(module.split(".")[2]) in layers)
         ]
 
@@ -65,21 +62,21 @@ class AdapterConfig:
         divisor = math.sqrt(rank) if self._settings.flag("use_rslora") else rank
         return settings.number(name, 8) / divisor
 
-    def _names(self, setting: str, module: str, default: list[str]) -> bool:
-        """A string is a regular expression, and a list holds the ends of names."""
+    def _selects(self, setting: str, module: str, default: list[str]) -> bool:
+        """Whether a setting selects `module`: as a regular expression, or as a list of suffixes."""
         value: Any = self._settings.get(setting, default)
         if isinstance(value, str):
             return value == "all-linear" or self._matches(setting, value, module)
         self._settings.expect(isinstance(value, list), setting, "a list of names, or a pattern")
         return any(f".{module}".endswith(f".{end}") for end in value)
 
-    def _override(self, setting: str, module: str, otherwise: str) -> tuple[Settings, str]:
-        """Where the module's value is: under the first pattern that ends its name, if any does."""
+    def _override(self, setting: str, module: str, fallback: str) -> tuple[Settings, str]:
+        """The section and key of a module's value: its first matching pattern, or `fallback`."""
         patterns = self._settings.section(setting)
         for pattern in patterns.values:
             if self._matches(setting, rf"(?:.*\.)?(?:{pattern})", module):
                 return patterns, pattern
-        return self._settings, otherwise
+        return self._settings, fallback
 
     def _matches(self, setting: str, pattern: str, module: str) -> bool:
         try:

@@ -41,15 +41,15 @@ def snapshots(name: str) -> list[Path]:
 def lacking(name: str, folder: Path, files: list[str]) -> list[str]:
     """Those of `files` that are not in the cached `folder`, though the repository may hold them."""
     absent = [file for file in files if not (folder / file).exists()]
-    held = listing(name, folder.name) if absent else None
-    return absent if held is None else [file for file in absent if file in held]
+    listed = listing(name, folder.name) if absent else None
+    return absent if listed is None else [file for file in absent if file in listed]
 
 
 def download(name: str, files: list[str], revision: str | None = None) -> Path:
     """The repository's folder in the cache, with those of `files` that it holds."""
     from huggingface_hub import snapshot_download
 
-    with _reporting(name):
+    with _translating_errors(name):
         return Path(snapshot_download(name, allow_patterns=files, revision=revision))
 
 
@@ -57,12 +57,12 @@ def published(name: str) -> list[str]:
     """Every file that the repository holds now."""
     from huggingface_hub import HfApi
 
-    with _reporting(name):
+    with _translating_errors(name):
         return HfApi().list_repo_files(name)
 
 
 @contextmanager
-def _reporting(name: str) -> Iterator[None]:
+def _translating_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

@@ -6,11 +6,11 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from lumora.errors import LumoraError
 
-MOST_PARTS = 1024
+_MAX_COUNT = 1024  # Far more layers or experts than any model has.
 
 
 def missing(path: Path) -> LumoraError:
@@ -25,11 +25,11 @@ def damaged(path: Path, cause: object) -> LumoraError:
 
 @dataclass(frozen=True)
 class Settings:
-    """One JSON object. A setting that is null counts as absent."""
+    """One JSON object, with a checked reader for each type. A null setting counts as absent."""
 
     path: Path
     values: dict[str, Any]
-    subject: ClassVar[str] = "a model"
+    subject: str = "a model"  # What an error asks the user to choose instead.
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> Self:
@@ -49,15 +49,28 @@ class Settings:
         value = self.values.get(name)
         return default if value is None else value
 
-    def size(self, name: str, default: int | None = None) -> int:
+    def with_defaults(self, **defaults: Any) -> Settings:
+        """A copy with these values for the settings that are missing, but not for null ones."""
+        return Settings(self.path, defaults | self.values)
+
+    def with_values(self, **values: Any) -> Settings:
+        return Settings(self.path, self.values | values)
+
+    def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(name, default)
-        self.expect(type(value) is int and value > 0, name, "a positive whole number")
+        self.expect(type(value) is int and value >= minimum, name, "a positive whole number")
         return int(value)
 
+    def sizes(self, name: str, default: list[int]) -> list[int]:
+        values = self.get(name, default)
+        is_valid = isinstance(values, list) and all(type(x) is int and x > 0 for x in values)
+        self.expect(is_valid and bool(values), name, "a list of positive whole numbers")
+        return list(values)
+
     def count(self, name: str, default: int | None = None) -> int:
-        """Of layers or experts, each of which costs time before any file is looked at."""
+        """A number of layers or experts. It is bounded, since each costs time to list."""
         value = self.size(name, default)
-        self.expect(value <= MOST_PARTS, name, f"at most {MOST_PARTS:,}")
+        self.expect(value <= _MAX_COUNT, name, f"at most {_MAX_COUNT:,}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -65,8 +78,8 @@ class Settings:
         self.expect(type(value) in (int, float) and 0 < value < math.inf, name, "a positive number")
         return float(value)
 
-    def flag(self, name: str) -> bool:
-        value = self.get(name, False)
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.get(name, default)
         self.expect(isinstance(value, bool), name, "true or false")
         return bool(value)
 
@@ -92,10 +105,16 @@ class Settings:
             )
         return value
 
-    def expect(self, holds: bool, name: str, kind: str) -> None:
-        if not holds:
+    def refuse(self, *names: str) -> None:
+        """Checks that none of these features is turned on: each is absent, false or empty."""
+        for name in names:
+            if self.get(name):
+                self.only(name, False if self.get(name) is True else None)
+
+    def expect(self, is_valid: bool, name: str, expected: str) -> None:
+        if not is_valid:
             found = self._shown(name)
-            raise LumoraError(f"{self.path}: {name} is {found}, but must be {kind}: correct it")
+            raise LumoraError(f"{self.path}: {name} is {found}, but must be {expected}: correct it")
 
     def _shown(self, name: str) -> str:
         text = json.dumps(self.values[name]) if name in self.values else "missing"

@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: in a folder, or in the Hugging Face cache, fetched if need be."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,14 @@ _SIDE_FILES = (
     *TEMPLATE_FILES.values(),
 )
 _SMALL_FILES = [*_SIDE_FILES, _WEIGHTS + _INDEX]
-Ports = dict[str, tuple[int | str, ...]]  # The shapes of a graph's inputs, then of its outputs.
+Signature = Mapping[str, tuple[int | str, ...]]  # The shapes of a graph's inputs, then its outputs.
 
 
 class Source:
-    """A checkpoint's folder. Weights come last, so that a model can be refused before they do."""
+    """A checkpoint's folder, local or from the Hub. GGUF and `.lumora` files subclass it.
+
+    Weights are downloaded last, so that an unsupported model is refused before that.
+    """
 
     is_quantized = False
     defaults = Settings(Path(), {})  # The options that a model had when it was exported.
@@ -38,7 +42,7 @@ class Source:
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name_or_path)
         self.folder = Path(os.path.expanduser(self.name))
-        self.is_remote, self._asked_for = False, set(_SIDE_FILES)
+        self.is_remote, self._side_files = False, set(_SIDE_FILES)
         if self.name and self.folder.is_dir():
             return
         if self.folder.is_file():
@@ -53,13 +57,13 @@ class Source:
         self.is_remote = True
         self.folder = _cached(self.name) or hub.download(self.name, _SMALL_FILES)
 
-    def __fspath__(self) -> str:
-        """An opened source may stand for its name."""
-        return self.name
-
     @cached_property
     def config(self) -> Settings:
+        """config.json, or else the model_index.json of a Diffusers pipeline."""
         if not (self.folder / "config.json").exists():
+            index = self.settings("model_index.json", optional=True)
+            if index.values:
+                return index
             if self.has_adapter_files:
                 raise LumoraError(
                     f"{self.name} holds an adapter, but no model: give the model that it was "
@@ -91,16 +95,21 @@ class Source:
         return frozenset(ids)
 
     def fetch(self, *files: str) -> None:
-        """Have those of these files that the checkpoint holds in its folder."""
-        self._asked_for.update(x for x in files if ".safetensors" not in x)
+        """Downloads those of `files` that the checkpoint has, unless they are in its folder."""
+        self._side_files.update(x for x in files if ".safetensors" not in x)
         if self.is_remote and (absent := hub.lacking(self.name, self.folder, list(files))):
             hub.download(self.name, absent, revision=self.folder.name)
 
+    def settings(self, file: str, *, optional: bool = False) -> Settings:
+        """Fetches and reads one JSON file."""
+        self.fetch(file)
+        return Settings.read(self.folder / file, optional=optional)
+
     def side_files(self) -> dict[str, bytes]:
-        """All but the weights of what the model has read, or may read."""
+        """The files other than weights that the model has read or may read, for exporting."""
         if not self.folder.is_dir():
             raise missing(self.folder)
-        paths = {name: self.folder / name for name in sorted(self._asked_for)}
+        paths = {name: self.folder / name for name in sorted(self._side_files)}
         return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
     def weights(self, name: str = _WEIGHTS) -> Weights:
@@ -127,14 +136,14 @@ class Source:
         return config.select(self.weights())
 
     def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
-        """Only an exported model brings its own."""
+        """The adapter in a `.lumora` file. Other sources have none."""
         return {}
 
-    def check_ports(self, ports: Ports) -> None:
-        """An exported model's settings must describe the graph that lies beside them."""
+    def check_signature(self, signature: Signature) -> None:
+        """Checks that a `.lumora` file's graph is the one that its settings describe."""
 
     def check_all_read(self) -> None:
-        """And they must call for all of its weights. A checkpoint may have spare ones."""
+        """Checks that all of a `.lumora` file's weights were read. A checkpoint may have spares."""
 
     def _transformers_file(self) -> str:
         """The file that config.json names, or else the single file, or else the index."""
@@ -149,7 +158,7 @@ class Source:
         if not index.exists():
             return _WEIGHTS
         # Saving a model whole leaves the index of its earlier shards behind. A cache with no list
-        # of the repository's files is taken at its word if it has all of the shards.
+        # of the repository's files is trusted if it has all of the shards.
         is_listed = self.is_remote and hub.listing(self.name, self.folder.name) is not None
         if is_listed or (self.is_remote and not all(path.exists() for path in _shards(index))):
             self.fetch(_WEIGHTS)

@@ -1,1 +1,1 @@
-"""Running many sequences on one model: the pages of its cache, its steps, and whose turn it is."""
+"""The inference engine: continuous batching over a paged KV cache, with prefix caching."""

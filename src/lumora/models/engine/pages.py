@@ -1,8 +1,9 @@
-"""The cache's pages, as a tree in which each path spells a sequence that has been computed.
+"""Paged attention with prefix caching: which slots of the KV cache hold which tokens.
 
-A step looks up every position's slot, so a sequence may use just the start of a page and go on in
-another. Prefixes are thus shared to the token, and nothing is ever copied. Each owner has its own
-branches from the root, so sequences with different owners share nothing.
+The pages form a tree, in which each path spells a sequence that has been computed. A step looks up
+every position's slot, so a sequence may use just the start of a page and continue in another.
+Prefixes are thus shared to the token, and nothing is ever copied. Each owner has its own branches
+from the root, so sequences with different owners share nothing.
 """
 
 from __future__ import annotations
@@ -14,31 +15,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Pages are given up a few at a time, so that they are used again in the order of their addresses.
-_EVICTED_AT_ONCE = 8
+# Pages are evicted a few at a time, so that they are reused in the order of their addresses.
+_MAX_EVICTED = 8
+_PAGES_PER_EVICTED = 32  # A small cache evicts fewer at once, to keep more of its prefixes.
 
 
 @dataclass(eq=False)
 class _Page:
     number: int
     parent: _Page | None = None
-    fork: tuple[int, Hashable] = (0, None)  # The parent's tokens before it, and its first.
+    fork: tuple[int, Hashable] = (0, None)  # Its key in its parent's `branches`.
     tokens: list[Hashable] = field(default_factory=list)
+    # The pages that continue this one, by how many of its tokens they follow and their first token.
     branches: dict[tuple[int, Hashable], _Page] = field(default_factory=dict)
-    holders: int = 0
+    references: int = 0
 
 
-class Table:
-    """One sequence's path. The first `length` of `slots` are those of its positions."""
+class PageTable:
+    """One sequence's path through the tree. `slots[:length]` has the slot of each position."""
 
     def __init__(self, context: int, owner: Hashable = None) -> None:
         self.owner = owner
         self.slots, self.length = np.empty(context, np.int32), 0
         self.pages: list[_Page] = []
-        self.used = 0  # Of the last page.
+        self.used = 0  # How many tokens of its last page are its own.
 
     def fork(self, token: Hashable) -> tuple[int, Hashable]:
-        """The key of the branch that goes on from here with `token`."""
+        """The key of the branch that continues from here with `token`."""
         return self.used, (token if self.pages else (self.owner, token))
 
 
@@ -50,7 +53,9 @@ class PageCounts(NamedTuple):
     empty: int
 
 
-class Pages:
+class PageTree:
+    """`count` pages of `size` positions each."""
+
     def __init__(self, count: int, size: int) -> None:
         self.count, self.size = count, size
         self.clear()
@@ -58,7 +63,7 @@ class Pages:
     def clear(self) -> None:
         """Every table must have been released."""
         self._root, self._empty = _Page(-1), list(range(self.count))
-        # Longest unused first. A page is released after those that follow it, so that is a leaf.
+        # Least recently used first. A page is released after its branches, so the first is a leaf.
         self._cached: dict[_Page, None] = {}
 
     @property
@@ -68,21 +73,22 @@ class Pages:
     def counts(self) -> PageCounts:
         return PageCounts(self.count - self.free, len(self._cached), len(self._empty))
 
-    def follow(self, table: Table, token: Hashable) -> bool:
-        """Add a position that the tree has already."""
+    def follow(self, table: PageTable, token: Hashable) -> bool:
+        """Add a position to `table` if the tree has it already."""
         page = table.pages[-1] if table.pages else self._root
         if table.used >= len(page.tokens) or page.tokens[table.used] != token:
-            if (branch := page.branches.get(table.fork(token))) is None:
+            branch = page.branches.get(table.fork(token))
+            if branch is None:
                 return False
             page, table.used = branch, 0
-            page.holders += 1
+            page.references += 1
             self._cached.pop(page, None)
             table.pages.append(page)
         table.slots[table.length] = page.number * self.size + table.used
         table.length, table.used = table.length + 1, table.used + 1
         return True
 
-    def extend(self, table: Table, token: Hashable) -> bool:
+    def extend(self, table: PageTable, token: Hashable) -> bool:
         """Add a position, which the next step must compute. False if no page is free."""
         if self.follow(table, token):
             return True
@@ -91,13 +97,14 @@ class Pages:
             page.tokens.append(token)
         elif self.free:
             fork = table.fork(token)
-            page.branches[fork] = _Page(self._take(), page, fork, [token])
+            page.branches[fork] = _Page(self._allocate(), page, fork, [token])
         return self.follow(table, token)
 
-    def release(self, table: Table) -> None:
+    def release(self, table: PageTable) -> None:
+        """Empty the table. Its pages stay in the tree, as cached ones, until they are evicted."""
         for page in reversed(table.pages):
-            page.holders -= 1
-            if not page.holders:
+            page.references -= 1
+            if not page.references:
                 self._cached[page] = None
         table.pages, table.length, table.used = [], 0, 0
 
@@ -112,10 +119,13 @@ class Pages:
             del self._cached[page]
             heappush(self._empty, page.number)
 
-    def _take(self) -> int:
+    def _allocate(self) -> int:
         if not self._empty:
-            for _ in range(min(len(self._cached), _EVICTED_AT_ONCE, self.count // 32 + 1)):
-                del self._cached[page := next(iter(self._cached))]
+            for _ in range(
+                min(len(self._cached), _MAX_EVICTED, self.count // _PAGES_PER_EVICTED + 1)
+            ):
+                page = next(iter(self._cached))
+                del self._cached[page]
                 assert page.parent and not page.branches
                 del page.parent.branches[page.fork]
                 heappush(self._empty, page.number)

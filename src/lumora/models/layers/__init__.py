@@ -1,1 +1,1 @@
-"""What the networks are made of."""
+"""What the architectures are built from, beyond `lumora.nn`: named weights, the KV cache, RoPE."""

@@ -1,5 +1,6 @@
-"""What all families share: a stack of blocks, causal attention over a cache, and products."""
+"""The base of every language model: embedding, a stack of blocks and a head, over a KV cache."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,27 +14,32 @@ from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.layers.memory import KVCache
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
-CHUNK = 256
+PREFILL_CHUNK = 256
+_ALL_ROWS = slice(None)
 
 
-def by_outputs(x: lm.Tensor, name: str) -> lm.Tensor:
-    """On a mesh, each tensor rank has some of the last axis, and only the weights for those."""
+def column_parallel(x: lm.Tensor, name: str) -> lm.Tensor:
+    """Under tensor parallelism, splits the last axis of `x`, and so the weights that compute it."""
     return split(x, tensor=-1, name=name, optional=True)
 
 
 class LowRank(NamedTuple):
-    """What an adapter adds to a matrix: `scale * b @ a`, which is never formed."""
+    """What a LoRA adapter adds to a matrix: `scale * b @ a`, which is never formed."""
 
     a: lm.Tensor | NDArray[Any]
     b: lm.Tensor | NDArray[Any]
     scale: float
 
     def product(self, x: lm.Tensor) -> lm.Tensor:
-        return (x @ lm.asarray(self.a).mT * self.scale) @ lm.asarray(self.b).mT
+        return nn.linear(nn.linear(x, self.a) * self.scale, self.b)
 
 
-class Decoder:
-    """A matrix that is not an array is quantised, and has its own `product` and `rows`."""
+class Decoder(ABC):
+    """A decoder-only transformer. An architecture defines `block` and `head`.
+
+    `weights` has the tensors of `config.shapes()`. A matrix that is not an array is quantised, and
+    has its own `product` and `rows`. `kv_cache` and `activations` name data types.
+    """
 
     def __init__(
         self,
@@ -48,62 +54,65 @@ class Decoder:
         self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
         self.context = context
 
-    def step(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
-        """The logits of the last token, `[1, vocabulary]`."""
-        return by_outputs(
-            self.head(self.decoder(tokens, memory, slice(-1, None))), "the vocabulary"
-        )
+    def logits(self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS) -> lm.Tensor:
+        """The logits after these `rows` of `tokens`: `[rows, vocab_size]`."""
+        return column_parallel(self.head(self.decoder(tokens, cache, rows)), "the vocabulary")
 
-    def logits(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
-        """The logits of every token, `[tokens, vocabulary]`."""
-        return by_outputs(self.head(self.decoder(tokens, memory)), "the vocabulary")
-
-    def decoder(self, tokens: lm.Tensor, memory: KVCache, wanted: slice = slice(None)) -> lm.Tensor:
-        """The last layer needs only the keys and values of the rows that are not `wanted`."""
-        x, last = self.embed(tokens, memory), self.config.num_hidden_layers - 1
-        x = split(by_outputs(x, "the embedding"), tensor=None)
+    def decoder(self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS) -> lm.Tensor:
+        """The last block's output for these `rows`. Of the others it computes only k and v."""
+        x = column_parallel(self.embed(tokens, cache), "the embedding")
+        x = split(x, tensor=None)  # An all-gather: every rank has all of the residual stream.
+        last = self.config.num_hidden_layers - 1
         for layer in range(last + 1):
-            x = self.block(x, layer, memory, wanted if layer == last else slice(None))
+            x = self.block(x, layer, cache, rows if layer == last else _ALL_ROWS)
         return x
 
-    def embed(self, tokens: lm.Tensor, memory: KVCache) -> lm.Tensor:
+    def embed(self, tokens: lm.Tensor, cache: KVCache) -> lm.Tensor:
         table = self.weights[self.config.embedding]
         if isinstance(table, np.ndarray):
             return lm.asarray(table)[tokens].astype(lm.float32)
         return table.rows(tokens)
 
-    def block(self, x: lm.Tensor, layer: int, memory: KVCache, rows: slice) -> lm.Tensor:
-        """One layer's result for these `rows` of `x`. It stores the keys and values of all."""
-        raise NotImplementedError
+    @abstractmethod
+    def block(self, x: lm.Tensor, layer: int, cache: KVCache, rows: slice) -> lm.Tensor:
+        """One layer's output for these `rows` of `x`. It caches the keys and values of all rows."""
 
+    @abstractmethod
     def head(self, x: lm.Tensor) -> lm.Tensor:
-        raise NotImplementedError
+        """From the last block's output to logits."""
 
-    def attend(self, q: lm.Tensor, layer: int, memory: KVCache, scale: float) -> lm.Tensor:
-        """From queries of `[kv_heads, group, tokens, d]` to `[tokens, heads * d]`."""
-        kv_heads, group, tokens, d = q.shape
+    def attend(self, q: lm.Tensor, layer: int, cache: KVCache, scale: float) -> lm.Tensor:
+        """Causal grouped-query attention to the cache, within the layer's window if it has one.
+
+        `q` is `[kv_heads, group, tokens, head_dim]`, and the result `[tokens, heads * head_dim]`.
+        """
+        kv_heads, group, tokens, head_dim = q.shape
         q = split(q, tensor=(0, 1), name="attention", optional=True)
-        positions, (k, v) = memory.positions(tokens)[:, None], memory.recall(layer)
-        if k.ndim > q.ndim:  # Each token has keys of its own.
-            q, positions = q[..., None, :], positions[:, None]
-        is_seen = lm.arange(k.shape[-2]) <= positions
-        if (window := self.config.windows[layer]) and window < self.context:
-            is_seen = is_seen & (lm.arange(k.shape[-2]) > positions - window)
-        mixed = nn.attention(q, k, v, mask=is_seen, scale=scale, check_empty_rows=False)
-        mixed = mixed.reshape(kv_heads, group, tokens, d)
-        return mixed.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * d)
+        query_positions = cache.positions(tokens)[:, None]
+        k, v = cache.read(layer)
+        if k.ndim > q.ndim:  # In a batch, each token has its own sequence's keys.
+            q, query_positions = q[..., None, :], query_positions[:, None]
+        key_positions, window = lm.arange(k.shape[-2]), self.config.windows[layer]
+        mask = key_positions <= query_positions
+        if window and window < self.context:
+            mask = mask & (key_positions > query_positions - window)
+        y = nn.attention(q, k, v, mask=mask, scale=scale, check_empty_rows=False)
+        y = y.reshape(kv_heads, group, tokens, head_dim)
+        return y.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * head_dim)
 
     def linear(self, x: lm.Tensor, name: str) -> lm.Tensor:
+        """The linear layer `name`, with its adapter and its bias if it has them."""
         y = self.product(x, self.weights[f"{name}.weight"])
         if name in self.adapter:
             y = y + self.adapter[name].product(x)
         return y + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
 
     def product(self, x: lm.Tensor, matrix: Any) -> lm.Tensor:
+        """`x @ matrix.T`, for a plain or a quantised matrix."""
         if not isinstance(matrix, np.ndarray | lm.Tensor):
             return matrix.product(x)
-        wide = lm.asarray(matrix).astype(lm.float32)
-        return x.astype(self.activations).astype(lm.float32) @ wide.mT
+        rounded = x.astype(self.activations).astype(lm.float32)
+        return nn.linear(rounded, lm.asarray(matrix).astype(lm.float32))
 
     def layer_norm(self, x: lm.Tensor, name: str, eps: float) -> lm.Tensor:
         return lm.layer_norm(x, self.weight(f"{name}.weight"), self.weight(f"{name}.bias"), eps=eps)

@@ -1,43 +1,30 @@
-"""Where the tokens of one step stand, and where attention keeps their keys and values."""
+"""The KV cache as a network sees it: where a step's tokens are, and their keys and values.
 
+With paged attention, keys and values are stored in the slots of one `KVPool`, and each step is told
+the slot of every position. The engine decides which sequence has which slots.
+"""
+
+from abc import ABC, abstractmethod
 from math import nan, prod
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
 
-Size = Any  # A whole number, or one that is known only at run time.
+Size = Any  # An integer, or a size that is known only at run time.
 _FLOAT16_MAX = 65504.0
 
 
-class KVCache(Protocol):
-    """Each method is about the step's last `count` tokens, or all that it is given."""
+class KVPool:
+    """The keys and values of all sequences: `[kv_heads, slots, head_dim]` of each, in each layer.
 
-    def positions(self, count: Size) -> lm.Tensor: ...
-
-    def rows_of(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
-        """`table[positions]`."""
-
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int) -> None:
-        """Each is `[kv_heads, tokens, d]`."""
-
-    def recall(self, layer: int) -> list[lm.Tensor]:
-        """The keys and the values so far: `[kv_heads, 1, length, d]`.
-
-        If each token has its own, there is an axis of tokens before the length.
-        """
-
-
-class Cache:
-    """A row of keys and of values in each slot. The engine says which positions have which.
-
-    A layer with a window keeps every position too, so that any prefix can be continued.
+    A layer with a sliding window keeps every position too, so that any prefix can be continued.
     """
 
-    def __init__(self, layers: int, heads: int, slots: int, width: int, dtype: Any) -> None:
-        shape, self._dtype = (heads, slots, width), dtype
+    def __init__(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: Any) -> None:
+        shape, self._dtype = (kv_heads, slots, head_dim), dtype
         self.nbytes = 2 * layers * prod(shape) * dtype.itemsize
         self._states = [[lm.State.zeros(shape, dtype) for _ in "kv"] for _ in range(layers)]
 
@@ -53,34 +40,47 @@ class Cache:
         return [x.value[:, slots][:, None].astype(lm.float32) for x in self._states[layer]]
 
     def free(self) -> None:
-        """Give its memory back now. The compiler's caches may refer to the states for long."""
+        """Releases the memory now, since the compiler's caches may keep the states alive."""
         for layer in self._states:
             for state in layer:
                 state.array = np.empty(0, self._dtype)
 
 
-class _InOrder:
-    """The tokens are the last ones of a sequence of this length."""
+class KVCache(ABC):
+    """One step's view of the cache. By default the step's tokens end a sequence of `length`."""
 
-    _length: Size
+    length: Size
 
     def positions(self, count: Size) -> lm.Tensor:
-        return lm.arange(self._length - count, self._length)
+        """The positions of the step's last `count` tokens."""
+        return lm.arange(self.length - count, self.length)
 
-    def rows_of(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
-        return lm.asarray(table)[self._length - count : self._length]
+    def at_positions(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
+        """`table[self.positions(count)]`, as a slice where that is possible."""
+        return lm.asarray(table)[self.length - count : self.length]
+
+    @abstractmethod
+    def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
+        """Adds the step's keys and values, each `[kv_heads, tokens, head_dim]`."""
+
+    @abstractmethod
+    def read(self, layer: int) -> list[lm.Tensor]:
+        """The keys and the values so far, each `[kv_heads, 1, length, head_dim]`.
+
+        If each token belongs to its own sequence, an axis of tokens comes before the length.
+        """
 
 
-class Uncached(_InOrder):
-    """A whole sequence. Keys and values go straight to attention, rounded as a cache would."""
+class Uncached(KVCache):
+    """For a whole sequence at once. Keys and values are only rounded, as a `dtype` cache would."""
 
     def __init__(self, length: Size, dtype: Any = lm.float32) -> None:
-        self._length, self._dtype = length, dtype
+        self.length, self._dtype = length, dtype
 
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int) -> None:
+    def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
         self._latest = [self._rounded(x[:, None]) for x in (k, v)]
 
-    def recall(self, layer: int) -> list[lm.Tensor]:
+    def read(self, layer: int) -> list[lm.Tensor]:
         return self._latest
 
     def _rounded(self, x: lm.Tensor) -> lm.Tensor:
@@ -90,34 +90,34 @@ class Uncached(_InOrder):
         return lm.where(lm.abs(x) > _FLOAT16_MAX, x, x.astype(lm.float16).astype(lm.float32))
 
 
-class OneSequence(_InOrder):
-    """`slots` has the slot of each of its positions."""
+class SequenceCache(KVCache):
+    """For some tokens of one sequence. `slots` has the slot of each of its positions."""
 
-    def __init__(self, cache: Cache, slots: lm.Tensor) -> None:
-        self._cache, self._slots, self._length = cache, slots, slots.shape[0]
+    def __init__(self, pool: KVPool, slots: lm.Tensor) -> None:
+        self._pool, self._slots, self.length = pool, slots, slots.shape[0]
 
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int) -> None:
-        self._cache.write(layer, self.rows_of(self._slots, k.shape[1]), k, v)
+    def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
+        self._pool.write(layer, self.at_positions(self._slots, k.shape[1]), k, v)
 
-    def recall(self, layer: int) -> list[lm.Tensor]:
-        return self._cache.read(layer, self._slots)
+    def read(self, layer: int) -> list[lm.Tensor]:
+        return self._pool.read(layer, self._slots)
 
 
-class ManySequences:
-    """One token of each. `slots` has a row for each, which is padded after its position."""
+class BatchCache(KVCache):
+    """For one token of each of many sequences. `slots` has a padded row for each sequence."""
 
-    def __init__(self, cache: Cache, slots: lm.Tensor, positions: lm.Tensor) -> None:
-        self._cache, self._slots, self._positions = cache, slots, positions
-        self._newest = slots[lm.arange(slots.shape[0]), positions]
+    def __init__(self, pool: KVPool, slots: lm.Tensor, positions: lm.Tensor) -> None:
+        self._pool, self._slots, self._positions = pool, slots, positions
+        self._new_slots = slots[lm.arange(slots.shape[0]), positions]
 
     def positions(self, count: Size) -> lm.Tensor:
         return self._positions
 
-    def rows_of(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
+    def at_positions(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
         return lm.asarray(table)[self._positions]
 
-    def store(self, k: lm.Tensor, v: lm.Tensor, layer: int) -> None:
-        self._cache.write(layer, self._newest, k, v)
+    def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
+        self._pool.write(layer, self._new_slots, k, v)
 
-    def recall(self, layer: int) -> list[lm.Tensor]:
-        return self._cache.read(layer, self._slots)
+    def read(self, layer: int) -> list[lm.Tensor]:
+        return self._pool.read(layer, self._slots)

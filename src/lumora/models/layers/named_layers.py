@@ -1,23 +1,26 @@
-"""Layers that find their parameters in a checkpoint by name, and check their shapes as they trace.
+"""The base of encoders, classifiers and U-Nets: layers that read their weights by name.
 
-Features are on the last axis, of images too, so that vectors run along them.
+Each weight's shape is checked as the network is traced. Features are on the last axis, for images
+too, so that kernels vectorise along them.
 """
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, ClassVar, cast
 
 import lumora as lm
-from lumora.models.checkpoints.settings import Settings
+from lumora import nn
 from lumora.models.checkpoints.weights import Weights
 
 
 class NamedLayers:
-    def __init__(self, weights: Weights, older_names: Mapping[str, str] | None = None) -> None:
-        """`older_names` gives, for a part of a name, what earlier checkpoints had in its place."""
-        self.weights, self._older_names = weights, older_names or {}
+    # For a part of a tensor's name, its spelling in older checkpoints.
+    older_names: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self.config, self.weights = config, weights
 
     def weight(self, name: str, *shape: int) -> lm.Tensor:
-        spellings = (name.replace(new, old) for new, old in self._older_names.items())
+        spellings = (name.replace(new, old) for new, old in self.older_names.items())
         stored = next((x for x in (name, *spellings) if x in self.weights), name)
         return lm.asarray(self.weights.view(stored, shape)).astype(lm.float32)
 
@@ -27,10 +30,11 @@ class NamedLayers:
         return {"weight": weight, "bias": self.weight(f"{name}.bias", shape[0])}
 
     def linear(self, x: lm.Tensor, name: str, outputs: int) -> lm.Tensor:
-        return lm.nn.Linear(width_of(x), outputs)(self.parameters(name, outputs, width_of(x)), x)
+        return nn.linear(x, **self.parameters(name, outputs, num_features(x)))
 
     def layer_norm(self, x: lm.Tensor, name: str, eps: float) -> lm.Tensor:
-        return lm.nn.LayerNorm(width_of(x), eps=eps)(self.parameters(name, width_of(x)), x)
+        params = self.parameters(name, num_features(x))
+        return lm.layer_norm(x, params["weight"], params["bias"], eps=eps)
 
     def conv(
         self,
@@ -47,12 +51,12 @@ class NamedLayers:
         # Padded here, since the padded copy keeps the order of the axes that it is given.
         edges = padding or (size // 2, size // 2)
         x = lm.pad(x, [(0, 0), edges, edges, (0, 0)]) if any(edges) else x
-        weight = self.weight(f"{name}.weight", outputs, width_of(x), size, size)
+        weight = self.weight(f"{name}.weight", outputs, num_features(x), size, size)
         y = channels_last(lm.conv(channels_first(x), weight, stride=stride))
         return y + self.weight(f"{name}.bias", outputs) if bias else y
 
 
-def width_of(x: lm.Tensor) -> int:
+def num_features(x: lm.Tensor) -> int:
     """The number of features, which is never a dynamic size."""
     return cast(int, x.shape[-1])
 
@@ -63,24 +67,3 @@ def channels_first(x: lm.Tensor) -> lm.Tensor:
 
 def channels_last(x: lm.Tensor) -> lm.Tensor:
     return lm.moveaxis(x, 1, -1)
-
-
-def attend(
-    q: lm.Tensor, k: lm.Tensor, v: lm.Tensor, heads: int, lengths: lm.Tensor | None = None
-) -> lm.Tensor:
-    """Attention by heads over `[batch, length, features]`, to the first `lengths` of each row."""
-    (batch, length), features = q.shape[:2], width_of(q)
-    size = features // heads
-    q, k, v = (x.reshape(batch, length, heads, size).transpose(0, 2, 1, 3) for x in (q, k, v))
-    scores = q @ k.mT * size**-0.5
-    if lengths is not None:
-        scores = lm.where(lm.arange(length) < lengths[:, None, None, None], scores, -lm.inf)
-    return (lm.softmax(scores, axis=-1) @ v).transpose(0, 2, 1, 3).reshape(batch, length, features)
-
-
-def read_sizes(settings: Settings, name: str, default: list[int]) -> list[int]:
-    """A size for each stage of a network."""
-    sizes = settings.get(name, default)
-    fits = isinstance(sizes, list) and all(type(x) is int and x > 0 for x in sizes)
-    settings.expect(fits and bool(sizes), name, "a list of positive whole numbers")
-    return list(sizes)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 
-BLOCK = 32
+BLOCK = 32  # Weights that share a scale, as in GGUF's Q8_0 and Q4_0.
 _HALF = BLOCK // 2
 # A float32 this large has no fraction, so adding it rounds to the nearest whole number.
 _ROUNDER = 1.5 * 2**23
@@ -48,7 +48,7 @@ class Quantized:
             q, scale = round_activations(x, lm.int8)
             low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
             pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
-            # The nibbles stay unsigned, and their offset is paid once for all outputs.
+            # The nibbles stay unsigned, and their offset of 8 is applied once for all outputs.
             offset = -8 * lm.sum(q, axis=-1, dtype=lm.int32)
             dots = lm.sum(pairs, axis=-1, dtype=lm.int32) + offset[:, None]
         scales = lm.asarray(self.scales).astype(lm.float32)

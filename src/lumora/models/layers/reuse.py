@@ -1,33 +1,37 @@
-"""Trace a piece of a network once for all the layers that have its shapes."""
+"""Tracing a function once for all the layers that call it with the same shapes."""
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import lumora as lm
 from lumora.graph import Graph, primitives, rebuild, trace
 
 
+class _TensorType(NamedTuple):
+    dtype: Any
+    shape: tuple[Any, ...]
+
+
 def traced_once(function: Callable[..., lm.Tensor]) -> Callable[..., lm.Tensor]:
-    """For a pure function of tensors and of settings that hash. Every start traces the model."""
+    """Later calls copy the first call's graph, which shortens the trace that every start needs.
+
+    `function` must be pure, and its arguments tensors or hashable values.
+    """
 
     @lru_cache(maxsize=256)
-    def pattern(kinds: tuple[tuple[bool, Any], ...]) -> Graph:
-        def with_settings(*tensors: lm.Tensor) -> lm.Tensor:
+    def graph_for(*signature: Any) -> Graph:
+        def call(*tensors: lm.Tensor) -> lm.Tensor:
             given = iter(tensors)
-            return function(*(next(given) if is_tensor else x for is_tensor, x in kinds))
+            return function(*(next(given) if isinstance(x, _TensorType) else x for x in signature))
 
-        blanks = [lm.Tensor(primitives.placeholder(*x)) for is_tensor, x in kinds if is_tensor]
-        return trace(with_settings, *blanks)
+        types = (x for x in signature if isinstance(x, _TensorType))
+        return trace(call, *(lm.Tensor(primitives.placeholder(*x)) for x in types))
 
     @wraps(function)
     def copy(*args: Any) -> lm.Tensor:
-        graph = pattern(tuple(map(_kind, args)))
-        nodes = [x.node for x in args if isinstance(x, lm.Tensor)]
+        signature = (_TensorType(x.dtype, x.shape) if isinstance(x, lm.Tensor) else x for x in args)
+        graph, nodes = graph_for(*signature), [x.node for x in args if isinstance(x, lm.Tensor)]
         return lm.Tensor(rebuild(graph.outputs, dict(zip(graph.inputs, nodes, strict=True)))[0])
 
     return copy
-
-
-def _kind(x: Any) -> tuple[bool, Any]:
-    return (True, (x.dtype, x.shape)) if isinstance(x, lm.Tensor) else (False, x)

@@ -1,4 +1,4 @@
-"""Matrices of one shape as a single array that a kernel can index, with no copy in memory."""
+"""The experts' matrices of one layer as a single array that a kernel can index."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lumora.errors import LumoraError
 from lumora.storage import SourceArray, base_array, derived_weights, is_from_file
 
 
-class Stack:
+class MatrixStack:
     """Plain matrices, or quantised ones: dataclasses whose arrays are stacked field by field."""
 
     def __init__(self, matrices: Sequence[Any]) -> None:
@@ -25,19 +25,21 @@ class Stack:
         return picked[""] if "" in picked else dataclasses.replace(self._first, **picked)
 
 
-def places(matrices: Sequence[Any]) -> NDArray[np.int32]:
-    """The place of each in its file. A file sorts by name, so that 10 lies before 2."""
+def file_order(matrices: Sequence[Any]) -> NDArray[np.int32]:
+    """Each matrix's rank by position in its file, which sorts by name: 10 comes before 2."""
     offsets = [_offset(next(iter(arrays_of(matrix).values()))) for matrix in matrices]
     return np.argsort(np.argsort(offsets, stable=True)).astype(np.int32)
 
 
 def arrays_of(matrix: Any) -> dict[str, NDArray[Any]]:
+    """A quantised matrix's arrays by field name, or a plain matrix under the empty name."""
     if isinstance(matrix, np.ndarray):
         return {"": matrix}
     return {name: x for name, x in vars(matrix).items() if isinstance(x, np.ndarray)}
 
 
 def _stacked(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """Evenly spaced arrays of one buffer become a strided view. Others have to be copied."""
     first, roots = arrays[0], [base_array(x) for x in arrays]
     if any(x.dtype != first.dtype for x in arrays):
         raise LumoraError(

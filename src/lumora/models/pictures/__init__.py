@@ -1,1 +1,1 @@
-"""Pictures to arrays, as a checkpoint prescribes."""
+"""Images for vision models: reading them, preprocessing them, and encoding them for a prompt."""

@@ -5,10 +5,10 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.pictures.images import MOST_PIXELS, Picture, read_image
-from lumora.models.pictures.levels import Levels
+from lumora.models.pictures.images import MAX_PIXELS, ImageInput, read_image
+from lumora.models.pictures.normalization import PixelNormalization
 
-_WARPED_FROM = 384  # From this size on, the whole picture is squeezed into the square.
+_NO_CROP_SIZE = 384  # From this size on, the whole image is squeezed into the square.
 
 
 class CentreCrop:
@@ -24,25 +24,25 @@ class CentreCrop:
         if isinstance(settings.get("size"), dict):
             self.size = settings.section("size").size("shortest_edge")
         else:
-            self.size = settings.size("size", _WARPED_FROM)
-        self._kept = settings.number("crop_pct", 0.875)
-        settings.expect(self._kept <= 1, "crop_pct", "at most 1")
-        self._filter = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's numbers.
-        self._levels = Levels(settings)
+            self.size = settings.size("size", _NO_CROP_SIZE)
+        self._crop_pct = settings.number("crop_pct", 0.875)
+        settings.expect(self._crop_pct <= 1, "crop_pct", "at most 1")
+        self._resample = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's filters.
+        self._norm = PixelNormalization(settings)
 
-    def __call__(self, picture: Picture) -> NDArray[np.float32]:
+    def __call__(self, given: ImageInput) -> NDArray[np.float32]:
         """`[3, size, size]`."""
-        image, size = read_image(picture), self.size
+        image, size = read_image(given), self.size
         width = height = size
-        if size < _WARPED_FROM:
-            shorter = int(size / self._kept)
+        if size < _NO_CROP_SIZE:
+            shorter = int(size / self._crop_pct)
             width, height = (int(shorter * side / min(image.size)) for side in image.size)
-        if width * height > MOST_PIXELS:
+        if width * height > MAX_PIXELS:
             shape = f"{image.width} x {image.height}"
             raise LumoraError(f"an image of {shape} is too long and thin to scale: crop it first")
         left, top = (width - size) // 2, (height - size) // 2
-        image = image.resize((width, height), self._filter)
+        image = image.resize((width, height), self._resample)
         centre = np.asarray(image.crop((left, top, left + size, top + size)))
-        scaled = (centre * float(self._levels.scale)).astype(np.float32)
-        pixels = (scaled - self._levels.mean) / self._levels.deviation
+        scaled = (centre * float(self._norm.scale)).astype(np.float32)
+        pixels = (scaled - self._norm.mean) / self._norm.std
         return np.ascontiguousarray(pixels.transpose(2, 0, 1))

@@ -1,11 +1,11 @@
-"""Pictures as users have them, read as they would be shown."""
+"""Reading an image file as a viewer would show it: in RGB, upright, and over a white background."""
 
 from __future__ import annotations
 
 import io
 import os
 import warnings
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,14 +15,14 @@ from lumora.errors import LumoraError
 if TYPE_CHECKING:
     from PIL import Image
 
-Picture: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
+ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
-MOST_PIXELS = 150_000_000
+MAX_PIXELS = 150_000_000  # A larger image would take gigabytes to decode.
 # Pillow knows more, but hands some of them, such as EPS, to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
-def read_image(image: Picture) -> Image.Image:
+def read_image(image: ImageInput) -> Image.Image:
     """A file, its bytes or a Pillow image as a new RGB image: upright, and over white.
 
     Of an animation in a file, this is the first frame.
@@ -30,7 +30,7 @@ def read_image(image: Picture) -> Image.Image:
     from PIL import Image, UnidentifiedImageError
 
     if isinstance(image, Image.Image):
-        return _decoded(image, "the image")
+        return _decode(image, "the image")
     if not isinstance(image, str | os.PathLike | bytes):
         raise LumoraError(
             f"an image must be a path or a Pillow image, not {type(image).__name__}: "
@@ -38,15 +38,10 @@ def read_image(image: Picture) -> Image.Image:
         )
     name = "the image" if isinstance(image, bytes) else os.fspath(image)
     try:
-        with (
-            io.BytesIO(image)
-            if isinstance(image, bytes)
-            else open(os.path.expanduser(name), "rb") as file,
-            warnings.catch_warnings(),
-        ):
+        with _open(image) as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             Image.init()
-            return _decoded(Image.open(file, formats=[x for x in _FORMATS if x in Image.ID]), name)
+            return _decode(Image.open(file, formats=[x for x in _FORMATS if x in Image.ID]), name)
     except Image.DecompressionBombError as error:
         raise _oversized(name) from error
     except UnidentifiedImageError as error:
@@ -69,17 +64,21 @@ def image_batch(name: str, given: ArrayLike, shape: tuple[int, ...]) -> NDArray[
     return array.astype(np.float32, copy=False)
 
 
-def _decoded(image: Image.Image, name: str) -> Image.Image:
+def _open(image: str | os.PathLike[str] | bytes) -> BinaryIO:
+    return io.BytesIO(image) if isinstance(image, bytes) else open(os.path.expanduser(image), "rb")
+
+
+def _decode(image: Image.Image, name: str) -> Image.Image:
     from PIL import Image, ImageOps
     from PIL.TiffImagePlugin import TiffImageFile
 
     from lumora.models.pictures.tiff import black_and_white, load_tiff
 
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise _oversized(name)
     if not image.width or not image.height:
         raise LumoraError(f"{name} has no pixels: give another")
-    clear = _clear_colour(image)
+    transparent = _transparent_colour(image)
     try:
         if isinstance(image, TiffImageFile):
             load_tiff(image, name)
@@ -88,32 +87,32 @@ def _decoded(image: Image.Image, name: str) -> Image.Image:
         image = ImageOps.exif_transpose(image)  # This copy has no TIFF tags.
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Decoders raise each of these.
         raise _damaged(name, error) from error
-    if clear is not None:
-        image.info["transparency"] = clear
+    if transparent is not None:
+        image.info["transparency"] = transparent
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _narrowed(image, black, white, name)
+        image = _to_8_bits(image, black, white, name)
     elif image.mode == "La":  # Pillow undoes premultiplied alpha only on the way to this mode.
         image = image.convert("LA")
     if not image.has_transparency_data:
         return image.convert("RGB")
-    paper = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
-def _clear_colour(image: Image.Image) -> int | tuple[int, ...] | None:
-    """A PNG's clear colour in 8 bits, where Pillow rescales the pixels to those but not it."""
-    clear, tiles = image.info.get("transparency"), getattr(image, "tile", None)
-    if image.format != "PNG" or clear is None or not tiles:
+def _transparent_colour(image: Image.Image) -> int | tuple[int, ...] | None:
+    """A PNG's transparent colour in 8 bits. Pillow rescales the pixels to 8 bits, but not it."""
+    transparent, tiles = image.info.get("transparency"), getattr(image, "tile", None)
+    if image.format != "PNG" or transparent is None or not tiles:
         return None
     stored_as = tiles[0][3]
     if stored_as == "RGB;16B":
-        return tuple(level >> 8 for level in clear)
+        return tuple(level >> 8 for level in transparent)
     step = {"L;2": 85, "L;4": 17}.get(stored_as)
-    return int(clear * step) if step and clear * step <= 255 else None
+    return int(transparent * step) if step and transparent * step <= 255 else None
 
 
-def _narrowed(image: Image.Image, black: int, white: int, name: str) -> Image.Image:
-    """Deep greys in 8 bits. Pillow's own conversion clips them, which leaves nearly all white."""
+def _to_8_bits(image: Image.Image, black: int, white: int, name: str) -> Image.Image:
+    """Scales 16-bit greys to 8 bits. Pillow's own conversion clips them, leaving most white."""
     from PIL import Image
 
     levels = np.asarray(image)
@@ -124,13 +123,13 @@ def _narrowed(image: Image.Image, black: int, white: int, name: str) -> Image.Im
         )
     scale = np.rint((np.arange(65536) - black) * 255 / (white - black))
     greys = scale.clip(0, 255).astype(np.uint8)[levels]
-    if (clear := image.info.get("transparency")) is not None:
-        greys[levels == clear] = 255
+    if (transparent := image.info.get("transparency")) is not None:
+        greys[levels == transparent] = 255
     return Image.fromarray(greys)
 
 
 def _oversized(name: str) -> LumoraError:
-    return LumoraError(f"{name} has more than {MOST_PIXELS:,} pixels: scale it down first")
+    return LumoraError(f"{name} has more than {MAX_PIXELS:,} pixels: scale it down first")
 
 
 def _damaged(name: str, cause: Exception) -> LumoraError:

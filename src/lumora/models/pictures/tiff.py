@@ -27,7 +27,7 @@ def load_tiff(image: TiffImageFile, name: str) -> None:
             f"{name} is an uncompressed TIFF with subsampled colours, which Pillow misreads: "
             "save it as RGB"
         )
-    # Pillow maps a file whose name it knows, and then scrambles a picture that lies on its side.
+    # Pillow maps a file whose name it knows, and then scrambles an image that is stored sideways.
     filename, image.filename = image.filename, ""
     try:
         image.load()

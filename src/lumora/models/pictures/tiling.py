@@ -1,4 +1,4 @@
-"""How SmolVLM's processor cuts an image into square tiles, and spells them out in a prompt."""
+"""How SmolVLM's processor cuts an image into square tiles, and marks them in a prompt."""
 
 from __future__ import annotations
 
@@ -9,55 +9,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.source import Source
-from lumora.models.pictures.levels import Levels
+from lumora.models.pictures.normalization import PixelNormalization
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_LONGEST = 4096  # The processor scales no image beyond this.
-_EDGE, _WHOLE, _TOKEN = "<fake_token_around_image>", "<global-img>", "<image>"
+_MAX_EDGE = 4096  # The processor scales no image beyond this.
+_BOUNDARY, _GLOBAL, _TOKEN = "<fake_token_around_image>", "<global-img>", "<image>"
 Size = tuple[int, int]  # Width, then height.
 
 
-class Tiling:
+class ImageTiling:
     """Names and defaults are those of Transformers' `Idefics3ImageProcessor`."""
 
     def __init__(self, source: Source, tile: int, tokens_per_tile: int) -> None:
-        self._tile, self._tokens = tile, tokens_per_tile
-        source.fetch("processor_config.json")
-        outer = Settings.read(source.folder / "processor_config.json", optional=True)
+        self._tile, self._tokens_per_tile = tile, tokens_per_tile
+        outer = source.settings("processor_config.json", optional=True)
         fits = outer.size("image_seq_len", tokens_per_tile) == tokens_per_tile
         outer.expect(fits, "image_seq_len", f"{tokens_per_tile}, as config.json implies")
         # Transformers 5 nests these settings, which used to have a file of their own.
-        if not (settings := outer.section("image_processor")).values:
-            source.fetch("preprocessor_config.json")
-            settings = Settings.read(source.folder / "preprocessor_config.json")
+        settings = outer.section("image_processor")
+        if not settings.values:
+            settings = source.settings("preprocessor_config.json")
         fits = settings.section("max_image_size").size("longest_edge", 364) == tile
         settings.expect(fits, "max_image_size", f"the vision model's image_size, {tile}")
-
-        def does(step: str) -> bool:
-            return bool(settings.only(f"do_{step}", True, False))
-
-        self._splits, self._longest = does("image_splitting"), None
-        if does("resize"):
+        self._splits, self._longest = settings.flag("do_image_splitting", default=True), None
+        if settings.flag("do_resize", default=True):
             size = settings.section("size")
             size.only("height", None)
             self._longest = size.size("longest_edge", 4 * 364)
-            size.expect(self._longest <= _LONGEST, "longest_edge", f"at most {_LONGEST}")
-        self._filter = settings.only("resample", 1, 0, 2, 3, 4, 5)  # Pillow's numbers.
-        self._levels = Levels(settings)
+            size.expect(self._longest <= _MAX_EDGE, "longest_edge", f"at most {_MAX_EDGE}")
+        self._resample = settings.only("resample", 1, 0, 2, 3, 4, 5)  # Pillow's filters.
+        self._norm = PixelNormalization(settings)
 
     def text(self, image: Image) -> str:
         """What takes the place of the image's one token in the prompt."""
         columns, rows = (length // self._tile for length in self._sizes(image.size)[-1])
-        tokens = _TOKEN * self._tokens
-        whole = f"{_EDGE}{_WHOLE}{tokens}{_EDGE}"
+        tokens = _TOKEN * self._tokens_per_tile
+        whole = f"{_BOUNDARY}{_GLOBAL}{tokens}{_BOUNDARY}"
         if rows * columns == 1:
             return whole
         lines = (
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{tokens}" for column in range(columns))
+            "".join(
+                f"{_BOUNDARY}<row_{row + 1}_col_{column + 1}>{tokens}" for column in range(columns)
+            )
             for row in range(rows)
         )
         return "\n".join(lines) + "\n\n" + whole
@@ -65,7 +61,7 @@ class Tiling:
     def tiles(self, image: Image) -> list[NDArray[np.uint8]]:
         """Each `[tile, tile, 3]`, row by row. If there are several, the whole image follows."""
         for size in self._sizes(image.size):
-            image = image.resize(size, self._filter)
+            image = image.resize(size, self._resample)
         pixels, tile = np.asarray(image), self._tile
         tiles = [
             np.ascontiguousarray(pixels[top : top + tile, left : left + tile])
@@ -73,28 +69,27 @@ class Tiling:
             for left in range(0, image.width, tile)
         ]
         if len(tiles) > 1:
-            tiles.append(np.asarray(image.resize((tile, tile), self._filter)))
+            tiles.append(np.asarray(image.resize((tile, tile), self._resample)))
         return tiles
 
-    def normalised(self, pixels: lm.Tensor) -> lm.Tensor:
-        levels = self._levels
-        return (pixels.astype(lm.float32) * levels.scale - levels.mean) / levels.deviation
+    def normalize(self, pixels: lm.Tensor) -> lm.Tensor:
+        return (pixels.astype(lm.float32) * self._norm.scale - self._norm.mean) / self._norm.std
 
     def _sizes(self, size: Size) -> list[Size]:
         """Each size that an image is scaled to, in turn. The last is a whole number of tiles."""
         sizes, tile = [], self._tile
         if self._longest:
-            size = _with_longest(size, self._longest, multiple=2, least=1)
+            size = _with_longest(size, self._longest, multiple=2, minimum=1)
             sizes.append(size)
         if not self._splits:
             return [*sizes, (tile, tile)]
         longest = math.ceil(max(size) / tile) * tile
-        return [*sizes, _with_longest(size, longest, multiple=tile, least=tile)]
+        return [*sizes, _with_longest(size, longest, multiple=tile, minimum=tile)]
 
 
-def _with_longest(size: Size, longest: int, multiple: int, least: int) -> Size:
+def _with_longest(size: Size, longest: int, multiple: int, minimum: int) -> Size:
     """The other edge is rounded down as the processor rounds it, and then up to a `multiple`."""
     width, height = size
     other = int(longest / (width / height) if width >= height else longest * (width / height))
-    other = max(math.ceil(other / multiple) * multiple, least)
+    other = max(math.ceil(other / multiple) * multiple, minimum)
     return (longest, other) if width >= height else (other, longest)

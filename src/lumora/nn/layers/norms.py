@@ -6,7 +6,6 @@ from typing import Any
 import lumora as lm
 from lumora.graph import primitives
 from lumora.nn.layers.base import Layer, Params, check_sizes, get_param, upcast
-from lumora.train import stop_gradient
 
 
 def _init_affine(shape: Any, affine: bool, bias: bool) -> Params:
@@ -147,7 +146,8 @@ class BatchNorm(Layer):
     def _update_statistics(self, statistics: Params, **observed: lm.Tensor) -> Params:
         batches = lm.asarray(get_param(self, statistics, "num_batches_tracked")) + 1
         new = {}
-        for name, value in stop_gradient(observed).items():
+        # `lm.train` is imported on first use, so inference starts without it.
+        for name, value in lm.train.stop_gradient(observed).items():
             old = lm.asarray(get_param(self, statistics, name))
             rate = 1 / batches.astype(value.dtype) if self.momentum is None else self.momentum
             new[name] = ((1 - rate) * old + rate * value).astype(old.dtype)

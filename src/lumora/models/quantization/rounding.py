@@ -9,8 +9,8 @@ from lumora.models.layers.quantized import BLOCK
 
 Floats = NDArray[np.float32]
 
-# Where a block's largest weight may land, in steps below zero. GGUF's Q4_0 always takes 8.
-_REACHES = (8.0, 7.0, 7.4, 7.7, 8.3, 8.6)
+# The codes, negated, that a block's largest weight is tried at. GGUF's Q4_0 always takes 8.
+_PEAK_CODES = (8.0, 7.0, 7.4, 7.7, 8.3, 8.6)
 
 
 def round_blocks(weights: NDArray[Any], bits: int) -> tuple[NDArray[Any], NDArray[np.float16]]:
@@ -20,29 +20,29 @@ def round_blocks(weights: NDArray[Any], bits: int) -> tuple[NDArray[Any], NDArra
     with np.errstate(all="ignore"):
         if bits == 8:
             scales = (np.abs(x).max(axis=0) / 127).astype(np.float16)
-            return _steps(x, scales, -127, 127).astype(np.int8).T, scales
+            return _round_to_codes(x, scales, -127, 127).astype(np.int8).T, scales
         scales = _best_scales(x).astype(np.float16)
-        nibbles = (_steps(x, scales, -8, 7) + 8).astype(np.uint8)
+        nibbles = (_round_to_codes(x, scales, -8, 7) + 8).astype(np.uint8)
     return (nibbles[: BLOCK // 2] | nibbles[BLOCK // 2 :] << 4).T, scales
 
 
-def _steps(x: Floats, scales: NDArray[Any], least: int, most: int) -> Floats:
-    steps = x * np.where(np.abs(scales) > np.float32(1e-30), 1 / scales.astype(np.float32), 0)
-    return np.clip(np.rint(steps, out=steps), least, most, out=steps)
+def _round_to_codes(x: Floats, scales: NDArray[Any], low: int, high: int) -> Floats:
+    codes = x * np.where(np.abs(scales) > np.float32(1e-30), 1 / scales.astype(np.float32), 0)
+    return np.clip(np.rint(codes, out=codes), low, high, out=codes)
 
 
 def _best_scales(x: Floats) -> Floats:
-    """Tries a few roundings, fits a scale to each by weighted least squares, and keeps the best."""
+    """Tries a few roundings, fits a scale to each by weighted low squares, and keeps the best."""
     top, bottom = x.max(axis=0), x.min(axis=0)
     largest = np.where(top > -bottom, top, bottom)
-    # A plain fit clips the large weights, which the model's output depends on most.
+    # A plain fit clips the large weights, which the model's output depends on high.
     importance = np.abs(x)
     best, best_gain = largest / -8, np.zeros_like(largest)
-    for reach in _REACHES:
-        steps = _steps(x, largest / -reach, -8, 7)
-        weighted = steps * importance
+    for peak in _PEAK_CODES:
+        codes = _round_to_codes(x, largest / -peak, -8, 7)
+        weighted = codes * importance
         overlap = np.einsum("ij,ij->j", weighted, x)
-        scale = overlap / np.einsum("ij,ij->j", weighted, steps)
+        scale = overlap / np.einsum("ij,ij->j", weighted, codes)
         gain = overlap * scale  # What this fit takes off the squared error.
         better = gain > best_gain
         best, best_gain = np.where(better, scale, best), np.where(better, gain, best_gain)

@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.config import HEAD
-from lumora.models.checkpoints.rounding import round_blocks
 from lumora.models.layers.quantized import BLOCK, Quantized
+from lumora.models.quantization.rounding import round_blocks
 from lumora.storage import SourceArray, derived_weights
 
 BITS = {"q8": 8, "q4": 4}
 _FORMAT_VERSION = 1  # Raise it whenever the file's layout or the rounding changes.
-_PIECE = 4096 * BLOCK  # Weights rounded at once: their temporaries fit a processor's cache.
+_WEIGHTS_AT_ONCE = 4096 * BLOCK  # So that the temporaries of rounding fit a processor's cache.
 
 
-class _Entry(NamedTuple):
+class _CachedMatrix(NamedTuple):
     """One matrix in the file: all of its codes, then all of its scales."""
 
     names: list[str]
@@ -26,15 +26,13 @@ class _Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.shape[0] * self.shape[1] // BLOCK * (BLOCK * self.bits // 8 + 2)
+        block_bytes = BLOCK * self.bits // 8 + 2  # The codes, and a float16 scale.
+        return self.shape[0] * self.shape[1] // BLOCK * block_bytes
 
 
-def quantize_weights(
-    weights: Mapping[str, NDArray[Any]], width: str
-) -> dict[str, NDArray[Any] | Quantized]:
-    """`weights`, with every matrix of whole blocks quantised."""
-    entries = _entries(weights, BITS[width])
-    result: dict[str, NDArray[Any] | Quantized] = dict(weights)
+def quantize_weights(weights: Mapping[str, NDArray[Any]], width: str) -> dict[str, Quantized]:
+    """The quantised form of each matrix in `weights` whose rows are whole blocks."""
+    entries, result = _list_matrices(weights, BITS[width]), dict[str, Quantized]()
     if not entries:
         return result
     raw = derived_weights(
@@ -49,23 +47,23 @@ def quantize_weights(
     return result
 
 
-def _entries(weights: Mapping[str, NDArray[Any]], bits: int) -> list[_Entry]:
-    twins: dict[int, list[str]] = {}  # Tied matrices start at one address.
+def _list_matrices(weights: Mapping[str, NDArray[Any]], bits: int) -> list[_CachedMatrix]:
+    names_by_address: dict[int, list[str]] = {}  # Tied matrices start at one address.
     for name, x in weights.items():
         if x.ndim == 2 and x.shape[1] % BLOCK == 0:
-            twins.setdefault(x.ctypes.data, []).append(name)
+            names_by_address.setdefault(x.ctypes.data, []).append(name)
     # The head's errors go straight into the logits, so it keeps 8 bits.
     return [
-        _Entry(names, weights[names[0]].shape, 8 if HEAD in names else bits)
-        for names in twins.values()
+        _CachedMatrix(names, weights[names[0]].shape, 8 if HEAD in names else bits)
+        for names in names_by_address.values()
     ]
 
 
-def _contents(weights: Mapping[str, NDArray[Any]], entries: list[_Entry]) -> Iterator[bytes]:
+def _contents(weights: Mapping[str, NDArray[Any]], entries: list[_CachedMatrix]) -> Iterator[bytes]:
     for (name, *_), _, bits in entries:
         flat, all_scales = weights[name].reshape(-1), []
-        for start in range(0, flat.size, _PIECE):
-            codes, scales = round_blocks(flat[start : start + _PIECE], bits)
+        for start in range(0, flat.size, _WEIGHTS_AT_ONCE):
+            codes, scales = round_blocks(flat[start : start + _WEIGHTS_AT_ONCE], bits)
             if not np.isfinite(scales).all():
                 raise LumoraError(
                     f"{name} holds a weight that is not finite, or too large to quantise: "
@@ -76,7 +74,7 @@ def _contents(weights: Mapping[str, NDArray[Any]], entries: list[_Entry]) -> Ite
         yield from all_scales
 
 
-def _view(raw: NDArray[np.uint8], entry: _Entry) -> Quantized:
+def _view(raw: NDArray[np.uint8], entry: _CachedMatrix) -> Quantized:
     outputs, blocks = entry.shape[0], entry.shape[1] // BLOCK
     split = len(raw) - 2 * outputs * blocks
     codes = raw[:split].view(np.int8 if entry.bits == 8 else np.uint8)

@@ -1,4 +1,4 @@
-"""How an image processor turns a picture's levels into a model's inputs."""
+"""An image processor's settings for turning pixel values from 0 to 255 into a model's inputs."""
 
 import math
 
@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 from lumora.models.checkpoints.settings import Settings
 
 
-class Levels:
-    """An input is `(level * scale - mean) / deviation`, with the channels last."""
+class PixelNormalization:
+    """An input is `(pixel * scale - mean) / std`, with the channels last."""
 
     def __init__(self, settings: Settings) -> None:
-        rescales = settings.only("do_rescale", True, False)
+        rescales = settings.flag("do_rescale", default=True)
         self.scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
-        standardises = settings.only("do_normalize", True, False)
-        self.mean = _by_channel(settings, "image_mean") if standardises else 0.0
-        self.deviation = _by_channel(settings, "image_std") if standardises else 1.0
+        normalizes = settings.flag("do_normalize", default=True)
+        self.mean = _by_channel(settings, "image_mean") if normalizes else 0.0
+        self.std = _by_channel(settings, "image_std") if normalizes else 1.0
 
 
 def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:

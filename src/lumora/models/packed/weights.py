@@ -1,0 +1,166 @@
+"""A model's weights under the names that a `.lumora` file gives them, and back.
+
+A language model's names are those of `DecoderConfig.shapes`, whatever its checkpoint called them.
+A quantised matrix is stored as it runs, as `NAME.codes`, `NAME.scales` and so on. A layer's experts
+are stacked, such as `LAYER.experts.up_proj.weight`, in the order of `LAYER.experts.places`.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.models.architectures.mixtral import Mixtral
+from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.gguf.blocks import Blocks
+from lumora.models.layers.decoder import Decoder, LowRank
+from lumora.models.layers.quantized import BLOCK, Quantized
+from lumora.models.layers.stacking import arrays_of
+
+Arrays = dict[str, NDArray[Any]]
+Shape = tuple[int, ...]
+Layout = dict[str, tuple[Shape, Any]]  # The shape and data type of each part of a matrix.
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+\.weight)")
+_FLOATS = (lm.bfloat16, lm.float16, lm.float32)
+_BLOCK_SIZES = {2: 16, 3: 32, 4: 32, 5: 32, 6: 16}  # By the bits of a code.
+_SUPER_BLOCK = 256  # Weights that share a float16 scale in GGUF's K formats.
+
+
+class _InStack(NamedTuple):
+    position: int
+    num_experts: int
+
+
+def pack(network: Decoder) -> tuple[Arrays, dict[str, Any]]:
+    """The named arrays, and the settings that say how to read them."""
+    arrays: Arrays = {}
+    blocks = {}
+
+    def add(name: str, matrix: Any, parts: Arrays) -> None:
+        arrays.update({f"{name}.{part}" if part else name: x for part, x in parts.items()})
+        if isinstance(matrix, Blocks):
+            blocks[name] = {"bits": matrix.bits, "zero": matrix.zero}
+
+    for name, x in network.weights.items():
+        if not _EXPERT.fullmatch(name):
+            add(name, x, arrays_of(x))
+    experts = network.experts if isinstance(network, Mixtral) else {}
+    for mlp, (stack_indices, stacks) in experts.items():
+        arrays[f"{mlp}.experts.places"] = stack_indices
+        for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            first = network.weights[f"{mlp}.experts.0.{part}_proj.weight"]
+            add(f"{mlp}.experts.{part}_proj.weight", first, stack.arrays)
+    for module, (a, b, _) in network.adapter.items():
+        arrays |= {f"{module}.lora_a": np.asarray(a), f"{module}.lora_b": np.asarray(b)}
+    scales = {module: x.scale for module, x in network.adapter.items()}
+    return arrays, {"blocks": blocks, "adapter": scales}
+
+
+class PackedWeights(Weights):
+    """The inverse of `pack`. The file is untrusted, so every shape and data type is checked."""
+
+    def __init__(self, path: Path, arrays: Mapping[str, NDArray[Any]], settings: Settings) -> None:
+        self._path, self._arrays, self._settings = path, arrays, settings
+        self._unread = set(arrays)
+        self._matrices: dict[tuple[Any, ...], Quantized | Blocks] = {}
+        self.viewed = {}
+        self.is_quantized = any(name.endswith(".codes") for name in arrays)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def view(self, name: str, shape: Shape) -> Any:
+        """An array, or a quantised matrix."""
+        expert = None
+        if match := _EXPERT.fullmatch(name):
+            experts, number, matrix = match.groups()
+            name, expert = f"{experts}.{matrix}", self._find_expert(experts, int(number))
+        if f"{name}.codes" in self._arrays:
+            return self._quantized(name, shape, expert)
+        self.viewed[name] = self._array(name, shape, _FLOATS, expert)
+        return self.viewed[name]
+
+    def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
+        scales, adapter = self._settings.section("adapter"), {}
+        projections = config.projections() if scales.values else {}
+        for module, scale in scales.values.items():
+            self.expect(module in projections, f"there is no {module!r:.80} to adapt")
+            scales.expect(type(scale) in (int, float), module, "a number")
+            (outputs, inputs), rank = projections[module], self._shape(f"{module}.lora_a")[:1]
+            a = self._array(f"{module}.lora_a", (*rank, inputs), (lm.float32,))
+            b = self._array(f"{module}.lora_b", (outputs, *rank), (lm.float32,))
+            adapter[module] = LowRank(a, b, scale)
+        return adapter
+
+    def refuse_unread(self) -> None:
+        self.expect(not self._unread, f"nothing reads {min(self._unread, default='')}")
+
+    def expect(self, is_valid: bool, problem: str) -> None:
+        if not is_valid:
+            raise LumoraError(
+                f"{self._path} has settings that do not fit its graph and weights ({problem}): "
+                "export it again"
+            )
+
+    def _shape(self, name: str) -> Shape:
+        self.expect(name in self._arrays, f"{name} is missing")
+        return self._arrays[name].shape
+
+    def _array(
+        self, name: str, shape: Shape, dtypes: tuple[Any, ...], expert: _InStack | None = None
+    ) -> NDArray[Any]:
+        """A stored array, or one expert's part of a stack, checked for its shape and data type."""
+        expected, found = (expert.num_experts, *shape) if expert else shape, self._shape(name)
+        self.expect(found == expected, f"{name} is {found}, not {expected}")
+        array = self._arrays[name]
+        self.expect(array.dtype in dtypes, f"{name} is of {array.dtype}")
+        self._unread.discard(name)
+        return array[expert.position] if expert else array
+
+    def _find_expert(self, experts: str, number: int) -> _InStack:
+        name = f"{experts}.places"
+        indices = self._array(name, self._shape(name)[:1] or (1,), (lm.int32,)).tolist()
+        is_valid = sorted(indices) == list(range(len(indices))) and number < len(indices)
+        self.expect(is_valid, f"{name} does not place expert {number}")
+        return _InStack(indices[number], len(indices))
+
+    def _quantized(self, name: str, shape: Shape, expert: _InStack | None) -> Quantized | Blocks:
+        """The settings give `bits` and `zero` for GGUF's `Blocks`, and nothing for `Quantized`."""
+        self.expect(len(shape) == 2 and shape[1] % BLOCK == 0, f"{name} cannot be quantised")
+        form = self._settings.section("blocks").section(name)
+        bits, zero = form.only("bits", None, *_BLOCK_SIZES), form.only("zero", 0, 4, 8, 16, 32)
+        if bits is None:
+            layout = self._quantized_layout(name, *shape)
+        else:
+            layout = self._blocks_layout(name, int(bits), *shape)
+        parts = {
+            part: self._array(f"{name}.{part}", part_shape, (dtype,), expert)
+            for part, (part_shape, dtype) in layout.items()
+        }
+        matrix = Quantized(**parts) if bits is None else Blocks(int(bits), int(zero), **parts)
+        # Tied matrices become one object again.
+        key = bits, zero, *((part, x.ctypes.data) for part, x in parts.items())
+        return self._matrices.setdefault(key, matrix)
+
+    def _quantized_layout(self, name: str, outputs: int, inputs: int) -> Layout:
+        blocks = outputs, inputs // BLOCK
+        is_8_bits = self._arrays[f"{name}.codes"].dtype == lm.int8
+        codes = ((*blocks, BLOCK), lm.int8) if is_8_bits else ((*blocks, BLOCK // 2), lm.uint8)
+        return {"codes": codes, "scales": (blocks, lm.float16)}
+
+    def _blocks_layout(self, name: str, bits: int, outputs: int, inputs: int) -> Layout:
+        size, group = _BLOCK_SIZES[bits], _SUPER_BLOCK if f"{name}.block_scales" in self else BLOCK
+        self.expect(inputs % group == 0, f"{name} cannot have groups of {group}")
+        groups, blocks = (outputs, inputs // group), (outputs, inputs // group, group // size)
+        factors = (*groups, 16) if bits == 3 else blocks  # At 3 bits, a block has two factors.
+        layout = {"codes": ((*blocks, size * bits // 8), lm.uint8), "scales": (groups, lm.float16)}
+        optional: Layout = {"minima": (groups, lm.float16)}
+        optional |= {"block_scales": (factors, lm.int8), "block_minima": (factors, lm.int8)}
+        return layout | {part: x for part, x in optional.items() if f"{name}.{part}" in self}
