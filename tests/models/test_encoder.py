@@ -81,6 +81,9 @@ def test_a_long_text_is_refused_unless_truncation_is_asked_for(saved):
     cut = peer(too_long, truncation=True, max_length=12).input_ids
     assert model.tokenize(too_long, truncate=True) == cut
     assert models.load_encoder(saved, device="reference", max_length=12).tokenize(too_long) == cut
+    peer.truncation_side = "left"
+    left = peer("the cat sat a a a", truncation=True, max_length=5).input_ids
+    assert model.tokenize_cut("the cat sat a a a", 5, "left") == left
     for call in (model.embed, model.tokenize):
         with pytest.raises(LumoraError, match=r"the text .* has 13 tokens, but the limit is 12"):
             call(too_long)
@@ -137,7 +140,7 @@ def test_vectors_come_in_the_order_of_their_texts(saved):
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"architectures": ["BertForTokenClassification"]}, "TokenClassification"),
         ("config.json", {"intermediate_size": 8}, r"intermediate.dense.weight has the shape"),
-        ("config.json", {"model_type": "mpnet"}, "mpnet is not implemented.*torch.compile"),
+        ("config.json", {"model_type": "mpnet"}, "mpnet .* not implemented.*torch.compile"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
         ("config_sentence_transformers.json", {"truncate_dim": 4}, "truncate_dim"),
     ],

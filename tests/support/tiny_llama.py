@@ -96,3 +96,33 @@ def reference_greedy(name, ids, count):
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def worst_row_error(actual, expected):
+    """The largest `relative_error` of a row, so that one bad position cannot hide among many."""
+    assert actual.shape == expected.shape and len(actual) > 0
+    return np.max([*map(relative_error, actual, expected)])
+
+
+def run_together(model, texts, prompts):
+    """The logits after each text's prompt and each later token. A step's size comes too."""
+    sequences = [model.sequence(ids[:count]) for ids, count in zip(texts, prompts, strict=True)]
+    rows, widths = [[] for _ in texts], []
+    while model.engine.has_work:
+        widths.append(len(ran := model.engine.step()))
+        for sequence in (x for x in ran if x.is_ready):
+            rows[place := sequences.index(sequence)].append(sequence.logits)
+            if len(sequence) < len(texts[place]):
+                sequence.append(texts[place][len(sequence)])
+            else:
+                sequence.close()
+    return sequences, rows, widths
+
+
+def assert_as_alone(folder, texts, rows):
+    reference = reference_model(folder)
+    for ids, logits in zip(texts, rows, strict=True):
+        assert logits
+        with torch.no_grad():
+            expected = reference(torch.tensor([ids])).logits[0, -len(logits) :]
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)

@@ -28,9 +28,9 @@ LLAMA3 = {
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def error_of(folder, count=40, device="reference", like=None):
-    ids = random_ids(count)
-    logits = load(folder, device=device).logits(ids)
+def error_of(folder, like=None):
+    ids = random_ids(40)
+    logits = load(folder, device="reference").logits(ids)
     assert logits.dtype == np.float32
     return relative_error(logits, reference_logits(like or folder, ids))
 
@@ -86,19 +86,6 @@ def test_tied_embeddings_stored_as_the_head(tmp_path, keep_embedding):
         del tensors["model.embed_tokens.weight"]
     save_file(tensors, other / "model.safetensors")
     assert error_of(other, like=plain) < 1e-5
-
-
-@pytest.mark.parametrize("count", [1, 8, 256, 257, 600])
-def test_compiled_logits_across_chunks(tiny, count):
-    assert error_of(tiny, count, device="cpu") < 1e-5
-
-
-def test_compiled_generation_across_chunks(tiny):
-    model = load(tiny)
-    for count in (1, 2, 33, 256, 257, 530):
-        ids = random_ids(count, seed=count)
-        tokens = model.generate(ids, max_tokens=8, ignore_eos=True)
-        assert list(tokens) == reference_greedy(tiny, ids, 8)
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ from support.tiny_llama import random_ids, reference_model, relative_error, save
 
 import lumora as lm
 from lumora.models import load
-from lumora.models.quantization.rounding import round_blocks
 from lumora.models.layers import quantized
 from lumora.models.layers.quantized import Quantized
+from lumora.models.quantization.rounding import round_blocks
 
 KINDS = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 LIMITS = {8: 32767, 4: 127}

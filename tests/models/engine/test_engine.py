@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from support.tiny_decoders import FAMILIES, save_family
-from support.tiny_llama import random_ids, reference_model
+from support.tiny_llama import assert_as_alone, random_ids, reference_model, run_together
 
 from lumora import LumoraError
 from lumora.models import load
-from lumora.models.engine.pages import PageTree, PageTable
+from lumora.models.engine.pages import PageTable, PageTree
 
 BAD = 256  # A token that `random_ids` never gives.
 
@@ -16,37 +16,6 @@ BAD = 256  # A token that `random_ids` never gives.
 def finish(model):
     while model.engine.has_work:
         model.engine.step()
-
-
-def run_together(model, texts, prompts):
-    """The logits after each text's prompt and each later token. A step's size comes too."""
-    sequences = [model.sequence(ids[:count]) for ids, count in zip(texts, prompts, strict=True)]
-    rows, widths = [[] for _ in texts], []
-    while model.engine.has_work:
-        widths.append(len(ran := model.engine.step()))
-        for sequence in (x for x in ran if x.is_ready):
-            rows[place := sequences.index(sequence)].append(sequence.logits)
-            if len(sequence) < len(texts[place]):
-                sequence.append(texts[place][len(sequence)])
-            else:
-                sequence.close()
-    return sequences, rows, widths
-
-
-def assert_as_alone(folder, texts, rows):
-    reference = reference_model(folder)
-    for ids, logits in zip(texts, rows, strict=True):
-        with torch.no_grad():
-            expected = reference(torch.tensor([ids])).logits[0, -len(logits) :]
-        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
-
-
-def test_a_batch_gives_each_its_own_logits(tiny, device):
-    model = load(tiny, device=device, context=64, cache_tokens=256)
-    texts = [random_ids(count, seed=count) for count in (9, 30, 17, 5, 41)]
-    _, rows, widths = run_together(model, texts, [3, 22, 12, 1, 38])
-    assert max(widths) == 5 and [len(x) for x in rows] == [7, 9, 6, 5, 4]
-    assert_as_alone(tiny, texts, rows)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

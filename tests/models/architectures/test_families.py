@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support.manual import examples
 from support.tiny_decoders import FAMILIES, randomised, save_family
 from support.tiny_llama import (
     edit_json,
@@ -17,16 +18,20 @@ from support.tiny_llama import (
     reference_logits,
     reference_model,
     relative_error,
+    worst_row_error,
 )
 
 import lumora as lm
 from lumora import LumoraError, train
-from lumora.models import finetune, load
+from lumora.models import check_language_model, finetune, kind_of, load
+from lumora.models.architectures import families
 from lumora.models.finetuning import batches
 from lumora.models.finetuning.examples import Example
 from lumora.models.finetuning.objective import Objective
 from lumora.storage import mapped_file
 
+# For any one position. Both sides compute in float32, which leaves about 1e-6 after two layers.
+FLOAT32_ERROR = 4e-6
 IDS = random_ids(20)  # Nearly three windows.
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
@@ -40,20 +45,20 @@ def saved(tmp_path_factory):
 
 def error_of(folder, like=None, **options):
     logits = load(folder, **{"device": "reference"} | options).logits(IDS)
-    return relative_error(logits, reference_logits(like or folder, IDS))
+    return worst_row_error(logits, reference_logits(like or folder, IDS))
 
 
 def stepwise_error(model, folder, ids, prompt):
     """Of the logits after a prompt, and after each later token as it goes through the cache."""
     rows = [model.next_logits(ids[:end]) for end in range(prompt, len(ids) + 1)]
-    return relative_error(np.array(rows), reference_logits(folder, ids)[prompt - 1 :])
+    return worst_row_error(np.array(rows), reference_logits(folder, ids)[prompt - 1 :])
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_prompts_and_decoding_past_the_window(saved, kind):
     model = load(saved[kind], device="reference")
-    assert relative_error(model.logits(IDS), reference_logits(saved[kind], IDS)) < 1e-5
-    assert stepwise_error(model, saved[kind], IDS[:10], prompt=5) < 1e-5
+    assert worst_row_error(model.logits(IDS), reference_logits(saved[kind], IDS)) < FLOAT32_ERROR
+    assert stepwise_error(model, saved[kind], IDS[:10], prompt=5) < FLOAT32_ERROR
 
 
 @pytest.mark.slow
@@ -79,7 +84,7 @@ def test_compiled_across_chunks(saved, kind):
     ids=str,
 )
 def test_settings(tmp_path, kind, settings):
-    assert error_of(save_family(tmp_path, kind, **settings)) < 1e-5
+    assert error_of(save_family(tmp_path, kind, **settings)) < FLOAT32_ERROR
 
 
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
@@ -102,7 +107,7 @@ SHORTER = {"original_max_position_embeddings": 16}
 def test_settings_that_transformers_overrules_or_ignores(saved, tmp_path, kind, changes):
     folder = shutil.copytree(saved[kind], tmp_path / "model")
     edit_json(folder / "config.json", **changes)
-    assert error_of(folder) < 1e-5
+    assert error_of(folder) < FLOAT32_ERROR
 
 
 def test_the_weights_are_those_that_transformers_chooses(saved, tmp_path):
@@ -112,10 +117,10 @@ def test_the_weights_are_those_that_transformers_chooses(saved, tmp_path):
     sharded = reference_logits(folder, IDS)
     shutil.copy(saved["qwen2"] / "model.safetensors", folder)
     assert relative_error(reference_logits(folder, IDS), sharded) > 0.1
-    assert error_of(folder) < 1e-5
+    assert error_of(folder) < FLOAT32_ERROR
     edit_json(folder / "config.json", transformers_weights="model.safetensors.index.json")
     np.testing.assert_array_equal(reference_logits(folder, IDS), sharded)
-    assert error_of(folder) < 1e-5
+    assert error_of(folder) < FLOAT32_ERROR
     edit_json(folder / "config.json", transformers_weights="../model.safetensors")
     with pytest.raises(LumoraError, match=r"transformers_weights .* in this folder"):
         load(folder)
@@ -132,7 +137,7 @@ def test_older_configs_and_shards_beside_a_stray_file(tmp_path, kind):
     edit_json(folder / "config.json", **older if kind != "gpt2" else {})
     expected = reference_logits(folder, IDS)
     save_file({"lm_head.weight": torch.zeros(3)}, folder / "model-00099-of-00099.safetensors")
-    assert relative_error(load(folder, device="reference").logits(IDS), expected) < 1e-5
+    assert worst_row_error(load(folder, device="reference").logits(IDS), expected) < FLOAT32_ERROR
 
 
 def test_rope_divisors_are_llama_3_scaling(tmp_path):
@@ -140,7 +145,7 @@ def test_rope_divisors_are_llama_3_scaling(tmp_path):
     plain = save_family(tmp_path / "plain", "mistral")
     fast, slow = (reference_model(x).model.rotary_emb.inv_freq for x in (plain, scaled))
     edit_json(plain / "config.json", rope_frequency_divisors=(fast / slow).tolist())
-    assert error_of(plain, like=scaled) < 1e-5
+    assert error_of(plain, like=scaled) < FLOAT32_ERROR
 
 
 def test_gpt2_without_its_prefix_and_with_its_head(saved, tmp_path):
@@ -150,7 +155,7 @@ def test_gpt2_without_its_prefix_and_with_its_head(saved, tmp_path):
     save_file(
         tensors | {"lm_head.weight": tensors["wte.weight"].clone()}, folder / "model.safetensors"
     )
-    assert error_of(folder, like=saved["gpt2"]) < 1e-5
+    assert error_of(folder, like=saved["gpt2"]) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("is_original", [True, False])
@@ -161,15 +166,19 @@ def test_gemma_with_a_vision_tower_runs_on_text(tmp_path, is_original):
     config = transformers.Gemma3Config(text_config=text, vision_config=vision)
     model = randomised(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(tmp_path, save_original_format=is_original)
-    assert error_of(tmp_path) < 1e-5
+    assert error_of(tmp_path) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_quantised(saved, kind):
     model = load(saved[kind], quantize="q8", device="reference")
     logits, expected = model.logits(IDS), reference_logits(saved[kind], IDS)
-    # A near tie in a router may fall the other way for a token or two.
-    assert 1e-4 < np.median([*map(relative_error, logits, expected)]) < 0.05
+    errors = np.sort([*map(relative_error, logits, expected)])
+    # 8-bit weights cost these tiny models 1 to 5%. No row is exact, or nothing was quantised.
+    assert errors[0] > 1e-3 and np.median(errors) < 0.035
+    # A near tie in a router may choose another expert, for a few tokens.
+    rerouted = 4 if kind in ("mixtral", "qwen3_moe") else 0
+    assert errors[len(IDS) - rerouted - 1] < 0.06 and errors[-1] < 0.25
     assert model.cost(1, 1).bytes < 0.4 * load(saved[kind], device="reference").cost(1, 1).bytes
 
 
@@ -188,7 +197,7 @@ def test_stacked_experts_are_mapped_from_files(saved, tmp_path, quantize, is_spl
     folder = shutil.copytree(saved["mixtral"], tmp_path / "model")
     if is_split:
         split_in_two(folder)
-        assert error_of(folder, like=saved["mixtral"]) < 1e-5
+        assert error_of(folder, like=saved["mixtral"]) < FLOAT32_ERROR
     network = load(folder, quantize=quantize, device="reference")._network
     stacks = [stack for _, three in network.experts.values() for stack in three]
     folders = set()
@@ -207,7 +216,7 @@ def test_kernels_read_the_chosen_experts_in_place(tmp_path, quantize):
     assert relative_error(logits, interpreted.logits([7])) < 1e-4
     kernels = model.reports()["decode"].kernels
     readers = [kernel for kernel in kernels if any("stacking.py" in x for x in kernel.lines)]
-    assert all(kernel.flops for kernel in readers)  # None only copies matrices.
+    assert readers and all(kernel.flops for kernel in readers)  # None only copies matrices.
     chosen = 2 * 3 * 512 * 128 * (18 / 32 if quantize else 4)
     assert chosen <= sum(kernel.bytes * kernel.runs for kernel in readers) < 1.2 * chosen
 
@@ -233,17 +242,18 @@ def test_adapters_and_their_gradients_agree_with_peft(saved, tmp_path, kind):
     result = theirs(torch.tensor([IDS]), labels=torch.tensor([IDS]))
     result.loss.backward()
     model = load(saved[kind], adapter=tmp_path, device="reference")
-    assert relative_error(model.logits(IDS), result.logits[0].detach().numpy()) < 1e-5
+    assert worst_row_error(model.logits(IDS), result.logits[0].detach().numpy()) < FLOAT32_ERROR
 
     config, weights = model._network.config, model._network.weights
     objective = Objective(config, weights, list(config.projections()), 2, 8, 32)
     factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
     batch = batches.batch_of([Example(np.array(IDS), np.ones(len(IDS), bool))], 1)
     gradients = train.grad(objective.loss)(factors, *map(lm.asarray, batch))
-    for name, x in theirs.named_parameters():
-        if x.requires_grad:
-            ours = np.asarray(gradients[name.replace(".default", "")])
-            assert relative_error(ours, x.grad.numpy()) < 1e-4
+    trained = {name: x for name, x in theirs.named_parameters() if x.requires_grad}
+    assert len(trained) == len(gradients) == 2 * 7 * 2  # Layers, projections and factors.
+    for name, x in trained.items():
+        ours = np.asarray(gradients[name.replace(".default", "")])
+        assert relative_error(ours, x.grad.numpy()) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral", "qwen3_moe"])
@@ -282,6 +292,36 @@ def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, kind, chang
     (tmp_path / "config.json").write_text(json.dumps(settings | change))
     with pytest.raises(LumoraError, match=phrase):
         load(tmp_path)
+
+
+def test_a_config_alone_tells_the_kind_and_whether_the_model_runs(saved, tmp_path):
+    shutil.copy(saved["qwen2"] / "config.json", tmp_path)
+    assert kind_of(tmp_path).name == "language"
+    check_language_model(tmp_path)
+    with pytest.raises(LumoraError, match="takes only text"):
+        check_language_model(tmp_path, images=True)
+    for config, kind in [
+        ({"model_type": "bert"}, "encoder"),
+        ({"model_type": "resnet"}, "classifier"),
+        ({"_class_name": "UNet2DModel"}, "diffusion"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert kind_of(tmp_path).name == kind
+        with pytest.raises(LumoraError, match="which cannot generate text"):
+            check_language_model(tmp_path)
+
+
+def test_the_manual_adds_a_model_with_one_file_and_one_row(tmp_path, monkeypatch):
+    code, added = examples("docs/families.md"), {}
+    exec(code[code.index("from lumora.models.architectures") :], added)
+    row = families.Family(
+        families.LANGUAGE, added["GraniteConfig"], added["Granite"], ["GraniteForCausalLM"]
+    )
+    monkeypatch.setitem(families.FAMILIES, "granite", row)
+    multipliers = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0}
+    multipliers |= {"residual_multiplier": 0.5, "logits_scaling": 4.0}
+    monkeypatch.setitem(FAMILIES, "granite", FAMILIES["qwen2"] | multipliers)
+    assert error_of(save_family(tmp_path, "granite")) < FLOAT32_ERROR
 
 
 @pytest.mark.slow
