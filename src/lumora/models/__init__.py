@@ -21,12 +21,15 @@ from lumora.models.penalties import Penalties
 from lumora.models.pictures.images import read_image
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
+from lumora.models.text.marks import marked
+from lumora.models.text.streaming import Characters, Until
 from lumora.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lumora.models.finetuning.finetune import Finetuned, finetune
 
 __all__ = [
+    "Characters",
     "Classifier",
     "Cost",
     "Diffusion",
@@ -39,6 +42,7 @@ __all__ = [
     "SamplingSettings",
     "Sequence",
     "Tokenizer",
+    "Until",
     "check_language_model",
     "finetune",
     "kind_of",
@@ -47,6 +51,7 @@ __all__ = [
     "load_diffusion",
     "load_encoder",
     "load_language_model",
+    "marked",
     "read_image",
     "too_long",
 ]

@@ -16,9 +16,7 @@ class DDIMScheduler:
         settings.only("_class_name", "DDIMScheduler", "DDPMScheduler")
         settings.refuse("trained_betas", "thresholding", "rescale_betas_zero_snr")
         settings.only("timestep_spacing", "leading")
-        self._prediction_type = settings.only(
-            "prediction_type", "epsilon", "v_prediction", "sample"
-        )
+        self._predicts = settings.only("prediction_type", "epsilon", "v_prediction", "sample")
         self._offset = settings.only("steps_offset", 0, 1)
         clips = settings.flag("clip_sample", default=True)
         self._clip_range = settings.number("clip_sample_range", 1.0) if clips else None
@@ -45,9 +43,9 @@ class DDIMScheduler:
     def step(self, x: lm.Tensor, predicted: lm.Tensor, mixes: lm.Tensor) -> lm.Tensor:
         """Separate `x` into an image and noise, and mix them as they were at an earlier time."""
         (signal, sigma), (next_signal, next_sigma) = mixes
-        if self._prediction_type == "epsilon":
+        if self._predicts == "epsilon":
             image, noise = (x - sigma * predicted) / signal, predicted
-        elif self._prediction_type == "sample":
+        elif self._predicts == "sample":
             image, noise = predicted, (x - signal * predicted) / sigma
         else:
             image, noise = signal * x - sigma * predicted, signal * predicted + sigma * x

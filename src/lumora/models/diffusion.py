@@ -12,9 +12,9 @@ from lumora.models.checkpoints.source import Source
 from lumora.models.checks import seeded_generator, whole_number
 from lumora.models.ddim import DDIMScheduler
 from lumora.models.kinds import DIFFUSION
-from lumora.models.one_program import SingleProgramModel
 from lumora.models.opening import require_kind
 from lumora.models.pictures.images import image_batch
+from lumora.models.single_program import SingleProgramModel
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 

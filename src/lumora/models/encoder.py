@@ -14,8 +14,8 @@ from lumora.models.architectures import families
 from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.kinds import ENCODER
-from lumora.models.one_program import SingleProgramModel
 from lumora.models.opening import require_kind
+from lumora.models.single_program import SingleProgramModel
 from lumora.models.text.sentences import Recipe, truncated
 
 _MAX_BATCH = 64

@@ -23,11 +23,7 @@ from lumora.models.quantization.cache import BITS, quantize_weights
 
 _DEFAULT_MAX_CONTEXT = 8192
 _MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
-_CLASSES: dict[Any, type[Encoder | Classifier | Diffusion]] = {
-    ENCODER: Encoder,
-    CLASSIFIER: Classifier,
-    DIFFUSION: Diffusion,
-}
+_CLASSES = {ENCODER: Encoder, CLASSIFIER: Classifier, DIFFUSION: Diffusion}
 
 
 def load(

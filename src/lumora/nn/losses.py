@@ -26,7 +26,7 @@ def cross_entropy(
         raise lm.LumoraError(message)
     log_probs, targets = lm.log_softmax(upcast(logits), axis=axis), lm.asarray(targets)
     if lm.isdtype(targets.dtype, "real floating"):
-        _check_shapes("cross_entropy", log_probs, targets)
+        _check_shapes("cross_entropy", log_probs.shape, targets)
         losses, is_counted = -lm.sum(log_probs * targets.astype(log_probs.dtype), axis=axis), None
     else:
         losses, is_counted = _nll(lm.moveaxis(log_probs, axis, -1), targets, ignore_index)
@@ -46,7 +46,7 @@ def binary_cross_entropy_with_logits(
     """Targets are probabilities. `pos_weight` scales the positive term, and broadcasts."""
     name, logits = "binary_cross_entropy_with_logits", upcast(logits)
     targets = lm.asarray(targets).astype(logits.dtype)
-    _check_shapes(name, logits, targets)
+    _check_shapes(name, logits.shape, targets)
     positive = targets
     if pos_weight is not None:
         positive = targets * lm.asarray(pos_weight, dtype=logits.dtype)
@@ -57,35 +57,31 @@ def binary_cross_entropy_with_logits(
 def mse_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> lm.Tensor:
     """Squared differences. The shapes must be equal: broadcasting here is nearly always a bug."""
     predictions, targets = upcast(predictions), lm.asarray(targets)
-    _check_shapes("mse_loss", predictions, targets)
+    _check_shapes("mse_loss", predictions.shape, targets)
     losses = lm.square(predictions - targets.astype(predictions.dtype))
     return _reduce("mse_loss", losses, reduction)
 
 
-def _nll(
-    log_probs: lm.Tensor, targets: lm.Tensor, ignore_index: int
-) -> tuple[lm.Tensor, lm.Tensor]:
+def _nll(log_probs: lm.Tensor, targets: lm.Tensor, ignored: int) -> tuple[lm.Tensor, lm.Tensor]:
     """Each target's negative log-likelihood, and whether it counts towards the loss."""
+    shape, classes = log_probs.shape[:-1], log_probs.shape[-1]
     message = f"cross_entropy: targets cannot be {targets.dtype}"
     primitives.check(lm.isdtype(targets.dtype, "integral"), message, DTypeError)
-    message = (
-        f"cross_entropy: needs targets of the shape {log_probs.shape[:-1]}, not {targets.shape}"
-    )
-    primitives.check(targets.shape == log_probs.shape[:-1], message)
+    _check_shapes("cross_entropy", shape, targets)
     targets = targets.astype(lm.int64)
-    is_counted, classes = targets != ignore_index, log_probs.shape[-1]
+    is_counted = targets != ignored
     # A negative target must be an error, not a class counted from the end.
     indices = lm.where(is_counted, lm.where(targets < 0, targets - classes, targets), 0)
-    # Only the class indices are indexed, to check the range. Selecting from the logits instead
-    # gives a gradient that fuses, where a gather's is a scatter as large as they are.
+    # The gather only checks the range. Selecting from the logits gives a gradient that fuses,
+    # whereas the gradient of gathering from them is a scatter as large as they are.
     class_ids = lm.arange(classes).astype(lm.int32)
     is_target = class_ids == lm.take(class_ids, indices, axis=0)[..., None]
     return -lm.sum(lm.where(is_target, log_probs, 0), axis=-1), is_counted
 
 
-def _check_shapes(name: str, x: lm.Tensor, targets: lm.Tensor) -> None:
-    message = f"{name}: needs targets of the shape {x.shape}, not {targets.shape}"
-    primitives.check(x.shape == targets.shape, message)
+def _check_shapes(name: str, shape: tuple[Any, ...], targets: lm.Tensor) -> None:
+    message = f"{name}: needs targets of the shape {shape}, not {targets.shape}"
+    primitives.check(shape == targets.shape, message)
 
 
 def _reduce(name: str, losses: lm.Tensor, reduction: str) -> lm.Tensor:

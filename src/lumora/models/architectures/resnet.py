@@ -37,7 +37,7 @@ class ResNet(NamedLayers):
     def __call__(self, pixels: lm.Tensor) -> lm.Tensor:
         """The logits of `[batch, 3, height, width]`."""
         config, x = self.config, channels_last(pixels)
-        x = self.conv_norm(x, "resnet.embedder.embedder", config.embedding_size, size=7, stride=2)
+        x = self.conv_bn(x, "resnet.embedder.embedder", config.embedding_size, size=7, stride=2)
         # After a ReLU, padding with zeros changes no maximum.
         x = lm.pad(lm.relu(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
         x = channels_last(lm.max_pool(channels_first(x), 3, stride=2))
@@ -52,22 +52,20 @@ class ResNet(NamedLayers):
         branch = self.basic if self.config.layer_type == "basic" else self.bottleneck
         y = branch(x, f"{name}.layer", channels, stride)
         if x.shape[-1] != channels or stride > 1:
-            x = self.conv_norm(x, f"{name}.shortcut", channels, size=1, stride=stride)
+            x = self.conv_bn(x, f"{name}.shortcut", channels, size=1, stride=stride)
         return lm.relu(y + x)
 
     def basic(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
-        x = lm.relu(self.conv_norm(x, f"{name}.0", channels, size=3, stride=stride))
-        return self.conv_norm(x, f"{name}.1", channels, size=3, stride=1)
+        x = lm.relu(self.conv_bn(x, f"{name}.0", channels, size=3, stride=stride))
+        return self.conv_bn(x, f"{name}.1", channels, size=3, stride=1)
 
     def bottleneck(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
         first, second = (stride, 1) if self.config.downsample_in_bottleneck else (1, stride)
-        x = lm.relu(self.conv_norm(x, f"{name}.0", channels // 4, size=1, stride=first))
-        x = lm.relu(self.conv_norm(x, f"{name}.1", channels // 4, size=3, stride=second))
-        return self.conv_norm(x, f"{name}.2", channels, size=1, stride=1)
+        x = lm.relu(self.conv_bn(x, f"{name}.0", channels // 4, size=1, stride=first))
+        x = lm.relu(self.conv_bn(x, f"{name}.1", channels // 4, size=3, stride=second))
+        return self.conv_bn(x, f"{name}.2", channels, size=1, stride=1)
 
-    def conv_norm(
-        self, x: lm.Tensor, name: str, channels: int, size: int, stride: int
-    ) -> lm.Tensor:
+    def conv_bn(self, x: lm.Tensor, name: str, channels: int, size: int, stride: int) -> lm.Tensor:
         """A convolution and its batch norm, whose statistics fold into a scale and a shift."""
         weight, bias, mean, variance = (
             self.weights.view(f"{name}.normalization.{part}", (channels,)).astype(np.float64)

@@ -35,9 +35,8 @@ class UNetConfig:
             settings.only(name, implemented)
         settings.refuse("attn_norm_num_groups", "class_embed_type", "num_class_embeds")
         settings.refuse("quantization_config")
-        self.block_out_channels = widths = settings.sizes(
-            "block_out_channels", [224, 448, 672, 896]
-        )
+        widths = settings.sizes("block_out_channels", [224, 448, 672, 896])
+        self.block_out_channels = widths
         self.down_attention = _has_attention(settings, "Down", len(widths))
         self.up_attention = _has_attention(settings, "Up", len(widths))
         # For these two, null is not the default: it means no middle block, and a single head.

@@ -51,11 +51,8 @@ def read_adapter(
             raise damaged(folder / WEIGHTS, f"{name} is not finite")
         return values
 
-    adapter = {}
-    for module in modules:
-        a, b = map(factor, factor_names(module))
-        adapter[module] = LowRank(a, b, settings.scale(module))
-    return adapter
+    factors = {module: map(factor, factor_names(module)) for module in modules}
+    return {module: LowRank(a, b, settings.scale(module)) for module, (a, b) in factors.items()}
 
 
 def write_adapter(

@@ -28,7 +28,7 @@ class CentreCrop:
         self._crop_pct = settings.number("crop_pct", 0.875)
         settings.expect(self._crop_pct <= 1, "crop_pct", "at most 1")
         self._resample = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's filters.
-        self._norm = PixelNormalization(settings)
+        self._normalize = PixelNormalization(settings)
 
     def __call__(self, given: ImageInput) -> NDArray[np.float32]:
         """`[3, size, size]`."""
@@ -43,6 +43,4 @@ class CentreCrop:
         left, top = (width - size) // 2, (height - size) // 2
         image = image.resize((width, height), self._resample)
         centre = np.asarray(image.crop((left, top, left + size, top + size)))
-        scaled = (centre * float(self._norm.scale)).astype(np.float32)
-        pixels = (scaled - self._norm.mean) / self._norm.std
-        return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+        return np.ascontiguousarray(self._normalize(centre).transpose(2, 0, 1))

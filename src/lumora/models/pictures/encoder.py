@@ -96,12 +96,11 @@ class VisionEncoder:
     @cached_property
     def tiling(self) -> ImageTiling:
         """Reading this downloads the image processor's settings."""
-        return ImageTiling(
-            self._source, self._config.vision.image_size, self._config.tokens_per_tile
-        )
+        config = self._config
+        return ImageTiling(self._source, config.vision.image_size, config.tokens_per_tile)
 
     def _encode_tile(self, pixels: lm.Tensor) -> lm.Tensor:
-        return self._network.encode_tile(self.tiling.normalize(pixels))
+        return self._network.encode_tile(self.tiling.normalization(pixels.astype(lm.float32)))
 
     def _placeholder_ids(self, image: Image) -> list[int]:
         encode, text = self._source.tokenizer.encode, self.tiling.text(image)

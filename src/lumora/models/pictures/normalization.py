@@ -1,6 +1,7 @@
 """An image processor's settings for turning pixel values from 0 to 255 into a model's inputs."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +10,16 @@ from lumora.models.checkpoints.settings import Settings
 
 
 class PixelNormalization:
-    """An input is `(pixel * scale - mean) / std`, with the channels last."""
-
     def __init__(self, settings: Settings) -> None:
         rescales = settings.flag("do_rescale", default=True)
         self.scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
         normalizes = settings.flag("do_normalize", default=True)
         self.mean = _by_channel(settings, "image_mean") if normalizes else 0.0
         self.std = _by_channel(settings, "image_std") if normalizes else 1.0
+
+    def __call__(self, pixels: Any) -> Any:
+        """For an array or a tensor whose last axis has the channels."""
+        return ((pixels * self.scale).astype(np.float32) - self.mean) / self.std
 
 
 def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:

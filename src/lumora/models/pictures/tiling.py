@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-import lumora as lm
 from lumora.models.checkpoints.source import Source
 from lumora.models.pictures.normalization import PixelNormalization
 
@@ -41,7 +40,7 @@ class ImageTiling:
             self._longest = size.size("longest_edge", 4 * 364)
             size.expect(self._longest <= _MAX_EDGE, "longest_edge", f"at most {_MAX_EDGE}")
         self._resample = settings.only("resample", 1, 0, 2, 3, 4, 5)  # Pillow's filters.
-        self._norm = PixelNormalization(settings)
+        self.normalization = PixelNormalization(settings)
 
     def text(self, image: Image) -> str:
         """What takes the place of the image's one token in the prompt."""
@@ -51,10 +50,8 @@ class ImageTiling:
         if rows * columns == 1:
             return whole
         lines = (
-            "".join(
-                f"{_BOUNDARY}<row_{row + 1}_col_{column + 1}>{tokens}" for column in range(columns)
-            )
-            for row in range(rows)
+            "".join(f"{_BOUNDARY}<row_{row}_col_{col}>{tokens}" for col in range(1, columns + 1))
+            for row in range(1, rows + 1)
         )
         return "\n".join(lines) + "\n\n" + whole
 
@@ -71,9 +68,6 @@ class ImageTiling:
         if len(tiles) > 1:
             tiles.append(np.asarray(image.resize((tile, tile), self._resample)))
         return tiles
-
-    def normalize(self, pixels: lm.Tensor) -> lm.Tensor:
-        return (pixels.astype(lm.float32) * self._norm.scale - self._norm.mean) / self._norm.std
 
     def _sizes(self, size: Size) -> list[Size]:
         """Each size that an image is scaled to, in turn. The last is a whole number of tiles."""
