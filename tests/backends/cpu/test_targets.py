@@ -12,6 +12,8 @@ from support.outside import launch_outside
 import lumora as lm
 from lumora.backends.cpu import CpuBackend, backend
 
+WIDE_FLOATS = [kernels.gated_product, kernels.maths]
+WIDE_DOTS = [*kernels.DOTS[:3], kernels.bfloat16_product]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 
 
@@ -55,22 +57,26 @@ def test_other_vector_widths_on_plain_instructions(monkeypatch, vector_bytes):
 @on_x86
 @needs("objdump", "clang")
 @pytest.mark.parametrize(
-    ("compiler", "instructions"),
+    ("compiler", "cases", "instructions"),
     [
-        ("cc -march=skylake-avx512", ["zmm", "vpmaddubsw", "vpmaddwd"]),
-        ("cc -march=cooperlake", ["zmm", "vpdpbusd", "vpdpwssd", "vdpbf16ps"]),
-        ("clang -march=cooperlake", ["zmm", "vpdpbusd", "vpdpwssd", "vdpbf16ps"]),
-        ("cc -march=alderlake", ["{vex} vpdpbusd", "{vex} vpdpwssd"]),
+        ("cc -march=skylake-avx512", WIDE_FLOATS + WIDE_DOTS, ["zmm", "vpmaddubsw", "vpmaddwd"]),
+        ("cc -march=cooperlake", WIDE_DOTS, ["zmm", "vpdpbusd", "vpdpwssd", "vdpbf16ps"]),
+        (
+            "clang -march=cooperlake",
+            WIDE_FLOATS + WIDE_DOTS,
+            ["vpdpbusd", "vpdpwssd", "vdpbf16ps", "zmm"],
+        ),
+        ("cc -march=alderlake", kernels.DOTS[:3], ["{vex} vpdpbusd", "{vex} vpdpwssd"]),
     ],
 )
-def test_wider_instruction_sets_build(monkeypatch, compiler, instructions):
-    """They are run only where the host has them, by all the other tests."""
+def test_wider_instruction_sets_build(monkeypatch, compiler, cases, instructions):
+    """They run only where the host has them. VNNI changes nothing in the float kernels."""
     built = []
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(
         CpuBackend, "load", lambda _, plan, binaries, *rest, **named: built.extend(binaries)
     )
-    for case in [kernels.gated_product, kernels.maths, *kernels.DOTS[:3], kernels.bfloat16_product]:
+    for case in cases:
         function, arguments, _ = case()
         lm.compile(lambda *arguments, function=function: function(*arguments)).prepare(*arguments)
     machine_code = subprocess.run(["objdump", "-d", *built], capture_output=True, text=True).stdout

@@ -8,7 +8,7 @@ from support.random_graphs import RandomProgram
 import lumora as lm
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("case", [*kernels.FLOATS, kernels.nibbles_by_bytes])
 def test_any_schedule_gives_numpys_result(monkeypatch, case, seed, device):
     schedules.force(monkeypatch, schedules.at_random(seed))

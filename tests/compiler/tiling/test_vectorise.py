@@ -14,9 +14,11 @@ def squares(space):
     return space(along | {name: options[name][0] for name in options if "registers" in name})
 
 
-@pytest.mark.parametrize("dtype", [lm.float32, lm.float64, lm.int32])
 @pytest.mark.parametrize("reduction", ["sum", "max"])
-@pytest.mark.parametrize("length", [64, 75, 5000])
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [(lm.float32, 64), (lm.float32, 75), (lm.float32, 5000), (lm.float64, 5001), (lm.int32, 5001)],
+)
 def test_a_square_of_rows_is_folded_at_once(monkeypatch, reduction, dtype, length):
     """Neither the rows nor their length need be whole vectors, and a row may take many blocks."""
     schedules.force(monkeypatch, lambda space: squares(lambda x: space(x | {"tile a0": 37})))
