@@ -42,11 +42,11 @@ def test_carries_that_swap_and_no_sequence(run):
 def test_trees(run):
     def step(carry, row):
         best = lm.maximum(carry["best"], row[0] * row[1])
-        return {"best": best, "turn": carry["turn"] + 1}, [carry["turn"], best]
+        return {"best": best, "count": carry["count"] + 1}, [carry["count"], best]
 
-    start = {"best": XS[0] ** 2, "turn": 0}
-    last, (turns, bests) = run(lambda xs: lm.scan(step, start, (xs, xs)), XS)
-    assert (last["turn"].item(), turns.tolist()) == (5, [0, 1, 2, 3, 4])
+    start = {"best": XS[0] ** 2, "count": 0}
+    last, (counts, bests) = run(lambda xs: lm.scan(step, start, (xs, xs)), XS)
+    assert (last["count"].item(), counts.tolist()) == (5, [0, 1, 2, 3, 4])
     assert_matches(bests, np.maximum.accumulate(XS**2))
 
 

@@ -119,7 +119,8 @@ def test_singular_and_extreme_matrices():
 @pytest.mark.parametrize("shape", [(0, 0), (2, 0, 0), (0, 2, 2), (3, 0), (0, 3)])
 def test_empty_matrices(shape):
     names = ["qr", "svd", "svdvals", "pinv", "diagonal", "trace", "matrix_norm"]
-    names += ["cholesky", "det", "slogdet", "inv", "eigh"] * (shape[-1] == shape[-2])
+    if shape[-1] == shape[-2]:
+        names += ["cholesky", "det", "slogdet", "inv", "eigh"]
     for name in names:
         results = [getattr(xp, name)(np.zeros(shape)) for xp in (linalg, np.linalg)]
         for actual, expected in zip(
@@ -159,7 +160,7 @@ def test_elements_and_powers():
     )
 
 
-def test_halves_are_carried_in_float32():
+def test_halves_are_computed_in_float32():
     x = (np.eye(3) * 300 + 100).astype(np.float16)
     assert_matches(linalg.svdvals(x), np.float16([600, 300, 300]))
     assert_matches(linalg.inv(x), np.linalg.inv(x.astype(float)).astype(np.float16), 1)

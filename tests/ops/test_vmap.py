@@ -87,14 +87,14 @@ def test_an_empty_batch():
 
 
 def late_carries(xp, scan, x):
-    """The second carry is batched only from the second turn on, and the third never."""
+    """The second carry is batched only from the second iteration on, and the third never."""
 
     def step(carry, row):
-        first, second, turn = carry
-        return (first + row, second * 0.5 + first, turn + 1), (second, turn)
+        first, second, count = carry
+        return (first + row, second * 0.5 + first, count + 1), (second, count)
 
-    (_, last, turns), (rows, counts) = scan(step, (xp.float32(0),) * 3, x, reverse=True)
-    return last, rows, turns, counts
+    (_, last, totals), (rows, counts) = scan(step, (xp.float32(0),) * 3, x, reverse=True)
+    return last, rows, totals, counts
 
 
 def python_scan(step, carry, xs, reverse=False):
@@ -120,13 +120,13 @@ def test_loops_nesting_and_closures_with_a_symbolic_batch():
 
     for batch in (1, 4):
         x = sample((batch, 4))
-        lasts, rows, turns, counts = zip(
+        lasts, rows, totals, counts = zip(
             *(late_carries(np, python_scan, row) for row in x), strict=True
         )
         bumped = x.copy()
         for row in table:
             bumped[np.arange(batch), bumped.argmax(1)] += row[0]
-        expected = [lasts, rows, turns[0], counts[0], x @ table.T, bumped]
+        expected = [lasts, rows, totals[0], counts[0], x @ table.T, bumped]
         for actual, wanted in zip(program(x, table), expected, strict=True):
             assert_matches(actual, wanted, 8, 1)
 

@@ -1,12 +1,12 @@
 """Longer runs of the fuzzers than the tests make. From the `tests` folder:
 
-python -m support.fuzzing programs FIRST_SEED SECONDS WAY...
-python -m support.fuzzing wide FIRST_SEED SECONDS WAY...    (inputs over the whole exponent range)
+python -m support.fuzzing programs FIRST_SEED SECONDS TARGET...
+python -m support.fuzzing wide FIRST_SEED SECONDS TARGET...    (inputs of every magnitude)
 python -m support.fuzzing files CORPUS_FOLDER -max_total_time=SECONDS    (it needs atheris)
 
 Each program runs on the interpreter and in every extraction, against NumPy. The gradients of
-`programs` are held against PyTorch's. Some also run compiled, in the ways given, for half of the
-time. A way is a device, `aarch64` or `sanitizers`. Half of those get random schedules.
+`programs` are compared with PyTorch's. For half of the time, programs also run compiled on the
+targets given. A target is a device, `aarch64` or `sanitizers`. Half get random schedules.
 """
 
 import itertools
@@ -40,25 +40,27 @@ def wide(*arguments):
     return _fuzz(WideProgram, False, *arguments)
 
 
-def _fuzz(kind, with_gradients, first, seconds, *ways):
+def _fuzz(kind, with_gradients, first, seconds, *targets):
     start, counts, failed = time.monotonic(), Counter(), []
-    spent = Counter(dict.fromkeys(ways, 0.0))
+    spent = Counter(dict.fromkeys(targets, 0.0))
     for seed in itertools.count(int(first)):
         if (began := time.monotonic()) > start + float(seconds):
             break
-        way = min(spent, key=spent.get) if ways and spent.total() < (began - start) / 2 else None
+        target = (
+            min(spent, key=spent.get) if targets and spent.total() < (began - start) / 2 else None
+        )
         try:
-            counts.update(_check(kind(seed), way, with_gradients))
+            counts.update(_check(kind(seed), target, with_gradients))
         except Exception as error:
-            failed.append((seed, way))
-            print(f"seed {seed}, {way}: {type(error).__name__}: {str(error)[:300]}", flush=True)
-        if way:
-            spent[way] += time.monotonic() - began
+            failed.append((seed, target))
+            print(f"seed {seed}, {target}: {type(error).__name__}: {str(error)[:300]}", flush=True)
+        if target:
+            spent[target] += time.monotonic() - began
     print(dict(counts), f"{len(failed)} failed: {failed}")
     return bool(failed)
 
 
-def _check(program, way, with_gradients):
+def _check(program, target, with_gradients):
     """Gives the name of each check as it passes."""
     from support import schedules
     from support.outside import ARM, launch_outside
@@ -72,21 +74,23 @@ def _check(program, way, with_gradients):
     if with_gradients:
         from support.autograd import check_gradients
 
-        yield from ["gradients"] * check_gradients(*problem, "reference", program.dynamic)
-    if not way:
+        if check_gradients(*problem, "reference", program.dynamic):
+            yield "gradients"
+    if not target:
         return
-    outside = (OUTSIDE | {"aarch64": ARM}).get(way)
+    outside = (OUTSIDE | {"aarch64": ARM}).get(target)
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         if outside:
             launch_outside(patch, Path(folder), *outside)
         schedules.force(patch, schedules.at_random(seed) if seed % 2 else lambda x: x({}))
-        program.check("cpu" if outside else way)
-        yield way
-        if with_gradients and way == "cpu" and seed % 3 == 0:
-            yield from ["compiled gradients"] * check_gradients(*problem, way, program.dynamic)
+        program.check("cpu" if outside else target)
+        yield target
+        compiles_gradients = with_gradients and target == "cpu" and seed % 3 == 0
+        if compiles_gradients and check_gradients(*problem, target, program.dynamic):
+            yield "compiled gradients"
 
 
-ODD = [
+ODD_VALUES = [
     None,
     True,
     "",
@@ -108,12 +112,14 @@ ODD = [
 ]
 
 
-def changed(data, most, seed):
-    """One part of the JSON is dropped, or gives way to another part or to an odd value."""
+def mutate(data, max_size, seed):
+    """One part of the JSON is dropped, or is replaced by another part or by an odd value."""
     rng, places = Random(seed), []
 
     def visit(x):
-        for key in x if isinstance(x, dict) else range(len(x)) if isinstance(x, list) else ():
+        if not isinstance(x, dict | list):
+            return
+        for key in x if isinstance(x, dict) else range(len(x)):
             places.append((x, key))
             visit(x[key])
 
@@ -122,10 +128,10 @@ def changed(data, most, seed):
         (x, key), (other, its) = rng.choices(places, k=2)
     except (ValueError, IndexError):
         return data
-    x[key] = rng.choice([rng.choice(ODD), json.loads(json.dumps(other[its]))])
+    x[key] = rng.choice([rng.choice(ODD_VALUES), json.loads(json.dumps(other[its]))])
     if rng.random() < 0.1:
         del x[key]
-    return (data[:1] + json.dumps(whole).encode())[:most]
+    return (data[:1] + json.dumps(whole).encode())[:max_size]
 
 
 def files(corpus, *flags):
@@ -150,8 +156,8 @@ def files(corpus, *flags):
 
     def is_quick(graph):
         sizes = (prod(getattr(n, "high", n) for n in x.shape) for x in graph.nodes(deep=True))
-        turns = (getattr(x.attr.length, "high", x.attr.length) for x in graph.leaves("scan"))
-        return max([0, *sizes]) < 1 << 20 and max([0, *turns]) < 100
+        lengths = (getattr(x.attr.length, "high", x.attr.length) for x in graph.leaves("scan"))
+        return max([0, *sizes]) < 1 << 20 and max([0, *lengths]) < 100
 
     def load(data):
         try:
@@ -166,7 +172,7 @@ def files(corpus, *flags):
                 for sample in function.samples():
                     function.compiled(*sample)
 
-    atheris.Setup([sys.argv[0], corpus, *flags], load, custom_mutator=changed)
+    atheris.Setup([sys.argv[0], corpus, *flags], load, custom_mutator=mutate)
     atheris.Fuzz()
 
 

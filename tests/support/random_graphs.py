@@ -325,10 +325,10 @@ def scan(p, x):
     last, stacked = lm.scan(step, start, x.tensor, reverse=reverse)
     carry = Tracked(start, np.zeros(inner))
     values, errors = np.empty_like(x.value), np.empty_like(x.error)
-    for turn in range(len(values))[:: -1 if reverse else 1]:
-        row = Tracked(start, x.value[turn], x.error[turn])
+    for i in reversed(range(len(values))) if reverse else range(len(values)):
+        row = Tracked(start, x.value[i], x.error[i])
         carry = tracked.add(tracked.multiply(carry, decay), tracked.multiply(row, captured))
-        values[turn], errors[turn] = carry.value, carry.error
+        values[i], errors[i] = carry.value, carry.error
     return (
         Tracked(last, carry.value, carry.error)
         if p.chance(0.3)

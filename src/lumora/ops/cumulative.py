@@ -42,8 +42,8 @@ def _prefix_scan(kind: str, x: Tensor, axis: int) -> Tensor:
 
 def _product_in_order(x: Tensor, axis: int) -> Tensor:
     """Sequential, since a block's product could overflow where no prefix does: 0, 1, 2, ..."""
-    rows = moveaxis(x, axis, 0)
-    _, products = scan(lambda total, row: (total * row,) * 2, ones(rows.shape[1:], x.dtype), rows)
+    rows, start = moveaxis(x, axis, 0), ones(replace_axis(x.shape, axis), x.dtype)
+    _, products = scan(lambda total, row: (total * row, total * row), start, rows)
     return moveaxis(products, 0, axis)
 
 

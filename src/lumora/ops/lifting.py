@@ -28,7 +28,8 @@ Function: TypeAlias = Callable[..., Tensor]
 def primitive(op: str, *operands: Tensor) -> Tensor:
     """An elementwise primitive on operands that broadcast."""
     nodes = [x.node for x in operands]
-    if any(node.shape != nodes[0].shape for node in nodes[1:]):
+    # There are at most three operands, so this compares them all without a loop.
+    if not nodes[0].shape == nodes[len(nodes) // 2].shape == nodes[-1].shape:
         shape = broadcast_shapes(op, [node.shape for node in nodes])
         nodes = [primitives.broadcast(node, shape) for node in nodes]
     return Tensor(primitives.elementwise(op, *nodes))

@@ -52,8 +52,9 @@ def _source_position(mode: str, position: Tensor, size: Index) -> Tensor:
     if mode == "wrap":
         return position % size
     # "symmetric" repeats the end elements, and "reflect" does not.
-    period, mirror = (2 * size, 2 * size - 1) if mode == "symmetric" else (2 * size - 2,) * 2
-    return minimum(position % period, mirror - position % period)
+    period = 2 * size if mode == "symmetric" else 2 * size - 2
+    phase = position % period
+    return minimum(phase, (period - 1 if mode == "symmetric" else period) - phase)
 
 
 def _pad_by_gather(x: Tensor, before: Shape, after: Shape, mode: str) -> Tensor:

@@ -49,7 +49,7 @@ def resolve(subscript: Any, shape: Shape) -> Subscript:
         problem = "more than one ..." if ellipses > 1 else f"{len(shape) - unindexed} indices"
         check(False, f"index: {problem} for the shape {shape}", BoundsError)
     items: list[AxisSlice | Index | Tensor | None] = []
-    picks: list[int] = []
+    picks: list[int] = []  # Where the integers and arrays stand in the subscript.
     sizes, place = iter(shape), 0
     for number, item in enumerate(given if ellipses else (*given, ...)):
         if item is None:
@@ -59,7 +59,7 @@ def resolve(subscript: Any, shape: Shape) -> Subscript:
         elif isinstance(item, slice):
             items.append(_range(item, next(sizes)))
         else:
-            place = place if picks else len(items)
+            place = place if picks else len(items)  # The first of them fixes the place.
             picks.append(number)
             items.append(_position_or_array(item, next(sizes)))
     kept = [1 if x is None else x.length for x in items if x is None or isinstance(x, AxisSlice)]
@@ -95,6 +95,7 @@ def _position_or_array(item: Any, size: Index) -> Index | Tensor:
 def _range(item: slice, size: Index) -> AxisSlice:
     step = 1 if item.step is None else as_int("slice", item.step)
     check(step != 0, "slice: the step is zero")
+    # Bounds are clamped to this range. Going backwards, -1 stands for "before element 0".
     first, last = (0, size) if step > 0 else (-1, size - 1)
     start, stop = (first, last) if step > 0 else (last, first)
     start = start if item.start is None else _bound(item.start, size, first, last)

@@ -1,4 +1,4 @@
-"""Each rule: where it is needed, where it must keep away, and that the numbers stay right."""
+"""Each rule: where it is needed, where it must not fire, and that the numbers stay right."""
 
 from collections.abc import Callable
 from functools import cache
@@ -50,10 +50,10 @@ def guarded(xp, s, fallback):
 
 
 class Rule(NamedTuple):
-    """The rule is needed for `fires`. `spared` looks alike, but must not match."""
+    """The rule is needed for `fires`. `look_alike` looks alike, but must not match."""
 
     fires: Callable
-    spared: Callable
+    look_alike: Callable
     epsilon: float = 2.0**-23
 
 
@@ -165,8 +165,8 @@ def test_is_needed(name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_keeps_away(name):
-    egraphs = [saturate(region.values[0]) for region in regions(RULES[name].spared, S, V, KEEP)]
+def test_does_not_fire_on_a_look_alike(name):
+    egraphs = [saturate(region.values[0]) for region in regions(RULES[name].look_alike, S, V, KEEP)]
     assert {egraph.is_saturated for egraph in egraphs} == {True}
     assert all(name not in egraph.fired for egraph in egraphs)
 
@@ -181,12 +181,6 @@ def test_keeps_the_numbers(name):
         print(kind)
         expected = in_float64(formula, s, V, keep)
         assert_close(compiled(formula)(s, V, keep), expected, RULES[name].epsilon)
-
-
-@pytest.mark.parametrize("name", OF_SCORES)
-def test_every_spelling_keeps_the_numbers(name):
-    formula = OF_SCORES[name]
-    assert_close(compiled(formula)(S, V, KEEP), in_float64(formula, S, V, KEEP))
 
 
 def test_the_report_names_exactly_the_rules_that_were_needed():

@@ -1,15 +1,19 @@
 """How a program is written does not decide whether its one-pass form is found."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.cases import sample
 from support.spellings import OF_SCORES, softmax, total
 from support.steering import assert_close, first_form, in_float64, passes, regions, steered
+from support.stepwise import extractions
 
 import lumora as lm
+from lumora.graph import trace
 
 KEYS = 1024
-WHOLE = {
+ATTENTIONS = {
     name: lambda xp, q, k, v, keep, formula=formula: formula(xp, q @ k.mT, v, keep)
     for name, formula in OF_SCORES.items()
 } | {
@@ -33,23 +37,27 @@ def assert_one_pass(formula, *arrays):
     assert sum(passes(first_form(region).region, KEYS) for region in found) == 1
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", ATTENTIONS)
 def test_one_pass(name):
-    assert_one_pass(WHOLE[name], *operands(256, KEYS))
+    assert_one_pass(ATTENTIONS[name], *operands(256, KEYS))
 
 
-@pytest.mark.parametrize("name", [name for name in WHOLE if name not in OF_SCORES])
-def test_numbers(name):
-    """Those of the other spellings are checked with the rules, whose kernels they share."""
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_every_form_keeps_the_numbers(name):
+    """The forms are evaluated in NumPy. The tests of the rules compile theirs."""
     arrays = operands(5, 70)
-    assert_close(steered(WHOLE[name], *arrays)(*arrays), in_float64(WHOLE[name], *arrays))
+    graph = trace(partial(ATTENTIONS[name], lm), *arrays)
+    results = list(extractions(graph, dict(zip(graph.inputs, arrays, strict=True)), {}))
+    assert len(results) > 1, "nothing was rewritten"
+    for (result,) in results:
+        assert_close(result, in_float64(ATTENTIONS[name], *arrays))
 
 
 @pytest.mark.parametrize(
     ("dtype", "epsilon"), [(lm.float64, 2.0**-52), (lm.float16, 2.0**-13), (lm.bfloat16, 2.0**-10)]
 )
 def test_other_types(dtype, epsilon):
-    """Halves are carried in float32, so they are held to 4 of their own roundings, not 32."""
+    """Halves are computed in float32, so they are held to 4 of their own roundings, not 32."""
 
     def formula(xp, q, k, v):
         return (lm.softmax(q @ k.mT / 4) if xp is lm else softmax(xp, q @ k.mT / 4)) @ v

@@ -49,7 +49,7 @@ def max_pool_indices(
     dilation: Setting = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Where in the flattened space each window's first largest value lies, or its last NaN."""
+    """The position in the flattened space of each window's first maximum, or of its last NaN."""
     name = "max_pool_indices"
     x = spatial(name, x)
     specs = _pool_specs(name, x, size, stride, padding, dilation)
