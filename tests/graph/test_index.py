@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 from random import Random
 
 import numpy as np
@@ -81,3 +82,12 @@ def test_simplification(written, simplified):
 def test_python_cannot_branch_on_a_size():
     with pytest.raises(ShapeError, match="the size n is known only at run time"):
         bool(n)
+
+
+def test_an_index_survives_pickling():
+    """The autotuner sends regions, with their indices, to another process."""
+    n = Var("n", 1, 100)
+    index = least(n.index * n.index // 3 + 1, 50)
+    copy = pickle.loads(pickle.dumps(index))
+    assert copy == index
+    assert substitute(copy, {n: 7}) == 7 * 7 // 3 + 1

@@ -9,7 +9,7 @@ from support.cases import FLOATS, assert_matches
 
 import lumora as lm
 from lumora import random
-from lumora import random as implementation
+from lumora.random import distributions, threefry
 
 KEY, DRAWS = random.key(7), 50_000
 
@@ -93,10 +93,10 @@ def test_normal(dtype):
 def test_the_most_extreme_words_give_finite_values(monkeypatch):
     words = lm.asarray(np.array([0, 2**32 - 1], np.uint32))
     quarter_turn = lm.full(2, 2**31, lm.uint32)
-    monkeypatch.setattr(implementation, "_blocks", lambda *_: (words, quarter_turn))
+    monkeypatch.setattr(distributions, "random_words", lambda *_: (words, quarter_turn))
     expected = [-math.sqrt(-2 * math.log(2**-33)), 0]
     assert random.normal(KEY, 2).tolist() == pytest.approx(expected, rel=1e-6, abs=1e-3)
-    monkeypatch.setattr(implementation, "_blocks", lambda *_: (words, words * 0))
+    monkeypatch.setattr(threefry, "random_words", lambda *_: (words, words * 0))
     assert random.categorical(KEY, [-np.inf, 0]).item() == 1
     assert random.uniform(KEY, 2).tolist() == [0, 1 - 2**-23]
     assert random.bernoulli(KEY, [0.0, 1.0]).tolist() == [False, True]
