@@ -125,7 +125,7 @@ class GraphDecoder:
                 expect(attr.startswith("weights/"), f"{attr!r:.30} is no weight")
                 return primitives.weight(self._tensors[attr])
             case "state", []:
-                return item_at(self._states, attr)._node
+                return item_at(self._states, attr).value.node
             case "const", []:
                 return primitives.constant(_scalar(attr, dtype), dtype)
             case "arange", []:

@@ -11,6 +11,7 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index
+from lumora.graph.interval import integer_limits
 from lumora.graph.node import Node, walk
 
 _KEEP_VALUES = ("reshape", "permute", "broadcast", "slice", "window", "gather", "cast")
@@ -30,9 +31,8 @@ class SymbolicRange(NamedTuple):
 
 
 def _range_of_type(dtype: dtypes.DType) -> SymbolicRange:
-    if dtype == dtypes.bool_:
-        return SymbolicRange(0, 1)
-    return SymbolicRange(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    low, high = (0, 1) if dtype == dtypes.bool_ else integer_limits(dtype)
+    return SymbolicRange(int(low), int(high))
 
 
 class SymbolicRanges:
