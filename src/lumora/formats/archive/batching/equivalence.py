@@ -36,6 +36,8 @@ class _Operation(NamedTuple):
 
 
 class ValueNumbering:
+    """Numbers the nodes of several programs together, so that they can be compared."""
+
     def __init__(self) -> None:
         self._numbers: dict[_Operation, int] = {}
         # The next three are indexed by value number.
@@ -78,6 +80,7 @@ class ValueNumbering:
         return self._numbers[operation]
 
     def _scan(self, node: Node, operands: list[int], depth: int) -> int:
+        """Scans are equal if their bodies are, with carries and rows numbered by position."""
         loop = node.attr
         # What is captured keeps its number, so it does not matter what was hoisted from the body.
         inner = dict(zip(loop.body.inputs, operands, strict=True))
@@ -89,6 +92,7 @@ class ValueNumbering:
         return self._intern(node, "scan", settings, [*operands[:varying], *results])
 
     def _value(self, node: Node, operands: list[int]) -> int:
+        """The number of its operand, if it changes nothing, or else of its simplest form."""
         if (settings := _settings(node)) is None:
             return operands[0]
         if (size := self._fill(node, operands)) is not None:
@@ -121,6 +125,7 @@ class ValueNumbering:
         if node.op in ("input", "state", "result") or not self._constants.keys() >= {*operands}:
             return None
         values = [self._constants[x] for x in operands]
+        # Uniform operands give a uniform result of any size, so one element is computed.
         if values and not any(x.ndim for x in values) and node.op != "pad":
             if node.op in VIEWS:
                 return values[0]
@@ -140,6 +145,7 @@ class ValueNumbering:
             return None
 
     def _constant(self, node: Node, values: Array) -> int:
+        """Constants are numbered by their bytes. One whose elements are all equal keeps one."""
         flat: Array = np.reshape(values, -1)
         data, first = flat.tobytes(), flat[:1].tobytes()
         if data == first * flat.size:
@@ -151,7 +157,7 @@ class ValueNumbering:
         return number
 
     def _weight(self, node: Node) -> int:
-        """Each trace may have made its own copy of a weight."""
+        """Weights are numbered by their values, since each trace may have made its own copy."""
         array = node.attr.array
         prefix = array.dtype, array.size, array.flat[:_PREFIX_ELEMENTS].tobytes()
         alike = self._weights_by_prefix.setdefault(prefix, [])
