@@ -17,9 +17,9 @@ from lumora.runtime.compiled import CompiledFunction
 
 # For each type of foreign model, the function that makes it an `Exportable`.
 _IMPORTERS = {
-    "lumora.onnx:Model": "lumora.onnx.exporting:onnx_program",
-    "torch.nn:Module": "lumora.torch.exporting:torch_program",
-    "torch.export:ExportedProgram": "lumora.torch.exporting:torch_program",
+    "lumora.onnx:Model": "lumora.onnx:to_exportable",
+    "torch.nn:Module": "lumora.torch:to_exportable",
+    "torch.export:ExportedProgram": "lumora.torch:to_exportable",
 }
 # The base class of library models, and the module that exports and loads them.
 _LIBRARY_MODEL, _LIBRARY = "lumora.models.kinds:Loaded", "lumora.models.exported"
