@@ -1,6 +1,7 @@
 """`lumora finetune`, and the commands that use its adapter."""
 
 import json
+from contextlib import closing
 
 from support.adapters import chat, write_lines
 from support.tiny_llama import save_llama
@@ -32,7 +33,7 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 
     for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
-    with TrainingProgress() as progress:
+    with closing(TrainingProgress()) as progress:
         progress.step(1, 2, 3.0)
         progress.step(2, 2, 2.0)
     out, err = capsys.readouterr()

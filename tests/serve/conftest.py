@@ -26,11 +26,14 @@ def perceptron(tmp_path_factory, weights):
 
 @pytest.fixture
 def serve(tmp_path):
-    """Starts a server with these flags. All of one test's servers have the same folder."""
+    """Starts a server with these flags. All of one test's servers have the same folder.
+
+    Each upload compiles in an empty cache, so these servers interpret unless `device` is given.
+    """
     started = []
 
-    def start(*flags):
-        started.append(Server(tmp_path / "data", *flags))
+    def start(*flags, device="reference"):
+        started.append(Server(tmp_path / "data", "--device", device, *flags))
         return started[-1]
 
     yield start

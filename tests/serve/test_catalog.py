@@ -7,7 +7,7 @@ import pytest
 from support.deployed import store
 
 from lumora.serve import database
-from lumora.serve.catalog import FILE, PLAIN_CACHE, Catalog
+from lumora.serve.catalog import MODEL_FILE, PLAIN_CACHE, Catalog
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def contents(folder):
 def test_folders_that_the_service_did_not_make_stay(tmp_path, stored):
     for name in ("notes", uuid.uuid4().hex):
         (folder := tmp_path / "deployments" / name).mkdir()
-        for file in ("unsettled", FILE):
+        for file in ("unsettled", MODEL_FILE):
             (folder / file).touch()
     before = contents(tmp_path / "deployments")
     Catalog(stored, tmp_path)
@@ -46,9 +46,9 @@ def test_an_interrupted_delete_is_finished_but_spares_other_files(tmp_path, stor
     (plain.folder / PLAIN_CACHE / "kernels").mkdir(parents=True)
     (annotated.folder / "notes.txt").write_text("mine")
     moved.folder.symlink_to(moved.folder.rename(tmp_path / "elsewhere"))
-    catalog.forget(versions)
+    catalog.delete(versions)
 
     Catalog(stored, tmp_path)  # This is the next start.
     assert not plain.folder.exists()
     assert contents(annotated.folder) == ["notes.txt"]
-    assert contents(tmp_path / "elsewhere") == [FILE]
+    assert contents(tmp_path / "elsewhere") == [MODEL_FILE]

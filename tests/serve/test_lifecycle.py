@@ -157,7 +157,7 @@ def test_the_budget_stops_an_idle_worker_and_refuses_a_large_model(
 
 @pytest.mark.slow
 def test_a_deployment_is_tuned_while_idle_and_stays_so(serve, perceptron, weights):
-    server = serve("--search", 2)
+    server = serve("--search", 2, device="cpu")
     assert server.deploy(perceptron, "m")["tuning"] == "waiting"
     expected = np.maximum(X @ weights[0], 0) @ weights[1]
     wait_until(lambda: server.shown("m")["tuning"] == "running")
@@ -169,4 +169,4 @@ def test_a_deployment_is_tuned_while_idle_and_stays_so(serve, perceptron, weight
     wait_until(lambda: not (folder / "plain").exists())
     assert server.usage("m")[0]["requests"] == 2
     server.stop()
-    assert serve("--search", 2).shown("m")["tuning"] == "done"
+    assert serve("--search", 2, device="cpu").shown("m")["tuning"] == "done"

@@ -43,8 +43,8 @@ def page(browser):
 def server(tmp_path_factory, perceptron):
     flags = "--admin-key", "admin", "--price", "1000", "--max-upload", "1MiB", "--search", "0"
     data = tmp_path_factory.mktemp("page") / "data"
-    store(data, numbered=2, shared=3, wobbly=2, **{LONG_NAME: 5})
-    started = Server(data, *flags)
+    store(data, mine=1, numbered=2, shared=3, wobbly=2, **{LONG_NAME: 5})
+    started = Server(data, "--device", "reference", *flags)
     try:
         started.deploy(perceptron, "tiny")
         yield started
@@ -106,7 +106,6 @@ def test_a_key_is_asked_for_and_kept_for_the_tab(page, server):
 
 
 def test_upload_call_roll_back_and_delete(page, server, perceptron, weights):
-    server.deploy(perceptron, "mine")
     sign_in(page, server)
     upload(page, perceptron, "mine")
     expect(page.locator("#upload-status")).to_have_text("mine is live, as version 2.")
@@ -367,11 +366,11 @@ def test_the_next_key_neither_sees_nor_sends_the_last_keys_chat(page, server, sp
 
     with closing(database.connect(server.data)) as stored:
         page.goto(server.url)
-        chat_as(keys.Keys(stored).add("leaver", may_deploy=False), "first secret")
-        keys.Keys(stored).revoke("leaver")
+        chat_as(keys.KeyStore(stored).add("leaver", may_deploy=False), "first secret")
+        keys.KeyStore(stored).revoke("leaver")
         poll(page)
         expect(page.locator("#key-error")).to_have_text("The service does not know this key.")
-        chat_as(keys.Keys(stored).add("joiner", may_deploy=False), "second secret")
+        chat_as(keys.KeyStore(stored).add("joiner", may_deploy=False), "second secret")
 
     # While the service is down, the page cannot load afresh: it hides the chat, and waits.
     page.route("**/api/service", lambda route: route.abort())
@@ -422,7 +421,7 @@ def test_bad_and_cancelled_uploads_are_explained(page, server):
 
 def test_a_calling_key_named_with_markup_sees_its_usage(page, server):
     with closing(database.connect(server.data)) as stored:
-        key = keys.Keys(stored).add(MARKUP, may_deploy=False)
+        key = keys.KeyStore(stored).add(MARKUP, may_deploy=False)
     server.infer("tiny", x=ROW)
     for _ in range(3):
         server.post("tiny", {"Authorization": f"Bearer {key}"}, x=ROW).raise_for_status()
@@ -504,9 +503,9 @@ def other_site(tmp_path):
         site.shutdown()
 
 
-def test_another_site_cannot_drive_a_keyless_service(browser, page, serve, perceptron, other_site):
+def test_another_site_cannot_drive_a_keyless_service(browser, page, serve, tmp_path, other_site):
+    store(tmp_path / "data", tiny=1)
     server = serve("--search", "0")
-    server.deploy(perceptron, "tiny")
     inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 1, 1, 1]}]
     infer = "/v2/models/tiny/infer", {"method": "POST", "body": json.dumps({"inputs": inputs})}
 

@@ -2,7 +2,6 @@
 
 import shutil
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -13,13 +12,15 @@ from support.service import Server
 
 import lumora as lm
 from lumora.cli import main
+from lumora.serve.server import _bind
+from lumora.serve.settings import Settings
 
 X = np.zeros((1, 4), np.float32)
 
 
 @pytest.fixture(scope="module")
 def keyless(tmp_path_factory):
-    flags = "--max-upload", "1MB", "--allow-origin", "https://friend.test"
+    flags = "--device", "reference", "--max-upload", "1MB", "--allow-origin", "https://friend.test"
     server = Server(tmp_path_factory.mktemp("safety") / "data", *flags)
     yield server
     server.stop()
@@ -29,11 +30,10 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def test_another_address_needs_a_key(tmp_path):
-    # An address for documentation, which no machine has: it could not be bound either.
-    command = [sys.executable, "-m", "lumora", "serve", "--host", "192.0.2.1", "--data", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "needs a key" in done.stderr
+def test_an_address_other_than_loopback_needs_a_key(monkeypatch):
+    monkeypatch.delattr("lumora.serve.server.socket")  # Even if the check fails, nothing listens.
+    with pytest.raises(lm.LumoraError, match="needs a key"):
+        _bind(Settings(host="0.0.0.0"), has_keys=False)
 
 
 def test_keys_have_rights_and_meters_of_their_own(serve, perceptron, capsys):
@@ -131,7 +131,7 @@ def test_the_command_line_names_what_is_wrong(keyless, perceptron, tmp_path, cap
 
 def test_the_first_database_still_opens(serve, tmp_path, capsys):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "service-v1", tmp_path / "data")
-    server = serve()
+    server = serve(device="cpu")
     server.http.headers.update(bearer("an-example"))
     (used,) = server.usage("negate")
     assert (used["key"], used["requests"]) == ("example", 1)

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from lumora.serve import database
-from lumora.serve.catalog import FILE, Catalog
+from lumora.serve.catalog import MODEL_FILE, Catalog
 
 # Lumora's first release wrote this folder; only its compiled caches were left out. Version N of
 # `scale` multiplies `x` by N. Five were uploaded, and three rollbacks left version 2 live. The keys
@@ -25,5 +25,5 @@ def store(data, **counts):
         for name, count in counts.items():
             for source, description in rows[:count]:
                 with catalog.new_folder() as folder:
-                    shutil.copy(ROLLED_BACK / "deployments" / source / FILE, folder)
+                    shutil.copy(ROLLED_BACK / "deployments" / source / MODEL_FILE, folder)
                     catalog.add(name, folder, json.loads(description))

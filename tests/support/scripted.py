@@ -8,10 +8,10 @@ import openai
 
 from lumora.errors import LumoraError
 from lumora.models import load
-from lumora.serve.interface import Message
-from lumora.serve.refusals import RefusalError
-from lumora.serve.worker.jobs import Job
-from lumora.serve.worker.openai.generation import Generation
+from lumora.serve.errors import ApiError
+from lumora.serve.protocol import WorkerMessage
+from lumora.serve.worker.handler import WorkerRequest
+from lumora.serve.worker.openai.generation import GenerationHandler
 
 
 class Scripted:
@@ -20,7 +20,7 @@ class Scripted:
     def __init__(self, folder):
         self.model = load(folder, device="reference")
         self.model.engine._steps.last = self._step
-        self._handler, self.script = Generation(self.model, "m"), ""
+        self._handler, self.script = GenerationHandler(self.model, "m"), ""
         http = httpx2.Client(transport=httpx2.MockTransport(self._answer), trust_env=False)
         self.client = openai.OpenAI(
             base_url="http://localhost/v1",
@@ -49,13 +49,13 @@ class Scripted:
     def _answer(self, request):
         messages, self._start, path = [], None, request.url.path
         fields = {"route": path.removeprefix("/v1/"), "owner": 0}
-        job = Job(Message(fields, request.content), messages.append)
+        job = WorkerRequest(WorkerMessage(fields, request.content), messages.append)
         try:
             self._handler.submit(job)
-            while not (messages and messages[-1].check().fields.get("last")):
+            while not (messages and messages[-1].raise_for_error().is_last):
                 self._handler.step()
         except LumoraError as error:
-            refusal = RefusalError.of(error)
-            return httpx2.Response(refusal.status, content=json.dumps(refusal.body(path)))
+            failure = ApiError.wrap(error)
+            return httpx2.Response(failure.status, content=json.dumps(failure.body(path)))
         self.body = b"".join(x.payload for x in messages)
         return httpx2.Response(200, headers=messages[-1].fields["headers"], content=self.body)

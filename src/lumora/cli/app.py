@@ -1,34 +1,35 @@
-"""The table of commands, and the one place where an error becomes a line of text."""
+"""Registers the commands with Typer, and turns an error into one line and an exit status."""
 
 import errno
 import io
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
-from lumora.cli import (
-    bench,
-    build,
-    cache,
-    chat,
-    classify,
-    deployments,
-    devices,
-    embed,
-    explain,
-    export,
-    finetune,
-    generate,
-    keys,
-    run,
-    serve,
-    tune,
-    usage,
-)
-from lumora.cli.output import complain, note
+from lumora.cli import cache, deployments, keys
+from lumora.cli.bench import bench
+from lumora.cli.build import build
+from lumora.cli.chat import chat
+from lumora.cli.classify import classify
+from lumora.cli.devices import devices
+from lumora.cli.embed import embed
+from lumora.cli.explain import explain
+from lumora.cli.export import OptionalBatchName, export
+from lumora.cli.finetune import finetune
+from lumora.cli.generate import generate
+from lumora.cli.options import expand_groups
+from lumora.cli.output import note, report_error
+from lumora.cli.run import run
+from lumora.cli.serve import serve
+from lumora.cli.tune import tune
+from lumora.cli.usage import usage
 from lumora.errors import LumoraError
+
+_COMMANDS: list[Any] = [generate, chat, embed, classify, finetune, build, export, run, bench, tune]
+_COMMANDS += [explain, devices, serve, deployments.deploy, usage]
 
 app = typer.Typer(
     help="Compile and run machine-learning models.",
@@ -37,44 +38,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(embed.embed)
-app.command()(classify.classify)
-app.command()(finetune.finetune)
-app.command()(build.build)
-app.command(cls=export.Command)(export.export)
-app.command()(run.run)
-app.command()(bench.bench)
-app.command()(tune.tune)
-app.command()(explain.explain)
-app.command()(devices.devices)
-app.command()(serve.serve)
-app.command()(deployments.deploy)
-app.command()(usage.usage)
+for _command in _COMMANDS:
+    app.command(cls=OptionalBatchName if _command is export else None)(expand_groups(_command))
 app.add_typer(deployments.app, name="deployments")
 app.add_typer(keys.app, name="keys")
 app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command, and give its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run one command, and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot show.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"[{message}]")
-            # Typer itself ends quietly on Ctrl-C and on a closed pipe.
-            given = list(arguments) or ["--help"]
-            status = app(given, prog_name="lumora", standalone_mode=False, obj=tuple(given))
+            # Typer itself exits quietly on Ctrl-C and on a closed pipe.
+            status = app(arguments, prog_name="lumora", standalone_mode=False, obj=tuple(arguments))
         return status or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "lumora"
-        complain(f"{error.format_message().removesuffix('.')} (see `{command} --help`)")
+        report_error(f"{error.format_message().removesuffix('.')} (see `{command} --help`)")
         return 2
     except (LumoraError, OSError, MemoryError) as error:
-        is_full = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
-        complain("out of memory: choose a smaller model or --context" if is_full else error)
+        is_memory = isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+        report_error("out of memory: choose a smaller model or --context" if is_memory else error)
     return 1

@@ -1,9 +1,6 @@
-"""`lumora bench`: a model's rates, beside what the machine allows."""
-
-from __future__ import annotations
+"""`lumora bench`: measures prefill and decode speed, and compares them with the roofline."""
 
 import random
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,83 +16,59 @@ from lumora.errors import LumoraError
 if TYPE_CHECKING:
     from lumora.models import Cost, Model
 
+_ROOFLINE_KEYS = ("bytes_per_second", "flops_per_second")
+
 
 def bench(
     name: options.ModelName,
-    prompt: Annotated[int, Option(min=1, help="Tokens in the prompt test.")] = 512,
+    loading: options.LanguageModelOptions,
+    prompt: Annotated[int, Option(min=1, help="Tokens in the prefill test.")] = 512,
     decode: Annotated[int, Option(min=1, help="Tokens in the decode test.")] = 128,
-    depth: Annotated[int, Option(min=1, help="Tokens cached before decoding starts.")] = 1,
+    depth: Annotated[int, Option(min=1, help="Tokens in the KV cache when decoding starts.")] = 1,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each test.")] = 5,
     text: Annotated[
-        Path | None,
-        Option(
-            "--perplexity", metavar="FILE", help="Score this UTF-8 text, in place of the timings."
-        ),
+        Path | None, Option("--perplexity", metavar="FILE", help="Score this UTF-8 text instead.")
     ] = None,
     window: Annotated[int, Option(min=2, help="Tokens in each window of --perplexity.")] = 512,
     as_json: options.Json = False,
-    quantize: options.Quantize = None,
-    kv_cache: options.KvCache = None,
-    activations: options.Activations = None,
-    device: options.Device = "cpu",
-    threads: options.Threads = None,
-    search: options.Search = None,
-    context: options.Context = None,
 ) -> None:
-    """Measure how fast a model reads a prompt and decodes, or how well it predicts a text."""
-    from lumora import models
-
+    """Measure a model's prefill and decode speed, or its perplexity on a text."""
     if text is not None:
         check_text(text)
-    model = models.load_language_model(
-        name,
-        quantize=quantize,
-        kv_cache=kv_cache,
-        activations=activations,
-        device=device,
-        threads=threads,
-        search=search,
-        context=context,
-    )
+    model = loading.load(name)
     if text is not None:
         score = {"model": name} | perplexity(model, text, min(window, model.context))
-        (write_json if as_json else _show_perplexity)(score)
-        return
-    if (needed := max(prompt, depth + decode)) > model.context:
+        line = "perplexity {perplexity:.3f} over {tokens} tokens, in windows of {window}\n"
+        return write_json(score) if as_json else write(line.format(**score))
+    positions = max(prompt, depth + decode)
+    if positions > model.context:
         raise LumoraError(
-            f"the tests need {needed} positions, but the context holds {model.context}: "
+            f"the tests need {positions} positions, but the context holds {model.context}: "
             "lower --prompt, --decode or --depth, or raise --context"
         )
-    words = [token for token in range(model.vocab_size) if token != model.image_token_id]
-    ids = random.Random(0).choices(words, k=needed)
+    text_tokens = [token for token in range(model.vocab_size) if token != model.image_token_id]
+    ids = random.Random(0).choices(text_tokens, k=positions)
     note("[measuring the machine's limits]")
-    limits = lm.limits(device, threads)
+    limits = lm.limits(loading.device, loading.threads)
+    # The first run of each test is dropped, because it pays for page faults.
     note(f"[timing a prompt of {prompt} tokens]")
-    prompt_runs = _repeat(lambda: _time_prompt(model, ids[:prompt]), repeats)
+    prefill_runs = [_time_prefill(model, ids[:prompt]) for _ in range(1 + repeats)][1:]
     note(f"[timing the decoding of {decode} tokens]")
-    decode_runs = _repeat(lambda: _time_decode(model, ids[:depth], decode), repeats)
-    steps = [model.cost(1, depth + 1 + step) for step in range(decode)]
+    decode_runs = [_time_decode(model, ids[:depth], decode) for _ in range(1 + repeats)][1:]
+    decode_costs = [model.cost(1, depth + 1 + step) for step in range(decode)]
     result = {
         "model": name,
-        "device": device,
+        "device": loading.device,
         "threads": limits.threads,
         "bytes_per_weight": model.bytes_per_weight,
-        "limits": {
-            "bytes_per_second": limits.bytes_per_second,
-            "flops_per_second": limits.flops_per_second,
-        },
-        "prompt": _rates(prompt, prompt_runs, [model.cost(prompt, prompt)], limits),
-        "decode": _rates(decode, decode_runs, steps, limits) | {"depth": depth},
+        "limits": {key: getattr(limits, key) for key in _ROOFLINE_KEYS},
+        "prompt": _rates(prompt, prefill_runs, [model.cost(prompt, prompt)], limits),
+        "decode": _rates(decode, decode_runs, decode_costs, limits) | {"depth": depth},
     }
-    (write_json if as_json else _show)(result)
+    return write_json(result) if as_json else _print_rates(result)
 
 
-def _repeat(timed: Callable[[], float], repeats: int) -> list[float]:
-    timed()  # The first run pays for page faults.
-    return [timed() for _ in range(repeats)]
-
-
-def _time_prompt(model: Model, ids: list[int]) -> float:
+def _time_prefill(model: "Model", ids: list[int]) -> float:
     model.reset()
     tokens = model.generate(ids, max_tokens=1, ignore_eos=True)
     start = perf_counter()
@@ -103,44 +76,36 @@ def _time_prompt(model: Model, ids: list[int]) -> float:
     return perf_counter() - start
 
 
-def _time_decode(model: Model, ids: list[int], count: int) -> float:
+def _time_decode(model: "Model", ids: list[int], count: int) -> float:
     tokens = model.generate(ids, max_tokens=count + 1, ignore_eos=True)
-    next(tokens)  # This one comes from the prompt.
+    next(tokens)  # The first token comes from the prefill.
     start = perf_counter()
     list(tokens)
     return perf_counter() - start
 
 
-def _rates(tokens: int, runs: list[float], costs: Sequence[Cost], limits: Any) -> dict[str, Any]:
+def _rates(tokens: int, runs: list[float], costs: list["Cost"], limits: Any) -> dict[str, Any]:
+    """The rates of the median run, and how near it comes to the machine's limits."""
     from statistics import median
 
     seconds = median(runs)
     bandwidth = sum(cost.bytes for cost in costs) / seconds
-    arithmetic = sum(cost.flops for cost in costs) / seconds
-    shares = {
-        "memory": bandwidth / limits.bytes_per_second,
-        "arithmetic": arithmetic / limits.flops_per_second,
-    }
+    flops = sum(cost.flops for cost in costs) / seconds
+    memory_share, flops_share = bandwidth / limits.bytes_per_second, flops / limits.flops_per_second
     return {
         "tokens": tokens,
         "seconds": runs,
         "tokens_per_second": tokens / seconds,
         "bytes_per_second": bandwidth,
-        "flops_per_second": arithmetic,
-        "share_of_limit": max(shares.values()),
-        "limited_by": max(shares, key=shares.__getitem__),
+        "flops_per_second": flops,
+        "share_of_limit": max(memory_share, flops_share),
+        "limited_by": "memory" if memory_share >= flops_share else "arithmetic",
     }
 
 
-def _show_perplexity(score: dict[str, Any]) -> None:
-    write(
-        "perplexity {perplexity:.3f} over {tokens} tokens, in windows of {window}\n".format(**score)
-    )
-
-
-def _show(result: dict[str, Any]) -> None:
+def _print_rates(result: dict[str, Any]) -> None:
     def giga(rates: dict[str, Any]) -> list[str]:
-        return [f"{rates[key] / 1e9:.1f}" for key in ("bytes_per_second", "flops_per_second")]
+        return [f"{rates[key] / 1e9:.1f}" for key in _ROOFLINE_KEYS]
 
     rows = [["", "tokens", "tokens/s", "GB/s", "GFLOP/s", "share of the limit"]]
     for test in ("prompt", "decode"):
@@ -149,9 +114,6 @@ def _show(result: dict[str, Any]) -> None:
         share = f"{rates['share_of_limit']:.0%} of {rates['limited_by']}"
         rows.append([test, str(rates["tokens"]), speed, *giga(rates), share])
     rows.append(["limit", "", "", *giga(result["limits"]), ""])
-    write(
-        "{model} on {device}, threads: {threads}, bytes a weight: {bytes_per_weight:.2f}\n".format(
-            **result
-        )
-    )
+    title = "{model} on {device}, threads: {threads}, bytes per weight: {bytes_per_weight:.2f}\n"
+    write(title.format(**result))
     write_table(rows, "<>>>><")

@@ -1,4 +1,4 @@
-"""`lumora build`: a folder that runs a `.lumora` file where there is no compiler."""
+"""`lumora build`: compiles a `.lumora` file ahead of time, for machines with no compiler."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,8 +15,7 @@ def build(
         Path, Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier build.")
     ],
     processor: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The C compiler's name for it, such as x86-64-v3 or znver3."),
+        str | None, Option(metavar="NAME", help="The target CPU, such as x86-64-v3 or znver3.")
     ] = None,
     threads: options.Threads = None,
     search: options.Search = None,
@@ -24,7 +23,7 @@ def build(
     """Build a library, its weights and a C header, for machines with no compiler."""
     from lumora import built
 
-    made = built.build(path, folder, processor=processor, threads=threads, search=search)
-    needs = ", ".join(made["features"]) or "no extensions"
-    note(f"[for {made['processor']} on {made['architecture']}, which needs {needs}]")
+    manifest = built.build(path, folder, processor=processor, threads=threads, search=search)
+    needs = ", ".join(manifest["features"]) or "no extensions"
+    note(f"[for {manifest['processor']} on {manifest['architecture']}, which needs {needs}]")
     write(f"{folder}\n")

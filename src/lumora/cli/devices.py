@@ -1,4 +1,4 @@
-"""`lumora devices`: where programs can run."""
+"""`lumora devices`: lists the devices that programs can run on."""
 
 import lumora as lm
 from lumora.cli import options

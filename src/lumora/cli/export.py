@@ -1,121 +1,123 @@
-"""`lumora export`: a PyTorch program, an ONNX model or a library model, as one `.lumora` file."""
+"""`lumora export`: converts a PyTorch, ONNX or library model to `.lumora`, ONNX or StableHLO."""
 
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 from typer.core import TyperCommand
 
+import lumora as lm
 from lumora.cli import options
 from lumora.cli.output import note
-from lumora.cli.run import bound
 from lumora.errors import LumoraError
 
-_PICKLES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
 
 
-class Command(TyperCommand):
-    """Lets `--batch` stand alone, which Typer's options cannot."""
+class OptionalBatchName(TyperCommand):
+    """Lets `--batch` appear without a value, which a Typer option does not allow."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        pairs = zip(args, [*args[1:], "-"], strict=False)
-        filled = ["--batch=batch" if x == "--batch" and y.startswith("-") else x for x, y in pairs]
+        filled = [
+            "--batch=batch" if argument == "--batch" and following.startswith("-") else argument
+            for argument, following in pairwise([*args, "-"])
+        ]
         return super().parse_args(ctx, filled)
 
 
 def export(
     source: Annotated[
-        str,
-        Argument(metavar="SOURCE", help="A .pt2, .onnx or GGUF file, a folder, or a Hub name."),
+        str, Argument(metavar="SOURCE", help="A .pt2, .onnx or GGUF file, a folder or a Hub name.")
     ],
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", dir_okay=False, help="The file to write.")
     ],
-    kind: Annotated[
+    output_format: Annotated[
         Literal["lumora", "onnx", "stablehlo"] | None,
-        Option("--format", help="By default, what FILE ends in: .lumora, .onnx or .mlir."),
+        Option("--format", help="Default: from FILE's suffix, which is .lumora, .onnx or .mlir."),
     ] = None,
     dim: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=MAX", help="Bound an open size, by its name or as INPUT:AXIS."),
+        list[str] | None, Option(metavar="NAME=MAX", help="Bound a dynamic size, or an INPUT:AXIS.")
     ] = None,
     batch: Annotated[
-        str | None,
-        Option(metavar="[NAME]", help="The size whose rows are independent. Alone, axis 0."),
+        str | None, Option(metavar="[NAME]", help="The batch dimension. Without a NAME, axis 0.")
     ] = None,
     search: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="Tune for this long, and keep the records.")
+        float, Option(min=0, metavar="SECONDS", help="Autotune first, and store the records.")
     ] = 0,
     quantize: options.Quantize = None,
-    context: options.Context = None,
+    context: options.ContextLength = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
 ) -> None:
-    """Write a model to one .lumora file, for `lumora run` and `lumora deploy`, or for others."""
-    import lumora as lm
+    """Write a model to a .lumora file, for `lumora run` and `deploy`, or to ONNX or StableHLO."""
     from lumora.formats import interchange, save
 
-    dims, path = dict(map(bound, dim or ())), Path(source).expanduser()
-    kind = kind or interchange.FORMATS.get(output.suffix.lower(), "lumora")  # type: ignore[assignment]
-    _check_files(path, output.expanduser(), kind == "lumora")
-    if kind != "lumora" and search:
-        raise BadParameter("--search is for .lumora files, which alone keep its records.")
-    device = device if kind == "lumora" else "reference"
-    settings: dict[str, Any] = {"device": device, "threads": threads, "search": 0}
-    if path.suffix.lower() not in (".pt2", ".onnx") or path.is_dir():
+    dims, path = options.parse_dims(dim), Path(source).expanduser()
+    target: str = output_format or interchange.FORMATS.get(output.suffix.lower(), "lumora")
+    is_native = target == "lumora"
+    _check_paths(path, output.expanduser(), is_native)
+    if search and not is_native:
+        raise BadParameter("--search is for .lumora files: no other format stores tuning records.")
+    # Other formats hold only the graph, so nothing needs to be compiled for them.
+    compiling: Any = {
+        "device": device if is_native else "reference",
+        "threads": threads,
+        "search": 0,
+    }
+    if path.suffix.lower() in (".pt2", ".onnx") and not path.is_dir():
+        if quantize or context:
+            raise BadParameter("--quantize and --context are for the library's language models.")
+        program = _import_program(path, dims, batch, compiling)
+        if is_native:
+            save(output, {"main": program._replace(search=search)})
+            _print_signature(lm.load(output, **compiling))
+        else:
+            interchange.write(program, output, target)
+    else:
         if dims or batch:
             raise BadParameter("--dim and --batch are for .pt2 and .onnx files.")
-        model = lm.models.load(source, quantize=quantize, context=context, **settings)
+        model = lm.models.load(source, quantize=quantize, context=context, **compiling)
         if search:
             model.tune(search)
-        if kind == "lumora":
+        if is_native:
             lm.export(model, output)
         else:
-            from lumora.models.exported import main_program
-
-            interchange.write(main_program(model), output, str(kind))
-    elif quantize or context:
-        raise BadParameter("--quantize and --context are for the library's language models.")
-    elif kind != "lumora":
-        interchange.write(_imported(path, dims, batch, settings), output, str(kind))
-    else:
-        program = _imported(path, dims, batch, settings)
-        save(output, {"main": program._replace(search=search)})
-        _describe(lm.load(output, **settings))
+            interchange.write(model.main_graph(), output, target)
     note(f"[wrote {output}, {output.expanduser().stat().st_size / 1e6:,.1f} MB]")
 
 
-def _check_files(source: Path, output: Path, is_own: bool) -> None:
+def _check_paths(source: Path, output: Path, is_native: bool) -> None:
     if output.resolve() == source.resolve():
         raise BadParameter(f"{output} is the source.", param_hint="'--output'")
-    if is_own and output.suffix != ".lumora":
+    if is_native and output.suffix != ".lumora":
         raise BadParameter(f"{output} does not end in .lumora.", param_hint="'--output'")
-    if not output.absolute().parent.is_dir():  # Better now than after the search.
-        raise BadParameter(f"there is no folder {output.parent}.", param_hint="'--output'")
+    options.check_folder_exists(output, "--output")
     if source.suffix == ".lumora":
         raise LumoraError(f"{source} is already exported: copy it")
-    if source.suffix.lower() in _PICKLES and source.is_file():
-        way = "write a .pt2 file with torch.export.save, or give the module to lumora.export"
-        raise LumoraError(f"{source} may be a pickle, which is never read: {way}")
+    if source.suffix.lower() in _PICKLE_SUFFIXES and source.is_file():
+        remedy = "write a .pt2 file with torch.export.save, or give the module to lumora.export"
+        raise LumoraError(f"{source} may be a pickle, which is never read: {remedy}")
 
 
-def _imported(path: Path, dims: dict[str, int], batch: str | None, settings: Any) -> Any:
+def _import_program(path: Path, dims: dict[str, int], batch: str | None, compiling: Any) -> Any:
     if path.suffix.lower() == ".onnx":
-        from lumora.onnx import load
-        from lumora.onnx.exporting import onnx_program
+        from lumora import onnx
 
-        return onnx_program(load(path, **settings), dims, batch)
+        return onnx.to_exportable(onnx.load(path, **compiling), dims, batch)
     if find_spec("torch") is None:
         raise LumoraError("a .pt2 file needs PyTorch: run `pip install 'lumora[torch]'`")
-    from lumora.torch.exporting import torch_program
+    from lumora.torch import to_exportable
 
-    return torch_program(path, dims, batch, **settings)
+    return to_exportable(path, dims, batch, **compiling)
 
 
-def _describe(function: Any) -> None:
+def _print_signature(function: Any) -> None:
     for label, ports in (("input", function.inputs), ("output", function.outputs)):
         for name, port in ports.items():
             note(f"{label} {name}: {port}")
     for name, dim in function.dims.items():
-        note(f"size {name}: 1 to {dim.max}{', with independent rows' * (name == function.batch)}")
+        role = ", with independent rows" if name == function.batch else ""
+        note(f"size {name}: 1 to {dim.max}{role}")

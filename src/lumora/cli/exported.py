@@ -1,4 +1,4 @@
-"""A `.lumora` file that holds a function, for the commands that also take other models."""
+"""Opens a function in a `.lumora` file, for the commands that also take other kinds of model."""
 
 from pathlib import Path
 from typing import Any
@@ -10,47 +10,45 @@ def is_exported(name: str | Path) -> bool:
     return Path(name).suffix.lower() == ".lumora"
 
 
-def exported_function(name: str | Path, **settings: Any) -> Any:
-    """None unless `name` is a `.lumora` file of a function."""
+def load_function(name: str | Path, **compiling: Any) -> Any:
+    """Return the function in a `.lumora` file, or None if `name` is anything else."""
     if not is_exported(name):
         return None
     from lumora.formats import Archive
 
     archive = Archive(name)
-    return archive.function(**settings) if archive.kind == "function" else None
+    return archive.function(**compiling) if archive.kind == "function" else None
 
 
-def _graphs(function: Any) -> dict[str, list[Any]]:
-    """Arguments for each of a function's graphs, by a name such as `batch=16`."""
-    found = {}
-    for arguments in function.samples():
-        sizes: dict[Any, int] = {}
-        for port, x in zip(function.inputs.values(), arguments, strict=True):
-            sizes |= {port.size: x} if port.size else dict(zip(port.shape, x.shape, strict=True))
-        found[",".join(f"{name}={sizes[name]}" for name in function.dims) or "main"] = arguments
-    return found
-
-
-class Explained:
-    """A function with the methods by which `explain` and `tune` know a language model."""
+class _TunableFunction:
+    """Gives a function the `tune`, `reports` and `timelines` methods of a language model."""
 
     def __init__(self, function: Any) -> None:
-        self._compiled, self._graphs = function.compiled, _graphs(function)
-        self.tune = function.tune
+        self._compiled, self.tune = function.compiled, function.tune
+        self._samples = {}  # Arguments for each of its graphs, by a name such as `batch=16`.
+        for arguments in function.samples():
+            sizes: dict[Any, int] = {}
+            for port, value in zip(function.inputs.values(), arguments, strict=True):
+                if port.size:  # This input is itself the value of a dimension.
+                    sizes[port.size] = value
+                else:
+                    sizes.update(zip(port.shape, value.shape, strict=True))
+            name = ",".join(f"{dim}={sizes[dim]}" for dim in function.dims)
+            self._samples[name or "main"] = arguments
 
     def reports(self) -> dict[str, Any]:
-        return {name: self._compiled.report(*x) for name, x in self._graphs.items()}
+        return {name: self._compiled.report(*sample) for name, sample in self._samples.items()}
 
     def timelines(self) -> dict[str, Any]:
-        return {name: self._compiled.timeline(*x) for name, x in self._graphs.items()}
+        return {name: self._compiled.timeline(*sample) for name, sample in self._samples.items()}
 
 
-def explained(name: str, *, quantize: Any, context: int | None, **settings: Any) -> Any:
-    """A language model, or a file's function."""
-    if (function := exported_function(name, **settings)) is None:
+def load_tunable(name: str, quantize: str | None, context: int | None, **compiling: Any) -> Any:
+    """Load a language model or an exported function, for `explain` and `tune`."""
+    if (function := load_function(name, **compiling)) is None:
         from lumora import models
 
-        return models.load_language_model(name, quantize=quantize, context=context, **settings)
+        return models.load_language_model(name, quantize=quantize, context=context, **compiling)
     if quantize or context:
         raise BadParameter("--quantize and --context are for language models.")
-    return Explained(function)
+    return _TunableFunction(function)

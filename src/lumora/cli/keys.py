@@ -1,4 +1,4 @@
-"""`lumora keys`: the keys of a server on this machine. A running one follows at once."""
+"""`lumora keys`: manages the API keys in a server's data folder. Changes apply at once."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,50 +9,50 @@ import typer
 
 from lumora.cli import options
 from lumora.cli.output import note, write, write_json, write_table
-from lumora.cli.service_options import Data
+from lumora.serve.settings import DataFolder
 
 app = typer.Typer(rich_markup_mode=None)
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="What its usage is listed under.")]
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The name in usage reports.")]
 
 
 @contextmanager
-def _keys(data: Path | None) -> Iterator[Any]:
+def _open_keys(data: Path | None) -> Iterator[Any]:
     from lumora.serve.database import connect, data_folder
-    from lumora.serve.keys import Keys
+    from lumora.serve.keys import KeyStore
 
     with closing(connect(data_folder(data))) as database:
-        yield Keys(database)
+        yield KeyStore(database)
 
 
 @app.callback(invoke_without_command=True)
-def show(invocation: typer.Context, data: Data = None, as_json: options.Json = False) -> None:
-    """List the service's keys, or add or revoke one."""
-    if invocation.invoked_subcommand:
+def show(invocation: typer.Context, data: DataFolder = None, as_json: options.Json = False) -> None:
+    """List the server's API keys, or add or revoke one."""
+    if invocation.invoked_subcommand:  # An option that came before the subcommand applies to it.
         invocation.default_map = {invocation.invoked_subcommand: {"data": data}}
         return
-    with _keys(data) as keys:
-        listed = keys.listed()
+    with _open_keys(data) as keys:
+        listed = keys.rows()
     if as_json:
         return write_json({"keys": listed})
-    rows = [[x["name"], "revoked" if x["revoked"] else x["right"]] for x in listed]
+    rows = [[key["name"], "revoked" if key["revoked"] else key["right"]] for key in listed]
     write_table([["name", "right"], *rows], "<<")
 
 
 @app.command()
 def add(
     name: _Name,
-    deploy: Annotated[bool, typer.Option("--deploy", help="Let it deploy as well.")] = False,
-    data: Data = None,
+    deploy: Annotated[bool, typer.Option("--deploy", help="The key may also deploy.")] = False,
+    data: DataFolder = None,
 ) -> None:
-    """Make a key, and print it. From then on, the server needs a key."""
-    with _keys(data) as keys:
+    """Create a key, and print it. From then on, the server needs a key."""
+    with _open_keys(data) as keys:
         write(keys.add(name, deploy) + "\n")
     note("[only its hash is stored, so it cannot be shown again]")
 
 
 @app.command()
-def revoke(name: _Name, data: Data = None) -> None:
-    """End a key. Its usage stays on record."""
-    with _keys(data) as keys:
+def revoke(name: _Name, data: DataFolder = None) -> None:
+    """Revoke a key. Its usage stays on record."""
+    with _open_keys(data) as keys:
         keys.revoke(name)
     write(f"Revoked {name}\n")

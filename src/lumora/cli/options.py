@@ -1,81 +1,96 @@
-"""Arguments and options that several commands share."""
+"""The arguments and options that several commands share.
 
+Options that go together are the fields of a dataclass. A command takes such a group as one
+parameter, and `expand_groups` presents its fields to Typer as separate options.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-
-def _stop_strings(stops: list[str] | None) -> list[str] | None:
-    if stops and "" in stops:
-        raise BadParameter("a stop string cannot be empty.")
-    return stops
-
-
-def _sampling(description: str) -> Any:
-    return Option(help=description, show_default="the model's, when sampling")
-
-
-def checked_sampling(seed: int | None, **settings: Any) -> dict[str, Any]:
-    """The arguments for `generate`. Bad ones are refused here, before any download or compile."""
-    from lumora.models.sampling_settings import SamplingSettings
-
-    given = {name: value for name, value in settings.items() if value is not None}
-    SamplingSettings(**given).sampler(seed)
-    return given | {"seed": seed}
-
+if TYPE_CHECKING:
+    from lumora.models import Model
 
 ModelName = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help="A model's folder, a GGUF or .lumora file, or a name on the Hugging Face Hub.",
-    ),
+    str, Argument(metavar="MODEL", help="A folder, a GGUF or .lumora file, or a Hub name.")
 ]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option(help="Where to run: see `lumora devices`.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads to use.")]
 Search = Annotated[
-    float | None,
-    Option(metavar="SECONDS", help="Time for measuring kernels; 0 trusts the cost model."),
+    float | None, Option(metavar="SECONDS", help="Autotuning budget. 0 uses only the cost model.")
 ]
-Context = Annotated[
-    int | None,
-    Option(min=1, help="The most tokens to attend to. By default the model's limit, up to 8192."),
+Quantize = Annotated[Literal["q8", "q4"] | None, Option(help="Quantise weights to 8 or 4 bits.")]
+ContextLength = Annotated[
+    int | None, Option(min=1, help="Context length. Default: the model's limit, up to 8192.")
 ]
 Adapter = Annotated[
     Path | None, Option(metavar="DIR", help="A LoRA adapter, from `lumora finetune` or from PEFT.")
 ]
-Quantize = Annotated[
-    Literal["q8", "q4"] | None, Option(help="Round the weights to 8 or 4 bits: faster, less exact.")
-]
-KvCache = Annotated[
-    Literal["float32", "float16"] | None,
-    Option(
-        help="float16 halves the memory that attention reads. It is the default with --quantize."
-    ),
-]
-Activations = Annotated[
-    Literal["float32", "bfloat16"] | None,
-    Option(help="bfloat16 rounds the input of each product with bfloat16 weights."),
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-MaxTokens = Annotated[int, Option(min=0, help="The most tokens in an answer.")]
-Temperature = Annotated[float, Option(help="0 takes the likeliest token; more samples widely.")]
-TopK = Annotated[int | None, _sampling("Sample from this many of the likeliest tokens; 0 is all.")]
-TopP = Annotated[float | None, _sampling("Sample from the likeliest tokens that hold this share.")]
-MinP = Annotated[
-    float | None, _sampling("Leave out tokens below this share of the likeliest one's probability.")
-]
-TypicalP = Annotated[
-    float | None, _sampling("Sample from the most typical tokens that hold this share.")
-]
-RepetitionPenalty = Annotated[
-    float | None, _sampling("Above 1, tokens that have appeared become less likely.")
-]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-System = Annotated[str | None, Option(help="The system message.")]
-Stop = Annotated[
-    list[str] | None,
-    Option(metavar="TEXT", callback=_stop_strings, help="End before this text. May be repeated."),
-]
+
+@dataclass
+class CompileOptions:
+    device: Device = "cpu"
+    threads: Threads = None
+    search: Search = None
+
+
+@dataclass
+class LanguageModelOptions(CompileOptions):
+    context: ContextLength = None
+    quantize: Quantize = None
+    kv_cache: Annotated[
+        Literal["float32", "float16"] | None,
+        Option(help="The KV cache's type. Default: float16 with --quantize, and else float32."),
+    ] = None
+    activations: Annotated[
+        Literal["float32", "bfloat16"] | None,
+        Option(help="bfloat16 rounds the input of each matmul. It needs bfloat16 weights."),
+    ] = None
+
+    def load(self, name: str, **overrides: Any) -> "Model":
+        from lumora import models
+
+        return models.load_language_model(name, **vars(self) | overrides)
+
+
+def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a command so that each dataclass parameter is replaced by that dataclass's fields."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    expanded = [p for p in own if p.name not in groups]
+    for group in groups.values():
+        expanded += inspect.signature(group).parameters.values()
+
+    @wraps(command)
+    def wrapper(**values: Any) -> Any:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        return command(**values)
+
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in expanded])
+    wrapper.__signature__ = signature  # type: ignore[attr-defined]
+    return wrapper
+
+
+def parse_dims(texts: list[str] | None) -> dict[str, int]:
+    """The upper bounds that `--dim NAME=MAX` options give."""
+    dims = {}
+    for text in texts or []:
+        name, _, bound = text.rpartition("=")
+        if not name or not bound.isdecimal() or int(bound) < 1:
+            raise BadParameter(f"{text!r} is not NAME=MAX, as in batch=8.", param_hint="--dim")
+        dims[name] = int(bound)
+    return dims
+
+
+def check_folder_exists(file: Path, flag: str) -> None:
+    """Report a missing folder now, and not after a long search."""
+    if not file.absolute().parent.is_dir():
+        raise BadParameter(f"there is no folder {file.parent}.", param_hint=f"'{flag}'")

@@ -1,16 +1,16 @@
-"""Results go to standard output, and everything else to standard error. Both are plain text."""
+"""Prints results to standard output, and progress and errors to standard error, as plain text."""
 
 import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-PREFIX = "lumora: "
-is_muted = False  # Of several ranks, all but the first only complain.
+ERROR_PREFIX = "lumora: "
+is_muted = False  # Set on every MPI rank but the first. A muted process prints only errors.
 
 
 def write(text: str) -> None:
-    # Flushing here lets text stream, and finds a closed pipe before the interpreter's exit does.
+    # Flushing lets text stream, and finds a closed pipe before the interpreter's exit does.
     print("" if is_muted else text, end="", flush=True)
 
 
@@ -19,7 +19,7 @@ def write_json(value: Any) -> None:
 
 
 def write_table(rows: Sequence[Sequence[str]], align: str) -> None:
-    """Columns of text. `align` has a `<` or a `>` for each."""
+    """`align` has a `<` (left) or a `>` (right) for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, align, widths, strict=True)
@@ -31,6 +31,7 @@ def note(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def complain(problem: object) -> None:
-    line = PREFIX + " ".join(x.strip() for x in str(problem).splitlines())
-    print(line + "\n", end="", file=sys.stderr, flush=True)
+def report_error(problem: object) -> None:
+    """Print one line, with a single write, so that several ranks' errors do not interleave."""
+    message = " ".join(line.strip() for line in str(problem).splitlines())
+    print(f"{ERROR_PREFIX}{message}\n", end="", file=sys.stderr, flush=True)

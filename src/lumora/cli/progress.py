@@ -1,16 +1,15 @@
-"""The progress of training, on standard error: a bar on a terminal, and plain lines in a log."""
+"""Shows training progress on standard error: a bar on a terminal, and plain lines in a log."""
 
 from collections import deque
 from statistics import fmean
-from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from lumora.cli.output import note
 
-_LOG_LINES = 50
-_RECENT_STEPS = 10  # One batch's loss is too noisy to read.
+_LOG_LINES = 50  # About this many lines are logged for a whole run.
+_RECENT_STEPS = 10  # The loss is averaged over these, since one batch's is noisy.
 
 
 class TrainingProgress:
@@ -28,27 +27,21 @@ class TrainingProgress:
             speed_estimate_period=600,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._close()
-
     def note(self, text: str) -> None:
-        self._close()
+        self.close()
         note(f"[{text}]")
 
     def step(self, step: int, steps: int, loss: float) -> None:
         self._losses.append(loss)
-        shown = f"loss {fmean(self._losses):.4f}"
+        label = f"loss {fmean(self._losses):.4f}"
         if self._bar.console.is_interactive:
             if not self._bar.tasks:
-                self._bar.add_task(shown, total=steps, completed=step)
+                self._bar.add_task(label, total=steps, completed=step)
                 self._bar.start()
-            self._bar.update(self._bar.task_ids[0], completed=step, description=shown, refresh=True)
+            self._bar.update(self._bar.task_ids[0], completed=step, description=label, refresh=True)
         elif step == steps or (step - 1) % max(steps // _LOG_LINES, 1) == 0:
-            note(f"step {step}/{steps} {shown}")
+            note(f"step {step}/{steps} {label}")
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()

@@ -1,4 +1,4 @@
-"""`lumora usage`: what each key has used of each deployment."""
+"""`lumora usage`: reports what each API key has used of each deployment."""
 
 from contextlib import closing
 from datetime import datetime
@@ -8,27 +8,22 @@ from typing import Annotated, Any
 from typer import Option
 
 from lumora.cli import options
+from lumora.cli.client import ServerClient
 from lumora.cli.output import write_json, write_table
-from lumora.cli.service_options import DEFAULT_URL, Key, Url, ask
 from lumora.errors import LumoraError
 
-_FORMATS = {
-    "requests": ",",
-    "seconds": ",.3f",
-    "input_tokens": ",",
-    "output_tokens": ",",
-    "cost": ",.6f",
-}
+_COLUMN_FORMATS = dict(
+    requests=",", seconds=",.3f", input_tokens=",", output_tokens=",", cost=",.6f"
+)
 
 
 def usage(
+    server: ServerClient,
     since: Annotated[
-        str | None, Option(metavar="DATE", help="As 2026-01-31 or 2026-01-31T09:00, in local time.")
+        str | None, Option(metavar="DATE", help="A local time: 2026-01-31 or 2026-01-31T09:00.")
     ] = None,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
     data: Annotated[
-        Path | None, Option(metavar="DIR", help="Read a server's folder, in place of asking it.")
+        Path | None, Option(metavar="DIR", help="Read a server's data folder instead of asking it.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -38,22 +33,20 @@ def usage(
     except (ValueError, OverflowError):
         raise LumoraError(f"--since must be a date such as 2026-01-31, not {since!r}") from None
     if data:
-        rows = _stored(data.expanduser(), start)
+        rows = _read_database(data.expanduser(), start)
     else:
-        rows = ask("GET", url, "usage", key, params={"since": start})["usage"]
+        rows = server.request("GET", "usage", params={"since": start})["usage"]
     if as_json:
         return write_json({"usage": rows})
-    total = {"key": "total", "deployment": ""} | {n: sum(x[n] for x in rows) for n in _FORMATS}
-    table = [
-        [x["key"], x["deployment"], *(format(x[n], how) for n, how in _FORMATS.items())]
-        for x in [*rows, total]
-    ]
-    write_table(
-        [["key", "deployment", *(n.replace("_", " ") for n in _FORMATS)], *table], "<<>>>>>"
-    )
+    total = {column: sum(row[column] for row in rows) for column in _COLUMN_FORMATS}
+    table = [["key", "deployment", *(column.replace("_", " ") for column in _COLUMN_FORMATS)]]
+    for row in [*rows, {"key": "total", "deployment": "", **total}]:
+        numbers = [format(row[column], spec) for column, spec in _COLUMN_FORMATS.items()]
+        table.append([row["key"], row["deployment"], *numbers])
+    write_table(table, "<<>>>>>")
 
 
-def _stored(folder: Path, since: float) -> list[dict[str, Any]]:
+def _read_database(folder: Path, since: float) -> list[dict[str, Any]]:
     from lumora.serve.database import connect
     from lumora.serve.usage import totals
 

@@ -1,9 +1,9 @@
-"""The routes of one service, behind its guard."""
+"""Builds the ASGI application: the routes and the web page, behind authentication and CORS."""
 
 from importlib.metadata import version
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,12 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from lumora.serve.guard import EXPECTED, Guard, refusal_for, refuse, require_deployer
-from lumora.serve.refusals import RefusalError
+from lumora.serve.auth import EXPECTED_ERRORS, AuthMiddleware, error_response, require_admin
+from lumora.serve.errors import ApiError
 from lumora.serve.routes import inference, management, openai
 from lumora.serve.service import Service
 
-_PAGE = Path(__file__).with_name("page")
+_PAGE_FOLDER = Path(__file__).with_name("page")
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -25,19 +25,19 @@ _PAGE_HEADERS = {
 
 
 def create(service: Service) -> ASGIApp:
-    guarded = Guard(inference.with_short_cut(routed(service), service), service)
-    if not (origins := service.settings.origins):
-        return guarded
-    return CORSMiddleware(guarded, origins, ["*"], ["*"], expose_headers=["*"])
+    app = AuthMiddleware(inference.with_fast_path(routed(service), service), service)
+    if origins := service.settings.origins:
+        return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["*"])
+    return app
 
 
 def routed(service: Service) -> FastAPI:
-    # FastAPI's own pages of documentation would fetch scripts from elsewhere.
+    """The application without its middleware."""
+    # FastAPI's documentation pages are off because they load scripts from other sites.
     app = FastAPI(title="Lumora", version=version("lumora"), docs_url=None, redoc_url=None)
-    app.include_router(inference.router(service))
-    app.include_router(openai.router(service))
-    app.include_router(management.router(service))
-    page_files = {x.name: x for x in _PAGE.iterdir()}
+    for module in (inference, openai, management):
+        app.include_router(module.router(service))
+    page_files = {path.name: path for path in _PAGE_FOLDER.iterdir()}
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -53,27 +53,24 @@ def routed(service: Service) -> FastAPI:
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    @app.get("/metrics")
-    async def metrics(request: Request) -> Response:
-        require_deployer(request)
+    @app.get("/metrics", dependencies=[Depends(require_admin)])
+    async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def failed(request: Request, error: Exception) -> Response:
-        return refuse(refusal_for(error), request.scope["path"])
-
-    for kind in EXPECTED:
-        app.add_exception_handler(kind, failed)
+    # Without these, FastAPI would send a 500 before the error reached `AuthMiddleware`.
+    for error_type in EXPECTED_ERRORS:
+        app.add_exception_handler(error_type, error_response)
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"]
-        refusal = RefusalError(error.status_code, f"{request.method} {path[:200]}: {error.detail}")
-        refusal.headers.update(error.headers or {})
-        return refuse(refusal, path)
+    async def unknown_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
+        response = await error_response(request, ApiError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return refuse(RefusalError(400, f"{first['loc'][-1]}: {first['msg']}"), request.url.path)
+        return await error_response(request, ApiError(400, f"{first['loc'][-1]}: {first['msg']}"))
 
     return app

@@ -1,4 +1,4 @@
-"""Taking in a request's body, within its limits of size and time."""
+"""Receives a request body, into memory or into a file, within limits on its size and time."""
 
 import asyncio
 import os
@@ -8,51 +8,52 @@ from pathlib import Path
 
 from starlette.requests import Request
 
-from lumora.serve.refusals import RefusalError
+from lumora.serve.errors import ApiError
+from lumora.serve.limits import MAX_REQUEST_BYTES, MIB
 from lumora.serve.service import Service
-from lumora.serve.settings import MIB, MOST_REQUEST_BYTES
 
 
 async def read(request: Request, service: Service, stack: ExitStack) -> bytes:
-    """The whole body. It counts against the queues' bytes until the stack is closed."""
-    chunks, total, deadline = list[bytes](), 0, service.settings.deadline
-    _check_size(_declared(request), MOST_REQUEST_BYTES)
-    stack.callback(lambda: service.queued_bytes.give_back(total))
+    """Return the whole body. It counts against the quota of queued bytes until `stack` closes."""
+    chunks: list[bytes] = []
+    total, deadline = 0, service.settings.deadline
+    _check_size(_content_length(request), MAX_REQUEST_BYTES)
+    stack.callback(lambda: service.queued_bytes.release(total))
     try:
         async with asyncio.timeout(deadline):
             async for chunk in request.stream():
-                _check_size(total + len(chunk), MOST_REQUEST_BYTES)
-                service.queued_bytes.take(len(chunk))
+                _check_size(total + len(chunk), MAX_REQUEST_BYTES)
+                service.queued_bytes.acquire(len(chunk))
                 total += len(chunk)
                 chunks.append(chunk)
     except TimeoutError:
-        raise RefusalError(408, f"the body took over {deadline:g} s to come") from None
+        raise ApiError(408, f"the request body took over {deadline:g} s to arrive") from None
     return b"".join(chunks)
 
 
 async def save(request: Request, path: Path, service: Service) -> None:
-    """Stream the body to the disk, for as long as it keeps coming."""
-    most, patience = service.settings.most_upload_bytes, service.settings.deadline
-    _check_size(_declared(request), most)
-    # The file, and its weights as they are laid out for each of two plans.
-    if 3 * _declared(request) > shutil.disk_usage(path.parent).free:
-        raise RefusalError(507, "the server's disk lacks room for three times this file")
+    """Stream an upload to the disk. The deadline applies to each chunk, and not to the whole."""
+    deadline = service.settings.deadline
+    _check_size(_content_length(request), service.max_upload_bytes)
+    # The disk must hold the file, and its packed weights in both the plain and the tuned cache.
+    if 3 * _content_length(request) > shutil.disk_usage(path.parent).free:
+        raise ApiError(507, "the server needs free disk space of three times this file's size")
     with path.open("wb") as file:
         chunks = request.stream()
         try:
-            while chunk := await asyncio.wait_for(anext(chunks), patience):
-                _check_size(file.tell() + len(chunk), most)
+            while chunk := await asyncio.wait_for(anext(chunks), deadline):
+                _check_size(file.tell() + len(chunk), service.max_upload_bytes)
                 await asyncio.to_thread(file.write, chunk)
         except TimeoutError:
-            raise RefusalError(408, f"no more of the file came for {patience:g} s") from None
+            raise ApiError(408, f"the upload stalled for {deadline:g} s") from None
         file.flush()
         await asyncio.to_thread(os.fsync, file.fileno())
 
 
-def _declared(request: Request) -> int:
+def _content_length(request: Request) -> int:
     return int(request.headers.get("content-length", 0))
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
-        raise RefusalError(413, f"the body is over this server's limit of {most / MIB:,g} MiB")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over this server's limit of {limit / MIB:,g} MiB")

@@ -1,4 +1,4 @@
-"""The stored deployments: a row and a folder for each version.
+"""Stores deployments on disk: a database row and a folder for each version.
 
 A folder that holds no version, because it is being uploaded or has been deleted, is listed in the
 table `unused_folders`. Only a listed folder is ever removed, so neither a lost database nor a
@@ -10,26 +10,26 @@ import shutil
 import sqlite3
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lumora.serve.database import durably
+from lumora.serve.database import durable_transaction
 from lumora.storage import flush
 
-FILE = "model.lumora"
-# A search discards the plan that it improves on, so it works in a cache of its own.
+MODEL_FILE = "model.lumora"
+# Autotuning deletes the plans that it improves on, so it gets a compile cache of its own.
 PLAIN_CACHE, TUNED_CACHE = "plain", "tuned"
 
 
-class Version(NamedTuple):
+class StoredVersion(NamedTuple):
     name: str
     number: int
     folder: Path
     bytes: int
     created: float
-    description: dict[str, Any]
+    metadata: dict[str, Any]
     is_tuned: bool
 
 
@@ -40,66 +40,56 @@ class Catalog:
         for (name,) in database.execute("SELECT folder FROM unused_folders").fetchall():
             self.remove_if_unused(self._root / name)
 
-    def live(self) -> list[Version]:
+    def live(self) -> list[StoredVersion]:
         return self._select("NATURAL JOIN deployments ORDER BY name")
 
-    def versions(self, name: str) -> list[Version]:
+    def versions(self, name: str) -> list[StoredVersion]:
         return self._select("WHERE name = ? ORDER BY version", name)
 
-    def history(self, name: str) -> list[Version]:
+    def history(self, name: str) -> list[StoredVersion]:
         """The kept versions that were live earlier, in the order in which rollbacks reach them."""
         return self._select("NATURAL JOIN history WHERE name = ? ORDER BY position DESC", name)
 
     @contextmanager
     def new_folder(self) -> Iterator[Path]:
-        """It is removed at the end, unless `add` has been given it."""
+        """A folder for an upload. It is removed on exit, unless it has been passed to `add`."""
         folder = self._root / uuid.uuid4().hex
-        with durably(self._database):
-            self._database.execute("INSERT INTO unused_folders VALUES (?)", [folder.name])
+        with durable_transaction(self._database):
+            self._mark_unused(folder)
         try:
             folder.mkdir()
             yield folder
         finally:
             self.remove_if_unused(folder)
 
-    def add(self, name: str, folder: Path, description: dict[str, Any]) -> Version:
-        """Store the next version, as the live one."""
+    def add(self, name: str, folder: Path, metadata: dict[str, Any]) -> StoredVersion:
+        """Store the file in `folder` as the next version, and make that version live."""
         for directory in (folder, self._root):
             flush(directory)
-        with durably(self._database):
-            number = max((x.number for x in self.versions(name)), default=0) + 1
-            facts = (folder / FILE).stat().st_size, time.time(), json.dumps(description)
-            row = name, number, folder.name, *facts
+        with durable_transaction(self._database):
+            number = max((version.number for version in self.versions(name)), default=0) + 1
+            size = (folder / MODEL_FILE).stat().st_size
+            row = name, number, folder.name, size, time.time(), json.dumps(metadata)
             self._database.execute("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, 0)", row)
             self._database.execute("DELETE FROM unused_folders WHERE folder = ?", [folder.name])
-            self._push_live_to_history(name)
-            self._set_live(name, number)
+            self._set_live(name, number, is_rollback=False)
         return self.versions(name)[-1]
 
-    def activate(self, version: Version) -> None:
-        """Make a version live, so that a rollback returns to the one that it replaces."""
-        with durably(self._database):
-            self._push_live_to_history(version.name)
-            self._set_live(version.name, version.number)
+    def make_live(self, version: StoredVersion, is_rollback: bool) -> None:
+        with durable_transaction(self._database):
+            self._set_live(version.name, version.number, is_rollback)
 
-    def roll_back_to(self, version: Version) -> None:
-        """Make a version live. No later rollback returns to the one that it replaces."""
-        with durably(self._database):
-            self._set_live(version.name, version.number)
-
-    def note_tuned(self, version: Version) -> Version:
+    def mark_tuned(self, version: StoredVersion) -> StoredVersion:
         query = "UPDATE versions SET is_tuned = 1 WHERE folder = ?"
-        with durably(self._database):
+        with durable_transaction(self._database):
             self._database.execute(query, [version.folder.name])
         return version._replace(is_tuned=True)
 
-    def forget(self, versions: list[Version]) -> None:
-        """Their folders stay, for the requests that are under way, until `remove_if_unused`."""
-        with durably(self._database):
+    def delete(self, versions: Sequence[StoredVersion]) -> None:
+        """Delete their rows. Requests in flight still need the files: see `remove_if_unused`."""
+        with durable_transaction(self._database):
             for version in versions:
-                self._database.execute(
-                    "INSERT INTO unused_folders VALUES (?)", [version.folder.name]
-                )
+                self._mark_unused(version.folder)
                 for table in ("versions", "deployments", "history"):
                     query = f"DELETE FROM {table} WHERE name = ? AND version = ?"
                     self._database.execute(query, (version.name, version.number))
@@ -112,27 +102,31 @@ class Catalog:
             _remove_own_files(folder)
             self._database.execute(f"DELETE {listed}", [folder.name])
 
-    def _push_live_to_history(self, name: str) -> None:
-        query = "REPLACE INTO history (name, version) SELECT * FROM deployments WHERE name = ?"
-        self._database.execute(query, [name])
+    def _mark_unused(self, folder: Path) -> None:
+        self._database.execute("INSERT INTO unused_folders VALUES (?)", [folder.name])
 
-    def _set_live(self, name: str, number: int) -> None:
+    def _set_live(self, name: str, number: int, is_rollback: bool) -> None:
+        if not is_rollback:  # A later rollback skips a version that was itself rolled back.
+            query = "REPLACE INTO history (name, version) SELECT * FROM deployments WHERE name = ?"
+            self._database.execute(query, [name])
         self._database.execute("REPLACE INTO deployments VALUES (?, ?)", (name, number))
         self._database.execute("DELETE FROM history WHERE name = ? AND version = ?", (name, number))
 
-    def _select(self, clause: str, *values: str) -> list[Version]:
+    def _select(self, clause: str, *values: str) -> list[StoredVersion]:
         rows = self._database.execute(f"SELECT versions.* FROM versions {clause}", values)
         return [
-            Version(name, number, self._root / folder, size, created, json.loads(text), bool(tuned))
-            for name, number, folder, size, created, text, tuned in rows
+            StoredVersion(
+                name, n, self._root / folder, size, created, json.loads(text), bool(tuned)
+            )
+            for name, n, folder, size, created, text, tuned in rows
         ]
 
 
 def _remove_own_files(folder: Path) -> None:
-    """The service makes no links, so it follows none. Anyone else's file keeps the folder there."""
+    """Remove only what the server created. Follow no link, and keep a folder with other files."""
     if folder.is_symlink() or not folder.is_dir():
         return
-    (folder / FILE).unlink(missing_ok=True)
+    (folder / MODEL_FILE).unlink(missing_ok=True)
     for cache in (folder / PLAIN_CACHE, folder / TUNED_CACHE):
         if cache.is_dir() and not cache.is_symlink():
             shutil.rmtree(cache)

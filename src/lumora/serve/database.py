@@ -1,4 +1,4 @@
-"""The service's one SQLite file. Unlike the cache, it is never set aside or begun again."""
+"""Opens and migrates the server's SQLite database. Unlike a cache, it is never discarded."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import platformdirs
 
 from lumora.errors import LumoraError
 
-# The file's version is the number of these that it has been through. Only ever append.
+# A database's `user_version` is how many of these have been applied. Only ever append to the list.
 _MIGRATIONS = [
     """
     CREATE TABLE keys (
@@ -41,8 +41,9 @@ _MIGRATIONS = [
 ]
 
 
-def data_folder(chosen: Path | None) -> Path:
-    return (chosen or platformdirs.user_data_path("lumora")).expanduser().absolute()
+def data_folder(folder: Path | None) -> Path:
+    """The folder of `--data`, or by default the user's data folder."""
+    return (folder or platformdirs.user_data_path("lumora")).expanduser().absolute()
 
 
 def connect(folder: Path) -> sqlite3.Connection:
@@ -50,20 +51,20 @@ def connect(folder: Path) -> sqlite3.Connection:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         database = sqlite3.connect(path, timeout=10, isolation_level=None)
-        if _version(database) > len(_MIGRATIONS):
+        if _schema_version(database) > len(_MIGRATIONS):
             raise LumoraError(f"{path} is from a later Lumora: upgrade, or choose another --data")
-        # A commit then survives the death of the process without waiting for the disk.
+        # A commit then survives a crash of the process, and does not wait for the disk.
         database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-        while _version(database) < len(_MIGRATIONS):
+        while _schema_version(database) < len(_MIGRATIONS):
             _migrate(database)
     except (OSError, sqlite3.Error) as error:
-        raise LumoraError(f"cannot use {path} ({error}): mend it, or choose --data") from error
+        raise LumoraError(f"cannot use {path} ({error}): fix it, or change --data") from error
     return database
 
 
 @contextmanager
-def durably(database: sqlite3.Connection) -> Iterator[None]:
-    """A transaction that also survives a loss of power."""
+def durable_transaction(database: sqlite3.Connection) -> Iterator[None]:
+    """A transaction that is flushed to the disk, so that it also survives a loss of power."""
     database.execute("PRAGMA synchronous = FULL")
     try:
         with database:
@@ -73,14 +74,14 @@ def durably(database: sqlite3.Connection) -> Iterator[None]:
         database.execute("PRAGMA synchronous = NORMAL")
 
 
-def _version(database: sqlite3.Connection) -> int:
+def _schema_version(database: sqlite3.Connection) -> int:
     return database.execute("PRAGMA user_version").fetchone()[0]
 
 
 def _migrate(database: sqlite3.Connection) -> None:
-    with durably(database):
+    with durable_transaction(database):
         # Read again under the lock: another process may have got here first.
-        if (version := _version(database)) < len(_MIGRATIONS):
+        if (version := _schema_version(database)) < len(_MIGRATIONS):
             for statement in _MIGRATIONS[version].split(";"):
                 database.execute(statement)
             database.execute(f"PRAGMA user_version = {version + 1}")

@@ -1,4 +1,4 @@
-"""One request's way to a worker and back: queued, timed, metered, and then answered."""
+"""Forwards one request to a worker and streams the reply back: admission, deadline and metering."""
 
 import asyncio
 import json
@@ -12,115 +12,115 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lumora.serve import bodies, usage
-from lumora.serve.guard import EXPECTED, refusal_for
-from lumora.serve.interface import Call, Message, Worker
-from lumora.serve.refusals import RefusalError
-from lumora.serve.runner import Runner
+from lumora.serve.auth import EXPECTED_ERRORS, as_api_error
+from lumora.serve.deployment import Deployment
+from lumora.serve.errors import ApiError
+from lumora.serve.protocol import PendingRequest, Worker, WorkerMessage
 from lumora.serve.service import Service
 
 
-class Relay(Response):
-    """`name` is the deployment's, or finds that in the body."""
+class RelayResponse(Response):
+    """A response whose headers and body come from a worker.
+
+    `model` is the deployment's name, or a function that finds the name in the request body.
+    `fields` are sent to the worker along with the body.
+    """
 
     def __init__(
-        self,
-        service: Service,
-        request: Request,
-        name: str | Callable[[bytes], str],
-        fields: dict[str, Any],
+        self, service: Service, request: Request, model: str | Callable[[bytes], str], **fields: Any
     ) -> None:
         super().__init__()
-        self._service, self._request, self._name = service, request, name
-        self._fields = fields | {"owner": request.scope["caller"].number}
-        self._deadline, self._has_begun = service.settings.deadline, False
+        self._service, self._request, self._model = service, request, model
+        self._fields = fields | {"owner": request.scope["caller"].id}
+        self._deadline, self._has_sent_headers = service.settings.deadline, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as stack:
-            # Where it can be, a request is refused before its body takes any memory.
-            if isinstance(self._name, str):
-                runner = stack.enter_context(self._admitted(self._name))
-            body = await bodies.read(self._request, self._service, stack)
-            if not isinstance(self._name, str):
-                runner = stack.enter_context(self._admitted(self._name(body)))
+            if isinstance(self._model, str):  # Admitting first spares reading a rejected body.
+                deployment = stack.enter_context(self._admit(self._model))
+                body = await bodies.read(self._request, self._service, stack)
+            else:
+                body = await bodies.read(self._request, self._service, stack)
+                deployment = stack.enter_context(self._admit(self._model(body)))
             try:
-                last = await self._exchange(runner, Message(self._fields, body), receive, send)
-            except EXPECTED as error:
-                if not self._has_begun:
+                last = await self._forward(deployment, body, receive, send)
+            except EXPECTED_ERRORS as error:
+                if not self._has_sent_headers:
                     raise
                 if isinstance(error, ClientDisconnect):
                     return
-                failure = json.dumps(refusal_for(error).body(scope["path"]))
-                last = Message({"last": True}, f"data: {failure}\n\n".encode())
-        await self._pass_on(last, send)
+                # It is too late for an error status, so the error is the stream's last event.
+                event = json.dumps(as_api_error(error).body(scope["path"]))
+                last = WorkerMessage({"last": True}, f"data: {event}\n\n".encode())
+        await self._send_to_client(last, send)
 
     @contextmanager
-    def _admitted(self, name: str) -> Iterator[Runner]:
-        runner, status, start = self._service.deployments[name].runner, 200, time.monotonic()
+    def _admit(self, name: str) -> Iterator[Deployment]:
+        """Hold a place in the deployment's queue, and count the request by its final status."""
+        deployment, status, start = self._service.deployments[name], 200, time.monotonic()
         try:
-            with runner.admitted(), self._service.tuning.paused():
-                yield runner
+            with deployment.admit(), self._service.tuner.paused():
+                yield deployment
         except Exception as error:
-            status = refusal_for(error).status if isinstance(error, EXPECTED) else 500
+            status = as_api_error(error).status if isinstance(error, EXPECTED_ERRORS) else 500
             raise
         finally:
-            self._service.metrics.note_answer(name, status, time.monotonic() - start)
+            self._service.metrics.record_response(name, status, time.monotonic() - start)
 
-    async def _exchange(
-        self, runner: Runner, sent: Message, receive: Receive, send: Send
-    ) -> Message:
-        """Pass on all but the last message, which it gives."""
+    async def _forward(
+        self, deployment: Deployment, body: bytes, receive: Receive, send: Send
+    ) -> WorkerMessage:
+        """Send the request to the worker. Stream its reply, but return the last message unsent."""
         start = time.monotonic()
-        worker = await runner.worker(self._deadline)
-        sent.fields["waited"] = time.monotonic() - start
-        call = worker.call(sent)
-        leaving = asyncio.ensure_future(receive())  # All that can come now is the caller's leaving.
-        leaving.add_done_callback(lambda _: call.cancel())
+        worker = await deployment.running_worker(self._deadline)
+        fields = self._fields | {"waited": time.monotonic() - start}
+        pending = worker.submit(WorkerMessage(fields, body))
+        disconnect = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
+        disconnect.add_done_callback(lambda _: pending.cancel())
         try:
             while True:
-                message = await self._receive(call, worker)
-                runner.gauges = message.fields.get("gauges", runner.gauges)
-                if "used" in message.fields:
-                    self._meter(runner, message.fields)
-                if message.fields.get("last"):
-                    if leaving.done():
+                message = await self._next_message(pending, worker)
+                deployment.gauges = message.fields.get("gauges", deployment.gauges)
+                if "usage" in message.fields:
+                    self._meter(deployment, message.fields)
+                if message.is_last:
+                    if disconnect.done():
                         raise ClientDisconnect
-                    return message.check()
-                if message.payload:  # Or else it is a sign of life.
-                    # A caller that reads nothing must not keep its place for ever.
+                    return message.raise_for_error()
+                if message.payload:  # A message without one is a heartbeat.
+                    # A client that stops reading must not keep its place in the queue for ever.
                     async with asyncio.timeout(self._deadline):
-                        await self._pass_on(message, send)
+                        await self._send_to_client(message, send)
         except TimeoutError:
             raise ClientDisconnect from None
         finally:
-            leaving.cancel()
+            disconnect.cancel()
 
-    async def _receive(self, call: Call, worker: Worker) -> Message:
-        """At the deadline, a worker that is busy with others gives it up, and a silent one ends."""
-        patience = self._deadline
-        while patience > 0:
+    async def _next_message(self, pending: PendingRequest, worker: Worker) -> WorkerMessage:
+        """At the deadline, cancel the request. Stop the worker if it answered nobody meanwhile."""
+        timeout = self._deadline
+        while timeout > 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    return await call.receive()
-            call.cancel()
-            patience = worker.heard + self._deadline - time.monotonic()
+                async with asyncio.timeout(timeout):
+                    return await pending.receive()
+            pending.cancel()
+            timeout = worker.last_message_time + self._deadline - time.monotonic()
         worker.stop(f"was stopped after {self._deadline:g} s without an answer")
-        raise RefusalError(504, f"the model gave no answer in {self._deadline:g} s (--deadline)")
+        raise ApiError(504, f"the model gave no answer in {self._deadline:g} s (--deadline)")
 
-    def _meter(self, runner: Runner, fields: dict[str, Any]) -> None:
-        """It is stored before the answer ends, so whatever was answered is on record."""
-        service, name, used = self._service, runner.spec.name, usage.Used(**fields["used"])
-        key = self._request.scope["caller"].name
-        usage.record(service.database, key, name, used, service.settings.price)
-        service.metrics.note_work(name, fields)
-        runner.note(used.seconds)
+    def _meter(self, deployment: Deployment, fields: dict[str, Any]) -> None:
+        """Store the usage before the response ends, so that every answer is on record."""
+        service, name, key = self._service, deployment.spec.name, self._request.scope["caller"].name
+        usage.record(service.database, key, name, service.settings.price, **fields["usage"])
+        service.metrics.record_work(name, fields["usage"], fields.get("observations", {}))
+        deployment.record_execution_time(fields["usage"]["seconds"])
 
-    async def _pass_on(self, message: Message, send: Send) -> None:
-        is_last = bool(message.fields.get("last"))
-        if not self._has_begun:
-            self._has_begun, headers = True, message.fields["headers"]
-            headers |= {"content-length": str(len(message.payload))} if is_last else {}
-            raw = [(name.encode(), x.encode()) for name, x in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
-        await send(
-            {"type": "http.response.body", "body": message.payload, "more_body": not is_last}
-        )
+    async def _send_to_client(self, message: WorkerMessage, send: Send) -> None:
+        if not self._has_sent_headers:
+            self._has_sent_headers, headers = True, message.fields["headers"]
+            if message.is_last:
+                headers["content-length"] = str(len(message.payload))
+            encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        more = not message.is_last
+        await send({"type": "http.response.body", "body": message.payload, "more_body": more})

@@ -1,105 +1,72 @@
-"""The parts of a running service, put together."""
+"""Creates the parts of a server from its settings, and starts and stops their background tasks."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
 
 from filelock import FileLock, Timeout
 
 from lumora.errors import LumoraError
 from lumora.serve import database
 from lumora.serve.catalog import Catalog
-from lumora.serve.deployments import Deployments
-from lumora.serve.fleet import Fleet
-from lumora.serve.interface import Worker
-from lumora.serve.keys import Keys
-from lumora.serve.metrics import Metrics
-from lumora.serve.process import ProcessWorker
-from lumora.serve.refusals import RefusalError
-from lumora.serve.settings import MOST_QUEUED_BYTES, MOST_UPLOADS, Settings
-from lumora.serve.tuning import Tuning
-
-if TYPE_CHECKING:
-    from lumora.serve.cluster.workers import Cluster
+from lumora.serve.errors import ApiError
+from lumora.serve.keys import KeyStore
+from lumora.serve.limits import MAX_CONCURRENT_UPLOADS, MAX_QUEUED_BYTES
+from lumora.serve.manager import DeploymentManager
+from lumora.serve.metrics import ServerMetrics
+from lumora.serve.settings import Settings, parse_size
+from lumora.serve.tuning import BackgroundTuner
+from lumora.serve.worker_pool import WorkerPool, default_budget
 
 
-class Allowance:
-    """So much of something at a time, and a 429 for whoever asks for more."""
+class Quota:
+    """A limit on how much of a resource is in use at once. A request that exceeds it gets a 429."""
 
-    def __init__(self, most: int, complaint: str) -> None:
-        self._left, self._complaint = most, complaint
+    def __init__(self, limit: int, message: str) -> None:
+        self._available, self._message = limit, message
 
-    def take(self, amount: int) -> None:
-        if amount > self._left:
-            raise RefusalError(429, f"{self._complaint}: try again shortly")
-        self._left -= amount
+    def acquire(self, amount: int) -> None:
+        if amount > self._available:
+            raise ApiError(429, f"{self._message}: try again shortly")
+        self._available -= amount
 
-    def give_back(self, amount: int) -> None:
-        self._left += amount
-
-    @contextmanager
-    def taken(self, amount: int) -> Iterator[None]:
-        self.take(amount)
-        try:
-            yield
-        finally:
-            self.give_back(amount)
+    def release(self, amount: int) -> None:
+        self._available += amount
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.database = database.connect(settings.data)
-        self._lock = FileLock(settings.data / "service.lock")
+        self.settings, folder = settings, database.data_folder(settings.data)
+        self.max_upload_bytes = parse_size("--max-upload", settings.max_upload)
+        memory = settings.memory
+        budget = default_budget() if memory is None else parse_size("--memory", memory)
+        self.database = database.connect(folder)
+        self._lock = FileLock(folder / "service.lock")
         try:
             self._lock.acquire(timeout=1)
         except Timeout:
-            raise LumoraError(f"another server uses {settings.data}: choose --data") from None
-        self.keys = Keys(self.database, settings.api_key, settings.admin_key)
-        self._cluster: Cluster | None = None
-        self.fleet = Fleet(settings.memory, settings.keep_alive)
-        catalog = Catalog(self.database, settings.data)
-        self.deployments = Deployments(settings, catalog, self.fleet, self._new_worker)
-        self.tuning = Tuning(self.deployments, _searches(settings))
-        self.metrics = Metrics(self.deployments)
-        self.queued_bytes = Allowance(MOST_QUEUED_BYTES, "the queues hold too many bytes")
-        self.uploads = Allowance(MOST_UPLOADS, f"{MOST_UPLOADS} uploads are under way")
+            raise LumoraError(f"another server is using {folder}: choose another --data") from None
+        self.keys = KeyStore(self.database, settings.api_key, settings.admin_key)
+        self.pool = WorkerPool(budget, settings.keep_alive)
+        self.deployments = DeploymentManager(settings, Catalog(self.database, folder), self.pool)
+        self.tuner = BackgroundTuner(self.deployments, settings)
+        self.metrics = ServerMetrics(self.deployments)
+        self.queued_bytes = Quota(MAX_QUEUED_BYTES, "the queued requests take too much memory")
+        self.uploads = Quota(MAX_CONCURRENT_UPLOADS, "too many uploads are in progress")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(self._watch())]
-        with closing(self.database):
-            try:
-                if self.settings.ray:
-                    from lumora.serve.cluster.workers import Cluster
+        """Load the command line's models and run the background tasks. Stop all workers after."""
+        with closing(self.database), ExitStack() as cleanup:
+            cleanup.callback(self._lock.release)
+            if self.settings.ray:
+                from lumora.serve.cluster.ray_worker import RayCluster
 
-                    self._cluster = Cluster(self.settings)
-                for source in self.settings.models:
-                    await self.deployments.pin(source)
-                tasks.append(asyncio.create_task(self.tuning.run()))
-                yield
-            finally:
-                for task in tasks:
-                    task.cancel()
-                self.fleet.stop()
-                if self._cluster:
-                    self._cluster.close()
-                self._lock.release()
-
-    def _new_worker(self) -> Worker:
-        return self._cluster.worker() if self._cluster else ProcessWorker()
-
-    async def _watch(self) -> None:
-        while True:
-            self.fleet.inspect()
-            await asyncio.sleep(0.25)
-
-
-def _searches(settings: Settings) -> bool:
-    if settings.ray:  # This machine's timings would say nothing of the replicas'.
-        return False
-    if settings.search is not None:
-        return settings.search > 0
-    return os.environ.get("LUMORA_SEARCH", "").strip() not in ("0", "0.0")
+                cluster = cleanup.enter_context(closing(RayCluster(self.settings)))
+                self.pool.new_worker = cluster.new_worker
+            cleanup.callback(self.pool.stop_all)
+            cleanup.callback(asyncio.create_task(self.pool.monitor()).cancel)
+            for source in self.settings.models or []:
+                await self.deployments.pin(source)
+            cleanup.callback(asyncio.create_task(self.tuner.run()).cancel)
+            yield

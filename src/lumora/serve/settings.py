@@ -1,65 +1,84 @@
-"""What an operator chooses, and the limits that nobody does."""
+"""The server's settings. Each field is also the option of `lumora serve` that has its name."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-import psutil
+from typer import Argument, Option
 
 from lumora.errors import LumoraError
 
-MIB = 1 << 20
-MOST_REQUEST_BYTES = 64 * MIB
-MOST_QUEUED_BYTES = 512 * MIB
-MOST_DEPLOYMENTS, KEPT_VERSIONS, MOST_UPLOADS = 1000, 5, 4
-MOST_START_SECONDS = 1800.0
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+DataFolder = Annotated[
+    Path | None,
+    Option(metavar="DIR", envvar="LUMORA_DATA", help="The folder for deployments, keys and usage."),
+]
 
 
-def default_memory() -> int:
-    """Three quarters of the machine's memory, or of the container's."""
-    limit, total = Path("/sys/fs/cgroup/memory.max"), psutil.virtual_memory().total
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text) if text.isdigit() else total) * 3 // 4
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # A repr would show the keys.
 class Settings:
-    data: Path
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    origins: tuple[str, ...] = ()
-    price: float = 0.0
-    keep_alive: float = 300.0
-    deadline: float = 60.0
-    most_queued: int = 256
-    most_batch: int = 256
-    most_upload_bytes: int = 32 << 30
-    memory: int = field(default_factory=default_memory)
-    device: str = "cpu"
-    threads: int | None = None
-    search: float | None = None
-    ray: str | None = None
-    most_replicas: int = 8
-    replica_requests: int = 16
-    models: tuple[str, ...] = ()
-    model_options: dict[str, Any] = field(default_factory=dict)
+    data: DataFolder = None
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help="Models to serve in addition to the deployed ones."),
+    ] = None
+    host: Annotated[str, Option(help="An address other than loopback needs a key.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="LUMORA_API_KEY", help="A key that may call.")
+    ] = None
+    admin_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="LUMORA_ADMIN_KEY", help="A key that may deploy.")
+    ] = None
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Allow this CORS origin. May be repeated.")
+    ] = None
+    price: Annotated[float, Option(help="The price of one second of execution.")] = 0.0
+    keep_alive: Annotated[float, Option(metavar="SECONDS", help="Idle time of a worker.")] = 300
+    deadline: Annotated[float, Option(metavar="SECONDS", min=1, help="Request timeout.")] = 60
+    max_queue: Annotated[int, Option(min=1, help="Requests in flight for each model.")] = 256
+    max_batch: Annotated[int, Option(min=1, help="Rows in a batch. 1 turns batching off.")] = 256
+    max_upload: Annotated[str, Option(metavar="SIZE", help="The largest upload.")] = "32GiB"
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Budget for all workers. Default: 3/4 of the RAM.")
+    ] = None
+    context: Annotated[
+        int | None, Option(min=1, help="Context length. Default: the model's limit, up to 8192.")
+    ] = None
+    cache_tokens: Annotated[
+        int | None, Option(min=1, help="Tokens in each model's KV cache. At least one context.")
+    ] = None
+    quantize: Annotated[Literal["q8", "q4"] | None, Option(help="Quantise the weights.")] = None
+    device: Annotated[str, Option(help="Where workers run: see `lumora devices`.")] = "cpu"
+    threads: Annotated[int | None, Option(min=1, help="CPU threads for each worker.")] = None
+    search: Annotated[
+        float | None, Option(metavar="SECONDS", help="Autotuning budget. 0 turns tuning off.")
+    ] = None
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run workers on Ray.")] = None
+    max_replicas: Annotated[int, Option(min=1, help="With --ray: replicas for each model.")] = 8
+    replica_requests: Annotated[
+        int, Option(min=1, help="With --ray: the autoscaler's target of requests per replica.")
+    ] = 16
 
     def __post_init__(self) -> None:
         numbers = {"price": self.price, "keep-alive": self.keep_alive, "deadline": self.deadline}
         for flag, value in {**numbers, "search": self.search or 0}.items():
             if not 0 <= value < math.inf:
                 raise LumoraError(f"--{flag} must be a number, 0 or more, not {value}")
+        if self.ray is not None and (self.ray.strip() in ("", "local") or "://" in self.ray):
+            raise LumoraError("--ray takes a running cluster, as HOST:PORT or auto")
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin.rstrip("/") for origin in self.allow_origin or []]
 
 
-def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise LumoraError(
-            f"{name[:80]!r} cannot name a deployment: use up to 64 letters, digits, '.', '_' "
-            "and '-', and begin with a letter or a digit"
-        )
-    return name
+def parse_size(flag: str, text: str) -> int:
+    """The number of bytes in a size such as `512MiB` or `8GB`."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())
+    if not match:
+        raise LumoraError(f"{flag} must be a size such as 512MiB or 8GB, not {text!r}")
+    number, prefix, is_binary = match.groups()
+    exponent = ["", "k", "m", "g", "t"].index(prefix)
+    return int(float(number) * (1024 if is_binary else 1000) ** exponent)

@@ -1,69 +1,75 @@
-"""Searching for faster kernels while nobody is calling."""
+"""Autotunes deployments in the background, while the server has no requests.
+
+A request would disturb the measurements, so it cancels the search. The next search resumes from
+the tuning records.
+"""
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lumora.errors import LumoraError
-from lumora.serve.catalog import Version
-from lumora.serve.deployments import Deployment, Deployments
+from lumora.serve.catalog import StoredVersion
+from lumora.serve.manager import DeploymentManager
+from lumora.serve.settings import Settings
 
 _log = logging.getLogger("lumora.serve")
-QUIET_SECONDS = 2.0
+_QUIET_SECONDS = 2.0  # A shorter gap between requests is not worth starting a worker for.
+_POLL_SECONDS = 0.25
 
 
-class Tuning:
-    """A request ends the search, whose timings it would spoil. The next goes on from there."""
-
-    def __init__(self, deployments: Deployments, is_on: bool) -> None:
-        self._deployments, self._is_on = deployments, is_on
-        self._active, self._quiet_since = 0, time.monotonic()
-        self._failed: set[Path] = set()
-        self._search: tuple[Version, asyncio.Task[None]] | None = None
+class BackgroundTuner:
+    def __init__(self, deployments: DeploymentManager, settings: Settings) -> None:
+        self._deployments = deployments
+        search = os.environ.get("LUMORA_SEARCH", "") if settings.search is None else settings.search
+        # With Ray, timings on this machine would say nothing about the replicas.
+        self._is_enabled = not settings.ray and str(search).strip() not in ("0", "0.0")
+        self._pauses, self._quiet_since = 0, time.monotonic()
+        self._failed_folders: set[Path] = set()
+        self._searches: dict[Path, asyncio.Task[None]] = {}  # At most one, by its version's folder.
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._active += 1
-        if self._search:
-            self._search[1].cancel()
+        self._pauses += 1
+        for search in self._searches.values():
+            search.cancel()
         try:
             yield
         finally:
-            self._active, self._quiet_since = self._active - 1, time.monotonic()
+            self._pauses -= 1
+            self._quiet_since = time.monotonic()
 
-    def state(self, deployment: Deployment) -> str:
-        version = deployment.version
+    def state(self, version: StoredVersion | None) -> str:
         if version and version.is_tuned:
             return "done"
-        if not (version and self._is_on):
+        if not (version and self._is_enabled):
             return "off"
-        if version.folder in self._failed:
+        if version.folder in self._failed_folders:
             return "failed"
-        return "running" if self._search and self._search[0] == version else "waiting"
+        return "running" if version.folder in self._searches else "waiting"
 
     async def run(self) -> None:
-        while self._is_on:
-            await asyncio.sleep(0.25)
-            if not self._active and time.monotonic() - self._quiet_since > QUIET_SECONDS:
-                waiting = (x for x in self._deployments.by_name.values() if x.version)
-                found = next((x for x in waiting if self.state(x) == "waiting"), None)
-                if found and found.version:
-                    await self._tune(found.version)
+        while self._is_enabled:
+            await asyncio.sleep(_POLL_SECONDS)
+            if not self._pauses and time.monotonic() - self._quiet_since > _QUIET_SECONDS:
+                live = [deployment.stored for deployment in self._deployments.by_name.values()]
+                if waiting := [v for v in live if v and self.state(v) == "waiting"]:
+                    await self._tune(waiting[0])
 
-    async def _tune(self, version: Version) -> None:
-        search = asyncio.create_task(self._deployments.search(version))
-        self._search = version, search
+    async def _tune(self, version: StoredVersion) -> None:
+        search = asyncio.create_task(self._deployments.autotune(version))
+        self._searches[version.folder] = search
         try:
             await asyncio.wait([search])
             if not search.cancelled():
                 search.result()
-                await self._deployments.use_tuned(version)
+                await self._deployments.switch_to_tuned(version)
         except (LumoraError, OSError) as error:
-            _log.warning(f"{version.name} stays as it is, since tuning failed: {error}")
-            self._failed.add(version.folder)
+            _log.warning(f"{version.name} keeps its untuned kernels, since tuning failed: {error}")
+            self._failed_folders.add(version.folder)
         finally:
-            search.cancel()
-            self._search = None
+            self._searches.pop(version.folder).cancel()

@@ -1,1 +1,1 @@
-"""Workers on a Ray cluster. The server stays the only door, with its keys, queues and metering."""
+"""Runs workers on a Ray cluster. Requests still pass the server's keys, queues and metering."""

@@ -17,7 +17,7 @@ export class ServiceError extends Error {
 
 export const currentKey = () => sessionStorage.getItem(KEY_ITEM);
 export const hasKey = () => currentKey() !== null;
-export const keepKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const storeKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
 export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
 
 function authorization() {
@@ -32,7 +32,7 @@ export function changePath({ name, revision = "none" }, action = "") {
   return `api/deployments/${encodeURIComponent(name)}${action}?if_revision=${revision}`;
 }
 
-function result(status, text) {
+function parseBody(status, text) {
   if (status === 204) return null;
   let body;
   try {
@@ -58,7 +58,7 @@ export async function request(method, path) {
     throw new ServiceError(0, NO_ANSWER);
   }
   clockOffset = Date.parse(response.headers.get("Date")) - Date.now() || 0;
-  return result(response.status, text);
+  return parseBody(response.status, text);
 }
 
 /** Posts `body`, and yields the data of each server-sent event of the answer. */
@@ -70,15 +70,15 @@ export async function* stream(path, body, signal) {
   const headers = { ...authorization(), "Content-Type": "application/json" };
   const options = { method: "POST", headers, body: JSON.stringify(body), signal };
   const response = await fetch(path, options).catch(failWith(NO_ANSWER));
-  if (!response.ok) result(response.status, await response.text().catch(failWith(NO_ANSWER)));
+  if (!response.ok) parseBody(response.status, await response.text().catch(failWith(NO_ANSWER)));
 
   const brokeOff = failWith("The answer broke off: the service stopped answering.");
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = ""; ; ) {
+  for (let partial = ""; ; ) {
     const { done, value } = await reader.read().catch(brokeOff);
     if (done) brokeOff();
-    const events = (held + value).split("\n\n");
-    held = events.pop();
+    const events = (partial + value).split("\n\n");
+    partial = events.pop();
     for (const data of events.map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
@@ -103,5 +103,5 @@ export async function upload(deployment, file, onProgress, signal) {
   if (transfer.status === 0) {
     throw new ServiceError(0, "The upload broke off. Check the file and the service.");
   }
-  return result(transfer.status, transfer.responseText);
+  return parseBody(transfer.status, transfer.responseText);
 }

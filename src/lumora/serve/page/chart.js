@@ -11,18 +11,18 @@ const LABEL_WIDTH = 72;
 
 export const swatch = (colour) => html("span", { class: `swatch colour-${colour}` });
 
-/** Round values from 0 to at least `most`, in up to four steps. */
-function ticks(most, whole) {
-  const rough = Math.max(most / 4, whole ? 1 : 0);
+/** Round values from 0 to at least `maximum`, in up to four steps. */
+function ticks(maximum, whole) {
+  const rough = Math.max(maximum / 4, whole ? 1 : 0);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
+  return Array.from({ length: Math.ceil(maximum / step) + 1 }, (_, index) => index * step);
 }
 
-function picture({ series, labels, labelEvery, whole }, width) {
+function chartSvg({ series, labels, labelEvery, whole }, width) {
   const sums = labels.map((_, bar) => series.reduce((sum, { values }) => sum + values[bar], 0));
-  const most = Math.max(...sums);
-  const levels = most > 0 ? ticks(most, whole) : [0];
+  const maximum = Math.max(...sums);
+  const levels = maximum > 0 ? ticks(maximum, whole) : [0];
   const longest = Math.max(...levels.map((level) => format.compact(level).length));
   const left = 10 + CHARACTER_WIDTH * longest;
   const slot = (width - left) / labels.length;
@@ -58,7 +58,7 @@ function picture({ series, labels, labelEvery, whole }, width) {
   });
 
   const middle = { x: width / 2, y: BASE / 2, "text-anchor": "middle", class: "nothing" };
-  const nothing = most > 0 ? [] : [svg("text", middle, "None in this period")];
+  const nothing = maximum > 0 ? [] : [svg("text", middle, "None in this period")];
   const frame = { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, "aria-hidden": true };
   return svg("svg", frame, ...grid, ...times, ...bars, ...nothing);
 }
@@ -85,7 +85,7 @@ export function barChart(frame, caption) {
 
   function draw() {
     if (!data || !frame.clientWidth) return;
-    frame.replaceChildren(picture(data, frame.clientWidth));
+    frame.replaceChildren(chartSvg(data, frame.clientWidth));
     pick(picked);
   }
 

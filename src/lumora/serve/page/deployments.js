@@ -7,13 +7,13 @@ import * as format from "./format.js";
 import { clearNotice, reportError, reportSuccess } from "./notices.js";
 
 const TUNING = {
-  waiting: "waits to be tuned",
+  waiting: "waiting to be tuned",
   running: "being tuned",
   done: "tuned",
   failed: "tuning failed",
 };
 
-// Each change describes the deployment as the user saw it, and applies only while it is still so.
+// Each change describes the deployment as the user saw it, and applies only if it is unchanged.
 
 function rollBack(deployment) {
   const { name, version, previous_version: previous } = deployment;
@@ -129,7 +129,7 @@ export function deploymentsPanel(refresh) {
 
   const named = (deployments, name) => deployments.find((each) => each.name === name);
 
-  async function carryOut(change, name) {
+  async function applyChange(change, name) {
     const row = rows.get(name);
     if (row.ariaBusy === "true") return;
     clearNotice();
@@ -160,9 +160,9 @@ export function deploymentsPanel(refresh) {
     row.querySelector(".delete").ariaLabel = `Delete ${name}`;
     row.addEventListener("click", ({ target }) => {
       const deployment = named(shown, name);
-      if (target.matches(".roll-back")) carryOut(rollBack(deployment), name);
-      if (target.matches(".activate")) carryOut(activate(deployment, target.value), name);
-      if (target.matches(".delete")) carryOut(remove(deployment), name);
+      if (target.matches(".roll-back")) applyChange(rollBack(deployment), name);
+      if (target.matches(".activate")) applyChange(activate(deployment, target.value), name);
+      if (target.matches(".delete")) applyChange(remove(deployment), name);
       if (target.matches(".new-version")) {
         byId("upload").dispatchEvent(new CustomEvent("new-version", { detail: name }));
       }

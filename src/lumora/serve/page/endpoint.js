@@ -2,7 +2,7 @@
 
 import { html, setText } from "./dom.js";
 
-const MOST_LISTED_VALUES = 64;
+const MAX_LISTED_VALUES = 64;
 const COPIED_MS = 1500;
 
 // Input names come from the uploaded file, so they must reach the shell as text too.
@@ -39,7 +39,7 @@ function tensorCommand(deployment, url, keyless) {
   const inputs = deployment.inputs.map(({ name, datatype, shape }) => {
     return { name, datatype, shape: shape.map((length) => (length < 0 ? 1 : length)) };
   });
-  const listed = inputs.every((input) => size(input.shape) <= MOST_LISTED_VALUES);
+  const listed = inputs.every((input) => size(input.shape) <= MAX_LISTED_VALUES);
   for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(one(input));
   if (listed) return curl(url, quoted(JSON.stringify({ inputs })), keyless);
   const fill = `python3 -c ${quoted(FILL)} \\\n  ${quoted(JSON.stringify(inputs))}`;

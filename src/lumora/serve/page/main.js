@@ -16,27 +16,27 @@ const panels = [noticesPanel, deploymentsPanel, chatPanel, uploadPanel, usagePan
 });
 let timer;
 let latest = 0;
-// The panels only ever hold one key's chat, usage and uploads. For another, the page loads afresh.
+// The panels only ever hold one key's chat, usage and uploads. For another key, the page reloads.
 let owner = null;
 
 const keyHasChanged = () => owner !== null && owner.key !== api.currentKey();
 
 async function refresh() {
   clearTimeout(timer);
-  const turn = ++latest;
+  const pollNumber = ++latest;
   // This also covers a page that the browser's Back button brings back after a change of key.
   if (keyHasChanged()) hideDashboard();
   try {
     const service = await api.request("GET", "api/service");
     const { deployments } = await api.request("GET", "api/deployments");
-    if (turn !== latest) return;
-    if (owner && (keyHasChanged() || owner.name !== service.key)) return startAfresh();
+    if (pollNumber !== latest) return;
+    if (owner && (keyHasChanged() || owner.name !== service.key)) return reloadPage();
     owner = { key: api.currentKey(), name: service.key };
     show({ service, deployments, isBack: byId("trouble").textContent !== "" });
   } catch (error) {
-    if (turn !== latest) return;
-    if (error.status === 401) return owner ? startAfresh() : askForKey(api.hasKey());
-    showTrouble(`${error.message.replace(/\.$/, "")}. This page keeps trying.`);
+    if (pollNumber !== latest) return;
+    if (error.status === 401) return owner ? reloadPage() : askForKey(api.hasKey());
+    showServiceError(`${error.message.replace(/\.$/, "")}. This page keeps trying.`);
   }
   if (!document.hidden) timer = setTimeout(refresh, POLL_MS);
 }
@@ -48,12 +48,12 @@ function hideDashboard() {
 }
 
 /** Only call this when the service has just answered: the browser's error page never retries. */
-function startAfresh() {
+function reloadPage() {
   hideDashboard();
   location.reload();
 }
 
-function showTrouble(text) {
+function showServiceError(text) {
   setText(byId("trouble"), text);
   byId("dashboard").classList.toggle("stale", text !== "");
 }
@@ -61,7 +61,7 @@ function showTrouble(text) {
 function show(state) {
   const { version, keyless, key } = state.service;
   const signingIn = !byId("sign-in").hidden;
-  showTrouble("");
+  showServiceError("");
   setText(byId("version"), version);
   setText(byId("caller"), keyless ? "No key needed" : `Key: ${key}`);
   byId("forget-key").hidden = keyless;
@@ -76,7 +76,7 @@ function show(state) {
 
 function askForKey(refused) {
   api.forgetKey();
-  showTrouble("");
+  showServiceError("");
   if (refused) setText(byId("key-error"), "The service does not know this key.");
   byId("sign-in").hidden = false;
   byId("key").focus();
@@ -86,11 +86,11 @@ function askForKey(refused) {
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = byId("key").value.trim();
-  // No header can carry other characters, and the failure would look like a service that is away.
+  // No header can carry other characters, and the failure would look like a service that is down.
   const sendable = /^[ -~]+$/.test(key);
   setText(byId("key-error"), sendable ? "" : "A key has only ASCII letters, digits and signs.");
   if (!sendable) return;
-  api.keepKey(key);
+  api.storeKey(key);
   refresh();
 });
 

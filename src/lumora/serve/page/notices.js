@@ -1,4 +1,4 @@
-// Reports of what the user's last action came to. There is one at a time, and it is always in view.
+// Shows the result of the user's last action. There is one at a time, and it is always in view.
 
 import { byId, setText } from "./dom.js";
 

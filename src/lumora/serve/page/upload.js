@@ -22,7 +22,7 @@ export function uploadPanel(refresh) {
   const chosenName = () => nameField.value.trim();
   const replaced = () => state.deployments.find(({ name }) => name === chosenName());
 
-  const complain = (message) => reportError({ message }, byId("upload-error"));
+  const showError = (message) => reportError({ message }, byId("upload-error"));
 
   function draw() {
     const [file] = picker.files;
@@ -98,7 +98,7 @@ export function uploadPanel(refresh) {
     const [file] = picker.files;
     announce(null);
     clearNotice();
-    if (problem(file)) return complain(problem(file));
+    if (problem(file)) return showError(problem(file));
 
     transfer = new AbortController();
     const onProgress = (sent) => showProgress(sent, file.size);
@@ -132,7 +132,7 @@ export function uploadPanel(refresh) {
     const open = form.offsetParent !== null;
     byId("drop").classList.toggle("over", open && event.type === "dragover");
     if (!open || event.type !== "drop") return;
-    if (event.dataTransfer.files.length !== 1) return complain("Drop one file at a time.");
+    if (event.dataTransfer.files.length !== 1) return showError("Drop one file at a time.");
     picker.files = event.dataTransfer.files;
     fileChosen();
     nameField.focus();

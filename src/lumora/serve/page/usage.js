@@ -102,11 +102,11 @@ export function usagePanel() {
   async function load() {
     const period = PERIODS[chosen("period")];
     const since = (Math.floor(api.now() / period.step) - period.bars + 1) * period.step;
-    const mine = (pending = api.request("GET", `api/usage?since=${since}&step=${period.step}`));
-    const { usage, error } = await mine.catch((error) => ({ error }));
-    if (mine !== pending) return;
+    const request = (pending = api.request("GET", `api/usage?since=${since}&step=${period.step}`));
+    const { usage, error } = await request.catch((error) => ({ error }));
+    if (request !== pending) return;
     pending = null;
-    // The page as a whole says when the service is away.
+    // The page as a whole says when the service is down.
     setText(byId("usage-error"), error?.status ? error.message : "");
     if (error) return;
     loaded = { rows: usage, since, period, at: Date.now() };

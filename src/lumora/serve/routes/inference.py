@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, and the extensions that Triton's client asks for."""
+"""The routes under `/v2`: the Open Inference Protocol, with extensions for Triton's client."""
 
 import re
 from importlib.metadata import version as package_version
@@ -7,80 +7,75 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lumora.serve.refusals import RefusalError
-from lumora.serve.relay import Relay
-from lumora.serve.runner import Runner
+from lumora.serve.deployment import Deployment
+from lumora.serve.errors import ApiError
+from lumora.serve.relay import RelayResponse
 from lumora.serve.service import Service
 
 _PLATFORM = "lumora"
-_INFER = re.compile(r"/v2/models/([^/]+)/infer")
+_INFER_PATH = re.compile(r"/v2/models/([^/]+)/infer")
 
 
-def _relay(service: Service, request: Request, name: str) -> Relay:
-    fields = {
-        "route": "infer",
-        "json_bytes": request.headers.get("inference-header-content-length"),
-        "encoding": request.headers.get("content-encoding"),
-    }
-    return Relay(service, request, name, fields)
+def _relay(service: Service, request: Request, name: str) -> RelayResponse:
+    length = request.headers.get("inference-header-content-length")
+    encoding = request.headers.get("content-encoding")
+    return RelayResponse(service, request, name, route="infer", json_size=length, encoding=encoding)
 
 
-def with_short_cut(app: ASGIApp, service: Service) -> ASGIApp:
-    """The usual call goes round FastAPI's layers, which would be a fifth of the server's work."""
+def with_fast_path(app: ASGIApp, service: Service) -> ASGIApp:
+    """Let inference requests bypass FastAPI, which would be a fifth of the server's work."""
 
-    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        found = scope["method"] == "POST" and _INFER.fullmatch(scope["path"])
-        chosen = _relay(service, Request(scope, receive), found[1]) if found else app
-        await chosen(scope, receive, send)
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        match = scope["method"] == "POST" and _INFER_PATH.fullmatch(scope["path"])
+        target = _relay(service, Request(scope, receive), match[1]) if match else app
+        await target(scope, receive, send)
 
-    return answer
+    return dispatch
 
 
 def router(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v2")
 
-    def runner_of(request: Request) -> Runner:
-        runner = service.deployments[request.path_params["name"]].runner
-        name, live = runner.spec.name, str(runner.spec.version)
+    def requested(request: Request) -> Deployment:
+        deployment = service.deployments[request.path_params["name"]]
+        name, live = deployment.spec.name, str(deployment.spec.version)
         if request.path_params.get("version", live) != live:
-            raise RefusalError(404, f"only the live version of {name} is served, which is {live}")
-        return runner
+            raise ApiError(404, f"only the live version of {name} is served, which is {live}")
+        return deployment
 
     async def infer(request: Request) -> Response:
-        return _relay(service, request, runner_of(request).spec.name)
+        return _relay(service, request, requested(request).spec.name)
 
     async def metadata(request: Request) -> dict[str, Any]:
-        runner = runner_of(request)
-        ports = {side: runner.description[side] for side in ("inputs", "outputs")}
-        versions = [str(runner.spec.version)]
-        return {"name": runner.spec.name, "versions": versions, "platform": _PLATFORM, **ports}
+        deployment = requested(request)
+        tensors = {side: deployment.metadata[side] for side in ("inputs", "outputs")}
+        name, versions = deployment.spec.name, [str(deployment.spec.version)]
+        return {"name": name, "versions": versions, "platform": _PLATFORM, **tensors}
 
     async def ready(request: Request) -> dict[str, Any]:
-        """One with no worker is ready too: a request starts one."""
-        if (runner := runner_of(request)).state == "failed":
-            raise RefusalError(400, str(runner.error))
-        return {"name": runner.spec.name, "ready": True}
+        """A model without a worker is ready too, because a request starts one."""
+        if (deployment := requested(request)).state == "failed":
+            raise ApiError(400, str(deployment.error))
+        return {"name": deployment.spec.name, "ready": True}
 
     async def config(request: Request) -> dict[str, Any]:
-        runner = runner_of(request)
-        ports = {
-            side: [
-                {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]}
-                for x in runner.description[f"{side}s"]
+        deployment = requested(request)
+        # To Triton, a max_batch_size of 0 means that the shapes include any batch axis.
+        result = {"name": deployment.spec.name, "platform": _PLATFORM, "max_batch_size": 0}
+        for side in ("input", "output"):
+            result[side] = [
+                {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"]}
+                for t in deployment.metadata[f"{side}s"]
             ]
-            for side in ("input", "output")
-        }
-        # To Triton, a size of 0 says that the shapes are whole, with any batch axis in them.
-        return {"name": runner.spec.name, "platform": _PLATFORM, "max_batch_size": 0, **ports}
+        return result
 
-    for model in ("/models/{name}", "/models/{name}/versions/{version}"):
-        # Each handler reads these from the request, so FastAPI cannot describe them itself.
-        names = [x.strip("{}") for x in model.split("/") if x.startswith("{")]
-        path = {"in": "path", "required": True, "schema": {"type": "string"}}
-        described = {"parameters": [path | {"name": name} for name in names]}
-        routes.post(f"{model}/infer", openapi_extra=described)(infer)
-        for end, handler in ("", metadata), ("/ready", ready), ("/config", config):
-            routes.get(model + end, openapi_extra=described)(handler)
+    for prefix in ("/models/{name}", "/models/{name}/versions/{version}"):
+        # The handlers take their path parameters from the request, so FastAPI cannot list them.
+        parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
+        extra = {"parameters": [parameter | {"name": n} for n in re.findall(r"{(\w+)}", prefix)]}
+        routes.post(f"{prefix}/infer", openapi_extra=extra)(infer)
+        for suffix, handler in ("", metadata), ("/ready", ready), ("/config", config):
+            routes.get(prefix + suffix, openapi_extra=extra)(handler)
 
     @routes.get("")
     async def server() -> dict[str, Any]:
@@ -97,11 +92,10 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/repository/index")
     async def index() -> list[dict[str, str]]:
-        runners = [x.runner for x in service.deployments.by_name.values()]
         return [
-            {"name": x.spec.name, "version": str(x.spec.version)}
-            | {"state": "UNAVAILABLE" if x.error else "READY", "reason": x.error or ""}
-            for x in runners
+            {"name": name, "version": str(model.spec.version)}
+            | {"state": "UNAVAILABLE" if model.error else "READY", "reason": model.error or ""}
+            for name, model in service.deployments.by_name.items()
         ]
 
     return routes

@@ -1,4 +1,4 @@
-"""OpenAI's API. The server finds the model that a request names, and a worker does the rest."""
+"""The routes under `/v1`: the OpenAI API. They only find the model, and a worker does the rest."""
 
 from functools import partial
 from typing import Any
@@ -6,61 +6,58 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from lumora.serve.deployments import Deployment
+from lumora.serve.errors import ApiError
 from lumora.serve.parsing import parse
-from lumora.serve.refusals import RefusalError
-from lumora.serve.relay import Relay
+from lumora.serve.relay import RelayResponse
 from lumora.serve.service import Service
 
-ROUTES = ("chat/completions", "completions", "embeddings", "responses")
+_ROUTES = ("chat/completions", "completions", "embeddings", "responses")
 
 
-class _Named(BaseModel):
+class _ModelField(BaseModel):
     model: str | None = None
 
 
 def router(service: Service) -> APIRouter:
     routes, deployments = APIRouter(prefix="/v1"), service.deployments
 
-    def answering(*wanted: str) -> list[str]:
-        found = deployments.by_name.items()
-        return [name for name, x in found if {*wanted} & {*x.runner.description["routes"]}]
+    def models_for(*wanted: str) -> list[str]:
+        """The names of the models that serve any of these routes."""
+        models = deployments.by_name.items()
+        return [name for name, model in models if set(wanted) & set(model.metadata["routes"])]
 
-    def named(route: str, body: bytes) -> str:
-        """A Hub name may come without its owner, and the only model that could answer unnamed."""
-        name, able = parse(_Named, body).model, answering(route)
+    def resolve_model(route: str, body: bytes) -> str:
+        """`model` may omit a Hub name's owner, or be absent if only one model serves the route."""
+        name, candidates = parse(_ModelField, body).model or "", models_for(route)
         if name not in deployments.by_name:
-            alike = [x for x in able if not name or x.rpartition("/")[2] == name]
-            if not name and len(alike) != 1:
-                message = f"model must name one of those for /v1/{route}: {able[:10]}"
-                raise RefusalError(400, message, param="model")
-            name = alike[0] if len(alike) == 1 else name
-        if (found := deployments[str(name)].runner).spec.name not in able:
-            kind = found.description["kind"]
+            matches = [full for full in candidates if not name or full.rpartition("/")[2] == name]
+            if len(matches) == 1:
+                return matches[0]
+            if not name:
+                message = f"model must name one of the models for /v1/{route}: {candidates[:10]}"
+                raise ApiError(400, message, param="model")
+        if name not in candidates:
+            kind = deployments[name].metadata["kind"]
             message = f"{name} is of the kind {kind!r}, and does not answer /v1/{route}"
-            raise RefusalError(400, f"{message}. These do: {able[:10]}", param="model")
-        return found.spec.name
+            raise ApiError(400, f"{message}. These do: {candidates[:10]}", param="model")
+        return name
 
-    def add(route: str) -> None:
+    def add_route(route: str) -> None:
         @routes.post(f"/{route}")
         async def answer(request: Request) -> Response:
-            return Relay(service, request, partial(named, route), {"route": route})
+            return RelayResponse(service, request, partial(resolve_model, route), route=route)
 
-    for route in ROUTES:
-        add(route)
+    for route in _ROUTES:
+        add_route(route)
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [_shown(deployments[x]) for x in answering(*ROUTES)]}
+        return {"object": "list", "data": [await model(name) for name in models_for(*_ROUTES)]}
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        return _shown(deployments[name])
+        stored, metadata = deployments[name].stored, deployments[name].metadata
+        result = {"id": name, "object": "model", "created": int(stored.created) if stored else 0}
+        return result | {"owned_by": "lumora", "max_model_len": metadata.get("context")}
 
     return routes
-
-
-def _shown(deployment: Deployment) -> dict[str, Any]:
-    runner, created = deployment.runner, deployment.version.created if deployment.version else 0
-    shown = {"id": runner.spec.name, "object": "model", "created": int(created)}
-    return shown | {"owned_by": "lumora", "max_model_len": runner.description.get("context")}

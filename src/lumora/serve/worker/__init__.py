@@ -1,1 +1,1 @@
-"""What runs inside a worker's process. Only here are files opened and request bodies read."""
+"""The code that runs inside a worker process. Only workers load models and decode requests."""

@@ -1,82 +1,77 @@
-"""From what a worker is told to load, to what serves it."""
+"""Loads a worker's model, and creates a request handler for each API that the model serves.
+
+It also reports the model's metadata, which the server stores with each version:
+
+- `kind` and `routes`: what the model is, and which routes it serves.
+- `memory`: the bytes that a worker is expected to need.
+- `inputs`, `outputs`, `batch` and `batch_refusal`: a function's tensors, its batch dimension, or
+  the reason why it cannot be batched.
+- `context` and `at_once`: the context length, and how many sequences one step can decode.
+"""
 
 from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.formats import Archive
-from lumora.serve.interface import Spec
-from lumora.serve.settings import MIB
-from lumora.serve.worker.jobs import Handler, Job
+from lumora.serve.limits import MIB
+from lumora.serve.protocol import WorkerSpec
+from lumora.serve.worker.handler import RequestHandler
 
-# The interpreter and its modules, with room for a few requests.
-_BASE_BYTES = 96 * MIB
+_BASE_BYTES = 96 * MIB  # The interpreter and its modules, with room for a few requests.
 
 
-class Handlers:
-    """A model may answer more than one protocol. Each request goes to the one with its route."""
+def load_handlers(spec: WorkerSpec) -> tuple[list[RequestHandler], dict[str, Any]]:
+    """An exported encoder gets two handlers: one for tensors, and one for `/v1/embeddings`."""
+    archive, handlers = Archive(spec.source) if spec.is_exported else None, []
+    options: dict[str, Any] = {
+        "device": spec.device,
+        "threads": spec.threads,
+        "search": spec.search,
+    }
+    if archive and archive.kind != "language":
+        handlers.append(_tensor_handler(archive, spec, options))
+    if not archive or archive.kind in ("language", "encoder"):
+        handlers.append(_openai_handler(archive, spec, options))
+    metadata: dict[str, Any] = {"at_once": 0, "batch": None, "inputs": [], "outputs": []}
+    for handler in handlers:
+        metadata |= handler.metadata
+    metadata["routes"] = [route for handler in handlers for route in handler.metadata["routes"]]
+    metadata["memory"] = _BASE_BYTES + sum(handler.metadata["memory"] for handler in handlers)
+    return handlers, metadata
 
-    def __init__(self, spec: Spec) -> None:
-        self._handlers: list[Handler] = []
-        self.description: dict[str, Any] = {"routes": [], "memory": _BASE_BYTES, "at_once": 0}
-        self.description |= {"batch": None, "inputs": [], "outputs": []}
-        archive = Archive(spec.source) if spec.is_file else None
-        if archive and archive.kind != "language":
-            self._add_function(archive, spec)
-        if not archive or archive.kind in ("language", "encoder"):
-            self._add_library_model(archive, spec)
 
-    def submit(self, job: Job) -> None:
-        for handler in self._handlers:
-            if job.fields["route"] in handler.description["routes"]:
-                return handler.submit(job)
+def _tensor_handler(archive: Archive, spec: WorkerSpec, options: dict[str, Any]) -> RequestHandler:
+    from lumora.serve.worker.batching import DynamicBatcher
+
+    function = archive.function(**options)
+    if function.is_stateful:
         raise LumoraError(
-            "this model takes text, not tensors: call it through OpenAI's API, at /v1"
+            "this function changes an lm.State, which clients would share and an idle worker "
+            "would lose: take the state as an input, and return it"
         )
+    scratch = sum(function.compiled.report(*sample).scratch_bytes for sample in function.samples())
+    handler = DynamicBatcher(function, spec)
+    handler.metadata |= {"kind": archive.kind, "memory": archive.weight_bytes + scratch}
+    return handler
 
-    def patience(self) -> float | None:
-        return min((x for h in self._handlers if (x := h.patience()) is not None), default=None)
 
-    def step(self) -> None:
-        for handler in self._handlers:
-            if handler.patience() is not None:
-                handler.step()
+def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> RequestHandler:
+    # These imports are slow, and a worker that serves a function does not need them.
+    from lumora import models
+    from lumora.serve.worker.openai.embeddings import EmbeddingHandler
+    from lumora.serve.worker.openai.generation import GenerationHandler
 
-    def _add(self, handler: Handler, kind: str, memory: int) -> None:
-        self._handlers.append(handler)
-        sums = {"routes": handler.description["routes"], "memory": memory}
-        totals = {name: self.description[name] + x for name, x in sums.items()}
-        self.description |= handler.description | totals | {"kind": kind}
-
-    def _add_function(self, archive: Archive, spec: Spec) -> None:
-        from lumora.serve.worker.batching import Batcher
-
-        function = archive.function(device=spec.device, threads=spec.threads, search=spec.search)
-        if function.is_stateful:
-            raise LumoraError(
-                "this function changes an lm.State, which callers would share and an idle worker "
-                "would lose: take that as an input, and return it"
-            )
-        scratch = sum(function.compiled.report(*x).scratch_bytes for x in function.samples())
-        self._add(Batcher(function, spec), archive.kind, archive.weight_bytes + scratch)
-
-    def _add_library_model(self, archive: Archive | None, spec: Spec) -> None:
-        # A function's worker starts without these.
-        from lumora import models
-        from lumora.models import kinds
-        from lumora.models.checkpoints.packed import PackedSource
-        from lumora.serve.worker.openai.embeddings import Embedding
-        from lumora.serve.worker.openai.generation import Generation
-
-        machine: dict[str, Any] = dict(device=spec.device, threads=spec.threads, search=spec.search)
-        source = PackedSource(archive) if archive else spec.source
-        try:
-            model = models.load_language_model(source, **machine, **spec.options)
-        except kinds.WrongKindError as error:
-            if error.kind is not kinds.ENCODER:
-                remedy = "serve the file that `lumora export` makes of it"
-                raise LumoraError(f"{spec.source} is {error.kind.noun}: {remedy}") from error
-            encoder = models.Encoder(error.source, **machine)
-            return self._add(Embedding(encoder, spec.name), "encoder", encoder.memory_bytes)
-        if spec.is_rehearsal:
-            model.engine.prepare()
-        self._add(Generation(model, spec.name), "language", _BASE_BYTES + model.memory_bytes)
+    source = archive or spec.source
+    kind = models.kind_of(source)
+    if kind.name == "encoder":
+        return EmbeddingHandler(models.load_encoder(source, **options), spec.name)
+    if kind.name != "language":
+        remedy = "serve the file that `lumora export` makes of it"
+        raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")
+    model = models.load_language_model(source, **options, **spec.model_options)
+    if spec.precompile:
+        model.engine.prepare()
+    handler = GenerationHandler(model, spec.name)
+    # This worker also imports the model library and llguidance, so it gets a second allowance.
+    handler.metadata["memory"] = _BASE_BYTES + model.memory_bytes
+    return handler

@@ -1,1 +1,7 @@
-"""OpenAI's API: from a request to a prompt, and from tokens to an answer in the request's shape."""
+"""The OpenAI API inside a worker.
+
+A request is validated (`requests`) and turned into token ids (`conversation`, `prompts`).
+`generation` then steps the engine. For each choice (`choices`) it samples a token (`sampling`,
+`grammars`), splits the text into reasoning, content and tool calls (`output_parser`), and formats
+the result (`writers`, `responses`).
+"""

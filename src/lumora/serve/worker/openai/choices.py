@@ -1,127 +1,112 @@
-"""One of a request's answers, as it is made token by token."""
+"""Generates one choice of a request, token by token, until it finishes."""
 
-import secrets
-import string
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from lumora.models import Sequence
-from lumora.models.text.streaming import Characters
-from lumora.serve.worker.openai.call_parser import Piece
-from lumora.serve.worker.openai.choosing import Picker, log_probabilities
-from lumora.serve.worker.openai.reading import Reader
-from lumora.serve.worker.openai.requests import Sampling
-from lumora.serve.worker.openai.vocabulary import Vocabulary
+from lumora.models import Characters
+from lumora.serve.worker.openai.grammars import GrammarState
+from lumora.serve.worker.openai.output_parser import OutputParser
+from lumora.serve.worker.openai.prompts import PreparedPrompt
+from lumora.serve.worker.openai.requests import GenerationRequest
+from lumora.serve.worker.openai.sampling import ChoiceSampler, logprobs
+from lumora.serve.worker.openai.tool_parser import TextDelta
+from lumora.serve.worker.openai.vocabulary import ModelVocabulary
 
-if TYPE_CHECKING:
-    from lumora.serve.worker.openai.grammars import Calls, Constraint
+_DETOKENIZER_CONTEXT = 8  # How a token is spelled can depend on the few tokens before it.
 
 
-def new_id(prefix: str) -> str:
-    return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(24))
+class ChoiceOutput(NamedTuple):
+    """What one choice has produced since its last output, with a logprobs entry for each token."""
+
+    deltas: list[TextDelta]
+    logprobs: list[dict[str, Any]]
+    finish_reason: str | None = None
 
 
-@dataclass
-class Task:
-    """A prompt, and how to read and hold its answers.
+class ChoiceState:
+    """One of the `n` choices for a prompt. It owns one sequence in the engine.
 
-    `whole` holds all that follows any reasoning. `calls` hold from where one begins.
+    `owner` identifies the API key, which keeps each key's prefix cache apart from the others.
     """
 
-    ids: list[int]
-    images: list[Any] = field(default_factory=list)
-    top_logprobs: int | None = None
-    is_chat: bool = False
-    is_reasoning: bool = False
-    whole: "Constraint | None" = None
-    calls: "Calls | None" = None
-
-
-class Progress(NamedTuple):
-    """What is new, with an entry of log-probabilities for each of its tokens."""
-
-    pieces: list[Piece]
-    entries: list[dict[str, Any]]
-
-
-class Choice:
     def __init__(
         self,
-        task: Task,
-        wanted: Sampling,
-        vocabulary: Vocabulary,
-        number: int,
-        start: Callable[[], Sequence],
+        prompt: PreparedPrompt,
+        params: GenerationRequest,
+        vocabulary: ModelVocabulary,
+        index: int,
+        owner: int,
     ) -> None:
-        self._task, self._vocabulary, model = task, vocabulary, vocabulary.model
-        self._picker = Picker(wanted, task.ids, model, number)
-        self._ends = frozenset() if wanted.ignore_eos and not task.whole else model.eos_ids
-        self._characters = Characters(vocabulary.decode, () if task.is_chat else task.ids[-8:])
-        stops = [wanted.stop] if isinstance(wanted.stop, str) else wanted.stop
-        self._reader = Reader(
-            [] if task.whole else [x for x in stops if x],  # A stop would leave broken JSON.
-            may_reason=task.is_chat,
-            is_reasoning=task.is_reasoning,
-            calls=task.calls,
-            calls_come_first=bool(task.whole),
-            hold_to_calls=self._hold_to_calls,
+        self._prompt, self._vocabulary, model = prompt, vocabulary, vocabulary.model
+        self._sampler = ChoiceSampler(params, prompt.ids, model, index)
+        self._ignore_eos = params.ignore_eos and not prompt.grammar
+        context = () if prompt.is_chat else prompt.ids[-_DETOKENIZER_CONTEXT:]
+        self._detokenizer = Characters(vocabulary.decode, context)
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._parser = OutputParser(
+            [] if prompt.grammar else list(filter(None, stops)),  # A stop would break the JSON.
+            prompt.tools,
+            self._enforce_tool_grammar,
+            may_reason=prompt.is_chat,
+            starts_in_reasoning=prompt.starts_in_reasoning,
+            is_constrained=bool(prompt.grammar),
         )
-        self._constraint: Constraint | None = None
-        self._entries: list[dict[str, Any]] = []
-        self.sequence = start()
-        self.prompt_tokens, self.tokens, self.reasoning_tokens = len(self.sequence), 0, 0
+        self._grammar: GrammarState | None = None
+        self._held_logprobs: list[dict[str, Any]] = []
+        self.sequence = model.sequence(prompt.ids, images=prompt.images, owner=owner)
+        self.prompt_tokens, self.output_tokens, self.reasoning_tokens = len(self.sequence), 0, 0
         room = model.context - self.prompt_tokens + 1  # The last token is never fed back.
-        self._most = min([room, *wanted.token_limits()])
-        self.finish_reason: str | None = None
+        self._max_tokens = min([room, *params.token_limits()])
+        self.is_finished = False
 
-    def advance(self) -> Progress:
-        """Choose the next token from the sequence's logits."""
-        if not self._most:
+    def advance(self) -> ChoiceOutput:
+        """Sample the next token from the logits that the engine has just computed."""
+        if not self._max_tokens:
             return self._finish("length", [])
-        task, reader, logits = self._task, self._reader, self.sequence.logits
-        if task.whole and not (self._constraint or reader.is_reasoning):
-            self._constraint = task.whole.copy()
-        token = self._picker(logits, self._constraint.masked if self._constraint else None)
-        self.tokens += 1
-        if token in (self._vocabulary.model.eos_ids if self._constraint else self._ends):
+        prompt, parser, logits = self._prompt, self._parser, self.sequence.logits
+        was_reasoning = parser.is_reasoning
+        if prompt.grammar and not (self._grammar or was_reasoning):
+            self._grammar = prompt.grammar.copy()
+        token = self._sampler.sample(logits, self._grammar)
+        self.output_tokens += 1
+        if token in self._vocabulary.model.eos_ids and (self._grammar or not self._ignore_eos):
             return self._finish("stop", [])
-        if self._constraint:
-            self._constraint.take(token)
-        was_reasoning, pieces = reader.is_reasoning, reader.add(self._characters.add(token))
-        if was_reasoning or reader.is_reasoning:
+        if self._grammar:
+            self._grammar.advance(token)
+        deltas = parser.feed(self._detokenizer.add(token))
+        if was_reasoning or parser.is_reasoning:
             self.reasoning_tokens += 1
-        elif task.top_logprobs is not None:
-            found = log_probabilities(logits, token, task.top_logprobs)
-            own, *top = (self._vocabulary.entry(*x) for x in found)
-            self._entries.append(own | {"top_logprobs": top})
-        if reader.is_stopped:
-            return self._finish("stop", pieces)
-        if self.tokens == self._most:
-            return self._finish("length", pieces)
+        elif prompt.top_logprobs is not None:
+            pairs = logprobs(logits, token, prompt.top_logprobs)
+            entry, *top = (self._vocabulary.logprob_entry(*pair) for pair in pairs)
+            self._held_logprobs.append(entry | {"top_logprobs": top})
+        if parser.hit_stop_string:
+            return self._finish("stop", deltas)
+        if self.output_tokens == self._max_tokens:
+            return self._finish("length", deltas)
         self.sequence.append(token)
-        return self._progress(pieces)
+        return self._output(deltas)
 
-    def _progress(self, pieces: list[Piece]) -> Progress:
-        """Entries wait with their text, so that those of a stop string are never sent."""
-        if not pieces:
-            return Progress([], [])
-        entries, self._entries = self._entries, []
-        return Progress(pieces, entries)
+    def _output(self, deltas: list[TextDelta], finish_reason: str | None = None) -> ChoiceOutput:
+        """Logprobs are held back with their text, so that those of a stop string are never sent."""
+        if not deltas:
+            return ChoiceOutput([], [], finish_reason)
+        entries, self._held_logprobs = self._held_logprobs, []
+        return ChoiceOutput(deltas, entries, finish_reason)
 
-    def _finish(self, reason: str, pieces: list[Piece]) -> Progress:
+    def _finish(self, reason: str, deltas: list[TextDelta]) -> ChoiceOutput:
         self.sequence.close()
-        reader = self._reader
-        if not reader.is_stopped:
-            last = reader.add(self._characters.flush())
-            pieces = [*pieces, *last, *reader.end(is_cut=reason == "length")]
-        if reader.is_stopped:
-            self.finish_reason = "stop"
-            return self._progress(pieces)
-        self.finish_reason = "tool_calls" if reason == "stop" and reader.has_calls else reason
-        return Progress(pieces, self._entries)
+        self.is_finished, parser = True, self._parser
+        if not parser.hit_stop_string:
+            deltas += parser.feed(self._detokenizer.flush())
+            deltas += parser.finish(is_truncated=reason == "length")
+        if parser.hit_stop_string:  # The flushed text may have completed one.
+            return self._output(deltas, "stop")
+        if reason == "stop" and parser.has_calls:
+            reason = "tool_calls"
+        return ChoiceOutput(deltas, self._held_logprobs, reason)
 
-    def _hold_to_calls(self, text: str) -> bool:
-        held = self._task.calls.constraint.after(text) if self._task.calls else None
-        self._constraint = held or self._constraint
-        return held is not None
+    def _enforce_tool_grammar(self, text: str) -> bool:
+        """Constrain the rest of the answer to tool calls, if `text` is a valid start of some."""
+        grammar = self._prompt.tools.start.after(text) if self._prompt.tools else None
+        self._grammar = grammar or self._grammar
+        return grammar is not None

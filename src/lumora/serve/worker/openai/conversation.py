@@ -1,24 +1,30 @@
-"""From a chat's messages to what the model's template reads."""
+"""Converts a chat request's messages, tools and images to the inputs of a chat template."""
 
 import base64
 import json
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.models.pictures.images import read_image
-from lumora.models.text.marks import marked
+from lumora.models import marked, read_image
+from lumora.serve.errors import ApiError
 from lumora.serve.parsing import read_json
-from lumora.serve.refusals import RefusalError
-from lumora.serve.worker.openai.calls import Dialect
-from lumora.serve.worker.openai.requests import Chat, Message, Part, ToolCall, not_implemented
+from lumora.serve.worker.openai.requests import (
+    ChatMessage,
+    ChatRequest,
+    ContentPart,
+    ToolCall,
+    not_implemented,
+)
+from lumora.serve.worker.openai.tool_formats import ToolCallFormat
 
-MOST_IMAGES = 16
+_Json = dict[str, Any]
+_MAX_IMAGES = 16
 # These tags stand in for a template's, so they are control tokens if the vocabulary has them.
 _CALL, _END_CALL = marked("<tool_call>"), marked("</tool_call>")
 _RESULT, _END_RESULT = marked("<tool_response>"), marked("</tool_response>")
-_INSTRUCTION = f"""You can call these functions:
+_TOOLS_INSTRUCTION = f"""You can call these functions:
 {marked("<tools>")}
 {{tools}}
 {marked("</tools>")}
@@ -28,123 +34,102 @@ To call one, answer with:
 {_END_CALL}"""
 
 
-class Conversation(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None
-    images: list[Any]
-
-
-def conversation(chat: Chat, dialect: Dialect, takes_images: bool) -> Conversation:
-    tools = [
-        {
-            "type": "function",
-            "function": x.function.model_dump(exclude={"strict"}, exclude_none=True),
-        }
-        for x in chat.tools
-    ]
-    urls = list[str]()
-    messages = [_message(x, dialect, urls) for x in chat.messages]
+def template_inputs(
+    chat: ChatRequest, call_format: ToolCallFormat, takes_images: bool
+) -> tuple[list[_Json], list[_Json] | None, list[Any]]:
+    """Return the messages, the tools and the decoded images."""
+    exclude = {"function": {"strict"}}
+    tools = [tool.model_dump(exclude=exclude, exclude_none=True) for tool in chat.tools]
+    urls: list[str] = []
+    messages = [_message(message, call_format, urls) for message in chat.messages]
     if urls and not takes_images:
-        raise RefusalError(400, "this model takes only text: leave images out", param="messages")
-    if len(urls) > MOST_IMAGES:
-        raise RefusalError(400, f"a request holds up to {MOST_IMAGES} images", param="messages")
-    if not dialect.is_native:
-        messages, tools = _as_text(messages, tools), []
-    for message in messages:
-        # Some templates for images silently drop content that is not a list of parts.
-        message["content"] = message["content"] if takes_images else _text(message["content"])
-    return Conversation(messages, tools or None, [_image(url) for url in urls])
+        raise ApiError(400, "this model takes only text: leave the images out", param="messages")
+    if len(urls) > _MAX_IMAGES:
+        raise ApiError(400, f"a request may have up to {_MAX_IMAGES} images", param="messages")
+    if not call_format.is_native:
+        messages, tools = _with_tools_as_text(messages, tools), []
+    # Some templates for images silently drop content that is not a list of parts.
+    if not takes_images:
+        for message in messages:
+            message["content"] = "".join(part["text"] for part in message["content"])
+    return messages, tools or None, [_decode_image(url) for url in urls]
 
 
-def _message(given: Message, dialect: Dialect, urls: list[str]) -> dict[str, Any]:
-    if given.content is None and given.role != "assistant":
-        raise RefusalError(400, f"a {given.role} message needs content", param="messages")
-    content = given.content or ""
-    parts = [Part(type="text", text=content)] if isinstance(content, str) else content
-    message: dict[str, Any] = {
-        "role": "system" if given.role == "developer" else given.role,
-        "content": _joined([_part(x, urls) for x in parts]),
-        **given.model_dump(include={"name", "reasoning_content"}, exclude_none=True),
-    }
-    if given.tool_calls:
-        message["tool_calls"] = [_call(x, dialect) for x in given.tool_calls]
-    if given.role == "tool":
-        message["tool_call_id"] = dialect.written_id(given.tool_call_id)
-    return message
+def _message(message: ChatMessage, call_format: ToolCallFormat, urls: list[str]) -> _Json:
+    """Convert a message, with its content as a list of parts. Its images go to `urls`."""
+    if message.content is None and message.role != "assistant":
+        raise ApiError(400, f"a {message.role} message needs content", param="messages")
+    content = message.content or ""
+    parts = [_text(content)] if isinstance(content, str) else [_part(p, urls) for p in content]
+    for part, following in pairwise(parts):
+        if part["type"] == following["type"] == "text":
+            part["text"] += "\n"
+    result = message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+    role = "system" if message.role == "developer" else message.role
+    if message.tool_calls:
+        result["tool_calls"] = [_tool_call(call, call_format) for call in message.tool_calls]
+    if role == "tool":
+        result["tool_call_id"] = call_format.template_id(message.tool_call_id)
+    return {"role": role, "content": parts, **result}
 
 
-def _part(part: Part, urls: list[str]) -> dict[str, str]:
+def _text(text: str) -> _Json:
+    return {"type": "text", "text": text}
+
+
+def _part(part: ContentPart, urls: list[str]) -> _Json:
     if part.type in ("image_url", "input_image") and part.image_url:
         urls.append(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
         return {"type": "image"}
     text = part.refusal if part.type == "refusal" else part.text
     if part.type not in ("text", "input_text", "output_text", "refusal") or text is None:
-        remedy = "send a text with its text, or an image with its image_url"
+        remedy = "a text part needs `text`, and an image part needs `image_url`"
         raise not_implemented(f"messages with such a part of type {part.type[:40]!r}", remedy)
-    return {"type": "text", "text": text}
+    return _text(text)
 
 
-def _joined(parts: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Texts that follow one another are lines."""
-    for before, part in pairwise(parts):
-        if before["type"] == part["type"] == "text":
-            before["text"] += "\n"
-    return parts
-
-
-def _text(parts: list[dict[str, str]]) -> str:
-    return "".join(part["text"] for part in parts)
-
-
-def _call(call: ToolCall, dialect: Dialect) -> dict[str, Any]:
-    """Templates take the arguments as an object. Those that were cut short stay as they are."""
+def _tool_call(call: ToolCall, call_format: ToolCallFormat) -> _Json:
+    """Templates take the arguments as an object. Invalid or truncated JSON stays a string."""
     arguments = call.function.arguments or "{}"
     with suppress(LumoraError):
         arguments = read_json(arguments.encode()) if isinstance(arguments, str) else arguments
     function = {"name": call.function.name, "arguments": arguments}
-    return {"id": dialect.written_id(call.id), "type": "function", "function": function}
+    return {"id": call_format.template_id(call.id), "type": "function", "function": function}
 
 
-def _as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools: they are said in its ordinary turns."""
-
-    def text(words: str) -> dict[str, str]:
-        return {"type": "text", "text": words}
-
-    def dumped(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    turns, was_result = list[dict[str, Any]](), False
+def _with_tools_as_text(messages: list[_Json], tools: list[_Json]) -> list[_Json]:
+    """For a template without tools: write definitions, calls and results into ordinary messages."""
+    result: list[_Json] = []
+    previous_role = None
     for message in messages:
-        content = [x for x in message["content"] if x.get("text") != ""]
+        role, content = message["role"], [p for p in message["content"] if p.get("text") != ""]
         for call in message.pop("tool_calls", ()):
-            written = f"{_CALL}\n{dumped(call['function'])}\n{_END_CALL}"
-            content.append(text("\n" * bool(content) + written))
-        if is_result := message["role"] == "tool":
-            opening = text("\n" * was_result + f"{_RESULT}\n")
-            message["role"], content = "user", [opening, *content, text(f"\n{_END_RESULT}")]
-        if is_result and was_result:
-            turns[-1]["content"] += content
+            written = f"{_CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_END_CALL}"
+            content.append(_text("\n" + written if content else written))
+        if role == "tool":
+            message["role"] = "user"
+            content = [_text(f"{_RESULT}\n"), *content, _text(f"\n{_END_RESULT}")]
+        if role == previous_role == "tool":  # Consecutive results share one message.
+            result[-1]["content"] += [_text("\n"), *content]
         else:
-            turns.append(message | {"content": content or [text("")]})
-        was_result = is_result
+            result.append(message | {"content": content or [_text("")]})
+        previous_role = role
     if tools:
-        instruction = _INSTRUCTION.format(tools="\n".join(map(dumped, tools)))
-        if turns[0]["role"] == "system":
-            turns[0]["content"].append(text(f"\n\n{instruction}"))
+        definitions = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        instruction = _TOOLS_INSTRUCTION.format(tools=definitions)
+        if result[0]["role"] == "system":
+            result[0]["content"].append(_text(f"\n\n{instruction}"))
         else:
-            turns.insert(0, {"role": "system", "content": [text(instruction)]})
-    return turns
+            result.insert(0, {"role": "system", "content": [_text(instruction)]})
+    return result
 
 
-def _image(url: str) -> Any:
-    head, _, data = url.partition(",")
-    if not (head.startswith("data:") and head.endswith(";base64")):
+def _decode_image(url: str) -> Any:
+    header, _, data = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
         message = "the server fetches no URL: send an image inline, as data:image/png;base64,..."
-        raise RefusalError(400, message, param="messages")
+        raise ApiError(400, message, param="messages")
     try:
         return read_image(base64.b64decode(data))
     except ValueError as error:
-        raise RefusalError(
-            400, f"an image is not valid base64: {error}", param="messages"
-        ) from None
+        raise ApiError(400, f"an image is not valid base64: {error}", param="messages") from None

@@ -1,156 +1,159 @@
-"""Serving a language model: every request's choices are sequences of one engine."""
+"""Serves a language model with continuous batching: every choice is a sequence of one engine."""
 
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.models import Model
 from lumora.serve.parsing import parse
-from lumora.serve.worker.jobs import Job
-from lumora.serve.worker.openai import responses, tasks
-from lumora.serve.worker.openai.choices import Choice, Progress, Task
-from lumora.serve.worker.openai.replies import ChatReply, CompletionReply, Reply, usage_of
-from lumora.serve.worker.openai.requests import Chat, Completion, Sampling
-from lumora.serve.worker.openai.vocabulary import Vocabulary
+from lumora.serve.worker.handler import JSON_HEADERS, WorkerRequest
+from lumora.serve.worker.openai.choices import ChoiceOutput, ChoiceState
+from lumora.serve.worker.openai.prompts import PreparedPrompt, chat_prompt, completion_prompts
+from lumora.serve.worker.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
+from lumora.serve.worker.openai.responses import ResponsesRequest, ResponsesWriter
+from lumora.serve.worker.openai.vocabulary import ModelVocabulary
+from lumora.serve.worker.openai.writers import (
+    ChatWriter,
+    CompletionWriter,
+    ReplyWriter,
+    token_usage,
+)
 
-_SIGN_OF_LIFE_SECONDS = 0.25
-# Each message wakes the server and the client, which may take a core from the model's threads.
-_BETWEEN_MESSAGES_SECONDS = 0.05
-_IDLE_SECONDS = 0.5
-_STREAM = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-_STREAM["x-accel-buffering"] = "no"  # Or else nginx would hold the events back.
+_HEARTBEAT_SECONDS = 0.25  # Tells the server that a request with no output yet is progressing.
+# Each chunk wakes the server and the client, which may take a core from the model's threads.
+_CHUNK_INTERVAL_SECONDS = 0.05
+_IDLE_SECONDS = 0.5  # After this long without requests, the remaining programs are compiled.
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+_STREAM_HEADERS["x-accel-buffering"] = "no"  # Otherwise nginx would buffer the events.
 
 
 @dataclass(eq=False)
-class _Request:
-    job: Job
-    wanted: Sampling
-    reply: Reply
-    choices: list[Choice] = field(default_factory=list)
-    first_token: float | None = None
-    unsent: bytes = b""
-    # Each step sweeps the caches, so several tokens are written out sooner together than apart.
-    unwritten: list[tuple[int, Progress, str | None]] = field(default_factory=list)
-    has_begun: bool = False
-    last_sent: float = field(default_factory=time.monotonic)
+class _RunningGeneration:
+    request: WorkerRequest
+    params: GenerationRequest
+    writer: ReplyWriter
+    choices: list[ChoiceState] = field(default_factory=list)
+    # Each engine step evicts the CPU's caches, so outputs are cheaper to format several at a time.
+    unformatted: list[tuple[int, ChoiceOutput]] = field(default_factory=list)
+    first_token_time: float | None = None
+    last_send_time: float = field(default_factory=time.monotonic)
+    has_sent_events: bool = False
 
     @property
     def headers(self) -> dict[str, str]:
-        return _STREAM if self.wanted.stream else {"content-type": "application/json"}
+        return _STREAM_HEADERS if self.params.stream else JSON_HEADERS
 
-    @property
-    def pause(self) -> float:
-        """Before its next message. The first token waits for nothing."""
-        if self.unsent or self.unwritten:
-            return _BETWEEN_MESSAGES_SECONDS * self.has_begun
-        return _SIGN_OF_LIFE_SECONDS
-
-    def written(self) -> bytes:
-        self.unsent += b"".join(self.reply.add(*x) for x in self.unwritten)
-        self.unwritten.clear()
-        return self.unsent
+    def take_events(self) -> bytes:
+        """Pass the new outputs to the writer. It gives no events unless the request streams."""
+        outputs, self.unformatted = self.unformatted, []
+        return b"".join(self.writer.add(index, output) for index, output in outputs)
 
 
-class Generation:
+class GenerationHandler:
     def __init__(self, model: Model, name: str) -> None:
-        self._model, self._name, self._vocabulary = model, name, Vocabulary(model)
-        self._requests: list[_Request] = []
-        self._is_prepared = False
-        self.description: dict[str, Any] = {
+        self._model, self._name, self._vocabulary = model, name, ModelVocabulary(model)
+        self._running: list[_RunningGeneration] = []
+        self._is_fully_compiled = False
+        self.metadata: dict[str, Any] = {
+            "kind": "language",
             "routes": ["chat/completions", "completions", "responses"],
             "context": model.context,
             "at_once": model.engine.most_sequences,
         }
 
-    def submit(self, job: Job) -> None:
-        wanted, reply, prompts = self._read(job)
-        request = _Request(job, wanted, reply)
+    def submit(self, request: WorkerRequest) -> None:
+        params, writer, prompts = self._parse(request.fields["route"], request.body)
+        running, owner = _RunningGeneration(request, params, writer), request.fields["owner"]
         try:
-            for task in prompts:
-                start = partial(self._model.sequence, task.ids, images=task.images, owner=job.owner)
-                for number in range(wanted.n):
-                    request.choices.append(Choice(task, wanted, self._vocabulary, number, start))
+            for prompt in prompts:
+                for i in range(params.n):
+                    running.choices.append(ChoiceState(prompt, params, self._vocabulary, i, owner))
         except LumoraError:
-            for choice in request.choices:
+            for choice in running.choices:
                 choice.sequence.close()
             raise
-        self._requests.append(request)
+        self._running.append(running)
 
-    def patience(self) -> float | None:
-        return 0.0 if self._requests else None if self._is_prepared else _IDLE_SECONDS
+    def max_wait(self) -> float | None:
+        if self._running:
+            return 0.0
+        return None if self._is_fully_compiled else _IDLE_SECONDS
 
     def step(self) -> None:
-        if not self._requests:  # The first answer did not wait for this.
+        if not self._running:  # Compiling only when idle keeps it out of the first answer's time.
             self._model.engine.prepare()
-            self._is_prepared = True
-        for request in [x for x in self._requests if x.job.is_cancelled]:
-            request.job.give_up(**self._close(request))
+            self._is_fully_compiled = True
+        for running in [r for r in self._running if r.request.is_cancelled]:
+            running.request.abort(**self._release(running))
         self._model.engine.step()
-        for request in list(self._requests):
+        for running in list(self._running):
             try:
-                self._advance(request)
+                self._advance(running)
             except LumoraError as error:
-                self._send(request)
-                request.job.refuse(error, **self._close(request))
+                self._send(running, running.take_events())
+                running.request.fail(error, **self._release(running))
 
-    def _read(self, job: Job) -> tuple[Sampling, Reply, list[Task]]:
-        route, name, vocabulary = job.fields["route"], self._name, self._vocabulary
+    def _parse(
+        self, route: str, body: bytes
+    ) -> tuple[GenerationRequest, ReplyWriter, list[PreparedPrompt]]:
         if route == "completions":
-            wanted = parse(Completion, job.payload)
-            found = tasks.for_completion(wanted, vocabulary)
-            texts = [self._model.tokenizer.decode(task.ids) for task in found]
-            each = [text for text in texts for _ in range(wanted.n)]
-            return wanted, CompletionReply(wanted, name, each), found
+            params = parse(CompletionRequest, body)
+            prompts = completion_prompts(params, self._vocabulary)
+            texts = [self._model.tokenizer.decode(prompt.ids) for prompt in prompts]
+            return params, CompletionWriter(params, self._name, texts), prompts
+        writer: ReplyWriter
         if route == "responses":
-            request = parse(responses.Request, job.payload)
+            request = parse(ResponsesRequest, body)
             chat = request.as_chat()
-            reply: Reply = responses.ResponseReply(request, chat, name, chat.settings(self._model))
+            writer = ResponsesWriter(request, chat, self._name, chat.sampling_settings(self._model))
         else:
-            chat = parse(Chat, job.payload)
-            reply = ChatReply(chat, name)
-        return chat, reply, [tasks.for_chat(chat, vocabulary)]
+            chat = parse(ChatRequest, body)
+            writer = ChatWriter(chat, self._name)
+        return chat, writer, [chat_prompt(chat, self._vocabulary)]
 
-    def _advance(self, request: _Request) -> None:
+    def _advance(self, running: _RunningGeneration) -> None:
+        """Sample a token for each choice that has new logits, and send what is due."""
         now = time.monotonic()
-        for index, choice in enumerate(request.choices):
-            if choice.sequence.is_ready and not choice.finish_reason:
-                request.unwritten.append((index, choice.advance(), choice.finish_reason))
-                request.first_token = request.first_token or now
-        if not request.has_begun:
-            request.written()
-        if all(x.finish_reason for x in request.choices):
-            usage = usage_of(request.choices, request.wanted.n)
-            events = request.written() + request.reply.end(usage)
-            request.job.finish(events, headers=request.headers, **self._close(request))
-        elif now - request.last_sent >= request.pause:
-            self._send(request)
+        for index, choice in enumerate(running.choices):
+            if choice.sequence.is_ready and not choice.is_finished:
+                running.unformatted.append((index, choice.advance()))
+                running.first_token_time = running.first_token_time or now
+        since_last_send = now - running.last_send_time
+        if all(choice.is_finished for choice in running.choices):
+            usage = token_usage(running.choices, running.params.n)
+            body = running.take_events() + running.writer.finish(usage)
+            running.request.finish(body, headers=running.headers, **self._release(running))
+        # The first event is sent at once, and later ones at intervals.
+        elif not running.has_sent_events or since_last_send >= _CHUNK_INTERVAL_SECONDS:
+            events = running.take_events()
+            if events or since_last_send >= _HEARTBEAT_SECONDS:
+                self._send(running, events)
 
-    def _send(self, request: _Request) -> None:
-        request.job.send(request.written(), headers=request.headers, gauges=self._gauges())
-        request.has_begun |= bool(request.unsent)
-        request.unsent, request.last_sent = b"", time.monotonic()
+    def _send(self, running: _RunningGeneration, events: bytes) -> None:
+        running.request.send(events, headers=running.headers, gauges=self._gauges())
+        running.has_sent_events |= bool(events)
+        running.last_send_time = time.monotonic()
 
-    def _close(self, request: _Request) -> dict[str, Any]:
-        """Free its place, and give the fields that say what it has used."""
-        self._requests.remove(request)
-        choices, observed = request.choices, {}
+    def _release(self, running: _RunningGeneration) -> dict[str, Any]:
+        """Free a request's KV cache pages, and return the fields for its final message."""
+        self._running.remove(running)
+        choices, observations = running.choices, {}
         for choice in choices:
             choice.sequence.close()
-        usage = usage_of(choices, request.wanted.n)
-        # One that is cancelled may not have been read to its end.
-        reached = (min(x.prompt_tokens, x.sequence.reused + x.sequence.computed) for x in choices)
-        used = {
-            "seconds": sum(x.sequence.seconds for x in choices),
-            "input_tokens": sum(list(reached)[:: request.wanted.n]),
-            "output_tokens": usage["completion_tokens"],
+        # A prompt counts once for its `n` choices, and only as far as it has been prefilled.
+        prefilled = [min(c.prompt_tokens, c.sequence.reused + c.sequence.computed) for c in choices]
+        usage = {
+            "seconds": sum(choice.sequence.seconds for choice in choices),
+            "input_tokens": sum(prefilled[:: running.params.n]),
+            "output_tokens": sum(choice.output_tokens for choice in choices),
         }
-        if request.first_token:
-            observed["first_token"] = request.first_token - request.job.arrived
-            if (later := max(x.tokens for x in choices) - 1) > 0:
-                observed["token_rate"] = later / (time.monotonic() - request.first_token)
-        return {"used": used, "observed": observed, "gauges": self._gauges()}
+        if first := running.first_token_time:
+            observations["time_to_first_token_seconds"] = first - running.request.arrival_time
+            decode_steps = max(choice.output_tokens for choice in choices) - 1
+            if decode_steps > 0:
+                observations["tokens_per_second"] = decode_steps / (time.monotonic() - first)
+        return {"usage": usage, "observations": observations, "gauges": self._gauges()}
 
     def _gauges(self) -> dict[str, int]:
         engine = self._model.engine

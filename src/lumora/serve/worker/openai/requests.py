@@ -1,74 +1,72 @@
-"""The requests. A field that is null is as one that is absent, and unknown ones are ignored."""
+"""Pydantic models of the OpenAI API's requests.
+
+A field that is null counts as absent, and unknown fields are ignored.
+"""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
-from lumora.models import Model
-from lumora.models.sampling_settings import SamplingSettings, resolve
-from lumora.serve.refusals import RefusalError
+from lumora.models import Model, SamplingSettings
+from lumora.serve.errors import ApiError
 from lumora.serve.worker.openai import unimplemented
 
-MOST_CHOICES, MOST_MESSAGES, MOST_TOOLS = 128, 10_000, 512
+MAX_CHOICES, MAX_MESSAGES, _MAX_TOOLS = 128, 10_000, 512
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+PositiveInt = Annotated[int, Field(ge=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Factor = Annotated[float, Field(ge=0.01, le=100)]
-Stop = Annotated[str, Field(max_length=1000)]
-Ids = Annotated[list[int], Field(fail_fast=True)]
-Texts = str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+StopString = Annotated[str, Field(max_length=1000)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Texts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
 
 
-def not_implemented(name: str, remedy: str = "leave it out") -> RefusalError:
+def not_implemented(name: str, remedy: str = "leave it out") -> ApiError:
+    """The error for an unsupported feature. The first word of `name` is the field at fault."""
     message = f"{name} is not implemented: {remedy}"
-    return RefusalError(400, message, param=name.split()[0], code="unsupported_parameter")
+    return ApiError(400, message, param=name.split()[0], code="unsupported_parameter")
 
 
-class Fields(BaseModel, strict=True, allow_inf_nan=False):
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {k: x for k, x in given.items() if x is not None} if type(given) is dict else given
+class ApiObject(BaseModel, strict=True, allow_inf_nan=False):
+    """`neutral_values` has the fields that are not implemented, and must not be ignored either."""
 
-
-class Guarded(Fields):
-    """An object that may have fields which are not implemented, and must not be ignored."""
-
-    neutral_values: ClassVar[unimplemented.NeutralValues]
+    neutral_values: ClassVar[unimplemented.NeutralValues] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _nothing_is_ignored(cls, given: Any) -> Any:
-        for name in sorted(cls.neutral_values.keys() & given) if type(given) is dict else ():
-            if given[name] is not None and given[name] not in cls.neutral_values[name]:
+    def _drop_nulls_and_reject_unimplemented(cls, given: Any) -> Any:
+        if type(given) is not dict:
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in sorted(cls.neutral_values.keys() & given):
+            if given[name] not in cls.neutral_values[name]:
                 raise not_implemented(name)
         return given
 
 
-class StreamOptions(Fields):
+class StreamOptions(ApiObject):
     include_usage: bool = False
 
 
-class Sampling(Guarded):
-    """What all the routes that generate have in common."""
+class GenerationRequest(ApiObject):
+    """The fields that all of the routes that generate text have in common."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=-1)] = -1
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: PositiveInt | None = None
     n_predict: Annotated[int, Field(ge=-2)] = -1  # llama.cpp's. Below 0, the context is the limit.
-    stop: Stop | Annotated[list[Stop], Field(max_length=32)] = []
+    stop: StopString | Annotated[list[StopString], Field(max_length=32)] = []
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Share | None = None
-    typical_p: Share | None = None
-    repetition_penalty: Factor | None = None
-    repeat_penalty: Factor | None = None
+    min_p: Probability | None = None
+    typical_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    repeat_penalty: RepetitionPenalty | None = None
     repeat_last_n: Annotated[int, Field(ge=-1)] | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
@@ -77,10 +75,9 @@ class Sampling(Guarded):
     ] = {}
     ignore_eos: bool = False
 
-    def settings(self, model: Model) -> SamplingSettings:
-        """With the model's own defaults for what the request leaves out."""
-        return resolve(
-            model._generation_config,
+    def sampling_settings(self, model: Model) -> SamplingSettings:
+        """The request's settings, with the checkpoint's defaults for those that it leaves out."""
+        return model.sampling_settings(
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,
             top_p=self.top_p,
@@ -93,71 +90,75 @@ class Sampling(Guarded):
 
     def token_limits(self) -> list[int]:
         """An answer has no more tokens than any of these."""
-        most = self.max_completion_tokens or self.max_tokens
-        return [limit for limit in (most, self.n_predict) if limit >= 0]
+        limits = self.max_completion_tokens or self.max_tokens, self.n_predict
+        return [limit for limit in limits if limit >= 0]
 
 
-class Schema(Fields):
+class OutputSchema(ApiObject):
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool = False
 
 
-class Format(Schema):
+class ResponseFormat(OutputSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Schema | None = None
+    json_schema: OutputSchema | None = None
+
+    def output_schema(self) -> OutputSchema | None:
+        """The schema that the answer must match. The Responses API gives it without nesting."""
+        has_schema = self.json_schema or "schema_" in self.model_fields_set
+        if self.type == "json_schema" and not has_schema:
+            raise ApiError(400, "response_format needs its json_schema", param="response_format")
+        return None if self.type == "text" else self.json_schema or self
 
 
-class Function(Fields):
-    name: Name
+class FunctionDefinition(ApiObject):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: bool = False
 
 
-class Tool(Fields):
+class ToolDefinition(ApiObject):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
-class Allowed(Fields):
+class AllowedToolSet(ApiObject):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)]
+    tools: Annotated[list[ToolDefinition], Field(max_length=_MAX_TOOLS)]
 
 
-class AllowedTools(Fields):
+class AllowedTools(ApiObject):
     type: Literal["allowed_tools"]
-    allowed_tools: Allowed
+    allowed_tools: AllowedToolSet
 
 
-class Called(Fields):
+class CalledFunction(ApiObject):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(Fields):
+class ToolCall(ApiObject):
     id: str = ""
-    function: Called
+    function: CalledFunction
 
 
-class Address(Fields):
+class ImageUrl(ApiObject):
     url: str
 
 
-class Part(Fields):
+class ContentPart(ApiObject):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: str | Address | None = None
+    image_url: str | ImageUrl | None = None
 
 
-Content = str | Annotated[list[Part], Field(fail_fast=True)]
-
-
-class Message(Guarded):
+class ChatMessage(ApiObject):
     neutral_values = unimplemented.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -166,15 +167,15 @@ class Message(Guarded):
     tool_call_id: str = ""
 
 
-class Chat(Sampling):
+class ChatRequest(GenerationRequest):
     neutral_values = unimplemented.CHAT
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    response_format: Format = Format()
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
+    response_format: ResponseFormat = ResponseFormat()
+    tools: Annotated[list[ToolDefinition], Field(max_length=_MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolDefinition | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, bool | int | str] = {}
@@ -185,35 +186,55 @@ class Chat(Sampling):
         mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
         return mode not in ("auto", "none")
 
+    @property
+    def allows_one_call(self) -> bool:
+        return isinstance(self.tool_choice, ToolDefinition) or not self.parallel_tool_calls
 
-class Completion(Sampling):
+    def callable_functions(self) -> list[FunctionDefinition]:
+        """The functions that `tool_choice` lets the model call."""
+        functions, choice = {t.function.name: t.function for t in self.tools}, self.tool_choice
+        if len(functions) < len(self.tools):
+            raise ApiError(400, "two tools have the same name", param="tools")
+        allowed = set() if choice == "none" else set(functions)
+        if isinstance(choice, ToolDefinition | AllowedTools):
+            tools = [choice] if isinstance(choice, ToolDefinition) else choice.allowed_tools.tools
+            allowed = {tool.function.name for tool in tools}
+        if unknown := allowed - functions.keys():
+            message = f"tool_choice names {min(unknown)}, which is not among the tools"
+            raise ApiError(400, message, param="tool_choice")
+        if self.must_call and not allowed:
+            raise ApiError(400, "tool_choice requires a call, but allows no tool", "tool_choice")
+        return [function for name, function in functions.items() if name in allowed]
+
+
+class CompletionRequest(GenerationRequest):
     neutral_values = unimplemented.COMPLETION
 
     prompt: Texts
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
-    response_format: Format = Format()
+    response_format: ResponseFormat = ResponseFormat()
 
     def token_limits(self) -> list[int]:
         is_given = self.model_fields_set & {"max_tokens", "max_completion_tokens", "n_predict"}
         return super().token_limits() if is_given else [16]  # OpenAI's default for this route.
 
 
-class Embeddings(Guarded):
+class EmbeddingRequest(ApiObject):
     neutral_values = unimplemented.EMBEDDINGS
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = None
+    dimensions: PositiveInt | None = None
     truncate: bool = False
     # These two are vLLM's. -1 stands for the model's own limit.
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
 
 
-def listed(texts: Any, name: str, most: int) -> list[str | list[int]]:
-    """One text or several, each of them a string or token ids."""
-    several = [texts] if isinstance(texts, str) or (texts and type(texts[0]) is int) else texts
-    if not 0 < len(several) <= most:
-        raise RefusalError(400, f"{name} must hold 1 to {most} texts", param=name)
-    return several
+def as_batch(texts: Any, field: str, limit: int) -> list[str | list[int]]:
+    """Normalise one text or several to a list. Each text is a string or a list of token ids."""
+    batch = [texts] if isinstance(texts, str) or (texts and type(texts[0]) is int) else texts
+    if not 0 < len(batch) <= limit:
+        raise ApiError(400, f"{field} must hold 1 to {limit} texts", param=field)
+    return batch

@@ -1,40 +1,35 @@
-"""`/v1/responses`, with nothing stored: a request becomes a chat, and its answer items."""
+"""The stateless part of `/v1/responses`. A request becomes a chat, and its answer output items."""
 
 import time
-from collections.abc import Iterator
+from itertools import count
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 from pydantic_core import to_json
 
-from lumora.models.sampling_settings import SamplingSettings
-from lumora.serve.parsing import checked
-from lumora.serve.worker.openai.choices import Progress, new_id
-from lumora.serve.worker.openai.replies import Json
+from lumora.models import SamplingSettings
+from lumora.serve.parsing import validate
+from lumora.serve.worker.openai.choices import ChoiceOutput
 from lumora.serve.worker.openai.requests import (
-    MOST_MESSAGES,
-    Chat,
-    Count,
-    Fields,
+    MAX_MESSAGES,
+    ApiObject,
+    ChatRequest,
+    PositiveInt,
     not_implemented,
 )
+from lumora.serve.worker.openai.writers import Json, new_id
 
-_LOGPROBS = "message.output_text.logprobs"
-# For each kind of text: its item's type and the start of its id, and its part's type.
-_TEXTS = {
-    "content": ("message", "msg_", "output_text"),
-    "reasoning": ("reasoning", "rs_", "reasoning_text"),
-}
+_INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 
-class Request(Fields):
-    """The fields that a chat does not have under the same name."""
+class ResponsesRequest(ApiObject):
+    """Declares the fields that differ from a chat request's. The others are passed through."""
 
     model_config = ConfigDict(extra="allow")
 
-    input: str | Annotated[list[Json], Field(min_length=1, max_length=MOST_MESSAGES)]
+    input: str | Annotated[list[Json], Field(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    max_output_tokens: PositiveInt | None = None
     text: Json = {}
     reasoning: Json = {}
     tools: Annotated[list[Json], Field(fail_fast=True)] = []
@@ -42,11 +37,11 @@ class Request(Fields):
     include: list[str] = []
     metadata: Json = {}
 
-    def as_chat(self) -> Chat:
-        others = self.model_extra or {}
-        if "prompt" in others:
+    def as_chat(self) -> ChatRequest:
+        shared = self.model_extra or {}
+        if "prompt" in shared:
             raise not_implemented("prompt")
-        fields = {
+        translated = {
             "messages": self._messages(),
             "max_completion_tokens": self.max_output_tokens,
             "response_format": self.text.get("format"),
@@ -54,17 +49,18 @@ class Request(Fields):
             "reasoning_effort": self.reasoning.get("effort"),
             "tools": [_chat_tool(tool) for tool in self.tools],
             "tool_choice": _chat_tool_choice(self.tool_choice),
-            "logprobs": _LOGPROBS in self.include or bool(others.get("top_logprobs")),
+            "logprobs": _INCLUDE_LOGPROBS in self.include or bool(shared.get("top_logprobs")),
             "n": 1,
         }
-        return checked(Chat, others | fields)
+        return validate(ChatRequest, shared | translated)
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
-        given = self.input
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+        if isinstance(self.input, str):
+            return [*messages, {"role": "user", "content": self.input}]
+        for item in self.input:
             kind = item.get("type") or "message"
             if kind == "message":
                 messages.append({"role": item.get("role"), "content": item.get("content")})
@@ -82,7 +78,7 @@ class Request(Fields):
 
 
 def _chat_tool(tool: Any) -> Any:
-    """What is malformed is left for the chat's own checks to name."""
+    """A malformed tool is passed on, so that the chat request's validation reports it."""
     if isinstance(tool, dict) and tool.get("type") != "function":
         raise not_implemented(f"tools of type {str(tool.get('type'))[:40]!r}")
     return {"function": tool}
@@ -98,15 +94,19 @@ def _chat_tool_choice(choice: str | Json) -> Any:
     return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
 
 
-class ResponseReply:
+class ResponsesWriter:
+    """Builds the response object item by item. When streaming, each change is also an event."""
+
     def __init__(
-        self, request: Request, chat: Chat, model: str, settings: SamplingSettings
+        self, request: ResponsesRequest, chat: ChatRequest, name: str, settings: SamplingSettings
     ) -> None:
-        self._is_streamed, self._events, self._reason = chat.stream, 0, ""
+        self._is_streaming, self._is_truncated = chat.stream, False
+        self._events: list[bytes] = []
+        self._sequence_numbers = count()
         self._items: list[Json] = []
-        self._kind = ""  # Of the pieces that the last item takes.
-        shown = request.model_dump(exclude={"input", "include", *(request.model_extra or ())})
-        self._response = shown | {
+        self._open_kind = ""  # The kind of delta that the last item continues with.
+        echoed = request.model_dump(exclude={"input", "include", *(request.model_extra or ())})
+        self._response = echoed | {
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "parallel_tool_calls": chat.parallel_tool_calls,
@@ -115,89 +115,92 @@ class ResponseReply:
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": model,
+            "model": name,
             "output": self._items,
             "store": False,
             "text": {"format": {"type": "text"}} | request.text,
         }
+        self._event("created", response=self._response)
+        self._event("in_progress", response=self._response)
 
-    def add(self, index: int, progress: Progress, finish_reason: str | None) -> bytes:
-        self._reason = finish_reason or ""
-        return b"".join(self._add(progress))
+    def add(self, index: int, output: ChoiceOutput) -> bytes:
+        self._is_truncated, logprobs = output.finish_reason == "length", output.logprobs
+        for kind, text in output.deltas:
+            if kind != self._open_kind:
+                self._close_item("completed")
+                self._open_item(kind, text)
+            item = self._items[-1]
+            if kind == "arguments":
+                item["arguments"] += text
+                self._item_event("function_call_arguments.delta", delta=text)
+            elif kind != "call":
+                part = item["content"][0]
+                extra = {"logprobs": logprobs} if kind == "content" else {}
+                part["text"] += text
+                part.get("logprobs", []).extend(logprobs)
+                self._item_event(f"{part['type']}.delta", content_index=0, delta=text, **extra)
+                logprobs = []
+        return self._take_events()
 
-    def end(self, usage: Json) -> bytes:
-        is_cut = self._reason == "length"
-        events = b"".join(self._close(status := "incomplete" if is_cut else "completed"))
-        self._response["status"] = status
-        self._response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
-        prompt = usage["prompt_tokens_details"]
-        prompt["cache_write_tokens"] = usage["prompt_tokens"] - prompt["cached_tokens"]
+    def finish(self, usage: Json) -> bytes:
+        status = self._response["status"] = "incomplete" if self._is_truncated else "completed"
+        self._close_item(status)
+        if self._is_truncated:
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        details = usage["prompt_tokens_details"]
+        details["cache_write_tokens"] = usage["prompt_tokens"] - details["cached_tokens"]
         self._response["usage"] = {
             name.replace("prompt", "input").replace("completion", "output"): value
             for name, value in usage.items()
         }
-        last = events + self._event(status, response=self._response)
-        return last if self._is_streamed else to_json(self._response)
+        self._event(status, response=self._response)
+        return self._take_events() if self._is_streaming else to_json(self._response)
 
-    def _add(self, progress: Progress) -> Iterator[bytes]:
-        if not self._events:
-            yield self._event("created", response=self._response)
-            yield self._event("in_progress", response=self._response)
-        entries = progress.entries
-        for kind, text in progress.pieces:
-            if kind != self._kind:
-                yield from self._close("completed")
-                yield from self._open(kind, text)
-            item = self._items[-1]
-            if kind == "arguments":
-                item["arguments"] += text
-                yield self._about_item("function_call_arguments.delta", delta=text)
-            elif kind != "call":
-                part = item["content"][0]
-                more = {"logprobs": entries} if kind == "content" else {}
-                part["text"] += text
-                part.get("logprobs", []).extend(entries)
-                yield self._about_item(f"{part['type']}.delta", content_index=0, delta=text, **more)
-                entries = []
-
-    def _open(self, kind: str, name: str) -> Iterator[bytes]:
-        item: Json = {"status": "in_progress"}
+    def _open_item(self, kind: str, text: str) -> None:
+        item: Json
+        part: Json = {}
         if kind == "call":
-            item |= {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
-            item |= {"name": name, "arguments": ""}
+            item = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
+            item |= {"name": text, "arguments": ""}
+        elif kind == "content":
+            item = {"type": "message", "id": new_id("msg_"), "content": [], "role": "assistant"}
+            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         else:
-            item |= {"type": _TEXTS[kind][0], "id": new_id(_TEXTS[kind][1]), "content": []}
-            item |= {"role": "assistant"} if kind == "content" else Json(summary=[])
+            item = {"type": "reasoning", "id": new_id("rs_"), "content": [], "summary": []}
+            part = {"type": "reasoning_text", "text": ""}
+        item["status"] = "in_progress"
         self._items.append(item)
-        self._kind = "arguments" if kind == "call" else kind
-        yield self._event("output_item.added", output_index=len(self._items) - 1, item=item)
-        if kind != "call":
-            part: Json = {"type": _TEXTS[kind][2], "text": ""}
-            part |= {"annotations": [], "logprobs": []} if kind == "content" else {}
+        self._open_kind = "arguments" if kind == "call" else kind
+        self._event("output_item.added", output_index=len(self._items) - 1, item=item)
+        if part:
             item["content"].append(part)
-            yield self._about_item("content_part.added", content_index=0, part=part)
+            self._item_event("content_part.added", content_index=0, part=part)
 
-    def _close(self, status: str) -> Iterator[bytes]:
+    def _close_item(self, status: str) -> None:
         if not self._items:
             return
-        (item := self._items[-1])["status"] = status
-        if self._kind == "arguments":
-            done: Json = {"name": item["name"], "arguments": item["arguments"]}
-            yield self._about_item("function_call_arguments.done", **done)
+        item = self._items[-1]
+        item["status"] = status
+        if self._open_kind == "arguments":
+            done = {name: item[name] for name in ("name", "arguments")}
+            self._item_event("function_call_arguments.done", **done)
         else:
             part = item["content"][0]
             done = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield self._about_item(f"{part['type']}.done", content_index=0, **done)
-            yield self._about_item("content_part.done", content_index=0, part=part)
-        yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
+            self._item_event(f"{part['type']}.done", content_index=0, **done)
+            self._item_event("content_part.done", content_index=0, part=part)
+        self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
-    def _about_item(self, kind: str, **fields: Any) -> bytes:
-        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
-        return self._event(kind, **place, **fields)
+    def _item_event(self, kind: str, **fields: Any) -> None:
+        index = len(self._items) - 1
+        self._event(kind, item_id=self._items[index]["id"], output_index=index, **fields)
 
-    def _event(self, kind: str, **fields: Any) -> bytes:
-        if not self._is_streamed:
-            return b""
-        event = {"type": f"response.{kind}", "sequence_number": self._events, **fields}
-        self._events += 1
-        return b"event: response.%s\ndata: %s\n\n" % (kind.encode(), to_json(event))
+    def _event(self, kind: str, **fields: Any) -> None:
+        if self._is_streaming:
+            event = {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers)}
+            data = to_json(event | fields)
+            self._events.append(b"event: response.%s\ndata: %s\n\n" % (kind.encode(), data))
+
+    def _take_events(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events)

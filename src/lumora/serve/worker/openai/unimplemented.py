@@ -1,7 +1,7 @@
-"""Fields that would change an answer and are not implemented, with the values that change nothing.
+"""Request fields that would change an answer, and that the server does not implement.
 
-A request with any other value is refused. A field that only tunes one of these, as `mirostat_tau`
-does, needs no entry.
+Each is listed with its neutral values, which change nothing. A request with any other value is
+rejected. A field that only tunes one of these, as `mirostat_tau` does, needs no entry.
 """
 
 from typing import Any

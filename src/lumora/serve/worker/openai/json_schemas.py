@@ -1,4 +1,4 @@
-"""JSON schemas as rules of a grammar, without what cannot be enforced if they are not strict."""
+"""Turns JSON schemas into grammar rules, and relaxes those that llguidance cannot compile."""
 
 import json
 from collections.abc import Callable
@@ -15,8 +15,8 @@ FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 
 # llguidance implements these for most values, and fails on the others even when it is lenient.
 _PARTLY_ENFORCED = ("pattern", "patternProperties", "multipleOf", "minLength", "maxLength")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMED_SUBSCHEMA_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def json_rule(schema: JsonSchema, is_strict: bool, spacing: dict[str, Any]) -> str:
@@ -25,25 +25,25 @@ def json_rule(schema: JsonSchema, is_strict: bool, spacing: dict[str, Any]) -> s
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-def relaxed(schema: JsonSchema) -> JsonSchema:
-    """The schema without those uses of keywords that llguidance cannot compile."""
-    for relax in (_without_hard_values, _without_intersections):
+def relax(schema: JsonSchema) -> JsonSchema:
+    """Drop the uses of keywords that llguidance cannot compile, and keep the rest."""
+    for rewrite in (_without_unsupported_values, _without_intersections):
         if not _compiles(schema):
-            schema = _rewritten(schema, relax)
+            schema = _map_schemas(schema, rewrite)
     return schema
 
 
 def in_schema_order(value: Any, schema: Any) -> Any:
-    """The value with its keys in the order of the schema, which is the one that a grammar takes."""
+    """Reorder a value's keys as its schema lists them, which is the order that a grammar needs."""
     if not isinstance(schema, dict):
         return value
     if isinstance(value, list):
         return [in_schema_order(item, schema.get("items")) for item in value]
-    if not (isinstance(value, dict) and isinstance(known := schema.get("properties"), dict)):
+    properties = schema.get("properties")
+    if not (isinstance(value, dict) and isinstance(properties, dict)):
         return value
-    return {
-        key: in_schema_order(value[key], known.get(key)) for key in known | value if key in value
-    }
+    keys = [key for key in properties | value if key in value]
+    return {key: in_schema_order(value[key], properties.get(key)) for key in keys}
 
 
 def _compiles(schema: JsonSchema) -> bool:
@@ -51,23 +51,23 @@ def _compiles(schema: JsonSchema) -> bool:
     return not LLMatcher.validate_grammar_with_warnings(grammar)[0]
 
 
-def _rewritten(schema: Any, rewrite: Callable[[JsonSchema], JsonSchema]) -> Any:
+def _map_schemas(schema: Any, rewrite: Callable[[JsonSchema], JsonSchema]) -> Any:
     """Apply `rewrite` to a schema and to each schema inside it."""
     if isinstance(schema, list):
-        return [_rewritten(item, rewrite) for item in schema]
+        return [_map_schemas(item, rewrite) for item in schema]
     if not isinstance(schema, dict):
         return schema
     result = dict(rewrite(schema))
     for key, value in result.items():
-        if key in _HOLD_SCHEMAS:
-            result[key] = _rewritten(value, rewrite)
-        elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            result[key] = {name: _rewritten(inner, rewrite) for name, inner in value.items()}
+        if key in _SUBSCHEMA_KEYWORDS:
+            result[key] = _map_schemas(value, rewrite)
+        elif key in _NAMED_SUBSCHEMA_KEYWORDS and isinstance(value, dict):
+            result[key] = {name: _map_schemas(inner, rewrite) for name, inner in value.items()}
     return result
 
 
-def _without_hard_values(schema: JsonSchema) -> JsonSchema:
-    """Such as a pattern with a look-ahead."""
+def _without_unsupported_values(schema: JsonSchema) -> JsonSchema:
+    """Drop each keyword whose value does not compile, such as a pattern with a look-ahead."""
     dropped = set()
     for key in schema.keys() & _PARTLY_ENFORCED:
         value = schema[key]

@@ -1,4 +1,4 @@
-"""What becomes of a model's words in OpenAI's shapes, and of a request's in its template."""
+"""The OpenAI API in a worker, with a scripted model: prompts, tool calls and response formats."""
 
 import json
 import shutil
@@ -8,8 +8,8 @@ import pytest
 from support.scripted import Scripted
 from support.tiny_llama import edit_json, save_llama, save_tokenizer
 
-from lumora.serve.worker.openai.grammars import Calls
-from lumora.serve.worker.openai.requests import Function
+from lumora.serve.worker.openai.grammars import ToolGrammar
+from lumora.serve.worker.openai.requests import FunctionDefinition
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Looks outside", "parameters": CITY}
@@ -39,7 +39,7 @@ def dumped(arguments, **more):
 
 
 TAGGED = "\n".join(f"<tool_call>\n{x}\n</tool_call>" for x in dumped("arguments"))
-DIALECTS = {
+CALL_FORMATS = {
     "none of its own": (None, TAGGED, 2),
     "tags": (
         template(f"<tool_call>\n{named('arguments')}\n</tool_call>", "", "{{ '\n' }}"),
@@ -143,9 +143,9 @@ def test_a_template_may_open_the_reasoning_and_a_schema_holds_after_it(folder):
     assert whole(model, "Hm", reasoning_effort="none").message.content == "Hm"
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_calls_go_through_the_models_own_template(folder, dialect):
-    text, script, count = DIALECTS[dialect]
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+def test_calls_go_through_the_models_own_template(folder, call_format):
+    text, script, count = CALL_FORMATS[call_format]
     model = Scripted(save_tokenizer(folder, text) if text else save_tokenizer(folder))
     for ask in (streamed, whole):
         for wanted in ("auto", "required"):
@@ -281,13 +281,13 @@ def test_among_many_tools_a_grammar_asks_for_the_name_first(model):
     def tool(number):
         properties = {f"key_{number}_{i}": {"type": "integer"} for i in range(20)}
         parameters = {"type": "object", "properties": properties}
-        return Function(name=f"f{number}", parameters=parameters)
+        return FunctionDefinition(name=f"f{number}", parameters=parameters)
 
     functions = [tool(number) for number in range(40)]
     vocabulary = model._handler._vocabulary
-    calls = Calls(vocabulary.guidance, functions, vocabulary.dialect, is_parallel=True)
-    assert calls.constraint.after('<tool_call>{"name": "f7", "arguments": {"key_7_3": 1}')
-    assert calls.constraint.after('<tool_call>{"arguments"') is None
+    calls = ToolGrammar(vocabulary.grammar_tokenizer, functions, vocabulary.tool_call_format)
+    assert calls.start.after('<tool_call>{"name": "f7", "arguments": {"key_7_3": 1}')
+    assert calls.start.after('<tool_call>{"arguments"') is None
 
 
 def json_format(schema, **more):

@@ -1,0 +1,39 @@
+"""The error that the server and its workers turn into an HTTP error response."""
+
+import math
+
+from lumora.errors import LumoraError
+
+_MAX_MESSAGE_CHARACTERS = 1000  # A message may quote the request, which can be of any length.
+
+
+class ApiError(LumoraError):
+    """An error with an HTTP status. `param` and `code` are as in OpenAI's error objects."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after: float = 1,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        if status in (429, 503):
+            self.headers["Retry-After"] = str(max(1, math.ceil(retry_after)))
+
+    @classmethod
+    def wrap(cls, error: LumoraError) -> "ApiError":
+        """Treat an error that has no status as a bad request."""
+        return error if isinstance(error, cls) else cls(400, str(error))
+
+    def body(self, path: str) -> dict[str, object]:
+        """The response body: OpenAI's error object under `/v1/`, and a plain message elsewhere."""
+        message = str(self)[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+        if not path.startswith("/v1/"):
+            return {"error": message}
+        client_error = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else client_error
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}

@@ -1,0 +1,97 @@
+"""Turns a chat or completion request into token ids, with the grammars that its answers follow."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lumora.serve.errors import ApiError
+from lumora.serve.worker.openai.conversation import template_inputs
+from lumora.serve.worker.openai.grammars import GrammarState, ToolGrammar, schema_grammar
+from lumora.serve.worker.openai.output_parser import THINK
+from lumora.serve.worker.openai.requests import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    as_batch,
+    not_implemented,
+)
+from lumora.serve.worker.openai.vocabulary import ModelVocabulary
+
+# No text has tokens this long on average, so a longer prompt is rejected without tokenising it.
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass
+class PreparedPrompt:
+    ids: list[int]
+    top_logprobs: int | None  # None if the request wants no logprobs.
+    images: list[Any] = field(default_factory=list)
+    is_chat: bool = False
+    starts_in_reasoning: bool = False  # The template has already opened a <think> block.
+    grammar: GrammarState | None = None  # Constrains everything after any reasoning.
+    tools: ToolGrammar | None = None  # Constrains the answer from where a tool call begins.
+
+
+def chat_prompt(chat: ChatRequest, vocabulary: ModelVocabulary) -> PreparedPrompt:
+    model, call_format = vocabulary.model, vocabulary.tool_call_format
+    if chat.top_logprobs and not chat.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+    functions = chat.callable_functions()
+    if functions and not (call_format.keys or call_format.infix):
+        raise not_implemented("tools for this model", "its template's tool calls are not JSON")
+    messages, tools, images = template_inputs(chat, call_format, model.image_token_id is not None)
+    variables = _reasoning_variables(chat.reasoning_effort, model.tokenizer.chat_template)
+    variables |= chat.chat_template_kwargs
+    text = model.tokenizer.render(messages, tools=tools, variables=variables)
+    _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model.context, "messages", "over ")
+    ids = model.tokenizer.encode_rendered(text)
+    _check_length(model.positions(ids, images=images), model.context, "messages")
+    prompt = PreparedPrompt(ids, chat.top_logprobs if chat.logprobs else None, images, is_chat=True)
+    prompt.starts_in_reasoning = text.rstrip().endswith(THINK)
+    if functions:
+        call_format = call_format._replace(separator=None) if chat.allows_one_call else call_format
+        prompt.tools = ToolGrammar(vocabulary.grammar_tokenizer, functions, call_format)
+    if prompt.tools and chat.must_call:
+        prompt.grammar = prompt.tools.start
+    elif schema := chat.response_format.output_schema():
+        answer = schema_grammar(vocabulary.grammar_tokenizer, schema)
+        prompt.grammar = answer | prompt.tools.start if prompt.tools else answer
+    return prompt
+
+
+def completion_prompts(
+    params: CompletionRequest, vocabulary: ModelVocabulary
+) -> list[PreparedPrompt]:
+    model, prompts = vocabulary.model, []
+    if params.echo and params.logprobs is not None:
+        raise not_implemented("echo with logprobs", "leave one of them out")
+    schema = params.response_format.output_schema()
+    grammar = schema_grammar(vocabulary.grammar_tokenizer, schema) if schema else None
+    for text in as_batch(params.prompt, "prompt", MAX_CHOICES // params.n):
+        if isinstance(text, str):
+            _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model.context, "prompt", "over ")
+        ids = model.tokenizer.encode(text) if isinstance(text, str) else text
+        _check_length(len(ids), model.context, "prompt")
+        model.positions(ids)  # This raises an error for an id outside the vocabulary.
+        prompts.append(PreparedPrompt(ids, params.logprobs, grammar=grammar))
+    return prompts
+
+
+def _check_length(tokens: int, context: int, param: str, qualifier: str = "") -> None:
+    if tokens > context:
+        # Clients look for the first words, to know that they should shorten the conversation.
+        message = (
+            f"This model's maximum context length is {context} tokens, and the prompt has "
+            f"{qualifier}{tokens}: shorten it, or give the server a larger --context"
+        )
+        raise ApiError(400, message, param=param, code="context_length_exceeded")
+
+
+def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
+    """Express `reasoning_effort` for a template, which may have levels, a switch or neither."""
+    if effort is not None and "reasoning_effort" in template:
+        return {"reasoning_effort": effort}
+    if effort == "none" and "enable_thinking" in template:
+        return {"enable_thinking": False}
+    if effort is None or effort == "medium" or (effort == "none" and THINK not in template):
+        return {}
+    raise not_implemented(f"reasoning_effort {effort[:20]!r} for this model")
