@@ -44,6 +44,12 @@ def test_it_prints_as_a_table(report):
     assert all(f"{name}={option}" in text for name, option in kernel.schedule.items())
 
 
+def test_a_kernel_prints_its_choices_and_its_code(report):
+    (kernel,) = report.kernels
+    assert str(kernel).startswith(f"lines: {kernel.lines[0]}\n")
+    assert str(kernel).endswith(f"-- source\n{kernel.source}\n")
+
+
 def test_the_page_escapes_all_text_and_draws_the_search(report):
     evil = "<script>alert(1)</script>"
     texts = dict.fromkeys(["region", "tiles", "source"], evil)
@@ -62,8 +68,8 @@ def test_repeats_are_folded():
             x = layer(x) + x
         return x
 
-    drawing = diagram.before(trace(deep, X))
-    assert [row.weight for row in drawing.rows] == ["", *["1,000 nodes"] * 3]
+    drawing = diagram.of_graph(trace(deep, X))
+    assert [row.repeats for row in drawing.rows] == ["", *["1,000 nodes"] * 3]
     assert drawing.arcs == [(0, 1), (0, 3), (1, 2), (2, 3), (3, 1)]
 
 

@@ -1,1 +1,1 @@
-"""What was compiled and why, as data, text, a page or a trace."""
+"""Reports of what was compiled and why: as data, text, an HTML page or a Chrome trace."""

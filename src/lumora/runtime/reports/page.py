@@ -1,56 +1,61 @@
-"""Reports as one HTML page that needs nothing from outside."""
+"""Filling in `page.html`: reports as one HTML page with no scripts or external resources."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Sequence
 from math import log
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from lumora.runtime.reports import diagram, text
+from lumora.compiler.backend import Limits
+from lumora.graph.node import Graph
+from lumora.runtime.reports import diagram, kernel_report
+from lumora.runtime.reports.kernel_report import KernelReport
 
-if TYPE_CHECKING:
-    from lumora.runtime.reports.report import KernelReport, Report
-
-_SLOWEST = 4  # Times the best. Slower candidates are drawn at the top of the chart.
-
-
-class Point(NamedTuple):
-    """Positions run from 0 to 1: `x` along the trials, and `y` up a logarithmic scale of time."""
-
-    x: float
-    y: float | None  # None for a candidate that was dropped.
-    best: float
+_MAX_SLOWDOWN = 4  # A candidate over this many times the best time is drawn at the chart's top.
 
 
-class Progress(NamedTuple):
-    points: list[Point]
-    least: float
-    most: float
+class PageSection(NamedTuple):
+    name: str
+    summary: str
+    graph: Graph
+    kernels: Sequence[KernelReport]
+    limits: Limits | None
 
 
-def progress(kernel: KernelReport) -> Progress | None:
-    times = [seconds for seconds in kernel.tried if seconds]
-    if len(kernel.tried) < 2 or not times:
-        return None
-    least = min(times)
-    most = min(max(*times, 1.1 * least), _SLOWEST * least)
-    points, best = [], 1.0
-    for i, seconds in enumerate(kernel.tried):
-        height = min(log(seconds / least) / log(most / least), 1) if seconds else None
-        best = best if height is None else min(best, height)
-        points.append(Point(i / (len(kernel.tried) - 1), height, best))
-    return Progress(points, least, most)
+class SearchChart(NamedTuple):
+    """Each candidate's time as a height: 0 is `fastest` and 1 is `slowest`, on a log scale."""
+
+    heights: list[float | None]  # None for a candidate that was dropped.
+    best_so_far: list[float]
+    fastest: float
+    slowest: float
 
 
-def page(title: str, reports: Mapping[str, Report]) -> str:
-    """A section for each of `reports`, under its name."""
+def render(title: str, sections: Sequence[PageSection]) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.globals |= {
+        "text": kernel_report,
+        "diagram": diagram,
+        "search_chart": _search_chart,
+    }
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    return template.render(
-        title=title, reports=reports, text=text, diagram=diagram, progress=progress
-    )
+    return template.render(title=title, sections=sections)
+
+
+def _search_chart(kernel: KernelReport) -> SearchChart | None:
+    times = [seconds for seconds in kernel.tried if seconds]
+    if len(kernel.tried) < 2 or not times:
+        return None
+    fastest = min(times)
+    # The scale spans at least a tenth, so that noise does not fill the chart.
+    slowest = min(max(*times, 1.1 * fastest), _MAX_SLOWDOWN * fastest)
+    chart, best = SearchChart([], [], fastest, slowest), 1.0
+    for seconds in kernel.tried:
+        height = min(log(seconds / fastest) / log(slowest / fastest), 1) if seconds else None
+        best = best if height is None else min(best, height)
+        chart.heights.append(height)
+        chart.best_so_far.append(best)
+    return chart

@@ -1,50 +1,18 @@
-"""What was built, and why: `compiled.report(*args)`."""
+"""The result of `compiled.report(*args)`: what was built, and why."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from lumora.compiler.backend import Limits
 from lumora.graph.node import Graph
+from lumora.runtime.reports.kernel_report import KernelReport, describe, duration
 
-
-@dataclass(frozen=True)
-class KernelReport:
-    """One distinct kernel. Figures are for one run, at the sizes that the search used."""
-
-    name: str
-    runs: int  # In one call.
-    lines: Sequence[str]  # The user's.
-    reads: Sequence[str]  # The kernels whose results it takes.
-    rules: Sequence[str]
-    schedule: Mapping[str, Any]
-    tried: Sequence[float | None]  # Each candidate's seconds in turn; None if it was dropped.
-    seconds: float
-    measured: bool  # If not, `seconds` is the cost model's, and there are no errors.
-    error: float | None  # Relative, against float64.
-    error_as_written: float | None
-    flops: int
-    bytes: int
-    region: str  # As written.
-    tiles: str
-    source: str
-    phases: int  # The plan's kernels that it stands for: two if a reduction is split.
-
-    def roofline(self, limits: Limits) -> float:
-        """The share of its time that the machine's limits alone would take."""
-        least = max(self.flops / limits.flops_per_second, self.bytes / limits.bytes_per_second)
-        return least / self.seconds
-
-    def __str__(self) -> str:
-        from lumora.runtime.reports.text import choices, listings
-
-        heads = [f"{label}: {value}\n" for label, value in choices(self).items()]
-        return "".join(heads + [f"\n-- {label}\n{x}\n" for label, x in listings(self).items()])
+__all__ = ["KernelReport", "Report", "html_page"]
 
 
 @dataclass(frozen=True)
 class Report:
-    """`scratch_bytes` is all memory but inputs, outputs, weights and states."""
+    """`scratch_bytes` is all memory except inputs, outputs, weights and states."""
 
     device: str
     graph: Graph = field(repr=False)
@@ -55,26 +23,41 @@ class Report:
 
     @property
     def rules(self) -> list[str]:
+        """The algebraic rewrite rules that shaped any kernel."""
         return sorted({rule for kernel in self.kernels for rule in kernel.rules})
 
     @property
     def seconds(self) -> float:
+        """The time of one call."""
         return sum(kernel.seconds * kernel.runs for kernel in self.kernels)
 
     def html(self, title: str = "Lumora report") -> str:
         """One self-contained page: the graph before and after, the search, and the time."""
-        from lumora.runtime.reports.page import page
-
-        return page(title, {"": self})
+        return html_page(title, {"": self})
 
     def __str__(self) -> str:
-        from lumora.runtime.reports.text import describe
+        if not self.kernels:
+            return f"{self.device}: no kernels"
+        return f"{describe(self.kernels, self._roofline_limits())}\n\n{self._summary()}"
 
-        return describe(self)
+    def _summary(self) -> str:
+        time = duration(self.seconds, all(kernel.measured for kernel in self.kernels))
+        scratch = f"{self.scratch_bytes:,} bytes of scratch"
+        return f"{self.device}: {time} a call, {scratch}, {self.search_seconds:.3g} s of search"
+
+    def _roofline_limits(self) -> Limits | None:
+        """Measuring the limits takes a second, which is not worth it for estimated times."""
+        return self.limits() if self.limits and any(k.measured for k in self.kernels) else None
 
 
 def html_page(title: str, reports: Mapping[str, Report]) -> str:
     """One self-contained page, with a section for each of `reports` under its name."""
-    from lumora.runtime.reports.page import page
+    from lumora.runtime.reports.page import PageSection, render  # It imports Jinja.
 
-    return page(title, reports)
+    sections = [
+        PageSection(
+            name, report._summary(), report.graph, report.kernels, report._roofline_limits()
+        )
+        for name, report in reports.items()
+    ]
+    return render(title, sections)
