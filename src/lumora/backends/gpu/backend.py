@@ -22,7 +22,7 @@ from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest, file_origin
 
 _REGISTERS = 255  # The most for one thread.
-_MAX_HOST_THREADS = 16  # They only run compilers, which take much memory each.
+_MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
 _uploaded: WeakValueDictionary[Any, DeviceArray] = WeakValueDictionary()
 
 

@@ -13,6 +13,7 @@ from lumora.graph import index as ix
 
 
 def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder) -> GpuProgram:
+    """Registers are filled first, then shared memory. What is left of that deepens pipelines."""
     gpu, policy = builder.gpu, builder.policy
     fast_path = {stage: layouts[stage] for stage, _ in stages(tiles.fast_path)}
     storage = _in_registers(layouts, builder.copies)

@@ -40,10 +40,12 @@ class _ThreadMapper:
         self.written: dict[Buffer, ThreadLayout] = {}  # The layouts that readers may inherit.
 
     def layout(self, stage: Stage) -> ThreadLayout:
+        """The first that applies: tensor cores', a matrix product's, an operand's, or a new one."""
         buffer, axes = stage.target.buffer, (*stage.axes, *stage.reduced)
         if stage.name in self.builder.matmuls:
             return self.builder.matmuls[stage.name].layout
-        if sides := self.policy.matmul_axes(stage.value, stage.axes, stage.reduced):
+        sides = self.policy.matmul_axes(stage.value, stage.axes, stage.reduced)
+        if stage.kind and sides:
             return self._for_matmul(stage, *sides)
         whole = [access for access in stage.accesses if accessed_axes(access) == {*axes}]
         given = next((self.written[x.buffer] for x in whole if x.buffer in self.written), None)

@@ -93,6 +93,7 @@ class _VectorStage:
         self.combine = partial(out.combine, stage.combiner)
 
     def emit(self, epilogue: Stage | None) -> None:
+        """With an `epilogue`, that stage's value is stored in place of this one's results."""
         out, stage, tile = self.out, self.stage, self.tile
         out.prefetch = tile.prefetch
         inner = [tile.row_axis, tile.vector_axis]

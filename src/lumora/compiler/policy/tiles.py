@@ -2,8 +2,8 @@
 
 The passes in `compiler/tiling` know only what is legal, and ask a `TilePolicy` wherever they have
 a choice. An answer is a list of options, the best first. The first is the default, and the
-autotuner may try the others. The passes clamp or check each answer, so a policy can make a kernel
-slow, but never wrong.
+autotuner may try the others. Sizes may be any positive numbers. The passes clamp or check each
+answer, so a policy can make a kernel slow, but never wrong.
 
 The answers are in `backends/cpu/policy.py` and `backends/gpu/policy.py`, and their numbers in the
 `tuning.py` beside each.

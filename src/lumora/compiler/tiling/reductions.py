@@ -90,7 +90,8 @@ class _ReductionBlock:
     def emit(self, args: dict[Expr, list[Expr]]) -> None:
         """`args` has each reduction's body within the block, and its correction factor if any."""
         builder = self.builder
-        resolved = iter(emit_reductions(builder, [*chain(*args.values())]))  # Inner ones first.
+        # Inner reductions come first, then maxima, then the sums that use those maxima.
+        resolved = iter(emit_reductions(builder, [*chain(*args.values())]))
         args = {x: [next(resolved) for _ in own] for x, own in args.items()}
         running = [x for x in ex.walk(chain(*args.values())) if x.op in ex.RUNNING]
         scores = [x.args[0] for x in running] + [args[x][0] for x in args if x.op == "max"]
@@ -138,7 +139,6 @@ class _ReductionBlock:
 
     def _emit_total(self, reduction: Expr, body: Expr, correction: Expr | None = None) -> Expr:
         """Updates a sum or a product. With a single block there is nothing to correct."""
-
         factor = None
         if correction and self.is_in_loop:
             factor = ex.rewrite(ex.rewrite(correction, self._load_for), self._store_factor)
@@ -152,6 +152,7 @@ class _ReductionBlock:
         return None if x.op == "mul" else self.builder.materialise(x)
 
     def _stage(self, kind: str, body: Expr, factor: Expr | None = None) -> Stage:
+        """Schedules one reduction and allocates its total, which `factor` first corrects."""
         builder, body = self.builder, ex.rewrite(body, self._load_for)
         axes = tuple(a for a in builder.local_axes(body, factor or body) if a not in self.reduced)
         name, nest = builder.new_name(kind), LoopNest(body, axes, self.reduced)

@@ -20,6 +20,7 @@ from lumora.graph.index import Index, Var
 
 
 def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
+    """The tile program for `region`. `builder` is new, and has the device's rules and policy."""
     sizes, dots = _tile_sizes(replace(region, guard=None), builder), builder.target.dots
     grid: list[tuple[Var, Index]] = []
     positions: dict[Var, Index] = {}  # Each output axis, as `tile * size + inner`.
