@@ -18,12 +18,12 @@ from lumora.models.loading import (
 from lumora.models.model import Model
 from lumora.models.opening import check_language_model, kind_of
 from lumora.models.penalties import Penalties
-from lumora.models.pictures.images import read_image
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import Characters, Until
 from lumora.models.text.tokenizer import Tokenizer
+from lumora.models.vision.images import read_image
 
 if TYPE_CHECKING:
     from lumora.models.finetuning.finetune import Finetuned, finetune

@@ -12,9 +12,9 @@ from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.kinds import CLASSIFIER
 from lumora.models.opening import require_kind
-from lumora.models.pictures.cropping import CentreCrop
-from lumora.models.pictures.images import ImageInput, image_batch
 from lumora.models.single_program import SingleProgramModel
+from lumora.models.vision.cropping import CentreCrop
+from lumora.models.vision.images import ImageInput, image_batch
 
 _MAX_BATCH = 64  # Images in one call of the exported graph.
 _SINGLE_LABEL, _MULTI_LABEL = "single_label_classification", "multi_label_classification"

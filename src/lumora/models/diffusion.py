@@ -13,8 +13,8 @@ from lumora.models.checks import seeded_generator, whole_number
 from lumora.models.ddim import DDIMScheduler
 from lumora.models.kinds import DIFFUSION
 from lumora.models.opening import require_kind
-from lumora.models.pictures.images import image_batch
 from lumora.models.single_program import SingleProgramModel
+from lumora.models.vision.images import image_batch
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 

@@ -37,17 +37,10 @@ DIFFUSION = ModelKind(
 )
 
 
-class WrongKindError(LumoraError):
-    source: Source
-    kind: ModelKind
-
-
 def wrong_kind(source: Source, kind: ModelKind, wanted: ModelKind) -> LumoraError:
     # A diffusion model's usage is Python, and the others' are shell commands.
     usage = kind.usage.format(source.name if kind is DIFFUSION else shlex.quote(source.name))
-    error = WrongKindError(f"{source.name} is {kind.noun}, which cannot {wanted.job}: use {usage}")
-    error.source, error.kind = source, kind
-    return error
+    return LumoraError(f"{source.name} is {kind.noun}, which cannot {wanted.job}: use {usage}")
 
 
 class Loaded(ABC):

@@ -96,7 +96,7 @@ def load_language_model(
     _check_precision(quantize, kv_cache, activations)
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prefill, and half for decode.
-    source = find_source(name_or_path)
+    source = require_kind(open_source(name_or_path), LANGUAGE)
     config = families.configure(source.config)
     if not quantize:
         activations = activations or source.defaults.only("activations", "float32", "bfloat16")
@@ -157,11 +157,6 @@ def load_diffusion(
 ) -> Diffusion:
     """Load and compile an unconditional `UNet2DModel`, with its noise schedule."""
     return Diffusion(open_source(name_or_path), device=device, threads=threads, search=search)
-
-
-def find_source(name_or_path: ModelName) -> Source:
-    """The files of a language model."""
-    return require_kind(open_source(name_or_path), LANGUAGE)
 
 
 def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:

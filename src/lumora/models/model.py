@@ -20,11 +20,11 @@ from lumora.models.kinds import LANGUAGE, Loaded
 from lumora.models.layers.decoder import Decoder
 from lumora.models.layers.memory import Uncached
 from lumora.models.penalties import Penalties
-from lumora.models.pictures.encoder import Prompt, VisionEncoder
 from lumora.models.prompts import PromptBuilder
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings, resolve
 from lumora.models.text.tokenizer import Tokenizer
+from lumora.models.vision.encoder import Prompt, VisionEncoder
 
 _EXAMPLE_LENGTH = 128  # The prompt length that an exported graph is tuned for.
 

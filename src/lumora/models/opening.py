@@ -32,7 +32,7 @@ def open_source(name: ModelName) -> Source:
     if isinstance(name, Source):
         return name
     if not isinstance(name, str | os.PathLike) or _is_lumora_file(name):
-        from lumora.models.checkpoints.packed import PackedSource
+        from lumora.models.packed.source import PackedSource
 
         return PackedSource(name if isinstance(name, formats.Archive) else formats.Archive(name))
     if shards := locate(name):

@@ -9,8 +9,8 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
 from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.pictures.encoder import Prompt, VisionEncoder
-from lumora.models.pictures.images import read_image
+from lumora.models.vision.encoder import Prompt, VisionEncoder
+from lumora.models.vision.images import read_image
 
 
 @dataclass(frozen=True)

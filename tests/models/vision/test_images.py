@@ -7,7 +7,7 @@ from PIL import Image
 from support import tiff
 
 from lumora import LumoraError
-from lumora.models.pictures.images import read_image
+from lumora.models.vision.images import read_image
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 

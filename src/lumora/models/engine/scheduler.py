@@ -20,7 +20,7 @@ from lumora.models.engine.steps import (
     batch_arguments,
 )
 from lumora.models.layers.decoder import Decoder
-from lumora.models.pictures.encoder import Prompt, VisionEncoder
+from lumora.models.vision.encoder import Prompt, VisionEncoder
 
 _PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
 _MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.

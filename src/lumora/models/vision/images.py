@@ -72,7 +72,7 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
     from PIL import Image, ImageOps
     from PIL.TiffImagePlugin import TiffImageFile
 
-    from lumora.models.pictures.tiff import black_and_white, load_tiff
+    from lumora.models.vision.tiff import black_and_white, load_tiff
 
     if image.width * image.height > MAX_PIXELS:
         raise _oversized(name)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.models.checkpoints.source import Source
-from lumora.models.pictures.normalization import PixelNormalization
+from lumora.models.vision.normalization import PixelNormalization
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -15,7 +15,7 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checkpoints.source import Source
-from lumora.models.pictures.tiling import ImageTiling
+from lumora.models.vision.tiling import ImageTiling
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.pictures.images import MAX_PIXELS, ImageInput, read_image
-from lumora.models.pictures.normalization import PixelNormalization
+from lumora.models.vision.images import MAX_PIXELS, ImageInput, read_image
+from lumora.models.vision.normalization import PixelNormalization
 
 _NO_CROP_SIZE = 384  # From this size on, the whole image is squeezed into the square.
 
