@@ -12,7 +12,7 @@ import typer
 from lumora.cli.app import app
 from lumora.serve import app as web
 from lumora.serve.service import Service
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 
 PARTS = "backends built distributed formats graph linalg models nn onnx random rl torch train"
 _PLAIN = (type(None), bool, int, float, str, tuple)
@@ -53,7 +53,7 @@ def commands(command: Any, path: str) -> Iterator[str]:
 
 def routes() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        service = Service(Settings(Path(folder)))
+        service = Service(ServerSettings(Path(folder)))
         paths = web.routed(service).openapi()["paths"]
         service.database.close()
     return sorted(f"{method.upper()} {path}" for path in paths for method in paths[path])

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lumora.models.architectures.llama import Llama
-from lumora.models.checkpoints.config import EMBEDDING, HEAD, Config
+from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.source import Source
+from lumora.models.layers.config import EMBEDDING, HEAD
 from lumora.models.layers.quantized import BLOCK, Quantized
 from lumora.models.model import Model
+from lumora.models.source import Source
 from random_checkpoints import COMMON, POOL, random_tensors
 
 CONTEXT = 4096
@@ -52,7 +52,7 @@ def lumora_model(
     with tempfile.TemporaryDirectory() as name:
         path = Path(name) / "config.json"
         path.write_text(json.dumps(shapes | COMMON))
-        network = Llama(Config(Settings.read(path)), weights, CONTEXT, "float16", activations)
+        network = Llama(LlamaConfig(Settings.read(path)), weights, CONTEXT, "float16", activations)
         return Model(network, Source(path.parent), CONTEXT, **options)
 
 

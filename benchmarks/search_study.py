@@ -5,8 +5,7 @@ import os
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
 from math import inf
 from statistics import geometric_mean, median
 from typing import Any
@@ -16,17 +15,16 @@ import numpy as np
 import harness
 import lumora as lm
 from lumora.backends.cpu.features import PRIOR
-from lumora.compiler.backend import machine_key, open_backend
-from lumora.compiler.planning.tasks import partition, tasks
-from lumora.compiler.search.bench import Bench
+from lumora.compiler.backend import Backend, open_backend
+from lumora.compiler.pipeline import Pipeline
+from lumora.compiler.search.candidates import KernelCandidate
+from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.cost_model import CostModel
-from lumora.compiler.search.sandbox import Sandbox
-from lumora.compiler.search.space import Candidate
-from lumora.compiler.search.tree import Tree, descend
-from lumora.compiler.search.tuner import Session, Tuner
+from lumora.compiler.search.fusion_search import FusionSpace
+from lumora.compiler.search.greedy import descend
+from lumora.compiler.search.tree_search import TreeSearch
 from lumora.graph import trace
 from lumora.graph.rewriting import inline_calls
-from lumora.records.store import Records
 
 DUEL_SECONDS, FINAL_SECONDS = 0.03, 0.12
 POOL = 3  # Random choices for each trial.
@@ -66,14 +64,13 @@ KERNELS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
 class Subject:
     """A kernel's candidates. Each is timed once, in turns with the untrained model's choice."""
 
-    def __init__(self, name: str, session: Session) -> None:
+    def __init__(self, name: str, backend: Backend, cleanup: ExitStack) -> None:
         function, shapes = KERNELS[name]
         graph = inline_calls(trace(function, *(normal(*shape) for shape in shapes)))
-        steps = tasks(partition(graph, session.backend.target).steps)
-        # If the function is cut in several regions, the costliest stands for it.
-        tuners = [Tuner(task.built.region, session) for task, _ in steps]
-        for tuner in tuners:
-            tuner.pick(matters=True)
+        context = cleanup.enter_context(closing(SearchContext(Pipeline(graph, {}, backend))))
+        context.is_cold = True
+        # If the function has several regions, the costliest stands for it.
+        tuners = FusionSpace(context, inf)({}).runs
         self.name, self.tuner = name, max(tuners, key=lambda tuner: tuner.seconds)
         self.space, self.reference = self.tuner.space, self.tuner.best
         self.tuner.build([self.reference])
@@ -81,11 +78,11 @@ class Subject:
         self.ratios, self.finals = {self.reference.key: 1.0}, {self.reference.key: 1.0}
         self.candidates = {self.reference.key: self.reference}
 
-    def duel(self, candidate: Candidate, seconds: float) -> float:
+    def duel(self, candidate: KernelCandidate, seconds: float) -> float:
         samples = self.tuner.measure([self.reference, candidate], seconds)
         return median(new / old for old, new in zip(*samples, strict=True)) if samples else inf
 
-    def measure(self, candidates: Iterable[Candidate]) -> None:
+    def measure(self, candidates: Iterable[KernelCandidate]) -> None:
         new = {c.key: c for c in candidates if c.key not in self.ratios}
         self.tuner.build(new.values())
         self.candidates |= new
@@ -94,7 +91,7 @@ class Subject:
             if self.tuner.check(candidate):
                 self.ratios[key] = self.duel(candidate, DUEL_SECONDS)
 
-    def final(self, tried: Iterable[Candidate]) -> float:
+    def final(self, tried: Iterable[KernelCandidate]) -> float:
         """The time of the best of these, measured afresh: the least of many timings is lucky."""
         key = min((candidate.key for candidate in tried), key=self.ratios.__getitem__)
         if key not in self.finals:
@@ -111,7 +108,7 @@ class Subject:
         return float(np.corrcoef(np.argsort(np.argsort(pairs, axis=0), axis=0).T)[0, 1])
 
 
-def random_choice(subject: Subject, number: int) -> Candidate:
+def random_choice(subject: Subject, number: int) -> KernelCandidate:
     rng, schedule = random.Random(number), dict[str, Any]()
     for _ in range(4):  # One decision changes which others there are, and their options.
         for name, options in subject.space(schedule).options.items():
@@ -120,7 +117,7 @@ def random_choice(subject: Subject, number: int) -> Candidate:
     return subject.space(schedule)
 
 
-def random_search(subject: Subject, seed: int, trials: int) -> Iterator[Candidate]:
+def random_search(subject: Subject, seed: int, trials: int) -> Iterator[KernelCandidate]:
     """From the same start as the tree search, then every decision at random.
 
     The seeds draw from one pool of such choices. That saves compiling, and favours none of them.
@@ -130,18 +127,18 @@ def random_search(subject: Subject, seed: int, trials: int) -> Iterator[Candidat
         yield random_choice(subject, number)
 
 
-def tree_search(subject: Subject, seed: int, model: CostModel) -> Iterator[Candidate]:
+def tree_search(subject: Subject, seed: int, model: CostModel) -> Iterator[KernelCandidate]:
     root = descend(subject.space, model)
     yield root
-    tree = Tree(subject.space, root, subject.ratios[root.key], (), seed)
+    tree = TreeSearch(subject.space, root, subject.ratios[root.key], (), seed)
     while branch := tree.propose(model):
-        yield branch.choice
-        tree.tell(branch, subject.ratios[branch.choice.key])
+        yield branch.candidate
+        tree.report(branch, subject.ratios[branch.candidate.key])
 
 
-def run(subject: Subject, searches: list[Iterator[Candidate]], trials: int) -> list[float]:
+def run(subject: Subject, searches: list[Iterator[KernelCandidate]], trials: int) -> list[float]:
     """The searches advance together, so that their candidates compile side by side."""
-    tried: list[list[Candidate]] = [[] for _ in searches]
+    tried: list[list[KernelCandidate]] = [[] for _ in searches]
     for _ in range(1 + trials):
         for own, search in zip(tried, searches, strict=True):
             own.append(next(search, None) or own[-1])
@@ -149,12 +146,13 @@ def run(subject: Subject, searches: list[Iterator[Candidate]], trials: int) -> l
     return [subject.final(own) for own in tried]
 
 
-def study(session: Session, args: argparse.Namespace) -> dict[str, list[harness.Row]]:
+def study(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, list[harness.Row]]:
+    backend = open_backend("cpu", args.threads)
     seeds, found = range(args.seeds), {}
     subjects = []
     for name in args.kernels:
         harness.progress(f"{name}: random search, and tree search with the untrained model")
-        subjects.append(subject := Subject(name, session))
+        subjects.append(subject := Subject(name, backend, cleanup))
         searches = [random_search(subject, seed, args.trials) for seed in seeds]
         searches += [tree_search(subject, seed, UNTRAINED) for seed in seeds]
         times = run(subject, searches, args.trials)
@@ -197,7 +195,7 @@ def maxima(a: Any, b: Any) -> Any:
 
 
 def store_or_recompute(args: argparse.Namespace) -> list[harness.Row]:
-    """A product with two readers: cheap to compute again if it is shallow, and dear if deep."""
+    """A product with two readers: cheap to recompute if it is shallow, and expensive if deep."""
     rows: list[harness.Row] = []
     for height, depth, width in [(1024, 2, 1024), (480, 2, 512), (512, 128, 512)]:
         harness.progress(f"store or recompute: {height} x {depth} x {width}")
@@ -224,14 +222,9 @@ def main() -> None:
     args, tables = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LUMORA_CACHE"] = cache
-        backend = open_backend("cpu", args.threads)
-        bench = partial(Bench, (backend.name, backend.threads))
-        with (
-            closing(Records(machine_key(backend))) as records,
-            closing(Sandbox(bench)) as box,
-        ):
-            if "methods" in args.sections:
-                tables |= study(Session(backend, records, box, {}, {}, True, lambda: None), args)
+        if "methods" in args.sections:
+            with ExitStack() as cleanup:
+                tables |= study(args, cleanup)
         if "cuts" in args.sections:
             tables["Row and column maxima of one product"] = store_or_recompute(args)
     harness.publish(tables, args)

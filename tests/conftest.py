@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import tempfile
-from functools import cache
+from functools import cache, lru_cache
 
 import pytest
 
@@ -36,19 +36,30 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def first_picks_are_remembered():
     """Many tests compile the same regions afresh, and the cost model would choose alike."""
-    from lumora.compiler.search import tuner
+    from lumora.compiler.search import region_tuner
 
-    descend, known = tuner.descend, {}
+    descend, known = region_tuner.descend, {}
 
-    def remembered(space, model, matters):
-        problem = space.region.key, *space.sizes.values(), space.cold, space.backend.fingerprint
-        key = (*problem, *space.forms, *model.weights.values(), matters)
+    def remembered(space, model, is_negligible):
+        backend, forms = space.pipeline.backend, space.pipeline.equivalent_forms(space.region)
+        problem = space.region.key, *space.sizes.values(), space.is_cold, backend.fingerprint
+        key = (*problem, *forms, *model.weights.values(), is_negligible)
         if key not in known:
-            known[key] = descend(space, model, matters).asked
+            known[key] = descend(space, model, is_negligible).asked
         return space(known[key])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuner, "descend", remembered)
+        patch.setattr(region_tuner, "descend", remembered)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def equivalent_forms_are_remembered():
+    """Likewise, the e-graph would give the same forms."""
+    from lumora.compiler import pipeline
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "equivalent_forms", lru_cache(4096)(pipeline.equivalent_forms))
         yield
 
 
@@ -56,7 +67,7 @@ def first_picks_are_remembered():
 def small_regions_keep_their_defaults(request, monkeypatch):
     """Picking is most of a small program's compile time. Slow tests and the search's do it."""
     if not request.node.get_closest_marker("slow") and request.path.parent.name != "search":
-        monkeypatch.setattr("lumora.compiler.search.autotune.CALL_SECONDS", 1e-3)
+        monkeypatch.setattr("lumora.compiler.search.fusion_search.NEGLIGIBLE_SECONDS", 1e-3)
 
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu(can_be_emulated=True))

@@ -178,7 +178,7 @@ def test_the_page_for_extensions_lists_the_public_names(package):
     cells = re.findall(r"^\| (`.*?) \|", section.partition("\n## ")[0], re.MULTILINE)
     listed = set(re.findall(r"`(\w+)", " ".join(cells)))
     assert listed
-    assert listed <= set(import_module(package).__all__)
+    assert listed == set(import_module(package).__all__)
 
 
 def test_the_list_of_what_is_supported_is_current():

@@ -57,7 +57,7 @@ def failure(report: Any) -> dict[str, Any]:
 
 def priority(item: pytest.Item) -> tuple[bool, bool]:
     """First what only NVIDIA's hardware can show, and then the central conformance tests."""
-    return "device" in item.fixturenames, item.path.parent.name not in ("conformance", "backends")
+    return "device" in item.fixturenames, {"conformance", "backends"}.isdisjoint(item.path.parts)
 
 
 class TestRunner:

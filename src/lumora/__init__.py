@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from lumora import linalg, ops, random
+from lumora.compiler.stored_nodes import stored_nodes
 from lumora.errors import LumoraError
 from lumora.graph.tensor import State, Tensor
 from lumora.graph.tracing import scan
@@ -14,7 +15,6 @@ from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.devices import devices, limits
 from lumora.runtime.signature import Dim
-from lumora.runtime.stored import stored_nodes
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
 __all__ += ["linalg", "random", "stored_nodes", "vmap"]

@@ -1,28 +1,33 @@
 """Results that need the same large product come from one kernel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from support import fusion
 from support.cases import sample
 from support.twins import assert_close
 
 import lumora as lm
 from lumora import train
-from lumora.compiler.fusion import boundaries
-from lumora.compiler.planning.tasks import partition
-from lumora.compiler.target import Target
+from lumora.compiler.policy.fusion import FusionHeuristics
 from lumora.graph import trace
-from lumora.graph.rewriting import inline_calls
 
 
 @pytest.fixture(autouse=True)
 def small_products_are_computed_again(monkeypatch):
-    monkeypatch.setattr(boundaries, "CACHED", 1 << 10)
+    start = FusionHeuristics.__init__
+
+    def with_a_tiny_cache(self, nodes, tuning, save_memory):
+        tiny = {"cached_elements": 1024, "searchable_elements": 256, "uncacheable_elements": 8192}
+        start(self, nodes, replace(tuning, **tiny), save_memory)
+
+    monkeypatch.setattr(FusionHeuristics, "__init__", with_a_tiny_cache)
 
 
 def results_by_kernel(function, *arrays):
-    steps = partition(inline_calls(trace(function, *arrays)), Target(32, 16, 1)).steps
-    return sorted(len(step.built.region.targets) for step in steps)
+    return sorted(len(call.written) for call in fusion.calls(trace(function, *arrays)))
 
 
 def attention(xp, q, k, v):

@@ -5,7 +5,7 @@ import pytest
 
 import lumora as lm
 from lumora.graph import check_indices, interpret, trace, walk
-from lumora.graph.atomic import atomic
+from lumora.graph.atomic_updates import guard_state_updates
 from lumora.graph.integer_ranges import integer_ranges
 
 EVERY_BYTE = np.arange(-128, 128, dtype=np.int8)
@@ -68,4 +68,4 @@ def test_a_graph_that_cannot_fail_half_way_is_left_alone():
 
     for function in (proven, lambda i: state.value[i]):
         graph = trace(function, EVERY_BYTE)
-        assert atomic(graph) is graph
+        assert guard_state_updates(graph) is graph

@@ -6,7 +6,7 @@ from support.cases import sample
 
 import lumora as lm
 from lumora.graph import interpret, primitives, rebuild, rewrite, rewrite_graph, trace, walk
-from lumora.graph.contractions import with_products
+from lumora.graph.contractions import recognise_matmuls
 
 X = np.array([1.0, 4.0, 9.0])
 
@@ -49,7 +49,7 @@ def test_rebuild_does_not_look_under_a_replaced_node():
 def test_a_sum_of_products_becomes_one_product_node(equation, shapes, counts):
     arrays = [sample(shape, lm.float64) for shape in shapes]
     graph = trace(lambda *operands: lm.einsum(equation, *operands), *arrays)
-    roots, given = with_products(graph.outputs), dict(zip(graph.inputs, arrays, strict=True))
+    roots, given = recognise_matmuls(graph.outputs), dict(zip(graph.inputs, arrays, strict=True))
     (product,) = (node for node in walk(roots) if node.op == "product")
     assert product.attr == counts
 

@@ -19,7 +19,7 @@ from support.tiny_llama import (
 import lumora as lm
 from lumora.models import load
 from lumora.models.architectures.llama import Llama
-from lumora.storage import mapped_file
+from lumora.storage.mapping import mapped_file
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support.onnx_text import interpreted, model, normal
 
 import lumora as lm
 from lumora.onnx import UnsupportedError, load
-from lumora.storage import mapped_file
+from lumora.storage.mapping import mapped_file
 
 AFFINE = """(float[n, 2] "in/x", float[2] scale, float[2] b) => (float[n, 2] y, float[n, 2] "z:0") {
     "z:0" = Add(y, b)

@@ -12,7 +12,7 @@ import lumora as lm
 from lumora import records
 from lumora.records import transfer
 from lumora.records.database import connect
-from lumora.records.store import Records, Winner
+from lumora.records.store import TuningRecords, Winner
 from lumora.storage import cache_folder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -25,7 +25,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def assert_holds_version_1():
-    with closing(Records("machine-a")) as known:
+    with closing(TuningRecords("machine-a")) as known:
         assert known.winner("region-a") == Winner({"tile a0": 48}, 2.5e-4, 1e-7, 2e-7, 3.0)
         assert known.tried("region-a") == {'{"tile a0": 48}': 2.5e-4, '{"tile a0": 4}': None}
 
@@ -53,12 +53,12 @@ def test_a_later_database_is_refused(database):
     with closing(sqlite3.connect(database)) as connection:
         connection.execute("PRAGMA user_version = 2")
     with pytest.raises(lm.LumoraError, match="from a later Lumora"):
-        Records("machine-a")
+        TuningRecords("machine-a")
 
 
 def test_a_damaged_database_is_set_aside(database):
     database.write_bytes(database.read_bytes()[:5000])
-    with closing(Records("machine-a")) as known:
+    with closing(TuningRecords("machine-a")) as known:
         assert known.winner("region-a") is None
     assert database.with_suffix(".damaged").stat().st_size == 5000
     database.write_bytes(database.read_bytes()[:6000])

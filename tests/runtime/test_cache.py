@@ -15,7 +15,7 @@ from support.files import alter
 
 import lumora as lm
 from lumora.backends.cpu import machine
-from lumora.compiler import pipeline
+from lumora.compiler.pipeline import Pipeline
 from lumora.storage import cache_folder, code_version
 
 X = np.full(5, 11, np.float32)
@@ -67,13 +67,13 @@ def cache(filled, tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Grows whenever a plan is made rather than found."""
-    calls, compile_graph = [], pipeline.compile_graph
+    calls, compile_graph = [], Pipeline.compile
 
     def counted(*args):
         calls.append(args)
         return compile_graph(*args)
 
-    monkeypatch.setattr(pipeline, "compile_graph", counted)
+    monkeypatch.setattr(Pipeline, "compile", counted)
     return calls
 
 

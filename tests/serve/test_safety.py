@@ -13,7 +13,7 @@ from support.service import Server
 import lumora as lm
 from lumora.cli import main
 from lumora.serve.server import _bind
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 
 X = np.zeros((1, 4), np.float32)
 
@@ -33,7 +33,7 @@ def bearer(key):
 def test_an_address_other_than_loopback_needs_a_key(monkeypatch):
     monkeypatch.delattr("lumora.serve.server.socket")  # Even if the check fails, nothing listens.
     with pytest.raises(lm.LumoraError, match="needs a key"):
-        _bind(Settings(host="0.0.0.0"), has_keys=False)
+        _bind(ServerSettings(host="0.0.0.0"), has_keys=False)
 
 
 def test_keys_have_rights_and_meters_of_their_own(serve, perceptron, capsys):

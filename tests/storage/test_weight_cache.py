@@ -16,7 +16,7 @@ from support.files import alter, same_size_and_time
 
 import lumora as lm
 import lumora.onnx
-from lumora.compiler.fusion import weight_layout
+from lumora.compiler.ir import packing
 from lumora.models.checkpoints.weights import Weights
 from lumora.serve.cluster.replica import Replica
 from lumora.storage import cache_folder, derived_weights, mapping
@@ -167,8 +167,8 @@ def test_a_writable_mapping_is_not_cached(mode, tmp_path, packed):
 def test_a_file_that_changes_while_it_is_packed_leaves_no_entry(
     form, tmp_path, packed, monkeypatch
 ):
-    path, pack = written(form, tmp_path, 1), weight_layout.pack
-    monkeypatch.setattr(weight_layout, "pack", lambda *args: (form.write(path, 2), pack(*args)))
+    path, pack = written(form, tmp_path, 1), packing.pack
+    monkeypatch.setattr(packing, "pack", lambda *args: (form.write(path, 2), pack(*args)))
     with pytest.raises(lm.LumoraError, match="was modified"):
         form.load(path)(X)
     assert packed() == []
@@ -203,18 +203,18 @@ def test_a_replica_fetches_its_file_again_only_if_it_is_altered():
         return [asyncio.sleep(0, piece) for piece in (b"ab", b"c")]
 
     depot = SimpleNamespace(pieces=SimpleNamespace(remote=pieces))
-    replica = SimpleNamespace(_identity="key", _depot=depot)
-    first, second = (Path(asyncio.run(Replica._fetched(replica))) for _ in range(2))
+    replica = SimpleNamespace(_identity="key", _coordinator=depot)
+    first, second = (Path(asyncio.run(Replica._fetch_model(replica))) for _ in range(2))
     assert (first, len(fetches)) == (second, 1)
     alter(first)
-    assert Path(asyncio.run(Replica._fetched(replica))).read_bytes() == b"abc"
+    assert Path(asyncio.run(Replica._fetch_model(replica))).read_bytes() == b"abc"
 
 
 def test_a_warm_start_reads_no_weights_and_new_times_pack_none(tmp_path, packed, monkeypatch):
     form = Exported()
     path = written(form, tmp_path, 3)
     form.load(path)(X)
-    monkeypatch.delattr(weight_layout, "pack")
+    monkeypatch.delattr(packing, "pack")
     with monkeypatch.context() as patch:
         patch.setattr(mapping, "_has_reliable_times", lambda *_: True)  # Wherever the test runs.
         form.load(path)(X)

@@ -13,7 +13,8 @@ from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.launcher import on_host
 from lumora.backends.cpu.timeline import read_trace, trace_buffer
 from lumora.backends.cpu.toolchain import HEADERS
-from lumora.storage import cached_file, code_version, digest
+from lumora.storage import code_version, digest
+from lumora.storage.cache import cached_file
 
 # The sleep, a second by default, lets a worker that is late come back to a launch that has ended.
 SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "atexit_sleep_ms=20"}

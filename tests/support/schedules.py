@@ -3,14 +3,14 @@
 import random
 import shutil
 
-from lumora.compiler.search import tuner
+from lumora.compiler.search import region_tuner
 from lumora.storage import cache_folder
 
 
 def force(monkeypatch, pick):
     """Have `pick(space)` choose each region's candidate."""
     shutil.rmtree(cache_folder() / "plans", ignore_errors=True)
-    monkeypatch.setattr(tuner, "descend", lambda space, *_: pick(space))
+    monkeypatch.setattr(region_tuner, "descend", lambda space, *_: pick(space))
 
 
 def at_random(seed):

@@ -4,15 +4,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support import fusion
 
 import lumora as lm
-from lumora.compiler.algebra.extract import forms
+from lumora.compiler.algebra.extract import equivalent_forms
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.planning.tasks import partition, tasks
-from lumora.compiler.search import space
-from lumora.compiler.target import Target
+from lumora.compiler.search.candidates import ScheduleSpace
 from lumora.graph import trace
-from lumora.graph.rewriting import inline_calls
 from lumora.storage import code_version
 
 ONE_PASS = {"form": "fewest passes", "block1 size": 32}
@@ -20,13 +18,15 @@ ONE_PASS = {"form": "fewest passes", "block1 size": 32}
 
 def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
     """`formula(lm, ...)`, compiled for `arrays` with `schedule` in place of the search's choice."""
-    complete, version = space.Space.__call__, code_version
+    complete, version = ScheduleSpace.__call__, code_version
     compiled = lm.compile(
         lambda *given: formula(lm, *given), search=0, dynamic=dynamic and {"given": dynamic}
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(space.Space, "__call__", lambda self, _: complete(self, schedule))
-        patch.setattr(space, "forms", partial(forms, without=without))
+        patch.setattr(ScheduleSpace, "__call__", lambda self, _: complete(self, schedule))
+        patch.setattr(
+            "lumora.compiler.pipeline.equivalent_forms", partial(equivalent_forms, without=without)
+        )
         # A steered plan must not be taken for the ordinary one in the cache, nor the reverse.
         patch.setattr(
             "lumora.compiler.backend.code_version", lambda *x: f"{version(*x)}{schedule}{without}"
@@ -36,12 +36,11 @@ def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
 
 
 def regions(formula, *arrays):
-    graph = inline_calls(trace(partial(formula, lm), *arrays))
-    return [task.built.region for task, _ in tasks(partition(graph, Target(32, 16, 2)).steps)]
+    return [call.region for call in fusion.calls(trace(partial(formula, lm), *arrays))]
 
 
 def first_form(region, without=()):
-    return next(iter(forms(region, without).values()))
+    return next(iter(equivalent_forms(region, without).values()))
 
 
 def passes(region, length):

@@ -1,15 +1,15 @@
-"""A graph run region by region in NumPy. It checks cuts and extractions, and needs no compiler."""
+"""A graph run region by region in NumPy. It checks fusion and algebra, and needs no compiler."""
 
 from dataclasses import replace
 
 import numpy as np
+from support import fusion
 
-from lumora.compiler.algebra.extract import forms
+from lumora.compiler.algebra.extract import equivalent_forms
 from lumora.compiler.algebra.online import at_least, rescaled
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.planning.tasks import Task, partition
+from lumora.compiler.planning.steps import KernelCall
 from lumora.compiler.search.reference import Evaluation
-from lumora.compiler.target import Target
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.interpreter import interpret
@@ -19,16 +19,15 @@ from lumora.graph.rewriting import inline_calls
 def extractions(graph, given, sizes):
     """The graph's outputs, once for each rank of form that some region has."""
     graph = inline_calls(graph)
-    steps = partition(graph, Target(32, 16, 1)).steps
+    steps = fusion.fused(graph).steps
     # What a loop gives, and a mere copy, are left to the interpreter.
-    built = [x.built for x in steps if isinstance(x, Task)]
-    built = [x for x in built if len(set(x.operands)) == len(x.operands)]
-    choices = [[form.region for form in forms(x.region).values()] for x in built]
+    calls = [x for x in steps if isinstance(x, KernelCall) and len(set(x.nodes)) == len(x.nodes)]
+    choices = [[form.region for form in equivalent_forms(x.region).values()] for x in calls]
     for rank in range(max(map(len, choices), default=1)):
         values = dict(given)
-        for task, regions in zip(built, choices, strict=True):
+        for call, regions in zip(calls, choices, strict=True):
             region = regions[min(rank, len(regions) - 1)]
-            values |= _run(region, task.operands, values, sizes)
+            values |= _run(region, call.nodes, values, sizes)
         yield interpret(graph.outputs, values, sizes)
 
 
@@ -69,7 +68,7 @@ def _in_two_blocks(total):
     if total.op != "sum" or all(x.op != "run" for x in inside):
         return None
     axis = total.attr[0]
-    is_early = ex.holds(axis.high // 2 - axis.index)
+    is_early = ex.is_nonnegative(axis.high // 2 - axis.index)
     zero, lowest = ex.const(0, total.dtype), ex.const(-np.inf, total.dtype)
 
     def settled(root, is_first_block):

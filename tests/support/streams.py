@@ -14,7 +14,7 @@ def check_a_result_outlives_its_readers(add_one, stand_in):
     for stream in NAMED_STREAMS:
         result, seen = add_one(x), np.zeros_like(x)
         capsule = result.__dlpack__(stream=stream)
-        ends = map(ctypes.c_void_p, (seen.ctypes.data, result._on_device.address))
+        ends = map(ctypes.c_void_p, (seen.ctypes.data, result.__device_array__.address))
         stand_in.copy_on_other_stream(*ends, ctypes.c_size_t(x.nbytes))
         del result, capsule
         add_one(-x)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from support import fusion
 
 import lumora as lm
 from lumora import train
-from lumora.compiler.backend import open_backend
-from lumora.compiler.planning.memory import fitting
+from lumora.compiler.choices import FusionChoices
+from lumora.compiler.search.fusion_search import fit_in_memory
 from lumora.graph import trace
 from lumora.graph.rewriting import inline_calls
 
@@ -55,4 +56,4 @@ def test_attention_goes_backward_in_linear_memory(variant):
         graph = inline_calls(trace(train.grad(loss, (0, 1, 2)), q, q, q, lm.random.key(0)))
         # No decision has to be reversed, and none is found if the scores are stored.
         limit = 3 * q.size * 4
-        assert not fitting(graph, open_backend("cpu", 1).target, frozenset(), limit)[1]
+        assert fit_in_memory(fusion.pipeline(graph), FusionChoices(), limit) == FusionChoices()

@@ -5,7 +5,7 @@ from typing import Any
 
 from lumora.compiler.ir.loops import For, If, Statement
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, Term
+from lumora.graph.index import Atom, Index, NonlinearAtom
 
 
 def print_index(x: Index, print_atom: Callable[[Atom], str], constant_type: str = "") -> str:
@@ -17,7 +17,7 @@ def print_index(x: Index, print_atom: Callable[[Atom], str], constant_type: str 
     return " + ".join(texts)
 
 
-def shift_or_mask(term: Term, shift_suffix: str = "") -> str | None:
+def shift_or_mask(term: NonlinearAtom, shift_suffix: str = "") -> str | None:
     """`>> k` or `& m`, for a `//` or a `%` by a power of two. Both round down, as indices do."""
     if not isinstance(term.right, int) or term.right.bit_count() != 1:
         return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lumora.backends.printing import print_index
-from lumora.graph.index import Atom, Index, Term, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 _FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least"}  # In `tables.h`.
 
@@ -44,7 +44,7 @@ def expression(x: Index, sizes: Sequence[Var]) -> str:
     """An index in terms of the C array `sizes`."""
 
     def atom(part: Atom) -> str:
-        if not isinstance(part, Term):
+        if not isinstance(part, NonlinearAtom):
             return f"sizes[{sizes.index(part)}]"
         left, right = expression(part.left, sizes), expression(part.right, sizes)
         return f"{left} * {right}" if part.op == "*" else f"{_FUNCTIONS[part.op]}({left}, {right})"

@@ -20,8 +20,8 @@ class Model(standalone.Model):
         if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
             raise LumoraError(f"the function takes {names}, and each only once")
         for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
-            nesting.take_apart(main["parameters"][name], value, name, inputs)
-        return nesting.put_together(main["results"], self.run(inputs))
+            nesting.flatten_into(main["parameters"][name], value, name, inputs)
+        return nesting.unflatten(main["results"], self.run(inputs))
 
 
 def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Model:

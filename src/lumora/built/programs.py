@@ -3,26 +3,24 @@
 from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Backend
-from lumora.compiler.ir.plan import Plan
+from lumora.compiler.executable import loop_lengths
 from lumora.formats.archive import Archive, Port
-from lumora.formats.archive.function import Interface, Variant
+from lumora.formats.archive.interface import ProgramInterface, Variant
 from lumora.graph.index import Index
 from lumora.runtime.options import Options
-from lumora.runtime.program import _Built
+from lumora.runtime.plan_cache import plan_for
 
 
-class Bucket(_Built):
-    """Finds or makes its plan as any program does, but loads nothing: it may not run here."""
+class Bucket:
+    """One graph's executable. It is never loaded, for it may be for another processor."""
 
     def __init__(self, variant: Variant, backend: Backend, seconds: float | None) -> None:
-        self.sizes = [*variant.sample]
-        super().__init__(*variant, backend, Options(backend.name, seconds))
-
-    def _load(self, built: dict[str, Any]) -> None:
-        self.plan = Plan.from_json(built["plan"])
-        self.sources: list[str] = built["sources"]
-        self.scratch_bytes: int = built["scratch_bytes"]
-        self.held = {x: panel for x, panel in self._arguments(built).items() if x.op != "input"}
+        self.graph, self.sizes = variant.graph, list(variant.sample)
+        self.lengths = loop_lengths(self.graph)
+        executable = plan_for(*variant, backend, Options(backend.name, seconds)).executable
+        self.plan, self.sources, self.scratch_bytes, _ = executable
+        layouts = executable.layouts(self.graph)
+        self.held = {node: layout for node, layout in layouts.items() if node.op != "input"}
 
     @property
     def derived(self) -> list[Index]:
@@ -33,7 +31,7 @@ class Bucket(_Built):
 
 class EntryPoint(NamedTuple):
     name: str
-    interface: Interface
+    interface: ProgramInterface
     buckets: list[Bucket]
 
     @property
@@ -65,10 +63,9 @@ class EntryPoint(NamedTuple):
 
 def plan_programs(archive: Archive, backend: Backend, seconds: float | None) -> list[EntryPoint]:
     """The buckets share the time for the search evenly."""
-    functions = {name: archive.function(name) for name in archive.programs}
-    count = sum(len(function._variants) for function in functions.values())
+    count = sum(len(variants) for _, variants in archive.programs.values())
     share = seconds and seconds / max(count, 1)
     return [
-        EntryPoint(name, x._interface, [Bucket(variant, backend, share) for variant in x._variants])
-        for name, x in functions.items()
+        EntryPoint(name, interface, [Bucket(variant, backend, share) for variant in variants])
+        for name, (interface, variants) in archive.programs.items()
     ]

@@ -7,9 +7,9 @@ from typing import BinaryIO
 import numpy as np
 
 from lumora.built.c_source import struct
-from lumora.compiler.fusion.weight_layout import pack
 from lumora.compiler.ir.expr import Buffer, Panel
-from lumora.compiler.planning.arena import ALIGNMENT
+from lumora.compiler.ir.packing import pack
+from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
 from lumora.graph.node import Node

@@ -11,6 +11,7 @@ from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.plan import Plan
 from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.target import Target
+from lumora.compiler.tuning import GraphTuning
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Var
@@ -50,6 +51,7 @@ class Backend(Protocol):
     description: str
     fingerprint: str  # Changes with anything that could change a timing or a binary.
     target: Target
+    tuning: GraphTuning
     threads: int  # Of the host.
     prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
 
@@ -89,10 +91,10 @@ _BUILT_IN = {
     for name, backend in {
         "cpu": "cpu:CpuBackend",
         "cuda": "cuda:CudaBackend",
-        "cuda-emulator": "cuda:EmulatorBackend",
+        "cuda-emulator": "cuda:CudaEmulatorBackend",
         "hip": "hip:HipBackend",
-        "hip-emulator-32": "hip:Emulator32",
-        "hip-emulator-64": "hip:Emulator64",
+        "hip-emulator-32": "hip:HipEmulator32Backend",
+        "hip-emulator-64": "hip:HipEmulator64Backend",
         "webgpu": "webgpu:WebGpuBackend",
         "xla": "xla:XlaBackend",
     }.items()
@@ -118,5 +120,5 @@ def open_backend(device: Any, threads: int | None) -> Backend:
 
 def machine_key(backend: Backend) -> str:
     """What a timing holds for: the hardware, its toolchain, and the rules and lowering in use."""
-    folders = (f"compiler/{name}" for name in ("ir", "algebra", "tiling", "lowering"))
+    folders = (f"compiler/{name}" for name in ("ir", "algebra", "policy", "tiling", "lowering"))
     return digest(backend.fingerprint, code_version(*folders))

@@ -1,16 +1,28 @@
-"""A schedule is data: named decisions. Lowering asks for each one as it meets it."""
+"""Choices are data. A pass that has options asks for a decision by name, as it meets it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
-Schedule: TypeAlias = Mapping[str, Any]
+Schedule: TypeAlias = Mapping[str, Any]  # One region's decisions, such as {"tile a0": 64}.
+
+
+class FusionChoices(NamedTuple):
+    overruled: frozenset[str] = frozenset()  # The close calls that go against the policy.
+    save_memory: bool = False  # Whether the policy should prefer to rematerialise.
+
+
+class Choices(NamedTuple):
+    """Everything that the pipeline leaves open."""
+
+    fusion: FusionChoices
+    schedules: Mapping[str, Schedule]  # By the key of each region.
 
 
 @dataclass
 class Chooser:
-    """Answers from `schedule` where that is one of the options, and else with the first option.
+    """Answers from `schedule` if its answer is one of the options, and else with the first option.
 
     So any schedule is valid for any region, and decisions left out adapt to those before them.
     """

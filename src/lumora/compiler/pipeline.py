@@ -1,105 +1,123 @@
-"""From a graph to a finished plan, with its kernels' source. A warm start reads this from disk."""
+"""The pipeline: every pass from a graph to a loadable program, in order.
 
-import dataclasses
-from collections import defaultdict
-from math import prod
-from typing import Any
+It is a pure function of the graph, the device and a set of choices. A pass knows which options are
+legal, the policy says which it prefers, and `Choices` may name others. The autotuner in `search/`
+finds good choices by calling the pipeline. No pass calls the autotuner.
+"""
 
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from lumora.compiler.algebra.extract import AlgebraicForm, equivalent_forms
 from lumora.compiler.backend import Backend
-from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.printing import debug, listing
-from lumora.compiler.planning.memory import Phase, make_plan
-from lumora.compiler.planning.tasks import Storage, arguments, loop_lengths, tasks
-from lumora.compiler.search.autotune import optimise
-from lumora.compiler.search.tuner import Tuner, print_phases
-from lumora.compiler.tiling.instructions import addends
-from lumora.graph import index as ix
-from lumora.graph.atomic import atomic
-from lumora.graph.index import Sizes
-from lumora.graph.node import Graph
-from lumora.records.store import program_key
-from lumora.runtime.reports.report import KernelReport
+from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
+from lumora.compiler.executable import Executable, arguments, loop_lengths
+from lumora.compiler.fusion.boundaries import place_boundaries
+from lumora.compiler.fusion.dataflow import build_dataflow
+from lumora.compiler.fusion.horizontal import fuse_siblings
+from lumora.compiler.fusion.scans import lower_scans
+from lumora.compiler.fusion.weight_layout import lay_out_weights
+from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.planning.arena import place_in_arena
+from lumora.compiler.planning.bufferise import bufferise
+from lumora.compiler.planning.lifetimes import find_lifetimes
+from lumora.compiler.planning.link import call_kernels, link_plan
+from lumora.compiler.planning.ordering import order_kernels
+from lumora.compiler.planning.steps import Step, count_runs, kernel_calls
+from lumora.compiler.policy.graph import GraphPolicy
+from lumora.compiler.tiling.split_k import split_k
+from lumora.graph.atomic_updates import guard_state_updates
+from lumora.graph.index import Index, Sizes, Var
+from lumora.graph.node import Graph, Node
 
 
-def compile_graph(
-    graph: Graph, sizes: Sizes, backend: Backend, seconds: float | None, more: bool, limit: float
-) -> dict[str, Any]:
-    # A warm start has only the traced graph, so everything that is stored refers to that one.
-    guarded, name = atomic(graph), program_key(graph, sizes, limit)
-    debug(1, "graph", guarded)
-    # Cuts, forms and schedules come first and together, for each is judged by the others.
-    division, searched, default, tried = optimise(
-        guarded, name, sizes, backend, seconds, more, limit
-    )
-    steps, panels, _ = division.partition
-    # Lines are kept as positions of nodes: an edit that only moves code finds this plan again.
-    positions = {node.line: i for i, node in enumerate(graph.nodes(deep=True))}
-    names = {tuner.region.key: f"kernel{i}" for i, tuner in enumerate(division.runs)}
-    lines, reads = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
-    writers: dict[Storage, str] = {}
-    for (built, storage), _ in tasks(steps):
-        key, results = built.region.key, len(built.region.targets)
-        lines[key].update(positions[line] for line in built.lines if line in positions)
-        reads[key].update(writers[s.final] for s in storage[results:] if s.final in writers)
-        writers |= {s.final: names[key] for s in storage[:results]}
-
-    sources: list[str] = []
-    phases, reports, scratch_bytes = {}, [], 0
-    for tuner, runs in division.runs.items():
-        printed, key = print_phases(tuner.best, backend), tuner.region.key
-        parts = enumerate(tuner.best.phases, len(sources))
-        phases[key] = [Phase(number, *part) for number, part in parts]
-        sources += [source for _, source in printed]
-        scratch_bytes = max(scratch_bytes, *(kernel.scratch_bytes for kernel, _ in printed))
-        source = "\n".join(source for _, source in printed)
-        report = _describe(names[key], tuner, runs, tried[tuner], source)
-        links = {"lines": sorted(lines[key]), "reads": sorted(reads[key])}
-        reports.append(dataclasses.asdict(report) | links)
-        debug(1, report.name, report.region, *report.rules, report.tiles)
-        debug(2, "loops", *(kernel for kernel, _ in printed))
-        debug(3, "source", source)
-
-    # Memory is placed last: a split reduction brings buffers of its own.
-    plan = make_plan(steps, phases, [*sizes, *loop_lengths(graph)])
-    debug(1, "plan", plan)
-    traced = {node: i for i, node in enumerate(arguments(graph))}
-    return {
-        "plan": plan,
-        "sources": sources,
-        "scratch_bytes": scratch_bytes,
-        "arguments": [(traced[node], panels.get(node)) for node in arguments(guarded)],
-        "kernels": reports,
-        "records": [tuner.key for tuner in division.runs],
-        "searched": searched,
-        "default_search": default,
-    }
+class FusedGraph(NamedTuple):
+    steps: list[Step]
+    regions: dict[str, Region]  # The distinct ones, by key. Repeated layers share theirs.
+    runs: Counter[str]  # How often one call runs each.
+    layouts: dict[Node, Panel | None]  # For each argument, in the order of their slots.
+    close_calls: list[str]  # The fusion decisions that a search may overrule.
 
 
-def _describe(
-    name: str, tuner: Tuner, runs: int, tried: list[float | None], source: str
-) -> KernelReport:
-    def points(axes: set[ex.Axis]) -> int:
-        return prod(ix.concrete(tuple(axis.extent for axis in axes), tuner.space.sizes))
+class TiledRegion(NamedTuple):
+    region: Region  # As written.
+    form: AlgebraicForm
+    kernels: list[tuple[Region, TileProgram]]  # Two with split-K, and else one.
+    decisions: Chooser  # The options that there were, and those that were taken.
 
-    exprs, winner = tuner.region.exprs, tuner.winner
-    sums = [term for x in exprs if x.op == "sum" for term in addends(x.args[0]) if term.op == "mul"]
-    loads = {x.attr.buffer: points(ex.axes_of(x)) for x in exprs if x.op == "load"}
-    return KernelReport(
-        name=name,
-        runs=runs,
-        lines=(),
-        reads=(),
-        rules=tuner.best.form.rules,
-        schedule=tuner.best.taken,
-        tried=tried,
-        seconds=tuner.seconds,
-        measured=winner is not None,
-        error=winner.error if winner else None,
-        error_as_written=winner.as_written if winner else None,
-        flops=sum(2 * points(ex.axes_of(x)) for x in sums),
-        bytes=sum(min(count * b.dtype.itemsize, b.nbytes) for b, count in loads.items()),
-        region=str(tuner.region),
-        tiles="\n".join(listing(program) for _, program in tuner.best.phases),
-        source=source,
-        phases=len(tuner.best.phases),
-    )
+
+class Pipeline:
+    """Compiles one graph for one device, with whatever choices it is given.
+
+    The passes form three stages, because the search stops after each. It prices a fusion by its
+    regions and a schedule by its tiles, and generates code only for what it is going to time.
+    """
+
+    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend) -> None:
+        self.graph, self.sizes, self.backend = graph, sizes, backend
+        self.policy = GraphPolicy(backend.target, backend.tuning)
+        # The search asks for these again and again.
+        self.fuse, self.equivalent_forms = cache(self._fuse), cache(equivalent_forms)
+
+    def compile(self, choices: Choices) -> Executable:
+        """The runtime keeps the result in the cache, and calls its `load`."""
+        # Fusion comes first, because it makes the regions that everything else works on.
+        fused = self.fuse(choices.fusion)
+        # Regions are independent from here on, so equal ones are tiled and searched once.
+        tiled = [self.tile(region, choices.schedules[key]) for key, region in fused.regions.items()]
+        # Code and memory come last, because both depend on the tiles.
+        executable = self.generate(fused.steps, tiled, [*self.sizes, *loop_lengths(self.graph)])
+        positions = {node: i for i, node in enumerate(arguments(self.graph))}
+        return executable._replace(slots=[(positions[x], at) for x, at in fused.layouts.items()])
+
+    def _fuse(self, choices: FusionChoices) -> FusedGraph:
+        """From the graph to calls of regions."""
+        # It adds index checks to the graph, which must be fused like anything else.
+        graph, policy = guard_state_updates(self.graph), self.policy
+        main = lower_scans(graph)
+        dataflows, close_calls = {}, []
+        for block in main.with_bodies():
+            advisor = policy.boundary_advisor(block.nodes, choices.save_memory)
+            boundaries = place_boundaries(block, advisor, choices.overruled)
+            dataflow = build_dataflow(block, boundaries.materialised)
+            # Shared work shows only in finished regions, and merging them changes the order.
+            dataflow = fuse_siblings(dataflow, policy.merges_siblings)
+            dataflows[block] = order_kernels(dataflow, policy.runs_early)
+            close_calls += boundaries.close_calls
+        # A weight has one layout, so that waits until all of its readers are known.
+        layouts = policy.weight_layouts(x for y in dataflows.values() for x in y.groups.values())
+        dataflows = {block: lay_out_weights(x, layouts) for block, x in dataflows.items()}
+        # What can be overwritten in place depends on the order of the kernels.
+        steps = bufferise(graph, main, dataflows, layouts)
+        regions = {call.region.key: call.region for call, _ in kernel_calls(steps)}
+        slots = {node: layouts.get(node) for node in arguments(graph)}
+        return FusedGraph(steps, regions, count_runs(steps), slots, close_calls)
+
+    def tile(self, region: Region, schedule: Schedule) -> TiledRegion:
+        """From one region to tile programs."""
+        choose, options = Chooser(schedule), self.equivalent_forms(region)
+        # Algebra comes before loops, because it changes which reductions there are.
+        form = options[choose("form", list(options))]
+        kernels = []
+        # Split-K comes before tiling, so that the parts and their merge each get their own tiles.
+        for part in split_k(form.region, choose, self.policy.split_k_sizes):
+            kernels.append((part, self.backend.tile(part, choose)))
+            choose.prefix = "merge "
+        return TiledRegion(region, form, kernels, choose)
+
+    def generate(
+        self, steps: list[Step], tiled: Sequence[TiledRegion], sizes: Sequence[Var | Index]
+    ) -> Executable:
+        """From tile programs to source, and to a plan that runs it."""
+        tiles = [program for x in tiled for _, program in x.kernels]
+        loops = [self.backend.lower(program) for program in tiles]
+        sources = [self.backend.print(kernel) for kernel in loops]
+        # Memory is placed only now, because split-K brings buffers of its own.
+        steps = call_kernels(steps, {x.region.key: [part for part, _ in x.kernels] for x in tiled})
+        arena = place_in_arena(find_lifetimes(steps, self.policy.delays_reuse))
+        # Waits come after addresses, because reusing memory adds dependencies.
+        plan = link_plan(steps, tiles, arena, sizes)
+        return Executable(plan, sources, max((x.scratch_bytes for x in loops), default=0))

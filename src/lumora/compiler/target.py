@@ -34,8 +34,6 @@ class Target:
     near_cache: int = 32 << 10
     far_cache: int = 512 << 10  # The largest that a worker has to itself.
     dots: tuple[Dot, ...] = ()
-    part_sizes: tuple[int, ...] = (128, 256, 1024, 4096, 65536)  # Of a split reduction.
-    light: int = 0  # Elements that a tile reduces in less time than it takes to wait for them.
     has_panels: bool = True  # If not, weights stay as they are stored.
 
     @property

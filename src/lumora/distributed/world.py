@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from lumora.distributed.watchdog import Watchdog
@@ -19,11 +18,6 @@ _MAX_SLEEP_SECONDS = 0.001  # This bounds the delay that sleeping adds to a long
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Parameters of glibc's `mallopt`.
 # A rank's number on its own machine, as MPICH's launcher, Open MPI's and Slurm set it.
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-
-
-def require_mpi() -> None:
-    if not find_spec("mpi4py"):
-        raise LumoraError("a mesh needs MPI: pip install 'lumora[mpi]'")
 
 
 def select_local_gpu() -> None:
@@ -45,7 +39,6 @@ class MPIWorld:
     """`all` is the communicator of the whole job, and `machine` that of the ranks on this host."""
 
     def __init__(self) -> None:
-        require_mpi()
         _keep_freed_memory()
         try:
             from mpi4py import MPI

@@ -12,7 +12,7 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.formats import interchange
-from lumora.formats.archive import Archive, Exportable, Function, save
+from lumora.formats.archive import Archive, Exportable, LoadedFunction, save
 from lumora.runtime.compiled import CompiledFunction
 
 # For each type of foreign model, the function that makes it an `Exportable`.
@@ -21,8 +21,7 @@ _IMPORTERS = {
     "torch.nn:Module": "lumora.torch:to_exportable",
     "torch.export:ExportedProgram": "lumora.torch:to_exportable",
 }
-# The base class of library models, and the module that exports and loads them.
-_LIBRARY_MODEL, _LIBRARY = "lumora.models.kinds:Loaded", "lumora.models.exported"
+_LIBRARY_MODEL, _LOAD_LIBRARY_MODEL = "lumora.models.kinds:LibraryModel", "lumora.models:load"
 
 
 def export(
@@ -42,9 +41,9 @@ def export(
     elif args or kwargs or batch:
         raise LumoraError("a library model needs no example and no batch: leave them out")
     elif other_format:
-        program = resolve_name(_LIBRARY).main_program(compiled)
+        program = compiled.main_graph()
     else:
-        resolve_name(_LIBRARY).export_model(compiled, path)
+        compiled.save(path)
         return
     if other_format:
         interchange.write(program, path, other_format)
@@ -63,7 +62,7 @@ def load(
     archive = Archive(path)
     if archive.kind == "function":
         return archive.function(device=device, threads=threads, search=search)
-    return resolve_name(_LIBRARY).load_model(archive, device=device, threads=threads, search=search)
+    return resolve_name(_LOAD_LIBRARY_MODEL)(archive, device=device, threads=threads, search=search)
 
 
 def _exportable(source: Any, args: Any, kwargs: dict[str, Any], batch: str | None) -> Any:
@@ -73,7 +72,7 @@ def _exportable(source: Any, args: Any, kwargs: dict[str, Any], batch: str | Non
         if _is_instance(source, type_name):
             dims = kwargs.pop("dims", None)
             return resolve_name(importer)(source, dims, batch, (args, kwargs))
-    if isinstance(source, Function):
+    if isinstance(source, LoadedFunction):
         raise LumoraError("this function was loaded from a file: copy that file")
     raise LumoraError(f"cannot export a {type(source).__name__}: pass it to lm.compile first")
 

@@ -15,7 +15,7 @@ _DEFAULT_MAX_BATCH = 64
 _MAX_NAME_LENGTH = 48  # A file allows 64, which leaves room to make names distinct.
 
 
-def size_place(text: str) -> tuple[str, int] | None:
+def parse_input_axis(text: str) -> tuple[str, int] | None:
     """The input and the axis in `INPUT:AXIS`, or None if the text has another form."""
     name, _, axis = text.rpartition(":")
     return (name, int(axis)) if name and axis.isdecimal() and len(axis) < 3 else None
@@ -23,7 +23,7 @@ def size_place(text: str) -> tuple[str, int] | None:
 
 def batch_name(batch: str) -> str:
     """The name of the batch's `Dim`, given the user's `batch` argument."""
-    return "batch" if size_place(batch) else batch
+    return "batch" if parse_input_axis(batch) else batch
 
 
 def checked_dims(dims: Any, batch: Any) -> Mapping[str, int | Dim]:
@@ -106,14 +106,14 @@ class NamedSizes:
         """The labels that the user's name or position refers to."""
         if named := [label for label, name in self._names.items() if key in (name, label)]:
             return named
-        name, axis = size_place(key) or ("", 0)
+        name, axis = parse_input_axis(key) or ("", 0)
         labels = self._shapes.get(name, ())[axis : axis + 1]
         return [label for label in labels if not isinstance(label, int)]
 
     def _leading_labels(self, batch: str) -> list[Any]:
         """If the model has no size of that name, axis 0 of every input becomes the batch."""
         firsts = [shape[0] for shape in self._shapes.values() if shape]
-        if size_place(batch) or not firsts or any(isinstance(label, int) for label in firsts):
+        if parse_input_axis(batch) or not firsts or any(isinstance(label, int) for label in firsts):
             raise LumoraError(
                 f"the batch {batch!r} is no open size, and not every input has an open axis 0 "
                 f"({self._list_inputs()}): export the model with a dynamic axis 0, as by "

@@ -6,7 +6,7 @@ Sizes and indices are the symbolic integers of index.py.
 """
 
 from lumora.graph import primitives, trees
-from lumora.graph.atomic import scatters_into
+from lumora.graph.atomic_updates import scatters_into
 from lumora.graph.device_array import DeviceArray, to_memory
 from lumora.graph.dtypes import raw_bytes
 from lumora.graph.index import concrete, least

@@ -11,7 +11,7 @@ from lumora.graph.node import Node, make
 from lumora.graph.rewriting import rewrite
 
 
-def with_products(roots: Sequence[Node]) -> tuple[Node, ...]:
+def recognise_matmuls(roots: Sequence[Node]) -> tuple[Node, ...]:
     """`roots`, with a `product` node for each sum of products.
 
     A `product` takes (batch, rows, depth) and (batch, depth, columns) to (batch, rows, columns).

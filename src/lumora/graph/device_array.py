@@ -22,7 +22,7 @@ _DEFAULT_STREAM = 1  # DLPack's name for the stream on which all launches are or
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
 
-class Link(Protocol):
+class DeviceLink(Protocol):
     """Copies between the host and one device."""
 
     def upload(self, address: int, array: NDArray[Any]) -> None: ...
@@ -74,7 +74,7 @@ class DeviceArray:
     dtype: np.dtype[Any]
     device: tuple[int, int]
     owner: Any
-    link: Link | None = None
+    link: DeviceLink | None = None
     strides: tuple[int, ...] | None = None
 
     @property
@@ -114,7 +114,7 @@ class DeviceArray:
         steps = [step * item for step in self.strides]
         return np.asarray(np.ndarray(self.shape, self.dtype, whole, before * item, steps), dtype)
 
-    def _link(self) -> Link:
+    def _link(self) -> DeviceLink:
         if self.link is None:
             raise LumoraError("an argument is on a GPU: move it, or compile with device='cuda'")
         return self.link
@@ -158,12 +158,12 @@ def to_memory(value: Any) -> NDArray[Any] | DeviceArray:
     """Like `to_array`, but an array on a device stays there, as a `DeviceArray`."""
     if _is_foreign(value) and value.__dlpack_device__()[0] == CUDA:
         return borrow(value)
-    return getattr(value, "_on_device", None) or to_array(value)
+    return getattr(value, "__device_array__", None) or to_array(value)
 
 
 def _is_foreign(value: Any) -> bool:
     """Whether `value` is neither NumPy's nor Lumora's, and so must be read through DLPack."""
-    return not isinstance(value, np.ndarray | np.generic) and not hasattr(value, "_on_device")
+    return not isinstance(value, np.ndarray | np.generic) and not hasattr(value, "__device_array__")
 
 
 def _from_host(value: Any) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """Symbolic integers, for dynamic sizes and for the indices of loads and stores.
 
 An `Index` is a Python `int` or an `Affine`: a constant plus a weighted sum of atoms. An atom is a
-variable (`Var`) or a nonlinear operation on two indices (`Term`). Every atom has bounds, by which
+variable (`Var`) or an operation on two indices (`NonlinearAtom`). Every atom has bounds, by which
 divisions and minimums are simplified. Indices are kept in a normal form, so `==` compares them.
 """
 
@@ -18,7 +18,7 @@ from lumora.errors import ShapeError
 
 # An index repeats its operand in a quotient and a remainder, so a chain of reshapes or gathers
 # doubles its length at each step. Past this many atoms, the value is materialised instead.
-LONGEST_INDEX = 48
+MAX_INDEX_ATOMS = 48
 
 
 class Atom:
@@ -69,7 +69,7 @@ class Var(Atom):
         return values.get(self, self.index)
 
 
-class Term(Atom):
+class NonlinearAtom(Atom):
     """A nonlinear operation: `//`, `%`, `min`, or `*` of two atoms."""
 
     __slots__ = ("left", "op", "right")
@@ -85,7 +85,7 @@ class Term(Atom):
         return f"(({self.left}) {self.op} {self.right})"
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        return TERMS[self.op](substitute(self.left, values), substitute(self.right, values))
+        return NONLINEAR_OPS[self.op](substitute(self.left, values), substitute(self.right, values))
 
 
 class Affine:
@@ -203,7 +203,7 @@ def atoms(x: Index) -> list[Atom]:
     """Every atom of `x`, inner ones first."""
     found: list[Atom] = []
     for atom, _ in parts(x)[0]:
-        if isinstance(atom, Term):
+        if isinstance(atom, NonlinearAtom):
             found += atoms(atom.left) + atoms(atom.right)
         found.append(atom)
     return found
@@ -240,7 +240,7 @@ def evaluate(x: Index, value_of: Callable[[Any], Any], least: Callable[..., Any]
     """
     terms, total = parts(x)
     for atom, c in terms:
-        if isinstance(atom, Term):
+        if isinstance(atom, NonlinearAtom):
             op = least if atom.op == "min" else _VALUE_OPS[atom.op]
             value = op(evaluate(atom.left, value_of, least), evaluate(atom.right, value_of, least))
         else:
@@ -265,7 +265,7 @@ def least(a: Index, b: Index) -> Index:
         return a
     if high(b - a) <= 0:
         return b
-    return Term("min", a, b, min(low(a), low(b)), min(high(a), high(b))).index
+    return NonlinearAtom("min", a, b, min(low(a), low(b)), min(high(a), high(b))).index
 
 
 def ceil_div(a: Index, b: int) -> Index:
@@ -278,12 +278,12 @@ def _product(a: Atom, b: Atom) -> Atom:
     result = factors[0]
     for factor in factors[1:]:
         corners = [x * y for x in (result.low, result.high) for y in (factor.low, factor.high)]
-        result = Term("*", result.index, factor.index, min(corners), max(corners))
+        result = NonlinearAtom("*", result.index, factor.index, min(corners), max(corners))
     return result
 
 
 def _factors(atom: Atom) -> list[Atom]:
-    if isinstance(atom, Term) and atom.op == "*":
+    if isinstance(atom, NonlinearAtom) and atom.op == "*":
         sides = parts(atom.left)[0] + parts(atom.right)[0]  # Each side is a single atom.
         return [factor for side, _ in sides for factor in _factors(side)]
     return [atom]
@@ -308,8 +308,8 @@ def divide(x: Index, by: Index) -> tuple[Index, Index]:
         if low(small) >= 0 and high(small) < factor:
             quotient, remainder = divide(divide(rest - small, factor)[0], by // factor)
             return whole + quotient, remainder * factor + small
-    quotient = Term("//", rest, by, low(rest) // by, high(rest) // by).index
-    return whole + quotient, Term("%", rest, by, 0, by - 1).index
+    quotient = NonlinearAtom("//", rest, by, low(rest) // by, high(rest) // by).index
+    return whole + quotient, NonlinearAtom("%", rest, by, 0, by - 1).index
 
 
 def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
@@ -323,12 +323,14 @@ def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
         if quotient * by == x:
             return quotient, 0
     bounds = min(low(x), 0), max(high(x), 0)
-    return Term("//", x, by, *bounds).index, Term("%", x, by, 0, by.high - 1).index
+    return NonlinearAtom("//", x, by, *bounds).index, NonlinearAtom(
+        "%", x, by, 0, by.high - 1
+    ).index
 
 
-# What each `Term` does to numbers, and to indices.
+# What each `NonlinearAtom` does to numbers, and to indices.
 _VALUE_OPS = {"//": operator.floordiv, "%": operator.mod, "*": operator.mul}
-TERMS: dict[str, Callable[[Index, Index], Index]] = {
+NONLINEAR_OPS: dict[str, Callable[[Index, Index], Index]] = {
     "//": lambda a, b: divide(a, b)[0],
     "%": lambda a, b: divide(a, b)[1],
     "*": operator.mul,

@@ -14,9 +14,9 @@ from lumora.errors import BoundsError
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Sizes, concrete
-from lumora.graph.node import ELEMENTWISE, Loop, Node, walk
+from lumora.graph.node import ELEMENTWISE, Node, ScanLoop, walk
 
-IterationHook = Callable[[Loop], None] | None
+IterationHook = Callable[[ScanLoop], None] | None
 
 ARITHMETIC: dict[str, Callable[..., Array]] = {
     "exp2": np.exp2,
@@ -201,7 +201,7 @@ def _gather_or_scatter(node: Node, operands: list[Array]) -> Array:
     return x
 
 
-def _scan(loop: Loop, operands: list[Any], sizes: Sizes, hook: IterationHook) -> list[Array]:
+def _scan(loop: ScanLoop, operands: list[Any], sizes: Sizes, hook: IterationHook) -> list[Array]:
     """The final carries, then the stacked rows."""
     carries, rest = operands[: loop.carries], operands[loop.carries :]
     sequences, captured = rest[: loop.sequences], rest[loop.sequences :]

@@ -1,4 +1,4 @@
-"""The graph's data structures: `Node`, `Graph`, and the `Loop` of a scan.
+"""The graph's data structures: `Node`, `Graph`, and the `ScanLoop` of a scan.
 
 Nodes are immutable and hash-consed: equal nodes are one object, so common subexpressions are shared
 from the start and `is` compares them. Each remembers the user's line that made it.
@@ -57,7 +57,7 @@ class Node:
     reduce           (kind, axes)           permute         the new order of the axes
     slice            (starts, steps)        pad             (widths before, the fill's bytes)
     window           (axis, step, dilation) scatter         "set" or "add"
-    scan             a `Loop`               result          which of a scan's results it is
+    scan             a `ScanLoop`               result          which of a scan's results it is
     call             a label, such as `("tanh",)`
     """
 
@@ -159,7 +159,7 @@ class Graph:
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class ScanLoop:
     """A scan's body. Its inputs are the carries, one row of each sequence, then what it captures.
 
     Its outputs are the new carries, then the rows to stack.

@@ -78,15 +78,15 @@ class Tensor:
         return np.array(self._value(), dtype, copy=copy)
 
     @property
-    def _on_device(self) -> DeviceArray | None:
+    def __device_array__(self) -> DeviceArray | None:
         data = self.node.attr.data if self.node.op == "weight" else None
         return data if isinstance(data, DeviceArray) else None
 
     def __dlpack__(self, **options: Any) -> Any:
-        return to_capsule(self._on_device or self._value(), **options)
+        return to_capsule(self.__device_array__ or self._value(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (HOST, 0) if self._on_device is None else self._on_device.device
+        return (HOST, 0) if self.__device_array__ is None else self.__device_array__.device
 
     def item(self) -> Any:
         return self._value().item()

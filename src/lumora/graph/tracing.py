@@ -6,7 +6,7 @@ from typing import Any
 from lumora.graph import dtypes, primitives, recording, trees
 from lumora.graph.index import Index
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import ARGUMENTS, VIEWS, Graph, Loop, Node, make, walk
+from lumora.graph.node import ARGUMENTS, VIEWS, Graph, Node, ScanLoop, make, walk
 from lumora.graph.primitives import check, placeholder
 from lumora.graph.recording import Recording
 from lumora.graph.rewriting import rebuild
@@ -83,7 +83,7 @@ def scan(
         change = f"{old.dtype}{old.shape} into {new.dtype}{new.shape}"
         check((old.dtype, old.shape) == (new.dtype, new.shape), f"scan: the step turns {change}")
     body, captured = _hoist_invariants(body)
-    loop = Loop(body, len(carries), len(rows), iterations, reverse)
+    loop = ScanLoop(body, len(carries), len(rows), iterations, reverse)
     node = make("scan", (*initial, *sequences, *captured), dtypes.bool_, (), loop)
     results = [primitives.scan_result(node, i) for i in range(len(body.outputs))]
     return to_results(result_tree, results)

@@ -21,7 +21,7 @@ from lumora.models.penalties import Penalties
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
 from lumora.models.text.marks import marked
-from lumora.models.text.streaming import Characters, Until
+from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.vision.images import read_image
 
@@ -29,20 +29,20 @@ if TYPE_CHECKING:
     from lumora.models.finetuning.finetune import Finetuned, finetune
 
 __all__ = [
-    "Characters",
     "Classifier",
     "Cost",
     "Diffusion",
     "Encoder",
     "Finetuned",
+    "IncrementalDetokenizer",
     "Model",
     "Penalties",
     "Prediction",
     "Sampler",
     "SamplingSettings",
     "Sequence",
+    "StopStringMatcher",
     "Tokenizer",
-    "Until",
     "check_language_model",
     "finetune",
     "kind_of",

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.kinds import CLASSIFIER
 from lumora.models.opening import require_kind
 from lumora.models.single_program import SingleProgramModel
+from lumora.models.source import Source
 from lumora.models.vision.cropping import CentreCrop
 from lumora.models.vision.images import ImageInput, image_batch
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lumora.models.checkpoints.config import HEAD
+from lumora.models.layers.config import HEAD
 from lumora.models.layers.decoder import Decoder
 
 

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.source import Source
 from lumora.models.checks import seeded_generator, whole_number
 from lumora.models.ddim import DDIMScheduler
 from lumora.models.kinds import DIFFUSION
 from lumora.models.opening import require_kind
 from lumora.models.single_program import SingleProgramModel
+from lumora.models.source import Source
 from lumora.models.vision.images import image_batch
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -11,12 +11,12 @@ from tokenizers import Encoding
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.source import Source
 from lumora.models.checks import whole_number
 from lumora.models.kinds import ENCODER
 from lumora.models.opening import require_kind
+from lumora.models.sentence_transformers import SentenceTransformerSettings, truncated
 from lumora.models.single_program import SingleProgramModel
-from lumora.models.text.sentences import Recipe, truncated
+from lumora.models.source import Source
 
 _MAX_BATCH = 64
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
@@ -33,7 +33,7 @@ class Encoder(SingleProgramModel):
         family = families.find(require_kind(source, self.kind).config, self.kind)
         config = family.config(source.config)
         self._positions = positions = config.max_position_embeddings
-        self._recipe = recipe = Recipe(source, positions)
+        self._recipe = recipe = SentenceTransformerSettings(source, positions)
         self._tokenizer, self._truncates = recipe.tokenizer, max_length is not None
         self.vocab_size: int = config.vocab_size
         self.dimensions: int = config.hidden_size * len(recipe.poolings)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from lumora import formats
 from lumora.errors import LumoraError
-from lumora.models.checkpoints.source import Source
+from lumora.models.source import Source
 
 # The version of a `.lumora` file's side files, settings and weight names. Old ones stay readable.
 FILE_LAYOUT = 1
@@ -43,7 +43,7 @@ def wrong_kind(source: Source, kind: ModelKind, wanted: ModelKind) -> LumoraErro
     return LumoraError(f"{source.name} is {kind.noun}, which cannot {wanted.job}: use {usage}")
 
 
-class Loaded(ABC):
+class LibraryModel(ABC):
     """The base of whatever `load` returns. Each kind overrides the one job that is its own."""
 
     kind: ClassVar[ModelKind]

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, one_of, whole_number
 from lumora.models.classifier import Classifier
 from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder
 from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.models.model import Model
 from lumora.models.opening import ModelName, kind_of, open_source, require_kind
 from lumora.models.quantization.cache import BITS, quantize_weights
+from lumora.models.source import Source
 
 _DEFAULT_MAX_CONTEXT = 8192
 _MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
@@ -190,7 +190,7 @@ def _choose_adapter(
         return packed
     if packed:
         raise LumoraError(f"{source.name} has an adapter already: leave adapter out")
-    from lumora.models.checkpoints.adapter import read_adapter
+    from lumora.models.adapter import read_adapter
 
     return read_adapter(source.folder if folder is None else folder, config, source.name)
 

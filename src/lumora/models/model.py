@@ -12,24 +12,24 @@ import lumora as lm
 from lumora import formats
 from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
-from lumora.models.checkpoints.source import Source
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, distinct_weights, forward_cost
 from lumora.models.engine.scheduler import Engine, Sequence
-from lumora.models.kinds import LANGUAGE, Loaded
+from lumora.models.kinds import LANGUAGE, LibraryModel
 from lumora.models.layers.decoder import Decoder
-from lumora.models.layers.memory import Uncached
+from lumora.models.layers.kv_cache import Uncached
 from lumora.models.penalties import Penalties
 from lumora.models.prompts import PromptBuilder
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings, resolve
+from lumora.models.source import Source
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 
 _EXAMPLE_LENGTH = 128  # The prompt length that an exported graph is tuned for.
 
 
-class Model(Loaded):
+class Model(LibraryModel):
     """A language model, as `load` returns it.
 
     Generators and threads may share one. They take turns, and each computes again whatever

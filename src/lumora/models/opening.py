@@ -6,9 +6,9 @@ from typing import TypeAlias
 from lumora import formats
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.source import Source
 from lumora.models.gguf.files import locate
 from lumora.models.kinds import LANGUAGE, ModelKind, wrong_kind
+from lumora.models.source import Source
 
 ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
 _LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.

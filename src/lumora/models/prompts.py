@@ -8,7 +8,7 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 from lumora.models.vision.images import read_image
 

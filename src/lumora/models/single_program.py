@@ -3,13 +3,13 @@
 from typing import Any
 
 from lumora import formats
-from lumora.models.checkpoints.source import Signature, Source
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.checks import non_negative
-from lumora.models.kinds import Loaded
+from lumora.models.kinds import LibraryModel
+from lumora.models.source import Signature, Source
 
 
-class SingleProgramModel(Loaded):
+class SingleProgramModel(LibraryModel):
     def __init__(
         self,
         source: Source,

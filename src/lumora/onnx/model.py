@@ -20,7 +20,7 @@ import lumora as lm
 from lumora.errors import BoundsError, LumoraError, ShapeError
 from lumora.formats import Exportable
 from lumora.onnx.budget import TooLargeError
-from lumora.onnx.export import export_graph
+from lumora.onnx.exporting import export_graph
 from lumora.onnx.files import read_model
 from lumora.onnx.inputs import bind_arguments
 from lumora.onnx.main_graph import ConstantInput, MainGraph, SpecialisationError

@@ -34,7 +34,7 @@ def program_key(traced: Graph, sizes: Sizes, memory_limit: float) -> str:
     return digest(text, memory_limit) if memory_limit < inf else digest(text)
 
 
-class Records:
+class TuningRecords:
     """The database as one machine sees it."""
 
     def __init__(self, machine: str) -> None:

@@ -49,7 +49,7 @@ def limits(device: str = "cpu", threads: int | None = None) -> Limits:
     return open_backend(options.device, options.threads).limits()
 
 
-def known_limits(backend: Backend) -> Limits:
+def cached_limits(backend: Backend) -> Limits:
     """The device's limits, measured once and then read from the cache."""
     name = f"{backend.fingerprint}.limits"
     path = cached_file("plans", name, lambda p: p.write_text(json.dumps(backend.limits())))

@@ -1,30 +1,98 @@
-"""A graph made runnable, by a back end or by the reference interpreter."""
+"""A graph made runnable, by a device or by the reference interpreter."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from math import inf
 from threading import Lock
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-from lumora.compiler.backend import Backend, machine_key, open_backend
-from lumora.compiler.ir.plan import Plan
-from lumora.compiler.planning.tasks import arguments, loop_lengths
+from lumora.compiler.backend import Backend, Span, open_backend
+from lumora.compiler.executable import loop_lengths
 from lumora.errors import BoundsError
-from lumora.graph import dtypes
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import AnyArray, Graph, Node, structure
-from lumora.records.database import last_import
-from lumora.runtime.devices import known_limits
+from lumora.graph.node import AnyArray, Graph
+from lumora.runtime.devices import cached_limits
 from lumora.runtime.options import Options
-from lumora.runtime.reports.report import KernelReport, Report
-from lumora.storage import cache_entry, code_version, digest, read_cached_json, write_cached_json
+from lumora.runtime.plan_cache import plan_for
+from lumora.runtime.reports.kernel_report import KernelReport
+from lumora.runtime.reports.report import Report
+
+MAX_LINES_IN_ERROR = 8
 
 
-class _Interpreted:
+class Program(Protocol):
+    """One graph, ready to run on one device."""
+
+    def run(
+        self, arrays: Sequence[AnyArray], sizes: Sizes, spans: list[Span] | None = None
+    ) -> list[AnyArray]:
+        """Gives the outputs and updates the states. It adds the workers' timelines to `spans`."""
+
+    def tune(self, seconds: float, sizes: Sizes) -> None: ...
+
+    def report(self) -> Report: ...
+
+
+def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
+    """A device with a `program` of its own, such as XLA or a mesh, takes the graph whole."""
+    if options.device == "reference":
+        return InterpretedProgram(graph)
+    backend = open_backend(options.device, options.threads and int(options.threads))
+    if hasattr(backend, "program"):
+        return backend.program(graph, sizes, options, build_program)
+    return CompiledProgram(graph, sizes, backend, options)
+
+
+class CompiledProgram:
+    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
+        self.graph, self.backend, self.options = graph, backend, options
+        self.loop_lengths = tuple(loop_lengths(graph))
+        self._load(sizes)
+
+    def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
+        graph, backend = self.graph, self.backend
+        self.cached = plan_for(graph, sizes, backend, self.options, extra_search)
+        self.states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
+        rehearse = self.cached.searched_seconds > 0
+        self.launch = self.cached.executable.load(graph, backend, self.states, rehearse)
+
+    def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
+        empty = self.backend.empty
+        outputs = [empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
+        for state in self.states:  # Another program or the host may have changed it since.
+            state.attr.on(self.backend.name, self.backend.hold)
+        numbers = [*sizes.values(), *concrete(self.loop_lengths, sizes)]
+        if not self.launch([*outputs, *arrays], numbers, spans):
+            nodes = self.graph.nodes(deep=True)
+            indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
+            lines = ", ".join(list(indexing)[:MAX_LINES_IN_ERROR])
+            raise BoundsError(f"an index is outside its axis (at one of: {lines})")
+        return outputs
+
+    def tune(self, seconds: float, sizes: Sizes) -> None:
+        self._load(sizes, extra_search=seconds)
+
+    def report(self) -> Report:
+        nodes, backend, executable = (
+            self.graph.nodes(deep=True),
+            self.backend,
+            self.cached.executable,
+        )
+        kernels = []
+        for fields in self.cached.kernel_reports:
+            lines = list(dict.fromkeys(nodes[i].line for i in fields["lines"]))
+            kernels.append(replace(KernelReport(**fields), lines=lines))
+        scratch_bytes = (
+            executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
+        )
+        searched, limits = self.cached.searched_seconds, partial(cached_limits, backend)
+        return Report(backend.description, self.graph, kernels, scratch_bytes, searched, limits)
+
+
+class InterpretedProgram:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.lock = graph, Lock()
 
@@ -43,86 +111,3 @@ class _Interpreted:
 
     def report(self) -> Report:
         return Report("reference", self.graph)
-
-
-def _suffices(built: dict[str, Any], seconds: float | None) -> bool:
-    """Whether a cached plan has had its search, and has seen every record that was imported."""
-    wanted = built["default_search"] if seconds is None else seconds
-    return built["searched"] >= wanted and built["imports"] == last_import()
-
-
-class _Built:
-    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
-        self.limit, seconds = options.memory or inf, options.seconds
-        self.graph, self.backend, self.lengths = graph, backend, tuple(loop_lengths(graph))
-        version = code_version("graph", "compiler", "runtime")
-        key = digest(structure(graph, sizes), machine_key(backend), version, self.limit)
-        self.path = cache_entry("plans", key, ".json")
-        built = read_cached_json(self.path)
-        if built is None or not _suffices(built, seconds):
-            built = self._compile(sizes, seconds, more=False)
-        self._load(built)
-
-    def _compile(self, sizes: Sizes, seconds: float | None, more: bool) -> Any:
-        from lumora.compiler.pipeline import compile_graph  # A warm start needs none of it.
-
-        with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
-            self.path.unlink()
-        stamp = {"imports": last_import(), "sizes": [*sizes.values()]}
-        built = stamp | compile_graph(self.graph, sizes, self.backend, seconds, more, self.limit)
-        return write_cached_json(self.path, built)
-
-    def _arguments(self, built: dict[str, Any]) -> dict[Node, Any]:
-        """The inputs, states and weights in the order of the plan's slots, with their layouts."""
-        traced = arguments(self.graph)
-        return {traced[i]: panel and tuple(panel) for i, panel in built["arguments"]}
-
-    def _load(self, built: dict[str, Any]) -> None:
-        graph, backend, self.built = self.graph, self.backend, built
-        self.plan, binaries = Plan.from_json(built["plan"]), backend.build(built["sources"])
-        panels = self._arguments(built)
-        weights = backend.weights({x: panel for x, panel in panels.items() if x.op == "weight"})
-        self.states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
-        arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
-        memory = [arena, *[None] * len(graph.outputs), *map({**weights, **self.states}.get, panels)]
-        scratch_bytes, rehearse = built["scratch_bytes"], built["searched"] > 0
-        self.launch = backend.load(self.plan, binaries, scratch_bytes, memory, rehearse=rehearse)
-
-    def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
-        empty = self.backend.empty
-        outputs = [empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
-        for state, copy in self.states.items():
-            state.attr._move(copy)
-        numbers = [*sizes.values(), *concrete(self.lengths, sizes)]
-        if not self.launch([*outputs, *arrays], numbers, spans):
-            nodes = self.graph.nodes(deep=True)
-            indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
-            lines = ", ".join(list(indexing)[:8])
-            raise BoundsError(f"an index is outside its axis (at one of: {lines})")
-        return outputs
-
-    def tune(self, seconds: float, sizes: Sizes) -> None:
-        self._load(self._compile(sizes, seconds, more=True))
-
-    def report(self) -> Report:
-        nodes, backend, built = self.graph.nodes(deep=True), self.backend, self.built
-        kernels = []
-        for fields in built["kernels"]:
-            lines = list(dict.fromkeys(nodes[i].line for i in fields["lines"]))
-            kernels.append(KernelReport(**fields | {"lines": lines}))
-        scratch_bytes = self.plan.arena_bytes + built["scratch_bytes"] * backend.target.workers
-        figures = scratch_bytes, built["searched"], partial(known_limits, backend)
-        return Report(backend.description, self.graph, kernels, *figures)
-
-
-Program: TypeAlias = _Interpreted | _Built
-
-
-def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
-    """A device with a `program` of its own takes the graph whole, as a mesh does."""
-    if options.device == "reference":
-        return _Interpreted(graph)
-    backend = open_backend(options.device, options.threads and int(options.threads))
-    if hasattr(backend, "program"):
-        return backend.program(graph, sizes, options, build_program)
-    return _Built(graph, sizes, backend, options)

@@ -12,7 +12,7 @@ from lumora.errors import LumoraError
 from lumora.serve.catalog import StoredVersion
 from lumora.serve.errors import ApiError
 from lumora.serve.protocol import Worker, WorkerSpec
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
 
 _log = logging.getLogger("lumora.serve")
@@ -25,7 +25,7 @@ class Deployment:
     spec: WorkerSpec
     metadata: dict[str, Any]  # What a worker reported: see `lumora.serve.worker.loading`.
     stored: StoredVersion | None  # None for a model that was named on the command line.
-    _settings: Settings
+    _settings: ServerSettings
     _pool: WorkerPool
     in_flight: int = 0  # Requests that have been admitted and not yet answered.
     worker_starts: int = 0

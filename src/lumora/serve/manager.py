@@ -14,7 +14,7 @@ from lumora.serve.deployment import Deployment
 from lumora.serve.errors import ApiError
 from lumora.serve.limits import MAX_DEPLOYMENTS, MAX_KEPT_VERSIONS, check_deployment_name
 from lumora.serve.protocol import WorkerSpec
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
 from lumora.storage import digest
 
@@ -22,7 +22,7 @@ _log = logging.getLogger("lumora.serve")
 
 
 class DeploymentManager:
-    def __init__(self, settings: Settings, catalog: Catalog, pool: WorkerPool) -> None:
+    def __init__(self, settings: ServerSettings, catalog: Catalog, pool: WorkerPool) -> None:
         self.catalog, self._settings, self._pool = catalog, settings, pool
         self.by_name = {stored.name: self._deployment(stored) for stored in catalog.live()}
         self._compile_lock, self._change_lock = asyncio.Lock(), asyncio.Lock()

@@ -14,12 +14,12 @@ from lumora.errors import LumoraError
 from lumora.serve import app
 from lumora.serve.auth import is_loopback
 from lumora.serve.service import Service
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 
 _log = logging.getLogger("lumora.serve")
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: ServerSettings) -> None:
     _log.addHandler(logging.StreamHandler())
     _log.setLevel(logging.INFO)
     # Each connection takes a file descriptor, and even one that will get a 429 must be accepted.
@@ -32,7 +32,7 @@ def serve(settings: Settings) -> None:
         uvloop.run(_serve(settings))
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: ServerSettings) -> None:
     service = Service(settings)
     with _bind(settings, service.keys.are_required()) as listener:
         async with service.running():
@@ -55,7 +55,7 @@ async def _serve(settings: Settings) -> None:
             await uvicorn.Server(config).serve([listener])
 
 
-def _bind(settings: Settings, has_keys: bool) -> socket.socket:
+def _bind(settings: ServerSettings, has_keys: bool) -> socket.socket:
     """Bind before any model is loaded, so that a port that is in use is reported at once."""
     host, port = settings.host, settings.port
     if not (has_keys or is_loopback(host)):

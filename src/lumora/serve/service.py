@@ -14,7 +14,7 @@ from lumora.serve.keys import KeyStore
 from lumora.serve.limits import MAX_CONCURRENT_UPLOADS, MAX_QUEUED_BYTES
 from lumora.serve.manager import DeploymentManager
 from lumora.serve.metrics import ServerMetrics
-from lumora.serve.settings import Settings, parse_size
+from lumora.serve.settings import ServerSettings, parse_size
 from lumora.serve.tuning import BackgroundTuner
 from lumora.serve.worker_pool import WorkerPool, default_budget
 
@@ -35,7 +35,7 @@ class Quota:
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.settings, folder = settings, database.data_folder(settings.data)
         self.max_upload_bytes = parse_size("--max-upload", settings.max_upload)
         memory = settings.memory

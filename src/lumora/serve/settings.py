@@ -17,7 +17,7 @@ DataFolder = Annotated[
 
 
 @dataclass(frozen=True, repr=False)  # A repr would show the keys.
-class Settings:
+class ServerSettings:
     data: DataFolder = None
     models: Annotated[
         list[str] | None,

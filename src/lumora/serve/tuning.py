@@ -15,7 +15,7 @@ from pathlib import Path
 from lumora.errors import LumoraError
 from lumora.serve.catalog import StoredVersion
 from lumora.serve.manager import DeploymentManager
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 
 _log = logging.getLogger("lumora.serve")
 _QUIET_SECONDS = 2.0  # A shorter gap between requests is not worth starting a worker for.
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.25
 
 
 class BackgroundTuner:
-    def __init__(self, deployments: DeploymentManager, settings: Settings) -> None:
+    def __init__(self, deployments: DeploymentManager, settings: ServerSettings) -> None:
         self._deployments = deployments
         search = os.environ.get("LUMORA_SEARCH", "") if settings.search is None else settings.search
         # With Ray, timings on this machine would say nothing about the replicas.

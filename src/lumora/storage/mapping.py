@@ -149,7 +149,7 @@ def _has_reliable_times(file: BinaryIO, stamp: FileStamp) -> bool:
     return True
 
 
-def remembered(what: object, files: list[MappedFile], derive: Callable[[], Any]) -> Any:
+def cached_from_files(what: object, files: list[MappedFile], derive: Callable[[], Any]) -> Any:
     """The JSON value that `derive` computes from `files`, cached as `what` until they change."""
     versions = [x._stamp_key() if x._times_prove_unchanged() else x.checksum() for x in files]
     if (value := read_cached_json(_entry(what, versions))) is not None:

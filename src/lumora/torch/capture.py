@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
-from lumora.formats import batch_name, size_place
+from lumora.formats import batch_name, parse_input_axis
 from lumora.graph import trees
 from lumora.torch.dynamo import decompositions
 from lumora.torch.guards import parse_guards
@@ -145,12 +145,12 @@ def from_module(
     ranks = {name: x.ndim for name, x in zip(names, leaves, strict=True) if torch.is_tensor(x)}
     dynamic_axes: dict[str, set[int]] = {name: set() for name in names}
     keys = [key for key in dims if batch is None or key != batch_name(batch)]
-    if batch is not None and size_place(batch):
+    if batch is not None and parse_input_axis(batch):
         keys.append(batch)
     elif batch is not None:
         keys += [f"{name}:0" for name, rank in ranks.items() if rank]
     for key in keys:
-        name, axis = size_place(key) or ("", 0)
+        name, axis = parse_input_axis(key) or ("", 0)
         if axis >= ranks.get(name, 0):
             known = ", ".join(f"{name} ({rank} axes)" for name, rank in ranks.items())
             raise LumoraError(f"the size {key!r} is not INPUT:AXIS, for one of the inputs {known}")

@@ -62,9 +62,6 @@ def to_exportable(
     return Exportable(compiled, (), sizes.batch, kwargs=example, is_imported=True)
 
 
-torch_program = to_exportable
-
-
 class _ExportedFunction:
     """A captured program as a function to trace. The buffers that it mutates become `State`s."""
 

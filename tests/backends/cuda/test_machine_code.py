@@ -11,11 +11,10 @@ from support import kernels, schedules
 from support.offline import compile_for
 
 import lumora as lm
-from lumora.models.architectures.llama import Llama
-from lumora.models.checkpoints.config import Config
+from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.source import Source
 from lumora.models.model import Model
+from lumora.models.source import Source
 
 LLAMA_1B = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 2048, "head_dim": 64}
 LLAMA_1B |= {"intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -37,7 +36,7 @@ class Untouched(frozenset):
 def compile_llama(folder, layers):
     path = folder / "config.json"
     path.write_text(json.dumps(LLAMA_1B | {"num_hidden_layers": layers}))
-    config = Config(Settings.read(path))
+    config = LlamaConfig(Settings.read(path))
     weights = config.select(Untouched())
     Model(Llama(config, weights, 8192), Source(folder), 8192, device="cuda")
 

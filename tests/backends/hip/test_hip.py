@@ -112,12 +112,12 @@ import ctypes
 import numpy as np, pytest
 import lumora as lm
 from lumora.backends.cuda import tuning
-from lumora.backends.hip import Emulator64, HipBackend, driver, hiprtc
+from lumora.backends.hip import HipEmulator64Backend, HipBackend, driver, hiprtc
 from support import plans, streams
 
 def build(source, target, flags):
     assert (target, flags) == ("gfx942:xnack-", ("-DWAVEFRONT=64",))
-    emulator = Emulator64().device
+    emulator = HipEmulator64Backend().device
     emulator.load(library := emulator.build(source))
     library.with_suffix(".image").write_bytes(bytes(library) + b"\\0")
     return library.with_suffix(".image")

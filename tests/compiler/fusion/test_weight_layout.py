@@ -1,29 +1,29 @@
 import numpy as np
 import pytest
 import torch
+from support import fusion
 from support.tiny_llama import save_llama
 
 import lumora as lm
 from lumora.backends.cpu.targets import I16
-from lumora.compiler.planning.tasks import partition
 from lumora.compiler.target import Target
 from lumora.models import load
 
 
-def test_prompts_and_decoding_lay_out_each_matrix_alike(tmp_path):
+def test_prefill_and_decode_lay_out_each_matrix_alike(tmp_path):
     """Or the weights would be in memory twice. A row has as many blocks as a panel has rows."""
     sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
     sizes["intermediate_size"] = 576
     model = load(
         save_llama(tmp_path, dtype=torch.bfloat16, **sizes), quantize="q8", device="reference"
     )
-    prompt, decode = (
-        partition(report.graph, Target(32, 16, 2, dots=(I16,))).panels
+    prefill, decode = (
+        fusion.fused(report.graph, Target(32, 16, 2, dots=(I16,))).layouts
         for report in model.reports().values()
     )
-    codes = [weight for weight in decode if weight.dtype == "int8"]
+    codes = [weight for weight in decode if weight.dtype == "int8" and decode[weight]]
     assert len(codes) > 10
-    assert [prompt[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
+    assert [prefill[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
     assert [decode[weight] for weight in codes] == [(0, 16, 2)] * len(codes)
 
 

@@ -13,27 +13,27 @@ from lumora.compiler import pipeline
 from lumora.compiler.ir.expr import LoadedIndex
 from lumora.compiler.ir.plan import MAX_BANDS, PlanLoop, Wait
 from lumora.compiler.ir.tiles import stages
-from lumora.compiler.planning.dependencies import Reach, Touch, waits
-from lumora.compiler.planning.memory import make_plan
+from lumora.compiler.planning.dependencies import BufferUse, TileRange, find_waits
+from lumora.compiler.planning.link import link_plan
 from lumora.graph import index as ix
 
-ROWS_OF_4 = {((64, 8), 0): Reach(4, 0, 3)}
+ROWS_OF_4 = {((64, 8), 0): TileRange(4, 0, 3)}
 
 
 def writes(*cells, footprint=ROWS_OF_4):
-    return Touch(cells, True, footprint)
+    return BufferUse(cells, True, footprint)
 
 
 def reads(*cells, footprint=ROWS_OF_4):
-    return Touch(cells, False, footprint)
+    return BufferUse(cells, False, footprint)
 
 
 def waits_of(*runs):
-    return waits([(touches, 2) for touches in runs])
+    return find_waits(runs, band_sizes=[2] * len(runs))
 
 
 def test_a_reader_waits_for_the_bands_that_it_reaches():
-    halo = {((64, 8), 0): Reach(16, -1, 16)}
+    halo = {((64, 8), 0): TileRange(16, -1, 16)}
     assert waits_of([writes(0)], [reads(0, footprint=halo)]) == [[], [Wait(1, 16, -1, 16, 8)]]
 
 
@@ -41,9 +41,9 @@ def test_a_reader_waits_for_the_bands_that_it_reaches():
     ("written", "read"),
     [
         (ROWS_OF_4, {}),
-        (ROWS_OF_4, {((64, 8), 1): Reach(4, 0, 3)}),
-        (ROWS_OF_4, {((8, 64), 0): Reach(4, 0, 3)}),
-        ({((64, 8), 0): Reach(4, 0, 4)}, ROWS_OF_4),
+        (ROWS_OF_4, {((64, 8), 1): TileRange(4, 0, 3)}),
+        (ROWS_OF_4, {((8, 64), 0): TileRange(4, 0, 3)}),
+        ({((64, 8), 0): TileRange(4, 0, 4)}, ROWS_OF_4),
     ],
     ids=["everywhere", "by columns", "reshaped", "overlapping writers"],
 )
@@ -64,19 +64,18 @@ def test_only_a_wait_for_the_whole_implies_another():
 
 @pytest.fixture
 def planned(monkeypatch):
-    """Gives the stretches of a function's plan, and its phases by kernel."""
+    """Gives the stretches of a function's plan, and its tile programs by kernel."""
     made = []
 
-    def record(steps, phases, sizes):
-        by_kernel = {phase.kernel: phase for own in phases.values() for phase in own}
-        made.append((make_plan(steps, phases, sizes), by_kernel))
+    def record(steps, programs, arena, sizes):
+        made.append((link_plan(steps, programs, arena, sizes), programs))
         return made[-1][0]
 
     def plan(function):
         function.prepare(normal(ROWS, WIDTH))
         return [*stretches(made[-1][0].steps)], made[-1][1]
 
-    monkeypatch.setattr(pipeline, "make_plan", record)
+    monkeypatch.setattr(pipeline, "link_plan", record)
     return plan
 
 
@@ -89,7 +88,7 @@ def stretches(steps):
 
 
 def positions(access, loops, values):
-    """The elements that an access reaches as `loops`, pairs of variable and count, turn."""
+    """The elements that an access reaches as `loops`, pairs of variable and count, run."""
     used = set().union(*map(ix.free, access.at))
     for var, count in reversed(loops):
         used |= ix.free(count) if var in used else set()
@@ -112,11 +111,12 @@ def positions(access, loops, values):
     return evaluate(access.buffer.offset(access.at))[inside]
 
 
-def tiles(run, phase, rows):
+def tiles(run, program, rows):
     """Each tile's slowest coordinate, and the (slot, word) pairs that it touches and writes."""
-    program = phase.program
-    sizes = {var: rows if var.name == "rows" else 0 for var in program.sizes}  # Or a loop's turn.
-    places = dict(zip(phase.region.buffers, run.operands, strict=True))
+    sizes = {
+        var: rows if var.name == "rows" else 0 for var in program.sizes
+    }  # Or a loop's counter.
+    places = dict(zip(program.buffers, run.operands, strict=True))
     counts = ix.concrete(tuple(count for _, count in program.grid), sizes)
     for coordinates in product(*map(range, counts)):
         values = sizes | dict(zip(dict(program.grid), coordinates, strict=True))
@@ -133,14 +133,14 @@ def tiles(run, phase, rows):
         yield (coordinates or (0,))[0], touched, written
 
 
-def count_races(runs, phases, rows):
+def count_races(runs, programs, rows):
     """Pairs of tiles of two runs that conflict in memory, and that the waits do not order."""
     every_tile, bands, races = [], [], 0  # A set of tiles is an integer, with a bit for each.
     for i, run in enumerate(runs):
         bands.append({})
         earlier = [*every_tile]
         # An empty run still waits.
-        for c, touched, written in [*tiles(run, phases[run.kernel], rows)] or [(0, set(), set())]:
+        for c, touched, written in [*tiles(run, programs[run.kernel], rows)] or [(0, set(), set())]:
             before = 0
             for wait in run.waits:
                 theirs = bands[i - wait.back]
@@ -164,17 +164,17 @@ def count_races(runs, phases, rows):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_tiles_that_conflict_are_ordered(monkeypatch, planned, program, dynamic):
     plans.small_tiles(monkeypatch)
-    found, phases = planned(plans.compiled(program, 2, dynamic))
+    found, programs = planned(plans.compiled(program, 2, dynamic))
     for runs, rows in product(found, [1, 37] if dynamic else [ROWS]):
-        assert count_races(runs, phases, rows) == 0
+        assert count_races(runs, programs, rows) == 0
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("program", [plans.layers, plans.neighbours, plans.attention])
 def test_they_are_ordered_with_any_schedule(monkeypatch, planned, program, seed):
     schedules.force(monkeypatch, schedules.at_random(seed))
-    (runs,), phases = planned(plans.compiled(program, 2))
-    assert count_races(runs, phases, 21) == 0
+    (runs,), programs = planned(plans.compiled(program, 2))
+    assert count_races(runs, programs, 21) == 0
 
 
 def test_a_scatter_into_a_state_is_ordered(monkeypatch, planned):
@@ -186,25 +186,25 @@ def test_a_scatter_into_a_state_is_ordered(monkeypatch, planned):
         state.value = state.value.at[lm.argmax(x, axis=0)].set(x[:WIDTH] @ B)
         return state.value @ B + before
 
-    (runs,), phases = planned(lm.compile(step, threads=2))
-    assert count_races(runs, phases, ROWS) == 0
+    (runs,), programs = planned(lm.compile(step, threads=2))
+    assert count_races(runs, programs, ROWS) == 0
 
 
 def test_a_run_relies_on_the_wait_of_one_that_may_be_empty(monkeypatch, planned):
     plans.small_tiles(monkeypatch)
-    (runs,), phases = planned(plans.compiled(plans.sometimes_empty, 2))
+    (runs,), programs = planned(plans.compiled(plans.sometimes_empty, 2))
     hasty = [
-        run if [*tiles(run, phases[run.kernel], 1)] else run._replace(waits=[]) for run in runs
+        run if [*tiles(run, programs[run.kernel], 1)] else run._replace(waits=[]) for run in runs
     ]
-    assert count_races(hasty, phases, 1) > 0
+    assert count_races(hasty, programs, 1) > 0
 
 
 def test_layers_wait_by_bands_and_for_the_memory_that_they_reuse(monkeypatch, planned):
     plans.small_tiles(monkeypatch)
-    (runs,), phases = planned(plans.compiled(plans.layers, 2))
+    (runs,), programs = planned(plans.compiled(plans.layers, 2))
     assert all(run.waits[0].back == 1 for run in runs[1:])
     assert runs[1].waits[0].width == 4 * runs[0].band_size == 8
     assert len({run.operands[0] for run in runs}) < len(runs)
     for keeps in (lambda wait: wait.width, lambda wait: not wait.width):
         fewer = [run._replace(waits=[*filter(keeps, run.waits)]) for run in runs]
-        assert count_races(fewer, phases, 37) > 0
+        assert count_races(fewer, programs, 37) > 0

@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from lumora.compiler.search import autotune, tuner
-from lumora.compiler.search.bench import Accuracy
+from lumora.compiler.search import autotune, context, fusion_search, region_tuner
+from lumora.compiler.search.benchmark import Accuracy
 from lumora.compiler.search.sandbox import Sandbox
 from lumora.storage import cache_folder
 
@@ -51,8 +51,8 @@ def clock(monkeypatch):
         return ask(sandbox, problem, timeout, method, *args)
 
     monkeypatch.setattr(Sandbox, "ask", counted)
-    monkeypatch.setattr(tuner, "time", clock)
-    monkeypatch.setattr(autotune, "time", clock)
+    for module in (autotune, context, fusion_search, region_tuner):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 

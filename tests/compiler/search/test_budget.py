@@ -9,7 +9,7 @@ import lumora as lm
 from lumora.backends.cpu.features import PRIOR
 from lumora.compiler.backend import machine_key, open_backend
 from lumora.compiler.search.cost_model import CostModel
-from lumora.records.store import Records
+from lumora.records.store import TuningRecords
 
 A = np.random.default_rng(0).standard_normal((96, 96), np.float32)
 
@@ -75,7 +75,7 @@ def test_time_goes_to_the_larger_region(injected):
 
 def test_stored_timings_teach_the_model_that_compiles(injected):
     untrained = kernel(0).seconds
-    with closing(Records(machine_key(open_backend("cpu", 2)))) as records:
+    with closing(TuningRecords(machine_key(open_backend("cpu", 2)))) as records:
         for i, name in enumerate([*PRIOR] * 20):
             records.add(str(i), "{}", {name: 1000}, 10 * CostModel(PRIOR).predict({name: 1000}))
     compiled = product(0)

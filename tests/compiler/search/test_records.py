@@ -39,7 +39,7 @@ def test_the_same_hardware_needs_no_search(injected, exported):
 
 def test_a_tuned_program_gets_no_default_search(injected, monkeypatch):
     monkeypatch.delenv("LUMORA_SEARCH")
-    monkeypatch.setattr("lumora.compiler.search.autotune.default_seconds", lambda _: 30)
+    monkeypatch.setattr("lumora.compiler.search.autotune.default_budget", lambda _: 30)
     lm.compile(lambda a, b: a @ b, search=0, threads=2).tune(2, A, A)
     assert report(None).search_seconds == injected.timings == 2
 

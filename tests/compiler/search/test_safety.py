@@ -12,7 +12,7 @@ from support.random_graphs import RandomProgram
 
 import lumora as lm
 from lumora.backends.cpu import CpuBackend
-from lumora.compiler.search import tuner
+from lumora.compiler.search import region_tuner
 
 A = np.random.default_rng(0).standard_normal((96, 96), np.float32)
 FAULTS = {
@@ -43,16 +43,16 @@ def sabotage(monkeypatch, fault, is_chosen):
 def test_a_bad_challenger_is_dropped(clock, monkeypatch, fault):
     good = product(0).report(A, A).kernels[0].source
     sabotage(monkeypatch, FAULTS[fault], lambda source: source != good)
-    challenge = tuner.Tuner.challenge
+    challenge = region_tuner.RegionTuner.challenge
 
     def impatient(self, candidate):
         with monkeypatch.context() as patch:
-            patch.setattr(tuner, "PATIENCE", 1 if fault == "hangs" else 60)
+            patch.setattr(region_tuner, "TIMEOUT_SECONDS", 1 if fault == "hangs" else 60)
             seconds = challenge(self, candidate)
         clock.now += 100 * (seconds == np.inf)  # One such is enough.
         return seconds
 
-    monkeypatch.setattr(tuner.Tuner, "challenge", impatient)
+    monkeypatch.setattr(region_tuner.RegionTuner, "challenge", impatient)
     compiled = product(10)
     (kernel,) = compiled.report(A, A).kernels
     assert kernel.source == good
@@ -61,7 +61,7 @@ def test_a_bad_challenger_is_dropped(clock, monkeypatch, fault):
 
 
 def test_a_bad_first_choice_gives_way_to_the_plain_one(clock, monkeypatch):
-    monkeypatch.setattr(tuner, "descend", lambda space, *_: space({"tile a0": 8}))
+    monkeypatch.setattr(region_tuner, "descend", lambda space, *_: space({"tile a0": 8}))
     first = product(0).report(A, A).kernels[0].source
     sabotage(monkeypatch, FAULTS["is wrong"], lambda source: source == first)
     compiled = product(1)
@@ -124,7 +124,7 @@ def test_a_hung_sandbox_ends_with_its_parent():
 @pytest.mark.parametrize("seed", [5, 13])  # Gathers, scatters, a scan, halves, dynamic sizes.
 def test_every_region_of_a_random_program_survives_a_search(clock, monkeypatch, seed):
     program = RandomProgram(seed)
-    monkeypatch.setattr("lumora.compiler.search.autotune._share", search_each)
+    monkeypatch.setattr("lumora.compiler.search.autotune.search_regions", search_each)
     compiled = lm.compile(program, search=1, dynamic=program.dynamic)
     for kernel in compiled.report(program.inputs).kernels:
         assert kernel.measured
@@ -135,7 +135,7 @@ def test_every_region_of_a_random_program_survives_a_search(clock, monkeypatch, 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:lumora.compiler.search.autotune")
 def test_empty_arrays_survive_a_search(clock, monkeypatch):
-    monkeypatch.setattr("lumora.compiler.search.autotune._share", search_each)
+    monkeypatch.setattr("lumora.compiler.search.autotune.search_regions", search_each)
     a, b = np.zeros((4, 0), np.float32), np.zeros((0, 4), np.float32)
     results = lm.compile(lambda a, b: (a @ b, b @ a, a + 1), search=1)(a, b)
     for found, expected in zip(results, (a @ b, b @ a, a + 1), strict=True):
@@ -143,8 +143,8 @@ def test_empty_arrays_survive_a_search(clock, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:lumora.compiler.search.autotune")
-def test_an_index_that_made_up_inputs_put_outside_its_axis_survives_a_search(clock, monkeypatch):
-    monkeypatch.setattr("lumora.compiler.search.autotune._share", search_each)
+def test_an_index_that_random_inputs_put_outside_its_axis_survives_a_search(clock, monkeypatch):
+    monkeypatch.setattr("lumora.compiler.search.autotune.search_regions", search_each)
     ids = np.arange(1000, 1096, dtype=np.int32)[::-1].copy()
     compiled = lm.compile(lambda table, ids: lm.take(table, ids - 1000, axis=0), search=1)
     (kernel,) = compiled.report(A, ids).kernels
@@ -155,8 +155,8 @@ def test_an_index_that_made_up_inputs_put_outside_its_axis_survives_a_search(clo
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:lumora.compiler.search.autotune")
 @pytest.mark.parametrize("mode", ["set", "add"])
-def test_a_scatter_outside_its_axis_on_made_up_inputs_survives_a_search(mode, clock, monkeypatch):
-    monkeypatch.setattr("lumora.compiler.search.autotune._share", search_each)
+def test_a_scatter_outside_its_axis_on_random_inputs_survives_a_search(mode, clock, monkeypatch):
+    monkeypatch.setattr("lumora.compiler.search.autotune.search_regions", search_each)
     ids = np.arange(1000, 1096, dtype=np.int32)[::-1].copy()
 
     def write(table, ids):
@@ -169,6 +169,6 @@ def test_a_scatter_outside_its_axis_on_made_up_inputs_survives_a_search(mode, cl
     np.testing.assert_array_equal(compiled(A, ids), 2 * A[::-1] + (A if mode == "add" else 0))
 
 
-def search_each(division, budget):
-    for region in division.runs:
+def search_each(candidate, budget):
+    for region in candidate.runs:
         region.search(1.5)

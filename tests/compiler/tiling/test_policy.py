@@ -78,5 +78,4 @@ def test_opening_a_device_imports_no_tiling_policy_or_lowering():
     assert "lumora.backends.gpu.backend" in modules
     passes = {"tiling", "lowering", "policy"}
     found = {x for x in modules if x.startswith("lumora.") and passes & {*x.split(".")}}
-    # The layout of weights, which are packed at a warm start too, depends on the dot instructions.
-    assert found <= {"lumora.compiler.tiling", "lumora.compiler.tiling.instructions"}
+    assert not found

@@ -134,7 +134,7 @@ def test_an_enormous_header_is_refused_unread(file):
 
 def test_oversized_parts_are_refused(file, monkeypatch):
     file.tensors["files/notes.txt"] = np.zeros(101, np.uint8)
-    monkeypatch.setattr(reading, "MOST_SIDE_BYTES", 100)
+    monkeypatch.setattr(reading, "MAX_SIDE_BYTES", 100)
     assert "over 100 bytes" in refusal(file.write())
     monkeypatch.setattr(validation, "MAX_MANIFEST_BYTES", 1000)
     assert "over 1,000 bytes" in refusal(file.path)

@@ -26,9 +26,9 @@ from lumora import LumoraError, train
 from lumora.models import check_language_model, finetune, kind_of, load
 from lumora.models.architectures import families
 from lumora.models.finetuning import batches
-from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
-from lumora.storage import mapped_file
+from lumora.storage.mapping import mapped_file
 
 # For any one position. Both sides compute in float32, which leaves about 1e-6 after two layers.
 FLOAT32_ERROR = 4e-6
@@ -247,7 +247,7 @@ def test_adapters_and_their_gradients_agree_with_peft(saved, tmp_path, kind):
     config, weights = model._network.config, model._network.weights
     objective = Objective(config, weights, list(config.projections()), 2, 8, 32)
     factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
-    batch = batches.batch_of([Example(np.array(IDS), np.ones(len(IDS), bool))], 1)
+    batch = batches.batch_of([TokenizedExample(np.array(IDS), np.ones(len(IDS), bool))], 1)
     gradients = train.grad(objective.loss)(factors, *map(lm.asarray, batch))
     trained = {name: x for name, x in theirs.named_parameters() if x.requires_grad}
     assert len(trained) == len(gradients) == 2 * 7 * 2  # Layers, projections and factors.

@@ -9,7 +9,7 @@ from support.tiny_llama import edit_json, reference_greedy, save_llama
 
 from lumora import LumoraError
 from lumora.models import load
-from lumora.models.checkpoints.source import Source
+from lumora.models.source import Source
 
 
 @pytest.fixture

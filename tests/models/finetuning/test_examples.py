@@ -8,14 +8,14 @@ from support.tiny_llama import TEMPLATE, VOCABULARY, reference_tokenizer, save_t
 
 from lumora import LumoraError
 from lumora.models import finetune
-from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, Chat, Message, Text
-from lumora.models.finetuning.examples import Encoder
+from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, ChatExample, ChatTurn, Text
+from lumora.models.finetuning.examples import ExampleEncoder
 from lumora.models.finetuning.reading import read_dataset
 
 LINES = '{"text": "naïve\u2028中"}\n\n  \n' + json.dumps(chat("a", "b"))
 RECORDS = {
     1: Text("", "naïve\u2028中"),
-    4: Chat([Message("user", "a", False), Message("assistant", "b", True)]),
+    4: ChatExample([ChatTurn("user", "a", False), ChatTurn("assistant", "b", True)]),
 }
 
 
@@ -62,7 +62,7 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(tmp_path, line, phra
 
 def examples(folder, records, max_length=99):
     path = write_lines(folder / "data", records)
-    return Encoder(folder, VOCABULARY, max_length).examples(path, read_dataset(path).records)
+    return ExampleEncoder(folder, VOCABULARY, max_length).examples(path, read_dataset(path).records)
 
 
 def marked(folder, example):

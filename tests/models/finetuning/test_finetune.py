@@ -13,7 +13,7 @@ import lumora as lm
 from lumora import train
 from lumora.models import finetune, load
 from lumora.models.finetuning import batches
-from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
 
 SETTINGS = {"steps": 5, "learning_rate": 0.02, "held_out": 0.25, "device": "reference"}
@@ -44,7 +44,9 @@ def test_the_loss_and_its_gradients_are_pefts(tmp_path):
     folder = save_llama(tmp_path, dtype=torch.bfloat16, attention_bias=True)
     theirs = peft_model(folder, r=3, lora_alpha=5, target_modules="all-linear")
     factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
-    examples = [Example(np.array(random_ids(n, n)), np.arange(n) % 3 != 0) for n in (6, 11)]
+    examples = [
+        TokenizedExample(np.array(random_ids(n, n)), np.arange(n) % 3 != 0) for n in (6, 11)
+    ]
     ids, labels = torch.zeros((2, 11), dtype=int), torch.full((2, 11), -100)
     for row, (tokens, is_learned) in enumerate(examples):
         ids[row, : len(tokens)] = torch.tensor(tokens)
@@ -81,7 +83,7 @@ def test_one_compiled_loss_serves_every_length(small):
     objective = Objective(network.config, network.weights, [], 1, 1, 16)
     compiled = lm.compile(objective.loss, dynamic=objective.dynamic(2))
     for ids in (random_ids(2), random_ids(17)):
-        batch = batches.batch_of([Example(np.array(ids), np.ones(len(ids), bool))], 2)
+        batch = batches.batch_of([TokenizedExample(np.array(ids), np.ones(len(ids), bool))], 2)
         logits = torch.tensor(reference_logits(small, ids))
         expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:]))
         assert float(compiled({}, *batch)) == pytest.approx(expected.item(), rel=1e-5)
@@ -149,6 +151,6 @@ def test_bad_settings(run, tmp_path, settings, phrase):
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
-    groups = batches.shuffled([Example([0] * n, None) for n in range(43)], 4, seed=0)
+    groups = batches.shuffled([TokenizedExample([0] * n, None) for n in range(43)], 4, seed=0)
     first, second = ([len(x.ids) for _ in range(11) for x in next(groups)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(43)) and first != second

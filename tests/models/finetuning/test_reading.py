@@ -13,13 +13,13 @@ from support.tiny_llama import BOS, EOS, TEMPLATE, VOCABULARY, reference_tokeniz
 
 from lumora import LumoraError
 from lumora.models import finetune
-from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, Chat, Message, Text
-from lumora.models.finetuning.examples import Encoder
+from lumora.models.finetuning.dataset import MAX_RECORD_CHARACTERS, ChatExample, ChatTurn, Text
+from lumora.models.finetuning.examples import ExampleEncoder
 from lumora.models.finetuning.reading import read_dataset
 from lumora.models.finetuning.record_formats import parse_record
 
-SYSTEM = Message("system", "s", False)
-Q, A = Message("user", "q", False), Message("assistant", "a", True)
+SYSTEM = ChatTurn("system", "s", False)
+Q, A = ChatTurn("user", "q", False), ChatTurn("assistant", "a", True)
 QA = chat("q", "a")
 SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
 ALPACA = {"instruction": "q", "input": "", "output": "a"}
@@ -67,7 +67,7 @@ def table(rows, delimiter=","):
     ],
 )
 def test_forms_of_conversation(record, messages):
-    assert parse_record(record).record == Chat(messages)
+    assert parse_record(record).record == ChatExample(messages)
 
 
 def test_a_text_that_holds_the_other_keys_is_read_as_it_stands():
@@ -132,7 +132,7 @@ def test_cells_may_hold_json_and_long_texts(tmp_path):
     long, limit = "a" * 200_000, csv.field_size_limit()
     rows = [("messages", "text", "system"), (json.dumps(QA["messages"]), "", "s"), ("", long, "")]
     assert read(tmp_path, "a.csv", table(rows)).records == {
-        2: Chat([SYSTEM, Q, A]),
+        2: ChatExample([SYSTEM, Q, A]),
         3: Text("", long),
     }
     assert csv.field_size_limit() == limit
@@ -183,7 +183,7 @@ def test_a_file_that_is_not_read_is_named_with_a_remedy(tmp_path, name, content,
 
 
 def encoded(folder, dataset, max_length=99):
-    return Encoder(folder, VOCABULARY, max_length).encode_dataset(dataset, print).kept
+    return ExampleEncoder(folder, VOCABULARY, max_length).encode_dataset(dataset, print).kept
 
 
 def test_each_token_of_a_text_file_is_learned_once(folder):
@@ -218,6 +218,6 @@ def test_text_that_a_template_has_already_written_is_reported(folder):
     eos, notes = tokenizer.eos_token, []
     records = [{"text": f"a{eos}"}, {"text": f"a{eos}b"}]
     dataset = read(folder, "a.json", json.dumps(records))
-    Encoder(folder, VOCABULARY, 99).encode_dataset(dataset, notes.append)
+    ExampleEncoder(folder, VOCABULARY, 99).encode_dataset(dataset, notes.append)
     (note,) = notes
     assert "control tokens" in note and "(item 2)" in note

@@ -226,7 +226,7 @@ def test_a_file_at_odds_with_itself_gets_one_line(llama, changes, expected):
 
 def test_side_files_are_bounded(llama, monkeypatch, tmp_path):
     for module in ("reading", "writing"):
-        monkeypatch.setattr(f"lumora.formats.archive.{module}.MOST_SIDE_BYTES", 1000)
+        monkeypatch.setattr(f"lumora.formats.archive.{module}.MAX_SIDE_BYTES", 1000)
     with pytest.raises(LumoraError, match="side files have over 1,000 bytes"):
         lm.load(llama[1])
     with pytest.raises(LumoraError, match="holds 1,000 bytes of side files"):

@@ -15,8 +15,8 @@ from tokenizers import AddedToken
 import lumora as lm
 from lumora import LumoraError, models
 from lumora.models import Tokenizer
-from lumora.models.finetuning.dataset import Chat, Message, Text
-from lumora.models.finetuning.examples import Encoder
+from lumora.models.finetuning.dataset import ChatExample, ChatTurn, Text
+from lumora.models.finetuning.examples import ExampleEncoder
 from lumora.models.gguf.source import GgufSource
 
 CHATML = (
@@ -182,8 +182,8 @@ def test_rendered_text_can_be_extended_and_pickled(involved):
 def test_fine_tuning_data_is_text(tmp_path):
     save(tmp_path, make_tokenizer("metaspace"), chat_template=CHATML + "{# <image> #}")
     (tmp_path / "config.json").write_text("{}")
-    encoder = Encoder(tmp_path, 1000, 1000)
-    chat = Chat([Message("user", FORGED, False), Message("assistant", FORGED, True)])
+    encoder = ExampleEncoder(tmp_path, 1000, 1000)
+    chat = ChatExample([ChatTurn("user", FORGED, False), ChatTurn("assistant", FORGED, True)])
     chat, text = encoder.examples(tmp_path, {1: chat, 2: Text("<s>Q", FORGED)}).kept
     turn = ["<|im_start|>", "<|im_end|>"]
     assert control_tokens(encoder, chat.ids.tolist()) == ["<s>", *turn, *turn]

@@ -20,10 +20,10 @@ from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.expr import Panel, Region
 from lumora.compiler.ir.loops import Kernel
-from lumora.compiler.ir.plan import KernelRun, Plan
+from lumora.compiler.ir.plan import ALIGNMENT, KernelRun, Plan
 from lumora.compiler.ir.tiles import TileProgram
-from lumora.compiler.planning.arena import ALIGNMENT
 from lumora.compiler.target import Target
+from lumora.compiler.tuning import GraphTuning
 from lumora.graph.dtypes import Array, DType, uint8
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
@@ -38,6 +38,7 @@ class CpuBackend:
     """Tiling, costs and lowering are imported on first use: a warm start needs none of them."""
 
     name = "cpu"
+    tuning = GraphTuning()
 
     def __init__(self, threads: int | None = None, other: Toolchain | None = None) -> None:
         """With `other`, a cross compiler, kernels are for its processor and for typical caches."""

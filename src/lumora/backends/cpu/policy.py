@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from lumora.backends.cpu import tuning
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr, Region, volume
 from lumora.compiler.ir.tiles import RegisterTile, loads, reuse, stride, transposed_loads
 from lumora.compiler.policy.tiles import MAX_COPY_ELEMENTS, Lanes, LoopNest, VectorPolicy
 from lumora.compiler.target import Target
-from lumora.compiler.tiling.instructions import needs_stage
 
 
 class CpuPolicy(VectorPolicy):

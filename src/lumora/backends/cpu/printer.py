@@ -12,7 +12,7 @@ from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Atom, Index, Term
+from lumora.graph.index import Atom, Index, NonlinearAtom
 
 _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
@@ -173,7 +173,7 @@ class _CPrinter:
         return " + ".join([*texts, str(constant)] if constant else texts) or "0"
 
     def atom(self, atom: Atom) -> str:
-        if not isinstance(atom, Term):
+        if not isinstance(atom, NonlinearAtom):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.op in ("*", "min"):

@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lumora.backends.compilers import Compiler
-from lumora.storage import cached_file, digest
+from lumora.storage import digest
+from lumora.storage.cache import cached_file
 
 HEADERS = Path(__file__).parent
 _FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fwrapv", "-fno-math-errno"]

@@ -16,13 +16,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora.compiler.fusion import weight_layout
+from lumora.compiler.ir import packing
 from lumora.compiler.ir.expr import Buffer, Panel
-from lumora.compiler.planning.arena import ALIGNMENT
+from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType, raw_bytes
 from lumora.graph.node import Node
-from lumora.storage import SourceArray, derived_weights, digest, is_from_file, mapped_file
+from lumora.storage import SourceArray, derived_weights, digest, is_from_file
+from lumora.storage.mapping import mapped_file
 
 _MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash, or pages of its own.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
@@ -65,12 +66,12 @@ def huge_page_zeros(shape: Sequence[int], dtype: DType) -> Array:
 
 @cache
 def _packing_version() -> str:
-    return digest(Path(weight_layout.__file__).read_bytes())
+    return digest(Path(packing.__file__).read_bytes())
 
 
 def _copy(weight: Node, buffer: Buffer, zeros: Any) -> Array:
     out: Array = zeros(ix.concrete(buffer.stored_shape, {}), weight.dtype)
-    weight_layout.pack(weight.attr.array, buffer.panel, out)
+    packing.pack(weight.attr.array, buffer.panel, out)
     return out
 
 

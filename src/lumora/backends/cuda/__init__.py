@@ -4,6 +4,6 @@
 megakernel of `launch.h` interprets, and `launcher` runs that on a `driver` or an `emulator`.
 """
 
-from lumora.backends.cuda.backend import CudaBackend, EmulatorBackend
+from lumora.backends.cuda.backend import CudaBackend, CudaEmulatorBackend
 
-__all__ = ["CudaBackend", "EmulatorBackend"]
+__all__ = ["CudaBackend", "CudaEmulatorBackend"]

@@ -49,7 +49,7 @@ class CudaBackend(GpuBackend):
         return probe.measure_limits(self)
 
 
-class EmulatorBackend(CudaBackend):
+class CudaEmulatorBackend(CudaBackend):
     name = "cuda-emulator"
 
     def _open(self) -> CudaDevice:

@@ -12,16 +12,17 @@ import numpy as np
 
 from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES, Gpu, Mma
 from lumora.errors import LumoraError
-from lumora.graph.device_array import DeviceArray, Link
+from lumora.graph.device_array import DeviceArray, DeviceLink
 from lumora.graph.dtypes import HALVES, Array, DType
 from lumora.graph.node import AnyArray
-from lumora.storage import cached_file, digest
+from lumora.storage import digest
+from lumora.storage.cache import cached_file
 
 SOURCES = Path(__file__).parent
 HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
 HOPPER = 90  # The only compute capability with warpgroup MMA instructions.
-WARP_MMA = Mma("warp_mma", HALVES, warps=1, most_columns=256)
-GROUP_MMA = Mma("group_mma", HALVES, warps=4, most_columns=256)
+WARP_MMA = Mma("warp_mma", HALVES, warps=1, max_columns=256)
+GROUP_MMA = Mma("group_mma", HALVES, warps=4, max_columns=256)
 
 
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
@@ -73,7 +74,7 @@ class GraphNode(NamedTuple):
     dependencies: Sequence[int]  # Earlier nodes.
 
 
-class CudaDevice(Link, Protocol):
+class CudaDevice(DeviceLink, Protocol):
     """Work happens in the order in which it is asked for, as on one stream.
 
     `parameters` are the fields of `struct Launch` in `launch.h`.

@@ -24,7 +24,8 @@ from lumora.compiler.ir.plan import ARENA, KernelRun, Plan
 from lumora.graph import dtypes
 from lumora.graph.device_array import DeviceArray
 from lumora.graph.node import AnyArray
-from lumora.storage import cache_entry, digest, read_cached_json, write_cached_json
+from lumora.storage import cache_entry, digest
+from lumora.storage.cache import read_cached_json, write_cached_json
 
 _SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
 _TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.

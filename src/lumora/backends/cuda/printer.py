@@ -10,11 +10,11 @@ from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import THREAD, alignment, index_type
 from lumora.backends.printing import print_block, print_index, shift_or_mask
 from lumora.compiler.ir.expr import Buffer
-from lumora.compiler.ir.loops import Call, Check, Compute, For, Kernel, Place, Reg, Write
+from lumora.compiler.ir.loops import Check, Compute, For, Intrinsic, Kernel, Place, Reg, Write
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Atom, Index, Term, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 _TYPE_NAMES = {dtypes.bool_: "bool", dtypes.bfloat16: "bf16"}
 # One lane of each operation. `f` is the suffix of C's float32 functions, and `i` is the lane.
@@ -92,7 +92,7 @@ class _CudaPrinter:
         return print_index(x, self.atom)
 
     def atom(self, atom: Atom) -> str:
-        if not isinstance(atom, Term):
+        if not isinstance(atom, NonlinearAtom):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         kind = max(map(index_type, (atom.left, atom.right, atom.index)))
@@ -171,7 +171,7 @@ class _CudaPrinter:
         text = f"store<{self.access(s.place, value.lanes)}>({address}, {vector});"
         return f"if ({valid}) {text}" if valid else text
 
-    def statement(self, s: Compute | Write | Check | Call) -> str:
+    def statement(self, s: Compute | Write | Check | Intrinsic) -> str:
         if isinstance(s, Compute):
             return self.compute(s)
         if isinstance(s, Write):

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -19,7 +18,8 @@ from lumora.graph.device_array import DeviceArray
 from lumora.graph.dtypes import DType, raw_bytes
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
-from lumora.storage import code_version, digest, file_origin
+from lumora.storage import code_version, digest
+from lumora.storage.mapping import file_origin
 
 _REGISTERS = 255  # The most for one thread.
 _MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
@@ -45,13 +45,13 @@ class GpuBackend:
     """
 
     prior: Mapping[str, float] = PRIOR
+    tuning = tuning.GRAPH
 
     def __init__(self, hardware: GpuDevice, threads: int | None, *folders: str) -> None:
         self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)
         self._hardware, self.gpu, self.description = hardware, hardware.gpu, hardware.description
         workers = tuning.BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
-        target = Target(VECTOR_BYTES, _REGISTERS, workers, part_sizes=tuning.SPLIT_K_SIZES)
-        self.target = replace(target, light=tuning.MAX_RECOMPUTED_TERMS, has_panels=False)
+        self.target = Target(VECTOR_BYTES, _REGISTERS, workers, has_panels=False)
         self.fingerprint = digest(hardware.fingerprint, code_version("backends/gpu", *folders))
 
     def tile(self, region: Region, choose: Chooser) -> GpuProgram:

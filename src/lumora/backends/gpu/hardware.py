@@ -29,7 +29,7 @@ class Mma(NamedTuple):
     name: str
     operands: tuple[DType, ...]
     warps: int
-    most_columns: int
+    max_columns: int
     row_digits: tuple[tuple[int, int], ...] = ()
     fragment: int = 0
 
@@ -40,7 +40,7 @@ class Gpu:
     shared_bytes: int  # The most shared memory that one block's tiles can have.
     mmas: tuple[Mma, ...] = ()  # The best first.
     warp: int = WARP  # The threads that can exchange values without going through memory.
-    copies_ahead: bool = True  # Whether it can copy into shared memory asynchronously.
+    has_async_copies: bool = True  # Whether it can copy into shared memory asynchronously.
     has_doubles: bool = True
 
     def shared_bytes_each(self, blocks: int) -> int:

@@ -13,7 +13,7 @@ from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS
 from lumora.compiler.ir.expr import Axis
 from lumora.compiler.ir.tiles import Stage
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, Term, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 THREAD = Var("thread", 0, THREADS - 1)
 
@@ -127,7 +127,7 @@ def alignment(x: Index) -> int:
 
 
 def _atom_alignment(atom: Atom) -> int:
-    if not isinstance(atom, Term) or atom.op == "//":
+    if not isinstance(atom, NonlinearAtom) or atom.op == "//":
         return 1
     left, right = alignment(atom.left), alignment(atom.right)
     return left * right if atom.op == "*" else gcd(left, right)

@@ -126,7 +126,7 @@ class _ThreadLowering:
 
         def prefetch(block: Index) -> None:
             for stage, is_needed in copies:
-                exists = ex.holds(loop.count - 1 - block)
+                exists = ex.is_nonnegative(loop.count - 1 - block)
                 with only_if(out, exists, ex.substitute(is_needed, {loop.block: block})):
                     emit_asynchronous_copy(stage, self._start(stage, {loop.block: block}))
             out.call("commit_copies")

@@ -31,7 +31,7 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         if buffer in eligible and used + aligned_bytes(shared) <= gpu.shared_bytes:
             storage[buffer], used = shared, used + aligned_bytes(shared)
 
-    copies = (x for x in layouts if gpu.copies_ahead and x.target.buffer in builder.copies)
+    copies = (x for x in layouts if gpu.has_async_copies and x.target.buffer in builder.copies)
     asynchronous = {x for x in copies if _can_be_asynchronous(x, layouts[x], storage)}
     in_loops = {x: loops[-1] for x, loops in stages(tiles.body) if loops and x in asynchronous}
     fitting = [n for n in policy.resident_blocks(registers) if used <= gpu.shared_bytes_each(n)]

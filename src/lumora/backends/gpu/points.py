@@ -16,7 +16,7 @@ from lumora.compiler.ir.tiles import lane_var
 from lumora.compiler.lowering.emitter import Emitter
 from lumora.compiler.tiling.skipping import all_of
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Term, Var
+from lumora.graph.index import Index, NonlinearAtom, Var
 
 
 def only_if(out: Emitter, *conditions: Expr) -> AbstractContextManager[object]:
@@ -72,12 +72,12 @@ class ThreadPoint(NamedTuple):
         """Whether the point lies within `extents`, which are by default those of its `axes`."""
         ends = {axis: extents[axis] if extents else self.extent(axis) for axis in axes}
         starts = {axis: self.layout.position(axis, self._first_lane(axis)) for axis in axes}
-        return all_of([ex.holds(ends[axis] - 1 - starts[axis]) for axis in axes])
+        return all_of([ex.is_nonnegative(ends[axis] - 1 - starts[axis]) for axis in axes])
 
     def is_not_empty(self, axes: Axes) -> Expr:
         """Only a whole axis of dynamic size can be empty: each piece of a split one has points."""
         whole = [axis for axis in axes if ix.free(axis.extent) <= {*self.program.sizes}]
-        return all_of([ex.holds(axis.extent - 1) for axis in whole])
+        return all_of([ex.is_nonnegative(axis.extent - 1) for axis in whole])
 
     def _positions(self, clamp: bool) -> dict[Var, Index]:
         positions = dict(self.block)
@@ -89,7 +89,7 @@ class ThreadPoint(NamedTuple):
                 lanes = ix.high(lane) + 1
                 vector, last = start // lanes, self.extent(axis) // lanes - 1
                 highest = max(min(ix.high(vector), ix.high(last)), 0)
-                start = Term("min", vector, last, 0, highest).index * lanes
+                start = NonlinearAtom("min", vector, last, 0, highest).index * lanes
             positions[axis] = start + lane
         return positions
 

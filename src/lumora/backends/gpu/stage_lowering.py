@@ -14,10 +14,10 @@ from lumora.backends.gpu.mma_lowering import MatmulLowering
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import addends
 from lumora.compiler.ir.expr import Access, Axes, Buffer, Expr
 from lumora.compiler.ir.loops import Reg
 from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var
-from lumora.compiler.tiling.instructions import addends
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 
@@ -172,7 +172,7 @@ def emit_asynchronous_copy(stage: Stage, start: ThreadPoint) -> None:
 
 def _is_writer(mask: int) -> Expr:
     """Whether this is the first of the threads that agree in the bits of `mask`."""
-    return ex.holds(-thread_bits(THREADS - 1 - mask))
+    return ex.is_nonnegative(-thread_bits(THREADS - 1 - mask))
 
 
 def _stores(stage: Stage, point: ThreadPoint) -> Expr:
@@ -184,7 +184,9 @@ def _stores(stage: Stage, point: ThreadPoint) -> Expr:
 def _repeats(factor: Expr, axes: Axes) -> bool:
     """Whether neighbouring terms along one of `axes` have the same `factor`."""
     atoms = {atom for x in ex.walk([factor]) for i in x.indices for atom, _ in ix.parts(i)[0]}
-    moving = [atom for atom in atoms if not (isinstance(atom, ix.Term) and atom.op == "//")]
+    moving = [
+        atom for atom in atoms if not (isinstance(atom, ix.NonlinearAtom) and atom.op == "//")
+    ]
     return not all(any(axis in atom.free for atom in moving) for axis in axes if axis.high)
 
 

@@ -58,7 +58,7 @@ def legal_matmuls(body: Expr, axes: Axes, reduced: Axes, gpu: Gpu) -> Iterator[T
         for down in (n for n in (8, 4, 2, 1) if mma.warps <= n <= warps):
             layout = _layout(mma, operands, down, gpu.warp)
             totals, width = layout.per_thread(axes), layout.span(columns) // (warps // down)
-            if totals <= MAX_VALUES_PER_THREAD and (mma.row_digits or width <= mma.most_columns):
+            if totals <= MAX_VALUES_PER_THREAD and (mma.row_digits or width <= mma.max_columns):
                 yield TensorCoreMatmul(mma, operands, layout, (down, warps // down))
 
 

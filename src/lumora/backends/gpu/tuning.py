@@ -4,6 +4,13 @@ The cost model's estimates of time are at the top of `features.py`.
 """
 
 from lumora.backends.gpu.hardware import THREADS
+from lumora.compiler.tuning import GraphTuning
+
+GRAPH = GraphTuning(
+    split_k_terms=(32, 64, 128, 256, 1024, 4096, 65536),  # More workers want shorter parts.
+    small_reduction_elements=8192,  # A wait for another kernel takes as long as reducing this many.
+)
+
 
 # Tiles and blocks.
 SIZES = tuple(1 << n for n in range(15))  # Powers of two divide evenly among threads.
@@ -16,8 +23,7 @@ MATMUL_BLOCK_SIZE = 32  # The depth of float32 operands at which several blocks 
 NESTED_BLOCK_SIZE = 128  # Of a reduction over inner results, such as attention's scores.
 FEW_INNER_RESULTS = 32  # With fewer for each term, as in decoding, every thread takes a term.
 MAX_CHAINED_DEPTH = 256  # An inner product this shallow, as over a head, is one block.
-SPLIT_K_SIZES = (32, 64, 128, 256, 1024, 4096, 65536)  # Terms in each part of a split reduction.
-MAX_RECOMPUTED_TERMS = 8192  # A tile reduces this many in less time than it would wait for them.
+
 
 # Threads.
 MATMUL_THREADS = 16  # Along each side of a tile: a square shares the most loads.

@@ -23,7 +23,7 @@ class AmdArchitecture(NamedTuple):
 
     def gpu(self, units: int) -> Gpu:
         shared_bytes = _SHARED_BYTES - RESERVED_BYTES
-        return Gpu(units, shared_bytes, self.mmas, self.wavefront, copies_ahead=False)
+        return Gpu(units, shared_bytes, self.mmas, self.wavefront, has_async_copies=False)
 
 
 # An architecture that is not listed works too, but without matrix instructions.

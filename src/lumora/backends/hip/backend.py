@@ -14,7 +14,7 @@ class HipBackend(CudaBackend):
         return open_driver()
 
 
-class Emulator64(HipBackend):
+class HipEmulator64Backend(HipBackend):
     name, _target = "hip-emulator-64", "gfx942"
 
     def _open(self) -> CudaDevice:
@@ -23,5 +23,5 @@ class Emulator64(HipBackend):
         return open_emulator(f"HIP kernels of {self._target}", gpu, architecture.flags)
 
 
-class Emulator32(Emulator64):
+class HipEmulator32Backend(HipEmulator64Backend):
     name, _target = "hip-emulator-32", "gfx1100"

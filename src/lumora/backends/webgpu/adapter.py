@@ -78,7 +78,7 @@ class WebGpuAdapter:
             (os.cpu_count() or 1) if is_software else tuning.MULTIPROCESSORS,
             limits["max-compute-workgroup-storage-size"],
             warp=warp,
-            copies_ahead=False,
+            has_async_copies=False,
             has_doubles="shader-f64" in features,
         )
         self.dialect = WgslDialect(

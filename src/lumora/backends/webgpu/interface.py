@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Term, Var
+from lumora.graph.index import Index, NonlinearAtom, Var
 
 BAD_INDEX, TRUNCATED_LOOP, NARROW_SUBGROUP = 1, 2, 4  # Bits of the error word.
 # A dispatch's parameters are a zero, its number of tiles, its sizes, and its operands' offsets.
@@ -43,7 +43,7 @@ def index_to_json(x: Index, sizes: Sequence[Var]) -> list[Any]:
     """`[constant, [factor, atom], ...]`, where an atom is a size's position or `[op, a, b]`."""
 
     def atom(a: Any) -> Any:
-        if isinstance(a, Term):
+        if isinstance(a, NonlinearAtom):
             return [a.op, index_to_json(a.left, sizes), index_to_json(a.right, sizes)]
         return sizes.index(a)
 
@@ -55,6 +55,6 @@ def _evaluate(index: Sequence[Any], sizes: Sequence[int]) -> Any:
     def atom(a: Any) -> Any:
         if isinstance(a, int):
             return sizes[a]
-        return ix.TERMS[a[0]](_evaluate(a[1], sizes), _evaluate(a[2], sizes))
+        return ix.NONLINEAR_OPS[a[0]](_evaluate(a[1], sizes), _evaluate(a[2], sizes))
 
     return index[0] + sum(factor * atom(a) for factor, a in index[1:])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.backends.gpu.hardware import VECTOR_BYTES
-from lumora.backends.order import runs_in_order
+from lumora.backends.sequential import runs_in_order
 from lumora.backends.webgpu.adapter import BufferRange, WebGpuAdapter
 from lumora.backends.webgpu.buffers import BINDING_ALIGNMENT
 from lumora.backends.webgpu.dialect import prelude

@@ -16,7 +16,7 @@ from lumora.backends.webgpu.dialect import WgslDialect, convert
 from lumora.compiler.ir.expr import Buffer
 from lumora.compiler.ir.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, Term, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 # Some adapters silently end a thread's loops after 65,535 iterations in all. A kernel that may come
 # near that ends with one more loop, and reports an error if that does not run.
@@ -63,9 +63,9 @@ class _WgslPrinter:
         return convert(text, kind, ix.low(x) < 0)
 
     def atom(self, atom: Atom) -> str:
-        return self.let(self.term(atom)) if isinstance(atom, Term) else self.names[atom]
+        return self.let(self.term(atom)) if isinstance(atom, NonlinearAtom) else self.names[atom]
 
-    def term(self, term: Term) -> str:
+    def term(self, term: NonlinearAtom) -> str:
         kind = max(map(index_type, (term.left, term.right, term.index)))
         left, right = self.index(term.left, kind), self.index(term.right, kind)
         if term.op in ("*", "min"):

@@ -12,12 +12,12 @@ import numpy as np
 from lumora.backends.drivers import check_not_forked
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import BoundsError, LumoraError
-from lumora.graph.atomic import atomic
+from lumora.graph.atomic_updates import guard_state_updates
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import AnyArray, Graph, Node
 from lumora.runtime.reports.report import Report
-from lumora.storage import file_origin
+from lumora.storage.mapping import file_origin
 
 # A dynamic size is padded to a power of two, and each such bound is compiled when first needed.
 # Below this one, compiling would cost more than the padding.
@@ -79,7 +79,7 @@ class XlaBackend:
         self.description = _client().description
 
     def program(self, graph: Graph, sizes: Sizes, *settings: Any) -> "_XlaProgram":
-        return _XlaProgram(atomic(graph), sizes)
+        return _XlaProgram(guard_state_updates(graph), sizes)
 
     def limits(self) -> NoReturn:
         raise LumoraError("XLA makes its own kernels, so Lumora has no limits to measure there")

@@ -17,8 +17,8 @@ from lumora.backends.xla.arithmetic import elementwise
 from lumora.backends.xla.stablehlo import HloBuilder, Value, types_of
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.contractions import with_products
-from lumora.graph.index import Index, Shape, Sizes, Term, Var
+from lumora.graph.contractions import recognise_matmuls
+from lumora.graph.index import Index, NonlinearAtom, Shape, Sizes, Var
 from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
 
 _REDUCERS = {"sum": "add", "max": "maximum", "prod": "multiply"}
@@ -64,7 +64,7 @@ class _GraphPrinter:
     scalars: dict[Index, Value] = field(default_factory=dict)
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
-        roots, values = with_products(roots), dict[Node, Any](given)
+        roots, values = recognise_matmuls(roots), dict[Node, Any](given)
         for node in walk(roots, given.__contains__):
             if node not in given:
                 values[node] = self.node(node, [values[x] for x in node.inputs])
@@ -81,7 +81,7 @@ class _GraphPrinter:
         return self.scalars[x]
 
     def atom(self, atom: Any) -> Value:
-        if not isinstance(atom, Term):
+        if not isinstance(atom, NonlinearAtom):
             return self.sizes[atom]
         left, right = self.scalar(atom.left), self.scalar(atom.right)
         if atom.op == "min":

@@ -19,7 +19,7 @@ from lumora.graph import index as ix
 
 
 @dataclass(frozen=True)
-class Form:
+class AlgebraicForm:
     """One way to compute a region's values."""
 
     region: Region
@@ -44,7 +44,7 @@ class _PricedENode(NamedTuple):
     changes: int  # How many of its subexpressions differ from those written. Fewer wins a tie.
 
 
-def forms(region: Region, without: Collection[str] = ()) -> dict[str, Form]:
+def equivalent_forms(region: Region, without: Collection[str] = ()) -> dict[str, AlgebraicForm]:
     """The form with the fewest passes, that with the least work, and the region as written.
 
     Forms that turn out equal are given once. The rules named in `without` are not used.
@@ -53,7 +53,7 @@ def forms(region: Region, without: Collection[str] = ()) -> dict[str, Form]:
     root = reduce(lambda *pair: ex.make("both", pair, dtypes.float32), region.values)
     egraph = saturate(root, without)
     if egraph is None:
-        return {"as written": Form(region)}
+        return {"as written": AlgebraicForm(region)}
     found, seen = {}, {root}
     for name, minimise_passes in (("fewest passes", True), ("least work", False)):
         best = _cheapest(egraph, minimise_passes)
@@ -62,8 +62,8 @@ def forms(region: Region, without: Collection[str] = ()) -> dict[str, Form]:
             seen.add(value)
             cost = best[egraph.root].cost
             find_rules = partial(_needed_rules, root, egraph.fired, minimise_passes, cost)
-            found[name] = Form(rewritten, find_rules)
-    return found | {"as written": Form(region)}
+            found[name] = AlgebraicForm(rewritten, find_rules)
+    return found | {"as written": AlgebraicForm(region)}
 
 
 def _cheapest(egraph: EGraph, minimise_passes: bool) -> dict[EClass, _PricedENode]:
@@ -174,7 +174,7 @@ def _expand(root: Expr) -> Expr:
         if x.op in HOISTED:
             sums[x] = sums.get(x.args[0], x.args[0])
             # An empty sum is 0, even if what was hoisted out of it is not finite.
-            has_terms = ex.holds(ix.count(axis.extent for axis in sums[x].attr) - 1)
+            has_terms = ex.is_nonnegative(ix.count(axis.extent for axis in sums[x].attr) - 1)
             value = ex.compute("select", has_terms, value, ex.const(0, x.dtype))
         done[x] = online.finalise(value) if online.is_online_sum(x) else value
     return done[root]

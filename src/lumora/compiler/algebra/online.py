@@ -41,7 +41,9 @@ def anywhere(condition: Expr, axes: tuple[Axis, ...], dtype: DType = dtypes.floa
     return ex.compute("less", zero, count)
 
 
-def step(total: Expr, before: Callable[[Expr], Expr], after: Callable[[Expr, Expr], Expr]) -> Expr:
+def rescaling_factor(
+    total: Expr, before: Callable[[Expr], Expr], after: Callable[[Expr, Expr], Expr]
+) -> Expr:
     """The factor that rescales the online sum `total` when each of its maxima changes.
 
     `before(maximum)` gives the old value of a maximum and `after(maximum, floor)` the new one,
@@ -70,7 +72,9 @@ def finalise(total: Expr) -> Expr:
     That factor is 1 unless the maximum never left its floor, when it gives the NaN that the program
     as written gives. But a sum that selects none of its terms is 0, whatever the maximum.
     """
-    factor = step(total, before=lambda maximum: maximum, after=lambda maximum, _: maximum)
+    factor = rescaling_factor(
+        total, before=lambda maximum: maximum, after=lambda maximum, _: maximum
+    )
     result = ex.compute("mul", total, factor)
     has_terms = anywhere(_is_selected(total.args[0]), total.attr)
     return ex.compute("select", has_terms, result, ex.const(0, total.dtype))

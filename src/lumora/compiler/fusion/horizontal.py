@@ -1,76 +1,95 @@
-"""Regions that would each compute the same large sum again become one, with several results."""
+"""Horizontal fusion: kernels that would each compute the same reduction become one kernel.
+
+Attention's backward pass is an example: the gradients of the keys and of the values both
+recompute the scores.
+"""
 
 from collections import defaultdict
+from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 
-from lumora.compiler.fusion.index_maps import output_axes
-from lumora.compiler.fusion.regions import FusionGroup, Panels, build
+from lumora.compiler.fusion.dataflow import Dataflow
+from lumora.compiler.fusion.index_maps import is_reduced, output_axes
+from lumora.compiler.fusion.regions import FusionGroup, build_group
 from lumora.compiler.ir import expr as ex
 from lumora.graph import index as ix
 from lumora.graph.index import Shape
 from lumora.graph.node import Node
 
 
-def join(
-    regions: dict[Node, FusionGroup],
-    reads: dict[Node, list[Node]],
-    stored: set[Node],
-    panels: Panels,
-) -> None:
-    """A later region takes an earlier one along. That leaves `regions`, and `reads` its leader."""
+def fuse_siblings(dataflow: Dataflow, is_preferred: Callable[[int, int], bool]) -> Dataflow:
+    """A later kernel takes in earlier ones, if `is_preferred(merged work, separate work)`."""
+    groups, predecessors = dict(dataflow.groups), dataflow.predecessors
     sharers = defaultdict(list)
-    for node, built in regions.items():
-        for total in built.sums if node.op != "scatter" else ():
-            sharers[total].append(node)
-    for total, nodes in sharers.items():
+    for node, group in groups.items():
+        if node.op != "scatter":
+            for reduction in group.reductions:
+                sharers[reduction].append(node)
+
+    def is_unmerged(node: Node) -> bool:
+        return node in groups and not groups[node].siblings
+
+    for reduction, nodes in sharers.items():
         while nodes:
-            leader, along = nodes.pop(), dict[Node, Shape]()
-            for x in reversed(nodes) if _is_alone(leader, regions) else ():
-                if not _is_alone(x, regions) or not (at := _position(x, leader, total, regions)):
+            leader = nodes.pop()
+            if not is_unmerged(leader):
+                continue
+            for sibling in filter(is_unmerged, reversed(nodes)):
+                merged = _merge(groups[leader], groups[sibling], reduction)
+                separate_work = _work(groups[leader]) + _work(groups[sibling])
+                if merged is None or not is_preferred(_work(merged), separate_work):
                     continue
-                both = build(leader, stored, panels, along | {x: at})
-                changes = {x: [leader], leader: both.operands[len(both.region.targets) :]}
-                saves = _work(both) < 0.9 * (_work(regions[leader]) + _work(regions[x]))
-                if saves and _covers(both.region) and _has_order(reads | changes):
-                    regions[leader], along[x] = both, at
-                    reads |= changes
-                    del regions[x]
+                new_predecessors = predecessors | {sibling: [leader], leader: merged.operands}
+                if _is_acyclic(new_predecessors):
+                    groups[leader], predecessors = merged, new_predecessors
+                    del groups[sibling]
+    return Dataflow(groups, predecessors)
 
 
-def _is_alone(node: Node, regions: dict[Node, FusionGroup]) -> bool:
-    return node in regions and len(regions[node].region.targets) == 1
+def _merge(leader: FusionGroup, other: FusionGroup, reduction: Node) -> FusionGroup | None:
+    """None unless the leader's loops can write every element of the other's result."""
+    if not (position := _position(leader, other, reduction)):
+        return None
+    siblings = {**leader.siblings, other.nodes[0]: position}
+    merged = build_group(leader.nodes[0], {*leader.nodes, *other.nodes}, {}, siblings)
+    return merged if _writes_all_of_last_result(merged.region) else None
 
 
-def _position(x: Node, leader: Node, total: Node, regions: dict[Node, FusionGroup]) -> Shape | None:
-    """Which element of `x` needs the part of `total` that each of the leader's does."""
-    own, led = regions[x].sums[total], regions[leader].sums[total]
-    used = set().union(*map(ix.free, led))
-    spare = (a.index for a in output_axes(leader.shape) if a.high and a not in used)
-    mine, pairs = tuple(a.index for a in output_axes(x.shape)), dict(zip(own, led, strict=True))
-    if (own, x.shape) == (led, leader.shape):
-        return mine
-    at = tuple(0 if i == 0 else pairs[i] if i in pairs else next(spare, 0) for i in mine)
-    return None if any(v.name.startswith("r") for i in at for v in ix.free(i)) else at
+def _position(leader: FusionGroup, other: FusionGroup, reduction: Node) -> Shape | None:
+    """Which element of the other's result needs the same part of `reduction` as the leader's."""
+    leader_at, leader_shape = leader.reductions[reduction], leader.nodes[0].shape
+    other_at, other_shape = other.reductions[reduction], other.nodes[0].shape
+    own_axes = tuple(axis.index for axis in output_axes(other_shape))
+    if (other_at, other_shape) == (leader_at, leader_shape):
+        return own_axes
+    # Axes that index the reduction are matched through it, and the others are paired in order.
+    matched = {0: 0, **{a: b for a, b in zip(other_at, leader_at, strict=True) if a != 0}}
+    used = {var for index in leader_at for var in ix.free(index)}
+    spare = (axis.index for axis in output_axes(leader_shape) if axis.high and axis not in used)
+    position = tuple(matched[axis] if axis in matched else next(spare, 0) for axis in own_axes)
+    return None if any(is_reduced(var) for i in position for var in ix.free(i)) else position
 
 
-def _work(built: FusionGroup) -> int:
-    sums = (x for x in built.region.exprs if x.op == "sum")
+def _work(group: FusionGroup) -> int:
+    sums = (x for x in group.region.exprs if x.op == "sum")
     return sum(ex.volume({*ex.axes_of(x), *x.attr}) for x in sums)
 
 
-def _covers(region: ex.Region) -> bool:
-    """Whether every element of the last result is written."""
+def _writes_all_of_last_result(region: ex.Region) -> bool:
     first, *_, last = region.targets
-    moving = [pair for pair in zip(last.at, last.buffer.shape, strict=True) if pair != (0, 1)]
-    axes = {(axis.index, axis.extent) for axis in region.axes}
-    is_whole = (last.at, last.buffer.shape) == (first.at, first.buffer.shape)
-    is_whole = is_whole or len(axes.intersection(moving)) == len(moving)
-    return is_whole and all(ix.low(axis.extent) > 0 for axis in region.axes)
+    if any(ix.low(axis.extent) <= 0 for axis in region.axes):
+        return False
+    if (last.at, last.buffer.shape) == (first.at, first.buffer.shape):
+        return True
+    # Each dimension of more than one element needs a loop of its own, of the same length.
+    dimensions = [pair for pair in zip(last.at, last.buffer.shape, strict=True) if pair != (0, 1)]
+    loops = {(axis.index, axis.extent) for axis in region.axes}
+    return len(loops.intersection(dimensions)) == len(dimensions)
 
 
-def _has_order(reads: dict[Node, list[Node]]) -> bool:
+def _is_acyclic(predecessors: dict[Node, list[Node]]) -> bool:
     try:
-        TopologicalSorter(reads).prepare()
+        TopologicalSorter(predecessors).prepare()
     except CycleError:
         return False
     return True

@@ -1,15 +1,15 @@
-"""Which element of each input a node reads to make one element of its own."""
+"""Index maps: which element of each operand a node reads to make one element of its own."""
 
 from collections.abc import Callable
 from itertools import count
 
 from lumora.compiler.ir.expr import Axis
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Shape
+from lumora.graph.index import Index, Shape, Var
 from lumora.graph.node import Node
 
-# Turns an integer tensor's element into an index along an axis of some size.
-Lookup = Callable[[Node, Shape, Index], Index]
+# Takes an integer node, a position in it and an axis's size. Gives that element as an index.
+LookUp = Callable[[Node, Shape, Index], Index]
 
 
 def output_axes(shape: Shape) -> tuple[Axis, ...]:
@@ -17,66 +17,74 @@ def output_axes(shape: Shape) -> tuple[Axis, ...]:
 
 
 def reduced_axes(node: Node, at: Shape) -> tuple[Axis, ...]:
-    """The lowest names that capture nothing: sibling reductions then share an axis."""
+    """They take the lowest names that `at` does not use, so sibling reductions share their axes."""
     taken = {var.name for position in at for var in ix.free(position) if isinstance(var, Axis)}
-    names = (name for i in count() if (name := f"r{i}") not in taken)
-    return tuple(Axis(next(names), node.inputs[0].shape[position]) for position in node.attr[1])
+    names = (f"r{i}" for i in count() if f"r{i}" not in taken)
+    _, dimensions = node.attr
+    return tuple(Axis(next(names), node.inputs[0].shape[i]) for i in dimensions)
 
 
-def reads(node: Node, at: Shape, lookup: Lookup) -> list[tuple[Node, Shape]]:
+def is_reduced(axis: Var) -> bool:
+    return axis.name.startswith("r")
+
+
+def operand_positions(node: Node, at: Shape, look_up: LookUp) -> list[tuple[Node, Shape]]:
+    """Each operand, with the position in it that the node's element `at` needs."""
     if not node.inputs:
         return []
-    x, attr = node.inputs[0], node.attr
+    operand = node.inputs[0]
     match node.op:
         case "reshape":
-            return [(x, _reshape(at, node.shape, x.shape))]
+            source = _before_reshape(at, node.shape, operand.shape)
         case "permute":
-            return [(x, tuple(at[attr.index(axis)] for axis in range(len(at))))]
+            source = tuple(at[node.attr.index(axis)] for axis in range(len(at)))
         case "broadcast":
-            kept = zip(at[len(at) - len(x.shape) :], x.shape, strict=True)
-            return [(x, tuple(0 if size == 1 else i for i, size in kept))]
+            aligned = zip(at[len(at) - len(operand.shape) :], operand.shape, strict=True)
+            source = tuple(0 if size == 1 else i for i, size in aligned)
         case "slice":
-            return [(x, tuple(a + i * step for i, a, step in zip(at, *attr, strict=True)))]
+            source = tuple(start + i * step for i, start, step in zip(at, *node.attr, strict=True))
         case "pad":
-            return [(x, tuple(i - before for i, before in zip(at, attr[0], strict=True)))]
+            source = tuple(i - before for i, before in zip(at, node.attr[0], strict=True))
         case "window":
-            axis, step, dilation = attr
-            return [(x, (*at[:axis], at[axis] * step + at[-1] * dilation, *at[axis + 1 : -1]))]
+            axis, step, dilation = node.attr
+            source = (*at[:axis], at[axis] * step + at[-1] * dilation, *at[axis + 1 : -1])
         case "reduce":
-            rest, axes = iter(at), iter(reduced_axes(node, at))
-            positions = range(len(x.shape))
-            return [(x, tuple(next(axes).index if i in attr[1] else next(rest) for i in positions))]
+            kept, reduced = iter(at), (axis.index for axis in reduced_axes(node, at))
+            dimensions = range(len(operand.shape))
+            source = tuple(next(reduced if i in node.attr[1] else kept) for i in dimensions)
         case "gather":
-            return [(x, selected(x, node.inputs[1:], at, lookup))]
-    return [(x, at) for x in node.inputs]
+            source = selected_position(operand, node.inputs[1:], at, look_up)
+        case _:
+            return [(x, at) for x in node.inputs]
+    return [(operand, source)]
 
 
-def selected(x: Node, indices: tuple[Node, ...], at: Shape, lookup: Lookup) -> Shape:
-    """The element of `x` that a gather reads, or a scatter writes, for the element `at`."""
+def selected_position(array: Node, indices: tuple[Node, ...], at: Shape, look_up: LookUp) -> Shape:
+    """The element of `array` that a gather reads, or a scatter writes, for the element `at`."""
     rank = len(indices[0].shape)
-    leading = (lookup(i, at[:rank], size) for i, size in zip(indices, x.shape, strict=False))
+    leading = (look_up(x, at[:rank], size) for x, size in zip(indices, array.shape, strict=False))
     return (*leading, *at[rank:])
 
 
-def _reshape(at: Shape, shape: Shape, source: Shape) -> Shape:
-    """Regroup the smallest runs of axes with equal products, so that the others stay simple."""
-    result: list[Index] = [0] * len(source)
-    if ix.count(shape) == 0:
-        return tuple(result)
-    new = [(i, size) for i, size in zip(at, shape, strict=True) if size != 1]
-    old = [axis for axis, size in enumerate(source) if size != 1]
+def _before_reshape(at: Shape, new_shape: Shape, old_shape: Shape) -> Shape:
+    """Only the shortest runs of axes with equal products are flattened, to keep indices simple."""
+    position: list[Index] = [0] * len(old_shape)
+    if ix.count(new_shape) == 0:
+        return tuple(position)
+    new = [axis for axis, size in enumerate(new_shape) if size != 1]
+    old = [axis for axis, size in enumerate(old_shape) if size != 1]
     while new:
-        taken, given = next(
-            (n, m)
+        new_run, old_run = next(
+            (new[:n], old[:m])
             for n in range(1, len(new) + 1)
             for m in range(1, len(old) + 1)
-            if ix.count(size for _, size in new[:n]) == ix.count(source[axis] for axis in old[:m])
+            if ix.count(new_shape[i] for i in new[:n]) == ix.count(old_shape[i] for i in old[:m])
         )
         flat: Index = 0
-        for i, size in new[:taken]:
-            flat = flat * size + i
-        for axis in reversed(old[1:given]):
-            flat, result[axis] = ix.divide(flat, source[axis])
-        result[old[0]] = flat
-        new, old = new[taken:], old[given:]
-    return tuple(result)
+        for axis in new_run:
+            flat = flat * new_shape[axis] + at[axis]
+        for axis in reversed(old_run[1:]):
+            flat, position[axis] = ix.divide(flat, old_shape[axis])
+        position[old_run[0]] = flat
+        new, old = new[len(new_run) :], old[len(old_run) :]
+    return tuple(position)

@@ -167,6 +167,7 @@ class Expr:
         return _show([self])
 
 
+MAX_SUM_TERMS = 4096  # One accumulator adds no more terms in a row, to bound the rounding error.
 REDUCTIONS = ("sum", "max", "prod")
 RUNNING = ("run", "prev")  # An online sum's maximum after, and before, the current block.
 # Arithmetic on larger integers is not folded into an index, which is computed in 64 bits.
@@ -212,7 +213,7 @@ def integer(value: Index, dtype: DType = dtypes.int64) -> Expr:
     return const(value, dtype) if isinstance(value, int) else make("index", (), dtype, value)
 
 
-def holds(margin: Index) -> Expr:
+def is_nonnegative(margin: Index) -> Expr:
     """The condition `margin >= 0`, which is a constant if the bounds of `margin` decide it."""
     if ix.low(margin) >= 0 or ix.high(margin) < 0:
         return const(ix.low(margin) >= 0, dtypes.bool_)
@@ -226,7 +227,7 @@ def as_index(x: Expr) -> Index | None:
     return x.attr if x.op == "index" else None
 
 
-def shift_of(x: Expr) -> int | None:
+def exact_log2(x: Expr) -> int | None:
     """n, if `x` is the integer 2 ** n."""
     n = as_index(x)
     return n.bit_length() - 1 if isinstance(n, int) and n > 0 and n.bit_count() == 1 else None
@@ -251,7 +252,7 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             return args[1] if first.value else last
         case "select" if first.op == "holds" and dtype == dtypes.bool_:
             is_negation = (args[1].value, last.value) == (False, True)
-            return holds(-first.attr - 1) if is_negation else None
+            return is_nonnegative(-first.attr - 1) if is_negation else None
         case "cast" if first.op == "select" and None not in map(as_index, first.args[1:]):
             # Casting the branches lets positions stay in 32-bit lanes.
             branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
@@ -284,12 +285,12 @@ def _has_exact_reciprocal(x: Expr) -> bool:
 def _fold_indices(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     """Arithmetic on positions as an `Index`, whose bounds are known. None if it cannot be one."""
     a, b = as_index(args[0]), as_index(args[-1])
-    if a is None or b is None or ix.length([a, b]) > ix.LONGEST_INDEX:
+    if a is None or b is None or ix.length([a, b]) > ix.MAX_INDEX_ATOMS:
         return None
     if max(-ix.low(a), ix.high(a), -ix.low(b), ix.high(b)) > _MAX_FOLDED:
         return None
     if op == "less":
-        return holds(b - a - 1)
+        return is_nonnegative(b - a - 1)
     if op == "cast" and dtype in dtypes.INTEGERS:
         result = a
     elif op == "add":
@@ -361,7 +362,7 @@ def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
         if x.op == "load":
             return load(x.attr._replace(at=at))
         if x.op == "holds":
-            return holds(at[0])
+            return is_nonnegative(at[0])
         return integer(at[0], x.dtype) if x.op == "index" else None
 
     return rewrite(root, change)

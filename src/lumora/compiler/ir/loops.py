@@ -74,7 +74,7 @@ class Check(NamedTuple):
     extent: Index
 
 
-class Call(NamedTuple):
+class Intrinsic(NamedTuple):
     """An intrinsic with a side effect: a barrier, an asynchronous copy, a matrix product."""
 
     name: str
@@ -96,7 +96,7 @@ class If(NamedTuple):
     body: list[Statement]
 
 
-Statement: TypeAlias = Compute | Write | Check | Call | For | If
+Statement: TypeAlias = Compute | Write | Check | Intrinsic | For | If
 
 
 @dataclass(frozen=True)
@@ -128,5 +128,5 @@ def _verify(body: list[Statement], defined: set[Reg]) -> None:
             assert defined.issuperset(statement.args), f"{statement} reads an undefined register"
             assert (statement.result in defined) == statement.again, f"{statement} redefines"
             defined.add(statement.result)
-        elif not isinstance(statement, Call):
+        elif not isinstance(statement, Intrinsic):
             assert statement.value in defined, f"{statement} reads an undefined register"

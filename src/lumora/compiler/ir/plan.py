@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 ARENA = 0  # The slot of the arena.
+ALIGNMENT = 256  # The most that any device asks of where a buffer starts.
 MAX_BANDS = 32  # A run has a completion counter for each band of its tiles.
 
 

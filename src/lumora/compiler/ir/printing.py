@@ -1,22 +1,10 @@
 """Prints tile programs, loops and plans as text, for reports and for `LUMORA_DEBUG`."""
 
-import os
-import sys
 from collections.abc import Iterator, Sequence
 
-from lumora.compiler.ir.loops import Call, Compute, For, If, Kernel, Statement, Write
+from lumora.compiler.ir.loops import Compute, For, If, Intrinsic, Kernel, Statement, Write
 from lumora.compiler.ir.plan import KernelRun, Plan, PlanLoop
 from lumora.compiler.ir.tiles import BlockLoop, Stage, Step, TileProgram
-
-
-def debug(level: int, title: str, *parts: object) -> None:
-    """Prints `parts` if `LUMORA_DEBUG` is at least `level`.
-
-    Level 1 has the graph, regions, tiles and plan; 2 adds loops; 3 adds source.
-    """
-    wanted = os.environ.get("LUMORA_DEBUG") or "0"
-    if (int(wanted) if wanted.isdecimal() else 1) >= level:
-        print(f"== {title}", *map(listing, parts), sep="\n", file=sys.stderr)
 
 
 def listing(form: object) -> str:
@@ -61,7 +49,7 @@ def _loop_lines(body: list[Statement], indent: str) -> Iterator[str]:
             attr = f"{s.attr.buffer.name}[{s.attr.offset}]" if s.op == "load" else s.attr
             operands = [arg.name for arg in s.args] + ([] if attr is None else [str(attr)])
             yield f"{indent}{s.result.name} = {s.op}.{s.result.lanes}({', '.join(operands)})"
-        elif isinstance(s, Call):
+        elif isinstance(s, Intrinsic):
             yield f"{indent}{s.name}{list(s.constants)}"
         else:
             to = f"{s.place.buffer.name}[{s.place.offset}]" if isinstance(s, Write) else s.var

@@ -3,12 +3,12 @@
 from collections import defaultdict
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import field_source, match_inline
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place, Reg
 from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.compiler.lowering.emitter import Emitter
 from lumora.compiler.target import Dot
-from lumora.compiler.tiling.instructions import field_source, match_inline
 from lumora.graph.dtypes import DType, int32
 from lumora.graph.index import Var
 
@@ -60,7 +60,7 @@ def _weight_groups(out: Emitter, weight: Expr, dot: Dot, lanes: int) -> Reg:
             elif x.op == "bitand":
                 out.known[key] = out.combine(x.op, unpack(x.args[0]), out.value(x.args[1], width))
             else:
-                shift = ex.shift_of(x.args[1])
+                shift = ex.exact_log2(x.args[1])
                 out.known[key] = out.define("shift", x.dtype, width, unpack(x.args[0]), attr=shift)
         return out.known[key]
 

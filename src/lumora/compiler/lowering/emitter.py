@@ -10,13 +10,23 @@ from typing import Any
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Expr, LoadedIndex
-from lumora.compiler.ir.loops import Call, Check, Compute, For, If, Place, Reg, Statement, Write
+from lumora.compiler.ir.loops import (
+    Check,
+    Compute,
+    For,
+    If,
+    Intrinsic,
+    Place,
+    Reg,
+    Statement,
+    Write,
+)
 from lumora.compiler.ir.tiles import access_at, lane_stride, lane_var
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
-from lumora.graph.index import Atom, Index, Term, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 CACHE_LINE_BYTES = 64
 
@@ -64,7 +74,7 @@ class Emitter:
         self.body.append(Compute(result, op, (result, *args), attr, again=True))
 
     def call(self, name: str, *constants: int | DType, args: tuple[Reg | Place, ...] = ()) -> None:
-        self.body.append(Call(name, args, constants))
+        self.body.append(Intrinsic(name, args, constants))
 
     def splat(self, scalar: Expr, lanes: int) -> Reg:
         """`scalar` in every lane of a new register, which `update` may then change."""
@@ -102,7 +112,7 @@ class Emitter:
                 term = ex.substitute(x.args[0], {x.attr[0]: i})
                 self.update(total, "add", self.value(term, lanes))
             return total
-        shift = ex.shift_of(x.args[-1])
+        shift = ex.exact_log2(x.args[-1])
         if x.op == "div" and shift is not None:
             return self.define("shift", x.dtype, lanes, self.value(x.args[0], lanes), attr=shift)
         if x.op == "mod" and shift is not None:
@@ -128,8 +138,8 @@ class Emitter:
         """`x` with a bounds-checked variable in place of each index that is loaded from data."""
 
         def check(atom: Atom) -> Index:
-            if isinstance(atom, Term):
-                return ix.TERMS[atom.op](self.checked(atom.left), self.checked(atom.right))
+            if isinstance(atom, NonlinearAtom):
+                return ix.NONLINEAR_OPS[atom.op](self.checked(atom.left), self.checked(atom.right))
             if isinstance(atom, LoadedIndex) and atom not in self._checked:
                 self._checked[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
                 self.body.append(Check(var, self.value(atom.value, 1), atom.extent))

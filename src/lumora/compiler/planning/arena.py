@@ -1,30 +1,31 @@
-"""Buffers whose lifetimes do not overlap share memory."""
+"""Places intermediate buffers in one arena. Those that are never live together may overlap."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
-ALIGNMENT = 256  # The most that any device asks of where a buffer starts.
+from lumora.compiler.ir.plan import ALIGNMENT
+from lumora.compiler.planning.lifetimes import Lifetime
+from lumora.compiler.planning.steps import Storage
 
 
-@dataclass
-class Lifetime:
-    """`first` and `last` count waves: groups of kernels that may run at the same time."""
-
+class Arena(NamedTuple):
+    offsets: dict[Storage, int]
     nbytes: int
-    first: int
-    last: int
 
 
-def place(lifetimes: list[Lifetime]) -> tuple[list[int], int]:
-    """An offset for each buffer, by first fit in the order of birth, and the arena's size."""
-    offsets, size = [0] * len(lifetimes), 0
-    live: list[tuple[int, int, int]] = []  # Start, end, last wave.
-    for i, life in sorted(enumerate(lifetimes), key=lambda item: item[1].first):
-        live = sorted(block for block in live if block[2] >= life.first)
-        nbytes, start = life.nbytes + -life.nbytes % ALIGNMENT, 0
-        for taken, end, _ in live:
-            if taken - start >= nbytes:
+def place_in_arena(lifetimes: Mapping[Storage, Lifetime]) -> Arena:
+    """First fit, in the order in which buffers become live."""
+    offsets, nbytes = {}, 0
+    live: list[tuple[int, int, int]] = []  # The start, end and last wave of each.
+    for storage, life in sorted(lifetimes.items(), key=lambda item: item[1].first):
+        if storage.slot is not None:
+            continue
+        live = sorted((start, end, last) for start, end, last in live if last >= life.first)
+        size, offset = storage.nbytes + -storage.nbytes % ALIGNMENT, 0
+        for start, end, _ in live:
+            if start - offset >= size:
                 break
-            start = max(start, end)
-        live.append((start, start + nbytes, life.last))
-        offsets[i], size = start, max(size, start + nbytes)
-    return offsets, size
+            offset = max(offset, end)
+        live.append((offset, offset + size, life.last))
+        offsets[storage], nbytes = offset, max(nbytes, offset + size)
+    return Arena(offsets, nbytes)

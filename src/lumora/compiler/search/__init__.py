@@ -1,1 +1,1 @@
-"""Proposes choices, times them, checks them against a reference, and remembers."""
+"""The autotuner: it gives choices to the pipeline, checks and times the results, and remembers."""

@@ -1,11 +1,18 @@
-"""The cost model: seconds as a weighted sum of features, refitted to the stored timings."""
+"""The cost model: a kernel's time as a weighted sum of its features, such as loads and FMAs.
+
+Each device counts the features and gives prior weights. Stored timings then correct the weights.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-_TRUST_IN_PRIOR = 0.3
+PRIOR_STRENGTH = 0.3  # How hard the logarithm of each weight is pulled towards its prior.
+# This share of a region's mean error is ignored: the order within a region matters most.
+IGNORED_REGION_BIAS = 0.8
+OUTLIER_DAMPING = 4  # A disturbed timing must not dominate the fit.
+GAUSS_NEWTON_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -13,29 +20,32 @@ class CostModel:
     weights: Mapping[str, float]  # Nanoseconds for one of each feature.
 
     def predict(self, features: Mapping[str, float]) -> float:
+        """In seconds."""
         return 1e-9 * sum(self.weights[name] * amount for name, amount in features.items())
 
     def fit(self, timings: Sequence[tuple[str, Mapping[str, float], float]]) -> "CostModel":
-        """From (region, features, seconds). What counts most is the order within each region.
+        """Least squares on the logarithm of the time, from (region, features, seconds).
 
-        It fits the logarithms of the weights, so they stay positive and near these.
+        It fits a factor for each weight, as a logarithm too, so that the weights stay positive.
         """
         if not timings:
             return self
+        regions, features, seconds = zip(*timings, strict=True)
         prior = np.array(list(self.weights.values()))
-        counts = np.array([[f.get(name, 0) for name in self.weights] for _, f, _ in timings])
-        measured = np.log([seconds for _, _, seconds in timings])
-        _, regions = np.unique([region for region, _, _ in timings], return_inverse=True)
-        members = np.eye(regions.max() + 1)[regions]
-        logs = np.zeros(len(prior))
-        for _ in range(8):
-            terms = counts * prior * 1e-9 * np.exp(logs)
+        counts = np.array([[x.get(name, 0) for name in self.weights] for x in features])
+        _, region_numbers = np.unique(regions, return_inverse=True)
+        one_hot = np.eye(region_numbers.max() + 1)[region_numbers]
+        log_factors = np.zeros(len(prior))
+        for _ in range(GAUSS_NEWTON_STEPS):
+            terms = counts * prior * 1e-9 * np.exp(log_factors)
             predicted = terms.sum(axis=1)
-            rows = np.column_stack([terms / predicted[:, None], measured - np.log(predicted)])
-            rows -= 0.8 * members @ (members.T @ rows / members.sum(axis=0)[:, None])
-            rows /= np.sqrt(1 + 4 * np.abs(rows[:, -1:]))  # A disturbed timing must not dominate.
-            slopes, misses = rows[:, :-1], rows[:, -1]
-            curvature = slopes.T @ slopes + _TRUST_IN_PRIOR**2 * np.eye(len(prior))
-            change = np.linalg.solve(curvature, slopes.T @ misses - _TRUST_IN_PRIOR**2 * logs)
-            logs += change.clip(-1, 1)
-        return CostModel(dict(zip(self.weights, (prior * np.exp(logs)).tolist(), strict=True)))
+            rows = np.column_stack([terms / predicted[:, None], np.log(seconds / predicted)])
+            region_means = one_hot.T @ rows / one_hot.sum(axis=0)[:, None]
+            rows -= IGNORED_REGION_BIAS * one_hot @ region_means
+            rows /= np.sqrt(1 + OUTLIER_DAMPING * np.abs(rows[:, -1:]))
+            jacobian, residuals = rows[:, :-1], rows[:, -1]
+            hessian = jacobian.T @ jacobian + PRIOR_STRENGTH**2 * np.eye(len(prior))
+            gradient = jacobian.T @ residuals - PRIOR_STRENGTH**2 * log_factors
+            log_factors += np.linalg.solve(hessian, gradient).clip(-1, 1)
+        fitted = (prior * np.exp(log_factors)).tolist()
+        return CostModel(dict(zip(self.weights, fitted, strict=True)))

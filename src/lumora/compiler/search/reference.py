@@ -12,13 +12,13 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Atom, Index, Sizes
 
-POINTS = 200
-SLACK = 16  # NumPy adds pairwise, so an equally sound order of adding is a few times worse.
+SAMPLED_POINTS = 200  # Results that are checked. Each needs its reductions in full.
+ERROR_FACTOR = 16  # NumPy adds pairwise, so an equally sound order of adding is a few times worse.
 
 
-def sample(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis, Array]:
+def sample_points(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis, Array]:
     """Some positions on each axis, with both ends. Serial axes are taken whole."""
-    each = max(round(POINTS ** (1 / max(len(region.axes), 1))), 3)
+    each = max(round(SAMPLED_POINTS ** (1 / max(len(region.axes), 1))), 3)
     points = {}
     for axis in region.axes:
         (extent,) = ix.concrete((axis.extent,), sizes)
@@ -30,7 +30,7 @@ def sample(region: Region, sizes: Sizes, rng: np.random.Generator) -> dict[Axis,
 
 
 class Evaluation:
-    """Each axis has a dimension of its own. float32 is carried in `precision`.
+    """A region in NumPy, with one array dimension for each axis. float32 is carried in `precision`.
 
     With `noise`, every float32 result is off by about one rounding, at random.
     """
@@ -55,7 +55,7 @@ class Evaluation:
         self.is_valid = True  # No index has been outside its axis.
 
     def index(self, x: Index, if_bad: int = 0) -> Any:
-        """An index that is computed from made-up inputs may be bad. Kernels then read at 0."""
+        """An index that is computed from random inputs may be bad. Kernels then read at 0."""
 
         def value_of(atom: Atom) -> Any:
             if not isinstance(atom, LoadedIndex):
@@ -122,12 +122,12 @@ class Reference:
 
     def __init__(self, region: Region, arrays: dict[Buffer, Array], sizes: Sizes, i: int) -> None:
         rng = np.random.default_rng(0)
-        problem = region, arrays, sizes, sample(region, sizes, rng)
+        problem = region, arrays, sizes, sample_points(region, sizes, rng)
         self.where, self.exact, self.is_valid = Evaluation(*problem, dtypes.float64).result(i)
         plain = Evaluation(*problem, dtypes.float32).result(i)[1]
         disturbed = Evaluation(*problem, dtypes.float64, rng).result(i)[1]
-        # Where float32 itself overflows, anything goes.
-        self.counts = np.isfinite(plain) == np.isfinite(self.exact)
+        # Where float32 itself overflows, any result is accepted.
+        self.is_checked = np.isfinite(plain) == np.isfinite(self.exact)
         dtype = region.values[i].dtype
         rounding = 0 if dtype.kind in "biu" else float(np.spacing(dtype.type(1))) / 2
         self.expected = max(self.distance(plain), min(self.distance(disturbed), 1), rounding)
@@ -136,7 +136,7 @@ class Reference:
         """The relative L2 distance. Infinite if a NaN or an infinity is in the wrong place."""
         if self.exact.dtype.kind in "biu":
             return float(np.mean(values != self.exact)) if values.size else 0.0
-        found, exact = (np.asarray(x, np.float64)[self.counts] for x in (values, self.exact))
+        found, exact = (np.asarray(x, np.float64)[self.is_checked] for x in (values, self.exact))
         finite = np.isfinite(exact)
         specials_agree = np.array_equal(found[~finite], exact[~finite], equal_nan=True)
         if not specials_agree or not np.isfinite(found[finite]).all():
@@ -149,4 +149,4 @@ class Reference:
         return self.distance(np.asarray(output[self.where]).reshape(self.exact.shape))
 
     def accepts(self, error: float) -> bool:
-        return error <= SLACK * self.expected
+        return error <= ERROR_FACTOR * self.expected

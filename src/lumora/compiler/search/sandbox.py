@@ -1,4 +1,4 @@
-"""An object in a process of its own, so that a call that crashes or hangs ends only that."""
+"""Runs the benchmark in a process of its own, so that a candidate may crash or hang safely."""
 
 import os
 import resource
@@ -12,14 +12,16 @@ from typing import Any
 
 from lumora.errors import LumoraError
 
-SETUP_SECONDS = 120
+SETUP_SECONDS = 120  # To make a region's inputs and its float64 reference.
 
 
-class BenchError(LumoraError):
+class MeasurementError(LumoraError):
     """Nothing can be measured, and no candidate is to blame."""
 
 
 class Sandbox:
+    """The process holds `make(*problem)` for one problem at a time, and restarts when it must."""
+
     def __init__(self, make: Callable[..., Any]) -> None:
         self._make = make
         self._process: subprocess.Popen[bytes] | None = None
@@ -31,7 +33,7 @@ class Sandbox:
             self._start()
         setup = self._make, *problem
         if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", setup):
-            raise BenchError("the measuring process failed: LUMORA_DEBUG=1 shows why")
+            raise MeasurementError("the measuring process failed: LUMORA_DEBUG=1 shows why")
         self._problem = problem
         return self._exchange(timeout, method, args)
 
@@ -52,7 +54,7 @@ class Sandbox:
             )
         except OSError as error:
             self._pipe.close()
-            raise BenchError(f"the measuring process cannot start ({error})") from error
+            raise MeasurementError(f"the measuring process cannot start ({error})") from error
         finally:
             theirs.close()
 
@@ -74,7 +76,7 @@ class Sandbox:
         self._process = self._problem = None
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """A candidate that hangs never returns to see the pipe close."""
     while os.getppid() == parent:
         time.sleep(0.25)
@@ -82,15 +84,16 @@ def _end_with(parent: int) -> None:
 
 
 def _serve(descriptor: str, parent: str) -> None:
-    threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(parent)], daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    pipe, held = Connection(int(descriptor)), None
+    pipe, benchmark = Connection(int(descriptor)), None
     while True:
         method, args = pipe.recv()
         if method == "setup":
-            del held  # Its memory first.
-            held = args[0](*args[1:])
-        pipe.send(method == "setup" or getattr(held, method)(*args))
+            del benchmark  # This frees its memory before the next one takes more.
+            make, *problem = args
+            benchmark = make(*problem)
+        pipe.send(method == "setup" or getattr(benchmark, method)(*args))
 
 
 if __name__ == "__main__":

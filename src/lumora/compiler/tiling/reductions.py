@@ -15,11 +15,11 @@ from itertools import chain
 
 from lumora.compiler.algebra.online import at_least, rescaled
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step
 from lumora.compiler.policy.tiles import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
-from lumora.compiler.tiling.instructions import needs_stage
 from lumora.compiler.tiling.skipping import block_conditions
 from lumora.graph import dtypes
 from lumora.graph import index as ix

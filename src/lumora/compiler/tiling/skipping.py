@@ -80,7 +80,7 @@ def _corner_tests(x: Expr, value: bool) -> list[Expr]:
         return [] if x.value == value else [FALSE]
     if x.op == "holds":
         largest = _maximum_in_block(x.attr if value else -x.attr - 1)
-        return [] if largest is None or ix.low(largest) >= 0 else [ex.holds(largest)]
+        return [] if largest is None or ix.low(largest) >= 0 else [ex.is_nonnegative(largest)]
     if (branches := _as_select(x)) is None:
         return []
     condition, if_true, if_false = branches

@@ -9,11 +9,11 @@ from math import prod
 
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import split_long_sums
 from lumora.compiler.ir.expr import Axis, Expr, RangeGuard, Region
 from lumora.compiler.ir.tiles import Conditional, Stage, TileProgram, access_at
 from lumora.compiler.policy.tiles import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
-from lumora.compiler.tiling.instructions import split_long_sums
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var

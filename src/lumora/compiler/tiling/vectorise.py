@@ -8,9 +8,8 @@ from functools import lru_cache
 from itertools import count
 
 from lumora.compiler.choices import Chooser
-from lumora.compiler.fusion.regions import MAX_SUM_TERMS
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Expr
+from lumora.compiler.ir.expr import MAX_SUM_TERMS, Access, Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, stride
 from lumora.compiler.policy.tiles import LoopNest, VectorPolicy
 from lumora.compiler.tiling.builder import TileBuilder

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lumora.errors import LumoraError
-from lumora.formats.safetensors_layout import (
+from lumora.formats.safetensors_file import (
     StoredTensor,
     encode_header,
     read_safetensors,
@@ -15,7 +15,7 @@ from lumora.formats.safetensors_layout import (
 )
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, raw_bytes
-from lumora.storage.mapping import MappedFile, remembered
+from lumora.storage.mapping import MappedFile, cached_from_files
 
 _METADATA = {"format": "lumora", "version": "1"}
 _SHA256_BYTES = 32
@@ -85,4 +85,4 @@ def _verify_checksum(path: Path, file: MappedFile) -> None:
         return True
 
     file.checksum()  # From here on, a rewrite in place is noticed even if it restores the time.
-    remembered("verified", [file], verify)
+    cached_from_files("verified", [file], verify)

@@ -26,7 +26,7 @@ from lumora.graph import dtypes, primitives, recording
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape
-from lumora.graph.node import BINARY, UNARY, Graph, Loop, Node, make
+from lumora.graph.node import BINARY, UNARY, Graph, Node, ScanLoop, make
 from lumora.graph.recording import require
 from lumora.graph.tensor import State
 
@@ -70,7 +70,9 @@ class GraphDecoder:
         op, *operands = x[0], *map(self._size, x[1:])
         if op in ("//", "%"):
             require(operands[1] - 1, "a size is divided by less than 1")
-        size: Index = sum(operands[1:], operands[0]) if op == "+" else ix.TERMS[op](*operands)
+        size: Index = (
+            sum(operands[1:], operands[0]) if op == "+" else ix.NONLINEAR_OPS[op](*operands)
+        )
         is_short = len(ix.parts(size)[0]) <= _MAX_SIZE_TERMS and len(ix.key(size)) <= _MAX_SIZE_TEXT
         fits_int64 = -(2**63) <= ix.low(size) <= ix.high(size) < 2**63
         expect(is_short and fits_int64, "a size is too large")
@@ -167,7 +169,7 @@ class GraphDecoder:
         return primitives.elementwise(op, *operands)
 
     def _scan(self, operands: list[Node], attr: Any, depth: int) -> Node:
-        """`scan` has no constructor that checks a `Loop` against its operands, so this does."""
+        """`scan` has no constructor that checks a `ScanLoop` against its operands, so this does."""
         expect(depth <= _MAX_SCAN_DEPTH, f"scans nest over {_MAX_SCAN_DEPTH} deep")
         fields, carries, sequences, iterations, reverse, *flags = attr
         expect(flags in ([], [True]), "a scan has unknown settings")
@@ -191,7 +193,7 @@ class GraphDecoder:
             expect(len(body.outputs) == carries, "a scan that ends early stacks rows")
         else:
             self._shape([iterations])  # It has the limits of a tensor's axis.
-        loop = Loop(body, carries, len(scanned), length, bool(reverse), ends_early)
+        loop = ScanLoop(body, carries, len(scanned), length, bool(reverse), ends_early)
         return make("scan", tuple(operands), dtypes.bool_, (), loop)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
-from lumora.graph.index import Index, Term
+from lumora.graph.index import Index, NonlinearAtom
 from lumora.graph.node import Graph, Node, Weight
 from lumora.graph.tensor import State
 
@@ -25,7 +25,11 @@ def _encode_size(x: Index) -> Any:
 
 
 def _encode_atom(x: Any) -> Any:
-    return [x.op, _encode_size(x.left), _encode_size(x.right)] if isinstance(x, Term) else x.name
+    return (
+        [x.op, _encode_size(x.left), _encode_size(x.right)]
+        if isinstance(x, NonlinearAtom)
+        else x.name
+    )
 
 
 class GraphEncoder:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.formats.archive import nesting
-from lumora.formats.archive.interface import Interface, Port, Variant
+from lumora.formats.archive.interface import Port, ProgramInterface, Variant
 from lumora.graph import recording, trees
 from lumora.graph.device_array import to_memory
 from lumora.graph.dtypes import Array
@@ -22,16 +22,16 @@ from lumora.runtime.options import Options
 from lumora.runtime.signature import ArrayType, CallArguments
 from lumora.runtime.tracer import FunctionTracer, TracedCall
 
-__all__ = ["Function", "Interface", "Variant"]
 
-
-class Function:
+class LoadedFunction:
     """Call it like the function that was exported, or `run` it on arrays by name.
 
     `compiled` is the same function with one flat argument for each of `inputs`.
     """
 
-    def __init__(self, interface: Interface, variants: Sequence[Variant], options: Options) -> None:
+    def __init__(
+        self, interface: ProgramInterface, variants: Sequence[Variant], options: Options
+    ) -> None:
         self.inputs, self.outputs, self.dims = interface.inputs, interface.outputs, interface.dims
         self.compiled = CompiledFunction(_StoredGraphs(interface, variants), options)
         self.is_stateful = any(x.graph.updates for x in variants)
@@ -51,7 +51,7 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = dict(zip(self.outputs, self.compiled(*self._flatten(args, kwargs)), strict=True))
-        return nesting.put_together(self._interface.results, results)
+        return nesting.unflatten(self._interface.results, results)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """One call, from an array for each of `inputs` to an array for each of `outputs`."""
@@ -103,7 +103,7 @@ class Function:
                 problem = "is given twice" if name in positional else "was not exported"
                 raise self._usage_error(f"the argument {name!r} {problem}")
         for name, value in {**positional, **kwargs}.items():
-            nesting.take_apart(parameters[name], value, name, inputs)
+            nesting.flatten_into(parameters[name], value, name, inputs)
         return list(self.check(inputs).values())
 
     def _usage_error(self, problem: str) -> LumoraError:
@@ -114,7 +114,7 @@ class Function:
 class _StoredGraphs(FunctionTracer):
     """Stands in for tracing: it looks up the file's graph for the buckets of a call."""
 
-    def __init__(self, interface: Interface, variants: Sequence[Variant]) -> None:
+    def __init__(self, interface: ProgramInterface, variants: Sequence[Variant]) -> None:
         self._variants = {frozenset(x.sample): x for x in variants}
         self._ports, dims = list(interface.inputs.values()), interface.dims
         marks = [

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     sample: dict[Var, int]
 
 
-class Interface(NamedTuple):
+class ProgramInterface(NamedTuple):
     """How a program is called. `parameters` and `results` say how the flat ports nest."""
 
     inputs: dict[str, Port]

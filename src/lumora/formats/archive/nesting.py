@@ -39,7 +39,7 @@ def port_names(nests: Iterable[Any]) -> list[str]:
     return names
 
 
-def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
+def flatten_into(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
     """Put each leaf of the argument `value` into `found`, under its port's name."""
     if isinstance(nest, str):
         found[nest] = value
@@ -58,17 +58,17 @@ def take_apart(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
         wanted = "None" if kind == "none" else f"a {kind} with the entries {keys}"
         raise DTypeError(f"{path} must be {wanted}, as when it was exported")
     for key, part in parts:
-        take_apart(part, given[key], f"{path}.{key}", found)
+        flatten_into(part, given[key], f"{path}.{key}", found)
 
 
-def put_together(nest: Any, values: Mapping[str, Any]) -> Any:
+def unflatten(nest: Any, values: Mapping[str, Any]) -> Any:
     """Nest the ports' `values`. Records come back as named tuples, since a file holds no class."""
     if isinstance(nest, str):
         return values[nest]
     ((kind, parts),) = nest.items()
     if kind in ("none", "fixed"):
         return None
-    items = {key: put_together(part, values) for key, part in parts}
+    items = {key: unflatten(part, values) for key, part in parts}
     if kind == "record":
         return _record_type(tuple(items))(*items.values())
     return items if kind == "dict" else (tuple if kind == "tuple" else list)(items.values())

@@ -10,9 +10,9 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.formats.archive import container, nesting, validation
 from lumora.formats.archive.decoding import GraphDecoder
-from lumora.formats.archive.function import Function
-from lumora.formats.archive.interface import Interface, Port, Variant, output_ports
-from lumora.formats.archive.validation import MOST_SIDE_BYTES, as_dtype, as_int, as_text, expect
+from lumora.formats.archive.function import LoadedFunction
+from lumora.formats.archive.interface import Port, ProgramInterface, Variant, output_ports
+from lumora.formats.archive.validation import MAX_SIDE_BYTES, as_dtype, as_int, as_text, expect
 from lumora.graph import dtypes
 from lumora.graph.index import Index, concrete
 from lumora.graph.tensor import State
@@ -53,11 +53,11 @@ class Archive:
         device: str = "cpu",
         threads: int | None = None,
         search: float | None = None,
-    ) -> Function:
+    ) -> LoadedFunction:
         """One of the programs, ready to be called."""
         if name not in self.programs:
             raise LumoraError(f"{self.path} has no program {name!r}: it has {[*self.programs]}")
-        return Function(*self.programs[name], Options(device, search, threads))
+        return LoadedFunction(*self.programs[name], Options(device, search, threads))
 
     @with_less_garbage_collection
     def _read_manifest(self) -> None:
@@ -82,7 +82,7 @@ class Archive:
     def _read_side_files(self) -> dict[str, bytes]:
         files = {name: x for name, x in self._tensors.items() if name.startswith("files/")}
         total = sum(x.nbytes for x in files.values())
-        expect(total <= MOST_SIDE_BYTES, f"its side files have over {MOST_SIDE_BYTES:,} bytes")
+        expect(total <= MAX_SIDE_BYTES, f"its side files have over {MAX_SIDE_BYTES:,} bytes")
         contents = {name.removeprefix("files/"): x.tobytes() for name, x in files.items()}
         expect(
             all(map(validation.SIDE_FILE_NAME.fullmatch, contents)), "a side file has a bad name"
@@ -102,7 +102,7 @@ class Archive:
             state.array[...] = initial
         return state
 
-    def _read_program(self, fields: Any) -> tuple[Interface, list[Variant]]:
+    def _read_program(self, fields: Any) -> tuple[ProgramInterface, list[Variant]]:
         validation.check_dim_names(fields["dims"])
         dims = {
             name: Dim(name, as_int(maximum, 1), tuple(as_int(end, 1) for end in buckets))
@@ -121,7 +121,7 @@ class Archive:
         results, batch = fields["results"], fields["batch"]
         expect(batch is None or batch in dims, "the batch is no dimension")
         outputs = output_ports(results, variants)
-        return Interface(inputs, outputs, dims, batch, parameters, results), variants
+        return ProgramInterface(inputs, outputs, dims, batch, parameters, results), variants
 
     def _read_variant(self, fields: Any, dims: dict[str, Dim], inputs: dict[str, Port]) -> Variant:
         by_name = {name: as_int(fields["sample"][name], 1) for name in dims}

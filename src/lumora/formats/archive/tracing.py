@@ -10,7 +10,7 @@ import numpy as np
 
 from lumora.errors import BoundsError, LumoraError, ShapeError
 from lumora.formats.archive import nesting
-from lumora.formats.archive.interface import Interface, Port, Variant, output_ports
+from lumora.formats.archive.interface import Port, ProgramInterface, Variant, output_ports
 from lumora.formats.archive.validation import MAX_VARIANTS
 from lumora.graph import dtypes, trees
 from lumora.records import transfer
@@ -80,7 +80,7 @@ class TracedProgram:
             )
         self.variants = [x for x in map(self._variant, product(*buckets)) if x is not None]
 
-    def interface(self) -> Interface:
+    def interface(self) -> ProgramInterface:
         """The ports are named after the parameters and keys, unless the `Exportable` has names."""
         parameters, inputs = self._parameters()
         names = iter(self._program.outputs or ())
@@ -92,7 +92,7 @@ class TracedProgram:
             raise LumoraError(f"a file cannot hold this function: {error}") from error
         batch = self._program.batch
         batch = batch.name if isinstance(batch, Dim) else batch
-        return Interface(inputs, outputs, self.dims, batch, parameters, results)
+        return ProgramInterface(inputs, outputs, self.dims, batch, parameters, results)
 
     def collect_records(self) -> set[str]:
         """Run the `Exportable`'s search, and return the keys of the variants' tuning records.
@@ -108,8 +108,8 @@ class TracedProgram:
             key = program_key(graph, sample, options.memory or inf)
             if options.device != "reference" and _was_tuned(key):
                 program: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
-                keys |= {key, f"{key} tuned", *program.built["records"]}
-                timed = dict(zip(sample, program.built["sizes"], strict=True))
+                keys |= {key, f"{key} tuned", *program.cached.record_keys}
+                timed = dict(zip(sample, program.cached.tuned_sizes, strict=True))
                 self.variants[i] = Variant(graph, timed)
         return keys
 

@@ -15,7 +15,7 @@ from lumora.graph import index as ix
 from lumora.graph.node import Graph
 
 MAX_MANIFEST_BYTES = 128 << 20
-MOST_SIDE_BYTES = 128 << 20
+MAX_SIDE_BYTES = 128 << 20
 MAX_VARIANTS = 81  # Four dimensions with the default three buckets each.
 MAX_AXES = 64  # As in NumPy.
 MAX_ELEMENTS = 1 << 56  # Offsets in bytes then fit in 63 bits.

@@ -12,7 +12,7 @@ from lumora.errors import LumoraError, ShapeError
 from lumora.formats.archive import container, validation
 from lumora.formats.archive.encoding import GraphEncoder
 from lumora.formats.archive.tracing import Exportable, TracedProgram, without_buckets
-from lumora.formats.archive.validation import MAX_MANIFEST_BYTES, MOST_SIDE_BYTES
+from lumora.formats.archive.validation import MAX_MANIFEST_BYTES, MAX_SIDE_BYTES
 from lumora.graph.dtypes import Array
 from lumora.records import transfer
 from lumora.runtime.garbage import with_less_garbage_collection
@@ -37,8 +37,8 @@ def save(
     target, encoder, files = Path(path).expanduser(), GraphEncoder(), files or {}
     if target.is_dir():
         raise LumoraError(f"{target} is a folder: name a file, such as model.lumora")
-    if sum(map(len, files.values())) > MOST_SIDE_BYTES:
-        raise LumoraError(f"a file holds {MOST_SIDE_BYTES:,} bytes of side files: shorten them")
+    if sum(map(len, files.values())) > MAX_SIDE_BYTES:
+        raise LumoraError(f"a file holds {MAX_SIDE_BYTES:,} bytes of side files: shorten them")
     weight_names = encoder.add_weights(weights or {})
     record_keys = {key for program in tuned for key in TracedProgram(program).collect_records()}
     encoded = {name: _encode_program(x, encoder, record_keys) for name, x in programs.items()}

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from lumora.errors import LumoraError
-from lumora.formats.archive.interface import Interface
+from lumora.formats.archive.interface import ProgramInterface
 from lumora.formats.interchange.onnx_nodes import OnnxBuilder, element_type, value_info
 from lumora.formats.interchange.onnx_printer import OnnxPrinter
 from lumora.graph.dtypes import Array, raw_bytes
@@ -22,7 +22,7 @@ _PAGE_BYTES = 4096  # External tensors start on a page, so that a runtime can ma
 _OPSET, _OPSET_WITH_BITCAST = 18, 26
 
 
-def write_onnx(interface: Interface, graph: Graph, sizes: Iterable[Var], path: Path) -> None:
+def write_onnx(interface: ProgramInterface, graph: Graph, sizes: Iterable[Var], path: Path) -> None:
     out = OnnxBuilder({*interface.inputs, *interface.outputs})
     # Each dynamic size is read from the first input that has it.
     size_values: dict[str, str] = {}

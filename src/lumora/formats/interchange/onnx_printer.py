@@ -12,8 +12,8 @@ from onnx import helper
 from lumora.formats.interchange.onnx_nodes import OnnxBuilder, compute_type, value_info
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.contractions import with_products
-from lumora.graph.index import Index, Shape, Term, Var
+from lumora.graph.contractions import recognise_matmuls
+from lumora.graph.index import Index, NonlinearAtom, Shape, Var
 from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
 
 _REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "prod": "ReduceProd"}
@@ -29,7 +29,7 @@ class OnnxPrinter:
 
     def print_graph(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
         """Add the graph's nodes to the builder, and return the values of its outputs."""
-        roots = with_products(graph.outputs)
+        roots = recognise_matmuls(graph.outputs)
         values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
         for node in walk(roots):
             if node not in values:
@@ -97,7 +97,7 @@ class OnnxPrinter:
         return total
 
     def _atom(self, atom: Any) -> str:
-        if not isinstance(atom, Term):
+        if not isinstance(atom, NonlinearAtom):
             return self._sizes[atom]
         sides = [self._vector(atom.left), self._vector(atom.right)]
         if atom.op == "min":

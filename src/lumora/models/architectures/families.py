@@ -14,9 +14,9 @@ from lumora.models.architectures.qwen import Qwen2Config, Qwen3Config, Qwen3MoeC
 from lumora.models.architectures.resnet import ResNet, ResNetConfig
 from lumora.models.architectures.smolvlm import SmolVLM, SmolVLMConfig
 from lumora.models.architectures.unet import UNet, UNetConfig
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE, ModelKind
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder
 
 

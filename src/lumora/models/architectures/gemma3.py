@@ -4,11 +4,11 @@ from functools import cached_property
 
 import lumora as lm
 from lumora.models.architectures.llama import Llama, LlamaConfig
-from lumora.models.checkpoints.config import FULL, SLIDING, Shapes
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.config import FULL, SLIDING, Shapes
+from lumora.models.layers.kv_cache import KVCache
 from lumora.models.layers.rope import Rope, rope_frequencies
 
 

@@ -5,18 +5,18 @@ from typing import Any
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.checkpoints.config import (
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
+from lumora.models.layers.config import (
     HEAD,
     DecoderConfig,
     Shapes,
     layer_norm_shapes,
     linear_shapes,
 )
-from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.weights import Weights
-from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
 from lumora.models.layers.decoder import Decoder, column_parallel
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.kv_cache import KVCache
 
 _POSITIONS = "wpe.weight"
 # Transformers also takes the names that other families use, and prefers them.

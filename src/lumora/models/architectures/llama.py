@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import cached_property
 
 import lumora as lm
-from lumora.models.checkpoints.config import FULL, SLIDING, DecoderConfig, Shapes, linear_shapes
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.layers.activations import ACTIVATIONS
+from lumora.models.layers.config import FULL, SLIDING, DecoderConfig, Shapes, linear_shapes
 from lumora.models.layers.decoder import Decoder, column_parallel
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.kv_cache import KVCache
 from lumora.models.layers.rope import Rope, rope_frequencies
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.architectures.llama import Llama, LlamaConfig, gated_mlp_shapes
-from lumora.models.checkpoints.config import Shapes
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.config import Shapes
 from lumora.models.layers.decoder import column_parallel
 from lumora.models.layers.stacking import MatrixStack, file_order
 

@@ -5,12 +5,12 @@ from functools import cached_property
 import lumora as lm
 from lumora import nn
 from lumora.models.architectures.llama import Llama, LlamaConfig
-from lumora.models.checkpoints.config import Shapes, layer_norm_shapes, linear_shapes
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
+from lumora.models.layers.config import Shapes, layer_norm_shapes, linear_shapes
 from lumora.models.layers.decoder import PREFILL_CHUNK
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.kv_cache import KVCache
 
 _VISION, _CONNECTOR = "model.vision_model", "model.connector.modality_projection.proj"
 

@@ -77,7 +77,7 @@ class Engine:
     Users call `step`, `has_work`, `prepare` and `pages`. The other methods are for `Model`.
     """
 
-    most_sequences = MAX_BATCH  # In one step. Any more wait.
+    max_sequences = MAX_BATCH  # In one step. Any more wait.
 
     def __init__(
         self, network: Decoder, cache_tokens: int, vision: VisionEncoder | None, **options: Any

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder
-from lumora.models.layers.memory import BatchCache, KVPool, SequenceCache
+from lumora.models.layers.kv_cache import BatchCache, KVPool, SequenceCache
 
 MAX_BATCH = 32  # Sequences in one decode step.
 _TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for.

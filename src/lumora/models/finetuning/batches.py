@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.examples import TokenizedExample
 
 # The examples of so many batches are sorted by length together. More would mean less padding,
 # but a less random order.
@@ -23,7 +23,7 @@ class TokenBatch(NamedTuple):
     targets: NDArray[np.int32]
 
 
-def batch_of(examples: Sequence[Example], size: int) -> TokenBatch:
+def batch_of(examples: Sequence[TokenizedExample], size: int) -> TokenBatch:
     """The examples padded to one length, and to `size` rows."""
     # Padding comes last, where causal attention hides it from every real token.
     tokens = np.zeros((size, max(len(x.ids) for x in examples)), np.int32)
@@ -35,12 +35,14 @@ def batch_of(examples: Sequence[Example], size: int) -> TokenBatch:
     return TokenBatch(tokens[:, :-1].copy(), rows, positions, tokens[rows, positions + 1])
 
 
-def by_length(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
+def by_length(examples: Sequence[TokenizedExample], size: int) -> list[Sequence[TokenizedExample]]:
     """Groups of up to `size` examples of similar length."""
     return _chunks(sorted(examples, key=lambda x: len(x.ids)), size)
 
 
-def shuffled(examples: Sequence[Example], size: int, seed: int) -> Iterator[Sequence[Example]]:
+def shuffled(
+    examples: Sequence[TokenizedExample], size: int, seed: int
+) -> Iterator[Sequence[TokenizedExample]]:
     """Groups of up to `size`, epoch after epoch. An epoch has each example once."""
     for epoch in count():
         random = np.random.default_rng([seed, epoch, 1])
@@ -51,13 +53,13 @@ def shuffled(examples: Sequence[Example], size: int, seed: int) -> Iterator[Sequ
 
 
 def hold_out(
-    examples: Sequence[Example], fraction: float, seed: int
-) -> tuple[list[Example], list[Example]]:
+    examples: Sequence[TokenizedExample], fraction: float, seed: int
+) -> tuple[list[TokenizedExample], list[TokenizedExample]]:
     """The examples to train on, of which there is at least one, and those that are held out."""
     size = min(round(fraction * len(examples)), len(examples) - 1)
     order = np.random.default_rng(seed).permutation(len(examples))
     return [examples[i] for i in order[size:]], [examples[i] for i in order[:size]]
 
 
-def _chunks(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
+def _chunks(examples: Sequence[TokenizedExample], size: int) -> list[Sequence[TokenizedExample]]:
     return [examples[start : start + size] for start in range(0, len(examples), size)]

@@ -14,14 +14,14 @@ TOO_LONG = f"it is longer than {MAX_RECORD_CHARACTERS:,} characters: split it"
 SURROGATE = re.compile(r"[\ud800-\udfff]")  # In a Python string, one is never valid Unicode.
 
 
-class Message(NamedTuple):
+class ChatTurn(NamedTuple):
     role: str
     content: str
     is_learned: bool
 
 
-class Chat(NamedTuple):
-    messages: list[Message]
+class ChatExample(NamedTuple):
+    messages: list[ChatTurn]
 
 
 class Text(NamedTuple):
@@ -33,7 +33,7 @@ class Text(NamedTuple):
 
 class Dataset(NamedTuple):
     path: Path
-    records: dict[int, Chat | Text]
+    records: dict[int, ChatExample | Text]
     unit: str  # What the records' numbers count: "line", or "item" in a JSON array.
     warnings: list[str]  # What the file holds that is not used, or not used as it stands.
     is_document: bool = False  # A plain text file, which is split into chunks and never truncated.

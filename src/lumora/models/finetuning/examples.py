@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.finetuning.dataset import Chat, Dataset, Text, errors_at
+from lumora.models.finetuning.dataset import ChatExample, Dataset, Text, errors_at
 from lumora.models.text.tokenizer import Tokenizer
 
 Warn = Callable[[str], object]
 
 
-class Example(NamedTuple):
+class TokenizedExample(NamedTuple):
     ids: NDArray[np.int32]
     is_learned: NDArray[np.bool_]
 
@@ -24,12 +24,12 @@ class Example(NamedTuple):
 class EncodedDataset(NamedTuple):
     """The examples, and the numbers of the records that were truncated or left out."""
 
-    kept: list[Example]
+    kept: list[TokenizedExample]
     cut: list[int]
     skipped: list[int]
 
 
-class Encoder(Tokenizer):
+class ExampleEncoder(Tokenizer):
     """A checkpoint's tokenizer, extended to make examples of at most `max_length` tokens."""
 
     def __init__(self, folder: Path, vocab_size: int, max_length: int) -> None:
@@ -55,7 +55,7 @@ class Encoder(Tokenizer):
         return encoded
 
     def examples(
-        self, path: Path, records: Mapping[int, Chat | Text], unit: str = "line"
+        self, path: Path, records: Mapping[int, ChatExample | Text], unit: str = "line"
     ) -> EncodedDataset:
         encoded = EncodedDataset([], [], [])
         for number, record in records.items():
@@ -69,7 +69,7 @@ class Encoder(Tokenizer):
             if max(learned) >= self._max_length:
                 encoded.cut.append(number)
             kept = np.array(ids[: max(positions) + 1], np.int32)
-            encoded.kept.append(Example(kept, np.isin(np.arange(len(kept)), positions)))
+            encoded.kept.append(TokenizedExample(kept, np.isin(np.arange(len(kept)), positions)))
         if not encoded.kept:
             raise LumoraError(
                 f"no line of {path} has anything to learn in its first {self._max_length} tokens: "
@@ -92,7 +92,7 @@ class Encoder(Tokenizer):
         problem = 'with control tokens, which are learned as text: give chats as "messages"'
         return dataset.report(templated, problem)
 
-    def _check_roles(self, chat: Chat, checked: set[tuple[str, bool]]) -> None:
+    def _check_roles(self, chat: ChatExample, checked: set[tuple[str, bool]]) -> None:
         """Some templates drop an unknown role, or accept it only in the first message."""
         for i, message in enumerate(chat.messages):
             if message.role in ("user", "assistant") or (message.role, i == 0) in checked:
@@ -107,7 +107,7 @@ class Encoder(Tokenizer):
                     "move its text into a message of the user"
                 )
 
-    def _document_chunks(self, dataset: Dataset) -> Iterator[Example]:
+    def _document_chunks(self, dataset: Dataset) -> Iterator[TokenizedExample]:
         """Consecutive examples in which each token is learned once, after one token of context."""
         stride = self._max_length - 1
         for number, record in dataset.records.items():
@@ -117,11 +117,11 @@ class Encoder(Tokenizer):
             for start in range(1, len(ids), stride):
                 context = ids[0] if has_bos else ids[start - 1]
                 chunk = np.array([context, *ids[start : start + stride]], np.int32)
-                yield Example(chunk, np.arange(len(chunk)) > 0)
+                yield TokenizedExample(chunk, np.arange(len(chunk)) > 0)
 
-    def _tokenize(self, record: Chat | Text) -> tuple[list[int], list[int]]:
+    def _tokenize(self, record: ChatExample | Text) -> tuple[list[int], list[int]]:
         """The ids, and the positions of those that are learned."""
-        ids, learned = self._chat(record) if isinstance(record, Chat) else self._text(record)
+        ids, learned = self._chat(record) if isinstance(record, ChatExample) else self._text(record)
         if max(ids, default=0) >= self._vocab_size:
             raise LumoraError(
                 f"the token id {max(ids)} is outside the model's vocabulary: "
@@ -138,7 +138,7 @@ class Encoder(Tokenizer):
         ids = ids if ids[-1:] == self._eos else ids + self._eos
         return ids, list(range(first, len(ids)))
 
-    def _chat(self, chat: Chat) -> tuple[list[int], list[int]]:
+    def _chat(self, chat: ChatExample) -> tuple[list[int], list[int]]:
         # An assistant that speaks first answers nothing, and templates give it no prompt.
         later = enumerate(chat.messages[1:], 1)
         answers = [i for i, message in later if message.is_learned and message.content.strip()]
@@ -174,5 +174,5 @@ class Encoder(Tokenizer):
         return len(prompt), len(prompt) if found < 0 else found + len(content), end
 
 
-def _template_messages(chat: Chat) -> list[dict[str, str]]:
+def _template_messages(chat: ChatExample) -> list[dict[str, str]]:
     return [{"role": x.role, "content": x.content} for x in chat.messages]

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.checkpoints.source import Source
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.checks import non_negative, one_of, positive, whole_number
 from lumora.models.finetuning import batches, first_release
-from lumora.models.finetuning.examples import Encoder, Example
+from lumora.models.finetuning.examples import ExampleEncoder, TokenizedExample
 from lumora.models.finetuning.objective import Objective
 from lumora.models.finetuning.reading import read_dataset
 from lumora.models.finetuning.run_folder import RunFolder, RunSettings
 from lumora.models.finetuning.training_loop import TrainingLoop
+from lumora.models.layers.config import DecoderConfig
+from lumora.models.source import Source
 
 _PathLike = str | os.PathLike[str]
 _TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -90,7 +90,7 @@ def finetune(
     source = Source(name_or_path)
     config = families.configure(source.config)
     max_length = _check_max_length(max_length, config, source.name)
-    encoder_class = first_release.FirstReleaseEncoder if folder.version == 1 else Encoder
+    encoder_class = first_release.FirstReleaseEncoder if folder.version == 1 else ExampleEncoder
     encoder = encoder_class(source.folder, config.vocab_size, max_length)
     if source.has_adapter_files:
         warn(f"the adapter in {source.name} is left out: the new one is trained to take its place")
@@ -161,7 +161,7 @@ def _check_max_length(given: int | None, config: DecoderConfig, model: str) -> i
     return length
 
 
-def _digest(training: list[Example], holdout: list[Example]) -> str:
+def _digest(training: list[TokenizedExample], holdout: list[TokenizedExample]) -> str:
     digest = hashlib.sha256(str(len(training)).encode())
     for example in training + holdout:
         digest.update(example.ids.tobytes() + example.is_learned.tobytes())

@@ -12,11 +12,11 @@ import tokenizers
 
 from lumora.errors import LumoraError
 from lumora.models.finetuning.dataset import Dataset, errors_at
-from lumora.models.finetuning.examples import EncodedDataset, Encoder
+from lumora.models.finetuning.examples import EncodedDataset, ExampleEncoder
 from lumora.models.finetuning.json_records import json_lines
 from lumora.models.finetuning.reading import open_lines
 from lumora.models.finetuning.record_formats import parse_record
-from lumora.models.text.control_tokens import Encoded
+from lumora.models.text.control_tokens import EncodedText
 
 _EXPLANATION = (
     "An earlier Lumora began this run, and it goes on with the examples that it began with. "
@@ -53,12 +53,12 @@ def _without_extra_message_keys(messages: Any) -> Any:
     return [{key: x.get(key) for key in ("role", "content", "weight")} for x in messages]
 
 
-class FirstReleaseEncoder(Encoder):
+class FirstReleaseEncoder(ExampleEncoder):
     """Encodes with the unmodified tokenizer.json, which reads every control token in the text."""
 
     def __init__(self, folder: Path, vocab_size: int, max_length: int) -> None:
         super().__init__(folder, vocab_size, max_length)
-        self._current = Encoder(folder, vocab_size, max_length)
+        self._current = ExampleEncoder(folder, vocab_size, max_length)
         self._unmodified = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._unmodified.no_truncation()
         self._unmodified.no_padding()
@@ -76,11 +76,11 @@ class FirstReleaseEncoder(Encoder):
             f"control token became that token. {_EXPLANATION}"
         ]
 
-    def _encode_rendered(self, text: str) -> Encoded:
+    def _encode_rendered(self, text: str) -> EncodedText:
         encoding = self._unmodified.encode(str(text), add_special_tokens=False)
-        return Encoded(encoding.ids, encoding.offsets)
+        return EncodedText(encoding.ids, encoding.offsets)
 
-    def _encode_document(self, text: str) -> Encoded:
+    def _encode_document(self, text: str) -> EncodedText:
         has_bos = self.bos_id is not None and text.startswith(self._special["bos_token"])
         encoding = self._unmodified.encode(text, add_special_tokens=not has_bos)
-        return Encoded(encoding.ids, encoding.offsets)
+        return EncodedText(encoding.ids, encoding.offsets)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.models.finetuning.dataset import SURROGATE, Message, excerpt
+from lumora.models.finetuning.dataset import SURROGATE, ChatTurn, excerpt
 
 NO_TOOLS = "is not implemented: write the tools and their calls into the messages as text"
 _ROLES = ("system", "user", "assistant", "tool", "developer")
@@ -18,7 +18,7 @@ _UNSUPPORTED_KEYS = {
 _MASK_KEYS = ("train", "training", "loss")
 
 
-def read_messages(record: dict[str, Any], key: str, unused: set[str]) -> list[Message]:
+def read_messages(record: dict[str, Any], key: str, unused: set[str]) -> list[ChatTurn]:
     """The list under `key`. The keys of its messages that are not read are added to `unused`."""
     messages = record[key]
     if not isinstance(messages, list):
@@ -46,7 +46,7 @@ def has_value(value: Any) -> bool:
     return value not in (None, "", [], {})
 
 
-def _read_message(value: Any, name: str, unused: set[str]) -> Message:
+def _read_message(value: Any, name: str, unused: set[str]) -> ChatTurn:
     if not isinstance(value, dict) or not value.keys() & {"role", "from"}:
         raise LumoraError(
             f'{name} is {excerpt(value)}: give an object with "role" and "content", '
@@ -67,7 +67,7 @@ def _read_message(value: Any, name: str, unused: set[str]) -> Message:
         raise LumoraError(f"the weight of {name} is {excerpt(weight)}: use 0 or 1")
     used = (role_key, content_key, "weight")
     unused.update(key for key, x in value.items() if key not in used and has_value(x))
-    return Message(role, read_content(value.get(content_key), name), is_learned)
+    return ChatTurn(role, read_content(value.get(content_key), name), is_learned)
 
 
 def _read_role(given: Any, name: str) -> str:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.adapter import factor_names
 from lumora.models.architectures import families
-from lumora.models.checkpoints.adapter import factor_names
-from lumora.models.checkpoints.config import DecoderConfig
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
-from lumora.models.layers.memory import Uncached
+from lumora.models.layers.kv_cache import Uncached
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from lumora.errors import LumoraError
 from lumora.models.finetuning.dataset import (
     MAX_RECORD_CHARACTERS,
     SURROGATE,
-    Chat,
+    ChatExample,
     Dataset,
     Text,
     errors_at,
@@ -157,7 +157,7 @@ def _read_table(path: Path, head: list[str], lines: Iterable[str], header: Table
     return dataset
 
 
-def _document_parts(lines: Iterable[str]) -> dict[int, Chat | Text]:
+def _document_parts(lines: Iterable[str]) -> dict[int, ChatExample | Text]:
     """The text as records of whole lines, each about as long as the limit for one record."""
     parts: dict[int, list[str]] = {1: []}
     first, length = 1, 0

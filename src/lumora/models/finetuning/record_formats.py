@@ -1,10 +1,10 @@
-"""The formats of one record (OpenAI, ShareGPT, Alpaca, plain text), parsed to `Chat` or `Text`."""
+"""Parses one record of a dataset: in OpenAI's, ShareGPT's or Alpaca's format, or plain text."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models.finetuning.dataset import Chat, Message, Text, excerpt
+from lumora.models.finetuning.dataset import ChatExample, ChatTurn, Text, excerpt
 from lumora.models.finetuning.messages import (
     NO_TOOLS,
     has_value,
@@ -23,7 +23,7 @@ Fields = dict[str, Any]
 
 
 class ParsedRecord(NamedTuple):
-    record: Chat | Text
+    record: ChatExample | Text
     unused: set[str]  # The keys, of the record or its messages, whose values were not read.
     became_chat: bool  # A system message made a conversation of two plain strings.
 
@@ -33,7 +33,7 @@ class RecordFormat(NamedTuple):
 
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[Fields, str, set[str]], Chat | Text]
+    read: Callable[[Fields, str, set[str]], ChatExample | Text]
 
     @property
     def main_key(self) -> str:
@@ -60,7 +60,7 @@ def parse_record(value: Any) -> ParsedRecord:
         if other.main_key != chosen.main_key:
             _check_same_example(fields, chosen.main_key, record, other)
     for key in _MEDIA_KEYS:
-        if fields.get(key) and isinstance(record, Chat):
+        if fields.get(key) and isinstance(record, ChatExample):
             raise LumoraError(f'it has "{key}": keep only text')
 
     was_text = isinstance(record, Text)
@@ -68,7 +68,7 @@ def parse_record(value: Any) -> ParsedRecord:
         system = read_content(fields.get(key, ""), f'"{key}"')
         if system.strip():
             record = _with_system(record, system, key, is_plain_text=chosen.main_key == "text")
-    return ParsedRecord(record, unused, became_chat=was_text and isinstance(record, Chat))
+    return ParsedRecord(record, unused, became_chat=was_text and isinstance(record, ChatExample))
 
 
 def matching_formats(keys: Collection[str]) -> list[RecordFormat]:
@@ -84,14 +84,14 @@ def _suggest_format(fields: Fields) -> str:
     return f"give {FORMAT_NAMES}"
 
 
-def _conversation(fields: Fields, key: str, unused: set[str]) -> Chat:
-    return Chat(read_messages(fields, key, unused))
+def _conversation(fields: Fields, key: str, unused: set[str]) -> ChatExample:
+    return ChatExample(read_messages(fields, key, unused))
 
 
-def _completion(fields: Fields, key: str, unused: set[str]) -> Chat | Text:
+def _completion(fields: Fields, key: str, unused: set[str]) -> ChatExample | Text:
     if isinstance(fields["prompt"], list):
         prompt = [x._replace(is_learned=False) for x in read_messages(fields, "prompt", unused)]
-        return Chat(prompt + read_messages(fields, "completion", unused))
+        return ChatExample(prompt + read_messages(fields, "completion", unused))
     return Text(*(read_string(fields[key], f'"{key}"') for key in ("prompt", "completion")))
 
 
@@ -99,7 +99,7 @@ def _text(fields: Fields, key: str, unused: set[str]) -> Text:
     return Text("", read_string(fields["text"], '"text"'))
 
 
-def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> Chat:
+def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> ChatExample:
     """Alpaca's format. The answers in its history are learned too, as in LLaMA-Factory."""
     history = fields.get("history") or []
     is_list = isinstance(history, list)
@@ -109,7 +109,7 @@ def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> Chat:
     parts = (read_string(fields.get(key, ""), f'"{key}"') for key in _QUESTION_KEYS)
     question = "\n".join(part for part in parts if part.strip())
     turns.append([question, read_string(fields[answer_key], f'"{answer_key}"')])
-    return Chat([message for turn in turns for message in _question_and_answer(*turn)])
+    return ChatExample([message for turn in turns for message in _question_and_answer(*turn)])
 
 
 _QUESTION_KEYS = ("instruction", "input", "context")
@@ -125,8 +125,8 @@ _FORMATS = (
 )
 
 
-def _question_and_answer(question: str, answer: str) -> list[Message]:
-    return [Message("user", question, False), Message("assistant", answer, True)]
+def _question_and_answer(question: str, answer: str) -> list[ChatTurn]:
+    return [ChatTurn("user", question, False), ChatTurn("assistant", answer, True)]
 
 
 def _refuse_other_kinds_of_training(fields: Fields) -> None:
@@ -154,7 +154,9 @@ def _refuse_other_kinds_of_training(fields: Fields) -> None:
         )
 
 
-def _check_same_example(fields: Fields, key: str, record: Chat | Text, other: RecordFormat) -> None:
+def _check_same_example(
+    fields: Fields, key: str, record: ChatExample | Text, other: RecordFormat
+) -> None:
     """Data sets often repeat an example in a second format, and then nothing is lost."""
     try:
         second = other.read(fields, other.main_key, set())
@@ -168,7 +170,7 @@ def _check_same_example(fields: Fields, key: str, record: Chat | Text, other: Re
     )
 
 
-def _contains(outer: Chat | Text, inner: Chat | Text) -> bool:
+def _contains(outer: ChatExample | Text, inner: ChatExample | Text) -> bool:
     """Whether each line of `inner` comes in `outer`, in order. Templates add text between them."""
     text, position = _flat_text(outer), 0
     for line in map(str.strip, _flat_text(inner, "\n").splitlines()):
@@ -179,14 +181,16 @@ def _contains(outer: Chat | Text, inner: Chat | Text) -> bool:
     return True
 
 
-def _flat_text(record: Chat | Text, separator: str = "") -> str:
-    if isinstance(record, Chat):
+def _flat_text(record: ChatExample | Text, separator: str = "") -> str:
+    if isinstance(record, ChatExample):
         return separator.join(x.content for x in record.messages)
     return separator.join(record)
 
 
-def _with_system(record: Chat | Text, system: str, key: str, is_plain_text: bool) -> Chat | Text:
-    if isinstance(record, Chat):
+def _with_system(
+    record: ChatExample | Text, system: str, key: str, is_plain_text: bool
+) -> ChatExample | Text:
+    if isinstance(record, ChatExample):
         messages = record.messages
     elif not is_plain_text:
         messages = _question_and_answer(*record)
@@ -201,4 +205,4 @@ def _with_system(record: Chat | Text, system: str, key: str, is_plain_text: bool
         if messages[0].content.strip() == system.strip():
             return record
         raise LumoraError(f'it has both "{key}" and another system message: keep one, or join them')
-    return Chat([Message("system", system, False), *messages])
+    return ChatExample([ChatTurn("system", system, False), *messages])

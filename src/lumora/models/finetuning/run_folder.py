@@ -9,7 +9,7 @@ import numpy as np
 
 from lumora import train
 from lumora.errors import LumoraError
-from lumora.models.checkpoints import adapter
+from lumora.models import adapter
 from lumora.models.checkpoints.settings import Settings
 from lumora.storage import atomic_write, write_errors_explained
 

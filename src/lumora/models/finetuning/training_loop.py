@@ -13,7 +13,7 @@ import lumora as lm
 from lumora import train
 from lumora.errors import LumoraError
 from lumora.models.finetuning import batches
-from lumora.models.finetuning.examples import Example
+from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
 from lumora.models.finetuning.run_folder import RunFolder, RunSettings
 
@@ -37,7 +37,7 @@ class TrainingLoop:
         self.trainer = train.Trainer(objective.loss, factors, optimizer, **options)
         self._loss = lm.compile(objective.loss, **options)
 
-    def evaluate(self, examples: Sequence[Example]) -> float:
+    def evaluate(self, examples: Sequence[TokenizedExample]) -> float:
         """The mean loss over all of the learned tokens."""
         factors, size = self.trainer.params, self._settings.batch_size
         total, tokens = 0.0, 0
@@ -50,7 +50,7 @@ class TrainingLoop:
 
     def train(
         self,
-        examples: Sequence[Example],
+        examples: Sequence[TokenizedExample],
         checkpoint_seconds: float,
         note: Callable[[str], object],
         progress: Callable[[int, int, float], object],

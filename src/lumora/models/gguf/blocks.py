@@ -58,7 +58,7 @@ PACKINGS: dict[int, list[tuple[int, list[BitField]]]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
+class BlockQuantized:
     """A matrix `[outputs, inputs]` in which a weight is `(code - zero) * scale + minimum`.
 
     A row is divided into groups, and those into blocks. `codes` is uint8 `[outputs, groups, blocks,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora.models.gguf.blocks import Blocks, pack
+from lumora.models.gguf.blocks import BlockQuantized, pack
 from lumora.models.layers.quantized import Quantized
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -39,9 +39,13 @@ class QuantizedType(NamedTuple):
             planes["codes"] = pack(planes["codes"], self.bits)
         return planes
 
-    def matrix(self, planes: Mapping[str, NDArray[Any]]) -> Blocks | Quantized:
+    def matrix(self, planes: Mapping[str, NDArray[Any]]) -> BlockQuantized | Quantized:
         """From planes that are `[outputs, groups, ...]`."""
-        return Quantized(**planes) if self.bits == 8 else Blocks(self.bits, self.zero, **planes)
+        return (
+            Quantized(**planes)
+            if self.bits == 8
+            else BlockQuantized(self.bits, self.zero, **planes)
+        )
 
 
 def _half(field: Bytes) -> NDArray[np.float16]:

@@ -14,7 +14,7 @@ from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf import ollama
 from lumora.models.gguf.files import MAGIC, first_bytes
-from lumora.storage import MappedFile, code_version, remembered
+from lumora.storage import MappedFile, cached_from_files, code_version
 
 EMBEDDING = "token_embd.weight"
 _VOCABULARY_KEYS = [f"tokenizer.ggml.{x}" for x in ("tokens", "scores", "token_type", "merges")]
@@ -42,7 +42,7 @@ class GgufHeader:
         self.paths = paths
         self._files = [MappedFile.open(path) for path in paths]
         self._mapped = [file.array() for file in self._files]
-        metadata, tensors = self.remembered("header", self._without_vocabulary)
+        metadata, tensors = self.cached_from_files("header", self._without_vocabulary)
         self.metadata = Settings(paths[0], metadata)
         self.tensors = {name: TensorInfo(*info) for name, info in tensors.items()}
         if (count := self.metadata.get("split.count") or 1) != len(paths):
@@ -51,9 +51,9 @@ class GgufHeader:
                 "that end as they were published, such as -00001-of-00002.gguf"
             )
 
-    def remembered(self, what: str, derive: Callable[[], Any]) -> Any:
+    def cached_from_files(self, what: str, derive: Callable[[], Any]) -> Any:
         """The JSON value that `derive` returns, cached for as long as the files are unchanged."""
-        return remembered((what, code_version("models/gguf")), self._files, derive)
+        return cached_from_files((what, code_version("models/gguf")), self._files, derive)
 
     def with_vocabulary(self) -> Settings:
         """All of the metadata. Unlike `metadata`, this has to parse the file."""

@@ -9,13 +9,13 @@ from typing import Any
 import tokenizers
 
 from lumora.errors import LumoraError
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.source import Source
 from lumora.models.gguf.header import GgufHeader
 from lumora.models.gguf.tensors import FLOATS, GgufWeights
 from lumora.models.gguf.translation import translate
 from lumora.models.gguf.vocabulary import GgufVocabulary, read_vocabulary
+from lumora.models.layers.config import DecoderConfig
+from lumora.models.source import Source
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.text.tokenizer_files import TemplateSource, TokenizerFiles
 
@@ -88,4 +88,6 @@ class GgufSource(Source):
     @cached_property
     def _vocabulary(self) -> GgufVocabulary:
         header = self._header
-        return header.remembered("vocabulary", lambda: read_vocabulary(header.with_vocabulary()))
+        return header.cached_from_files(
+            "vocabulary", lambda: read_vocabulary(header.with_vocabulary())
+        )

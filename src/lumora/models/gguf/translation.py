@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from lumora.errors import LumoraError
-from lumora.models.checkpoints.config import FULL, SLIDING
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf.header import EMBEDDING, GgufHeader
+from lumora.models.layers.config import FULL, SLIDING
 
 _LM_HEAD, ROPE_DIVISORS = "output.weight", "rope_freqs.weight"
 _MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "gpt2")}

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora import nn
 from lumora.distributed import split
-from lumora.models.checkpoints.config import DecoderConfig
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.config import DecoderConfig
+from lumora.models.layers.kv_cache import KVCache
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 PREFILL_CHUNK = 256

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.memory import KVCache
+from lumora.models.layers.kv_cache import KVCache
 
 
 def rope_frequencies(config: Settings, head_dim: int) -> NDArray[np.float32]:

@@ -11,13 +11,13 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.formats import Archive
 from lumora.models.architectures import families
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.checkpoints.source import Signature, Source
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.kinds import FILE_LAYOUT
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.models.packed.weights import PackedWeights
+from lumora.models.source import Signature, Source
 
 
 class PackedSource(Source):

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures.mixtral import Mixtral
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
-from lumora.models.gguf.blocks import Blocks
+from lumora.models.gguf.blocks import BlockQuantized
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder, LowRank
 from lumora.models.layers.quantized import BLOCK, Quantized
 from lumora.models.layers.stacking import arrays_of
@@ -45,7 +45,7 @@ def pack(network: Decoder) -> tuple[Arrays, dict[str, Any]]:
 
     def add(name: str, matrix: Any, parts: Arrays) -> None:
         arrays.update({f"{name}.{part}" if part else name: x for part, x in parts.items()})
-        if isinstance(matrix, Blocks):
+        if isinstance(matrix, BlockQuantized):
             blocks[name] = {"bits": matrix.bits, "zero": matrix.zero}
 
     for name, x in network.weights.items():
@@ -69,7 +69,7 @@ class PackedWeights(Weights):
     def __init__(self, path: Path, arrays: Mapping[str, NDArray[Any]], settings: Settings) -> None:
         self._path, self._arrays, self._settings = path, arrays, settings
         self._unread = set(arrays)
-        self._matrices: dict[tuple[Any, ...], Quantized | Blocks] = {}
+        self._matrices: dict[tuple[Any, ...], Quantized | BlockQuantized] = {}
         self.viewed = {}
         self.is_quantized = any(name.endswith(".codes") for name in arrays)
 
@@ -131,8 +131,10 @@ class PackedWeights(Weights):
         self.expect(is_valid, f"{name} does not place expert {number}")
         return _InStack(indices[number], len(indices))
 
-    def _quantized(self, name: str, shape: Shape, expert: _InStack | None) -> Quantized | Blocks:
-        """The settings give `bits` and `zero` for GGUF's `Blocks`, and nothing for `Quantized`."""
+    def _quantized(
+        self, name: str, shape: Shape, expert: _InStack | None
+    ) -> Quantized | BlockQuantized:
+        """The settings give `bits` and `zero` for GGUF's blocks, and nothing for `Quantized`."""
         self.expect(len(shape) == 2 and shape[1] % BLOCK == 0, f"{name} cannot be quantised")
         form = self._settings.section("blocks").section(name)
         bits, zero = form.only("bits", None, *_BLOCK_SIZES), form.only("zero", 0, 4, 8, 16, 32)
@@ -144,7 +146,9 @@ class PackedWeights(Weights):
             part: self._array(f"{name}.{part}", part_shape, (dtype,), expert)
             for part, (part_shape, dtype) in layout.items()
         }
-        matrix = Quantized(**parts) if bits is None else Blocks(int(bits), int(zero), **parts)
+        matrix = (
+            Quantized(**parts) if bits is None else BlockQuantized(int(bits), int(zero), **parts)
+        )
         # Tied matrices become one object again.
         key = bits, zero, *((part, x.ctypes.data) for part, x in parts.items())
         return self._matrices.setdefault(key, matrix)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
-from lumora.models.checkpoints.config import HEAD
+from lumora.models.layers.config import HEAD
 from lumora.models.layers.quantized import BLOCK, Quantized
 from lumora.models.quantization.rounding import round_blocks
 from lumora.storage import SourceArray, derived_weights

@@ -21,7 +21,7 @@ _BARS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
 _CONTROL_NAMES = ("think", "tool_call", "tool_response")
 
 
-class Encoded(NamedTuple):
+class EncodedText(NamedTuple):
     ids: list[int]
     offsets: list[TextSpan]
 
@@ -81,7 +81,7 @@ class ControlTokens:
 
     def encode(
         self, text: str, written: Sequence[TextSpan], *, add_special_tokens: bool
-    ) -> Encoded:
+    ) -> EncodedText:
         """Only text inside one of the `written` spans can become a control token."""
         spans = [found.span() for span in written for found in self.pattern.finditer(text, *span)]
         encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -92,7 +92,7 @@ class ControlTokens:
             token_id == self.ids[text[start:end]] and first < end and start < last
             for (token_id, (first, last)), (start, end) in zip(found, spans, strict=True)
         ):
-            return Encoded(encoding.ids, encoding.offsets)
+            return EncodedText(encoding.ids, encoding.offsets)
         return self._renamed.encode(text, spans, add_special_tokens)
 
     def switch_off(self) -> None:
@@ -141,7 +141,7 @@ class _RenamedTokenizer:
         self._true_ids = {self._tokenizer.token_to_id(x.content): i for i, x in renamed.items()}
         _keep_model_from_spelling(self._tokenizer, control_ids)
 
-    def encode(self, text: str, spans: list[TextSpan], add_special_tokens: bool) -> Encoded:
+    def encode(self, text: str, spans: list[TextSpan], add_special_tokens: bool) -> EncodedText:
         pieces, position = list[str](), 0
         origins = list[int]()  # For each character of the renamed text, its position in `text`.
         for start, end in spans:
@@ -166,7 +166,7 @@ class _RenamedTokenizer:
         matched = [(a, b) for a, b in spans if (self._control_ids[text[a:b]], a) in covered]
         if len(matched) < len(spans):
             return self.encode(text, matched, add_special_tokens)
-        return Encoded(ids, offsets)
+        return EncodedText(ids, offsets)
 
     def _true_id(self, token_id: int, piece: str) -> int:
         # In a vocabulary with gaps, an added token may be given the id of an ordinary one.

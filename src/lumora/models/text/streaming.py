@@ -6,7 +6,7 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MAX_UTF8_BYTES = 4
 
 
-class Characters:
+class IncrementalDetokenizer:
     """The text that each token adds. A character that is never finished is left out."""
 
     def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int]) -> None:
@@ -50,7 +50,7 @@ class Characters:
         self._complete_text = max(whole, key=len)
 
 
-class Until:
+class StopStringMatcher:
     """Passes on the text before the first stop string, and holds back what may yet become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -77,12 +77,14 @@ class Until:
         return pending
 
 
-def stream(characters: Characters, tokens: Iterable[int], stops: Sequence[str]) -> Iterator[str]:
+def stream(
+    characters: IncrementalDetokenizer, tokens: Iterable[int], stops: Sequence[str]
+) -> Iterator[str]:
     def texts() -> Iterator[str]:
         yield from map(characters.add, tokens)
         yield characters.flush()
 
-    until = Until(stops)
+    until = StopStringMatcher(stops)
     for text in texts():
         if shown := until.add(text):
             yield shown

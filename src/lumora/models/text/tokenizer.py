@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lumora.errors import LumoraError
 from lumora.models.text import streaming
-from lumora.models.text.control_tokens import ControlTokens, Encoded, written_spans
+from lumora.models.text.control_tokens import ControlTokens, EncodedText, written_spans
 from lumora.models.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Tokenizer:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if "" in stops:
             raise LumoraError("a stop string is empty: give it some text, or leave it out")
-        return streaming.stream(streaming.Characters(self.decode, after), ids, stops)
+        return streaming.stream(streaming.IncrementalDetokenizer(self.decode, after), ids, stops)
 
     @cached_property
     def _control(self) -> ControlTokens:
@@ -110,11 +110,11 @@ class Tokenizer:
             self._templates[name] = attribution.AttributedTemplate(source, control, self._special)
         return self._templates[name]
 
-    def _encode_rendered(self, text: str) -> Encoded:
+    def _encode_rendered(self, text: str) -> EncodedText:
         _check_unicode(text)
         return self._control.encode(text, written_spans(text), add_special_tokens=False)
 
-    def _encode_document(self, text: str) -> Encoded:
+    def _encode_document(self, text: str) -> EncodedText:
         """Reads no control token, but for a BOS that opens the text and an EOS that ends it."""
         _check_unicode(text)
         bos, eos = (self._special.get(role, "") for role in ("bos_token", "eos_token"))

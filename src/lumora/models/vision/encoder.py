@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures.smolvlm import SmolVLM
-from lumora.models.checkpoints.source import Source
+from lumora.models.source import Source
 from lumora.models.vision.tiling import ImageTiling
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora.models.checkpoints.source import Source
+from lumora.models.source import Source
 from lumora.models.vision.normalization import PixelNormalization
 
 if TYPE_CHECKING:

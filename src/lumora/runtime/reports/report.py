@@ -7,8 +7,6 @@ from lumora.compiler.backend import Limits
 from lumora.graph.node import Graph
 from lumora.runtime.reports.kernel_report import KernelReport, describe, duration
 
-__all__ = ["KernelReport", "Report", "html_page"]
-
 
 @dataclass(frozen=True)
 class Report:

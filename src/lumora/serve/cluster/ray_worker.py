@@ -22,7 +22,7 @@ from lumora.serve.cluster.replica import Replica, ReplicaCoordinator
 from lumora.serve.database import data_folder
 from lumora.serve.limits import MIB
 from lumora.serve.protocol import Worker, WorkerMessage, WorkerSpec, worker_lost
-from lumora.serve.settings import Settings
+from lumora.serve.settings import ServerSettings
 from lumora.storage import digest
 
 _PIECE_BYTES = 64 * MIB  # A model file is sent in pieces, so no process reads all of it at once.
@@ -34,7 +34,7 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 class RayCluster:
     """The connection to Ray. Ray Serve's control calls block, so they run on one thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.settings, self.control_thread = settings, ThreadPoolExecutor(1)
         server_id = digest(socket.gethostname(), data_folder(settings.data).resolve())[:8]
         self.prefix = f"lumora-{server_id}-"  # Of the names of this server's applications.
@@ -149,7 +149,7 @@ class RayWorker(Worker):
             ray.kill(self._coordinator)
 
 
-def _autoscaling_config(settings: Settings) -> dict[str, Any]:
+def _autoscaling_config(settings: ServerSettings) -> dict[str, Any]:
     """The server deletes an idle application. If the server has died, Ray scales it to zero."""
     return {
         "min_replicas": 0,

@@ -46,7 +46,7 @@ class Replica:
     """Runs one local worker. `identity` is the model file's key in this machine's cache."""
 
     async def __init__(self, spec: WorkerSpec, identity: str, coordinator: Any) -> None:  # type: ignore[misc]
-        self._spec, self._identity, self._depot = spec, identity, coordinator
+        self._spec, self._identity, self._coordinator = spec, identity, coordinator
         self._pending: dict[int, PendingRequest] = {}
         self._cancelled = deque[int](maxlen=_MAX_CANCELLATIONS)
         self._start_lock = asyncio.Lock()
@@ -73,19 +73,19 @@ class Replica:
     async def _start_worker(self) -> None:
         self._worker = LocalWorker()
         try:
-            source = await self._fetched() if self._spec.is_exported else self._spec.source
+            source = await self._fetch_model() if self._spec.is_exported else self._spec.source
             metadata = await self._worker.load(self._spec._replace(source=source))
             self._load_result = WorkerMessage({"metadata": metadata})
         except (LumoraError, OSError) as error:
             self._worker.stop(f"could not start ({error})")
             self._load_result = WorkerMessage.failure(ApiError(503, str(error)))
 
-    async def _fetched(self) -> str:
+    async def _fetch_model(self) -> str:
         """Download the model file, unless this machine has an intact copy, and return its path."""
         path = cache_entry("weights", self._identity, ".lumora")
         if await asyncio.to_thread(map_if_intact, path) is None:
             with atomic_write(path) as temporary, temporary.open("wb") as file:
-                for piece in await self._depot.pieces.remote():
+                for piece in await self._coordinator.pieces.remote():
                     file.write(await piece)
             await asyncio.to_thread(seal, path)
         return str(path)
@@ -93,7 +93,7 @@ class Replica:
     async def _follow_cancellations(self) -> None:
         seen = 0
         while True:
-            seen, request_ids = await self._depot.new_cancellations.remote(seen)
+            seen, request_ids = await self._coordinator.new_cancellations.remote(seen)
             self._cancelled += request_ids
             for request_id in self._pending.keys() & request_ids:
                 self._pending[request_id].cancel()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
-from lumora.formats import Function
+from lumora.formats import LoadedFunction
 from lumora.serve.protocol import WorkerSpec
 from lumora.serve.worker import tensors
 from lumora.serve.worker.handler import WorkerRequest
@@ -25,7 +25,7 @@ class _QueuedInference(NamedTuple):
 
 
 class DynamicBatcher:
-    def __init__(self, function: Function, spec: WorkerSpec) -> None:
+    def __init__(self, function: LoadedFunction, spec: WorkerSpec) -> None:
         self._function, self._spec, batch = function, spec, function.batch
         self._max_rows = min(function.dims[batch].max, spec.max_batch) if batch else 1
         self._input_axes = _batch_axes(function.inputs, batch)

@@ -17,7 +17,7 @@ from lumora.formats.archive.batching.equivalence import ValueNumbering
 from lumora.formats.archive.batching.layouts import RowLayout
 from lumora.formats.archive.batching.queries import DependentRowsError
 from lumora.formats.archive.batching.row_program import row_program
-from lumora.formats.archive.interface import Interface, Port, Variant
+from lumora.formats.archive.interface import Port, ProgramInterface, Variant
 from lumora.graph.index import Var
 from lumora.graph.node import Node
 from lumora.runtime.garbage import with_less_garbage_collection
@@ -26,7 +26,7 @@ __all__ = ["batch_refusal"]
 
 
 @with_less_garbage_collection
-def batch_refusal(interface: Interface, variants: Sequence[Variant]) -> str | None:
+def batch_refusal(interface: ProgramInterface, variants: Sequence[Variant]) -> str | None:
     """Why the rows along `interface.batch` cannot share a call. None if they can, or it is None."""
     try:
         if interface.batch is not None:
@@ -36,7 +36,7 @@ def batch_refusal(interface: Interface, variants: Sequence[Variant]) -> str | No
     return None
 
 
-def _prove(batch: str, interface: Interface, variants: Sequence[Variant]) -> None:
+def _prove(batch: str, interface: ProgramInterface, variants: Sequence[Variant]) -> None:
     for name, port in interface.inputs.items():
         if port.size == batch or port.shape.count(batch) > 1:
             raise DependentRowsError(f"the input {name!r} may have it only as one axis")

@@ -27,7 +27,7 @@ from lumora.formats.archive.batching.ranges import SymbolicRange, SymbolicRanges
 from lumora.graph import dtypes, primitives
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Shape, Var
-from lumora.graph.node import ELEMENTWISE, VIEWS, Graph, Loop, Node, Weight, make, walk
+from lumora.graph.node import ELEMENTWISE, VIEWS, Graph, Node, ScanLoop, Weight, make, walk
 
 _POSITION = "a value depends on the row's position, as arange over the rows and random draws do"
 
@@ -371,5 +371,5 @@ def _row_scan(body: ScanBody, length: Index, wanted: Node, is_carry: bool) -> Ro
                 captured[placeholder] = operand.node
     operands = carries | sequences | captured
     graph = Graph(tuple(operands), tuple(outputs if is_carry else [*outputs, wanted]))
-    row_loop = Loop(graph, len(carries), len(sequences), length, loop.reverse, loop.ends_early)
+    row_loop = ScanLoop(graph, len(carries), len(sequences), length, loop.reverse, loop.ends_early)
     return RowValue(_like(scan, list(operands.values()), (), row_loop))

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from lumora.models import Characters
+from lumora.models import IncrementalDetokenizer
 from lumora.serve.worker.openai.grammars import GrammarState
 from lumora.serve.worker.openai.output_parser import OutputParser
 from lumora.serve.worker.openai.prompts import PreparedPrompt
@@ -40,7 +40,7 @@ class ChoiceState:
         self._sampler = ChoiceSampler(params, prompt.ids, model, index)
         self._ignore_eos = params.ignore_eos and not prompt.grammar
         context = () if prompt.is_chat else prompt.ids[-_DETOKENIZER_CONTEXT:]
-        self._detokenizer = Characters(vocabulary.decode, context)
+        self._detokenizer = IncrementalDetokenizer(vocabulary.decode, context)
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         self._parser = OutputParser(
             [] if prompt.grammar else list(filter(None, stops)),  # A stop would break the JSON.

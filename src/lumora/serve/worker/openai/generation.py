@@ -59,7 +59,7 @@ class GenerationHandler:
             "kind": "language",
             "routes": ["chat/completions", "completions", "responses"],
             "context": model.context,
-            "at_once": model.engine.most_sequences,
+            "at_once": model.engine.max_sequences,
         }
 
     def submit(self, request: WorkerRequest) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lumora.models import Until
+from lumora.models import StopStringMatcher
 from lumora.serve.worker.openai.grammars import ToolGrammar
 from lumora.serve.worker.openai.tool_parser import DeltaKind, TextDelta, ToolCallParser
 
@@ -35,8 +35,11 @@ class OutputParser:
         self.hit_stop_string = self.has_calls = False
         self._tools, self._enforce_tool_grammar = tools, enforce_tool_grammar
         tag = tools.format.tag if tools and not is_constrained else None
-        self._until_stop, self._until_end_think = Until(stops), Until([END_THINK])
-        self._until_tool_tag = Until([tag] if tag else [])
+        self._until_stop, self._until_end_think = (
+            StopStringMatcher(stops),
+            StopStringMatcher([END_THINK]),
+        )
+        self._until_tool_tag = StopStringMatcher([tag] if tag else [])
         self._openings = ([THINK] if may_reason else []) + ([tools.format.opening] if tools else [])
         self._state: Callable[[str], None]
         self._state = self._in_reasoning if starts_in_reasoning else self._at_start

@@ -1,4 +1,4 @@
-"""Runs candidates for one region on made-up inputs: checks them, and times them in turns."""
+"""Runs one region's candidates on random inputs, to check their results and to time them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.compiler.backend import Launch, open_backend
-from lumora.compiler.fusion.weight_layout import pack
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Buffer, LoadedIndex, Region
+from lumora.compiler.ir.packing import pack
 from lumora.compiler.ir.plan import KernelRun, Plan, Wait
 from lumora.compiler.search.reference import Reference
 from lumora.graph import dtypes
@@ -19,10 +19,11 @@ from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes
 from lumora.graph.node import AnyArray
 
-EXTREME = 100.0  # Products of such inputs overflow any exponential that is not guarded.
+EXTREME_SCALE = 100.0  # Products of such inputs overflow any exponential that is not guarded.
 COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
-MOST_BYTES = 384 << 20
-SAMPLE_SECONDS = 2e-3
+MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
+SAMPLE_SECONDS = 2e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
+MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 2, 15
 
 
 class Trial(NamedTuple):
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
     plan: Plan
     binaries: Any
     scratch_bytes: int
-    truncation: float = 0.0
+    truncation: float = 0.0  # The extra error allowed for instructions that round towards zero.
 
 
 class Accuracy(NamedTuple):
@@ -41,23 +42,26 @@ class Accuracy(NamedTuple):
     as_written: float
 
 
-class _Case(NamedTuple):
+class _TestCase(NamedTuple):
     sizes: Sizes
     stored: list[Array]
     references: list[Reference]  # One for each result.
 
 
-class Bench:
-    """`sizes` are those to time at; `other_sizes` are only checked."""
+class Benchmark:
+    """Candidates are timed at `sizes`, and checked there and at `other_sizes`.
+
+    If `cold`, each run gets another copy of the weights, as if they were in no cache.
+    """
 
     def __init__(
         self, device: tuple[str, int], region: Region, sizes: Sizes, other_sizes: Sizes, cold: bool
     ) -> None:
         self.backend, self.region, self.cold = open_backend(*device), region, cold
-        self.turn = 0  # The next copy in each ring.
-        self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME)]
+        self.next_copy = 0
+        self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME_SCALE)]
 
-    def _case(self, sizes: Sizes, scale: float) -> _Case:
+    def _case(self, sizes: Sizes, scale: float) -> _TestCase:
         rng = np.random.default_rng(1)
         limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
         arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
@@ -65,10 +69,10 @@ class Bench:
         for (buffer, array), out in zip(arrays.items(), stored, strict=True):
             pack(array, buffer.panel, out)
         results = range(len(self.region.targets))
-        return _Case(sizes, stored, [Reference(self.region, arrays, sizes, i) for i in results])
+        return _TestCase(sizes, stored, [Reference(self.region, arrays, sizes, i) for i in results])
 
     def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
-        """The least size that the buffer's values index. An index computed from them gets zeros."""
+        """A bound for values that are indices, or 1 if indices are computed from them."""
         atoms = [a for x in self.region.exprs for i in x.indices for a in ix.atoms(i)]
         limits = [
             ix.concrete((atom.extent,), sizes)[0]
@@ -93,12 +97,13 @@ class Bench:
             is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
             for out, wanted in zip(outs, references, strict=True):
                 errors.append(wanted.error(np.asarray(out)))
-                if is_valid < wanted.is_valid or not wanted.accepts(errors[-1] - trial.truncation):
+                has_false_alarm = wanted.is_valid and not is_valid
+                if has_false_alarm or not wanted.accepts(errors[-1] - trial.truncation):
                     return None
         return Accuracy(errors[0], self.cases[0].references[0].expected)
 
     @cached_property
-    def _ring(self) -> list[AnyArray]:
+    def _copies(self) -> list[AnyArray]:
         """For each buffer, rows that hold a copy each: many if it is to be cold, or else one."""
         sizes, stored, _ = self.cases[0]
         touched = {
@@ -108,45 +113,45 @@ class Bench:
             if x.op == "load" and x.attr.buffer.scope != "data" and self.cold
         }
         read = sum(min(nbytes, buffer.nbytes) for buffer, nbytes in touched.items())
-        held = sum(buffer.nbytes for buffer in touched)
-        copies = min(COLD_BYTES // (read + 1) + 1, MOST_BYTES // (held + 1), 512)
-        rings = []
+        whole = sum(buffer.nbytes for buffer in touched)
+        copies = min(COLD_BYTES // (read + 1) + 1, MAX_COPY_BYTES // (whole + 1), MAX_COPIES)
+        buffers = []
         for buffer, array in zip(self.region.buffers, stored, strict=True):
             rows = max(copies, 1) if buffer in touched else 1
             row = np.pad(array.reshape(-1).view(np.uint8), (0, -array.nbytes % 128))
-            rings.append(self.backend.empty((rows, len(row)), dtypes.uint8))
-            rings[-1][...] = row
-        return rings
+            buffers.append(self.backend.empty((rows, len(row)), dtypes.uint8))
+            buffers[-1][...] = row
+        return buffers
 
     def _sampler(self, trial: Trial, repeats: int) -> Launch:
         """A launch that repeats the trial, each time on the next copy of its buffers."""
-        runs, steps = (
-            [run for run in trial.plan.steps if isinstance(run, KernelRun)],
-            list[KernelRun](),
-        )
+        runs = [run for run in trial.plan.steps if isinstance(run, KernelRun)]
+        steps: list[KernelRun] = []
         for i in range(repeats):
-            shifts = [0, *(i % len(ring) * ring.shape[1] for ring in self._ring)]
+            shifts = [0, *(i % len(rows) * rows.shape[1] for rows in self._copies)]
             for run in runs:
                 operands = [(slot, offset + shifts[slot]) for slot, offset in run.operands]
-                waits = run.waits or [Wait(1)] * bool(steps)
+                waits = run.waits or ([Wait(back=1)] if steps else [])
                 steps.append(run._replace(operands=operands, waits=waits))
         return self._load(trial, trial.plan._replace(steps=steps))
 
     def _sample(self, launch: Launch, repeats: int) -> float:
-        copies = max(map(len, self._ring))
-        self.turn = self.turn if self.turn + repeats <= copies else 0
-        arrays = [ring[self.turn % len(ring) :] for ring in self._ring]
+        copies = max(map(len, self._copies))
+        self.next_copy = self.next_copy if self.next_copy + repeats <= copies else 0
+        arrays = [rows[self.next_copy % len(rows) :] for rows in self._copies]
         sizes = [self.cases[0].sizes[var] for var in self.region.sizes]
-        self.turn += repeats
+        self.next_copy += repeats
         return self.backend.seconds(lambda: launch(arrays, sizes)) / repeats
 
     def time(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:
-        """Samples of each trial's time, taken in turns for about that long."""
+        """Samples of each trial's time, taken alternately for about that long."""
         once = [self._sampler(trial, 1) for trial in trials]
         slowest = max(min(self._sample(launch, 1) for _ in range(2)) for launch in once)
-        repeats = min(int(SAMPLE_SECONDS / slowest) + 1, 200)
+        repeats = min(int(SAMPLE_SECONDS / slowest) + 1, MAX_REPEATS)
         launches = [self._sampler(trial, repeats) for trial in trials]
-        rounds = min(max(round(seconds / (slowest * repeats * len(trials))), 2), 15)
+        rounds = min(
+            max(round(seconds / (slowest * repeats * len(trials))), MIN_SAMPLES), MAX_SAMPLES
+        )
         samples = [[self._sample(launch, repeats) for launch in launches] for _ in range(rounds)]
         return [list(column) for column in zip(*samples, strict=True)]
 

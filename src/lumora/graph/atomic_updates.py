@@ -19,7 +19,7 @@ from lumora.graph.primitives import elementwise
 from lumora.graph.rewriting import rewrite
 
 
-def atomic(graph: Graph) -> Graph:
+def guard_state_updates(graph: Graph) -> Graph:
     """`graph` with guarded state updates. It is unchanged if it has none, or no index can fail."""
     if not graph.updates:
         return graph

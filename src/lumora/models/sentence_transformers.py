@@ -10,7 +10,7 @@ from tokenizers import normalizers, processors
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged
-from lumora.models.checkpoints.source import Source
+from lumora.models.source import Source
 from lumora.models.text.control_tokens import ControlTokens
 from lumora.models.text.tokenizer_files import read_tokenizer_files
 
@@ -28,7 +28,7 @@ _MODULES_FILE, _BERT_FILE = "modules.json", "sentence_bert_config.json"
 _LIBRARY_FILE = "config_sentence_transformers.json"
 
 
-class Recipe:
+class SentenceTransformerSettings:
     """A checkpoint's sentence-transformers settings. With none, the tokens are mean-pooled."""
 
     def __init__(self, source: Source, positions: int) -> None:

@@ -28,7 +28,7 @@ class DotMatch(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 12)
-def match(total: Expr, dots: Sequence[Dot]) -> DotMatch | None:
+def match_dot(total: Expr, dots: Sequence[Dot]) -> DotMatch | None:
     """The first instruction that computes the sum `total` exactly, along its last axis."""
     if total.op != "sum" or len(total.args) > 1 or not isinstance(total.attr[-1].extent, int):
         return None
@@ -52,7 +52,7 @@ def match(total: Expr, dots: Sequence[Dot]) -> DotMatch | None:
 
 def match_inline(x: Expr, dots: Sequence[Dot]) -> DotMatch | None:
     """The match for a sum that is short enough to be inline, if its weights are laid out for it."""
-    found = match(x, dots)
+    found = match_dot(x, dots)
     if found is None or len(x.attr) > 1 or x.attr[0].extent > MAX_INLINE_TERMS:
         return None
     panels = [field_source(weight).attr.buffer.panel for weight, _ in found.terms]
@@ -68,7 +68,7 @@ def split_long_sums(root: Expr, dots: Sequence[Dot]) -> Expr:
     """Rewrites each long sum that an instruction matches as a sum of inline ones."""
 
     def split(x: Expr) -> Expr | None:
-        if not match(x, dots) or match_inline(x, dots):
+        if not match_dot(x, dots) or match_inline(x, dots):
             return None
         *others, axis = x.attr
         inner = Axis(f"{axis}i", min(axis.extent, MAX_INLINE_TERMS))
@@ -83,7 +83,7 @@ def split_long_sums(root: Expr, dots: Sequence[Dot]) -> Expr:
 
 def field_source(x: Expr) -> Expr:
     """The value under a bit field's masks and shifts, or `x` itself if it has none."""
-    is_field = x.op == "bitand" or (x.op == "div" and ex.shift_of(x.args[1]) is not None)
+    is_field = x.op == "bitand" or (x.op == "div" and ex.exact_log2(x.args[1]) is not None)
     return field_source(x.args[0]) if is_field and x.args[1].op == "const" else x
 
 

@@ -1,9 +1,10 @@
 """The tree search, on a space whose true times are known."""
 
 from lumora.compiler.choices import Chooser
+from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.cost_model import CostModel
-from lumora.compiler.search.space import Choice
-from lumora.compiler.search.tree import SHORTLIST, Tree, prefer_guess
+from lumora.compiler.search.greedy import prefer_guess
+from lumora.compiler.search.tree_search import SHORTLIST, TreeSearch
 
 MODEL = CostModel({"work": 1.0})
 
@@ -13,7 +14,7 @@ def space_of(names, options=(0, 1, 2)):
         space.calls += 1
         choose = Chooser(schedule)
         work = 100 + sum(choose(name, options) for name in names)
-        return Choice(choose.taken, choose.taken, choose.options, {"work": work})
+        return Candidate(choose, {"work": work})
 
     space.calls = 0
     return space
@@ -21,28 +22,28 @@ def space_of(names, options=(0, 1, 2)):
 
 def test_measurements_lead_it_where_the_model_would_not():
     space = space_of("abcd")
-    tree = Tree(space, space({}), 1.0, ())
+    tree = TreeSearch(space, space({}), 1.0, ())
     for _ in range(30):  # Of 81 choices. The model thinks the fastest one the slowest.
         branch = tree.propose(MODEL)
-        tree.tell(branch, 0.8 ** sum(branch.choice.taken.values()))
+        tree.report(branch, 0.8 ** sum(branch.candidate.taken.values()))
     assert tree.root.best == 0.8**8
 
 
 def test_it_proposes_nothing_twice_and_then_stops():
     space = space_of("ab")
     known = space({"a": 2, "b": 2}).key
-    tree, keys = Tree(space, space({}), 1.0, [known]), []
+    tree, keys = TreeSearch(space, space({}), 1.0, [known]), []
     while branch := tree.propose(MODEL):
-        keys.append(branch.choice.key)
-        tree.tell(branch, 1.0)
+        keys.append(branch.candidate.key)
+        tree.report(branch, 1.0)
     assert len(set(keys)) == len(keys) == 9 - 2
     assert known not in keys
 
 
 def test_a_proposal_prices_few_choices():
     space = space_of([f"decision {i}" for i in range(50)])
-    tree = Tree(space, space({}), 1.0, ())
-    tree.tell(tree.propose(MODEL), 0.5)
+    tree = TreeSearch(space, space({}), 1.0, ())
+    tree.report(tree.propose(MODEL), 0.5)
     space.calls = 0
     assert tree.propose(MODEL).parent is not tree.root
     assert space.calls <= 3 * SHORTLIST

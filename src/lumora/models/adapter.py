@@ -13,9 +13,9 @@ import numpy as np
 from lumora.errors import LumoraError
 from lumora.formats import write_safetensors
 from lumora.models.checkpoints.adapter_config import AdapterConfig
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.storage import atomic_write
 

@@ -1,7 +1,6 @@
 """The base of every language model's config: its sizes, and the tensors that follow from them."""
 
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -88,9 +87,3 @@ def linear_shapes(name: str, outputs: int, inputs: int, bias: bool = True) -> Sh
 def layer_norm_shapes(name: str, size: int) -> Shapes:
     yield f"{name}.weight", (size,)
     yield f"{name}.bias", (size,)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Config":
-        raise AttributeError(name)
-    return import_module("lumora.models.architectures.llama").LlamaConfig

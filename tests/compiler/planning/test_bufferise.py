@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
+from support import fusion
 from support.cases import assert_matches
 
 import lumora as lm
-from lumora.compiler.planning.tasks import partition
-from lumora.compiler.target import Target
 from lumora.graph import trace
 
 X = np.arange(6, dtype=np.int64)
@@ -60,12 +59,12 @@ def test_states(name, device):
         return outputs
 
     actual, expected = [], []
-    for turn in range(3):
-        x = X + turn
+    for call in range(3):
+        x = X + call
         actual += step(x)
-        values[0], values[1], *outputs = UPDATES[name](*values, X + turn)
+        values[0], values[1], *outputs = UPDATES[name](*values, X + call)
         expected += outputs
-        assert_all_match([a.value, b.value, x], [*values, X + turn])
+        assert_all_match([a.value, b.value, x], [*values, X + call])
     assert_all_match(actual, expected)
 
 
@@ -94,7 +93,7 @@ def test_a_packed_weight_comes_out_in_order():
 
 
 def count_steps(function):
-    return len(partition(trace(function, X), Target(32, 16, 2)).steps)
+    return len(fusion.calls(trace(function, X)))
 
 
 def test_a_state_is_scattered_into_without_a_copy():

@@ -8,9 +8,9 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.models.checkpoints import hub
-from lumora.models.checkpoints.config import DecoderConfig
 from lumora.models.checkpoints.settings import Settings, missing
 from lumora.models.checkpoints.weights import Weights
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.text.tokenizer_files import TEMPLATE_FILES

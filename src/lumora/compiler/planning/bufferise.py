@@ -1,0 +1,133 @@
+"""Bufferisation: gives each value its storage, and writes in place wherever that is safe.
+
+Graphs never change a value, but a scatter into a KV cache must not copy the cache. So a result
+takes the storage of a value that is dead by then, and only otherwise is a copy added.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lumora.compiler.executable import arguments
+from lumora.compiler.fusion.dataflow import Dataflow
+from lumora.compiler.fusion.regions import Layouts, build_copy
+from lumora.compiler.fusion.scans import Block, LoweredScan
+from lumora.compiler.planning.ordering import nbytes_of
+from lumora.compiler.planning.steps import KernelCall, LoopCall, Step, Storage, kernel_calls
+from lumora.graph.node import Graph, Node
+
+
+def bufferise(
+    graph: Graph, main: Block, dataflows: Mapping[Block, Dataflow], layouts: Layouts
+) -> list[Step]:
+    """Slot 0 is the arena. The graph's outputs follow, and then its `arguments`."""
+    outputs = [Storage(nbytes_of(node), slot) for slot, node in enumerate(graph.outputs, 1)]
+    updated = [state for state, _ in graph.updates]
+    storage = {
+        node: Storage(nbytes_of(node), slot, is_writable=node in updated)
+        for slot, node in enumerate(arguments(graph), 1 + len(outputs))
+    }
+    states = [storage[state] for state in updated]
+    return _Bufferiser(dataflows, layouts, storage).block(main, outputs, states)
+
+
+@dataclass
+class _Bufferiser:
+    dataflows: Mapping[Block, Dataflow]
+    layouts: Layouts
+    storage: dict[Node, Storage]  # Where each value of one block is.
+
+    def block(self, block: Block, outputs: list[Storage], updated: list[Storage]) -> list[Step]:
+        """Steps that leave the block's results in `outputs` and `updated`, which it also reads."""
+        groups, predecessors = self.dataflows[block]
+        last_reader = {x: node for node, operands in predecessors.items() for x in operands}
+        steps: list[Step] = []
+        carried: dict[Node, list[Storage]] = {}
+        for node in predecessors:
+            if node.op == "scan":
+                loop, initial_copies = self.loop(node, block.loops[node])
+                carried[node] = loop.carried
+                steps += [*initial_copies, loop]
+            elif node.op == "result":
+                self.storage[node] = carried[node.inputs[0]][node.attr]
+            elif group := groups.get(node):
+                self.storage |= {x: Storage(nbytes_of(x)) for x in (node, *group.siblings)}
+                if node.op == "scatter":
+                    base = node.inputs[0]
+                    is_live = last_reader[base] is not node or base in block.results + group.nodes
+                    if self.storage[base].is_writable and not is_live:
+                        self.storage[node] = self.storage[base]
+                    else:
+                        steps.append(self.copy(base, self.storage[base], self.storage[node]))
+                storage = [self.storage[x] for x in group.nodes]
+                steps.append(KernelCall(group.region, storage, group.nodes, group.lines))
+        return [*steps, *self.place_results(block.results, outputs + updated, updated, steps)]
+
+    def loop(self, scan: Node, lowered: LoweredScan) -> tuple[LoopCall, list[KernelCall]]:
+        """The loop, and the copies that give its carries their first values."""
+        carried = [Storage(nbytes_of(node)) for node in lowered.carried]
+        initial = zip(scan.inputs[: scan.attr.carries], carried, strict=False)
+        copies = [self.copy(node, self.storage[node], carry) for node, carry in initial]
+        inside = dict(zip(lowered.carried, carried, strict=True))
+        for inner, outer in lowered.invariants.items():
+            inside[inner] = Storage(0, is_writable=False, alias_of=self.storage[outer])
+        body = _Bufferiser(self.dataflows, self.layouts, inside).block(lowered.body, [], carried)
+        condition = carried[0] if scan.attr.ends_early else None
+        return LoopCall(lowered.counter, scan.attr.length, body, carried, condition), copies
+
+    def place_results(
+        self, results: list[Node], targets: list[Storage], updated: list[Storage], steps: list[Step]
+    ) -> list[KernelCall]:
+        """Has each result computed in its target if that is safe. Gives the copies for the rest."""
+        first_write, last_use = _first_writes_and_last_uses(steps)
+        last_use.update({self.storage[node]: len(steps) for node in results})
+        reads, overwrites = [], []  # The old value of anything updated is read before it changes.
+        for node, target in zip(results, targets, strict=True):
+            source = self.storage[node]
+            if source is target:
+                continue
+            can_move = source.slot is None and source.alias_of is None and source not in updated
+            if can_move and first_write.get(source, -1) > last_use.get(target, -1):
+                source.alias_of = target
+            elif target not in updated:
+                reads.append(self.copy(node, source, target))
+            elif source not in updated:
+                overwrites.append(self.copy(node, source, target))
+            else:  # As in a swap.
+                saved = Storage(nbytes_of(node))
+                reads.append(self.copy(node, source, saved))
+                overwrites.append(self.copy(node, saved, target))
+        return reads + overwrites
+
+    def copy(self, node: Node, source: Storage, target: Storage) -> KernelCall:
+        group = build_copy(node, self.layouts)
+        return KernelCall(group.region, [target, source], group.nodes, group.lines)
+
+
+def _first_writes_and_last_uses(steps: list[Step]) -> tuple[dict[Storage, int], dict[Storage, int]]:
+    """As numbers of steps. A step's results may overwrite what it reads element for element."""
+    first_write, last_use = dict[Storage, int](), dict[Storage, int]()
+    for i, step in enumerate(steps):
+        for call, _ in kernel_calls([step]):
+            for position in call.written:
+                first_write.setdefault(call.storage[position].actual, i)
+            in_use = _not_overwritable(call) if call is step else call.storage
+            last_use.update({storage.actual: i - 1 for storage in call.storage})
+            last_use.update({storage.actual: i for storage in in_use})
+    return first_write, last_use
+
+
+def _not_overwritable(call: KernelCall) -> list[Storage]:
+    """Its result, and whatever it reads anywhere but at the element that it is writing."""
+    region, (target, *siblings) = call.region, call.region.targets
+    written_offset = None if siblings or region.serial else target.buffer.offset(target.at)
+    loads = (x.attr for x in region.exprs if x.op == "load")
+    read_elsewhere = {
+        load.buffer for load in loads if load.buffer.offset(load.at) != written_offset
+    }
+    return [
+        storage
+        for buffer, storage in zip(region.buffers, call.storage, strict=True)
+        if buffer is target.buffer
+        or buffer in read_elsewhere
+        or buffer.dtype != target.buffer.dtype
+    ]

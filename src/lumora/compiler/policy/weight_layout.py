@@ -1,0 +1,50 @@
+"""The heuristic that picks one layout for each weight, from the way that kernels read it."""
+
+from collections.abc import Iterable
+
+from lumora.compiler.fusion.regions import FusionGroup
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.dot_matching import match_dot
+from lumora.compiler.ir.expr import Axes, Axis, Expr, Panel
+from lumora.compiler.target import Target
+from lumora.graph import index as ix
+from lumora.graph.node import Node
+
+
+def choose_panels(groups: Iterable[FusionGroup], target: Target) -> dict[Node, Panel]:
+    """A weight that is summed over is cut into panels along an axis that the sum keeps.
+
+    A vector of results then reads neighbouring elements, and each panel is read from end to end.
+    If kernels disagree, the last one wins. Within a kernel, the innermost sum does.
+    """
+    panels: dict[Node, Panel] = {}
+    for group in groups:
+        node_of = dict(zip(group.region.buffers, group.nodes, strict=True))
+        for total in reversed([x for x in group.region.exprs if x.op == "sum"]):
+            dot = match_dot(total, target.dots)
+            if not dot and total.args[0].op != "mul":
+                continue
+            for load in reversed([x for x in ex.walk(total.args) if x.op == "load"]):
+                axis = _panel_axis(load, total, group.region.axes, target.panel)
+                if axis is not None:
+                    panels[node_of[load.attr.buffer]] = (
+                        axis,
+                        target.panel,
+                        dot.dot.group if dot else 1,
+                    )
+    return panels
+
+
+def _panel_axis(load: Expr, total: Expr, output_axes: Axes, width: int) -> int | None:
+    """The axis of a weight along which the sum has at least a panel's worth of results."""
+    if load.attr.buffer.scope != "weight" or load.free.isdisjoint(total.attr):
+        return None
+    candidates = []
+    for weight_axis, position in enumerate(load.attr.at):
+        terms, start = ix.parts(position)
+        if start % width == 0 and ix.free(position) <= total.free:
+            contiguous = [x for x, step in terms if step == 1 and isinstance(x, Axis)]
+            candidates += [
+                (x in output_axes, weight_axis) for x in contiguous if x.high + 1 >= width
+            ]
+    return max(candidates)[1] if candidates else None

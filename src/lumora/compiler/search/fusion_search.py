@@ -1,0 +1,126 @@
+"""The outer search: which of the policy's close calls about fusion to overrule.
+
+A way to fuse the graph costs what its regions cost, each at the best that its own tuner has found.
+"""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from math import inf
+
+from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
+from lumora.compiler.pipeline import Pipeline
+from lumora.compiler.planning.arena import place_in_arena
+from lumora.compiler.planning.lifetimes import find_lifetimes
+from lumora.compiler.search.candidates import Candidate
+from lumora.compiler.search.context import SearchContext
+from lumora.compiler.search.region_tuner import RegionTuner
+from lumora.compiler.search.tree_search import TreeSearch
+from lumora.errors import LumoraError
+
+# A descent on the cost model is most of a region's compile time. It is skipped for the cheapest
+# regions, up to this share of the program's time, and for any that take less than a Python call.
+NEGLIGIBLE_SHARE = 0.04
+NEGLIGIBLE_SECONDS = 2e-5
+MAX_ALTERNATIVES = 3  # Each has new regions to tune, so a budget covers only a few.
+MAX_PREDICTED_RATIO = 2  # The cost model is rarely off by more than this.
+MIN_GAIN = 0.05  # Of the regions that differ. They are timed apart, so less could be noise.
+
+
+@dataclass(frozen=True, eq=False)
+class FusionCandidate(Candidate):
+    fusion: FusionChoices
+    runs: Counter[RegionTuner]  # How often one call runs each region.
+
+    @property
+    def seconds(self) -> float:
+        return sum(tuner.seconds * runs for tuner, runs in self.runs.items())
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(self.fusion, {x.region.key: x.best.decisions.schedule for x in self.runs})
+
+    def shares(self, budget: float) -> dict[RegionTuner, float]:
+        """The budget, divided as the time of a call is."""
+        total = self.seconds
+        return {tuner: budget * tuner.seconds * runs / total for tuner, runs in self.runs.items()}
+
+
+class FusionSpace:
+    """Its decisions are the names of close calls, and True overrules one."""
+
+    def __init__(self, context: SearchContext, memory_limit: float) -> None:
+        self.context, self.memory_limit = context, memory_limit
+        self._tuners: dict[str, RegionTuner] = {}
+        self._candidate = cache(self._new_candidate)
+
+    def __call__(self, schedule: Schedule) -> FusionCandidate:
+        return self._candidate(frozenset(name for name in schedule if schedule[name]))
+
+    def _new_candidate(self, overruled: frozenset[str]) -> FusionCandidate:
+        pipeline = self.context.pipeline
+        fusion = fit_in_memory(pipeline, FusionChoices(overruled), self.memory_limit)
+        fused, decisions = pipeline.fuse(fusion), Chooser(dict.fromkeys(fusion.overruled, True))
+        for name in fused.close_calls:
+            decisions(name, [False, True])
+        for key in fused.regions.keys() - self._tuners.keys():
+            self._tuners[key] = RegionTuner(fused.regions[key], self.context)
+        runs = Counter({self._tuners[key]: times for key, times in fused.runs.items()})
+
+        costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
+        negligible, cheaper = NEGLIGIBLE_SHARE * sum(costs.values()), 0.0
+        for tuner in sorted(costs, key=costs.__getitem__):
+            cheaper += costs[tuner]
+            tuner.guess(is_negligible=cheaper <= negligible or costs[tuner] <= NEGLIGIBLE_SECONDS)
+            self.context.progress.tick()
+        features = Counter[str](waves=1)
+        for tuner, times in runs.items():
+            features.update({name: amount * times for name, amount in tuner.best.features.items()})
+        return FusionCandidate(decisions, features, fusion, runs)
+
+
+def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> FusionChoices:
+    """Changes the choices that save the most, one by one, until the arena is within `limit`."""
+
+    def arena_bytes(choices: FusionChoices) -> int:
+        steps = pipeline.fuse(choices).steps
+        return place_in_arena(find_lifetimes(steps, pipeline.policy.delays_reuse)).nbytes
+
+    while limit < inf and (needed := arena_bytes(fusion)) > limit:
+        names = sorted(set(pipeline.fuse(fusion).close_calls))
+        neighbours = [fusion._replace(overruled=fusion.overruled ^ {name}) for name in names]
+        fusion = min(
+            fusion._replace(save_memory=not fusion.save_memory),
+            *neighbours,
+            fusion,
+            key=arena_bytes,
+        )
+        if arena_bytes(fusion) == needed:
+            raise LumoraError(f"memory is {limit:,} bytes, but this needs {needed:,}: raise it")
+    return fusion
+
+
+def search_fusions(space: FusionSpace, best: FusionCandidate, deadline: float) -> FusionCandidate:
+    """The same tree search as for schedules. To measure a candidate is to tune its new regions."""
+    tree = TreeSearch(space, best, best.seconds, ())
+    for remaining in range(MAX_ALTERNATIVES, 0, -1):
+        model = space.context.model
+        if time.monotonic() > deadline or (branch := tree.propose(model)) is None:
+            break
+        other = branch.candidate
+        if model.predict(other.features) > MAX_PREDICTED_RATIO * model.predict(best.features):
+            continue
+        differing = [x for x in {**other.runs, **best.runs} if other.runs[x] != best.runs[x]]
+        # New regions get as long as those that they would replace have had, if time allows.
+        fair_seconds = sum(tuner.spent for tuner in differing if tuner not in other.runs)
+        available = (deadline - time.monotonic()) / min(remaining, len(best.options))
+        for tuner in differing:
+            if not tuner.winner or (tuner not in best.runs and tuner.spent < fair_seconds):
+                tuner.search(min(fair_seconds, available) / len(differing))
+        if all(tuner.winner for tuner in differing):  # A prediction is no match for a timing.
+            tree.report(branch, other.seconds)
+            at_stake = sum(tuner.seconds * best.runs[tuner] for tuner in differing)
+            if best.seconds - other.seconds > MIN_GAIN * at_stake:
+                best = other
+    return best

@@ -1,0 +1,52 @@
+"""The tuning constants of the passes over a whole graph. Those for tiles are with each device.
+
+These values were fitted on CPUs. A device overrides what differs: see `backends/gpu/tuning.py`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GraphTuning:
+    # A tile can cover this many readers of one value, and so compute that value only once.
+    tile_points: int = 256
+    # A tile can cover a whole row this long, if its readers share a statistic of that row.
+    row_points: int = 1 << 16
+    # Repeating this many operations costs less than a trip through memory.
+    cheap_operations: int = 16
+    # An exponential, logarithm or sine is a polynomial of about this many operations.
+    transcendental_operations: int = 8
+    # An intermediate of this many elements stays in L2, so materialising it is nearly free.
+    cached_elements: int = 1 << 18
+    # Below this many elements a wrong fusion decision costs too little for the search to revisit.
+    searchable_elements: int = 1 << 16
+    # Above this many, a result that is larger than its operands is never worth materialising.
+    uncacheable_elements: int = 1 << 21
+    # A sum of more terms is too expensive to repeat just to save memory. Attention heads are not.
+    cheap_sum_terms: int = 128
+    # A value this many times the size of its operands is cheaper to recompute than to read back.
+    expansion_ratio: int = 4
+    # The same for an expensive sum, and the least ratio of a row to its statistic.
+    large_ratio: int = 8
+    # Each use of a fused value is a copy of its code, so this bounds the size of kernels...
+    max_uses: int = 8
+    # ...and this does where recomputing saves much memory.
+    max_uses_when_expanding: int = 64
+    # The share of a reduction that may be computed twice, for a reader of a few elements.
+    repeated_share: float = 0.25
+    # A tile reduces this many elements faster than it could wait for another kernel to do so.
+    small_reduction_elements: int = 0
+    # Sibling kernels are merged if that leaves at most this share of their work. The merged
+    # kernel needs more registers, so it has to save something.
+    merged_work_share: float = 0.9
+    # A reduction with more results than this has enough parallel work without split-K.
+    split_k_max_results: int = 4096
+    # The terms in one part of a split reduction, from about the cost of starting a tile upwards.
+    split_k_terms: tuple[int, ...] = (128, 256, 1024, 4096, 65536)
+    # With more parts than this, merging them becomes a long reduction itself.
+    split_k_max_parts: int = 512
+    # A larger result is worth freeing early, by running its readers ahead of other work.
+    early_release_bytes: int = 1 << 16
+    # A dead buffer up to this size is not reused at once, for its next writer would have to wait
+    # for all of its readers. For a larger one the memory matters more than the wait.
+    delayed_reuse_bytes: int = 4 << 20

@@ -1,0 +1,71 @@
+"""Finds a graph's executable in the cache, or has the autotuner and the pipeline make it."""
+
+from contextlib import suppress
+from math import inf
+from typing import Any, NamedTuple
+
+from lumora.compiler.backend import Backend, machine_key
+from lumora.compiler.executable import Executable
+from lumora.graph.index import Sizes
+from lumora.graph.node import Graph, structure
+from lumora.records.database import last_import
+from lumora.runtime.options import Options
+from lumora.storage import cache_entry, code_version, digest
+from lumora.storage.cache import read_cached_json, write_cached_json
+
+
+class CachedPlan(NamedTuple):
+    """An executable, and how it came about."""
+
+    executable: Executable
+    kernel_reports: list[dict[str, Any]]
+    record_keys: list[str]  # Those of its regions' tuning records.
+    tuned_sizes: list[int]
+    searched_seconds: float
+    default_budget: float
+    records_imported: str | None  # An import of tuning records outdates it.
+
+
+def plan_for(
+    graph: Graph,
+    sizes: Sizes,
+    backend: Backend,
+    options: Options,
+    extra_search: float | None = None,
+) -> CachedPlan:
+    """A cached plan will do if it has had the search that is asked for."""
+    budget, memory_limit = options.seconds, options.memory or inf
+    version = code_version("graph", "compiler", "runtime")
+    key = digest(structure(graph, sizes), machine_key(backend), version, memory_limit)
+    path, imported = cache_entry("plans", key, ".json"), last_import()
+    if extra_search is None and (fields := read_cached_json(path)):
+        cached = _from_json(fields)
+        wanted = cached.default_budget if budget is None else budget
+        if cached.searched_seconds >= wanted and cached.records_imported == imported:
+            return cached
+
+    # A warm start needs none of these, and they are slow to import.
+    from lumora.compiler.pipeline import Pipeline
+    from lumora.compiler.search.autotune import autotune
+    from lumora.runtime.describe import kernel_reports, print_for_debugging
+
+    with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
+        path.unlink()
+    pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
+    tuned = autotune(pipeline, extra_search if is_extra else budget, memory_limit, is_extra)
+    executable = pipeline.compile(tuned.best.choices)
+    print_for_debugging(pipeline, tuned, executable)
+    plan = CachedPlan(
+        executable,
+        kernel_reports(pipeline, tuned, executable),
+        record_keys=[tuner.key for tuner in tuned.best.runs],
+        tuned_sizes=list(sizes.values()),
+        searched_seconds=tuned.searched_seconds,
+        default_budget=tuned.default_budget,
+        records_imported=imported,
+    )
+    return _from_json(write_cached_json(path, plan))
+
+
+def _from_json(fields: list[Any]) -> CachedPlan:
+    return CachedPlan(Executable.from_json(fields[0]), *fields[1:])
