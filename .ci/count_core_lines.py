@@ -1,10 +1,23 @@
-"""Print the size of the compiler's core in lines of code."""
+"""Print the size of the core and of the whole package, in lines of code.
+
+The core is every file that a CPU compile runs between tracing and printing, each counted whole.
+"""
 
 import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1] / "src" / "lumora"
-CORE = ("graph", "rewrite", "kernel", "plan", "search", "runtime")
+CPU = "backend block_skipping features machine policy printer targets tuning"
+CORE = {
+    "graph": ["graph/*"],
+    "compiler": ["compiler/**/*"],
+    "runtime": ["runtime/*"],
+    "records and cache": [
+        *("records/database.py", "records/store.py", "storage/cache.py"),
+        *("storage/location.py", "storage/ownership.py", "storage/records_file.py"),
+    ],
+    "CPU back end": ["backends/printing.py", *(f"backends/cpu/{name}.py" for name in CPU.split())],
+}
 COMMENT_MARKS = {".py": "#", ".egg": ";"}
 
 
@@ -26,14 +39,19 @@ def code_lines(path: Path) -> int:
     return sum(1 for line in lines if line and not line.startswith(COMMENT_MARKS[path.suffix]))
 
 
+def count(patterns: list[str]) -> int:
+    found = [list(PACKAGE.glob(pattern)) for pattern in patterns]
+    assert all(found), f"one of {patterns} matches no file"
+    return sum(
+        code_lines(path) for paths in found for path in paths if path.suffix in COMMENT_MARKS
+    )
+
+
 def main() -> None:
-    total = 0
-    for stage in CORE:
-        files = [path for path in (PACKAGE / stage).rglob("*") if path.suffix in COMMENT_MARKS]
-        lines = sum(map(code_lines, files))
-        print(f"{stage:<8}{lines:>6,}")
-        total += lines
-    print(f"{'core':<8}{total:>6,} lines of code")
+    sizes = {part: count(patterns) for part, patterns in CORE.items()}
+    sizes |= {"core": sum(sizes.values()), "package, without C": count(["**/*"])}
+    for part, lines in sizes.items():
+        print(f"{part:<20}{lines:>7,}")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ class Pipeline:
         self.graph, self.sizes, self.backend = graph, sizes, backend
         self.policy = GraphPolicy(backend.target, backend.tuning)
         # The search asks for these again and again.
-        self.fuse, self.equivalent_forms = cache(self._fuse), cache(equivalent_forms)
+        self.equivalent_forms = cache(equivalent_forms)
+        self._fused: dict[FusionChoices, FusedGraph] = {}
 
     def compile(self, choices: Choices) -> Executable:
         """The runtime keeps the result in the cache, and calls its `load`."""
@@ -73,8 +74,10 @@ class Pipeline:
         positions = {node: i for i, node in enumerate(arguments(self.graph))}
         return executable._replace(slots=[(positions[x], at) for x, at in fused.layouts.items()])
 
-    def _fuse(self, choices: FusionChoices) -> FusedGraph:
+    def fuse(self, choices: FusionChoices) -> FusedGraph:
         """From the graph to calls of regions."""
+        if choices in self._fused:
+            return self._fused[choices]
         # It adds index checks to the graph, which must be fused like anything else.
         graph, policy = guard_state_updates(self.graph), self.policy
         main = lower_scans(graph)
@@ -94,7 +97,8 @@ class Pipeline:
         steps = bufferise(graph, main, dataflows, layouts)
         regions = {call.region.key: call.region for call, _ in kernel_calls(steps)}
         slots = {node: layouts.get(node) for node in arguments(graph)}
-        return FusedGraph(steps, regions, count_runs(steps), slots, close_calls)
+        self._fused[choices] = FusedGraph(steps, regions, count_runs(steps), slots, close_calls)
+        return self._fused[choices]
 
     def tile(self, region: Region, schedule: Schedule) -> TiledRegion:
         """From one region to tile programs."""

@@ -6,7 +6,6 @@ A way to fuse the graph costs what its regions cost, each at the best that its o
 import time
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 from math import inf
 
 from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
@@ -53,10 +52,13 @@ class FusionSpace:
     def __init__(self, context: SearchContext, memory_limit: float) -> None:
         self.context, self.memory_limit = context, memory_limit
         self._tuners: dict[str, RegionTuner] = {}
-        self._candidate = cache(self._new_candidate)
+        self._known: dict[frozenset[str], FusionCandidate] = {}
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
-        return self._candidate(frozenset(name for name in schedule if schedule[name]))
+        overruled = frozenset(name for name in schedule if schedule[name])
+        if overruled not in self._known:
+            self._known[overruled] = self._new_candidate(overruled)
+        return self._known[overruled]
 
     def _new_candidate(self, overruled: frozenset[str]) -> FusionCandidate:
         pipeline = self.context.pipeline
