@@ -11,19 +11,19 @@ from support.twins import assert_close
 
 import lumora as lm
 from lumora import train
-from lumora.compiler.policy.fusion import FusionHeuristics
+from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.graph import trace
 
 
 @pytest.fixture(autouse=True)
 def small_products_are_computed_again(monkeypatch):
-    start = FusionHeuristics.__init__
+    start = DefaultFusionPolicy.__init__
 
     def with_a_tiny_cache(self, nodes, tuning, save_memory):
         tiny = {"cached_elements": 1024, "searchable_elements": 256, "uncacheable_elements": 8192}
         start(self, nodes, replace(tuning, **tiny), save_memory)
 
-    monkeypatch.setattr(FusionHeuristics, "__init__", with_a_tiny_cache)
+    monkeypatch.setattr(DefaultFusionPolicy, "__init__", with_a_tiny_cache)
 
 
 def results_by_kernel(function, *arrays):

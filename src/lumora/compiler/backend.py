@@ -47,6 +47,12 @@ class Limits(NamedTuple):
 
 
 class Backend(Protocol):
+    """A device that runs the pipeline's kernels.
+
+    A device that compiles whole graphs by itself, such as XLA or a mesh, has a method `program`
+    instead of these, and the pipeline does not run for it: see `runtime/program.py`.
+    """
+
     name: str
     description: str
     fingerprint: str  # Changes with anything that could change a timing or a binary.
@@ -55,7 +61,8 @@ class Backend(Protocol):
     threads: int  # Of the host.
     prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
 
-    def tile(self, region: Region, choose: Chooser) -> TileProgram: ...
+    def tile(self, region: Region, choose: Chooser) -> TileProgram:
+        """Runs `compiler/tiling` with the device's policy, and then any passes of its own."""
 
     def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
         """What a tile program asks of the device. If `cold`, weights and states are in no cache."""
@@ -70,12 +77,12 @@ class Backend(Protocol):
     def load(
         self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False
     ) -> Launch:
-        """With `rehearse`, it may time its ways to launch."""
+        """With `rehearse`, it may benchmark its launch modes and keep the fastest."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> AnyArray: ...
 
     def hold(self, array: AnyArray) -> AnyArray:
-        """`array` in row-major order, where kernels can reach it. It is copied only if need be."""
+        """Moves `array` to the device, in row-major order. It is copied only if need be."""
 
     def weights(self, panels: Mapping[Node, Panel | None]) -> Mapping[Node, AnyArray]: ...
 

@@ -1,4 +1,20 @@
-"""Choices are data. A pass that has options asks for a decision by name, as it meets it."""
+"""Choices are data. A pass that has options asks for a decision by name, as it meets it.
+
+Tuning records hold these names, so they must not change. STAGE is a name such as `sum1` or `out0`.
+
+    form                    the algebraic form: "fewest passes", "least work" or "as written"
+    split                   the length of a part under split-K, or 0
+    tile AXIS               the tile's size along an output axis
+    last axis slowest       the order of the tiles
+    blockN size             the block size of a reduction loop
+    STAGE vector            the axis to vectorise
+    STAGE registers         the register tile, as rows x vectors
+    STAGE operandN packed   whether an operand is copied first
+    joined                  whether the epilogue is computed from the reduction's registers
+
+A device's policy adds its own, such as `STAGE unroll`. Those of split-K's second kernel begin with
+"merge ".
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +25,7 @@ Schedule: TypeAlias = Mapping[str, Any]  # One region's decisions, such as {"til
 
 
 class FusionChoices(NamedTuple):
-    overruled: frozenset[str] = frozenset()  # The close calls that go against the policy.
+    flipped: frozenset[str] = frozenset()  # The tunable decisions that go against the policy.
     save_memory: bool = False  # Whether the policy should prefer to rematerialise.
 
 

@@ -3,6 +3,9 @@
 It is a pure function of the graph, the device and a set of choices. A pass knows which options are
 legal, the policy says which it prefers, and `Choices` may name others. The autotuner in `search/`
 finds good choices by calling the pipeline. No pass calls the autotuner.
+
+`runtime/plan_cache.py` drives it: `autotune` gives the choices, `Pipeline.compile` the executable,
+and `Executable.load` builds that and makes it ready to launch.
 """
 
 from collections import Counter
@@ -39,7 +42,7 @@ class FusedGraph(NamedTuple):
     regions: dict[str, Region]  # The distinct ones, by key. Repeated layers share theirs.
     runs: Counter[str]  # How often one call runs each.
     layouts: dict[Node, Panel | None]  # For each argument, in the order of their slots.
-    close_calls: list[str]  # The fusion decisions that a search may overrule.
+    tunable: list[str]  # The fusion decisions that a search may flip.
 
 
 class TiledRegion(NamedTuple):
@@ -71,6 +74,7 @@ class Pipeline:
         tiled = [self.tile(region, choices.schedules[key]) for key, region in fused.regions.items()]
         # Code and memory come last, because both depend on the tiles.
         executable = self.generate(fused.steps, tiled, [*self.sizes, *loop_lengths(self.graph)])
+        # The cache holds no graph, so arguments are named by their place in the traced one.
         positions = {node: i for i, node in enumerate(arguments(self.graph))}
         return executable._replace(slots=[(positions[x], at) for x, at in fused.layouts.items()])
 
@@ -80,16 +84,17 @@ class Pipeline:
             return self._fused[choices]
         # It adds index checks to the graph, which must be fused like anything else.
         graph, policy = guard_state_updates(self.graph), self.policy
+        # Nothing is fused across the edge of a loop, so loops are split off first.
         main = lower_scans(graph)
-        dataflows, close_calls = {}, []
+        dataflows, tunable = {}, []
         for block in main.with_bodies():
-            advisor = policy.boundary_advisor(block.nodes, choices.save_memory)
-            boundaries = place_boundaries(block, advisor, choices.overruled)
+            fusion_policy = policy.fusion_policy(block.nodes, choices.save_memory)
+            boundaries = place_boundaries(block, fusion_policy, choices.flipped)
             dataflow = build_dataflow(block, boundaries.materialised)
             # Shared work shows only in finished regions, and merging them changes the order.
             dataflow = fuse_siblings(dataflow, policy.merges_siblings)
             dataflows[block] = order_kernels(dataflow, policy.runs_early)
-            close_calls += boundaries.close_calls
+            tunable += boundaries.tunable
         # A weight has one layout, so that waits until all of its readers are known.
         layouts = policy.weight_layouts(x for y in dataflows.values() for x in y.groups.values())
         dataflows = {block: lay_out_weights(x, layouts) for block, x in dataflows.items()}
@@ -97,7 +102,7 @@ class Pipeline:
         steps = bufferise(graph, main, dataflows, layouts)
         regions = {call.region.key: call.region for call, _ in kernel_calls(steps)}
         slots = {node: layouts.get(node) for node in arguments(graph)}
-        self._fused[choices] = FusedGraph(steps, regions, count_runs(steps), slots, close_calls)
+        self._fused[choices] = FusedGraph(steps, regions, count_runs(steps), slots, tunable)
         return self._fused[choices]
 
     def tile(self, region: Region, schedule: Schedule) -> TiledRegion:
@@ -108,8 +113,11 @@ class Pipeline:
         kernels = []
         # Split-K comes before tiling, so that the parts and their merge each get their own tiles.
         for part in split_k(form.region, choose, self.policy.split_k_sizes):
+            # Tiling is one top-down walk, in `tiling/tiler.py`, since each step needs the sizes
+            # from the last: tiles, reduction blocks and skipping them, register tiles, packing.
+            # A GPU then maps the stages to threads, and places their buffers.
             kernels.append((part, self.backend.tile(part, choose)))
-            choose.prefix = "merge "
+            choose.prefix = "merge "  # This keeps the second kernel's decisions apart.
         return TiledRegion(region, form, kernels, choose)
 
     def generate(

@@ -1,8 +1,8 @@
 """The default fusion boundaries, for an extension that divides a graph into several programs."""
 
 from lumora.compiler.fusion.boundaries import place_boundaries
-from lumora.compiler.fusion.scans import Block
-from lumora.compiler.policy.fusion import FusionHeuristics
+from lumora.compiler.fusion.scans import BasicBlock
+from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.compiler.tuning import GraphTuning
 from lumora.graph.node import Graph, Node, walk
 from lumora.graph.rewriting import inline_calls
@@ -13,7 +13,7 @@ def stored_nodes(graph: Graph) -> set[Node]:
     every_node = Graph((), tuple(graph.nodes()))
     inlined = dict(zip(graph.nodes(), inline_calls(every_node).outputs, strict=True))
     results = [inlined[node] for node in graph.results]
-    block = Block(results, walk(results), loops={})
-    advisor = FusionHeuristics(block.nodes, GraphTuning(), save_memory=False)
-    materialised = place_boundaries(block, advisor, overruled=()).materialised
+    block = BasicBlock(results, walk(results), loops={})
+    policy = DefaultFusionPolicy(block.nodes, GraphTuning(), save_memory=False)
+    materialised = place_boundaries(block, policy, flipped=()).materialised
     return {node for node, value in inlined.items() if value in materialised}

@@ -10,7 +10,7 @@ from support.random_graphs import RandomProgram
 
 import lumora as lm
 from lumora.compiler.fusion.uses import Preference
-from lumora.compiler.policy.fusion import FusionHeuristics
+from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.compiler.policy.graph import GraphPolicy
 from lumora.storage import cache_folder
 
@@ -24,7 +24,7 @@ def reckless_policy(request, monkeypatch):
     def answer(*_):
         return rng.random() < CHANCES_OF_YES[request.param]
 
-    monkeypatch.setattr(FusionHeuristics, "preference", lambda *_: Preference(answer()))
+    monkeypatch.setattr(DefaultFusionPolicy, "preference", lambda *_: Preference(answer()))
     for question in ("runs_early", "delays_reuse"):
         monkeypatch.setattr(GraphPolicy, question, answer)
     monkeypatch.setattr(GraphPolicy, "merges_siblings", lambda *_: True)

@@ -3,7 +3,7 @@
 from lumora.compiler.choices import Chooser
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.cost_model import CostModel
-from lumora.compiler.search.greedy import prefer_guess
+from lumora.compiler.search.greedy import prefer_transferred
 from lumora.compiler.search.tree_search import SHORTLIST, TreeSearch
 
 MODEL = CostModel({"work": 1.0})
@@ -49,8 +49,8 @@ def test_a_proposal_prices_few_choices():
     assert space.calls <= 3 * SHORTLIST
 
 
-def test_a_guess_is_taken_unless_it_seems_much_worse():
+def test_another_machines_winner_is_taken_unless_it_seems_much_worse():
     space = space_of("a", (0, 10, 100))
     own, near, far = (space({"a": x}) for x in (0, 10, 100))
-    assert prefer_guess(own, [far, near], MODEL) is near
-    assert prefer_guess(own, [far], MODEL) is own
+    assert prefer_transferred(own, [far, near], MODEL) is near
+    assert prefer_transferred(own, [far], MODEL) is own

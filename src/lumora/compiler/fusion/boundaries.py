@@ -8,12 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from lumora.compiler.fusion.index_maps import output_axes
-from lumora.compiler.fusion.scans import Block
-from lumora.compiler.fusion.uses import BoundaryAdvisor, Use, operand_uses
+from lumora.compiler.fusion.index_maps import Position, output_axes
+from lumora.compiler.fusion.scans import BasicBlock
+from lumora.compiler.fusion.uses import FusionPolicy, Use, operand_uses
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Shape
 from lumora.graph.node import ARGUMENTS, VIEWS, Node
 
 # Later passes recurse over an expression, so its depth is limited. Rewrite rules see no integers
@@ -25,16 +24,16 @@ IN_MEMORY = (*ARGUMENTS, "scan", "result", "scatter")  # These are never a part 
 
 class Boundaries(NamedTuple):
     materialised: set[Node]
-    close_calls: list[str]  # The names of the decisions that may be overruled.
+    tunable: list[str]  # The names of the decisions that may be flipped.
 
 
 def place_boundaries(
-    block: Block, advisor: BoundaryAdvisor, overruled: Collection[str]
+    block: BasicBlock, policy: FusionPolicy, flipped: Collection[str]
 ) -> Boundaries:
-    """`overruled` names close calls that go the other way."""
+    """`flipped` names tunable decisions that go the other way."""
     legality = _Legality(block.nodes)
-    materialised, close_calls = {*block.results, *block.snapshots}, list[str]()
-    uses_of: dict[Node, dict[tuple[Node, Shape], Use]] = defaultdict(dict)
+    materialised, tunable = {*block.results, *block.snapshots}, list[str]()
+    uses_of: dict[Node, dict[tuple[Node, Position], Use]] = defaultdict(dict)
     for node in reversed(block.nodes):
         uses = list(uses_of.pop(node, {}).values())
         if node.op in IN_MEMORY:
@@ -45,10 +44,10 @@ def place_boundaries(
         elif legality.must_materialise(node, uses):
             materialised.add(node)
         else:
-            materialise, is_close_call = advisor.preference(node, uses)
-            if is_close_call:
-                close_calls.append(decision_name(node))
-                materialise ^= decision_name(node) in overruled
+            materialise, is_tunable = policy.preference(node, uses)
+            if is_tunable:
+                tunable.append(decision_name(node))
+                materialise ^= decision_name(node) in flipped
             if materialise:
                 materialised.add(node)
 
@@ -57,10 +56,10 @@ def place_boundaries(
         for use in [_own_kernel(node)] if node in materialised else uses:
             if legality.compares_reductions(node):
                 use = use._replace(is_compared=True)
-            for operand, new in operand_uses(node, use, advisor):
+            for operand, new in operand_uses(node, use, policy):
                 known = uses_of[operand].get((new.root, new.at))
                 uses_of[operand][new.root, new.at] = known.merged(new) if known else new
-    return Boundaries(materialised, close_calls)
+    return Boundaries(materialised, tunable)
 
 
 def decision_name(node: Node) -> str:

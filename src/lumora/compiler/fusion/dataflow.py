@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from lumora.compiler.fusion.regions import FusionGroup, build_group
-from lumora.compiler.fusion.scans import Block
+from lumora.compiler.fusion.scans import BasicBlock
 from lumora.graph.node import ARGUMENTS, Node
 
 
@@ -14,7 +14,7 @@ class Dataflow(NamedTuple):
     predecessors: dict[Node, list[Node]]
 
 
-def build_dataflow(block: Block, materialised: Collection[Node]) -> Dataflow:
+def build_dataflow(block: BasicBlock, materialised: Collection[Node]) -> Dataflow:
     """One kernel for each materialised node."""
     snapshots = {snapshot.inputs: snapshot for snapshot in block.snapshots}
     groups, predecessors = {}, {}

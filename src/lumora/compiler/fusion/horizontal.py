@@ -9,11 +9,10 @@ from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 
 from lumora.compiler.fusion.dataflow import Dataflow
-from lumora.compiler.fusion.index_maps import is_reduced, output_axes
+from lumora.compiler.fusion.index_maps import Position, is_reduced, output_axes
 from lumora.compiler.fusion.regions import FusionGroup, build_group
 from lumora.compiler.ir import expr as ex
 from lumora.graph import index as ix
-from lumora.graph.index import Shape
 from lumora.graph.node import Node
 
 
@@ -55,7 +54,7 @@ def _merge(leader: FusionGroup, other: FusionGroup, reduction: Node) -> FusionGr
     return merged if _writes_all_of_last_result(merged.region) else None
 
 
-def _position(leader: FusionGroup, other: FusionGroup, reduction: Node) -> Shape | None:
+def _position(leader: FusionGroup, other: FusionGroup, reduction: Node) -> Position | None:
     """Which element of the other's result needs the same part of `reduction` as the leader's."""
     leader_at, leader_shape = leader.reductions[reduction], leader.nodes[0].shape
     other_at, other_shape = other.reductions[reduction], other.nodes[0].shape

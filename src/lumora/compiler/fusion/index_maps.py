@@ -8,15 +8,16 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Shape, Var
 from lumora.graph.node import Node
 
+Position = tuple[Index, ...]  # One element of an array: an index for each of its dimensions.
 # Takes an integer node, a position in it and an axis's size. Gives that element as an index.
-LookUp = Callable[[Node, Shape, Index], Index]
+LookUp = Callable[[Node, Position, Index], Index]
 
 
 def output_axes(shape: Shape) -> tuple[Axis, ...]:
     return tuple(Axis(f"a{i}", size) for i, size in enumerate(shape))
 
 
-def reduced_axes(node: Node, at: Shape) -> tuple[Axis, ...]:
+def reduced_axes(node: Node, at: Position) -> tuple[Axis, ...]:
     """They take the lowest names that `at` does not use, so sibling reductions share their axes."""
     taken = {var.name for position in at for var in ix.free(position) if isinstance(var, Axis)}
     names = (f"r{i}" for i in count() if f"r{i}" not in taken)
@@ -28,7 +29,7 @@ def is_reduced(axis: Var) -> bool:
     return axis.name.startswith("r")
 
 
-def operand_positions(node: Node, at: Shape, look_up: LookUp) -> list[tuple[Node, Shape]]:
+def operand_positions(node: Node, at: Position, look_up: LookUp) -> list[tuple[Node, Position]]:
     """Each operand, with the position in it that the node's element `at` needs."""
     if not node.inputs:
         return []
@@ -59,14 +60,16 @@ def operand_positions(node: Node, at: Shape, look_up: LookUp) -> list[tuple[Node
     return [(operand, source)]
 
 
-def selected_position(array: Node, indices: tuple[Node, ...], at: Shape, look_up: LookUp) -> Shape:
+def selected_position(
+    array: Node, indices: tuple[Node, ...], at: Position, look_up: LookUp
+) -> Position:
     """The element of `array` that a gather reads, or a scatter writes, for the element `at`."""
     rank = len(indices[0].shape)
     leading = (look_up(x, at[:rank], size) for x, size in zip(indices, array.shape, strict=False))
     return (*leading, *at[rank:])
 
 
-def _before_reshape(at: Shape, new_shape: Shape, old_shape: Shape) -> Shape:
+def _before_reshape(at: Position, new_shape: Shape, old_shape: Shape) -> Position:
     """Only the shortest runs of axes with equal products are flattened, to keep indices simple."""
     position: list[Index] = [0] * len(old_shape)
     if ix.count(new_shape) == 0:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lumora.compiler.fusion.index_maps import (
+    Position,
     operand_positions,
     output_axes,
     reduced_axes,
@@ -17,11 +18,11 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr, LoadedIndex, Panel, Region
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, NonlinearAtom, Shape, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 from lumora.graph.node import VIEWS, Node
 
 Layouts = Mapping[Node, Panel]  # For the weights that are not stored row by row.
-Positions = Mapping[Node, Shape]
+Positions = Mapping[Node, Position]
 
 
 class FusionGroup(NamedTuple):
@@ -67,12 +68,12 @@ class _ExprBuilder:
         self, materialised: Collection[Node], layouts: Layouts, siblings: Positions
     ) -> None:
         self.materialised, self.layouts, self.siblings = materialised, layouts, siblings
-        self.reductions: dict[Node, Shape] = {}
+        self.reductions: dict[Node, Position] = {}
         self.buffers: dict[Node, Buffer] = {}  # Those that are read.
         self.lines: set[str] = set()
-        self.computed: dict[tuple[Node, Shape, bool], Expr] = {}
+        self.computed: dict[tuple[Node, Position, bool], Expr] = {}
 
-    def read(self, node: Node, at: Shape, padded: bool = False) -> Expr:
+    def read(self, node: Node, at: Position, padded: bool = False) -> Expr:
         """A load if the node is materialised, and else the expression that computes it."""
         if ix.high(ix.count(node.shape)) == 0:
             return ex.const(0, node.dtype)
@@ -84,7 +85,7 @@ class _ExprBuilder:
             self.computed[node, at, padded] = self.compute(node, at, padded)
         return self.computed[node, at, padded]
 
-    def load(self, node: Node, at: Shape, padded: bool = False) -> Expr:
+    def load(self, node: Node, at: Position, padded: bool = False) -> Expr:
         if node not in self.buffers:
             # A state that was just written to is still mostly in main memory, like any state.
             origin = node.inputs[0] if node.op == "scatter" else node
@@ -93,7 +94,7 @@ class _ExprBuilder:
             self.buffers[node] = Buffer(name, node.dtype, node.shape, scope, self.layouts.get(node))
         return ex.load(Access(self.buffers[node], at, padded))
 
-    def look_up(self, indices: Node, at: Shape, size: Index) -> Index:
+    def look_up(self, indices: Node, at: Position, size: Index) -> Index:
         """An index that is provably in range needs neither a load nor a check."""
         value = self.read(indices, at)
         known = ex.as_index(value)
@@ -101,7 +102,7 @@ class _ExprBuilder:
             return known
         return LoadedIndex(value, size).index
 
-    def compute(self, node: Node, at: Shape, padded: bool = False) -> Expr:
+    def compute(self, node: Node, at: Position, padded: bool = False) -> Expr:
         if node.op == "const":
             return ex.make("const", (), node.dtype, node.attr)
         if node.op == "arange":
@@ -120,7 +121,7 @@ class _ExprBuilder:
         return ex.compute(node.op, *args, dtype=node.dtype)
 
     def finish(
-        self, root: Node, axes: tuple[Axis, ...], target: Shape, value: Expr, mode: str = "set"
+        self, root: Node, axes: tuple[Axis, ...], target: Position, value: Expr, mode: str = "set"
     ) -> FusionGroup:
         """The group that stores `value` at `target` for each point of `axes`."""
         axes = tuple(axis for axis in axes if axis.extent != 1)
@@ -136,7 +137,7 @@ class _ExprBuilder:
         return FusionGroup(region, nodes, lines, self.reductions, self.siblings)
 
 
-def _is_inside(pad: Node, at: Shape) -> Expr:
+def _is_inside(pad: Node, at: Position) -> Expr:
     """Whether `at` lies within the array that is padded."""
     inside = ex.const(True, dtypes.bool_)
     for position, size, padded_size in zip(at, pad.inputs[0].shape, pad.shape, strict=True):

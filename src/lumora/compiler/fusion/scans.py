@@ -1,4 +1,4 @@
-"""Lowers scans to loops, which leaves blocks of straight-line code. Fusion stays within a block."""
+"""Lowers scans to loops. That leaves basic blocks of straight-line code, each fused by itself."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lumora.graph.rewriting import rebuild
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class BasicBlock:
     """The main program or a loop's body."""
 
     results: list[Node]
@@ -24,10 +24,10 @@ class Block:
 
     @property
     def snapshots(self) -> list[Node]:
-        """The gathers that save what a scatter overwrites: see `graph/atomic.py`."""
+        """The gathers that save what a scatter overwrites: a failed call restores it."""
         return [node for node in self.nodes if node.op == "gather" and node.attr == SNAPSHOT]
 
-    def with_bodies(self) -> Iterator[Block]:
+    def with_bodies(self) -> Iterator[BasicBlock]:
         yield self
         for loop in self.loops.values():
             yield from loop.body.with_bodies()
@@ -39,19 +39,19 @@ class LoweredScan(NamedTuple):
     counter: Var
     carried: list[Node]  # The scan's carries, then its stacked results.
     invariants: dict[Node, Node]  # For each value from outside that the body reads, that value.
-    body: Block
+    body: BasicBlock
 
 
-def lower_scans(graph: Graph) -> Block:
+def lower_scans(graph: Graph) -> BasicBlock:
     """The main block. Its results are the graph's outputs, then the new values of its states."""
     return _block([*graph.outputs, *(new for _, new in graph.updates)], count(1))
 
 
-def _block(results: Sequence[Node], loop_numbers: Iterator[int]) -> Block:
+def _block(results: Sequence[Node], loop_numbers: Iterator[int]) -> BasicBlock:
     # Row-major memory is the same whatever its shape, so a final reshape needs no kernel.
     results = [node.inputs[0] if node.op == "reshape" else node for node in results]
     nodes = walk(results)
-    return Block(results, nodes, {x: _lower(x, loop_numbers) for x in nodes if x.op == "scan"})
+    return BasicBlock(results, nodes, {x: _lower(x, loop_numbers) for x in nodes if x.op == "scan"})
 
 
 def _lower(scan: Node, loop_numbers: Iterator[int]) -> LoweredScan:

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from lumora.compiler.fusion.index_maps import operand_positions, reduced_axes, selected_position
+from lumora.compiler.fusion.index_maps import (
+    Position,
+    operand_positions,
+    reduced_axes,
+    selected_position,
+)
 from lumora.compiler.ir.expr import Axis
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, Shape, Var
+from lumora.graph.index import Atom, Index, Var
 from lumora.graph.node import VIEWS, Node
 
 
@@ -16,7 +21,7 @@ class Use(NamedTuple):
     """The kernel that computes `root` reads a node at the position `at`."""
 
     root: Node
-    at: Shape
+    at: Position
     loop_axes: frozenset[Var]  # The axes that the reader loops over there.
     depth: int = 0  # The operations between the node and the root.
     is_padded: bool = False  # The position may be outside the node's bounds.
@@ -41,10 +46,10 @@ class Use(NamedTuple):
 
 class Preference(NamedTuple):
     materialise: bool
-    is_close_call: bool = False  # The opposite may be faster, so the search can overrule it.
+    is_tunable: bool = False  # The opposite may be faster, so the search can flip it.
 
 
-class BoundaryAdvisor(Protocol):
+class FusionPolicy(Protocol):
     def preference(self, node: Node, uses: Sequence[Use]) -> Preference:
         """Asked only where both materialising `node` and fusing it are legal."""
 
@@ -52,15 +57,15 @@ class BoundaryAdvisor(Protocol):
         """The hints for the use of `operand` that follows from this `use` of `node`."""
 
 
-def axes_in(at: Shape) -> set[Var]:
+def axes_in(at: Position) -> set[Var]:
     return {var for position in at for var in ix.free(position) if isinstance(var, Axis)}
 
 
-def operand_uses(node: Node, use: Use, advisor: BoundaryAdvisor) -> Iterator[tuple[Node, Use]]:
+def operand_uses(node: Node, use: Use, policy: FusionPolicy) -> Iterator[tuple[Node, Use]]:
     """What a kernel reads in order to compute `node` for that `use`."""
-    indices: list[tuple[Node, Shape]] = []
+    indices: list[tuple[Node, Position]] = []
 
-    def look_up(index_node: Node, at: Shape, size: Index) -> Index:
+    def look_up(index_node: Node, at: Position, size: Index) -> Index:
         """A stand-in for a loaded index, which moves with the same axes and is as long."""
         indices.append((index_node, at))
         key = f"@{id(index_node)}{[*map(ix.key, at)]}"
@@ -68,7 +73,9 @@ def operand_uses(node: Node, use: Use, advisor: BoundaryAdvisor) -> Iterator[tup
         stand_in.length += ix.length(at)
         return stand_in.index
 
-    if node.op == "scatter":  # It writes into its first operand, which it does not read.
+    # Working out a position calls `look_up`, which fills `indices`. A scatter does not read its
+    # first operand, so of its position only the indices matter.
+    if node.op == "scatter":
         selected_position(node.inputs[0], node.inputs[2:], use.at, look_up)
         values = [(node.inputs[1], use.at)]
     else:
@@ -81,4 +88,4 @@ def operand_uses(node: Node, use: Use, advisor: BoundaryAdvisor) -> Iterator[tup
         inner = inner._replace(loop_axes=frozenset({*use.axes, *reduced_axes(node, use.at)}))
     for is_index, operands in ((False, values), (True, indices)):
         for operand, at in operands:
-            yield operand, inner._replace(at=at, hints=advisor.hints(node, use, operand, is_index))
+            yield operand, inner._replace(at=at, hints=policy.hints(node, use, operand, is_index))

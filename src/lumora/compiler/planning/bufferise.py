@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from lumora.compiler.executable import arguments
 from lumora.compiler.fusion.dataflow import Dataflow
 from lumora.compiler.fusion.regions import Layouts, build_copy
-from lumora.compiler.fusion.scans import Block, LoweredScan
+from lumora.compiler.fusion.scans import BasicBlock, LoweredScan
 from lumora.compiler.planning.ordering import nbytes_of
 from lumora.compiler.planning.steps import KernelCall, LoopCall, Step, Storage, kernel_calls
 from lumora.graph.node import Graph, Node
 
 
 def bufferise(
-    graph: Graph, main: Block, dataflows: Mapping[Block, Dataflow], layouts: Layouts
+    graph: Graph, main: BasicBlock, dataflows: Mapping[BasicBlock, Dataflow], layouts: Layouts
 ) -> list[Step]:
     """Slot 0 is the arena. The graph's outputs follow, and then its `arguments`."""
     outputs = [Storage(nbytes_of(node), slot) for slot, node in enumerate(graph.outputs, 1)]
@@ -32,11 +32,13 @@ def bufferise(
 
 @dataclass
 class _Bufferiser:
-    dataflows: Mapping[Block, Dataflow]
+    dataflows: Mapping[BasicBlock, Dataflow]
     layouts: Layouts
     storage: dict[Node, Storage]  # Where each value of one block is.
 
-    def block(self, block: Block, outputs: list[Storage], updated: list[Storage]) -> list[Step]:
+    def block(
+        self, block: BasicBlock, outputs: list[Storage], updated: list[Storage]
+    ) -> list[Step]:
         """Steps that leave the block's results in `outputs` and `updated`, which it also reads."""
         groups, predecessors = self.dataflows[block]
         last_reader = {x: node for node, operands in predecessors.items() for x in operands}

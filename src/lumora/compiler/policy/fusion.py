@@ -1,4 +1,4 @@
-"""The fusion heuristics: whether a node is better materialised, or recomputed by each reader.
+"""The fusion policy: whether a node is better materialised, or recomputed by each reader.
 
 Everything is fused unless that would repeat expensive work. `fusion/boundaries.py` asks, and only
 where both answers are legal. The numbers are in `compiler/tuning.py`.
@@ -29,8 +29,8 @@ class Hint(Enum):
     DOT_OPERAND = auto()  # It multiplies integers by a weight, as a dot instruction can.
 
 
-class FusionHeuristics:
-    """With `save_memory`, close calls that need no reduction are rematerialised."""
+class DefaultFusionPolicy:
+    """With `save_memory`, tunable decisions that need no reduction are rematerialised."""
 
     def __init__(self, nodes: list[Node], tuning: GraphTuning, save_memory: bool) -> None:
         self.estimates, self.tuning, self.save_memory = estimate(nodes, tuning), tuning, save_memory
@@ -38,7 +38,7 @@ class FusionHeuristics:
     def preference(self, node: Node, uses: Sequence[Use]) -> Preference:
         value = self.estimates[node]
         preferred = self._for_layout(node, value, uses) or self._for_work(node, value, uses)
-        if self.save_memory and preferred.is_close_call and not value.reduction_length:
+        if self.save_memory and preferred.is_tunable and not value.reduction_length:
             return preferred._replace(materialise=False)
         return preferred
 
@@ -53,7 +53,7 @@ class FusionHeuristics:
         # Overlapping windows would each compute and pad their elements again.
         is_windowed = value.source_size and any(volume(x.axes) >= 2 * value.size for x in uses)
         if is_windowed and (node.op == "pad" or (node.op not in VIEWS and value.operations > 1)):
-            return Preference(True, self._is_searchable(value))
+            return Preference(materialise=True, is_tunable=self._is_searchable(value))
         # Views and widening are free, but a product with several transposed readers may be
         # written transposed.
         transposes = node.op == "permute" and node.attr[-1] != len(node.attr) - 1
@@ -64,56 +64,61 @@ class FusionHeuristics:
         return None
 
     def _for_work(self, node: Node, value: Estimate, uses: Sequence[Use]) -> Preference:
+        """The cases that are decided by how much work fusing would repeat."""
         tuning = self.tuning
         is_cheap = value.operations <= tuning.cheap_operations
         if is_cheap and not value.source_size:
-            return FUSE
+            return FUSE  # A causal mask, which is made from positions alone.
         if value.is_small_reduction and all(map(self._every_tile_repeats, uses)):
-            return FUSE
+            return FUSE  # On a GPU, the norm of one token before a product.
         if value.reduction_length and not all(self._fits_tile(value, use) for use in uses):
-            return MATERIALISE
+            return MATERIALISE  # A linear layer that feeds another: each tile would repeat it.
 
-        # An outer product, such as attention's scores, is cheaper to compute again than to keep.
+        # A value expands if it is much larger than its operands, as attention's scores are.
         is_worth_caching = not is_cheap and len(uses) > 1 and value.size <= tuning.cached_elements
         expands = value.size >= tuning.expansion_ratio * value.source_size and not is_worth_caching
-        # Within one kernel a row's statistic is computed once, however often the row is read.
-        is_normalised = value.size >= tuning.large_ratio * value.feeding_reduction_size
-        shares_statistic = is_normalised and len({use.root for use in uses}) == 1
-        if value.reduction_length and not (shares_statistic and is_cheap and not expands):
-            return self._for_reduction(value, uses, expands)
-        return self._for_pointwise(node, value, uses, expands)
+        # A row times its own statistic, as in a norm, is as cheap as pointwise work in one kernel:
+        # the statistic is computed once, however often the row is read.
+        is_row = value.size >= tuning.large_ratio * value.feeding_reduction_size
+        is_normalised_row = is_row and is_cheap and not expands and len({x.root for x in uses}) == 1
+        if not value.reduction_length or is_normalised_row:
+            return self._for_pointwise(node, value, uses, expands)
+        return self._for_reduction(value, uses, expands)
 
     def _for_pointwise(
         self, node: Node, value: Estimate, uses: Sequence[Use], expands: bool
     ) -> Preference:
         tuning, is_searchable = self.tuning, self._is_searchable(value)
         is_cheap = value.operations <= tuning.cheap_operations
-        if expands:
-            return Preference(not is_cheap and len(uses) > tuning.max_uses_when_expanding)
-        # Many tiles of a product would each compute this operand. Weights stay narrow, though.
+        if expands:  # Attention's probabilities, which the backward pass recomputes.
+            return FUSE if is_cheap or len(uses) <= tuning.max_uses_when_expanding else MATERIALISE
+        # An activation before a product, which many tiles would each compute. Weights stay narrow.
         is_operand = any(map(self._is_product_operand, uses))
         if is_operand and value.operations > 1 and not value.is_from_weights:
-            return Preference(True, is_searchable)
+            return Preference(materialise=True, is_tunable=is_searchable)
         # The two halves of a hash need each other, so materialising one round would take them all.
         free_uses = 2 if node.dtype.kind == "u" else 1
         if len(uses) <= (tuning.max_uses if is_cheap else free_uses):
             repeats_work = len(uses) > 1 and value.operations >= tuning.transcendental_operations
-            return Preference(False, is_searchable and repeats_work)
-        return Preference(True, is_searchable and len(uses) <= tuning.max_uses)
+            return Preference(materialise=False, is_tunable=is_searchable and repeats_work)
+        is_tunable = is_searchable and len(uses) <= tuning.max_uses
+        return Preference(materialise=True, is_tunable=is_tunable)
 
     def _for_reduction(self, value: Estimate, uses: Sequence[Use], expands: bool) -> Preference:
         tuning, reads = self.tuning, [volume(use.axes) for use in uses]
-        # Two readers repeat little if each takes a half, or if one takes only a few elements.
+        # One reader repeats nothing. Nor do two that take a half each, as a GLU's do, and a second
+        # that takes only a few elements repeats little.
         take_halves = sum(reads) <= value.size <= 2 * min(reads, default=0)
         one_takes_few = sum(reads) <= (1 + tuning.repeated_share) * max(reads, default=0)
         if len(uses) <= 2 and (take_halves or one_takes_few):
             return FUSE
         if len(uses) > tuning.max_uses or any(use.is_compared for use in uses):
             return MATERIALISE
+        # Attention's scores at a long length are recomputed by each reader. Other products are not.
         is_large = value.size >= tuning.cached_elements
         is_middling = value.source_size <= value.size <= tuning.uncacheable_elements
-        is_close_call = (is_middling and self._is_searchable(value)) or (is_large and not expands)
-        return Preference(not (expands and is_large), is_close_call)
+        is_tunable = (is_middling and self._is_searchable(value)) or (is_large and not expands)
+        return Preference(materialise=not (expands and is_large), is_tunable=is_tunable)
 
     def _is_searchable(self, value: Estimate) -> bool:
         return value.size >= self.tuning.searchable_elements

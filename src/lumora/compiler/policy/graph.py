@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lumora.compiler.fusion.regions import FusionGroup, Layouts
-from lumora.compiler.fusion.uses import BoundaryAdvisor
+from lumora.compiler.fusion.uses import FusionPolicy
 from lumora.compiler.ir.expr import Axes, Region, volume
-from lumora.compiler.policy.fusion import FusionHeuristics
+from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.compiler.policy.weight_layout import choose_panels
 from lumora.compiler.target import Target
 from lumora.compiler.tuning import GraphTuning
@@ -22,9 +22,9 @@ class GraphPolicy:
     target: Target
     tuning: GraphTuning
 
-    def boundary_advisor(self, nodes: list[Node], save_memory: bool) -> BoundaryAdvisor:
+    def fusion_policy(self, nodes: list[Node], save_memory: bool) -> FusionPolicy:
         """Says which of `nodes` are better materialised than fused into their readers."""
-        return FusionHeuristics(nodes, self.tuning, save_memory)
+        return DefaultFusionPolicy(nodes, self.tuning, save_memory)
 
     def merges_siblings(self, merged_work: int, separate_work: int) -> bool:
         return merged_work < self.tuning.merged_work_share * separate_work

@@ -15,11 +15,13 @@ from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.fusion_search import FusionCandidate, FusionSpace, search_fusions
-from lumora.compiler.search.greedy import prefer_guess
+from lumora.compiler.search.greedy import prefer_transferred
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.records.store import Winner, program_key
 
 MIN_REGION_SECONDS = 0.25  # Less would not build and time even one candidate.
+MIN_CALL_SECONDS = 1e-3  # A shorter call would hardly ever repay a search that nobody asked for.
+MAX_DEFAULT_BUDGET, LONG_CALL_SECONDS = 30, 0.14  # A user waits no longer, however long the call.
 SHARE_FOR_FUSION = 0.4  # Regions go first, so that other fusions are held to tuned kernels.
 
 
@@ -31,8 +33,10 @@ class TuningResult(NamedTuple):
 
 
 def default_budget(call_seconds: float) -> float:
-    """Nothing for a call under 1 ms. Then it grows as a square root: 8 s at 10 ms, at most 30."""
-    return 0.0 if call_seconds < 1e-3 else round(min(80 * sqrt(call_seconds), 30))
+    """It grows as a square root of the call's time, since the cost model does much of the work."""
+    if call_seconds < MIN_CALL_SECONDS:
+        return 0.0
+    return round(MAX_DEFAULT_BUDGET * min(sqrt(call_seconds / LONG_CALL_SECONDS), 1))
 
 
 def autotune(
@@ -45,7 +49,7 @@ def autotune(
         if known := records.winner(key):
             best = space(known.schedule)
         else:
-            best = prefer_guess(space({}), map(space, records.guesses(key)), context.model)
+            best = prefer_transferred(space({}), map(space, records.guesses(key)), context.model)
 
         # Someone who has tuned this program explicitly has already chosen how long that takes.
         was_tuned = is_extra or records.winner(f"{key} tuned")

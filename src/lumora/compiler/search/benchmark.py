@@ -128,9 +128,11 @@ class Benchmark:
         runs = [run for run in trial.plan.steps if isinstance(run, KernelRun)]
         steps: list[KernelRun] = []
         for i in range(repeats):
+            # Slot 0, the arena, stays where it is.
             shifts = [0, *(i % len(rows) * rows.shape[1] for rows in self._copies)]
             for run in runs:
                 operands = [(slot, offset + shifts[slot]) for slot, offset in run.operands]
+                # Each repeat waits for the one before, so that they do not overlap.
                 waits = run.waits or ([Wait(back=1)] if steps else [])
                 steps.append(run._replace(operands=operands, waits=waits))
         return self._load(trial, trial.plan._replace(steps=steps))

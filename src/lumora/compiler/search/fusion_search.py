@@ -1,4 +1,4 @@
-"""The outer search: which of the policy's close calls about fusion to overrule.
+"""The outer search: which of the policy's tunable fusion decisions to flip.
 
 A way to fuse the graph costs what its regions cost, each at the best that its own tuner has found.
 """
@@ -47,7 +47,7 @@ class FusionCandidate(Candidate):
 
 
 class FusionSpace:
-    """Its decisions are the names of close calls, and True overrules one."""
+    """Its decisions are the names of tunable decisions, and True flips one."""
 
     def __init__(self, context: SearchContext, memory_limit: float) -> None:
         self.context, self.memory_limit = context, memory_limit
@@ -55,16 +55,16 @@ class FusionSpace:
         self._known: dict[frozenset[str], FusionCandidate] = {}
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
-        overruled = frozenset(name for name in schedule if schedule[name])
-        if overruled not in self._known:
-            self._known[overruled] = self._new_candidate(overruled)
-        return self._known[overruled]
+        flipped = frozenset(name for name in schedule if schedule[name])
+        if flipped not in self._known:
+            self._known[flipped] = self._new_candidate(flipped)
+        return self._known[flipped]
 
-    def _new_candidate(self, overruled: frozenset[str]) -> FusionCandidate:
+    def _new_candidate(self, flipped: frozenset[str]) -> FusionCandidate:
         pipeline = self.context.pipeline
-        fusion = fit_in_memory(pipeline, FusionChoices(overruled), self.memory_limit)
-        fused, decisions = pipeline.fuse(fusion), Chooser(dict.fromkeys(fusion.overruled, True))
-        for name in fused.close_calls:
+        fusion = fit_in_memory(pipeline, FusionChoices(flipped), self.memory_limit)
+        fused, decisions = pipeline.fuse(fusion), Chooser(dict.fromkeys(fusion.flipped, True))
+        for name in fused.tunable:
             decisions(name, [False, True])
         for key in fused.regions.keys() - self._tuners.keys():
             self._tuners[key] = RegionTuner(fused.regions[key], self.context)
@@ -74,7 +74,9 @@ class FusionSpace:
         negligible, cheaper = NEGLIGIBLE_SHARE * sum(costs.values()), 0.0
         for tuner in sorted(costs, key=costs.__getitem__):
             cheaper += costs[tuner]
-            tuner.guess(is_negligible=cheaper <= negligible or costs[tuner] <= NEGLIGIBLE_SECONDS)
+            tuner.choose_start(
+                is_negligible=cheaper <= negligible or costs[tuner] <= NEGLIGIBLE_SECONDS
+            )
             self.context.progress.tick()
         features = Counter[str](waves=1)
         for tuner, times in runs.items():
@@ -90,8 +92,8 @@ def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> Fu
         return place_in_arena(find_lifetimes(steps, pipeline.policy.delays_reuse)).nbytes
 
     while limit < inf and (needed := arena_bytes(fusion)) > limit:
-        names = sorted(set(pipeline.fuse(fusion).close_calls))
-        neighbours = [fusion._replace(overruled=fusion.overruled ^ {name}) for name in names]
+        names = sorted(set(pipeline.fuse(fusion).tunable))
+        neighbours = [fusion._replace(flipped=fusion.flipped ^ {name}) for name in names]
         fusion = min(
             fusion._replace(save_memory=not fusion.save_memory),
             *neighbours,

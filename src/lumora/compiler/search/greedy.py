@@ -1,4 +1,4 @@
-"""The first guess for a region, before anything is timed: a greedy descent on the cost model."""
+"""The first choice for a region, before anything is timed: a greedy descent on the cost model."""
 
 from collections.abc import Collection, Iterable
 from math import log
@@ -10,7 +10,7 @@ MIN_WORK_SECONDS = 2e-6  # With less work than this, starting the kernel is most
 NEARBY_TILE_SIZES = 7  # Looking at no more than these keeps compiling quick.
 MIN_GAIN = 0.995  # A smaller predicted gain is no reason to leave a default.
 OTHER_STARTS, START_MARGIN = 2, 1.2  # Each start costs a descent, so only promising ones get one.
-TRUST_IN_GUESS = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
+TRUST_IN_TRANSFER = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
 
 def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False) -> C:
@@ -44,7 +44,7 @@ def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False
     return improve(min((improve(start, pivots) for start in starts), key=cost), ())
 
 
-def prefer_guess(own: C, guesses: Iterable[C], model: CostModel) -> C:
+def prefer_transferred(own: C, winners: Iterable[C], model: CostModel) -> C:
     """The first of other machines' winners that the model does not think much worse than `own`."""
-    limit = TRUST_IN_GUESS * model.predict(own.features)
-    return next((guess for guess in guesses if model.predict(guess.features) <= limit), own)
+    limit = TRUST_IN_TRANSFER * model.predict(own.features)
+    return next((x for x in winners if model.predict(x.features) <= limit), own)

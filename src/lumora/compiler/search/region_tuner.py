@@ -18,7 +18,7 @@ from lumora.compiler.planning.steps import KernelCall, Storage
 from lumora.compiler.search.benchmark import Accuracy, Trial
 from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
 from lumora.compiler.search.context import SearchContext
-from lumora.compiler.search.greedy import descend, prefer_guess
+from lumora.compiler.search.greedy import descend, prefer_transferred
 from lumora.compiler.search.sandbox import MeasurementError
 from lumora.compiler.search.tree_search import TreeSearch
 from lumora.errors import LumoraError
@@ -51,7 +51,7 @@ class RegionTuner:
         self.failure = ""  # Why nothing could be measured.
         self.trials: dict[KernelCandidate, Trial | None] = {}  # None if it does not build.
         self.best = self._from_record(self.winner.schedule if self.winner else {})
-        self._first_guesses = [self.best] if self.winner else []
+        self._starts = [self.best] if self.winner else []
 
     @property
     def seconds(self) -> float:
@@ -70,18 +70,18 @@ class RegionTuner:
         full = self.space(schedule)
         return self.space({name: x for name, x in full.taken.items() if x != full.options[name][0]})
 
-    def guess(self, is_negligible: bool) -> None:
+    def choose_start(self, is_negligible: bool) -> None:
         """Picks a start without timing: another machine's winner, the model's, or the default."""
-        if self._first_guesses:
+        if self._starts:
             return
         model, records = self.context.model, self.context.records
         own = descend(self.space, model, is_negligible)
         others = [self._from_record(schedule) for schedule in records.guesses(self.key)]
-        guesses = {x.key: x for x in [prefer_guess(own, others, model), own, *others]}
+        starts = {x.key: x for x in [prefer_transferred(own, others, model), own, *others]}
         failed = {key for key, seconds in records.tried(self.key).items() if seconds is None}
-        usable = [guess for guess in guesses.values() if guess.key not in failed]
-        self._first_guesses = usable or [self.space(AS_WRITTEN)]
-        self.best = self._first_guesses[0]
+        usable = [start for start in starts.values() if start.key not in failed]
+        self._starts = usable or [self.space(AS_WRITTEN)]
+        self.best = self._starts[0]
 
     def search(self, seconds: float) -> None:
         """Goes on for about that long. A measurement that has begun is finished."""
@@ -100,9 +100,9 @@ class RegionTuner:
         context = self.context
         if not self.winner:
             self._measure_first_winner()
-        for guess in self._first_guesses:
-            if time.monotonic() < deadline and guess.key not in context.records.tried(self.key):
-                self.challenge(guess)
+        for start in self._starts:
+            if time.monotonic() < deadline and start.key not in context.records.tried(self.key):
+                self.challenge(start)
         tree = TreeSearch(self.space, self.best, self.seconds, context.records.tried(self.key))
         batch_size = min(context.backend.threads, MAX_BATCH)
         while time.monotonic() < deadline:
@@ -118,9 +118,7 @@ class RegionTuner:
 
     def _measure_first_winner(self) -> None:
         """The first candidate that passes the check is the one to beat."""
-        for candidate in {
-            x.key: x for x in [*self._first_guesses, self.space(AS_WRITTEN)]
-        }.values():
+        for candidate in {x.key: x for x in [*self._starts, self.space(AS_WRITTEN)]}.values():
             self.build([candidate])
             accuracy = self.check(candidate)
             samples = accuracy and self.measure([candidate], FIRST_TIMING_SECONDS)
