@@ -1,8 +1,5 @@
 """The default fusion boundaries, for an extension that divides a graph into several programs."""
 
-from lumora.compiler.fusion.boundaries import place_boundaries
-from lumora.compiler.fusion.scans import BasicBlock
-from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.compiler.tuning import GraphTuning
 from lumora.graph.node import Graph, Node, walk
 from lumora.graph.rewriting import inline_calls
@@ -10,6 +7,11 @@ from lumora.graph.rewriting import inline_calls
 
 def stored_nodes(graph: Graph) -> set[Node]:
     """The nodes that a program keeps in memory, unless a search finds better. Others are fused."""
+    # `import lumora` loads this file, and a warm start needs none of these.
+    from lumora.compiler.fusion.boundaries import place_boundaries
+    from lumora.compiler.fusion.scans import BasicBlock
+    from lumora.compiler.policy.fusion import DefaultFusionPolicy
+
     every_node = Graph((), tuple(graph.nodes()))
     inlined = dict(zip(graph.nodes(), inline_calls(every_node).outputs, strict=True))
     results = [inlined[node] for node in graph.results]

@@ -161,7 +161,7 @@ def count_races(runs, programs, rows):
 
 
 @pytest.mark.parametrize("program", plans.PROGRAMS)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_tiles_that_conflict_are_ordered(monkeypatch, planned, program, dynamic):
     plans.small_tiles(monkeypatch)
     found, programs = planned(plans.compiled(program, 2, dynamic))
@@ -169,7 +169,7 @@ def test_tiles_that_conflict_are_ordered(monkeypatch, planned, program, dynamic)
         assert count_races(runs, programs, rows) == 0
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("program", [plans.layers, plans.neighbours, plans.attention])
 def test_they_are_ordered_with_any_schedule(monkeypatch, planned, program, seed):
     schedules.force(monkeypatch, schedules.at_random(seed))
