@@ -10,8 +10,7 @@ import numpy as np
 
 from lumora.backends.cpu import CpuBackend
 from lumora.backends.cpu.encoding import encode
-from lumora.backends.cpu.launcher import on_host
-from lumora.backends.cpu.timeline import read_trace, trace_buffer
+from lumora.backends.cpu.launcher import on_host, read_trace, trace_buffer
 from lumora.backends.cpu.toolchain import HEADERS
 from lumora.storage import code_version, digest
 from lumora.storage.cache import cached_file

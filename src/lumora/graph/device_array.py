@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from string import digits
 from types import SimpleNamespace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -31,13 +31,11 @@ class DeviceLink(Protocol):
 
     def synchronize(self) -> None: ...
 
-
-@runtime_checkable
-class _SharedDeviceLink(Protocol):
-    """A link to a device on which other libraries queue work of their own."""
-
     def wait_for_other_streams(self) -> None:
-        """Order Lumora's later work, frees included, after all that other libraries have queued."""
+        """Order Lumora's later work, frees included, after all that other libraries have queued.
+
+        There is nothing to do on a device that they cannot queue work on.
+        """
 
 
 class _DLTensor(ctypes.Structure):
@@ -143,9 +141,8 @@ class DeviceArray:
         They may be on any stream, not only the one that it named: PyTorch's `record_stream` does
         nothing for memory that PyTorch did not allocate.
         """
-        if isinstance(self.link, _SharedDeviceLink):
-            with suppress(LumoraError):  # After a fork or a fault, nothing is running.
-                self.link.wait_for_other_streams()
+        with suppress(LumoraError):  # After a fork or a fault, nothing is running.
+            self._link().wait_for_other_streams()
 
 
 def to_array(value: Any) -> NDArray[Any]:

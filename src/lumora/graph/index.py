@@ -322,10 +322,8 @@ def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
             quotient = quotient + count(f.index for f in kept.elements()) * (c // scale)
         if quotient * by == x:
             return quotient, 0
-    bounds = min(low(x), 0), max(high(x), 0)
-    return NonlinearAtom("//", x, by, *bounds).index, NonlinearAtom(
-        "%", x, by, 0, by.high - 1
-    ).index
+    floored = NonlinearAtom("//", x, by, min(low(x), 0), max(high(x), 0))
+    return floored.index, NonlinearAtom("%", x, by, 0, by.high - 1).index
 
 
 # What each `NonlinearAtom` does to numbers, and to indices.

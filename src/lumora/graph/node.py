@@ -57,7 +57,7 @@ class Node:
     reduce           (kind, axes)           permute         the new order of the axes
     slice            (starts, steps)        pad             (widths before, the fill's bytes)
     window           (axis, step, dilation) scatter         "set" or "add"
-    scan             a `ScanLoop`               result          which of a scan's results it is
+    scan             a `ScanLoop`           result          which of a scan's results it is
     call             a label, such as `("tanh",)`
     """
 

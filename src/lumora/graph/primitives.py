@@ -111,9 +111,8 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 def permute(x: Node, order: tuple[int, ...]) -> Node:
     identity = tuple(range(len(x.shape)))
-    check(
-        tuple(sorted(order)) == identity, f"permute: {order} does not order the axes of {x.shape}"
-    )
+    is_permutation = tuple(sorted(order)) == identity
+    check(is_permutation, f"permute: {order} does not order the axes of {x.shape}")
     shape = tuple(x.shape[axis] for axis in order)
     return x if order == identity else make("permute", (x,), x.dtype, shape, order)
 

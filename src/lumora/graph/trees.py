@@ -1,7 +1,7 @@
 """Pytrees, as in JAX: arrays nested in tuples, named tuples, dataclasses, lists and dicts."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from lumora.errors import LumoraError
@@ -38,14 +38,12 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _build(structure, iter(leaves))
-
-
-def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """The inverse of `flatten`."""
+    leaves = iter(leaves)  # The calls for the children share this iterator.
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure
-    values = [_build(part, leaves) for part in parts]
+    values = [unflatten(part, leaves) for part in parts]
     if issubclass(kind, tuple | list):
         return getattr(kind, "_make", kind)(values)
     if kind is type(None):

@@ -11,7 +11,7 @@ from support.kernels import normal
 from support.plans import ROWS, WIDTH, A, B
 
 import lumora as lm
-from lumora.backends.cpu import backend, launcher, timeline
+from lumora.backends.cpu import backend, launcher
 from lumora.backends.cpu.toolchain import Toolchain
 
 every_count = pytest.mark.parametrize("threads", [1, 2, 3, 8])
@@ -98,7 +98,7 @@ def test_a_timeline_has_every_phase_and_every_worker(monkeypatch, threads):
 
 
 def test_a_timeline_ends_when_its_buffer_is_full(monkeypatch):
-    monkeypatch.setattr(timeline, "MAX_EVENTS", 6)
+    monkeypatch.setattr(launcher, "MAX_EVENTS", 6)
     function = plans.compiled(plans.nested_scans, 2)
     spans = function.timeline(normal(ROWS, WIDTH))
     assert 3 <= sum(not span.is_waiting for span in spans) <= 6

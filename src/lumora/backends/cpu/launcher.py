@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from lumora.backends.cpu.encoding import encode
-from lumora.backends.cpu.timeline import read_trace, trace_buffer
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import Plan
@@ -19,6 +18,7 @@ from lumora.errors import LumoraError
 from lumora.graph.dtypes import Array
 from lumora.graph.node import AnyArray
 
+MAX_EVENTS = 1 << 18  # In a trace, of all workers: 6 MiB, and more than a viewer can show.
 _NO_MEMORY = 2  # As in `pool.c`.
 
 
@@ -90,3 +90,26 @@ class CpuLauncher:
         if spans is not None and trace is not None:
             spans += read_trace(trace)
         return not error
+
+
+def trace_buffer(workers: int) -> Array:
+    """For each worker, rows of a kernel's number, a start and an end. Unused rows stay zero."""
+    return np.zeros((workers, max(MAX_EVENTS // workers, 1), 3), np.int64)
+
+
+def read_trace(trace: Array) -> Iterator[Span]:
+    """Gaps between events are waits. The timeline ends when the first worker's buffer is full."""
+    kernels, starts, ends = np.moveaxis(trace, -1, 0)
+    if not ends.any():
+        return
+    origin = int(starts[ends > 0].min())
+    close = int(min(filter(None, ends[:, -1]), default=ends.max()))
+    for worker, rows in enumerate(trace):
+        now = 0
+        for kernel, start, end in rows[(ends[worker] > 0) & (starts[worker] <= close)].tolist():
+            if start - origin > now:
+                yield Span(worker, kernel, now, start - origin, is_waiting=True)
+            now = min(end, close) - origin
+            yield Span(worker, kernel, start - origin, now, is_waiting=False)
+        if close - origin > now:
+            yield Span(worker, int(kernels[ends == close][0]), now, close - origin, is_waiting=True)

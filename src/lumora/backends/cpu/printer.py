@@ -3,11 +3,12 @@
 The types, macros and functions that it uses are in `scalar.h`, `lanes.h` and `dots.h`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lumora.compiler.ir.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
+from lumora.backends.printing import print_block, print_index, shift_or_mask
+from lumora.compiler.ir.loops import Check, Compute, For, Kernel, Place, Reg, Statement, Write
 from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -168,9 +169,7 @@ class _CPrinter:
         return self.names.setdefault(var, var.name)
 
     def index(self, x: Index) -> str:
-        terms, constant = ix.parts(x)
-        texts = [self.atom(atom) + (f" * {c}" if c != 1 else "") for atom, c in terms]
-        return " + ".join([*texts, str(constant)] if constant else texts) or "0"
+        return print_index(x, self.atom)
 
     def atom(self, atom: Atom) -> str:
         if not isinstance(atom, NonlinearAtom):
@@ -178,9 +177,8 @@ class _CPrinter:
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.op in ("*", "min"):
             return f"({left} * {right})" if atom.op == "*" else f"least({left}, {right})"
-        if isinstance(atom.right, int) and atom.right.bit_count() == 1:
-            how = f">> {atom.right.bit_length() - 1}" if atom.op == "//" else f"& {atom.right - 1}"
-            return f"(({left}) {how})"
+        if bitwise := shift_or_mask(atom):
+            return f"(({left}) {bitwise})"
         kind = "signed" if ix.low(atom.left) < 0 else "unsigned"
         return f"(i64){'div' if atom.op == '//' else 'mod'}_{kind}({left}, {right})"
 
@@ -246,7 +244,7 @@ class _CPrinter:
                 return f"ACCUMULATE({s.result.lanes}, {', '.join(arg.name for arg in s.args)});"
             if s.op == "dot":
                 return f"{s.attr}({', '.join(arg.name for arg in s.args)});"
-            declared = "" if s.again else f"{_type(s.result)} "
+            declared = "" if s.overwrites else f"{_type(s.result)} "
             return f"{declared}{s.result.name} = {self.value(s)};"
         if isinstance(s, Check):
             name, is_signed = self.declare(s.var), int(s.value.dtype.kind == "i")
@@ -260,21 +258,9 @@ class _CPrinter:
         store = f"STORE({self.address(s.place)}, {value});"
         return f"if ({valid}) {store}" if valid else store
 
-    def block(self, body: Sequence[Statement], indent: str) -> Iterator[str]:
-        for s in body:
-            if isinstance(s, For) and s.turns == 1:
-                yield from self.block(s.body, indent)
-            elif isinstance(s, For | If):
-                yield f"{indent}{self.header(s)} {{"
-                yield from [*self.block(s.body, indent + "  "), indent + "}"]
-            else:
-                yield indent + self.statement(s)
-
-    def header(self, s: For | If) -> str:
-        if isinstance(s, If):
-            return f"if ({s.condition.name})"
-        var = self.declare(s.var)
-        return f"for (i64 {var} = 0; {var} < {self.index(s.turns)}; {var}++)"
+    def for_header(self, loop: For) -> str:
+        var = self.declare(loop.var)
+        return f"for (i64 {var} = 0; {var} < {self.index(loop.turns)}; {var}++)"
 
 
 def print_kernel(kernel: Kernel) -> str:
@@ -285,7 +271,7 @@ def print_kernel(kernel: Kernel) -> str:
     for var, count in reversed(kernel.grid):
         name, n = printer.declare(var), printer.index(count)
         coordinates.append(f"  const i64 {name} = (u64)tile % ({n}); tile = (u64)tile / ({n});")
-    body = list(printer.block(kernel.body, "  "))
+    body = list(print_block(kernel.body, printer.statement, printer.for_header))
     # Pointers are not `restrict`: GCC would hoist loads across a register tile's loop, and spill.
     places = {buffer: f"buffers[{i}]" for i, buffer in enumerate(kernel.buffers)}
     places |= {buffer: f"(void *)(scratch + {at})" for buffer, at in kernel.locals.items()}

@@ -10,16 +10,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES, Gpu, Mma
+from lumora.backends.gpu.backend import GpuDevice
+from lumora.backends.gpu.hardware import RESERVED_BYTES, THREADS, VECTOR_BYTES, Gpu, Mma
 from lumora.errors import LumoraError
-from lumora.graph.device_array import DeviceArray, DeviceLink
-from lumora.graph.dtypes import HALVES, Array, DType
+from lumora.graph.device_array import DeviceArray
+from lumora.graph.dtypes import HALVES, Array
 from lumora.graph.node import AnyArray
 from lumora.storage import digest
 from lumora.storage.cache import cached_file
 
 SOURCES = Path(__file__).parent
 HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
+DEFAULT_STREAM = 0
 HOPPER = 90  # The only compute capability with warpgroup MMA instructions.
 WARP_MMA = Mma("warp_mma", HALVES, warps=1, max_columns=256)
 GROUP_MMA = Mma("group_mma", HALVES, warps=4, max_columns=256)
@@ -65,6 +67,11 @@ class KernelFunction(NamedTuple):
     blocks: int  # No more than can be resident at once.
     shared_bytes: int
 
+    @property
+    def configuration(self) -> tuple[Any, ...]:
+        """The arguments with which each of a vendor's launch functions begins."""
+        return self.handle, self.blocks, 1, 1, THREADS, 1, 1, self.shared_bytes, DEFAULT_STREAM
+
 
 class GraphNode(NamedTuple):
     """One kernel launch in a CUDA graph."""
@@ -74,15 +81,12 @@ class GraphNode(NamedTuple):
     dependencies: Sequence[int]  # Earlier nodes.
 
 
-class CudaDevice(DeviceLink, Protocol):
+class CudaDevice(GpuDevice, Protocol):
     """Work happens in the order in which it is asked for, as on one stream.
 
     `parameters` are the fields of `struct Launch` in `launch.h`.
     """
 
-    description: str
-    fingerprint: str
-    gpu: Gpu
     dlpack_device: tuple[int, int]
 
     def build(self, source: str) -> Path: ...
@@ -94,15 +98,11 @@ class CudaDevice(DeviceLink, Protocol):
 
     def function(self, module: Any, name: str, shared_bytes: int) -> KernelFunction: ...
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
-
     def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
         """A cooperative launch: all blocks are resident together."""
 
     def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
         """A function that launches these nodes."""
-
-    def seconds(self, launches: Callable[[], object]) -> float: ...
 
     def upload_async(self, address: int, array: Array) -> None:
         """Uploads a few words, if possible without waiting. `array` may change afterwards."""
@@ -113,14 +113,12 @@ class CudaDevice(DeviceLink, Protocol):
         self.synchronize()
 
     def hold(self, array: AnyArray) -> DeviceArray:
-        """`array` on this device, dense and aligned. Any copy goes through the host."""
+        """Another library's array is used in place, if it is dense and aligned."""
         if isinstance(array, DeviceArray):
             if array.link is None:  # It belongs to another library.
                 if array.device != self.dlpack_device:
                     raise LumoraError(f"an argument is on GPU {array.device[1]}: move it to GPU 0")
                 array = replace(array, link=self)
-            if array.link is self and array.strides is None and array.address % VECTOR_BYTES == 0:
-                return array
-        copy = self.empty(array.shape, array.dtype)
-        copy[...] = np.asarray(array)
-        return copy
+            if array.strides is not None or array.address % VECTOR_BYTES:
+                array = np.asarray(array)
+        return super().hold(array)

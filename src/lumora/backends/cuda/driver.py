@@ -8,15 +8,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lumora.backends.cuda import nvrtc
-from lumora.backends.cuda.device import DeviceHandle, GraphNode, KernelFunction, gpu_of
+from lumora.backends.cuda import device, nvrtc
+from lumora.backends.cuda.device import DEFAULT_STREAM, DeviceHandle, GraphNode, KernelFunction
 from lumora.backends.cuda.tuning import POOL_RELEASE_BYTES
-from lumora.backends.cuda.vendor import (
-    DEFAULT_STREAM,
-    KernelArguments,
-    VendorDevice,
-    launch_configuration,
-)
+from lumora.backends.cuda.vendor import KernelArguments, VendorDevice
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
 from lumora.backends.gpu.hardware import THREADS
 from lumora.errors import LumoraError
@@ -53,7 +48,7 @@ class NvidiaDevice(VendorDevice):
 
         multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.gpu = gpu_of(self.capability, multiprocessors, shared_bytes)
+        self.gpu = device.gpu_of(self.capability, multiprocessors, shared_bytes)
         self.description = f"{name}, sm_{self.capability}, {multiprocessors} multiprocessors"
         self.fingerprint = f"{self.description} {nvrtc.version()}"
 
@@ -117,7 +112,7 @@ class NvidiaDevice(VendorDevice):
 
     def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
         arguments = KernelArguments(parameters)
-        self.call("cuLaunchCooperativeKernel", *launch_configuration(function), arguments.address)
+        self.call("cuLaunchCooperativeKernel", *function.configuration, arguments.address)
 
     def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
         graph, added = self.call("cuGraphCreate", 0), list[Any]()

@@ -9,7 +9,6 @@ import os
 import random
 import shlex
 import threading
-import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
@@ -91,11 +90,6 @@ class EmulatedDevice(CudaDevice):
                 self.launch(node.function, parameters, node.start)
 
         return launch_in_random_order
-
-    def seconds(self, launches: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        launches()
-        return time.perf_counter() - start
 
 
 _emulated_device = cache(EmulatedDevice)

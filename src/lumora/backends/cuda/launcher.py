@@ -19,6 +19,7 @@ from lumora.backends.cuda.encoding import ERROR, FIRST_SIZE, LAUNCHES, PlanEncod
 from lumora.backends.cuda.printer import print_module
 from lumora.backends.cuda.tuning import LaunchMode
 from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
+from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import ARENA, KernelRun, Plan
 from lumora.graph import dtypes
@@ -58,7 +59,7 @@ class CudaLauncher:
         self._checks_indices, *self.shared_bytes = facts.tolist()
         largest = max(self.shared_bytes, default=RESERVED_BYTES)
         self.megakernel = device.function(module, "lumora_megakernel", largest)
-        max_blocks = tuning.MAX_RESIDENT_BLOCKS * device.gpu.multiprocessors
+        max_blocks = BLOCKS_PER_MULTIPROCESSOR * device.gpu.multiprocessors
         self.scratch_bytes = scratch_bytes
         self.scratch = device.empty((max_blocks * scratch_bytes,), dtypes.uint8)
 

@@ -1,13 +1,11 @@
 """Prints a kernel's loop IR as the CUDA C++ of one thread, using the helpers in `kernel.h`."""
 
 from collections.abc import Sequence
-from math import gcd
 
 import numpy as np
 
 from lumora.backends.cuda.tuning import STREAMED_WEIGHT_BYTES
-from lumora.backends.gpu.hardware import VECTOR_BYTES
-from lumora.backends.gpu.layouts import THREAD, alignment, index_type
+from lumora.backends.gpu.layouts import THREAD, access_alignment, index_type
 from lumora.backends.printing import print_block, print_index, shift_or_mask
 from lumora.compiler.ir.expr import Buffer
 from lumora.compiler.ir.loops import Check, Compute, For, Intrinsic, Kernel, Place, Reg, Write
@@ -119,9 +117,7 @@ class _CudaPrinter:
 
     def access(self, place: Place, lanes: int) -> str:
         """The template arguments of a load or a store: its alignment and its memory space."""
-        size = place.buffer.dtype.itemsize
-        aligned = gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
-        return f"{aligned}, {_memory_space(place.buffer)}"
+        return f"{access_alignment(place, lanes)}, {_memory_space(place.buffer)}"
 
     def load(self, place: Place, result: Reg) -> str:
         address, lanes = self.address(place), result.lanes

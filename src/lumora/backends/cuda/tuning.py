@@ -26,8 +26,6 @@ TIMING_ROUNDS = 7
 MAX_PREFETCHES = 16
 # Small host arguments, such as token ids, are sent along with the call's sizes in one copy.
 INLINE_ARGUMENT_WORDS = 256
-# The cost model and the scratch memory assume at most this many blocks on a multiprocessor.
-MAX_RESIDENT_BLOCKS = 2
 # By default the driver's pool releases its memory at every wait, and each call would map it anew.
 POOL_RELEASE_BYTES = 1 << 30
 # A weight this large would not stay in L1 anyway, so it is loaded without being cached there.

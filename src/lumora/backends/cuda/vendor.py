@@ -5,13 +5,10 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Protocol
 
-from lumora.backends.cuda.device import CudaDevice, DeviceHandle, KernelFunction
-from lumora.backends.cuda.tuning import MAX_RESIDENT_BLOCKS
-from lumora.backends.gpu.hardware import THREADS
+from lumora.backends.cuda.device import DEFAULT_STREAM, CudaDevice, DeviceHandle, KernelFunction
+from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.graph.device_array import DeviceArray
 from lumora.graph.dtypes import Array, DType
-
-DEFAULT_STREAM = 0
 
 
 class VendorDevice(CudaDevice, Protocol):
@@ -34,7 +31,7 @@ class VendorDevice(CudaDevice, Protocol):
 
     def function(self, module: DeviceHandle, name: str, shared_bytes: int) -> KernelFunction:
         handle = self.call(f"{self.prefix}ModuleGetFunction", module.value, name.encode())
-        resident = min(self.resident_blocks(handle, shared_bytes), MAX_RESIDENT_BLOCKS)
+        resident = min(self.resident_blocks(handle, shared_bytes), BLOCKS_PER_MULTIPROCESSOR)
         return KernelFunction(handle, module, resident * self.gpu.multiprocessors, shared_bytes)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
@@ -72,9 +69,3 @@ class KernelArguments:
         first = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * 2)(first, first + 8 * len(parameters))
         self.address = ctypes.addressof(self._pointers)  # What both APIs call `kernelParams`.
-
-
-def launch_configuration(function: KernelFunction) -> tuple[Any, ...]:
-    """The arguments with which every launch function begins."""
-    grid, block = (function.blocks, 1, 1), (THREADS, 1, 1)
-    return function.handle, *grid, *block, function.shared_bytes, DEFAULT_STREAM

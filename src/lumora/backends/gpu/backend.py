@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from lumora.backends.gpu import tuning
 from lumora.backends.gpu.features import PRIOR, features
@@ -14,7 +17,7 @@ from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.expr import Panel, Region
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.target import Target
-from lumora.graph.device_array import DeviceArray
+from lumora.graph.device_array import DeviceArray, DeviceLink
 from lumora.graph.dtypes import DType, raw_bytes
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
@@ -26,7 +29,7 @@ _MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
 _uploaded: WeakValueDictionary[Any, DeviceArray] = WeakValueDictionary()
 
 
-class GpuDevice(Protocol):
+class GpuDevice(DeviceLink, Protocol):
     """A GPU, or its emulator, as a vendor's API presents it."""
 
     description: str
@@ -35,11 +38,25 @@ class GpuDevice(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
 
-    def seconds(self, launches: Callable[[], object]) -> float: ...
+    def hold(self, array: AnyArray) -> DeviceArray:
+        """`array` on this device. Any copy goes through the host."""
+        if isinstance(array, DeviceArray) and array.link is self:
+            return array
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = np.asarray(array)
+        return copy
+
+    def seconds(self, launches: Callable[[], object]) -> float:
+        """By the host's clock, for a device that has no timers."""
+        self.synchronize()
+        start = time.perf_counter()
+        launches()
+        self.synchronize()
+        return time.perf_counter() - start
 
 
 class GpuBackend:
-    """A back end adds `print`, `build`, `load`, `hold` and `limits`. `folders` have its source.
+    """A back end adds `print`, `build`, `load` and `limits`. `folders` have its source.
 
     Tiling and lowering are imported on first use: a warm start needs neither.
     """
@@ -47,12 +64,12 @@ class GpuBackend:
     prior: Mapping[str, float] = PRIOR
     tuning = tuning.GRAPH
 
-    def __init__(self, hardware: GpuDevice, threads: int | None, *folders: str) -> None:
+    def __init__(self, device: GpuDevice, threads: int | None, *folders: str) -> None:
         self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)
-        self._hardware, self.gpu, self.description = hardware, hardware.gpu, hardware.description
+        self.device, self.gpu, self.description = device, device.gpu, device.description
         workers = tuning.BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
         self.target = Target(VECTOR_BYTES, _REGISTERS, workers, has_panels=False)
-        self.fingerprint = digest(hardware.fingerprint, code_version("backends/gpu", *folders))
+        self.fingerprint = digest(device.fingerprint, code_version("backends/gpu", *folders))
 
     def tile(self, region: Region, choose: Chooser) -> GpuProgram:
         from lumora.backends.gpu import placement, policy, thread_mapping, tiler
@@ -74,10 +91,10 @@ class GpuBackend:
         return lower(program)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        return self._hardware.empty(shape, dtype)
+        return self.device.empty(shape, dtype)
 
     def hold(self, array: AnyArray) -> DeviceArray:
-        raise NotImplementedError
+        return self.device.hold(array)
 
     def weights(self, panels: Mapping[Node, Panel | None]) -> dict[Node, DeviceArray]:
         """Uploads each weight. Programs that have the same values share one copy."""
@@ -85,10 +102,10 @@ class GpuBackend:
         for node in panels:
             array = node.attr.array
             content = file_origin(array) or hashlib.sha1(raw_bytes(array)).digest()
-            key = self._hardware, content, array.shape, array.dtype
+            key = self.device, content, array.shape, array.dtype
             found = _uploaded.get(key)
             uploaded[node] = _uploaded[key] = self.hold(array) if found is None else found
         return uploaded
 
     def seconds(self, launches: Callable[[], object]) -> float:
-        return self._hardware.seconds(launches)
+        return self.device.seconds(launches)

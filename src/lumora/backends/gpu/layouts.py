@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS
+from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS, VECTOR_BYTES
 from lumora.compiler.ir.expr import Axis
+from lumora.compiler.ir.loops import Place
 from lumora.compiler.ir.tiles import Stage
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
@@ -124,6 +125,12 @@ def alignment(x: Index) -> int:
     """A number that divides every value of `x`; 0 if that is always 0."""
     terms, constant = ix.parts(x)
     return gcd(constant, *(c * _atom_alignment(atom) for atom, c in terms))
+
+
+def access_alignment(place: Place, lanes: int) -> int:
+    """The widest unit, in bytes, in which these lanes can be accessed."""
+    size = place.buffer.dtype.itemsize
+    return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
 
 
 def _atom_alignment(atom: Atom) -> int:

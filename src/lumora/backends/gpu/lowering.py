@@ -12,13 +12,11 @@ from lumora.backends.gpu.placement import aligned_bytes
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.program import GpuProgram
 from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
-from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Buffer, Expr
 from lumora.compiler.ir.loops import For, Kernel
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, loads, stages
 from lumora.compiler.lowering.emitter import Emitter
-from lumora.compiler.tiling.skipping import all_of
 from lumora.graph.index import Index, Var
 
 
@@ -95,7 +93,7 @@ class _ThreadLowering:
             self._synchronise([*read, *partials], [stage.target.buffer])
 
     def _emit_loop(self, loop: BlockLoop) -> None:
-        if copies := [*self._ring_copies(loop.body, TRUE)]:
+        if copies := [*self._ring_copies(loop.body, ex.TRUE)]:
             self._emit_pipeline(loop, copies)
             return
         before, inner = self.hazards, [stage for stage, _ in stages(loop.body)]
@@ -112,7 +110,7 @@ class _ThreadLowering:
         """The copies into ring buffers, each under those of its conditions that need no data."""
         for step in steps:
             if isinstance(step, Conditional):
-                known = test if loads(step.condition) else all_of([test, step.condition])
+                known = test if loads(step.condition) else ex.all_of([test, step.condition])
                 yield from self._ring_copies(step.body, known)
             elif isinstance(step, Stage) and step.target.buffer in self.program.rings:
                 yield step, test

@@ -8,21 +8,19 @@ from typing import NamedTuple
 
 from lumora.backends.gpu.layouts import ThreadLayout, alignment
 from lumora.backends.gpu.program import GpuProgram
-from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Axes, Axis, Expr
 from lumora.compiler.ir.loops import If, Reg
 from lumora.compiler.ir.tiles import lane_var
 from lumora.compiler.lowering.emitter import Emitter
-from lumora.compiler.tiling.skipping import all_of
 from lumora.graph import index as ix
 from lumora.graph.index import Index, NonlinearAtom, Var
 
 
 def only_if(out: Emitter, *conditions: Expr) -> AbstractContextManager[object]:
     """A branch on all `conditions`, or just a scope if they are always true."""
-    condition = all_of(conditions)
-    return out.scope() if condition is TRUE else out.inside(If(out.value(condition, 1), []))
+    condition = ex.all_of(conditions)
+    return out.scope() if condition is ex.TRUE else out.inside(If(out.value(condition, 1), []))
 
 
 class ThreadPoint(NamedTuple):
@@ -72,12 +70,12 @@ class ThreadPoint(NamedTuple):
         """Whether the point lies within `extents`, which are by default those of its `axes`."""
         ends = {axis: extents[axis] if extents else self.extent(axis) for axis in axes}
         starts = {axis: self.layout.position(axis, self._first_lane(axis)) for axis in axes}
-        return all_of([ex.is_nonnegative(ends[axis] - 1 - starts[axis]) for axis in axes])
+        return ex.all_of([ex.is_nonnegative(ends[axis] - 1 - starts[axis]) for axis in axes])
 
     def is_not_empty(self, axes: Axes) -> Expr:
         """Only a whole axis of dynamic size can be empty: each piece of a split one has points."""
         whole = [axis for axis in axes if ix.free(axis.extent) <= {*self.program.sizes}]
-        return all_of([ex.is_nonnegative(axis.extent - 1) for axis in whole])
+        return ex.all_of([ex.is_nonnegative(axis.extent - 1) for axis in whole])
 
     def _positions(self, clamp: bool) -> dict[Var, Index]:
         positions = dict(self.block)

@@ -23,7 +23,7 @@ class GpuPolicy(TilePolicy):
     def __init__(self, gpu: Gpu, workers: int, region: Region) -> None:
         self.gpu, self.workers = gpu, workers
         # Whether one reduction feeds another, as attention's two products do.
-        self.is_chained = bool(_inner_reductions(ex.walk(region.values)))
+        self.is_chained = bool(ex.reductions(x.args[0] for x in ex.reductions(region.values)))
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a matrix product has square tiles, and other work is shared out evenly."""
@@ -48,7 +48,7 @@ class GpuPolicy(TilePolicy):
     def block_sizes(self, group: Sequence[Expr]) -> Sequence[int]:
         (axis, *rest), tile_axes = group[0].attr, ex.axes_of(*group)
         default = tuning.MAX_TILE_POINTS // volume(rest)
-        if inner := _inner_reductions(group):
+        if inner := ex.reductions(x.args[0] for x in group):
             results = volume(ex.axes_of(*inner) & tile_axes)
             limit = THREADS if results < tuning.FEW_INNER_RESULTS else tuning.NESTED_BLOCK_SIZE
             default = min(default // results, limit)
@@ -152,9 +152,3 @@ class GpuPolicy(TilePolicy):
         indices = {*ex.loaded_values(tuple(i for access in stage.accesses for i in access.at))}
         rows = sum(layout.per_thread(ex.axes_of(x) & {*stage.axes}) for x in indices)
         return registers + rows * (tuning.ADDRESS_REGISTERS + layout.lanes * layout.unroll)
-
-
-def _inner_reductions(exprs: Sequence[Expr]) -> list[Expr]:
-    """The reductions inside the bodies of those among `exprs`."""
-    bodies = (x.args[0] for x in exprs if x.op in ex.REDUCTIONS)
-    return [x for x in ex.walk(bodies) if x.op in ex.REDUCTIONS]

@@ -12,7 +12,6 @@ from lumora.backends.gpu.hardware import THREADS, WARPS
 from lumora.backends.gpu.layouts import is_rolled, thread_bits
 from lumora.backends.gpu.mma_lowering import MatmulLowering
 from lumora.backends.gpu.points import ThreadPoint, only_if
-from lumora.compiler.algebra.online import TRUE
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.dot_matching import addends
 from lumora.compiler.ir.expr import Access, Axes, Buffer, Expr
@@ -85,7 +84,7 @@ class StageLowering:
         is_padded = stage.target.buffer in program.padded
         has_points = start.is_not_empty([*stage.axes, *stage.reduced])
         # Results that might stay unset would seem live since the last block, and take registers.
-        if stage.kind or is_padded or has_points is not TRUE:
+        if stage.kind or is_padded or has_points is not ex.TRUE:
             self._initialise(start)
         # A loop that indexes registers must be unrolled in full.
         in_registers = (x for x in stage.accesses if program.stored(x.buffer).scope == "register")
@@ -94,7 +93,7 @@ class StageLowering:
         with only_if(out, has_points), steps as step, step.over(self.axes) as point:
             result = self._accumulate(point) if stage.kind else point.value(stage.value)
             in_bounds = point.in_bounds(stage.axes if is_padded else stage.reduced)
-            if in_bounds is not TRUE:
+            if in_bounds is not ex.TRUE:
                 args = out.value(in_bounds, 1), result, self._read(point)
                 result = out.define("select", result.dtype, result.lanes, *args)
             out.write(self._result(point), result)
@@ -153,7 +152,7 @@ class StageLowering:
         stage, out = self.stage, self.out
         with start.over(self.axes) as point:
             to = point.access(stage.target)
-            with only_if(out, TRUE if to.buffer.scope == "register" else _stores(stage, point)):
+            with only_if(out, ex.TRUE if to.buffer.scope == "register" else _stores(stage, point)):
                 value = self._read(point)
                 if stage.initial:
                     value = self.combine(point.value(stage.initial), value)
@@ -184,9 +183,7 @@ def _stores(stage: Stage, point: ThreadPoint) -> Expr:
 def _repeats(factor: Expr, axes: Axes) -> bool:
     """Whether neighbouring terms along one of `axes` have the same `factor`."""
     atoms = {atom for x in ex.walk([factor]) for i in x.indices for atom, _ in ix.parts(i)[0]}
-    moving = [
-        atom for atom in atoms if not (isinstance(atom, ix.NonlinearAtom) and atom.op == "//")
-    ]
+    moving = [x for x in atoms if not (isinstance(x, ix.NonlinearAtom) and x.op == "//")]
     return not all(any(axis in atom.free for atom in moving) for axis in axes if axis.high)
 
 

@@ -37,7 +37,7 @@ MIN_MMA_DEPTH = 8  # A shallower product would be mostly padding on tensor cores
 # Memory.
 STAGED_OPERANDS = 3  # Shared memory should have room for this many copies as large as any one.
 PIPELINE_DEPTHS = (4, 3, 2, 6, 1)  # Blocks in flight: four hide the latency of device memory.
-BLOCKS_PER_MULTIPROCESSOR = 2  # One can compute while the other waits.
+BLOCKS_PER_MULTIPROCESSOR = 2  # One computes while the other waits. Each has scratch memory.
 MAX_SHARING_REGISTERS = 56  # A thread that keeps more needs a multiprocessor's whole share.
 ADDRESS_REGISTERS = 3  # For a point's own 64-bit address and bounds test.
 MAX_OPERAND_REGISTERS = 96  # Beyond this the device's compiler stops hoisting loads.

@@ -8,13 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lumora.backends.cuda.device import DeviceHandle, GraphNode, KernelFunction
-from lumora.backends.cuda.vendor import (
-    DEFAULT_STREAM,
-    KernelArguments,
-    VendorDevice,
-    launch_configuration,
-)
+from lumora.backends.cuda.device import DEFAULT_STREAM, DeviceHandle, GraphNode, KernelFunction
+from lumora.backends.cuda.vendor import KernelArguments, VendorDevice
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
 from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.hip import api, hiprtc
@@ -104,8 +99,8 @@ class AmdDevice(VendorDevice):
         self.call("hipDeviceSynchronize")
 
     def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
-        arguments, configuration = KernelArguments(parameters), launch_configuration(function)
-        self.call("hipModuleLaunchCooperativeKernel", *configuration, arguments.address)
+        arguments = KernelArguments(parameters)
+        self.call("hipModuleLaunchCooperativeKernel", *function.configuration, arguments.address)
 
     def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
         """Not a HIP graph: the kernels are launched one after another."""
@@ -113,8 +108,7 @@ class AmdDevice(VendorDevice):
 
         def launch() -> None:
             for function, arguments in launches:
-                configuration = launch_configuration(function)
-                self.call("hipModuleLaunchKernel", *configuration, arguments.address, None)
+                self.call("hipModuleLaunchKernel", *function.configuration, arguments.address, None)
 
         return launch
 

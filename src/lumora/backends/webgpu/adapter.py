@@ -2,8 +2,7 @@
 
 import os
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,13 +14,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
+from lumora.backends.gpu.backend import GpuDevice
 from lumora.backends.gpu.hardware import VECTOR_BYTES, WARP, Gpu
 from lumora.backends.webgpu import tuning
 from lumora.backends.webgpu.dialect import WgslDialect
 from lumora.errors import LumoraError
 from lumora.graph.device_array import HOST, DeviceArray, to_capsule
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.node import AnyArray
 from lumora.storage import digest
 
 # WebGPU has no addresses. Lumora's are an offset of this many bits, below a buffer's number.
@@ -54,7 +53,7 @@ class BufferRange(NamedTuple):
         return self.buffer is other.buffer and max(self.offset, other.offset) < end
 
 
-class WebGpuAdapter:
+class WebGpuAdapter(GpuDevice):
     """`without` names features to leave unused."""
 
     def __init__(self, without: frozenset[str]) -> None:
@@ -68,14 +67,11 @@ class WebGpuAdapter:
         self._device = adapter.request_device_sync(required_features=wanted, required_limits=sizes)
         self._process, self.lock = os.getpid(), threading.RLock()
         self._buffers, self._numbers = WeakValueDictionary[int, Any](), count(1)
-        self._max_buffer_bytes, is_software = (
-            limits["max-buffer-size"],
-            info["adapter_type"] == "CPU",
-        )
+        self._max_buffer_bytes = limits["max-buffer-size"]
         self._fence = self.buffer(4)
         warp = self._subgroup_size(info["vendor_id"]) if "subgroup" in features else 1
         self.gpu = Gpu(
-            (os.cpu_count() or 1) if is_software else tuning.MULTIPROCESSORS,
+            (os.cpu_count() or 1) if info["adapter_type"] == "CPU" else tuning.MULTIPROCESSORS,
             limits["max-compute-workgroup-storage-size"],
             warp=warp,
             has_async_copies=False,
@@ -119,13 +115,6 @@ class WebGpuAdapter:
         self._buffers[number] = buffer = self.buffer(prod(shape) * dtype.itemsize)
         return WebGpuArray(number << _OFFSET_BITS, shape, dtype, (HOST, 0), buffer, self)
 
-    def hold(self, array: AnyArray) -> DeviceArray:
-        if isinstance(array, DeviceArray) and array.link is self:
-            return array
-        copy = self.empty(array.shape, array.dtype)
-        copy[...] = np.asarray(array)
-        return copy
-
     def locate(self, address: int) -> tuple[Any, int]:
         return self._buffers[address >> _OFFSET_BITS], address % (1 << _OFFSET_BITS)
 
@@ -148,13 +137,6 @@ class WebGpuAdapter:
 
     def synchronize(self) -> None:
         self.read(self._fence, 0, 4)  # A read waits for all earlier work.
-
-    def seconds(self, launches: Callable[[], object]) -> float:
-        self.synchronize()
-        start = time.perf_counter()
-        launches()
-        self.synchronize()
-        return time.perf_counter() - start
 
     def _subgroup_size(self, vendor: int) -> int:
         """Asks a kernel, since the adapter does not say."""

@@ -6,10 +6,9 @@ of the widest vector of them that all of its accesses are aligned to.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
 
 from lumora.backends.gpu.hardware import VECTOR_BYTES
-from lumora.backends.gpu.layouts import alignment
+from lumora.backends.gpu.layouts import access_alignment
 from lumora.backends.webgpu.dialect import WgslDialect
 from lumora.backends.webgpu.interface import FIRST_SIZE
 from lumora.compiler.ir.expr import Buffer
@@ -64,18 +63,12 @@ class BufferVariable:
             yield function("merge(i: u32, x: u32, mask: u32)", merge)
 
 
-def aligned_bytes(place: Place, lanes: int) -> int:
-    """The widest unit in which these lanes can be accessed."""
-    size = place.buffer.dtype.itemsize
-    return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)
-
-
 def choose_variables(kernel: Kernel, dialect: WgslDialect) -> dict[Buffer, BufferVariable]:
     """A variable for each buffer in memory that the kernel accesses."""
     variables: dict[Buffer, BufferVariable] = {}
     for place, lanes, is_write in _accesses(kernel.body):
         variable = variables.setdefault(place.buffer, BufferVariable(place.buffer))
-        aligned = aligned_bytes(place, lanes)
+        aligned = access_alignment(place, lanes)
         variable.words = min(variable.words, max(aligned // 4, 1))
         variable.is_written |= is_write
         variable.is_atomic |= is_write and aligned < 4

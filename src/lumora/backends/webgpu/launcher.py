@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.backends.gpu.hardware import VECTOR_BYTES
+from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.backends.sequential import runs_in_order
 from lumora.backends.webgpu.adapter import BufferRange, WebGpuAdapter
 from lumora.backends.webgpu.buffers import BINDING_ALIGNMENT
@@ -86,7 +87,8 @@ class WebGpuLauncher:
         self._adapter, self._plan, self._memory = adapter, plan, memory
         self._kernels = [_compile(adapter, source) for source in sources]
         fitting = adapter.dialect.binding_bytes // max(scratch_bytes, 1)
-        self._scratch_groups = max(min(2 * adapter.gpu.multiprocessors, fitting), 1)
+        resident = BLOCKS_PER_MULTIPROCESSOR * adapter.gpu.multiprocessors
+        self._scratch_groups = max(min(resident, fitting), 1)
         self._scratch = adapter.buffer(self._scratch_groups * scratch_bytes)
         self._status, self._empty_bundle = adapter.buffer(4), adapter.buffer(4)
         self._host_status = adapter.device.create_buffer(size=4, usage="MAP_READ | COPY_DST")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import reduce
 
 from lumora.backends.gpu.hardware import THREADS
-from lumora.backends.gpu.layouts import THREAD, index_type
+from lumora.backends.gpu.layouts import THREAD, access_alignment, index_type
 from lumora.backends.printing import print_index, shift_or_mask
 from lumora.backends.webgpu import buffers, interface, tuning
 from lumora.backends.webgpu.dialect import WgslDialect, convert
@@ -108,7 +108,7 @@ class _WgslPrinter:
         def read(element: str) -> str:
             return self.let(f"{place.buffer.name}_read({element})", self.loaded)
 
-        if buffers.aligned_bytes(place, lanes) < 4:
+        if access_alignment(place, lanes) < 4:
             subwords = (self.subword(place, i) for i in range(lanes))
             return [f"({read(word)} >> {shift})" for word, shift in subwords]
         size, width = place.buffer.dtype.itemsize, self.variables[place.buffer].words
@@ -127,7 +127,7 @@ class _WgslPrinter:
             return
         self.loaded = {}
         bits = [self.dialect.to_bits(x, value.dtype) for x in lanes]
-        if buffers.aligned_bytes(place, len(bits)) < 4:
+        if access_alignment(place, len(bits)) < 4:
             for i, x in enumerate(bits):
                 word, shift = self.subword(place, i)
                 yield f"{name}_merge({word}, {x} << {shift}, {256**size - 1}u << {shift});"

@@ -140,7 +140,7 @@ def _to_expr(egraph: EGraph, enode: ENode, args: tuple[Expr, ...]) -> Expr:
         original = egraph.exprs[literals[0]]
         return ex.with_args(original, args) if args else original
     if name == "Not":
-        return online.negation(args[0])
+        return ex.negation(args[0])
     if name == "Any":
         return online.anywhere(args[0], egraph.axes[literals[0]])
     dtype = args[-1].dtype
@@ -157,7 +157,7 @@ def _guarded_region(region: Region, root: Expr, as_written: dict[Expr, Expr]) ->
     test = _expand(out_of_range(root, as_written))
     if not ex.axes_of(test) <= {*region.axes}:
         return None
-    guard = None if test is online.FALSE else RangeGuard(test, region.values)
+    guard = None if test is ex.FALSE else RangeGuard(test, region.values)
     return replace(region, values=_split_values(_expand(root)), guard=guard)
 
 

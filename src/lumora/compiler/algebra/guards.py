@@ -5,12 +5,12 @@ running maximum. Either moves its intermediate values. Intervals prove many such
 others, a kernel tests the few values that could have left the range, and if one has, it computes
 that tile as written.
 
-There is one allowance, which is flash attention's: softmax weights, which are at bound 1, may be
+There is one allowance, which is flash attention's: softmax weights, which are at most 1, may be
 multiplied by values and summed before they are divided.
 """
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, reduce
 from itertools import combinations
 from math import prod
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.compiler.algebra.intervals import interval
-from lumora.compiler.algebra.online import FALSE, TRUE, anywhere, is_online_sum, negation
+from lumora.compiler.algebra.online import anywhere, is_online_sum
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Expr
+from lumora.compiler.ir.expr import FALSE, TRUE, Expr, all_of, negation
 from lumora.graph import dtypes
 from lumora.graph.interval import Interval
 
@@ -33,7 +33,7 @@ HARMLESS_SCALE = 4
 # times larger, millions of such losses stay under one rounding.
 HEADROOM = 2.0**46
 # A sum of exactly 0 is common. It is trusted if it is scaled up by less than this, since terms that
-# underflowed to 0 would have kept at bound 10 bits as written.
+# underflowed to 0 would have kept at most 10 bits as written.
 MAX_SCALE_OF_ZERO = 2.0**10
 
 
@@ -97,7 +97,7 @@ def _is_masked(term: Expr) -> bool:
 
 
 def _is_weighted_value(term: Expr) -> bool:
-    """Whether `term` is one value times weights that subtracting a maximum keeps at bound 1."""
+    """Whether `term` is one value times weights that subtracting a maximum keeps at most 1."""
     values = [x for x, bound in _factors(term) if bound > 1]
     weights = [x for x, bound in _factors(term) if bound <= 1]
     has_maximum = any(x.op in ("max", "run") for x in ex.walk(weights))
@@ -147,7 +147,7 @@ def _sum_underflows(step: Expr, step_count: int) -> Expr:
     else:
         is_large = _is_below(factor, 1 / max_scale)
     is_small = _is_below(partial_result, float(limits.tiny) * HEADROOM)
-    return _all([is_small, _any([_is_nonzero(partial_result), is_large])])
+    return all_of([is_small, _any([_is_nonzero(partial_result), is_large])])
 
 
 def _products(term: Expr) -> Iterator[Expr]:
@@ -170,12 +170,12 @@ def _terms_underflow(total: Expr, written: set[Expr]) -> Expr:
 
     def tests(x: Expr, later_scale: float, is_selected: Expr) -> Iterator[Expr]:
         if _is_masked(x):
-            yield from tests(x.args[1], later_scale, _all([is_selected, x.args[0]]))
+            yield from tests(x.args[1], later_scale, all_of([is_selected, x.args[0]]))
         if x.op not in ("mul", "div") or x in written:
             return
         a, b = x.args
         if later_scale > HARMLESS_SCALE and not any(map(_is_zero_or_one, x.args)):
-            yield _all([is_selected, _is_below(x, tiny), _is_nonzero(a), _is_nonzero(b)])
+            yield all_of([is_selected, _is_below(x, tiny), _is_nonzero(a), _is_nonzero(b)])
         yield from tests(a, later_scale * _scale(x).high, is_selected)
         if x.op == "mul":
             yield from tests(b, later_scale * interval(a).magnitude.high, is_selected)
@@ -193,10 +193,6 @@ def _is_below(x: Expr, limit: float) -> Expr:
 
 def _is_nonzero(x: Expr) -> Expr:
     return ex.compute("less", ex.const(0, x.dtype), ex.compute("abs", x))
-
-
-def _all(tests: list[Expr]) -> Expr:
-    return reduce(partial(ex.compute, "bitand"), tests, TRUE)
 
 
 def _any(tests: list[Expr]) -> Expr:

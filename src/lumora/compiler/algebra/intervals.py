@@ -1,7 +1,7 @@
 """Range analysis of scalar expressions: bounds on a value, whatever the inputs are.
 
-Beyond interval arithmetic it knows the patterns of a stable softmax or norm, such as that `y -
-max(y)` is at most 0. The bounds say nothing about NaN, and ignore the last rounding.
+Beyond interval arithmetic it knows the patterns of a stable softmax or norm, such as that
+`y - max(y)` is at most 0. The bounds say nothing about NaN, and ignore the last rounding.
 """
 
 from functools import lru_cache
@@ -120,9 +120,7 @@ def _are_opposite(a: Expr, b: Expr) -> bool:
 def _is_over_its_maximum(x: Expr) -> bool:
     """Whether the quotient `x` is `y / max(abs(y))`."""
     value, divisor = x.args
-    return (
-        divisor.op in _MAXIMA and divisor.args[0].op == "abs" and divisor.args[0].args[0] is value
-    )
+    return divisor.op in _MAXIMA and divisor.args[0] is ex.make("abs", (value,), value.dtype)
 
 
 def _has_a_term_of_one(total: Expr) -> bool:

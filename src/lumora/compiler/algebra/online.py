@@ -14,8 +14,6 @@ from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
 from lumora.graph.dtypes import DType
 
-TRUE, FALSE = ex.const(True, dtypes.bool_), ex.const(False, dtypes.bool_)
-
 
 def is_online_sum(x: Expr) -> bool:
     return x.op == "sum" and len(x.args) > 1
@@ -23,10 +21,6 @@ def is_online_sum(x: Expr) -> bool:
 
 def at_least(x: Expr, floor: Expr) -> Expr:
     return ex.compute("select", ex.compute("less", x, floor), floor, x)
-
-
-def negation(condition: Expr) -> Expr:
-    return ex.compute("select", condition, FALSE, TRUE)
 
 
 def anywhere(condition: Expr, axes: tuple[Axis, ...], dtype: DType = dtypes.float32) -> Expr:
@@ -87,4 +81,4 @@ def _is_selected(term: Expr) -> Expr:
         return ex.compute("bitand", term.args[0], _is_selected(term.args[1]))
     if uses_maximum and term.op in ("mul", "div"):
         return ex.compute("bitand", *map(_is_selected, term.args))
-    return TRUE
+    return ex.TRUE

@@ -53,10 +53,7 @@ def rule_names() -> list[str]:
 
 def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
     """The e-graph of `root` under all rules but those in `without`. None if no rule can help."""
-    has_reduction: set[Expr] = set()
-    for x in ex.walk([root]):
-        if x.op in ex.REDUCTIONS or not has_reduction.isdisjoint(x.args):
-            has_reduction.add(x)
+    has_reduction = ex.containing(ex.walk([root]), ex.REDUCTIONS)
     reductions = [x for x in has_reduction if x.op in ex.REDUCTIONS]
     sums = [x for x in reductions if x.op == "sum" and x.dtype in dtypes.FLOATS]
     reduced = sorted({axis for x in reductions for axis in x.attr}, key=lambda axis: axis.key)

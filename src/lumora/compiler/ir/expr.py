@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial, reduce
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -203,6 +203,9 @@ def const(value: Any, dtype: DType) -> Expr:
     return make("const", (), dtype, np.array(value, dtype).tobytes())
 
 
+TRUE, FALSE = const(True, dtypes.bool_), const(False, dtypes.bool_)
+
+
 @lru_cache(maxsize=1 << 12)
 def load(access: Access) -> Expr:
     return make("load", (), access.buffer.dtype, access)
@@ -242,6 +245,14 @@ def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
     if op in ("add", "mul", "bitand") and args[0].op == "const":
         args = args[::-1]  # A constant goes on the right.
     return _fold_indices(op, args, dtype) or _simplify(op, args, dtype) or make(op, args, dtype)
+
+
+def negation(condition: Expr) -> Expr:
+    return compute("select", condition, FALSE, TRUE)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(partial(compute, "bitand"), conditions, TRUE)
 
 
 def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
@@ -330,6 +341,20 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> l
     return list(done)
 
 
+def reductions(roots: Iterable[Expr]) -> list[Expr]:
+    """Every reduction under `roots`, inner ones first."""
+    return [x for x in walk(roots) if x.op in REDUCTIONS]
+
+
+def containing(exprs: Iterable[Expr], ops: Sequence[str]) -> set[Expr]:
+    """Those of `exprs`, in topological order, that are one of `ops` or are computed from one."""
+    found: set[Expr] = set()
+    for x in exprs:
+        if x.op in ops or not found.isdisjoint(x.args):
+            found.add(x)
+    return found
+
+
 def rewrite(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
     """`root` with each outermost expression for which `change` gives another replaced by it."""
     done: dict[Expr, Expr] = {}
@@ -396,9 +421,7 @@ def _show(roots: list[Expr]) -> str:
 
 
 class RangeGuard(NamedTuple):
-    """The fallback of a rewritten region: a tile in which `test` is ever true is computed as
-    written.
-    """
+    """A rewritten region's fallback: a tile in which `test` is ever true is computed as written."""
 
     test: Expr
     as_written: tuple[Expr, ...]

@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 class Compute(NamedTuple):
-    """Defines `result`, or with `again` overwrites it. `op` is an elementwise operation, or:
+    """Defines `result`, unless it `overwrites` it. `op` is an elementwise operation, or:
 
     - `const`, `index`, `load`: the value, `Index` or `Place` in `attr`.
     - `splat`: a scalar in every lane. `pack`: one scalar for each lane. `lane`: lane number `attr`.
@@ -52,7 +52,7 @@ class Compute(NamedTuple):
     op: str
     args: tuple[Reg, ...] = ()
     attr: Any = None
-    again: bool = False
+    overwrites: bool = False
 
 
 class Write(NamedTuple):
@@ -121,12 +121,12 @@ class Kernel:
 
 def _verify(body: list[Statement], defined: set[Reg]) -> None:
     """Checks that each register is defined once, and before it is read."""
-    for statement in body:
-        if isinstance(statement, For | If):
-            _verify(statement.body, set(defined))
-        elif isinstance(statement, Compute):
-            assert defined.issuperset(statement.args), f"{statement} reads an undefined register"
-            assert (statement.result in defined) == statement.again, f"{statement} redefines"
-            defined.add(statement.result)
-        elif not isinstance(statement, Intrinsic):
-            assert statement.value in defined, f"{statement} reads an undefined register"
+    for s in body:
+        if isinstance(s, For | If):
+            _verify(s.body, set(defined))
+        elif isinstance(s, Compute):
+            assert defined.issuperset(s.args), f"{s} reads an undefined register"
+            assert (s.result in defined) == s.overwrites, f"{s} redefines"
+            defined.add(s.result)
+        elif not isinstance(s, Intrinsic):
+            assert s.value in defined, f"{s} reads an undefined register"

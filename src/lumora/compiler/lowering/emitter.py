@@ -9,18 +9,9 @@ from itertools import count
 from typing import Any
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir import loops
 from lumora.compiler.ir.expr import Access, Expr, LoadedIndex
-from lumora.compiler.ir.loops import (
-    Check,
-    Compute,
-    For,
-    If,
-    Intrinsic,
-    Place,
-    Reg,
-    Statement,
-    Write,
-)
+from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
 from lumora.compiler.ir.tiles import access_at, lane_stride, lane_var
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
@@ -37,7 +28,7 @@ class Emitter:
     def __init__(self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False) -> None:
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
         self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
-        self.body: list[Statement] = []
+        self.body: list[loops.Statement] = []
         # What the enclosing statements have computed, by expression and form (usually its lanes).
         self.known: dict[tuple[Expr, object], Reg] = {}
         self._checked: dict[Atom, Atom] = {}  # The variable that holds each checked index.
@@ -71,10 +62,10 @@ class Emitter:
         return result
 
     def update(self, result: Reg, op: str, *args: Reg, attr: Any = None) -> None:
-        self.body.append(Compute(result, op, (result, *args), attr, again=True))
+        self.body.append(Compute(result, op, (result, *args), attr, overwrites=True))
 
     def call(self, name: str, *constants: int | DType, args: tuple[Reg | Place, ...] = ()) -> None:
-        self.body.append(Intrinsic(name, args, constants))
+        self.body.append(loops.Intrinsic(name, args, constants))
 
     def splat(self, scalar: Expr, lanes: int) -> Reg:
         """`scalar` in every lane of a new register, which `update` may then change."""
@@ -142,7 +133,7 @@ class Emitter:
                 return ix.NONLINEAR_OPS[atom.op](self.checked(atom.left), self.checked(atom.right))
             if isinstance(atom, LoadedIndex) and atom not in self._checked:
                 self._checked[atom] = var = Var(f"k{next(self.numbers)}", atom.low, atom.high)
-                self.body.append(Check(var, self.value(atom.value, 1), atom.extent))
+                self.body.append(loops.Check(var, self.value(atom.value, 1), atom.extent))
             return self._checked.get(atom, atom).index
 
         return ix.replace_atoms(x, check) if ex.loaded_values((x,)) else x
@@ -164,7 +155,7 @@ class Emitter:
             loaded = [x for i in access.at for x in ix.atoms(i) if isinstance(x, LoadedIndex)]
             for atom in loaded:  # An index along an axis of size 1 is not part of the offset.
                 self.checked(atom.index)
-            self.body.append(Write(place, value, tuple(self._checked[atom] for atom in loaded)))
+            self.body.append(loops.Write(place, value, tuple(self._checked[x] for x in loaded)))
             self.known.pop((ex.load(access), value.lanes), None)
             return
         for i in range(value.lanes):

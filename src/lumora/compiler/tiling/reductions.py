@@ -109,8 +109,7 @@ class _ReductionBlock:
         parents = [x for x in readers if x.op not in ex.RUNNING]
         largest = {*bodies, *(arg for x in parents for arg in x.args if readers[x] < readers[arg])}
         common = [x for x in parents if x in largest and readers[x] > 1]
-        varying = [x for x in common if not x.free.isdisjoint(self.reduced)]
-        return [x for x in varying if all(part.op not in ex.REDUCTIONS for part in ex.walk([x]))]
+        return [x for x in common if not x.free.isdisjoint(self.reduced) and not ex.reductions([x])]
 
     def _load_for(self, x: Expr) -> Expr | None:
         """A rewrite that replaces shared values and running maxima with loads."""

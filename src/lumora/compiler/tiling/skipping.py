@@ -5,14 +5,12 @@ every body then becomes its reduction's identity, a block in which the assumptio
 can be skipped. The folding takes other values to be finite, so a NaN in such a block is not seen.
 """
 
-from collections.abc import Sequence
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, lru_cache
 
 import numpy as np
 
-from lumora.compiler.algebra.online import FALSE, TRUE, negation
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Axes, Axis, Expr
+from lumora.compiler.ir.expr import FALSE, TRUE, Axes, Axis, Expr, all_of, negation
 from lumora.compiler.ir.tiles import loads
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -30,10 +28,7 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     running = [x for x in ex.walk(body for _, body in bodies) if x.op in ex.RUNNING]
     bodies = bodies + [("max", x.args[0]) for x in running]  # These must not change either.
     exprs = ex.walk([body for _, body in bodies], lambda x: x.op not in ex.REDUCTIONS)
-    elementwise: set[Expr] = set()  # Those with no reduction anywhere inside.
-    for x in exprs:
-        if x.op not in _OPAQUE and elementwise.issuperset(x.args):
-            elementwise.add(x)
+    opaque = ex.containing(exprs, _OPAQUE)
 
     def adds_nothing(x: Expr, value: float) -> bool:
         results = ((kind, _assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
@@ -45,7 +40,7 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     on_data: list[Expr] = []
     tested: set[Expr] = set()  # The parts of conditions on data need no test of their own.
     for x in reversed(exprs):
-        if x not in elementwise or x.free.isdisjoint(axes):
+        if x in opaque or x.free.isdisjoint(axes):
             continue
         is_untested = x not in tested
         for value, differs in _assumptions(x, has_inner_reduction):
@@ -56,10 +51,6 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
                     on_data.append(differs)
                     tested.update(ex.walk([x]))
     return [*dict.fromkeys(on_positions)], on_data
-
-
-def all_of(conditions: Sequence[Expr]) -> Expr:
-    return reduce(partial(ex.compute, "bitand"), conditions, TRUE)
 
 
 def _assumptions(x: Expr, with_floats: bool) -> list[tuple[float, Expr]]:

@@ -19,9 +19,8 @@ def split_k(
 ) -> list[Region]:
     """The regions to run in order: `region` itself, or its parts and their merge."""
     reductions = _splittable_reductions(region)
-    if not reductions or not (
-        size := choose("split", [0, *part_sizes(region, reductions[0].attr)])
-    ):
+    size = choose("split", [0, *part_sizes(region, reductions[0].attr)]) if reductions else 0
+    if not size:
         return [region]
 
     axis, *inner_axes = reductions[0].attr
@@ -62,8 +61,6 @@ def _splittable_reductions(region: Region) -> list[Expr]:
     roots = [*region.values, region.guard.test] if region.guard else region.values
     outside = ex.walk(roots, lambda x: x.op not in ex.REDUCTIONS)
     outermost = [x for x in outside if x.op in ex.REDUCTIONS]
-    inside = ex.walk(arg for x in outermost for arg in x.args)
-    has_earlier_pass = any(
-        x.op in ex.REDUCTIONS and ex.axes_of(x) <= {*region.axes} for x in inside
-    )
+    inner = ex.reductions(arg for x in outermost for arg in x.args)
+    has_earlier_pass = any(ex.axes_of(x) <= {*region.axes} for x in inner)
     return outermost if len({x.attr for x in outermost}) == 1 and not has_earlier_pass else []
