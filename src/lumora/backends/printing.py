@@ -5,10 +5,9 @@ from typing import Any
 
 from lumora.compiler.ir.loops import For, If, Statement
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, NonlinearAtom
 
 
-def print_index(x: Index, print_atom: Callable[[Atom], str], constant_type: str = "") -> str:
+def print_index(x: ix.Index, print_atom: Callable[[ix.Atom], str], constant_type: str = "") -> str:
     """An index as a sum, such as `i * 4 + j + 1`, or with a `constant_type` as `i + i32(1)`."""
     terms, constant = ix.parts(x)
     texts = [print_atom(a) if factor == 1 else f"{print_atom(a)} * {factor}" for a, factor in terms]
@@ -17,7 +16,7 @@ def print_index(x: Index, print_atom: Callable[[Atom], str], constant_type: str 
     return " + ".join(texts)
 
 
-def shift_or_mask(term: NonlinearAtom, shift_suffix: str = "") -> str | None:
+def shift_or_mask(term: ix.NonlinearAtom, shift_suffix: str = "") -> str | None:
     """`>> k` or `& m`, for a `//` or a `%` by a power of two. Both round down, as indices do."""
     if not isinstance(term.right, int) or term.right.bit_count() != 1:
         return None

@@ -10,13 +10,11 @@ Each write to a state is made conditional on one boolean, `in_range`, so no stat
 
 from dataclasses import replace
 
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes, interval, primitives, rewriting
 from lumora.graph import index as ix
 from lumora.graph.index_checks import check_indices, distinct_elements, full, widened
-from lumora.graph.interval import integer_limits
 from lumora.graph.node import ELEMENTWISE, SNAPSHOT, VIEWS, Graph, Node, indices_of, make, walk
 from lumora.graph.primitives import elementwise
-from lumora.graph.rewriting import rewrite
 
 
 def guard_state_updates(graph: Graph) -> Graph:
@@ -49,7 +47,7 @@ def guard_state_updates(graph: Graph) -> Graph:
             return _select(in_range, node.with_inputs(inputs), guarded_in_place[node])
         return None
 
-    guarded = rewrite(roots, guard)
+    guarded = rewriting.rewrite(roots, guard)
     written, restored = [], []
     for state, new in updates.items():
         value = guarded[new]
@@ -137,5 +135,5 @@ def _poisoned(index: Node, size: ix.Index, in_range: Node) -> Node:
         inner = _poisoned(index.inputs[0], size, in_range)
         return make(index.op, (inner,), inner.dtype, index.shape, index.attr, index.line)
     index = widened(index, size)
-    largest = integer_limits(index.dtype).high
+    largest = interval.integer_limits(index.dtype).high
     return _select(in_range, index, full(index.shape, largest, index.dtype))

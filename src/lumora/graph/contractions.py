@@ -6,9 +6,8 @@ would materialise that multiplication, so their printers first replace the patte
 
 from collections.abc import Sequence
 
-from lumora.graph import primitives
+from lumora.graph import primitives, rewriting
 from lumora.graph.node import Node, make
-from lumora.graph.rewriting import rewrite
 
 
 def recognise_matmuls(roots: Sequence[Node]) -> tuple[Node, ...]:
@@ -17,7 +16,7 @@ def recognise_matmuls(roots: Sequence[Node]) -> tuple[Node, ...]:
     A `product` takes (batch, rows, depth) and (batch, depth, columns) to (batch, rows, columns).
     Each of these four stands for any number of axes, and its `attr` holds the four numbers.
     """
-    new = rewrite(roots, _as_product)
+    new = rewriting.rewrite(roots, _as_product)
     return tuple(new[x] for x in roots)
 
 

@@ -9,14 +9,11 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
-from lumora.graph import dtypes, primitives
+from lumora.graph import dtypes, interval, primitives, rewriting
 from lumora.graph import index as ix
-from lumora.graph.index import Index
 from lumora.graph.integer_ranges import Ranges, integer_ranges
-from lumora.graph.interval import integer_limits
 from lumora.graph.node import Graph, Node, indices_of, make, walk
 from lumora.graph.primitives import broadcast, constant, elementwise
-from lumora.graph.rewriting import rewrite
 
 
 class CheckedRoots(NamedTuple):
@@ -47,7 +44,7 @@ def _check(roots: Sequence[Node], known: Ranges) -> CheckedRoots:
             return make("result", inputs, node.dtype, node.shape, node.attr + added, node.line)
         return None
 
-    new = rewrite(roots, add_carries)
+    new = rewriting.rewrite(roots, add_carries)
     checks = []
     for node in nodes:
         if node.op == "scan" and new[node].attr is not node.attr:
@@ -78,7 +75,7 @@ def _checked_scan(scan: Node, inputs: tuple[Node, ...], ranges: Ranges) -> Node 
     return make("scan", inputs, scan.dtype, scan.shape, loop, scan.line)
 
 
-def _unproven(node: Node, ranges: Ranges) -> Iterator[tuple[Node, Index]]:
+def _unproven(node: Node, ranges: Ranges) -> Iterator[tuple[Node, ix.Index]]:
     """The indices of `node` that may be out of bounds, each with the size of its axis."""
     for axis, given in enumerate(indices_of(node)):
         index, size = distinct_elements(given), node.inputs[0].shape[axis]
@@ -90,11 +87,11 @@ def _unproven(node: Node, ranges: Ranges) -> Iterator[tuple[Node, Index]]:
             yield index, size
 
 
-def _all_in_bounds(index: Node, size: Index) -> Node:
+def _all_in_bounds(index: Node, size: ix.Index) -> Node:
     """A scalar that says whether `-size <= index < size` for every element."""
     index = widened(index, size)
 
-    def bound(value: Index) -> Node:
+    def bound(value: ix.Index) -> Node:
         if isinstance(value, int):
             return full(index.shape, value, index.dtype)
         scalar = primitives.reshape(primitives.arange(1, value), ())
@@ -124,7 +121,7 @@ def full(shape: ix.Shape, value: float, dtype: dtypes.DType) -> Node:
     return broadcast(constant(value, dtype), shape)
 
 
-def widened(index: Node, size: Index) -> Node:
+def widened(index: Node, size: ix.Index) -> Node:
     """`index` in a type that can represent `size`."""
-    fits = ix.high(size) <= integer_limits(index.dtype).high
+    fits = ix.high(size) <= interval.integer_limits(index.dtype).high
     return index if fits else primitives.cast(index, dtypes.int64)

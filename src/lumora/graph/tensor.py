@@ -10,11 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import primitives, recording
+from lumora.graph import interpreter, primitives, recording
 from lumora.graph.device_array import HOST, DeviceArray, to_array, to_capsule
 from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Index, Shape, count
-from lumora.graph.interpreter import constant_value
 from lumora.graph.node import VIEWS, AnyArray, Node, make, user_line
 
 # The functions behind `Tensor`'s operators and methods, by name. They are composed in `lumora.ops`,
@@ -53,7 +52,7 @@ class Tensor:
     def _value(self) -> Array:
         if self.node.op == "weight":
             return self.node.attr.array
-        if (value := constant_value(self.node)) is not None:
+        if (value := interpreter.constant_value(self.node)) is not None:
             return value
         advice = "use lm.where, not `if`, and lm, not NumPy"
         raise DTypeError(f"a traced tensor has no value yet: {advice} ({user_line()})")

@@ -10,18 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from lumora.backends.cpu import machine
+from lumora.backends.cpu import machine, printer
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
-from lumora.backends.cpu.printer import print_kernel
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
 from lumora.backends.cpu.weights import huge_page_zeros, packed
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
+from lumora.compiler.ir import loops, tiles
 from lumora.compiler.ir.expr import Panel, Region
-from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.plan import ALIGNMENT, KernelRun, Plan
-from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.target import Target
 from lumora.compiler.tuning import GraphTuning
 from lumora.graph.dtypes import Array, DType, uint8
@@ -58,7 +56,7 @@ class CpuBackend:
 
         return PRIOR
 
-    def tile(self, region: Region, choose: Chooser) -> TileProgram:
+    def tile(self, region: Region, choose: Chooser) -> tiles.TileProgram:
         from lumora.backends.cpu.policy import CpuPolicy
         from lumora.compiler.tiling.tiler import tile_region
         from lumora.compiler.tiling.vectorise import VectorTileBuilder
@@ -70,13 +68,13 @@ class CpuBackend:
 
         return features(program, sizes, self.target, cold)
 
-    def lower(self, program: TileProgram) -> Kernel:
+    def lower(self, program: tiles.TileProgram) -> loops.Kernel:
         from lumora.compiler.lowering.lower import lower
 
         return lower(program)
 
-    def print(self, kernel: Kernel) -> str:
-        return print_kernel(kernel)
+    def print(self, kernel: loops.Kernel) -> str:
+        return printer.print_kernel(kernel)
 
     def build(self, sources: Sequence[str]) -> tuple[Path, ...]:
         with ThreadPoolExecutor(self.threads) as pool:

@@ -12,20 +12,18 @@ from lumora.compiler.ir.loops import Check, Compute, For, Kernel, Place, Reg, St
 from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
-from lumora.graph.index import Atom, Index, NonlinearAtom
 
 _SYMBOLS = {"add": "+", "mul": "*", "div": "/", "bitand": "&"}
 
 
-def _scalar(dtype: DType) -> str:
+def _scalar(dtype: dtypes.DType) -> str:
     """The C type in a register. A bool is 0 or 1, but 0 or -1 in a vector. Halves are raw bits."""
     if dtype == dtypes.bool_:
         return "i32"
     return "u16" if dtype in dtypes.HALVES else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
-def _in_memory(dtype: DType) -> DType:
+def _in_memory(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
@@ -37,7 +35,7 @@ def _type(reg: Reg) -> str:
     return _vector(_scalar(reg.dtype), reg.lanes)
 
 
-def _literal(value: float | int | np.generic, dtype: DType) -> str:
+def _literal(value: float | int | np.generic, dtype: dtypes.DType) -> str:
     """A constant with exactly these bits."""
     if dtype in dtypes.FLOATS and np.isfinite(value):
         return float(value).hex() + ("f" if dtype == dtypes.float32 else "")
@@ -162,17 +160,17 @@ def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
 class _CPrinter:
     def __init__(self, kernel: Kernel) -> None:
         # A size's name is the user's text, and never reaches the source.
-        self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
+        self.names: dict[ix.Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
         self.widths = {1}  # `lanes.h` is included once for each.
 
     def declare(self, var: ix.Var) -> str:
         return self.names.setdefault(var, var.name)
 
-    def index(self, x: Index) -> str:
+    def index(self, x: ix.Index) -> str:
         return print_index(x, self.atom)
 
-    def atom(self, atom: Atom) -> str:
-        if not isinstance(atom, NonlinearAtom):
+    def atom(self, atom: ix.Atom) -> str:
+        if not isinstance(atom, ix.NonlinearAtom):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.op in ("*", "min"):

@@ -13,8 +13,7 @@ import numpy as np
 from lumora.backends.gpu.backend import GpuDevice
 from lumora.backends.gpu.hardware import RESERVED_BYTES, THREADS, VECTOR_BYTES, Gpu, Mma
 from lumora.errors import LumoraError
-from lumora.graph.device_array import DeviceArray
-from lumora.graph.dtypes import HALVES, Array
+from lumora.graph import DeviceArray, dtypes
 from lumora.graph.node import AnyArray
 from lumora.storage import digest
 from lumora.storage.cache import cached_file
@@ -23,8 +22,8 @@ SOURCES = Path(__file__).parent
 HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
 DEFAULT_STREAM = 0
 HOPPER = 90  # The only compute capability with warpgroup MMA instructions.
-WARP_MMA = Mma("warp_mma", HALVES, warps=1, max_columns=256)
-GROUP_MMA = Mma("group_mma", HALVES, warps=4, max_columns=256)
+WARP_MMA = Mma("warp_mma", dtypes.HALVES, warps=1, max_columns=256)
+GROUP_MMA = Mma("group_mma", dtypes.HALVES, warps=4, max_columns=256)
 
 
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
@@ -104,7 +103,7 @@ class CudaDevice(GpuDevice, Protocol):
     def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
         """A function that launches these nodes."""
 
-    def upload_async(self, address: int, array: Array) -> None:
+    def upload_async(self, address: int, array: dtypes.Array) -> None:
         """Uploads a few words, if possible without waiting. `array` may change afterwards."""
         self.upload(address, array)
 

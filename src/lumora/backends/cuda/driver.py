@@ -8,22 +8,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lumora.backends.cuda import device, nvrtc
+from lumora.backends.cuda import device, nvrtc, vendor
 from lumora.backends.cuda.device import DEFAULT_STREAM, DeviceHandle, GraphNode, KernelFunction
 from lumora.backends.cuda.tuning import POOL_RELEASE_BYTES
-from lumora.backends.cuda.vendor import KernelArguments, VendorDevice
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
 from lumora.backends.gpu.hardware import THREADS
 from lumora.errors import LumoraError
-from lumora.graph.device_array import CUDA
-from lumora.graph.dtypes import Array
+from lumora.graph import device_array, dtypes
 
 MIN_CAPABILITY = 80  # It brought asynchronous copies and bfloat16.
 _NO_DRIVER = "no NVIDIA driver was found: install one for CUDA 13, or use another device"
 
 
-class NvidiaDevice(VendorDevice):
-    prefix, dlpack_device = "cu", (CUDA, 0)
+class NvidiaDevice(vendor.VendorDevice):
+    prefix, dlpack_device = "cu", (device_array.CUDA, 0)
 
     def __init__(self) -> None:
         try:
@@ -101,7 +99,7 @@ class NvidiaDevice(VendorDevice):
         address = self.call("cuMemAllocAsync", nbytes, DEFAULT_STREAM)
         return DeviceHandle(address, lambda x: self.call("cuMemFreeAsync", x, DEFAULT_STREAM))
 
-    def upload_async(self, address: int, array: Array) -> None:
+    def upload_async(self, address: int, array: dtypes.Array) -> None:
         """The driver stages pageable memory before it returns."""
         self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
 
@@ -111,14 +109,14 @@ class NvidiaDevice(VendorDevice):
         self.call("cuStreamWaitEvent", DEFAULT_STREAM, self._all_streams_done, 0)
 
     def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
-        arguments = KernelArguments(parameters)
+        arguments = vendor.KernelArguments(parameters)
         self.call("cuLaunchCooperativeKernel", *function.configuration, arguments.address)
 
     def graph(self, nodes: Sequence[GraphNode], parameters: Sequence[int]) -> Callable[[], None]:
         graph, added = self.call("cuGraphCreate", 0), list[Any]()
         try:
             for function, start, dependencies in nodes:
-                arguments = KernelArguments(parameters, start)
+                arguments = vendor.KernelArguments(parameters, start)
                 node = self.api.CUDA_KERNEL_NODE_PARAMS()
                 node.func, node.sharedMemBytes = function.handle, function.shared_bytes
                 node.gridDimX, node.gridDimY, node.gridDimZ = function.blocks, 1, 1

@@ -22,11 +22,9 @@ from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
 from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import ARENA, KernelRun, Plan
-from lumora.graph import dtypes
-from lumora.graph.device_array import DeviceArray
+from lumora.graph import DeviceArray, dtypes
 from lumora.graph.node import AnyArray
-from lumora.storage import cache_entry, digest
-from lumora.storage.cache import read_cached_json, write_cached_json
+from lumora.storage import cache, cache_entry, digest
 
 _SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
 _TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.
@@ -71,7 +69,7 @@ class CudaLauncher:
 
         key = digest(kernels.megakernel.name, plan, device.fingerprint)
         self._mode_file = cache_entry("plans", key, ".way")
-        mode = read_cached_json(self._mode_file) if autotune else tuning.LAUNCH_MODES[0]
+        mode = cache.read_cached_json(self._mode_file) if autotune else tuning.LAUNCH_MODES[0]
         self._is_tuned = mode is not None
         self._uploaded = _UploadedPlan(self, LaunchMode(*mode or tuning.LAUNCH_MODES[0]), memory)
 
@@ -134,7 +132,7 @@ class CudaLauncher:
             for candidate, seconds in times.items():
                 seconds.append(self.device.seconds(partial(self._start, candidate, word_count)))
         fastest = min(times, key=lambda candidate: median(times[candidate])).mode
-        mode = LaunchMode(*write_cached_json(self._mode_file, fastest))
+        mode = LaunchMode(*cache.write_cached_json(self._mode_file, fastest))
         self._uploaded = _UploadedPlan(self, mode, self._memory)
 
     def _run_with_timeline(self, word_count: int) -> list[Span]:

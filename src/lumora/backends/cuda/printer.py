@@ -11,8 +11,6 @@ from lumora.compiler.ir.expr import Buffer
 from lumora.compiler.ir.loops import Check, Compute, For, Intrinsic, Kernel, Place, Reg, Write
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
-from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
 _TYPE_NAMES = {dtypes.bool_: "bool", dtypes.bfloat16: "bf16"}
 # One lane of each operation. `f` is the suffix of C's float32 functions, and `i` is the lane.
@@ -40,7 +38,7 @@ _ELEMENTWISE = {
 _SWIZZLE_PERIOD = 512  # `swizzle` permutes elements only within each aligned run of this many.
 
 
-def _scalar(dtype: DType) -> str:
+def _scalar(dtype: dtypes.DType) -> str:
     return _TYPE_NAMES.get(dtype, f"{dtype.kind}{8 * dtype.itemsize}")
 
 
@@ -48,7 +46,7 @@ def _type(reg: Reg) -> str:
     return _scalar(reg.dtype) if reg.lanes == 1 else f"Vec<{_scalar(reg.dtype)}, {reg.lanes}>"
 
 
-def _literal(value: np.generic, dtype: DType) -> str:
+def _literal(value: np.generic, dtype: dtypes.DType) -> str:
     """A hexadecimal float or a bit pattern, so that no value is rounded."""
     if dtype in dtypes.FLOATS and np.isfinite(value):
         return float(value).hex() + _float_suffix(dtype)
@@ -56,7 +54,7 @@ def _literal(value: np.generic, dtype: DType) -> str:
     return f"from_bits<{_scalar(dtype)}>({bits:#x}{'ULL' if dtype.itemsize == 8 else 'U'})"
 
 
-def _float_suffix(dtype: DType) -> str:
+def _float_suffix(dtype: dtypes.DType) -> str:
     return "f" if dtype == dtypes.float32 else ""
 
 
@@ -76,21 +74,21 @@ def _elementwise(s: Compute) -> str:
 class _CudaPrinter:
     def __init__(self, kernel: Kernel) -> None:
         # A size's name is the user's text, and never reaches the source.
-        self.names: dict[Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
+        self.names: dict[ix.Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
         self.names[THREAD] = "thread"
         self.register_arrays: dict[Buffer, None] = {}  # In the order of their first use.
         self.has_checks = False
 
-    def declare(self, var: Var) -> str:
+    def declare(self, var: ix.Var) -> str:
         return f"{index_type(var.index)} {self.names.setdefault(var, var.name)}"
 
-    def index(self, x: Index) -> str:
+    def index(self, x: ix.Index) -> str:
         if index_type(x) == "i64":
             return print_index(x, lambda atom: f"i64({self.atom(atom)})")
         return print_index(x, self.atom)
 
-    def atom(self, atom: Atom) -> str:
-        if not isinstance(atom, NonlinearAtom):
+    def atom(self, atom: ix.Atom) -> str:
+        if not isinstance(atom, ix.NonlinearAtom):
             return self.names[atom]
         left, right = self.index(atom.left), self.index(atom.right)
         kind = max(map(index_type, (atom.left, atom.right, atom.index)))

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from lumora.backends.cuda.device import DEFAULT_STREAM, CudaDevice, DeviceHandle, KernelFunction
 from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
-from lumora.graph.device_array import DeviceArray
-from lumora.graph.dtypes import Array, DType
+from lumora.graph import DeviceArray, dtypes
 
 
 class VendorDevice(CudaDevice, Protocol):
@@ -34,15 +33,15 @@ class VendorDevice(CudaDevice, Protocol):
         resident = min(self.resident_blocks(handle, shared_bytes), BLOCKS_PER_MULTIPROCESSOR)
         return KernelFunction(handle, module, resident * self.gpu.multiprocessors, shared_bytes)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+    def empty(self, shape: tuple[int, ...], dtype: dtypes.DType) -> DeviceArray:
         memory = self.allocate(max(prod(shape) * dtype.itemsize, 1))
         return DeviceArray(int(memory.value), shape, dtype, self.dlpack_device, memory, self)
 
-    def upload(self, address: int, array: Array) -> None:
+    def upload(self, address: int, array: dtypes.Array) -> None:
         if array.nbytes:
             self.call(f"{self.prefix}MemcpyHtoD", address, array.ctypes.data, array.nbytes)
 
-    def download(self, address: int, array: Array) -> None:
+    def download(self, address: int, array: dtypes.Array) -> None:
         if array.nbytes:
             self.call(f"{self.prefix}MemcpyDtoH", array.ctypes.data, address, array.nbytes)
 

@@ -9,9 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora.backends.gpu import tuning
+from lumora.backends.gpu import hardware, tuning
 from lumora.backends.gpu.features import PRIOR, features
-from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.expr import Panel, Region
@@ -21,8 +20,7 @@ from lumora.graph.device_array import DeviceArray, DeviceLink
 from lumora.graph.dtypes import DType, raw_bytes
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
-from lumora.storage import code_version, digest
-from lumora.storage.mapping import file_origin
+from lumora.storage import code_version, digest, mapping
 
 _REGISTERS = 255  # The most for one thread.
 _MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
@@ -34,7 +32,7 @@ class GpuDevice(DeviceLink, Protocol):
 
     description: str
     fingerprint: str
-    gpu: Gpu
+    gpu: hardware.Gpu
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
 
@@ -68,7 +66,7 @@ class GpuBackend:
         self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)
         self.device, self.gpu, self.description = device, device.gpu, device.description
         workers = tuning.BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors
-        self.target = Target(VECTOR_BYTES, _REGISTERS, workers, has_panels=False)
+        self.target = Target(hardware.VECTOR_BYTES, _REGISTERS, workers, has_panels=False)
         self.fingerprint = digest(device.fingerprint, code_version("backends/gpu", *folders))
 
     def tile(self, region: Region, choose: Chooser) -> GpuProgram:
@@ -101,7 +99,7 @@ class GpuBackend:
         uploaded = {}
         for node in panels:
             array = node.attr.array
-            content = file_origin(array) or hashlib.sha1(raw_bytes(array)).digest()
+            content = mapping.file_origin(array) or hashlib.sha1(raw_bytes(array)).digest()
             key = self.device, content, array.shape, array.dtype
             found = _uploaded.get(key)
             uploaded[node] = _uploaded[key] = self.hold(array) if found is None else found

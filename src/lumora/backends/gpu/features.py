@@ -8,15 +8,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from math import prod
 
+from lumora.backends.gpu import layouts, tensor_cores
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, WARPS, Gpu
-from lumora.backends.gpu.layouts import is_rolled
 from lumora.backends.gpu.program import GpuProgram
-from lumora.backends.gpu.tensor_cores import TensorCoreMatmul
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis
 from lumora.compiler.ir.tiles import Stage, accessed_axes, first_tile_value, loads, stages, stride
 from lumora.graph import index as ix
-from lumora.graph.index import Sizes, Var
 
 # Nanoseconds for one of each on an H100, before anything has been measured.
 PRIOR = {
@@ -44,14 +41,14 @@ _VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
 _RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two slots, and by one.
 
 
-def features(program: GpuProgram, sizes: Sizes, gpu: Gpu, cold: bool) -> Mapping[str, float]:
+def features(program: GpuProgram, sizes: ix.Sizes, gpu: Gpu, cold: bool) -> Mapping[str, float]:
     """`cold` says that weights come from device memory. States are priced as any other input."""
     tiles = prod(first_tile_value(count, sizes) for _, count in program.grid)
     busiest = -(-tiles // gpu.multiprocessors)
     # The blocks on one multiprocessor share its throughput, but their waits overlap.
     rounds = -(-busiest // program.resident)
     total = defaultdict[str, float](float, waves=1, alone=program.resident == 1)
-    weight_bytes: dict[Access, float] = {}
+    weight_bytes: dict[ex.Access, float] = {}
     for stage, loops in stages(program.fast_path):
         times = prod(first_tile_value(loop.count, sizes) for loop in loops)
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
@@ -69,7 +66,7 @@ def features(program: GpuProgram, sizes: Sizes, gpu: Gpu, cold: bool) -> Mapping
 class _StageCost:
     """Counts the features of one run of a stage, by one thread block."""
 
-    def __init__(self, program: GpuProgram, stage: Stage, extents: Mapping[Axis, int]) -> None:
+    def __init__(self, program: GpuProgram, stage: Stage, extents: Mapping[ex.Axis, int]) -> None:
         self.program, self.stage, self.extents = program, stage, extents
         self.layout = layout = program.layouts[stage]
         self.counts = defaultdict[str, float](float, issue=_STAGE_INSTRUCTIONS)
@@ -80,7 +77,7 @@ class _StageCost:
         for axis in self.looped:
             self.per_thread[axis] = ix.high(layout.vectors_within(axis, extents[axis], 1))
 
-    def nbytes(self, access: Access) -> int:
+    def nbytes(self, access: ex.Access) -> int:
         free = ex.load(access).free
         return prod(n for a, n in self.extents.items() if a in free) * access.buffer.dtype.itemsize
 
@@ -107,9 +104,9 @@ class _StageCost:
             counts["trips"] += self._round_trips()
         return counts
 
-    def _evaluations(self, free: frozenset[Var]) -> int:
+    def _evaluations(self, free: frozenset[ix.Var]) -> int:
         """How often a thread computes a value: once for all of an unrolled axis that it lacks."""
-        rolled = self.stage.axes if is_rolled(self.stage, self.layout) else ()
+        rolled = self.stage.axes if layouts.is_rolled(self.stage, self.layout) else ()
         return prod(n for axis, n in self.per_thread.items() if axis in free or axis in rolled)
 
     def _round_trips(self) -> float:
@@ -117,14 +114,14 @@ class _StageCost:
         if ring := self.program.rings.get(stage.target.buffer):
             return _RING_STALL / (ring.depth - 1) ** 2
         vectors = {a: max(n // layout.lanes_along(a), 1) for a, n in self.per_thread.items()}
-        if is_rolled(stage, layout):
+        if layouts.is_rolled(stage, layout):
             return prod(vectors.values()) / layout.unroll
         iterations = -(-prod(vectors[axis] for axis in self.looped) // layout.unroll)
         loaded = max(self._evaluations(ex.load(x).free) for x in stage.accesses) / layout.lanes
         trips = max(iterations, loaded / (_VECTORS_IN_FLIGHT // self.program.resident), 1)
         return trips * _ASYNCHRONOUS_STALL if stage in self.program.asynchronous else trips
 
-    def _coalescing(self, access: Access) -> tuple[int, int]:
+    def _coalescing(self, access: ex.Access) -> tuple[int, int]:
         """What one warp's request touches: the elements in a contiguous piece, and the pieces."""
         layout, length, pieces = self.layout, 1, 1
         for axis in accessed_axes(access) & layout.digits.keys():
@@ -139,7 +136,7 @@ class _StageCost:
                 is_contiguous &= is_vector or thread_stride > 0  # A loop's digit leaves gaps.
         return length, pieces
 
-    def _count_access(self, access: Access) -> None:
+    def _count_access(self, access: ex.Access) -> None:
         scope, layout, counts = self.program.stored(access.buffer).scope, self.layout, self.counts
         if scope == "register":
             return
@@ -159,7 +156,7 @@ class _StageCost:
         is_pipelined = self.stage.target.buffer in self.program.rings
         counts["copied" if is_pipelined else "fetched"] += self.nbytes(access) * waste
 
-    def _count_matmul(self, matmul: TensorCoreMatmul) -> None:
+    def _count_matmul(self, matmul: tensor_cores.TensorCoreMatmul) -> None:
         mma, (left, _, rows, columns, depth), layout, _ = matmul
         counts, totals = self.counts, layout.per_thread([rows, columns])
         operations = 2 * THREADS * totals * layout.span(depth)

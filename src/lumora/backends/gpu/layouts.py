@@ -10,9 +10,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS, VECTOR_BYTES
+from lumora.compiler.ir import loops, tiles
 from lumora.compiler.ir.expr import Axis
-from lumora.compiler.ir.loops import Place
-from lumora.compiler.ir.tiles import Stage
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
@@ -80,15 +79,15 @@ class ThreadLayout(NamedTuple):
         return ", ".join(f"{axis}: {show(digits)}" for axis, digits in self.digits.items())
 
 
-Layouts = Mapping[Stage, ThreadLayout]
+Layouts = Mapping[tiles.Stage, ThreadLayout]
 
 
-def is_rolled(stage: Stage, layout: ThreadLayout) -> bool:
+def is_rolled(stage: tiles.Stage, layout: ThreadLayout) -> bool:
     """Whether a thread finishes one vector at a time, rather than hold all of its results."""
     return bool(stage.serial) or layout.per_thread(stage.axes) > MAX_VALUES_PER_THREAD
 
 
-def results_at_once(stage: Stage, layout: ThreadLayout) -> int:
+def results_at_once(stage: tiles.Stage, layout: ThreadLayout) -> int:
     if is_rolled(stage, layout):
         return layout.lanes if layout.vector_axis in stage.axes else 1
     return layout.per_thread(stage.axes)
@@ -127,7 +126,7 @@ def alignment(x: Index) -> int:
     return gcd(constant, *(c * _atom_alignment(atom) for atom, c in terms))
 
 
-def access_alignment(place: Place, lanes: int) -> int:
+def access_alignment(place: loops.Place, lanes: int) -> int:
     """The widest unit, in bytes, in which these lanes can be accessed."""
     size = place.buffer.dtype.itemsize
     return gcd(alignment(place.offset) * size, lanes * size, VECTOR_BYTES)

@@ -6,9 +6,8 @@ the copies of block loops. `stage_lowering.py` emits each stage.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from lumora.backends.gpu import mma_lowering, placement
 from lumora.backends.gpu.layouts import ThreadLayout
-from lumora.backends.gpu.mma_lowering import fence_registers
-from lumora.backends.gpu.placement import aligned_bytes
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.program import GpuProgram
 from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
@@ -32,7 +31,7 @@ def lower(program: GpuProgram) -> Kernel:
         if buffer.scope != "register":
             memory = "local" if buffer.scope == "local" else "shared"
             offsets[buffer] = ends[memory]
-            ends[memory] += aligned_bytes(buffer)
+            ends[memory] += placement.aligned_bytes(buffer)
     fields = program.buffers, program.sizes, program.grid, offsets, ends["local"], thread.out.body
     return Kernel(*fields, shared_bytes=ends["shared"], resident=program.resident)
 
@@ -132,7 +131,7 @@ class _ThreadLowering:
         self._synchronise([], buffers)
         with out.loop(ahead, 1) as block:
             prefetch(block)
-        fence_registers(out, *overlapping)
+        mma_lowering.fence_registers(out, *overlapping)
         before, self.hazards = self.hazards | self._hazards("copy", buffers), frozenset()
         with out.inside(For(loop.block, loop.count, [], 1)):
             out.call("await_copies", ahead - 1)
@@ -141,7 +140,7 @@ class _ThreadLowering:
             self.emit_steps(loop.body, bool(overlapping))
         if overlapping:
             out.call("await_products", 0)
-        fence_registers(out, *overlapping)
+        mma_lowering.fence_registers(out, *overlapping)
         self.hazards |= before
 
     def _overlapping_totals(self, loop: BlockLoop) -> list[Buffer]:

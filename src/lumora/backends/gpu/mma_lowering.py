@@ -4,9 +4,8 @@ A warp's totals are a stack of bands, each of 16 rows. The depth is covered in s
 fragment is the part of an operand that one thread holds for one instruction.
 """
 
-from lumora.backends.gpu.hardware import WARP
+from lumora.backends.gpu import hardware, points
 from lumora.backends.gpu.layouts import thread_digit
-from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.tensor_cores import MMA_SIZE, SWIZZLE_WIDTH, TensorCoreMatmul
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr
@@ -31,7 +30,7 @@ class MatmulLowering:
     """Emits the instructions that add one block's product to the registers of `totals`."""
 
     def __init__(
-        self, start: ThreadPoint, matmul: TensorCoreMatmul, stage: Stage, totals: Buffer
+        self, start: points.ThreadPoint, matmul: TensorCoreMatmul, stage: Stage, totals: Buffer
     ) -> None:
         self.start, self.out, self.totals = start, start.out, totals
         self.mma, (left, *_), layout, (self.down, across) = matmul
@@ -95,7 +94,7 @@ class MatmulLowering:
         if not (from_zero or overlaps):
             fence_registers(out, self.totals)
         out.call("begin_products")
-        group_row = thread_digit(self.down // warps, WARP * warps) * MMA_SIZE * warps
+        group_row = thread_digit(self.down // warps, hardware.WARP * warps) * MMA_SIZE * warps
         panels = self._panel_bytes(left) if self.is_left_shared else 0, self._panel_bytes(right)
         for step in range(self.steps):
             b = self._address(right, self.columns, self.warp_column, step * MMA_SIZE)
@@ -124,7 +123,7 @@ class MatmulLowering:
             with out.unrolled(2) as half, out.unrolled(2) as row:
                 to = Access(self.fragments, (step, band, 2 * half + row))
                 out.write(to, out.value(ex.const(0, dtypes.uint32), 1))
-                with only_if(out, self.start.is_not_empty([self.depth])):
+                with points.only_if(out, self.start.is_not_empty([self.depth])):
                     first = 4 * step + 2 * half
                     pair = [self._left_value(2 * band + row, first + i) for i in (0, 1)]
                     out.write(to, out.define("pair", dtypes.uint32, 1, *pair, attr=left.dtype))

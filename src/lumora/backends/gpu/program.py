@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import THREADS
+from lumora.backends.gpu import hardware, tensor_cores
 from lumora.backends.gpu.layouts import ThreadLayout
-from lumora.backends.gpu.tensor_cores import MMA_SIZE, TensorCoreMatmul
 from lumora.compiler.ir.expr import Axis, Buffer
 from lumora.compiler.ir.tiles import Stage, TileProgram, stages
 from lumora.graph import index as ix
@@ -36,7 +35,7 @@ class GpuProgram(TileProgram):
     layouts: Mapping[Stage, ThreadLayout]
     storage: Mapping[Buffer, Buffer]
     partials: Mapping[Stage, Buffer]  # Where warps exchange the partial results of a reduction.
-    matmuls: Mapping[str, TensorCoreMatmul]  # By the name of their stages.
+    matmuls: Mapping[str, tensor_cores.TensorCoreMatmul]  # By the name of their stages.
     padded: Mapping[Buffer, Mapping[Axis, int]]  # The lengths of the copies that those read.
     asynchronous: frozenset[Stage]  # The copies that run while the threads go on.
     rings: Mapping[Buffer, RingBuffer]
@@ -50,7 +49,7 @@ class GpuProgram(TileProgram):
     def reduction_masks(self, stage: Stage) -> tuple[int, int]:
         """The bits of a thread's number that a reduction spans: within a warp, and across warps."""
         mask = 0 if stage.name in self.matmuls else self.layouts[stage].thread_mask(stage.reduced)
-        return mask % self.warp, mask & (THREADS - self.warp)
+        return mask % self.warp, mask & (hardware.THREADS - self.warp)
 
     @property
     def truncation(self) -> float:
@@ -59,7 +58,7 @@ class GpuProgram(TileProgram):
         for stage, loops in (pair for pair in stages(self.body) if pair[0].name in self.matmuls):
             blocks = prod(ix.high(loop.count) for loop in loops)
             terms += blocks * self.layouts[stage].span(stage.reduced[0])
-        return terms / MMA_SIZE * MMA_ERROR
+        return terms / tensor_cores.MMA_SIZE * MMA_ERROR
 
     @property
     def placement(self) -> list[str]:

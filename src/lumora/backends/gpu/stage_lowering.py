@@ -12,10 +12,9 @@ from lumora.backends.gpu.hardware import THREADS, WARPS
 from lumora.backends.gpu.layouts import is_rolled, thread_bits
 from lumora.backends.gpu.mma_lowering import MatmulLowering
 from lumora.backends.gpu.points import ThreadPoint, only_if
+from lumora.compiler.ir import dot_matching, loops
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.dot_matching import addends
 from lumora.compiler.ir.expr import Access, Axes, Buffer, Expr
-from lumora.compiler.ir.loops import Reg
 from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -68,7 +67,7 @@ class StageLowering:
         is_vector = self.is_rolled and self.layout.vector_axis in self.stage.axes
         return Access(self.results, (*numbers, lane_var(point.lanes).index if is_vector else 0))
 
-    def _read(self, point: ThreadPoint) -> Reg:
+    def _read(self, point: ThreadPoint) -> loops.Reg:
         result = ex.load(self._result(point))
         return self.out.value(result, point.lanes if lane_var(point.lanes) in result.free else 1)
 
@@ -98,7 +97,7 @@ class StageLowering:
                 result = out.define("select", result.dtype, result.lanes, *args)
             out.write(self._result(point), result)
 
-    def _accumulate(self, point: ThreadPoint) -> Reg:
+    def _accumulate(self, point: ThreadPoint) -> loops.Reg:
         """Only here are a multiply and an add fused: `x * c - max(x * c)` must give exactly 0."""
         out, stage, total = self.out, self.stage, self._read(point)
         term, dtype, is_folded = point.expr(stage.value), total.dtype, point.lanes > total.lanes
@@ -191,7 +190,7 @@ def _factor_pairs(term: Expr, across_lanes: bool) -> list[Sequence[Expr]]:
     """The factors of a float product, or of narrow integer products for a dot instruction."""
     if term.dtype in dtypes.FLOATS:
         return [term.args] if term.op == "mul" else []
-    products = addends(term)
+    products = dot_matching.addends(term)
     if term.dtype != dtypes.int32 or not across_lanes or any(x.op != "mul" for x in products):
         return []
     pairs = [[y.args[0] if y.op == "cast" else y for y in x.args] for x in products]

@@ -15,7 +15,6 @@ from lumora.compiler.policy.tiles import LoopNest
 from lumora.compiler.target import Target
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Var
 
 # Blocks are short here, and float64 is slow, so a sum widens only if it also has this many terms.
 MAX_FLOAT32_TERMS = 1 << 16
@@ -29,7 +28,7 @@ def merge_reduced_axes(root: Expr) -> Expr:
         if not inner or not all(isinstance(axis.extent, int) and axis.extent for axis in inner):
             return None
         merged = Axis("_".join(a.name for a in x.attr), ix.count(a.extent for a in x.attr))
-        positions: dict[Var, Index] = {x.attr[0]: merged.index}
+        positions: dict[ix.Var, ix.Index] = {x.attr[0]: merged.index}
         for axis in reversed(inner):
             positions[x.attr[0]], positions[axis] = ix.divide(positions[x.attr[0]], axis.extent)
         args = tuple(ex.substitute(merge_reduced_axes(arg), positions) for arg in x.args)

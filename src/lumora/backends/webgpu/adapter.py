@@ -16,8 +16,7 @@ import numpy as np
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
 from lumora.backends.gpu.backend import GpuDevice
 from lumora.backends.gpu.hardware import VECTOR_BYTES, WARP, Gpu
-from lumora.backends.webgpu import tuning
-from lumora.backends.webgpu.dialect import WgslDialect
+from lumora.backends.webgpu import dialect, tuning
 from lumora.errors import LumoraError
 from lumora.graph.device_array import HOST, DeviceArray, to_capsule
 from lumora.graph.dtypes import Array, DType
@@ -77,7 +76,7 @@ class WebGpuAdapter(GpuDevice):
             has_async_copies=False,
             has_doubles="shader-f64" in features,
         )
-        self.dialect = WgslDialect(
+        self.dialect = dialect.WgslDialect(
             self.description,
             warp,
             self.gpu.has_doubles,

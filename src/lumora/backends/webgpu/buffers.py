@@ -7,8 +7,7 @@ of the widest vector of them that all of its accesses are aligned to.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from lumora.backends.gpu.hardware import VECTOR_BYTES
-from lumora.backends.gpu.layouts import access_alignment
+from lumora.backends.gpu import hardware, layouts
 from lumora.backends.webgpu.dialect import WgslDialect
 from lumora.backends.webgpu.interface import FIRST_SIZE
 from lumora.compiler.ir.expr import Buffer
@@ -28,7 +27,7 @@ class BufferVariable:
     """
 
     buffer: Buffer
-    words: int = VECTOR_BYTES // 4  # In one element of the array.
+    words: int = hardware.VECTOR_BYTES // 4  # In one element of the array.
     is_atomic: bool = False  # Threads write to different parts of one word.
     is_written: bool = False
     bindings: int = 1
@@ -68,7 +67,7 @@ def choose_variables(kernel: Kernel, dialect: WgslDialect) -> dict[Buffer, Buffe
     variables: dict[Buffer, BufferVariable] = {}
     for place, lanes, is_write in _accesses(kernel.body):
         variable = variables.setdefault(place.buffer, BufferVariable(place.buffer))
-        aligned = access_alignment(place, lanes)
+        aligned = layouts.access_alignment(place, lanes)
         variable.words = min(variable.words, max(aligned // 4, 1))
         variable.is_written |= is_write
         variable.is_atomic |= is_write and aligned < 4
@@ -84,7 +83,7 @@ def _assign_bindings(operands: Sequence[BufferVariable], dialect: WgslDialect) -
     excess = sum(x.bindings for x in operands) + _FIXED_BINDINGS - dialect.bindings
     inputs = sorted((x for x in operands if not x.is_written), key=lambda x: x.buffer.nbytes)
     bundled = inputs[: max(excess, 0)]
-    bundle_bytes = sum(x.buffer.nbytes + VECTOR_BYTES for x in bundled)
+    bundle_bytes = sum(x.buffer.nbytes + hardware.VECTOR_BYTES for x in bundled)
     if len(bundled) < excess or bundle_bytes > dialect.binding_bytes:
         problem = f"a kernel needs more than the {dialect.bindings} bindings of {dialect.adapter}"
         raise LumoraError(f"{problem}: use fewer or smaller arrays")

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 from lumora.graph import index as ix
-from lumora.graph.index import Index, NonlinearAtom, Var
 
 BAD_INDEX, TRUNCATED_LOOP, NARROW_SUBGROUP = 1, 2, 4  # Bits of the error word.
 # A dispatch's parameters are a zero, its number of tiles, its sizes, and its operands' offsets.
@@ -39,11 +38,11 @@ class KernelInterface(NamedTuple):
         return prod(max(_evaluate(count, sizes), 0) for count in self.grid)
 
 
-def index_to_json(x: Index, sizes: Sequence[Var]) -> list[Any]:
+def index_to_json(x: ix.Index, sizes: Sequence[ix.Var]) -> list[Any]:
     """`[constant, [factor, atom], ...]`, where an atom is a size's position or `[op, a, b]`."""
 
     def atom(a: Any) -> Any:
-        if isinstance(a, NonlinearAtom):
+        if isinstance(a, ix.NonlinearAtom):
             return [a.op, index_to_json(a.left, sizes), index_to_json(a.right, sizes)]
         return sizes.index(a)
 

@@ -14,11 +14,9 @@ import numpy as np
 from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.backends.sequential import runs_in_order
+from lumora.backends.webgpu import buffers, dialect, tuning
 from lumora.backends.webgpu.adapter import BufferRange, WebGpuAdapter
-from lumora.backends.webgpu.buffers import BINDING_ALIGNMENT
-from lumora.backends.webgpu.dialect import prelude
 from lumora.backends.webgpu.interface import BAD_INDEX, TRUNCATED_LOOP, KernelInterface
-from lumora.backends.webgpu.tuning import CACHED_PIPELINES
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.errors import LumoraError
@@ -61,7 +59,7 @@ def _common_layout(adapter: WebGpuAdapter) -> Any:
     return _layout(adapter.device, [parameters, {"type": "storage"}, {"type": "storage"}])
 
 
-@lru_cache(maxsize=CACHED_PIPELINES)
+@lru_cache(maxsize=tuning.CACHED_PIPELINES)
 def _compile(adapter: WebGpuAdapter, source: str) -> _ComputePipeline:
     device, interface = adapter.device, KernelInterface.from_source(source)
     kinds = [{"type": "read-only-storage"}]  # The bundle.
@@ -69,7 +67,7 @@ def _compile(adapter: WebGpuAdapter, source: str) -> _ComputePipeline:
         kinds += [{"type": "read-only-storage" if x.is_weight else "storage"}] * x.bindings
     operands = _layout(device, kinds)
     layout = device.create_pipeline_layout(bind_group_layouts=[_common_layout(adapter), operands])
-    pipeline = adapter.pipeline(source + prelude("f64" in source), layout)
+    pipeline = adapter.pipeline(source + dialect.prelude("f64" in source), layout)
     return _ComputePipeline(interface, pipeline, operands)
 
 
@@ -125,7 +123,7 @@ class WebGpuLauncher:
                     if id(run) not in known:
                         known[id(run)] = self._bind(run, slots)
                     words = [0, tiles, *run_sizes, *known[id(run)].offsets]
-                    words += [0] * (-len(words) % (BINDING_ALIGNMENT // 4))
+                    words += [0] * (-len(words) % (buffers.BINDING_ALIGNMENT // 4))
                     pending.append(_Dispatch(run.kernel, known[id(run)], tiles, words))
             submit_pending()
             return self._succeeded()
@@ -149,7 +147,7 @@ class WebGpuLauncher:
                     bundled.append((buffer, start, bundle_bytes, end - start))
                     bundle_bytes += end - start
                 continue
-            offsets.append(start % BINDING_ALIGNMENT)
+            offsets.append(start % buffers.BINDING_ALIGNMENT)
             whole = BufferRange(buffer, start - offsets[-1], end - start + offsets[-1])
             # WebGPU forbids writable bindings that overlap, as those of an update in place would.
             # What a kernel writes comes first, so it is the input that is copied.

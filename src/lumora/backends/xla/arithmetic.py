@@ -4,14 +4,13 @@ import math
 
 from lumora.backends.xla.stablehlo import Value
 from lumora.graph import dtypes
-from lumora.graph.dtypes import DType
 
 _SAME = {"add": "add", "mul": "multiply", "bitand": "and", "sin": "sine", "sqrt": "sqrt"}
 # For each float type: the integer type of its width, its mantissa's bits and its exponent's bias.
 _FLOAT_FORMATS = {dtypes.float32: (dtypes.int32, 23, 127), dtypes.float64: (dtypes.int64, 52, 1023)}
 
 
-def elementwise(op: str, operands: list[Value], dtype: DType) -> Value:
+def elementwise(op: str, operands: list[Value], dtype: dtypes.DType) -> Value:
     x, *others = operands
     match op:
         case "less":
@@ -33,7 +32,7 @@ def elementwise(op: str, operands: list[Value], dtype: DType) -> Value:
     return x.apply(_SAME[op], *others)
 
 
-def _cast(x: Value, dtype: DType) -> Value:
+def _cast(x: Value, dtype: dtypes.DType) -> Value:
     if dtype == dtypes.bool_:
         return x.differs(0)
     if x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:

@@ -15,9 +15,8 @@ import numpy as np
 
 from lumora.backends.xla.arithmetic import elementwise
 from lumora.backends.xla.stablehlo import HloBuilder, Value, types_of
-from lumora.graph import dtypes
+from lumora.graph import contractions, dtypes
 from lumora.graph import index as ix
-from lumora.graph.contractions import recognise_matmuls
 from lumora.graph.index import Index, NonlinearAtom, Shape, Sizes, Var
 from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
 
@@ -64,7 +63,7 @@ class _GraphPrinter:
     scalars: dict[Index, Value] = field(default_factory=dict)
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
-        roots, values = recognise_matmuls(roots), dict[Node, Any](given)
+        roots, values = contractions.recognise_matmuls(roots), dict[Node, Any](given)
         for node in walk(roots, given.__contains__):
             if node not in given:
                 values[node] = self.node(node, [values[x] for x in node.inputs])

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora.compiler.algebra import online
+from lumora.compiler.algebra import heuristics, online
 from lumora.compiler.algebra.guards import HOISTED, needs_guard, out_of_range
-from lumora.compiler.algebra.heuristics import GUARD_COST, OP_COSTS
 from lumora.compiler.algebra.saturate import HOISTS, EClass, EGraph, ENode, rule_names, saturate
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Expr, RangeGuard, Region
@@ -103,9 +102,9 @@ def _price(egraph: EGraph, eclass: EClass, enode: ENode, args: list[_PricedENode
     if x.op in ex.REDUCTIONS:
         evaluations, passes = ex.volume(ex.axes_of(x).union(x.attr)), passes + 1
     # Every node costs at least 1, so that no cycle in the e-graph is free.
-    work = 1 + evaluations * OP_COSTS.get(x.op, 1) + sum(arg.cost.work for arg in args)
+    work = 1 + evaluations * heuristics.OP_COSTS.get(x.op, 1) + sum(arg.cost.work for arg in args)
     if needs_guard(x):
-        work += results * GUARD_COST
+        work += results * heuristics.GUARD_COST
     is_guarded = needs_guard(x) or any(arg.cost.is_guarded for arg in args)
     changes = sum(arg.changes for arg in args) + (0 if egraph.originals.get(eclass) is x else 1)
     return _PricedENode(enode, x, _ExprCost(passes, is_guarded, work), changes)

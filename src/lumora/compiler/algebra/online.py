@@ -12,7 +12,6 @@ from functools import reduce
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
-from lumora.graph.dtypes import DType
 
 
 def is_online_sum(x: Expr) -> bool:
@@ -23,7 +22,7 @@ def at_least(x: Expr, floor: Expr) -> Expr:
     return ex.compute("select", ex.compute("less", x, floor), floor, x)
 
 
-def anywhere(condition: Expr, axes: tuple[Axis, ...], dtype: DType = dtypes.float32) -> Expr:
+def anywhere(condition: Expr, axes: tuple[Axis, ...], dtype: dtypes.DType = dtypes.float32) -> Expr:
     """Whether `condition` is ever true along `axes`.
 
     It is written as a count in `dtype`, so that blocks in which it is false can be skipped.

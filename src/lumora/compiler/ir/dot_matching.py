@@ -15,7 +15,6 @@ from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.dtypes import DType
 
 MAX_INLINE_TERMS = 32  # One block of the usual quantised formats. Weights are laid out for it.
 
@@ -115,7 +114,7 @@ def _range(x: Expr) -> tuple[int, int]:
     return int(np.iinfo(x.dtype).min), int(np.iinfo(x.dtype).max)
 
 
-def _fits(x: Expr, dtype: DType) -> bool:
+def _fits(x: Expr, dtype: dtypes.DType) -> bool:
     if x.dtype not in dtypes.INTEGERS or dtype not in dtypes.INTEGERS:
         return x.dtype == dtype
     (low, high), limits = _range(x), np.iinfo(dtype)

@@ -16,11 +16,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from lumora.graph import dtypes
+from lumora.graph import dtypes, interpreter
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Shape, Var
-from lumora.graph.interpreter import ARITHMETIC, apply
 
 Panel: TypeAlias = tuple[int, int, int]  # (axis, width, group): see `Buffer`.
 
@@ -239,9 +238,9 @@ def exact_log2(x: Expr) -> int | None:
 def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
     """An elementwise operation, simplified. No simplification changes a bit of the result."""
     dtype = dtype or (dtypes.bool_ if op == "less" else args[-1].dtype)
-    if all(x.op == "const" for x in args) and op in (*ARITHMETIC, "cast", "bitcast"):
+    if all(x.op == "const" for x in args) and op in (*interpreter.ARITHMETIC, "cast", "bitcast"):
         with np.errstate(all="ignore"):
-            return const(apply(op, [np.asarray(x.value) for x in args], dtype), dtype)
+            return const(interpreter.apply(op, [np.asarray(x.value) for x in args], dtype), dtype)
     if op in ("add", "mul", "bitand") and args[0].op == "const":
         args = args[::-1]  # A constant goes on the right.
     return _fold_indices(op, args, dtype) or _simplify(op, args, dtype) or make(op, args, dtype)

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
+from lumora.compiler.ir import dot_matching, tiles
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.dot_matching import field_source, match_inline
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place, Reg
-from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.compiler.lowering.emitter import Emitter
 from lumora.compiler.target import Dot
 from lumora.graph.dtypes import DType, int32
@@ -15,11 +14,11 @@ from lumora.graph.index import Var
 
 def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
     """Computes the sums under `roots` that an instruction covers. `out` then knows their values."""
-    lane = lane_var(lanes)
+    lane = tiles.lane_var(lanes)
     # Sums with the same instruction and axis share one loop.
     groups = defaultdict[tuple[Dot, Axis], dict[Expr, list[tuple[Expr, Expr]]]](dict)
     for x in ex.walk(roots, lambda x: x.op != "sum"):
-        found = match_inline(x, out.dots)
+        found = dot_matching.match_inline(x, out.dots)
         if found and all(_is_vectorised(*term, found.dot, lane) for term in found.terms):
             groups[found.dot, x.attr[0]][x] = found.terms
     for (dot, axis), sums in groups.items():
@@ -44,8 +43,8 @@ def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
 
 def _is_vectorised(weight: Expr, shared: Expr, dot: Dot, lane: Var) -> bool:
     """Whether the lanes' groups of weights are adjacent, and all multiply the same inputs."""
-    buffer, at, _ = field_source(weight).attr
-    return lane_stride(buffer.offset(at), lane) == dot.group and lane not in shared.free
+    buffer, at, _ = dot_matching.field_source(weight).attr
+    return tiles.lane_stride(buffer.offset(at), lane) == dot.group and lane not in shared.free
 
 
 def _weight_groups(out: Emitter, weight: Expr, dot: Dot, lanes: int) -> Reg:

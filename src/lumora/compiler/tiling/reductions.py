@@ -23,7 +23,6 @@ from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.skipping import block_conditions
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Var
 
 
 def emit_reductions(builder: TileBuilder, exprs: list[Expr]) -> list[Expr]:
@@ -52,7 +51,7 @@ def _emit_group(builder: TileBuilder, group: list[Expr]) -> None:
     size = builder.choose(f"{name} size", options)
     block, count, inner = builder.split(axis, size, name, depth)
     reduced = (inner, *(builder.split(other, other.high + 1, name)[2] for other in rest))
-    positions: dict[Var, Index] = {a: b.index for a, b in zip(rest, reduced[1:], strict=True)}
+    positions: dict[ix.Var, ix.Index] = {a: b.index for a, b in zip(rest, reduced[1:], strict=True)}
     positions[axis] = block.index * size + inner.index
     reused = {x: [builder.reuse_inner_sums(arg, axis) for arg in x.args] for x in group}
     args = {x: [ex.substitute(arg, positions) for arg in own] for x, own in reused.items()}

@@ -14,7 +14,6 @@ from lumora.compiler.ir.expr import FALSE, TRUE, Axes, Axis, Expr, all_of, negat
 from lumora.compiler.ir.tiles import loads
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Index
 
 _OPAQUE = (*ex.REDUCTIONS, *ex.RUNNING)  # Nothing is assumed about these, or folded inside them.
 
@@ -96,10 +95,10 @@ def _as_select(x: Expr) -> tuple[Expr, ...] | None:
     return condition, *(ex.compute("less", *pair) for pair in sides)
 
 
-def _maximum_in_block(index: Index) -> Index | None:
+def _maximum_in_block(index: ix.Index) -> ix.Index | None:
     """The maximum of `index` over the block, if it is linear and so peaks at a corner."""
     terms, constant = ix.parts(index)
-    largest: Index = constant
+    largest: ix.Index = constant
     for atom, coefficient in terms:
         if isinstance(atom, Axis):
             largest += (atom.extent - 1) * max(coefficient, 0)

@@ -16,14 +16,13 @@ from lumora.compiler.policy.tiles import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.graph import index as ix
-from lumora.graph.index import Index, Var
 
 
 def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
     """The tile program for `region`. `builder` is new, and has the device's rules and policy."""
     sizes, dots = _tile_sizes(replace(region, guard=None), builder), builder.target.dots
-    grid: list[tuple[Var, Index]] = []
-    positions: dict[Var, Index] = {}  # Each output axis, as `tile * size + inner`.
+    grid: list[tuple[ix.Var, ix.Index]] = []
+    positions: dict[ix.Var, ix.Index] = {}  # Each output axis, as `tile * size + inner`.
     inner: dict[Axis, Axis] = {}
     for axis in region.axes:
         whole = Axis(axis.name, ix.substitute(axis.extent, positions))
