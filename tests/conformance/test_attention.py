@@ -26,6 +26,7 @@ def attention(bias):
 
 
 def check(compiled, bias, dtype, rows=136, keys=KEYS, tolerance=None):
+    """Compares with NumPy, and gives the arguments that it used."""
     q, k, v = (normal(2, n, d).astype(dtype) for n, d in [(rows, 64), (keys, 64), (keys, 40)])
     wide_q, wide_k, wide_v = (x.astype(float) for x in (q, k, v))
     expected = softmax(bias(np, wide_q @ wide_k.mT / 8)) @ wide_v
@@ -33,17 +34,14 @@ def check(compiled, bias, dtype, rows=136, keys=KEYS, tolerance=None):
     tolerance = tolerance or {lm.float32: 2e-6, lm.float16: 2.0**-11, lm.bfloat16: 2.0**-8}[dtype]
     error = np.linalg.norm(np.asarray(compiled(q, k, v)) - expected)
     assert error <= tolerance * np.linalg.norm(expected)
-    return compiled.report(q, k, v)
+    return q, k, v
 
 
 @pytest.mark.parametrize("name", BIASES)
 def test_variants(device, name):
     """A float32 near 1e4 is a multiple of 2^-10, and a weight is then no more exact than that."""
-    compiled, tolerance = (
-        lm.compile(attention(BIASES[name]), device=device),
-        2.0**-10 * ("1e4" in name),
-    )
-    check(compiled, BIASES[name], lm.float32, tolerance=tolerance)
+    compiled = lm.compile(attention(BIASES[name]), device=device)
+    check(compiled, BIASES[name], lm.float32, tolerance=2.0**-10 if "1e4" in name else None)
 
 
 @pytest.mark.parametrize("name", ["plain", "causal"])
@@ -55,8 +53,8 @@ def test_both_products_on_tensor_cores(monkeypatch, cuda, name, instruction, dty
     schedule = {"tile a1": 128, "block1 size": 64, "split": 0}
     schedule |= dict.fromkeys(["sum1 instruction", "sum2 instruction"], instruction)
     schedules.force(monkeypatch, lambda space: space(schedule))
-    report = check(lm.compile(attention(BIASES[name]), device=cuda), BIASES[name], dtype)
-    (kernel,) = report.kernels
+    compiled = lm.compile(attention(BIASES[name]), device=cuda)
+    (kernel,) = compiled.report(*check(compiled, BIASES[name], dtype)).kernels
     assert "repair" in kernel.rules
     assert kernel.tiles.count("_mma") == 2
     # With whole rows in each warp, the scores never leave the registers.
@@ -73,5 +71,6 @@ def test_one_query_at_any_length(monkeypatch, device, split):
         attention(BIASES["plain"]), device=device, dynamic=[{}, {1: keys}, {1: keys}]
     )
     for length in (1, 127, 129, 1000):
-        report = check(compiled, BIASES["plain"], lm.float32, 1, length)
+        arrays = check(compiled, BIASES["plain"], lm.float32, 1, length)
+    report = compiled.report(*arrays)
     assert device == "xla" or report.kernels[0].phases == 1 + bool(split)  # XLA has its own.

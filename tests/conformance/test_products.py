@@ -36,26 +36,29 @@ def force(monkeypatch, instruction, **more):
     schedules.force(monkeypatch, lambda space: space(schedule | more))
 
 
-@pytest.mark.parametrize("case", kernels.ALL)
-def test_every_kind_of_kernel(case, device):
-    kernels.check(case, device=device)
+@pytest.mark.parametrize("kind", ["floats", "narrow"])
+def test_every_kind_of_kernel(kind, device):
+    narrow = [case for case in kernels.ALL if case not in kernels.FLOATS]
+    kernels.check_together(kernels.FLOATS if kind == "floats" else narrow, device=device)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("instruction", INSTRUCTIONS)
-def test_tensor_cores(monkeypatch, cuda, instruction, layout):
-    """Every edge is ragged, and the sum has more blocks than the ring has slots."""
+def test_tensor_cores(monkeypatch, cuda, instruction):
+    """In each layout every edge is ragged, and the sum has more blocks than the ring has slots."""
     force(monkeypatch, instruction)
-    dtype = lm.float16 if layout == "rows by rows" else lm.bfloat16
-    a, b = operands(layout, 136, 344, 152, dtype)
-    compiled = lm.compile(widened(LAYOUTS[layout]), device=cuda)
-    assert_product(compiled(a, b), LAYOUTS[layout], a, b)
-    report = compiled.report(a, b)
+    dtypes = dict.fromkeys(LAYOUTS, lm.bfloat16) | {"rows by rows": lm.float16}
+    cases = [(widened(LAYOUTS[x]), operands(x, 136, 344, 152, dtypes[x])) for x in LAYOUTS]
+    compiled, pairs = kernels.together(cases, device=cuda)
+    for found, product, pair in zip(compiled(pairs), LAYOUTS.values(), pairs, strict=True):
+        assert_product(found, product, *pair)
+    report = compiled.report(pairs)
     is_offered = (
         "group" not in instruction or "sm_" not in report.device or "sm_90" in report.device
     )
-    assert (report.kernels[0].schedule["sum1 instruction"] == instruction) == is_offered
-    assert "copy_ahead<16>" in report.kernels[0].source
+    assert len(report.kernels) == len(LAYOUTS)
+    for kernel in report.kernels:
+        assert (kernel.schedule["sum1 instruction"] == instruction) == is_offered
+        assert "copy_ahead<16>" in kernel.source
 
 
 @pytest.mark.parametrize("instruction", INSTRUCTIONS[::2])

@@ -112,13 +112,33 @@ DOTS = [nibbles_by_bytes, bytes_by_bytes, bytes_by_halves, long_byte_product]
 ALL = [*FLOATS, *DOTS, unsigned_bytes_by_bytes, bfloat16_product]
 
 
+def assert_right(found, expected):
+    if expected.dtype.kind == "i":
+        np.testing.assert_array_equal(found, expected)
+    else:
+        assert np.linalg.norm(np.asarray(found) - expected) <= 2e-6 * np.linalg.norm(expected)
+
+
 def check(case, **options):
     """Compiles and runs a case, compares it with NumPy's result, and gives its kernels' source."""
     function, arguments, expected = case()
     compiled = lm.compile(lambda *arguments: function(*arguments), search=0, **options)
-    found = np.asarray(compiled(*arguments))
-    if expected.dtype.kind == "i":
-        np.testing.assert_array_equal(found, expected)
-    else:
-        assert np.linalg.norm(found - expected) <= 2e-6 * np.linalg.norm(expected)
+    assert_right(compiled(*arguments), expected)
     return "\n".join(kernel.source for kernel in compiled.report(*arguments).kernels)
+
+
+def together(cases, **options):
+    """One compiled function for several `(function, arguments, ...)`, and its one argument."""
+
+    def run_all(operands):
+        return [case[0](*arguments) for case, arguments in zip(cases, operands, strict=True)]
+
+    return lm.compile(run_all, search=0, **options), [case[1] for case in cases]
+
+
+def check_together(cases, **options):
+    """One program is quicker to build and to launch than one for each case."""
+    made = [case() for case in cases]
+    compiled, operands = together(made, **options)
+    for found, (_, _, expected) in zip(compiled(operands), made, strict=True):
+        assert_right(found, expected)

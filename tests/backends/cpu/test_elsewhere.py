@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,8 +19,10 @@ from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 TESTS = Path(__file__).parents[2]
 ON_THE_PLUG_IN = """
 import lumora as lm, numpy as np, pytest
+from support import schedules
 from support.random_graphs import RandomProgram
 
+schedules.force(pytest.MonkeyPatch(), lambda space: space({}))
 for seed in range(6):
     RandomProgram(seed, steps=6).check("python")
 q = np.random.default_rng(0).standard_normal((9, 8), np.float32)
@@ -31,10 +35,27 @@ print(attend.report(q).device)
 """
 
 
-def test_a_plug_in_is_found_through_its_entry_point(tmp_path):
-    package = TESTS.parent / "examples/device_plugin"
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path]
+def install_with_pip(package, folder):
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
     subprocess.run([*install, package], check=True, capture_output=True)
+
+
+def install_by_hand(package, folder):
+    """The module and its entry points, without pip's wait for a build back end to download."""
+    project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
+    shutil.copy(package / "lumora_python_device.py", folder)
+    (metadata := folder / "lumora_python_device-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: {project['name']}\n")
+    ((group, points),) = project["entry-points"].items()
+    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in points.items())]
+    (metadata / "entry_points.txt").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "install", [install_by_hand, pytest.param(install_with_pip, marks=pytest.mark.slow)]
+)
+def test_a_plug_in_is_found_through_its_entry_point(tmp_path, install):
+    install(TESTS.parent / "examples/device_plugin", tmp_path)
     path = {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, TESTS)))}
     command = [sys.executable, "-c", ON_THE_PLUG_IN]
     done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)

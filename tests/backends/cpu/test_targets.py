@@ -29,8 +29,7 @@ def default_schedules(monkeypatch):
 @needs("clang")
 def test_clang(monkeypatch):
     monkeypatch.setenv("CC", "clang")
-    for case in kernels.ALL:
-        kernels.check(case)
+    kernels.check_together(kernels.ALL)
 
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
@@ -84,7 +83,7 @@ def test_wider_instruction_sets_build(monkeypatch, compiler, cases, instructions
 
 
 def test_no_access_strays_from_its_buffer(monkeypatch, tmp_path):
-    launch_outside(monkeypatch, tmp_path, "cc -fsanitize=address")
+    launch_outside(monkeypatch, tmp_path, "cc -Og -fsanitize=address")
     for case in [*kernels.FLOATS[:3], kernels.nibbles_by_bytes]:
         kernels.check(case)
 
@@ -92,7 +91,7 @@ def test_no_access_strays_from_its_buffer(monkeypatch, tmp_path):
 @pytest.fixture
 def thread_sanitizer(monkeypatch, tmp_path):
     # ThreadSanitizer cannot place its memory under some kernels' address randomisation.
-    launch_outside(monkeypatch, tmp_path, "cc -fsanitize=thread", ["setarch", "-R"])
+    launch_outside(monkeypatch, tmp_path, "cc -Og -fsanitize=thread", ["setarch", "-R"])
 
 
 @pytest.mark.parametrize("threads", [2, 8])

@@ -17,16 +17,16 @@ X = np.arange(24, dtype=np.float32).reshape(4, 6)
 VIEWS = {"whole": lambda x: x, "transposed": lambda x: x.T, "unaligned": lambda x: x.flatten()[1:]}
 
 
-@pytest.mark.parametrize("name", ["float32", "bfloat16", "int8", "bool", "int64"])
-def test_pytorch_takes_a_result_where_it_lies(cuda, name):
-    result = lm.compile(lambda x: x.astype(getattr(lm, name)), device=cuda)(X)
-    first, second = torch.from_dlpack(result), torch.from_dlpack(result)
-    del result
+def test_pytorch_takes_a_result_where_it_lies(cuda):
+    names = ["float32", "bfloat16", "int8", "bool", "int64"]
+    convert = lm.compile(lambda x: [x.astype(getattr(lm, name)) for name in names], device=cuda)
+    taken = [(torch.from_dlpack(result), torch.from_dlpack(result)) for result in convert(X)]
     gc.collect()
-    lm.compile(lambda x: x + 1, device=cuda)(X)
-    assert first.data_ptr() == second.data_ptr()
-    assert first.is_cuda == (cuda == "cuda")
-    assert torch.equal(first.cpu(), torch.from_numpy(X).to(getattr(torch, name)))
+    convert(-X)  # It would reuse any memory that had been freed.
+    for name, (first, second) in zip(names, taken, strict=True):
+        assert first.data_ptr() == second.data_ptr()
+        assert first.is_cuda == (cuda == "cuda")
+        assert torch.equal(first.cpu(), torch.from_numpy(X).to(getattr(torch, name)))
 
 
 @pytest.mark.parametrize("view", VIEWS)

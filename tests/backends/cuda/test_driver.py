@@ -16,7 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np, pytest
 import lumora as lm
 from lumora.backends.cuda import CudaBackend, driver, emulator, tuning
-from support import plans, streams
+from support import plans, schedules, streams
+
+schedules.force(pytest.MonkeyPatch(), lambda space: space({}))
 
 def build(device, source):
     library = emulator.open_h100_emulator().build(source)

@@ -79,10 +79,7 @@ def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instructi
 
 
 def test_every_kind_of_kernel_builds(monkeypatch):
-    cases = [case()[:2] for case in kernels.ALL]
     built = compile_for(monkeypatch, 80)
-    together = lm.compile(
-        lambda all_: [f(*x) for (f, _), x in zip(cases, all_, strict=True)], device="cuda"
-    )
-    together.prepare([arguments for _, arguments in cases])
+    compiled, operands = kernels.together([case() for case in kernels.ALL], device="cuda")
+    compiled.prepare(operands)
     assert built[0].machine_code()[0].startswith(b"\x7fELF")

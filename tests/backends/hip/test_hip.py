@@ -69,15 +69,14 @@ def test_both_products_of_attention_on_matrix_instructions(monkeypatch, wavefron
 @needs_rocm
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100"])
 def test_the_megakernel_builds(monkeypatch, architecture):
-    cases = [case()[:2] for case in kernels.ALL]
+    """The source depends only on the wavefront, so gfx942 builds gfx90a's other kernels."""
+    cases = [] if architecture == "gfx90a" else [case() for case in kernels.ALL]
     cases += [(lm.matmul, [np.zeros((512, 512), x)] * 2) for x in (lm.float16, lm.bfloat16)]
     cases += [(lambda x: lm.sin(x) % lm.exp2(x) + lm.log2(lm.sqrt(x)), [np.zeros(9)])]
     built = compile_for_amd(monkeypatch, architecture)
     schedules.force(monkeypatch, lambda space: space({}))
-    together = lm.compile(
-        lambda all_: [f(*x) for (f, _), x in zip(cases, all_, strict=True)], device="hip"
-    )
-    together.prepare([arguments for _, arguments in cases])
+    compiled, operands = kernels.together(cases, device="hip")
+    compiled.prepare(operands)
     assert "wave_mma<f16" in built[0] and "wave_mma<bf16" in built[0]
     code = hiprtc.compile_source(built[0], architecture, ARCHITECTURES[architecture].flags)
     assert code.startswith(b"\x7fELF")
@@ -113,7 +112,9 @@ import numpy as np, pytest
 import lumora as lm
 from lumora.backends.cuda import tuning
 from lumora.backends.hip import HipEmulator64Backend, HipBackend, driver, hiprtc
-from support import plans, streams
+from support import plans, schedules, streams
+
+schedules.force(pytest.MonkeyPatch(), lambda space: space({}))
 
 def build(source, target, flags):
     assert (target, flags) == ("gfx942:xnack-", ("-DWAVEFRONT=64",))

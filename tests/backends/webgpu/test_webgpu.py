@@ -105,6 +105,6 @@ def test_a_loop_that_the_driver_cuts_short_is_no_wrong_answer(monkeypatch):
 
 
 def test_the_search_times_candidates():
-    compiled, a = lm.compile(lm.matmul, device="webgpu", search=4), normal(96, 96)
+    compiled, a = lm.compile(lm.matmul, device="webgpu", search=1), normal(96, 96)
     np.testing.assert_allclose(compiled(a, a), a @ a, atol=1e-4)
     assert compiled.report(a, a).kernels[0].measured

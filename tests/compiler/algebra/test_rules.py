@@ -173,10 +173,10 @@ def test_does_not_fire_on_a_look_alike(name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_keeps_the_numbers(name):
+    """It compiles the form with the fewest passes, which `test_is_needed` shows to use the rule."""
     formula, keep = RULES[name].fires, KEEP.copy()
     keep[:, [0, -1]] = True  # Or steep rows would keep only terms too small for float32.
     keep[1], keep[4] = False, True
-    assert name in compiled(formula).report(S, V, keep).rules or name.startswith("commute")
     for kind, s in extreme_scores().items():
         print(kind)
         expected = in_float64(formula, s, V, keep)

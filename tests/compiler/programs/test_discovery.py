@@ -11,10 +11,6 @@ from support.steering import ONE_PASS, assert_close, in_float64, steered
 import lumora as lm
 
 
-def unsteered(formula):
-    return lm.compile(lambda *arrays: formula(lm, *arrays), search=0)
-
-
 def normals(*shapes):
     return [sample(shape, seed=seed) for seed, shape in enumerate(shapes)]
 
@@ -65,8 +61,9 @@ def test_logits_are_not_stored(name):
     arrays = *normals((rows, 16), (vocabulary, 16)), labels
     function = steered(formula, *arrays, schedule={})
     check(function, formula, *arrays)
-    assert function.report(*arrays).scratch_bytes < rows * vocabulary * 4 / 8
-    assert "repair" in function.report(*arrays).rules
+    report = function.report(*arrays)
+    assert report.scratch_bytes < rows * vocabulary * 4 / 8
+    assert "repair" in report.rules
 
 
 def test_the_backward_pass_stores_no_scores():
@@ -84,7 +81,7 @@ def test_the_backward_pass_stores_no_scores():
 
 
 def test_scratch_is_linear_in_the_length():
-    function = unsteered(attention)
+    function = lm.compile(lambda *arrays: attention(lm, *arrays), search=0)
     short, long = (function.report(*normals(*[(n, 64)] * 3)).scratch_bytes for n in (2048, 16384))
     assert long <= 8 * short
     assert long < 100e6

@@ -1,6 +1,7 @@
 """A policy may answer anything: the passes keep the program right."""
 
 import random
+import re
 import subprocess
 import sys
 
@@ -76,6 +77,5 @@ def test_opening_a_device_imports_no_tiling_policy_or_lowering():
     program = "import sys, lumora.backends.cpu, lumora.backends.gpu.backend; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "lumora.backends.gpu.backend" in modules
-    passes = {"tiling", "lowering", "policy"}
-    found = {x for x in modules if x.startswith("lumora.") and passes & {*x.split(".")}}
-    assert not found
+    passes = r"lumora\.(compiler\.(tiling|lowering|policy\.tiles)|backends\.\w+\.(policy|lowering))"
+    assert [x for x in modules if re.match(passes, x)] == []
