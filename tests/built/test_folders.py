@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,26 @@ def folder(small_folder, tmp_path):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_folder_from_the_first_release_still_runs():
+    """It was built for any x86-64 processor and glibc 2.34. Its model.h and model.py are left out.
+
+    The function returns `y = x @ weight`, and a state that starts as ones and adds up y's rows.
+    """
+    weight = np.arange(12, dtype=np.float32).reshape(4, 3) / 10
+    total = np.ones(3)
+    with lm.built.load(Path(__file__).parents[1] / "fixtures/built-v1") as model:
+        for rows in (1, 5):
+            x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+            total += (x @ weight).sum(axis=0)
+            results = model(x)
+            np.testing.assert_allclose(results["y"], x @ weight, rtol=1e-6)
+            np.testing.assert_allclose(results["total"], total, rtol=1e-6)
+        model.reset()
+        np.testing.assert_array_equal(model.run({"x": 0 * X})["total"], 1)
+        with pytest.raises(lm.LumoraError, match="the size rows is 65"):
+            model(np.ones((65, 4), np.float32))
 
 
 def test_building_again_leaves_an_open_model_as_it_was(folder, tmp_path):

@@ -172,7 +172,7 @@ def test_bad_inputs_are_refused(model, program, inputs, message):
 def test_arguments_are_those_that_were_exported(model):
     with pytest.raises(lm.LumoraError, match="mode was exported as 'fast'"):
         model(rows(1), {"scale": 1.0}, "slow")
-    with pytest.raises(lm.LumoraError, match="each only once"):
+    with pytest.raises(lm.LumoraError, match="'x' is given twice"):
         model(rows(1), {"scale": 1.0}, x=rows(1))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.tiny_llama import BOS, edit_json, reference_model, reference_tokenizer
 
-from lumora.cli import perplexity
+from lumora.cli import bench
 from lumora.models import load
 
 TEXT = "The café opens at nine.\nIt shuts when the bread runs out.\n"
@@ -32,7 +32,7 @@ def reference_perplexity(folder, windows):
 
 @pytest.mark.parametrize("piece", [3, 20, 1000])
 def test_perplexity_in_windows(score, tiny, monkeypatch, piece):
-    monkeypatch.setattr(perplexity, "_CHUNK_CHARACTERS", piece)
+    monkeypatch.setattr(bench, "_CHUNK_CHARACTERS", piece)
     ids = reference_tokenizer(tiny).encode(TEXT, add_special_tokens=False)
     windows = [[BOS, *ids[start : start + 24]] for start in range(0, len(ids), 24)]
     result = json.loads(score(tiny, TEXT.encode(), "--window", 25, "--json").out)

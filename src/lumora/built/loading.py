@@ -8,19 +8,13 @@ from lumora.errors import BoundsError, DTypeError, LumoraError, ShapeError
 from lumora.formats.archive import nesting
 
 
-class Model(standalone.Model):
+class Model(standalone.Model, errors=(LumoraError, ShapeError, DTypeError, BoundsError)):
     """Call it as the function that was exported, or `run` a program on arrays by name."""
 
-    _error, _shape_error = LumoraError, ShapeError
-    _type_error, _index_error = DTypeError, BoundsError
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        main, inputs = self._program("main"), dict[str, Any]()
-        names = list(main["parameters"])
-        if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
-            raise LumoraError(f"the function takes {names}, and each only once")
-        for name, value in [*zip(names, args, strict=False), *kwargs.items()]:
-            nesting.flatten_into(main["parameters"][name], value, name, inputs)
+        if (main := self.programs.get("main")) is None:
+            raise LumoraError(f"there is no program 'main': the folder has {[*self.programs]}")
+        inputs = nesting.bind(main["parameters"], args, kwargs)
         return nesting.unflatten(main["results"], self.run(inputs))
 
 

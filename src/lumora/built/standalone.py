@@ -15,7 +15,7 @@ import platform
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,11 +31,15 @@ _COPY_AGAIN = "copy the whole folder again"
 class Model:
     """An open folder. Its library is machine code: open only a folder that you trust."""
 
-    # Where Lumora is installed, a subclass replaces these with Lumora's own.
     _error: type[Exception] = RuntimeError
     _shape_error: type[Exception] = ValueError
     _type_error: type[Exception] = TypeError
     _index_error: type[Exception] = IndexError
+
+    def __init_subclass__(cls, errors: Sequence[type[Exception]] = ()) -> None:
+        """A subclass may name four `errors` to raise in place of those above, in their order."""
+        if errors:
+            cls._error, cls._shape_error, cls._type_error, cls._index_error = errors
 
     def __init__(
         self, folder: str | os.PathLike[str] = Path(__file__).parent, threads: int | None = None
@@ -56,7 +60,9 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any], program: str = "main") -> dict[str, Any]:
         """Runs a program on arrays by name, and returns a new array for each output."""
-        signature, library = self._program(program), self._library
+        if program not in self.programs:
+            raise self._error(f"there is no program {program!r}: the folder has {[*self.programs]}")
+        signature, library = self.programs[program], self._library
         arrays, sizes = self._check_inputs(signature, inputs)
         number, c_sizes = signature["number"], (ctypes.c_int64 * len(sizes))(*sizes)
         outputs = {}
@@ -119,11 +125,6 @@ class Model:
                 f"{VERSION}: build it again, or use the folder's own model.py"
             )
         return description
-
-    def _program(self, name: str) -> Any:
-        if name not in self.programs:
-            raise self._error(f"there is no program {name!r}: the folder has {[*self.programs]}")
-        return self.programs[name]
 
     def _check_inputs(
         self, signature: Any, inputs: Mapping[str, Any]

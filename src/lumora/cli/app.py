@@ -9,27 +9,19 @@ from typing import Any
 
 import typer
 
-from lumora.cli import cache, deployments, keys
+from lumora.cli import client, export, generation, machine, server, tuning
 from lumora.cli.bench import bench
-from lumora.cli.build import build
-from lumora.cli.chat import chat
 from lumora.cli.classify import classify
-from lumora.cli.devices import devices
 from lumora.cli.embed import embed
-from lumora.cli.explain import explain
-from lumora.cli.export import OptionalBatchName, export
 from lumora.cli.finetune import finetune
-from lumora.cli.generate import generate
 from lumora.cli.options import expand_groups
 from lumora.cli.output import note, report_error
 from lumora.cli.run import run
-from lumora.cli.serve import serve
-from lumora.cli.tune import tune
-from lumora.cli.usage import usage
 from lumora.errors import LumoraError
 
-_COMMANDS: list[Any] = [generate, chat, embed, classify, finetune, build, export, run, bench, tune]
-_COMMANDS += [explain, devices, serve, deployments.deploy, usage]
+_COMMANDS: list[Any] = [generation.generate, generation.chat, embed, classify, finetune]
+_COMMANDS += [export.build, export.export, run, bench, tuning.tune, tuning.explain, machine.devices]
+_COMMANDS += [server.serve, client.deploy, client.usage]
 
 app = typer.Typer(
     help="Compile and run machine-learning models.",
@@ -39,10 +31,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in _COMMANDS:
-    app.command(cls=OptionalBatchName if _command is export else None)(expand_groups(_command))
-app.add_typer(deployments.app, name="deployments")
-app.add_typer(keys.app, name="keys")
-app.add_typer(cache.app, name="cache")
+    _parser = export.OptionalBatchName if _command is export.export else None
+    app.command(cls=_parser)(expand_groups(_command))
+app.add_typer(client.deployments_app, name="deployments")
+app.add_typer(server.keys_app, name="keys")
+app.add_typer(machine.cache_app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

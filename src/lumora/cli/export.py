@@ -1,4 +1,4 @@
-"""`lumora export`: converts a PyTorch, ONNX or library model to `.lumora`, ONNX or StableHLO."""
+"""`lumora export` writes a model to a file, and `lumora build` compiles such a file in advance."""
 
 from importlib.util import find_spec
 from itertools import pairwise
@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 import lumora as lm
 from lumora.cli import options
-from lumora.cli.output import note
+from lumora.cli.output import note, write
 from lumora.errors import LumoraError
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
@@ -62,11 +62,8 @@ def export(
     if search and not is_native:
         raise BadParameter("--search is for .lumora files: no other format stores tuning records.")
     # Other formats hold only the graph, so nothing needs to be compiled for them.
-    compiling: Any = {
-        "device": device if is_native else "reference",
-        "threads": threads,
-        "search": 0,
-    }
+    device = device if is_native else "reference"
+    compiling: Any = {"device": device, "threads": threads, "search": 0}
     if path.suffix.lower() in (".pt2", ".onnx") and not path.is_dir():
         if quantize or context:
             raise BadParameter("--quantize and --context are for the library's language models.")
@@ -121,3 +118,23 @@ def _print_signature(function: Any) -> None:
     for name, dim in function.dims.items():
         role = ", with independent rows" if name == function.batch else ""
         note(f"size {name}: 1 to {dim.max}{role}")
+
+
+def build(
+    path: Annotated[Path, Argument(metavar="FILE", help="A .lumora file.")],
+    folder: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier build.")
+    ],
+    processor: Annotated[
+        str | None, Option(metavar="NAME", help="The target CPU, such as x86-64-v3 or znver3.")
+    ] = None,
+    threads: options.Threads = None,
+    search: options.Search = None,
+) -> None:
+    """Build a library, its weights and a C header, for machines with no compiler."""
+    from lumora import built
+
+    manifest = built.build(path, folder, processor=processor, threads=threads, search=search)
+    needs = ", ".join(manifest["features"]) or "no extensions"
+    note(f"[for {manifest['processor']} on {manifest['architecture']}, which needs {needs}]")
+    write(f"{folder}\n")

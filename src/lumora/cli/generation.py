@@ -1,18 +1,25 @@
-"""What `generate` and `chat` share: their sampling options, chat messages, and a timed answer."""
+"""`lumora generate` answers one prompt, and `lumora chat` each line of its input."""
 
+import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
-from lumora.cli.output import note, write
+from lumora.cli import mpi, options
+from lumora.cli.output import note, report_error, write, write_json
+from lumora.cli.text import read_lines, read_stdin
+from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
     from lumora.models import Model
 
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_Messages = list[dict[str, Any]]
 
 
 def _sampling(description: str) -> Any:
@@ -66,21 +73,19 @@ class TimedAnswer:
         self,
         model: "Model",
         ids: list[int],
-        options: GenerationOptions,
+        settings: GenerationOptions,
         images: Any = (),
         is_plain: bool = False,
     ) -> None:
-        self._max_tokens, self._prompt_tokens = (
-            options.max_tokens,
-            model.positions(ids, images=images),
-        )
+        self._max_tokens = settings.max_tokens
+        self._prompt_tokens = model.positions(ids, images=images)
         self._room = model.context - self._prompt_tokens + 1  # The last token is never fed back.
         self._ids, self._seconds = list[int](), list[float]()
         self._finish_reason = "stop"  # This remains if a stop string ends `_timed` early.
-        settings = {"max_tokens": options.max_tokens, "seed": options.seed, **options.sampling}
-        tokens = self._timed(model.generate(ids, images=images, **settings))
+        sampling = {"max_tokens": settings.max_tokens, "seed": settings.seed, **settings.sampling}
+        tokens = self._timed(model.generate(ids, images=images, **sampling))
         preceding = ids if is_plain else ()
-        self._pieces = model.tokenizer.stream(tokens, stop=options.stop or (), after=preceding)
+        self._pieces = model.tokenizer.stream(tokens, stop=settings.stop or (), after=preceding)
 
     def stream(self) -> str:
         """Print the answer as it is generated, and then its rates. Return its text."""
@@ -125,3 +130,117 @@ class TimedAnswer:
             self._finish_reason = "max_tokens"
         else:
             self._finish_reason = "context" if len(self._ids) == self._room else "end"
+
+
+def generate(
+    invocation: Context,
+    name: options.ModelName,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    generation: GenerationOptions,
+    loading: options.LanguageModelOptions,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no template.")] = False,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image for the prompt. May be repeated.")
+    ] = None,
+    as_json: options.Json = False,
+    adapter: options.Adapter = None,
+    tensor_parallel: Annotated[
+        int, Option(metavar="N", min=1, help="Shard each layer across N MPI ranks.")
+    ] = 1,
+    pipeline_parallel: Annotated[
+        int, Option(metavar="N", min=1, help="Split the layers into N pipeline stages.")
+    ] = 1,
+) -> None:
+    """Answer a prompt, streaming the text as it is generated."""
+    from lumora import models
+
+    system, ranks, mesh = generation.system, tensor_parallel * pipeline_parallel, None
+    if raw and system is not None:
+        raise LumoraError("--system needs the chat template, which --raw turns off: drop one")
+    if ranks > 1 and not mpi.is_rank():
+        models.check_language_model(name)  # A wrong name is reported before any rank starts.
+        return mpi.launch(ranks, invocation.obj, read_stdin() if prompt == "-" else "")
+    if ranks > 1:
+        mesh = mpi.join_mesh(tensor_parallel, pipeline_parallel, loading.device)
+    if prompt == "-":
+        prompt = mesh.agree(read_stdin() if mesh.rank == 0 else "") if mesh else read_stdin()
+        prompt = prompt if raw else prompt.rstrip()  # Editors leave blank lines at the end.
+    if not prompt and not raw:
+        raise LumoraError("the prompt is empty: give some text, or pipe it in and write -")
+    if image:  # A model that takes only text is reported before any weight is fetched.
+        models.check_language_model(name, images=True)
+    images = [models.read_image(path) for path in image or []]
+
+    model = loading.load(name, adapter=adapter, device=mesh or loading.device)
+    is_plain = raw or (system is None and not model.tokenizer.has_chat_template)
+    messages = [] if system is None else [chat_message(model, "system", system)]
+    messages.append(chat_message(model, "user", prompt, len(images)))
+    ids = model.tokenizer.encode(prompt) if is_plain else model.tokenizer.encode_chat(messages)
+    answer = TimedAnswer(model, ids, generation, images, is_plain)
+    if is_plain and not raw:
+        note("[this model has no chat template, so it continues the prompt as plain text]")
+    if as_json:
+        write_json(answer.record())
+    else:
+        answer.stream()
+
+
+def chat(
+    name: options.ModelName,
+    generation: GenerationOptions,
+    loading: options.LanguageModelOptions,
+    adapter: options.Adapter = None,
+) -> None:
+    """Chat with a model. /reset starts over; /quit or Ctrl-D leaves."""
+    model = loading.load(name, adapter=adapter)
+    if not model.tokenizer.has_chat_template:
+        remedy = "choose an instruction-tuned model, or continue text with `lumora generate`"
+        raise LumoraError(f"{name} has no chat template: {remedy}")
+    system = [] if generation.system is None else [chat_message(model, "system", generation.system)]
+    history: _Messages = []
+    is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    lines = _typed_lines() if is_interactive else read_lines(None)
+    for line in filter(None, map(str.strip, lines)):
+        if line in ("/quit", "/exit"):
+            break
+        if line == "/reset":
+            history = []
+            continue
+        question = chat_message(model, "user", line)
+        try:
+            messages, ids = _fit_context(model, system, [*history, question])
+            answer = TimedAnswer(model, ids, generation)
+        except LumoraError as error:
+            if not sys.stdin.isatty():
+                raise
+            report_error(error)  # Someone at a terminal can try again, and keeps the conversation.
+            continue
+        if len(messages) <= len(history):
+            note("[the context is full, so the oldest messages are forgotten]")
+        history = [*messages, chat_message(model, "assistant", answer.stream())]
+
+
+def _fit_context(
+    model: "Model", system: _Messages, turns: _Messages
+) -> tuple[_Messages, list[int]]:
+    """Return the latest messages that leave room for an answer, and the prompt's token ids."""
+    ids = model.tokenizer.encode_chat(system + turns)
+    if len(ids) > model.context * 7 // 8:
+        # Dropping messages invalidates the cached prefix, so make room for many turns at once.
+        while len(turns) > 1 and len(ids) > model.context // 2:
+            turns = turns[2:]
+            ids = model.tokenizer.encode_chat(system + turns)
+    return turns, ids
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    note("[/reset starts over; /quit or Ctrl-D leaves]")
+    try:
+        while True:
+            yield input("> ")
+    except EOFError:
+        write("\n")
+    except UnicodeDecodeError as error:
+        raise LumoraError("the input is not valid UTF-8: set the terminal to UTF-8") from error

@@ -76,20 +76,15 @@ class CompiledProgram:
         self._load(sizes, extra_search=seconds)
 
     def report(self) -> Report:
-        nodes, backend, executable = (
-            self.graph.nodes(deep=True),
-            self.backend,
-            self.cached.executable,
-        )
+        backend, executable = self.backend, self.cached.executable
+        nodes = self.graph.nodes(deep=True)
         kernels = []
         for fields in self.cached.kernel_reports:
             lines = list(dict.fromkeys(nodes[i].line for i in fields["lines"]))
             kernels.append(replace(KernelReport(**fields), lines=lines))
-        scratch_bytes = (
-            executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
-        )
+        scratch = executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
         searched, limits = self.cached.searched_seconds, partial(cached_limits, backend)
-        return Report(backend.description, self.graph, kernels, scratch_bytes, searched, limits)
+        return Report(backend.description, self.graph, kernels, scratch, searched, limits)
 
 
 class InterpretedProgram:

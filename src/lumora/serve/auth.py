@@ -1,7 +1,6 @@
 """Middleware that authenticates every request, and turns expected errors into responses."""
 
 import ipaddress
-import logging
 import sqlite3
 from contextlib import suppress
 from functools import lru_cache
@@ -13,11 +12,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lumora.errors import LumoraError
-from lumora.serve.errors import ApiError
+from lumora.serve.errors import ApiError, log
 from lumora.serve.keys import ANONYMOUS, Caller
 from lumora.serve.service import Service
 
-_log = logging.getLogger("lumora.serve")
 _PUBLIC_PATHS = ("/", "/health", "/v2/health/live", "/v2/health/ready")
 # Any other exception is a bug, and gives a 500 with a traceback in the log.
 EXPECTED_ERRORS = (LumoraError, ClientDisconnect, OSError, sqlite3.OperationalError)
@@ -37,7 +35,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ClientDisconnect):
         return ApiError(499, "the client disconnected")  # This status is nginx's convention.
     message = f"the server cannot use its data folder: {getattr(error, 'strerror', error)}"
-    _log.error(message)
+    log.error(message)
     return ApiError(507, message)
 
 

@@ -1,7 +1,6 @@
 """One live version of a model: admission control for its requests, and its on-demand worker."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,12 +9,11 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.serve.catalog import StoredVersion
-from lumora.serve.errors import ApiError
+from lumora.serve.errors import ApiError, log
 from lumora.serve.protocol import Worker, WorkerSpec
 from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
 
-_log = logging.getLogger("lumora.serve")
 _MAX_BACKOFF_SECONDS = 30.0  # Between attempts to start a worker that keeps failing.
 _SMOOTHING = 0.1  # The weight of the latest request in the moving average of execution times.
 
@@ -120,7 +118,7 @@ class Deployment:
         except (LumoraError, OSError) as error:
             worker.stop("could not start")
             self.error = f"{self.spec.name} cannot start: {error}"
-            _log.warning(self.error)
+            log.warning(self.error)
             # The first failure may be chance, so the waits are 0, 1, 3, 7... seconds.
             backoff = self._backoff_seconds
             self._next_start_time = time.monotonic() + backoff
@@ -128,6 +126,6 @@ class Deployment:
             raise ApiError(503, self.error, retry_after=backoff) from error
         self.error, self._backoff_seconds = None, 0.0
         if reason := self.metadata.get("batch_refusal"):
-            _log.warning("%s runs each request alone, since %s", self.spec.name, reason)
+            log.warning("%s runs each request alone, since %s", self.spec.name, reason)
         if worker.is_local:
             worker.reserved_bytes = max(worker.reserved_bytes, self.metadata["memory"])

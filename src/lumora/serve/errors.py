@@ -1,9 +1,11 @@
-"""The error that the server and its workers turn into an HTTP error response."""
+"""The server's log, and the error that it and its workers turn into an HTTP error response."""
 
+import logging
 import math
 
 from lumora.errors import LumoraError
 
+log = logging.getLogger("lumora.serve")
 _MAX_MESSAGE_CHARACTERS = 1000  # A message may quote the request, which can be of any length.
 
 

@@ -1,7 +1,6 @@
 """Maps each model name to its live deployment, and carries out uploads, rollbacks and deletes."""
 
 import asyncio
-import logging
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -11,14 +10,12 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.serve.catalog import MODEL_FILE, PLAIN_CACHE, TUNED_CACHE, Catalog, StoredVersion
 from lumora.serve.deployment import Deployment
-from lumora.serve.errors import ApiError
+from lumora.serve.errors import ApiError, log
 from lumora.serve.limits import MAX_DEPLOYMENTS, MAX_KEPT_VERSIONS, check_deployment_name
 from lumora.serve.protocol import WorkerSpec
 from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
 from lumora.storage import digest
-
-_log = logging.getLogger("lumora.serve")
 
 
 class DeploymentManager:
@@ -164,7 +161,7 @@ class DeploymentManager:
             await new.warm_up()
         self.by_name[version.name] = new
         suffix = ", tuned" if version.is_tuned else ""
-        _log.info(f"{version.name} is at version {version.number}{suffix}")
+        log.info(f"{version.name} is at version {version.number}{suffix}")
         if old:
             self._retire(old, drop, version.folder / PLAIN_CACHE if version.is_tuned else None)
 

@@ -13,15 +13,14 @@ import uvloop
 from lumora.errors import LumoraError
 from lumora.serve import app
 from lumora.serve.auth import is_loopback
+from lumora.serve.errors import log
 from lumora.serve.service import Service
 from lumora.serve.settings import ServerSettings
 
-_log = logging.getLogger("lumora.serve")
-
 
 def serve(settings: ServerSettings) -> None:
-    _log.addHandler(logging.StreamHandler())
-    _log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     # Each connection takes a file descriptor, and even one that will get a 429 must be accepted.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -51,7 +50,7 @@ async def _serve(settings: ServerSettings) -> None:
             listener.listen(config.backlog)
             host, port = listener.getsockname()[:2]
             url_host = f"[{host}]" if ":" in host else host
-            _log.info(f"Serving on http://{url_host}:{port}")
+            log.info(f"Serving on http://{url_host}:{port}")
             await uvicorn.Server(config).serve([listener])
 
 

@@ -60,10 +60,10 @@ class Service:
         with closing(self.database), ExitStack() as cleanup:
             cleanup.callback(self._lock.release)
             if self.settings.ray:
-                from lumora.serve.cluster.ray_worker import RayCluster
+                from lumora.serve.cluster.ray_worker import RayCluster, RayWorker
 
                 cluster = cleanup.enter_context(closing(RayCluster(self.settings)))
-                self.pool.new_worker = cluster.new_worker
+                self.pool.new_worker = lambda: RayWorker(cluster)
             cleanup.callback(self.pool.stop_all)
             cleanup.callback(asyncio.create_task(self.pool.monitor()).cancel)
             for source in self.settings.models or []:

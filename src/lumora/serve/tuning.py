@@ -5,7 +5,6 @@ the tuning records.
 """
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -14,10 +13,10 @@ from pathlib import Path
 
 from lumora.errors import LumoraError
 from lumora.serve.catalog import StoredVersion
+from lumora.serve.errors import log
 from lumora.serve.manager import DeploymentManager
 from lumora.serve.settings import ServerSettings
 
-_log = logging.getLogger("lumora.serve")
 _QUIET_SECONDS = 2.0  # A shorter gap between requests is not worth starting a worker for.
 _POLL_SECONDS = 0.25
 
@@ -69,7 +68,7 @@ class BackgroundTuner:
                 search.result()
                 await self._deployments.switch_to_tuned(version)
         except (LumoraError, OSError) as error:
-            _log.warning(f"{version.name} keeps its untuned kernels, since tuning failed: {error}")
+            log.warning(f"{version.name} keeps its untuned kernels, since tuning failed: {error}")
             self._failed_folders.add(version.folder)
         finally:
             self._searches.pop(version.folder).cancel()

@@ -4,20 +4,10 @@
 """
 
 from lumora.storage.atomic import atomic_write, flush, write_errors_explained
-from lumora.storage.cache import (
-    cache_entry,
-    code_version,
-    digest,
-)
+from lumora.storage.cache import cache_entry, code_version, digest
 from lumora.storage.cleanup import cache_usage, clear_cache, unproven_weights
-from lumora.storage.location import cache_folder
-from lumora.storage.mapping import (
-    MappedFile,
-    base_array,
-    cached_from_files,
-    is_from_file,
-    map_file,
-)
+from lumora.storage.mapping import MappedFile, base_array, cached_from_files, is_from_file, map_file
+from lumora.storage.ownership import cache_folder
 from lumora.storage.weight_cache import SourceArray, derived_weights, map_if_intact, seal
 
 __all__ = ["atomic_write", "flush", "write_errors_explained"]

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lumora.errors import LumoraError
-from lumora.storage.eviction import note_write
-from lumora.storage.location import cache_folder
-from lumora.storage.ownership import signed_name
+from lumora.storage.cleanup import note_write
+from lumora.storage.ownership import cache_folder, signed_name
 
 
 @contextmanager

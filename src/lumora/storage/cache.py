@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lumora.storage.atomic import atomic_write
-from lumora.storage.location import cache_folder
-from lumora.storage.ownership import signed_name
+from lumora.storage.ownership import cache_folder, signed_name
 
 
 def digest(*parts: Any) -> str:

@@ -1,4 +1,4 @@
-"""Which files in the cache's folder Lumora provably wrote. No others may be deleted or replaced.
+"""The cache's folder, and which files there Lumora provably wrote. It may change no others.
 
 `LUMORA_CACHE` may name a folder that also holds the user's files, so neither a subfolder nor a
 name that looks like a hash proves anything. Instead each entry's name contains a hash of the rest
@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs
+
 # The subfolders whose entries can be made again. Tuning records cannot.
 REBUILDABLE = ("kernels", "plans", "weights", "quantized", "checksums")
 RECORDS = "records"
@@ -22,6 +24,12 @@ _SIGNED = re.compile(r"(.+)-lumora-[0-9a-f]{16}(.*)")
 _UNSIGNED = re.compile(r"[0-9a-f]{32}(\.\w+)?")  # How earlier releases named their entries.
 _JSON_START = re.compile(rb'\["[0-9a-f]{32}", ')
 _SHA1_BYTES = 20
+
+
+def cache_folder() -> Path:
+    """`LUMORA_CACHE`, or the user's cache folder."""
+    chosen = os.environ.get("LUMORA_CACHE") or platformdirs.user_cache_dir("lumora")
+    return Path(chosen).expanduser().absolute()
 
 
 def signed_name(stem: str, suffix: str = "") -> str:

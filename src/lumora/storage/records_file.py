@@ -6,8 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from lumora.errors import LumoraError
-from lumora.storage.location import cache_folder
-from lumora.storage.ownership import RECORDS
+from lumora.storage.ownership import RECORDS, cache_folder
 
 # Every version of the schema has these in its table `winners`, which proves whose file it is.
 _OWN_COLUMNS = {"region", "machine", "schedule", "as_written", "spent"}

@@ -1,21 +1,16 @@
 """The outer layer of a `.lumora` file: safetensors, with a checksum as the last tensor."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from lumora.errors import LumoraError
-from lumora.formats.safetensors_file import (
-    StoredTensor,
-    encode_header,
-    read_safetensors,
-    write_safetensors,
-)
+from lumora.formats.safetensors_file import StoredTensor, encode_header, read_safetensors
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array, raw_bytes
-from lumora.storage.mapping import MappedFile, cached_from_files
+from lumora.storage import MappedFile, atomic_write, cached_from_files
 
 _METADATA = {"format": "lumora", "version": "1"}
 _SHA256_BYTES = 32
@@ -25,16 +20,14 @@ def write(path: Path, tensors: Mapping[str, Array]) -> None:
     """Write `tensors`, followed by the SHA-256 of every byte before it."""
     listed = {**tensors, "checksum": np.zeros(_SHA256_BYTES, np.uint8)}
     header, offsets = encode_header(listed, _METADATA)
-    in_file_order = {name: listed[name] for name in offsets}
-
-    def values() -> Iterator[Array]:
-        checksum = hashlib.sha256(header)
-        for array in list(in_file_order.values())[:-1]:
-            checksum.update(raw_bytes(array))
-            yield array
-        yield np.frombuffer(checksum.digest(), np.uint8)
-
-    write_safetensors(path.absolute(), in_file_order, _METADATA, values=values())
+    checksum = hashlib.sha256(header)
+    with atomic_write(path.absolute()) as new, new.open("wb") as file:
+        file.write(header)
+        for name in list(offsets)[:-1]:
+            data = raw_bytes(tensors[name])
+            checksum.update(data)
+            file.write(data)
+        file.write(checksum.digest())
 
 
 def read(path: Path) -> dict[str, Array]:

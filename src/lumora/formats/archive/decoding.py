@@ -13,15 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from lumora.formats.archive.validation import (
-    MAX_AXES,
-    MAX_ELEMENTS,
-    as_dtype,
-    as_int,
-    as_text,
-    expect,
-    item_at,
-)
+from lumora.formats.archive import validation
+from lumora.formats.archive.validation import MAX_AXES, MAX_ELEMENTS, as_int, expect, item_at
 from lumora.graph import dtypes, primitives, recording
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
@@ -54,7 +47,7 @@ class GraphDecoder:
         try:
             for margin, message in fields["conditions"]:
                 require(self._size(margin), "")
-                recorded.conditions[self._size(margin)] = as_text(message)
+                recorded.conditions[self._size(margin)] = validation.as_text(message)
             graph = self._graph(fields, depth=0)
         finally:
             recording.current.reset(token)
@@ -94,7 +87,7 @@ class GraphDecoder:
         nodes: list[Node] = []
         for op, inputs, name, sizes, attr, line in fields["nodes"]:
             operands = [item_at(nodes, position) for position in inputs]
-            dtype, shape = as_dtype(name), self._shape(sizes)
+            dtype, shape = validation.as_dtype(name), self._shape(sizes)
             # A `result` node reads only a scan, and nothing else reads one.
             expect(all((x.op == "scan") == (op == "result") for x in operands), "a scan is misread")
             expect(not depth or op not in ("weight", "state"), "a scan's body holds an array")

@@ -25,11 +25,9 @@ def _encode_size(x: Index) -> Any:
 
 
 def _encode_atom(x: Any) -> Any:
-    return (
-        [x.op, _encode_size(x.left), _encode_size(x.right)]
-        if isinstance(x, NonlinearAtom)
-        else x.name
-    )
+    if isinstance(x, NonlinearAtom):
+        return [x.op, _encode_size(x.left), _encode_size(x.right)]
+    return x.name
 
 
 class GraphEncoder:

@@ -94,17 +94,7 @@ class LoadedFunction:
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments for `compiled`, from those of the original function."""
-        parameters, inputs = self._interface.parameters, dict[str, Any]()
-        if len(args) > len(parameters):
-            raise self._usage_error(f"{len(args)} arguments are too many")
-        positional = dict(zip(parameters, args, strict=False))
-        for name in kwargs:
-            if name in positional or name not in parameters:
-                problem = "is given twice" if name in positional else "was not exported"
-                raise self._usage_error(f"the argument {name!r} {problem}")
-        for name, value in {**positional, **kwargs}.items():
-            nesting.flatten_into(parameters[name], value, name, inputs)
-        return list(self.check(inputs).values())
+        return list(self.check(nesting.bind(self._interface.parameters, args, kwargs)).values())
 
     def _usage_error(self, problem: str) -> LumoraError:
         listed = ", ".join(f"{name} ({port})" for name, port in self.inputs.items())

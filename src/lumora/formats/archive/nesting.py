@@ -39,7 +39,23 @@ def port_names(nests: Iterable[Any]) -> list[str]:
     return names
 
 
-def flatten_into(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
+def bind(parameters: Mapping[str, Any], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves of a call's arguments, by port. `parameters` has each parameter's nest."""
+    if len(args) > len(parameters):
+        raise LumoraError(f"{len(args)} arguments are too many: the function takes {[*parameters]}")
+    positional, found = dict(zip(parameters, args, strict=False)), dict[str, Any]()
+    for name in kwargs:
+        if name in positional or name not in parameters:
+            problem = "is given twice" if name in positional else "was not exported"
+            raise LumoraError(
+                f"the argument {name!r} {problem}: the function takes {[*parameters]}"
+            )
+    for name, value in {**positional, **kwargs}.items():
+        _flatten_into(parameters[name], value, name, found)
+    return found
+
+
+def _flatten_into(nest: Any, value: Any, path: str, found: dict[str, Any]) -> None:
     """Put each leaf of the argument `value` into `found`, under its port's name."""
     if isinstance(nest, str):
         found[nest] = value
@@ -58,7 +74,7 @@ def flatten_into(nest: Any, value: Any, path: str, found: dict[str, Any]) -> Non
         wanted = "None" if kind == "none" else f"a {kind} with the entries {keys}"
         raise DTypeError(f"{path} must be {wanted}, as when it was exported")
     for key, part in parts:
-        flatten_into(part, given[key], f"{path}.{key}", found)
+        _flatten_into(part, given[key], f"{path}.{key}", found)
 
 
 def unflatten(nest: Any, values: Mapping[str, Any]) -> Any:

@@ -84,9 +84,8 @@ class Archive:
         total = sum(x.nbytes for x in files.values())
         expect(total <= MAX_SIDE_BYTES, f"its side files have over {MAX_SIDE_BYTES:,} bytes")
         contents = {name.removeprefix("files/"): x.tobytes() for name, x in files.items()}
-        expect(
-            all(map(validation.SIDE_FILE_NAME.fullmatch, contents)), "a side file has a bad name"
-        )
+        for name in contents:
+            expect(validation.SIDE_FILE_NAME.fullmatch(name), "a side file has a bad name")
         return contents
 
     def _read_state(self, number: int, fields: Any) -> State:

@@ -1,26 +1,16 @@
 """Filling in `page.html`: reports as one HTML page with no scripts or external resources."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import log
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 
-from lumora.compiler.backend import Limits
-from lumora.graph.node import Graph
 from lumora.runtime.reports import diagram, kernel_report
 from lumora.runtime.reports.kernel_report import KernelReport
 
 _MAX_SLOWDOWN = 4  # A candidate over this many times the best time is drawn at the chart's top.
-
-
-class PageSection(NamedTuple):
-    name: str
-    summary: str
-    graph: Graph
-    kernels: Sequence[KernelReport]
-    limits: Limits | None
 
 
 class SearchChart(NamedTuple):
@@ -32,17 +22,14 @@ class SearchChart(NamedTuple):
     slowest: float
 
 
-def render(title: str, sections: Sequence[PageSection]) -> str:
+def render(title: str, sections: Sequence[Mapping[str, Any]]) -> str:
+    """Each section has a report's `name`, `summary`, `graph`, `kernels` and `limits`."""
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals |= {
-        "text": kernel_report,
-        "diagram": diagram,
-        "search_chart": _search_chart,
-    }
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    return template.render(title=title, sections=sections)
+    helpers = {"text": kernel_report, "diagram": diagram, "search_chart": _search_chart}
+    return template.render(title=title, sections=sections, **helpers)
 
 
 def _search_chart(kernel: KernelReport) -> SearchChart | None:

@@ -50,12 +50,10 @@ class Report:
 
 def html_page(title: str, reports: Mapping[str, Report]) -> str:
     """One self-contained page, with a section for each of `reports` under its name."""
-    from lumora.runtime.reports.page import PageSection, render  # It imports Jinja.
+    from lumora.runtime.reports.page import render  # It imports Jinja.
 
     sections = [
-        PageSection(
-            name, report._summary(), report.graph, report.kernels, report._roofline_limits()
-        )
+        vars(report) | dict(name=name, summary=report._summary(), limits=report._roofline_limits())
         for name, report in reports.items()
     ]
     return render(title, sections)

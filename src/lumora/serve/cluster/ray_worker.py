@@ -54,9 +54,6 @@ class RayCluster:
         self.control_thread.shutdown()
         ray.shutdown()
 
-    def new_worker(self) -> Worker:
-        return RayWorker(self)
-
     async def control(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self.control_thread.submit(function, *arguments))
 

@@ -23,11 +23,7 @@ _BASE_BYTES = 96 * MIB  # The interpreter and its modules, with room for a few r
 def load_handlers(spec: WorkerSpec) -> tuple[list[RequestHandler], dict[str, Any]]:
     """An exported encoder gets two handlers: one for tensors, and one for `/v1/embeddings`."""
     archive, handlers = Archive(spec.source) if spec.is_exported else None, []
-    options: dict[str, Any] = {
-        "device": spec.device,
-        "threads": spec.threads,
-        "search": spec.search,
-    }
+    options = {"device": spec.device, "threads": spec.threads, "search": spec.search}
     if archive and archive.kind != "language":
         handlers.append(_tensor_handler(archive, spec, options))
     if not archive or archive.kind in ("language", "encoder"):

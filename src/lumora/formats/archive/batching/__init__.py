@@ -47,9 +47,7 @@ def _prove(batch: str, interface: ProgramInterface, variants: Sequence[Variant])
     outputs = _layouts(batch, interface.outputs.values())
 
     # Buckets of several sizes come first: their symbolic shapes locate a fault best.
-    buckets = [
-        (var, variant) for variant in variants for var in variant.sample if var.name == batch
-    ]
+    buckets = [(var, x) for x in variants for var in x.sample if var.name == batch]
     buckets.sort(key=lambda pair: pair[0].low == pair[0].high)
     # Requests share a call only if their other sizes are equal, and so are in the same buckets.
     groups: dict[frozenset[Var], dict[Var, list[Node]]] = defaultdict(dict)

@@ -13,22 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from lumora.formats.archive.batching import patterns
+from lumora.formats.archive.batching import patterns, queries
 from lumora.formats.archive.batching.layouts import BatchSize, RowLayout
-from lumora.formats.archive.batching.queries import (
-    DependentRowsError,
-    RowQuery,
-    RowRule,
-    RowValue,
-    ScanBody,
-    solve,
-)
+from lumora.formats.archive.batching.queries import DependentRowsError, RowQuery, RowRule, RowValue
 from lumora.formats.archive.batching.ranges import SymbolicRange, SymbolicRanges
 from lumora.graph import dtypes, primitives
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Shape, Var
 from lumora.graph.node import ELEMENTWISE, VIEWS, Graph, Node, ScanLoop, Weight, make, walk
 
+_BodyKey = tuple[Node, queries.ScanBody | None, RowLayout | None]
 _POSITION = "a value depends on the row's position, as arange over the rows and random draws do"
 
 
@@ -40,7 +34,7 @@ def row_program(
         inputs, outputs = [None] * len(inputs), [None] * len(outputs)
     rules, answers = _RowRules(BatchSize(rows), graph, inputs), dict[RowQuery, Any]()
     return [
-        _stepless(solve(RowQuery(node, layout, None), rules.rule_for, answers), node)
+        _stepless(queries.solve(RowQuery(node, layout, None), rules.rule_for, answers), node)
         for node, layout in zip(graph.outputs, outputs, strict=True)
     ]
 
@@ -70,7 +64,7 @@ class _RowRules:
     def __init__(self, batch: BatchSize, graph: Graph, layouts: Sequence[RowLayout | None]) -> None:
         self._batch, self._ranges = batch, SymbolicRanges()
         self._inputs = {x: (i, layouts[i]) for i, x in enumerate(graph.inputs)}
-        self._bodies: dict[tuple[Node, ScanBody | None, RowLayout | None], ScanBody] = {}
+        self._bodies: dict[_BodyKey, queries.ScanBody] = {}
 
     def rule_for(self, query: RowQuery, reader: Node) -> RowRule:
         node, layout, body = query
@@ -304,7 +298,7 @@ class _RowRules:
 
     # Scans.
 
-    def _body_input(self, query: RowQuery, body: ScanBody, shape: Shape) -> RowRule:
+    def _body_input(self, query: RowQuery, body: queries.ScanBody, shape: Shape) -> RowRule:
         """A new placeholder. `_row_scan` later connects it to an operand of the scan."""
         loop, position = body.scan.attr, body.positions[query.node]
         if position < loop.carries and body.over_rows:
@@ -333,7 +327,7 @@ class _RowRules:
             raise _runs_across(scan)
         key = scan, outer, over_rows
         if key not in self._bodies:
-            self._bodies[key] = ScanBody(*key)
+            self._bodies[key] = queries.ScanBody(*key)
         source = (loop.body.inputs if is_carry else loop.body.outputs)[node.attr]
         wanted = _stepless((yield RowQuery(source, layout, self._bodies[key])), scan)
         row_scan = (yield from _row_scan(self._bodies[key], length, wanted, is_carry)).node
@@ -342,7 +336,7 @@ class _RowRules:
         return RowValue(_like(node, [row_scan], shape, position))
 
 
-def _row_scan(body: ScanBody, length: Index, wanted: Node, is_carry: bool) -> RowRule:
+def _row_scan(body: queries.ScanBody, length: Index, wanted: Node, is_carry: bool) -> RowRule:
     """A scan for one row that computes `wanted`, with only the carries that this needs.
 
     Each carry that is reached has a next value, which may in turn reach more carries.

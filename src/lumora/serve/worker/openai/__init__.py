@@ -1,7 +1,7 @@
 """The OpenAI API inside a worker.
 
 A request is validated (`requests`) and turned into token ids (`conversation`, `prompts`).
-`generation` then steps the engine. For each choice (`choices`) it samples a token (`sampling`,
-`grammars`), splits the text into reasoning, content and tool calls (`output_parser`), and formats
-the result (`writers`, `responses`).
+`generation` then steps the engine. For each choice it samples a token (`choices`, `grammars`),
+splits the text into reasoning, content and tool calls (`output_parser`), and formats the result
+(`writers`, `responses`).
 """

@@ -10,13 +10,8 @@ from lumora.errors import LumoraError
 from lumora.models import marked, read_image
 from lumora.serve.errors import ApiError
 from lumora.serve.parsing import read_json
-from lumora.serve.worker.openai.requests import (
-    ChatMessage,
-    ChatRequest,
-    ContentPart,
-    ToolCall,
-    not_implemented,
-)
+from lumora.serve.worker.openai import requests
+from lumora.serve.worker.openai.requests import ChatRequest, not_implemented
 from lumora.serve.worker.openai.tool_formats import ToolCallFormat
 
 _Json = dict[str, Any]
@@ -55,7 +50,7 @@ def template_inputs(
     return messages, tools or None, [_decode_image(url) for url in urls]
 
 
-def _message(message: ChatMessage, call_format: ToolCallFormat, urls: list[str]) -> _Json:
+def _message(message: requests.ChatMessage, call_format: ToolCallFormat, urls: list[str]) -> _Json:
     """Convert a message, with its content as a list of parts. Its images go to `urls`."""
     if message.content is None and message.role != "assistant":
         raise ApiError(400, f"a {message.role} message needs content", param="messages")
@@ -77,7 +72,7 @@ def _text(text: str) -> _Json:
     return {"type": "text", "text": text}
 
 
-def _part(part: ContentPart, urls: list[str]) -> _Json:
+def _part(part: requests.ContentPart, urls: list[str]) -> _Json:
     if part.type in ("image_url", "input_image") and part.image_url:
         urls.append(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
         return {"type": "image"}
@@ -88,7 +83,7 @@ def _part(part: ContentPart, urls: list[str]) -> _Json:
     return _text(text)
 
 
-def _tool_call(call: ToolCall, call_format: ToolCallFormat) -> _Json:
+def _tool_call(call: requests.ToolCall, call_format: ToolCallFormat) -> _Json:
     """Templates take the arguments as an object. Invalid or truncated JSON stays a string."""
     arguments = call.function.arguments or "{}"
     with suppress(LumoraError):

@@ -8,18 +8,14 @@ from lumora.errors import LumoraError
 from lumora.models import Model
 from lumora.serve.parsing import parse
 from lumora.serve.worker.handler import JSON_HEADERS, WorkerRequest
+from lumora.serve.worker.openai import prompts
 from lumora.serve.worker.openai.choices import ChoiceOutput, ChoiceState
-from lumora.serve.worker.openai.prompts import PreparedPrompt, chat_prompt, completion_prompts
+from lumora.serve.worker.openai.prompts import ModelVocabulary, PreparedPrompt
 from lumora.serve.worker.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from lumora.serve.worker.openai.responses import ResponsesRequest, ResponsesWriter
-from lumora.serve.worker.openai.vocabulary import ModelVocabulary
-from lumora.serve.worker.openai.writers import (
-    ChatWriter,
-    CompletionWriter,
-    ReplyWriter,
-    token_usage,
-)
+from lumora.serve.worker.openai.writers import ChatWriter, CompletionWriter, token_usage
 
+_Writer = ChatWriter | CompletionWriter | ResponsesWriter
 _HEARTBEAT_SECONDS = 0.25  # Tells the server that a request with no output yet is progressing.
 # Each chunk wakes the server and the client, which may take a core from the model's threads.
 _CHUNK_INTERVAL_SECONDS = 0.05
@@ -32,7 +28,7 @@ _STREAM_HEADERS["x-accel-buffering"] = "no"  # Otherwise nginx would buffer the 
 class _RunningGeneration:
     request: WorkerRequest
     params: GenerationRequest
-    writer: ReplyWriter
+    writer: _Writer
     choices: list[ChoiceState] = field(default_factory=list)
     # Each engine step evicts the CPU's caches, so outputs are cheaper to format several at a time.
     unformatted: list[tuple[int, ChoiceOutput]] = field(default_factory=list)
@@ -63,10 +59,10 @@ class GenerationHandler:
         }
 
     def submit(self, request: WorkerRequest) -> None:
-        params, writer, prompts = self._parse(request.fields["route"], request.body)
+        params, writer, prepared = self._parse(request.fields["route"], request.body)
         running, owner = _RunningGeneration(request, params, writer), request.fields["owner"]
         try:
-            for prompt in prompts:
+            for prompt in prepared:
                 for i in range(params.n):
                     running.choices.append(ChoiceState(prompt, params, self._vocabulary, i, owner))
         except LumoraError:
@@ -96,13 +92,13 @@ class GenerationHandler:
 
     def _parse(
         self, route: str, body: bytes
-    ) -> tuple[GenerationRequest, ReplyWriter, list[PreparedPrompt]]:
+    ) -> tuple[GenerationRequest, _Writer, list[PreparedPrompt]]:
         if route == "completions":
             params = parse(CompletionRequest, body)
-            prompts = completion_prompts(params, self._vocabulary)
-            texts = [self._model.tokenizer.decode(prompt.ids) for prompt in prompts]
-            return params, CompletionWriter(params, self._name, texts), prompts
-        writer: ReplyWriter
+            prepared = prompts.completion_prompts(params, self._vocabulary)
+            texts = [self._model.tokenizer.decode(prompt.ids) for prompt in prepared]
+            return params, CompletionWriter(params, self._name, texts), prepared
+        writer: _Writer
         if route == "responses":
             request = parse(ResponsesRequest, body)
             chat = request.as_chat()
@@ -110,7 +106,7 @@ class GenerationHandler:
         else:
             chat = parse(ChatRequest, body)
             writer = ChatWriter(chat, self._name)
-        return chat, writer, [chat_prompt(chat, self._vocabulary)]
+        return chat, writer, [prompts.chat_prompt(chat, self._vocabulary)]
 
     def _advance(self, running: _RunningGeneration) -> None:
         """Sample a token for each choice that has new logits, and send what is due."""

@@ -161,10 +161,8 @@ def _json_call_rules(
     objects = sum(json.dumps(function.parameters).count("{") for function in functions)
     pairs = []  # A function's name and its arguments, in each order that is allowed.
     for i, function in enumerate(functions):
-        name, arguments = (
-            f"name_key {quoted(function.name)} SPACE?",
-            f"arguments_key json{i} SPACE?",
-        )
+        name = f"name_key {quoted(function.name)} SPACE?"
+        arguments = f"arguments_key json{i} SPACE?"
         pairs.append((name, arguments))
         if objects <= _MAX_OBJECTS_BEFORE_NAME:
             pairs.append((arguments, name))

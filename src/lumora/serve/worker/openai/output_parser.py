@@ -35,10 +35,8 @@ class OutputParser:
         self.hit_stop_string = self.has_calls = False
         self._tools, self._enforce_tool_grammar = tools, enforce_tool_grammar
         tag = tools.format.tag if tools and not is_constrained else None
-        self._until_stop, self._until_end_think = (
-            StopStringMatcher(stops),
-            StopStringMatcher([END_THINK]),
-        )
+        self._until_stop = StopStringMatcher(stops)
+        self._until_end_think = StopStringMatcher([END_THINK])
         self._until_tool_tag = StopStringMatcher([tag] if tag else [])
         self._openings = ([THINK] if may_reason else []) + ([tools.format.opening] if tools else [])
         self._state: Callable[[str], None]

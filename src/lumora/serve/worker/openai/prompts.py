@@ -1,23 +1,55 @@
 """Turns a chat or completion request into token ids, with the grammars that its answers follow."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from llguidance import LLTokenizer
+
+from lumora.models import Model
 from lumora.serve.errors import ApiError
+from lumora.serve.worker.openai import requests
 from lumora.serve.worker.openai.conversation import template_inputs
 from lumora.serve.worker.openai.grammars import GrammarState, ToolGrammar, schema_grammar
-from lumora.serve.worker.openai.output_parser import THINK
-from lumora.serve.worker.openai.requests import (
-    MAX_CHOICES,
-    ChatRequest,
-    CompletionRequest,
-    as_batch,
-    not_implemented,
-)
-from lumora.serve.worker.openai.vocabulary import ModelVocabulary
+from lumora.serve.worker.openai.output_parser import END_THINK, THINK
+from lumora.serve.worker.openai.requests import ChatRequest, CompletionRequest
+from lumora.serve.worker.openai.tool_formats import ToolCallFormat, detect_format
 
 # No text has tokens this long on average, so a longer prompt is rejected without tokenising it.
 _MAX_CHARACTERS_PER_TOKEN = 32
+
+
+class ModelVocabulary:
+    """What the API needs to know about a model's tokens. Each part is computed on first use."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._tokenizer = model, model.tokenizer._tokenizer
+
+    @cached_property
+    def tool_call_format(self) -> ToolCallFormat:
+        end_tokens = [self._tokenizer.id_to_token(token) for token in self.model.eos_ids]
+        return detect_format(self.model.tokenizer, list(filter(None, end_tokens)))
+
+    @cached_property
+    def grammar_tokenizer(self) -> LLTokenizer:
+        size = max(self.model.vocab_size, self._tokenizer.get_vocab_size())
+        return LLTokenizer(self._tokenizer.to_str(), size, sorted(self.model.eos_ids) or None)
+
+    def decode(self, ids: list[int]) -> str:
+        """Skip special tokens, except those that delimit reasoning or tool calls."""
+        visible = [token for token in ids if token not in self._hidden_tokens]
+        return str(self._tokenizer.decode(visible, skip_special_tokens=False))
+
+    def logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
+        data = self.grammar_tokenizer.decode_bytes([token])
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+    @cached_property
+    def _hidden_tokens(self) -> frozenset[int]:
+        kept = " ".join((THINK, END_THINK, self.tool_call_format.delimiters))
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return frozenset(i for i, token in added if token.special and token.content not in kept)
 
 
 @dataclass
@@ -37,7 +69,8 @@ def chat_prompt(chat: ChatRequest, vocabulary: ModelVocabulary) -> PreparedPromp
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
     functions = chat.callable_functions()
     if functions and not (call_format.keys or call_format.infix):
-        raise not_implemented("tools for this model", "its template's tool calls are not JSON")
+        cause = "its template's tool calls are not JSON"
+        raise requests.not_implemented("tools for this model", cause)
     messages, tools, images = template_inputs(chat, call_format, model.image_token_id is not None)
     variables = _reasoning_variables(chat.reasoning_effort, model.tokenizer.chat_template)
     variables |= chat.chat_template_kwargs
@@ -63,10 +96,10 @@ def completion_prompts(
 ) -> list[PreparedPrompt]:
     model, prompts = vocabulary.model, []
     if params.echo and params.logprobs is not None:
-        raise not_implemented("echo with logprobs", "leave one of them out")
+        raise requests.not_implemented("echo with logprobs", "leave one of them out")
     schema = params.response_format.output_schema()
     grammar = schema_grammar(vocabulary.grammar_tokenizer, schema) if schema else None
-    for text in as_batch(params.prompt, "prompt", MAX_CHOICES // params.n):
+    for text in requests.as_batch(params.prompt, "prompt", requests.MAX_CHOICES // params.n):
         if isinstance(text, str):
             _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model.context, "prompt", "over ")
         ids = model.tokenizer.encode(text) if isinstance(text, str) else text
@@ -94,4 +127,4 @@ def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
         return {"enable_thinking": False}
     if effort is None or effort == "medium" or (effort == "none" and THINK not in template):
         return {}
-    raise not_implemented(f"reasoning_effort {effort[:20]!r} for this model")
+    raise requests.not_implemented(f"reasoning_effort {effort[:20]!r} for this model")

@@ -3,6 +3,7 @@
 A field that is null counts as absent, and unknown fields are ignored.
 """
 
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
@@ -77,16 +78,8 @@ class GenerationRequest(ApiObject):
 
     def sampling_settings(self, model: Model) -> SamplingSettings:
         """The request's settings, with the checkpoint's defaults for those that it leaves out."""
-        return model.sampling_settings(
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            repeat_penalty=self.repeat_penalty,
-            repeat_last_n=self.repeat_last_n,
-        )
+        given = self.model_dump(include={field.name for field in fields(SamplingSettings)})
+        return model.sampling_settings(**given | {"top_k": 0 if self.top_k == -1 else self.top_k})
 
     def token_limits(self) -> list[int]:
         """An answer has no more tokens than any of these."""

@@ -9,27 +9,22 @@ from pydantic_core import to_json
 
 from lumora.models import SamplingSettings
 from lumora.serve.parsing import validate
+from lumora.serve.worker.openai import requests
 from lumora.serve.worker.openai.choices import ChoiceOutput
-from lumora.serve.worker.openai.requests import (
-    MAX_MESSAGES,
-    ApiObject,
-    ChatRequest,
-    PositiveInt,
-    not_implemented,
-)
+from lumora.serve.worker.openai.requests import ChatRequest, not_implemented
 from lumora.serve.worker.openai.writers import Json, new_id
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 
-class ResponsesRequest(ApiObject):
+class ResponsesRequest(requests.ApiObject):
     """Declares the fields that differ from a chat request's. The others are passed through."""
 
     model_config = ConfigDict(extra="allow")
 
-    input: str | Annotated[list[Json], Field(min_length=1, max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[Json], Field(min_length=1, max_length=requests.MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: PositiveInt | None = None
+    max_output_tokens: requests.PositiveInt | None = None
     text: Json = {}
     reasoning: Json = {}
     tools: Annotated[list[Json], Field(fail_fast=True)] = []

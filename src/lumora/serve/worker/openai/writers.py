@@ -5,7 +5,7 @@ import string
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -14,14 +14,6 @@ from lumora.serve.worker.openai.requests import ChatRequest, CompletionRequest, 
 
 Json = dict[str, Any]
 _MESSAGE_FIELDS = {"content": "content", "reasoning": "reasoning_content"}  # By a delta's kind.
-
-
-class ReplyWriter(Protocol):
-    def add(self, index: int, output: ChoiceOutput) -> bytes:
-        """Take the next output of choice `index`, and return any events to stream for it."""
-
-    def finish(self, usage: Json) -> bytes:
-        """Return the final events, or the whole response if the request does not stream."""
 
 
 def new_id(prefix: str) -> str:
@@ -51,6 +43,7 @@ class _ChoicesWriter(ABC):
         self._outputs: dict[int, list[ChoiceOutput]] = {}  # Used only without streaming.
 
     def add(self, index: int, output: ChoiceOutput) -> bytes:
+        """Take the next output of choice `index`, and return any events to stream for it."""
         if not self._is_streaming:
             self._outputs.setdefault(index, []).append(output)
             return b""
@@ -59,6 +52,7 @@ class _ChoicesWriter(ABC):
         return b"".join(self._event(choices=[{"index": index, **c}], **usage) for c in chunks)
 
     def finish(self, usage: Json) -> bytes:
+        """Return the final events, or the whole response if the request does not stream."""
         if self._is_streaming:
             usage_event = self._event(choices=[], usage=usage) if self._include_usage else b""
             return usage_event + b"data: [DONE]\n\n"

@@ -1,7 +1,11 @@
-"""`lumora keys`: manages the API keys in a server's data folder. Changes apply at once."""
+"""`lumora serve` starts the server, and `lumora keys` manages the API keys in its data folder.
+
+The server's options are the fields of `ServerSettings`. A change of keys applies at once.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +13,23 @@ import typer
 
 from lumora.cli import options
 from lumora.cli.output import note, write, write_json, write_table
-from lumora.serve.settings import DataFolder
+from lumora.errors import LumoraError
+from lumora.serve.settings import DataFolder, ServerSettings
 
-app = typer.Typer(rich_markup_mode=None)
+_REQUIRED_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "uvicorn", "uvloop")
+keys_app = typer.Typer(rich_markup_mode=None)
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The name in usage reports.")]
+
+
+def serve(settings: ServerSettings) -> None:
+    """Serve models over HTTP, with a web page to manage them."""
+    if not all(map(find_spec, _REQUIRED_PACKAGES)):
+        raise LumoraError("the server needs more packages: pip install 'lumora[serve]'")
+    if settings.ray and not find_spec("ray"):
+        raise LumoraError("--ray needs more packages: pip install 'lumora[ray]'")
+    from lumora.serve import server
+
+    server.serve(settings)
 
 
 @contextmanager
@@ -24,7 +41,7 @@ def _open_keys(data: Path | None) -> Iterator[Any]:
         yield KeyStore(database)
 
 
-@app.callback(invoke_without_command=True)
+@keys_app.callback(invoke_without_command=True)
 def show(invocation: typer.Context, data: DataFolder = None, as_json: options.Json = False) -> None:
     """List the server's API keys, or add or revoke one."""
     if invocation.invoked_subcommand:  # An option that came before the subcommand applies to it.
@@ -38,7 +55,7 @@ def show(invocation: typer.Context, data: DataFolder = None, as_json: options.Js
     write_table([["name", "right"], *rows], "<<")
 
 
-@app.command()
+@keys_app.command()
 def add(
     name: _Name,
     deploy: Annotated[bool, typer.Option("--deploy", help="The key may also deploy.")] = False,
@@ -50,7 +67,7 @@ def add(
     note("[only its hash is stored, so it cannot be shown again]")
 
 
-@app.command()
+@keys_app.command()
 def revoke(name: _Name, data: DataFolder = None) -> None:
     """Revoke a key. Its usage stays on record."""
     with _open_keys(data) as keys:

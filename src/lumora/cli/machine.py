@@ -1,17 +1,28 @@
-"""`lumora cache`: shows or clears the compile cache."""
+"""`lumora devices` and `lumora cache`: what this machine can run on, and what it has compiled."""
 
 from typing import Annotated
 
 import typer
 
+import lumora as lm
 from lumora import storage
 from lumora.cli import options
 from lumora.cli.output import write, write_json, write_table
 
-app = typer.Typer(rich_markup_mode=None)
+cache_app = typer.Typer(rich_markup_mode=None)
 
 
-@app.callback(invoke_without_command=True)
+def devices(as_json: options.Json = False) -> None:
+    """List the devices, and whether each can be used here."""
+    found = lm.devices().items()
+    if as_json:
+        write_json({name: status._asdict() for name, status in found})
+    else:
+        rows = [[name, "ready" if s.usable else "unusable", s.description] for name, s in found]
+        write_table(rows, "<<<")
+
+
+@cache_app.callback(invoke_without_command=True)
 def show(invocation: typer.Context, as_json: options.Json = False) -> None:
     """Show the compile cache's folder and size, or clear it."""
     if invocation.invoked_subcommand:
@@ -25,7 +36,7 @@ def show(invocation: typer.Context, as_json: options.Json = False) -> None:
         write_table([[kind, _megabytes(size)] for kind, size in rows], "<>")
 
 
-@app.command()
+@cache_app.command()
 def clear(
     records: Annotated[bool, typer.Option("--records", help="Delete tuning records too.")] = False,
 ) -> None:
