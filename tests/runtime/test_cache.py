@@ -16,6 +16,7 @@ from support.files import alter
 import lumora as lm
 from lumora.backends.cpu import machine
 from lumora.compiler.pipeline import Pipeline
+from lumora.runtime.plan_cache import CachedPlan
 from lumora.storage import cache_folder, code_version
 
 X = np.full(5, 11, np.float32)
@@ -24,9 +25,9 @@ import sys
 import numpy as np, lumora as lm
 weighted = lm.compile(lambda x: lm.sum(x * lm.exp(x - lm.max(x))), device=sys.argv[1])
 print(float(weighted(np.full(5, 11, np.float32))))
-print(*[name for name in ("egglog", "lumora.compiler.lowering.lower") if name in sys.modules])
+print(*[x for x in ("egglog", "filelock", "lumora.compiler.lowering.lower") if x in sys.modules])
 """
-COLD, WARM = "55.0\negglog lumora.compiler.lowering.lower\n", "55.0\n\n"
+COLD, WARM = "55.0\negglog filelock lumora.compiler.lowering.lower\n", "55.0\n\n"
 
 
 def start(cache, device="cpu"):
@@ -103,7 +104,9 @@ def test_cuda_builds_at_once_and_again_after_damage(tmp_path, cuda):
 
 
 def without_steps(content):
-    content[1]["plan"][0].clear()
+    plan = CachedPlan(*content[1]).executable[0]
+    assert plan[0]
+    plan[0].clear()
     return content
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from support.deployed import store
 from support.service import wait_until
 
 import lumora as lm
@@ -140,11 +141,10 @@ def test_a_server_that_is_killed_in_an_upload_loses_nothing(serve, negate, perce
     np.testing.assert_array_equal(server.infer("m", x=X), -X)
 
 
-def test_the_budget_stops_an_idle_worker_and_refuses_a_large_model(
-    serve, negate, perceptron, tmp_path
-):
-    server = serve("--memory", "120MiB", negate, perceptron)
-    for name, other in (("negate", "tiny"), ("tiny", "negate")):
+def test_the_budget_stops_an_idle_worker_and_refuses_a_large_model(serve, tmp_path):
+    store(tmp_path / "data", first=1, second=1)
+    server = serve("--memory", "120MiB")
+    for name, other in (("first", "second"), ("second", "first")):
         server.infer(name, x=X)
         assert (server.shown(name)["state"], server.shown(other)["state"]) == ("running", "idle")
     table = np.ones(8 << 20, np.float32)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.deployed import store
 from support.service import Server
 
 import lumora as lm
@@ -36,8 +37,9 @@ def test_an_address_other_than_loopback_needs_a_key(monkeypatch):
         _bind(ServerSettings(host="0.0.0.0"), has_keys=False)
 
 
-def test_keys_have_rights_and_meters_of_their_own(serve, perceptron, capsys):
-    server = serve("--api-key", "call-secret", "--admin-key", "deploy-secret", perceptron)
+def test_keys_have_rights_and_meters_of_their_own(serve, perceptron, capsys, tmp_path):
+    store(tmp_path / "data", tiny=1)
+    server = serve("--api-key", "call-secret", "--admin-key", "deploy-secret")
     assert main(["keys", "add", "<i>team</i>", "--data", str(server.data)]) == 0
     made = capsys.readouterr().out.strip()
     for path in ("/v2/models/tiny", "/api/deployments", "/api/usage", "/metrics"):
@@ -131,7 +133,7 @@ def test_the_command_line_names_what_is_wrong(keyless, perceptron, tmp_path, cap
 
 def test_the_first_database_still_opens(serve, tmp_path, capsys):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "service-v1", tmp_path / "data")
-    server = serve(device="cpu")
+    server = serve()
     server.http.headers.update(bearer("an-example"))
     (used,) = server.usage("negate")
     assert (used["key"], used["requests"]) == ("example", 1)

@@ -17,9 +17,9 @@ from lumora.storage import (
     atomic_write,
     cache_entry,
     cache_usage,
+    cleanup,
     clear_cache,
     derived_weights,
-    eviction,
     unproven_weights,
 )
 from lumora.storage.cache import write_cached_json
@@ -47,7 +47,7 @@ def age(path, hours):
 def evict(monkeypatch, gigabytes):
     """As the first write of a new process does. Gives the entry that it wrote."""
     monkeypatch.setenv("LUMORA_CACHE_LIMIT", str(gigabytes))
-    monkeypatch.setattr(eviction, "_written", {})
+    monkeypatch.setattr(cleanup, "_written", {})
     write_cached_json(path := cache_entry("plans", "new", ".json"), 1)
     return path
 

@@ -9,8 +9,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from lumora.errors import LumoraError
 from lumora.storage import records_file
 from lumora.storage.atomic import write_errors_explained
@@ -31,6 +29,8 @@ PRAGMA user_version = {_VERSION};
 
 def connect() -> sqlite3.Connection:
     """Open the database, or create it. A damaged one is renamed, and a new one takes its place."""
+    from filelock import FileLock  # It imports asyncio, which a warm start does without.
+
     lock = cache_entry(RECORDS, "records", ".lock")
     with write_errors_explained(lock), FileLock(lock):
         path = _path()
