@@ -8,8 +8,7 @@ from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.linalg.matrices import matrices
 from lumora.ops.axes import as_axis, as_int
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, common_type, compute_type, tensor
+from lumora.ops.promotion import Operand, cast, common_type, compute_type, tensor
 
 
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:

@@ -8,8 +8,7 @@ from lumora.graph.tensor import Tensor
 from lumora.linalg.elements import diagonal
 from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrices, matrix_size
 from lumora.ops.axes import as_int, broadcast_shapes
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, common_type, tensor
+from lumora.ops.promotion import Operand, cast, common_type, tensor
 
 
 class SlogdetResult(NamedTuple):
@@ -18,10 +17,9 @@ class SlogdetResult(NamedTuple):
 
 
 class _LU(NamedTuple):
-    """The rows `order` of a matrix equal L U. `lu` holds U, and below it L without its unit
-    diagonal.
+    """The rows `order` of a matrix equal L U. `parity` is the sign of that permutation.
 
-    `parity` is the sign of that permutation.
+    `lu` holds U, and below it L without its unit diagonal.
     """
 
     lu: Tensor

@@ -15,8 +15,7 @@ from lumora.linalg.elements import diagonal
 from lumora.linalg.householder import qr
 from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrix_size
 from lumora.linalg.scaling import l2_norm, max_abs, safe_scale
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, as_type
+from lumora.ops.promotion import Operand, as_type, cast
 
 
 class EighResult(NamedTuple):
@@ -134,9 +133,7 @@ def _sweeps(
 
 
 def _rotation(own: Tensor, shared: Tensor, partners: Tensor) -> Callable[[Tensor], Tensor]:
-    """The row rotation that diagonalises `[[own[i], shared[i]], [shared[i],
-    own[partner]]]`.
-    """
+    """The row rotation that diagonalises `[[own[i], shared[i]], [shared[i], own[partner]]]`."""
     index, other = ops.arange(own.shape[-1]), own[..., partners]
     # Both rows of a pair must see the same angle, or the result is no rotation.
     shared = shared[..., ops.minimum(index, partners)]

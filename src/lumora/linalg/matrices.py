@@ -9,8 +9,7 @@ from lumora.graph.dtypes import DType
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, compute_type, float_type, tensor
+from lumora.ops.promotion import Operand, cast, compute_type, float_type, tensor
 
 Tree = TypeVar("Tree")
 

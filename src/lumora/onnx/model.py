@@ -1,13 +1,14 @@
 """`load`, and the `Model` that it returns: an ONNX model as a compiled function.
 
 A model keeps as many sizes symbolic as it can. If tracing fails with all of them symbolic, it tries
-with fewer, and compiles one program for each value of the others.
+with fewer, and compiles one program for each value of the others. For a file, `to_exportable` makes
+one program for all sizes instead.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -18,11 +19,11 @@ import onnx
 
 import lumora as lm
 from lumora.errors import BoundsError, LumoraError, ShapeError
-from lumora.formats import Exportable
+from lumora.formats import Exportable, NamedSizes, SourceLines
 from lumora.onnx.budget import TooLargeError
-from lumora.onnx.exporting import export_graph
+from lumora.onnx.dtypes import NARROW_DTYPES, UnsupportedError
 from lumora.onnx.files import read_model
-from lumora.onnx.inputs import bind_arguments
+from lumora.onnx.inputs import ModelInput, bind_arguments
 from lumora.onnx.main_graph import ConstantInput, MainGraph, SpecialisationError
 from lumora.onnx.tracing import without_source_line
 
@@ -201,4 +202,44 @@ def to_exportable(
 
     `call` may be an example `(args, kwargs)`. It fixes the sizes that have no bound.
     """
-    return export_graph(model._graph, dims, batch, call, **model._options)
+    graph = model._graph
+    example = bind_arguments(graph.inputs, *call) if any(call) else {}
+    inputs = {name: x for name, x in graph.inputs.items() if x.is_required or name in example}
+    shapes = {name: _axis_labels(x, example.get(name)) for name, x in inputs.items()}
+    # A `Dim` with the default buckets counts as a plain bound.
+    known = {name: x.max if x == lm.Dim(name, x.max) else x for name, x in graph.dims.items()}
+    sizes = NamedSizes(shapes, known, dims, batch)
+    if not example:
+        sizes.refuse_unbounded()
+    placeholders, dynamic = {}, {}
+    for name, labels in shapes.items():
+        dynamic[name] = {axis: sizes.dims[n] for axis, n in enumerate(labels) if n in sizes.dims}
+        largest: Any = [sizes.dims[n].max if n in sizes.dims else n for n in labels]
+        shape = example[name].shape if example else largest
+        placeholders[name] = np.broadcast_to(np.zeros((), inputs[name].dtype), shape)
+
+    def function(**given: Any) -> dict[str, Any]:
+        # If the model mixes the rows of a batch, the error names the ONNX node that does so.
+        on_node = SourceLines().attribute if sizes.batch else None
+        try:
+            results = dict(zip(graph.output_names, graph.trace(given, on_node), strict=True))
+        except SpecialisationError as need:
+            problem = f"a shape or a loop depends on the values in {', '.join(sorted(need.names))}"
+            raise ShapeError(f"{problem}: make those constants of the model") from None
+        for name, result in results.items():
+            if isinstance(result, dict):  # Its key is a narrow type.
+                raise UnsupportedError(f"a file cannot give {name!r} as {next(iter(result))}")
+        return results
+
+    compiled = lm.compile(function, dynamic={"given": dynamic}, **model._options)
+    return Exportable(compiled, (), sizes.batch, kwargs=placeholders, is_imported=True)
+
+
+def _axis_labels(declared: ModelInput, example: Any) -> list[Hashable]:
+    """Each axis's size or name. A dynamic axis with no name is labelled `(input, axis)`."""
+    if declared.is_sequence or declared.dtype in NARROW_DTYPES:
+        raise UnsupportedError(f"a file cannot take {declared.name!r}, which is {declared}")
+    if declared.shape is None and example is None:
+        raise LumoraError(f"the input {declared.name!r} has no shape: give lm.export an example")
+    shape = [None] * example.ndim if declared.shape is None else declared.shape
+    return [(declared.name, axis) if n is None else n for axis, n in enumerate(shape)]

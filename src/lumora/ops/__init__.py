@@ -21,6 +21,12 @@ from lumora.graph.tensor import METHODS
 from lumora.ops.arithmetic import (
     abs,
     add,
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
     divide,
     floor,
     floor_divide,
@@ -32,16 +38,6 @@ from lumora.ops.arithmetic import (
     square,
     subtract,
 )
-from lumora.ops.arranging import broadcast_arrays, meshgrid, repeat, roll, tile, unstack
-from lumora.ops.bitwise import (
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-)
-from lumora.ops.contraction import einsum, tensordot
 from lumora.ops.creation import (
     arange,
     empty,
@@ -90,7 +86,6 @@ from lumora.ops.elementary import (
     sqrt,
     tanh,
 )
-from lumora.ops.error_function import erf, erfc, erfinv
 from lumora.ops.floats import (
     ceil,
     conj,
@@ -104,8 +99,6 @@ from lumora.ops.floats import (
     signbit,
     trunc,
 )
-from lumora.ops.gamma import digamma, lgamma
-from lumora.ops.hyperbolic import acosh, asinh, atanh, cosh, sinh
 from lumora.ops.indexing import take, take_along_axis
 from lumora.ops.inspection import (
     __array_api_version__,
@@ -116,7 +109,6 @@ from lumora.ops.inspection import (
     isdtype,
     result_type,
 )
-from lumora.ops.joining import concat, stack
 from lumora.ops.logic import (
     clip,
     equal,
@@ -136,10 +128,20 @@ from lumora.ops.logic import (
     not_equal,
     where,
 )
+from lumora.ops.manipulation import (
+    broadcast_arrays,
+    concat,
+    meshgrid,
+    repeat,
+    roll,
+    stack,
+    tile,
+    unstack,
+)
 from lumora.ops.methods import BY_NAME
 from lumora.ops.padding import pad
 from lumora.ops.power import pow
-from lumora.ops.products import matmul, matrix_transpose, vecdot
+from lumora.ops.products import einsum, matmul, matrix_transpose, tensordot, vecdot
 from lumora.ops.promotion import asarray, astype, bitcast, from_dlpack
 from lumora.ops.reductions import (
     all,
@@ -169,7 +171,20 @@ from lumora.ops.shapes import (
     squeeze,
 )
 from lumora.ops.sorting import argsort, searchsorted, sort, top_k
-from lumora.ops.trigonometry import acos, asin, atan, atan2, hypot, tan
+from lumora.ops.special import digamma, erf, erfc, erfinv, lgamma
+from lumora.ops.trigonometry import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cosh,
+    hypot,
+    sinh,
+    tan,
+)
 
 newaxis = None
 

@@ -11,10 +11,9 @@ from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
 from lumora.ops.axes import as_shape, as_size
-from lumora.ops.lifting import cast
 from lumora.ops.logic import where
 from lumora.ops.placement import check_device
-from lumora.ops.promotion import Operand, as_dtype, as_type, tensor
+from lumora.ops.promotion import Operand, as_dtype, as_type, cast, tensor
 
 
 def _full(name: str, shape: Any, value: Operand, dtype: Any, device: Any) -> Tensor:

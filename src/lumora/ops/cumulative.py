@@ -11,10 +11,10 @@ from lumora.graph.tracing import scan
 from lumora.ops.arithmetic import add, multiply
 from lumora.ops.axes import as_axis, as_int, replace_axis
 from lumora.ops.creation import arange, ones
-from lumora.ops.joining import concat
-from lumora.ops.lifting import cast, scalar
+from lumora.ops.lifting import scalar
 from lumora.ops.logic import maximum, where
-from lumora.ops.promotion import Operand, compute_type, tensor
+from lumora.ops.manipulation import concat
+from lumora.ops.promotion import Operand, cast, compute_type, tensor
 from lumora.ops.reductions import accumulator_type, reversed_order
 from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from lumora.ops.views import on_axis, pad_axis, slice_axis

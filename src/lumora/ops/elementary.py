@@ -4,9 +4,10 @@ import math
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.lifting import cast, elementwise, floating, has_own_gradient, primitive
+from lumora.ops.lifting import elementwise, floating, has_own_gradient, primitive
 from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import polynomial
+from lumora.ops.promotion import cast
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
 

@@ -7,9 +7,9 @@ import numpy as np
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
-from lumora.ops.lifting import cast, elementwise, has_own_gradient, scalar
+from lumora.ops.lifting import elementwise, has_own_gradient, scalar
 from lumora.ops.logic import float_bits, isnan, magnitude, where
-from lumora.ops.promotion import Operand, as_type, bitcast, common_type, float_type, operand
+from lumora.ops.promotion import Operand, as_type, bitcast, cast, common_type, float_type, operand
 
 
 @elementwise(fractional=True)

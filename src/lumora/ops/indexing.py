@@ -1,15 +1,126 @@
-"""Reading by index: `x[...]`, `take` and `take_along_axis`."""
+"""Reading by index, with NumPy's rules: `x[...]`, `take` and `take_along_axis`."""
 
-from typing import Any
+import numbers
+from typing import Any, NamedTuple
 
-from lumora.graph import Node, primitives
-from lumora.graph.index import Index
+from lumora.errors import BoundsError, DTypeError
+from lumora.graph import Node, dtypes, primitives, require
+from lumora.graph.index import Affine, Index, Shape, high, low
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import broadcast_shapes, replace_axis
-from lumora.ops.promotion import Operand, tensor
-from lumora.ops.subscripts import AxisSlice, Subscript, index_array, resolve
+from lumora.ops.axes import as_int, as_size, broadcast_shapes, replace_axis
+from lumora.ops.creation import range_length
+from lumora.ops.promotion import Operand, as_type, tensor
 from lumora.ops.views import axis_or_flat, broadcast_from
+
+_FOR_MASKS = ": a mask would make the shape depend on the values, so select with lm.where"
+
+
+class AxisSlice(NamedTuple):
+    """A slice with its bounds resolved."""
+
+    start: Index
+    length: Index
+    step: int
+
+
+class Subscript(NamedTuple):
+    """A subscript resolved against a shape.
+
+    `items` has a range, a position or an index array for each axis, and `None` for each new axis.
+    Ranges and new axes give the result the sizes `kept`. The arrays broadcast together to the shape
+    `block`, which is inserted among those sizes at the axis `place`.
+    """
+
+    items: list[AxisSlice | Index | Tensor | None]
+    kept: Shape
+    block: Shape
+    place: int
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.kept[: self.place], *self.block, *self.kept[self.place :])
+
+
+def resolve(subscript: Any, shape: Shape) -> Subscript:
+    given = subscript if isinstance(subscript, tuple) else (subscript,)
+    ellipses = sum(item is ... for item in given)
+    unindexed = len(shape) - sum(item is not None for item in given) + ellipses
+    if ellipses > 1 or unindexed < 0:
+        problem = "more than one ..." if ellipses > 1 else f"{len(shape) - unindexed} indices"
+        check(False, f"index: {problem} for the shape {shape}", BoundsError)
+    items: list[AxisSlice | Index | Tensor | None] = []
+    picks: list[int] = []  # Where the integers and arrays stand in the subscript.
+    sizes, place = iter(shape), 0
+    for number, item in enumerate(given if ellipses else (*given, ...)):
+        if item is None:
+            items.append(None)
+        elif item is ...:
+            items += [AxisSlice(0, next(sizes), 1) for _ in range(unindexed)]
+        elif isinstance(item, slice):
+            items.append(_range(item, next(sizes)))
+        else:
+            place = place if picks else len(items)  # The first of them fixes the place.
+            picks.append(number)
+            items.append(_position_or_array(item, next(sizes)))
+    kept = [1 if x is None else x.length for x in items if x is None or isinstance(x, AxisSlice)]
+    block = broadcast_shapes("index", [(), *(x.shape for x in items if isinstance(x, Tensor))])
+    # The arrays' axes stay in place only if nothing stands between arrays and integers.
+    adjacent = not picks or picks[-1] - picks[0] < len(picks)
+    return Subscript(items, tuple(kept), block, place if adjacent else 0)
+
+
+def index_array(name: str, indices: Operand) -> Tensor:
+    empty = isinstance(indices, list | tuple) and not indices
+    array = as_type(name, indices, dtypes.int64) if empty else tensor(name, indices)
+    if array.dtype not in dtypes.INTEGERS:
+        advice = _FOR_MASKS if array.dtype == dtypes.bool_ else ""
+        check(False, f"{name}: needs integers, not {array.dtype}{advice}", DTypeError)
+    return array
+
+
+def _position_or_array(item: Any, size: Index) -> Index | Tensor:
+    """A position counted from the front and checked, or an index array."""
+    if isinstance(item, bool) or not isinstance(item, numbers.Integral | Affine):
+        return index_array("index", item)
+    given = as_size("index", item)
+    position = given + size if high(given) < 0 else given
+    for margin in (position, size - 1 - position):
+        if low(margin) < 0:
+            message = f"index: {given} is outside an axis of size {size}"
+            check(high(margin) >= 0, message, BoundsError)
+            require(margin, message)
+    return position
+
+
+def _range(item: slice, size: Index) -> AxisSlice:
+    step = 1 if item.step is None else as_int("slice", item.step)
+    check(step != 0, "slice: the step is zero")
+    # Bounds are clamped to this range. Going backwards, -1 stands for "before element 0".
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+    start, stop = (first, last) if step > 0 else (last, first)
+    start = start if item.start is None else _bound(item.start, size, first, last)
+    stop = stop if item.stop is None else _bound(item.stop, size, first, last)
+    length = range_length("slice", start, stop, step)
+    return AxisSlice(0 if length == 0 else start, length, 1 if length in (0, 1) else step)
+
+
+def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:
+    """A slice's bound, clamped. One that involves a dynamic size must need no clamping."""
+    if isinstance(item, Tensor):
+        advice = "index with start + lm.arange(length) instead"
+        check(False, f"slice: a tensor cannot be a bound: {advice}", DTypeError)
+    given = as_size("slice", item)
+    bound = given + size if high(given) < 0 else given
+    if high(bound - first) <= 0:
+        return first
+    if low(bound - last) >= 0:
+        return last
+    if isinstance(given, Affine) or isinstance(size, Affine):
+        message = f"slice: the bound {given} lies outside a size of {size}"
+        for margin in (bound, last - bound):
+            require(margin, message)
+    return bound
 
 
 def getitem(x: Operand, subscript: Any) -> Tensor:
@@ -18,9 +129,7 @@ def getitem(x: Operand, subscript: Any) -> Tensor:
 
 
 def pick(x: Tensor, resolved: Subscript) -> Tensor:
-    """The elements of `x` that a resolved subscript selects: a view, then a gather if it has
-    arrays.
-    """
+    """The elements that a resolved subscript selects: a view, then a gather if it has arrays."""
     node, arrays = _view(x.node, resolved)
     if not arrays:
         return Tensor(node)

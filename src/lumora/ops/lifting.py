@@ -11,16 +11,9 @@ from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives, recording
 from lumora.graph.dtypes import DType
 from lumora.graph.tensor import Tensor
+from lumora.ops import promotion
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.promotion import (
-    KINDS,
-    Operand,
-    common_type,
-    float_type,
-    for_compute,
-    is_weak,
-    operand,
-)
+from lumora.ops.promotion import KINDS, Operand, cast
 
 Function: TypeAlias = Callable[..., Tensor]
 
@@ -49,10 +42,6 @@ def const_value(x: Tensor) -> Any:
     return dtypes.from_bytes(x.node.attr, x.dtype).item() if x.node.op == "const" else None
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.node.dtype == dtype else Tensor(primitives.cast(x.node, dtype))
-
-
 def as_call(label: tuple[Any, ...], result: Tensor, *operands: Tensor) -> Tensor:
     """`result` wrapped in a `call` node, so that autodiff can use its own rule for `label`."""
     if result.dtype not in dtypes.FLOATS or recording.current.get() is None:
@@ -61,8 +50,7 @@ def as_call(label: tuple[Any, ...], result: Tensor, *operands: Tensor) -> Tensor
 
 
 def has_own_gradient(formula: Function) -> Function:
-    """Marks the formula's result as a `call` of the formula's name, by which autodiff finds its
-    rule.
+    """Marks the result as a `call` of the formula's name, by which autodiff finds its rule.
 
     This is for formulas that cannot be differentiated step by step, such as bit tricks or
     polynomial fits.
@@ -100,13 +88,13 @@ def elementwise(kinds: str = "biuf", *, fractional: bool = False) -> Callable[[F
         def function(*given: Operand) -> Tensor:
             if given and _are_ready(given[0], given[-1]) and given[0].node.dtype in ready:
                 return formula(*given)
-            operands = [operand(name, x) for x in given]
-            dtype, weak = common_type(operands), all(map(is_weak, operands))
+            operands = [promotion.operand(name, x) for x in given]
+            dtype, weak = promotion.common_type(operands), all(map(promotion.is_weak, operands))
             if KINDS[dtype] not in kinds:
                 primitives.check(False, f"{name}: cannot take {dtype}", DTypeError)
-            dtype = float_type(dtype) if fractional else dtype
+            dtype = promotion.float_type(dtype) if fractional else dtype
             dtype = dtypes.float64 if weak and KINDS[dtype] == "f" else dtype
-            nodes = [for_compute(name, x, dtype) for x in operands]
+            nodes = [promotion.for_compute(name, x, dtype) for x in operands]
             broadcast_shapes(name, [node.shape for node in nodes])
             result = formula(*map(Tensor, nodes))
             if result.node.dtype == dtypes.bool_:
@@ -126,8 +114,10 @@ def floating(formula: Function) -> Function:
     def function(x: Operand, /, *args: Any, **settings: Any) -> Tensor:
         if type(x) is Tensor and not x.weak and x.node.dtype in dtypes.FLOATS:
             return formula(x, *args, **settings)
-        x = operand(name, x)
-        dtype = float_type(common_type([x]))
-        return cast(formula(Tensor(for_compute(name, x, dtype)), *args, **settings), dtype)
+        x = promotion.operand(name, x)
+        dtype = promotion.float_type(promotion.common_type([x]))
+        return cast(
+            formula(Tensor(promotion.for_compute(name, x, dtype)), *args, **settings), dtype
+        )
 
     return function

@@ -6,9 +6,10 @@ import numpy as np
 
 from lumora.graph import dtypes, primitives
 from lumora.graph.tensor import Tensor
+from lumora.ops import promotion
 from lumora.ops.axes import broadcast_shapes
-from lumora.ops.lifting import cast, const_value, elementwise, has_own_gradient, primitive, scalar
-from lumora.ops.promotion import KINDS, Operand, as_type, common_type, for_compute, operand, tensor
+from lumora.ops.lifting import const_value, elementwise, has_own_gradient, primitive, scalar
+from lumora.ops.promotion import KINDS, Operand, as_type, cast, common_type, operand, tensor
 
 _BITS = {dtypes.float32: dtypes.int32, dtypes.float64: dtypes.int64}
 _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
@@ -18,7 +19,7 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     operands = [operand("where", x1), operand("where", x2)]
     dtype = common_type(operands)
     condition = _truth("where", condition)
-    a, b = (Tensor(for_compute("where", x, dtype)) for x in operands)
+    a, b = (Tensor(promotion.for_compute("where", x, dtype)) for x in operands)
     broadcast_shapes("where", [condition.shape, a.shape, b.shape])
     return cast(primitive("select", condition, a, b), dtype)
 

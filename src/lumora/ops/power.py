@@ -11,10 +11,10 @@ from lumora.graph.tensor import Tensor
 from lumora.ops.arithmetic import floor
 from lumora.ops.elementary import LOG2_E, exp2, log2, sqrt
 from lumora.ops.floats import round
-from lumora.ops.lifting import cast, const_value, elementwise, has_own_gradient, scalar
+from lumora.ops.lifting import const_value, elementwise, has_own_gradient, scalar
 from lumora.ops.logic import float_bits, isfinite, magnitude, where
 from lumora.ops.polynomials import fitted
-from lumora.ops.promotion import bitcast
+from lumora.ops.promotion import bitcast, cast
 
 # The rounding error of repeated products grows with the exponent.
 _MAX_UNROLLED_EXPONENT = 16

@@ -138,6 +138,10 @@ def convert(name: str, x: Any, dtype: DType) -> Node:
     return primitives.constant(float(x), dtype)
 
 
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.node.dtype == dtype else Tensor(primitives.cast(x.node, dtype))
+
+
 def for_compute(name: str, x: Any, dtype: DType) -> Node:
     """An `operand` rounded to `dtype`, then widened to the type in which its arithmetic is done."""
     node = convert(name, x, dtype)

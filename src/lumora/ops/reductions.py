@@ -9,9 +9,9 @@ from lumora.graph.index import count
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.elementary import exp, log, sqrt
-from lumora.ops.lifting import as_call, cast, floating
+from lumora.ops.lifting import as_call, floating
 from lumora.ops.logic import isinf, isnan, where
-from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, compute_type, tensor
+from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, cast, compute_type, tensor
 from lumora.ops.shapes import reshape, squeeze
 from lumora.ops.views import axis_or_flat, on_axis
 

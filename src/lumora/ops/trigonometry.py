@@ -1,4 +1,7 @@
-"""The tangent, the inverse trigonometric functions, and `hypot`."""
+"""Trigonometric and hyperbolic functions, their inverses, and `hypot`.
+
+`sin`, `cos` and `tanh` are in `elementary.py`.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from lumora.graph import dtypes
 from lumora.graph.tensor import Tensor
-from lumora.ops.elementary import sin, sqrt
+from lumora.ops.elementary import LN_2, LOG2_E, exp2, log1p, sin, sqrt
 from lumora.ops.floats import signbit, times_sign, unsigned
 from lumora.ops.lifting import elementwise, floating, has_own_gradient
 from lumora.ops.logic import isinf, magnitude, where
@@ -17,6 +20,9 @@ _POLES = {
     dtypes.float32: float.fromhex("0x1.fc490ap+127"),
     dtypes.float64: float.fromhex("0x1.d528e8473ed3bp+1023"),
 }
+
+# From here on 1 is lost beside a square, even in float64, and float32 can still hold that square.
+_LARGE = 2.0**28
 
 
 @floating
@@ -89,3 +95,55 @@ def acos(x: Tensor, /) -> Tensor:
 def hypot(x1: Tensor, x2: Tensor, /) -> Tensor:
     ratio, large = _ratio(magnitude(x1), magnitude(x2))
     return where(isinf(x1) | isinf(x2), math.inf, large * sqrt(1 + ratio * ratio))
+
+
+def _half_exponential(size: Tensor) -> Tensor:
+    """`exp(size) / 2`, which is finite a little further than `exp(size)`."""
+    root = exp2(size * (LOG2_E / 2))
+    return root * 0.5 * root
+
+
+@floating
+@has_own_gradient
+def sinh(x: Tensor, /) -> Tensor:
+    size = unsigned(x)
+    near, half = where(size < 1, x, 0), _half_exponential(size)
+    return where(size < 1, fitted_odd(math.sinh, near), times_sign(half - 0.25 / half, x))
+
+
+@floating
+@has_own_gradient
+def cosh(x: Tensor, /) -> Tensor:
+    half = _half_exponential(unsigned(x))
+    return half + 0.25 / half
+
+
+def _log1p_or_log_twice(large: Tensor, moderate: Tensor, x: Tensor) -> Tensor:
+    """`log(2 * x)` where `large` is true, and `log1p(moderate)` elsewhere, with one logarithm."""
+    logarithm = log1p(where(large, x - 1, moderate))
+    return where(large, logarithm + LN_2, logarithm)
+
+
+@floating
+@has_own_gradient
+def asinh(x: Tensor, /) -> Tensor:
+    size = unsigned(x)
+    large = size > _LARGE
+    near = where(large, 0, size)
+    excess = near + near * near / (1 + sqrt(1 + near * near))
+    return times_sign(_log1p_or_log_twice(large, excess, size), x)
+
+
+@floating
+@has_own_gradient
+def acosh(x: Tensor, /) -> Tensor:
+    large = x > _LARGE
+    above = where(large, 1, x - 1)
+    return _log1p_or_log_twice(large, above + sqrt(above) * sqrt(above + 2), x)
+
+
+@floating
+@has_own_gradient
+def atanh(x: Tensor, /) -> Tensor:
+    size = unsigned(x)
+    return times_sign(0.5 * log1p(2 * size / (1 - size)), x)

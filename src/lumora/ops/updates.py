@@ -10,24 +10,15 @@ from lumora.graph.index import count, high
 from lumora.graph.primitives import broadcasts_to, check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
+from lumora.ops import promotion
 from lumora.ops.arithmetic import multiply
 from lumora.ops.creation import arange, strided_range, zeros
-from lumora.ops.indexing import pick
-from lumora.ops.lifting import Function, cast
+from lumora.ops.indexing import AxisSlice, Subscript, pick, resolve
+from lumora.ops.lifting import Function
 from lumora.ops.logic import maximum, minimum, where
-from lumora.ops.promotion import (
-    KINDS,
-    Operand,
-    as_type,
-    asarray,
-    common_type,
-    compute_type,
-    operand,
-    tensor,
-)
+from lumora.ops.promotion import Operand, as_type, asarray, cast, common_type, operand, tensor
 from lumora.ops.shapes import broadcast_to, moveaxis, reshape
 from lumora.ops.sorting import argsort
-from lumora.ops.subscripts import AxisSlice, Subscript, resolve
 from lumora.ops.views import broadcast_from, on_axis
 
 
@@ -52,8 +43,12 @@ class IndexUpdater:
         given = common_type([operand("at.add", values)])
         fits = x.dtype != dtypes.bool_ and _can_hold(x.dtype, given)
         check(fits, f"at.add: cannot add {given} to {x.dtype}", DTypeError)
-        resolved, values = self._resolve("at.add", as_type("at.add", values, compute_type(x.dtype)))
-        return cast(_scatter("add", cast(x, compute_type(x.dtype)), resolved, values), x.dtype)
+        resolved, values = self._resolve(
+            "at.add", as_type("at.add", values, promotion.compute_type(x.dtype))
+        )
+        return cast(
+            _scatter("add", cast(x, promotion.compute_type(x.dtype)), resolved, values), x.dtype
+        )
 
     def multiply(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are factors."""
@@ -79,14 +74,16 @@ class IndexUpdater:
         """An update that scatter has no mode for: gather, `combine`, and scatter back."""
         x, given = tensor(name, self.x), common_type([operand(name, values)])
         check(_can_hold(x.dtype, given), f"{name}: cannot put {given} into {x.dtype}", DTypeError)
-        resolved, values = self._resolve(name, as_type(name, values, compute_type(x.dtype)))
+        resolved, values = self._resolve(
+            name, as_type(name, values, promotion.compute_type(x.dtype))
+        )
         if high(count(resolved.block)) > 1:
             resolved, values = _merge_repeats(x, resolved, values, combine)
         return _scatter("set", x, resolved, cast(combine(pick(x, resolved), values), x.dtype))
 
 
 def _can_hold(dtype: DType, given: DType) -> bool:
-    return KINDS[given] != "f" or KINDS[dtype] == "f"
+    return promotion.KINDS[given] != "f" or promotion.KINDS[dtype] == "f"
 
 
 def _scatter(mode: str, x: Tensor, resolved: Subscript, values: Tensor) -> Tensor:

@@ -15,8 +15,7 @@ from lumora.graph.node import user_line
 from lumora.graph.primitives import broadcasts_to, check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_axis, as_shape, replace_axis
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import Operand, as_type, compute_type, float_type, tensor
+from lumora.ops.promotion import Operand, as_type, cast, compute_type, float_type, tensor
 from lumora.random.threefry import checked_dtype, random_bits, random_words, split_words
 
 _WORDS = {float32: uint32, float64: uint64}  # The bits from which each float is made.

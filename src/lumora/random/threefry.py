@@ -16,8 +16,7 @@ from lumora.graph.index import Shape, count
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
-from lumora.ops.lifting import cast
-from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, tensor
+from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, cast, tensor
 
 # Threefry's constants, from the paper.
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
 from lumora.graph import trees
-from lumora.torch.dynamo import decompositions
+from lumora.torch.decompositions import decompositions
 from lumora.torch.guards import parse_guards
 
 

@@ -5,31 +5,20 @@ forward and a backward graph, and a `GraphExecutor` runs each.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
-from lumora.torch.aten.table import TABLE
+from lumora.torch.decompositions import decompositions
 from lumora.torch.executor import GraphExecutor
-from lumora.torch.foreach import foreach_decompositions
-from lumora.torch.half_precision import match_half_rounding
 from lumora.torch.partition import partition
 from lumora.torch.segment import collected_reports
 
 _COMPILE_OPTIONS = ("device", "search", "threads")
-
-
-@cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's decomposition of each operation that has no translator, Core ATen or not."""
-    known = {**decomposition_table, **core_aten_decompositions(), **foreach_decompositions()}
-    return {op: match_half_rounding(op, rule) for op, rule in known.items() if str(op) not in TABLE}
 
 
 def backend(

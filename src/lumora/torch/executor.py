@@ -14,8 +14,7 @@ from lumora.errors import LumoraError
 from lumora.torch.aliasing import split_off_output_views
 from lumora.torch.segment import CompiledSegment
 from lumora.torch.symbols import SymbolValues, bind_symbols, evaluate, symbols_in, tensor_operations
-from lumora.torch.translation import graph_constants
-from lumora.torch.unsupported import describe_unsupported, find_unsupported
+from lumora.torch.translation import describe_unsupported, find_unsupported, graph_constants
 
 
 class GraphExecutor:

@@ -14,14 +14,13 @@ import lumora as lm
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.formats import Exportable, SourceLines, checked_dims
 from lumora.graph import make, trees
-from lumora.torch import pt2
+from lumora.torch import pt2, translation
 from lumora.torch.aten.table import is_random, op_name
 from lumora.torch.capture import CapturedProgram, from_module, from_program, user_inputs
 from lumora.torch.dynamic_sizes import DynamicSizes
 from lumora.torch.symbols import is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
-from lumora.torch.translation import FxTranslator, graph_constants
-from lumora.torch.unsupported import describe_unsupported, find_unsupported, source_line
+from lumora.torch.translation import FxTranslator, describe_unsupported
 
 
 def to_exportable(
@@ -78,7 +77,7 @@ class _ExportedFunction:
                 updates[spec.target] = result
             elif spec.kind is OutputKind.USER_INPUT_MUTATION:
                 raise LumoraError(f"the model writes to its input {spec.target!r}: clone it first")
-        self._constants = graph_constants(program.graph_module)
+        self._constants = translation.graph_constants(program.graph_module)
         self._states: dict[Node, tuple[lm.State, Any]] = {}  # Each with the node of its new value.
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
@@ -104,7 +103,9 @@ class _ExportedFunction:
         for node in self._nodes:
             self._translate(node, translator)
             if self._sizes.batch:  # If the model mixes the rows of a batch, the error says where.
-                lines.attribute(translator.values.get(node), source_line(node) or op_name(node))
+                lines.attribute(
+                    translator.values.get(node), translation.source_line(node) or op_name(node)
+                )
         for state, update in self._states.values():
             state.value = translator.look_up(update)
         results = [translator.look_up(x) if isinstance(x, Node) else x for x in self._results]
@@ -130,7 +131,7 @@ class _ExportedFunction:
 def _exportable_operations(graph: torch.fx.Graph) -> list[Node]:
     graph.eliminate_dead_code()
     nodes = tensor_operations(graph.nodes)
-    if unsupported := describe_unsupported(find_unsupported(nodes)):
+    if unsupported := describe_unsupported(translation.find_unsupported(nodes)):
         raise LumoraError(f"Lumora cannot export {unsupported}: write it another way")
     if random := describe_unsupported({x: op_name(x) for x in nodes if is_random(x)}):
         advice = "call model.eval() before the export, or pass the noise in"

@@ -1,20 +1,23 @@
-"""Translates the nodes of an FX graph to Lumora tensors, one by one, with the rules in `aten/`.
+"""Translates an FX graph's nodes with the rules in `aten/`, and finds those that have no rule.
 
 Each node's `meta["val"]` is its example: a fake tensor with the dtype and shape that PyTorch worked
 out. A rule's result is cast to that dtype, and checked against that shape.
 """
 
 import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 import lumora as lm
 from lumora.errors import ShapeError
 from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
-from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr
+from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
 
 # Rules do not get these keywords. They describe the result, as its example also does, or its seed.
@@ -80,3 +83,46 @@ class FxTranslator:
         if x.ndim != len(shape) or any(a != b and type(a) is type(b) is int for a, b in pairs):
             raise ShapeError(f"{op_name(node)} gave the shape {x.shape}, and not {shape}")
         return x[tuple(slice(size) for size in shape)]
+
+
+def find_unsupported(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Each such node with its reason, which is empty if it only unpacks another's results."""
+    found: dict[Node, str] = {}
+    for node in tensor_operations(nodes):
+        if node.target is not operator.getitem and (reason := _reason(node)):
+            found[node] = reason
+        elif node.target is operator.getitem and node.args[0] in found:
+            found[node] = ""
+    return found
+
+
+def _reason(node: Node) -> str:
+    name = op_name(node)
+    if name not in TABLE:
+        return name
+    if refusal := TABLE[name].refusal(node):
+        return f"{name} {refusal}"
+    examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    for x in filter(torch.is_tensor, examples):
+        if x.dtype not in DTYPES:
+            return f"{name} of {x.dtype}"
+        if x.layout != torch.strided:
+            return f"{name} of a {x.layout} tensor"
+        if x.device.type not in ("cpu", "cuda"):
+            return f"{name} on the device {x.device.type}"
+    return ""
+
+
+def describe_unsupported(reasons: dict[Node, str]) -> str:
+    """Lists each reason once, with the source line of the first node that has it."""
+    lines = {reason: source_line(node) for node, reason in reversed(reasons.items()) if reason}
+    return ", ".join(f"{why} ({line})" if line else why for why, line in sorted(lines.items()))
+
+
+def source_line(node: Node) -> str:
+    """The node's innermost line outside PyTorch itself, as `model.py:41`. It may have none."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    for path, line in reversed(frames):
+        if not Path(path).is_relative_to(Path(torch.__file__).parent):
+            return f"{Path(path).name}:{line}"
+    return ""

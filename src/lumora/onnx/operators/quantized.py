@@ -7,7 +7,7 @@ from lumora import Tensor
 from lumora.onnx import dtypes, values
 from lumora.onnx.dtypes import INT8_DTYPES, DType, dtype_from_code, is_float
 from lumora.onnx.operators import int8
-from lumora.onnx.operators.narrow import decode, encode
+from lumora.onnx.operators.casts import decode, encode
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, require
 from lumora.onnx.values import DequantizedTensor, Value
 

@@ -12,7 +12,7 @@ from lumora.ops.network.activations import (
     selu,
 )
 from lumora.ops.network.convolution import conv, conv_transpose
-from lumora.ops.network.grids import grid_sample
+from lumora.ops.network.interpolation import grid_sample, resample, resize
 from lumora.ops.network.norms import batch_norm, group_norm, layer_norm, rms_norm
 from lumora.ops.network.pooling import (
     adaptive_avg_pool,
@@ -22,7 +22,6 @@ from lumora.ops.network.pooling import (
     max_pool,
     max_pool_indices,
 )
-from lumora.ops.network.resizing import resample, resize
 
 __all__ = [
     "adaptive_avg_pool",

@@ -11,10 +11,10 @@ from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_shape
 from lumora.ops.elementary import LOG2_E
-from lumora.ops.lifting import as_call, cast, floating
+from lumora.ops.indexing import index_array
+from lumora.ops.lifting import as_call, floating
 from lumora.ops.polynomials import polynomial
-from lumora.ops.promotion import Operand, as_dtype
-from lumora.ops.subscripts import index_array
+from lumora.ops.promotion import Operand, as_dtype, cast
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The normal distribution's tail beyond x is exp(-x * x / 2) times this polynomial in

@@ -11,20 +11,11 @@ from lumora.graph.index import Index, count, high
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_int
-from lumora.ops.lifting import as_call, cast
-from lumora.ops.network.windows import (
-    Padding,
-    Setting,
-    WindowSpec,
-    ints_per_axis,
-    padded,
-    padding_pairs,
-    spatial,
-    window_specs,
-    windows,
-)
+from lumora.ops.lifting import as_call
+from lumora.ops.network import windows
+from lumora.ops.network.windows import Padding, Setting, WindowSpec, spatial, window_specs
 from lumora.ops.products import sum_of_products
-from lumora.ops.promotion import Operand, common_type, compute_type, tensor
+from lumora.ops.promotion import Operand, cast, common_type, compute_type, tensor
 from lumora.ops.views import on_axis, slice_axis
 
 
@@ -44,7 +35,7 @@ def conv(
         needed = f"{weight.shape[1] * groups} channels in {groups} group(s)"
         check(False, f"conv: the weight {weight.shape} needs {needed}, not the input {x.shape}")
     specs = window_specs("conv", x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    result = _correlate(windows("conv", x, specs), weight, groups, compute_type(dtype))
+    result = _correlate(windows.unfold("conv", x, specs), weight, groups, compute_type(dtype))
     settings = tuple((s.stride, s.dilation, s.before, s.after) for s in specs)
     if all(isinstance(n, int) for n in (*sum(settings, ()), *x.shape)) and x.size:
         result = as_call(("conv", settings, int(groups)), result, x, weight)
@@ -74,8 +65,8 @@ def conv_transpose(
     check(not isinstance(padding, str), f"{name}: needs widths as padding, not {padding!r}")
     space = x.shape[2:]
     specs = window_specs(name, space, weight.shape[2:], stride, 0, dilation)
-    pairs = padding_pairs(name, padding, len(space))
-    extras = ints_per_axis(name, "output_padding", output_padding, len(space), lowest=0)
+    pairs = windows.padding_pairs(name, padding, len(space))
+    extras = windows.ints_per_axis(name, "output_padding", output_padding, len(space), lowest=0)
     result = _phases(x, weight, specs, groups, compute_type(dtype))
     for axis, (spec, (before, after)) in enumerate(zip(specs, pairs, strict=True), 2):
         length = (x.shape[axis] - 1) * spec.stride + spec.span + extras[axis - 2] - before - after
@@ -133,7 +124,7 @@ def _phases(
     fills = [(0, t * p - s.size) for t, p, s in zip(taps, phases, specs, strict=True)]
     channels, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(specs)
     split = [n for pair in zip(taps, phases, strict=True) for n in pair]
-    weight = padded(weight, fills).reshape(groups, channels, outputs, *split)
+    weight = windows.padded(weight, fills).reshape(groups, channels, outputs, *split)
     tap_axes, phase_axes = range(3, weight.ndim, 2), range(4, weight.ndim, 2)
     weight = ops.flip(weight, axis=tuple(tap_axes)).transpose(0, 2, *phase_axes, 1, *tap_axes)
 
@@ -143,7 +134,9 @@ def _phases(
         width = (size - 1) * dilation
         plain.append(WindowSpec(size, 1, dilation, before=width, after=width))
     short = {axis: after for axis, (_, after) in enumerate(fills) if after}
-    result = _correlate_phases(windows("conv_transpose", x, plain), weight, short, groups, dtype)
+    result = _correlate_phases(
+        windows.unfold("conv_transpose", x, plain), weight, short, groups, dtype
+    )
     return result.transpose(0, 1, *[axis for i in range(2, 2 + rank) for axis in (i + rank, i)])
 
 
@@ -176,11 +169,13 @@ def _correlate_phases(
 def _interleave(x: Tensor, axis: int, spec: WindowSpec, start: Index, length: Index) -> Tensor:
     """Merge the phases that follow `axis` into it, and keep `length` outputs from `start`."""
     steps, period, others = x.shape[axis], _period(spec), [(0, 0)] * (x.ndim - axis - 2)
-    x = padded(x, [(0, period - x.shape[axis + 1]), *others])
+    x = windows.padded(x, [(0, period - x.shape[axis + 1]), *others])
     x = x.reshape(*x.shape[:axis], steps * period, *x.shape[axis + 2 :])
     if spec.stride == 1 or spec.dilation == 1:
         before, after = -least(0, start), max(high(start + length - x.shape[axis]), 0)
-        return slice_axis(padded(x, [(before, after), *others]), axis, start + before, length)
+        return slice_axis(
+            windows.padded(x, [(before, after), *others]), axis, start + before, length
+        )
     # Solve `position = step * stride + phase * dilation`, which not every position can.
     position, common = ops.arange(start, start + length), spec.stride // period
     phase = position // common * pow(spec.dilation // common, -1, period) % period

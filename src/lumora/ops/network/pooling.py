@@ -11,17 +11,9 @@ from lumora.graph import dtypes, require
 from lumora.graph.index import Index, Shape, count, divide, high
 from lumora.graph.tensor import Tensor
 from lumora.ops.axes import as_size, replace_axis
-from lumora.ops.lifting import cast
-from lumora.ops.network.windows import (
-    Padding,
-    Setting,
-    WindowSpec,
-    per_axis,
-    spatial,
-    window_specs,
-    windows,
-)
-from lumora.ops.promotion import KINDS, Operand, compute_type
+from lumora.ops.network import windows
+from lumora.ops.network.windows import Padding, Setting, WindowSpec, spatial, window_specs
+from lumora.ops.promotion import KINDS, Operand, cast, compute_type
 from lumora.ops.views import on_axis
 
 
@@ -119,7 +111,9 @@ def _pool_specs(
 
 
 def _windows(name: str, specs: list[WindowSpec], ceil_mode: bool, x: Tensor, fill: Any) -> Tensor:
-    return windows(name, x, [_with_ceil_mode(spec) for spec in specs] if ceil_mode else specs, fill)
+    return windows.unfold(
+        name, x, [_with_ceil_mode(spec) for spec in specs] if ceil_mode else specs, fill
+    )
 
 
 def _with_ceil_mode(spec: WindowSpec) -> WindowSpec:
@@ -165,7 +159,7 @@ def _argmax_of_windows(x: Tensor, windows_of: Callable[[Tensor, Any], Tensor]) -
 
 
 def _adaptive_sizes(name: str, x: Tensor, size: Any) -> Shape:
-    given = zip(per_axis(name, "size", size, x.ndim - 2), x.shape[2:], strict=True)
+    given = zip(windows.per_axis(name, "size", size, x.ndim - 2), x.shape[2:], strict=True)
     sizes = tuple(old if new is None else as_size(name, new) for new, old in given)
     for length in (*sizes, *x.shape[2:]):
         require(length - 1, f"{name}: cannot pool {x.shape[2:]} to {sizes}: an axis is empty")

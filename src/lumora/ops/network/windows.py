@@ -92,7 +92,7 @@ def _same_padding(length: Index, spec: WindowSpec) -> tuple[Index, Index]:
     return total // 2, total - total // 2
 
 
-def windows(name: str, x: Tensor, specs: Sequence[WindowSpec], fill: Any = 0) -> Tensor:
+def unfold(name: str, x: Tensor, specs: Sequence[WindowSpec], fill: Any = 0) -> Tensor:
     """A view of `x` whose last axes count the windows, followed by as many that run through one."""
     node = padded(x, [(spec.before, spec.after) for spec in specs], fill).node
     for axis, spec in enumerate(specs, x.ndim - len(specs)):

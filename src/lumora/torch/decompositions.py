@@ -1,15 +1,18 @@
-"""Makes PyTorch's decompositions round scalars to float16 and bfloat16 as its eager kernels do.
+"""The decompositions by which PyTorch reduces a graph to operations that `aten/` translates.
 
-A decomposition upcasts all its operands to float32 at once. An eager kernel first rounds them to
-the result's type, and often its scalar parameters too.
+They are PyTorch's own, corrected for half precision, and ours for the `_foreach_` operations that
+optimisers use.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._prims_common import get_computation_dtype
 
+from lumora.torch.aten.table import TABLE
 from lumora.torch.tensors import DTYPES, promoted_dtype, round_to_half
 
 aten = torch.ops.aten
@@ -33,8 +36,19 @@ _ROUNDED_PARAMETERS = {
 }
 
 
-def match_half_rounding(operation: Any, decomposition: Decomposition) -> Decomposition:
-    """Wraps a decomposition where that is needed. Other types behave as before."""
+@cache
+def decompositions() -> dict[Any, Decomposition]:
+    """PyTorch's decomposition of each operation that has no translator, Core ATen or not."""
+    known = {**decomposition_table, **core_aten_decompositions(), **_foreach_decompositions()}
+    return {op: _match_half_rounding(op, f) for op, f in known.items() if str(op) not in TABLE}
+
+
+def _match_half_rounding(operation: Any, decomposition: Decomposition) -> Decomposition:
+    """Makes a decomposition round scalars to float16 and bfloat16 as the eager kernel does.
+
+    A decomposition upcasts all its operands to float32 at once. An eager kernel first rounds them
+    to the result's type, and often its scalar parameters too.
+    """
     if operation in _ROUNDED_PARAMETERS:
         return partial(_with_rounded_parameters, operation, decomposition)
     if operation is aten.logit.default:
@@ -91,3 +105,45 @@ def _threshold_backward(
     """The opposite case: the decomposition rounds `threshold`, and the CPU's kernel does not."""
     is_widened = x.dtype in _HALVES and x.is_cpu and threshold != 0
     return decomposition(gradient, x.float() if is_widened else x, threshold)
+
+
+def _add_scaled(term: Callable[..., Any], x: Any, a: Any, b: Any, value: Any = 1) -> torch.Tensor:
+    """`addcmul` or `addcdiv`, with a `value` that may be a tensor. Halves are rounded only once."""
+    dtype = promoted_dtype(x, a, b)
+    x, a, b = (y.to(dtype).to(get_computation_dtype(dtype)) for y in (x, a, b))
+    return (x + term(a, b, value)).to(dtype)
+
+
+_SAME_NAME = """abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf
+erfc exp expm1 floor frac lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt
+sigmoid sign sin sinh sqrt sub tan tanh trunc"""
+_FOREACH_FUNCTIONS: dict[str, Any] = {name: getattr(torch, name) for name in _SAME_NAME.split()}
+_FOREACH_FUNCTIONS |= {
+    "addcdiv": partial(_add_scaled, lambda a, b, value: value * a / b),
+    "addcmul": partial(_add_scaled, lambda a, b, value: value * a * b),
+    "copy": aten.copy.default,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+    "zero": torch.zeros_like,
+}
+
+
+def _for_each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Applies an operation across lists of tensors. An argument that is not a list is repeated."""
+    if name.startswith("addc") and isinstance(args[-1], torch.Tensor):
+        args = (*args[:-1], args[-1].unbind())  # It has a factor for each tensor.
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
+    columns = [x if isinstance(x, list | tuple) else [x] * count for x in args]
+    return [_FOREACH_FUNCTIONS[name](*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
+def _foreach_decompositions() -> dict[Any, Decomposition]:
+    """One operation for each tensor. That costs nothing, since a graph runs in one launch."""
+    packets = {name: getattr(aten, f"_foreach_{name}") for name in _FOREACH_FUNCTIONS}
+    return {
+        getattr(packet, overload): partial(_for_each, name)
+        for name, packet in packets.items()
+        for overload in packet.overloads()
+        if not overload.endswith("out")
+    }
