@@ -9,8 +9,8 @@ import torch
 
 import lumora as lm
 from lumora.onnx.operators import support
-from lumora.torch.aten import TABLE
-from lumora.torch.dynamo import decompositions
+from lumora.torch.aten.table import TABLE
+from lumora.torch.decompositions import decompositions
 
 
 def listing(names: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """Lumora: a search-based compiler for tensor programs."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lumora import linalg, ops, random
 from lumora.compiler.stored_nodes import stored_nodes
@@ -18,8 +18,8 @@ from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
 __all__ += ["linalg", "random", "stored_nodes", "vmap"]
-__all__ += ops.__all__
-__all__ += _network.__all__
+if not TYPE_CHECKING:
+    __all__ += ops.__all__ + _network.__all__
 _LAZY_PACKAGES = {"built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch", "train"}
 
 

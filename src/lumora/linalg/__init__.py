@@ -1,34 +1,30 @@
 """The array API's linear algebra extension. Matrices lie in the last two axes."""
 
-from lumora.linalg.elements import cross, diagonal, outer, trace
-from lumora.linalg.elimination import cholesky, det, inv, matrix_power, slogdet, solve
-from lumora.linalg.householder import qr
-from lumora.linalg.jacobi import eigh, eigvalsh, matrix_rank, pinv, svd, svdvals
-from lumora.linalg.norms import matrix_norm, vector_norm
-from lumora.ops import matmul, matrix_transpose, tensordot, vecdot
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eigh",
-    "eigvalsh",
-    "inv",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+from lumora.linalg.elements import cross as cross
+from lumora.linalg.elements import diagonal as diagonal
+from lumora.linalg.elements import outer as outer
+from lumora.linalg.elements import trace as trace
+from lumora.linalg.elimination import cholesky as cholesky
+from lumora.linalg.elimination import det as det
+from lumora.linalg.elimination import inv as inv
+from lumora.linalg.elimination import matrix_power as matrix_power
+from lumora.linalg.elimination import slogdet as slogdet
+from lumora.linalg.elimination import solve as solve
+from lumora.linalg.householder import qr as qr
+from lumora.linalg.jacobi import eigh as eigh
+from lumora.linalg.jacobi import eigvalsh as eigvalsh
+from lumora.linalg.jacobi import matrix_rank as matrix_rank
+from lumora.linalg.jacobi import pinv as pinv
+from lumora.linalg.jacobi import svd as svd
+from lumora.linalg.jacobi import svdvals as svdvals
+from lumora.linalg.norms import matrix_norm as matrix_norm
+from lumora.linalg.norms import vector_norm as vector_norm
+from lumora.ops import matmul as matmul
+from lumora.ops import matrix_transpose as matrix_transpose
+from lumora.ops import tensordot as tensordot
+from lumora.ops import vecdot as vecdot
+
+if not TYPE_CHECKING:  # Type checkers cannot evaluate this, and go by the imports.
+    __all__ = [name for name, x in globals().items() if callable(x)]

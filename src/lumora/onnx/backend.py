@@ -88,8 +88,7 @@ def _to_numpy(value: Any) -> Any:
 
 
 def _upgrade_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Relabels a model from before opset 11 as opset 11, if none of its operators had changed by
-    then.
+    """Relabels an older model as opset 11, if none of its operators had changed by then.
 
     ONNX's node tests declare the opset in which their operator last changed, however old that is.
     """

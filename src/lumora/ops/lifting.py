@@ -116,8 +116,7 @@ def floating(formula: Function) -> Function:
             return formula(x, *args, **settings)
         x = promotion.operand(name, x)
         dtype = promotion.float_type(promotion.common_type([x]))
-        return cast(
-            formula(Tensor(promotion.for_compute(name, x, dtype)), *args, **settings), dtype
-        )
+        wide = Tensor(promotion.for_compute(name, x, dtype))
+        return cast(formula(wide, *args, **settings), dtype)
 
     return function

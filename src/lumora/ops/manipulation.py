@@ -13,15 +13,8 @@ from lumora.graph.dtypes import Array
 from lumora.graph.index import Affine, Index
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops.axes import (
-    Axes,
-    aligned,
-    as_axis,
-    as_shape,
-    as_sizes,
-    broadcast_shapes,
-    replace_axis,
-)
+from lumora.ops import axes
+from lumora.ops.axes import Axes, as_axis, as_shape, as_sizes, broadcast_shapes, replace_axis
 from lumora.ops.creation import arange, zeros
 from lumora.ops.data_dependent import refuse
 from lumora.ops.indexing import index_array, take
@@ -118,11 +111,11 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> list[Tensor]:
     """Each vector spread along its own axis. With "xy", the first two change places."""
     check(indexing in ("xy", "ij"), f"meshgrid: {indexing!r} is not xy or ij", DTypeError)
     vectors = [reshape(x, x.size) for x in (tensor("meshgrid", x) for x in arrays)]
-    axes = list(range(len(vectors)))
+    order = list(range(len(vectors)))
     if indexing == "xy":
-        axes[:2] = axes[:2][::-1]
-    shape = tuple([vectors[axis].size for axis in axes])
-    return [Tensor(broadcast_from(x.node, axes[i], shape)) for i, x in enumerate(vectors)]
+        order[:2] = order[:2][::-1]
+    shape = tuple([vectors[axis].size for axis in order])
+    return [Tensor(broadcast_from(x.node, order[i], shape)) for i, x in enumerate(vectors)]
 
 
 def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
@@ -130,11 +123,11 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
     x = tensor("roll", x)
     if axis is None:
         return reshape(roll(reshape(x, x.size), shift, axis=0), x.shape)
-    axes = [as_axis("roll", i, x.ndim) for i in (axis if isinstance(axis, Sequence) else [axis])]
+    rolled = [as_axis("roll", i, x.ndim) for i in (axis if isinstance(axis, Sequence) else [axis])]
     shifts = as_sizes("roll", shift)
-    shifts = shifts * len(axes) if len(shifts) == 1 else shifts
-    check(len(shifts) == len(axes), f"roll: the shifts {shift} do not fit the axes {axis}")
-    for places, i in zip(shifts, axes, strict=True):
+    shifts = shifts * len(rolled) if len(shifts) == 1 else shifts
+    check(len(shifts) == len(rolled), f"roll: the shifts {shift} do not fit the axes {axis}")
+    for places, i in zip(shifts, rolled, strict=True):
         size = x.shape[i]
         if not (isinstance(size, int) and isinstance(places, int)):
             x = take(x, (arange(size) - places) % size, i)
@@ -170,7 +163,7 @@ def _known_counts(repeats: Operand) -> Array:
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:
     x, times = tensor("tile", x), as_shape("tile", repetitions)
-    pairs = aligned(times, x.shape)
+    pairs = axes.aligned(times, x.shape)
     apart = reshape(x, [n for _, size in pairs for n in (1, size)])
     copies = broadcast_to(apart, [n for pair in pairs for n in pair])
     return reshape(copies, [n * size for n, size in pairs])

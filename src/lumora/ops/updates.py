@@ -16,7 +16,7 @@ from lumora.ops.creation import arange, strided_range, zeros
 from lumora.ops.indexing import AxisSlice, Subscript, pick, resolve
 from lumora.ops.lifting import Function
 from lumora.ops.logic import maximum, minimum, where
-from lumora.ops.promotion import Operand, as_type, asarray, cast, common_type, operand, tensor
+from lumora.ops.promotion import KINDS, Operand, as_type, cast, compute_type, tensor
 from lumora.ops.shapes import broadcast_to, moveaxis, reshape
 from lumora.ops.sorting import argsort
 from lumora.ops.views import broadcast_from, on_axis
@@ -40,15 +40,11 @@ class IndexUpdater:
     def add(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are added."""
         x = tensor("at.add", self.x)
-        given = common_type([operand("at.add", values)])
+        given = promotion.common_type([promotion.operand("at.add", values)])
         fits = x.dtype != dtypes.bool_ and _can_hold(x.dtype, given)
         check(fits, f"at.add: cannot add {given} to {x.dtype}", DTypeError)
-        resolved, values = self._resolve(
-            "at.add", as_type("at.add", values, promotion.compute_type(x.dtype))
-        )
-        return cast(
-            _scatter("add", cast(x, promotion.compute_type(x.dtype)), resolved, values), x.dtype
-        )
+        resolved, values = self._resolve("at.add", as_type("at.add", values, compute_type(x.dtype)))
+        return cast(_scatter("add", cast(x, compute_type(x.dtype)), resolved, values), x.dtype)
 
     def multiply(self, values: Operand) -> Tensor:
         """Where an index repeats, all of its values are factors."""
@@ -72,18 +68,16 @@ class IndexUpdater:
 
     def _combined(self, name: str, combine: Function, values: Operand) -> Tensor:
         """An update that scatter has no mode for: gather, `combine`, and scatter back."""
-        x, given = tensor(name, self.x), common_type([operand(name, values)])
+        x, given = tensor(name, self.x), promotion.common_type([promotion.operand(name, values)])
         check(_can_hold(x.dtype, given), f"{name}: cannot put {given} into {x.dtype}", DTypeError)
-        resolved, values = self._resolve(
-            name, as_type(name, values, promotion.compute_type(x.dtype))
-        )
+        resolved, values = self._resolve(name, as_type(name, values, compute_type(x.dtype)))
         if high(count(resolved.block)) > 1:
             resolved, values = _merge_repeats(x, resolved, values, combine)
         return _scatter("set", x, resolved, cast(combine(pick(x, resolved), values), x.dtype))
 
 
 def _can_hold(dtype: DType, given: DType) -> bool:
-    return promotion.KINDS[given] != "f" or promotion.KINDS[dtype] == "f"
+    return KINDS[given] != "f" or KINDS[dtype] == "f"
 
 
 def _scatter(mode: str, x: Tensor, resolved: Subscript, values: Tensor) -> Tensor:
@@ -146,4 +140,4 @@ def _segmented_scan(labels: Tensor, rows: Tensor, combine: Function) -> Tensor:
         return where(on_axis(joins, 0, totals.ndim), combine(totals[earlier], totals), totals), None
 
     reaches = [1 << bit for bit in range((high(size) - 1).bit_length())]
-    return scan(extend, rows, asarray(reaches))[0]
+    return scan(extend, rows, promotion.asarray(reaches))[0]

@@ -80,10 +80,8 @@ def bernoulli(key: Operand, p: Operand = 0.5, shape: Any = None) -> Tensor:
     """Booleans that are true with probability `p`, in its shape unless one is given."""
     name = "random.bernoulli"
     p = tensor(name, p)
-    shape, dtype = (
-        p.shape if shape is None else as_shape(name, shape),
-        compute_type(float_type(p.dtype)),
-    )
+    shape = p.shape if shape is None else as_shape(name, shape)
+    dtype = compute_type(float_type(p.dtype))
     return _fractions(name, key, shape, dtype) < _checked_shape(name, cast(p, dtype), shape)
 
 

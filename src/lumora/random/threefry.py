@@ -41,9 +41,8 @@ def fold_in(key: Operand, data: Operand) -> Tensor:
 def bits(key: Operand, shape: Any = (), dtype: Any = uint32) -> Tensor:
     """Unsigned integers from the whole range of their type."""
     name = "random.bits"
-    return random_bits(
-        name, key, as_shape(name, shape), checked_dtype(name, dtype, "u", "an unsigned")
-    )
+    shape, dtype = as_shape(name, shape), checked_dtype(name, dtype, "u", "an unsigned")
+    return random_bits(name, key, shape, dtype)
 
 
 def random_words(name: str, key: Operand, shape: Shape) -> tuple[Tensor, Tensor]:

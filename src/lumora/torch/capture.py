@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
-from lumora.graph import trees
 from lumora.torch.decompositions import decompositions
 from lumora.torch.guards import parse_guards
+from lumora.train import named_leaves
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,6 @@ def by_name(inputs: Any, names: Sequence[str] | None) -> dict[str, Any]:
     return dict(zip(names[: len(positional)], positional, strict=True)) | dict(keywords)
 
 
-def leaf_names(tree: Any, prefix: str = "") -> list[str]:
-    """For each leaf, the keys that lead to it, as in `pair.0`."""
-    children = trees.children(tree)
-    if children is None:
-        return [prefix.removesuffix(".")]
-    names = [leaf_names(child, f"{prefix}{key}.") for key, child in children.items()]
-    return [name for group in names for name in group]
-
-
 def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
     """Builds the tree that a PyTorch `TreeSpec` describes, from plain containers."""
     if spec.is_leaf():
@@ -140,7 +131,7 @@ def from_module(
 ) -> CapturedProgram:
     """Captures the module in evaluation mode. The batch and the sizes in `dims` are dynamic."""
     leaves, spec = pytree.tree_flatten(call)
-    names = leaf_names(by_name(_unflatten(spec, count()), _parameter_names(module, *call)))
+    names = named_leaves(by_name(_unflatten(spec, count()), _parameter_names(module, *call)))
     leaves = [torch.as_tensor(x) if hasattr(x, "__array__") else x for x in leaves]
     ranks = {name: x.ndim for name, x in zip(names, leaves, strict=True) if torch.is_tensor(x)}
     dynamic_axes: dict[str, set[int]] = {name: set() for name in names}

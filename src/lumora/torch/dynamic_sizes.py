@@ -7,11 +7,12 @@ import sympy
 
 from lumora.errors import LumoraError
 from lumora.formats import NamedSizes
-from lumora.graph import require, trees
-from lumora.torch.capture import CapturedProgram, input_examples, leaf_names
+from lumora.graph import require
+from lumora.torch.capture import CapturedProgram, input_examples
 from lumora.torch.guards import slack
 from lumora.torch.symbols import SymbolValues, as_size, sympy_expr
 from lumora.torch.tensors import MAX_SIZE, size_hint
+from lumora.train import named_leaves
 
 _TYPICAL_BATCH = 16  # PyTorch's example of a batch tends to be too small to tune kernels at.
 
@@ -24,9 +25,8 @@ class DynamicSizes:
     """
 
     def __init__(self, captured: CapturedProgram, dims: Any, batch: str | None) -> None:
-        given, positions = input_examples(captured.program), trees.flatten(captured.inputs)[0]
-        pairs = zip(positions, leaf_names(captured.inputs), strict=True)
-        names = {i: name for i, name in pairs if isinstance(i, int)}
+        given = input_examples(captured.program)
+        names = {i: name for name, i in named_leaves(captured.inputs).items() if isinstance(i, int)}
         self._aliases = _symbol_aliases(captured.size_guards)
         self.shapes = {i: [*map(self._label, given[i].shape)] for i in names}
         self._hints = {self._label(n): size_hint(n) for i in names for n in given[i].shape}

@@ -1,7 +1,7 @@
 """Prepares a module, an `ExportedProgram` or a `.pt2` file for `lumora.export`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from lumora.torch.dynamic_sizes import DynamicSizes
 from lumora.torch.symbols import is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
 from lumora.torch.translation import FxTranslator, describe_unsupported
+from lumora.train import map_tree
 
 
 def to_exportable(
@@ -55,9 +56,9 @@ def to_exportable(
         labels = enumerate(sizes.shapes.get(position, ()))
         return {axis: sizes.dims[label] for axis, label in labels if label in sizes.dims}
 
-    dynamic = {"given": _tree_map(dynamic_axes, captured.inputs)}
+    dynamic = {"given": map_tree(dynamic_axes, captured.inputs)}
     compiled = lm.compile(lambda **given: function(given), dynamic=dynamic, **options)
-    example = _tree_map(placeholder, captured.inputs)
+    example = map_tree(placeholder, captured.inputs)
     return Exportable(compiled, (), sizes.batch, kwargs=example, is_imported=True)
 
 
@@ -111,7 +112,7 @@ class _ExportedFunction:
         results = [translator.look_up(x) if isinstance(x, Node) else x for x in self._results]
         if translator.checks:
             results = _with_checks(results, translator.checks)
-        return _tree_map(results.__getitem__, captured.outputs)
+        return map_tree(results.__getitem__, captured.outputs)
 
     def _translate(self, node: Node, translator: FxTranslator) -> None:
         """An assertion about sizes becomes a guard of the program, and not an operation in it."""
@@ -176,8 +177,3 @@ def _dtype(x: torch.Tensor) -> Any:
     if x.dtype not in DTYPES:
         raise DTypeError(f"Lumora cannot export a tensor of {x.dtype}: cast it")
     return DTYPES[x.dtype]
-
-
-def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    leaves, structure = trees.flatten(tree)
-    return trees.unflatten(structure, map(function, leaves))

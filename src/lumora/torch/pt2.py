@@ -1,5 +1,4 @@
-"""Reads a `.pt2` file as data: its JSON graph and its plain tensors, never a pickle or compiled
-code.
+"""Reads a `.pt2` file as data: its JSON graph and plain tensors, never pickles or compiled code.
 
 `torch.export.load` can run code from the file. Here the graph is instead replayed as a module
 (`replay.py`), which is exported again.

@@ -1,30 +1,26 @@
 """Training: automatic differentiation, optimisers, checkpoints and a compiled training step."""
 
-from lumora.train.checkpoints import load, map_checkpoint, save, stream_checkpoint
-from lumora.train.gradients import custom_gradient, grad, stop_gradient, value_and_grad, vjp
-from lumora.train.optimizers import SGD, AdamW, Optimizer, clip_by_global_norm, global_norm
-from lumora.train.schedules import cosine_schedule, linear_schedule
-from lumora.train.trainer import Trainer
-from lumora.train.trees import map_tree, named_leaves
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "SGD",
-    "AdamW",
-    "Optimizer",
-    "Trainer",
-    "clip_by_global_norm",
-    "cosine_schedule",
-    "custom_gradient",
-    "global_norm",
-    "grad",
-    "linear_schedule",
-    "load",
-    "map_checkpoint",
-    "map_tree",
-    "named_leaves",
-    "save",
-    "stop_gradient",
-    "stream_checkpoint",
-    "value_and_grad",
-    "vjp",
-]
+from lumora.train.checkpoints import load as load
+from lumora.train.checkpoints import map_checkpoint as map_checkpoint
+from lumora.train.checkpoints import save as save
+from lumora.train.checkpoints import stream_checkpoint as stream_checkpoint
+from lumora.train.gradients import custom_gradient as custom_gradient
+from lumora.train.gradients import grad as grad
+from lumora.train.gradients import stop_gradient as stop_gradient
+from lumora.train.gradients import value_and_grad as value_and_grad
+from lumora.train.gradients import vjp as vjp
+from lumora.train.optimizers import SGD as SGD
+from lumora.train.optimizers import AdamW as AdamW
+from lumora.train.optimizers import Optimizer as Optimizer
+from lumora.train.optimizers import clip_by_global_norm as clip_by_global_norm
+from lumora.train.optimizers import global_norm as global_norm
+from lumora.train.schedules import cosine_schedule as cosine_schedule
+from lumora.train.schedules import linear_schedule as linear_schedule
+from lumora.train.trainer import Trainer as Trainer
+from lumora.train.trees import map_tree as map_tree
+from lumora.train.trees import named_leaves as named_leaves
+
+if not TYPE_CHECKING:  # Type checkers cannot evaluate this, and go by the imports.
+    __all__ = [name for name, x in globals().items() if callable(x)]

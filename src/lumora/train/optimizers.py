@@ -110,9 +110,8 @@ class _MomentOptimizer:
             message = f"update: {name!r} has the shape {x.shape}, its gradient {g.shape}"
             primitives.check(x.shape == g.shape, message)
             decay = self.weight_decay if self.decays is None or self.decays(name, leaf) else 0
-            step = _Update(
-                (steps_taken + 1).astype(x.dtype), lm.asarray(rate, dtype=x.dtype), decay
-            )
+            number = (steps_taken + 1).astype(x.dtype)
+            step = _Update(number, lm.asarray(rate, dtype=x.dtype), decay)
             new_x, *new_moments = self._update_leaf(x, g.astype(x.dtype), moments, step)
             results.append([new_x.astype(leaf.dtype), *new_moments])
 

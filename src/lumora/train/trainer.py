@@ -1,4 +1,4 @@
-"""`Trainer`: forward, backward and update compiled as one program, with state updated in i."""
+"""`Trainer`: forward, backward and update compiled as one program that updates in place."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -42,9 +42,8 @@ class Trainer:
         key = parameters.get("key")
         self._takes_key = key is not None and key.kind is key.KEYWORD_ONLY
         if options.get("dynamic") is not None:
-            options["dynamic"] = {
-                "batch": _dynamic_by_position(options["dynamic"], list(parameters)[1:])
-            }
+            marks = _dynamic_by_position(options["dynamic"], list(parameters)[1:])
+            options["dynamic"] = {"batch": marks}
         self._compiled = lm.compile(self._step, **options)
         initial = {
             "params": params,

@@ -30,7 +30,8 @@ def attention(
     key for `dropout`.
 
     A query whose keys are all masked gives zeros. Finding those takes a pass over the mask, which
-    `check_empty_rows=False` saves if there can be none. They would then give NaN.
+    `check_empty_rows=False` saves if there can be none. They would then give NaN, and a mask of
+    floats is only added, so a NaN score shows through its -inf.
     """
     queries, values = upcast(queries), lm.asarray(values)
     scores = queries @ upcast(keys).mT
@@ -38,9 +39,13 @@ def attention(
     rows, columns = scores.shape[-2:]
     is_visible = lm.arange(columns) <= lm.arange(rows)[:, None] if causal else None
     is_empty = None
+    mask = None if mask is None else _checked_mask(lm.asarray(mask), scores)
+    if mask is not None and mask.dtype != lm.bool:
+        is_allowed = mask != -lm.inf if check_empty_rows else None
+        bias = mask if is_allowed is None else lm.where(is_allowed, mask, 0)
+        scores, mask = scores + bias.astype(scores.dtype), is_allowed
     if mask is not None:
-        scores, is_allowed = _apply_mask(scores, lm.asarray(mask))
-        is_visible = is_allowed if is_visible is None else is_visible & is_allowed
+        is_visible = mask if is_visible is None else is_visible & mask
         if check_empty_rows:
             is_empty = ~lm.any(is_visible, axis=-1, keepdims=True)
             # An empty row is unmasked, or the NaN of its softmax would reach the gradients.
@@ -65,17 +70,13 @@ def multi_head_attention(
     return heads.reshape(*heads.shape[:-2], values.shape[-1])
 
 
-def _apply_mask(scores: lm.Tensor, mask: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
-    """The scores with the mask's finite part added, and where the mask allows attention."""
+def _checked_mask(mask: lm.Tensor, scores: lm.Tensor) -> lm.Tensor:
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
     fits = 0 < mask.ndim <= scores.ndim and all(size in (1, full) for size, full in pairs)
     primitives.check(fits, f"attention: a mask of {mask.shape} does not fit scores {scores.shape}")
-    if mask.dtype == lm.bool:
-        return scores, mask
     message = f"attention: a mask holds truth values or floats, not {mask.dtype}"
-    primitives.check(lm.isdtype(mask.dtype, "real floating"), message, DTypeError)
-    is_allowed = mask != -lm.inf
-    return scores + lm.where(is_allowed, mask, 0).astype(scores.dtype), is_allowed
+    primitives.check(lm.isdtype(mask.dtype, ("bool", "real floating")), message, DTypeError)
+    return mask
 
 
 @dataclass(frozen=True)

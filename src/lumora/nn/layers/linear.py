@@ -30,9 +30,8 @@ class Linear(Layer):
         return init_uniform(key, shapes, self.in_features)
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return linear(
-            x, get_param(self, params, "weight"), get_param(self, params, "bias", self.bias)
-        )
+        weight = get_param(self, params, "weight")
+        return linear(x, weight, get_param(self, params, "bias", self.bias))
 
 
 @dataclass(frozen=True)

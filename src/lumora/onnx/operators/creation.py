@@ -38,8 +38,7 @@ def constant_of_shape(shape: Sizes, *, value: Array | None = None) -> Value:
 @operator("EyeLike")
 def eye_like(x: Value, *, k: int, dtype: DType | None = None) -> Tensor:
     rows, columns = x.shape
-    diagonal = lm.arange(rows)[:, None] + k == lm.arange(columns)
-    return diagonal.astype(x.dtype if dtype is None else dtype)
+    return lm.eye(rows, columns, k=k, dtype=x.dtype if dtype is None else dtype)
 
 
 @operator("Range")

@@ -10,36 +10,28 @@ from lumora.onnx.dtypes import is_float
 from lumora.onnx.table import operator
 
 # Lumora has these under the same name, in lower case.
-_SAME_NAME = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log1p
-Mish Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"""
+_SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor
+Greater IsNaN Less Log1p Mish Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh
+Where"""
 _DIRECT = {name: getattr(lm, name.lower()) for name in _SAME_NAME.split()}
 _DIRECT |= {
-    "BitwiseNot": lm.bitwise_invert,
-    "HardSwish": lm.hard_swish,
-    "Neg": lm.negative,
-    "Not": lm.logical_not,
-    "Where": lm.where,
-}
-# These fold any number of inputs from left to right. The schemas say how many each may have.
-_VARIADIC = {
-    "Add": lm.add,
     "And": lm.logical_and,
     "BitwiseAnd": lm.bitwise_and,
+    "BitwiseNot": lm.bitwise_invert,
     "BitwiseOr": lm.bitwise_or,
     "BitwiseXor": lm.bitwise_xor,
-    "Equal": lm.equal,
-    "Greater": lm.greater,
     "GreaterOrEqual": lm.greater_equal,
-    "Less": lm.less,
+    "HardSwish": lm.hard_swish,
     "LessOrEqual": lm.less_equal,
-    "Max": lm.maximum,
-    "Min": lm.minimum,
     "Mul": lm.multiply,
+    "Neg": lm.negative,
+    "Not": lm.logical_not,
     "Or": lm.logical_or,
     "Sub": lm.subtract,
-    "Sum": lm.add,
     "Xor": lm.logical_xor,
 }
+# These fold any number of inputs from left to right.
+_VARIADIC = {"Max": lm.maximum, "Min": lm.minimum, "Sum": lm.add}
 _POW_TOLERANCE = 1e-14  # Above the relative error of `pow` in float64.
 
 

@@ -6,9 +6,5 @@ Each module in this folder registers its rules when it is imported.
 from importlib import import_module
 from pkgutil import iter_modules
 
-from lumora.torch.aten.table import TABLE
-
-__all__ = ["TABLE"]
-
 for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")

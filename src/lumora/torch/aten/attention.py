@@ -1,6 +1,6 @@
 """PyTorch's fused attention operations and their gradients.
 
-They become unfused attention, in which the compiler finds the online softmax again. Beside its
+They become `nn.attention`, in which the compiler finds the online softmax again. Beside its
 result, each gives every row's log-sum-exp, from which the backward pass rematerialises the weights.
 """
 
@@ -39,13 +39,10 @@ class _FusedAttention:
         return lm.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
     def scores(self, q: Any, k: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Without a bias these are the very nodes that `nn.attention` makes, so they are shared."""
+        """What the log-sum-exp is taken of. These are the very nodes that `nn.attention` makes."""
         scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
-        scores = lm.where(self.causal_mask, scores, -lm.inf) if self.is_causal else scores
-        return scores if bias is None else scores + bias
-
-    def weighted_sum(self, weights: Tensor, v: Tensor) -> Tensor:
-        return lm.astype(nn.dropout(self.key, weights, self.dropout), v.dtype) @ v
+        scores = scores if bias is None else scores + bias
+        return lm.where(self.causal_mask, scores, -lm.inf) if self.is_causal else scores
 
 
 @translates(_NAMES)
@@ -53,18 +50,15 @@ def attention(op: AtenOp, q: Any, k: Any, v: Any, *_: Any, **__: Any) -> list[Te
     """The result, and each row's log-sum-exp. Both are zero in a row that is masked entirely."""
     fused, rows = _FusedAttention(op, q, k), q.shape[:3]
     q, k, v = op.operand(fused.by_group(q)), op.operand(fused.by_group(k)), fused.by_group(v)
-    if fused.bias is None:
-        settings: Any = {"scale": fused.scale, "dropout": fused.dropout, "key": fused.key}
-        result = nn.attention(q, k, v, causal=fused.is_causal, **settings)
-        logsumexp = lm.logsumexp(fused.scores(q, k), axis=-1)
-    else:
-        # PyTorch adds the bias, so a NaN score shows through a -inf. `nn.attention` would hide it.
-        bias = op.operand(fused.by_group(fused.bias))
-        scores, is_visible = fused.scores(q, k, bias), bias != -lm.inf
-        is_visible = is_visible & fused.causal_mask if fused.is_causal else is_visible
+    bias = None if fused.bias is None else op.operand(fused.by_group(fused.bias))
+    # PyTorch only adds the bias, so a NaN score shows through a -inf. Empty rows are zeroed below.
+    settings: Any = dict(causal=fused.is_causal, scale=fused.scale, dropout=fused.dropout)
+    result = nn.attention(q, k, v, mask=bias, key=fused.key, check_empty_rows=False, **settings)
+    logsumexp = lm.logsumexp(fused.scores(q, k, bias), axis=-1, keepdims=True)
+    if bias is not None:
+        is_visible = (bias != -lm.inf) & fused.causal_mask if fused.is_causal else bias != -lm.inf
         has_keys = lm.any(is_visible, axis=-1, keepdims=True)
-        result = lm.where(has_keys, fused.weighted_sum(lm.softmax(scores), v), 0)
-        logsumexp = lm.where(has_keys, lm.logsumexp(scores, axis=-1, keepdims=True), 0)
+        result, logsumexp = lm.where(has_keys, result, 0), lm.where(has_keys, logsumexp, 0)
     logsumexp = lm.reshape(logsumexp, rows)
     # One of PyTorch's kernels pads the rows, and another has a last axis of size 1.
     shape = tuple(map(op.translator.size, op.node.meta["val"][1].shape))
@@ -89,7 +83,7 @@ def attention_backward(
     def sums(*operands: Tensor) -> Any:
         q, k, v, *bias = map(fused.by_group, operands)
         weights = lm.exp(fused.scores(q, k, *bias) - fused.by_group(logsumexp))
-        return fused.weighted_sum(weights, v), lm.sum(weights, axis=-1)
+        return nn.dropout(fused.key, weights, fused.dropout) @ v, lm.sum(weights, axis=-1)
 
     gradient, result = (op.operand(fused.by_group(x)) for x in (gradient, fused.given["out"]))
     pull_back = vjp(sums, *[op.operand(x) for x in (q, k, v, fused.bias) if x is not None])[1]

@@ -91,18 +91,14 @@ def convolution(
     output_padding: Any,
     groups: int,
 ) -> Tensor:
-    rank = weight.ndim - 2
-    given = {"stride": stride, "padding": padding, "dilation": dilation}
-    given |= {"output_padding": output_padding} if transposed else {}
-    settings: dict[str, Any] = {name: _per_axis(value, rank) for name, value in given.items()}
-    function = lm.conv_transpose if transposed else lm.conv
-    return function(x, weight, bias, groups=groups, **settings)
+    conv = partial(lm.conv_transpose, output_padding=output_padding) if transposed else lm.conv
+    return conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
 def _pool(op: AtenOp, rank: int, pool: Any, x: Tensor, size: Any, **settings: Any) -> Tensor:
     """Calls one of Lumora's pooling functions. Unlike PyTorch's, they need a batch axis."""
     batched = x if x.ndim == rank + 2 else x[None]
-    return lm.reshape(pool(batched, _per_axis(size, rank), **settings), op.shape)
+    return lm.reshape(pool(batched, size, **settings), op.shape)
 
 
 def _max_pool(
@@ -115,8 +111,7 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> list[Tensor]:
-    given = {"stride": stride or size, "padding": padding, "dilation": dilation}
-    settings = {name: _per_axis(value, rank) for name, value in given.items()}
+    settings = {"stride": stride or size, "padding": padding, "dilation": dilation}
     pools = lm.max_pool, lm.max_pool_indices
     return [_pool(op, rank, pool, x, size, ceil_mode=ceil_mode, **settings) for pool in pools]
 

@@ -171,10 +171,9 @@ def diagonal(op: AtenOp, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 
 def diagonal_scatter(
     op: AtenOp, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    diagonal = lm.moveaxis(x, (dim1, dim2), (-2, -1)).at[
-        _diagonal_subscript(source.shape[-1], offset)
-    ]
-    return lm.moveaxis(diagonal.set(source), (-2, -1), (dim1, dim2))
+    matrices = lm.moveaxis(x, (dim1, dim2), (-2, -1))
+    updated = matrices.at[_diagonal_subscript(source.shape[-1], offset)].set(source)
+    return lm.moveaxis(updated, (-2, -1), (dim1, dim2))
 
 
 def _dense_base(node: Node) -> Node | None:
