@@ -99,6 +99,9 @@ def build(name, max_layers=2):
     settings, inputs = ARCHITECTURES[name]
     if settings.get("num_hidden_layers", 0) > max_layers:
         settings = settings | {"num_hidden_layers": max_layers}
+    if settings.get("num_stages", 0) > max_layers:
+        stages = {key: settings[key][:max_layers] for key in ("hidden_sizes", "depths")}
+        settings = settings | stages | {"num_stages": max_layers}
     config = getattr(transformers, f"{name}Config")(**settings)
     model = getattr(transformers, f"{name}Model")(config).eval()
     with torch.no_grad():

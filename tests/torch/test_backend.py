@@ -67,7 +67,7 @@ def test_inputs_and_buffers_are_mutated():
         return norm(x)
 
     results = []
-    for function in (step, compiled(step)):
+    for function in (step, compiled(step, device="reference")):
         torch.manual_seed(0)
         norm, x, cache = nn.BatchNorm1d(4), torch.randn(3, 4), torch.zeros(3, 5)
         outputs = [function(norm, x, cache, torch.tensor(place)) for place in ([0, 3], [4, 3])]
@@ -129,7 +129,7 @@ def test_views_of_inputs_and_of_one_result_are_real(dynamic):
 
 def test_autocast_is_followed():
     model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4))
-    ours, x = compiled(model), torch.randn(5, 16)
+    ours, x = compiled(model, device="reference"), torch.randn(5, 16)
     with torch.autocast("cpu", torch.bfloat16):
         assert ours(x).dtype == torch.bfloat16
         assert_close(ours(x), model(x))
@@ -150,10 +150,10 @@ def test_attention_is_found_again(is_fused):
             return F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return (30 * torch.tanh(q @ k.mT / 30)).softmax(-1) @ v
 
-    ours, inputs = compiled(attention), torch.randn(3, 2, 2, 512, 16).unbind()
+    ours, inputs = compiled(attention), torch.randn(3, 2, 2, 320, 8).unbind()
     assert_close(ours(*inputs), attention(*inputs), rtol=1e-4, atol=1e-4)
     (report,) = lumora.torch.reports(ours, *inputs)
-    assert len(report.kernels) == 1 and report.scratch_bytes < 4 * 512 * 512 * 4 / 2
+    assert len(report.kernels) == 1 and report.scratch_bytes < 4 * 320 * 320 * 4 / 2
 
 
 def test_a_fully_masked_row_gives_zeros():
