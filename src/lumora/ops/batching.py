@@ -15,7 +15,6 @@ from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record_body, to_results
 from lumora.ops.axes import as_axis, as_shape
 from lumora.ops.promotion import tensor
-from lumora.ops.shapes import moveaxis
 
 
 def vmap(
@@ -80,7 +79,9 @@ def _output(old: Node, new: Node, axis: Any, size: Index) -> Node:
 
 
 def _move_axis(x: Node, source: int, destination: int) -> Node:
-    return moveaxis(Tensor(x), source, destination).node
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    order.insert(destination, source)
+    return primitives.permute(x, tuple(order))
 
 
 def _is_batched(old: Node, new: Node) -> bool:
