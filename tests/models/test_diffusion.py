@@ -8,7 +8,7 @@ from support.tiny_families import assert_agrees, edit, save_diffusion
 import lumora as lm
 from lumora import LumoraError, models
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.ddim import DDIMScheduler
+from lumora.models.diffusion import DDIMScheduler
 
 CIFAR = "google/ddpm-cifar10-32"
 

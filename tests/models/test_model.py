@@ -67,8 +67,8 @@ def test_a_cached_prefix_is_reused_until_reset(tiny, model, steps):
 
 
 def test_no_length_is_traced_after_loading(tiny, monkeypatch):
-    traces, decoder = [], Llama.decoder
-    monkeypatch.setattr(Llama, "decoder", lambda *args: traces.append(args) or decoder(*args))
+    traces, decoder = [], Llama.hidden_states
+    monkeypatch.setattr(Llama, "hidden_states", lambda *args: traces.append(args) or decoder(*args))
     model = load(tiny, device="reference")
     assert len(traces) == 2
     for count in (1, 2, 17, 300):

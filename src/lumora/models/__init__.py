@@ -9,6 +9,8 @@ from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder, too_long
 from lumora.models.engine.scheduler import Sequence
 from lumora.models.loading import (
+    check_language_model,
+    kind_of,
     load,
     load_classifier,
     load_diffusion,
@@ -16,7 +18,6 @@ from lumora.models.loading import (
     load_language_model,
 )
 from lumora.models.model import Model
-from lumora.models.opening import check_language_model, kind_of
 from lumora.models.penalties import Penalties
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings

@@ -1,10 +1,11 @@
 """LoRA adapters as PEFT stores them: a folder with a config and a safetensors file."""
 
 import json
+import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from lumora.errors import LumoraError
 from lumora.formats import write_safetensors
-from lumora.models.checkpoints.adapter_config import AdapterConfig
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.config import DecoderConfig
@@ -21,6 +21,14 @@ from lumora.storage import atomic_write
 
 CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.\d+\.\w+\.\w+\.lora_[AB]\.weight")
+# Settings that are read below, or that have no effect on what a trained adapter computes.
+_UNDERSTOOD = {
+    *("peft_type", "task_type", "bias", "init_lora_weights", "base_model_name_or_path"),
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("auto_mapping", "inference_mode", "peft_version", "revision", "runtime_config"),
+    *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
+}
 
 
 def factor_names(module: str) -> tuple[str, str]:
@@ -33,7 +41,7 @@ def read_adapter(
     """What the adapter adds to each module of `model` that it changes."""
     projections = config.projections()
     folder = _checked_folder(Path(os.path.expanduser(path)))
-    settings = AdapterConfig(Settings.read(folder / CONFIG))
+    settings = _AdapterConfig(Settings.read(folder / CONFIG))
     weights = Weights(str(folder), {folder / WEIGHTS: None})
     modules = settings.chosen(projections)
     shapes: dict[str, tuple[int, ...]] = {}
@@ -69,9 +77,8 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    arrays = {name: np.asarray(x) for name, x in factors.items()}
     # The config comes last, so a folder that has one is whole.
-    write_safetensors(folder / WEIGHTS, arrays, {"format": "pt"})
+    write_safetensors(folder / WEIGHTS, factors, {"format": "pt"})
     with atomic_write(folder / CONFIG) as new:
         new.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
@@ -114,3 +121,70 @@ def _short_name(model: str) -> str:
     path = Path(os.path.abspath(os.path.expanduser(model)))
     name = path.parents[1].name.split("--")[-1] if path.parent.name == "snapshots" else path.name
     return name.casefold()
+
+
+class _AdapterConfig:
+    """Which matrices are adapted, at what rank and scale. The names are those of `LoraConfig`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings = Settings(settings.path, settings.values, "an adapter")
+        settings.only("peft_type", "LORA")
+        settings.only("task_type", "CAUSAL_LM")
+        settings.only("bias", "none")
+        # Other initialisations, such as PiSSA, change the model's own weights.
+        settings.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
+        for name, value in settings.values.items():
+            if value and name not in _UNDERSTOOD:
+                raise LumoraError(
+                    f"{settings.path}: {name} is not implemented: choose a plain LoRA adapter, "
+                    "or merge this one into its model with PEFT's merge_and_unload"
+                )
+        self.base = str(settings.get("base_model_name_or_path", ""))
+
+    def chosen(self, modules: Iterable[str]) -> list[str]:
+        """Those of `modules` that the adapter changes."""
+        layers = self._settings.integers("layers_to_transform", "a list of layer numbers")
+        targets = self._settings.get("target_modules")
+        named_in_full = targets if isinstance(targets, list) else []
+        return [
+            module
+            for module in modules
+            if self._selects("target_modules", module, ["q_proj", "v_proj"])
+            and not self._selects("exclude_modules", module, [])
+            and (not layers or module in named_in_full or int(module.split(".")[2]) in layers)
+        ]
+
+    def rank(self, module: str) -> int:
+        settings, name = self._override("rank_pattern", module, "r")
+        return settings.size(name, 8)
+
+    def scale(self, module: str) -> float:
+        settings, name = self._override("alpha_pattern", module, "lora_alpha")
+        rank = self.rank(module)
+        divisor = math.sqrt(rank) if self._settings.flag("use_rslora") else rank
+        return settings.number(name, 8) / divisor
+
+    def _selects(self, setting: str, module: str, default: list[str]) -> bool:
+        """Whether a setting selects `module`: as a regular expression, or as a list of suffixes."""
+        value: Any = self._settings.get(setting, default)
+        if isinstance(value, str):
+            return value == "all-linear" or self._matches(setting, value, module)
+        self._settings.expect(isinstance(value, list), setting, "a list of names, or a pattern")
+        return any(f".{module}".endswith(f".{end}") for end in value)
+
+    def _override(self, setting: str, module: str, fallback: str) -> tuple[Settings, str]:
+        """The section and key of a module's value: its first matching pattern, or `fallback`."""
+        patterns = self._settings.section(setting)
+        for pattern in patterns.values:
+            if self._matches(setting, rf"(?:.*\.)?(?:{pattern})", module):
+                return patterns, pattern
+        return self._settings, fallback
+
+    def _matches(self, setting: str, pattern: str, module: str) -> bool:
+        try:
+            return re.fullmatch(pattern, module) is not None
+        except re.error as error:
+            raise LumoraError(
+                f"{self._settings.path}: {setting} holds a bad regular expression ({error.msg}): "
+                "correct it"
+            ) from error

@@ -16,6 +16,23 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
+def length_within(name: str, value: Any, minimum: int, limit: int, model: str) -> int:
+    """A number of tokens, which may not exceed the `limit` of the model's positions."""
+    if whole_number(name, value, minimum) > limit:
+        raise LumoraError(
+            f"a {name} of {value} is more than the {limit} positions that {model} "
+            f"was made for: ask for {limit} or fewer"
+        )
+    return int(value)
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise LumoraError(f"{name} is not valid UTF-8: convert it, as with iconv") from error
+
+
 def seeded_generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
 

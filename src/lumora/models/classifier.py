@@ -9,12 +9,10 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
 from lumora.models.checks import whole_number
-from lumora.models.kinds import CLASSIFIER
-from lumora.models.opening import require_kind
-from lumora.models.single_program import SingleProgramModel
+from lumora.models.kinds import CLASSIFIER, SingleProgramModel
 from lumora.models.source import Source
-from lumora.models.vision.cropping import CentreCrop
 from lumora.models.vision.images import ImageInput, image_batch
+from lumora.models.vision.preprocessing import CentreCrop
 
 _MAX_BATCH = 64  # Images in one call of the exported graph.
 _SINGLE_LABEL, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
@@ -32,7 +30,7 @@ class Classifier(SingleProgramModel):
     kind = CLASSIFIER
 
     def __init__(self, source: Source, **options: Any) -> None:
-        family = families.find(require_kind(source, self.kind).config, self.kind)
+        family = families.find(source.config, self.kind)
         config = family.config(source.config)
         self.labels: list[str] = config.labels
         # Labels that do not exclude each other each have a probability of their own.

@@ -11,11 +11,9 @@ from tokenizers import Encoding
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checks import whole_number
-from lumora.models.kinds import ENCODER
-from lumora.models.opening import require_kind
+from lumora.models.checks import check_unicode, length_within
+from lumora.models.kinds import ENCODER, SingleProgramModel
 from lumora.models.sentence_transformers import SentenceTransformerSettings, truncated
-from lumora.models.single_program import SingleProgramModel
 from lumora.models.source import Source
 
 _MAX_BATCH = 64
@@ -30,7 +28,7 @@ class Encoder(SingleProgramModel):
     kind = ENCODER
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
-        family = families.find(require_kind(source, self.kind).config, self.kind)
+        family = families.find(source.config, self.kind)
         config = family.config(source.config)
         self._positions = positions = config.max_position_embeddings
         self._recipe = recipe = SentenceTransformerSettings(source, positions)
@@ -39,13 +37,10 @@ class Encoder(SingleProgramModel):
         self.dimensions: int = config.hidden_size * len(recipe.poolings)
         self.truncation_side: str = recipe.truncation_side
         self.min_length: int = self._tokenizer.num_special_tokens_to_add(False) + 1
-        default_length = source.defaults.size("max_length", recipe.max_length)
-        self.max_length = default_length if max_length is None else max_length
-        if whole_number("max_length", self.max_length, self.min_length) > positions:
-            raise LumoraError(
-                f"a max_length of {self.max_length} is more than the {positions} positions "
-                f"that {source.name} was made for: ask for {positions} or fewer"
-            )
+        if max_length is None:
+            max_length = source.defaults.size("max_length", recipe.max_length)
+        shortest = self.min_length
+        self.max_length = length_within("max_length", max_length, shortest, positions, source.name)
         weights = source.weights()
         network = family.network(config, weights)
 
@@ -143,10 +138,7 @@ def _checked_strings(texts: Any) -> list[str]:
     for text in listed:
         if not isinstance(text, str):
             raise LumoraError(f"a text must be a string, not {type(text).__name__}: convert it")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise LumoraError("a text is not valid UTF-8: convert it, as with iconv") from error
+        check_unicode("a text", text)
     return listed
 
 

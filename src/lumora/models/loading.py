@@ -1,29 +1,32 @@
-"""The functions that load and compile a model, given its name or path."""
+"""From a model's name or path to its files, the kind of model they hold, and the loaded model."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora import formats
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checks import non_negative, one_of, whole_number
+from lumora.models.checks import length_within, non_negative, one_of, whole_number
 from lumora.models.classifier import Classifier
 from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder
-from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE
+from lumora.models.gguf.files import locate
+from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE, ModelKind, wrong_kind
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.models.model import Model
-from lumora.models.opening import ModelName, kind_of, open_source, require_kind
 from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
 
 _DEFAULT_MAX_CONTEXT = 8192
 _MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
 _CLASSES = {ENCODER: Encoder, CLASSIFIER: Classifier, DIFFUSION: Diffusion}
+ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
+_LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
 
 
 def load(
@@ -45,7 +48,7 @@ def load(
     `load_language_model`, and are refused for the rest.
     """
     _check_precision(quantize, kv_cache, activations)  # Before anything is downloaded.
-    source = open_source(name_or_path)
+    source = _open_source(name_or_path)
     kind = kind_of(source)
     machine: dict[str, Any] = {"device": device, "threads": threads, "search": search}
     language: dict[str, Any] = {"quantize": quantize, "context": context, "kv_cache": kv_cache}
@@ -59,7 +62,7 @@ def load(
             f"{source.name} is {kind.noun}, and only language models take {' or '.join(given)}: "
             "leave that out"
         )
-    return _CLASSES[kind](source, **machine)
+    return _CLASSES[kind](_open_as(kind, source), **machine)
 
 
 def load_language_model(
@@ -96,7 +99,7 @@ def load_language_model(
     _check_precision(quantize, kv_cache, activations)
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prefill, and half for decode.
-    source = require_kind(open_source(name_or_path), LANGUAGE)
+    source = _open_as(LANGUAGE, name_or_path)
     config = families.configure(source.config)
     if not quantize:
         activations = activations or source.defaults.only("activations", "float32", "bfloat16")
@@ -106,14 +109,16 @@ def load_language_model(
     if source.is_quantized and (quantize or activations != "float32"):
         option = "quantize" if quantize else "activations"
         raise LumoraError(f"{source.name} is quantised already: leave {option} out")
-    context = _choose_context(source, config, context)
+    limit = config.max_position_embeddings
+    if context is None:
+        context = source.defaults.size("context", min(limit, _DEFAULT_MAX_CONTEXT))
+    context = length_within("context", context, 1, limit, source.name)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
     if cache_tokens > _MAX_CACHE_TOKENS:
         raise LumoraError(f"cache_tokens must be at most {_MAX_CACHE_TOKENS}, not {cache_tokens}")
     low_rank = _choose_adapter(source, config, adapter)
 
     weights = source.tensors(config)
-    source.check_all_read()
     source.check_signature({"ids": ("length",), "logits": ("length", config.vocab_size)})
     if activations == "bfloat16":
         _require_bfloat16(source.name, weights)
@@ -133,7 +138,7 @@ def load_encoder(
     max_length: int | None = None,
 ) -> Encoder:
     """Load and compile a BERT encoder. With `max_length`, texts are cut to that many tokens."""
-    source = open_source(name_or_path)
+    source = _open_as(ENCODER, name_or_path)
     return Encoder(source, max_length, device=device, threads=threads, search=search)
 
 
@@ -145,7 +150,8 @@ def load_classifier(
     search: float | None = None,
 ) -> Classifier:
     """Load and compile a ResNet."""
-    return Classifier(open_source(name_or_path), device=device, threads=threads, search=search)
+    source = _open_as(CLASSIFIER, name_or_path)
+    return Classifier(source, device=device, threads=threads, search=search)
 
 
 def load_diffusion(
@@ -156,7 +162,8 @@ def load_diffusion(
     search: float | None = None,
 ) -> Diffusion:
     """Load and compile an unconditional `UNet2DModel`, with its noise schedule."""
-    return Diffusion(open_source(name_or_path), device=device, threads=threads, search=search)
+    source = _open_as(DIFFUSION, name_or_path)
+    return Diffusion(source, device=device, threads=threads, search=search)
 
 
 def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:
@@ -167,18 +174,6 @@ def _check_precision(quantize: str | None, kv_cache: str | None, activations: st
         raise LumoraError(
             f"{activations} activations are for unquantised weights: drop quantize or activations"
         )
-
-
-def _choose_context(source: Source, config: DecoderConfig, context: int | None) -> int:
-    limit = config.max_position_embeddings
-    default = source.defaults.size("context", min(limit, _DEFAULT_MAX_CONTEXT))
-    context = whole_number("context", default if context is None else context, 1)
-    if context > limit:
-        raise LumoraError(
-            f"a context of {context} is more than the {limit} positions that {source.name} "
-            f"was made for: ask for {limit} or fewer"
-        )
-    return context
 
 
 def _choose_adapter(
@@ -202,3 +197,62 @@ def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:
                 f"bfloat16 activations need bfloat16 weights, but {model} stores {name} "
                 f"as {x.dtype}: leave activations out"
             )
+
+
+def kind_of(name_or_path: ModelName) -> ModelKind:
+    """Which kind of model `load` would return."""
+    return families.kind_of(_open_source(name_or_path).config)
+
+
+def check_language_model(name_or_path: ModelName, *, images: bool = False) -> None:
+    """Raises unless this names a supported language model, which takes images if `images`."""
+    source = _open_as(LANGUAGE, name_or_path)
+    config = families.configure(source.config)
+    if images:
+        families.require_images(config, source.name)
+
+
+def _open_source(name: ModelName) -> Source:
+    """The readers of `.lumora` and GGUF files are imported only for such a file."""
+    if isinstance(name, Source):
+        return name
+    if not isinstance(name, str | os.PathLike) or _is_lumora_file(name):
+        from lumora.models.packed import PackedSource
+
+        return PackedSource(name if isinstance(name, formats.Archive) else formats.Archive(name))
+    if shards := locate(name):
+        from lumora.models.gguf.source import GgufSource
+
+        return GgufSource(name, shards)
+    if os.path.isfile(os.path.expanduser(name)):
+        raise LumoraError(
+            f"{os.fspath(name)} is a file, but not a GGUF or .lumora file: "
+            "give the folder that holds config.json and model.safetensors"
+        )
+    return Source(name)
+
+
+def _open_as(wanted: ModelKind, name: ModelName) -> Source:
+    """Refuses a checkpoint of another kind. An unknown type is left to `families.find`."""
+    source = _open_source(name)
+    found = families.kind_of(source.config, default=wanted)
+    if found is not wanted:
+        if found is LANGUAGE:
+            families.find(source.config, LANGUAGE)  # Never suggest a job that would fail too.
+        raise wrong_kind(source, found, wanted)
+    if wanted is not LANGUAGE and source.has_adapter_files:
+        raise LumoraError(
+            f"{source.name} holds an adapter, and only language models take one: merge it with "
+            "PEFT's merge_and_unload, or move adapter_config.json away to use the model without it"
+        )
+    return source
+
+
+def _is_lumora_file(name: str | os.PathLike[str]) -> bool:
+    path = os.path.expanduser(name)
+    if path.endswith(".lumora"):
+        return not os.path.isdir(path)
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return _LUMORA_MARK in file.read(64)

@@ -41,7 +41,7 @@ class Model(LibraryModel):
     def __init__(self, network: Decoder, source: Source, cache_tokens: int, **options: Any) -> None:
         super().__init__(source)
         self.context, self.vocab_size = network.context, network.config.vocab_size
-        self._network, self._source = network, source
+        self._network = network
         self._vision = None
         if isinstance(network, SmolVLM):
             self._vision = VisionEncoder(network, source, **options)
@@ -190,7 +190,6 @@ class Model(LibraryModel):
 
     def main_graph(self) -> "formats.Exportable":
         """From ids to logits, with no cache."""
-
         network = self._network
         if self._vision:  # Images need the library, so the graph is that of the text model.
             network = Llama(network.config, network.weights, **self._load_options())
@@ -204,7 +203,7 @@ class Model(LibraryModel):
         return formats.Exportable(compiled, [example], outputs=["logits"])
 
     def packed(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
-        from lumora.models.packed.weights import pack
+        from lumora.models.packed import pack
 
         if self._vision:
             self._vision.tiling  # noqa: B018  # The file must hold the image processor's settings.

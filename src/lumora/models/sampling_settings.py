@@ -96,5 +96,5 @@ def _defaults(checkpoint: Settings) -> dict[str, Any]:
         "repeat_penalty": checkpoint.number("penalty_repeat", 1.0),
         "repeat_last_n": integer("penalty_last_n", SamplingSettings.repeat_last_n, -1),
         "no_repeat_ngram_size": integer("no_repeat_ngram_size", 0, 0),
-        "suppress_tokens": tuple(checkpoint.token_ids("suppress_tokens")),
+        "suppress_tokens": tuple(checkpoint.integers("suppress_tokens")),
     }

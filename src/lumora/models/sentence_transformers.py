@@ -1,6 +1,5 @@
 """What sentence-transformers puts around an encoder: a prompt, truncation, pooling and a norm."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from tokenizers import normalizers, processors
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models.checkpoints.settings import Settings, damaged
+from lumora.models.checkpoints.settings import Settings, damaged, read_json
 from lumora.models.source import Source
 from lumora.models.text.control_tokens import ControlTokens
 from lumora.models.text.tokenizer_files import read_tokenizer_files
@@ -38,9 +37,7 @@ class SentenceTransformerSettings:
         self.is_normalised = len(modules) == len(_MODULES)
         pooling = Settings(folder, {})
         if modules:
-            file = f"{modules[1].get('path')}/config.json"
-            source.fetch(file)
-            pooling = Settings.read(folder / file)
+            pooling = source.settings(f"{modules[1].get('path')}/config.json")
         self.poolings = _poolings(pooling)
         self.prompt = _prompt(Settings.read(folder / _LIBRARY_FILE, optional=True))
         if self.prompt:
@@ -121,10 +118,7 @@ def _pooled(x: lm.Tensor, lengths: lm.Tensor, mode: str) -> lm.Tensor:
 def _read_modules(path: Path) -> list[Settings]:
     if not path.is_file():
         return []
-    try:
-        listed = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, error) from error
+    listed = read_json(path)
     if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
         raise damaged(path, "it holds no list of modules")
     modules = [Settings(path, entry) for entry in listed]

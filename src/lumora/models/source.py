@@ -89,7 +89,7 @@ class Source:
         # Checkpoints disagree on where the token that ends a turn is listed, so all of them count.
         ids = []
         for file in ("config.json", "generation_config.json"):
-            ids += Settings.read(self.folder / file, optional=True).token_ids("eos_token_id")
+            ids += Settings.read(self.folder / file, optional=True).integers("eos_token_id")
         if (self.folder / "tokenizer.json").exists() and self.tokenizer.eos_id is not None:
             ids.append(self.tokenizer.eos_id)
         return frozenset(ids)
@@ -141,9 +141,6 @@ class Source:
 
     def check_signature(self, signature: Signature) -> None:
         """Checks that a `.lumora` file's graph is the one that its settings describe."""
-
-    def check_all_read(self) -> None:
-        """Checks that all of a `.lumora` file's weights were read. A checkpoint may have spares."""
 
     def _transformers_file(self) -> str:
         """The file that config.json names, or else the single file, or else the index."""

@@ -2,9 +2,8 @@
 
 from lumora.rl.classic import CartPole, Pendulum
 from lumora.rl.environment import Box, Discrete, Environment
-from lumora.rl.gae import advantages
 from lumora.rl.ppo import PPO, PPOState, Progress
-from lumora.rl.rollouts import Episodes, Transitions, rollout, start
+from lumora.rl.rollouts import Episodes, Transitions, advantages, rollout, start
 
 __all__ = [
     "PPO",

@@ -22,12 +22,10 @@ class Discrete:
 
     count: int
 
+    shape = ()
+
     def __post_init__(self) -> None:
         check_count("Discrete: count", self.count)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ()
 
 
 @dataclass(frozen=True)

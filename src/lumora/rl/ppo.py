@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import lumora as lm
-from lumora import train
+from lumora import nn, train
+from lumora.graph import trees
 from lumora.graph.primitives import check
 from lumora.rl.distributions import Categorical, Gaussian
 from lumora.rl.environment import Discrete, Environment, check_count, check_environment
-from lumora.rl.gae import advantages
-from lumora.rl.networks import features, init_mlp, mlp
-from lumora.rl.rollouts import Episodes, Transitions, rollout, start
+from lumora.rl.rollouts import Episodes, Transitions, advantages, rollout, start
 
 Params = dict[str, Any]
+Layers = list[dict[str, lm.Tensor]]
 
 
 class PPOState(NamedTuple):
@@ -96,12 +97,12 @@ class PPO:
     def init(self, key: lm.Tensor) -> PPOState:
         actor_key, critic_key, start_key, key = lm.random.split(key, 4)
         episodes = start(self.environment, start_key, self.instances)
-        observed = lm.vmap(lambda state: features(self.environment.observe(state)))(episodes.state)
+        observed = lm.vmap(lambda state: _features(self.environment.observe(state)))(episodes.state)
         widths = [observed.shape[1], *self.hidden]
         params = {
             # Small outputs make the first policy nearly the same for every observation.
-            "actor": init_mlp(actor_key, [*widths, self._distribution.width], last_scale=0.01),
-            "critic": init_mlp(critic_key, [*widths, 1], last_scale=1.0),
+            "actor": _init_mlp(actor_key, [*widths, self._distribution.width], last_scale=0.01),
+            "critic": _init_mlp(critic_key, [*widths, 1], last_scale=1.0),
             **self._distribution.init(),
         }
         return PPOState(params, self._optimizer.init(params), episodes, key)
@@ -124,7 +125,7 @@ class PPO:
 
     def act(self, params: Params, observation: Any, key: lm.Tensor | None = None) -> lm.Tensor:
         """The likeliest action for one observation, or with a key, one drawn as in training."""
-        distribution, outputs = self._distribution, mlp(params["actor"], features(observation))
+        distribution, outputs = self._distribution, _mlp(params["actor"], _features(observation))
         noise = 0.0 if key is None else distribution.noise(key, ())
         return distribution.action(distribution.sample(params, outputs, noise))
 
@@ -147,7 +148,7 @@ class PPO:
         distribution = self._distribution
 
         def policy(observation: Any, noise: lm.Tensor) -> tuple[lm.Tensor, Any]:
-            outputs = mlp(state.params["actor"], features(observation))
+            outputs = _mlp(state.params["actor"], _features(observation))
             sample = distribution.sample(state.params, outputs, noise)
             return distribution.action(sample), (outputs, sample)
 
@@ -157,9 +158,9 @@ class PPO:
         )
 
     def _add_advantages(self, params: Params, transitions: Transitions) -> RolloutBatch:
-        flatten = lm.vmap(lm.vmap(features))
+        flatten = lm.vmap(lm.vmap(_features))
         before, after = flatten(transitions.observation), flatten(transitions.next_observation)
-        values, next_values = (mlp(params["critic"], x)[..., 0] for x in (before, after))
+        values, next_values = (_mlp(params["critic"], x)[..., 0] for x in (before, after))
         scaled = transitions._replace(reward=transitions.reward * self.reward_scale)
         advantage = advantages(
             scaled, values, next_values, discount=self.discount, gae_lambda=self.gae_lambda
@@ -180,7 +181,7 @@ class PPO:
         return batch._replace(advantage=centred / (deviation + 1e-8))
 
     def _loss(self, params: Params, batch: RolloutBatch) -> tuple[lm.Tensor, tuple[lm.Tensor, ...]]:
-        distribution, outputs = self._distribution, mlp(params["actor"], batch.features)
+        distribution, outputs = self._distribution, _mlp(params["actor"], batch.features)
         log_probability = distribution.log_probability(params, outputs, batch.sample)
         log_ratio = log_probability - batch.log_probability
         ratio = lm.exp(log_ratio)
@@ -188,7 +189,7 @@ class PPO:
         limit = lm.where(batch.advantage > 0, 1 + self.clip, 1 - self.clip)
         is_clipped = (ratio - limit) * batch.advantage > 0
         policy_loss = -(lm.where(is_clipped, limit, ratio) * batch.advantage).mean()
-        error = mlp(params["critic"], batch.features)[:, 0] - batch.target
+        error = _mlp(params["critic"], batch.features)[:, 0] - batch.target
         value_loss = 0.5 * (error * error).mean()
         entropy = distribution.entropy(params, outputs).mean()
         loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
@@ -204,3 +205,23 @@ def _episode_statistics(transitions: Transitions) -> tuple[lm.Tensor, lm.Tensor,
         for x in (transitions.episode_return, transitions.episode_length)
     )
     return count, mean_return, mean_length
+
+
+def _features(observation: Any) -> lm.Tensor:
+    """One observation, which may be a tree, as a float32 vector."""
+    leaves = map(lm.asarray, trees.flatten(observation)[0])
+    return lm.concat([leaf.astype(lm.float32).reshape(-1) for leaf in leaves])
+
+
+def _init_mlp(key: lm.Tensor, widths: list[int], last_scale: float) -> Layers:
+    """Layers as `nn.Linear` initialises them, with the last one scaled by `last_scale`."""
+    keys = lm.random.split(key, len(widths) - 1)
+    layers = [nn.Linear(*sizes).init(keys[i]) for i, sizes in enumerate(pairwise(widths))]
+    return [*layers[:-1], {name: x * last_scale for name, x in layers[-1].items()}]
+
+
+def _mlp(layers: Layers, x: lm.Tensor) -> lm.Tensor:
+    """The actor or the critic: an MLP with tanh between its layers."""
+    for depth, params in enumerate(layers):
+        x = (lm.tanh(x) if depth else x) @ params["weight"].mT + params["bias"]
+    return x

@@ -13,7 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from lumora import LumoraError
 from lumora.models import load
 from lumora.models.source import Source
-from lumora.models.vision.tiling import ImageTiling
+from lumora.models.vision.preprocessing import ImageTiling
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

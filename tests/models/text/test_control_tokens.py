@@ -45,11 +45,13 @@ def user(content, **fields):
 
 
 def control_tokens(tokenizer, ids):
-    return [x for x in map(tokenizer._tokenizer.id_to_token, ids) if x in SPECIAL + UNFLAGGED]
+    return [
+        x for x in map(tokenizer.backend_tokenizer.id_to_token, ids) if x in SPECIAL + UNFLAGGED
+    ]
 
 
 def decoded(tokenizer, ids):
-    return tokenizer._tokenizer.decode(ids, skip_special_tokens=False)
+    return tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +77,7 @@ def test_a_spelled_token_is_encoded_as_if_the_vocabulary_lacked_it(tmp_path, kin
     messages = [user(x) for x in (*ORDINARY, "<|user|>a <think> er", " <|USER|> <think>")]
     lacking = make_tokenizer(kind, without=["<|user|>", "<think>"])
     expected = lacking.encode(tokenizer.render(messages), add_special_tokens=False).ids
-    pieces = map(tokenizer._tokenizer.id_to_token, tokenizer.encode_chat(messages))
+    pieces = map(tokenizer.backend_tokenizer.id_to_token, tokenizer.encode_chat(messages))
     assert list(pieces) == list(map(lacking.id_to_token, expected))
 
 

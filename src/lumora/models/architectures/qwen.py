@@ -4,10 +4,12 @@ from lumora.models.architectures.llama import LlamaConfig
 from lumora.models.architectures.mixtral import ExpertsConfig
 from lumora.models.checkpoints.settings import Settings
 
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+
 
 class _QwenConfig(LlamaConfig):
     def __init__(self, settings: Settings) -> None:
-        settings = settings.with_defaults(max_position_embeddings=32768, sliding_window=4096)
+        settings = settings.with_defaults(**_DEFAULTS)
         settings.refuse("mlp_bias")
         has_window = _has_window(settings)
         first_sliding = settings.size("max_window_layers", 28, minimum=0) if has_window else 0
@@ -34,9 +36,8 @@ class Qwen3MoeConfig(ExpertsConfig):
     qk_norm = True
 
     def __init__(self, settings: Settings) -> None:
-        settings = settings.with_defaults(max_position_embeddings=32768, sliding_window=4096)
         settings = settings.with_defaults(
-            num_key_value_heads=4, num_experts=128, num_experts_per_tok=8
+            **_DEFAULTS, num_key_value_heads=4, num_experts=128, num_experts_per_tok=8
         )
         super().__init__(settings, _has_window(settings))
         self.moe_intermediate_size = settings.size("moe_intermediate_size", 768)

@@ -1,1 +1,1 @@
-"""Finding a model's files, and reading its settings, weights and adapters from them."""
+"""Finding a model's files, and reading its settings and weights from them."""

@@ -23,6 +23,13 @@ def damaged(path: Path, cause: object) -> LumoraError:
     return LumoraError(f"{path} is damaged or cut short ({cause}): {remedy}")
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from error
+
+
 @dataclass(frozen=True)
 class Settings:
     """One JSON object, with a checked reader for each type. A null setting counts as absent."""
@@ -37,10 +44,7 @@ class Settings:
             if optional:
                 return cls(path, {})
             raise missing(path)
-        try:
-            values = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise damaged(path, error) from error
+        values = read_json(path)
         if not isinstance(values, dict):
             raise damaged(path, "it holds no JSON object")
         return cls(path, values)
@@ -83,11 +87,12 @@ class Settings:
         self.expect(isinstance(value, bool), name, "true or false")
         return bool(value)
 
-    def token_ids(self, name: str) -> list[int]:
+    def integers(self, name: str, expected: str = "a token id or a list of them") -> list[int]:
+        """One integer or a list of them, as a list. It is empty if the setting is absent."""
         value = self.get(name, [])
-        ids = value if isinstance(value, list) else [value]
-        self.expect(all(type(x) is int for x in ids), name, "a token id or a list of them")
-        return ids
+        listed = value if isinstance(value, list) else [value]
+        self.expect(all(type(x) is int for x in listed), name, expected)
+        return listed
 
     def section(self, name: str) -> Settings:
         value = self.get(name, {})

@@ -51,6 +51,9 @@ class Weights:
         self.viewed[name] = stored.array()
         return self.viewed[name]
 
+    def refuse_unread(self) -> None:
+        """A GGUF or `.lumora` file may hold no tensor that was not viewed. A checkpoint may."""
+
 
 def _read_tensors(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -121,12 +122,7 @@ class PageTree:
 
     def _allocate(self) -> int:
         if not self._empty:
-            for _ in range(
-                min(len(self._cached), _MAX_EVICTED, self.count // _PAGES_PER_EVICTED + 1)
-            ):
-                page = next(iter(self._cached))
-                del self._cached[page]
-                assert page.parent and not page.branches
-                del page.parent.branches[page.fork]
-                heappush(self._empty, page.number)
+            limit = min(_MAX_EVICTED, self.count // _PAGES_PER_EVICTED + 1)
+            for page in list(islice(self._cached, limit)):
+                self.discard(page)
         return heappop(self._empty)

@@ -11,14 +11,8 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models.engine import steps
 from lumora.models.engine.pages import PageCounts, PageTable, PageTree
-from lumora.models.engine.steps import (
-    MAX_BATCH,
-    CompiledStep,
-    StepPrograms,
-    are_finite,
-    batch_arguments,
-)
 from lumora.models.layers.decoder import Decoder
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 
@@ -77,7 +71,7 @@ class Engine:
     Users call `step`, `has_work`, `prepare` and `pages`. The other methods are for `Model`.
     """
 
-    max_sequences = MAX_BATCH  # In one step. Any more wait.
+    max_sequences = steps.MAX_BATCH  # In one step. Any more wait.
 
     def __init__(
         self, network: Decoder, cache_tokens: int, vision: VisionEncoder | None, **options: Any
@@ -86,7 +80,7 @@ class Engine:
         self._context, self._vision = network.context, vision
         page_size = min(_PAGE_SIZE, ceil(network.context / _MIN_PAGES_PER_CONTEXT))
         self._pages = PageTree(ceil(cache_tokens / page_size) + _SPARE_PAGES, page_size)
-        self._steps = StepPrograms(network, self._pages.count * page_size, **options)
+        self._steps = steps.StepPrograms(network, self._pages.count * page_size, **options)
         self._steps.prepare()
         self._sequences: list[Sequence] = []
         self._prefilled = 0  # Tokens prefilled since the last decode step.
@@ -107,9 +101,9 @@ class Engine:
             self._remove_closed()
             return self._pages.counts()
 
-    def programs(self) -> dict[str, CompiledStep]:
-        steps = self._steps.programs()
-        return {**steps, "image": CompiledStep(*self._vision.program())} if self._vision else steps
+    def programs(self) -> dict[str, steps.CompiledStep]:
+        image = {"image": steps.CompiledStep(*self._vision.program())} if self._vision else {}
+        return self._steps.programs() | image
 
     def prepare(self) -> None:
         """Compiles the batched decode step now, rather than when two sequences first meet."""
@@ -149,7 +143,7 @@ class Engine:
                 for token in prompt[sequence._table.length :][:count]:
                     self._pages.extend(sequence._table, token)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
-                if self._steps.can_widen and not are_finite((logits,)):
+                if self._steps.can_widen and not steps.are_finite((logits,)):
                     self._widen_cache()
                     sequence = Sequence(prompt, self._context)  # Start again.
                 elif sequence._table.length > yielded:
@@ -196,7 +190,7 @@ class Engine:
         for sequence in (x for x in self._sequences if x._pending):
             # The first sequence is always admitted, and so is one that holds pages already.
             is_waiting = bool(active) and not sequence._table.length
-            if is_waiting and (self._is_full or len(active) >= MAX_BATCH):
+            if is_waiting and (self._is_full or len(active) >= steps.MAX_BATCH):
                 self._is_full = True
                 continue
             self._reuse_prefix(sequence)
@@ -207,7 +201,7 @@ class Engine:
             else:
                 active.append(sequence)
                 promised_pages += needed
-        return active[:MAX_BATCH]
+        return active[: steps.MAX_BATCH]
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Skips the tokens that are cached. The last one always runs, for its logits."""
@@ -262,7 +256,7 @@ class Engine:
         start = time.perf_counter()
         try:
             results = self._steps.last(*self._arguments(sequence, count))
-            is_finite = are_finite(results)
+            is_finite = steps.are_finite(results)
         except Exception as error:
             self._fail(sequence, error)
             return [sequence]
@@ -279,7 +273,7 @@ class Engine:
         try:
             tokens = self._token_ids([x._tokens[-1] for x in batch])
             slots = [x._table.slots[: len(x)] for x in batch]
-            logits = np.asarray(program(*batch_arguments(tokens, slots)))
+            logits = np.asarray(program(*steps.batch_arguments(tokens, slots)))
         except Exception:
             # Each runs alone to find whose error it is. A failure may take a later one's pages.
             return [advanced for x in batch if x._table.length for advanced in self._run(x, 1)]

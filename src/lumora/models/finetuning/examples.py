@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.finetuning.dataset import ChatExample, Dataset, Text, errors_at
+from lumora.models.text.control_tokens import ControlTokens, EncodedText
 from lumora.models.text.tokenizer import Tokenizer
+from lumora.models.text.tokenizer_files import read_tokenizer_files
 
 Warn = Callable[[str], object]
 
@@ -29,17 +31,23 @@ class EncodedDataset(NamedTuple):
     skipped: list[int]
 
 
-class ExampleEncoder(Tokenizer):
-    """A checkpoint's tokenizer, extended to make examples of at most `max_length` tokens."""
+class ExampleEncoder:
+    """Makes examples of at most `max_length` tokens, with the tokenizer in `folder`."""
 
     def __init__(self, folder: Path, vocab_size: int, max_length: int) -> None:
-        super().__init__(folder)
+        self.files = files = read_tokenizer_files(folder)
+        self._tokenizer, self._control = Tokenizer(folder, files), ControlTokens(files)
         self._vocab_size, self._max_length = vocab_size, max_length
-        config_eos = Settings.read(folder / "config.json").token_ids("eos_token_id")
-        self._eos = config_eos[:1] if self.eos_id is None else [self.eos_id]
-        added = self._tokenizer.get_added_tokens_decoder()
+        config_eos = Settings.read(folder / "config.json").integers("eos_token_id")
+        self._eos = config_eos[:1] if self._tokenizer.eos_id is None else [self._tokenizer.eos_id]
+        added = files.tokenizer.get_added_tokens_decoder()
         special = [i for i, token in added.items() if token.special]
         self._end_of_turn_ids = {*special, *config_eos, *self._eos}
+
+    def encode_text(self, text: str, *, is_chat: bool) -> EncodedText:
+        """A chat template's output, or else a document."""
+        control = self._control
+        return control.encode_rendered(text) if is_chat else control.encode_document(text)
 
     def encode_dataset(self, dataset: Dataset, warn: Warn) -> EncodedDataset:
         """All of the examples. Whatever part of the data is not trained on is passed to `warn`."""
@@ -79,7 +87,7 @@ class ExampleEncoder(Tokenizer):
 
     def check_text(self, dataset: Dataset, encoded: EncodedDataset) -> list[str]:
         """Refuse messages that the chat template drops, and warn of text that it already wrote."""
-        bos, eos = (self._special.get(role, "") for role in ("bos_token", "eos_token"))
+        bos, eos = (self.files.special.get(role, "") for role in ("bos_token", "eos_token"))
         skipped, checked_roles, templated = set(encoded.skipped), set[tuple[str, bool]](), []
         for number, record in dataset.records.items():
             if isinstance(record, Text):
@@ -99,9 +107,9 @@ class ExampleEncoder(Tokenizer):
                 continue
             checked.add((message.role, i == 0))
             messages = _template_messages(chat)
-            text = self.render(messages, add_generation_prompt=False)
+            text = self._tokenizer.render(messages, add_generation_prompt=False)
             messages[i]["content"] += " changed"
-            if self.render(messages, add_generation_prompt=False) == text:
+            if self._tokenizer.render(messages, add_generation_prompt=False) == text:
                 raise LumoraError(
                     f"the model's chat template leaves out this {message.role} message: "
                     "move its text into a message of the user"
@@ -132,7 +140,7 @@ class ExampleEncoder(Tokenizer):
     def _text(self, record: Text) -> tuple[list[int], list[int]]:
         if not record.completion.strip():
             return [], []
-        ids, offsets = self._encode_document(record.prompt + record.completion)
+        ids, offsets = self.encode_text(record.prompt + record.completion, is_chat=False)
         in_completion = (i for i, (_, end) in enumerate(offsets) if end > len(record.prompt))
         first = next(in_completion, len(ids))
         ids = ids if ids[-1:] == self._eos else ids + self._eos
@@ -145,8 +153,8 @@ class ExampleEncoder(Tokenizer):
         if not answers:
             return [], []
         messages = _template_messages(chat)
-        text = self.render(messages, add_generation_prompt=False)
-        ids, offsets = self._encode_rendered(text)
+        text = self._tokenizer.render(messages, add_generation_prompt=False)
+        ids, offsets = self.encode_text(text, is_chat=True)
         (starts, ends), learned = np.array(offsets).reshape(-1, 2).T, []
         for i in answers:
             start, content_end, end = self._locate_answer(messages[: i + 1], text)
@@ -160,14 +168,14 @@ class ExampleEncoder(Tokenizer):
 
     def _locate_answer(self, messages: list[dict[str, str]], text: str) -> tuple[int, int, int]:
         """Where in `text` the last message starts, where its content ends, and where it ends."""
-        prompt = self.render(messages[:-1], add_generation_prompt=True)
+        prompt = self._tokenizer.render(messages[:-1], add_generation_prompt=True)
         if not text.startswith(prompt):
             raise LumoraError(
                 f"the chat template writes what precedes message {len(messages)} in another way "
                 "once it is answered: give each answer a line of its own, with a weight of 0 on "
                 'the answers before it, or give this line as "prompt" and "completion" strings'
             )
-        answered = self.render(messages, add_generation_prompt=False)
+        answered = self._tokenizer.render(messages, add_generation_prompt=False)
         end = len(os.path.commonprefix([answered, text]))  # noqa: RUF071  (These are not paths.)
         content = messages[-1]["content"].strip()
         found = text.find(content, len(prompt), end)

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checkpoints.weights import Weights
-from lumora.models.checks import non_negative, one_of, positive, whole_number
+from lumora.models.checks import length_within, non_negative, one_of, positive, whole_number
 from lumora.models.finetuning import batches, first_release
 from lumora.models.finetuning.examples import ExampleEncoder, TokenizedExample
 from lumora.models.finetuning.objective import Objective
 from lumora.models.finetuning.reading import read_dataset
 from lumora.models.finetuning.run_folder import RunFolder, RunSettings
 from lumora.models.finetuning.training_loop import TrainingLoop
-from lumora.models.layers.config import DecoderConfig
 from lumora.models.source import Source
 
 _PathLike = str | os.PathLike[str]
@@ -89,7 +87,9 @@ def finetune(
     datasets = [read(path) for path in (Path(data).expanduser(), *held_out_paths)]
     source = Source(name_or_path)
     config = families.configure(source.config)
-    max_length = _check_max_length(max_length, config, source.name)
+    limit = config.max_position_embeddings
+    max_length = min(_DEFAULT_MAX_LENGTH, limit) if max_length is None else max_length
+    max_length = length_within("max_length", max_length, 2, limit, source.name)
     encoder_class = first_release.FirstReleaseEncoder if folder.version == 1 else ExampleEncoder
     encoder = encoder_class(source.folder, config.vocab_size, max_length)
     if source.has_adapter_files:
@@ -101,11 +101,10 @@ def finetune(
     steps = steps or epochs * math.ceil(len(training) / batch_size)
     folder.check_writable()
 
-    weights = config.select(Weights(source.name, source.weight_files()))
     modules = [name for name in config.projections() if name.rpartition(".")[2] in targets]
     longest = max(len(example.ids) for example in training + holdout)
     length = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
-    objective = Objective(config, weights, modules, rank, alpha, length)
+    objective = Objective(config, source.tensors(config), modules, rank, alpha, length)
     model = source.name if source.is_remote else os.path.abspath(source.folder)
     digest = _digest(training, holdout)
     settings = RunSettings(
@@ -146,19 +145,6 @@ def _check_held_out(held_out: Any) -> tuple[float, list[Path]]:
         expected = "a file, or a share from 0 to under 1"
         raise LumoraError(f"held_out must be {expected}, not {held_out!r}")
     return float(held_out), []
-
-
-def _check_max_length(given: int | None, config: DecoderConfig, model: str) -> int:
-    limit = config.max_position_embeddings
-    length = whole_number(
-        "max_length", min(_DEFAULT_MAX_LENGTH, limit) if given is None else given, 2
-    )
-    if length > limit:
-        raise LumoraError(
-            f"a max_length of {length} is more than the {limit} positions that {model} "
-            f"was made for: ask for {limit} or fewer"
-        )
-    return length
 
 
 def _digest(training: list[TokenizedExample], holdout: list[TokenizedExample]) -> str:

@@ -8,8 +8,6 @@ and after could not be compared.
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from lumora.errors import LumoraError
 from lumora.models.finetuning.dataset import Dataset, errors_at
 from lumora.models.finetuning.examples import EncodedDataset, ExampleEncoder
@@ -17,6 +15,7 @@ from lumora.models.finetuning.json_records import json_lines
 from lumora.models.finetuning.reading import open_lines
 from lumora.models.finetuning.record_formats import parse_record
 from lumora.models.text.control_tokens import EncodedText
+from lumora.models.text.tokenizer_files import read_tokenizer
 
 _EXPLANATION = (
     "An earlier Lumora began this run, and it goes on with the examples that it began with. "
@@ -59,9 +58,7 @@ class FirstReleaseEncoder(ExampleEncoder):
     def __init__(self, folder: Path, vocab_size: int, max_length: int) -> None:
         super().__init__(folder, vocab_size, max_length)
         self._current = ExampleEncoder(folder, vocab_size, max_length)
-        self._unmodified = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._unmodified.no_truncation()
-        self._unmodified.no_padding()
+        self._unmodified = read_tokenizer(folder / "tokenizer.json")
 
     def check_text(self, dataset: Dataset, encoded: EncodedDataset) -> list[str]:
         """The run began without today's checks. Only warn if today's tokens would differ."""
@@ -76,11 +73,7 @@ class FirstReleaseEncoder(ExampleEncoder):
             f"control token became that token. {_EXPLANATION}"
         ]
 
-    def _encode_rendered(self, text: str) -> EncodedText:
-        encoding = self._unmodified.encode(str(text), add_special_tokens=False)
-        return EncodedText(encoding.ids, encoding.offsets)
-
-    def _encode_document(self, text: str) -> EncodedText:
-        has_bos = self.bos_id is not None and text.startswith(self._special["bos_token"])
-        encoding = self._unmodified.encode(text, add_special_tokens=not has_bos)
+    def encode_text(self, text: str, *, is_chat: bool) -> EncodedText:
+        has_bos = is_chat or bool(self.files.leading_bos(text))  # A template writes its own.
+        encoding = self._unmodified.encode(str(text), add_special_tokens=not has_bos)
         return EncodedText(encoding.ids, encoding.offsets)

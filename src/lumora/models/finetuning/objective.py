@@ -57,7 +57,7 @@ class Objective:
             a, b = factor_names(module)
             adapter[module] = LowRank(factors[a], factors[b], self.alpha / self.rank)
         network = families.network(self.config, self.weights, self.length, adapter=adapter)
-        hidden = lm.vmap(lambda row: network.decoder(row, Uncached(row.shape[0])))(tokens)
+        hidden = lm.vmap(lambda row: network.hidden_states(row, Uncached(row.shape[0])))(tokens)
         # The LM head is the largest matrix, so it is applied only where a token is learned.
         logits = network.head(hidden[rows, positions])
         is_target = lm.arange(self.config.vocab_size, dtype=lm.int32) == targets[:, None]

@@ -4,14 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models.finetuning.dataset import ChatExample, ChatTurn, Text, excerpt
-from lumora.models.finetuning.messages import (
-    NO_TOOLS,
-    has_value,
-    read_content,
-    read_messages,
-    read_string,
-)
+from lumora.models.finetuning.dataset import SURROGATE, ChatExample, ChatTurn, Text, excerpt
 
 FORMAT_NAMES = (
     '"messages", "conversations", "instruction" and "output", "prompt" and "completion", or "text"'
@@ -20,6 +13,17 @@ _SYSTEM_KEYS = ("system", "system_prompt")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 Fields = dict[str, Any]
+_NO_TOOLS = "is not implemented: write the tools and their calls into the messages as text"
+_ROLES = ("system", "user", "assistant", "tool", "developer")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_NO_REASONING = "is not implemented: write it into the content, as the model would, or remove it"
+# Ignoring these keys of a message would silently train on something other than the user meant.
+_UNSUPPORTED_KEYS = {
+    **dict.fromkeys(("tool_calls", "function_call"), _NO_TOOLS),
+    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _NO_REASONING),
+    "images": "is not implemented: keep only text",
+}
+_MASK_KEYS = ("train", "training", "loss")
 
 
 class ParsedRecord(NamedTuple):
@@ -52,9 +56,9 @@ def parse_record(value: Any) -> ParsedRecord:
             raise LumoraError('"text" is missing or null: give a string')
         keys = excerpt(list(fields))
         raise LumoraError(f"the keys that have a value are {keys}: {_suggest_format(fields)}")
-    chosen, *others = [x for x in matching if has_value(fields[x.main_key])] or matching[:1]
+    chosen, *others = [x for x in matching if _has_value(fields[x.main_key])] or matching[:1]
     used = {*chosen.required, *chosen.optional, *_SYSTEM_KEYS}
-    unused = {key for key, x in fields.items() if key not in used and has_value(x)}
+    unused = {key for key, x in fields.items() if key not in used and _has_value(x)}
     record = chosen.read(fields, chosen.main_key, unused)
     for other in others:
         if other.main_key != chosen.main_key:
@@ -65,7 +69,7 @@ def parse_record(value: Any) -> ParsedRecord:
 
     was_text = isinstance(record, Text)
     for key in _SYSTEM_KEYS:
-        system = read_content(fields.get(key, ""), f'"{key}"')
+        system = _read_content(fields.get(key, ""), f'"{key}"')
         if system.strip():
             record = _with_system(record, system, key, is_plain_text=chosen.main_key == "text")
     return ParsedRecord(record, unused, became_chat=was_text and isinstance(record, ChatExample))
@@ -85,18 +89,18 @@ def _suggest_format(fields: Fields) -> str:
 
 
 def _conversation(fields: Fields, key: str, unused: set[str]) -> ChatExample:
-    return ChatExample(read_messages(fields, key, unused))
+    return ChatExample(_read_messages(fields, key, unused))
 
 
 def _completion(fields: Fields, key: str, unused: set[str]) -> ChatExample | Text:
     if isinstance(fields["prompt"], list):
-        prompt = [x._replace(is_learned=False) for x in read_messages(fields, "prompt", unused)]
-        return ChatExample(prompt + read_messages(fields, "completion", unused))
-    return Text(*(read_string(fields[key], f'"{key}"') for key in ("prompt", "completion")))
+        prompt = [x._replace(is_learned=False) for x in _read_messages(fields, "prompt", unused)]
+        return ChatExample(prompt + _read_messages(fields, "completion", unused))
+    return Text(*(_read_string(fields[key], f'"{key}"') for key in ("prompt", "completion")))
 
 
 def _text(fields: Fields, key: str, unused: set[str]) -> Text:
-    return Text("", read_string(fields["text"], '"text"'))
+    return Text("", _read_string(fields["text"], '"text"'))
 
 
 def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> ChatExample:
@@ -105,10 +109,10 @@ def _instruction(fields: Fields, answer_key: str, unused: set[str]) -> ChatExamp
     is_list = isinstance(history, list)
     if not (is_list and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise LumoraError(f'"history" is {excerpt(history)}: give [question, answer] pairs')
-    turns = [[read_string(x, 'a part of "history"') for x in pair] for pair in history]
-    parts = (read_string(fields.get(key, ""), f'"{key}"') for key in _QUESTION_KEYS)
+    turns = [[_read_string(x, 'a part of "history"') for x in pair] for pair in history]
+    parts = (_read_string(fields.get(key, ""), f'"{key}"') for key in _QUESTION_KEYS)
     question = "\n".join(part for part in parts if part.strip())
-    turns.append([question, read_string(fields[answer_key], f'"{answer_key}"')])
+    turns.append([question, _read_string(fields[answer_key], f'"{answer_key}"')])
     return ChatExample([message for turn in turns for message in _question_and_answer(*turn)])
 
 
@@ -133,7 +137,7 @@ def _refuse_other_kinds_of_training(fields: Fields) -> None:
     for key in ("tools", "functions"):
         # ShareGPT files hold the list of tools as a string of JSON.
         if fields.get(key) and fields[key] != "[]":
-            raise LumoraError(f'"{key}" {NO_TOOLS}')
+            raise LumoraError(f'"{key}" {_NO_TOOLS}')
     is_pair = fields.get("chosen") and fields.get("rejected")
     # Some sets of pairs repeat the chosen conversation as "messages", for this kind of training.
     if is_pair and fields["chosen"] not in (fields.get("messages"), fields.get("completion")):
@@ -206,3 +210,73 @@ def _with_system(
             return record
         raise LumoraError(f'it has both "{key}" and another system message: keep one, or join them')
     return ChatExample([ChatTurn("system", system, False), *messages])
+
+
+def _read_messages(record: dict[str, Any], key: str, unused: set[str]) -> list[ChatTurn]:
+    """The list under `key`. The keys of its messages that are not read are added to `unused`."""
+    messages = record[key]
+    if not isinstance(messages, list):
+        raise LumoraError(f'"{key}" is {excerpt(messages)}: give a list of messages')
+    return [_read_message(x, f"message {number}", unused) for number, x in enumerate(messages, 1)]
+
+
+def _read_content(content: Any, name: str) -> str:
+    """A string, or a list of text parts."""
+    parts = [_read_part(x, name) for x in content] if isinstance(content, list) else [content]
+    return "".join(_read_string(part, f"the content of {name}") for part in parts)
+
+
+def _read_string(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        found = "missing or null" if value is None else excerpt(value)
+        raise LumoraError(f"{name} is {found}: give a string")
+    if SURROGATE.search(value):
+        raise LumoraError(f"{name} has half of a surrogate pair: remove the broken character")
+    return value
+
+
+def _has_value(value: Any) -> bool:
+    """Tables are exported with null or an empty value in the columns that a row does not use."""
+    return value not in (None, "", [], {})
+
+
+def _read_message(value: Any, name: str, unused: set[str]) -> ChatTurn:
+    if not isinstance(value, dict) or not value.keys() & {"role", "from"}:
+        raise LumoraError(
+            f'{name} is {excerpt(value)}: give an object with "role" and "content", '
+            'or with "from" and "value"'
+        )
+    is_sharegpt = value.get("role") is None and "from" in value
+    role_key, content_key = ("from", "value") if is_sharegpt else ("role", "content")
+    role = _read_role(value[role_key], name)
+    weight = value.get("weight")
+    is_learned = role == "assistant" and weight != 0
+    for key, problem in _UNSUPPORTED_KEYS.items():
+        if value.get(key):
+            raise LumoraError(f'"{key}" in {name} {problem}')
+    for key in _MASK_KEYS:
+        if is_learned and value.get(key) is False:
+            raise LumoraError(f'"{key}": false in {name} is not read: use "weight": 0 in its place')
+    if weight not in (None, 0, 1):
+        raise LumoraError(f"the weight of {name} is {excerpt(weight)}: use 0 or 1")
+    used = (role_key, content_key, "weight")
+    unused.update(key for key, x in value.items() if key not in used and _has_value(x))
+    return ChatTurn(role, _read_content(value.get(content_key), name), is_learned)
+
+
+def _read_role(given: Any, name: str) -> str:
+    if given == "function_call":
+        raise LumoraError(f'the role "function_call" of {name} {_NO_TOOLS}')
+    role = _SHAREGPT_ROLES.get(given, given) if isinstance(given, str) else None
+    if role not in _ROLES:
+        choices = ", ".join([*_ROLES, *_SHAREGPT_ROLES])
+        raise LumoraError(f"the role of {name} is {excerpt(given)}: use {choices}")
+    return str(role)
+
+
+def _read_part(part: Any, name: str) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
+        raise LumoraError(f"{name} has a part of the type {excerpt(kind)}: keep only text")
+    return part.get("text")

@@ -74,11 +74,8 @@ class RunFolder:
             raise self.diverged_error(f"the adapter is not finite after step {trainer.steps}")
         if not self.saved_step:
             self._check_unused()  # Another run may have taken the folder since this one began.
+            record = settings._asdict() | {"loss_before": self.loss_before, "version": self.version}
             with atomic_write(self.path / _SETTINGS) as new:
-                record = settings._asdict() | {
-                    "loss_before": self.loss_before,
-                    "version": self.version,
-                }
                 new.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         trainer.save(self.path / _CHECKPOINT)
         described = settings.model, settings.rank, settings.alpha, settings.targets

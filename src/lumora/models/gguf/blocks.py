@@ -105,7 +105,7 @@ class BlockQuantized:
 
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Packs `[..., weights]` codes of a byte each into the form of `Blocks.codes`."""
+    """Packs `[..., weights]` codes of a byte each into the form of `BlockQuantized.codes`."""
     quads = np.ascontiguousarray(codes).view(np.uint32)  # Four at a time.
     words = np.zeros((*quads.shape[:-1], quads.shape[-1] * bits // 8), np.uint32)
     for length, fields in PACKINGS[bits]:

@@ -4,17 +4,16 @@ The file interleaves these in ggml's block structs, whose field names are used h
 `m` and `dmin` are minima, `qs` holds the codes, and `qh` their high bits. No precision is lost.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumora.models.gguf.blocks import BlockQuantized, pack
-from lumora.models.layers.quantized import Quantized
+from lumora.models.layers.quantized import Planes, Quantized
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Planes: TypeAlias = dict[str, NDArray[Any]]
 
 _IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
@@ -39,13 +38,11 @@ class QuantizedType(NamedTuple):
             planes["codes"] = pack(planes["codes"], self.bits)
         return planes
 
-    def matrix(self, planes: Mapping[str, NDArray[Any]]) -> BlockQuantized | Quantized:
+    def matrix(self, planes: Planes) -> BlockQuantized | Quantized:
         """From planes that are `[outputs, groups, ...]`."""
-        return (
-            Quantized(**planes)
-            if self.bits == 8
-            else BlockQuantized(self.bits, self.zero, **planes)
-        )
+        if self.bits == 8:
+            return Quantized(**planes)
+        return BlockQuantized(self.bits, self.zero, **planes)
 
 
 def _half(field: Bytes) -> NDArray[np.float16]:

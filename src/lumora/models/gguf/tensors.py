@@ -4,25 +4,25 @@ Floats are mapped straight from the file. Quantised matrices, and rows that need
 converted on the first load, and mapped from one file in the cache after that.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from math import prod
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import damaged
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf import translation
-from lumora.models.gguf.formats import FORMATS, Planes
+from lumora.models.gguf.formats import FORMATS
 from lumora.models.gguf.header import GgufHeader
-from lumora.storage import SourceArray, derived_weights
+from lumora.models.layers.quantized import Layout, Planes
+from lumora.models.quantization.cache import cached_planes
 
-FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOATS = {"F32": lm.float32, "F16": lm.float16, "BF16": lm.bfloat16}
 _FORMAT_VERSION = 2  # Raise it whenever the planes, or their packing, change.
 _CHUNK_BYTES = 1 << 18  # Converted at once, so that the temporaries stay in the L2 cache.
 
@@ -46,25 +46,25 @@ class GgufWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: self._shape(name) for name in self._sources}
-
     def view(self, name: str, shape: tuple[int, ...]) -> Any:
         """An array, or a quantised matrix."""
         if name not in self._sources:
             raise damaged(self._path, f"it lacks the tensor that Transformers calls {name}")
         gguf_name, expert = self._sources[name]
-        if (found := self._shape(name)) != shape:
+        kind, stacked, *_ = self._header.tensors[gguf_name]
+        is_transposed = self._architecture == "gpt2" and gguf_name.startswith("blk.")
+        stored = stacked if expert is None else stacked[1:]
+        if (found := tuple(stored[::-1] if is_transposed else stored)) != shape:
             cause = f"{gguf_name} has the shape {found}, but the metadata implies {shape}"
             raise damaged(self._path, cause)
         self._unread.discard(gguf_name)
-        planes = self._converted.get(gguf_name) or {"": self._floats(gguf_name)}
+        planes = self._converted.get(gguf_name)
+        planes = planes or {"": self._header.raw(gguf_name).view(FLOATS[kind]).reshape(stacked)}
         planes = {key: x if expert is None else x[expert] for key, x in planes.items()}
-        kind = self._header.tensors[gguf_name].kind
         tensor: Any = planes[""] if kind in FLOATS else FORMATS[kind].matrix(planes)
         if self._architecture == "gemma3" and gguf_name.endswith("norm.weight"):
             return tensor.astype(np.float32) - 1  # The file has added the 1 that Gemma adds.
-        if self._is_transposed(gguf_name):  # The GPT-2 loader will take `.T` of it.
+        if is_transposed:  # The GPT-2 loader will take `.T` of it.
             return tensor.T if kind in FLOATS else SimpleNamespace(T=tensor)
         return tensor
 
@@ -88,19 +88,6 @@ class GgufWeights(Weights):
         if not shape or 0 in shape or (is_interleaved and shape[0] % self._head_dim):
             raise damaged(self._path, f"{gguf_name} has the shape {tuple(shape)}")
 
-    def _is_transposed(self, gguf_name: str) -> bool:
-        return self._architecture == "gpt2" and gguf_name.startswith("blk.")
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        gguf_name, expert = self._sources[name]
-        stacked = self._header.tensors[gguf_name].shape
-        shape = stacked if expert is None else stacked[1:]
-        return tuple(shape[::-1] if self._is_transposed(gguf_name) else shape)
-
-    def _floats(self, gguf_name: str) -> NDArray[Any]:
-        kind, shape, *_ = self._header.tensors[gguf_name]
-        return self._header.raw(gguf_name).view(FLOATS[kind]).reshape(shape)
-
     @cached_property
     def _converted(self) -> dict[str, Planes]:
         """The planes of each tensor that cannot be used as stored. Floats have one, named ""."""
@@ -109,29 +96,20 @@ class GgufWeights(Weights):
             for name, info in self._header.tensors.items()
             if info.kind in FORMATS or translation.is_interleaved(self._architecture, name)
         }
-        if not layouts:
-            return {}
-        chunks = (chunk for name in layouts for chunk in self._converted_bytes(name))
-        inputs = [SourceArray(self._header.raw(name)) for name in layouts]
         table = [(name, self._header.tensors[name]) for name in layouts]
         key = "planes", _FORMAT_VERSION, self._architecture, self._head_dim, table
-        raw = derived_weights("quantized", key, inputs, lambda file: file.writelines(chunks))
-        for planes in layouts.values():  # Each placeholder is replaced by the next bytes of `raw`.
-            for part, x in planes.items():
-                planes[part], raw = raw[: x.nbytes].view(x.dtype).reshape(x.shape), raw[x.nbytes :]
-        return layouts
+        return cached_planes(key, [self._header.raw(x) for x in layouts], layouts, self._chunks)
 
-    def _layout(self, name: str) -> Planes:
-        """Placeholders with the shape and type of each plane, in the order of the cached file."""
+    def _layout(self, name: str) -> Layout:
         kind, shape, _, _, nbytes = self._header.tensors[name]
         if kind in FLOATS:
-            return {"": self._floats(name)}
+            return {"": (tuple(shape), FLOATS[kind])}
         quantized = FORMATS[kind]
         leading = *shape[:-1], nbytes // quantized.nbytes // prod(shape[:-1])
         sample = quantized.planes(np.zeros((1, quantized.nbytes), np.uint8))
-        return {key: np.broadcast_to(x[0], (*leading, *x.shape[1:])) for key, x in sample.items()}
+        return {part: ((*leading, *x.shape[1:]), x.dtype) for part, x in sample.items()}
 
-    def _converted_bytes(self, name: str) -> Iterator[bytes]:
+    def _chunks(self, name: str) -> Iterable[Planes]:
         kind, shape, *_ = self._header.tensors[name]
         raw = np.asarray(self._header.raw(name))
         if translation.is_interleaved(self._architecture, name):
@@ -139,15 +117,7 @@ class GgufWeights(Weights):
             pairs = raw.reshape(shape[0] // self._head_dim, self._head_dim // 2, 2, -1)
             raw = pairs.swapaxes(1, 2).reshape(-1)
         if kind in FLOATS:
-            yield raw.tobytes()
-            return
-        # The codes are written as they come. The small planes that follow them are held back.
-        quantized, held_back = FORMATS[kind], dict[str, list[bytes]]()
+            return [{"": raw}]
+        quantized = FORMATS[kind]
         groups, step = raw.reshape(-1, quantized.nbytes), _CHUNK_BYTES // quantized.nbytes
-        for start in range(0, len(groups), step):
-            (_, codes), *factors = quantized.planes(groups[start : start + step]).items()
-            yield codes.tobytes()
-            for key, x in factors:
-                held_back.setdefault(key, []).append(x.tobytes())
-        for plane in held_back.values():
-            yield from plane
+        return (quantized.planes(groups[i : i + step]) for i in range(0, len(groups), step))

@@ -44,7 +44,7 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
 
     ends, types = end_tokens.find_end_tokens(tokens, types, roles)
     # Ollama's converter lists all of a model's end tokens under a key of its own.
-    ends |= {i for i in metadata.token_ids(f"{_PREFIX}eos_token_ids") if 0 <= i < len(tokens)}
+    ends |= {i for i in metadata.integers(f"{_PREFIX}eos_token_ids") if 0 <= i < len(tokens)}
     added_tokens = [
         AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
         for token, token_type in zip(tokens, types, strict=True)

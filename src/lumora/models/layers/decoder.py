@@ -56,9 +56,11 @@ class Decoder(ABC):
 
     def logits(self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS) -> lm.Tensor:
         """The logits after these `rows` of `tokens`: `[rows, vocab_size]`."""
-        return column_parallel(self.head(self.decoder(tokens, cache, rows)), "the vocabulary")
+        return column_parallel(self.head(self.hidden_states(tokens, cache, rows)), "the vocabulary")
 
-    def decoder(self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS) -> lm.Tensor:
+    def hidden_states(
+        self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS
+    ) -> lm.Tensor:
         """The last block's output for these `rows`. Of the others it computes only k and v."""
         x = column_parallel(self.embed(tokens, cache), "the embedding")
         x = split(x, tensor=None)  # An all-gather: every rank has all of the residual stream.

@@ -14,6 +14,9 @@ _HALF = BLOCK // 2
 _ROUNDER = 1.5 * 2**23
 _SMALLEST_NORMAL = 2.0**-126
 
+Planes = dict[str, NDArray[Any]]  # The arrays of one matrix, such as its codes and its scales.
+Layout = dict[str, tuple[tuple[int, ...], Any]]  # The shape and data type of each plane.
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -28,6 +31,12 @@ class Quantized:
     scales: NDArray[np.float16]
 
     ndim = 2
+
+    @staticmethod
+    def layout(shape: tuple[int, ...], bits: int) -> Layout:
+        blocks = shape[0], shape[1] // BLOCK
+        codes = ((*blocks, BLOCK), lm.int8) if bits == 8 else ((*blocks, _HALF), lm.uint8)
+        return {"codes": codes, "scales": (blocks, lm.float16)}
 
     @property
     def size(self) -> int:

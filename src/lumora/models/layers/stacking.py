@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models.layers.quantized import Planes
 from lumora.storage import SourceArray, base_array, derived_weights, is_from_file
 
 
@@ -31,7 +32,7 @@ def file_order(matrices: Sequence[Any]) -> NDArray[np.int32]:
     return np.argsort(np.argsort(offsets, stable=True)).astype(np.int32)
 
 
-def arrays_of(matrix: Any) -> dict[str, NDArray[Any]]:
+def arrays_of(matrix: Any) -> Planes:
     """A quantised matrix's arrays by field name, or a plain matrix under the empty name."""
     if isinstance(matrix, np.ndarray):
         return {"": matrix}

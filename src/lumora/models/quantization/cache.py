@@ -1,14 +1,16 @@
-"""A checkpoint's matrices, quantised once into one file in the cache and mapped from there."""
+"""Matrices that are converted once, into one file in the cache, and mapped from there."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import prod
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.layers.config import HEAD
-from lumora.models.layers.quantized import BLOCK, Quantized
+from lumora.models.layers.quantized import BLOCK, Layout, Planes, Quantized
 from lumora.models.quantization.rounding import round_blocks
 from lumora.storage import SourceArray, derived_weights
 
@@ -17,66 +19,62 @@ _FORMAT_VERSION = 1  # Raise it whenever the file's layout or the rounding chang
 _WEIGHTS_AT_ONCE = 4096 * BLOCK  # So that the temporaries of rounding fit a processor's cache.
 
 
-class _CachedMatrix(NamedTuple):
-    """One matrix in the file: all of its codes, then all of its scales."""
-
-    names: list[str]
-    shape: tuple[int, ...]
-    bits: int
-
-    @property
-    def nbytes(self) -> int:
-        block_bytes = BLOCK * self.bits // 8 + 2  # The codes, and a float16 scale.
-        return self.shape[0] * self.shape[1] // BLOCK * block_bytes
-
-
 def quantize_weights(weights: Mapping[str, NDArray[Any]], width: str) -> dict[str, Quantized]:
     """The quantised form of each matrix in `weights` whose rows are whole blocks."""
-    entries, result = _list_matrices(weights, BITS[width]), dict[str, Quantized]()
-    if not entries:
-        return result
-    raw = derived_weights(
-        "quantized",
-        (_FORMAT_VERSION, entries),
-        [SourceArray(weights[entry.names[0]]) for entry in entries],
-        lambda file: file.writelines(_contents(weights, entries)),
-    )
-    for entry in entries:
-        result |= dict.fromkeys(entry.names, _view(raw[: entry.nbytes], entry))
-        raw = raw[entry.nbytes :]
-    return result
-
-
-def _list_matrices(weights: Mapping[str, NDArray[Any]], bits: int) -> list[_CachedMatrix]:
-    names_by_address: dict[int, list[str]] = {}  # Tied matrices start at one address.
+    tied = defaultdict[int, list[str]](list)  # Tied matrices start at one address.
     for name, x in weights.items():
         if x.ndim == 2 and x.shape[1] % BLOCK == 0:
-            names_by_address.setdefault(x.ctypes.data, []).append(name)
+            tied[x.ctypes.data].append(name)
     # The head's errors go straight into the logits, so it keeps 8 bits.
-    return [
-        _CachedMatrix(names, weights[names[0]].shape, 8 if HEAD in names else bits)
-        for names in names_by_address.values()
-    ]
+    bits = {names[0]: 8 if HEAD in names else BITS[width] for names in tied.values()}
 
-
-def _contents(weights: Mapping[str, NDArray[Any]], entries: list[_CachedMatrix]) -> Iterator[bytes]:
-    for (name, *_), _, bits in entries:
-        flat, all_scales = weights[name].reshape(-1), []
+    def rounded_chunks(name: str) -> Iterator[Planes]:
+        flat = weights[name].reshape(-1)
         for start in range(0, flat.size, _WEIGHTS_AT_ONCE):
-            codes, scales = round_blocks(flat[start : start + _WEIGHTS_AT_ONCE], bits)
+            codes, scales = round_blocks(flat[start : start + _WEIGHTS_AT_ONCE], bits[name])
             if not np.isfinite(scales).all():
                 raise LumoraError(
                     f"{name} holds a weight that is not finite, or too large to quantise: "
                     "check the weight files, or leave quantize out"
                 )
-            all_scales.append(scales.tobytes())
-            yield codes.tobytes()
-        yield from all_scales
+            yield {"codes": codes, "scales": scales}
+
+    layouts = {name: Quantized.layout(weights[name].shape, bits[name]) for name in bits}
+    key = _FORMAT_VERSION, [(name, weights[name].shape, bits[name]) for name in bits]
+    planes = cached_planes(key, [weights[name] for name in bits], layouts, rounded_chunks)
+    matrices = {name: Quantized(**x) for name, x in planes.items()}
+    return {name: matrices[names[0]] for names in tied.values() for name in names}
 
 
-def _view(raw: NDArray[np.uint8], entry: _CachedMatrix) -> Quantized:
-    outputs, blocks = entry.shape[0], entry.shape[1] // BLOCK
-    split = len(raw) - 2 * outputs * blocks
-    codes = raw[:split].view(np.int8 if entry.bits == 8 else np.uint8)
-    scales = raw[split:].view(np.float16)
-    return Quantized(codes.reshape(outputs, blocks, -1), scales.reshape(outputs, blocks))
+def cached_planes(
+    key: object,
+    inputs: list[NDArray[Any]],
+    layouts: Mapping[str, Layout],
+    convert: Callable[[str], Iterable[Planes]],
+) -> dict[str, Planes]:
+    """The planes of each matrix in `layouts`, from the cache's entry for `key` and `inputs`.
+
+    If there is no entry yet, `convert(name)` gives a matrix's planes, a chunk at a time.
+    """
+    if not layouts:
+        return {}
+
+    def write(file: BinaryIO) -> None:
+        for name in layouts:
+            # The codes are written as they come. The small planes that follow them are held back.
+            held_back = defaultdict[str, list[bytes]](list)
+            for chunk in convert(name):
+                (_, codes), *factors = chunk.items()
+                file.write(codes.tobytes())
+                for part, x in factors:
+                    held_back[part].append(x.tobytes())
+            for plane in held_back.values():
+                file.writelines(plane)
+
+    raw = derived_weights("quantized", key, [SourceArray(x) for x in inputs], write)
+    planes = defaultdict[str, Planes](dict)
+    for name, layout in layouts.items():
+        for part, (shape, dtype) in layout.items():
+            nbytes = prod(shape) * dtype.itemsize
+            planes[name][part], raw = raw[:nbytes].view(dtype).reshape(shape), raw[nbytes:]
+    return dict(planes)

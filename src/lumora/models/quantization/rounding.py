@@ -32,10 +32,10 @@ def _round_to_codes(x: Floats, scales: NDArray[Any], low: int, high: int) -> Flo
 
 
 def _best_scales(x: Floats) -> Floats:
-    """Tries a few roundings, fits a scale to each by weighted low squares, and keeps the best."""
+    """Tries a few roundings, fits a scale to each by weighted least squares, and keeps the best."""
     top, bottom = x.max(axis=0), x.min(axis=0)
     largest = np.where(top > -bottom, top, bottom)
-    # A plain fit clips the large weights, which the model's output depends on high.
+    # A plain fit clips the large weights, which the model's output depends on most.
     importance = np.abs(x)
     best, best_gain = largest / -8, np.zeros_like(largest)
     for peak in _PEAK_CODES:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import tokenizers
 from tokenizers import Regex, pre_tokenizers
 
+from lumora.models.checks import check_unicode
 from lumora.models.text.tokenizer_files import TokenizerFiles, changed_token, without_added_tokens
 
 TextSpan = tuple[int, int]  # The start and the end of some characters in a text.
@@ -46,22 +47,22 @@ class RenderedPrompt(str):
         return _joined(other, self) if isinstance(other, str) else NotImplemented
 
 
-def written_spans(text: str) -> list[TextSpan]:
+def _written_spans(text: str) -> list[TextSpan]:
     """The parts of a text in which control tokens are read: all of an ordinary string."""
     return text.written if isinstance(text, RenderedPrompt) else [(0, len(text))]
 
 
 def _joined(left: str, right: str) -> RenderedPrompt:
-    shifted = [(start + len(left), end + len(left)) for start, end in written_spans(right)]
-    return RenderedPrompt(f"{left}{right}", written_spans(left) + shifted)
+    shifted = [(start + len(left), end + len(left)) for start, end in _written_spans(right)]
+    return RenderedPrompt(f"{left}{right}", _written_spans(left) + shifted)
 
 
 class ControlTokens:
     """The added tokens that only a template may write. The others are ordinary words."""
 
     def __init__(self, files: TokenizerFiles) -> None:
-        self._tokenizer = tokenizer = files.tokenizer
-        self._added = tokenizer.get_added_tokens_decoder()
+        self._files, self._tokenizer = files, files.tokenizer
+        self._added = self._tokenizer.get_added_tokens_decoder()
         self.named = frozenset(files.special.values())
         declared = {*self.named, *files.listed}
         templates = "\n".join(x.text for x in files.templates.values())
@@ -79,10 +80,20 @@ class ControlTokens:
         longest_first = sorted(self.ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def encode(
-        self, text: str, written: Sequence[TextSpan], *, add_special_tokens: bool
-    ) -> EncodedText:
+    def encode_rendered(self, text: str) -> EncodedText:
+        """Reads the control tokens that a template wrote, or all of those in an ordinary string."""
+        return self._encode(text, _written_spans(text), add_special_tokens=False)
+
+    def encode_document(self, text: str) -> EncodedText:
+        """Reads no control token, but for a BOS that opens the text and an EOS that ends it."""
+        opening, eos = len(self._files.leading_bos(text)), self._files.special.get("eos_token", "")
+        closing = max(opening, len(text.removesuffix(eos)))
+        ends = [(0, opening), (closing, len(text))]
+        return self._encode(text, ends, add_special_tokens=not opening)
+
+    def _encode(self, text: str, written: list[TextSpan], add_special_tokens: bool) -> EncodedText:
         """Only text inside one of the `written` spans can become a control token."""
+        check_unicode("the prompt", text)
         spans = [found.span() for span in written for found in self.pattern.finditer(text, *span)]
         encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         tokens = zip(encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lumora.errors import LumoraError
+from lumora.models.checks import check_unicode
 from lumora.models.text import streaming
-from lumora.models.text.control_tokens import ControlTokens, EncodedText, written_spans
+from lumora.models.text.control_tokens import ControlTokens
 from lumora.models.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
 if TYPE_CHECKING:
@@ -21,12 +22,14 @@ class Tokenizer:
     """The tokenizer and the chat template in a checkpoint's folder.
 
     A loader that has them from elsewhere, such as a GGUF file, passes them as `files`.
+    `backend_tokenizer` is the `tokenizers.Tokenizer` underneath, as in Transformers.
     """
 
     def __init__(self, folder: str | os.PathLike[str], files: TokenizerFiles | None = None) -> None:
         self._model = folder if isinstance(folder, Path) else Path(folder)
         self._files = files or read_tokenizer_files(self._model)
-        self._tokenizer, self._special = self._files.tokenizer, self._files.special
+        self.backend_tokenizer, self._special = self._files.tokenizer, self._files.special
+        self._tokenizer = self.backend_tokenizer  # The server still reads it under this name.
         self._templates: dict[str, AttributedTemplate] = {}
         self.bos_id: int | None = self._special_id("bos_token")
         self.eos_id: int | None = self._special_id("eos_token")
@@ -44,9 +47,9 @@ class Tokenizer:
 
         Text that spells a control token, such as `<|im_end|>`, is read as that token.
         """
-        _check_unicode(text)
-        encoding = self._tokenizer.encode(text, add_special_tokens=not self._opens_with_bos(text))
-        return list(encoding.ids)
+        check_unicode("the prompt", text)
+        has_bos = bool(self._files.leading_bos(text))
+        return list(self.backend_tokenizer.encode(text, add_special_tokens=not has_bos).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of messages with a `role` and a `content`, up to where the assistant answers."""
@@ -75,11 +78,11 @@ class Tokenizer:
 
         No BOS token is added. In any other string, every control token is read.
         """
-        return self._encode_rendered(text).ids
+        return self._control.encode_rendered(text).ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of these ids, without special tokens."""
-        return str(self._tokenizer.decode(list(ids)))
+        return str(self.backend_tokenizer.decode(list(ids)))
 
     def stream(
         self, ids: Iterable[int], *, stop: str | Sequence[str] = (), after: Sequence[int] = ()
@@ -110,28 +113,6 @@ class Tokenizer:
             self._templates[name] = attribution.AttributedTemplate(source, control, self._special)
         return self._templates[name]
 
-    def _encode_rendered(self, text: str) -> EncodedText:
-        _check_unicode(text)
-        return self._control.encode(text, written_spans(text), add_special_tokens=False)
-
-    def _encode_document(self, text: str) -> EncodedText:
-        """Reads no control token, but for a BOS that opens the text and an EOS that ends it."""
-        _check_unicode(text)
-        bos, eos = (self._special.get(role, "") for role in ("bos_token", "eos_token"))
-        opening = len(bos) if self._opens_with_bos(text) else 0
-        closing = max(opening, len(text.removesuffix(eos)))
-        ends = [(0, opening), (closing, len(text))]
-        return self._control.encode(text, ends, add_special_tokens=not opening)
-
-    def _opens_with_bos(self, text: str) -> bool:
-        return self.bos_id is not None and text.startswith(self._special["bos_token"])
-
     def _special_id(self, role: str) -> int | None:
-        return self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
-
-
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise LumoraError("the prompt is not valid UTF-8: convert it, as with iconv") from error
+        text = self._special.get(role)
+        return None if text is None else self.backend_tokenizer.token_to_id(text)

@@ -48,9 +48,14 @@ class TokenizerFiles(NamedTuple):
     templates: dict[str, TemplateSource]  # By the keys of TEMPLATE_FILES.
     listed: tuple[str, ...] = ()  # Control tokens that have no name.
 
+    def leading_bos(self, text: str) -> str:
+        """The BOS token if `text` starts with it, and so needs no second one. Otherwise ""."""
+        bos = self.special.get("bos_token", "")
+        return bos if text.startswith(bos) and self.tokenizer.token_to_id(bos) is not None else ""
+
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
-    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    tokenizer = read_tokenizer(folder / "tokenizer.json")
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
     class_name = _class_name(settings, tokenizer)
     _apply_class_settings(tokenizer, class_name, settings)
@@ -95,7 +100,7 @@ def changed_token(token: AddedToken, content: str, **flags: bool) -> AddedToken:
     return AddedToken(content, **{flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | flags)
 
 
-def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     if not path.is_file():
         raise missing(path)
     try:

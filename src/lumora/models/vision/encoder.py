@@ -15,7 +15,7 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.source import Source
-from lumora.models.vision.tiling import ImageTiling
+from lumora.models.vision.preprocessing import ImageTiling
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,16 +1,19 @@
-"""How SmolVLM's processor cuts an image into square tiles, and marks them in a prompt."""
+"""Transformers' image processors: ResNet's centre crop, SmolVLM's tiles, and normalisation."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lumora.errors import LumoraError
+from lumora.models.checkpoints.settings import Settings
 from lumora.models.source import Source
-from lumora.models.vision.normalization import PixelNormalization
+from lumora.models.vision.images import MAX_PIXELS, ImageInput, read_image
 
+_NO_CROP_SIZE = 384  # From this size on, the whole image is squeezed into the square.
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -19,8 +22,67 @@ _BOUNDARY, _GLOBAL, _TOKEN = "<fake_token_around_image>", "<global-img>", "<imag
 Size = tuple[int, int]  # Width, then height.
 
 
+class PixelNormalization:
+    """Turns pixel values from 0 to 255 into a model's inputs."""
+
+    def __init__(self, settings: Settings) -> None:
+        rescales = settings.flag("do_rescale", default=True)
+        self.scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
+        normalizes = settings.flag("do_normalize", default=True)
+        self.mean = _by_channel(settings, "image_mean") if normalizes else 0.0
+        self.std = _by_channel(settings, "image_std") if normalizes else 1.0
+
+    def __call__(self, pixels: Any) -> Any:
+        """For an array or a tensor whose last axis has the channels."""
+        return ((pixels * self.scale).astype(np.float32) - self.mean) / self.std
+
+
+def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
+    given = settings.get(name, 0.5)
+    values = given if isinstance(given, list) else [given] * 3
+    fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
+    settings.expect(fits, name, "a number, or one for each of 3 channels")
+    settings.expect(name != "image_std" or min(values) > 0, name, "positive")
+    return np.array(values, np.float32)
+
+
+class CentreCrop:
+    """Scales the shorter side, crops the centre and normalises, as `ConvNextImageProcessor`."""
+
+    def __init__(self, settings: Settings) -> None:
+        processors = (f"ConvNextImageProcessor{suffix}" for suffix in ("", "Fast", "Pil"))
+        settings.only("image_processor_type", *processors)
+        settings.only("feature_extractor_type", "ConvNextFeatureExtractor")
+        settings.only("do_resize", True)
+        settings.only("do_center_crop", False)
+        settings.only("do_pad", False)
+        if isinstance(settings.get("size"), dict):
+            self.size = settings.section("size").size("shortest_edge")
+        else:
+            self.size = settings.size("size", _NO_CROP_SIZE)
+        self._crop_pct = settings.number("crop_pct", 0.875)
+        settings.expect(self._crop_pct <= 1, "crop_pct", "at most 1")
+        self._resample = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's filters.
+        self._normalize = PixelNormalization(settings)
+
+    def __call__(self, given: ImageInput) -> NDArray[np.float32]:
+        """`[3, size, size]`."""
+        image, size = read_image(given), self.size
+        width = height = size
+        if size < _NO_CROP_SIZE:
+            shorter = int(size / self._crop_pct)
+            width, height = (int(shorter * side / min(image.size)) for side in image.size)
+        if width * height > MAX_PIXELS:
+            shape = f"{image.width} x {image.height}"
+            raise LumoraError(f"an image of {shape} is too long and thin to scale: crop it first")
+        left, top = (width - size) // 2, (height - size) // 2
+        image = image.resize((width, height), self._resample)
+        centre = np.asarray(image.crop((left, top, left + size, top + size)))
+        return np.ascontiguousarray(self._normalize(centre).transpose(2, 0, 1))
+
+
 class ImageTiling:
-    """Names and defaults are those of Transformers' `Idefics3ImageProcessor`."""
+    """Cuts an image into square tiles and marks them in a prompt, as `Idefics3ImageProcessor`."""
 
     def __init__(self, source: Source, tile: int, tokens_per_tile: int) -> None:
         self._tile, self._tokens_per_tile = tile, tokens_per_tile

@@ -1,4 +1,7 @@
-"""A model's weights under the names that a `.lumora` file gives them, and back.
+"""A library model in a `.lumora` file, read as if it were a checkpoint's folder, in place.
+
+The library builds the model again from the file's config and named weights, so an old file gains
+from every later improvement. The graph `main` shares those weights, and needs no library.
 
 A language model's names are those of `DecoderConfig.shapes`, whatever its checkpoint called them.
 A quantised matrix is stored as it runs, as `NAME.codes`, `NAME.scales` and so on. A layer's experts
@@ -7,7 +10,7 @@ are stacked, such as `LAYER.experts.up_proj.weight`, in the order of `LAYER.expe
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,22 +18,87 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.formats import Archive
+from lumora.models.architectures import families
 from lumora.models.architectures.mixtral import Mixtral
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf.blocks import BlockQuantized
+from lumora.models.kinds import FILE_LAYOUT
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder, LowRank
-from lumora.models.layers.quantized import BLOCK, Quantized
+from lumora.models.layers.quantized import BLOCK, Layout, Quantized
 from lumora.models.layers.stacking import arrays_of
+from lumora.models.source import Signature, Source
 
 Arrays = dict[str, NDArray[Any]]
 Shape = tuple[int, ...]
-Layout = dict[str, tuple[Shape, Any]]  # The shape and data type of each part of a matrix.
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+\.weight)")
 _FLOATS = (lm.bfloat16, lm.float16, lm.float32)
 _BLOCK_SIZES = {2: 16, 3: 32, 4: 32, 5: 32, 6: 16}  # By the bits of a code.
 _SUPER_BLOCK = 256  # Weights that share a float16 scale in GGUF's K formats.
+
+
+class PackedSource(Source):
+    def __init__(self, archive: Archive) -> None:
+        self.name, self.is_remote, self._archive = str(archive.path), False, archive
+        if archive.kind == "function":
+            raise LumoraError(f"{self.name} holds a function, not a model: use `lumora run`")
+        settings = Settings(archive.path, archive.settings)
+        is_known = any(archive.kind == family.kind.name for family in families.FAMILIES.values())
+        if not is_known or settings.size("layout") > FILE_LAYOUT:
+            raise LumoraError(f"{self.name} holds a model of a later release: upgrade Lumora")
+        self.folder = _folder(archive.path, archive.files)
+        self.defaults = settings.section("defaults")
+        self._weights = _PackedWeights(archive.path, archive.weights, settings)
+        self.is_quantized = any(name.endswith(".codes") for name in archive.weights)
+        found = families.kind_of(self.config).name
+        self._weights.expect(found == archive.kind, f"it is marked as {archive.kind}, not {found}")
+
+    def side_files(self) -> dict[str, bytes]:
+        return self._archive.files
+
+    def fetch(self, *files: str) -> None:
+        """There is nothing to download."""
+
+    def weights(self, name: str = "") -> Weights:
+        return self._weights
+
+    def tensors(self, config: DecoderConfig) -> dict[str, Any]:
+        tensors = {name: self._weights.view(name, shape) for name, shape in config.shapes()}
+        for name, x in tensors.items():
+            is_plain = hasattr(x, "dtype")
+            self._weights.expect(is_plain or config.may_quantize(name), f"{name} is quantised")
+        self._weights.refuse_unread()  # The adapter, if there is one, has been read before.
+        return tensors
+
+    def adapter(self, config: DecoderConfig) -> dict[str, LowRank]:
+        return self._weights.adapter(config)
+
+    def check_signature(self, signature: Signature) -> None:
+        main = self._archive.function(device="reference")
+        found = {name: x.shape for name, x in (main.inputs | main.outputs).items()}
+        # An output shows a dimension that can only be 1 as that number.
+        ones: dict[int | str, int] = {name: 1 for name, x in main.dims.items() if x.max == 1}
+        for name, shape in signature.items():
+            allowed = shape, tuple(ones.get(size, size) for size in shape)
+            problem = f"the graph's {name} is {found.get(name, 'missing')}, not {shape}"
+            self._weights.expect(found.get(name) in allowed, problem)
+
+
+def _folder(path: Path, files: Mapping[str, bytes]) -> Path:
+    """A folder whose paths, such as `model.lumora/config.json`, read `files` from memory."""
+
+    class PackedPath(PosixPath):
+        def is_file(self, **options: Any) -> bool:
+            return self.relative_to(path).as_posix() in files
+
+        exists = is_file
+
+        def read_bytes(self) -> bytes:
+            return files[self.relative_to(path).as_posix()]
+
+    return PackedPath(path)
 
 
 class _InStack(NamedTuple):
@@ -63,7 +131,7 @@ def pack(network: Decoder) -> tuple[Arrays, dict[str, Any]]:
     return arrays, {"blocks": blocks, "adapter": scales}
 
 
-class PackedWeights(Weights):
+class _PackedWeights(Weights):
     """The inverse of `pack`. The file is untrusted, so every shape and data type is checked."""
 
     def __init__(self, path: Path, arrays: Mapping[str, NDArray[Any]], settings: Settings) -> None:
@@ -71,7 +139,6 @@ class PackedWeights(Weights):
         self._unread = set(arrays)
         self._matrices: dict[tuple[Any, ...], Quantized | BlockQuantized] = {}
         self.viewed = {}
-        self.is_quantized = any(name.endswith(".codes") for name in arrays)
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
@@ -139,25 +206,18 @@ class PackedWeights(Weights):
         form = self._settings.section("blocks").section(name)
         bits, zero = form.only("bits", None, *_BLOCK_SIZES), form.only("zero", 0, 4, 8, 16, 32)
         if bits is None:
-            layout = self._quantized_layout(name, *shape)
+            is_8_bits = self._arrays[f"{name}.codes"].dtype == lm.int8
+            layout = Quantized.layout(shape, 8 if is_8_bits else 4)
         else:
             layout = self._blocks_layout(name, int(bits), *shape)
         parts = {
             part: self._array(f"{name}.{part}", part_shape, (dtype,), expert)
             for part, (part_shape, dtype) in layout.items()
         }
-        matrix = (
-            Quantized(**parts) if bits is None else BlockQuantized(int(bits), int(zero), **parts)
-        )
+        matrix = BlockQuantized(int(bits), int(zero), **parts) if bits else Quantized(**parts)
         # Tied matrices become one object again.
         key = bits, zero, *((part, x.ctypes.data) for part, x in parts.items())
         return self._matrices.setdefault(key, matrix)
-
-    def _quantized_layout(self, name: str, outputs: int, inputs: int) -> Layout:
-        blocks = outputs, inputs // BLOCK
-        is_8_bits = self._arrays[f"{name}.codes"].dtype == lm.int8
-        codes = ((*blocks, BLOCK), lm.int8) if is_8_bits else ((*blocks, BLOCK // 2), lm.uint8)
-        return {"codes": codes, "scales": (blocks, lm.float16)}
 
     def _blocks_layout(self, name: str, bits: int, outputs: int, inputs: int) -> Layout:
         size, group = _BLOCK_SIZES[bits], _SUPER_BLOCK if f"{name}.block_scales" in self else BLOCK
