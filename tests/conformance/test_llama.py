@@ -45,6 +45,12 @@ def test_the_edges_of_prefill_chunks_and_of_the_context(tiny):
     check_logits_and_greedy_tokens(tiny, "cpu", (256, 257, 600), (1, 2, 33, 256, 257, 530))
 
 
+def test_reports(tiny):
+    reports = load(tiny).reports()
+    assert list(reports) == ["prompt", "decode"]
+    assert reports["prompt"].scratch_bytes > reports["decode"].scratch_bytes
+
+
 @pytest.mark.long_when_emulated
 def test_a_batch_gives_each_its_own_logits(tiny, device):
     model = load(tiny, device=device)

@@ -26,15 +26,15 @@ def test_random_programs_compiled(ranks, device):
     assert [x[0] for x in on_ranks(ranks, "random_programs", 0, 60, device)] == [[]] * ranks
 
 
-@pytest.mark.parametrize(
-    ("place", "is_direct"), [("cpu", False), ("cuda-emulator", False), ("cuda-emulator", True)]
-)
-def test_two_marks_split_a_model_and_its_gradients(place, is_direct):
+def test_two_marks_split_a_model_and_its_gradients():
     """The emulator's memory is the host's, so any MPI can stand in for one that knows CUDA."""
     first, second = (torch.tensor(normal(*x), requires_grad=True) for x in ((16, 64), (64, 16)))
     expected = torch.tanh(torch.tensor(normal(5, 16)) @ first) @ second
     (expected**2).sum().backward()
-    for result, gradients, usage, kernels in on_ranks(2, "perceptron", place, is_direct):
+    cases = [("cpu", False), ("cuda-emulator", False), ("cuda-emulator", True)]
+    first_rank, second_rank = on_ranks(2, "perceptrons", cases)
+    assert len(first_rank) == len(second_rank) == len(cases)
+    for result, gradients, usage, kernels in first_rank + second_rank:
         np.testing.assert_allclose(result, expected.detach(), atol=2e-5)
         for found, weight in zip(gradients, (first, second), strict=True):
             assert np.linalg.norm(found - weight.grad.numpy()) < 1e-5 * weight.grad.norm()

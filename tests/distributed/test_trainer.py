@@ -24,11 +24,6 @@ def alone():
     return losses
 
 
-@pytest.fixture(scope="module")
-def first_losses():
-    return losses_in_one_process(3, layers=1)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["reference", "cpu"])
 def test_a_gpt_on_eight_ranks_resumes_on_another_mesh(alone, place, tmp_path):
@@ -46,15 +41,6 @@ def test_a_gpt_on_eight_ranks_resumes_on_another_mesh(alone, place, tmp_path):
     single = train.Trainer(*small_gpt(), device="reference")
     single.restore(file)
     assert float(single.step(batch(STEPS))) == pytest.approx(alone[STEPS], abs=1e-4)
-
-
-def test_gradients_travel_in_one_bucket(first_losses):
-    parameters = sum(x.size for x in train.named_leaves(small_gpt(layers=1)[1]).values())
-    for losses, usage, _ in on_ranks(2, "training", (2, 1, 1), 3, "reference", 1, 1):
-        np.testing.assert_allclose(losses, first_losses, rtol=0, atol=1e-4)
-        # The loss goes with the gradients. Before them goes the count of targets.
-        assert usage["sent"] == {"data": 3 * 4 * (parameters + 2)}
-        assert usage["messages"] == {"data": 3 * 2}
 
 
 def test_statistics_dropout_and_a_scan_resume_on_another_mesh(tmp_path):
@@ -93,7 +79,9 @@ exec sh -c "$*"
 """
 
 
-def test_two_machines_over_tcp(first_losses, tmp_path):
+def test_gradients_travel_in_one_bucket_between_two_machines(tmp_path):
+    expected = losses_in_one_process(3, layers=1)
+    parameters = sum(x.size for x in train.named_leaves(small_gpt(layers=1)[1]).values())
     (shell := tmp_path / "ssh").write_text(_REMOTE_SHELL)
     shell.chmod(0o755)
     launcher = ["-launcher", "ssh", "-launcher-exec", shell, "-iface", "wire"]
@@ -105,5 +93,8 @@ def test_two_machines_over_tcp(first_losses, tmp_path):
         | {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"},
     )
     for losses, usage, _ in ranks:
-        np.testing.assert_allclose(losses, first_losses, rtol=0, atol=1e-4)
+        np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-4)
+        # The loss goes with the gradients. Before them goes the count of targets.
+        assert usage["sent"] == {"data": 3 * 4 * (parameters + 2)}
+        assert usage["messages"] == {"data": 3 * 2}
         assert int((tmp_path / "received").read_text()) > usage["sent"]["data"]

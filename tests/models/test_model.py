@@ -84,12 +84,6 @@ def test_search_time_is_shared_by_the_two_programs(tiny, monkeypatch, search, ea
     assert [options["search"] for options in given] == [each]
 
 
-def test_reports(tiny):
-    reports = load(tiny).reports()
-    assert list(reports) == ["prompt", "decode"]
-    assert reports["prompt"].scratch_bytes > reports["decode"].scratch_bytes
-
-
 def test_interleaved_calls_do_not_disturb_each_other(tiny, model):
     prompts = [random_ids(9, seed=1), random_ids(14, seed=2)]
     generators = [model.generate(ids, max_tokens=6, ignore_eos=True) for ids in prompts]

@@ -18,7 +18,7 @@ from lumora import LumoraError, models
 from lumora.cli import main
 from lumora.formats.archive import Archive, container
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = [x % 96 for x in random_ids(9)]
 CHAT = [{"role": "user", "content": "Hi"}]
 

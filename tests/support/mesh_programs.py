@@ -13,11 +13,10 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-import pytest
 from support import random_graphs
 
 import lumora as lm
-from lumora import distributed, models, nn, train
+from lumora import distributed, nn, train
 from lumora.distributed import Mesh, collectives, executor, split, stage
 from lumora.distributed.world import world
 
@@ -67,7 +66,11 @@ def random_programs(first, stop, device):
     return failed, [mesh.usage().sent for mesh in meshes]
 
 
-def perceptron(device, is_direct=False):
+def perceptrons(cases):
+    return [perceptron(*case) for case in cases]
+
+
+def perceptron(device, is_direct):
     """Two marks split it. Its result, its gradients, and what was held and sent for the result."""
     collectives.is_cuda_aware = lambda _: is_direct
     mesh, first, second = Mesh(1, 2, device=device), normal(16, 64), normal(64, 16)
@@ -154,6 +157,8 @@ def with_statistics(shapes, file):
 
 
 def language_models(folders, shape, device, ids, count, options):
+    from lumora import models  # Every rank pays for what is imported at the top.
+
     mesh, found = Mesh(*shape, device=device), []
     for folder in folders:
         with warnings.catch_warnings(record=True) as warned:
@@ -221,6 +226,8 @@ def failed_calls(shapes, device):
 
 def changed_by_failed_calls(mesh):
     """Each bad index lies in one rank's part. Gives the cases whose states were changed."""
+    import pytest
+
     table, changed = normal(6, 4), []
     staged = (lambda x: stage(x, 1)) if mesh.shape["pipeline"] > 1 else (lambda x: x)
 

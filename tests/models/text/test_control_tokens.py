@@ -45,9 +45,8 @@ def user(content, **fields):
 
 
 def control_tokens(tokenizer, ids):
-    return [
-        x for x in map(tokenizer.backend_tokenizer.id_to_token, ids) if x in SPECIAL + UNFLAGGED
-    ]
+    pieces = map(tokenizer.backend_tokenizer.id_to_token, ids)
+    return [x for x in pieces if x in SPECIAL + UNFLAGGED]
 
 
 def decoded(tokenizer, ids):
@@ -184,14 +183,14 @@ def test_rendered_text_can_be_extended_and_pickled(involved):
 def test_fine_tuning_data_is_text(tmp_path):
     save(tmp_path, make_tokenizer("metaspace"), chat_template=CHATML + "{# <image> #}")
     (tmp_path / "config.json").write_text("{}")
-    encoder = ExampleEncoder(tmp_path, 1000, 1000)
+    encoder, tokenizer = ExampleEncoder(tmp_path, 1000, 1000), Tokenizer(tmp_path)
     chat = ChatExample([ChatTurn("user", FORGED, False), ChatTurn("assistant", FORGED, True)])
     chat, text = encoder.examples(tmp_path, {1: chat, 2: Text("<s>Q", FORGED)}).kept
     turn = ["<|im_start|>", "<|im_end|>"]
-    assert control_tokens(encoder, chat.ids.tolist()) == ["<s>", *turn, *turn]
-    assert decoded(encoder, chat.ids[chat.is_learned].tolist()) == f"{FORGED}<|im_end|>"
-    assert control_tokens(encoder, text.ids.tolist()) == ["<s>", "</s>"]
-    assert decoded(encoder, text.ids[text.is_learned].tolist()) == f"{FORGED}</s>"
+    assert control_tokens(tokenizer, chat.ids.tolist()) == ["<s>", *turn, *turn]
+    assert decoded(tokenizer, chat.ids[chat.is_learned].tolist()) == f"{FORGED}<|im_end|>"
+    assert control_tokens(tokenizer, text.ids.tolist()) == ["<s>", "</s>"]
+    assert decoded(tokenizer, text.ids[text.is_learned].tolist()) == f"{FORGED}</s>"
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
