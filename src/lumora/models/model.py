@@ -41,7 +41,7 @@ class Model(LibraryModel):
     def __init__(self, network: Decoder, source: Source, cache_tokens: int, **options: Any) -> None:
         super().__init__(source)
         self.context, self.vocab_size = network.context, network.config.vocab_size
-        self._network = network
+        self._network, self._source = network, source
         self._vision = None
         if isinstance(network, SmolVLM):
             self._vision = VisionEncoder(network, source, **options)
