@@ -14,7 +14,7 @@ CORE = {
     "runtime": ["runtime/*"],
     "records and cache": [
         *("records/database.py", "records/store.py", "storage/cache.py"),
-        *("storage/location.py", "storage/ownership.py", "storage/records_file.py"),
+        *("storage/ownership.py", "storage/records_file.py"),
     ],
     "CPU back end": ["backends/printing.py", *(f"backends/cpu/{name}.py" for name in CPU.split())],
 }

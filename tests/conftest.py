@@ -24,6 +24,8 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
     environment.setenv("LUMORA_SEARCH", "0")
+    # With every core busy, PyTorch's and NumPy's threads spin for longer than tiny models take.
+    environment.setenv("OMP_NUM_THREADS", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     gc.set_threshold(50_000)  # With PyTorch imported, a full collection takes a second.
     # Tests remove plans, so each of several test processes has a cache of its own.
@@ -135,19 +137,23 @@ def pytest_itemcollected(item):
             item.add_marker("elsewhere")
 
 
+LACKS_GPU = pytest.StashKey()
+
+
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
         import lumora as lm
 
         name = item.config.getoption("--gpu") if marker.kwargs.get("can_be_emulated") else "cuda"
         if not (status := lm.devices()[name]).usable:
+            item.stash[LACKS_GPU] = name == "cuda"  # The emulator must always work.
             pytest.skip(status.description)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    return report if item.get_closest_marker("gpu") else refuse_skip(report)
+    return report if item.stash.get(LACKS_GPU, False) else refuse_skip(report)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -157,9 +163,9 @@ def pytest_make_collect_report():
 
 
 def refuse_skip(report):
-    """CI installs every tool, so a skip there hides a test that should have run."""
-    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
-        path, line, reason = report.longrepr
+    """CI installs every tool, so a skip or an expected failure there hides a test."""
+    if os.environ.get("CI") and report.skipped:
         report.outcome = "failed"
-        report.longrepr = f"{path}:{line}: only tests marked gpu may skip in CI ({reason})"
+        report.longrepr = f"in CI a test may skip only for want of a GPU: {report.longrepr}"
+        vars(report).pop("wasxfail", None)
     return report

@@ -36,6 +36,7 @@ WITH_THEIR_OWN_TEST = [(f"docs/{name}.md", "python") for name in ("onnx", "rl", 
 WITH_THEIR_OWN_TEST += [("docs/export.md", "py")]
 # Examples that run in another folder of tests, and why.
 ELSEWHERE = {
+    ("docs/adding-a-model.md", "python"): ("models", "it is held to Transformers"),
     ("docs/build.md", "python"): ("built", "they need a built folder"),
     ("docs/build.md", "py"): ("built", "it needs a process without Lumora"),
     ("docs/build.md", "c"): ("built", "it needs a built folder to link with"),

@@ -5,8 +5,8 @@ import pytest
 
 import lumora as lm
 from lumora.graph import check_indices, interpret, trace, walk
-from lumora.graph.atomic_updates import guard_state_updates
 from lumora.graph.integer_ranges import integer_ranges
+from lumora.graph.state_rollback import guard_state_updates
 
 EVERY_BYTE = np.arange(-128, 128, dtype=np.int8)
 TABLE = np.arange(16.0)

@@ -1,17 +1,7 @@
 import shutil
 
 import pytest
-import torch
 from support.tiny_llama import save_llama
-
-
-@pytest.fixture(autouse=True)
-def pytorch_uses_one_thread():
-    """On a busy machine its threads wait for each other far longer than a tiny model takes."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -88,8 +88,8 @@ def test_sizes_with_odd_names_or_none_stay_apart(again):
 @pytest.mark.parametrize(
     ("graph", "settings", "message"),
     [
-        (TWO, {"batch": "n"}, "a bound for the open sizes t: .* --dim t=128"),
-        (TWO, {"dims": {"q": 3}}, "no open size 'q'"),
+        (TWO, {"batch": "n"}, "a bound for the dynamic sizes t: .* --dim t=128"),
+        (TWO, {"dims": {"q": 3}}, "no dynamic size 'q'"),
         (TWO, {"batch": True}, "give the name of a size"),
         ("(float[2] x) => (y) { y = Neg(x) }", {"batch": "n"}, "has an open axis 0"),
         ("(float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }", {}, "the values in s"),

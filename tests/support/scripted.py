@@ -38,7 +38,7 @@ class Scripted:
     def _step(self, tokens, slots):
         (sequence,) = (x for x in self.model.engine._sequences if not x._is_closed)
         if self._start is None:
-            self._start, decode = len(sequence), self.model.tokenizer._tokenizer.decode
+            self._start, decode = len(sequence), self.model.tokenizer.backend_tokenizer.decode
             self.prompt = decode(list(sequence._tokens), skip_special_tokens=False)
         wanted = self.model.tokenizer.encode_rendered(self.script)[len(sequence) - self._start :]
         logits = np.zeros(self.model.vocab_size, np.float32)

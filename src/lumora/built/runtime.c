@@ -18,7 +18,7 @@
 #include "processor.h"
 #include "tables.h"
 
-enum { MOST_THREADS = 1024, MESSAGE_BYTES = 1024 };
+enum { MAX_THREADS = 1024, MESSAGE_BYTES = 1024 };
 
 static const Model MODEL;
 static const Feature *const FEATURES;
@@ -76,8 +76,8 @@ static int start(lumora_model *model, const char *folder, int threads) {
 
 lumora_model *lumora_open(const char *folder, int threads) {
   if (check_processor()) return NULL;
-  if (!folder || threads < 0 || threads > MOST_THREADS) {
-    fail(LUMORA_BAD_ARGUMENT, "give a folder, and from 1 to %d threads or 0", MOST_THREADS);
+  if (!folder || threads < 0 || threads > MAX_THREADS) {
+    fail(LUMORA_BAD_ARGUMENT, "give a folder, and from 1 to %d threads or 0", MAX_THREADS);
     return NULL;
   }
   lumora_model *model = calloc(1, sizeof *model + MODEL.bucket_count * sizeof *model->plans);

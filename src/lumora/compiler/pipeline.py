@@ -32,9 +32,9 @@ from lumora.compiler.planning.ordering import order_kernels
 from lumora.compiler.planning.steps import Step, count_runs, kernel_calls
 from lumora.compiler.policy.graph import GraphPolicy
 from lumora.compiler.tiling.split_k import split_k
-from lumora.graph.atomic_updates import guard_state_updates
 from lumora.graph.index import Index, Sizes, Var
 from lumora.graph.node import Graph, Node
+from lumora.graph.state_rollback import guard_state_updates
 
 
 class FusedGraph(NamedTuple):

@@ -68,7 +68,7 @@ class NamedSizes:
         bounds = {label: known[label] for label in self._names if label in known}
         for key, bound in user_bounds.items():
             if not (labels := self._labels(key)):
-                raise LumoraError(f"dims: there is no open size {key!r}: {self._list_inputs()}")
+                raise LumoraError(f"dims: there is no dynamic size {key!r}: {self._list_inputs()}")
             if labels[0] in batch_labels:
                 labels = batch_labels
             elif isinstance(bound, Dim):
@@ -90,10 +90,10 @@ class NamedSizes:
         if not self.unbounded:
             return
         keys = [self.where(label) for label in self.unbounded]
-        remedy = f'give each its most, as --dim {keys[0]}=128 or dims={{"{keys[0]}": 128}}'
+        remedy = f'give each a maximum, as --dim {keys[0]}=128 or dims={{"{keys[0]}": 128}}'
         if self.batch is None and any(self._first_axis[x].endswith(":0") for x in self.unbounded):
             remedy += ', or make axis 0 the batch with --batch or batch="batch"'
-        raise LumoraError(f"a file needs a bound for the open sizes {', '.join(keys)}: {remedy}")
+        raise LumoraError(f"a file needs a bound for the dynamic sizes {', '.join(keys)}: {remedy}")
 
     def _new_name(self, label: Any) -> str:
         """An ASCII identifier, as a file requires, that no other size has."""
@@ -115,7 +115,7 @@ class NamedSizes:
         firsts = [shape[0] for shape in self._shapes.values() if shape]
         if parse_input_axis(batch) or not firsts or any(isinstance(label, int) for label in firsts):
             raise LumoraError(
-                f"the batch {batch!r} is no open size, and not every input has an open axis 0 "
+                f"the batch {batch!r} is no dynamic size, and not every input has an open axis 0 "
                 f"({self._list_inputs()}): export the model with a dynamic axis 0, as by "
                 "dynamic_shapes=[{0: Dim.DYNAMIC}]"
             )

@@ -6,7 +6,6 @@ Sizes and indices are the symbolic integers of index.py.
 """
 
 from lumora.graph import primitives, trees
-from lumora.graph.atomic_updates import scatters_into
 from lumora.graph.device_array import DeviceArray, to_memory
 from lumora.graph.dtypes import raw_bytes
 from lumora.graph.index import concrete, least
@@ -15,6 +14,7 @@ from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Node, make, walk
 from lumora.graph.recording import require
 from lumora.graph.rewriting import rebuild, rewrite, rewrite_graph
+from lumora.graph.state_rollback import scatters_into
 from lumora.graph.tracing import trace
 
 __all__ = ["Graph", "Node", "interpret", "make", "primitives", "trace", "trees", "walk"]

@@ -125,7 +125,9 @@ class _ExportedFunction:
         except DTypeError:
             raise
         except (ShapeError, TypeError) as error:
-            problem = f"{describe_unsupported({node: op_name(node)})} cannot take these open sizes"
+            problem = (
+                f"{describe_unsupported({node: op_name(node)})} cannot take these dynamic sizes"
+            )
             raise ShapeError(f"{problem} ({error}): fix them, or give other bounds") from error
 
 

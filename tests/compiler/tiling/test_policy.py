@@ -77,5 +77,5 @@ def test_opening_a_device_imports_no_tiling_policy_or_lowering():
     program = "import sys, lumora.backends.cpu, lumora.backends.gpu.backend; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "lumora.backends.gpu.backend" in modules
-    passes = r"lumora\.(compiler\.(tiling|lowering|policy\.tiles)|backends\.\w+\.(policy|lowering))"
+    passes = r"lumora\.(compiler\.(fusion|tiling|lowering|policy)|backends\.\w+\.(policy|lowering))"
     assert [x for x in modules if re.match(passes, x)] == []

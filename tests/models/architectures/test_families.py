@@ -312,7 +312,7 @@ def test_a_config_alone_tells_the_kind_and_whether_the_model_runs(saved, tmp_pat
 
 
 def test_the_manual_adds_a_model_with_one_file_and_one_row(tmp_path, monkeypatch):
-    code, added = examples("docs/families.md"), {}
+    code, added = examples("docs/adding-a-model.md"), {}
     exec(code[code.index("from lumora.models.architectures") :], added)
     row = families.Family(
         families.LANGUAGE, added["GraniteConfig"], added["Granite"], ["GraniteForCausalLM"]

@@ -12,10 +12,10 @@ import numpy as np
 from lumora.backends.drivers import check_not_forked
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import BoundsError, LumoraError
-from lumora.graph.atomic_updates import guard_state_updates
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import AnyArray, Graph, Node
+from lumora.graph.state_rollback import guard_state_updates
 from lumora.runtime.reports.report import Report
 from lumora.storage.mapping import file_origin
 

@@ -29,7 +29,6 @@ class Tokenizer:
         self._model = folder if isinstance(folder, Path) else Path(folder)
         self._files = files or read_tokenizer_files(self._model)
         self.backend_tokenizer, self._special = self._files.tokenizer, self._files.special
-        self._tokenizer = self.backend_tokenizer  # The server still reads it under this name.
         self._templates: dict[str, AttributedTemplate] = {}
         self.bos_id: int | None = self._special_id("bos_token")
         self.eos_id: int | None = self._special_id("eos_token")

@@ -23,7 +23,7 @@ class ModelVocabulary:
     """What the API needs to know about a model's tokens. Each part is computed on first use."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._tokenizer = model, model.tokenizer._tokenizer
+        self.model, self._tokenizer = model, model.tokenizer.backend_tokenizer
 
     @cached_property
     def tool_call_format(self) -> ToolCallFormat:
