@@ -17,7 +17,7 @@ test: $(VENV)/.test
 conformance: $(VENV)/.test
 	$(PYTEST) -m "conformance and not slow"
 
-test-all: $(VENV)/.test
+test-all: $(VENV)/.test-all
 	$(PYTEST)
 
 lint: $(VENV)/.test
@@ -61,7 +61,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.test-all $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
 

@@ -9,6 +9,9 @@ from functools import cache, lru_cache
 
 import pytest
 
+USUAL_CC = os.environ.get("CC", "cc").removesuffix(" -Og")
+TESTS_OF_KERNELS = {"backends", "built", "conformance", "ops"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -26,6 +29,7 @@ def pytest_configure(config):
     environment.setenv("LUMORA_SEARCH", "0")
     # With every core busy, PyTorch's and NumPy's threads spin for longer than tiny models take.
     environment.setenv("OMP_NUM_THREADS", "1")
+    environment.setenv("CC", f"{USUAL_CC} -Og")  # See `kernels_are_built_as_for_users`.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     gc.set_threshold(50_000)  # With PyTorch imported, a full collection takes a second.
     # Tests remove plans, so each of several test processes has a cache of its own.
@@ -63,6 +67,14 @@ def equivalent_forms_are_remembered():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "equivalent_forms", lru_cache(4096)(pipeline.equivalent_forms))
         yield
+
+
+@pytest.fixture(autouse=True)
+def kernels_are_built_as_for_users(request, monkeypatch):
+    """Where kernels are the subject, and in slow tests. Others save the C optimiser's time."""
+    folders = request.path.relative_to(request.config.rootpath).parts
+    if TESTS_OF_KERNELS.intersection(folders) or request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("CC", USUAL_CC)
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tomllib
 import venv
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -66,7 +67,14 @@ def files_under(package):
     return {path for path in files if "__pycache__" not in path.parts and path.name[0] != "."}
 
 
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
+def test_the_wheel_has_every_file(tmp_path):
+    with zipfile.ZipFile(wheel(tmp_path / "source")) as built:
+        found = {Path(x).relative_to("lumora") for x in built.namelist() if x.startswith("lumora/")}
+    assert found == files_under(ROOT / "src/lumora")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [wheel, git_url])
 def test_installed_command_answers(source, tmp_path):
     home = tmp_path.resolve() / "a new venv"
     venv.create(home, symlinks=True)

@@ -74,7 +74,7 @@ def check_gradients(graph, given, sizes, device, dynamic):
 
 def _run(roots, given, sizes):
     values = dict(given)
-    for x in walk(roots, given.__contains__):
+    for x in walk(roots, stop=given.__contains__):
         if x in values:
             continue
         operands = [values[operand] for operand in x.inputs]

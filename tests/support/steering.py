@@ -1,6 +1,5 @@
 """Compiling with a given schedule and without given rules, and checking against float64 NumPy."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -28,8 +27,6 @@ def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
         if without:
             fewer_forms = partial(equivalent_forms, without=without)
             patch.setattr("lumora.compiler.pipeline.equivalent_forms", fewer_forms)
-        # The form is under test, not the C optimiser, which would take most of the time.
-        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} -Og")
         # A steered plan must not be taken for the ordinary one in the cache, nor the reverse.
         patch.setattr(
             "lumora.compiler.backend.code_version", lambda *x: f"{version(*x)}{schedule}{without}"

@@ -64,7 +64,7 @@ def _with_guard_applied(region):
 
 def _in_two_blocks(total):
     """A sum that uses running maxima, with each half of its axis as one block."""
-    inside = ex.walk(total.args[:1], lambda x: x.op not in ex.REDUCTIONS)
+    inside = ex.walk(total.args[:1], into=lambda x: x.op not in ex.REDUCTIONS)
     if total.op != "sum" or all(x.op != "run" for x in inside):
         return None
     axis = total.attr[0]

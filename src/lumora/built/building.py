@@ -63,7 +63,7 @@ def build(
     buckets = [bucket for program in programs for bucket in program.buckets]
     with replacing(target) as staging:
         with (staging / WEIGHTS).open("wb") as file:
-            weights = WeightsFile(file, (x for bucket in buckets for x in bucket.held.items()))
+            weights = WeightsFile(file, (x for bucket in buckets for x in bucket.layouts.items()))
         tables = print_tables(programs, weights, cpu, backend.threads, json.dumps(description))
         library = staging / LIBRARY
         _link(cpu, (x for bucket in buckets for x in bucket.sources), "".join(tables), library)

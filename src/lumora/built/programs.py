@@ -20,7 +20,7 @@ class Bucket:
         executable = plan_for(*variant, backend, Options(backend.name, seconds)).executable
         self.plan, self.sources, self.scratch_bytes, _ = executable
         layouts = executable.layouts(self.graph)
-        self.held = {node: layout for node, layout in layouts.items() if node.op != "input"}
+        self.layouts = {node: layout for node, layout in layouts.items() if node.op != "input"}
 
     @property
     def derived(self) -> list[Index]:

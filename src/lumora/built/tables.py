@@ -74,7 +74,7 @@ def _programs(programs: Sequence[EntryPoint]) -> Iterator[str]:
 
 def _bucket(number: int, bucket: Bucket, weights: WeightsFile) -> str:
     graph, plan, names = bucket.graph, bucket.plan, map(_kernel_name, bucket.sources)
-    places = [weights.places[pair] for pair in bucket.held.items()]
+    places = [weights.places[pair] for pair in bucket.layouts.items()]
     # Addresses are unknown until the model is opened, so the words get placeholders.
     per_call = [None] * (1 + len(graph.outputs) + len(graph.inputs))  # The first is the arena.
     slots = [*per_call, *(i << _PLACE_SHIFT for i in range(len(places)))]

@@ -131,5 +131,5 @@ class Pipeline:
         steps = call_kernels(steps, {x.region.key: [part for part, _ in x.kernels] for x in tiled})
         arena = place_in_arena(find_lifetimes(steps, self.policy.delays_reuse))
         # Waits come after addresses, because reusing memory adds dependencies.
-        plan = link_plan(steps, tiles, arena, sizes)
+        plan = link_plan(steps, tiles, arena, sizes, self.policy.prefetches)
         return Executable(plan, sources, max((x.scratch_bytes for x in loops), default=0))

@@ -10,7 +10,7 @@ class Dot(NamedTuple):
     """An instruction that adds a group of `weight * shared` products to each lane of a total.
 
     With a `limit`, each half of a lane sums half of the products, and must stay within it;
-    `name_finish` then adds the halves.
+    the instruction `{name}_finish` then adds the halves.
     """
 
     name: str

@@ -26,8 +26,10 @@ class GraphTuning:
     cheap_sum_terms: int = 128
     # A value this many times the size of its operands is cheaper to recompute than to read back.
     expansion_ratio: int = 4
-    # The same for an expensive sum, and the least ratio of a row to its statistic.
-    large_ratio: int = 8
+    # An expensive sum has to expand this much before recomputing it pays.
+    expensive_expansion_ratio: int = 8
+    # A value this many times the size of a reduction's result is a row, and that its statistic.
+    row_ratio: int = 8
     # Each use of a fused value is a copy of its code, so this bounds the size of kernels...
     max_uses: int = 8
     # ...and this does where recomputing saves much memory.
@@ -45,6 +47,8 @@ class GraphTuning:
     split_k_terms: tuple[int, ...] = (128, 256, 1024, 4096, 65536)
     # With more parts than this, merging them becomes a long reduction itself.
     split_k_max_parts: int = 512
+    # A waiting worker prefetches a weight only if the kernel reads more than this share of it.
+    prefetched_read_share: float = 0.5
     # A larger result is worth freeing early, by running its readers ahead of other work.
     early_release_bytes: int = 1 << 16
     # A dead buffer up to this size is not reused at once, for its next writer would have to wait

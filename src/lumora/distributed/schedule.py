@@ -83,8 +83,10 @@ def build_schedule(
 
     exchanges = defaultdict[int, list[Exchange]](list)
     loops = defaultdict[int, list[LoopStep]](list)
+    # Each value to send, with the last level that may compute it. Levels count down, so
+    # `level + 1` runs just before `level`.
     deadlines: list[tuple[Node, int]] = []
-    loop_reads: list[tuple[Node, int]] = []
+    loop_reads: list[tuple[Node, int]] = []  # What each loop reads, and the level that runs it.
     for node in comm_nodes:
         level, operands = levels[node], {i: local[x] for i, x in _operands_on(stage, node).items()}
         if node.op == "exchange":
@@ -103,6 +105,7 @@ def build_schedule(
     final = [*outputs.values(), in_range] if in_range else list(outputs.values())
     segments = split_into_segments(deadlines + [(x, 0) for x in final], updates, loop_reads, defer)
 
+    # Each level communicates, then runs its loops, and then computes.
     steps, forward_steps = list[RankStep](), 0
     backward_level = _first_backward_level(order, levels, results)
     for level in range(max(levels.values(), default=0), -1, -1):

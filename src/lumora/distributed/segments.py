@@ -117,7 +117,7 @@ def _segment(
     saved = (node for record in undo for node in (record.old, *record.indices))
     writes = list(dict.fromkeys([*saved, *outputs]))
     roots = [*writes, *updates.values()]
-    reads = [x for x in walk(roots, earlier.__contains__) if x.op == "input" or x in earlier]
+    reads = [x for x in walk(roots, stop=earlier.__contains__) if x.op == "input" or x in earlier]
     placeholders = {x: primitives.placeholder(x.dtype, x.shape) for x in reads}
     results = rebuild(roots, placeholders)
     new_updates = tuple(zip(updates, results[len(writes) :], strict=True))

@@ -17,7 +17,7 @@ class SourceLines:
     def attribute(self, results: Any, line: str) -> None:
         """Give `line` to every node under the tensors in `results` that no earlier call reached."""
         roots = [x.node for x in trees.flatten(results)[0] if hasattr(x, "node")]
-        for node in walk(roots, self._seen.__contains__):
+        for node in walk(roots, stop=self._seen.__contains__):
             if node not in self._seen:
                 self._seen.add(node)
                 # A line is no part of a node's identity, so changing it changes no program.

@@ -102,7 +102,7 @@ def interpret(
     The results may be read-only views of the given arrays. `on_iteration` is called before each
     iteration of a scan, and may raise to set a limit.
     """
-    nodes = [node for node in walk(roots, given.__contains__) if node not in given]
+    nodes = [node for node in walk(roots, stop=given.__contains__) if node not in given]
     uses_left = Counter([x for node in nodes for x in node.inputs] + [*roots])
     values: dict[Node, Any] = dict(given)
     with np.errstate(all="ignore"):

@@ -19,7 +19,7 @@ def rewrite(
     The nodes in `replaced` already have theirs, so neither they nor their inputs are visited.
     """
     new = dict(replaced or {})
-    for node in walk(roots, new.__contains__):
+    for node in walk(roots, stop=new.__contains__):
         if node not in new:
             inputs = tuple(new[x] for x in node.inputs)
             new[node] = (rule(node, inputs) if rule else None) or node.with_inputs(inputs)

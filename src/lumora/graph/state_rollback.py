@@ -122,7 +122,7 @@ def _axis_to_poison(scatter: Node) -> int | None:
     An index that comes from `arange` alone is left as it is, so that its writes stay parallel.
     """
     for axis, index in enumerate(map(distinct_elements, indices_of(scatter))):
-        sources = walk([index], lambda x: x.op not in (*ELEMENTWISE, *VIEWS))
+        sources = walk([index], stop=lambda x: x.op not in (*ELEMENTWISE, *VIEWS))
         is_data = any(x.op not in (*ELEMENTWISE, *VIEWS, "arange", "const") for x in sources)
         if is_data or ix.count(index.shape) == 1:
             return axis

@@ -101,7 +101,7 @@ def _hoist_invariants(body: Graph) -> tuple[Graph, list[Node]]:
         is_free = node.op in VIEWS or not (node.inputs or node.op in ARGUMENTS)
         return node not in varying and not is_free
 
-    hoisted = [node for node in walk(body.outputs, is_hoisted) if is_hoisted(node)]
+    hoisted = [node for node in walk(body.outputs, stop=is_hoisted) if is_hoisted(node)]
     inputs = {node: placeholder(node.dtype, node.shape) for node in hoisted}
     return Graph((*body.inputs, *inputs.values()), rebuild(body.outputs, inputs)), hoisted
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from lumora.nn.layers.attention import MultiheadAttention as MultiheadAttention
 from lumora.nn.layers.attention import attention as attention
+from lumora.nn.layers.attention import attention_scores as attention_scores
 from lumora.nn.layers.attention import multi_head_attention as multi_head_attention
 from lumora.nn.layers.base import Layer as Layer
 from lumora.nn.layers.convolution import Conv1d as Conv1d

@@ -60,7 +60,9 @@ def index_error(like: lm.Tensor, when: lm.Tensor) -> lm.Tensor:
 def _own_nodes(results: Sequence[lm.Tensor], captured: list[Value]) -> list[Node]:
     """The nodes behind a subgraph's results, without those behind the values that it captured."""
     outside = set(walk(x.node for x in values.tensors_in(captured)))
-    return [x for x in walk((x.node for x in results), outside.__contains__) if x not in outside]
+    return [
+        x for x in walk((x.node for x in results), stop=outside.__contains__) if x not in outside
+    ]
 
 
 def _dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

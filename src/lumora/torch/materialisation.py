@@ -31,7 +31,7 @@ def materialised_nodes(graph: Graph, unsupported: Collection[Node]) -> set[Node]
     seen: set[Any] = set()
     largest: dict[Node, int] = {}  # The size of each operation's largest materialised primitive.
     for node, value in values.items():
-        own = {*walk((x.node for x in _tensors(value)), seen.__contains__)} - seen
+        own = {*walk((x.node for x in _tensors(value)), stop=seen.__contains__)} - seen
         seen |= own
         largest[node] = max((size_hint(prod(x.shape)) for x in own & materialised), default=-1)
     found = set()

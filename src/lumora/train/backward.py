@@ -63,7 +63,7 @@ class _Tape:
     def _find_active(self) -> dict[Node, None]:
         """The primals, then each differentiable node that depends on them, inputs first."""
         active = dict.fromkeys(self.primals)
-        for node in walk(self.outputs, set(self.primals).__contains__):
+        for node in walk(self.outputs, stop=set(self.primals).__contains__):
             is_differentiable = (node.op == "scan" or is_float(node)) and _label(node) != STOP
             if is_differentiable and any(x in active for x in node.inputs):
                 active[node] = None

@@ -71,6 +71,7 @@ def test_zig_compiles_where_the_system_has_no_compiler(monkeypatch, tmp_path):
         kernels.check(case)
 
 
+@pytest.mark.slow
 def test_the_runtime_and_kernels_build_for_arm_macos(monkeypatch):
     apple, built = "ziglang -target aarch64-macos -mcpu=apple_m1", []
     monkeypatch.setenv("CC", apple)

@@ -67,8 +67,8 @@ def planned(monkeypatch):
     """Gives the stretches of a function's plan, and its tile programs by kernel."""
     made = []
 
-    def record(steps, programs, arena, sizes):
-        made.append((link_plan(steps, programs, arena, sizes), programs))
+    def record(steps, programs, *rest):
+        made.append((link_plan(steps, programs, *rest), programs))
         return made[-1][0]
 
     def plan(function):

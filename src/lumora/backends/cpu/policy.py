@@ -75,7 +75,7 @@ class CpuPolicy(VectorPolicy):
 
     def epilogue_options(self, value: Expr) -> Sequence[bool]:
         """A fused epilogue's stores overlap the next register tile's arithmetic."""
-        return [True, False] if len(ex.walk([value])) <= tuning.MAX_LIGHT_OPERATIONS else [False]
+        return [True, False] if len(ex.walk([value])) <= tuning.MAX_SHORT_BODY else [False]
 
     def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
         return _RegisterTiler(self.target, nest, choose).tile(lanes)
@@ -86,7 +86,7 @@ class _RegisterTiler:
 
     def __init__(self, target: Target, nest: LoopNest, choose: Chooser) -> None:
         self.target, self.nest, self.choose = target, nest, choose
-        self.parts = ex.walk([nest.value], lambda x: x.op != "load")
+        self.parts = ex.walk([nest.value], into=lambda x: x.op != "load")
         self.loads = [x for x in self.parts if x.op == "load"]
 
     def tile(self, lanes: Lanes) -> RegisterTile:
@@ -97,7 +97,7 @@ class _RegisterTiler:
         tile = RegisterTile(along, width, dot_unroll=tuning.DOT_UNROLL)
         if self.nest.reduced:
             return self._with_streams(self._with_rows(tile, max_vectors), max_vectors)
-        if len(self.parts) <= tuning.MAX_LIGHT_OPERATIONS:
+        if len(self.parts) <= tuning.MAX_SHORT_BODY:
             for rows in ranked:  # A map that reads along another axis transposes in registers.
                 if lanes[rows] >= width and transposed_loads(self.nest.value, along, rows, width):
                     # What comes from outside the tile is read in the order of its memory.
@@ -129,8 +129,8 @@ class _RegisterTiler:
         row_axis = max(others, key=lambda axis: self._row_score(axis, along), default=None)
         max_rows, is_folded = row_axis.high + 1 if row_axis else 1, along in nest.reduced
         has_dots = any(x.op == "sum" for x in self.parts)
-        unpacked = ex.walk([nest.value], lambda x: reuse(x, nest.all_axes) == 1)
-        is_heavy = len(unpacked) > tuning.MAX_LIGHT_OPERATIONS and not has_dots
+        unpacked = ex.walk([nest.value], into=lambda x: reuse(x, nest.all_axes) == 1)
+        is_heavy = len(unpacked) > tuning.MAX_SHORT_BODY and not has_dots
         registers = self.target.registers // (tuning.HEAVY_REGISTER_DIVISOR if is_heavy else 1)
         registers -= tuning.DOT_REGISTERS if has_dots else 0
         shapes = _shapes(max_rows, max_vectors, registers)

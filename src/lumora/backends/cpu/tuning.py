@@ -1,4 +1,4 @@
-"""Every number behind a CPU's preferences (`policy.py`). None can make a result wrong.
+"""The tuning constants behind a CPU's preferences (`policy.py`). None can make a result wrong.
 
 The cost model's estimates of time are at the top of `features.py`.
 """
@@ -29,7 +29,7 @@ TILE_ROWS, ODD_TILE_ROWS = (1, 2, 3, 4, 6, 8, 12), (5, 7)  # The odd ones only i
 TILE_VECTORS = (1, 2, 3, 4, 6, 8)
 SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
 INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
-MAX_LIGHT_OPERATIONS = 12  # A longer body needs registers of its own, and is not worth unrolling.
+MAX_SHORT_BODY = 12  # With more operations a body needs registers, and is not worth unrolling.
 HEAVY_REGISTER_DIVISOR = 4  # Such a body leaves about a quarter of the registers to accumulators.
 DOT_REGISTERS = 3  # The masks and temporaries that dot instructions need.
 INTERLEAVED_OPERATIONS = ("exp2", "log2", "sin", "holds")  # Polynomials, and masks of positions.

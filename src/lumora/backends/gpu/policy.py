@@ -14,7 +14,7 @@ from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, ha
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axes, Axis, Buffer, Expr, Region, volume
 from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, reuse
-from lumora.compiler.policy.tiles import MAX_CHEAP_OPERATIONS, LoopNest, TilePolicy
+from lumora.compiler.policy.tiles import MAX_UNSHARED_OPERATIONS, LoopNest, TilePolicy
 
 
 class GpuPolicy(TilePolicy):
@@ -61,10 +61,10 @@ class GpuPolicy(TilePolicy):
 
     def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
         """Shared memory is for what several threads would each load or compute."""
-        parts = ex.walk([x], lambda x: x.op != "load")
+        parts = ex.walk([x], into=lambda x: x.op != "load")
         load_count = sum(part.op == "load" for part in parts)
         # A few operations on one load are repeated: its copy stays narrow, and is asynchronous.
-        is_cheap = x.op != "load" and load_count == 1 and len(parts) <= MAX_CHEAP_OPERATIONS
+        is_cheap = x.op != "load" and load_count == 1 and len(parts) <= MAX_UNSHARED_OPERATIONS
         is_shared = reuse(x, nest.axes) > 1 and not x.free.isdisjoint(nest.reduced)
         if is_cheap or not load_count or not is_shared:
             return []

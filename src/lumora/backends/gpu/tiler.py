@@ -109,14 +109,17 @@ class GpuTileBuilder(TileBuilder):
         return by_stride(largest, self.local_axes(x))[::-1] if largest else self.local_axes(x)
 
     def _copy(self, x: Expr, padded: dict[Axis, int], panel: Panel | None = None) -> Expr:
-        """The load of a copy of `x`. Stages that need the same copy share it."""
-        axes, depth = self._memory_order(x), self.depth(x)
+        """Copies `x` to a local buffer, in the outermost loop that can, and gives its load.
+
+        Stages that need the same copy share it.
+        """
+        axes, loop_depth = self._memory_order(x), self.depth(x)
         for buffer, value in self.copies.items():
             if value is x and buffer.panel == panel and self.padded.get(buffer, {}) == padded:
                 return ex.load(Access(buffer, tuple(axis.index for axis in axes)))
         to = self.local_buffer(axes, x.dtype, padded, panel)
-        self.copies[to.buffer], self.depths[to.buffer] = x, depth
+        self.copies[to.buffer], self.depths[to.buffer] = x, loop_depth
         if padded:
             self.padded[to.buffer] = padded
-        self.scopes[depth].append(Stage(to, x, axes))
+        self.scopes[loop_depth].append(Stage(to, x, axes))
         return ex.load(to)

@@ -1,4 +1,4 @@
-"""Every number behind a GPU's preferences (`policy.py`). None can make a result wrong.
+"""The tuning constants behind a GPU's preferences (`policy.py`). None can make a result wrong.
 
 The cost model's estimates of time are at the top of `features.py`.
 """

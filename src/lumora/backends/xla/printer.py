@@ -64,7 +64,7 @@ class _GraphPrinter:
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
         roots, values = contractions.recognise_matmuls(roots), dict[Node, Any](given)
-        for node in walk(roots, given.__contains__):
+        for node in walk(roots, stop=given.__contains__):
             if node not in given:
                 values[node] = self.node(node, [values[x] for x in node.inputs])
         return [values[x] for x in roots]

@@ -64,7 +64,7 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
         """Whether the rules see the arguments of `x`. Everything else is an opaque leaf."""
         return x in has_reduction or (x.dtype in dtypes.FLOATS and bool(x.args))
 
-    exprs = ex.walk([root], is_visible)
+    exprs = ex.walk([root], into=is_visible)
     numbers = {x: i for i, x in enumerate(exprs)}
     bits = {axis: 2 << i for i, axis in enumerate(reduced)}
     commands = [f"(let $e{numbers[x]} {_to_term(x, is_visible(x), numbers, bits)})" for x in exprs]

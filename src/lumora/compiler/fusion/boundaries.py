@@ -30,14 +30,19 @@ class Boundaries(NamedTuple):
 def place_boundaries(
     block: BasicBlock, policy: FusionPolicy, flipped: Collection[str]
 ) -> Boundaries:
-    """`flipped` names tunable decisions that go the other way."""
+    """Decides, from the results back, which of a block's nodes are materialised.
+
+    `flipped` names the tunable decisions that go against the policy.
+    """
     legality = _Legality(block.nodes)
+    # A snapshot saves what a scatter overwrites, so it cannot be recomputed later.
     materialised, tunable = {*block.results, *block.snapshots}, list[str]()
     uses_of: dict[Node, dict[tuple[Node, Position], Use]] = defaultdict(dict)
     for node in reversed(block.nodes):
         uses = list(uses_of.pop(node, {}).values())
         if node.op in IN_MEMORY:
             materialised.add(node)
+            # A scatter's base is in memory, but its values and indices may be fused into it.
             materialised.update(node.inputs[:1] if node.op == "scatter" else node.inputs)
         elif node in materialised or legality.must_fuse(node):
             pass

@@ -83,7 +83,7 @@ class Intrinsic(NamedTuple):
 
 
 class For(NamedTuple):
-    """`for var in range(turns)`."""
+    """A loop of `var` from 0. `turns` is the trip count: device plug-ins know it by that name."""
 
     var: Var
     turns: Index

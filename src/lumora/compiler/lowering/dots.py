@@ -17,7 +17,7 @@ def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
     lane = tiles.lane_var(lanes)
     # Sums with the same instruction and axis share one loop.
     groups = defaultdict[tuple[Dot, Axis], dict[Expr, list[tuple[Expr, Expr]]]](dict)
-    for x in ex.walk(roots, lambda x: x.op != "sum"):
+    for x in ex.walk(roots, into=lambda x: x.op != "sum"):
         found = dot_matching.match_inline(x, out.dots)
         if found and all(_is_vectorised(*term, found.dot, lane) for term in found.terms):
             groups[found.dot, x.attr[0]][x] = found.terms

@@ -19,6 +19,7 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
+_PAIR = 2  # Each further width for a dynamic remainder would be another copy of the loop's body.
 # The positions that one iteration of an unrolled loop handles, along each axis.
 Unrolled = Mapping[Var, list[Index]]
 Position = dict[Var, Index]
@@ -78,7 +79,7 @@ def strip_mine(extent: Index, unroll: int, lanes: int) -> Iterator[tuple[int, in
                 yield copies, width, start, iterations
             start += iterations * (copies * width)
             # A static remainder takes one loop. A dynamic one takes pairs, then single vectors.
-            copies = extent // width if isinstance(extent, int) else min(copies - 1, 2)
+            copies = extent // width if isinstance(extent, int) else min(copies - 1, _PAIR)
 
 
 def _positions(unrolled: Unrolled) -> list[Position]:

@@ -1,7 +1,7 @@
 """Links the plan: each kernel call gets its addresses, its sizes and its waits."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import count, groupby
 
@@ -34,18 +34,31 @@ def call_kernels(steps: Sequence[Step], parts: Mapping[str, Sequence[Region]]) -
 
 
 def link_plan(
-    steps: Sequence[Step], tiles: Sequence[TileProgram], arena: Arena, sizes: Sequence[Var | Index]
+    steps: Sequence[Step],
+    tiles: Sequence[TileProgram],
+    arena: Arena,
+    sizes: Sequence[Var | Index],
+    prefetches: Callable[[int, int], bool],
 ) -> Plan:
     """`tiles` are by kernel. `sizes` are a call's dynamic sizes, then its loops' lengths."""
-    linker = _Linker(tiles, arena, list(sizes))
+    linker = _Linker(tiles, arena, list(sizes), prefetches)
     return Plan(list(linker.link(steps)), arena.nbytes, len(linker.sizes))
 
 
 class _Linker:
     def __init__(
-        self, tiles: Sequence[TileProgram], arena: Arena, sizes: list[Var | Index]
+        self,
+        tiles: Sequence[TileProgram],
+        arena: Arena,
+        sizes: list[Var | Index],
+        prefetches: Callable[[int, int], bool],
     ) -> None:
-        self.tiles, self.offsets, self.sizes = tiles, arena.offsets, sizes
+        self.tiles, self.offsets, self.sizes, self.prefetches = (
+            tiles,
+            arena.offsets,
+            sizes,
+            prefetches,
+        )
         self.cell_starts = sorted(set(arena.offsets.values()))
         self.footprints = cache(lambda kernel: footprints(tiles[kernel]))
 
@@ -74,7 +87,7 @@ class _Linker:
                 sizes=[self.sizes.index(size) for size in call.region.sizes],
                 waits=waits[i],
                 band_size=bands[i] if i in awaited_by_band else 0,
-                streams=_streamed_weights(call.region),
+                streams=_streamed_weights(call.region, self.prefetches),
                 written=call.written,
             )
 
@@ -98,12 +111,14 @@ class _Linker:
         return range(bisect_left(starts, start), bisect_left(starts, start + storage.nbytes))
 
 
-def _streamed_weights(region: Region) -> list[tuple[int, int]]:
-    """The weights of which the kernel reads most, and which a waiting worker can thus prefetch."""
+def _streamed_weights(
+    region: Region, prefetches: Callable[[int, int], bool]
+) -> list[tuple[int, int]]:
+    """The position and size of each weight that a waiting worker should prefetch."""
     loads = [x for x in region.exprs if x.op == "load" and x.free == ex.axes_of(x)]
     bytes_read = {x.attr.buffer: volume(ex.axes_of(x)) * x.dtype.itemsize for x in loads}
     return [
         (i, buffer.nbytes)
         for i, buffer in enumerate(region.buffers)
-        if buffer.scope == "weight" and 2 * bytes_read.get(buffer, 0) > buffer.nbytes
+        if buffer.scope == "weight" and prefetches(bytes_read.get(buffer, 0), buffer.nbytes)
     ]

@@ -54,7 +54,7 @@ def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Graph
     source_size = max(_source_size(size, terms), min(size, terms.feeding_reduction_size))
     reads_weights = any(known[factor].is_from_weights for factor in node.inputs[0].inputs)
     is_expensive = length > tuning.cheap_sum_terms or reads_weights
-    if is_expensive and size < tuning.large_ratio * source_size:
+    if is_expensive and size < tuning.expensive_expansion_ratio * source_size:
         source_size = size
     return Estimate(
         size,

@@ -79,7 +79,7 @@ class DefaultFusionPolicy:
         expands = value.size >= tuning.expansion_ratio * value.source_size and not is_worth_caching
         # A row times its own statistic, as in a norm, is as cheap as pointwise work in one kernel:
         # the statistic is computed once, however often the row is read.
-        is_row = value.size >= tuning.large_ratio * value.feeding_reduction_size
+        is_row = value.size >= tuning.row_ratio * value.feeding_reduction_size
         is_normalised_row = is_row and is_cheap and not expands and len({x.root for x in uses}) == 1
         if not value.reduction_length or is_normalised_row:
             return self._for_pointwise(node, value, uses, expands)
@@ -136,7 +136,7 @@ class DefaultFusionPolicy:
             row = min(value.reduction_length, tuning.row_points)
             return _sharing_outputs(use) <= max(tuning.tile_points, row)
         # Reductions nest two deep. Of three, the smaller intermediate result is materialised.
-        has_larger_inside = value.inner_reduction_size > tuning.large_ratio * value.size
+        has_larger_inside = value.inner_reduction_size > tuning.row_ratio * value.size
         if Hint.NESTED in use.hints or has_larger_inside or use.is_compared:
             return False
         return volume(use.loop_axes - use.axes) <= tuning.tile_points

@@ -44,6 +44,10 @@ class GraphPolicy:
         sizes = [max(terms // volume(reduced[1:]), 1) for terms in self.tuning.split_k_terms]
         return [size for size in sizes if 2 * size <= length <= max_parts * size]
 
+    def prefetches(self, bytes_read: int, nbytes: int) -> bool:
+        """Whether a worker that waits for a kernel should prefetch this weight of it."""
+        return bytes_read > self.tuning.prefetched_read_share * nbytes
+
     def delays_reuse(self, nbytes: int) -> bool:
         """Whether a dead buffer should keep its memory until the next wave of kernels has run."""
         return nbytes <= self.tuning.delayed_reuse_bytes

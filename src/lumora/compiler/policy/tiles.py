@@ -19,7 +19,7 @@ from lumora.compiler.ir.tiles import RegisterTile
 
 # These hold on every device.
 MAX_COPY_ELEMENTS = 1 << 18  # A larger local buffer would not stay in a worker's cache.
-MAX_CHEAP_OPERATIONS = 5  # Repeating this many costs less than a store and a load.
+MAX_UNSHARED_OPERATIONS = 5  # Recomputing this many costs less than a store and a load.
 TRANSCENDENTALS = ("exp2", "log2", "sin")  # Each takes tens of instructions.
 
 
@@ -62,7 +62,7 @@ class TilePolicy(Protocol):
     def is_worth_sharing(self, x: Expr) -> bool:
         """Whether a value that several stages of a block need is computed once and stored."""
         parts = ex.walk([x])
-        is_cheap = len(parts) <= MAX_CHEAP_OPERATIONS
+        is_cheap = len(parts) <= MAX_UNSHARED_OPERATIONS
         if is_cheap and not any(part.op in TRANSCENDENTALS for part in parts):
             return False
         return ex.volume(ex.axes_of(x)) <= MAX_COPY_ELEMENTS

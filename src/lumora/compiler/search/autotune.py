@@ -22,7 +22,7 @@ from lumora.records.store import Winner, program_key
 MIN_REGION_SECONDS = 0.25  # Less would not build and time even one candidate.
 MIN_CALL_SECONDS = 1e-3  # A shorter call would hardly ever repay a search that nobody asked for.
 MAX_DEFAULT_BUDGET, LONG_CALL_SECONDS = 30, 0.14  # A user waits no longer, however long the call.
-SHARE_FOR_FUSION = 0.4  # Regions go first, so that other fusions are held to tuned kernels.
+SHARE_FOR_FUSION = 0.4  # Regions go first, so that other fusions meet tuned kernels.
 
 
 class TuningResult(NamedTuple):

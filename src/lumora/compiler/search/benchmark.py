@@ -76,7 +76,7 @@ class Benchmark:
         atoms = [a for x in self.region.exprs for i in x.indices for a in ix.atoms(i)]
         limits = [
             ix.concrete((atom.extent,), sizes)[0]
-            if len(ex.walk([atom.value], lambda x: x.op != "load")) <= 2
+            if len(ex.walk([atom.value], into=lambda x: x.op != "load")) <= 2
             else 1
             for atom in atoms
             if isinstance(atom, LoadedIndex)

@@ -104,7 +104,9 @@ class _ReductionBlock:
 
     def _common(self, bodies: list[Expr]) -> list[Expr]:
         """The largest subexpressions that vary within the block, and that several bodies need."""
-        readers = Counter(chain(*(ex.walk([x], lambda x: x.op not in ex.RUNNING) for x in bodies)))
+        readers = Counter(
+            chain(*(ex.walk([x], into=lambda x: x.op not in ex.RUNNING) for x in bodies))
+        )
         parents = [x for x in readers if x.op not in ex.RUNNING]
         largest = {*bodies, *(arg for x in parents for arg in x.args if readers[x] < readers[arg])}
         common = [x for x in parents if x in largest and readers[x] > 1]

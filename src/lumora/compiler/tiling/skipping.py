@@ -26,7 +26,7 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     """
     running = [x for x in ex.walk(body for _, body in bodies) if x.op in ex.RUNNING]
     bodies = bodies + [("max", x.args[0]) for x in running]  # These must not change either.
-    exprs = ex.walk([body for _, body in bodies], lambda x: x.op not in ex.REDUCTIONS)
+    exprs = ex.walk([body for _, body in bodies], into=lambda x: x.op not in ex.REDUCTIONS)
     opaque = ex.containing(exprs, _OPAQUE)
 
     def adds_nothing(x: Expr, value: float) -> bool:

@@ -59,7 +59,7 @@ def split_k(
 def _splittable_reductions(region: Region) -> list[Expr]:
     """The outermost reductions, if they share their axes and none needs another one finished."""
     roots = [*region.values, region.guard.test] if region.guard else region.values
-    outside = ex.walk(roots, lambda x: x.op not in ex.REDUCTIONS)
+    outside = ex.walk(roots, into=lambda x: x.op not in ex.REDUCTIONS)
     outermost = [x for x in outside if x.op in ex.REDUCTIONS]
     inner = ex.reductions(arg for x in outermost for arg in x.args)
     has_earlier_pass = any(ex.axes_of(x) <= {*region.axes} for x in inner)

@@ -91,7 +91,7 @@ class VectorTileBuilder(TileBuilder):
 @lru_cache(maxsize=1 << 12)
 def _vector_lanes(nest: LoopNest, vector_bytes: int) -> dict[Axis, int]:
     """The axes that can be vectorised, innermost first, and the lanes of the longest vector."""
-    parts = ex.walk([nest.value], lambda x: x.op != "load")
+    parts = ex.walk([nest.value], into=lambda x: x.op != "load")
     # A 64-bit value halves the lanes, unless all lanes share it. Positions are narrowed to 32 bits.
     wide = [x for x in parts if x.dtype.itemsize > 4 and x.op != "index"]
     lanes = {}

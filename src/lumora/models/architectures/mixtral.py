@@ -112,7 +112,10 @@ class Mixtral(Llama):
 
     @cached_property
     def experts(self) -> dict[str, tuple[NDArray[Any], list[MatrixStack]]]:
-        """For each sparse MLP: each expert's index, and the stacked gate, up and down matrices."""
+        """For each sparse MLP: where each expert is in the stacks, and the stacks themselves.
+
+        Those are the gate, up and down matrices, with the experts in the file's order.
+        """
         found, numbers = {}, range(self.config.num_experts)
         for name in (f"model.layers.{layer}.mlp" for layer in self.config.sparse_layers):
             parts = [

@@ -33,7 +33,25 @@ def attention(
     `check_empty_rows=False` saves if there can be none. They would then give NaN, and a mask of
     floats is only added, so a NaN score shows through its -inf.
     """
-    queries, values = upcast(queries), lm.asarray(values)
+    scores, is_empty = _masked_scores(queries, keys, mask, causal, scale, check_empty_rows)
+    values = lm.asarray(values)
+    weights = apply_dropout(key, lm.softmax(scores, axis=-1), dropout)
+    result = weights.astype(values.dtype) @ values
+    return result if is_empty is None else lm.where(is_empty, 0, result)
+
+
+def attention_scores(
+    queries: Any, keys: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
+) -> lm.Tensor:
+    """What `attention(..., check_empty_rows=False)` takes the softmax of."""
+    return _masked_scores(queries, keys, mask, causal, scale, check_empty_rows=False)[0]
+
+
+def _masked_scores(
+    queries: Any, keys: Any, mask: Any, causal: bool, scale: float | None, check_empty_rows: bool
+) -> tuple[lm.Tensor, lm.Tensor | None]:
+    """The scores, and which rows have no key, if that is checked."""
+    queries = upcast(queries)
     scores = queries @ upcast(keys).mT
     scores = scores * (queries.shape[-1] ** -0.5 if scale is None else scale)
     rows, columns = scores.shape[-2:]
@@ -50,11 +68,7 @@ def attention(
             is_empty = ~lm.any(is_visible, axis=-1, keepdims=True)
             # An empty row is unmasked, or the NaN of its softmax would reach the gradients.
             is_visible = is_visible | is_empty
-    if is_visible is not None:
-        scores = lm.where(is_visible, scores, -lm.inf)
-    weights = apply_dropout(key, lm.softmax(scores, axis=-1), dropout)
-    result = weights.astype(values.dtype) @ values
-    return result if is_empty is None else lm.where(is_empty, 0, result)
+    return (scores if is_visible is None else lm.where(is_visible, scores, -lm.inf)), is_empty
 
 
 def multi_head_attention(

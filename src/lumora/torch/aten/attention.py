@@ -39,10 +39,7 @@ class _FusedAttention:
         return lm.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
     def scores(self, q: Any, k: Tensor, bias: Tensor | None = None) -> Tensor:
-        """What the log-sum-exp is taken of. These are the very nodes that `nn.attention` makes."""
-        scores = (q @ k.mT) * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
-        scores = scores if bias is None else scores + bias
-        return lm.where(self.causal_mask, scores, -lm.inf) if self.is_causal else scores
+        return nn.attention_scores(q, k, mask=bias, causal=self.is_causal, scale=self.scale)
 
 
 @translates(_NAMES)

@@ -62,7 +62,7 @@ class ValueNumbering:
 
     def _number(self, root: Node, known: dict[Node, int], depth: int) -> int:
         """Number `root`, which is inside `depth` scans. `known` has the innermost's inputs."""
-        for node in walk([root], known.__contains__):
+        for node in walk([root], stop=known.__contains__):
             if node not in known:
                 operands = [known[x] for x in node.inputs]
                 if node.op == "scan":

@@ -42,7 +42,7 @@ class SymbolicRanges:
         self._known: dict[Node, SymbolicRange] = {}
 
     def of(self, root: Node) -> SymbolicRange:
-        for node in walk([root], lambda x: x in self._known or x.dtype not in dtypes.INTEGERS):
+        for node in walk([root], stop=lambda x: x in self._known or x.dtype not in dtypes.INTEGERS):
             if node not in self._known and node.dtype in (*dtypes.INTEGERS, dtypes.bool_):
                 found, whole = self._unwrapped(node), _range_of_type(node.dtype)
                 # A result that may wrap around can be anything.

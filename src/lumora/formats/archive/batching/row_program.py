@@ -349,7 +349,7 @@ def _row_scan(body: queries.ScanBody, length: Index, wanted: Node, is_carry: boo
     if loop.ends_early:  # All rows must share the condition, which stays the first carry.
         pending.append((yield RowQuery(loop.body.inputs[0], None, body)).node)
     while pending:
-        reached = [x for x in walk([pending.pop()], seen.__contains__) if x not in seen]
+        reached = [x for x in walk([pending.pop()], stop=seen.__contains__) if x not in seen]
         seen.update(reached)
         for placeholder in filter(body.origins.__contains__, reached):
             position, layout = body.origins[placeholder]
