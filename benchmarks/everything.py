@@ -20,6 +20,7 @@ TIMED = {
     "families": "families.py",
     "warm_starts": "families.py --starts",
     "torch_models": "torch_models.py",
+    "suite": "suite.py",
     "start": "start.py",
     "start_q8": "start.py --quantize q8",
     "start_q4": "start.py --quantize q4",
