@@ -46,7 +46,7 @@ def test_a_warm_start_finds_the_guarded_plan_and_runs_no_pass(monkeypatch):
         return lm.compile(step), first, second
 
     start()[0].prepare(np.array(0))
-    monkeypatch.delattr("lumora.compiler.pipeline.guard_state_updates")
+    monkeypatch.delattr("lumora.compiler.compilation.guard_state_updates")
     step, first, second = start()
     with pytest.raises(IndexError):
         step(np.array(1))

@@ -42,7 +42,9 @@ def _run(region, operands, values, sizes):
     arrays += interpret(read, values, sizes)
     if any(x.size == 0 for x in arrays):
         return {}
-    whole = _with_guard_applied(region).map_values(lambda x: ex.rewrite(x, _in_two_blocks))
+    whole = _with_guard_applied(region).map_values(
+        lambda x: ex.replace_outermost(x, _in_two_blocks)
+    )
     points = {axis: np.arange(ix.concrete((axis.extent,), sizes)[0]) for axis in region.axes}
     stored = dict(zip(region.buffers, arrays, strict=True))
     evaluation = Evaluation(whole, stored, sizes, points, dtypes.float32)
@@ -75,12 +77,12 @@ def _in_two_blocks(total):
         def change(x):
             if x.op not in ex.RUNNING:
                 return _in_two_blocks(x)
-            seen = ex.rewrite(x.args[0], _in_two_blocks)
+            seen = ex.replace_outermost(x.args[0], _in_two_blocks)
             if is_first_block or x.op == "prev":
                 seen = ex.compute("select", is_early, seen, lowest)
             return at_least(ex.make("max", (seen,), x.dtype, total.attr), x.args[1])
 
-        return ex.rewrite(root, change)
+        return ex.replace_outermost(root, change)
 
     first = ex.compute("select", is_early, settled(total.args[0], True), zero)
     second = ex.compute("select", is_early, zero, settled(total.args[0], False))

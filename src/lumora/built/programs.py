@@ -17,7 +17,8 @@ class Bucket:
     def __init__(self, variant: Variant, backend: Backend, seconds: float | None) -> None:
         self.graph, self.sizes = variant.graph, list(variant.sample)
         self.lengths = loop_lengths(self.graph)
-        executable = plan_for(*variant, backend, Options(backend.name, seconds)).executable
+        cached, _ = plan_for(*variant, backend, Options(backend.name, seconds), load=False)
+        executable = cached.executable
         self.plan, self.sources, self.scratch_bytes, _ = executable
         layouts = executable.layouts(self.graph)
         self.layouts = {node: layout for node, layout in layouts.items() if node.op != "input"}

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from lumora.built.c_source import struct
-from lumora.compiler.ir.expr import Buffer, Panel
+from lumora.compiler.ir.buffers import Buffer, Panel
 from lumora.compiler.ir.packing import pack
 from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix

@@ -3,20 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from lumora.compiler.choices import Chooser
-from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.plan import Plan
+from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.target import Target
-from lumora.compiler.tuning import GraphTuning
 from lumora.errors import LumoraError
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest
+
+if TYPE_CHECKING:
+    from lumora.compiler.policy.interface import Policy
 
 Slots = Sequence[Any]  # Memory for each slot, or None where each call brings it.
 
@@ -57,9 +60,11 @@ class Backend(Protocol):
     description: str
     fingerprint: str  # Changes with anything that could change a timing or a binary.
     target: Target
-    tuning: GraphTuning
     threads: int  # Of the host.
     prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
+
+    @property
+    def policy(self) -> "Policy": ...
 
     def tile(self, region: Region, choose: Chooser) -> TileProgram:
         """Runs `compiler/tiling` with the device's policy, and then any passes of its own."""

@@ -18,6 +18,7 @@ A device's policy adds its own, such as `STAGE unroll`. Those of split-K's secon
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -34,6 +35,16 @@ class Choices(NamedTuple):
 
     fusion: FusionChoices
     schedules: Mapping[str, Schedule]  # By the key of each region.
+    rehearse: bool = False  # Whether a device may time its ways to launch, and keep the fastest.
+
+
+class Kind(Enum):
+    """What the autotuner needs to know about a decision."""
+
+    PLAIN = auto()
+    SIZE = auto()  # Its options are numbers, and near ones behave alike.
+    STRUCTURE = auto()  # It changes what suits the later decisions.
+    VECTOR_AXIS = auto()
 
 
 @dataclass
@@ -47,11 +58,12 @@ class Chooser:
     prefix: str = ""
     options: dict[str, Sequence[Any]] = field(default_factory=dict)
     taken: dict[str, Any] = field(default_factory=dict)
+    kinds: dict[str, Kind] = field(default_factory=dict)
 
-    def __call__(self, name: str, options: Sequence[T]) -> T:
+    def __call__(self, name: str, options: Sequence[T], kind: Kind = Kind.PLAIN) -> T:
         name, options = self.prefix + name, list(dict.fromkeys(options))
         if len(options) == 1:
             return options[0]
         choice = next((x for x in options if x == self.schedule.get(name)), options[0])
-        self.options[name], self.taken[name] = options, choice
+        self.options[name], self.taken[name], self.kinds[name] = options, choice, kind
         return choice

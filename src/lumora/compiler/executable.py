@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Backend, Launch
-from lumora.compiler.ir.expr import Panel
+from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.plan import Plan
 from lumora.graph import dtypes
 from lumora.graph.index import Index
-from lumora.graph.node import AnyArray, Graph, Node
+from lumora.graph.node import Graph, Node
 
 
 class Executable(NamedTuple):
@@ -33,12 +33,11 @@ class Executable(NamedTuple):
         nodes = arguments(graph)
         return {nodes[position]: layout for position, layout in self.slots}
 
-    def load(
-        self, graph: Graph, backend: Backend, states: dict[Node, AnyArray], rehearse: bool
-    ) -> Launch:
+    def load(self, graph: Graph, backend: Backend, rehearse: bool) -> Launch:
         """Builds the kernels, packs the weights and allocates the arena."""
         binaries, layouts = backend.build(self.sources), self.layouts(graph)
         weights = backend.weights({x: layouts[x] for x in layouts if x.op == "weight"})
+        states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
         arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
         # Each call brings its own outputs and inputs.
         memory = [arena, *[None] * len(graph.outputs), *map({**weights, **states}.get, layouts)]

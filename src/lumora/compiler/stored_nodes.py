@@ -1,6 +1,6 @@
 """The default fusion boundaries, for an extension that divides a graph into several programs."""
 
-from lumora.compiler.tuning import GraphTuning
+from lumora.compiler.tuning import Tuning
 from lumora.graph.node import Graph, Node, walk
 from lumora.graph.rewriting import inline_calls
 
@@ -16,6 +16,6 @@ def stored_nodes(graph: Graph) -> set[Node]:
     inlined = dict(zip(graph.nodes(), inline_calls(every_node).outputs, strict=True))
     results = [inlined[node] for node in graph.results]
     block = BasicBlock(results, walk(results), loops={})
-    policy = DefaultFusionPolicy(block.nodes, GraphTuning(), save_memory=False)
+    policy = DefaultFusionPolicy(block.nodes, Tuning(), save_memory=False)
     materialised = place_boundaries(block, policy, flipped=()).materialised
     return {node for node, value in inlined.items() if value in materialised}

@@ -1,4 +1,4 @@
-"""The tuning constants of the passes over a whole graph. Those for tiles are with each device.
+"""The tuning constants of the preferences that devices share. The others are with each device.
 
 These values were fitted on CPUs. A device overrides what differs: see `backends/gpu/tuning.py`.
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class GraphTuning:
+class Tuning:
     # A tile can cover this many readers of one value, and so compute that value only once.
     tile_points: int = 256
     # A tile can cover a whole row this long, if its readers share a statistic of that row.
@@ -38,6 +38,10 @@ class GraphTuning:
     repeated_share: float = 0.25
     # A tile reduces this many elements faster than it could wait for another kernel to do so.
     small_reduction_elements: int = 0
+    # A local buffer with more elements would not stay in a worker's cache.
+    copy_elements: int = 1 << 18
+    # Recomputing this many operations costs less than a store and a load.
+    unshared_operations: int = 5
     # Sibling kernels are merged if that leaves at most this share of their work. The merged
     # kernel needs more registers, so it has to save something.
     merged_work_share: float = 0.9

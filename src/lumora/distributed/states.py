@@ -21,11 +21,11 @@ class BorrowedState(lm.State):
         self.borrow(array)
 
     def borrow(self, array: NDArray[Any]) -> None:
-        self._current = array
+        self.latest = array
 
     def gather(self) -> NDArray[Any]:
         """The whole value. Unlike `array`, this keeps no copy of it."""
-        return np.asarray(self._current)
+        return np.asarray(self.latest)
 
 
 class StateShard:

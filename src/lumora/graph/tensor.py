@@ -173,14 +173,14 @@ class State:
     @array.setter
     def array(self, array: Array) -> None:
         self._host = array
-        self._current: AnyArray = array
+        self.latest: AnyArray = array  # For back ends: the copy that is up to date.
         self._copies: dict[str, AnyArray] = {}
 
     def _move(self, copy: Any) -> Any:
         """Bring `copy` up to date, and make it the one that counts."""
-        if copy is not self._current:
-            copy[...] = np.asarray(self._current)
-            self._current = copy
+        if copy is not self.latest:
+            copy[...] = np.asarray(self.latest)
+            self.latest = copy
         return copy
 
     def on(self, device: str, hold: Callable[[Array], Any]) -> Any:
@@ -217,6 +217,6 @@ class State:
         primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
         if (trace := recording.current.get()) is None:
             old[...] = np.asarray(new)
-            self._current = old
+            self.latest = old
         else:
             trace.updates[self._node] = new.node

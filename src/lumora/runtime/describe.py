@@ -56,9 +56,9 @@ def kernel_reports(
             flops=flops,
             bytes=nbytes,
             region=str(tuner.region),
-            tiles="\n".join(listing(program) for _, program in tiled.kernels),
-            source="\n".join(islice(sources, len(tiled.kernels))),
-            phases=len(tiled.kernels),
+            tiles="\n".join(listing(program) for program in tiled.programs),
+            source="\n".join(islice(sources, len(tiled.programs))),
+            phases=len(tiled.programs),
         )
         reports.append(asdict(report) | {"lines": sorted(lines[key])})
     return reports
@@ -87,7 +87,7 @@ def print_for_debugging(pipeline: Pipeline, tuned: TuningResult, executable: Exe
 
     show("graph", pipeline.graph)
     for i, tuner in enumerate(tuned.best.runs):
-        tiles = [program for _, program in tuner.best.tiled.kernels]
+        tiles = tuner.best.tiled.programs
         show(f"kernel{i}", tuner.region, *tuner.best.tiled.form.rules, *tiles)
         if level >= 2:
             show("loops", *map(pipeline.backend.lower, tiles))

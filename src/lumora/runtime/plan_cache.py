@@ -4,7 +4,7 @@ from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple
 
-from lumora.compiler.backend import Backend, machine_key
+from lumora.compiler.backend import Backend, Launch, machine_key
 from lumora.compiler.executable import Executable
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph, structure
@@ -32,7 +32,8 @@ def plan_for(
     backend: Backend,
     options: Options,
     extra_search: float | None = None,
-) -> CachedPlan:
+    load: bool = True,
+) -> tuple[CachedPlan, Launch | None]:
     """A cached plan will do if it has had the search that is asked for."""
     budget, memory_limit = options.seconds, options.memory or inf
     version = code_version("graph", "compiler", "runtime")
@@ -42,7 +43,8 @@ def plan_for(
         cached = _from_json(fields)
         wanted = cached.default_budget if budget is None else budget
         if cached.searched_seconds >= wanted and cached.records_imported == imported:
-            return cached
+            rehearse = cached.searched_seconds > 0
+            return cached, cached.executable.load(graph, backend, rehearse) if load else None
 
     # A warm start needs none of these, and they are slow to import.
     from lumora.compiler.pipeline import Pipeline
@@ -53,7 +55,8 @@ def plan_for(
         path.unlink()
     pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
     tuned = autotune(pipeline, extra_search if is_extra else budget, memory_limit, is_extra)
-    executable = pipeline.compile(tuned.best.choices)
+    work = pipeline.compile(tuned.best.choices._replace(rehearse=tuned.searched_seconds > 0))
+    executable = work.executable
     print_for_debugging(pipeline, tuned, executable)
     plan = CachedPlan(
         executable,
@@ -64,7 +67,8 @@ def plan_for(
         default_budget=tuned.default_budget,
         records_imported=imported,
     )
-    return _from_json(write_cached_json(path, plan))
+    plan = _from_json(write_cached_json(path, plan))
+    return plan, work.run(pipeline.passes.loading).launch if load else None
 
 
 def _from_json(fields: list[Any]) -> CachedPlan:

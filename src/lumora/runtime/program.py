@@ -54,10 +54,9 @@ class CompiledProgram:
 
     def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
         graph, backend = self.graph, self.backend
-        self.cached = plan_for(graph, sizes, backend, self.options, extra_search)
-        self.states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
-        rehearse = self.cached.searched_seconds > 0
-        self.launch = self.cached.executable.load(graph, backend, self.states, rehearse)
+        self.cached, launch = plan_for(graph, sizes, backend, self.options, extra_search)
+        assert launch
+        self.launch, self.states = launch, graph.leaves("state")
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         empty = self.backend.empty

@@ -11,7 +11,7 @@ from support.random_graphs import RandomProgram
 import lumora as lm
 from lumora.compiler.fusion.uses import Preference
 from lumora.compiler.policy.fusion import DefaultFusionPolicy
-from lumora.compiler.policy.graph import GraphPolicy
+from lumora.compiler.policy.interface import Policy
 from lumora.storage import cache_folder
 
 CHANCES_OF_YES = {"always fuse": 0, "at random": 0.3, "always materialise": 1}
@@ -26,8 +26,8 @@ def reckless_policy(request, monkeypatch):
 
     monkeypatch.setattr(DefaultFusionPolicy, "preference", lambda *_: Preference(answer()))
     for question in ("runs_early", "delays_reuse"):
-        monkeypatch.setattr(GraphPolicy, question, answer)
-    monkeypatch.setattr(GraphPolicy, "merges_siblings", lambda *_: True)
+        monkeypatch.setattr(Policy, question, answer)
+    monkeypatch.setattr(Policy, "merges_siblings", lambda *_: True)
     shutil.rmtree(cache_folder() / "plans", ignore_errors=True)
     yield
     shutil.rmtree(cache_folder() / "plans", ignore_errors=True)

@@ -9,7 +9,7 @@ from support.kernels import normal
 from support.plans import ROWS, WIDTH, A, B
 
 import lumora as lm
-from lumora.compiler import pipeline
+from lumora.compiler import compilation
 from lumora.compiler.ir.expr import LoadedIndex
 from lumora.compiler.ir.plan import MAX_BANDS, PlanLoop, Wait
 from lumora.compiler.ir.tiles import stages
@@ -75,7 +75,7 @@ def planned(monkeypatch):
         function.prepare(normal(ROWS, WIDTH))
         return [*stretches(made[-1][0].steps)], made[-1][1]
 
-    monkeypatch.setattr(pipeline, "link_plan", record)
+    monkeypatch.setattr(compilation, "link_plan", record)
     return plan
 
 

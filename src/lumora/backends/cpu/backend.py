@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,14 +18,18 @@ from lumora.backends.cpu.weights import huge_page_zeros, packed
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import loops, tiles
-from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.plan import ALIGNMENT, KernelRun, Plan
+from lumora.compiler.ir.region import Region
 from lumora.compiler.target import Target
-from lumora.compiler.tuning import GraphTuning
+from lumora.compiler.tuning import Tuning
 from lumora.graph.dtypes import Array, DType, uint8
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest
+
+if TYPE_CHECKING:
+    from lumora.compiler.policy.interface import Policy
 
 _PROBE_BYTES = 512 << 20  # Far more than any cache holds.
 _PROBE_ROUNDS, _PROBE_CHAINS = 5_000_000, 12  # Of multiply-adds. `probe.c` has the same chains.
@@ -36,7 +40,6 @@ class CpuBackend:
     """Tiling, costs and lowering are imported on first use: a warm start needs none of them."""
 
     name = "cpu"
-    tuning = GraphTuning()
 
     def __init__(self, threads: int | None = None, other: Toolchain | None = None) -> None:
         """With `other`, a cross compiler, kernels are for its processor and for typical caches."""
@@ -56,12 +59,17 @@ class CpuBackend:
 
         return PRIOR
 
-    def tile(self, region: Region, choose: Chooser) -> tiles.TileProgram:
+    @property
+    def policy(self) -> "Policy":
         from lumora.backends.cpu.policy import CpuPolicy
+
+        return CpuPolicy(self.target, Tuning())
+
+    def tile(self, region: Region, choose: Chooser) -> tiles.TileProgram:
         from lumora.compiler.tiling.tiler import tile_region
         from lumora.compiler.tiling.vectorise import VectorTileBuilder
 
-        return tile_region(region, VectorTileBuilder(choose, self.target, CpuPolicy(self.target)))
+        return tile_region(region, VectorTileBuilder(choose, self.target, self.policy))
 
     def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
         from lumora.backends.cpu.features import features

@@ -14,7 +14,8 @@ from lumora.backends.cpu import tuning
 from lumora.backends.cpu.block_skipping import executed_shares
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import tiles
-from lumora.compiler.ir.expr import Access, Axis, Expr
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, TileProgram, first_tile_value, stride
 from lumora.compiler.lowering.lower import may_overrun, strip_mine
 from lumora.compiler.target import Target

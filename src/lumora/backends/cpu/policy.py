@@ -1,24 +1,22 @@
 """What a CPU prefers: tile sizes, block sizes, register tiles, packing and epilogues.
 
-`compiler/policy/tiles.py` documents each question, and `tuning.py` explains each number.
+`compiler/policy/interface.py` documents each question, and `tuning.py` explains each number.
 """
 
 from collections.abc import Sequence
 
 from lumora.backends.cpu import tuning
-from lumora.compiler.choices import Chooser
+from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.dot_matching import needs_stage
-from lumora.compiler.ir.expr import Axis, Expr, Region, volume
+from lumora.compiler.ir.expr import Axis, Expr, volume
+from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import RegisterTile, loads, reuse, stride, transposed_loads
-from lumora.compiler.policy.tiles import MAX_COPY_ELEMENTS, Lanes, LoopNest, VectorPolicy
+from lumora.compiler.policy.interface import Lanes, LoopNest, Policy
 from lumora.compiler.target import Target
 
 
-class CpuPolicy(VectorPolicy):
-    def __init__(self, target: Target) -> None:
-        self.target = target
-
+class CpuPolicy(Policy):
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a tile spans the axes along which it can share work, and little else."""
         length, results, panel = axis.high + 1, volume(region.axes), self.target.panel
@@ -36,7 +34,9 @@ class CpuPolicy(VectorPolicy):
             if has_panels and axis == region.axes[-1]:
                 wanted = max(wanted, tuning.MIN_TILE_PANELS * panel)
             default = max(size for size in tuning.TILE_SIZES if size <= wanted)
-        unit = panel if length > 2 * panel else 1  # Even shares are rounded up to whole panels.
+        unit = (
+            panel if length > tuning.MAX_UNROUNDED_PANELS * panel else 1
+        )  # Even shares are rounded up to whole panels.
         tile_counts = (n * self.target.workers for n in tuning.TILES_PER_WORKER)
         shares = [-(-length // (tiles * unit)) * unit for tiles in tile_counts]
         # A reduction's results fill a local buffer, which must not outgrow the cache.
@@ -54,13 +54,21 @@ class CpuPolicy(VectorPolicy):
         for terms in (default, *tuning.BLOCK_SIZES):
             size = min(max(terms // volume(rest), 1), length)
             # A slightly smaller size that divides the axis leaves no short block at its end.
-            divisors = (n for n in range(size, size // 2, -1) if axis.extent == length // n * n)
+            divisors = (
+                n
+                for n in range(size, int(size * tuning.MIN_DIVISOR_SHARE), -1)
+                if axis.extent == length // n * n
+            )
             sizes.append(next(divisors, size))
         return sizes
 
     def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
         uses, axes, along = reuse(x, nest.all_axes), ex.axes_of(x), registers.vector_axis
-        if x.op in ("const", "index", "holds") or uses == 1 or volume(axes) > MAX_COPY_ELEMENTS:
+        if (
+            x.op in ("const", "index", "holds")
+            or uses == 1
+            or volume(axes) > self.tuning.copy_elements
+        ):
             return []
         default = len(ex.walk([x])) > tuning.MAX_UNPACKED_OPERATIONS
         if x.op != "load":
@@ -92,7 +100,7 @@ class _RegisterTiler:
     def tile(self, lanes: Lanes) -> RegisterTile:
         ranked = sorted(lanes, key=lambda axis: self._vector_cost(axis, lanes[axis]))
         offered = {axis.name: axis for axis in ranked[: tuning.VECTOR_AXES_OFFERED]}
-        along = offered[self.choose("vector", [*offered])] if offered else None
+        along = offered[self.choose("vector", [*offered], Kind.VECTOR_AXIS)] if offered else None
         width, max_vectors = (lanes[along], (along.high + 1) // lanes[along]) if along else (1, 1)
         tile = RegisterTile(along, width, dot_unroll=tuning.DOT_UNROLL)
         if self.nest.reduced:
@@ -165,7 +173,9 @@ class _RegisterTiler:
         streamed = [x.attr.buffer for x in uses if uses[x] <= tuning.MAX_STREAMED_USES]
         # Weights are read fastest as a few long streams, each with a panel's worth of vectors.
         run = self.target.panel // tile.lanes
-        has_room = run < tile.vectors <= max_vectors // 2 and tile.vectors % run == 0
+        has_room = (
+            run < tile.vectors <= max_vectors // tuning.MIN_SPREAD_TILES and tile.vectors % run == 0
+        )
         if has_room and tile.vector_axis in self.nest.axes and any(x.panel for x in streamed):
             tile = tile._replace(spread=self.choose("spread", [run, 0]))
         # A state is read in bursts between other stages, too short for the hardware's prefetcher.
@@ -179,7 +189,7 @@ def _shapes(max_rows: int, max_vectors: int, registers: int) -> list[tuple[int, 
     costs = {}
     for rows in (*tuning.TILE_ROWS, *(n for n in tuning.ODD_TILE_ROWS if max_rows % n == 0)):
         for vectors in tuning.TILE_VECTORS:
-            operands = vectors + 1 if rows > 1 else 2
+            operands = vectors + 1 if rows > 1 else tuning.ROW_OPERAND_REGISTERS
             fits = rows * vectors + operands <= registers or rows == vectors == 1
             if fits and rows <= max_rows and vectors <= max_vectors:
                 # The loads for each multiply, and the wait for too few accumulators.
@@ -189,5 +199,5 @@ def _shapes(max_rows: int, max_vectors: int, registers: int) -> list[tuple[int, 
 
 
 def _waste(axis: Axis, width: int) -> float:
-    """The share of `axis` that whole tiles of `width` leave over, to the nearest tenth."""
-    return round((axis.high + 1) % width / (axis.high + 1), 1)
+    """The share of `axis` that whole tiles of `width` leave over, rounded."""
+    return round((axis.high + 1) % width / (axis.high + 1), tuning.WASTE_DIGITS)

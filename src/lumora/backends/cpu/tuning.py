@@ -6,6 +6,7 @@ The cost model's estimates of time are at the top of `features.py`.
 # Tiles.
 TILE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096, 16384)
 TILES_PER_WORKER = (1, 2, 4)  # Sizes that share an axis out evenly are on offer too.
+MAX_UNROUNDED_PANELS = 2  # Rounding the shares of a shorter axis to panels would make them uneven.
 MIN_TILE_POINTS = 16384  # This much work repays the cost of starting a tile.
 MIN_TILE_PANELS = 4  # A tile that reads this many panels of a weight can stream them in parallel.
 SMALL_OPERAND_BYTES = 4096  # An operand this small stays in L1, so tiles need not share it.
@@ -14,6 +15,7 @@ MAX_UNSPLIT_ROWS = 128  # Up to here, a second tile would be too short to be wor
 
 # Blocks of a reduced axis, in terms.
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 4096)
+MIN_DIVISOR_SHARE = 0.5  # A block shrinks at most this far to divide its axis evenly.
 NESTED_BLOCK_SIZE = 128  # A block of inner results, such as attention's scores, stays in the cache.
 MATMUL_BLOCK_SIZE = 1024  # A block of each operand of a matrix product stays in the cache.
 MIN_MATMUL_SIDE = 17  # A tile with two axes this long is treated as a matrix product.
@@ -31,6 +33,8 @@ SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
 INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
 MAX_SHORT_BODY = 12  # With more operations a body needs registers, and is not worth unrolling.
 HEAVY_REGISTER_DIVISOR = 4  # Such a body leaves about a quarter of the registers to accumulators.
+ROW_OPERAND_REGISTERS = 2  # A single row keeps no vectors, and needs one for each factor.
+WASTE_DIGITS = 1  # Shapes whose edges waste the same to a tenth keep their order.
 DOT_REGISTERS = 3  # The masks and temporaries that dot instructions need.
 INTERLEAVED_OPERATIONS = ("exp2", "log2", "sin", "holds")  # Polynomials, and masks of positions.
 INTERLEAVED_VECTORS = (4, 3, 2)  # In a map with one of those, this many vectors overlap well.
@@ -41,6 +45,7 @@ DOT_UNROLL = 4  # Dot instructions for each accumulator in one iteration, to hid
 # Memory.
 L1_SHARE = 0.6  # Of the first-level cache, that one operand can count on keeping.
 MAX_STREAMED_USES = 8  # An operand with no more uses than this is limited by memory bandwidth.
+MIN_SPREAD_TILES = 2  # With fewer register tiles along an axis, streams would not be distant.
 PREFETCH_BYTES = (8192, 0, 2048)  # How far ahead a state, such as a KV cache, is prefetched.
 MIN_PACKED_USES = 12  # This many uses repay a copy of an operand in a better layout.
 MAX_UNPACKED_OPERATIONS = 3  # An operand with more is always worth computing only once.

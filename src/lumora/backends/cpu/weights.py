@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from lumora.compiler.ir import packing
-from lumora.compiler.ir.expr import Buffer, Panel
+from lumora.compiler.ir.buffers import Buffer, Panel
 from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType, raw_bytes

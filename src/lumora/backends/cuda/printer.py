@@ -7,7 +7,7 @@ import numpy as np
 from lumora.backends.cuda.tuning import STREAMED_WEIGHT_BYTES
 from lumora.backends.gpu.layouts import THREAD, access_alignment, index_type
 from lumora.backends.printing import print_block, print_index, shift_or_mask
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.loops import Check, Compute, For, Intrinsic, Kernel, Place, Reg, Write
 from lumora.graph import dtypes
 from lumora.graph import index as ix

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,14 +13,18 @@ from lumora.backends.gpu import hardware, tuning
 from lumora.backends.gpu.features import PRIOR, features
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.choices import Chooser
-from lumora.compiler.ir.expr import Panel, Region
+from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.loops import Kernel
+from lumora.compiler.ir.region import Region
 from lumora.compiler.target import Target
 from lumora.graph.device_array import DeviceArray, DeviceLink
 from lumora.graph.dtypes import DType, raw_bytes
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest, mapping
+
+if TYPE_CHECKING:
+    from lumora.backends.gpu.policy import GpuPolicy
 
 _REGISTERS = 255  # The most for one thread.
 _MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
@@ -60,7 +64,6 @@ class GpuBackend:
     """
 
     prior: Mapping[str, float] = PRIOR
-    tuning = tuning.GRAPH
 
     def __init__(self, device: GpuDevice, threads: int | None, *folders: str) -> None:
         self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)
@@ -69,13 +72,20 @@ class GpuBackend:
         self.target = Target(hardware.VECTOR_BYTES, _REGISTERS, workers, has_panels=False)
         self.fingerprint = digest(device.fingerprint, code_version("backends/gpu", *folders))
 
+    @property
+    def policy(self) -> "GpuPolicy":
+        from lumora.backends.gpu.policy import GpuPolicy
+
+        return GpuPolicy(self.target, tuning.SHARED, self.gpu)
+
     def tile(self, region: Region, choose: Chooser) -> GpuProgram:
-        from lumora.backends.gpu import placement, policy, thread_mapping, tiler
+        from lumora.backends.gpu import placement, thread_mapping, tiler
         from lumora.compiler.tiling.tiler import tile_region
 
         region = region.map_values(tiler.merge_reduced_axes)
-        preferences = policy.GpuPolicy(self.gpu, self.target.workers, region)
-        builder = tiler.GpuTileBuilder(choose, self.target, preferences, self.gpu)
+        builder = tiler.GpuTileBuilder(
+            choose, self.target, self.policy.for_region(region), self.gpu
+        )
         tiles = tile_region(region, builder)
         # Threads come before memory: their layouts decide which buffers can stay in registers.
         return placement.place_buffers(tiles, thread_mapping.map_threads(tiles, builder), builder)

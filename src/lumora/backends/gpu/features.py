@@ -12,6 +12,7 @@ from lumora.backends.gpu import layouts, tensor_cores
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, WARPS, Gpu
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.tiles import Stage, accessed_axes, first_tile_value, loads, stages, stride
 from lumora.graph import index as ix
 
@@ -48,7 +49,7 @@ def features(program: GpuProgram, sizes: ix.Sizes, gpu: Gpu, cold: bool) -> Mapp
     # The blocks on one multiprocessor share its throughput, but their waits overlap.
     rounds = -(-busiest // program.resident)
     total = defaultdict[str, float](float, waves=1, alone=program.resident == 1)
-    weight_bytes: dict[ex.Access, float] = {}
+    weight_bytes: dict[Access, float] = {}
     for stage, loops in stages(program.fast_path):
         times = prod(first_tile_value(loop.count, sizes) for loop in loops)
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
@@ -77,7 +78,7 @@ class _StageCost:
         for axis in self.looped:
             self.per_thread[axis] = ix.high(layout.vectors_within(axis, extents[axis], 1))
 
-    def nbytes(self, access: ex.Access) -> int:
+    def nbytes(self, access: Access) -> int:
         free = ex.load(access).free
         return prod(n for a, n in self.extents.items() if a in free) * access.buffer.dtype.itemsize
 
@@ -121,7 +122,7 @@ class _StageCost:
         trips = max(iterations, loaded / (_VECTORS_IN_FLIGHT // self.program.resident), 1)
         return trips * _ASYNCHRONOUS_STALL if stage in self.program.asynchronous else trips
 
-    def _coalescing(self, access: ex.Access) -> tuple[int, int]:
+    def _coalescing(self, access: Access) -> tuple[int, int]:
         """What one warp's request touches: the elements in a contiguous piece, and the pieces."""
         layout, length, pieces = self.layout, 1, 1
         for axis in accessed_axes(access) & layout.digits.keys():
@@ -136,7 +137,7 @@ class _StageCost:
                 is_contiguous &= is_vector or thread_stride > 0  # A loop's digit leaves gaps.
         return length, pieces
 
-    def _count_access(self, access: ex.Access) -> None:
+    def _count_access(self, access: Access) -> None:
         scope, layout, counts = self.program.stored(access.buffer).scope, self.layout, self.counts
         if scope == "register":
             return

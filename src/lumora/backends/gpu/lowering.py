@@ -12,7 +12,8 @@ from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.program import GpuProgram
 from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Buffer, Expr
+from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import For, Kernel
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, loads, stages
 from lumora.compiler.lowering.emitter import Emitter

@@ -8,7 +8,8 @@ from lumora.backends.gpu import hardware, points
 from lumora.backends.gpu.layouts import thread_digit
 from lumora.backends.gpu.tensor_cores import MMA_SIZE, SWIZZLE_WIDTH, TensorCoreMatmul
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr
+from lumora.compiler.ir.buffers import Access, Buffer
+from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place, Reg
 from lumora.compiler.ir.tiles import Stage, access_at, lane_var
 from lumora.compiler.lowering.emitter import Emitter

@@ -7,7 +7,7 @@ from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
 from lumora.backends.gpu.program import GpuProgram, RingBuffer
 from lumora.backends.gpu.tiler import GpuTileBuilder
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.tiles import BlockLoop, Stage, TileProgram, access_at, stages, stride
 from lumora.graph import index as ix
 

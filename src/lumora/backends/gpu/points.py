@@ -9,7 +9,8 @@ from typing import NamedTuple
 from lumora.backends.gpu.layouts import ThreadLayout, alignment
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Expr
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.ir.loops import If, Reg
 from lumora.compiler.ir.tiles import lane_var
 from lumora.compiler.lowering.emitter import Emitter
@@ -109,7 +110,7 @@ class ThreadPoint(NamedTuple):
             has_loads = bool(ex.loaded_values(x.indices))
             return ex.substitute(x, self._positions(clamp=has_loads)) if x.indices else None
 
-        return ex.rewrite(root, locate)
+        return ex.replace_outermost(root, locate)
 
     def value(self, root: Expr) -> Reg:
         return self.out.value(self.expr(root), self.lanes)

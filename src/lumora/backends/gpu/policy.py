@@ -1,10 +1,11 @@
 """What a GPU prefers: tile sizes, block sizes, shared memory, threads and tensor-core shapes.
 
-`compiler/policy/tiles.py` documents the questions that every device is asked, and `tuning.py`
+`compiler/policy/interface.py` documents the questions that every device is asked, and `tuning.py`
 explains each number. The passes in this folder ask the others. No answer can make a kernel wrong.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from lumora.backends.gpu import tuning
@@ -12,18 +13,21 @@ from lumora.backends.gpu.hardware import THREADS, Gpu
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, power_below, results_at_once
 from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, half_factors
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Axes, Axis, Buffer, Expr, Region, volume
+from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.expr import Axes, Axis, Expr, volume
+from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, reuse
-from lumora.compiler.policy.tiles import MAX_UNSHARED_OPERATIONS, LoopNest, TilePolicy
+from lumora.compiler.policy.interface import LoopNest, Policy
 
 
-class GpuPolicy(TilePolicy):
-    """The preferences for one region."""
+@dataclass(frozen=True)
+class GpuPolicy(Policy):
+    gpu: Gpu
+    is_chained: bool = False  # Whether one reduction feeds another, as attention's products do.
 
-    def __init__(self, gpu: Gpu, workers: int, region: Region) -> None:
-        self.gpu, self.workers = gpu, workers
-        # Whether one reduction feeds another, as attention's two products do.
-        self.is_chained = bool(ex.reductions(x.args[0] for x in ex.reductions(region.values)))
+    def for_region(self, region: Region) -> "GpuPolicy":
+        inner = ex.reductions(x.args[0] for x in ex.reductions(region.values))
+        return replace(self, is_chained=bool(inner))
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a matrix product has square tiles, and other work is shared out evenly."""
@@ -35,12 +39,17 @@ class GpuPolicy(TilePolicy):
         if any(axis not in x.free and tuning.MAJOR_WORK_DIVISOR * work[x] >= points for x in work):
             default = axis.high + 1
         elif axis in sides:
-            is_large = results >= tuning.LARGE_TILE**2 * self.gpu.multiprocessors // 2
+            is_large = (
+                results
+                >= tuning.LARGE_TILE**2 * self.gpu.multiprocessors * tuning.MIN_LARGE_TILE_SHARE
+            )
             default = tuning.LARGE_TILE if is_large else tuning.SMALL_TILE
         elif sides:
             default = 1
         else:
-            share = min(max(points // self.workers, tuning.MIN_TILE_POINTS), tuning.MAX_TILE_POINTS)
+            share = min(
+                max(points // self.target.workers, tuning.MIN_TILE_POINTS), tuning.MAX_TILE_POINTS
+            )
             # The largest power of two that gives a tile less than twice its share of the points.
             default = power_below((2 * share * results // points - 1) // inner_points)
         return [default, *tuning.SIZES]
@@ -64,7 +73,9 @@ class GpuPolicy(TilePolicy):
         parts = ex.walk([x], into=lambda x: x.op != "load")
         load_count = sum(part.op == "load" for part in parts)
         # A few operations on one load are repeated: its copy stays narrow, and is asynchronous.
-        is_cheap = x.op != "load" and load_count == 1 and len(parts) <= MAX_UNSHARED_OPERATIONS
+        is_cheap = (
+            x.op != "load" and load_count == 1 and len(parts) <= self.tuning.unshared_operations
+        )
         is_shared = reuse(x, nest.axes) > 1 and not x.free.isdisjoint(nest.reduced)
         if is_cheap or not load_count or not is_shared:
             return []
@@ -110,9 +121,13 @@ class GpuPolicy(TilePolicy):
         """The device's best instruction first, then the least padding, then the fewest loads."""
         costs = {}
         for i, (mma, (_, _, rows, columns, depth), layout, _) in enumerate(legal):
-            is_mostly_padding = mma.warps > 1 and layout.span(rows) > 2 * (rows.high + 1)
+            is_mostly_padding = mma.warps > 1 and layout.span(rows) > tuning.MAX_MMA_PADDING * (
+                rows.high + 1
+            )
             if depth.high + 1 >= tuning.MIN_MMA_DEPTH and not is_mostly_padding:
-                reads = 2 * layout.per_thread([rows]) + layout.per_thread([columns])
+                reads = tuning.MMA_ROW_READS * layout.per_thread([rows]) + layout.per_thread(
+                    [columns]
+                )
                 # Results pass to another product in registers only if each warp has whole rows,
                 # and those layouts come first in `legal`.
                 reads = 0 if self.is_chained or mma.warps > 1 else reads

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from lumora.backends.gpu import hardware, tensor_cores
 from lumora.backends.gpu.layouts import ThreadLayout
-from lumora.compiler.ir.expr import Axis, Buffer
+from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.expr import Axis
 from lumora.compiler.ir.tiles import Stage, TileProgram, stages
 from lumora.graph import index as ix
 

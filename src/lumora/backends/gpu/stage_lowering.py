@@ -14,7 +14,8 @@ from lumora.backends.gpu.mma_lowering import MatmulLowering
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.compiler.ir import dot_matching, loops
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Buffer, Expr
+from lumora.compiler.ir.buffers import Access, Buffer
+from lumora.compiler.ir.expr import Axes, Expr
 from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -28,7 +29,7 @@ class StageLowering:
         self.out, self.program, self.layout = start.out, start.program, start.layout
         self.combine = partial(self.out.combine, stage.combiner)
         self.is_rolled = is_rolled(stage, self.layout)
-        self.axes = () if self.is_rolled else stage.axes  # Those whose results are held at once.
+        self.axes = () if self.is_rolled else stage.axes  # Those whose results are live at once.
         self.lane_mask, self.warp_mask = self.program.reduction_masks(stage)
         # Threads that each added the initial value would count it several times.
         repeats_initial = stage.initial and (self.lane_mask or self.warp_mask)
@@ -37,7 +38,7 @@ class StageLowering:
         self.is_in_place = is_usable and not (self.is_rolled or repeats_initial)
         lanes = self.layout.lanes if self.is_rolled else 1
         shape = (*(self.layout.per_thread([axis]) for axis in self.axes), lanes)
-        temporary = Buffer(f"held{next(self.out.numbers)}", dtype, shape, "register")
+        temporary = Buffer(f"totals{next(self.out.numbers)}", dtype, shape, "register")
         self.results = target if self.is_in_place else temporary
 
     def emit(self, overlaps: bool) -> None:

@@ -13,7 +13,8 @@ from lumora.backends.gpu.layouts import Digit, ThreadLayout, alignment, covering
 from lumora.backends.gpu.tiler import GpuTileBuilder, by_stride, bytes_accessed
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import tiles
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, volume
+from lumora.compiler.ir.buffers import Access, Buffer
+from lumora.compiler.ir.expr import Axes, Axis, volume
 from lumora.compiler.ir.tiles import Stage, TileProgram, accessed_axes, loads, stages
 from lumora.graph import index as ix
 

@@ -9,9 +9,10 @@ from lumora.backends.gpu.policy import GpuPolicy
 from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, is_computed_in_tile
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Panel
+from lumora.compiler.ir.buffers import Access, Buffer, Panel
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads, stride
-from lumora.compiler.policy.tiles import LoopNest
+from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import Target
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph import index as ix
@@ -34,7 +35,7 @@ def merge_reduced_axes(root: Expr) -> Expr:
         args = tuple(ex.substitute(merge_reduced_axes(arg), positions) for arg in x.args)
         return ex.make(x.op, args, x.dtype, (merged,))
 
-    return ex.rewrite(root, merge)
+    return ex.replace_outermost(root, merge)
 
 
 def bytes_accessed(access: Access) -> int:
@@ -80,7 +81,7 @@ class GpuTileBuilder(TileBuilder):
             is_copied = self.choose(f"{name} operand{next(numbers)} shared", options)
             return self._copy(x, {}) if is_copied else x
 
-        return ex.rewrite(nest.value, stage)
+        return ex.replace_outermost(nest.value, stage)
 
     def _on_tensor_cores(self, name: str, nest: LoopNest) -> TensorCoreMatmul | None:
         """Chooses an instruction for the stage, and copies its operands to where it reads them."""

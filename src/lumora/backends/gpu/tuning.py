@@ -4,9 +4,9 @@ The cost model's estimates of time are at the top of `features.py`.
 """
 
 from lumora.backends.gpu.hardware import THREADS
-from lumora.compiler.tuning import GraphTuning
+from lumora.compiler.tuning import Tuning
 
-GRAPH = GraphTuning(
+SHARED = Tuning(
     split_k_terms=(32, 64, 128, 256, 1024, 4096, 65536),  # More workers want shorter parts.
     small_reduction_elements=8192,  # A wait for another kernel takes as long as reducing this many.
 )
@@ -18,7 +18,8 @@ MIN_TILE_POINTS = 4 * THREADS  # With fewer, a thread does not have even one vec
 MAX_TILE_POINTS = 64 * THREADS  # With more, a thread's share no longer fits in its registers.
 MAJOR_WORK_DIVISOR = 8  # A reduction with an eighth of the work is too much for tiles to repeat.
 MIN_MATMUL_SIDE = 16  # A shorter axis shares too little to treat the stage as a matrix product.
-LARGE_TILE, SMALL_TILE = 128, 64  # A matrix product's sides: large if they fill half the device.
+LARGE_TILE, SMALL_TILE = 128, 64  # A matrix product's sides.
+MIN_LARGE_TILE_SHARE = 0.5  # Large tiles pay once they keep this share of the device busy.
 MATMUL_BLOCK_SIZE = 32  # The depth of float32 operands at which several blocks fit in the pipeline.
 NESTED_BLOCK_SIZE = 128  # Of a reduction over inner results, such as attention's scores.
 FEW_INNER_RESULTS = 32  # With fewer for each term, as in decoding, every thread takes a term.
@@ -32,6 +33,8 @@ MATMUL_UNROLLS, VECTOR_MATMUL_UNROLLS = (4, 8), (1, 2)  # Vectors along the dept
 MIN_REDUCTION_THREADS = 4  # Their 16-byte vectors fill whole sectors of memory.
 LOADS_IN_FLIGHT = 8  # The vectors that a thread requests before it needs the first.
 UNROLL_FACTORS = (1, 2, 4, 8, 16)  # Of any other reduction.
+MAX_MMA_PADDING = 2  # Several warps on a tile pay only if over half of its rows are real.
+MMA_ROW_READS = 2  # A fragment of rows is twice the size of one of columns.
 MIN_MMA_DEPTH = 8  # A shallower product would be mostly padding on tensor cores.
 
 # Memory.

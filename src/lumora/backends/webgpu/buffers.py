@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lumora.backends.gpu import hardware, layouts
 from lumora.backends.webgpu.dialect import WgslDialect
 from lumora.backends.webgpu.interface import FIRST_SIZE
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.loops import Compute, For, If, Kernel, Place, Statement, Write
 from lumora.errors import LumoraError
 

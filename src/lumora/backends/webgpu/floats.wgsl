@@ -32,9 +32,9 @@ fn divide_$T(a: $T, b: $T) -> $T { return kept_$T(a / b); }
 fn sqrt_$T(x: $T) -> $T { return kept_$T(sqrt(x)); }
 
 fn exp2_$T(x: $T) -> $T {
-  let held = kept_$T(clamp(x, $T(-$BIAS - $MANTISSA - 3), $T($BIAS + 2)));
-  let whole = kept_$T(floor(held + 0.5));
-  let f = kept_$T(held - whole);
+  let clamped = kept_$T(clamp(x, $T(-$BIAS - $MANTISSA - 3), $T($BIAS + 2)));
+  let whole = kept_$T(floor(clamped + 0.5));
+  let f = kept_$T(clamped - whole);
   return select(scaled_$T($EXP2, i32(whole)), x, is_nan_$T(x));
 }
 

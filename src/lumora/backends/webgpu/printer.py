@@ -13,7 +13,7 @@ from lumora.backends.gpu.layouts import THREAD, access_alignment, index_type
 from lumora.backends.printing import print_index, shift_or_mask
 from lumora.backends.webgpu import buffers, interface, tuning
 from lumora.backends.webgpu.dialect import WgslDialect, convert
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.loops import Check, Compute, For, If, Kernel, Place, Reg, Statement, Write
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
@@ -318,8 +318,8 @@ def _error_reports(kernel: Kernel, printer: _WgslPrinter) -> list[str]:
     """The last lines of a kernel, which set the error word. There are none if nothing can fail."""
     lines, may_be_long = [], printer.uses_scratch or _iterations(kernel.body) > _MAX_SAFE_ITERATIONS
     if printer.dialect.truncates_loops and may_be_long:
-        lines.append("var turns = 0u; while turns < 3u + zero { turns++; }")
-        lines.append(f"if turns < 3u {{ trouble |= {interface.TRUNCATED_LOOP}u; }}")
+        lines.append("var probe = 0u; while probe < 3u + zero { probe++; }")
+        lines.append(f"if probe < 3u {{ trouble |= {interface.TRUNCATED_LOOP}u; }}")
     if printer.has_shuffles:
         narrow = f"width < {printer.dialect.subgroup_size}u"
         lines.append(f"if {narrow} {{ trouble |= {interface.NARROW_SUBGROUP}u; }}")

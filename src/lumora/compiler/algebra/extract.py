@@ -12,7 +12,8 @@ from lumora.compiler.algebra import heuristics, online
 from lumora.compiler.algebra.guards import HOISTED, needs_guard, out_of_range
 from lumora.compiler.algebra.saturate import HOISTS, EClass, EGraph, ENode, rule_names, saturate
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Expr, RangeGuard, Region
+from lumora.compiler.ir.expr import Expr
+from lumora.compiler.ir.region import RangeGuard, Region
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 

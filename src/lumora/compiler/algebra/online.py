@@ -49,7 +49,7 @@ def rescaling_factor(
         maximum, floor = ex.make("max", x.args[:1], x.dtype, total.attr), x.args[1]
         return at_least(before(maximum), floor) if x.op == "prev" else after(maximum, floor)
 
-    return ex.rewrite(total.args[1], change)
+    return ex.replace_outermost(total.args[1], change)
 
 
 def rescaled(total: Expr, factor: Expr) -> Expr:

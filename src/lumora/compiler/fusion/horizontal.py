@@ -12,6 +12,7 @@ from lumora.compiler.fusion.dataflow import Dataflow
 from lumora.compiler.fusion.index_maps import Position, is_reduced, output_axes
 from lumora.compiler.fusion.regions import FusionGroup, build_group
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.region import Region
 from lumora.graph import index as ix
 from lumora.graph.node import Node
 
@@ -74,7 +75,7 @@ def _work(group: FusionGroup) -> int:
     return sum(ex.volume({*ex.axes_of(x), *x.attr}) for x in sums)
 
 
-def _writes_all_of_last_result(region: ex.Region) -> bool:
+def _writes_all_of_last_result(region: Region) -> bool:
     first, *_, last = region.targets
     if any(ix.low(axis.extent) <= 0 for axis in region.axes):
         return False

@@ -15,7 +15,9 @@ from lumora.compiler.fusion.index_maps import (
     selected_position,
 )
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axis, Buffer, Expr, LoadedIndex, Panel, Region
+from lumora.compiler.ir.buffers import Access, Buffer, Panel
+from lumora.compiler.ir.expr import Axis, Expr, LoadedIndex
+from lumora.compiler.ir.region import Region
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
@@ -203,7 +205,7 @@ def _split_axis(region: Region, axis: Axis, outer: Axis, inner: Axis) -> Region:
         return ex.make(x.op, (with_split_axis(x.args[0]),), x.dtype, split(x.attr))
 
     def with_split_axis(x: Expr) -> Expr:
-        return ex.substitute(ex.rewrite(x, split_reduction), position)
+        return ex.substitute(ex.replace_outermost(x, split_reduction), position)
 
     targets = tuple(ex.substitute(ex.load(target), position).attr for target in region.targets)
     values = tuple(map(with_split_axis, region.values))

@@ -77,7 +77,7 @@ def split_long_sums(root: Expr, dots: Sequence[Dot]) -> Expr:
         axes = tuple(others) if outer.extent == 1 else (*others, outer)
         return ex.make("sum", (short,), x.dtype, axes) if axes and match_inline(short, dots) else x
 
-    return ex.rewrite(root, split)
+    return ex.replace_outermost(root, split)
 
 
 def field_source(x: Expr) -> Expr:

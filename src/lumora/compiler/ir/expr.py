@@ -1,4 +1,4 @@
-"""The scalar IR: expressions over named axes, and the regions that kernels are made from.
+"""The scalar IR: expressions over named axes.
 
 This is index notation, as in Halide or TVM: `out[i, j] = sum[k](a[i, k] * b[k, j])`. Views have
 become arithmetic on indices. Expressions are hash-consed, so equal ones are one object.
@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial, reduce
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lumora.compiler.ir.buffers import Access
 from lumora.graph import dtypes, interpreter
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Shape, Var
-
-Panel: TypeAlias = tuple[int, int, int]  # (axis, width, group): see `Buffer`.
 
 
 class Axis(Var):
@@ -58,59 +57,6 @@ class LoadedIndex(Atom):
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         return LoadedIndex(substitute(self.value, values), ix.substitute(self.extent, values)).index
-
-
-class Buffer(NamedTuple):
-    """An array in memory, row-major by default. `scope` is `data`, `weight`, `state` or `local`.
-
-    `panel = (axis, width, group)` gives it a blocked layout, like a packed matrix in a BLAS. `axis`
-    is split into panels of `width`. The panel number becomes the outermost dimension and the
-    position in the panel the innermost, except that `group` neighbours along the last axis stay
-    adjacent. So (n, k) with `panel = (0, 16, 4)` is stored as (n / 16, k / 4, 16, 4).
-    """
-
-    name: str
-    dtype: DType
-    shape: Shape
-    scope: str = "data"
-    panel: Panel | None = None
-
-    def _arrange(self, items: Shape, cut: Callable[[Index, int], tuple[Index, Index]]) -> Shape:
-        """A shape or an index in storage order. `cut` splits one entry into (outer, inner)."""
-        if self.panel is None:
-            return items
-        axis, width, group = self.panel
-        (outer, inner), rest = cut(items[axis], width), items[:axis] + items[axis + 1 :]
-        if group == 1:
-            return (outer, *rest, inner)
-        groups, member = cut(rest[-1], group)
-        return (outer, *rest[:-1], groups, inner, member)
-
-    @property
-    def stored_shape(self) -> Shape:
-        return self._arrange(self.shape, lambda size, part: (ix.ceil_div(size, part), part))
-
-    @property
-    def nbytes(self) -> int:
-        return max(ix.high(ix.count(self.stored_shape)), 0) * self.dtype.itemsize
-
-    def offset(self, index: Shape) -> Index:
-        """The position in memory, in elements, of the element at `index`."""
-        total: Index = 0
-        for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
-            total = total * size + position
-        return total
-
-
-class Access(NamedTuple):
-    """An element of a buffer. If `guarded`, it may be out of bounds, and then reads as zero."""
-
-    buffer: Buffer
-    at: Shape
-    guarded: bool = False
-
-    def __repr__(self) -> str:
-        return f"{self.buffer.name}{list(self.at)}{'?' if self.guarded else ''}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,11 +109,12 @@ class Expr:
         return make, (self.op, self.args, self.dtype, self.attr)
 
     def __repr__(self) -> str:
-        return _show([self])
+        return show([self])
 
 
 MAX_SUM_TERMS = 4096  # One accumulator adds no more terms in a row, to bound the rounding error.
 REDUCTIONS = ("sum", "max", "prod")
+TRANSCENDENTALS = ("exp2", "log2", "sin")  # Each takes tens of instructions.
 RUNNING = ("run", "prev")  # An online sum's maximum after, and before, the current block.
 # Arithmetic on larger integers is not folded into an index, which is computed in 64 bits.
 _MAX_FOLDED = (1 << 40) - 1
@@ -354,7 +301,7 @@ def containing(exprs: Iterable[Expr], ops: Sequence[str]) -> set[Expr]:
     return found
 
 
-def rewrite(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+def replace_outermost(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
     """`root` with each outermost expression for which `change` gives another replaced by it."""
     done: dict[Expr, Expr] = {}
 
@@ -389,7 +336,7 @@ def _substitute(root: Expr, pairs: frozenset[tuple[Var, Index]]) -> Expr:
             return is_nonnegative(at[0])
         return integer(at[0], x.dtype) if x.op == "index" else None
 
-    return rewrite(root, change)
+    return replace_outermost(root, change)
 
 
 def axes_of(*exprs: Expr) -> set[Axis]:
@@ -401,7 +348,7 @@ def volume(axes: Iterable[Var]) -> int:
     return prod(axis.high + 1 for axis in axes)
 
 
-def _show(roots: list[Expr]) -> str:
+def show(roots: list[Expr]) -> str:
     """Text in which whatever is used twice gets a name."""
     nodes = walk(roots)
     uses = [part for x in nodes for part in x.args]
@@ -417,72 +364,3 @@ def _show(roots: list[Expr]) -> str:
             named.append(f"t{len(named)} = {text[x]}")
             text[x] = f"t{len(named) - 1}"
     return "; ".join([*named, *(text[root] for root in roots)])
-
-
-class RangeGuard(NamedTuple):
-    """A rewritten region's fallback: a tile in which `test` is ever true is computed as written."""
-
-    test: Expr
-    as_written: tuple[Expr, ...]
-
-
-@dataclass(frozen=True)
-class Region:
-    """A fused group of operations, which becomes one kernel.
-
-    At each point of `axes`, every value is written to its target, or added to it if `mode` is
-    `add`. Along `serial` axes the targets may repeat, so those run in order.
-    """
-
-    axes: tuple[Axis, ...]
-    targets: tuple[Access, ...]
-    values: tuple[Expr, ...]
-    buffers: tuple[Buffer, ...]
-    serial: frozenset[Axis] = frozenset()
-    mode: str = "set"
-    guard: RangeGuard | None = None
-
-    @cached_property
-    def roots(self) -> list[Expr]:
-        guard = [self.guard.test, *self.guard.as_written] if self.guard else []
-        return [*self.values, *map(load, self.targets), *guard]
-
-    @cached_property
-    def exprs(self) -> list[Expr]:
-        return walk(self.roots)
-
-    @cached_property
-    def sizes(self) -> tuple[Var, ...]:
-        """The dynamic sizes and loop counters whose values a launch must supply."""
-        shapes = [axis.extent for axis in self.axes] + [n for b in self.buffers for n in b.shape]
-        found = {var for x in self.exprs for var in x.free}.union(*map(ix.free, shapes))
-        return tuple(sorted((v for v in found if not isinstance(v, Axis)), key=lambda v: v.key))
-
-    @cached_property
-    def key(self) -> str:
-        """A hash of the structure. Regions with equal keys share a kernel and a tuning record."""
-        digests = [x.digest for x in self.roots]
-        text = repr(([var.key for var in self.axes + self.sizes], digests, self.mode, self.buffers))
-        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
-
-    def map_values(self, change: Callable[[Expr], Expr]) -> Region:
-        """The region with `change` applied to each value, and to its guard."""
-        guard = self.guard
-        guard = guard and RangeGuard(change(guard.test), tuple(map(change, guard.as_written)))
-        return replace(self, values=tuple(map(change, self.values)), guard=guard)
-
-    def verify(self) -> None:
-        """Assert that the region is well formed."""
-        for x in self.exprs:
-            if x.op == "load":
-                assert x.attr.buffer in self.buffers, f"{x} reads an unknown buffer"
-                assert len(x.attr.at) == len(x.attr.buffer.shape), f"{x} has the wrong rank"
-        for target, value in zip(self.targets, self.values, strict=True):
-            assert target.buffer.dtype == value.dtype, f"{target} cannot hold {value.dtype}"
-            assert axes_of(value, load(target)) <= {*self.axes}, f"{value} has an unbound axis"
-
-    def __str__(self) -> str:
-        loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
-        sign = "+=" if self.mode == "add" else "="
-        text = f"for {loops}: {', '.join(map(str, self.targets))} {sign} {_show([*self.values])}"
-        return f"{text}\nas written if {self.guard.test}" if self.guard else text

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, Var
 

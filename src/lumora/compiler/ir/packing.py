@@ -1,8 +1,8 @@
-"""Packs a weight's values into the panels of its layout: see `Buffer` in `expr.py`."""
+"""Packs a weight's values into the panels of its layout: see `Buffer` in `buffers.py`."""
 
 import numpy as np
 
-from lumora.compiler.ir.expr import Panel
+from lumora.compiler.ir.buffers import Panel
 from lumora.graph.dtypes import Array
 
 

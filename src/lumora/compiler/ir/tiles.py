@@ -13,7 +13,8 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr
+from lumora.compiler.ir.buffers import Access, Buffer
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix

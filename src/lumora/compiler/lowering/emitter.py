@@ -10,7 +10,8 @@ from typing import Any
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import loops
-from lumora.compiler.ir.expr import Access, Expr, LoadedIndex
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
 from lumora.compiler.ir.tiles import access_at, lane_stride, lane_var
 from lumora.compiler.target import Dot

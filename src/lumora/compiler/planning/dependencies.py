@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from lumora.compiler.ir.expr import Buffer
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.plan import MAX_BANDS, Wait
 from lumora.compiler.ir.tiles import TileProgram, stages
 from lumora.graph import index as ix

@@ -6,8 +6,9 @@ from functools import cache
 from itertools import count, groupby
 
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Region, volume
+from lumora.compiler.ir.expr import volume
 from lumora.compiler.ir.plan import ARENA, KernelRun, Plan, PlanLoop
+from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.planning.arena import Arena
 from lumora.compiler.planning.dependencies import BufferUse, band_size, find_waits, footprints

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from lumora.compiler.ir.expr import Region
+from lumora.compiler.ir.region import Region
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 from lumora.graph.node import Node

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from lumora.compiler.tuning import GraphTuning
+from lumora.compiler.tuning import Tuning
 from lumora.graph import index as ix
 from lumora.graph.node import VIEWS, Node
 
@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
     is_small_reduction: bool = False  # From a reduction so small that each tile may repeat it.
 
 
-def estimate(nodes: list[Node], tuning: GraphTuning) -> dict[Node, Estimate]:
+def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
     readers = Counter(operand for node in nodes for operand in set(node.inputs))
     known: dict[Node, Estimate] = {}
     for node in nodes:
@@ -47,7 +47,7 @@ def _source_size(size: int, operand: Estimate) -> int:
     return operand.source_size if size >= 2 * operand.source_size else size
 
 
-def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: GraphTuning) -> Estimate:
+def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Tuning) -> Estimate:
     terms = known[node.inputs[0]]
     length = max(terms.size // max(size, 1), 1)
     # A second layer grows from the first one's results, not from the first one's operands.
@@ -67,7 +67,7 @@ def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Graph
 
 
 def _pointwise(
-    node: Node, size: int, known: dict[Node, Estimate], readers: Counter[Node], tuning: GraphTuning
+    node: Node, size: int, known: dict[Node, Estimate], readers: Counter[Node], tuning: Tuning
 ) -> Estimate:
     """An elementwise operation, a view or a gather."""
     operands = [known[x] for x in dict.fromkeys(node.inputs)]
@@ -98,7 +98,7 @@ def _pointwise(
     )
 
 
-def _operations(node: Node, tuning: GraphTuning) -> int:
+def _operations(node: Node, tuning: Tuning) -> int:
     if node.op in ("exp2", "log2", "sin"):
         return tuning.transcendental_operations
     if node.op == "gather":  # It does not vectorise, so it is never cheap to repeat.

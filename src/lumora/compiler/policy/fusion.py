@@ -11,7 +11,7 @@ from lumora.compiler.fusion.index_maps import is_reduced
 from lumora.compiler.fusion.uses import Preference, Use, axes_in
 from lumora.compiler.ir.expr import volume
 from lumora.compiler.policy.estimates import Estimate, estimate
-from lumora.compiler.tuning import GraphTuning
+from lumora.compiler.tuning import Tuning
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import NonlinearAtom
@@ -32,7 +32,7 @@ class Hint(Enum):
 class DefaultFusionPolicy:
     """With `save_memory`, tunable decisions that need no reduction are rematerialised."""
 
-    def __init__(self, nodes: list[Node], tuning: GraphTuning, save_memory: bool) -> None:
+    def __init__(self, nodes: list[Node], tuning: Tuning, save_memory: bool) -> None:
         self.estimates, self.tuning, self.save_memory = estimate(nodes, tuning), tuning, save_memory
 
     def preference(self, node: Node, uses: Sequence[Use]) -> Preference:

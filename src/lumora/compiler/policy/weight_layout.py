@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from lumora.compiler.fusion.regions import FusionGroup
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.dot_matching import match_dot
-from lumora.compiler.ir.expr import Axes, Axis, Expr, Panel
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
 from lumora.graph.node import Node

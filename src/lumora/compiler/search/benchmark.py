@@ -9,9 +9,11 @@ import numpy as np
 
 from lumora.compiler.backend import Launch, open_backend
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Buffer, LoadedIndex, Region
+from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.expr import LoadedIndex
 from lumora.compiler.ir.packing import pack
 from lumora.compiler.ir.plan import KernelRun, Plan, Wait
+from lumora.compiler.ir.region import Region
 from lumora.compiler.search.reference import Reference
 from lumora.graph import dtypes
 from lumora.graph import index as ix

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from lumora.compiler.choices import Chooser, Schedule
-from lumora.compiler.ir.expr import Region
-from lumora.compiler.pipeline import Pipeline, TiledRegion
+from lumora.compiler.compilation import TiledRegion
+from lumora.compiler.ir.region import Region
+from lumora.compiler.pipeline import Pipeline
 from lumora.graph.index import Sizes
 
 # The cost model has to promise this much for another form than the one with the fewest passes,
@@ -71,7 +72,7 @@ class ScheduleSpace:
 
     def _features(self, tiled: TiledRegion) -> dict[str, float]:
         total = Counter[str]()
-        for _, program in tiled.kernels:
+        for program in tiled.programs:
             total.update(self.pipeline.backend.features(program, self.sizes, self.is_cold))
         first_form, *_ = self.pipeline.equivalent_forms(self.region).values()
         penalty = 1 if tiled.form is first_form else OTHER_FORM_PENALTY

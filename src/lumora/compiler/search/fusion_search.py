@@ -12,6 +12,7 @@ from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.arena import place_in_arena
 from lumora.compiler.planning.lifetimes import find_lifetimes
+from lumora.compiler.planning.steps import count_runs
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.region_tuner import RegionTuner
@@ -68,7 +69,7 @@ class FusionSpace:
             decisions(name, [False, True])
         for key in fused.regions.keys() - self._tuners.keys():
             self._tuners[key] = RegionTuner(fused.regions[key], self.context)
-        runs = Counter({self._tuners[key]: times for key, times in fused.runs.items()})
+        runs = Counter({self._tuners[key]: times for key, times in count_runs(fused.steps).items()})
 
         costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
         negligible, cheaper = NEGLIGIBLE_SHARE * sum(costs.values()), 0.0

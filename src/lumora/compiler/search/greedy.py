@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from math import log
 
+from lumora.compiler.choices import Kind
 from lumora.compiler.search.candidates import C, SearchSpace
 from lumora.compiler.search.cost_model import CostModel
 
@@ -21,8 +22,8 @@ def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False
 
     def improve(best: C, fixed: Collection[str]) -> C:
         for name in [name for name in best.options if name not in fixed]:
-            options, current = best.options.get(name, ()), best.taken.get(name)
-            if name.startswith(("tile", "merge tile")) and current:
+            options, current = best.options.get(name, ()), best.taken.get(name, 0)
+            if best.decisions.kinds.get(name) is Kind.SIZE:
                 options = sorted(options, key=lambda x: abs(log(x / current)))[:NEARBY_TILE_SIZES]
             for option in options:
                 other = space({**best.asked, name: option})
@@ -35,7 +36,10 @@ def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False
     if is_negligible or model.predict(work) < MIN_WORK_SECONDS:
         return default
     # These change what suits all the other decisions, so each of their options is a fresh start.
-    pivots = ["form", "split", *[name for name in default.options if name.endswith("vector")][:1]]
+    # Later stages follow the first, so only its vector axis counts.
+    kinds = default.decisions.kinds
+    pivots = [name for name in kinds if kinds[name] is Kind.STRUCTURE]
+    pivots += [name for name in kinds if kinds[name] is Kind.VECTOR_AXIS][:1]
     others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)
     starts = [
         default,

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Axis, Buffer, Expr, LoadedIndex, Region
+from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.expr import Axis, Expr, LoadedIndex
+from lumora.compiler.ir.region import Region
 from lumora.graph import dtypes, interpreter
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType

@@ -13,7 +13,7 @@ from typing import Any
 
 from lumora.compiler.choices import Schedule
 from lumora.compiler.executable import Executable
-from lumora.compiler.ir.expr import Region
+from lumora.compiler.ir.region import Region
 from lumora.compiler.planning.steps import KernelCall, Storage
 from lumora.compiler.search.benchmark import Accuracy, Trial
 from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
@@ -183,7 +183,7 @@ class RegionTuner:
         with ThreadPoolExecutor(pipeline.backend.threads) as pool:
             for candidate in candidates:
                 if candidate not in self.trials and candidate not in builds:
-                    executable = pipeline.generate([call], [candidate.tiled], region.sizes)
+                    executable = pipeline.generate([call], candidate.tiled)
                     builds[candidate] = pool.submit(self._trial, candidate, executable)
         self.trials |= {candidate: build.result() for candidate, build in builds.items()}
 
@@ -192,5 +192,5 @@ class RegionTuner:
             binaries = self.context.backend.build(executable.sources)
         except LumoraError:  # If the toolchain itself is at fault, the final build says so.
             return None
-        truncation = sum(program.truncation for _, program in candidate.tiled.kernels)
+        truncation = sum(program.truncation for program in candidate.tiled.programs)
         return Trial(executable.plan, binaries, executable.scratch_bytes, truncation)

@@ -4,9 +4,10 @@ from collections import Counter
 
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Panel
+from lumora.compiler.ir.buffers import Access, Buffer, Panel
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, Step, loads
-from lumora.compiler.policy.tiles import LoopNest, TilePolicy
+from lumora.compiler.policy.interface import LoopNest, Policy
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType, int32
@@ -20,7 +21,7 @@ class TileBuilder:
 
     max_block_terms: int | None = None  # If set, it bounds the rounding error within one block.
 
-    def __init__(self, choose: Chooser, target: Target, policy: TilePolicy) -> None:
+    def __init__(self, choose: Chooser, target: Target, policy: Policy) -> None:
         self.choose, self.target, self.policy = choose, target, policy
         self.scopes: list[list[Step]] = [[]]  # The tile's steps, then each open block loop's.
         # The scope in which a variable, or a local buffer's content, gets its value.

@@ -15,10 +15,11 @@ from itertools import chain
 
 from lumora.compiler.algebra.online import at_least, rescaled
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step
-from lumora.compiler.policy.tiles import LoopNest
+from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.skipping import block_conditions
 from lumora.graph import dtypes
@@ -28,7 +29,7 @@ from lumora.graph import index as ix
 def emit_reductions(builder: TileBuilder, exprs: list[Expr]) -> list[Expr]:
     """Emits each reduction that the current scope can compute. Gives `exprs` with their loads."""
     while True:
-        exprs = [ex.rewrite(x, builder.materialised.get) for x in exprs]
+        exprs = [ex.replace_outermost(x, builder.materialised.get) for x in exprs]
         ready, unfinished = [], set[Expr]()
         for x in ex.walk(exprs):
             if not unfinished.isdisjoint(x.args):
@@ -84,7 +85,7 @@ class _ReductionBlock:
         self.is_in_loop, self.max_blocks = blocks is not None, blocks or 1
         self.shared: set[Expr] = set()  # Common subexpressions, each stored when first needed.
         self.loads: dict[Expr, Expr] = {}  # For those, and for the running maxima.
-        self.totals: list[ex.Buffer] = []
+        self.totals: list[Buffer] = []
 
     def emit(self, args: dict[Expr, list[Expr]]) -> None:
         """`args` has each reduction's body within the block, and its correction factor if any."""
@@ -115,7 +116,7 @@ class _ReductionBlock:
     def _load_for(self, x: Expr) -> Expr | None:
         """A rewrite that replaces shared values and running maxima with loads."""
         if x in self.shared and x not in self.loads:
-            operands = tuple(ex.rewrite(arg, self._load_for) for arg in x.args)
+            operands = tuple(ex.replace_outermost(arg, self._load_for) for arg in x.args)
             self.loads[x] = self.builder.materialise(ex.with_args(x, operands))
         return self.loads.get(x)
 
@@ -141,7 +142,9 @@ class _ReductionBlock:
         """Updates a sum or a product. With a single block there is nothing to correct."""
         factor = None
         if correction and self.is_in_loop:
-            factor = ex.rewrite(ex.rewrite(correction, self._load_for), self._store_factor)
+            factor = ex.replace_outermost(
+                ex.replace_outermost(correction, self._load_for), self._store_factor
+            )
         stage = self._stage(reduction.op, body, factor)
         self._emit_stage(stage)
         total, dtype = ex.load(stage.target), reduction.dtype
@@ -153,7 +156,7 @@ class _ReductionBlock:
 
     def _stage(self, kind: str, body: Expr, factor: Expr | None = None) -> Stage:
         """Schedules one reduction and allocates its total, which `factor` first corrects."""
-        builder, body = self.builder, ex.rewrite(body, self._load_for)
+        builder, body = self.builder, ex.replace_outermost(body, self._load_for)
         axes = tuple(a for a in builder.local_axes(body, factor or body) if a not in self.reduced)
         name, nest = builder.new_name(kind), LoopNest(body, axes, self.reduced)
         registers = builder.register_tile(name, nest)

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lumora.compiler.algebra.online import at_least, rescaled, rescaling_factor
-from lumora.compiler.choices import Chooser
+from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import Access, Axes, Axis, Buffer, Expr, Region
+from lumora.compiler.ir.buffers import Access, Buffer
+from lumora.compiler.ir.expr import Axes, Axis, Expr
+from lumora.compiler.ir.region import Region
 from lumora.graph import index as ix
 
 
@@ -19,8 +21,8 @@ def split_k(
 ) -> list[Region]:
     """The regions to run in order: `region` itself, or its parts and their merge."""
     reductions = _splittable_reductions(region)
-    size = choose("split", [0, *part_sizes(region, reductions[0].attr)]) if reductions else 0
-    if not size:
+    sizes = part_sizes(region, reductions[0].attr) if reductions else []
+    if not (size := choose("split", [0, *sizes], Kind.STRUCTURE)):
         return [region]
 
     axis, *inner_axes = reductions[0].attr
@@ -43,7 +45,7 @@ def split_k(
             factor = rescaling_factor(
                 x,
                 lambda maximum: ex.load(partial_results[maximum]),
-                lambda maximum, floor: at_least(ex.rewrite(maximum, merge), floor),
+                lambda maximum, floor: at_least(ex.replace_outermost(maximum, merge), floor),
             )
             term = rescaled(term, factor)
         return ex.make(x.op, (term,), x.dtype, (part,))
@@ -51,8 +53,10 @@ def split_k(
     targets = tuple(partial_results.values())
     buffers = region.buffers + tuple(target.buffer for target in targets)
     parts = Region((part, *region.axes), targets, tuple(partial_values), buffers)
-    values = tuple(ex.rewrite(value, merge) for value in region.values)
-    guard = region.guard and region.guard._replace(test=ex.rewrite(region.guard.test, merge))
+    values = tuple(ex.replace_outermost(value, merge) for value in region.values)
+    guard = region.guard and region.guard._replace(
+        test=ex.replace_outermost(region.guard.test, merge)
+    )
     return [parts, replace(region, values=values, buffers=buffers, guard=guard)]
 
 

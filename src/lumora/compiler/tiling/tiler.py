@@ -1,18 +1,19 @@
 """Tiles a region: splits its output axes into a grid, and builds the steps that one tile runs.
 
 The steps are the region's reductions (`reductions.py`), and then the stores of its results. The
-sizes on offer come from the device's `TilePolicy.tile_sizes`.
+sizes on offer come from the device's `Policy.tile_sizes`.
 """
 
 from dataclasses import replace
 from math import prod
 
-from lumora.compiler.choices import Chooser
+from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.dot_matching import split_long_sums
-from lumora.compiler.ir.expr import Axis, Expr, RangeGuard, Region
+from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.region import RangeGuard, Region
 from lumora.compiler.ir.tiles import Conditional, Stage, TileProgram, access_at
-from lumora.compiler.policy.tiles import LoopNest
+from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.graph import index as ix
@@ -51,7 +52,8 @@ def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:
             sizes[axis] = 1  # All points of a tile must reduce over the same range.
         else:
             offered = builder.policy.tile_sizes(region, axis, prod(sizes.values()))
-            sizes[axis] = builder.choose(f"tile {axis}", [min(n, axis.high + 1) for n in offered])
+            options = [min(n, axis.high + 1) for n in offered]
+            sizes[axis] = builder.choose(f"tile {axis}", options, Kind.SIZE)
     return sizes
 
 

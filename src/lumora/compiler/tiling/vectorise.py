@@ -1,6 +1,6 @@
 """Tiling for a processor with vector registers: vectorisation, operand packing and epilogues.
 
-This file says which of those are legal. A `VectorPolicy` chooses among them.
+This file says which of those are legal. The policy chooses among them.
 """
 
 from dataclasses import replace
@@ -9,9 +9,10 @@ from itertools import count
 
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.expr import MAX_SUM_TERMS, Access, Axes, Axis, Expr
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, stride
-from lumora.compiler.policy.tiles import LoopNest, VectorPolicy
+from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph.dtypes import DType
 
@@ -19,7 +20,6 @@ MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lan
 
 
 class VectorTileBuilder(TileBuilder):
-    policy: VectorPolicy
     max_block_terms = MAX_SUM_TERMS  # One accumulator may have to add all of a block's terms.
 
     def allocate(
@@ -63,7 +63,7 @@ class VectorTileBuilder(TileBuilder):
             to = self.allocate(self.local_axes(x), x.dtype, registers.vector_axis, panel_width)
             return self.materialise(x, label, to)
 
-        return ex.rewrite(nest.value, pack)
+        return ex.replace_outermost(nest.value, pack)
 
     def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:
         """An earlier group that took `axis` as a single block has left its inner sums stored."""
@@ -73,7 +73,7 @@ class VectorTileBuilder(TileBuilder):
             load = x.op == "sum" and self.materialised.get(ex.substitute(x, {axis: whole.index}))
             return ex.substitute(load, {whole: axis.index}) if load else None
 
-        return ex.rewrite(body, stored) if whole in self.axes else body
+        return ex.replace_outermost(body, stored) if whole in self.axes else body
 
     def fuse_epilogue(self, to: Access, value: Expr, axes: Axes) -> bool:
         """It is legal after a reduction over the same points, if whole vectors can be stored."""

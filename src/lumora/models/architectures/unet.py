@@ -154,14 +154,8 @@ class UNet(NamedLayers):
         return x + self.linear(y.reshape(x.shape), f"{name}.to_out.0", width)
 
     def group_norm(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        """`lm.group_norm` in an order that vectorises when the channels are last."""
-        batch, width, groups = x.shape[0], num_features(x), self.config.norm_num_groups
-
-        def group_mean(y: lm.Tensor) -> lm.Tensor:
-            # Over space first, since a group may have fewer channels than a vector has lanes.
-            means = lm.mean(lm.mean(y, axis=(1, 2)).reshape(batch, groups, -1), axis=-1)
-            return lm.repeat(means, width // groups, axis=-1)[:, None, None]
-
-        params, x = self.parameters(name, width), x - group_mean(x)
-        scale = lm.rsqrt(group_mean(x * x) + self.config.norm_eps) * params["weight"]
-        return x * scale + params["bias"]
+        config, params = self.config, self.parameters(name, num_features(x))
+        weight, bias, groups = params["weight"], params["bias"], config.norm_num_groups
+        return channels_last(
+            lm.group_norm(channels_first(x), groups, weight, bias, eps=config.norm_eps)
+        )

@@ -1,0 +1,142 @@
+"""One run of the pipeline: what each pass is given, and what it leaves for the later ones.
+
+`pipeline.py` has the order. The passes themselves are in the files that are imported here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+
+from lumora.compiler.algebra.extract import AlgebraicForm
+from lumora.compiler.backend import Backend
+from lumora.compiler.choices import Choices, Chooser, Kind
+from lumora.compiler.executable import Executable, arguments, loop_lengths
+from lumora.compiler.fusion.boundaries import place_boundaries
+from lumora.compiler.fusion.dataflow import build_dataflow
+from lumora.compiler.fusion.horizontal import fuse_siblings
+from lumora.compiler.fusion.scans import lower_scans
+from lumora.compiler.fusion.weight_layout import lay_out_weights
+from lumora.compiler.ir.buffers import Panel
+from lumora.compiler.ir.region import Region
+from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.planning.arena import place_in_arena
+from lumora.compiler.planning.bufferise import bufferise
+from lumora.compiler.planning.lifetimes import find_lifetimes
+from lumora.compiler.planning.link import call_kernels, link_plan
+from lumora.compiler.planning.ordering import order_kernels
+from lumora.compiler.planning.steps import Step, kernel_calls
+from lumora.compiler.policy.interface import Policy
+from lumora.compiler.tiling.split_k import split_k
+from lumora.graph.index import Index, Sizes, Var
+from lumora.graph.node import Graph
+from lumora.graph.state_rollback import guard_state_updates
+
+
+@dataclass
+class TiledRegion:
+    region: Region  # As written.
+    decisions: Chooser  # The options that there were, and those that were taken.
+    form: AlgebraicForm
+    parts: list[Region] = field(default_factory=list)  # Two with split-K, and else one.
+    programs: list[TileProgram] = field(default_factory=list)  # One for each part.
+
+
+@dataclass
+class Compilation:
+    traced: Graph
+    sizes: Sizes
+    backend: Backend
+    policy: Policy
+    choices: Choices
+    equivalent_forms: Callable[[Region], Mapping[str, AlgebraicForm]]
+    # For each slot after the outputs: its position among the arguments, and a weight's layout.
+    slots: Sequence[tuple[int, Panel | None]] = ()
+
+    def run(self, passes: Iterable[Callable[[Compilation], None]]) -> Compilation:
+        for apply in passes:
+            apply(self)
+        return self
+
+    def with_choices(self, choices: Choices) -> Compilation:
+        """A copy that can go on with other schedules."""
+        other = copy(self)
+        other.choices = choices
+        return other
+
+    def guard_state_updates(self) -> None:
+        self.graph = guard_state_updates(self.traced)
+
+    def lower_scans(self) -> None:
+        self.main = lower_scans(self.graph)
+
+    def fuse(self) -> None:
+        self.dataflows, fusion = {}, self.choices.fusion
+        self.tunable: list[str] = []  # The fusion decisions that a search may flip.
+        for block in self.main.with_bodies():
+            policy = self.policy.fusion_policy(block.nodes, fusion.save_memory)
+            boundaries = place_boundaries(block, policy, fusion.flipped)
+            self.dataflows[block] = build_dataflow(block, boundaries.materialised)
+            self.tunable += boundaries.tunable
+
+    def fuse_siblings(self) -> None:
+        for block, dataflow in self.dataflows.items():
+            self.dataflows[block] = fuse_siblings(dataflow, self.policy.merges_siblings)
+
+    def order_kernels(self) -> None:
+        for block, dataflow in self.dataflows.items():
+            self.dataflows[block] = order_kernels(dataflow, self.policy.runs_early)
+
+    def lay_out_weights(self) -> None:
+        groups = (group for x in self.dataflows.values() for group in x.groups.values())
+        self.layouts = self.policy.weight_layouts(groups)
+        for block, dataflow in self.dataflows.items():
+            self.dataflows[block] = lay_out_weights(dataflow, self.layouts)
+
+    def bufferise(self) -> None:
+        self.steps: Sequence[Step] = bufferise(self.graph, self.main, self.dataflows, self.layouts)
+        # Repeated layers share their regions.
+        self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
+        # The cache holds no graph, so arguments are named by their place in the traced one.
+        positions = {node: i for i, node in enumerate(arguments(self.traced))}
+        self.slots = [(positions[x], self.layouts.get(x)) for x in arguments(self.graph)]
+        self.launch_sizes: Sequence[Var | Index] = [*self.sizes, *loop_lengths(self.traced)]
+
+    def choose_forms(self) -> None:
+        self.tiled = []
+        for key, region in self.regions.items():
+            choose, forms = Chooser(self.choices.schedules[key]), self.equivalent_forms(region)
+            form = forms[choose("form", list(forms), Kind.STRUCTURE)]
+            self.tiled.append(TiledRegion(region, choose, form))
+
+    def split_k(self) -> None:
+        for x in self.tiled:
+            x.parts = split_k(x.form.region, x.decisions, self.policy.split_k_sizes)
+
+    def tile(self) -> None:
+        """See `tiling/tiler.py`. A GPU also maps the stages to threads, and places buffers."""
+        for x in self.tiled:
+            for part in x.parts:
+                x.programs.append(self.backend.tile(part, x.decisions))
+                x.decisions.prefix = "merge "  # This keeps the second kernel's decisions apart.
+
+    def lower_to_loops(self) -> None:
+        self.programs = [program for x in self.tiled for program in x.programs]
+        self.kernels = [self.backend.lower(program) for program in self.programs]
+
+    def print_source(self) -> None:
+        self.sources = [self.backend.print(kernel) for kernel in self.kernels]
+
+    def place_in_arena(self) -> None:
+        self.steps = call_kernels(self.steps, {x.region.key: x.parts for x in self.tiled})
+        self.arena = place_in_arena(find_lifetimes(self.steps, self.policy.delays_reuse))
+
+    def link_plan(self) -> None:
+        sizes, prefetches = self.launch_sizes, self.policy.prefetches
+        plan = link_plan(self.steps, self.programs, self.arena, sizes, prefetches)
+        scratch_bytes = max((kernel.scratch_bytes for kernel in self.kernels), default=0)
+        self.executable = Executable(plan, self.sources, scratch_bytes, self.slots)
+
+    def load(self) -> None:
+        self.launch = self.executable.load(self.traced, self.backend, self.choices.rehearse)

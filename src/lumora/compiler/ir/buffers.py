@@ -1,0 +1,63 @@
+"""Arrays in memory, their layouts, and accesses to their elements."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from lumora.graph import index as ix
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Index, Shape
+
+Panel: TypeAlias = tuple[int, int, int]  # (axis, width, group): see `Buffer`.
+
+
+class Buffer(NamedTuple):
+    """An array in memory, row-major by default. `scope` is `data`, `weight`, `state` or `local`.
+
+    `panel = (axis, width, group)` gives it a blocked layout, like a packed matrix in a BLAS. `axis`
+    is split into panels of `width`. The panel number becomes the outermost dimension and the
+    position in the panel the innermost, except that `group` neighbours along the last axis stay
+    adjacent. So (n, k) with `panel = (0, 16, 4)` is stored as (n / 16, k / 4, 16, 4).
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    scope: str = "data"
+    panel: Panel | None = None
+
+    def _arrange(self, items: Shape, cut: Callable[[Index, int], tuple[Index, Index]]) -> Shape:
+        """A shape or an index in storage order. `cut` splits one entry into (outer, inner)."""
+        if self.panel is None:
+            return items
+        axis, width, group = self.panel
+        (outer, inner), rest = cut(items[axis], width), items[:axis] + items[axis + 1 :]
+        if group == 1:
+            return (outer, *rest, inner)
+        groups, member = cut(rest[-1], group)
+        return (outer, *rest[:-1], groups, inner, member)
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self._arrange(self.shape, lambda size, part: (ix.ceil_div(size, part), part))
+
+    @property
+    def nbytes(self) -> int:
+        return max(ix.high(ix.count(self.stored_shape)), 0) * self.dtype.itemsize
+
+    def offset(self, index: Shape) -> Index:
+        """The position in memory, in elements, of the element at `index`."""
+        total: Index = 0
+        for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
+            total = total * size + position
+        return total
+
+
+class Access(NamedTuple):
+    """An element of a buffer. If `guarded`, it may be out of bounds, and then reads as zero."""
+
+    buffer: Buffer
+    at: Shape
+    guarded: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}{list(self.at)}{'?' if self.guarded else ''}"

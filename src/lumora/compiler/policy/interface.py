@@ -1,0 +1,121 @@
+"""`Policy`: the one interface through which the passes ask what is preferred.
+
+A pass knows only what is legal, and clamps or checks each answer. So a policy can make a program
+slow, but never wrong. Where an answer is a list of options, the first is the default, and the
+autotuner may try the others.
+
+Each device has a subclass in its `policy.py`, with the numbers in the `tuning.py` beside it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lumora.compiler.choices import Chooser
+from lumora.compiler.fusion.regions import FusionGroup, Layouts
+from lumora.compiler.fusion.uses import FusionPolicy
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Axes, Axis, Expr, volume
+from lumora.compiler.ir.region import Region
+from lumora.compiler.ir.tiles import RegisterTile
+from lumora.compiler.policy.fusion import DefaultFusionPolicy
+from lumora.compiler.policy.weight_layout import choose_panels
+from lumora.compiler.target import Target
+from lumora.compiler.tuning import Tuning
+from lumora.graph.node import Node
+
+Lanes = Mapping[Axis, int]  # The axes that may be vectorised, each with the length of its vectors.
+
+
+class LoopNest(NamedTuple):
+    """A stage that is still to be scheduled: `value` at each point of `axes` and `reduced`."""
+
+    value: Expr
+    axes: tuple[Axis, ...]  # They are parallel, and may be reordered.
+    reduced: tuple[Axis, ...] = ()
+    writes: Access | None = None  # The stage's target, if its layout is already fixed.
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + self.reduced
+
+
+@dataclass(frozen=True)
+class Policy:
+    target: Target
+    tuning: Tuning
+
+    # For the whole graph.
+
+    def fusion_policy(self, nodes: list[Node], save_memory: bool) -> FusionPolicy:
+        """Says which of `nodes` are better materialised than fused into their readers."""
+        return DefaultFusionPolicy(nodes, self.tuning, save_memory)
+
+    def merges_siblings(self, merged_work: int, separate_work: int) -> bool:
+        return merged_work < self.tuning.merged_work_share * separate_work
+
+    def weight_layouts(self, groups: Iterable[FusionGroup]) -> Layouts:
+        return choose_panels(groups, self.target) if self.target.has_panels else {}
+
+    def runs_early(self, result_bytes: int, operand_bytes: int) -> bool:
+        """Whether a kernel should run as soon as this operand is ready, so that it can be freed."""
+        return result_bytes < operand_bytes > self.tuning.early_release_bytes
+
+    def split_k_sizes(self, region: Region, reduced: Axes) -> list[int]:
+        """The lengths worth trying for a part of the first `reduced` axis."""
+        if volume(region.axes) > self.tuning.split_k_max_results:
+            return []
+        length, max_parts = reduced[0].high + 1, self.tuning.split_k_max_parts
+        sizes = [max(terms // volume(reduced[1:]), 1) for terms in self.tuning.split_k_terms]
+        return [size for size in sizes if 2 * size <= length <= max_parts * size]
+
+    def prefetches(self, bytes_read: int, nbytes: int) -> bool:
+        """Whether a worker that waits for a kernel should prefetch this weight of it."""
+        return bytes_read > self.tuning.prefetched_read_share * nbytes
+
+    def delays_reuse(self, nbytes: int) -> bool:
+        """Whether a dead buffer should keep its memory until the next wave of kernels has run."""
+        return nbytes <= self.tuning.delayed_reuse_bytes
+
+    # For one kernel.
+
+    def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
+        """How many positions of an output `axis` one tile covers.
+
+        Axes are asked about from the last to the first. `inner_points` is the product of the sizes
+        that were chosen for the later ones.
+        """
+        raise NotImplementedError
+
+    def block_sizes(self, group: Sequence[Expr]) -> Sequence[int]:
+        """How many positions of its first reduced axis a `group` of reductions takes at a time."""
+        raise NotImplementedError
+
+    def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
+        """Whether `x`, a part of `nest.value`, is first copied into a local buffer.
+
+        That is packing on a CPU, and staging in shared memory on a GPU. With no options at all,
+        the operands of `x` are asked about instead.
+        """
+        raise NotImplementedError
+
+    def is_worth_sharing(self, x: Expr) -> bool:
+        """Whether a value that several stages of a block need is computed once and stored."""
+        parts = ex.walk([x])
+        is_cheap = len(parts) <= self.tuning.unshared_operations
+        if is_cheap and not any(part.op in ex.TRANSCENDENTALS for part in parts):
+            return False
+        return ex.volume(ex.axes_of(x)) <= self.tuning.copy_elements
+
+    def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
+        """The vector axis, register tile, unrolling and prefetching of a stage.
+
+        These decisions depend on one another, so the policy puts its options to `choose` itself.
+        The vector axis must be one of `lanes`, and the row axis another of the parallel axes.
+        """
+        return RegisterTile()
+
+    def epilogue_options(self, value: Expr) -> Sequence[bool]:
+        """Whether `value` is computed straight from the registers of the reduction before it."""
+        return [False]
