@@ -27,12 +27,12 @@ class Options:
             raise LumoraError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads!r}")
 
     @property
-    def seconds(self) -> float | None:
-        """The autotuning budget. With None, the compiler derives it from the program's size."""
+    def seconds(self) -> float:
+        """The autotuning budget. Nothing is measured unless a search is asked for."""
         if self.search is not None:
             return float(self.search)
         text = os.environ.get("LUMORA_SEARCH", "").strip()
-        return _seconds("LUMORA_SEARCH", text) if text else None
+        return _seconds("LUMORA_SEARCH", text) if text else 0.0
 
 
 def _seconds(name: str, value: str | float) -> float:

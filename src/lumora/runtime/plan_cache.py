@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Backend, Launch, machine_key
 from lumora.compiler.executable import Executable
+from lumora.compiler.search.progress import ProgressBar
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph, structure
 from lumora.records.database import last_import
@@ -22,7 +23,6 @@ class CachedPlan(NamedTuple):
     record_keys: list[str]  # Those of its regions' tuning records.
     tuned_sizes: list[int]
     searched_seconds: float
-    default_budget: float
     records_imported: str | None  # An import of tuning records outdates it.
 
 
@@ -41,34 +41,35 @@ def plan_for(
     path, imported = cache_entry("plans", key, ".json"), last_import()
     if extra_search is None and (fields := read_cached_json(path)):
         cached = _from_json(fields)
-        wanted = cached.default_budget if budget is None else budget
-        if cached.searched_seconds >= wanted and cached.records_imported == imported:
+        if cached.searched_seconds >= budget and cached.records_imported == imported:
             rehearse = cached.searched_seconds > 0
             return cached, cached.executable.load(graph, backend, rehearse) if load else None
 
-    # A warm start needs none of these, and they are slow to import.
-    from lumora.compiler.pipeline import Pipeline
-    from lumora.compiler.search.autotune import autotune
-    from lumora.runtime.describe import kernel_reports, print_for_debugging
+    with ProgressBar() as progress:
+        # A warm start needs none of these, and they are slow to import.
+        from lumora.compiler.pipeline import Pipeline
+        from lumora.compiler.search.autotune import autotune
+        from lumora.runtime.describe import kernel_reports, print_for_debugging
 
-    with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
-        path.unlink()
-    pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
-    tuned = autotune(pipeline, extra_search if is_extra else budget, memory_limit, is_extra)
-    work = pipeline.compile(tuned.best.choices._replace(rehearse=tuned.searched_seconds > 0))
-    executable = work.executable
-    print_for_debugging(pipeline, tuned, executable)
-    plan = CachedPlan(
-        executable,
-        kernel_reports(pipeline, tuned, executable),
-        record_keys=[tuner.key for tuner in tuned.best.runs],
-        tuned_sizes=list(sizes.values()),
-        searched_seconds=tuned.searched_seconds,
-        default_budget=tuned.default_budget,
-        records_imported=imported,
-    )
-    plan = _from_json(write_cached_json(path, plan))
-    return plan, work.run(pipeline.passes.loading).launch if load else None
+        with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
+            path.unlink()
+        pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
+        budget = budget if extra_search is None else extra_search
+        tuned = autotune(pipeline, budget, memory_limit, progress, is_extra)
+        progress.start_building(len(tuned.best.runs))
+        work = pipeline.compile(tuned.best.choices._replace(rehearse=tuned.searched_seconds > 0))
+        executable = work.executable
+        print_for_debugging(pipeline, tuned, executable)
+        plan = CachedPlan(
+            executable,
+            kernel_reports(pipeline, tuned, executable),
+            record_keys=[tuner.key for tuner in tuned.best.runs],
+            tuned_sizes=list(sizes.values()),
+            searched_seconds=tuned.searched_seconds,
+            records_imported=imported,
+        )
+        plan = _from_json(write_cached_json(path, plan))
+        return plan, work.run(pipeline.passes.loading).launch if load else None
 
 
 def _from_json(fields: list[Any]) -> CachedPlan:

@@ -110,7 +110,7 @@ class DeploymentManager:
     async def autotune(self, version: StoredVersion) -> None:
         """Search for faster kernels in a temporary worker. The results go to the tuned cache."""
         spec = self._stored_spec(version.name, version.folder, TUNED_CACHE)
-        spec = spec._replace(search=self._settings.search, memory=version.metadata["memory"])
+        spec = spec._replace(search=self._settings.idle_search, memory=version.metadata["memory"])
         await self._pool.precompile(spec)
 
     async def switch_to_tuned(self, version: StoredVersion) -> None:

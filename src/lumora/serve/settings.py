@@ -1,6 +1,7 @@
 """The server's settings. Each field is also the option of `lumora serve` that has its name."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from lumora.errors import LumoraError
+
+IDLE_SEARCH_SECONDS = 60.0  # As long as `lumora tune` takes. No request waits for it.
 
 DataFolder = Annotated[
     Path | None,
@@ -53,7 +56,7 @@ class ServerSettings:
     device: Annotated[str, Option(help="Where workers run: see `lumora devices`.")] = "cpu"
     threads: Annotated[int | None, Option(min=1, help="CPU threads for each worker.")] = None
     search: Annotated[
-        float | None, Option(metavar="SECONDS", help="Autotuning budget. 0 turns tuning off.")
+        float | None, Option(metavar="SECONDS", help="Autotuning budget. Default: 60, when idle.")
     ] = None
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run workers on Ray.")] = None
     max_replicas: Annotated[int, Option(min=1, help="With --ray: replicas for each model.")] = 8
@@ -68,6 +71,13 @@ class ServerSettings:
                 raise LumoraError(f"--{flag} must be a number, 0 or more, not {value}")
         if self.ray is not None and (self.ray.strip() in ("", "local") or "://" in self.ray):
             raise LumoraError("--ray takes a running cluster, as HOST:PORT or auto")
+
+    @property
+    def idle_search(self) -> float | None:
+        """The budget for tuning a deployment in idle time. None leaves it to `LUMORA_SEARCH`."""
+        if self.search is None and not os.environ.get("LUMORA_SEARCH", "").strip():
+            return IDLE_SEARCH_SECONDS
+        return self.search
 
     @property
     def origins(self) -> list[str]:

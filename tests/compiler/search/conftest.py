@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from lumora.compiler.search import autotune, context, fusion_search, region_tuner
+from lumora.compiler.search import autotune, context, program_search, region_tuner
 from lumora.compiler.search.benchmark import Accuracy
 from lumora.compiler.search.sandbox import Sandbox
 from lumora.storage import cache_folder
@@ -51,7 +51,7 @@ def clock(monkeypatch):
         return ask(sandbox, problem, timeout, method, *args)
 
     monkeypatch.setattr(Sandbox, "ask", counted)
-    for module in (autotune, context, fusion_search, region_tuner):
+    for module in (autotune, context, program_search, region_tuner):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

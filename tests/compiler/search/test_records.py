@@ -37,10 +37,14 @@ def test_the_same_hardware_needs_no_search(injected, exported):
     assert injected.timings == 0
 
 
-def test_a_tuned_program_gets_no_default_search(injected, monkeypatch):
+def test_a_default_run_measures_nothing_and_uses_what_tuning_found(injected, monkeypatch):
     monkeypatch.delenv("LUMORA_SEARCH")
-    monkeypatch.setattr("lumora.compiler.search.autotune.default_budget", lambda _: 30)
-    lm.compile(lambda a, b: a @ b, search=0, threads=2).tune(2, A, A)
+    large = np.zeros((1024, 1024), np.float32)
+    assert not lm.compile(lambda a: a @ a).report(large).kernels[0].measured
+    assert not report(None).kernels[0].measured
+    assert injected.timings == 0
+    lm.compile(lambda a, b: a @ b, threads=2).tune(2, A, A)
+    assert report(None).kernels[0].measured
     assert report(None).search_seconds == injected.timings == 2
 
 

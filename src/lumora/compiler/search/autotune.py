@@ -8,61 +8,51 @@ import time
 import warnings
 from collections import Counter
 from contextlib import closing
-from math import sqrt
 from typing import NamedTuple
 
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.search.context import SearchContext
-from lumora.compiler.search.cost_model import CostModel
-from lumora.compiler.search.fusion_search import FusionCandidate, FusionSpace, search_fusions
+from lumora.compiler.search.fusion_search import FusionCandidate, FusionSpace
 from lumora.compiler.search.greedy import prefer_transferred
+from lumora.compiler.search.program_search import search_fusions
+from lumora.compiler.search.progress import ProgressBar
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.records.store import Winner, program_key
 
 MIN_REGION_SECONDS = 0.25  # Less would not build and time even one candidate.
-MIN_CALL_SECONDS = 1e-3  # A shorter call would hardly ever repay a search that nobody asked for.
-MAX_DEFAULT_BUDGET, LONG_CALL_SECONDS = 30, 0.14  # A user waits no longer, however long the call.
 SHARE_FOR_FUSION = 0.4  # Regions go first, so that other fusions meet tuned kernels.
 
 
 class TuningResult(NamedTuple):
     best: FusionCandidate
     searched_seconds: float  # In this run and in earlier ones.
-    default_budget: float
     timings: dict[RegionTuner, list[float | None]]  # Of each candidate, or None if it failed.
 
 
-def default_budget(call_seconds: float) -> float:
-    """It grows as a square root of the call's time, since the cost model does much of the work."""
-    if call_seconds < MIN_CALL_SECONDS:
-        return 0.0
-    return round(MAX_DEFAULT_BUDGET * min(sqrt(call_seconds / LONG_CALL_SECONDS), 1))
-
-
 def autotune(
-    pipeline: Pipeline, budget: float | None, memory_limit: float, is_extra: bool = False
+    pipeline: Pipeline,
+    budget: float,
+    memory_limit: float,
+    progress: ProgressBar,
+    is_extra: bool = False,
 ) -> TuningResult:
     """`budget` counts the seconds of earlier searches too, unless it `is_extra`."""
     key = program_key(pipeline.graph, pipeline.sizes, memory_limit)
-    with closing(SearchContext(pipeline)) as context:
+    with closing(SearchContext(pipeline, progress)) as context:
         records, space = context.records, FusionSpace(context, memory_limit)
         if known := records.winner(key):
             best = space(known.schedule)
         else:
             best = prefer_transferred(space({}), map(space, records.guesses(key)), context.model)
 
-        # Someone who has tuned this program explicitly has already chosen how long that takes.
-        was_tuned = is_extra or records.winner(f"{key} tuned")
-        predicted = CostModel(pipeline.backend.prior).predict(best.features)
-        default = 0.0 if was_tuned else default_budget(predicted)
-        budget, spent = default if budget is None else budget, known.spent if known else 0.0
+        spent = known.spent if known else 0.0
         if is_extra:
             budget += spent
         elif not known:  # Other programs may have searched some of these regions.
             spent = sum(min(tuner.spent, share) for tuner, share in best.shares(budget).items())
 
         if budget > spent:
-            context.progress.begin(budget - spent)
+            progress.start_search(budget - spent)
             start = time.monotonic()
             deadline = start + budget - spent
             try:
@@ -77,10 +67,8 @@ def autotune(
                 raise
             finally:
                 records.keep(key, Winner(best.taken, best.seconds, spent=spent))
-            if is_extra and spent == budget:
-                records.keep(f"{key} tuned", Winner({}, best.seconds))
         timings = {tuner: list(records.tried(tuner.key).values()) for tuner in best.runs}
-        return TuningResult(best, spent, default, timings)
+        return TuningResult(best, spent, timings)
 
 
 def search_regions(candidate: FusionCandidate, seconds: float) -> None:

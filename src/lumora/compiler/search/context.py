@@ -21,7 +21,7 @@ REFIT_SECONDS = 2.0  # Fitting reads thousands of records, so it is not done aft
 
 
 class SearchContext:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, progress: ProgressBar | None = None) -> None:
         graph, backend = pipeline.graph, pipeline.backend
         self.pipeline, self.backend = pipeline, backend
         self.timing_sizes, self.checking_sizes = _trial_sizes(graph, pipeline.sizes)
@@ -29,7 +29,7 @@ class SearchContext:
         self.is_cold = sum(node.attr.array.nbytes for node in weights) > CACHED_WEIGHT_BYTES
         self.records = TuningRecords(machine_key(backend))
         self.sandbox = Sandbox(partial(Benchmark, (backend.name, backend.threads)))
-        self.progress = ProgressBar()
+        self.progress = progress or ProgressBar()  # One that is never entered shows nothing.
         self._fitted_at = -inf
         self.refit()
 
@@ -40,7 +40,6 @@ class SearchContext:
             self._fitted_at = time.monotonic()
 
     def close(self) -> None:
-        self.progress.close()
         self.sandbox.close()
         self.records.close()
 

@@ -1,9 +1,8 @@
-"""The outer search: which of the policy's tunable fusion decisions to flip.
+"""The outer search's space: which of the policy's tunable fusion decisions to flip.
 
 A way to fuse the graph costs what its regions cost, each at the best that its own tuner has found.
 """
 
-import time
 from collections import Counter
 from dataclasses import dataclass
 from math import inf
@@ -16,16 +15,12 @@ from lumora.compiler.planning.steps import count_runs
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.region_tuner import RegionTuner
-from lumora.compiler.search.tree_search import TreeSearch
 from lumora.errors import LumoraError
 
 # A descent on the cost model is most of a region's compile time. It is skipped for the cheapest
 # regions, up to this share of the program's time, and for any that take less than a Python call.
 NEGLIGIBLE_SHARE = 0.04
 NEGLIGIBLE_SECONDS = 2e-5
-MAX_ALTERNATIVES = 3  # Each has new regions to tune, so a budget covers only a few.
-MAX_PREDICTED_RATIO = 2  # The cost model is rarely off by more than this.
-MIN_GAIN = 0.05  # Of the regions that differ. They are timed apart, so less could be noise.
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,28 +99,3 @@ def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> Fu
         if arena_bytes(fusion) == needed:
             raise LumoraError(f"memory is {limit:,} bytes, but this needs {needed:,}: raise it")
     return fusion
-
-
-def search_fusions(space: FusionSpace, best: FusionCandidate, deadline: float) -> FusionCandidate:
-    """The same tree search as for schedules. To measure a candidate is to tune its new regions."""
-    tree = TreeSearch(space, best, best.seconds, ())
-    for remaining in range(MAX_ALTERNATIVES, 0, -1):
-        model = space.context.model
-        if time.monotonic() > deadline or (branch := tree.propose(model)) is None:
-            break
-        other = branch.candidate
-        if model.predict(other.features) > MAX_PREDICTED_RATIO * model.predict(best.features):
-            continue
-        differing = [x for x in {**other.runs, **best.runs} if other.runs[x] != best.runs[x]]
-        # New regions get as long as those that they would replace have had, if time allows.
-        fair_seconds = sum(tuner.spent for tuner in differing if tuner not in other.runs)
-        available = (deadline - time.monotonic()) / min(remaining, len(best.options))
-        for tuner in differing:
-            if not tuner.winner or (tuner not in best.runs and tuner.spent < fair_seconds):
-                tuner.search(min(fair_seconds, available) / len(differing))
-        if all(tuner.winner for tuner in differing):  # A prediction is no match for a timing.
-            tree.report(branch, other.seconds)
-            at_stake = sum(tuner.seconds * best.runs[tuner] for tuner in differing)
-            if best.seconds - other.seconds > MIN_GAIN * at_stake:
-                best = other
-    return best

@@ -172,7 +172,6 @@ class RegionTuner:
         expected = max(self.seconds, self.context.model.predict(candidate.features))
         timeout = TIMEOUT_SECONDS + TIMEOUT_FACTOR * expected
         answer = self.context.sandbox.ask(self.problem, timeout, method, *args)
-        self.context.progress.tick()
         return answer
 
     def build(self, candidates: Iterable[KernelCandidate]) -> None:
