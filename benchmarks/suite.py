@@ -45,7 +45,7 @@ def race(name: str, args: argparse.Namespace) -> harness.Row:
     harness.progress(name)
     torch.compiler.reset()
     model, inputs = build(name)
-    options = {"search": args.search, "threads": args.threads}
+    options = {"search": args.search, "threads": args.threads, "freezing": True}
     ours = partial(torch.compile(model, backend="lumora", fullgraph=True, options=options), *inputs)
     start = time.perf_counter()
     ours()

@@ -248,7 +248,7 @@ def test_it_works_with_gradients_enabled():
     [
         ({"options": {"serch": 1}}, "no option 'serch'"),
         ({"options": {"search": -1}}, "search must be"),
-        ({"mode": "max-autotune"}, "no mode"),
+        ({"mode": "fastest"}, "no mode"),
     ],
 )
 def test_a_wrong_setting_is_named(settings, message):

@@ -5,6 +5,7 @@ alias and, with `fallback`, the operations that Lumora lacks.
 """
 
 from collections.abc import Mapping
+from copy import copy
 from itertools import groupby
 from typing import Any
 
@@ -31,11 +32,22 @@ class GraphExecutor:
             advice = 'write it another way, or pass options={"fallback": True} to run it in PyTorch'
             reasons = describe_unsupported(unsupported)
             raise LumoraError(f"Lumora cannot compile {reasons}: {advice}")
+        self.options = options
         self.steps: list[CompiledSegment | Node] = []
         for is_eager, group in groupby(nodes, lambda node: node in unsupported or node in views):
             run = list(group)
             self.steps += run if is_eager else [CompiledSegment(run, self.constants, options)]
         self.dynamic_inputs = [x for x in self.inputs if symbols_in(x.meta.get("val"))]
+
+    def with_weights(self, weights: Mapping[int, Any]) -> "GraphExecutor":
+        """The same function, with the inputs at these positions compiled in as constants."""
+        frozen = copy(self)
+        constants = self.constants | {self.inputs[i]: x for i, x in weights.items()}
+        frozen.steps = [
+            step if isinstance(step, Node) else CompiledSegment(step.nodes, constants, self.options)
+            for step in self.steps
+        ]
+        return frozen
 
     def __call__(self, *args: Any) -> Any:
         values = self.constants | dict(zip(self.inputs, args, strict=True))
