@@ -1,5 +1,5 @@
 /* Runs one launch outside Python: under an emulator, or with a sanitizer.
- * driver FOLDER THREADS SCRATCH_BYTES SLOTS LIBRARY...
+ * driver FOLDER THREADS SCRATCH_BYTES SLOTS [LIBRARY TILE_SYMBOL COUNT_SYMBOL]...
  * The folder holds `plan`, `sizes`, and `trace` and a file for each slot, which are written back. */
 #include "pool.c"
 #include <dlfcn.h>
@@ -17,16 +17,17 @@ static void *read_file(const char *folder, const char *name, long *bytes, char *
   return data;
 }
 
-static void link_kernels(int64_t *word, const int64_t *end, char **libraries) {
+static void link_kernels(int64_t *word, const int64_t *end, char **kernels) {
   while (word < end) {
     Step *step = (Step *)word;
     word = step->body;
     if (step->kind == STEP_REPEAT) continue;
     for (int64_t i = 0; i < step->runs; i++) {
       Run *run = (Run *)word;
-      void *library = dlopen(libraries[run->kernel], RTLD_NOW);
-      run->tile = dlsym(library, "lumora_tile");
-      run->count = dlsym(library, "lumora_count");
+      char **names = kernels + 3 * run->kernel; /* A library, and two symbols in it. */
+      void *library = dlopen(names[0], RTLD_NOW);
+      run->tile = dlsym(library, names[1]);
+      run->count = dlsym(library, names[2]);
       word = (int64_t *)next_run(run);
     }
   }

@@ -52,7 +52,9 @@ def launch_outside(monkeypatch, folder, compiler, runner=()):
             np.array(words, np.int64).tofile(folder / "plan")
             np.array([*sizes, *[0] * plan.size_count], np.int64).tofile(folder / "sizes")
             settings = map(str, (backend.target.workers, scratch_bytes, len(slots)))
-            command = [*runner, driver, folder, *settings, *binaries]
+            command = [*runner, driver, folder, *settings]
+            for x in binaries:
+                command += [x.library, x.symbol("lumora_tile"), x.symbol("lumora_count")]
             environment = os.environ | SANITIZER_OPTIONS
             done = subprocess.run(command, capture_output=True, text=True, env=environment)
             assert done.returncode in (0, _BAD_INDEX) and not done.stderr, done.stderr

@@ -31,13 +31,24 @@ def cache_entry(kind: str, key: str, suffix: str = "") -> Path:
     return cache_folder() / kind / signed_name(key, suffix)
 
 
+def _file_and_checksum(kind: str, name: str) -> tuple[Path, Path]:
+    key, suffix = os.path.splitext(name)
+    return cache_entry(kind, key, suffix), cache_entry(kind, key, f"{suffix}.sum")
+
+
+def is_intact(kind: str, name: str) -> bool:
+    """Whether the cache has the file that `cached_file` wrote under this name, unaltered."""
+    path, checksum = _file_and_checksum(kind, name)
+    with suppress(OSError):
+        return checksum.read_bytes() == hashlib.sha1(path.read_bytes()).digest()
+    return False
+
+
 def cached_file(kind: str, name: str, create: Callable[[Path], object]) -> Path:
     """The path of a cached file. `create` writes it if it is missing or fails its checksum."""
-    key, suffix = os.path.splitext(name)
-    path, checksum = cache_entry(kind, key, suffix), cache_entry(kind, key, f"{suffix}.sum")
-    with suppress(OSError):
-        if checksum.read_bytes() == hashlib.sha1(path.read_bytes()).digest():
-            return path
+    path, checksum = _file_and_checksum(kind, name)
+    if is_intact(kind, name):
+        return path
     with (
         atomic_write(checksum, has_checksum=True) as new_checksum,
         atomic_write(path, has_checksum=True) as new,

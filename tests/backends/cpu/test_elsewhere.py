@@ -84,7 +84,7 @@ def test_the_runtime_and_kernels_build_for_arm_macos(monkeypatch):
     assert "NEON" in CpuBackend().description and len(built) >= 3
     for library in (*built, Toolchain(apple).build((HEADERS / "pool.c").read_text())):
         # Mach-O of 64 bits, for arm64.
-        assert library.read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")
+        assert Path(library).read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")
 
 
 @pytest.mark.parametrize(("name", "package"), [("webgpu", "wgpu"), ("xla", "jax")])

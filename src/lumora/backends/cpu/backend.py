@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lumora.backends.cpu import machine, printer
+from lumora.backends.cpu.batches import BuiltKernel, build_kernels
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
@@ -84,9 +83,9 @@ class CpuBackend:
     def print(self, kernel: loops.Kernel) -> str:
         return printer.print_kernel(kernel)
 
-    def build(self, sources: Sequence[str]) -> tuple[Path, ...]:
-        with ThreadPoolExecutor(self.threads) as pool:
-            return tuple(pool.map(self._toolchain.build, sources))
+    def build(self, sources: Sequence[str]) -> tuple[BuiltKernel, ...]:
+        """If it raises an error for one source, the others are in the cache all the same."""
+        return build_kernels(self._toolchain, sources, self.threads)
 
     def load(
         self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False

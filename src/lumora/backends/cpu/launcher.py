@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lumora.backends.cpu.batches import BuiltKernel
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 from lumora.compiler.backend import Slots, Span
@@ -30,8 +31,9 @@ def _library(path: Path) -> ctypes.CDLL:
         raise LumoraError(f"cannot load {error}: set LUMORA_CACHE to another folder") from error
 
 
-def _address(path: Path, function: str) -> int:
-    return ctypes.cast(getattr(_library(path), function), ctypes.c_void_p).value or 0
+def _address(kernel: BuiltKernel, function: str) -> int:
+    found = getattr(_library(kernel.library), kernel.symbol(function))
+    return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 
 class _ThreadPool:
@@ -62,7 +64,7 @@ class CpuLauncher:
     def __init__(
         self, pool: Callable[[], _ThreadPool], plan: Plan, kernels: Any, scratch: int, memory: Slots
     ) -> None:
-        """`kernels` are the paths of their libraries, and `scratch` each worker's bytes."""
+        """`kernels` are what `CpuBackend.build` gave, and `scratch` each worker's bytes."""
         self._pool, self._scratch_bytes, self._memory = pool, scratch, memory
         addresses = [None if x is None else x.ctypes.data for x in memory]
         functions = [(_address(x, "lumora_tile"), _address(x, "lumora_count")) for x in kernels]

@@ -42,6 +42,10 @@ class Toolchain:
     def has(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
 
+    def key(self, source: str) -> str:
+        """The name in the cache of what is built from `source`."""
+        return digest(self.fingerprint, _headers_version(), source)
+
     def build(self, source: str) -> Path:
         """A shared library, from the cache if it is there."""
         return self._cached(source, "so", ["-lm", "-pthread"])
@@ -54,8 +58,7 @@ class Toolchain:
         def create(path: Path) -> None:
             self.run(["-I", str(HEADERS), "-x", "c", "-", "-o", str(path), *options], source)
 
-        key = digest(self.fingerprint, _headers_version(), source)
-        return cached_file("kernels", f"{key}.{suffix}", create)
+        return cached_file("kernels", f"{self.key(source)}.{suffix}", create)
 
 
 @cache
