@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Backend
+from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
 from lumora.formats.archive import Archive, Port
 from lumora.formats.archive.interface import ProgramInterface, Variant
@@ -15,9 +16,10 @@ class Bucket:
     """One graph's executable. It is never loaded, for it may be for another processor."""
 
     def __init__(self, variant: Variant, backend: Backend, seconds: float | None) -> None:
-        self.graph, self.sizes = variant.graph, list(variant.sample)
+        self.graph, self.sizes = fold_constants(variant.graph), list(variant.sample)
         self.lengths = loop_lengths(self.graph)
-        cached, _ = plan_for(*variant, backend, Options(backend.name, seconds), load=False)
+        options = Options(backend.name, seconds)
+        cached, _ = plan_for(self.graph, variant.sample, backend, options, load=False)
         executable = cached.executable
         self.plan, self.sources, self.scratch_bytes, _ = executable
         layouts = executable.layouts(self.graph)
