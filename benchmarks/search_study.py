@@ -1,35 +1,50 @@
-"""How well the search searches: against random search, and with and without learning."""
+"""Whether the search can stand in for knowledge: from a naive start, and against random search.
+
+A short run: --trials 6 --seeds 1 --kernels matmul --models resnet --search 20 --points 2
+"""
 
 import argparse
 import os
 import random
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
-from math import inf
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+from math import inf, prod
+from pathlib import Path
 from statistics import geometric_mean, median
+from time import monotonic
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 import harness
 import lumora as lm
-from lumora.backends.cpu.features import PRIOR
-from lumora.compiler.backend import Backend, open_backend
+from checkpoint import DEFAULT, Checkpoint
+from family_models import RESNET
+from lumora import models
+from lumora.backends.cpu import CpuBackend
+from lumora.compiler.backend import open_backend
 from lumora.compiler.pipeline import Pipeline
-from lumora.compiler.search.candidates import KernelCandidate
+from lumora.compiler.search import autotune, region_tuner
+from lumora.compiler.search.candidates import C, KernelCandidate, SearchSpace
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.fusion_search import FusionSpace
-from lumora.compiler.search.greedy import descend
-from lumora.compiler.search.tree_search import TreeSearch
+from lumora.compiler.search.race import ratios_of
+from lumora.compiler.search.region_tuner import RegionTuner
+from lumora.compiler.search.tree_search import Branch, TreeSearch
 from lumora.graph import trace
 from lumora.graph.rewriting import inline_calls
+from search_time import time_decode, time_prompt
 
-DUEL_SECONDS, FINAL_SECONDS = 0.03, 0.12
-POOL = 3  # Random choices for each trial.
-UNTRAINED = CostModel(PRIOR)
-METHODS = ("random", "tree, untrained", "tree, learned")
+PLOT = Path(__file__).parents[1] / "docs" / "search-study.svg"
+FINAL_SECONDS = 0.3  # Winners are timed afresh, since the least of many timings is a lucky one.
+PROMPT_TOKENS, DECODE_TOKENS = 512, 32
+NAIVE_OPTIONS = ("as written", "row-major", "")
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -61,172 +76,220 @@ KERNELS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
 }
 
 
-class Subject:
-    """A kernel's candidates. Each is timed once, in turns with the untrained model's choice."""
+def most_naive(options: Sequence[Any]) -> Any:
+    """The program as written, the smallest size or register tile, and "no" to every question."""
+    if named := [x for x in options if x is None or x in NAIVE_OPTIONS]:
+        return named[0]
+    if all(isinstance(x, int) for x in options):
+        return min(options)
+    if all(str(x).replace("x", "").isdecimal() for x in options):
+        return min(options, key=lambda x: prod(map(int, x.split("x"))))
+    return min(options)  # Nothing makes one axis more naive than another, so their names decide.
 
-    def __init__(self, name: str, backend: Backend, cleanup: ExitStack) -> None:
-        function, shapes = KERNELS[name]
-        graph = inline_calls(trace(function, *(normal(*shape) for shape in shapes)))
-        context = cleanup.enter_context(closing(SearchContext(Pipeline(graph, {}, backend))))
+
+def decide_each(space: SearchSpace[C], pick: Callable[[Sequence[Any]], Any]) -> C:
+    """One at a time, since a decision changes which others there are, and their options."""
+    schedule: dict[str, Any] = {}
+    while True:
+        options = space(schedule).options
+        if (name := next((x for x in options if x not in schedule), None)) is None:
+            return space(schedule)
+        schedule[name] = pick(options[name])
+
+
+@contextmanager
+def without_knowledge() -> Iterator[None]:
+    """Every feature costs 1 ns until timings say otherwise, and every choice starts naive."""
+
+    def choose_start(tuner: RegionTuner, is_negligible: bool) -> None:
+        if not tuner._starts:
+            tuner.best = decide_each(tuner.space, most_naive)
+            tuner._starts = [tuner.best]
+
+    def first_program(space: FusionSpace, schedule: Any) -> Any:
+        """A flip's False is the policy's choice: the space has no way to ask for no fusion."""
+        options = complete(space, schedule).options
+        return complete(space, schedule or {name: most_naive(xs) for name, xs in options.items()})
+
+    class NaiveFusionSpace(FusionSpace):
+        __call__ = first_program
+
+    complete, unfitted = FusionSpace.__call__, dict.fromkeys(CpuBackend().prior, 1.0)
+    with (
+        patch.object(CpuBackend, "prior", unfitted),
+        patch.object(RegionTuner, "choose_start", choose_start),
+        patch.object(autotune, "FusionSpace", NaiveFusionSpace),
+    ):
+        yield
+
+
+class RandomSearch(TreeSearch[C]):
+    """It draws every decision afresh for each trial, and learns nothing."""
+
+    def propose(self, model: CostModel) -> Branch[C] | None:
+        draws = (decide_each(self.space, self.random.choice) for _ in range(100))
+        return next((self.adopt(x) for x in draws if x.key not in self.tried), None)
+
+
+# For each method: how it proposes, and whether it also descends on the cost model as that learns.
+METHODS: dict[str, tuple[Any, bool]] = {
+    "random": (RandomSearch, False),
+    "tree alone": (TreeSearch, False),
+    "tree": (TreeSearch, True),
+}
+
+
+@contextmanager
+def new_tuner(kernel: str, threads: int) -> Iterator[RegionTuner]:
+    """It has no records. If the function has several regions, the costliest stands for it."""
+    function, shapes = KERNELS[kernel]
+    graph = inline_calls(trace(function, *(normal(*shape) for shape in shapes)))
+    pipeline = Pipeline(graph, {}, open_backend("cpu", threads))
+    with closing(SearchContext(pipeline)) as context:
         context.is_cold = True
-        # If the function has several regions, the costliest stands for it.
-        tuners = FusionSpace(context, inf)({}).runs
-        self.name, self.tuner = name, max(tuners, key=lambda tuner: tuner.seconds)
-        self.space, self.reference = self.tuner.space, self.tuner.best
-        self.tuner.build([self.reference])
-        self.seconds = median(self.tuner.measure([self.reference], FINAL_SECONDS)[0])
-        self.ratios, self.finals = {self.reference.key: 1.0}, {self.reference.key: 1.0}
-        self.candidates = {self.reference.key: self.reference}
-
-    def duel(self, candidate: KernelCandidate, seconds: float) -> float:
-        samples = self.tuner.measure([self.reference, candidate], seconds)
-        return median(new / old for old, new in zip(*samples, strict=True)) if samples else inf
-
-    def measure(self, candidates: Iterable[KernelCandidate]) -> None:
-        new = {c.key: c for c in candidates if c.key not in self.ratios}
-        self.tuner.build(new.values())
-        self.candidates |= new
-        for key, candidate in new.items():
-            self.ratios[key] = inf
-            if self.tuner.check(candidate):
-                self.ratios[key] = self.duel(candidate, DUEL_SECONDS)
-
-    def final(self, tried: Iterable[KernelCandidate]) -> float:
-        """The time of the best of these, measured afresh: the least of many timings is lucky."""
-        key = min((candidate.key for candidate in tried), key=self.ratios.__getitem__)
-        if key not in self.finals:
-            self.finals[key] = self.duel(self.candidates[key], FINAL_SECONDS)
-        return self.finals[key]
-
-    def timings(self) -> list[tuple[str, Mapping[str, float], float]]:
-        valid = [(c, self.ratios[key]) for key, c in self.candidates.items()]
-        return [(self.name, c.features, x * self.seconds) for c, x in valid if x < inf]
-
-    def correlation(self, model: CostModel) -> float:
-        """Spearman's, between predicted and measured times."""
-        pairs = [(model.predict(features), seconds) for _, features, seconds in self.timings()]
-        return float(np.corrcoef(np.argsort(np.argsort(pairs, axis=0), axis=0).T)[0, 1])
+        try:
+            yield max(FusionSpace(context, inf)({}).runs, key=lambda tuner: tuner.seconds)
+        finally:
+            context.records.database.executescript("DELETE FROM trials; DELETE FROM winners")
 
 
-def random_choice(subject: Subject, number: int) -> KernelCandidate:
-    rng, schedule = random.Random(number), dict[str, Any]()
-    for _ in range(4):  # One decision changes which others there are, and their options.
-        for name, options in subject.space(schedule).options.items():
-            if schedule.get(name) not in options:
-                schedule[name] = rng.choice(options)
-    return subject.space(schedule)
-
-
-def random_search(subject: Subject, seed: int, trials: int) -> Iterator[KernelCandidate]:
-    """From the same start as the tree search, then every decision at random.
-
-    The seeds draw from one pool of such choices. That saves compiling, and favours none of them.
-    """
-    yield subject.reference
-    for number in random.Random(seed).sample(range(POOL * trials), trials):
-        yield random_choice(subject, number)
-
-
-def tree_search(subject: Subject, seed: int, model: CostModel) -> Iterator[KernelCandidate]:
-    root = descend(subject.space, model)
-    yield root
-    tree = TreeSearch(subject.space, root, subject.ratios[root.key], (), seed)
-    while branch := tree.propose(model):
-        yield branch.candidate
-        tree.report(branch, subject.ratios[branch.candidate.key])
-
-
-def run(subject: Subject, searches: list[Iterator[KernelCandidate]], trials: int) -> list[float]:
-    """The searches advance together, so that their candidates compile side by side."""
-    tried: list[list[KernelCandidate]] = [[] for _ in searches]
-    for _ in range(1 + trials):
-        for own, search in zip(tried, searches, strict=True):
-            own.append(next(search, None) or own[-1])
-        subject.measure(own[-1] for own in tried)
-    return [subject.final(own) for own in tried]
-
-
-def study(args: argparse.Namespace, cleanup: ExitStack) -> dict[str, list[harness.Row]]:
-    backend = open_backend("cpu", args.threads)
-    seeds, found = range(args.seeds), {}
-    subjects = []
-    for name in args.kernels:
-        harness.progress(f"{name}: random search, and tree search with the untrained model")
-        subjects.append(subject := Subject(name, backend, cleanup))
-        searches = [random_search(subject, seed, args.trials) for seed in seeds]
-        searches += [tree_search(subject, seed, UNTRAINED) for seed in seeds]
-        times = run(subject, searches, args.trials)
-        found[name] = [times[: args.seeds], times[args.seeds :]]
-    models = {
-        subject: UNTRAINED.fit([x for s in subjects if s is not subject for x in s.timings()])
-        for subject in subjects
-    }
-    methods: list[harness.Row] = []
-    choices: list[harness.Row] = []
-    for subject, learned in models.items():
-        harness.progress(f"{subject.name}: tree search with the learned model")
-        searches = [tree_search(subject, seed, learned) for seed in seeds]
-        results = [*found[subject.name], run(subject, searches, args.trials)]
-        first = subject.final([descend(subject.space, learned)])
-        best = min(subject.finals.values())
-        methods.append(
-            {"kernel": subject.name, "best, us": best * subject.seconds * 1e6}
-            | {m: geometric_mean(times) / best for m, times in zip(METHODS, results, strict=True)}
-            | {"candidates": len(subject.ratios), "dropped": [*subject.ratios.values()].count(inf)}
+def winner_of(method: str, kernel: str, seed: int, args: argparse.Namespace) -> KernelCandidate:
+    """All methods go through the same tuner, so they build, time and check alike."""
+    search, has_guesses = METHODS[method]
+    with ExitStack() as stack:
+        if args.start == "naive":
+            stack.enter_context(without_knowledge())
+        if not has_guesses:
+            stack.enter_context(patch.object(RegionTuner, "_guesses", lambda *_: []))
+        stack.enter_context(
+            patch.object(region_tuner, "TreeSearch", lambda *x: search(*x[:4], seed))
         )
-        choices.append(
-            {
-                "kernel": subject.name,
-                "search=0, untrained": 1 / best,
-                "search=0, learned": first / best,
-                "rank correlation, untrained": subject.correlation(UNTRAINED),
-                "rank correlation, learned": subject.correlation(learned),
-            }
-        )
-    means = {method: geometric_mean(row[method] for row in methods) for method in METHODS}
-    methods.append(dict.fromkeys(methods[0]) | {"kernel": "geometric mean"} | means)
-    title = f"Time over the best found, after {args.trials} trials (mean of {args.seeds} seeds)"
-    return {title: methods, "The cost model alone: time over the best found": choices}
+        tuner = stack.enter_context(new_tuner(kernel, args.threads))
+        while (left := args.trials - tuner.context.progress.trials) > 0:
+            with patch.object(region_tuner, "MAX_BATCH", min(left, region_tuner.MAX_BATCH)):
+                tuner.search_one_round(monotonic() + 3600)
+            if tuner.failure:
+                raise SystemExit(f"{kernel}: {tuner.failure}")
+            if tuner.is_exhausted:
+                break
+        return tuner.best
 
 
-def maxima(a: Any, b: Any) -> Any:
-    shared = a @ b
-    return lm.max(shared, axis=0), lm.max(shared, axis=1)
-
-
-def store_or_recompute(args: argparse.Namespace) -> list[harness.Row]:
-    """A product with two readers: cheap to recompute if it is shallow, and expensive if deep."""
+def compare_methods(args: argparse.Namespace) -> list[harness.Row]:
     rows: list[harness.Row] = []
-    for height, depth, width in [(1024, 2, 1024), (480, 2, 512), (512, 128, 512)]:
-        harness.progress(f"store or recompute: {height} x {depth} x {width}")
-        a, b = normal(height, depth), normal(depth, width)
-        row: harness.Row = {"product": f"{height} x {depth} x {width}"}
-        sides = {}
-        for name, seconds in {"search=0": 0, "searched": args.search}.items():
-            compiled = lm.compile(maxima, search=seconds, threads=args.threads)
-            harness.require_agreement(name, compiled(a, b)[0], (a @ b).max(axis=0))
-            row[name] = "stores" if len(compiled.report(a, b).kernels) > 2 else "recomputes"
-            sides[f"{name}, us"] = harness.repeated(lambda f=compiled, a=a, b=b: f(a, b))
-        times = harness.in_turns(sides, args.rounds)
-        rows.append(row | {name: seconds * 1e6 for name, seconds in times.items()})
+    for kernel in args.kernels:
+        harness.progress(f"{kernel}: {args.seeds} seeds of each method")
+        found = {
+            x: [winner_of(x, kernel, seed, args) for seed in range(args.seeds)] for x in METHODS
+        }
+        with new_tuner(kernel, args.threads) as tuner:
+
+            def ratio(winner: KernelCandidate, tuner: RegionTuner = tuner) -> float:
+                samples = tuner.measure([tuner.best, tuner.space(winner.taken)], FINAL_SECONDS)
+                return median(ratios_of(samples)) if samples else inf
+
+            times = {method: geometric_mean(map(ratio, found[method])) for method in METHODS}
+        rows.append({"kernel": kernel, **times})
+    rows.append(
+        {"kernel": "geometric mean"} | {x: geometric_mean(row[x] for row in rows) for x in METHODS}
+    )
+    return [row | {"random over tree": row["random"] / row["tree"]} for row in rows]
+
+
+def smollm2(**options: Any) -> dict[str, harness.Turn]:
+    checkpoint = Checkpoint(DEFAULT)
+    model = models.load(checkpoint.folder, **options)
+    ids = random.Random(0).choices(range(checkpoint.config["vocab_size"]), k=PROMPT_TOKENS)
+    return {
+        f"SmolLM2, prompt of {PROMPT_TOKENS}": partial(time_prompt, model, ids),
+        f"SmolLM2, decode of {DECODE_TOKENS}": partial(time_decode, model, ids[:8], DECODE_TOKENS),
+    }
+
+
+def resnet(**options: Any) -> dict[str, harness.Turn]:
+    model, pixels = models.load_classifier(RESNET, **options), normal(1, 3, 224, 224)
+    return {"ResNet-50": harness.repeated(partial(model.logits, pixels))}
+
+
+MODELS = {"smollm2": smollm2, "resnet": resnet}
+Curves = dict[str, dict[str, list[float]]]  # Seconds, by the work and the start, at each budget.
+
+
+def search_curves(name: str, budgets: list[float], args: argparse.Namespace, root: Path) -> Curves:
+    """Each search goes on from the last, and each loaded model keeps its own programs."""
+    starts = {"naive": without_knowledge, "default": nullcontext}
+    loaded = {}
+    for start, setting in starts.items():
+        os.environ["LUMORA_CACHE"] = str(root / f"{name}-{start}")
+        for seconds in budgets:
+            harness.progress(f"{name} from the {start} start: until {seconds:g} s have been spent")
+            with setting():
+                loaded[start, seconds] = MODELS[name](search=seconds, threads=args.threads)
+                for turn in loaded[start, seconds].values():
+                    turn()  # Some programs are compiled by their first call.
+    curves: Curves = {}
+    for work in loaded["naive", budgets[0]]:
+        times = harness.in_turns({str(key): x[work] for key, x in loaded.items()}, args.rounds)
+        curves[work] = {start: [times[str((start, x))] for x in budgets] for start in starts}
+    return curves
+
+
+def plot(curves: Curves, budgets: list[float], args: argparse.Namespace) -> None:
+    figure = Figure(figsize=(3.2 * len(curves), 3), layout="constrained")
+    figure.suptitle(f"{harness.processor()}, {args.threads} threads", fontsize=10)
+    for axes, (work, starts) in zip(
+        figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
+    ):
+        best = min(map(min, starts.values()))
+        for start, times in starts.items():
+            axes.plot(budgets, [x / best for x in times], marker="o", label=f"{start} start")
+        axes.axhline(1.1, color="grey", linestyle=":", label="within 10%")
+        axes.set(title=work, xlabel="seconds of search", ylabel="time over the best", yscale="log")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lumora"}):
+        figure.savefig(args.plot, format="svg", metadata={"Date": None})
+
+
+def from_a_naive_start(args: argparse.Namespace, root: Path) -> list[harness.Row]:
+    budgets = [0, *(args.search / 2**i for i in reversed(range(args.points)))]
+    curves: Curves = {}
+    for name in args.models:
+        curves |= search_curves(name, budgets, args, root)
+    plot(curves, budgets, args)
+    rows: list[harness.Row] = []
+    for work, starts in curves.items():
+        best = min(map(min, starts.values()))
+        for start, times in starts.items():
+            ratios = {f"{x:g} s": time / best for x, time in zip(budgets, times, strict=True)}
+            rows.append({"work": work, "start": start, "best, ms": 1000 * best, **ratios})
     return rows
 
 
 def main() -> None:
     parser = harness.options(__doc__)
+    parser.add_argument("--sections", type=harness.some_of(["methods", "models"]))
     parser.add_argument("--kernels", type=harness.some_of(KERNELS), default=list(KERNELS))
-    parser.add_argument("--trials", type=harness.positive, default=12, help="(default: 12)")
+    parser.add_argument("--trials", type=harness.positive, default=24, help="(default: 24)")
     parser.add_argument("--seeds", type=harness.positive, default=5, help="(default: 5)")
-    parser.add_argument("--sections", type=harness.some_of(["methods", "cuts"]))
-    parser.set_defaults(search=6, rounds=3, sections=["methods", "cuts"])
+    parser.add_argument("--start", choices=["naive", "default"], default="naive", help="of methods")
+    parser.add_argument("--models", type=harness.some_of(MODELS), default=list(MODELS))
+    parser.add_argument(
+        "--points", type=harness.positive, default=4, help="budgets, each half the next"
+    )
+    parser.add_argument("--plot", default=str(PLOT), metavar="FILE")
+    parser.set_defaults(search=600, rounds=3, sections=["methods", "models"])
     args, tables = parser.parse_args(), {}
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["LUMORA_CACHE"] = cache
+    with tempfile.TemporaryDirectory() as root:
+        os.environ["LUMORA_CACHE"] = str(Path(root) / "methods")
         if "methods" in args.sections:
-            with ExitStack() as cleanup:
-                tables |= study(args, cleanup)
-        if "cuts" in args.sections:
-            tables["Row and column maxima of one product"] = store_or_recompute(args)
+            title = f"Time over the default schedule's, after {args.trials} trials"
+            title += f" from the {args.start} start (mean of {args.seeds} seeds)"
+            tables[title] = compare_methods(args)
+        if "models" in args.sections:
+            tables["Time over the best known, by seconds of search"] = from_a_naive_start(
+                args, Path(root)
+            )
     harness.publish(tables, args)
 
 

@@ -16,6 +16,7 @@ from lumora.storage.cache import digest
 from lumora.storage.records_file import sqlite_errors_explained
 
 _MAX_TRAINING_ROWS = 4000  # The cost model is fitted to the latest trials only, to stay quick.
+_MAX_LIKE_WINNERS = 500  # Likewise, first guesses come from the latest winners.
 
 
 class Winner(NamedTuple):
@@ -34,6 +35,14 @@ def program_key(traced: Graph, sizes: Sizes, memory_limit: float) -> str:
     return digest(text, memory_limit) if memory_limit < inf else digest(text)
 
 
+def region_key(family: str, exact: str) -> str:
+    """A kernel's key begins with its family, which the same expression has at any sizes.
+
+    Records from before there were families have the exact part alone.
+    """
+    return f"{family}:{exact}"
+
+
 class TuningRecords:
     """The database as one machine sees it."""
 
@@ -48,9 +57,23 @@ class TuningRecords:
         return Winner(json.loads(rows[0][2]), *rows[0][3:]) if rows else None
 
     def guesses(self, region: str) -> list[Mapping[str, Any]]:
-        """The schedules that won on other machines, the latest first."""
-        query = "SELECT schedule FROM winners WHERE machine != ? AND region = ? ORDER BY rowid DESC"
-        return [json.loads(schedule) for (schedule,) in self._run(f"{query} LIMIT 3", region)]
+        """The schedules that won on other machines or in earlier releases, the latest first."""
+        condition = "region IN (?2, ?3) AND (machine != ?1 OR region != ?2)"
+        return [x.schedule for x in self._winners(condition, 3, region, region.split(":")[-1])]
+
+    def family_winners(self, region: str) -> list[Winner]:
+        """This machine's winners for the same expression at other sizes."""
+        family = region.split(":")[0]  # In the order of text, a semicolon follows a colon.
+        condition = "machine = ?1 AND region != ?2 AND region > ?3 || ':' AND region < ?3 || ';'"
+        return self._winners(condition, _MAX_LIKE_WINNERS, region, family)
+
+    def other_winners(self, region: str) -> list[Winner]:
+        """The winners of any other kernel, machine or release."""
+        return self._winners("machine != ?1 OR region != ?2", _MAX_LIKE_WINNERS, region)
+
+    def _winners(self, condition: str, limit: int, *values: str) -> list[Winner]:
+        query = f"SELECT * FROM winners WHERE {condition} ORDER BY rowid DESC LIMIT {limit}"
+        return [Winner(json.loads(row[2]), *row[3:]) for row in self._run(query, *values)]
 
     def tried(self, region: str) -> dict[str, float | None]:
         """Each schedule that was tried, as JSON and in order, with its time. None if it failed."""

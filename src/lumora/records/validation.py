@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 # These limits are far above anything that the autotuner writes.
-_MAX_ENTRIES = 256  # In one schedule, or one set of features.
+_MAX_ENTRIES = 1 << 14  # In one schedule or set of features. A whole program has many decisions.
 _MAX_NAME_LENGTH = 200
 
 

@@ -1,6 +1,7 @@
 """Finds a graph's executable in the cache, or has the autotuner and the pipeline make it."""
 
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from lumora.compiler.search.progress import ProgressBar
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph, structure
 from lumora.records.database import last_import
+from lumora.runtime.devices import cached_limits
 from lumora.runtime.options import Options
 from lumora.storage import cache_entry, code_version, digest
 from lumora.storage.cache import read_cached_json, write_cached_json
@@ -55,7 +57,8 @@ def plan_for(
             path.unlink()
         pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
         budget = budget if extra_search is None else extra_search
-        tuned = autotune(pipeline, budget, memory_limit, progress, is_extra)
+        limits = partial(cached_limits, backend)
+        tuned = autotune(pipeline, budget, memory_limit, progress, limits, is_extra)
         progress.start_building(len(tuned.best.runs))
         work = pipeline.compile(tuned.best.choices._replace(rehearse=tuned.searched_seconds > 0))
         executable = work.executable

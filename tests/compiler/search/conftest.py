@@ -1,10 +1,12 @@
-import time
+from functools import partial
 
 import pytest
 
+from lumora.compiler.backend import Limits
 from lumora.compiler.search import autotune, context, program_search, region_tuner
-from lumora.compiler.search.benchmark import Accuracy
+from lumora.compiler.search.benchmark import Accuracy, Benchmark
 from lumora.compiler.search.sandbox import Sandbox
+from lumora.compiler.search.trials import TrialBuilder
 from lumora.storage import cache_folder
 
 
@@ -24,33 +26,42 @@ def new_cache(tmp_path, monkeypatch):
 
 
 class Clock:
-    """The search's time, which passes only when a candidate is timed."""
-
-    sleep = staticmethod(time.sleep)
+    """The search's time, in which a second passes for each candidate that is first timed."""
 
     def __init__(self):
         self.now = 0.0
+        self.timed = set()
         self.timings = 0
 
     def monotonic(self):
         return self.now
 
+    def count(self, trial):
+        if trial.code not in self.timed:
+            self.timed.add(trial.code)
+            self.now, self.timings = self.now + 1, self.timings + 1
+
     def seconds(self, region, trial):
         """What a candidate is said to take. Tests replace this."""
+        return 1e-3
+
+    def program_seconds(self, trial):
+        """Likewise for a whole program."""
         return 1e-3
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """A second goes by for each timing, whatever the machine does."""
+    """The search's time follows its timings, whatever the machine does."""
     clock, ask = Clock(), Sandbox.ask
 
     def counted(sandbox, problem, timeout, method, *args):
         if method == "time":
-            clock.now, clock.timings = clock.now + 1, clock.timings + 1
+            clock.count(getattr(args[0][-1], "trial", args[0][-1]))
         return ask(sandbox, problem, timeout, method, *args)
 
     monkeypatch.setattr(Sandbox, "ask", counted)
+    monkeypatch.setattr("lumora.runtime.plan_cache.cached_limits", lambda _: Limits(1e10, 1e11, 2))
     for module in (autotune, context, program_search, region_tuner):
         monkeypatch.setattr(module, "time", clock)
     return clock
@@ -58,14 +69,20 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def injected(clock, monkeypatch):
-    """No candidate runs: each passes the check, and takes what `clock.seconds` says."""
+    """Nothing is built for the search or run: all pass the check, and take what `clock` says."""
 
     def ask(sandbox, problem, timeout, method, *args):
         if method == "check":
             return Accuracy(1e-7, 2e-7)
-        samples = [[clock.seconds(problem[0], trial)] * 3 for trial in args[0]]
-        clock.now, clock.timings = clock.now + 1, clock.timings + 1
+        if problem.func is Benchmark:
+            trials, seconds = args[0], partial(clock.seconds, problem.args[1])
+        else:
+            trials, seconds = [x.trial for x in args[0]], clock.program_seconds
+        samples = [[seconds(trial) for _ in range(7)] for trial in trials]
+        clock.count(trials[-1])
         return samples
 
     monkeypatch.setattr(Sandbox, "ask", ask)
+    monkeypatch.setattr(Sandbox, "prepare", lambda *_: None)
+    monkeypatch.setattr(TrialBuilder, "_binaries", lambda _, sources: tuple(sources))
     return clock

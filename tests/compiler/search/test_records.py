@@ -7,25 +7,33 @@ import pytest
 
 import lumora as lm
 from lumora import records
+from lumora.compiler.search import region_tuner
+from lumora.compiler.search.greedy import descend
 
 A = np.random.default_rng(0).standard_normal((96, 96), np.float32)
 
 
-def report(search):
-    return lm.compile(lambda a, b: a @ b, search=search, threads=2).report(A, A)
+def report(search, a=A):
+    return lm.compile(lambda a, b: a @ b, search=search, threads=2).report(a, a)
 
 
 @pytest.fixture
 def exported(injected, new_cache, tmp_path):
     """A file whose winner is not the cost model's choice, that winner, and an empty cache."""
+
+    def runner_up(space, model, is_negligible):
+        own = descend(space, model)
+        others = (space({**own.asked, name: x}) for name, x in own.changes() if "tile" in name)
+        return min(others, key=lambda x: model.predict(x.features))
+
     times = {}
-    injected.seconds = lambda _, trial: times.setdefault(
-        trial.binaries[0].name, 1e-5 if times else 2e-5
-    )
-    (winner,) = report(3).kernels
+    injected.seconds = lambda _, trial: times.setdefault(trial.code, 2e-5 if times else 1e-5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(region_tuner, "descend", runner_up)
+        (winner,) = report(3).kernels
     records.export(tmp_path / "records.json")
     new_cache("elsewhere")
-    injected.timings = 0
+    injected.timings, injected.timed = 0, set()
     return tmp_path / "records.json", winner
 
 
@@ -57,4 +65,37 @@ def test_other_hardware_takes_winners_as_guesses(injected, exported):
     records.import_(path)
     (guessed,) = report(0).kernels
     assert (guessed.schedule, guessed.measured) == (winner.schedule, False)
-    assert report(2).kernels[0].tried == [1e-5, 2e-5]  # The guess, and then the model's choice.
+    assert report(2).kernels[0].tried[:2] == [1e-5, 2e-5]  # The guess, and then the model's choice.
+
+
+def imported_as(path, region):
+    """Imports the file as another release would have written it, with `region(key)` for keys."""
+    content = json.loads(path.read_text())
+    for record in content["winners"] + content["trials"]:
+        record.update(machine="another", region=region(record["region"]))
+    path.write_text(json.dumps(content))
+    records.import_(path)
+
+
+def test_a_record_from_before_families_is_a_first_guess(injected, exported):
+    path, winner = exported
+    imported_as(path, lambda key: key.split(":")[-1])
+    assert report(0).kernels[0].schedule == winner.schedule
+
+
+def test_a_record_of_a_region_that_no_longer_exists_is_tried_first(injected, exported):
+    path, winner = exported
+    imported_as(path, lambda key: key[::-1].replace(":", ""))
+    assert report(0).kernels[0].schedule != winner.schedule
+    assert report(2).kernels[0].schedule == winner.schedule
+
+
+def test_a_winner_is_tried_first_at_other_sizes(injected):
+    tuned, larger = {"tile a0": 16, "tile a1": 32}, np.zeros((192, 192), np.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(region_tuner, "descend", lambda space, *_: space(tuned))
+        assert report(1).kernels[0].schedule.items() >= tuned.items()
+    times = {}
+    injected.seconds = lambda _, trial: times.setdefault(trial.code, 1e-5 if times else 2e-5)
+    assert not report(0, larger).kernels[0].schedule.items() >= tuned.items()
+    assert report(2, larger).kernels[0].schedule.items() >= tuned.items()

@@ -45,13 +45,15 @@ def test_a_bad_challenger_is_dropped(clock, monkeypatch, fault):
     sabotage(monkeypatch, FAULTS[fault], lambda source: source != good)
     challenge = region_tuner.RegionTuner.challenge
 
-    def impatient(self, candidate):
+    def impatient(self, candidates):
         with monkeypatch.context() as patch:
             patch.setattr(region_tuner, "TIMEOUT_SECONDS", 1 if fault == "hangs" else 60)
-            seconds = challenge(self, candidate)
-        clock.now += 100 * (seconds == np.inf)  # One such is enough.
-        return seconds
+            patch.setattr(region_tuner, "TIMEOUT_FACTOR", 0)
+            times = challenge(self, candidates)
+        clock.now += 100 * (np.inf in times)  # One such is enough.
+        return times
 
+    monkeypatch.setattr(region_tuner, "MAX_BATCH", 2 if fault == "does not compile" else 1)
     monkeypatch.setattr(region_tuner.RegionTuner, "challenge", impatient)
     compiled = product(10)
     (kernel,) = compiled.report(A, A).kernels
@@ -169,6 +171,6 @@ def test_a_scatter_outside_its_axis_on_random_inputs_survives_a_search(mode, clo
     np.testing.assert_array_equal(compiled(A, ids), 2 * A[::-1] + (A if mode == "add" else 0))
 
 
-def search_each(candidate, budget):
+def search_each(candidate, deadline, limits):
     for region in candidate.runs:
-        region.search(1.5)
+        region.search(1.5 - region.spent)

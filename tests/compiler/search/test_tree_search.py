@@ -1,6 +1,11 @@
 """The tree search, on a space whose true times are known."""
 
-from lumora.compiler.choices import Chooser
+from itertools import pairwise
+from string import ascii_lowercase
+
+import pytest
+
+from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.greedy import prefer_transferred
@@ -29,6 +34,46 @@ def test_measurements_lead_it_where_the_model_would_not():
     assert tree.root.best == 0.8**8
 
 
+def found_within(trials, space, seconds, seed):
+    tree = TreeSearch(space, space({}), seconds(space({}).taken), (), seed)
+    for _ in range(trials):
+        branch = tree.propose(MODEL)
+        tree.report(branch, seconds(branch.candidate.taken))
+    return tree.root.best
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_finds_changes_that_pay_only_together(seed):
+    """Each change alone is a loss, so a search by single changes would not come back to it."""
+
+    def work(taken):
+        if taken["axis"] == "rows":
+            return 100 + 30 * (taken["tile"] + taken["pack"])
+        return 200 - 75 * (taken["tile"] + taken["pack"])
+
+    def space(schedule):
+        choose = Chooser(schedule)
+        choose("axis", ["rows", "columns"], Kind.VECTOR_AXIS)
+        choose("tile", [0, 1])
+        choose("pack", [False, True])
+        for i in range(3):
+            choose(f"other {i}", [f"{i} a", f"{i} b", f"{i} c"])
+        return Candidate(choose, {"work": work(choose.taken)})
+
+    assert found_within(12, space, work, seed) == 50
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_changes_all_like_decisions_at_once(seed):
+    """As with layouts: neighbours that differ need a conversion."""
+
+    def seconds(taken):
+        layouts = list(taken.values())
+        return 10 - 0.2 * sum(layouts) + sum(a != b for a, b in pairwise(layouts))
+
+    assert found_within(20, space_of(ascii_lowercase[:20], (0, 1)), seconds, seed) == 6
+
+
 def test_it_proposes_nothing_twice_and_then_stops():
     space = space_of("ab")
     known = space({"a": 2, "b": 2}).key
@@ -46,7 +91,7 @@ def test_a_proposal_prices_few_choices():
     tree.report(tree.propose(MODEL), 0.5)
     space.calls = 0
     assert tree.propose(MODEL).parent is not tree.root
-    assert space.calls <= 3 * SHORTLIST
+    assert space.calls <= 2 + 2 * SHORTLIST
 
 
 def test_another_machines_winner_is_taken_unless_it_seems_much_worse():

@@ -1,26 +1,33 @@
 """The autotuner's entry point: the best choices for a graph, within a budget of seconds.
 
 With no budget it times nothing, and answers from the tuning records and the cost model. Otherwise
-it shares the budget between the regions (`region_tuner.py`) and fusion (`fusion_search.py`).
+it shares the budget between the regions (`region_tuner.py`) and the whole (`program_search.py`).
 """
 
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+from lumora.compiler.backend import Limits
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.fusion_search import FusionCandidate, FusionSpace
 from lumora.compiler.search.greedy import prefer_transferred
-from lumora.compiler.search.program_search import search_fusions
+from lumora.compiler.search.program_search import ProgramSearch
 from lumora.compiler.search.progress import ProgressBar
 from lumora.compiler.search.region_tuner import RegionTuner
+from lumora.compiler.search.roofline import roofline_seconds
 from lumora.records.store import Winner, program_key
 
-MIN_REGION_SECONDS = 0.25  # Less would not build and time even one candidate.
-SHARE_FOR_FUSION = 0.4  # Regions go first, so that other fusions meet tuned kernels.
+# Regions go first, which corrects the cost model before it prices other programs. They also go
+# last, with whatever time the search of the whole program leaves.
+FIRST_SHARE, PROGRAM_SHARE = 0.4, 0.35
+ROUND_SECONDS = 1.0  # About what a region's first round takes.
+MIN_GAP = 0.05  # Of a region's time. The roofline is an estimate, so no region is ruled out.
+MIN_BUDGET_FOR_LIMITS = 8  # Measuring the device's limits takes a second or so, the first time.
 
 
 class TuningResult(NamedTuple):
@@ -34,6 +41,7 @@ def autotune(
     budget: float,
     memory_limit: float,
     progress: ProgressBar,
+    limits: Callable[[], Limits],
     is_extra: bool = False,
 ) -> TuningResult:
     """`budget` counts the seconds of earlier searches too, unless it `is_extra`."""
@@ -51,37 +59,53 @@ def autotune(
         elif not known:  # Other programs may have searched some of these regions.
             spent = sum(min(tuner.spent, share) for tuner, share in best.shares(budget).items())
 
-        if budget > spent:
-            progress.start_search(budget - spent)
-            start = time.monotonic()
-            deadline = start + budget - spent
+        if (seconds := budget - spent) > 0:
+            progress.start_search(seconds)
+            start, program = time.monotonic(), ProgramSearch(space, best, context)
+            has_a_choice = len(best.runs) > 1 and seconds >= MIN_BUDGET_FOR_LIMITS
+            device_limits = limits() if has_a_choice else None
             try:
                 if best.options:
-                    search_regions(best, (budget - spent) * (1 - SHARE_FOR_FUSION))
-                    best = search_fusions(space, best, deadline)
-                search_regions(best, deadline - time.monotonic())
-                if _warn_of_failures(best):
+                    search_regions(best, start + FIRST_SHARE * seconds, device_limits)
+                    deadline = min(time.monotonic() + PROGRAM_SHARE * seconds, start + seconds)
+                    program.search(deadline, seed=round(spent))
+                search_regions(program.best, start + seconds, device_limits)
+                if _warn_of_failures(program.best):
                     spent = budget
             except KeyboardInterrupt:
                 spent = min(spent + time.monotonic() - start, budget)
                 raise
             finally:
+                best = program.best
                 records.keep(key, Winner(best.taken, best.seconds, spent=spent))
         timings = {tuner: list(records.tried(tuner.key).values()) for tuner in best.runs}
         return TuningResult(best, spent, timings)
 
 
-def search_regions(candidate: FusionCandidate, seconds: float) -> None:
-    """Time goes to the regions whose past search falls short of their share of a call."""
-    deadline = time.monotonic() + seconds
-    shares = candidate.shares(seconds + sum(tuner.spent for tuner in candidate.runs))
-    owed = {tuner: share - tuner.spent for tuner, share in shares.items() if share > tuner.spent}
-    # The largest comes last, and so takes whatever the others leave.
-    for tuner in sorted(owed, key=owed.__getitem__):
-        share = (deadline - time.monotonic()) * owed[tuner] / sum(owed.values())
-        del owed[tuner]
-        if share >= MIN_REGION_SECONDS or (not owed and not tuner.winner):
-            tuner.search(share)
+def search_regions(candidate: FusionCandidate, deadline: float, limits: Limits | None) -> None:
+    """Each round goes to the region with the most left to gain for the search that it has had.
+
+    What is left to gain is the gap to the roofline, or without `limits` the region's whole time.
+    """
+    runs = candidate.runs
+    floors = {
+        x: roofline_seconds(x.region, x.space.sizes, x.space.is_cold, limits) if limits else 0
+        for x in runs
+    }
+
+    def priority(tuner: RegionTuner) -> float:
+        gap = max(tuner.seconds - floors[tuner], MIN_GAP * tuner.seconds)
+        return gap * runs[tuner] / (tuner.spent + ROUND_SECONDS)
+
+    while open_tuners := [x for x in runs if not (x.failure or x.is_exhausted)]:
+        # However short the search, it measures something.
+        if time.monotonic() >= deadline and any(x.winner or x.failure for x in runs):
+            return
+        tuner = max(open_tuners, key=priority)
+        speedup_before = tuner.speedup
+        tuner.search_one_round(deadline)
+        saved = tuner.seconds * runs[tuner] * (tuner.speedup / speedup_before - 1)
+        tuner.context.progress.speedup *= 1 + saved / candidate.seconds
 
 
 def _warn_of_failures(candidate: FusionCandidate) -> bool:

@@ -1,8 +1,8 @@
 """Runs one region's candidates on random inputs, to check their results and to time them."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from math import prod
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,17 +24,21 @@ from lumora.graph.node import AnyArray
 EXTREME_SCALE = 100.0  # Products of such inputs overflow any exponential that is not guarded.
 COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
 MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
-SAMPLE_SECONDS = 2e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
-MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 2, 15
+SAMPLE_SECONDS = 1e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
+MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 3, 15
+# A challenger that takes this many times as long, plus what waking the workers might, has lost.
+HOPELESS_RATIO, WAKING_SECONDS = 1.6, 3e-4
 
 
 class Trial(NamedTuple):
     """A candidate, built. Slot `i + 1` of its plan is the region's buffer `i`."""
 
+    code: str  # A hash, which trials with the same source share.
     plan: Plan
     binaries: Any
     scratch_bytes: int
     truncation: float = 0.0  # The extra error allowed for instructions that round towards zero.
+    share: float = 1.0  # Of the kernel's time. It is less if only the first tiles are run.
 
 
 class Accuracy(NamedTuple):
@@ -44,10 +48,17 @@ class Accuracy(NamedTuple):
     as_written: float
 
 
-class _TestCase(NamedTuple):
-    sizes: Sizes
-    stored: list[Array]
-    references: list[Reference]  # One for each result.
+class _TestCase:
+    """Random inputs. Their float64 results are computed only once a candidate is to be checked."""
+
+    def __init__(self, region: Region, sizes: Sizes, arrays: dict[Buffer, Array]) -> None:
+        self.region, self.sizes, self.arrays = region, sizes, arrays
+        self.stored = [_in_layout(buffer, array, sizes) for buffer, array in arrays.items()]
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        results = range(len(self.region.targets))
+        return [Reference(self.region, self.arrays, self.sizes, i) for i in results]
 
 
 class Benchmark:
@@ -61,17 +72,17 @@ class Benchmark:
     ) -> None:
         self.backend, self.region, self.cold = open_backend(*device), region, cold
         self.next_copy = 0
-        self.cases = [self._case(sizes, 1.0), self._case(other_sizes, EXTREME_SCALE)]
+        self.other_sizes, self.ordinary = other_sizes, self._case(sizes, 1.0)
+
+    @cached_property
+    def extreme(self) -> _TestCase:
+        return self._case(self.other_sizes, EXTREME_SCALE)
 
     def _case(self, sizes: Sizes, scale: float) -> _TestCase:
         rng = np.random.default_rng(1)
         limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
         arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
-        stored = [np.zeros(ix.concrete(b.stored_shape, sizes), b.dtype) for b in arrays]
-        for (buffer, array), out in zip(arrays.items(), stored, strict=True):
-            pack(array, buffer.panel, out)
-        results = range(len(self.region.targets))
-        return _TestCase(sizes, stored, [Reference(self.region, arrays, sizes, i) for i in results])
+        return _TestCase(self.region, sizes, arrays)
 
     def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
         """A bound for values that are indices, or 1 if indices are computed from them."""
@@ -94,7 +105,8 @@ class Benchmark:
     def check(self, trial: Trial) -> Accuracy | None:
         """None if the candidate is much less accurate than the region as written."""
         launch, errors = self._load(trial, trial.plan), []
-        for sizes, stored, references in self.cases:
+        for case in (self.ordinary, self.extreme):
+            sizes, stored, references = case.sizes, case.stored, case.references
             outs = [self.backend.hold(start.copy()) for start in stored[: len(references)]]
             is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
             for out, wanted in zip(outs, references, strict=True):
@@ -102,12 +114,12 @@ class Benchmark:
                 has_false_alarm = wanted.is_valid and not is_valid
                 if has_false_alarm or not wanted.accepts(errors[-1] - trial.truncation):
                     return None
-        return Accuracy(errors[0], self.cases[0].references[0].expected)
+        return Accuracy(errors[0], self.ordinary.references[0].expected)
 
     @cached_property
     def _copies(self) -> list[AnyArray]:
         """For each buffer, rows that hold a copy each: many if it is to be cold, or else one."""
-        sizes, stored, _ = self.cases[0]
+        sizes, stored = self.ordinary.sizes, self.ordinary.stored
         touched = {
             x.attr.buffer: prod(ix.concrete(tuple(a.extent for a in ex.axes_of(x)), sizes))
             * x.dtype.itemsize
@@ -143,33 +155,66 @@ class Benchmark:
         copies = max(map(len, self._copies))
         self.next_copy = self.next_copy if self.next_copy + repeats <= copies else 0
         arrays = [rows[self.next_copy % len(rows) :] for rows in self._copies]
-        sizes = [self.cases[0].sizes[var] for var in self.region.sizes]
+        sizes = [self.ordinary.sizes[var] for var in self.region.sizes]
         self.next_copy += repeats
         return self.backend.seconds(lambda: launch(arrays, sizes)) / repeats
 
     def time(self, trials: Sequence[Trial], seconds: float) -> list[list[float]]:
-        """Samples of each trial's time, taken alternately for about that long."""
-        once = [self._sampler(trial, 1) for trial in trials]
-        slowest = max(min(self._sample(launch, 1) for _ in range(2)) for launch in once)
-        repeats = min(int(SAMPLE_SECONDS / slowest) + 1, MAX_REPEATS)
-        launches = [self._sampler(trial, repeats) for trial in trials]
-        rounds = min(
-            max(round(seconds / (slowest * repeats * len(trials))), MIN_SAMPLES), MAX_SAMPLES
-        )
-        samples = [[self._sample(launch, repeats) for launch in launches] for _ in range(rounds)]
-        return [list(column) for column in zip(*samples, strict=True)]
+        """Samples of each trial's whole time, taken in turns for about that long."""
+        launch = cache(lambda i, repeats: self._sampler(trials[i], repeats))
+
+        def sample(i: int, repeats: int) -> float:
+            return self._sample(launch(i, repeats), repeats)
+
+        samplers = [partial(sample, i) for i in range(len(trials))]
+        return in_turns(samplers, seconds, [trial.share for trial in trials])
+
+
+def in_turns(
+    samplers: Sequence[Callable[[int], float]], seconds: float, shares: Sequence[float] = ()
+) -> list[list[float]]:
+    """Samples from each, for about that long. It stops early if the last is far behind the first.
+
+    A sampler is given a number of repeats, and answers with the seconds for one. They are divided
+    by its `share` of the work.
+    """
+    shares = shares or [1.0] * len(samplers)
+    quickest = [inf] * len(samplers)
+    for margin in (HOPELESS_RATIO**3, HOPELESS_RATIO):  # A first run also has to touch its pages.
+        quickest = [min(x, sample(1)) for x, sample in zip(quickest, samplers, strict=True)]
+        if (quickest[-1] - WAKING_SECONDS) / shares[-1] > margin * quickest[0] / shares[0]:
+            return [[x / share] for x, share in zip(quickest, shares, strict=True)]
+        if min(quickest) > seconds:  # One run is enough to warm up anything so long.
+            break
+    repeats = min(int(SAMPLE_SECONDS / max(quickest)) + 1, MAX_REPEATS)
+    count = min(max(round(seconds / (sum(quickest) * repeats)), MIN_SAMPLES), MAX_SAMPLES)
+    samples: list[list[float]] = [[] for _ in samplers]
+    order = list(range(len(samplers)))
+    for _ in range(count):
+        for i in order:
+            samples[i].append(samplers[i](repeats) / shares[i])
+        order.reverse()  # Neither always runs on what the other has left in the caches.
+    return samples
+
+
+def _in_layout(buffer: Buffer, array: Array, sizes: Sizes) -> Array:
+    stored = np.zeros(ix.concrete(buffer.stored_shape, sizes), buffer.dtype)
+    pack(array, buffer.panel, stored)
+    return stored
 
 
 def _random(
     buffer: Buffer, sizes: Sizes, scale: float, limit: int | None, rng: np.random.Generator
 ) -> Array:
     shape = ix.concrete(buffer.shape, sizes)
-    count = min(prod(shape), 250_007)  # Repeating a prime number of values is quicker than more.
+    count = min(prod(shape), 50_021)  # Repeating a prime number of values is quicker than more.
     values: Array
     if buffer.dtype == dtypes.bool_:
         values = rng.random(count) < 0.7
     elif buffer.dtype in dtypes.INTEGERS:
         values = rng.integers(limit or 256, size=count)
     else:
-        values = rng.standard_normal(count) * scale if limit is None else np.zeros(count)
+        values = (
+            rng.standard_normal(count, np.float32) * scale if limit is None else np.zeros(count)
+        )
     return np.resize(values.astype(buffer.dtype), shape)

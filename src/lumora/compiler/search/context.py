@@ -1,12 +1,10 @@
 """What the searches for one program share: its pipeline, the records, and the sizes to time at."""
 
 import time
-from functools import partial
 from math import inf, prod
 
 from lumora.compiler.backend import machine_key
 from lumora.compiler.pipeline import Pipeline
-from lumora.compiler.search.benchmark import Benchmark
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.progress import ProgressBar
 from lumora.compiler.search.sandbox import Sandbox
@@ -28,7 +26,8 @@ class SearchContext:
         weights = [*graph.leaves("weight"), *graph.leaves("state")]
         self.is_cold = sum(node.attr.array.nbytes for node in weights) > CACHED_WEIGHT_BYTES
         self.records = TuningRecords(machine_key(backend))
-        self.sandbox = Sandbox(partial(Benchmark, (backend.name, backend.threads)))
+        self.sandbox = Sandbox()
+        self.device = backend.name, backend.threads  # How the sandbox opens the same back end.
         self.progress = progress or ProgressBar()  # One that is never entered shows nothing.
         self._fitted_at = -inf
         self.refit()

@@ -1,35 +1,127 @@
-"""The outer search: the decisions that cross kernels."""
+"""The outer search: the decisions that cross kernels, such as fusion and layouts.
+
+A candidate is timed as a whole program. Its kernels' separate times would miss what it changes:
+what stays in a cache from one kernel to the next, and how long workers wait between them.
+"""
 
 import time
+from functools import partial
 
-from lumora.compiler.search.fusion_search import FusionCandidate, FusionSpace
-from lumora.compiler.search.tree_search import TreeSearch
+from lumora.compiler.executable import loop_lengths
+from lumora.compiler.search.benchmark import Trial
+from lumora.compiler.search.candidates import SearchSpace
+from lumora.compiler.search.context import SearchContext
+from lumora.compiler.search.fusion_search import FusionCandidate
+from lumora.compiler.search.program_benchmark import ProgramBenchmark, ProgramTrial, slots_of
+from lumora.compiler.search.race import Samples, Verdict, race
+from lumora.compiler.search.region_tuner import TIMEOUT_FACTOR, RegionTuner
+from lumora.compiler.search.sandbox import SETUP_SECONDS, MeasurementError
+from lumora.compiler.search.tree_search import MAX_PREDICTED_RATIO, TreeSearch
+from lumora.errors import LumoraError
+from lumora.graph import index as ix
+from lumora.storage import digest
 
-MAX_ALTERNATIVES = 3  # Each has new regions to tune, so a budget covers only a few.
-MAX_PREDICTED_RATIO = 2  # The cost model is rarely off by more than this.
-MIN_GAIN = 0.05  # Of the regions that differ. They are timed apart, so less could be noise.
+SHORTLIST = 2  # Pricing a candidate means fusing the graph again, and scheduling its new regions.
+WINNING_RATIO = 0.99  # A smaller gain may be luck in where the code and the data lie.
+RACE_SECONDS = 0.1  # For each round.
+TUNING_GAIN = 0.2  # What tuning may yet take off the time of a candidate's new regions.
+TUNING_SHARE = 0.3  # Of the time that is left, the most that one candidate's new regions get.
+MAX_SKIPPED = 12  # After so many proposals in a row that are not worth timing, the search ends.
 
 
-def search_fusions(space: FusionSpace, best: FusionCandidate, deadline: float) -> FusionCandidate:
-    """The same tree search as for schedules. To measure a candidate is to tune its new regions."""
-    tree = TreeSearch(space, best, best.seconds, ())
-    for remaining in range(MAX_ALTERNATIVES, 0, -1):
-        model = space.context.model
-        if time.monotonic() > deadline or (branch := tree.propose(model)) is None:
-            break
-        other = branch.candidate
-        if model.predict(other.features) > MAX_PREDICTED_RATIO * model.predict(best.features):
-            continue
-        differing = [x for x in {**other.runs, **best.runs} if other.runs[x] != best.runs[x]]
-        # New regions get as long as those that they would replace have had, if time allows.
-        fair_seconds = sum(tuner.spent for tuner in differing if tuner not in other.runs)
-        available = (deadline - time.monotonic()) / min(remaining, len(best.options))
-        for tuner in differing:
-            if not tuner.winner or (tuner not in best.runs and tuner.spent < fair_seconds):
-                tuner.search(min(fair_seconds, available) / len(differing))
-        if all(tuner.winner for tuner in differing):  # A prediction is no match for a timing.
-            tree.report(branch, other.seconds)
-            at_stake = sum(tuner.seconds * best.runs[tuner] for tuner in differing)
-            if best.seconds - other.seconds > MIN_GAIN * at_stake:
-                best = other
-    return best
+class ProgramSearch:
+    """`best` is always the fastest so far, even if the search is interrupted."""
+
+    def __init__(
+        self, space: SearchSpace[FusionCandidate], start: FusionCandidate, context: SearchContext
+    ) -> None:
+        self.space, self.best, self.context = space, start, context
+        self.speedup = 1.0  # What its own decisions have gained.
+        pipeline, sizes = context.pipeline, context.timing_sizes
+        lengths = ix.concrete(tuple(loop_lengths(pipeline.graph)), sizes)
+        launch_sizes = [*(sizes[var] for var in pipeline.sizes), *lengths]
+        self._problem = partial(ProgramBenchmark, context.device, launch_sizes)
+        self._built: dict[tuple[str, ...], ProgramTrial | None] = {}
+
+    def search(self, deadline: float, seed: int) -> None:
+        """Times in the tree are relative to the start's."""
+        tree, skipped = TreeSearch(self.space, self.best, 1.0, (), seed, SHORTLIST), 0
+        while time.monotonic() < deadline and skipped < MAX_SKIPPED:
+            if (branch := tree.propose(self.context.model)) is None:
+                return
+            other, best_so_far = branch.candidate, 1 / self.speedup
+            added, removed = self._shares(other)
+            is_visible = max(added, removed) > 1 - WINNING_RATIO
+            is_plausible = added <= MAX_PREDICTED_RATIO * removed + 1 - WINNING_RATIO
+            # Candidates with the same regions differ in what the cost model does not see.
+            if (is_visible and is_plausible) or (
+                other.runs == self.best.runs and other.taken != self.best.taken
+            ):
+                if time.monotonic() >= deadline:
+                    return
+                try:
+                    ratio, skipped = self._challenge(other, added, deadline), 0
+                except MeasurementError:  # The search of the regions warns of the cause.
+                    return
+            else:
+                ratio, skipped = max(1 + added - removed, 1), skipped + 1
+            tree.report(branch, best_so_far * ratio)
+
+    def _shares(self, other: FusionCandidate) -> tuple[float, float]:
+        """The predicted times of the kernels that it adds and removes, as shares of a call."""
+
+        def predicted(runs: dict[RegionTuner, int]) -> float:
+            return sum(self.context.model.predict(x.best.features) * n for x, n in runs.items())
+
+        old, new = self.best.runs, other.runs
+        return predicted(new - old) / predicted(old), predicted(old - new) / predicted(old)
+
+    def _challenge(self, other: FusionCandidate, added: float, deadline: float) -> float:
+        """Gives its time over that of the best so far, which it may replace."""
+        new = [tuner for tuner in other.runs if tuner not in self.best.runs]
+        # Its new regions are owed as much search as those that they would replace have had.
+        owed = sum(tuner.spent for tuner in self.best.runs if tuner not in other.runs)
+        owed = max(owed - sum(tuner.spent for tuner in new), 0)
+        verdict = self._race(other)
+        self.context.progress.trials += 1
+        is_close = owed > 0 and verdict.ratio - TUNING_GAIN * added <= WINNING_RATIO
+        if new and (verdict.has_won or is_close):
+            seconds = min(owed, TUNING_SHARE * (deadline - time.monotonic()))
+            total, before = sum(x.seconds * other.runs[x] for x in new), [x.best for x in new]
+            for tuner, share in [(x, x.seconds * other.runs[x] / total) for x in new]:
+                # This also checks its numbers, which a would-be winner cannot do without.
+                if verdict.has_won or time.monotonic() < deadline:
+                    tuner.search(seconds * share)
+            if not all(tuner.winner for tuner in new):
+                return max(verdict.ratio, 1)
+            if [x.best for x in new] != before:
+                verdict = self._race(other)
+        if not verdict.has_won:
+            return max(verdict.ratio, 1)
+        self.best, self.speedup = other, self.speedup / verdict.ratio
+        self.context.progress.speedup /= verdict.ratio
+        return verdict.ratio
+
+    def _race(self, other: FusionCandidate) -> Verdict:
+        def sample() -> Samples | None:
+            programs = [self._build(self.best), self._build(other)]
+            if not all(programs):
+                return None
+            timeout = SETUP_SECONDS + TIMEOUT_FACTOR * self.best.seconds
+            return self.context.sandbox.ask(self._problem, timeout, "time", programs, RACE_SECONDS)
+
+        return race(sample, WINNING_RATIO)
+
+    def _build(self, candidate: FusionCandidate) -> ProgramTrial | None:
+        key = (candidate.key, *(tuner.best.key for tuner in candidate.runs))
+        if key not in self._built:
+            pipeline, self._built[key] = self.context.pipeline, None
+            executable = pipeline.compile(candidate.choices).executable
+            try:
+                binaries = pipeline.backend.build(executable.sources)
+            except LumoraError:  # If the toolchain itself is at fault, the final build says so.
+                return None
+            trial = Trial(digest(key), executable.plan, binaries, executable.scratch_bytes)
+            slots = slots_of(executable, pipeline.graph, self.context.timing_sizes)
+            self._built[key] = ProgramTrial(trial, slots)
+        return self._built[key]

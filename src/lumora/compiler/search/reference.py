@@ -1,6 +1,7 @@
 """A region as written, evaluated by NumPy at sampled points, to check compiled candidates."""
 
 from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -127,12 +128,16 @@ class Reference:
         problem = region, arrays, sizes, sample_points(region, sizes, rng)
         self.where, self.exact, self.is_valid = Evaluation(*problem, dtypes.float64).result(i)
         plain = Evaluation(*problem, dtypes.float32).result(i)[1]
-        disturbed = Evaluation(*problem, dtypes.float64, rng).result(i)[1]
+        self._disturbed = partial(Evaluation(*problem, dtypes.float64, rng).result, i)
         # Where float32 itself overflows, any result is accepted.
         self.is_checked = np.isfinite(plain) == np.isfinite(self.exact)
         dtype = region.values[i].dtype
         rounding = 0 if dtype.kind in "biu" else float(np.spacing(dtype.type(1))) / 2
-        self.expected = max(self.distance(plain), min(self.distance(disturbed), 1), rounding)
+        self._plain_error = max(self.distance(plain), rounding)
+
+    @cached_property
+    def expected(self) -> float:
+        return max(self._plain_error, min(self.distance(self._disturbed()[1]), 1))
 
     def distance(self, values: Array) -> float:
         """The relative L2 distance. Infinite if a NaN or an infinity is in the wrong place."""
@@ -151,4 +156,5 @@ class Reference:
         return self.distance(np.asarray(output[self.where]).reshape(self.exact.shape))
 
     def accepts(self, error: float) -> bool:
-        return error <= ERROR_FACTOR * self.expected
+        # The first test nearly always passes, and saves an evaluation.
+        return error <= ERROR_FACTOR * self._plain_error or error <= ERROR_FACTOR * self.expected

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from lumora.errors import LumoraError
 
-SETUP_SECONDS = 120  # To make a region's inputs and its float64 reference.
+SETUP_SECONDS = 120  # To make a benchmark's inputs.
 
 
 class MeasurementError(LumoraError):
@@ -20,22 +21,36 @@ class MeasurementError(LumoraError):
 
 
 class Sandbox:
-    """The process holds `make(*problem)` for one problem at a time, and restarts when it must."""
+    """The process holds one benchmark at a time, and restarts when it must.
 
-    def __init__(self, make: Callable[..., Any]) -> None:
-        self._make = make
+    A `problem` is a function that makes the benchmark, and that can be pickled.
+    """
+
+    def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._problem: tuple[Any, ...] | None = None
+        self._problem: Callable[[], Any] | None = None
+        self._is_setting_up = False
 
-    def ask(self, problem: tuple[Any, ...], timeout: float, method: str, *args: Any) -> Any:
-        """Call a method of `make(*problem)`. None if that fails, crashes or hangs."""
-        if self._process is None:
-            self._start()
-        setup = self._make, *problem
-        if problem is not self._problem and not self._exchange(SETUP_SECONDS, "setup", setup):
+    def prepare(self, problem: Callable[[], Any]) -> None:
+        """Has the process start and make this benchmark, and does not wait for it."""
+        if problem is not self._problem:
+            self._finish_setup()
+            if self._process is None:
+                self._start()
+            self._send("setup", problem)
+            self._problem, self._is_setting_up = problem, True
+
+    def ask(self, problem: Callable[[], Any], timeout: float, method: str, *args: Any) -> Any:
+        """Call a method of `problem()`. None if that fails, crashes or hangs."""
+        self.prepare(problem)
+        if not self._finish_setup():
             raise MeasurementError("the measuring process failed: LUMORA_DEBUG=1 shows why")
-        self._problem = problem
-        return self._exchange(timeout, method, args)
+        self._send(method, args)
+        return self._receive(timeout)
+
+    def _finish_setup(self) -> bool:
+        was_setting_up, self._is_setting_up = self._is_setting_up, False
+        return not was_setting_up or bool(self._receive(SETUP_SECONDS))
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
@@ -58,9 +73,12 @@ class Sandbox:
         finally:
             theirs.close()
 
-    def _exchange(self, timeout: float, method: str, args: tuple[Any, ...]) -> Any:
+    def _send(self, method: str, payload: Any) -> None:
+        with suppress(OSError):  # If the process has died, waiting for its answer shows that.
+            self._pipe.send((method, payload))
+
+    def _receive(self, timeout: float) -> Any:
         try:
-            self._pipe.send((method, args))
             answer = self._pipe.recv() if self._pipe.poll(timeout) else None
         except (EOFError, OSError):
             answer = None
@@ -74,6 +92,7 @@ class Sandbox:
             self._process.wait()
             self._pipe.close()
         self._process = self._problem = None
+        self._is_setting_up = False
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -91,8 +110,7 @@ def _serve(descriptor: str, parent: str) -> None:
         method, args = pipe.recv()
         if method == "setup":
             del benchmark  # This frees its memory before the next one takes more.
-            make, *problem = args
-            benchmark = make(*problem)
+            benchmark = args()
         pipe.send(method == "setup" or getattr(benchmark, method)(*args))
 
 
