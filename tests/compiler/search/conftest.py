@@ -6,7 +6,6 @@ from lumora.compiler.backend import Limits
 from lumora.compiler.search import autotune, context, program_search, region_tuner
 from lumora.compiler.search.benchmark import Accuracy, Benchmark
 from lumora.compiler.search.sandbox import Sandbox
-from lumora.compiler.search.trials import TrialBuilder
 from lumora.storage import cache_folder
 
 
@@ -84,5 +83,5 @@ def injected(clock, monkeypatch):
 
     monkeypatch.setattr(Sandbox, "ask", ask)
     monkeypatch.setattr(Sandbox, "prepare", lambda *_: None)
-    monkeypatch.setattr(TrialBuilder, "_binaries", lambda _, sources: tuple(sources))
+    monkeypatch.setattr(context.SearchContext, "try_to_build", lambda _, sources: tuple(sources))
     return clock

@@ -1,13 +1,16 @@
 """What the searches for one program share: its pipeline, the records, and the sizes to time at."""
 
 import time
+from collections.abc import Sequence
 from math import inf, prod
+from typing import Any
 
 from lumora.compiler.backend import machine_key
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.progress import ProgressBar
 from lumora.compiler.search.sandbox import Sandbox
+from lumora.errors import LumoraError
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes, Var
 from lumora.graph.node import Graph
@@ -37,6 +40,13 @@ class SearchContext:
         if time.monotonic() > self._fitted_at + REFIT_SECONDS:
             self.model = CostModel(self.backend.prior).fit(self.records.timings())
             self._fitted_at = time.monotonic()
+
+    def try_to_build(self, sources: Sequence[str]) -> Any:
+        """Their binaries, or None. If the toolchain itself is at fault, the final build says so."""
+        try:
+            return self.backend.build(sources)
+        except LumoraError:
+            return None
 
     def close(self) -> None:
         self.sandbox.close()

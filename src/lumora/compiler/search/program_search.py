@@ -17,7 +17,6 @@ from lumora.compiler.search.race import Samples, Verdict, race
 from lumora.compiler.search.region_tuner import TIMEOUT_FACTOR, RegionTuner
 from lumora.compiler.search.sandbox import SETUP_SECONDS, MeasurementError
 from lumora.compiler.search.tree_search import MAX_PREDICTED_RATIO, TreeSearch
-from lumora.errors import LumoraError
 from lumora.graph import index as ix
 from lumora.storage import digest
 
@@ -117,9 +116,7 @@ class ProgramSearch:
         if key not in self._built:
             pipeline, self._built[key] = self.context.pipeline, None
             executable = pipeline.compile(candidate.choices).executable
-            try:
-                binaries = pipeline.backend.build(executable.sources)
-            except LumoraError:  # If the toolchain itself is at fault, the final build says so.
+            if (binaries := self.context.try_to_build(executable.sources)) is None:
                 return None
             trial = Trial(digest(key), executable.plan, binaries, executable.scratch_bytes)
             slots = slots_of(executable, pipeline.graph, self.context.timing_sizes)

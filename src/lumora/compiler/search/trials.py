@@ -13,7 +13,6 @@ from lumora.compiler.planning.steps import KernelCall, Storage
 from lumora.compiler.search.benchmark import Trial
 from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
 from lumora.compiler.search.context import SearchContext
-from lumora.errors import LumoraError
 from lumora.graph import index as ix
 from lumora.storage import digest
 
@@ -84,16 +83,10 @@ class TrialBuilder:
         """The binaries of each, or None. If a batch fails, they are built apart to find why."""
         if self._has_a_binary_per_kernel and len(executables) > 1:
             sources = [source for x in executables for source in x.sources]
-            if binaries := self._binaries(sources):
+            if binaries := self.context.try_to_build(sources):
                 remaining = iter(binaries)
                 return [tuple(islice(remaining, len(x.sources))) for x in executables]
         with ThreadPoolExecutor(self.context.backend.threads) as pool:
-            built = list(pool.map(self._binaries, (x.sources for x in executables)))
+            built = list(pool.map(self.context.try_to_build, (x.sources for x in executables)))
         self._has_a_binary_per_kernel |= any(type(binaries) is tuple for binaries in built)
         return built
-
-    def _binaries(self, sources: Sequence[str]) -> Any:
-        try:
-            return self.context.backend.build(sources)
-        except LumoraError:  # If the toolchain itself is at fault, the final build says so.
-            return None
