@@ -1,5 +1,7 @@
 """The algebra of sizes and indices against brute force."""
 
+import copy
+import gc
 import itertools
 import operator
 import pickle
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from lumora.errors import ShapeError
+from lumora.graph import index as ix
 from lumora.graph.index import (
     Var,
     ceil_div,
@@ -20,6 +23,7 @@ from lumora.graph.index import (
     low,
     substitute,
 )
+from lumora.graph.interning import Interned
 
 A, B, N = Var("a", 0, 7), Var("b", -2, 3), Var("n", 1, 5)
 POINTS = np.array(list(itertools.product(*(range(v.low, v.high + 1) for v in (A, B, N)))))
@@ -91,3 +95,21 @@ def test_an_index_survives_pickling():
     copy = pickle.loads(pickle.dumps(index))
     assert copy == index
     assert substitute(copy, {n: 7}) == 7 * 7 // 3 + 1
+
+
+def test_an_index_is_equal_to_its_copies():
+    def make():
+        a, n = Var("a", 0, 70).index, Var("n", 1, 50).index
+        return ix.least(3 * a // 7 + a * n, n + 9) - 1
+
+    x = make()
+    assert make() == pickle.loads(pickle.dumps(x)) == copy.deepcopy(x) == x
+    assert x + 1 != x and Var("a", 0, 70) != Var("a", 0, 71)
+
+
+def test_an_index_stays_equal_when_its_making_is_forgotten():
+    x = 2 * Var("a", 0, 70).index // 3 + 1
+    for cached in (Interned.__call__, ix._affine, ix._add, ix._multiply, ix.divide):
+        cached.cache_clear()
+    gc.collect()
+    assert 1 + Var("a", 0, 70).index * 2 // 3 == x

@@ -3,6 +3,9 @@
 An `Index` is a Python `int` or an `Affine`: a constant plus a weighted sum of atoms. An atom is a
 variable (`Var`) or an operation on two indices (`NonlinearAtom`). Every atom has bounds, by which
 divisions and minimums are simplified. Indices are kept in a normal form, so `==` compares them.
+
+Tiling does little else than this arithmetic, and repeats it for every candidate. So indices are
+interned, and the results of their operations are remembered.
 """
 
 from __future__ import annotations
@@ -15,19 +18,21 @@ from math import gcd, prod
 from typing import Any, TypeAlias
 
 from lumora.errors import ShapeError
+from lumora.graph.interning import Interned, intern
 
 # An index repeats its operand in a quotient and a remainder, so a chain of reshapes or gathers
 # doubles its length at each step. Past this many atoms, the value is materialised instead.
 MAX_INDEX_ATOMS = 48
+_REMEMBERED = 1 << 15  # Results of each operation: enough for a language model's regions.
 
 
 class Atom:
-    """An integer from `low` to `high` that is not a sum. Atoms with equal `key`s are equal.
+    """An integer from `low` to `high` that is not a sum. Its `key` says which.
 
     `free` holds the variables that it depends on.
     """
 
-    __slots__ = ("free", "high", "key", "length", "low")
+    __slots__ = ("__weakref__", "free", "high", "key", "length", "low")
 
     def __init__(self, key: str, low: int, high: int, free: frozenset[Var] | None = None) -> None:
         self.key, self.low, self.high = key, low, high
@@ -35,21 +40,32 @@ class Atom:
         self.length = 1  # How many atoms it is written with, itself included.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
+        return isinstance(other, Atom) and self.identity == other.identity
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     @property
+    def identity(self) -> tuple[str, int, int]:
+        return self.key, self.low, self.high
+
+    @property
     def index(self) -> Index:
         """This atom as an `Index`."""
-        return self.low if self.low == self.high else _as_affine(self)
+        return self.low if self.low == self.high else _affine(((self, 1),), 0)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         raise NotImplementedError
 
 
-class Var(Atom):
+class _InternedAtom(Atom, metaclass=Interned):
+    """A subclass must define `__reduce__`, so that a copy is interned too."""
+
+    __slots__ = ()
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+class Var(_InternedAtom):
     """A named integer: a dynamic size, a loop's counter, or an axis."""
 
     __slots__ = ("name",)
@@ -59,8 +75,7 @@ class Var(Atom):
         self.name, self.free = name, frozenset((self,))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # `free` contains the variable itself, which pickle could not hash before it is built.
-        return Var, (self.name, self.low, self.high)
+        return Var, (self.name, self.low, self.high, self.key)
 
     def __repr__(self) -> str:
         return self.name
@@ -69,7 +84,7 @@ class Var(Atom):
         return values.get(self, self.index)
 
 
-class NonlinearAtom(Atom):
+class NonlinearAtom(_InternedAtom):
     """A nonlinear operation: `//`, `%`, `min`, or `*` of two atoms."""
 
     __slots__ = ("left", "op", "right")
@@ -78,6 +93,9 @@ class NonlinearAtom(Atom):
         super().__init__(f"({key(left)} {op} {key(right)})", low, high, free(left) | free(right))
         self.op, self.left, self.right = op, left, right
         self.length += length([left, right])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NonlinearAtom, (self.op, self.left, self.right, self.low, self.high)
 
     def __repr__(self) -> str:
         if self.op == "min":
@@ -89,9 +107,12 @@ class NonlinearAtom(Atom):
 
 
 class Affine:
-    """`constant + sum(coefficient * atom)`. Arithmetic gives a plain `int` where it can."""
+    """`constant + sum(coefficient * atom)`. Arithmetic gives a plain `int` where it can.
 
-    __slots__ = ("constant", "free", "high", "key", "low", "terms")
+    Only `linear` makes one, so that equal ones are the same object.
+    """
+
+    __slots__ = ("__weakref__", "constant", "free", "high", "key", "low", "terms")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
@@ -103,11 +124,8 @@ class Affine:
             self.high += c * (atom.high if c > 0 else atom.low)
             self.free |= atom.free
 
-    def __eq__(self, other: object) -> bool:
-        return self.key == other.key if isinstance(other, Affine) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return linear, (self.terms, self.constant)
 
     def __repr__(self) -> str:
         shown = [repr(atom) if c == 1 else f"{c}*{atom}" for atom, c in self.terms]
@@ -115,36 +133,27 @@ class Affine:
         return " + ".join(shown).replace("+ -1*", "- ").replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        if not isinstance(other, int | Affine):
-            return NotImplemented
-        terms, constant = parts(other)
-        return linear(self.terms + terms, self.constant + constant)
+        return _add(self, other) if isinstance(other, _INDEX_TYPES) else NotImplemented
 
     def __mul__(self, other: Index) -> Index:
-        if isinstance(other, int):
-            return linear(((atom, c * other) for atom, c in self.terms), self.constant * other)
-        if not isinstance(other, Affine):
-            return NotImplemented
-        # (A + c)(B + d) = AB + (A + c)d + Bc, where c and d are the constants.
-        mixed = linear(((_product(a, b), c * d) for a, c in self.terms for b, d in other.terms), 0)
-        return mixed + self * other.constant + (other - other.constant) * self.constant
+        return _multiply(self, other) if isinstance(other, _INDEX_TYPES) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Index:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other if isinstance(other, int | Affine) else NotImplemented
+        return self + -other if isinstance(other, _INDEX_TYPES) else NotImplemented
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
 
     def __floordiv__(self, other: Index) -> Index:
-        return divide(self, other)[0] if isinstance(other, int | Affine) else NotImplemented
+        return divide(self, other)[0] if isinstance(other, _INDEX_TYPES) else NotImplemented
 
     def __mod__(self, other: Index) -> Index:
-        return divide(self, other)[1] if isinstance(other, int | Affine) else NotImplemented
+        return divide(self, other)[1] if isinstance(other, _INDEX_TYPES) else NotImplemented
 
     def __bool__(self) -> bool:
         raise ShapeError(f"the size {self} is known only at run time, so Python cannot test it")
@@ -153,11 +162,28 @@ class Affine:
 Index: TypeAlias = int | Affine
 Shape: TypeAlias = tuple[Index, ...]
 Sizes: TypeAlias = Mapping[Var, int]
+_INDEX_TYPES = (int, Affine)  # `int | Affine` would build a union for each test.
 
 
-@lru_cache(maxsize=1 << 12)
-def _as_affine(atom: Atom) -> Affine:
-    return Affine(((atom, 1),), 0)
+@lru_cache(maxsize=_REMEMBERED)
+def _affine(terms: tuple[tuple[Atom, int], ...], constant: int) -> Affine:
+    return intern((terms, constant), Affine(terms, constant))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _add(a: Affine, b: Index) -> Index:
+    if isinstance(b, int):
+        return _affine(a.terms, a.constant + b)
+    return linear(a.terms + b.terms, a.constant + b.constant)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _multiply(a: Affine, b: Index) -> Index:
+    if isinstance(b, int):
+        return _affine(tuple((atom, c * b) for atom, c in a.terms), a.constant * b) if b else 0
+    # (A + c)(B + d) = AB + (A + c)d + Bc, where c and d are the constants.
+    mixed = linear(((_product(x, y), c * d) for x, c in a.terms for y, d in b.terms), 0)
+    return mixed + a * b.constant + (b - b.constant) * a.constant
 
 
 def linear(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
@@ -166,7 +192,7 @@ def linear(terms: Iterable[tuple[Atom, int]], constant: int) -> Index:
     for atom, coefficient in terms:
         merged[atom] = merged.get(atom, 0) + coefficient
     kept = sorted((term for term in merged.items() if term[1]), key=lambda term: term[0].key)
-    return Affine(tuple(kept), constant) if kept else constant
+    return _affine(tuple(kept), constant) if kept else constant
 
 
 def parts(x: Index) -> tuple[tuple[tuple[Atom, int], ...], int]:
@@ -224,11 +250,11 @@ def substitute(x: Index, values: Mapping[Var, Index]) -> Index:
     """`x` with indices in place of some variables, simplified again."""
     if isinstance(x, int) or x.free.isdisjoint(values):
         return x
-    return _substitute(x, frozenset((var, values[var]) for var in x.free if var in values))
+    return _substitute(x, tuple([(var, values[var]) for var in x.free if var in values]))
 
 
-@lru_cache(maxsize=1 << 15)
-def _substitute(x: Affine, pairs: frozenset[tuple[Var, Index]]) -> Index:
+@lru_cache(maxsize=_REMEMBERED)
+def _substitute(x: Affine, pairs: tuple[tuple[Var, Index], ...]) -> Index:
     values = dict(pairs)
     return replace_atoms(x, lambda atom: atom.substitute(values))
 
@@ -259,6 +285,7 @@ def count(shape: Iterable[Index]) -> Index:
     return prod(shape)
 
 
+@lru_cache(maxsize=_REMEMBERED, typed=True)
 def least(a: Index, b: Index) -> Index:
     """The smaller of two sizes, which may be dynamic."""
     if high(a - b) <= 0:
@@ -289,7 +316,7 @@ def _factors(atom: Atom) -> list[Atom]:
     return [atom]
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=_REMEMBERED)
 def divide(x: Index, by: Index) -> tuple[Index, Index]:
     """The floored quotient and the remainder, for a positive divisor."""
     if isinstance(by, Affine):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support import kernels
@@ -76,7 +77,7 @@ def test_the_runtime_and_kernels_build_for_arm_macos(monkeypatch):
     apple, built = "ziglang -target aarch64-macos -mcpu=apple_m1", []
     monkeypatch.setenv("CC", apple)
     monkeypatch.setattr(
-        CpuBackend, "load", lambda _, plan, binaries, *a, **k: built.extend(binaries)
+        CpuBackend, "load", lambda _, plan, binaries, *a, **k: built.extend(binaries) or Mock()
     )
     for case in (kernels.gated_product, kernels.maths, kernels.nibbles_by_bytes):
         function, arguments, _ = case()

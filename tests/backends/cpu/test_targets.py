@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -73,7 +74,9 @@ def test_wider_instruction_sets_build(monkeypatch, compiler, cases, instructions
     built = []
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(
-        CpuBackend, "load", lambda _, plan, binaries, *rest, **named: built.extend(binaries)
+        CpuBackend,
+        "load",
+        lambda _, plan, binaries, *a, **k: built.extend(binaries) or Mock(),
     )
     for case in cases:
         function, arguments, _ = case()
