@@ -11,13 +11,13 @@ from lumora.graph.dtypes import raw_bytes
 from lumora.graph.index import concrete, least
 from lumora.graph.index_checks import check_indices
 from lumora.graph.interpreter import interpret
-from lumora.graph.node import Graph, Node, make, walk
+from lumora.graph.node import Graph, Node, SourceLine, make, walk
 from lumora.graph.recording import require
 from lumora.graph.rewriting import rebuild, rewrite, rewrite_graph
 from lumora.graph.state_rollback import scatters_into
 from lumora.graph.tracing import trace
 
 __all__ = ["Graph", "Node", "interpret", "make", "primitives", "trace", "trees", "walk"]
-__all__ += ["rebuild", "rewrite", "rewrite_graph"]
+__all__ += ["SourceLine", "rebuild", "rewrite", "rewrite_graph"]
 __all__ += ["check_indices", "concrete", "least", "require", "scatters_into"]
 __all__ += ["DeviceArray", "raw_bytes", "to_memory"]

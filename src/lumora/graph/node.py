@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -29,9 +30,10 @@ ARGUMENTS = ("input", "weight", "state")  # The leaves whose values lie in memor
 SNAPSHOT = "snapshot"  # Marks a gather that saves the elements which a scatter then overwrites.
 AnyArray = Array | DeviceArray
 
-# An error names the nearest line outside these packages.
-_LIBRARY_PACKAGES = ("graph", "linalg", "ops", "random", "runtime")
+# Errors and reports name the nearest line outside these packages.
+_LIBRARY_PACKAGES = ("graph", "linalg", "models/layers", "nn", "ops", "random", "runtime", "train")
 _LIBRARY_PATHS = tuple(f"{Path(__file__).parents[1] / x}{os.sep}" for x in _LIBRARY_PACKAGES)
+_attributed_line: ContextVar[str] = ContextVar("attributed_line", default="")
 _dtype_name = cache(str)  # NumPy is slow to format a type's name.
 
 
@@ -41,11 +43,31 @@ def _user_file(path: str) -> str | None:
 
 
 def user_line() -> str:
-    """`file:line` of the nearest caller outside Lumora's own operations."""
+    """`file:line` of the nearest caller outside Lumora's own operations, or the `SourceLine`."""
+    if line := _attributed_line.get():
+        return line
     frame = sys._getframe(1)
     while (file := _user_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
     return f"{file}:{frame.f_lineno}"
+
+
+class SourceLine:
+    """Within `with SourceLine("model.py:41", "gradient"):`, new nodes and errors name that line.
+
+    It is for code that builds nodes on behalf of a line that is not on the stack. An empty `line`
+    means the caller's. A `role` follows it in brackets.
+    """
+
+    def __init__(self, line: str = "", role: str = "") -> None:
+        line, suffix = line or user_line(), f" ({role})" if role else ""
+        self.line = line.removesuffix(suffix) + suffix
+
+    def __enter__(self) -> None:
+        self._token = _attributed_line.set(self.line)
+
+    def __exit__(self, *_: object) -> None:
+        _attributed_line.reset(self._token)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

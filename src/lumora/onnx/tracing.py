@@ -11,6 +11,7 @@ from onnx import helper
 
 import lumora as lm
 from lumora.errors import DTypeError, LumoraError, ShapeError
+from lumora.graph import SourceLine
 from lumora.onnx import budget, values
 from lumora.onnx.dtypes import SCHEMA_TYPE_NAMES, DType, UnsupportedError
 from lumora.onnx.folding import NeedsValuesError
@@ -30,12 +31,14 @@ class GraphClosure:
     """A graph as a function of its inputs, together with the `outer` values that it may read.
 
     Translators get their subgraphs in this form. `on_node` is told each node's results and label.
+    In a function's body, nodes that have no name are reported under the label of the `caller`.
     """
 
     graph: ParsedGraph
     parser: ModelParser
     outer: NamedValues
     on_node: Callable[[list[Value], str], None] | None = None
+    caller: str = ""
 
     @property
     def captured(self) -> list[Value]:
@@ -69,25 +72,30 @@ class GraphClosure:
     def _trace_naming_errors(self, node: ParsedNode, scope: NamedValues) -> list[Value]:
         """Traces a node, and adds its label to any error."""
         inputs = [scope[name] for name in node.proto.input]
+        line = node.label if node.proto.name else self.caller or node.label
         try:
-            return self._trace(node, inputs, scope)
+            with SourceLine(line):
+                return self._trace(node, inputs, scope, line)
         except NeedsValuesError as need:
             need.operator = node.label
             raise
         except LumoraError as error:
-            raise type(error)(f"{node.label}: {without_source_line(error)}") from error
+            message = without_source_line(error).removesuffix(f" ({line})")
+            raise type(error)(f"{node.label}: {message}") from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             shapes = [getattr(x, "shape", None) for x in inputs]
             problem = f"its attributes do not fit inputs of shapes {shapes} ({error})"
             raise ShapeError(f"{node.label}: {problem}") from error
 
-    def _trace(self, node: ParsedNode, inputs: list[Value], scope: NamedValues) -> list[Value]:
+    def _trace(
+        self, node: ParsedNode, inputs: list[Value], scope: NamedValues, line: str
+    ) -> list[Value]:
         dtypes = _bind_type_variables(node.schema, inputs) if node.schema else {}
         implementation = node.implementation
         if implementation is None:
             implementation = self.parser.expand_for_types(node, [_type_proto(x) for x in inputs])
         if isinstance(implementation, ParsedGraph):
-            return GraphClosure(implementation, self.parser, scope)(*inputs)
+            return GraphClosure(implementation, self.parser, scope, caller=line)(*inputs)
         bodies = {name: GraphClosure(x, self.parser, scope) for name, x in node.subgraphs.items()}
         returned = implementation(inputs, node.attributes | bodies)
         results = list(returned) if isinstance(returned, tuple) else [returned]

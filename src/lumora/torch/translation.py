@@ -7,6 +7,7 @@ out. A rule's result is cast to that dtype, and checked against that shape.
 import operator
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import lumora as lm
 from lumora.errors import ShapeError
+from lumora.graph import SourceLine
 from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
 from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
@@ -59,6 +61,11 @@ class FxTranslator:
         return lm.asarray(tensor)
 
     def translate(self, node: Node) -> None:
+        is_backward = node.meta.get("autograd_backward")
+        with SourceLine(_origin(node), "gradient" if is_backward else ""):
+            self._translate(node)
+
+    def _translate(self, node: Node) -> None:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.look_up)
         if node.target is operator.getitem:
             self.define(node, operator.getitem(*args))
@@ -121,7 +128,22 @@ def describe_unsupported(reasons: dict[Node, str]) -> str:
 
 def source_line(node: Node) -> str:
     """The node's innermost line outside PyTorch itself, as `model.py:41`. It may have none."""
-    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    return _innermost_user_line(node.stack_trace or "")
+
+
+def _origin(node: Node) -> str:
+    """A node's line in a report. The layers of a `Sequential` share one, so it names the layer."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path, kind = [("", None), *modules.values()][-1]
+    position = re.search(r"(\d+)\W*$", path)
+    is_builtin = getattr(kind, "__module__", "").startswith("torch.nn.")
+    layer = f"{getattr(kind, '__name__', '')}[{position[1]}]" if position and is_builtin else ""
+    return " ".join(filter(None, [source_line(node), layer])) or op_name(node)
+
+
+@lru_cache(maxsize=1 << 10)
+def _innermost_user_line(stack_trace: str) -> str:
+    frames = re.findall(r'File "(.+)", line (\d+)', stack_trace)
     for path, line in reversed(frames):
         if not Path(path).is_relative_to(Path(torch.__file__).parent):
             return f"{Path(path).name}:{line}"

@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 import lumora as lm
-from lumora.graph import Node, primitives, rebuild, walk
+from lumora.graph import Node, SourceLine, primitives, rebuild, walk
 from lumora.train.vjp_rules import operand_cotangents
 
 # Labels of the `call` nodes that steer differentiation. A call compiles to its first input.
@@ -97,15 +97,11 @@ class _Tape:
             else:
                 cotangents[node] = cotangents[node] + g if node in cotangents else g
 
-        for node, g in zip(self.outputs, output_cotangents, strict=True):
-            accumulate(node, g)
-        for node in reversed(list(self._active)[len(self.primals) :]):
+        def propagate(node: Node) -> None:
             contributions: Sequence[tuple[Node, Any]] = []
             if node in per_output:
                 rule = self._scan_vjp if node.op == "scan" else _custom_vjp
                 contributions = rule(node, per_output.pop(node))
-            elif node not in cotangents:
-                continue
             elif node.op == "result":
                 per_output.setdefault(node.inputs[0], {})[node.attr] = cotangents.pop(node)
             elif _label(node) == CUSTOM_OUTPUT:
@@ -114,6 +110,14 @@ class _Tape:
                 contributions = operand_cotangents(node, cotangents.pop(node))
             for operand, g in contributions:
                 accumulate(operand, g)
+
+        for node, g in zip(self.outputs, output_cotangents, strict=True):
+            with SourceLine(node.line, "gradient"):
+                accumulate(node, g)
+        for node in reversed(list(self._active)[len(self.primals) :]):
+            if node in per_output or node in cotangents:
+                with SourceLine(node.line, "gradient"):
+                    propagate(node)
         return [cotangents.get(x, lm.zeros_like(lm.Tensor(x))) for x in self.primals]
 
     def _scan_vjp(self, scan: Node, cotangents: Tensors) -> list[tuple[Node, lm.Tensor]]:

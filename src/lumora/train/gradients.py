@@ -9,7 +9,7 @@ from typing import Any
 
 import lumora as lm
 from lumora.errors import DTypeError
-from lumora.graph import primitives, rebuild, trees, walk
+from lumora.graph import SourceLine, primitives, rebuild, trees, walk
 from lumora.graph.primitives import check
 from lumora.train import backward
 
@@ -66,7 +66,9 @@ def value_and_grad(
         value, aux, pullback = _tree_vjp("grad", partial, primals, has_aux)
         is_scalar = isinstance(value, lm.Tensor) and not value.shape and backward.is_float(value)
         check(is_scalar, f"grad: needs one float as the result, not {value}", DTypeError)
-        gradients = pullback(lm.ones_like(value))
+        with SourceLine(value.node.line, "gradient"):
+            seed = lm.ones_like(value)
+        gradients = pullback(seed)
         result = (value, aux) if has_aux else value
         return result, gradients[0] if isinstance(argnums, int) else gradients
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import lumora as lm
 from lumora.errors import DTypeError
-from lumora.graph import primitives, trees
+from lumora.graph import SourceLine, primitives, trees
 from lumora.train.schedules import Schedule
 from lumora.train.trees import map_named, map_tree
 
@@ -95,6 +95,10 @@ class _MomentOptimizer:
 
     def update(self, params: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:
         """The parameters and the state after one step."""
+        with SourceLine(role=f"{type(self).__name__} update"):
+            return self._update(params, gradients, state)
+
+    def _update(self, params: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:
         names, schedule = self._moment_names(), self.learning_rate
         is_own_state = isinstance(state, dict) and set(state) == {"step", *names}
         primitives.check(is_own_state, "update: the state is not from this optimiser's init")

@@ -6,7 +6,7 @@ from typing import Any
 
 import lumora as lm
 from lumora.errors import DTypeError
-from lumora.graph import primitives, trees
+from lumora.graph import SourceLine, primitives, trees
 from lumora.train import checkpoints
 from lumora.train.gradients import value_and_grad
 from lumora.train.optimizers import Optimizer, widen, zero_accumulators
@@ -107,7 +107,9 @@ class Trainer:
         loss, gradients, statistics = compute(old["params"], old["statistics"], key, batch)
         params, moments = self._optimizer.update(old["params"], gradients, old["optimizer"])
         new = {"params": params, "optimizer": moments, "statistics": statistics}
-        _write(self.states, old | new | {"step": old["step"] + 1})
+        with SourceLine(role="step count"):
+            new["step"] = old["step"] + 1
+        _write(self.states, old | new)
         return loss
 
     def _gradients(self, params: Any, statistics: Any, key: Any, batch: Any) -> Any:
