@@ -28,7 +28,7 @@ from lumora.runtime import compiled
 
 SELF_CONTAINED = [
     "README.md",
-    *(f"docs/{x}.md" for x in ("export", "functions", "python", "training")),
+    *(f"docs/{x}.md" for x in ("export", "functions", "python", "reports", "training")),
 ]
 WITH_MODELS = [f"docs/{name}.md" for name in ("families", "finetune", "models")]
 # These are (page, language). A `py` block is a fragment that stands apart from its page's program.

@@ -11,7 +11,7 @@ def test_it_shows_both_programs(lumora, tiny):
     status, out, _ = lumora("explain", tiny)
     assert status == 0
     assert re.findall("^== (.*)", out, re.MULTILINE) == ["prompt", "decode"]
-    for word in ("roofline", "as written", "llama.py:", "repair", "schedule"):
+    for word in ("roofline", "bound by", "FLOPs", " tiles of ", "llama.py:", "repair", "schedule"):
         assert word in out
     assert "lumora_tile" not in out
 
@@ -23,7 +23,7 @@ def test_it_shows_both_programs(lumora, tiny):
 def test_it_shows_a_kernels_code(lumora, tiny, name, shown):
     out = lumora("explain", tiny, "--kernel", name).out
     assert re.findall("^== (.*)", out, re.MULTILINE) == shown
-    for word in ("-- region", "-- tile program", "lumora_tile"):
+    for word in ("bound by", "-- region", "-- tile program", "lumora_tile"):
         assert word in out
 
 

@@ -35,13 +35,22 @@ def test_it_describes_each_kernel(report):
 
 
 def test_it_prints_as_a_table(report):
-    kernel = dataclasses.replace(report.kernels[0], seconds=2e-6, error=1e-7, tried=[2e-6, None])
-    limits = Limits(bytes_per_second=1e15, flops_per_second=kernel.flops * 1e6, threads=1)
-    text = str(dataclasses.replace(report, kernels=[kernel], limits=lambda: limits))
-    row = text.splitlines()[1].split()
-    assert row[:-1] == ["kernel0", "2", "2.0", "us", "100%", "50%", "2", "1.0e-07"]
+    figures = {"seconds": 2e-6, "error": 1e-7, "tried": [2e-6, None], "nearness": 0.5}
+    kernel = dataclasses.replace(report.kernels[0], bound="arithmetic", **figures)
+    text = str(dataclasses.replace(report, kernels=[kernel]))
+    row = " ".join(text.splitlines()[1].split()[:-1])
+    assert row == "kernel0 2 2.0 us 100% 65.5 k 8.19 kB arithmetic 50% 2 1.0e-07"
     assert kernel.lines[0] in text
-    assert all(f"{name}={option}" in text for name, option in kernel.schedule.items())
+    assert "(32.8 GFLOP/s, 4.1 GB/s)" in text
+    assert all(clause in text for clause in kernel.schedule_in_words.split("; "))
+    assert all(f"{name}={option}" in str(kernel) for name, option in kernel.schedule.items())
+
+
+def test_the_roofline_is_never_exceeded(report):
+    kernel = dataclasses.replace(report.kernels[0], seconds=2e-6)
+    limits = Limits(bytes_per_second=1e15, flops_per_second=kernel.flops * 1e6, threads=1)
+    assert kernel.roofline(limits) == pytest.approx(0.5)
+    assert kernel.roofline(limits._replace(bytes_per_second=1e6)) == 1
 
 
 def test_a_kernel_prints_its_choices_and_its_code(report):
@@ -52,7 +61,7 @@ def test_a_kernel_prints_its_choices_and_its_code(report):
 
 def test_the_page_escapes_all_text_and_draws_the_search(report):
     evil = "<script>alert(1)</script>"
-    texts = dict.fromkeys(["region", "tiles", "source"], evil)
+    texts = dict.fromkeys(["region", "tiles", "source", "buffers", "schedule_in_words"], evil)
     lists = {"lines": [evil], "rules": [evil], "tried": [3e-6, None, 2e-6]}
     kernel = dataclasses.replace(report.kernels[0], schedule={evil: evil}, **texts, **lists)
     page = dataclasses.replace(report, device=evil, kernels=[kernel], limits=None).html(evil)

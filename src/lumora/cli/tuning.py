@@ -1,6 +1,7 @@
 """`lumora tune` searches for faster kernels, and `lumora explain` shows those that were built."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,7 +72,7 @@ def explain(
     quantize: options.Quantize = None,
     context: options.ContextLength = None,
 ) -> None:
-    """Show a model's kernels: their source lines, rewrites, schedules, times and errors."""
+    """Show a model's kernels: their source lines, schedules, times and what bounds them."""
     from lumora.formats import html_page
 
     model = _load_tunable(name, quantize, context, **vars(compiling))
@@ -108,11 +109,16 @@ def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:
 
 def _print_kernel(reports: Mapping[str, Any], wanted: str) -> None:
     """A name without a program, such as `kernel2`, means that kernel of every program."""
-    kernels = {f"{name}/{k.name}": k for name, report in reports.items() for k in report.kernels}
-    matches = {name: kernel for name, kernel in kernels.items() if wanted in (name, kernel.name)}
+    matches = [
+        (f"{program}/{kernel.name}", report, position)
+        for program, report in reports.items()
+        for position, kernel in enumerate(report.kernels)
+        if wanted in (f"{program}/{kernel.name}", kernel.name)
+    ]
     if not matches:
         raise LumoraError(f"there is no kernel {wanted!r}: leave out --kernel to list them")
-    for name, kernel in matches.items():
+    for name, report, position in matches:
+        (kernel,) = replace(report, kernels=[report.kernels[position]]).timed().kernels
         write(f"== {name}\n{kernel}")
 
 

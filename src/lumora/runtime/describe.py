@@ -3,21 +3,19 @@
 import os
 import sys
 from collections import defaultdict
-from dataclasses import asdict
 from itertools import islice
-from math import prod
 from typing import Any
 
+from lumora.compiler.compilation import TiledRegion
 from lumora.compiler.executable import Executable
-from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.dot_matching import addends
 from lumora.compiler.ir.printing import listing
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.steps import Storage, kernel_calls
 from lumora.compiler.search.autotune import TuningResult
-from lumora.compiler.search.region_tuner import RegionTuner
-from lumora.graph import index as ix
+from lumora.runtime.reports import work
+from lumora.runtime.reports.harness import harness_for
 from lumora.runtime.reports.kernel_report import KernelReport
+from lumora.runtime.reports.schedule_words import buffers_in_words, schedule_in_words
 
 
 def kernel_reports(
@@ -37,10 +35,16 @@ def kernel_reports(
         reads[key].update(writers[x] for x in storage[results:] if x in writers)
         writers |= dict.fromkeys(storage[:results], names[key])
 
-    reports, sources = [], iter(executable.sources)
+    reports, sources, backend = [], iter(executable.sources), pipeline.backend
     for tuner, runs in tuned.best.runs.items():
         key, winner, tiled = tuner.region.key, tuner.winner, tuner.best.tiled
-        flops, nbytes = _flops_and_bytes(tuner)
+        region, sizes = tuner.region, tuner.space.sizes
+        own_sources = list(islice(sources, len(tiled.programs)))
+        touched = work.bytes_touched(region, sizes)
+        cold = {x: n for x, n in touched.items() if tuner.space.is_cold and x.scope != "data"}
+        # A rewrite may save arithmetic. What one adds is no part of the work that is needed.
+        flops = min(work.flops(form, sizes) for form in (region, tiled.form.region))
+        blocks_run = work.share_of_blocks_run(tiled.programs[0], sizes)
         report = KernelReport(
             name=names[key],
             runs=runs,
@@ -53,27 +57,28 @@ def kernel_reports(
             measured=winner is not None,
             error=winner.error if winner else None,
             error_as_written=winner.as_written if winner else None,
-            flops=flops,
-            bytes=nbytes,
+            flops=round(flops * blocks_run),
+            bytes=touched.total(),
             region=str(tuner.region),
             tiles="\n".join(listing(program) for program in tiled.programs),
-            source="\n".join(islice(sources, len(tiled.programs))),
+            source="\n".join(own_sources),
             phases=len(tiled.programs),
+            buffers=buffers_in_words([x.buffer for x in region.targets], region.buffers, sizes),
+            schedule_in_words=schedule_in_words(tiled.programs, sizes, backend.target.workers),
+            peak_multiple=_peak_multiple(tiled, own_sources[0]),
+            skips_by_data=work.skips_by_data(tiled.programs[0]),
+            harness=harness_for(backend, executable, tiled, own_sources, sizes, cold),
         )
-        reports.append(asdict(report) | {"lines": sorted(lines[key])})
+        reports.append(vars(report) | {"lines": sorted(lines[key])})
     return reports
 
 
-def _flops_and_bytes(tuner: RegionTuner) -> tuple[int, int]:
-    """Only sums of products count as arithmetic, and each buffer is read or written once."""
-
-    def points(x: ex.Expr) -> int:
-        return prod(ix.concrete(tuple(axis.extent for axis in ex.axes_of(x)), tuner.space.sizes))
-
-    terms = (term for x in tuner.region.exprs if x.op == "sum" for term in addends(x.args[0]))
-    elements = {x.attr.buffer: points(x) for x in tuner.region.exprs if x.op == "load"}
-    nbytes = sum(min(n * buffer.dtype.itemsize, buffer.nbytes) for buffer, n in elements.items())
-    return sum(2 * points(term) for term in terms if term.op == "mul"), nbytes
+def _peak_multiple(tiled: TiledRegion, source: str) -> int | None:
+    """A dot instruction does a group of multiply-adds in each lane. Tensor cores have no lanes."""
+    program = tiled.programs[0]
+    if getattr(program, "matmuls", None):
+        return None
+    return max((dot.group for dot in program.dots if f"{dot.name}(" in source), default=1)
 
 
 def print_for_debugging(pipeline: Pipeline, tuned: TuningResult, executable: Executable) -> None:

@@ -1,5 +1,6 @@
 """Each family against Transformers, in the forms that its checkpoints take."""
 
+import inspect
 import json
 import shutil
 
@@ -25,6 +26,7 @@ import lumora as lm
 from lumora import LumoraError, train
 from lumora.models import check_language_model, finetune, kind_of, load
 from lumora.models.architectures import families
+from lumora.models.architectures.mixtral import Mixtral
 from lumora.models.finetuning import batches
 from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
@@ -215,7 +217,9 @@ def test_kernels_read_the_chosen_experts_in_place(tmp_path, quantize):
     logits = model.next_logits([7])[None]
     assert relative_error(logits, interpreted.logits([7])) < 1e-4
     kernels = model.reports()["decode"].kernels
-    readers = [kernel for kernel in kernels if any("stacking.py" in x for x in kernel.lines)]
+    source, first = inspect.getsourcelines(Mixtral.mlp)
+    picks = {f"mixtral.py:{i}" for i, line in enumerate(source, first) if "[index]" in line}
+    readers = [x for x in kernels if picks.intersection(x.lines) and "weight" in x.buffers]
     assert readers and all(kernel.flops for kernel in readers)  # None only copies matrices.
     chosen = 2 * 3 * 512 * 128 * (18 / 32 if quantize else 4)
     assert chosen <= sum(kernel.bytes * kernel.runs for kernel in readers) < 1.2 * chosen

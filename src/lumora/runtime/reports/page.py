@@ -23,7 +23,7 @@ class SearchChart(NamedTuple):
 
 
 def render(title: str, sections: Sequence[Mapping[str, Any]]) -> str:
-    """Each section has a report's `name`, `summary`, `graph`, `kernels` and `limits`."""
+    """Each section has a report's `name`, `summary`, `graph` and `kernels`."""
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,9 +1,12 @@
 """The result of `compiled.report(*args)`: what was built, and why."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from lumora.compiler.backend import Limits
+from lumora.errors import LumoraError
 from lumora.graph.node import Graph
 from lumora.runtime.reports.kernel_report import KernelReport, describe, duration
 
@@ -29,6 +32,31 @@ class Report:
         """The time of one call."""
         return sum(kernel.seconds * kernel.runs for kernel in self.kernels)
 
+    def timed(self) -> "Report":
+        """This report with each kernel's measured time, `bound` and `nearness`, as it is shown.
+
+        The kernels run on made-up operands, so no state changes. Where they cannot be timed, as on
+        an emulator, they keep their estimates.
+        """
+        return self._timed
+
+    @cached_property
+    def _timed(self) -> "Report":
+        if not self.limits or all(kernel.bound for kernel in self.kernels):
+            return self
+        # A warm start needs neither of these.
+        from lumora.runtime.reports.harness import Harness
+        from lumora.runtime.reports.roofline import with_timings
+
+        if "emulator" in Harness.from_json(self.kernels[0].harness).device:
+            return self
+        try:
+            return replace(self, kernels=with_timings(self.kernels, self.limits()))
+        except (LumoraError, MemoryError) as error:
+            message = f"lumora: the kernels cannot be timed: {str(error) or 'memory ran out'}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return self
+
     def html(self, title: str = "Lumora report") -> str:
         """One self-contained page: the graph before and after, the search, and the time."""
         return html_page(title, {"": self})
@@ -36,24 +64,19 @@ class Report:
     def __str__(self) -> str:
         if not self.kernels:
             return f"{self.device}: no kernels"
-        return f"{describe(self.kernels, self._roofline_limits())}\n\n{self._summary()}"
+        return f"{describe(self.timed().kernels)}\n\n{self.timed()._summary()}"
 
     def _summary(self) -> str:
         time = duration(self.seconds, all(kernel.measured for kernel in self.kernels))
         scratch = f"{self.scratch_bytes:,} bytes of scratch"
-        return f"{self.device}: {time} a call, {scratch}, {self.search_seconds:.3g} s of search"
-
-    def _roofline_limits(self) -> Limits | None:
-        """Measuring the limits takes a second, which is not worth it for estimated times."""
-        return self.limits() if self.limits and any(k.measured for k in self.kernels) else None
+        search = f"{self.search_seconds:.3g} s of search"
+        return f"{self.device}: {time} in kernels for each call, {scratch}, {search}"
 
 
 def html_page(title: str, reports: Mapping[str, Report]) -> str:
     """One self-contained page, with a section for each of `reports` under its name."""
     from lumora.runtime.reports.page import render  # It imports Jinja.
 
-    sections = [
-        vars(report) | dict(name=name, summary=report._summary(), limits=report._roofline_limits())
-        for name, report in reports.items()
-    ]
+    timed = {name: report.timed() for name, report in reports.items()}
+    sections = [vars(x) | {"name": name, "summary": x._summary()} for name, x in timed.items()]
     return render(title, sections)
