@@ -157,3 +157,15 @@ def test_a_scan_does_not_copy_a_weight_that_is_also_read_outside(fold, normal):
         return lm.scan(lambda h, x: ((h + x) @ weight * scale, None), xs[0], xs)[0] @ weight
 
     assert fold(function, xs).is_unchanged
+
+
+def test_parameters_that_an_importer_made_literals_are_merged_too(fold, normal):
+    x, weight, (mean, variance, _, _) = normal(3, 7), normal(7, 5), statistics(normal, 5)
+    folded = fold(lambda x: lm.batch_norm(x @ weight, mean, variance, lm.ones(5), lm.zeros(5)), x)
+    assert_close(folded.result, torch_batch_norm(torch.tensor(x @ weight).double(), mean, variance))
+    assert folded.count("mul", "add") == 2
+
+
+def test_a_literal_scale_alone_is_not_worth_a_copy_of_a_weight(fold, normal):
+    weight, bias = normal(7, 5), normal(5)
+    assert fold(lambda x: lm.sigmoid((x @ weight + bias) * 0.125), normal(3, 7)).is_unchanged

@@ -34,7 +34,7 @@ def test_a_computed_weight_becomes_a_plain_one(fold, normal, name, size):
 
 def test_a_large_weight_is_derived_only_when_it_is_read(fold, normal, monkeypatch):
     weight = normal(LARGE, LARGE)
-    monkeypatch.setattr(DerivedWeight, "compute", None)
+    monkeypatch.setattr(DerivedWeight, "array", None)
     (stored,) = fold(lambda x: x @ (lm.asarray(weight) * 2), normal(2, LARGE)).weights
     monkeypatch.undo()
     np.testing.assert_array_equal(stored.attr.array, weight * 2)

@@ -8,12 +8,12 @@ from collections import Counter
 
 from lumora.compiler.constants.affine import collapse_affine_chains
 from lumora.compiler.constants.analysis import Constants
-from lumora.compiler.constants.derived import DerivedWeight
+from lumora.compiler.constants.derived import DerivedWeight, origin_in_files
 from lumora.compiler.constants.scans import fold_in_scans
 from lumora.compiler.constants.subgraphs import fold_subgraphs
 from lumora.graph.node import Graph, Node
 
-__all__ = ["DerivedWeight", "fold_constants"]
+__all__ = ["DerivedWeight", "fold_constants", "origin_in_files"]
 
 
 def fold_constants(graph: Graph) -> Graph:

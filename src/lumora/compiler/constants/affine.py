@@ -6,7 +6,7 @@ That form rounds `s * scale` before the shift cancels most of it. If `s` is a su
 has an error of that order already. Any other value may be exact, as `x` is in `(x - 1e7) * k`, so
 there only neighbouring multiplications are merged.
 
-Adding a literal ends a chain, because functions such as `round` and `sin` add literals in an
+Adding a literal other than zero ends a chain, because functions such as `round` add literals in an
 order that matters.
 """
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.compiler.constants import shapes
-from lumora.compiler.constants.analysis import SMALL_ELEMENTS, Constants, Trait
+from lumora.compiler.constants.analysis import SMALL_ELEMENTS, Constants, Trait, literal_value
 from lumora.compiler.constants.editing import edit
 from lumora.compiler.constants.recipes import Recipes, spread
 from lumora.compiler.constants.scaling import WeightScaler, comes_from_products
@@ -68,8 +68,7 @@ class _Chains:
 
     def ending_at(self, node: Node) -> list[Step]:
         """The longest chain that ends at `node`, in the order of evaluation."""
-        step = self._step(node)
-        if not step or not step.coefficient or not self._has_weight(step.coefficient):
+        if not (step := self._step(node)):
             return []
         steps = [step]
         while self.constants.readers[step.operand] == 1 and (step := self._step(step.operand)):
@@ -96,8 +95,9 @@ class _Chains:
                 value = make(op, operands, node.dtype, node.shape, None, node.line)
         return value
 
-    def _has_weight(self, constant: Node) -> bool:
-        return bool(self.constants.found[constant].traits & Trait.WEIGHT)
+    def _has_weight(self, step: Step) -> bool:
+        constant = step.coefficient and self.constants.found[step.coefficient]
+        return bool(constant and constant.traits & Trait.WEIGHT)
 
     def _step(self, node: Node) -> Step | None:
         found = self.constants.found
@@ -112,18 +112,19 @@ class _Chains:
         constant = found.get(coefficient)
         if not constant or constant.size > SMALL_ELEMENTS or constant.traits & Trait.MASK:
             return None
-        is_literal_shift = node.op == "add" and not self._has_weight(coefficient)
-        return None if is_literal_shift else Step(node, position, coefficient)
+        if node.op == "add" and not constant.traits & Trait.WEIGHT:
+            return Step(node, position, coefficient) if literal_value(coefficient) == 0 else None
+        return Step(node, position, coefficient)
 
     def _merge(self, steps: list[Step], into_weights: bool) -> None:
-        while steps and steps[-1].coefficient is None:
+        # A literal scale needs no load, so it is merged only with a scale that does.
+        loads_scale = any(step.node.op != "add" and self._has_weight(step) for step in steps)
+        while steps and not (steps[-1].coefficient if loads_scale else self._has_weight(steps[-1])):
             steps.pop()
         arithmetic = [step for step in steps if step.coefficient]
-        if not any(self._has_weight(step.coefficient) for step in arithmetic if step.coefficient):
-            return
-        kinds = {step.node.op == "add" for step in arithmetic}
-        saves_steps, has_scale = len(arithmetic) > len(kinds), False in kinds
-        if not saves_steps and not (into_weights and has_scale):
+        saves_steps = len(arithmetic) > len({step.node.op == "add" for step in arithmetic})
+        into_weights &= loads_scale
+        if not (saves_steps or into_weights):
             return
         merged, last = self._coefficients(steps), steps[-1].node
         if merged is None or not _is_in_range(merged, last.dtype):

@@ -85,11 +85,15 @@ class Constants:
     def _describe(self, node: Node) -> Constant | None:
         if not node.inputs:
             return _describe_leaf(node)
-        if not all(x in self.found for x in node.inputs):
+        if len(node.inputs) > 1 and not all(x in self.found for x in node.inputs):
             return None
         operands = [self.found[x] for x in node.inputs]
         if (shape := _compact_shape(node, operands)) is None:
             return None
+        if node.op in ("broadcast", "reshape", "permute"):  # Most constants are one of these.
+            source, readers = operands[0], self.readers[node.inputs[0]]
+            traits = self._traits(node, source.traits, shape)
+            return Constant(shape, traits, source.source_bytes / readers, *source[3:])
         traits, source_bytes, weight, temporary, expensive = 0, 0.0, 0, 0, 0
         for x, operand in zip(node.inputs, operands, strict=True):
             traits |= operand.traits
@@ -101,12 +105,12 @@ class Constants:
             source_bytes = _bytes_of_part(node, operands[0])
         if node.op == "reduce" or (node.op in UNARY and prod(shape) > 1):
             expensive = max(expensive, prod(shape))
-        constant = Constant(shape, traits, source_bytes, weight, temporary, expensive)
-        return constant._replace(traits=self._traits(node, constant))
+        traits = self._traits(node, traits, shape)
+        return Constant(shape, traits, source_bytes, weight, temporary, expensive)
 
-    def _traits(self, node: Node, constant: Constant) -> int:
-        """Those of `node`, given a `constant` that has all those of its operands."""
-        op, traits, first = node.op, constant.traits, node.inputs[0]
+    def _traits(self, node: Node, traits: int, shape: CompactShape) -> int:
+        """Those of `node`, given all those of its operands."""
+        op, first = node.op, node.inputs[0]
         if op == "permute":
             return traits | Trait.PERMUTED
         if op == "reshape":
@@ -121,11 +125,11 @@ class Constants:
         traits = traits & ~Trait.PERMUTED | Trait.ARITHMETIC
         if op == "reduce":
             return traits & ~Trait.MASK
-        if op in ("select", "div", "mod") and constant.size > 1:
+        if op in ("select", "div", "mod") and prod(shape) > 1:
             traits |= Trait.NOT_AFFINE
-        return traits | Trait.MASK if self._is_mask(node, constant) else traits
+        return traits | Trait.MASK if self._is_mask(node, traits, shape) else traits
 
-    def _is_mask(self, node: Node, constant: Constant) -> bool:
+    def _is_mask(self, node: Node, traits: int, shape: CompactShape) -> bool:
         """A comparison of two axes' positions, or a choice of an infinity by position."""
         if node.op not in ("less", "select"):
             return False
@@ -134,8 +138,8 @@ class Constants:
             return False
         if node.op == "select":
             return any(map(_is_infinity, node.inputs[1:]))
-        axes = sum(size != 1 for size in constant.shape)
-        return axes > 1 and node.inputs[0].dtype.kind in "iu" and not constant.traits & Trait.WEIGHT
+        axes = sum(size != 1 for size in shape)
+        return axes > 1 and node.inputs[0].dtype.kind in "iu" and not traits & Trait.WEIGHT
 
 
 def is_widening(node: Node) -> bool:
@@ -193,8 +197,7 @@ def _materialised(node: Node, operand: Node, constant: Constant) -> int:
     """How many elements of `operand` the interpreter holds or visits to compute `node`."""
     if is_sum_of_products(node):
         return 0
-    is_compact = node.op in (*ELEMENTWISE, "broadcast", "permute", "reshape")
-    return constant.size if is_compact else prod(shapes.static(operand.shape) or ())
+    return constant.size if node.op in ELEMENTWISE else prod(shapes.static(operand.shape) or ())
 
 
 def _bytes_of_part(node: Node, whole: Constant) -> float:

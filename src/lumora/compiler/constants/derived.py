@@ -1,7 +1,7 @@
 """Weights that are computed from other weights, and only when their values are needed."""
 
 from contextlib import suppress
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from lumora.storage.mapping import mapped_file
 class DerivedWeight(Weight):
     """The value of `recipe`, a node of static shape that depends on no input or state.
 
-    A back end that makes its own copy calls `compute`, which keeps nothing. One that caches its
-    copies identifies them by `key` and `sources`, and so need not compute at a warm start.
+    Back ends make their own copies, so it keeps none: each read of `array` computes it. A back end
+    that caches its copies identifies them by `origin_in_files`, and need not read it again.
     """
 
     def __init__(self, recipe: Node) -> None:
@@ -29,11 +29,8 @@ class DerivedWeight(Weight):
     def data(self) -> Array:  # type: ignore[override]
         return self.array
 
-    @cached_property
+    @property
     def array(self) -> Array:
-        return self.compute()
-
-    def compute(self) -> Array:
         return np.array(interpret([self.recipe], {}, {})[0], order="C")
 
     @property
@@ -45,10 +42,6 @@ class DerivedWeight(Weight):
     def key(self) -> str:
         """Equal keys and equal sources give equal values."""
         return digest(structure(Graph((), (self.recipe,))), code_version("graph"))
-
-    @property
-    def is_from_files(self) -> bool:
-        return any(map(is_from_file, self.sources))
 
     def largest_magnitude(self) -> float:
         """NaN if it holds one. The answer for a mapped file is cached, so that it is read once."""
@@ -68,3 +61,20 @@ class DerivedWeight(Weight):
     def _read_largest_magnitude(self) -> float:
         (values,) = interpret([self.recipe], {}, {})
         return float(np.maximum(values.max(), -values.min()))
+
+
+class Origin(NamedTuple):
+    """What a weight is made from. Equal `key`s mean equal weights."""
+
+    key: Any
+    sources: list[SourceArray]
+
+
+def origin_in_files(weight: Weight) -> Origin | None:
+    """None unless `weight`, or an array that it is derived from, is mapped from a file."""
+    derived = weight if isinstance(weight, DerivedWeight) else None
+    arrays = derived.sources if derived else [weight.array]
+    if not any(x.size and is_from_file(x) for x in arrays):
+        return None
+    sources = [SourceArray(x) for x in arrays]
+    return Origin((derived and derived.key, [x.key for x in sources]), sources)
