@@ -25,9 +25,10 @@ import sys
 import numpy as np, lumora as lm
 weighted = lm.compile(lambda x: lm.sum(x * lm.exp(x - lm.max(x))), device=sys.argv[1])
 print(float(weighted(np.full(5, 11, np.float32))))
-print(*[x for x in ("egglog", "filelock", "lumora.compiler.lowering.lower") if x in sys.modules])
+slow = "lumora.compiler.algebra.saturate", "filelock", "lumora.compiler.lowering.lower"
+print(*[x.split(".")[-1] for x in slow if x in sys.modules])
 """
-COLD, WARM = "55.0\negglog filelock lumora.compiler.lowering.lower\n", "55.0\n\n"
+COLD, WARM = "55.0\nsaturate filelock lower\n", "55.0\n\n"
 
 
 def start(cache, device="cpu"):

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias
 
-from lumora.compiler.algebra import heuristics
+from lumora.compiler.algebra import egglog_core, heuristics
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.graph import dtypes
@@ -81,9 +81,7 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
 
 def _run_rules(commands: list[str], without: Collection[str]) -> tuple[Any, set[str], bool]:
     """egglog's e-graph of `commands`, the rules that fired, and whether it is saturated."""
-    from egglog import bindings  # It is slow to import, and a warm start never needs it.
-
-    egraph = bindings.EGraph()
+    egraph = egglog_core.bindings().EGraph()
 
     def run(lines: list[str]) -> Any:
         return egraph.run_program(*egraph.parse_program("\n".join(lines)))
