@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 _ALLOCATIONS = 50_000  # Between collections. Compiling allocates many nodes, and frees few.
+# Collections between those that also visit older objects, which are mostly modules and weights.
+_YOUNG_COLLECTIONS = 200
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -22,7 +24,7 @@ def with_less_garbage_collection(function: Callable[_P, _T]) -> Callable[_P, _T]
         before = gc.get_threshold()
         if not 0 < before[0] < _ALLOCATIONS:
             return function(*args, **kwargs)
-        gc.set_threshold(_ALLOCATIONS)
+        gc.set_threshold(_ALLOCATIONS, _YOUNG_COLLECTIONS)
         try:
             return function(*args, **kwargs)
         finally:
