@@ -1,5 +1,6 @@
 """Runs a C or C++ compiler as a subprocess, and turns its failures into one-line errors."""
 
+import signal
 import subprocess
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class Compiler(NamedTuple):
         except OSError as error:
             message = f"no {label}: {self.name!r} was not found. {self.if_absent}"
             raise LumoraError(message) from error
+        if done.returncode == -signal.SIGINT:  # Only so does Ctrl-C reach a thread that builds.
+            raise KeyboardInterrupt
         if done.returncode:
             reason = first_error(done.stderr, f"status {done.returncode}")
             raise LumoraError(f"the {label} {self.name!r} failed ({reason}): {self.if_failing}")

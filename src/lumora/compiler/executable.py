@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Backend, Launch
@@ -35,8 +36,11 @@ class Executable(NamedTuple):
 
     def load(self, graph: Graph, backend: Backend, rehearse: bool) -> Launch:
         """Builds the kernels, packs the weights and allocates the arena."""
-        binaries, layouts = backend.build(self.sources), self.layouts(graph)
-        weights = backend.weights({x: layouts[x] for x in layouts if x.op == "weight"})
+        layouts = self.layouts(graph)
+        with ThreadPoolExecutor(1) as pool:  # The device's compiler runs while weights are packed.
+            building = pool.submit(backend.build, self.sources)
+            weights = backend.weights({x: layouts[x] for x in layouts if x.op == "weight"})
+        binaries = building.result()
         states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
         arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
         # Each call brings its own outputs and inputs.

@@ -1,12 +1,13 @@
 """Many kernels share a run of the C compiler, and each is still cached by its own source."""
 
 import ctypes
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import lumora as lm
-from lumora.backends.cpu.batches import build_kernels
+from lumora.backends.cpu.batches import BackgroundBuilder, build_kernels
 from lumora.backends.cpu.toolchain import Toolchain, toolchain
 
 
@@ -74,3 +75,24 @@ def test_builds_that_overlap_are_all_right(runs):
     numbers = [[1, 2, 3], [2, 3, 4], [1, 2, 3]]
     with ThreadPoolExecutor(3) as pool:
         assert [*pool.map(lambda xs: build([*map(kernel, xs)]), numbers)] == numbers
+
+
+def test_what_was_built_in_the_background_is_not_built_again(runs):
+    builder = BackgroundBuilder(toolchain())
+    builder.add([kernel(1), kernel("undeclared")])
+    while not runs:
+        time.sleep(0.001)
+    builder.stop()
+    runs.clear()
+    assert build([kernel(1)]) == [1]
+    assert not runs
+
+
+def test_a_compiler_that_is_interrupted_is_not_started_again(runs, monkeypatch, tmp_path):
+    interrupted = tmp_path / "cc"
+    interrupted.write_text('#!/bin/sh\ncase "$*" in *-dM*) exec cc "$@";; esac\nkill -INT $$\n')
+    interrupted.chmod(0o755)
+    monkeypatch.setenv("CC", str(interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        build([kernel(1), kernel(2)])
+    assert len(runs) == 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lumora.backends.cpu import machine, printer
-from lumora.backends.cpu.batches import BuiltKernel, build_kernels
+from lumora.backends.cpu.batches import BackgroundBuilder, BuiltKernel, build_kernels
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
@@ -51,6 +51,7 @@ class CpuBackend:
         self.description = f"{machine.processor_name()}, {instructions}, {self.threads} threads"
         versions = self._toolchain.fingerprint, code_version("backends/cpu")
         self.fingerprint = digest(self.description, self.target, versions)
+        self._background = BackgroundBuilder(self._toolchain)
 
     @property
     def prior(self) -> Mapping[str, float]:
@@ -85,7 +86,14 @@ class CpuBackend:
 
     def build(self, sources: Sequence[str]) -> tuple[BuiltKernel, ...]:
         """If it raises an error for one source, the others are in the cache all the same."""
+        self._background.stop()
         return build_kernels(self._toolchain, sources, self.threads)
+
+    def build_ahead(self, sources: Callable[[], Sequence[str]]) -> None:
+        """Starts on kernels that `build` will be asked for, if there is a core to spare."""
+        # A plug-in that builds in a way of its own may not print C.
+        if self.threads > 1 and type(self).build is CpuBackend.build:
+            self._background.add(sources())
 
     def load(
         self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False

@@ -7,9 +7,11 @@ are joined into one file, with their symbols renamed, and share the library that
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from math import ceil
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from lumora.backends.cpu.toolchain import Toolchain
@@ -46,17 +48,47 @@ def build_kernels(
     keys = [toolchain.key(source) for source in sources]
     built = _from_cache(set(keys))
     missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in built}
+    errors: list[LumoraError] = []
     if missing:
         with ThreadPoolExecutor(workers) as pool:
-            jobs = [pool.submit(_build, toolchain, x) for x in _batches(missing, workers)]
-            try:
-                for job in jobs:
-                    job.exception()  # This waits for it, and raises nothing.
-            finally:  # After Ctrl-C, no further compiler starts.
-                pool.shutdown(cancel_futures=True)
-        for job in jobs:
-            built |= job.result()
+            for found in pool.map(partial(_build, toolchain, errors), _batches(missing, workers)):
+                built |= found
+    if errors:
+        raise errors[0]
     return tuple(built[key] for key in keys)
+
+
+class BackgroundBuilder:
+    """Fills the cache on one core, while another chooses the schedules of further kernels."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._toolchain = toolchain
+        self._waiting: SimpleQueue[str] = SimpleQueue()
+        self._pool: ThreadPoolExecutor | None = None
+
+    def add(self, sources: Iterable[str]) -> None:
+        for source in sources:
+            self._waiting.put(source)
+        self._pool = self._pool or ThreadPoolExecutor(1)
+        self._pool.submit(self._build_waiting)
+
+    def stop(self) -> None:
+        """Finishes the batch in hand. The caller builds the rest, with every core."""
+        if pool := self._pool:
+            self._take_waiting()
+            pool.shutdown()
+            self._pool = None
+
+    def _take_waiting(self) -> list[str]:
+        sources = []
+        with suppress(Empty):
+            while True:
+                sources.append(self._waiting.get_nowait())
+        return sources
+
+    def _build_waiting(self) -> None:
+        with suppress(LumoraError):  # The build that needs the kernel reports the error.
+            build_kernels(self._toolchain, self._take_waiting(), workers=1)
 
 
 def _entry(key: str) -> Path:
@@ -111,28 +143,20 @@ def _joined(batch: Mapping[str, str]) -> str:
     return "".join([*inclusions, *bodies])
 
 
-def _build(toolchain: Toolchain, batch: Mapping[str, str]) -> dict[str, BuiltKernel]:
+def _build(
+    toolchain: Toolchain, errors: list[LumoraError], batch: Mapping[str, str]
+) -> dict[str, BuiltKernel]:
+    """The kernels of `batch` that compile. It adds the others' errors to `errors`."""
     source = _joined(batch)
     try:
         library = toolchain.build(source)
-    except LumoraError:
+    except LumoraError as error:
         if len(batch) == 1:
-            raise
-        return _build_apart(toolchain, batch)
+            errors.append(error)
+            return {}
+        apart = (_build(toolchain, errors, {key: batch[key]}) for key in batch)
+        return {key: kernel for built in apart for key, kernel in built.items()}
     library_key = toolchain.key(source)
     for key in batch:
         write_cached_json(_entry(key), library_key)
     return {key: BuiltKernel(library, key) for key in batch}
-
-
-def _build_apart(toolchain: Toolchain, batch: Mapping[str, str]) -> dict[str, BuiltKernel]:
-    built: dict[str, BuiltKernel] = {}
-    errors = []
-    for key, source in batch.items():
-        try:
-            built |= _build(toolchain, {key: source})
-        except LumoraError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return built

@@ -17,6 +17,9 @@ HEADERS = Path(__file__).parent
 _FLAGS = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-fwrapv", "-fno-math-errno"]
 # Lumora does its own vectorising and fusing, and only where it knows that they are safe.
 _FLAGS += ["-fno-strict-aliasing", "-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi"]
+# These shorten GCC's work and leave inner loops as they are. Tracking known bits takes a sixth of
+# its time. Less than -O2, or no partial redundancy elimination, makes register tiles spill.
+_GCC_FLAGS = ["-fno-tree-bit-ccp", "-ftrack-macro-expansion=0", "-pipe"]
 _IF_ABSENT = (
     "Install gcc or clang (apt install gcc; on macOS, xcode-select --install), set CC, "
     "or pip install 'lumora[zig]'"
@@ -34,10 +37,15 @@ class Toolchain:
         # Zig's compiler comes as a Python package, and takes `cc` as its first argument.
         program = [sys.executable, "-m", "ziglang", "cc"] if self.name == "ziglang" else [self.name]
         self.command = [*program, *_FLAGS, *options]
-        self.run = Compiler("C", self.name, self.command, _IF_ABSENT, "set CC to gcc or clang").run
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
+        if self.has("__GNUC__") and not self.has("__clang__"):
+            self.command = [*program, *_FLAGS, *_GCC_FLAGS, *options]
         self.fingerprint = digest(self.command, sorted(self.macros.splitlines()))
+
+    def run(self, arguments: list[str], source: str) -> str:
+        compiler = Compiler("C", self.name, self.command, _IF_ABSENT, "set CC to gcc or clang")
+        return compiler.run(arguments, source)
 
     def has(self, macro: str) -> bool:
         return f"#define {macro} " in self.macros
