@@ -41,15 +41,30 @@ class Tensor:
     A `weak` tensor stands for a Python number, and takes the data type of the other operand.
     """
 
-    __slots__ = ("node", "weak")
+    __slots__ = ("_data", "_node", "weak")
     __array_ufunc__ = None  # NumPy's operators then defer to the reflected ones here.
 
     def __init__(self, node: Node, weak: bool = False) -> None:
-        self.node, self.weak = node, weak
+        self._node: Node | None = node
+        self._data: AnyArray | None = None  # See `from_result`.
+        self.weak = weak
         if node.inputs and recording.current.get() is None and not _stays_lazy(node):
-            self.node = primitives.weight(self._value())
+            self._node = primitives.weight(self._value())
+
+    @property
+    def node(self) -> Node:
+        if self._node is None:
+            assert self._data is not None
+            self._node = primitives.weight(self._data)
+        return self._node
+
+    @node.setter
+    def node(self, node: Node) -> None:
+        self._node, self._data = node, None
 
     def _value(self) -> Array:
+        if isinstance(self._data, np.ndarray):
+            return self._data
         if self.node.op == "weight":
             return self.node.attr.array
         if (value := interpreter.constant_value(self.node)) is not None:
@@ -59,26 +74,26 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self.node.shape
+        return self.node.shape if self._data is None else self._data.shape
 
     @property
     def dtype(self) -> DType:
-        return self.node.dtype
+        return self.node.dtype if self._data is None else self._data.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.node.shape)
+        return len(self.shape)
 
     @property
     def size(self) -> Index:
-        return count(self.node.shape)
+        return count(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._value(), dtype, copy=copy)
 
     @property
     def __device_array__(self) -> DeviceArray | None:
-        data = self.node.attr.data if self.node.op == "weight" else None
+        data = held_array(self)
         return data if isinstance(data, DeviceArray) else None
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -153,6 +168,20 @@ class Tensor:
     mT = property(_method("matrix_transpose"))  # noqa: N815
     device: Any = property(_method("device_of"))
     at = property(_method("at"))
+
+
+def from_result(array: AnyArray) -> Tensor:
+    """A program's result. Its node is made on first use, since most results never need one."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._node, tensor._data, tensor.weak = None, array, False
+    return tensor
+
+
+def held_array(x: Tensor) -> AnyArray | None:
+    """The array that `x` stands for, unless it is traced or has yet to be computed."""
+    if x._data is not None:
+        return x._data
+    return x.node.attr.data if x.node.op == "weight" else None
 
 
 class State:

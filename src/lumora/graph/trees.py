@@ -15,10 +15,10 @@ def children(tree: Any, depth: int = 0) -> dict[Any, Any] | None:
     """A container's items by key, or None for a leaf. `None` itself is an empty container."""
     if depth > MAX_DEPTH:
         raise LumoraError(f"arrays are nested over {MAX_DEPTH} deep, or in a cycle: flatten them")
-    if isinstance(tree, tuple | list):
-        return dict(enumerate(tree))
     if isinstance(tree, dict):
         return tree
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     return {} if tree is None else None
@@ -43,7 +43,9 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure
-    values = [unflatten(part, leaves) for part in parts]
+    values = [next(leaves) if part is None else unflatten(part, leaves) for part in parts]
+    if kind is tuple or kind is list:
+        return kind(values)
     if issubclass(kind, tuple | list):
         return getattr(kind, "_make", kind)(values)
     if kind is type(None):

@@ -14,6 +14,8 @@ import lumora as lm
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.onnx.dtypes import NARROW_DTYPES, DType, UnsupportedError, dtype_from_code, is_float
 
+CallKey = tuple[Any, ...]  # A call's keywords, and then each argument's dtype and shape.
+
 
 @dataclass(frozen=True)
 class ModelInput:
@@ -116,6 +118,22 @@ def bind_arguments(
         if declared.is_required and name not in given:
             raise error(f"the input {name!r} is missing")
     return {name: x.convert(given[name]) for name, x in inputs.items() if name in given}
+
+
+def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CallKey | None, Sequence[Any]]:
+    """All that `bind_arguments` checks of a call, and its values in order.
+
+    There is no key unless every value is a NumPy array or a Lumora tensor.
+    """
+    if len(args) == 1 and type(args[0]) is dict:
+        args, kwargs = [], {**args[0], **kwargs}
+    values = (*args, *kwargs.values())
+    key: list[Any] = [tuple(kwargs)]
+    for value in values:
+        if type(value) is not np.ndarray and type(value) is not lm.Tensor:
+            return None, values
+        key += value.dtype, value.shape
+    return tuple(key), values
 
 
 def _parse_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

@@ -23,7 +23,7 @@ from lumora.formats import Exportable, NamedSizes, SourceLines
 from lumora.onnx.budget import TooLargeError
 from lumora.onnx.dtypes import NARROW_DTYPES, UnsupportedError
 from lumora.onnx.files import read_model
-from lumora.onnx.inputs import ModelInput, bind_arguments
+from lumora.onnx.inputs import CallKey, ModelInput, bind_arguments, call_key
 from lumora.onnx.main_graph import ConstantInput, MainGraph, SpecialisationError
 from lumora.onnx.tracing import without_source_line
 
@@ -31,6 +31,7 @@ SizeValues = tuple[tuple[str, int], ...]  # The name and the value of each bound
 SizeNames = frozenset[str]
 # Before making every size static, try making up to this many static. Each try costs a trace.
 _MAX_STATIC_SIZES = 2
+_MAX_CHECKED_CALLS = 4096  # Each value of a dynamic size is another, so they need a limit.
 
 
 class Outputs(tuple[Any, ...]):
@@ -73,10 +74,17 @@ class Model:
         self._last_symbolic: dict[SizeValues, SizeNames] = {}
         self._untraceable: set[SizeNames] = set()
         self._constant_inputs: frozenset[str] = frozenset()
+        # By `call_key`: the function that served a call, and the position of each input's value.
+        self._checked: dict[CallKey | None, tuple[Any, dict[str, int]]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
+        key, values = call_key(args, kwargs)
         try:
-            results = self._dispatch("__call__", args, kwargs)
+            if (checked := self._checked.get(key)) is None:
+                results = self._dispatch("__call__", args, kwargs, key)
+            else:
+                compiled, positions = checked
+                results = compiled({name: values[i] for name, i in positions.items()})
         except BoundsError as error:
             raise BoundsError(without_source_line(error)) from error
         return Outputs(map(_unwrap_narrow, results), self.output_names)
@@ -89,7 +97,7 @@ class Model:
         """What was built for inputs like these: its kernels, rules and memory."""
         return self._dispatch("report", args, kwargs)
 
-    def _dispatch(self, method: str, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, method: str, args: Any, kwargs: Any, key: CallKey | None = None) -> Any:
         """Calls `method` of the compiled function that has the most symbolic sizes and works."""
         given = bind_arguments(self.inputs, args, kwargs)
         sizes = self._size_values(given)
@@ -106,7 +114,19 @@ class Model:
                 # Only this success shows that the symbols, and not the inputs, were at fault.
                 self._untraceable.update(failed)
                 self._last_symbolic[sizes] = symbolic
+                if key is not None:
+                    self._remember(key, self._compiled[symbolic], given)
                 return result
+
+    def _remember(self, key: CallKey, compiled: Any, given: Mapping[str, Any]) -> None:
+        """Lets calls with this key skip the checks, unless their arguments need converting."""
+        if self._constant_inputs or any(self.inputs[x].dtype in NARROW_DTYPES for x in given):
+            return
+        keywords = key[0]
+        names = [*list(self.inputs)[: len(given) - len(keywords)], *keywords]
+        if len(self._checked) >= _MAX_CHECKED_CALLS:
+            self._checked.clear()
+        self._checked[key] = compiled, {name: names.index(name) for name in given}
 
     def _candidates(self, sizes: SizeValues) -> Iterator[SizeNames]:
         """The sets of sizes to try keeping symbolic, best first. The last one is empty."""

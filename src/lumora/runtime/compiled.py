@@ -7,16 +7,28 @@ from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Span
 from lumora.errors import ShapeError
-from lumora.graph import primitives, recording, trees
+from lumora.graph import recording, trees
 from lumora.graph.index import Sizes, concrete
-from lumora.graph.node import Graph
-from lumora.graph.tensor import Tensor
+from lumora.graph.node import AnyArray, Graph
+from lumora.graph.tensor import from_result
+from lumora.runtime.call_key import add_to_key
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
-from lumora.runtime.program import Program, build_program
+from lumora.runtime.program import (
+    CompiledProgram,
+    Program,
+    RawCall,
+    SizedProgram,
+    at_sizes,
+    build_program,
+)
 from lumora.runtime.reports.report import Report
 from lumora.runtime.signature import CallArguments
 from lumora.runtime.tracer import FunctionTracer
+
+# Each value of a dynamic size is another call to remember, so their number needs a limit.
+MAX_REMEMBERED_CALLS = 4096
+Run = Callable[[Sequence[AnyArray]], list[AnyArray]]
 
 
 class Specialisation(NamedTuple):
@@ -33,6 +45,33 @@ class Dispatcher:
     def __init__(self, tracer: FunctionTracer, options: Options) -> None:
         self.tracer, self.options, self.lock = tracer, options, threading.Lock()
         self._compiled: dict[Any, Specialisation] = {}
+        self._remembered: dict[tuple[Any, ...], tuple[Run, trees.Structure]] = {}
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the function. Arguments like those of an earlier call are not checked again."""
+        parts: list[Any] = []
+        arrays: list[AnyArray] = []
+        add_to_key(args, parts, arrays)
+        if kwargs:
+            names = self.tracer.in_parameter_order(kwargs)
+            add_to_key([kwargs[name] for name in names], parts, arrays)
+            parts.append(tuple(names))
+        key = tuple(parts)
+        try:
+            known = self._remembered.get(key)
+        except TypeError:  # An argument is not hashable. `prepare` says which.
+            known = None
+        if known is None:
+            found, call = self.prepare(args, kwargs)
+            known = at_sizes(found.program, call.sizes), found.results
+            # They differ if a NumPy integer is marked as a size, whose value the key lacks.
+            if len(arrays) == len(call.arrays):
+                if len(self._remembered) >= MAX_REMEMBERED_CALLS:
+                    self._remembered.clear()
+                self._remembered[key] = known
+            arrays = call.arrays
+        run, results = known
+        return trees.unflatten(results, map(from_result, run(arrays)))
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -65,9 +104,7 @@ class CompiledFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recording.current.get() is not None:  # It becomes part of the function being traced.
             return self._dispatcher.tracer.function(*args, **kwargs)
-        found, call = self._prepare(args, kwargs)
-        outputs = found.program.run(call.arrays, call.sizes)
-        return trees.unflatten(found.results, [Tensor(primitives.weight(x)) for x in outputs])
+        return self._dispatcher.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Lets `compile` decorate a method."""
@@ -76,6 +113,16 @@ class CompiledFunction:
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Compile for arguments like these, without running."""
         self._prepare(args, kwargs)
+
+    def raw_call(self, *args: Any, **kwargs: Any) -> RawCall | None:
+        """For importers: the program for arguments like these, as a function of raw addresses.
+
+        Only programs for the CPU that have no state offer one.
+        """
+        found, call = self._prepare(args, kwargs)
+        if not isinstance(found.program, CompiledProgram):
+            return None
+        return SizedProgram(found.program, call.sizes).raw_call()
 
     @with_less_garbage_collection
     def tune(self, seconds: float, /, *args: Any, **kwargs: Any) -> None:

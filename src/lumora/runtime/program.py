@@ -1,10 +1,12 @@
 """A graph made runnable, by a device or by the reference interpreter."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,6 +53,9 @@ class CompiledProgram:
         self.graph, self.backend, self.options = graph, backend, options
         self.loop_lengths = tuple(loop_lengths(graph))
         self._load(sizes)
+        # A launcher may offer memory that is cheaper for results than `backend.empty` is.
+        memory = getattr(self.launch, "result_memory", None)
+        self.result_memory = memory and [memory() for _ in graph.outputs]
 
     def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
         graph, backend = self.graph, self.backend
@@ -59,17 +64,7 @@ class CompiledProgram:
         self.launch, self.states = launch, graph.leaves("state")
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
-        empty = self.backend.empty
-        outputs = [empty(concrete(x.shape, sizes), x.dtype) for x in self.graph.outputs]
-        for state in self.states:  # Another program or the host may have changed it since.
-            state.attr.on(self.backend.name, self.backend.hold)
-        numbers = [*sizes.values(), *concrete(self.loop_lengths, sizes)]
-        if not self.launch([*outputs, *arrays], numbers, spans):
-            nodes = self.graph.nodes(deep=True)
-            indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
-            lines = ", ".join(list(indexing)[:MAX_LINES_IN_ERROR])
-            raise BoundsError(f"an index is outside its axis (at one of: {lines})")
-        return outputs
+        return SizedProgram(self, sizes).run(arrays, spans)
 
     def tune(self, seconds: float, sizes: Sizes) -> None:
         self._load(sizes, extra_search=seconds)
@@ -84,6 +79,71 @@ class CompiledProgram:
         scratch = executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
         searched, limits = self.cached.searched_seconds, partial(cached_limits, backend)
         return Report(backend.description, self.graph, kernels, scratch, searched, limits)
+
+
+class RawCall(NamedTuple):
+    """A program for a caller that has its own kind of array.
+
+    `launch` takes the address of each output and then of each input, all flat and row-major, and
+    cannot check their sizes. It returns 0 on success. Otherwise the caller makes an ordinary call,
+    which copies a misaligned input or raises the error, and asks for a new `RawCall`.
+
+    `allocators` has a function for each output that is large enough for Lumora to reuse its memory.
+    """
+
+    launch: Callable[..., int]
+    allocators: list[Callable[[], AnyArray] | None]
+
+
+class SizedProgram:
+    """A compiled program at one value of each dynamic size, with all that follows worked out."""
+
+    def __init__(self, program: CompiledProgram, sizes: Sizes) -> None:
+        self._program = program
+        self._numbers = [*sizes.values(), *concrete(program.loop_lengths, sizes)]
+        self._types = types = [(concrete(x.shape, sizes), x.dtype) for x in program.graph.outputs]
+        self._allocators: list[Callable[[], AnyArray]]
+        if program.result_memory is None:
+            self._allocators = [partial(program.backend.empty, *x) for x in types]
+        else:
+            pairs = zip(program.result_memory, types, strict=True)
+            self._allocators = [memory.allocator(*x) for memory, x in pairs]
+
+    def run(self, arrays: Sequence[AnyArray], spans: Any = None) -> list[AnyArray]:
+        program = self._program
+        outputs = [*map(operator.call, self._allocators)]
+        for state in program.states:  # Another program or the host may have changed it since.
+            state.attr.on(program.backend.name, program.backend.hold)
+        if not program.launch([*outputs, *arrays], self._numbers, spans):
+            raise self._bounds_error()
+        return outputs
+
+    def raw_call(self) -> RawCall | None:
+        """None unless the launcher can take addresses, and the program has no state to move."""
+        program = self._program
+        bind = getattr(program.launch, "bind", None)
+        if bind is None or program.result_memory is None or program.states:
+            return None
+        alignments = [x.dtype.itemsize for x in (*program.graph.outputs, *program.graph.inputs)]
+        outputs = zip(program.result_memory, self._types, self._allocators, strict=True)
+        allocators = [
+            allocate if memory.recycles(prod(shape) * dtype.itemsize) else None
+            for memory, (shape, dtype), allocate in outputs
+        ]
+        return RawCall(bind(self._numbers, alignments), allocators)
+
+    def _bounds_error(self) -> BoundsError:
+        nodes = self._program.graph.nodes(deep=True)
+        indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
+        lines = ", ".join(list(indexing)[:MAX_LINES_IN_ERROR])
+        return BoundsError(f"an index is outside its axis (at one of: {lines})")
+
+
+def at_sizes(program: Program, sizes: Sizes) -> Callable[[Sequence[AnyArray]], list[AnyArray]]:
+    """`program.run` as a function of the arrays alone, for calling many times."""
+    if isinstance(program, CompiledProgram):
+        return SizedProgram(program, sizes).run
+    return lambda arrays: program.run(arrays, sizes)
 
 
 class InterpretedProgram:

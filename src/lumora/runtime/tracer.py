@@ -31,6 +31,14 @@ class FunctionTracer:
             remedy = f"give marks by name or position, for the parameters {names}"
             raise LumoraError(f"dynamic: {remedy}")
         self.marks = {names[key] if isinstance(key, int) else key: x for key, x in marks.items()}
+        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        parameters = enumerate(self.signature.parameters.values())
+        self._positions = {x.name: i for i, x in parameters if x.kind in named}
+
+    def in_parameter_order(self, keywords: Iterable[str]) -> list[str]:
+        """Sorts keywords as binding them does. Those that go into `**kwargs` come last."""
+        last = len(self.signature.parameters)
+        return sorted(keywords, key=lambda name: self._positions.get(name, last))
 
     def unflatten(self, call: CallArguments, leaves: Iterable[Any]) -> inspect.BoundArguments:
         """Arguments that nest as those of `call` do, and hold these leaves."""

@@ -5,15 +5,18 @@ forward and a backward graph, and a `GraphExecutor` runs each.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
 from lumora.torch.decompositions import decompositions
+from lumora.torch.direct_call import is_plain_tensor
 from lumora.torch.executor import GraphExecutor
 from lumora.torch.freezing import FreezingExecutor
 from lumora.torch.partition import partition
@@ -54,17 +57,46 @@ def backend(
         _undonate_saved_tensors()
         return make_boxed_func(GraphExecutor(module, settings, fallback))
 
-    def build_frozen(module: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+    unwrapped: list[Callable[..., Any]] = []
+
+    def build_inference(module: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
         executor = GraphExecutor(module, settings, fallback)
-        return make_boxed_func(FreezingExecutor(executor, _mutated_inputs()))
+        function = FreezingExecutor(executor, _mutated_inputs()) if freezing else executor
+        if _needs_no_wrapper(graph, example_inputs, executor):
+            unwrapped.append(function.call_guarded)
+        return make_boxed_func(function)
 
     compiler = aot_autograd(
         fw_compiler=build,
-        inference_compiler=build_frozen if freezing else build,
+        inference_compiler=build_inference,
         partition_fn=partition,
         decompositions=decompositions(),
     )
-    return compiler(graph, example_inputs)
+    wrapped = compiler(graph, example_inputs)
+    return unwrapped[0] if unwrapped else wrapped
+
+
+def _needs_no_wrapper(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], executor: GraphExecutor
+) -> bool:
+    """Whether AOTAutograd's runtime wrappers would only pass this inference graph's values on.
+
+    They cost more than a small program does. Their jobs are to add and merge inputs, unpack tensor
+    subclasses, apply mutations, remake views, mark dynamic results, and set the gradient mode.
+    """
+    metadata: Any = TracingContext.get().fw_metadata
+    has_same_inputs = (
+        len(executor.inputs) == len(example_inputs)
+        and all(is_plain_tensor(x) or isinstance(x, int | torch.SymInt) for x in example_inputs)
+        and not any(True for _ in chain(graph.parameters(), graph.buffers()))
+    )
+    has_same_outputs = (
+        len(executor.result) == metadata.num_outputs
+        and all(isinstance(x, PlainTensorMeta) for x in metadata.subclass_fw_graph_out_meta)
+        and not (metadata.num_outputs_aliased or metadata.dynamic_outputs)
+    )
+    has_effects = _mutated_inputs() or metadata.tokens or metadata.grad_enabled_mutation is not None
+    return executor.is_one_launch and has_same_inputs and has_same_outputs and not has_effects
 
 
 def _mutated_inputs() -> set[int]:

@@ -1,10 +1,11 @@
 """Compiles consecutive ATen operations into one Lumora function, and calls it on torch tensors.
 
 Tensors pass in both directions without a copy. A transposed or channels-last tensor is passed as
-its row-major view, and the permutation becomes part of the program.
+its row-major view, and the permutation becomes part of the program. The first call at each set of
+sizes goes through DLPack. On the CPU, later ones are a `DirectCall`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -17,13 +18,16 @@ from torch.utils.dlpack import from_dlpack
 
 import lumora as lm
 from lumora.errors import ShapeError
+from lumora.graph import to_memory
 from lumora.torch.aten.table import SEED_LIMIT, is_random
+from lumora.torch.direct_call import DirectCall, is_addressable
 from lumora.torch.symbols import SymbolValues, is_int_expr, is_size_expr, symbols_in, sympy_expr
 from lumora.torch.tensors import MAX_SIZE, inverse_permutation, to_row_major
 from lumora.torch.translation import FxTranslator
 
 collected_reports: ContextVar[list[Any] | None] = ContextVar("reports", default=None)
 _MIN_BOUND = 16  # So that a size that starts tiny does not recompile at every doubling.
+_MAX_DIRECT_CALLS = 256  # There is one for each set of dynamic sizes, so they need a limit.
 
 
 class CompiledSegment:
@@ -49,29 +53,55 @@ class CompiledSegment:
         self.is_random = any(map(is_random, nodes))
         self._bounds: dict[str, int] = {}
         self._compiled: dict[Any, Any] = {}  # By the sizes' exact values, or by their bounds.
+        self._direct: dict[tuple[int, ...], DirectCall] = {}  # By the sizes' exact values.
 
-    def __call__(self, look_up: Callable[[Node], Any], sizes: SymbolValues) -> dict[Node, Any]:
-        given = [_to_argument(look_up(node), order) for node, order in self.inputs.items()]
-        seed = np.int64(torch.randint(SEED_LIMIT, ()).item()) if self.is_random else None
+    def __call__(self, operands: Sequence[Any], sizes: SymbolValues) -> list[Any]:
+        """The value of each of `outputs`, given that of each of `inputs`."""
         own_sizes = {x: sizes[x] for x in self.symbols if isinstance(sizes.get(x), int)}
-        results, checks = self._run(given, own_sizes, seed)
+        exact = tuple(own_sizes.values())
+        seed = torch.randint(SEED_LIMIT, ()).cpu() if self.is_random else None
+        tensors = operands if seed is None else [*operands, seed]
+        direct = self._direct.get(exact) if collected_reports.get() is None else None
+        if direct is not None and direct.fits(tensors) and (found := direct.run(tensors)):
+            return found
+
+        given = [*map(_to_argument, operands, self.inputs.values())]
+        args = given, exact, None if seed is None else np.int64(seed.item())
+        compiled, (results, checks) = self._run(args, own_sizes)
         for check in checks:
             ((message, passed),) = check.items()
             if not passed:
                 raise RuntimeError(message)
         pairs = zip(self.outputs.items(), results, strict=True)
-        return {node: _from_result(node.meta["val"], x, order) for (node, order), x in pairs}
+        outputs = [_from_result(node.meta["val"], x, order) for (node, order), x in pairs]
 
-    def _run(self, given: list[Any], sizes: SymbolValues, seed: Any) -> Any:
-        """Keeps the sizes symbolic if it can. If not, each of their values has its own program."""
-        exact = tuple(sizes.values())
+        orders = [*self.inputs.values(), *self.outputs.values()]
+        is_direct = all(map(is_addressable, [*operands, *outputs], orders))
+        if is_direct and (raw := compiled.raw_call(*args)) is not None:
+            if len(self._direct) >= _MAX_DIRECT_CALLS:
+                self._direct.clear()
+            self._direct[exact] = DirectCall(raw, tensors, outputs, len(checks))
+        return outputs
+
+    @property
+    def static_call(self) -> DirectCall | None:
+        """The direct call, once there is one, of a segment that has no dynamic size and no seed."""
+        return None if self.symbols or self.is_random else self._direct.get(())
+
+    def _run(self, args: tuple[Any, ...], sizes: SymbolValues) -> tuple[Any, Any]:
+        """The compiled function for these sizes, and its results.
+
+        It keeps the sizes symbolic if it can. If not, each of their values has its own program.
+        """
+        given, exact, _ = args
         if exact not in self._compiled:
             # PyTorch traces a dynamic size as if it were at least 2.
             if sizes and all(2 <= size <= MAX_SIZE for size in exact):
                 with suppress(ShapeError, TypeError):
-                    return _launch(self._dynamic_function(given, sizes), given, exact, seed)
+                    compiled = self._dynamic_function(given, sizes)
+                    return compiled, _launch(compiled, *args)
             self._compiled[exact] = self._compile([*sizes])
-        return _launch(self._compiled[exact], given, exact, seed)
+        return self._compiled[exact], _launch(self._compiled[exact], *args)
 
     def _dynamic_function(self, given: list[Any], sizes: SymbolValues) -> Any:
         """The compiled function whose bounds admit these sizes, after raising any that is short."""
@@ -125,7 +155,8 @@ def _dynamic_axes(node: Node, order: tuple[int, ...]) -> dict[int, str]:
 def _to_argument(x: Any, order: tuple[int, ...]) -> Any:
     if not isinstance(x, torch.Tensor):
         return x
-    return x.detach().permute(order) if order else x.detach()
+    row_major = x.detach().permute(order) if order else x.detach()
+    return to_memory(row_major) if x.is_cpu else row_major
 
 
 def _from_result(example: Any, x: lm.Tensor, order: tuple[int, ...]) -> Any:

@@ -1,7 +1,7 @@
 """Evaluates PyTorch's symbolic sizes, which are SymPy expressions, as numbers or Lumora's sizes."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -66,6 +66,26 @@ def bind_symbols(example: Any, actual: Any, sizes: SymbolValues) -> None:
             bind_symbols(*pair, sizes)
     elif isinstance(example, SYMBOLIC_TYPES) and (symbol := example.node.expr).is_Symbol:
         sizes.setdefault(symbol, actual)
+
+
+def symbol_readers(examples: Sequence[Any]) -> list[tuple[sympy.Symbol, int, Callable[[Any], Any]]]:
+    """What `bind_symbols` would do for these examples, worked out once.
+
+    Each symbol comes with the position of an example, and a function that reads it from the value.
+    """
+    found: dict[sympy.Symbol, tuple[int, Callable[[Any], Any]]] = {}
+    for position, example in enumerate(examples):
+        parts: list[tuple[Any, Callable[[Any], Any]]] = [(example, lambda x: x)]
+        if isinstance(example, torch.Tensor) and symbols_in(example):
+            parts = []
+            for method in ("size", "stride"):
+                sizes = enumerate(getattr(example, method)())
+                parts += [(size, operator.methodcaller(method, axis)) for axis, size in sizes]
+            parts.append((example.storage_offset(), operator.methodcaller("storage_offset")))
+        for size, read in parts:
+            if isinstance(size, SYMBOLIC_TYPES) and size.node.expr.is_Symbol:
+                found.setdefault(size.node.expr, (position, read))
+    return [(symbol, position, read) for symbol, (position, read) in found.items()]
 
 
 def evaluate(example: Any, sizes: SymbolValues) -> Any:

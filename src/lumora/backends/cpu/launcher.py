@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import threading
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 
 from lumora.backends.cpu.batches import BuiltKernel
 from lumora.backends.cpu.encoding import encode
+from lumora.backends.cpu.results import ResultMemory
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import Plan
@@ -20,7 +21,13 @@ from lumora.graph.dtypes import Array
 from lumora.graph.node import AnyArray
 
 MAX_EVENTS = 1 << 18  # In a trace, of all workers: 6 MiB, and more than a viewer can show.
-_NO_MEMORY = 2  # As in `pool.c`.
+_BAD_INDEX, _NO_MEMORY, _BAD_LAYOUT, _BAD_COUNT, _FORKED = range(1, 6)  # As in the C files.
+_PYTHON_FUNCTIONS = """PyTuple_GetItem PyBytes_AsString PyLong_AsVoidPtr PyLong_FromLong
+PyEval_SaveThread PyEval_RestoreThread"""
+_TYPE_OFFSET = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # It ends an object's header.
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 @cache
@@ -38,14 +45,20 @@ def _address(kernel: BuiltKernel, function: str) -> int:
 
 class _ThreadPool:
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
-        library = _library(toolchain.build((HEADERS / "pool.c").read_text(encoding="utf-8")))
-        pointer, count = ctypes.c_void_p, ctypes.c_int64
-        library.lumora_pool.restype = pointer
-        self.handle = library.lumora_pool(count(threads))
+        sources = [(HEADERS / name).read_text(encoding="utf-8") for name in ("pool.c", "call.c")]
+        library = _library(toolchain.build("\n".join(sources)))
+        create = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p)
+        self.handle = create(("lumora_shared_pool", library))(threads, _python_table())
         if not self.handle:
             raise MemoryError
-        self.threads, self.lock, self.launch = threads, threading.Lock(), library.lumora_launch
-        self.launch.argtypes = [pointer, pointer, count, pointer, pointer, count, pointer, count]
+        self.threads, self.method = threads, ctypes.cast(library.lumora_method, ctypes.c_void_p)
+
+
+def _python_table() -> bytes:
+    """What `call.c` needs of Python and NumPy."""
+    functions = (ctypes.pythonapi[name] for name in _PYTHON_FUNCTIONS.split())
+    addresses = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions)
+    return _pack(*addresses, id(int), id(np.ndarray), _TYPE_OFFSET)
 
 
 thread_pool = cache(_ThreadPool)
@@ -61,37 +74,72 @@ def on_host(array: AnyArray) -> Array:
 class CpuLauncher:
     """A loaded plan. It asks for its `pool` at each call, because a forked child has a new one."""
 
+    result_memory = ResultMemory
+
     def __init__(
         self, pool: Callable[[], _ThreadPool], plan: Plan, kernels: Any, scratch: int, memory: Slots
     ) -> None:
         """`kernels` are what `CpuBackend.build` gave, and `scratch` each worker's bytes."""
-        self._pool, self._scratch_bytes, self._memory = pool, scratch, memory
+        self._pool, self._memory = pool, memory
         addresses = [None if x is None else x.ctypes.data for x in memory]
         functions = [(_address(x, "lumora_tile"), _address(x, "lumora_count")) for x in kernels]
         words = encode(plan.steps, functions, addresses)
         self._words = (ctypes.c_int64 * len(words))(*words)
         self._slots = (ctypes.c_void_p * len(memory))(*addresses)
-        self._argument_slots = [slot for slot, x in enumerate(memory) if x is None]
+        open_slots = [slot for slot, x in enumerate(memory) if x is None]
+        self._open_slots = (ctypes.c_int64 * len(open_slots))(*open_slots)
         self._sizes = (ctypes.c_int64 * plan.size_count)()
+        self._scratch_bytes = scratch
+        self._last_bound: tuple[list[int], Callable[..., int]] | None = None
         pool()  # The threads start now, rather than in the first call.
+
+    def bind(
+        self, sizes: Sequence[int], alignments: Sequence[int] = (), trace: Array | None = None
+    ) -> Callable[..., int]:
+        """The plan at these sizes, as a C function that takes an array for each open slot.
+
+        With `alignments`, one for each slot, it takes addresses instead. It returns 0 or an error.
+        """
+        counts = len(self._open_slots), len(self._sizes)
+        if len(alignments) not in (0, counts[0]) or len(sizes) > counts[1]:
+            raise ValueError(f"the plan has {counts[0]} open slots and {counts[1]} sizes")
+        pool, address = self._pool(), ctypes.addressof
+        bound = _pack(  # A `BoundPlan` of `call.c`.
+            pool.handle,
+            *(address(self._words), len(self._words)),
+            *(address(self._slots), address(self._sizes), self._scratch_bytes),
+            *(address(self._open_slots), len(self._open_slots)),
+            *((0, 0) if trace is None else (trace.ctypes.data, trace.shape[1])),
+            *(len(sizes), bool(alignments), *sizes, *alignments),
+        )
+        owners = self._memory, self._words, self._slots, self._sizes, self._open_slots, trace
+        function: Callable[..., int] = _new_builtin(pool.method, (bound, owners), None)
+        return function
 
     def __call__(
         self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
-        pool, arguments, words = self._pool(), [*map(on_host, arrays)], self._words
-        trace = None if spans is None else trace_buffer(pool.threads)
-        log = (None, 0) if trace is None else (trace.ctypes.data, trace.shape[1])
-        with pool.lock:
-            for slot, array in zip(self._argument_slots, arguments, strict=True):
-                self._slots[slot] = array.ctypes.data
-            self._sizes[: len(sizes)] = list(sizes)
-            call = pool.handle, words, len(words), self._slots, self._sizes, self._scratch_bytes
-            error = pool.launch(*call, *log)
+        if spans is not None:
+            trace = trace_buffer(self._pool().threads)
+            error = self.bind(sizes, trace=trace)(*map(on_host, arrays))
+            spans += read_trace(trace)
+        else:
+            if (last := self._last_bound) is None or last[0] != [*sizes]:
+                last = self._last_bound = list(sizes), self.bind(sizes)
+            if not (error := last[1](*arrays)):
+                return True
+            if error in (_BAD_LAYOUT, _FORKED):
+                last = self._last_bound = list(sizes), self.bind(sizes)
+                error = last[1](*map(on_host, arrays))
         if error == _NO_MEMORY:
             raise MemoryError
-        if spans is not None and trace is not None:
-            spans += read_trace(trace)
+        if error not in (0, _BAD_INDEX):
+            raise ValueError(f"the plan cannot be launched on {len(arrays)} arrays: error {error}")
         return not error
+
+
+def _pack(*words: int) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def trace_buffer(workers: int) -> Array:
