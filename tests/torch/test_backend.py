@@ -91,18 +91,22 @@ def test_changed_weights_are_seen_with_no_new_program(builds):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_are_not_copied(monkeypatch, dtype):
-    addresses, on_host = [], launcher.on_host
+    launches, bind = [], launcher.CpuLauncher.bind
 
-    def noted(array):
-        addresses.append(on_host(array).ctypes.data)
-        return on_host(array)
+    def bind_and_note(*args):
+        def launch(*memory):
+            launches.append({x if isinstance(x, int) else x.ctypes.data for x in memory})
+            return bind(*args)(*memory)
 
-    monkeypatch.setattr(launcher, "on_host", noted)
+        return launch
+
+    monkeypatch.setattr(launcher.CpuLauncher, "bind", bind_and_note)
     x = torch.randn(2, 3, 4, 5).to(dtype, memory_format=torch.channels_last)
     y = torch.randn(5, 4).to(dtype).T
-    result = compiled(lambda x, y: x * y)(x, y)
-    assert_close(result, x * y, check_stride=True)
-    assert set(addresses) == {x.data_ptr(), y.data_ptr(), result.data_ptr()}
+    function = compiled(lambda x, y: x * y)
+    results = [function(x, y) for _ in range(2)]  # The second call takes a shorter way.
+    assert_close(results, [x * y] * 2, check_stride=True)
+    assert launches == [{x.data_ptr(), y.data_ptr(), z.data_ptr()} for z in results]
 
 
 def test_results_alias_as_they_do_in_eager():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from lumora.compiler.backend import Backend, Span, open_backend
+from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
 from lumora.errors import BoundsError
 from lumora.graph.index import Sizes, concrete
@@ -50,18 +51,19 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
 
 class CompiledProgram:
     def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
-        self.graph, self.backend, self.options = graph, backend, options
-        self.loop_lengths = tuple(loop_lengths(graph))
+        self.traced, self.backend, self.options = graph, backend, options
         self._load(sizes)
         # A launcher may offer memory that is cheaper for results than `backend.empty` is.
         memory = getattr(self.launch, "result_memory", None)
         self.result_memory = memory and [memory() for _ in graph.outputs]
 
     def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
-        graph, backend = self.graph, self.backend
+        # Loading reads the weights as they are now, so what is derived from them is derived anew.
+        graph, backend = fold_constants(self.traced), self.backend
         self.cached, launch = plan_for(graph, sizes, backend, self.options, extra_search)
         assert launch
         self.launch, self.states = launch, graph.leaves("state")
+        self.graph, self.loop_lengths = graph, tuple(loop_lengths(graph))
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         return SizedProgram(self, sizes).run(arrays, spans)

@@ -13,7 +13,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _address_of, _strides_of = torch.Tensor.data_ptr, torch.Tensor.stride
-_nbytes_of = attrgetter("nbytes")
+_memory_of = attrgetter("nbytes", "dtype", "is_cpu")
 
 
 def is_plain_tensor(x: Any) -> bool:
@@ -42,17 +42,17 @@ class DirectCall:
         check_count: int,
     ) -> None:
         self._launch, self._check_count = raw.launch, check_count
-        self._strides, self._nbytes = [*map(_strides_of, operands)], [*map(_nbytes_of, operands)]
+        self._strides, self._memory = [*map(_strides_of, operands)], [*map(_memory_of, operands)]
         self._allocators = [*map(_allocator, results, raw.allocators)]
         self._allocators += [partial(_empty_strided_cpu, (), (), torch.bool)] * check_count
 
-    def fits(self, operands: Sequence[torch.Tensor]) -> bool:
-        """The graph fixes types and shapes, but strides may still differ, as a gradient's do."""
-        same_strides = [*map(_strides_of, operands)] == self._strides
-        return same_strides and [*map(_nbytes_of, operands)] == self._nbytes
-
     def run(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        """The results, or None if an ordinary call must realign an operand or explain an error."""
+        """The results, or None if an ordinary call must copy an operand or explain an error."""
+        # Dynamo's guards are not enough: they may skip parameters, and never see saved tensors.
+        if [*map(_strides_of, operands)] != self._strides:
+            return None
+        if [*map(_memory_of, operands)] != self._memory:
+            return None
         results = [*map(call, self._allocators)]
         if self._launch(*map(_address_of, (*results, *operands))):
             return None

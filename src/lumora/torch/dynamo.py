@@ -63,7 +63,7 @@ def backend(
         executor = GraphExecutor(module, settings, fallback)
         function = FreezingExecutor(executor, _mutated_inputs()) if freezing else executor
         if _needs_no_wrapper(graph, example_inputs, executor):
-            unwrapped.append(function.call_guarded)
+            unwrapped.append(function.__call__)
         return make_boxed_func(function)
 
     compiler = aot_autograd(

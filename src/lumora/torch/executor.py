@@ -89,24 +89,18 @@ class GraphExecutor:
         return frozen
 
     def __call__(self, *args: Any) -> Any:
+        if self._shortcut is not None and collected_reports.get() is None:
+            direct, operands, results = self._shortcut
+            if outputs := direct.run(operands(args)):
+                return [*results((*args, *outputs, None))]
         sizes = {symbol: read(args[i]) for symbol, i, read in self._symbol_readers}
         if self._wiring is None:
             return self._run_steps(args, sizes)
         segment, operands, results = self._wiring
-        return list(results((*args, *segment(operands(args), sizes), None)))
-
-    def call_guarded(self, *args: Any) -> Any:
-        """A cheaper call, for arguments whose shapes and strides Dynamo's guards have checked."""
-        if self._shortcut is not None and collected_reports.get() is None:
-            direct, operands, results = self._shortcut
-            if outputs := direct.run(operands(args)):
-                return results((*args, *outputs, None))
-        found = self(*args)
-        if self._wiring is not None and not self._symbol_readers:
-            segment, operands, results = self._wiring
-            if (call := segment.static_call) is not None and call.fits(operands(args)):
-                self._shortcut = call, operands, results
-        return found
+        outputs = segment(operands(args), sizes)
+        if (call := segment.static_call) is not None:
+            self._shortcut = call, operands, results
+        return [*results((*args, *outputs, None))]
 
     def _run_steps(self, args: Sequence[Any], sizes: SymbolValues) -> Any:
         values = self.constants | dict(zip(self.inputs, args, strict=True))

@@ -63,12 +63,6 @@ class FreezingExecutor:
         self._instances: dict[tuple[int, ...], _FrozenInstance] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self._executor_for(args)(*args)
-
-    def call_guarded(self, *args: Any) -> Any:
-        return self._executor_for(args).call_guarded(*args)
-
-    def _executor_for(self, args: Sequence[Any]) -> GraphExecutor:
         if self._parameters is None:
             # Dynamo marks a module's tensors as static, but only in the instance that it traced.
             self._candidates = [i for i in self._candidates if _belongs_to_module(args[i])]
@@ -83,7 +77,7 @@ class FreezingExecutor:
             # What changed once may change at every call, so it becomes an input for good.
             positions = [i for i in instance.positions if i not in changed]
             instance = self._instances[key] = _FrozenInstance(self._graph, args, positions)
-        return instance.executor
+        return instance.executor(*args)
 
 
 def _forget(owner: weakref.ref[FreezingExecutor], key: tuple[int, ...]) -> None:

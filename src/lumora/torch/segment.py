@@ -62,7 +62,7 @@ class CompiledSegment:
         seed = torch.randint(SEED_LIMIT, ()).cpu() if self.is_random else None
         tensors = operands if seed is None else [*operands, seed]
         direct = self._direct.get(exact) if collected_reports.get() is None else None
-        if direct is not None and direct.fits(tensors) and (found := direct.run(tensors)):
+        if direct is not None and (found := direct.run(tensors)):
             return found
 
         given = [*map(_to_argument, operands, self.inputs.values())]
