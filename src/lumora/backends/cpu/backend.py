@@ -1,7 +1,7 @@
 """The host's processor as a device: it ties this folder's parts to the `Backend` protocol."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -89,11 +89,11 @@ class CpuBackend:
         self._background.stop()
         return build_kernels(self._toolchain, sources, self.threads)
 
-    def build_ahead(self, sources: Callable[[], Sequence[str]]) -> None:
+    def build_ahead(self, sources: Iterable[str]) -> None:
         """Starts on kernels that `build` will be asked for, if there is a core to spare."""
         # A plug-in that builds in a way of its own may not print C.
         if self.threads > 1 and type(self).build is CpuBackend.build:
-            self._background.add(sources())
+            self._background.add(sources)
 
     def load(
         self, plan: Plan, binaries: Any, scratch_bytes: int, memory: Slots, rehearse: bool = False
