@@ -169,3 +169,10 @@ def test_parameters_that_an_importer_made_literals_are_merged_too(fold, normal):
 def test_a_literal_scale_alone_is_not_worth_a_copy_of_a_weight(fold, normal):
     weight, bias = normal(7, 5), normal(5)
     assert fold(lambda x: lm.sigmoid((x @ weight + bias) * 0.125), normal(3, 7)).is_unchanged
+
+
+def test_a_large_shift_of_an_exact_sum_still_cancels_exactly(fold):
+    x, weight = np.float32([[1e7, 1], [1e7, -3]]), np.ones((2, 2), np.float32)
+    big, k = np.float32([1e7, 1e7]), np.float32([0.1, 0.3])
+    folded = fold(lambda x: (x @ weight - big) * k, x)
+    np.testing.assert_allclose(folded.result, [[0.1, 0.3], [-0.3, -0.9]], rtol=1e-6)

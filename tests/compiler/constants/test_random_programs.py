@@ -74,7 +74,7 @@ def test_folding_keeps_the_results(fold, in_scan):
 
         folded = fold(scanned if in_scan else program, xs)
         before, after = (
-            graph.interpret(x.outputs, {x.inputs[0]: xs}, {}) for x in (folded.traced, folded.graph)
+            graph.interpret(g.outputs, {g.inputs[0]: xs}, {}) for g in (folded.traced, folded.graph)
         )
         for found, expected in zip(after, before, strict=True):
             np.testing.assert_allclose(found, expected, 1e-9, 1e-9, err_msg=str(seed), strict=True)

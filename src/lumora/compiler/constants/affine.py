@@ -3,14 +3,14 @@
     ((s + bias) - mean) * r * gamma + beta  =  s * scale + shift
 
 That form rounds `s * scale` before the shift cancels most of it. If `s` is a sum of products, it
-has an error of that order already. Any other value may be exact, as `x` is in `(x - 1e7) * k`, so
-there only neighbouring multiplications are merged.
+nearly always has an error of that order already. Any other value may be exact, as `x` is in
+`(x - 1e7) * k`, so there only neighbouring multiplications are merged.
 
 Adding a literal other than zero ends a chain, because functions such as `round` add literals in an
 order that matters.
 """
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import prod, sqrt
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ from lumora.compiler.constants.scaling import WeightScaler, comes_from_products
 from lumora.graph import dtypes
 from lumora.graph.dtypes import Array
 from lumora.graph.node import Graph, Node, Weight, make
+
+# A sum of products can be exact too, as one of integers is. So a shift is moved past a scale only
+# if rounding it costs less than this, which in float32 lets a batch norm shift by 800 deviations.
+_MAX_SHIFT_ERROR = 1e-4
 
 
 class Step(NamedTuple):
@@ -76,8 +80,7 @@ class _Chains:
         return steps[::-1]
 
     def collapse(self, steps: list[Step]) -> None:
-        if comes_from_products(steps[0].operand):
-            self._merge(steps, into_weights=True)
+        if comes_from_products(steps[0].operand) and self._merge(list(steps), into_weights=True):
             return
         for is_addition, run in groupby(steps, lambda step: step.node.op == "add"):
             if not is_addition:
@@ -116,7 +119,8 @@ class _Chains:
             return Step(node, position, coefficient) if literal_value(coefficient) == 0 else None
         return Step(node, position, coefficient)
 
-    def _merge(self, steps: list[Step], into_weights: bool) -> None:
+    def _merge(self, steps: list[Step], into_weights: bool) -> bool:
+        """Whether `steps` could be replaced by fewer."""
         # A literal scale needs no load, so it is merged only with a scale that does.
         loads_scale = any(step.node.op != "add" and self._has_weight(step) for step in steps)
         while steps and not (steps[-1].coefficient if loads_scale else self._has_weight(steps[-1])):
@@ -125,10 +129,14 @@ class _Chains:
         saves_steps = len(arithmetic) > len({step.node.op == "add" for step in arithmetic})
         into_weights &= loads_scale
         if not (saves_steps or into_weights):
-            return
+            return False
         merged, last = self._coefficients(steps), steps[-1].node
         if merged is None or not _is_in_range(merged, last.dtype):
-            return
+            return False
+        if merged.shift is not None and _scales_a_shift(arithmetic):
+            error = np.abs(merged.shift).max() * np.finfo(last.dtype).eps
+            if error > _MAX_SHIFT_ERROR:
+                return False
         path = [step.node for step in steps if step.coefficient is None]
         scale = merged.scale if into_weights else None
         if scale is not None and self.scaler.scale(path, steps[0].operand, scale):
@@ -136,6 +144,7 @@ class _Chains:
         if saves_steps:
             self.dropped.update((step.node, step.position) for step in arithmetic)
             self.endings[last] = merged
+        return saves_steps
 
     def _coefficients(self, steps: list[Step]) -> Coefficients | None:
         """None if one cannot be computed, or would be larger than those that it stands for."""
@@ -154,6 +163,10 @@ class _Chains:
                 return None
             parts = _after(node.op, values.astype(np.float64), *parts)
         return Coefficients(*parts)
+
+
+def _scales_a_shift(arithmetic: list[Step]) -> bool:
+    return any(a.node.op == "add" and b.node.op != "add" for a, b in pairwise(arithmetic))
 
 
 def _after(op: str, values: Array, scale: Array | None, shift: Array | None) -> list[Array | None]:
