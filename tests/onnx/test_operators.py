@@ -116,7 +116,7 @@ def test_each_sequence_of_a_batch_ends_at_its_length(name, gates):
 
 def test_an_index_outside_its_axis_is_an_error():
     graph = model("(int64[2] i) => (float[] y) { y = Gather(w, i) }", w=normal(5))
-    with pytest.raises(IndexError, match=r"outside its axis$"):
+    with pytest.raises(IndexError, match=r"outside its axis \(at one of: Gather\)$"):
         load(graph)([1, 5])
 
 

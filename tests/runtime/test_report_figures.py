@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import lumora as lm
+from lumora.backends import CpuBackend
 from lumora.compiler.backend import Limits
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer
@@ -142,7 +143,7 @@ def test_what_bounds_a_kernel(kernel, flops, nbytes, cold, seconds, multiple, bo
     assert (found.bound, found.nearness) == (bound, pytest.approx(nearness))
 
 
-def test_kernels_are_timed_only_when_shown_and_no_state_changes(monkeypatch):
+def test_kernels_are_timed_only_when_shown_and_no_state_changes(monkeypatch, tmp_path):
     timed, time_kernel = [], timing.time_kernel
 
     def spy(*args):
@@ -150,6 +151,10 @@ def test_kernels_are_timed_only_when_shown_and_no_state_changes(monkeypatch):
         return timed[-1]
 
     monkeypatch.setattr(roofline, "time_kernel", spy)
+    monkeypatch.setattr(roofline._MeasuredRoofs, "_path", lambda _, name: tmp_path / name)
+    # The limits that are known are far too low, as if the machine had been busy.
+    known, idle = Limits(1.0, 1.0, threads=1), Limits(1e13, 1e14, threads=1)
+    monkeypatch.setattr(CpuBackend, "limits", lambda _: idle)
     table = lm.State(np.arange(40, dtype=np.float32).reshape(10, 4))
 
     def step(rows):
@@ -158,13 +163,14 @@ def test_kernels_are_timed_only_when_shown_and_no_state_changes(monkeypatch):
 
     compiled, rows = lm.compile(step, search=0), np.array([1, 9, 3])
     compiled(rows)
-    report = compiled.report(rows)
+    report = dataclasses.replace(compiled.report(rows), limits=lambda: known)
     assert not timed
     assert not any(kernel.measured for kernel in report.kernels)
     text, page = str(report), report.html()
     assert all(kernel.seconds in timed for kernel in report.timed().kernels)
     assert all(f"bound by {x.bound}" in text and x.bound in page for x in report.timed().kernels)
     assert "~" not in text
+    assert {kernel.bound for kernel in report.timed().kernels} == {"launch overhead"}
     np.testing.assert_array_equal(table.array.ravel(), np.arange(1, 41))
 
 
