@@ -18,8 +18,6 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 import harness
 import lumora as lm
@@ -235,6 +233,10 @@ def search_curves(name: str, budgets: list[float], args: argparse.Namespace, roo
 
 
 def plot(curves: Curves, budgets: list[float], args: argparse.Namespace) -> None:
+    # Only the plot needs it, so the figures can be had without.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(3.2 * len(curves), 3), layout="constrained")
     figure.suptitle(f"{harness.processor()}, {args.threads} threads", fontsize=10)
     for axes, (work, starts) in zip(
@@ -251,12 +253,7 @@ def plot(curves: Curves, budgets: list[float], args: argparse.Namespace) -> None
         figure.savefig(args.plot, format="svg", metadata={"Date": None})
 
 
-def from_a_naive_start(args: argparse.Namespace, root: Path) -> list[harness.Row]:
-    budgets = [0, *(args.search / 2**i for i in reversed(range(args.points)))]
-    curves: Curves = {}
-    for name in args.models:
-        curves |= search_curves(name, budgets, args, root)
-    plot(curves, budgets, args)
+def table_of(curves: Curves, budgets: list[float]) -> list[harness.Row]:
     rows: list[harness.Row] = []
     for work, starts in curves.items():
         best = min(map(min, starts.values()))
@@ -286,11 +283,14 @@ def main() -> None:
             title = f"Time over the default schedule's, after {args.trials} trials"
             title += f" from the {args.start} start (mean of {args.seeds} seeds)"
             tables[title] = compare_methods(args)
-        if "models" in args.sections:
-            tables["Time over the best known, by seconds of search"] = from_a_naive_start(
-                args, Path(root)
-            )
+        budgets = [0, *(args.search / 2**i for i in reversed(range(args.points)))]
+        curves: Curves = {}
+        for name in args.models if "models" in args.sections else ():
+            curves |= search_curves(name, budgets, args, Path(root))
+            tables["Time over the best known, by seconds of search"] = table_of(curves, budgets)
     harness.publish(tables, args)
+    if curves:
+        plot(curves, budgets, args)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-
 import harness
 from checkpoint import DEFAULT, Checkpoint
 from lumora import models
@@ -33,6 +30,10 @@ def time_decode(model: models.Model, ids: list[int], count: int) -> float:
 
 
 def plot(rates: dict[str, list[float]], budgets: list[float], title: str, path: str) -> None:
+    # Only the plot needs it, so the figures can be had without.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(8, 3), layout="constrained")
     figure.suptitle(title, fontsize=10)
     for axes, (name, values) in zip(figure.subplots(1, len(rates)), rates.items(), strict=True):
