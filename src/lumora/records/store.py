@@ -6,6 +6,7 @@ program. A schedule maps the name of each decision to the option that was chosen
 
 import json
 from collections.abc import Mapping
+from contextlib import closing
 from math import inf
 from typing import Any, NamedTuple
 
@@ -48,9 +49,11 @@ class TuningRecords:
 
     def __init__(self, machine: str) -> None:
         self.machine, self.database = machine, connect()
+        self._new_trials: list[tuple[Any, ...]] = []
 
     def close(self) -> None:
-        self.database.close()
+        with closing(self.database), sqlite_errors_explained():
+            self._write_new_trials()
 
     def winner(self, region: str) -> Winner | None:
         rows = self._run("SELECT * FROM winners WHERE machine = ? AND region = ?", region)
@@ -89,9 +92,15 @@ class TuningRecords:
     def add(
         self, region: str, schedule: str, features: Mapping[str, float], seconds: float | None
     ) -> None:
-        """Record one trial."""
-        row = region, schedule, json.dumps(features), seconds
-        self._run("REPLACE INTO trials VALUES (?2, ?1, ?3, ?4, ?5)", *row)
+        """Record one trial. Each commit waits for the disk, so it is written at the next query."""
+        self._new_trials.append((region, self.machine, schedule, json.dumps(features), seconds))
+
+    def _write_new_trials(self) -> None:
+        if rows := self._new_trials:
+            self._new_trials = []
+            with self.database:
+                self.database.execute("BEGIN IMMEDIATE")
+                self.database.executemany("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)", rows)
 
     def keep(self, region: str, winner: Winner) -> None:
         """Record the best schedule, in place of any earlier one."""
@@ -101,4 +110,5 @@ class TuningRecords:
     def _run(self, statement: str, *values: Any) -> list[Any]:
         """Run a statement whose first parameter is the machine, and whose others are `values`."""
         with sqlite_errors_explained():
+            self._write_new_trials()
             return self.database.execute(statement, (self.machine, *values)).fetchall()

@@ -9,6 +9,7 @@ import pytest
 import lumora as lm
 from lumora.backends.cpu.features import PRIOR
 from lumora.compiler.backend import machine_key, open_backend
+from lumora.compiler.search import region_tuner
 from lumora.compiler.search.cost_model import CostModel
 from lumora.records.store import TuningRecords
 
@@ -119,8 +120,9 @@ def maxima(a, b):
     [(512, False, True), (512, False, False), (256, True, False), (256, True, True)],
 )
 def test_whole_programs_timings_decide_whether_a_shared_value_is_stored(
-    injected, rows, stored_at_first, stored_at_last
+    injected, monkeypatch, rows, stored_at_first, stored_at_last
 ):
+    monkeypatch.setattr(region_tuner, "descend", lambda space, *_: space({}))  # This saves time.
     a, b = np.resize(A, (rows, 16)), np.resize(A, (16, 512))
 
     def is_stored(search):

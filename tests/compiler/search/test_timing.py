@@ -38,7 +38,7 @@ def test_noise_seldom_wins_a_race(ratio, least, most):
     assert least <= sum(race(sample, 0.98).has_won for _ in range(1000)) <= most
 
 
-@pytest.mark.parametrize(("seconds", "runs"), [(1e-2, 1), (3e-3, 2), (1e-3, 2 + 15)])
+@pytest.mark.parametrize(("seconds", "runs"), [(2e-2, 1), (4e-3, 2 + 15)])
 def test_a_loser_is_stopped_early(seconds, runs):
     calls = []
     in_turns([lambda _: 1e-3, lambda repeats: calls.append(repeats) or seconds], 0.1)
@@ -69,7 +69,9 @@ def test_a_whole_program_is_timed_without_changing_its_state():
 
     with context_for(step, np.arange(8)) as context:
         space = FusionSpace(context, inf)
-        assert 0 < ProgramSearch(space, space({}), context)._race(space({})).ratio < inf
+        search = ProgramSearch(space, space({}), context)
+        (samples,) = context.sandbox.ask(search._problem, 60, "time", [search._build(space({}))], 0)
+    assert min(samples) > 0
     assert not total.array.any()
 
 

@@ -26,8 +26,8 @@ COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out o
 MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
 SAMPLE_SECONDS = 1e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
 MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 3, 15
-# A challenger that takes this many times as long, plus what waking the workers might, has lost.
-HOPELESS_RATIO, WAKING_SECONDS = 1.6, 3e-4
+# A challenger has lost once a run takes this many times as long, plus what losing a core may add.
+HOPELESS_RATIO, DISTURBANCE_SECONDS = 2, 0.01
 
 
 class Trial(NamedTuple):
@@ -180,9 +180,10 @@ def in_turns(
     """
     shares = shares or [1.0] * len(samplers)
     quickest = [inf] * len(samplers)
-    for margin in (HOPELESS_RATIO**3, HOPELESS_RATIO):  # A first run also has to touch its pages.
+    for _ in range(2):  # A first run also has to touch its pages.
         quickest = [min(x, sample(1)) for x, sample in zip(quickest, samplers, strict=True)]
-        if (quickest[-1] - WAKING_SECONDS) / shares[-1] > margin * quickest[0] / shares[0]:
+        undisturbed = (quickest[-1] - DISTURBANCE_SECONDS) / shares[-1]
+        if undisturbed > HOPELESS_RATIO * quickest[0] / shares[0]:
             return [[x / share] for x, share in zip(quickest, shares, strict=True)]
         if min(quickest) > seconds:  # One run is enough to warm up anything so long.
             break

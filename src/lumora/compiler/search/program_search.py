@@ -5,8 +5,10 @@ what stays in a cache from one kernel to the next, and how long workers wait bet
 """
 
 import time
+from contextlib import suppress
 from functools import partial
 
+from lumora.compiler.choices import Schedule
 from lumora.compiler.executable import loop_lengths
 from lumora.compiler.search.benchmark import Trial
 from lumora.compiler.search.candidates import SearchSpace
@@ -28,6 +30,10 @@ TUNING_SHARE = 0.3  # Of the time that is left, the most that one candidate's ne
 MAX_SKIPPED = 12  # After so many proposals in a row that are not worth timing, the search ends.
 
 
+class _OutOfTimeError(Exception):
+    pass
+
+
 class ProgramSearch:
     """`best` is always the fastest so far, even if the search is interrupted."""
 
@@ -43,28 +49,27 @@ class ProgramSearch:
         self._built: dict[tuple[str, ...], ProgramTrial | None] = {}
 
     def search(self, deadline: float, seed: int) -> None:
-        """Times in the tree are relative to the start's."""
-        tree, skipped = TreeSearch(self.space, self.best, 1.0, (), seed, SHORTLIST), 0
-        while time.monotonic() < deadline and skipped < MAX_SKIPPED:
-            if (branch := tree.propose(self.context.model)) is None:
-                return
-            other, best_so_far = branch.candidate, 1 / self.speedup
-            added, removed = self._shares(other)
-            is_visible = max(added, removed) > 1 - WINNING_RATIO
-            is_plausible = added <= MAX_PREDICTED_RATIO * removed + 1 - WINNING_RATIO
-            # Candidates with the same regions differ in what the cost model does not see.
-            if (is_visible and is_plausible) or (
-                other.runs == self.best.runs and other.taken != self.best.taken
-            ):
-                if time.monotonic() >= deadline:
-                    return
-                try:
+        def space(schedule: Schedule) -> FusionCandidate:
+            """One proposal prices several candidates, and each may take as long as a compile."""
+            if time.monotonic() >= deadline:
+                raise _OutOfTimeError
+            return self.space(schedule)
+
+        # Times in the tree are relative to the start's.
+        tree, skipped = TreeSearch(space, self.best, 1.0, (), seed, SHORTLIST), 0
+        # If nothing can be measured, the search of the regions warns of the cause.
+        with suppress(_OutOfTimeError, MeasurementError):
+            while skipped < MAX_SKIPPED and (branch := tree.propose(self.context.model)):
+                other, best_so_far = branch.candidate, 1 / self.speedup
+                added, removed = self._shares(other)
+                is_visible = max(added, removed) > 1 - WINNING_RATIO
+                is_plausible = added <= MAX_PREDICTED_RATIO * removed + 1 - WINNING_RATIO
+                # Candidates with the same regions differ in what the cost model does not see.
+                if (is_visible and is_plausible) or other.runs == self.best.runs:
                     ratio, skipped = self._challenge(other, added, deadline), 0
-                except MeasurementError:  # The search of the regions warns of the cause.
-                    return
-            else:
-                ratio, skipped = max(1 + added - removed, 1), skipped + 1
-            tree.report(branch, best_so_far * ratio)
+                else:
+                    ratio, skipped = max(1 + added - removed, 1), skipped + 1
+                tree.report(branch, best_so_far * ratio)
 
     def _shares(self, other: FusionCandidate) -> tuple[float, float]:
         """The predicted times of the kernels that it adds and removes, as shares of a call."""
@@ -104,8 +109,11 @@ class ProgramSearch:
     def _race(self, other: FusionCandidate) -> Verdict:
         def sample() -> Samples | None:
             programs = [self._build(self.best), self._build(other)]
-            if not all(programs):
+            best, challenger = programs
+            if not (best and challenger):
                 return None
+            if best.trial.code == challenger.trial.code:  # Other decisions, but the same program.
+                return [[1.0], [1.0]]
             timeout = SETUP_SECONDS + TIMEOUT_FACTOR * self.best.seconds
             return self.context.sandbox.ask(self._problem, timeout, "time", programs, RACE_SECONDS)
 
@@ -118,7 +126,7 @@ class ProgramSearch:
             executable = pipeline.compile(candidate.choices).executable
             if (binaries := self.context.try_to_build(executable.sources)) is None:
                 return None
-            trial = Trial(digest(key), executable.plan, binaries, executable.scratch_bytes)
+            trial = Trial(digest(executable), executable.plan, binaries, executable.scratch_bytes)
             slots = slots_of(executable, pipeline.graph, self.context.timing_sizes)
             self._built[key] = ProgramTrial(trial, slots)
         return self._built[key]

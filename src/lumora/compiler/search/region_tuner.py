@@ -16,7 +16,7 @@ from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.greedy import descend, prefer_transferred
 from lumora.compiler.search.likeness import adapt, family_of, most_alike
-from lumora.compiler.search.race import Samples, race, ratios_of
+from lumora.compiler.search.race import Samples, race
 from lumora.compiler.search.sandbox import MeasurementError
 from lumora.compiler.search.tree_search import Branch, TreeSearch
 from lumora.compiler.search.trials import TrialBuilder
@@ -182,7 +182,8 @@ class RegionTuner:
         self.context.progress.trials += 1
         if trial and trial.code not in self._seconds_of_code:
             samples = self._time(candidate, [best, trial], SCREENING_SECONDS)
-            ratio = median(ratios_of(samples)) if samples else inf
+            # Of so few samples, the quickest is the least likely to have been disturbed.
+            ratio = min(samples[1]) / min(samples[0]) if samples else inf
             self._seconds_of_code[trial.code] = self.seconds * ratio
         return self._record(candidate, self._seconds_of_code[trial.code] if trial else inf)
 
