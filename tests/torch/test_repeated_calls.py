@@ -18,10 +18,10 @@ def test_a_repeated_call_converts_no_tensor(dynamic, monkeypatch):
         return x + y, (x > 0), x.bfloat16()
 
     compiled, y = compile_whole(function, dynamic=dynamic), torch.randn(5)
-    images = [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(3)]
-    results = [compiled(images[0], y)]
+    images = [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(4)]
+    results = [compiled(x, y) for x in images[:2]]
     monkeypatch.delattr(segment, "_to_argument")
-    results += [compiled(x, y) for x in images[1:]]
+    results += [compiled(x, y) for x in images[2:]]
     for found, x in zip(results, images, strict=True):
         assert_close(found, function(x, y), check_stride=True)
 

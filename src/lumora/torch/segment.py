@@ -1,8 +1,8 @@
 """Compiles consecutive ATen operations into one Lumora function, and calls it on torch tensors.
 
 Tensors pass in both directions without a copy. A transposed or channels-last tensor is passed as
-its row-major view, and the permutation becomes part of the program. The first call at each set of
-sizes goes through DLPack. On the CPU, later ones are a `DirectCall`.
+its row-major view, and the permutation becomes part of the program. An ordinary call goes through
+DLPack. On the CPU, a call that repeats an earlier one's sizes becomes a `DirectCall`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -46,6 +46,7 @@ class CompiledSegment:
         examples = tree_leaves([node.meta.get("val") for node in (*outside, *nodes)])
         is_cuda = any(isinstance(x, torch.Tensor) and x.is_cuda for x in examples)
         self.options = {"device": "cuda" if is_cuda else "cpu", **options}
+        self._is_on_cpu = self.options["device"] == "cpu"
         # The symbols in strides matter only to `as_strided`.
         needs_strides = any("as_strided" in str(node.target) for node in nodes)
         sized = examples if needs_strides else [getattr(x, "shape", x) for x in examples]
@@ -53,7 +54,7 @@ class CompiledSegment:
         self.is_random = any(map(is_random, nodes))
         self._bounds: dict[str, int] = {}
         self._compiled: dict[Any, Any] = {}  # By the sizes' exact values, or by their bounds.
-        self._direct: dict[tuple[int, ...], DirectCall] = {}  # By the sizes' exact values.
+        self._direct: dict[tuple[int, ...], DirectCall | None] = {}  # By the sizes' exact values.
 
     def __call__(self, operands: Sequence[Any], sizes: SymbolValues) -> list[Any]:
         """The value of each of `outputs`, given that of each of `inputs`."""
@@ -75,11 +76,15 @@ class CompiledSegment:
         pairs = zip(self.outputs.items(), results, strict=True)
         outputs = [_from_result(node.meta["val"], x, order) for (node, order), x in pairs]
 
-        orders = [*self.inputs.values(), *self.outputs.values()]
-        is_direct = all(map(is_addressable, [*operands, *outputs], orders))
-        if is_direct and (raw := compiled.raw_call(*args)) is not None:
+        if exact and exact not in self._direct:
+            # Many sizes never come again, such as a growing cache's, so wait for a second call.
             if len(self._direct) >= _MAX_DIRECT_CALLS:
                 self._direct.clear()
+            self._direct[exact] = None
+            return outputs
+        orders = [*self.inputs.values(), *self.outputs.values()]
+        is_direct = self._is_on_cpu and all(map(is_addressable, [*operands, *outputs], orders))
+        if is_direct and (raw := compiled.raw_call(*args)) is not None:
             self._direct[exact] = DirectCall(raw, tensors, outputs, len(checks))
         return outputs
 
