@@ -80,7 +80,7 @@ def test_builds_that_overlap_are_all_right(runs):
 def test_what_was_built_in_the_background_is_not_built_again(runs):
     builder = BackgroundBuilder(toolchain())
     builder.add([kernel(1), kernel("undeclared")])
-    while not runs:
+    while not any("undeclared" in source for source in runs):
         time.sleep(0.001)
     builder.stop()
     runs.clear()

@@ -69,7 +69,9 @@ class BackgroundBuilder:
     def add(self, sources: Iterable[str]) -> None:
         for source in sources:
             self._waiting.put(source)
-        self._pool = self._pool or ThreadPoolExecutor(1)
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(1)
+            self._pool.submit(self._toolchain.build_runtime)  # Loading any kernel needs it.
         self._pool.submit(self._build_waiting)
 
     def stop(self) -> None:

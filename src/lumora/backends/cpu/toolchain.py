@@ -58,6 +58,11 @@ class Toolchain:
         """A shared library, from the cache if it is there."""
         return self._cached(source, "so", ["-lm", "-pthread"])
 
+    def build_runtime(self) -> Path:
+        """The library with the thread pool, which launches kernels."""
+        sources = [(HEADERS / name).read_text(encoding="utf-8") for name in ("pool.c", "call.c")]
+        return self.build("\n".join(sources))
+
     def build_object(self, source: str) -> Path:
         """An object file, whose symbols the library that it is linked into will not export."""
         return self._cached(source, "o", ["-c", "-fvisibility=hidden"])
