@@ -45,6 +45,7 @@ def autotune(
     is_extra: bool = False,
 ) -> TuningResult:
     """`budget` counts the seconds of earlier searches too, unless it `is_extra`."""
+    began = time.monotonic()
     key = program_key(pipeline.graph, pipeline.sizes, memory_limit)
     with closing(SearchContext(pipeline, progress)) as context:
         records, space = context.records, FusionSpace(context, memory_limit)
@@ -65,7 +66,8 @@ def autotune(
             has_a_choice = len(best.runs) > 1 and seconds >= MIN_BUDGET_FOR_LIMITS
             device_limits = limits() if has_a_choice else None
             try:
-                if best.options:
+                # Pricing and building one other program can take as long as choosing the first did.
+                if best.options and PROGRAM_SHARE * seconds >= start - began:
                     search_regions(best, start + FIRST_SHARE * seconds, device_limits)
                     deadline = min(time.monotonic() + PROGRAM_SHARE * seconds, start + seconds)
                     program.search(deadline, seed=round(spent))
