@@ -2,14 +2,17 @@
 
 Tuning records hold these names, so they must not change. STAGE is a name such as `sum1` or `out0`.
 
+    merge axes              whether contiguous axes become one
     form                    the algebraic form: "fewest passes", "least work" or "as written"
     split                   the length of a part under split-K, or 0
+    tile shape              the tile sizes to start from
     tile AXIS               the tile's size along an output axis
     last axis slowest       the order of the tiles
     blockN size             the block size of a reduction loop
     STAGE vector            the axis to vectorise
     STAGE registers         the register tile, as rows x vectors
     STAGE operandN packed   whether an operand is copied first
+    STAGE partitioned       whether a map is split where its conditions change
     joined                  whether the epilogue is computed from the reduction's registers
 
 A device's policy adds its own, such as `STAGE unroll`. Those of split-K's second kernel begin with
@@ -28,6 +31,7 @@ Schedule: TypeAlias = Mapping[str, Any]  # One region's decisions, such as {"til
 class FusionChoices(NamedTuple):
     flipped: frozenset[str] = frozenset()  # The tunable decisions that go against the policy.
     save_memory: bool = False  # Whether the policy should prefer to rematerialise.
+    layouts: frozenset[tuple[str, str]] = frozenset()  # Of intermediates: decisions and answers.
 
 
 class Choices(NamedTuple):

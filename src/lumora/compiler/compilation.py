@@ -16,8 +16,16 @@ from lumora.compiler.executable import Executable, arguments, loop_lengths
 from lumora.compiler.fusion.boundaries import place_boundaries
 from lumora.compiler.fusion.dataflow import build_dataflow
 from lumora.compiler.fusion.horizontal import fuse_siblings
+from lumora.compiler.fusion.layouts import (
+    ROW_MAJOR,
+    free_intermediates,
+    lay_out,
+    layout_decision,
+    legal_layouts,
+)
+from lumora.compiler.fusion.producers import fusable_edges, fuse_producers
+from lumora.compiler.fusion.regions import Innermost
 from lumora.compiler.fusion.scans import lower_scans
-from lumora.compiler.fusion.weight_layout import lay_out_weights
 from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
@@ -28,9 +36,10 @@ from lumora.compiler.planning.link import call_kernels, link_plan
 from lumora.compiler.planning.ordering import order_kernels
 from lumora.compiler.planning.steps import Step, kernel_calls
 from lumora.compiler.policy.interface import Policy
+from lumora.compiler.tiling.merge_axes import merge_axes
 from lumora.compiler.tiling.split_k import split_k
 from lumora.graph.index import Index, Sizes, Var
-from lumora.graph.node import Graph
+from lumora.graph.node import Graph, Node
 from lumora.graph.state_rollback import guard_state_updates
 
 
@@ -84,15 +93,37 @@ class Compilation:
         for block, dataflow in self.dataflows.items():
             self.dataflows[block] = fuse_siblings(dataflow, self.policy.merges_siblings)
 
+    def fuse_producers(self) -> None:
+        self.unfused, self.edges = dict(self.dataflows), {}
+        for block, dataflow in self.unfused.items():
+            pinned = [*block.results, *block.snapshots]
+            edges = fusable_edges(dataflow, pinned) if self.policy.tuning.stores_halos else ()
+            self.edges[block] = list(edges)
+            chosen = self.choices.fusion.flipped
+            self.dataflows[block] = fuse_producers(dataflow, self.edges[block], chosen)
+
     def order_kernels(self) -> None:
         for block, dataflow in self.dataflows.items():
             self.dataflows[block] = order_kernels(dataflow, self.policy.runs_early)
+
+    def lay_out_intermediates(self) -> None:
+        chosen, width = dict(self.choices.fusion.layouts), self.policy.target.panel
+        self.layout_options: dict[Node, dict[str, Innermost]] = {}
+        self.intermediate_layouts = {}
+        for block, dataflow in self.unfused.items():
+            axes = self.policy.innermost_axes(dataflow.groups.values())
+            for node in free_intermediates(dataflow, block.results):
+                legal = legal_layouts(node, width).items() if axes.get(node) else ()
+                if options := {name: x for name, x in legal if x.axis in axes[node]}:
+                    self.layout_options[node] = options
+                if layout := options.get(chosen.get(layout_decision(node), ROW_MAJOR)):
+                    self.intermediate_layouts[node] = layout
 
     def lay_out_weights(self) -> None:
         groups = (group for x in self.dataflows.values() for group in x.groups.values())
         self.layouts = self.policy.weight_layouts(groups)
         for block, dataflow in self.dataflows.items():
-            self.dataflows[block] = lay_out_weights(dataflow, self.layouts)
+            self.dataflows[block] = lay_out(dataflow, {**self.intermediate_layouts, **self.layouts})
 
     def bufferise(self) -> None:
         self.steps: Sequence[Step] = bufferise(self.graph, self.main, self.dataflows, self.layouts)
@@ -110,9 +141,16 @@ class Compilation:
             form = forms[choose("form", list(forms), Kind.STRUCTURE)]
             self.tiled.append(TiledRegion(region, choose, form))
 
+    def merge_axes(self) -> None:
+        for x in self.tiled:
+            options, x.parts = self.policy.merge_options(), [x.form.region]
+            merged = merge_axes(x.form.region) if any(options) else x.form.region
+            if merged != x.form.region and x.decisions("merge axes", options, Kind.STRUCTURE):
+                x.parts = [merged]
+
     def split_k(self) -> None:
         for x in self.tiled:
-            x.parts = split_k(x.form.region, x.decisions, self.policy.split_k_sizes)
+            x.parts = split_k(x.parts[0], x.decisions, self.policy.split_k_sizes)
 
     def tile(self) -> None:
         """See `tiling/tiler.py`. A GPU also maps the stages to threads, and places buffers."""

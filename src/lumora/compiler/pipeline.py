@@ -36,17 +36,20 @@ def passes() -> Passes:
         fusion=[
             Compilation.guard_state_updates,  # Its index checks must be fused like anything else.
             Compilation.lower_scans,  # Nothing is fused across the edge of a loop.
-            Compilation.fuse,  # It makes the regions that everything else works on.
+            Compilation.fuse,  # It makes the regions, as `policy/fusion.py` prefers.
             Compilation.fuse_siblings,  # Shared work shows only in finished regions.
+            Compilation.fuse_producers,  # It is priced kernel against kernel.
             Compilation.order_kernels,  # Merging regions has changed their dependencies.
+            Compilation.lay_out_intermediates,  # Only now is it known which are stored.
             Compilation.lay_out_weights,  # A weight has one layout, so all readers must be known.
             Compilation.bufferise,  # What can be overwritten in place depends on the order.
         ],
         # Regions are independent here, so equal ones are tiled and searched once.
         tiling=[
             Compilation.choose_forms,  # Algebra changes which reductions there are.
+            Compilation.merge_axes,  # A merged axis is what gets split and tiled.
             Compilation.split_k,  # The parts and their merge each get their own tiles.
-            Compilation.tile,  # One top-down walk: tiles, blocks, register tiles, packing.
+            Compilation.tile,  # Tiles, blocks, registers, packing: the device's `policy.py`.
         ],
         generation=[
             Compilation.lower_to_loops,

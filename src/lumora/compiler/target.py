@@ -34,6 +34,7 @@ class Target:
     near_cache: int = 32 << 10
     far_cache: int = 512 << 10  # The largest that a worker has to itself.
     dots: tuple[Dot, ...] = ()
+    has_masks: bool = False  # Whether its printer knows `Place.lanes` and `shuffle_two`.
     has_panels: bool = True  # If not, weights stay as they are stored.
 
     @property

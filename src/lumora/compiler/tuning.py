@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
+    # Whether a tile stores the padded footprint of its windows itself: see `tiling/halos.py`.
+    stores_halos: bool = True
     # A tile can cover this many readers of one value, and so compute that value only once.
     tile_points: int = 256
     # A tile can cover a whole row this long, if its readers share a statistic of that row.

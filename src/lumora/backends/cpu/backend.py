@@ -47,7 +47,7 @@ class CpuBackend:
         caches = Target.near_cache, Target.far_cache
         if other is None:
             caches = machine.cache_bytes(1, caches[0]), machine.cache_bytes(2, caches[1])
-        self.target = Target(vector_bytes, registers, self.threads, *caches, dots)
+        self.target = Target(vector_bytes, registers, self.threads, *caches, dots, has_masks=True)
         self.description = f"{machine.processor_name()}, {instructions}, {self.threads} threads"
         versions = self._toolchain.fingerprint, code_version("backends/cpu")
         self.fingerprint = digest(self.description, self.target, versions)

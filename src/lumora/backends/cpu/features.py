@@ -5,10 +5,12 @@ weights in `PRIOR`, and fits them to what the autotuner measures.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
+
+import numpy as np
 
 from lumora.backends.cpu import tuning
 from lumora.backends.cpu.block_skipping import executed_shares
@@ -16,16 +18,30 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import tiles
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, TileProgram, first_tile_value, stride
-from lumora.compiler.lowering.lower import may_overrun, strip_mine
+from lumora.compiler.ir.tiles import (
+    RegisterTile,
+    Stage,
+    TileProgram,
+    first_tile_value,
+    possible_values,
+    stride,
+)
+from lumora.compiler.lowering.lower import is_transposed, may_overrun
+from lumora.compiler.lowering.strips import strip_mine
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
-from lumora.graph.index import Sizes, Var
+from lumora.graph.index import Index, Sizes, Var
 
 Counts = defaultdict[str, float]
 # Nanoseconds for one of each, on a typical core, before anything has been measured.
 PRIOR = {
     "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
+    "map issue": 0.3,  # The same in a stage that reduces nothing.
+    "loads": 0.02,  # What a load adds even where arithmetic is the limit.
+    "loops": 1.0,  # The start of an innermost loop.
+    "conflicts": 0.5,  # A load whose cache line was evicted by others of the same set.
+    "resident": 0.008,  # A byte of a small buffer, which earlier tiles have left in L2.
+    "written": 0.025,  # A byte of a result.
     "gather": 0.35,  # A lane that is loaded or stored on its own.
     "branches": 0.1,  # An iteration of an innermost loop.
     "spills": 0.4,  # A register that is spilled in such an iteration.
@@ -47,8 +63,11 @@ _INSTRUCTIONS |= {"bitcast": 0, "cast": 1.5, "select": 1.5, "index": 2, "holds":
 _IN_DOTS = {"cast": 0.1, "add": 0.4}  # A dot instruction does most of its own widening and adding.
 _COMBINE_INSTRUCTIONS = {"": 0, "max": 4}  # A maximum that keeps NaN also compares and blends.
 _PORTS, _LATENCY = 2, 4  # The loads or multiplies that start in a cycle, and their cycles.
-_LOAD_STALL = 1 / 16  # Cycles that a load adds even where arithmetic is the limit.
+_WAY_BYTES, _WAYS, _LINE_BYTES = 4096, 8, 64  # Of the first-level cache.
+_SHUFFLE_INSTRUCTIONS = 4  # To pick lanes out of two vectors.
+_PARTIAL_STORE_CYCLES = 3
 _SPARE_REGISTERS = 1.3  # Beside accumulators and vectors. C compilers spill a tile that just fits.
+_OVERLAPPED_STEPS = 16  # About this many steps of the next sum are within the reorder buffer.
 _TILE_CYCLES, _FOLD_CYCLES = 8, 4  # To start a register tile, and one that is folded at its end.
 _SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded together.
 _STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
@@ -65,33 +84,46 @@ def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> 
     program = replace(program, body=program.fast_path)
     grid = {var: first_tile_value(count, sizes) for var, count in program.grid}
     overflows_l2 = sum(buffer.nbytes for buffer in program.locals) > target.far_cache * _L2_SHARE
-    per_tile, min_fill = Counts(float), 1.0
+    per_tile, heaviest = Counts(float), (0.0, 1.0)
     shares = executed_shares(program.body, grid, sizes)
     for (stage, loops), share in zip(tiles.stages(program.body), shares, strict=True):
         blocks = {loop.block: first_tile_value(loop.count, sizes) for loop in loops}
-        extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
         # Half of an epilogue's work hides behind the reduction's.
-        times = prod(blocks.values()) * share / (2 if stage.is_epilogue else 1)
-        times = prod(_average_fills(extents, blocks, sizes), start=times)
-        min_fill = min(min_fill, prod(_average_fills(extents, grid, sizes)))
-        for name, amount in _stage(stage, (*extents.items(),), target, cold, overflows_l2).items():
+        times, fill = prod(blocks.values()) * share / (2 if stage.is_epilogue else 1), 1.0
+        extents = {}
+        for axis in stage.axes + stage.reduced:
+            extents[axis], own_fill = _longest_and_fill(axis.extent, grid | blocks, sizes)
+            times *= own_fill
+            fill *= own_fill if grid.keys() & ix.free(axis.extent) else 1
+        counts = _stage(stage, (*extents.items(),), target, cold, overflows_l2)
+        for name, amount in counts.items():
             per_tile[name] += amount * times
-    tile_count = prod(grid.values())
+        heaviest = max(heaviest, (counts.get("issue", 0) * times, fill or 1.0))
+    tile_count, (_, fill) = prod(grid.values()), heaviest
     rounds = -(-tile_count // target.workers)
-    busiest = max(rounds * min_fill, 1)
+    busiest = max(rounds, 1 / fill)  # In average tiles, of which a full one is `1 / fill`.
     if tile_count > 1:  # The last tile leaves the other workers idle, longer if tiles are uneven.
-        busiest += 1 + _STRAGGLER - min_fill
-    counts = {name: amount * busiest for name, amount in per_tile.items()}
-    return defaultdict(float, counts, tiles=rounds, waves=2 if tile_count > 1 else 1)
+        busiest += (1 + _STRAGGLER - fill) / fill
+    totals = {name: amount * busiest for name, amount in per_tile.items()}
+    return defaultdict(float, totals, tiles=rounds, waves=2 if tile_count > 1 else 1)
 
 
-def _average_fills(extents: Mapping[Axis, int], counts: Sizes, sizes: Sizes) -> Iterator[float]:
-    """For each axis that `counts` split: the mean length of its pieces, as a share of the first."""
-    for axis, extent in extents.items():
-        for var, count in counts.items():
-            if var in ix.free(axis.extent) and extent and count:
-                last = first_tile_value(ix.substitute(axis.extent, {var: count - 1}), sizes)
-                yield (count - 1 + last / extent) / count
+def _longest_and_fill(extent: Index, counts: Sizes, sizes: Sizes) -> tuple[int, float]:
+    """An axis's greatest length in any tile or block, and its mean length as a share of that."""
+    if isinstance(extent, int):
+        return extent, 1.0
+    own = tuple((var, counts.get(var, 1), sizes.get(var, 0)) for var in ix.free(extent))
+    return _lengths(extent, own)
+
+
+@lru_cache(maxsize=1 << 12)
+def _lengths(extent: Index, ranges: tuple[tuple[Var, int, int], ...]) -> tuple[int, float]:
+    """`ranges` has each variable with the count of its values and the first of them."""
+    grid = np.ix_(*(first + np.arange(max(count, 1)) for _, count, first in ranges))
+    values = {var: along for (var, _, _), along in zip(ranges, grid, strict=True)}
+    lengths = np.maximum(ix.evaluate(extent, values.__getitem__, np.minimum), 0)
+    longest = int(lengths.max())
+    return longest, float(lengths.mean()) / longest if longest else 1.0
 
 
 @lru_cache(maxsize=1 << 12)  # Neighbouring schedules differ in few of their stages.
@@ -103,8 +135,9 @@ def _stage(
     for access in dict.fromkeys(stage.accesses):
         traffic = _Traffic(stage, access, dict(lengths))
         traffic.count_rereads(counts, target, overflows)
+        traffic.count_conflicts(counts)
         if access.buffer.scope != "local":
-            traffic.count_first_read(counts, cold and access.buffer.scope != "data")
+            traffic.count_first_read(counts, target, cold and access.buffer.scope != "data")
     return counts
 
 
@@ -117,15 +150,20 @@ def _instructions(value: Expr, tile: RegisterTile) -> list[tuple[str, frozenset[
     panels = [x.attr.buffer.panel for x in vectors if x not in gathered]
     group = max((panel[2] for panel in panels if panel), default=1)
     found: list[tuple[str, frozenset[Var], float]] = []
+    parts = (x for x in ex.walk([value]) if x.free)
     if along and tile.row_axis and tile.rows > 1:  # A square is transposed in registers.
         transposed = tiles.transposed_loads(value, along, tile.row_axis, tile.lanes)
         shuffles = 2 * (tile.lanes.bit_length() - 1) * len(transposed)
         found.append(("compute", frozenset([along, tile.row_axis]), shuffles))
         gathered.difference_update(transposed)
-    for x in (x for x in ex.walk([value]) if x.free):
+    for x in parts:
         kind = "load" if x.op == "load" else "compute"
-        amount = _INSTRUCTIONS.get("masked" if kind == "load" and x.attr.guarded else x.op, 1)
-        if x in gathered:
+        amount = _INSTRUCTIONS.get("masked" if kind == "load" and x.attr.margins else x.op, 1)
+        step = stride(x.attr, along, tile.lanes) if x in gathered else None
+        if step and tile.has_masks and tiles.is_shuffled(x.attr, step):
+            found.append(("compute", x.free, (step - 1) * _SHUFFLE_INSTRUCTIONS))
+            amount *= step
+        elif x in gathered:
             kind, amount = "gather", amount * _gather_cost(x.attr, along)
         if terms := sum(n for axis, n in inline.items() if axis in x.free):
             amount = _IN_DOTS.get(x.op, 1) * terms / group
@@ -150,28 +188,51 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
     length += -length % tile.lanes if may_overrun(stage) else 0
     outer = prod(extents[axis] for axis in stage.axes if axis not in (along, row_axis))
     inner = prod(extents[axis] for axis in stage.reduced if axis != along)
+    has_masks = (
+        tile.has_masks and along is not None and len(possible_values(along.extent) or "any") <= 2
+    )
     is_fma = stage.kind == "sum" and stage.value.op == "mul"
     combine = 0 if is_fma else _COMBINE_INSTRUCTIONS.get(stage.kind, 1)
     scatters = not stage.kind and along and stride(stage.target, along, tile.lanes) != 1
     scatter = _gather_cost(stage.target, along) if scatters else 0
-    for rows, _, _, row_count in strip_mine(extents[row_axis] if row_axis else 1, tile.rows, 1):
+    for rows, _, _, row_count, _ in strip_mine(extents[row_axis] if row_axis else 1, tile.rows, 1):
         strips = outer * ix.high(row_count)
         if is_folded:
             fold = _SQUARE_FOLD_COST if rows == tile.lanes else tuning.FOLD_COST
             merges = rows * (tile.accumulators(rows) + fold)
             counts["ends"] += strips * (_FOLD_CYCLES + merges * (1 + combine / _PORTS))
-        for vectors, lanes, _, count in strip_mine(length, tile.vectors, tile.lanes):
+        for vectors, lanes, _, count, partial in strip_mine(
+            length, tile.vectors, tile.lanes, has_masks
+        ):
             step = Counts(float, compute=combine * rows * vectors)
-            square = tile.lanes if rows == lanes and not stage.kind else 1
-            shape = RegisterTile(along, tile.lanes, row_axis=row_axis, rows=square)
+            square = tile.lanes if not stage.kind and is_transposed(tile, rows, lanes) else 1
+            shape = RegisterTile(
+                along, tile.lanes, row_axis=row_axis, rows=square, has_masks=tile.has_masks
+            )
             for kind, free, n in _instructions(stage.value, shape):
-                copies = (rows if row_axis in free else 1) * (vectors if along in free else 1)
+                copies = (max(rows, square) if row_axis in free else 1) * (
+                    vectors if along in free else 1
+                )
                 step[kind] += n * copies
             tile_count = strips * ix.high(count)
             steps, latency = tile_count * inner, _LATENCY + combine if stage.kind else 1
-            cycles = max(step["compute"] / _PORTS, step["load"] / _PORTS, latency)
-            counts["issue"] += steps * (cycles + step["load"] * _LOAD_STALL)
-            counts["gather"] += steps * (step["gather"] + scatter) * lanes
+            stores = (
+                0 if stage.kind else rows * (vectors + (_PARTIAL_STORE_CYCLES if partial else 0))
+            )
+            # Short sums overlap one another, so they do not wait for their accumulators.
+            waits = latency * inner / (inner + _OVERLAPPED_STEPS) if stage.kind else latency
+            cycles = max(step["compute"] / _PORTS, step["load"] / _PORTS, stores, waits)
+            counts["issue" if stage.kind else "map issue"] += steps * cycles
+            counts["loads"] += steps * step["load"]
+            counts["gather"] += steps * (step["gather"] + scatter * rows * vectors) * lanes
+            has_window = len(stage.reduced) > 1 and tile.unroll >= extents[stage.reduced[-1]]
+            innermost = stage.reduced[-2:] if has_window else stage.reduced[-1:]
+            iterations = (
+                prod(extents[axis] for axis in innermost if axis != along)
+                if stage.kind and not is_folded
+                else ix.high(count)
+            )
+            counts["loops"] += steps / max(iterations, 1)
             counts["branches"] += steps / tile.unroll
             live = rows * (tile.accumulators(rows) if is_folded else vectors) + vectors
             counts["spills"] += steps * max(live + _SPARE_REGISTERS - target.registers, 0)
@@ -190,7 +251,7 @@ class _Traffic:
         self.spans = {tile.vector_axis: tile.lanes * tile.vectors, tile.row_axis: tile.rows}
         lengths = {**extents, **_inline_sum_axes(stage.value)}
         self.own = {axis: n for axis, n in lengths.items() if axis in free}
-        self.nbytes = prod(self.own.values()) * size
+        self.access, self.nbytes = access, _elements(access, self.own) * size
         # Along an axis that it does not depend on, each register tile reads it again.
         others = [axis for axis in stage.axes if axis not in free]
         self.passes = {axis: -(-extents[axis] // self.spans.get(axis, 1)) for axis in others}
@@ -207,7 +268,7 @@ class _Traffic:
         if self.nbytes <= target.near_cache / 2:
             return
         tile, widths = self.stage.registers, {a: self.spans.get(a, 1) for a in self.stage.axes}
-        strip = prod(min(n, widths.get(axis, n)) for axis, n in self.own.items())
+        strip = _elements(self.access, {a: min(n, widths.get(a, n)) for a, n in self.own.items()})
         cached_axis = None  # If one register tile's part stays in L1, the innermost loop is free.
         if strip * self.buffer.dtype.itemsize <= target.near_cache * tuning.L1_SHARE:
             cached_axis = tile.row_axis if tile.rows_inside else tile.vector_axis
@@ -219,11 +280,34 @@ class _Traffic:
         counts[self.far if aliasing == 1 else "far"] += self.nbytes * misses
         counts["near"] += self.nbytes * (passes - misses)
 
-    def count_first_read(self, counts: Counts, is_cold: bool) -> None:
+    def count_conflicts(self, counts: Counts) -> None:
+        """A sum along cache lines keeps one for each row and tap, if they fall into enough sets."""
+        stage, tile, size = self.stage, self.stage.registers, self.buffer.dtype.itemsize
+        if tile.row_axis not in self.own or tile.vector_axis in self.own or not stage.reduced:
+            return
+        steps = {axis: abs(stride(self.access, axis) or 0) * size for axis in self.own}
+        if steps.get(stage.reduced[0]) != size:
+            return
+        live = {
+            a: self.spans.get(a, self.own[a])
+            for a in (tile.row_axis, *stage.reduced[1:])
+            if a in self.own
+        }
+        sets = _WAY_BYTES // max(gcd(_WAY_BYTES, *(steps[axis] for axis in live)), _LINE_BYTES)
+        if _elements(self.access, live) > _WAYS * sets:
+            counts["conflicts"] += prod(self.extents.values()) / (tile.lanes * tile.vectors)
+
+    def count_first_read(self, counts: Counts, target: Target, is_cold: bool) -> None:
         """Bringing in a buffer from outside the tile: from main memory if it `is_cold`."""
         stage, tile, panel = self.stage, self.stage.registers, self.buffer.panel
         runs, width = self.nbytes / self.run_bytes, self.spans[tile.vector_axis]
-        counts[self.far] += self.nbytes
+        is_shared = len(ex.load(self.access).free) == len(self.own)  # Every tile reads the same.
+        if self.access == stage.target:
+            counts["written"] += self.nbytes
+        elif is_shared and not is_cold and self.buffer.nbytes <= target.far_cache * _L2_SHARE:
+            counts["resident"] += self.nbytes
+        else:
+            counts[self.far] += self.nbytes
         counts["runs"] += runs
         if self.jump_bytes >= _STREAM_BYTES:
             steps = prod(self.extents.values()) / (tile.lanes * tile.vectors * tile.rows)
@@ -239,6 +323,21 @@ class _Traffic:
             counts["restarts"] += 0 if tile.prefetch else restarts
 
 
+def _elements(access: Access, extents: Mapping[Axis, int]) -> int:
+    """How many an access touches over these extents. Overlapping windows count theirs once."""
+    total = prod(extents.values())
+    for position in access.at:
+        terms = [
+            (extents[a], abs(n))
+            for a, n in ix.parts(position)[0]
+            if isinstance(a, Axis) and a in extents
+        ]
+        if len(terms) > 1 and total:
+            points = prod(length for length, _ in terms)
+            total = total // points * min(points, 1 + sum((n - 1) * step for n, step in terms))
+    return total
+
+
 def _contiguous_run(access: Access, extents: Mapping[Axis, int]) -> int:
     """How many of the elements that a stage touches are adjacent in memory."""
     if panel := access.buffer.panel:
@@ -246,6 +345,6 @@ def _contiguous_run(access: Access, extents: Mapping[Axis, int]) -> int:
         return panel[1] * prod(n for axis, n in extents.items() if axis not in across)
     run = 1
     for step, extent in sorted((abs(stride(access, a) or 0), n) for a, n in extents.items()):
-        if extent > 1 and step <= run:
-            run = max(run, step * extent)
+        if extent > 1 and step <= max(run, tiles.MAX_SHUFFLED_STRIDE):
+            run += step * (extent - 1)
     return run

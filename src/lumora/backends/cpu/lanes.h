@@ -7,6 +7,8 @@
 #define WIDE(name) JOIN(name##x, N)
 #define VECTOR(type) typedef type WIDE(type) __attribute__((vector_size(sizeof(type) * N)))
 #define SELECT(Type, Mask, mask, a, b) ((Type)(((Mask)(a) & (mask)) | ((Mask)(b) & ~(mask))))
+#define STORE_LANES(address, x, count) \
+  ({ __auto_type stored = x; __builtin_memcpy(address, &stored, count * sizeof stored[0]); })
 #define EACH_LANE for (int i = 0; i < N; i++)
 #define F WIDE(f32)
 #define D WIDE(f64)

@@ -3,20 +3,41 @@
 `compiler/policy/interface.py` documents each question, and `tuning.py` explains each number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import prod
 
 from lumora.backends.cpu import tuning
+from lumora.backends.cpu.tile_shapes import balanced_shape, size_options
 from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr, volume
 from lumora.compiler.ir.region import Region
-from lumora.compiler.ir.tiles import RegisterTile, loads, reuse, stride, transposed_loads
+from lumora.compiler.ir.tiles import (
+    RegisterTile,
+    is_shuffled,
+    loads,
+    possible_values,
+    reuse,
+    stride,
+    transposed_loads,
+)
+from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import Lanes, LoopNest, Policy
 from lumora.compiler.target import Target
 
 
 class CpuPolicy(Policy):
+    def merge_options(self) -> Sequence[bool]:
+        return [True, False]
+
+    def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
+        """The balanced shape needs to know the sizes, and assumes that tiles are independent."""
+        if region.sizes or region.serial or not region.axes:
+            return {"by reuse": {}}
+        return {"balanced": balanced_shape(region, self.target), "by reuse": {}}
+
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a tile spans the axes along which it can share work, and little else."""
         length, results, panel = axis.high + 1, volume(region.axes), self.target.panel
@@ -41,7 +62,8 @@ class CpuPolicy(Policy):
         shares = [-(-length // (tiles * unit)) * unit for tiles in tile_counts]
         # A reduction's results fill a local buffer, which must not outgrow the cache.
         largest = max(*tuning.TILE_SIZES, default) if reductions else length
-        return [min(size, largest) for size in (default, *tuning.TILE_SIZES, *shares, length)]
+        others = [*tuning.TILE_SIZES, *shares] if region.sizes else size_options(axis, self.target)
+        return [min(size, largest) for size in (default, *others, length)]
 
     def block_sizes(self, group: Sequence[Expr]) -> Sequence[int]:
         axis, *rest = group[0].attr
@@ -63,18 +85,16 @@ class CpuPolicy(Policy):
         return sizes
 
     def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
-        uses, axes, along = reuse(x, nest.all_axes), ex.axes_of(x), registers.vector_axis
-        if (
-            x.op in ("const", "index", "holds")
-            or uses == 1
-            or volume(axes) > self.tuning.copy_elements
-        ):
+        axes, along, uses = ex.axes_of(x), registers.vector_axis, _uses(x, nest)
+        is_too_large = volume(nest.all_axes) > self.tuning.copy_elements * uses
+        if x.op in ("const", "index", "holds") or uses <= 1 or is_too_large:
             return []
         default = len(ex.walk([x])) > tuning.MAX_UNPACKED_OPERATIONS
         if x.op != "load":
             default |= uses >= tuning.MIN_PACKED_USES
         elif along in axes and stride(x.attr, along, registers.lanes) != 1:
-            default = True  # Each vector would be gathered lane by lane.
+            # Each vector would be gathered lane by lane. A copy of windows keeps their stride.
+            default = along not in footprint(x, nest.axes, nest.reduced).origins.values()
         elif not axes or x.attr.buffer.scope == "local":
             return []
         elif along in axes and len(axes) > 1 and not x.attr.buffer.panel:
@@ -101,7 +121,7 @@ class _RegisterTiler:
         ranked = sorted(lanes, key=lambda axis: self._vector_cost(axis, lanes[axis]))
         offered = {axis.name: axis for axis in ranked[: tuning.VECTOR_AXES_OFFERED]}
         along = offered[self.choose("vector", [*offered], Kind.VECTOR_AXIS)] if offered else None
-        width, max_vectors = (lanes[along], (along.high + 1) // lanes[along]) if along else (1, 1)
+        width, max_vectors = (lanes[along], _vectors(along, lanes[along])) if along else (1, 1)
         tile = RegisterTile(along, width, dot_unroll=tuning.DOT_UNROLL)
         if self.nest.reduced:
             return self._with_streams(self._with_rows(tile, max_vectors), max_vectors)
@@ -121,13 +141,18 @@ class _RegisterTiler:
         """Roughly the instructions for each element, with vectors along `axis`."""
         nest, full_lanes = self.nest, self.target.vector_bytes // 4
         fold = tuning.FOLD_COST * lanes / volume(nest.reduced) if axis in nest.reduced else 0
-        cost = (1 + fold) * full_lanes / lanes
+        filled = min((axis.high + 1) / _vectors(axis, lanes), lanes)
+        cost = (1 + fold) * full_lanes / filled
         for x in [*self.loads, ex.load(nest.writes)] if nest.writes else self.loads:
             if axis in x.free and stride(x.attr, axis, lanes) != 1:  # It goes lane by lane.
                 in_block_loop = any(var.name.startswith("block") for var in x.free)
                 copy = 1 if in_block_loop else tuning.HOISTED_COPY_COST
                 scatter = 1 if x.attr == nest.writes else 0
-                cost += full_lanes / reuse(x, nest.all_axes) * copy + scatter
+                step = stride(x.attr, axis, lanes)
+                if step and is_shuffled(x.attr, step) and not scatter:
+                    cost += step / reuse(x, nest.axes) ** 0.5
+                else:
+                    cost += full_lanes / _uses(x, nest) * copy + scatter
         return cost + tuning.REDUCED_AXIS_COST if axis in nest.reduced else cost
 
     def _with_rows(self, tile: RegisterTile, max_vectors: int) -> RegisterTile:
@@ -141,10 +166,9 @@ class _RegisterTiler:
         is_heavy = len(unpacked) > tuning.MAX_SHORT_BODY and not has_dots
         registers = self.target.registers // (tuning.HEAVY_REGISTER_DIVISOR if is_heavy else 1)
         registers -= tuning.DOT_REGISTERS if has_dots else 0
-        shapes = _shapes(max_rows, max_vectors, registers)
-        if along and row_axis and isinstance(row_axis.extent, int):
-            shapes.sort(key=lambda s: _waste(row_axis, s[0]) + _waste(along, s[1] * tile.lanes))
-        if is_folded and max_rows >= tile.lanes and not is_heavy:  # A square folds fastest.
+        is_static = row_axis is None or isinstance(row_axis.extent, int)
+        shapes = _shapes(max_rows, max_vectors, registers, is_static)
+        if is_folded and max_rows >= tile.lanes > 1 and not is_heavy:  # A square folds fastest.
             shapes.insert(0, (tile.lanes, min(max_vectors, max(tuning.INTERLEAVED_VECTORS))))
         labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
         rows, vectors = labelled[self.choose("registers", [*labelled])]
@@ -184,20 +208,44 @@ class _RegisterTiler:
         return tile
 
 
-def _shapes(max_rows: int, max_vectors: int, registers: int) -> list[tuple[int, int]]:
+def _uses(x: Expr, nest: LoopNest) -> float:
+    """How many points of a stage share each value of `x`, through broadcasts and windows."""
+    distinct = ex.axes_of(footprint(x, nest.axes, nest.reduced).value)
+    return volume(nest.all_axes) / volume(distinct)
+
+
+def _vectors(axis: Axis, lanes: int) -> int:
+    """Along a static axis, a partial one at the end counts too."""
+    length = axis.high + 1
+    return (
+        -(-length // lanes)
+        if possible_values(axis.extent) == frozenset([length])
+        else length // lanes
+    )
+
+
+def _shapes(
+    max_rows: int, max_vectors: int, registers: int, is_static: bool
+) -> list[tuple[int, int]]:
     """The best shapes, as rows by vectors, whose accumulators fit beside their operands."""
     costs = {}
-    for rows in (*tuning.TILE_ROWS, *(n for n in tuning.ODD_TILE_ROWS if max_rows % n == 0)):
+    for rows in (*tuning.TILE_ROWS, *(tuning.ODD_TILE_ROWS if is_static else ())):
         for vectors in tuning.TILE_VECTORS:
             operands = vectors + 1 if rows > 1 else tuning.ROW_OPERAND_REGISTERS
             fits = rows * vectors + operands <= registers or rows == vectors == 1
             if fits and rows <= max_rows and vectors <= max_vectors:
-                # The loads for each multiply, and the wait for too few accumulators.
-                wait = 1 / min(rows * vectors, tuning.INDEPENDENT_CHAINS)
-                costs[rows, vectors] = (1 / rows + 1 / vectors + wait, -rows)
+                whole = (max_rows, max_vectors) if is_static else (rows, vectors)
+                parts = product(_cover(whole[0], rows), _cover(whole[1], vectors))
+                total = sum(m * n * _step_cost(r, v) for (m, r), (n, v) in parts)
+                costs[rows, vectors] = total / prod(whole), -rows
     return sorted(costs, key=lambda shape: costs[shape])[: tuning.SHAPES_OFFERED]
 
 
-def _waste(axis: Axis, width: int) -> float:
-    """The share of `axis` that whole tiles of `width` leave over, rounded."""
-    return round((axis.high + 1) % width / (axis.high + 1), tuning.WASTE_DIGITS)
+def _cover(length: int, width: int) -> list[tuple[int, int]]:
+    """How many strips of which width cover a length."""
+    return [(length // width, width), (min(length % width, 1), length % width)]
+
+
+def _step_cost(rows: int, vectors: int) -> float:
+    """A register tile's multiplies, or the wait for too few accumulators, and some for its loads."""
+    return max(rows * vectors, tuning.INDEPENDENT_CHAINS) + tuning.LOAD_COST * (rows + vectors)

@@ -119,6 +119,11 @@ def _fold(op: str, x: Reg) -> str:
     return f"({{ {_type(x)} a = {x.name}, b; {' '.join(steps)} a[0]; }})"
 
 
+def _shuffle_two(s: Compute, order: Sequence[int]) -> str:
+    mask = f"i{8 * s.result.dtype.itemsize}x{s.result.lanes}"
+    return f"SHUFFLE_TWO({s.args[0].name}, {s.args[1].name}, {mask}, {', '.join(map(str, order))})"
+
+
 def _arithmetic(op: str, result: Reg, args: Sequence[Reg]) -> str:
     a, b, dtype, is_scalar = args[0].name, args[-1].name, result.dtype, result.lanes == 1
     match op:
@@ -186,7 +191,12 @@ class _CPrinter:
     def load(self, result: Reg, place: Place) -> str:
         stored = result._replace(dtype=_in_memory(result.dtype))
         # A margin either tests the whole vector, or moves its first or last valid lane.
-        lane, tests, first, last = lane_var(result.lanes), [], "0", str(result.lanes - 1)
+        lane, tests, first, last = (
+            lane_var(result.lanes),
+            [],
+            "0",
+            str((place.lanes or result.lanes) - 1),
+        )
         for margin in place.margins:
             step, start = lane_stride(margin, lane), self.index(ix.substitute(margin, {lane: 0}))
             if step == 0:
@@ -196,7 +206,7 @@ class _CPrinter:
             else:
                 last = f"least({last}, {start})"
         address = self.address(place)
-        if len(tests) == len(place.margins):
+        if len(tests) == len(place.margins) and not place.lanes:
             text = f"LOAD({_type(stored)}, {address})"
         elif stored.dtype.itemsize == 4:
             text = f"({_type(stored)})load_wordsx{result.lanes}({address}, {first}, {last})"
@@ -226,11 +236,12 @@ class _CPrinter:
                 return f"{_as_number(s.args[0])}[{s.attr}]"
             case "shift":
                 return f"{names[0]} >> {s.attr}"
+            case "shuffle_two":
+                return _shuffle_two(s, s.attr)
             case "exchange":
                 (bit, taken), lanes = s.attr, result.lanes
-                order = (str((i & ~bit | taken) + (lanes if i & bit else 0)) for i in range(lanes))
-                mask = f"i{8 * result.dtype.itemsize}x{lanes}"
-                return f"SHUFFLE_TWO({', '.join(names)}, {mask}, {', '.join(order)})"
+                order = [(i & ~bit | taken) + (lanes if i & bit else 0) for i in range(lanes)]
+                return _shuffle_two(s, order)
             case "fold":
                 return _fold(s.attr, s.args[0])
         return _arithmetic(s.op, result, s.args)
@@ -254,6 +265,8 @@ class _CPrinter:
             value = _convert(_as_number(s.value), "i32", "u8", s.value.lanes)
         valid = " && ".join(f"{self.names[var]}_raw >= 0" for var in s.checked)
         store = f"STORE({self.address(s.place)}, {value});"
+        if s.place.lanes:
+            store = f"STORE_LANES({self.address(s.place)}, {value}, {s.place.lanes});"
         return f"if ({valid}) {store}" if valid else store
 
     def for_header(self, loop: For) -> str:

@@ -13,6 +13,18 @@ SMALL_OPERAND_BYTES = 4096  # An operand this small stays in L1, so tiles need n
 REUSE_TILE_SIZE = 96  # Rows that share a larger operand. Register tiles of 3, 4, 6 or 8 divide it.
 MAX_UNSPLIT_ROWS = 128  # Up to here, a second tile would be too short to be worth it.
 
+TILE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)  # Along one axis, for tiles of equal sizes.
+MAX_UNEVEN_SHARE = 0.15  # Of a static axis, that its last tile may fall short by.
+
+# The first guess at a tile's shape. These are rough figures for any recent core.
+TILE_NANOSECONDS = 80.0  # To claim and start a tile.
+OPERATION_NANOSECONDS = 0.055  # For one node of an expression on one vector. An FMA is three.
+NEAR_BYTE_NANOSECONDS, FAR_BYTE_NANOSECONDS = 0.012, 0.03  # From L2, and from beyond.
+RUN_START_ELEMENTS = 16  # Starting to read at a new place wastes about a cache line.
+STRAGGLER_TILES = 0.1  # By this much of a tile, even equal workers finish apart.
+TILE_L2_SHARE = 0.5  # Of the second-level cache, for what a tile reads again.
+KEPT_TERMS = 512  # Of a sum, in a typical block.
+
 # Blocks of a reduced axis, in terms.
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 4096)
 MIN_DIVISOR_SHARE = 0.5  # A block shrinks at most this far to divide its axis evenly.
@@ -27,14 +39,15 @@ REDUCED_AXIS_COST = 0.3  # It breaks ties in favour of a parallel axis, which ne
 HOISTED_COPY_COST = 0.1  # Of a copy made once, outside the block loop, against one in each block.
 
 # Register tiles.
-TILE_ROWS, ODD_TILE_ROWS = (1, 2, 3, 4, 6, 8, 12), (5, 7)  # The odd ones only if they divide.
+TILE_ROWS = (1, 2, 3, 4, 6, 8, 12)
+ODD_TILE_ROWS = (5, 7)  # Only for a static number of rows, which they may fit better.
 TILE_VECTORS = (1, 2, 3, 4, 6, 8)
 SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
 INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
 MAX_SHORT_BODY = 12  # With more operations a body needs registers, and is not worth unrolling.
 HEAVY_REGISTER_DIVISOR = 4  # Such a body leaves about a quarter of the registers to accumulators.
 ROW_OPERAND_REGISTERS = 2  # A single row keeps no vectors, and needs one for each factor.
-WASTE_DIGITS = 1  # Shapes whose edges waste the same to a tenth keep their order.
+LOAD_COST = 0.5  # Of an operand of a register tile, in multiplies: most of it overlaps them.
 DOT_REGISTERS = 3  # The masks and temporaries that dot instructions need.
 INTERLEAVED_OPERATIONS = ("exp2", "log2", "sin", "holds")  # Polynomials, and masks of positions.
 INTERLEAVED_VECTORS = (4, 3, 2)  # In a map with one of those, this many vectors overlap well.

@@ -23,7 +23,31 @@ from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 from lumora.graph.node import VIEWS, Node
 
-Layouts = Mapping[Node, Panel]  # For the weights that are not stored row by row.
+
+class Innermost(NamedTuple):
+    """An intermediate's layout: `axis` is cut into blocks of `width`, which go innermost.
+
+    With the axis's whole size, [N, C, H, W] is stored as [N, H, W, C], channels last. With 16 it is
+    stored as [N, C / 16, H, W, 16].
+    """
+
+    axis: int
+    width: int
+
+    def access(self, buffer: Buffer, at: Position, guarded: bool = False) -> Access:
+        """The element `at`, in a row-major buffer of the stored shape."""
+        blocks, position = buffer.shape[self.axis] // self.width, at[self.axis]
+        outer, inner = (0, position) if blocks == 1 else ix.divide(position, self.width)
+
+        def arrange(items: Position, outer: Index, inner: Index) -> Position:
+            return (*items[: self.axis], outer, *items[self.axis + 1 :], inner)
+
+        stored = buffer._replace(shape=arrange(buffer.shape, blocks, self.width))
+        return Access(stored, arrange(at, outer, inner), guarded)
+
+
+# For what is not stored row by row: panels for a weight, and the other for an intermediate.
+Layouts = Mapping[Node, Panel | Innermost]
 Positions = Mapping[Node, Position]
 
 
@@ -88,13 +112,24 @@ class _ExprBuilder:
         return self.computed[node, at, padded]
 
     def load(self, node: Node, at: Position, padded: bool = False) -> Expr:
-        if node not in self.buffers:
-            # A state that was just written to is still mostly in main memory, like any state.
-            origin = node.inputs[0] if node.op == "scatter" else node
-            scope = "weight" if node.op == "weight" else "state" if origin.op == "state" else "data"
-            name = f"in{len(self.buffers) + 1}"
-            self.buffers[node] = Buffer(name, node.dtype, node.shape, scope, self.layouts.get(node))
-        return ex.load(Access(self.buffers[node], at, padded))
+        # A state that was just written to is still mostly in main memory, like any state.
+        origin = node.inputs[0] if node.op == "scatter" else node
+        scope = "weight" if node.op == "weight" else "state" if origin.op == "state" else "data"
+        name = self.buffers[node].name if node in self.buffers else f"in{len(self.buffers) + 1}"
+        access = self.access(node, Buffer(name, node.dtype, node.shape, scope), at, padded)
+        self.buffers[node] = access.buffer
+        return ex.load(access)
+
+    def access(self, node: Node, buffer: Buffer, at: Position, padded: bool = False) -> Access:
+        layout = self.layouts.get(node)
+        if isinstance(layout, Innermost):
+            return layout.access(buffer, at, padded)
+        return Access(buffer._replace(panel=layout), at, padded)
+
+    def target(self, node: Node, name: str, at: Position) -> Access:
+        buffer = Buffer(name, node.dtype, node.shape)
+        # A weight is a result only of the kernel that copies it out, row by row.
+        return Access(buffer, at) if node.op == "weight" else self.access(node, buffer, at)
 
     def look_up(self, indices: Node, at: Position, size: Index) -> Index:
         """An index that is provably in range needs neither a load nor a check."""
@@ -128,12 +163,16 @@ class _ExprBuilder:
         """The group that stores `value` at `target` for each point of `axes`."""
         axes = tuple(axis for axis in axes if axis.extent != 1)
         serial = frozenset(axes).difference(map(_sole_axis, target))
-        targets, values = [Access(Buffer("out", root.dtype, root.shape), target)], [value]
+        targets, values = [self.target(root, "out", target)], [value]
         for i, (sibling, at) in enumerate(self.siblings.items(), 1):
-            targets.append(Access(Buffer(f"out{i}", sibling.dtype, sibling.shape), at))
+            targets.append(self.target(sibling, f"out{i}", at))
             values.append(self.compute(sibling, at))
         buffers = (*(access.buffer for access in targets), *self.buffers.values())
         region = _split_divided_axes(Region(axes, (*targets,), (*values,), buffers, serial, mode))
+        if isinstance(self.layouts.get(root), Innermost):  # Loops follow the result's memory.
+            steps = dict(ix.parts(targets[0].buffer.offset(region.targets[0].at))[0])
+            ordered = sorted(region.axes, key=lambda axis: -steps.get(axis, 0))
+            region = replace(region, axes=tuple(ordered))
         region.verify()
         nodes, lines = [root, *self.siblings, *self.buffers], sorted({*self.lines, root.line})
         return FusionGroup(region, nodes, lines, self.reductions, self.siblings)

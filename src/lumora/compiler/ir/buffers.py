@@ -59,5 +59,13 @@ class Access(NamedTuple):
     at: Shape
     guarded: bool = False
 
+    @property
+    def margins(self) -> list[Index]:
+        """The distances to the buffer's edges that may be negative, if the access is guarded."""
+        if not self.guarded:
+            return []
+        bounds = zip(self.at, self.buffer.shape, strict=True)
+        return [margin for i, n in bounds for margin in (i, n - 1 - i) if ix.low(margin) < 0]
+
     def __repr__(self) -> str:
         return f"{self.buffer.name}{list(self.at)}{'?' if self.guarded else ''}"

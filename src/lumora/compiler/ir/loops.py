@@ -31,6 +31,7 @@ class Place(NamedTuple):
     offset: Index
     margins: tuple[Index, ...] = ()
     prefetch: int = 0  # If set, a load also prefetches this many bytes ahead.
+    lanes: int = 0  # If set, only this many of the first lanes are loaded or stored.
 
 
 class Compute(NamedTuple):
@@ -44,6 +45,7 @@ class Compute(NamedTuple):
     - `fma`: `a + b * c`. `attr` says whether the sum's next term may share a factor with this one.
     - `dot`: a dot instruction. `attr` is the name of a `Dot`, or on a GPU as for `fma`.
     - `shuffle`: the operand as it is in the GPU thread whose number is this one's XOR `attr`.
+    - `shuffle_two`: lane `i` is lane `attr[i]` of the two operands, laid end to end.
     - `exchange`: a two-vector shuffle. With `attr = (bit, taken)`, lane `i` of the result is lane
       `i & ~bit | taken` of the second operand if `i & bit`, and else of the first.
     """

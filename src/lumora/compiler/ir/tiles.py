@@ -10,7 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer
@@ -19,6 +22,9 @@ from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
+
+MAX_SHUFFLED_STRIDE = 4  # Beyond it, loading every vector in between costs more than each lane.
+_MAX_LISTED_TILES = 1 << 14
 
 
 class RegisterTile(NamedTuple):
@@ -38,6 +44,7 @@ class RegisterTile(NamedTuple):
     prefetch: int = 0  # How many bytes ahead states are prefetched.
     chains: int = 1  # The independent accumulators to aim for, if the vector axis is reduced.
     dot_unroll: int = 1  # Of the loop inside a sum that dot instructions compute.
+    has_masks: bool = False  # Whether the axis may end in a partial vector, and not in scalars.
 
     def accumulators(self, rows: int) -> int:
         """How many each of that many rows has, if the vector axis is reduced."""
@@ -60,6 +67,7 @@ class Stage:
     initial: Expr | None = None
     serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
     is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
+    is_piece: bool = False  # Other stages write the rest of its target.
     name: str = ""  # Of a reduction. The names of its decisions start with it.
 
     @property
@@ -167,6 +175,17 @@ def first_tile_value(x: Index, sizes: Mapping[Var, int]) -> int:
     return x if isinstance(x, int) else max(ix.evaluate(x, lambda var: sizes.get(var, 0)), 0)
 
 
+@lru_cache(maxsize=1 << 12)
+def possible_values(extent: Index) -> frozenset[int] | None:
+    """The sizes that an extent has in the different tiles, unless those are too many to list."""
+    variables = list(ix.free(extent))
+    if prod(var.high - var.low + 1 for var in variables) > _MAX_LISTED_TILES:
+        return None
+    grid = np.ix_(*(np.arange(var.low, var.high + 1) for var in variables))
+    values = ix.evaluate(extent, dict(zip(variables, grid, strict=True)).__getitem__, np.minimum)
+    return frozenset(np.maximum(np.ravel(values), 0).tolist())
+
+
 def lane_var(lanes: int) -> Var:
     """The position within a vector. An expression that depends on it is a vector."""
     return Var("lane", 0, lanes - 1)
@@ -182,10 +201,18 @@ def lane_stride(offset: Index, lane: Var) -> int | None:
 @lru_cache(maxsize=1 << 14)
 def stride(access: Access, axis: Axis, lanes: int = 2) -> int | None:
     """The distance in memory between neighbours in a vector along `axis`, if that is constant."""
-    lane, vector = lane_var(lanes), Var("vector", 0, max(axis.high // lanes, 1))
-    at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
-    step, panel = lane_stride(access.buffer.offset(at), lane), access.buffer.panel
+    step, panel = lane_stride(access.buffer.offset(access.at), axis), access.buffer.panel
+    if step is None:  # It may still be constant within each vector, as it is in a panel.
+        lane, vector = lane_var(lanes), Var("vector", 0, max(axis.high // lanes, 1))
+        at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
+        step = lane_stride(access.buffer.offset(at), lane)
     return 1 if panel and step == panel[2] else step  # A dot instruction's group counts as one.
+
+
+def is_shuffled(access: Access, step: int | None) -> bool:
+    """Whether a vector with this stride is picked out of the whole vectors that it spans."""
+    is_plain = access.buffer.dtype.itemsize == 4 and not access.margins
+    return is_plain and step is not None and 1 < step <= MAX_SHUFFLED_STRIDE
 
 
 def transposed_loads(value: Expr, vector_axis: Axis | None, rows: Axis, lanes: int) -> list[Expr]:

@@ -13,7 +13,7 @@ from lumora.compiler.ir import loops
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
-from lumora.compiler.ir.tiles import access_at, lane_stride, lane_var
+from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -29,6 +29,8 @@ class Emitter:
     def __init__(self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False) -> None:
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
         self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
+        self.shuffles = False  # Whether the current stage may load strided vectors by shuffles.
+        self.partial = 0  # If set, vectors have only this many lanes that count.
         self.body: list[loops.Statement] = []
         # What the enclosing statements have computed, by expression and form (usually its lanes).
         self.known: dict[tuple[Expr, object], Reg] = {}
@@ -49,6 +51,13 @@ class Emitter:
         var = Var(f"k{next(self.numbers)}", 0, max(ix.high(iterations) - 1, 0))
         with self.inside(For(var, iterations, [], unroll)):
             yield var.index
+
+    @contextmanager
+    def first_lanes(self, count: int) -> Iterator[None]:
+        """Within it, memory is touched only for that many lanes of a vector. 0 means all."""
+        outer, self.partial = self.partial, count
+        yield
+        self.partial = outer
 
     def unrolled(self, iterations: int) -> AbstractContextManager[Index]:
         return self.loop(iterations, iterations)
@@ -80,18 +89,23 @@ class Emitter:
 
     def value(self, x: Expr, lanes: int) -> Reg:
         """`x` in a register of that many lanes."""
-        if (x, lanes) not in self.known:
-            is_uniform = lanes > 1 and lane_var(lanes) not in x.free
-            self.known[x, lanes] = self.splat(x, lanes) if is_uniform else self._compute(x, lanes)
-        return self.known[x, lanes]
+        if found := self.known.get((x, lanes)):
+            return found
+        is_uniform = lanes > 1 and lane_var(lanes) not in x.free
+        form = (lanes, self.partial) if self.partial and lanes > 1 and not is_uniform else lanes
+        if (x, form) not in self.known:
+            self.known[x, form] = self.splat(x, lanes) if is_uniform else self._compute(x, lanes)
+        return self.known[x, form]
 
     def _compute(self, x: Expr, lanes: int) -> Reg:
         if x.op == "const":
             return self.define("const", x.dtype, 1, attr=x.value)
         if x.op == "load":
             if place := self.place(x.attr, lanes):
+                if x.attr.buffer.scope == "local":  # Reading on into other scratch is harmless.
+                    place = place._replace(lanes=0)
                 return self.define("load", x.dtype, lanes, attr=place)
-            return self._lane_by_lane(x, lanes)
+            return self._strided(x, lanes) or self._lane_by_lane(x, lanes)
         if x.op == "index":
             return self._index(x, lanes)
         if x.op == "holds":
@@ -114,8 +128,31 @@ class Emitter:
         return self.define(x.op, x.dtype, lanes, *(self.value(arg, lanes) for arg in args))
 
     def _lane_by_lane(self, x: Expr, lanes: int) -> Reg:
-        scalars = [self.value(ex.substitute(x, {lane_var(lanes): i}), 1) for i in range(lanes)]
+        own = [min(i, (self.partial or lanes) - 1) for i in range(lanes)]
+        scalars = [self.value(ex.substitute(x, {lane_var(lanes): i}), 1) for i in own]
         return self.define("pack", x.dtype, lanes, *scalars)
+
+    def _strided(self, x: Expr, lanes: int) -> Reg | None:
+        """Loads the span of a vector with a small stride, and shuffles its lanes together."""
+        (buffer, at, _), lane = x.attr, lane_var(lanes)
+        step = lane_stride(buffer.offset(at), lane)
+        if not (self.shuffles and step and is_shuffled(x.attr, step)):
+            return None
+        wanted = [step * min(i, (self.partial or lanes) - 1) for i in range(lanes)]
+        if wanted[-1] < lanes:
+            return None
+        first, result = self.checked(ix.substitute(buffer.offset(at), {lane: 0})), None
+        for start in range(0, wanted[-1] + 1, lanes):
+            start = min(start, wanted[-1] + 1 - lanes)  # The last load ends with the span.
+            part = self.define("load", x.dtype, lanes, attr=Place(buffer, first + start))
+            if result is None:
+                result, places = part, [min(n, lanes - 1) for n in wanted]
+                continue
+            is_new = [0 <= n - start < lanes for n in wanted]
+            order = [lanes + n - start if is_new[i] else places[i] for i, n in enumerate(wanted)]
+            result = self.define("shuffle_two", x.dtype, lanes, result, part, attr=tuple(order))
+            places = list(range(lanes))
+        return result
 
     def _index(self, x: Expr, lanes: int) -> Reg:
         if lanes == 1:
@@ -141,15 +178,22 @@ class Emitter:
 
     def place(self, access: Access, lanes: int) -> Place | None:
         """The address of the access's first lane, if one instruction can move all the lanes."""
-        buffer, lane, margins = access.buffer, lane_var(lanes), _margins(access)
-        offset = buffer.offset(access.at)
+        buffer, lane, margins = access.buffer, lane_var(lanes), access.margins
+        offset, partial = buffer.offset(access.at), self.partial if lanes > 1 else 0
+        if (
+            partial > 1 and lane_stride(offset, lane) is None
+        ):  # The lanes that count may be adjacent.
+            counted = Var("counted", 0, partial - 1)
+            offset = buffer.offset(access_at(access, {lane: counted.index}).at)
+            offset = ix.substitute(offset, {counted: lane.index})
         can_mask = {lane_stride(margin, lane) for margin in margins} <= self._margin_strides
         if lanes > 1 and not (can_mask and lane_stride(offset, lane) == 1):
             return None
         offset = ix.substitute(offset, {lane: 0})
         starts_line = ix.parts(offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES == 0
         prefetch = self.prefetch if starts_line and buffer.scope == "state" else 0
-        return Place(buffer, self.checked(offset), tuple(map(self.checked, margins)), prefetch)
+        margins = [*map(self.checked, margins)]
+        return Place(buffer, self.checked(offset), tuple(margins), prefetch, partial)
 
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):
@@ -157,19 +201,12 @@ class Emitter:
             for atom in loaded:  # An index along an axis of size 1 is not part of the offset.
                 self.checked(atom.index)
             self.body.append(loops.Write(place, value, tuple(self._checked[x] for x in loaded)))
-            self.known.pop((ex.load(access), value.lanes), None)
+            for form in (value.lanes, (value.lanes, self.partial)):
+                self.known.pop((ex.load(access), form), None)
             return
-        for i in range(value.lanes):
+        for i in range(self.partial or value.lanes):
             element = access_at(access, {lane_var(value.lanes): i})
             self.write(element, self.define("lane", value.dtype, 1, value, attr=i))
-
-
-def _margins(access: Access) -> list[Index]:
-    """The distances to a buffer's edges that may be negative, when a guarded access is outside."""
-    if not access.guarded:
-        return []
-    bounds = zip(access.at, access.buffer.shape, strict=True)
-    return [margin for i, size in bounds for margin in (i, size - 1 - i) if ix.low(margin) < 0]
 
 
 def _narrow(x: Expr) -> Expr:

@@ -1,25 +1,35 @@
 """Lowers a tile program for a processor with vector registers.
 
 Each stage becomes loops over its register tiles. The body of the innermost loop is one register
-tile, unrolled in full. Smaller tiles, and then scalars, cover what is left at the edges.
+tile, unrolled in full. Smaller tiles cover what is left at the edges: see `strips.py`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import pairwise, product
+from typing import NamedTuple
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import tiles
+from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Axes, Expr
 from lumora.compiler.ir.loops import For, If, Kernel, Reg
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, TileProgram, lane_var
+from lumora.compiler.ir.tiles import (
+    BlockLoop,
+    Conditional,
+    RegisterTile,
+    Stage,
+    Step,
+    TileProgram,
+    lane_var,
+)
 from lumora.compiler.lowering.dots import emit_dots
 from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES, Emitter
+from lumora.compiler.lowering.strips import strip_mine
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
-_PAIR = 2  # Each further width for a dynamic remainder would be another copy of the loop's body.
 # The positions that one iteration of an unrolled loop handles, along each axis.
 Unrolled = Mapping[Var, list[Index]]
 Position = dict[Var, Index]
@@ -34,6 +44,7 @@ def lower(program: TileProgram) -> Kernel:
     for buffer in program.locals:
         offsets[buffer] = end
         end += buffer.nbytes + -buffer.nbytes % CACHE_LINE_BYTES
+    end += CACHE_LINE_BYTES if offsets else 0  # A partial vector reads past its buffer's end.
     return Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
 
 
@@ -48,97 +59,118 @@ def _emit_steps(out: Emitter, steps: Sequence[Step]) -> None:
         elif step and not step.is_epilogue:
             epilogue = after if isinstance(after, Stage) and after.is_epilogue else None
             with out.scope():
-                _VectorStage(out, step).emit(epilogue)
+                _VectorStage(out, step, epilogue).emit()
 
 
 def may_overrun(stage: Stage) -> bool:
     """Whether the last vector may run past its axis's end, into the padding of local buffers."""
-    axis, lanes = stage.registers.vector_axis, stage.registers.lanes
+    axis = stage.registers.vector_axis
     if axis is None or axis not in stage.axes:
         return False
-    for access in (x for x in stage.accesses if axis in ex.load(x).free):
-        is_padded = access.buffer.scope == "local" and access.buffer.shape[-1] % lanes == 0
-        if not (is_padded and tiles.stride(access, axis, lanes) == 1):
-            return False
+    if not all(_is_padded(stage, x) for x in stage.accesses if axis in ex.load(x).free):
+        return False
     # Padding holds anything, so it must not be used as an index.
     indices = ex.loaded_values(tuple(i for x in ex.walk([stage.value]) for i in x.indices))
     return axis not in ex.axes_of(*indices)
 
 
-def strip_mine(extent: Index, unroll: int, lanes: int) -> Iterator[tuple[int, int, Index, Index]]:
-    """Covers an axis with a main loop, and narrower loops for the remainder.
+def _is_padded(stage: Stage, access: Access) -> bool:
+    """Whether `access` has room for whole vectors along the stage's vector axis."""
+    axis, buffer = stage.registers.vector_axis, access.buffer
+    if axis is None or stage.is_piece or buffer.scope != "local" or not access.at:
+        return False
+    return access.at[-1] == axis.index and buffer.shape[-1] % stage.registers.lanes == 0
 
-    Yields each loop's unroll factor, its lanes, its first position and its iteration count.
-    """
-    start: Index = 0
-    for width in dict.fromkeys((lanes, 1)):
-        copies = unroll if width == lanes else 1
-        while copies:
-            iterations, extent = ix.divide(extent, copies * width)
-            if ix.high(iterations) > 0:
-                yield copies, width, start, iterations
-            start += iterations * (copies * width)
-            # A static remainder takes one loop. A dynamic one takes pairs, then single vectors.
-            copies = extent // width if isinstance(extent, int) else min(copies - 1, _PAIR)
+
+def is_transposed(tile: RegisterTile, rows: int, lanes: int) -> bool:
+    """Whether a map's strip of that many rows and lanes is transposed in registers."""
+    is_square = lanes == tile.rows > 1 and tile.vectors == 1 and tile.row_axis is not None
+    return is_square and (rows == lanes or (tile.has_masks and rows > 1))
 
 
 def _positions(unrolled: Unrolled) -> list[Position]:
     return [dict(zip(unrolled, at, strict=True)) for at in product(*unrolled.values())]
 
 
+class _Body(NamedTuple):
+    """What one iteration of the innermost loop computes."""
+
+    unrolled: Unrolled
+    lanes: int = 1
+    partial: int = 0  # As in `Strip`.
+
+
 class _VectorStage:
     """Emits one stage. `points` are always the positions of one register tile's vectors."""
 
-    def __init__(self, out: Emitter, stage: Stage) -> None:
-        self.out, self.stage, self.tile = out, stage, stage.registers
+    def __init__(self, out: Emitter, stage: Stage, epilogue: Stage | None) -> None:
+        """With an `epilogue`, that stage's value is stored in place of this one's results."""
+        self.out, self.stage, self.tile, self.epilogue = out, stage, stage.registers, epilogue
         self.combine = partial(out.combine, stage.combiner)
 
-    def emit(self, epilogue: Stage | None) -> None:
-        """With an `epilogue`, that stage's value is stored in place of this one's results."""
+    def emit(self) -> None:
         out, stage, tile = self.out, self.stage, self.tile
-        out.prefetch = tile.prefetch
+        out.prefetch, out.shuffles = tile.prefetch, tile.has_masks
         inner = [tile.row_axis, tile.vector_axis]
         if tile.rows_inside:
             inner.reverse()
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
-        for unrolled, lanes in self._loops(axes, {}):
+        for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
-            order = sorted(unrolled, key=lambda axis: axis == tile.vector_axis)
-            points = _positions({axis: unrolled[axis] for axis in order})
+            order = sorted(body.unrolled, key=lambda axis: axis == tile.vector_axis)
+            points = _positions({axis: body.unrolled[axis] for axis in order})
             if not stage.kind:
-                if len(points) == lanes == tile.rows > 1 and tile.vectors == 1:
-                    self._transpose_loads(points)
-                values = [out.value(x, lanes) for x in self._terms(points, {}, lanes)]
-                results: Results = zip(points, values, strict=True)
+                results = self._map(points, body)
             elif tile.vector_axis in stage.reduced:
                 results = self._reduce_across_lanes(points)
             else:
-                results = self._reduce_within_lanes(points, lanes)
+                results = self._reduce_within_lanes(points, body)
             for at, value in results:
-                self._store(at, value, epilogue)
+                self._store(at, value, self._partial(at, body))
 
-    def _loops(self, axes: Axes, outer: Unrolled, lanes: int = 1) -> Iterator[tuple[Unrolled, int]]:
+    def _loops(self, axes: Axes, outer: _Body) -> Iterator[_Body]:
         """Opens the loops over `axes`. Inside each innermost body, yields what it must compute."""
         if not axes:
-            yield outer, lanes
+            yield outer
             return
         axis, stage, tile = axes[0], self.stage, self.tile
         extent, unroll, max_width = axis.extent, 1, 1
         if axis == tile.vector_axis:
             unroll, max_width = tile.vectors, tile.lanes
-            extent = ix.ceil_div(extent, tile.lanes) * tile.lanes if may_overrun(stage) else extent
+            if may_overrun(stage) and not self.epilogue:
+                extent = ix.ceil_div(extent, tile.lanes) * tile.lanes
         elif axis == tile.row_axis:
             unroll = tile.rows
         elif axis in stage.reduced[-1:]:
             unroll = tile.unroll
-        for copies, width, start, iterations in strip_mine(extent, unroll, max_width):
+        for strip in strip_mine(extent, unroll, max_width, tile.has_masks):
+            copies, width, start, iterations, _ = strip
             with self.out.loop(iterations) as i:
                 # Each run of adjacent vectors advances through its own part of the axis.
                 is_spread = width > 1 and tile.spread and copies % tile.spread == 0
                 run = tile.spread if is_spread else copies
                 vectors = [(n // run * iterations + i) * run + n % run for n in range(copies)]
+                if ix.high(iterations) == 1:
+                    vectors = list(range(copies))
                 here = [start + lane_var(width).index + vector * width for vector in vectors]
-                yield from self._loops(axes[1:], {**outer, axis: here}, max(lanes, width))
+                unrolled, lanes = {**outer.unrolled, axis: here}, max(outer.lanes, width)
+                yield from self._loops(
+                    axes[1:], _Body(unrolled, lanes, outer.partial or strip.partial)
+                )
+
+    def _partial(self, at: Position, body: _Body) -> int:
+        """How many lanes count at this point, or 0 if all do."""
+        axis = self.tile.vector_axis
+        return body.partial if body.partial and axis and at[axis] == body.unrolled[axis][-1] else 0
+
+    def _map(self, points: list[Position], body: _Body) -> Results:
+        tile, values = self.tile, []
+        if is_transposed(tile, len(points), body.lanes):
+            self._transpose_loads(points, body)
+        for at, term in zip(points, self._terms(points, {}, body.lanes), strict=True):
+            with self.out.first_lanes(self._partial(at, body)):
+                values.append(self.out.value(term, body.lanes))
+        return zip(points, values, strict=True)
 
     def _terms(self, points: list[Position], step: Position, lanes: int) -> list[Expr]:
         """The stage's value at each point, after emitting the dot instructions that they need."""
@@ -147,41 +179,48 @@ class _VectorStage:
             emit_dots(self.out, terms, lanes, self.tile.dot_unroll)
         return terms
 
-    def _store(self, at: Position, value: Reg, epilogue: Stage | None) -> None:
-        out, stage, lanes = self.out, self.stage, value.lanes
-        if stage.initial is not None:
-            value = self.combine(out.value(ex.substitute(stage.initial, at), lanes), value)
-        if epilogue:
-            out.known[ex.substitute(ex.load(stage.target), at), lanes] = value
-            value = out.value(ex.substitute(epilogue.value, at), lanes)
-        out.write(tiles.access_at((epilogue or stage).target, at), value)
+    def _store(self, at: Position, value: Reg, counted_lanes: int) -> None:
+        out, stage, epilogue, lanes = self.out, self.stage, self.epilogue, value.lanes
+        with out.first_lanes(counted_lanes):
+            if stage.initial is not None:
+                value = self.combine(out.value(ex.substitute(stage.initial, at), lanes), value)
+            if epilogue:
+                out.known[ex.substitute(ex.load(stage.target), at), lanes] = value
+                value = out.value(ex.substitute(epilogue.value, at), lanes)
+        last = epilogue or stage
+        with out.first_lanes(0 if _is_padded(last, last.target) else counted_lanes):
+            out.write(tiles.access_at(last.target, at), value)
 
-    def _transpose_loads(self, points: list[Position]) -> None:
+    def _transpose_loads(self, points: list[Position], body: _Body) -> None:
         """Loads squares along their contiguous axis, and transposes them in registers."""
-        out, along, rows, lanes = self.out, self.tile.vector_axis, self.tile.row_axis, len(points)
+        out, along, rows, lanes = self.out, self.tile.vector_axis, self.tile.row_axis, body.lanes
         assert along and rows
         lane, first = lane_var(lanes).index, points[0]
-        start = first | {rows: first[rows] + lane}
-        swapped = [start | {along: first[along] - lane + i} for i in range(lanes)]
+        start, columns = first | {rows: first[rows] + lane}, body.partial or lanes
+        swapped = [start | {along: first[along] - lane + min(i, columns - 1)} for i in range(lanes)]
         for x in tiles.transposed_loads(self.stage.value, along, rows, lanes):
-            square = [out.value(ex.substitute(x, at), lanes) for at in swapped]
+            with out.first_lanes(len(points) % lanes):
+                square = [out.value(ex.substitute(x, at), lanes) for at in swapped]
             # Each round swaps one bit of the row's number with that bit of the lane's number.
             for bit in (lanes >> n for n in range(1, lanes.bit_length())):
                 pairs = [(square[i & ~bit], square[i | bit], i & bit) for i in range(lanes)]
                 square = [self._exchange(a, b, bit, taken) for a, b, taken in pairs]
-            for at, row in zip(points, square, strict=True):
+            for at, row in zip(points, square, strict=False):
                 out.known[ex.substitute(x, at), lanes] = row
 
     def _exchange(self, a: Reg, b: Reg, bit: int, taken: int) -> Reg:
         return self.out.define("exchange", a.dtype, a.lanes, a, b, attr=(bit, taken))
 
-    def _reduce_within_lanes(self, points: list[Position], lanes: int) -> Results:
+    def _reduce_within_lanes(self, points: list[Position], body: _Body) -> Results:
         """Each lane has a result of its own, as in the micro-kernel of a matrix product."""
-        totals = [self.out.splat(self.stage.identity, lanes) for _ in points]
-        for steps, _ in self._loops(self.stage.reduced, {}):
-            for step in _positions(steps):
-                for total, term in zip(totals, self._terms(points, step, lanes), strict=True):
-                    self._accumulate(total, term)
+        totals = [self.out.splat(self.stage.identity, body.lanes) for _ in points]
+        partials = [self._partial(at, body) for at in points]
+        for inner in self._loops(self.stage.reduced, _Body({})):
+            for step in _positions(inner.unrolled):
+                terms = self._terms(points, step, body.lanes)
+                for total, term, counted_lanes in zip(totals, terms, partials, strict=True):
+                    with self.out.first_lanes(counted_lanes):
+                        self._accumulate(total, term)
         return zip(points, totals, strict=True)
 
     def _reduce_across_lanes(self, points: list[Position]) -> Results:
@@ -191,11 +230,16 @@ class _VectorStage:
         partials = [[out.splat(start, tile.lanes) for _ in range(count)] for _ in points]
         tails = [out.splat(start, 1) for _ in points]  # For the scalar remainder.
         axes = sorted(stage.reduced, key=lambda axis: axis == tile.vector_axis)
-        for steps, lanes in self._loops(axes, {}):
+        for body in self._loops(axes, _Body({})):
             for row, at in enumerate(points):
-                for i, step in enumerate(_positions(steps)):
-                    total = partials[row][i % count] if lanes > 1 else tails[row]
-                    self._accumulate(total, ex.substitute(stage.value, at | step))
+                for i, step in enumerate(_positions(body.unrolled)):
+                    total = partials[row][i % count] if body.lanes > 1 else tails[row]
+                    term = ex.substitute(stage.value, at | step)
+                    if counted_lanes := self._partial(step, body):
+                        counts = ex.is_nonnegative(counted_lanes - 1 - lane_var(tile.lanes).index)
+                        term = ex.compute("select", counts, term, start)
+                    with out.first_lanes(counted_lanes):
+                        self._accumulate(total, term)
         vectors = [reduce(self.combine, row) for row in partials]
         if tile.row_axis and len(points) == tile.lanes:  # The rows' results fill one vector.
             rows = points[0][tile.row_axis] + lane_var(tile.lanes).index

@@ -26,9 +26,11 @@ def call_kernels(steps: Sequence[Step], parts: Mapping[str, Sequence[Region]]) -
             if isinstance(step, LoopCall):
                 yield step._replace(body=list(replace(step.body)))
                 continue
-            storage = dict(zip(step.region.buffers, step.storage, strict=True))
+            storage = {
+                x.name: own for x, own in zip(step.region.buffers, step.storage, strict=True)
+            }
             for number, part in kernels[step.region.key]:
-                used = [storage.setdefault(x, Storage(x.nbytes)) for x in part.buffers]
+                used = [storage.setdefault(x.name, Storage(x.nbytes)) for x in part.buffers]
                 yield KernelCall(part, used, kernel=number)
 
     return list(replace(steps))

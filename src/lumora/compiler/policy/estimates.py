@@ -23,6 +23,7 @@ class Estimate(NamedTuple):
     inner_reduction_size: int = 0
     is_from_weights: bool = False  # Mostly from weights or states, through no reduction.
     is_small_reduction: bool = False  # From a reduction so small that each tile may repeat it.
+    has_windows: bool = False  # It is a view of windows, or their reduction and its epilogue.
 
 
 def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
@@ -62,6 +63,7 @@ def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Tunin
         reduction_length=length,
         feeding_reduction_size=size,
         inner_reduction_size=terms.feeding_reduction_size,
+        has_windows=terms.has_windows and not terms.reduction_length,
         is_small_reduction=0 < terms.size <= tuning.small_reduction_elements,
     )
 
@@ -86,15 +88,25 @@ def _pointwise(
         source_size,
         # Shared operands count once for each path, so the total is capped where it stops mattering.
         operations=min(earlier_operations + _operations(node, tuning), tuning.cheap_operations + 1),
-        reduction_length=max((x.reduction_length for x in fused), default=0),
+        reduction_length=0
+        if node.op == "window"
+        else max((x.reduction_length for x in fused), default=0),
         feeding_reduction_size=feeding,
         inner_reduction_size=inner,
+        has_windows=node.op == "window" or _passes_on_windows(node, operands),
         is_from_weights=largest.is_from_weights and not feeding,
         is_small_reduction=(
             any(x.is_small_reduction for x in operands)
             and all(x.is_small_reduction for x in fused)
             and source_size <= tuning.small_reduction_elements
         ),
+    )
+
+
+def _passes_on_windows(node: Node, operands: list[Estimate]) -> bool:
+    """Broadcasting a result starts another product, which has no windows of its own."""
+    return any(
+        x.has_windows and not (x.reduction_length and node.op == "broadcast") for x in operands
     )
 
 

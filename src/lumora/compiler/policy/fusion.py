@@ -52,6 +52,8 @@ class DefaultFusionPolicy:
             return Preference(materialise=source is node or source.op in VIEWS)
         # Overlapping windows would each compute and pad their elements again.
         is_windowed = value.source_size and any(volume(x.axes) >= 2 * value.size for x in uses)
+        if is_windowed and node.op == "pad" and self.tuning.stores_halos:
+            return FUSE
         if is_windowed and (node.op == "pad" or (node.op not in VIEWS and value.operations > 1)):
             return Preference(materialise=True, is_tunable=self._is_searchable(value))
         # Views and widening are free, but a product with several transposed readers may be
@@ -135,6 +137,8 @@ class DefaultFusionPolicy:
         if not any(map(is_reduced, use.axes)):
             row = min(value.reduction_length, tuning.row_points)
             return _sharing_outputs(use) <= max(tuning.tile_points, row)
+        if value.has_windows and tuning.stores_halos:
+            return False  # The cost model decides: see `fusion/producers.py`.
         # Reductions nest two deep. Of three, the smaller intermediate result is materialised.
         has_larger_inside = value.inner_reduction_size > tuning.row_ratio * value.size
         if Hint.NESTED in use.hints or has_larger_inside or use.is_compared:

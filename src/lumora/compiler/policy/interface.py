@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lumora.compiler.choices import Chooser
-from lumora.compiler.fusion.regions import FusionGroup, Layouts
+from lumora.compiler.fusion.regions import FusionGroup
 from lumora.compiler.fusion.uses import FusionPolicy
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.buffers import Access, Panel
 from lumora.compiler.ir.expr import Axes, Axis, Expr, volume
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import RegisterTile
 from lumora.compiler.policy.fusion import DefaultFusionPolicy
+from lumora.compiler.policy.layouts import channel_axes
 from lumora.compiler.policy.weight_layout import choose_panels
 from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
@@ -55,7 +56,11 @@ class Policy:
     def merges_siblings(self, merged_work: int, separate_work: int) -> bool:
         return merged_work < self.tuning.merged_work_share * separate_work
 
-    def weight_layouts(self, groups: Iterable[FusionGroup]) -> Layouts:
+    def innermost_axes(self, groups: Iterable[FusionGroup]) -> Mapping[Node, set[int]]:
+        """The axes of intermediates that are worth pricing as their innermost."""
+        return channel_axes(groups) if self.tuning.stores_halos else {}
+
+    def weight_layouts(self, groups: Iterable[FusionGroup]) -> dict[Node, Panel]:
         return choose_panels(groups, self.target) if self.target.has_panels else {}
 
     def runs_early(self, result_bytes: int, operand_bytes: int) -> bool:
@@ -79,6 +84,14 @@ class Policy:
         return nbytes <= self.tuning.delayed_reuse_bytes
 
     # For one kernel.
+
+    def merge_options(self) -> Sequence[bool]:
+        """Whether neighbouring axes that are contiguous everywhere become one."""
+        return [False]
+
+    def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
+        """Named sets of tile sizes to start from. Other axes take the first of `tile_sizes`."""
+        return {"by reuse": {}}
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """How many positions of an output `axis` one tile covers.

@@ -7,6 +7,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.dot_matching import match_dot
 from lumora.compiler.ir.expr import Axes, Axis, Expr
+from lumora.compiler.ir.windows import has_windows
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
 from lumora.graph.node import Node
@@ -26,13 +27,14 @@ def choose_panels(groups: Iterable[FusionGroup], target: Target) -> dict[Node, P
             if not dot and total.args[0].op != "mul":
                 continue
             for load in reversed([x for x in ex.walk(total.args) if x.op == "load"]):
-                axis = _panel_axis(load, total, group.region.axes, target.panel)
+                axis, width = (
+                    _panel_axis(load, total, group.region.axes, target.panel),
+                    target.panel,
+                )
+                if axis is None and not dot and has_windows(group.region):
+                    axis, width = _narrow_panel(load, total, target.panel)
                 if axis is not None:
-                    panels[node_of[load.attr.buffer]] = (
-                        axis,
-                        target.panel,
-                        dot.dot.group if dot else 1,
-                    )
+                    panels[node_of[load.attr.buffer]] = axis, width, dot.dot.group if dot else 1
     return panels
 
 
@@ -43,9 +45,21 @@ def _panel_axis(load: Expr, total: Expr, output_axes: Axes, width: int) -> int |
     candidates = []
     for weight_axis, position in enumerate(load.attr.at):
         terms, start = ix.parts(position)
-        if start % width == 0 and ix.free(position) <= total.free:
+        is_aligned = start % width == 0 and all(n == 1 or n % width == 0 for _, n in terms)
+        if is_aligned and ix.free(position) <= total.free:
             contiguous = [x for x, step in terms if step == 1 and isinstance(x, Axis)]
             candidates += [
                 (x in output_axes, weight_axis) for x in contiguous if x.high + 1 >= width
             ]
     return max(candidates)[1] if candidates else None
+
+
+def _narrow_panel(load: Expr, total: Expr, width: int) -> tuple[int | None, int]:
+    """Filters that are few, or in groups that panels would cut, get one panel for each group."""
+    if load.attr.buffer.scope == "weight" and not load.free.isdisjoint(total.attr):
+        for weight_axis, position in enumerate(load.attr.at):
+            terms, start = ix.parts(position)
+            lengths = [x.high + 1 for x, step in terms if step == 1]
+            if lengths and not start and ix.free(position) <= total.free:
+                return weight_axis, lengths[0]
+    return None, width

@@ -1,19 +1,24 @@
-"""The outer search's space: which of the policy's tunable fusion decisions to flip.
+"""The outer search's space: the fusions and the layouts of a whole graph.
 
 A way to fuse the graph costs what its regions cost, each at the best that its own tuner has found.
 """
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
 from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
+from lumora.compiler.fusion.layouts import ROW_MAJOR
+from lumora.compiler.ir.region import Region
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.arena import place_in_arena
 from lumora.compiler.planning.lifetimes import find_lifetimes
 from lumora.compiler.planning.steps import count_runs
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.context import SearchContext
+from lumora.compiler.search.graph_choices import choose_for_graph, open_decisions
+from lumora.compiler.search.greedy import best_start
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.errors import LumoraError
 
@@ -43,28 +48,51 @@ class FusionCandidate(Candidate):
 
 
 class FusionSpace:
-    """Its decisions are the names of tunable decisions, and True flips one."""
+    """True flips a tunable fusion. The defaults of the other decisions are the cost model's."""
 
     def __init__(self, context: SearchContext, memory_limit: float) -> None:
         self.context, self.memory_limit = context, memory_limit
         self._tuners: dict[str, RegionTuner] = {}
-        self._known: dict[frozenset[str], FusionCandidate] = {}
+        self._known: dict[FusionChoices, FusionCandidate] = {}
+        self._open = open_decisions(context.pipeline.fuse(FusionChoices()))
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
-        flipped = frozenset(name for name in schedule if schedule[name])
-        if flipped not in self._known:
-            self._known[flipped] = self._new_candidate(flipped)
-        return self._known[flipped]
+        answers = (
+            schedule if self._open.keys() <= schedule.keys() else {**self._preferred, **schedule}
+        )
+        flipped = frozenset(name for name, x in answers.items() if x is True)
+        layouts = ((name, x) for name, x in answers.items() if isinstance(x, str))
+        fusion = FusionChoices(flipped, layouts=frozenset(x for x in layouts if x[1] != ROW_MAJOR))
+        if fusion not in self._known:
+            self._known[fusion] = self._new_candidate(fusion)
+        return self._known[fusion]
 
-    def _new_candidate(self, flipped: frozenset[str]) -> FusionCandidate:
+    @cached_property
+    def _preferred(self) -> Schedule:
+        return choose_for_graph(self.context.pipeline.fuse(FusionChoices()), self._price)
+
+    def _price(self, region: Region) -> float:
+        """What the model expects of a region's best start, which is much cheaper than a descent."""
+        self.context.progress.tick()
+        model = self.context.model
+        return model.predict(best_start(self._tuner(region).space, model).features)
+
+    def _tuner(self, region: Region) -> RegionTuner:
+        if region.key not in self._tuners:
+            self._tuners[region.key] = RegionTuner(region, self.context)
+        return self._tuners[region.key]
+
+    def _new_candidate(self, wanted: FusionChoices) -> FusionCandidate:
         pipeline = self.context.pipeline
-        fusion = fit_in_memory(pipeline, FusionChoices(flipped), self.memory_limit)
-        fused, decisions = pipeline.fuse(fusion), Chooser(dict.fromkeys(fusion.flipped, True))
-        for name in fused.tunable:
-            decisions(name, [False, True])
-        for key in fused.regions.keys() - self._tuners.keys():
-            self._tuners[key] = RegionTuner(fused.regions[key], self.context)
-        runs = Counter({self._tuners[key]: times for key, times in count_runs(fused.steps).items()})
+        fusion = fit_in_memory(pipeline, wanted, self.memory_limit)
+        fused, layouts = pipeline.fuse(fusion), dict(fusion.layouts)
+        options = {name: [False, True] for name in fused.tunable} | open_decisions(fused)
+        answers = {name: layouts.get(name, own[0]) for name, own in options.items()}
+        decisions = Chooser(answers | dict.fromkeys(fusion.flipped, True))
+        for name, own in options.items():
+            decisions(name, own)
+        counts = count_runs(fused.steps)
+        runs = Counter({self._tuner(fused.regions[key]): times for key, times in counts.items()})
 
         costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
         negligible, cheaper = NEGLIGIBLE_SHARE * sum(costs.values()), 0.0

@@ -52,3 +52,12 @@ def prefer_transferred(own: C, winners: Iterable[C], model: CostModel) -> C:
     """The first of other machines' winners that the model does not think much worse than `own`."""
     limit = TRUST_IN_TRANSFER * model.predict(own.features)
     return next((x for x in winners if model.predict(x.features) <= limit), own)
+
+
+def best_start(space: SearchSpace[C], model: CostModel) -> C:
+    """The default, or the same with another vector axis."""
+    default = space({})
+    kinds = default.decisions.kinds
+    first = [name for name in kinds if kinds[name] is Kind.VECTOR_AXIS][:1]
+    others = [space({name: x}) for name, x in default.changes() if name in first][:1]
+    return min([default, *others], key=lambda x: model.predict(x.features))

@@ -19,6 +19,7 @@ MAX_FLOAT32_BLOCKS = 64  # A sum of more blocks adds them in float64, to bound i
 class TileBuilder:
     """By itself it builds scalar stages. A kind of device overrides the methods at the end."""
 
+    stores_halos = False  # Whether it computes windowed operands by tile, and partitions loops.
     max_block_terms: int | None = None  # If set, it bounds the rounding error within one block.
 
     def __init__(self, choose: Chooser, target: Target, policy: Policy) -> None:
@@ -54,6 +55,12 @@ class TileBuilder:
         if inner not in self.axes:
             self.axes.append(inner)
         return piece, count, inner
+
+    def add_axis(self, axis: Axis, beside: Axis) -> None:
+        """Adds an axis that stands for a part of another, or for its footprint."""
+        if axis not in self.axes:
+            self.axes.insert(self.axes.index(beside), axis)
+            self.depths[axis] = max(self.depths.get(x, 0) for x in (beside, *ix.free(axis.extent)))
 
     def local_axes(self, *exprs: Expr) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if any(axis in x.free for x in exprs))
@@ -112,8 +119,8 @@ class TileBuilder:
         """`body`, with loads for the inner sums that are already stored for all of `axis`."""
         return body
 
-    def fuse_epilogue(self, to: Access, value: Expr, axes: Axes) -> bool:
-        """Adds the tile's only result as the epilogue of the last stage, or returns False."""
+    def fuse_epilogue(self, to: Access, value: Expr, axes: Axes, name: str = "") -> bool:
+        """Adds the last stage's only reader as its epilogue, or returns False."""
         return False
 
     def needs_float64(self, nest: LoopNest, blocks: int) -> bool:

@@ -21,6 +21,7 @@ from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
+from lumora.compiler.tiling.halos import store_windowed_reductions
 from lumora.compiler.tiling.skipping import block_conditions
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -91,7 +92,12 @@ class _ReductionBlock:
         """`args` has each reduction's body within the block, and its correction factor if any."""
         builder = self.builder
         # Inner reductions come first, then maxima, then the sums that use those maxima.
-        resolved = iter(emit_reductions(builder, [*chain(*args.values())]))
+        bodies = [*chain(*args.values())]
+        if builder.stores_halos:
+            bodies = [
+                store_windowed_reductions(builder, x, self.reduced, emit_reductions) for x in bodies
+            ]
+        resolved = iter(emit_reductions(builder, bodies))
         args = {x: [next(resolved) for _ in own] for x, own in args.items()}
         running = [x for x in ex.walk(chain(*args.values())) if x.op in ex.RUNNING]
         scores = [x.args[0] for x in running] + [args[x][0] for x in args if x.op == "max"]

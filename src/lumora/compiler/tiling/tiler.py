@@ -15,6 +15,7 @@ from lumora.compiler.ir.region import RangeGuard, Region
 from lumora.compiler.ir.tiles import Conditional, Stage, TileProgram, access_at
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
+from lumora.compiler.tiling.partition import Piece, can_partition, partition
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.graph import index as ix
 
@@ -44,6 +45,8 @@ def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
 
 def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:
     reduced_extents = [x.attr[0].extent for x in region.exprs if x.op in ex.REDUCTIONS]
+    starts = builder.policy.tile_shapes(region)
+    start = starts[builder.choose("tile shape", [*starts], Kind.STRUCTURE)]
     sizes: dict[Axis, int] = {}
     for axis in reversed(region.axes):
         if axis in region.serial:  # Its positions must run in order, so one tile takes them all.
@@ -52,6 +55,7 @@ def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:
             sizes[axis] = 1  # All points of a tile must reduce over the same range.
         else:
             offered = builder.policy.tile_sizes(region, axis, prod(sizes.values()))
+            offered = [start.get(axis, offered[0]), *offered]
             options = [min(n, axis.high + 1) for n in offered]
             sizes[axis] = builder.choose(f"tile {axis}", options, Kind.SIZE)
     return sizes
@@ -70,6 +74,11 @@ def _emit_stores(
         axes = tuple(axis for axis in parallel if axis in ex.load(to).free)
         if len(values) == 1 and not ordered and builder.fuse_epilogue(to, value, axes):
             return
+        may_split = builder.stores_halos and not ordered and can_partition(value, axes)
+        if may_split and builder.choose(f"out{i} partitioned", [True, False]):
+            for piece in partition(Piece(to, value, axes), f"out{i}"):
+                builder.emit_map(piece.target, piece.value, piece.axes)
+            continue
         nest = LoopNest(value, axes, writes=to)
         registers = builder.register_tile(f"out{i}", nest)
         value = builder.copy_operands(f"out{i}", "", nest, registers)

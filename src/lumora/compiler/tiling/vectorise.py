@@ -11,15 +11,19 @@ from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, stride
+from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, possible_values, stride
+from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
+from lumora.compiler.tiling.halos import store_footprint
+from lumora.compiler.tiling.partition import can_partition
 from lumora.graph.dtypes import DType
 
 MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lanes of float32.
 
 
 class VectorTileBuilder(TileBuilder):
+    stores_halos = True
     max_block_terms = MAX_SUM_TERMS  # One accumulator may have to add all of a block's terms.
 
     def allocate(
@@ -35,14 +39,16 @@ class VectorTileBuilder(TileBuilder):
         return self.local_buffer(order, dtype, {vector_axis: length}, panel)
 
     def register_tile(self, name: str, nest: LoopNest) -> RegisterTile:
-        lanes = _vector_lanes(nest, self.target.vector_bytes)
+        # Dot instructions take whole vectors only.
+        has_masks = self.target.has_masks and not ex.reductions([nest.value])
+        lanes = _vector_lanes(nest, self.target.vector_bytes, has_masks)
         choose = replace(self.choose, prefix=f"{self.choose.prefix}{name} ")
         tile = self.policy.register_tile(nest, lanes, choose if name else Chooser({}))
         assert (tile.vector_axis, tile.lanes) in (*lanes.items(), (None, 1)), "illegal vectors"
         assert tile.row_axis in (None, *{*nest.axes} - {tile.vector_axis}), "illegal rows"
         if self.in_fallback:
-            return RegisterTile(tile.vector_axis, tile.lanes, dot_unroll=tile.dot_unroll)
-        return tile
+            tile = RegisterTile(tile.vector_axis, tile.lanes, dot_unroll=tile.dot_unroll)
+        return tile._replace(has_masks=has_masks)
 
     def copy_operands(self, name: str, kind: str, nest: LoopNest, registers: RegisterTile) -> Expr:
         """Packs operands, as a BLAS does: each copy is laid out for the stage's register tile."""
@@ -57,6 +63,11 @@ class VectorTileBuilder(TileBuilder):
             label = f"{name} operand{next(numbers)}"
             if not self.choose(f"{label} packed", options):
                 return x
+            found = footprint(x, nest.axes, nest.reduced)
+            is_cut = can_partition(x, self.local_axes(x))
+            if (found.positions or is_cut) and not ex.reductions([x]):
+                self.materialised[x] = store_footprint(self, found, registers.vector_axis)
+                return self.materialised[x]
             if registers.vector_axis not in x.free:
                 return self.materialise(x, label)
             panel_width = registers.lanes * registers.vectors if registers.rows > 1 else 0
@@ -75,21 +86,33 @@ class VectorTileBuilder(TileBuilder):
 
         return ex.replace_outermost(body, stored) if whole in self.axes else body
 
-    def fuse_epilogue(self, to: Access, value: Expr, axes: Axes) -> bool:
-        """It is legal after a reduction over the same points, if whole vectors can be stored."""
-        last = self.scopes[0][-1] if self.scopes[0] else None
+    def fuse_epilogue(self, to: Access, value: Expr, axes: Axes, name: str = "") -> bool:
+        """It is legal after a reduction over the same points, if vectors can be stored."""
+        last = self.scopes[-1][-1] if self.scopes[-1] else None
         if not (isinstance(last, Stage) and last.kind and {*last.axes} == {*axes}):
             return False
         axis, lanes = last.registers.vector_axis, last.registers.lanes
-        is_legal = axis and axis.extent % lanes == 0 and stride(to, axis, lanes) == 1
-        if not (is_legal and self.choose("joined", self.policy.epilogue_options(value))):
+        if axis not in axes or axis is None or stride(to, axis, lanes) != 1:
             return False
-        self.scopes[0].append(Stage(to, value, last.axes, last.registers, is_epilogue=True))
+        if not (axis.extent % lanes == 0 or last.registers.has_masks):
+            return False
+        if not self.choose(f"{name} joined".strip(), self.policy.epilogue_options(value)):
+            return False
+        epilogue = Stage(
+            to, value, last.axes, last.registers, is_epilogue=True, is_piece=bool(name)
+        )
+        self.scopes[-1].append(epilogue)
+        # The reduction's results now stay in registers.
+        unwritten = last.target.buffer
+        stored = self.materialised.items()
+        self.materialised = {
+            x: load for x, load in stored if all(y.attr.buffer != unwritten for y in loads(load))
+        }
         return True
 
 
 @lru_cache(maxsize=1 << 12)
-def _vector_lanes(nest: LoopNest, vector_bytes: int) -> dict[Axis, int]:
+def _vector_lanes(nest: LoopNest, vector_bytes: int, has_masks: bool) -> dict[Axis, int]:
     """The axes that can be vectorised, innermost first, and the lanes of the longest vector."""
     parts = ex.walk([nest.value], into=lambda x: x.op != "load")
     # A 64-bit value halves the lanes, unless all lanes share it. Positions are narrowed to 32 bits.
@@ -98,6 +121,9 @@ def _vector_lanes(nest: LoopNest, vector_bytes: int) -> dict[Axis, int]:
     for axis in reversed(nest.all_axes):
         is_wide = nest.value.dtype.itemsize > 4 or any(axis in x.free for x in wide)
         full = vector_bytes // (8 if is_wide else 4)
-        if axis.high + 1 >= min(full, MIN_LANES):
+        if has_masks and possible_values(axis.extent) == frozenset([axis.high + 1]):
+            if axis.high + 1 >= min(full, MIN_LANES - 1):  # One partial vector may be all.
+                lanes[axis] = min(1 << axis.high.bit_length(), full)
+        elif axis.high + 1 >= min(full, MIN_LANES):
             lanes[axis] = min(1 << (axis.high + 1).bit_length() - 1, full)
     return lanes

@@ -1,0 +1,49 @@
+"""Which axes of which intermediates are worth pricing as the innermost one."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from lumora.compiler.fusion.regions import FusionGroup
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.windows import has_windows
+from lumora.graph import index as ix
+from lumora.graph.node import Node
+
+Dimension = tuple[Node, int]
+
+
+def channel_axes(groups: Iterable[FusionGroup]) -> dict[Node, set[int]]:
+    """The axes that index the filters of a windowed product, and all that run alongside those.
+
+    Vectors along such an axis never meet a window's edge or stride.
+    """
+    neighbours: dict[Dimension, list[list[Dimension]]] = defaultdict(list)
+    found: list[Dimension] = []
+    for group in groups:
+        node_of = dict(zip(group.region.buffers, group.nodes, strict=True))
+        indexed: dict[Axis, list[Dimension]] = defaultdict(list)
+        for x in (x for x in group.region.exprs if x.op == "load"):
+            for i, position in enumerate(x.attr.at):
+                for axis, step in ix.parts(position)[0]:
+                    if isinstance(axis, Axis) and step == 1:
+                        indexed[axis].append((node_of[x.attr.buffer], i))
+        for dimensions in indexed.values():
+            for dimension in dimensions:
+                neighbours[dimension].append(dimensions)
+        for total in (x for x in group.region.exprs if x.op == "sum" and x.args[0].op == "mul"):
+            filters = min(total.args[0].args, key=lambda x, total=total: _kept_axes(x, total))  # type: ignore[misc]
+            if has_windows(group.region) or _kept_axes(total, total) > 2:
+                channels = (ex.axes_of(filters) - {*total.attr}) | {total.attr[0]}
+                found += [x for axis in channels for x in indexed[axis]]
+    axes: dict[Node, set[int]] = defaultdict(set)
+    while found:
+        node, i = found.pop()
+        if i not in axes[node]:
+            axes[node].add(i)
+            found += [x for dimensions in neighbours[node, i] for x in dimensions]
+    return axes
+
+
+def _kept_axes(x: Expr, total: Expr) -> int:
+    return len(ex.axes_of(x) - {*total.attr})

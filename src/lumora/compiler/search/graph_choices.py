@@ -1,0 +1,96 @@
+"""The cost model's choice of layouts and producer fusions, made before anything is timed.
+
+A choice changes only the kernels around it. So those are rebuilt and priced on their own, and
+remembered by their structure: repeated layers cost once.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from lumora.compiler.choices import Schedule
+from lumora.compiler.compilation import Compilation
+from lumora.compiler.fusion.layouts import ROW_MAJOR, layout_decision
+from lumora.compiler.fusion.producers import build_chain, fused_chains
+from lumora.compiler.fusion.regions import FusionGroup, Innermost
+from lumora.compiler.ir.region import Region
+from lumora.graph.node import Node
+
+MIN_GAIN = 0.03  # Of the kernels that a change touches. Less is within the model's error.
+MIN_SHARE = 0.01  # A change is not worth pricing if its kernels take less of the program's time.
+
+
+def open_decisions(fused: Compilation) -> dict[str, list[Any]]:
+    """Each decision that the policy leaves to the cost model, with its options."""
+    found: dict[str, list[Any]] = {}
+    for node, options in fused.layout_options.items():
+        found[layout_decision(node)] = [*{*found.get(layout_decision(node), ()), *options}]
+    found = {name: [ROW_MAJOR, *sorted(options, reverse=True)] for name, options in found.items()}
+    return found | {edge.name: [False, True] for edges in fused.edges.values() for edge in edges}
+
+
+def choose_for_graph(fused: Compilation, price: Callable[[Region], float]) -> Schedule:
+    """Starts from the best layout for all arrays alike, and then changes one decision at a time."""
+    decisions, pricer = open_decisions(fused), _Pricer(fused, price)
+    layouts = {name: options for name, options in decisions.items() if ROW_MAJOR in options}
+    starts = [
+        {
+            name: next((x for x in options if x.endswith(kind)), ROW_MAJOR)
+            for name, options in layouts.items()
+        }
+        for kind in (ROW_MAJOR, "last")
+    ]
+    best: dict[str, Any] = min(starts, key=lambda start: sum(pricer.costs(start).values()))
+    # Fusion goes first, because an array that is never stored needs no layout.
+    for name in sorted(decisions, key=lambda name: name in layouts):
+        for option in decisions[name]:
+            other, costs = best | {name: option}, pricer.costs(best)
+            unchanged = costs.keys() & set(pricer.kernels(other))
+            at_stake = sum(cost for kernel, cost in costs.items() if kernel not in unchanged)
+            if at_stake > MIN_SHARE * sum(costs.values()):
+                gain = sum(costs.values()) - sum(pricer.costs(other).values())
+                best = other if gain > MIN_GAIN * at_stake else best
+    return best
+
+
+# A kernel's result, the producers that are fused into it, and the layouts of their arrays.
+Kernel = tuple[Node, tuple[Node, ...], tuple[Innermost | None, ...]]
+
+
+class _Pricer:
+    def __init__(self, fused: Compilation, price: Callable[[Region], float]) -> None:
+        self.fused, self.price = fused, price
+        self.groups = {x: y for flow in fused.unfused.values() for x, y in flow.groups.items()}
+        self.edges = [(edge, edge.name) for edges in fused.edges.values() for edge in edges]
+        self.names = {node: layout_decision(node) for node in fused.layout_options}
+        touched = {*self.names, *(node for edge, _ in self.edges for node in edge)}
+        self.roots = [x for x, group in self.groups.items() if not touched.isdisjoint(group.nodes)]
+        self._known: dict[Any, float] = {}
+
+    def kernels(self, answers: Schedule) -> Iterator[Kernel]:
+        chosen = [edge for edge, name in self.edges if answers.get(name)]
+        chains = fused_chains(chosen)
+        absorbed = {node for members in chains.values() for node in members}
+        options = self.fused.layout_options
+        layouts = {x: options[x].get(answers.get(name, "")) for x, name in self.names.items()}
+        for root in (root for root in self.roots if root not in absorbed):
+            members = tuple(chains.get(root, ()))
+            yield root, members, tuple(map(layouts.get, self._arrays(root, members)))
+
+    def _arrays(self, root: Node, members: tuple[Node, ...]) -> list[Node]:
+        return [x for node in (root, *members) for x in self.groups[node].nodes if x not in members]
+
+    def costs(self, answers: Schedule) -> dict[Kernel, float]:
+        return {kernel: self._cost(*kernel) for kernel in self.kernels(answers)}
+
+    def _cost(
+        self, root: Node, members: tuple[Node, ...], layouts: tuple[Innermost | None, ...]
+    ) -> float:
+        key = tuple(self.groups[node].region.key for node in (root, *members)), layouts
+        if key not in self._known:
+            pairs = zip(self._arrays(root, members), layouts, strict=True)
+            own: Mapping[Node, Innermost] = {node: layout for node, layout in pairs if layout}
+            parts: list[FusionGroup] = [self.groups[node] for node in (root, *members)]
+            panels = self.fused.policy.weight_layouts(parts)
+            group = build_chain(self.groups, root, members, {**own, **panels})
+            self._known[key] = self.price(group.region)
+        return self._known[key]
