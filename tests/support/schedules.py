@@ -3,7 +3,8 @@
 import random
 import shutil
 
-from lumora.compiler.search import region_tuner
+from lumora.compiler.search import fusion_search, region_tuner
+from lumora.compiler.search.graph_choices import open_decisions
 from lumora.storage import cache_folder
 
 
@@ -24,3 +25,13 @@ def at_random(seed):
             asked = asked | {undecided[0]: rng.choice(candidate.options[undecided[0]])}
 
     return pick
+
+
+def force_for_graph(monkeypatch, pick):
+    """Have `pick(name, options)` choose each layout, and each fusion of a producer."""
+
+    def choose(fused, _):
+        return {name: pick(name, own) for name, own in open_decisions(fused).items()}
+
+    shutil.rmtree(cache_folder() / "plans", ignore_errors=True)
+    monkeypatch.setattr(fusion_search, "choose_for_graph", choose)

@@ -35,14 +35,14 @@ def test_a_nan_stays_in_its_own_row_of_a_square(monkeypatch):
     np.testing.assert_array_equal(lm.compile(lambda x: lm.max(x, axis=1))(x), x.max(axis=1))
 
 
-@pytest.mark.parametrize(("columns", "is_fused"), [(64, True), (67, False)])
-def test_an_epilogue_is_fused_if_whole_vectors_fit(monkeypatch, columns, is_fused):
+@pytest.mark.parametrize("columns", [64, 67])
+def test_an_epilogue_is_fused_also_in_a_partial_vector(monkeypatch, columns):
     schedules.force(monkeypatch, lambda space: space({}))
     x, w, y = kernels.normal(50, 40), kernels.normal(40, columns), kernels.normal(50, columns)
     compiled = lm.compile(lambda x, w, y: lm.where(x @ w < y, y, x @ w))
     np.testing.assert_allclose(compiled(x, w, y), np.maximum(x.astype(float) @ w, y), atol=1e-5)
     (kernel,) = compiled.report(x, w, y).kernels
-    assert kernel.schedule.get("joined", False) == is_fused
+    assert kernel.schedule["joined"]
 
 
 @pytest.mark.parametrize(("rows", "kernel_count"), [(1, 1), (40, 2)])
