@@ -1,10 +1,9 @@
 """ResNet: stages of residual convolutions, each stage at half the size of the one before."""
 
-import numpy as np
 
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.named_layers import NamedLayers, channels_first, channels_last
+from lumora.models.layers.named_layers import NamedLayers
 
 _BATCH_NORM_EPS = 1e-5  # PyTorch's default. The config has no setting for it.
 
@@ -36,22 +35,20 @@ class ResNet(NamedLayers):
 
     def __call__(self, pixels: lm.Tensor) -> lm.Tensor:
         """The logits of `[batch, 3, height, width]`."""
-        config, x = self.config, channels_last(pixels)
+        config, x = self.config, pixels
         x = self.conv_bn(x, "resnet.embedder.embedder", config.embedding_size, size=7, stride=2)
-        # After a ReLU, padding with zeros changes no maximum.
-        x = lm.pad(lm.relu(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
-        x = channels_last(lm.max_pool(channels_first(x), 3, stride=2))
+        x = lm.max_pool(lm.relu(x), 3, stride=2, padding=1)
         for stage, channels in enumerate(config.hidden_sizes):
             for layer in range(config.depths[stage]):
                 downsamples = layer == 0 and (stage > 0 or config.downsample_in_first_stage)
                 name = f"resnet.encoder.stages.{stage}.layers.{layer}"
                 x = self.block(x, name, channels, 2 if downsamples else 1)
-        return self.linear(lm.mean(x, axis=(1, 2)), "classifier.1", len(config.labels))
+        return self.linear(lm.mean(x, axis=(2, 3)), "classifier.1", len(config.labels))
 
     def block(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
         branch = self.basic if self.config.layer_type == "basic" else self.bottleneck
         y = branch(x, f"{name}.layer", channels, stride)
-        if x.shape[-1] != channels or stride > 1:
+        if x.shape[1] != channels or stride > 1:
             x = self.conv_bn(x, f"{name}.shortcut", channels, size=1, stride=stride)
         return lm.relu(y + x)
 
@@ -66,11 +63,9 @@ class ResNet(NamedLayers):
         return self.conv_bn(x, f"{name}.2", channels, size=1, stride=1)
 
     def conv_bn(self, x: lm.Tensor, name: str, channels: int, size: int, stride: int) -> lm.Tensor:
-        """A convolution and its batch norm, whose statistics fold into a scale and a shift."""
-        weight, bias, mean, variance = (
-            self.weights.view(f"{name}.normalization.{part}", (channels,)).astype(np.float64)
-            for part in ("weight", "bias", "running_mean", "running_var")
+        mean, variance, weight, bias = (
+            self.weight(f"{name}.normalization.{part}", channels)
+            for part in ("running_mean", "running_var", "weight", "bias")
         )
-        scale = weight / np.sqrt(variance + _BATCH_NORM_EPS)
         x = self.conv(x, f"{name}.convolution", channels, size, stride=stride, bias=False)
-        return x * scale.astype(np.float32) + (bias - mean * scale).astype(np.float32)
+        return lm.batch_norm(x, mean, variance, weight, bias, eps=_BATCH_NORM_EPS)

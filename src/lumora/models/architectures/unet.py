@@ -9,9 +9,7 @@ from lumora import nn
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.layers.named_layers import (
     NamedLayers,
-    channels_first,
-    channels_last,
-    num_features,
+    num_channels,
 )
 
 _OLDER_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
@@ -83,13 +81,13 @@ class UNet(NamedLayers):
 
     def __call__(self, images: lm.Tensor, timestep: lm.Tensor) -> lm.Tensor:
         """What the model predicts for `[batch, channels, height, width]`, in the same shape."""
-        config, time, x = self.config, self.time_embedding(timestep), channels_last(images)
+        config, time, x = self.config, self.time_embedding(timestep), images
         x = 2 * x - 1 if config.center_input_sample else x
         x = self.conv(x, "conv_in", config.block_out_channels[0], 3)
         skips = self.down_blocks(x, time)
         x = self.mid_block(skips[-1], time) if config.has_mid_block else skips[-1]
         x = lm.silu(self.group_norm(self.up_blocks(x, skips, time), "conv_norm_out"))
-        return channels_first(self.conv(x, "conv_out", config.shape[0], 3))
+        return self.conv(x, "conv_out", config.shape[0], 3)
 
     def time_embedding(self, timestep: lm.Tensor) -> lm.Tensor:
         config, half = self.config, self.config.block_out_channels[0] // 2
@@ -119,43 +117,40 @@ class UNet(NamedLayers):
         return skips
 
     def mid_block(self, x: lm.Tensor, time: lm.Tensor) -> lm.Tensor:
-        x = self.resnet(x, time, "mid_block.resnets.0", num_features(x))
+        x = self.resnet(x, time, "mid_block.resnets.0", num_channels(x))
         if self.config.mid_attention:
             x = self.attention(x, "mid_block.attentions.0")
-        return self.resnet(x, time, "mid_block.resnets.1", num_features(x))
+        return self.resnet(x, time, "mid_block.resnets.1", num_channels(x))
 
     def up_blocks(self, x: lm.Tensor, skips: list[lm.Tensor], time: lm.Tensor) -> lm.Tensor:
         config = self.config
         for level, width in enumerate(reversed(config.block_out_channels)):
             name = f"up_blocks.{level}"
             for layer in range(config.layers_per_block + 1):
-                x = lm.concat([x, skips.pop()], axis=-1)
+                x = lm.concat([x, skips.pop()], axis=1)
                 x = self.resnet(x, time, f"{name}.resnets.{layer}", width)
                 if config.up_attention[level]:
                     x = self.attention(x, f"{name}.attentions.{layer}")
             if skips:
-                x = lm.repeat(lm.repeat(x, 2, axis=1), 2, axis=2)
+                x = lm.repeat(lm.repeat(x, 2, axis=2), 2, axis=3)
                 x = self.conv(x, f"{name}.upsamplers.0.conv", width, 3)
         return x
 
     def resnet(self, x: lm.Tensor, time: lm.Tensor, name: str, width: int) -> lm.Tensor:
         y = self.conv(lm.silu(self.group_norm(x, f"{name}.norm1")), f"{name}.conv1", width, 3)
-        y = y + self.linear(time, f"{name}.time_emb_proj", width)
+        y = y + self.linear(time, f"{name}.time_emb_proj", width)[..., None, None]
         y = self.conv(lm.silu(self.group_norm(y, f"{name}.norm2")), f"{name}.conv2", width, 3)
-        if num_features(x) != width:
+        if num_channels(x) != width:
             x = self.conv(x, f"{name}.conv_shortcut", width, 1)
         return y + x
 
     def attention(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        batch, width = x.shape[0], num_features(x)
-        y = self.group_norm(x, f"{name}.group_norm").reshape(batch, -1, width)
+        batch, width = x.shape[0], num_channels(x)
+        y = self.group_norm(x, f"{name}.group_norm").reshape(batch, width, -1).mT
         q, k, v = (self.linear(y, f"{name}.to_{part}", width) for part in "qkv")
         y = nn.multi_head_attention(q, k, v, width // (self.config.head_dim or width))
-        return x + self.linear(y.reshape(x.shape), f"{name}.to_out.0", width)
+        return x + self.linear(y, f"{name}.to_out.0", width).mT.reshape(x.shape)
 
     def group_norm(self, x: lm.Tensor, name: str) -> lm.Tensor:
-        config, params = self.config, self.parameters(name, num_features(x))
-        weight, bias, groups = params["weight"], params["bias"], config.norm_num_groups
-        return channels_last(
-            lm.group_norm(channels_first(x), groups, weight, bias, eps=config.norm_eps)
-        )
+        config, params = self.config, self.parameters(name, num_channels(x))
+        return lm.group_norm(x, config.norm_num_groups, **params, eps=config.norm_eps)

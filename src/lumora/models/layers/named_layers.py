@@ -47,13 +47,11 @@ class NamedLayers:
         padding: tuple[int, int] | None = None,
         bias: bool = True,
     ) -> lm.Tensor:
-        """Over `[batch, height, width, channels]`. By default the window is centred."""
-        # Padded here, since the padded copy keeps the order of the axes that it is given.
+        """Over `[batch, channels, height, width]`. By default the window is centred."""
         edges = padding or (size // 2, size // 2)
-        x = lm.pad(x, [(0, 0), edges, edges, (0, 0)]) if any(edges) else x
-        weight = self.weight(f"{name}.weight", outputs, num_features(x), size, size)
-        y = channels_last(lm.conv(channels_first(x), weight, stride=stride))
-        return y + self.weight(f"{name}.bias", outputs) if bias else y
+        weight = self.weight(f"{name}.weight", outputs, num_channels(x), size, size)
+        offsets = self.weight(f"{name}.bias", outputs) if bias else None
+        return lm.conv(x, weight, offsets, stride=stride, padding=[edges, edges])
 
 
 def num_features(x: lm.Tensor) -> int:
@@ -61,9 +59,5 @@ def num_features(x: lm.Tensor) -> int:
     return cast(int, x.shape[-1])
 
 
-def channels_first(x: lm.Tensor) -> lm.Tensor:
-    return lm.moveaxis(x, -1, 1)
-
-
-def channels_last(x: lm.Tensor) -> lm.Tensor:
-    return lm.moveaxis(x, 1, -1)
+def num_channels(x: lm.Tensor) -> int:
+    return cast(int, x.shape[1])
