@@ -79,8 +79,14 @@ def near_the_best(tuner: RegionTuner, count: int, known: set[str]) -> list[Kerne
         for _ in range(rng.randint(1, 3)):
             if candidate.options:
                 name = rng.choice([*candidate.options])
-                candidate = tuner.space({**candidate.asked, name: rng.choice(candidate.options[name])})
-        if len(found) < count and candidate.key not in known and model.predict(candidate.features) < limit:
+                candidate = tuner.space(
+                    {**candidate.asked, name: rng.choice(candidate.options[name])}
+                )
+        if (
+            len(found) < count
+            and candidate.key not in known
+            and model.predict(candidate.features) < limit
+        ):
             found[candidate.key] = candidate
     return [*found.values()]
 
@@ -131,7 +137,9 @@ def quality(model: CostModel, timings: list[Timing]) -> harness.Row:
 
 def write(model: CostModel, description: str) -> None:
     rows = "".join(f'    "{name}": {weight:.3g},\n' for name, weight in model.weights.items())
-    header = '"""Nanoseconds for each of the features. `benchmarks/fit_cost_model.py` writes this."""'
+    header = (
+        '"""Nanoseconds for each of the features. `benchmarks/fit_cost_model.py` writes this."""'
+    )
     text = f"{header}\n\n# Measured on: {description}.\nFITTED = {{\n{rows}}}\n"
     Path(fitted_costs.__file__).write_text(text)
 

@@ -43,7 +43,9 @@ def bottleneck(rng: random.Random) -> Program:
 
 def separable(rng: random.Random) -> Program:
     inputs, middle, x = image(rng, 3)
-    second = convolution(middle, middle, rng.choice([3, 3, 5]), stride=rng.choice([1, 2]), groups=middle)
+    second = convolution(
+        middle, middle, rng.choice([3, 3, 5]), stride=rng.choice([1, 2]), groups=middle
+    )
     first, third = convolution(inputs, middle, 1), convolution(middle, inputs, 1)
     return lambda x: third(second(first(x))), [x]
 
@@ -60,7 +62,11 @@ def product(rng: random.Random) -> Program:
         rows, (depth, columns) = rng.choice([1, 4, 30, *WIDTHS]), rng.choices(WIDTHS, k=2)
         if MAX_PRODUCTS / 300 <= rows * depth * columns <= MAX_PRODUCTS:
             break
-    x, weight, activation = normal(rows, depth), normal(columns, depth), rng.choice([lm.relu, lm.silu])
+    x, weight, activation = (
+        normal(rows, depth),
+        normal(columns, depth),
+        rng.choice([lm.relu, lm.silu]),
+    )
     functions = [
         (lambda x: activation(x @ lm.asarray(weight).mT), [x]),
         (lambda x, w: x @ w.mT, [x, weight]),

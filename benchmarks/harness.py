@@ -125,7 +125,7 @@ def publish(tables: Mapping[str, list[Row]], args: argparse.Namespace, device: s
         result = {"processor": device or processor(), "options": vars(args), "tables": tables}
         print(json.dumps(result, default=str))
         return
-    search = "the default search" if args.search is None else f"{args.search:g} s of search"
+    search = "no search" if args.search is None else f"{args.search:g} s of search"
     rounds = f", medians of {args.rounds} rounds" if "rounds" in args else ""
     device = device or f"{processor()}, {args.threads} threads"
     print(f"{device}, {search}{rounds}.\n")

@@ -39,6 +39,7 @@ class Recorder:
             backend.build = lambda _, sources: self.texts.extend(sources)
             backend.load = self.load
             backend.tile = self.noting_regions(backend.tile)
+        CpuBackend.build_ahead = lambda _, sources: None
         print_module = xla.print_module
         xla.print_module = lambda *args: self.note(print_module(*args))
 

@@ -70,6 +70,7 @@ class Pipeline:
         # The search asks for these again and again.
         self.equivalent_forms = cache(equivalent_forms)
         self._fused: dict[FusionChoices, Compilation] = {}
+        self.builds_ahead = False  # Only for a program that will be loaded with no search.
 
     def _start(self, choices: Choices) -> Compilation:
         forms = self.equivalent_forms
@@ -89,6 +90,12 @@ class Pipeline:
         work = self._start(Choices(FusionChoices(), {region.key: schedule}))
         work.regions = {region.key: region}
         return work.run(self.passes.tiling).tiled[0]
+
+    def build_ahead(self, tiled: TiledRegion) -> None:
+        """Lets the device build a region's kernels while later regions are still being tiled."""
+        backend = self.backend
+        if self.builds_ahead and hasattr(backend, "build_ahead"):
+            backend.build_ahead(backend.print(backend.lower(x)) for x in tiled.programs)
 
     def generate(self, steps: Sequence[Step], tiled: TiledRegion) -> Executable:
         """A program of one region, for the search to time."""

@@ -57,6 +57,7 @@ def plan_for(
             path.unlink()
         pipeline, is_extra = Pipeline(graph, sizes, backend), extra_search is not None
         budget = budget if extra_search is None else extra_search
+        pipeline.builds_ahead = load and not budget
         limits = partial(cached_limits, backend)
         tuned = autotune(pipeline, budget, memory_limit, progress, limits, is_extra)
         progress.start_building(len(tuned.best.runs))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lumora as lm
-from lumora.backends.cpu.features import PRIOR
+from lumora.backends.cpu.fitted_costs import FITTED
 from lumora.compiler.backend import machine_key, open_backend
 from lumora.compiler.search import region_tuner
 from lumora.compiler.search.cost_model import CostModel
@@ -103,8 +103,8 @@ def test_a_lucky_first_look_does_not_win(injected):
 def test_stored_timings_teach_the_model_that_compiles(injected):
     untrained = kernel(0).seconds
     with closing(TuningRecords(machine_key(open_backend("cpu", 2)))) as records:
-        for i, name in enumerate([*PRIOR] * 20):
-            records.add(str(i), "{}", {name: 1000}, 10 * CostModel(PRIOR).predict({name: 1000}))
+        for i, name in enumerate([*FITTED] * 20):
+            records.add(str(i), "{}", {name: 1000}, 10 * CostModel(FITTED).predict({name: 1000}))
     compiled = product(0)
     compiled.tune(0, A, A)
     assert compiled.report(A, A).seconds > 3 * untrained

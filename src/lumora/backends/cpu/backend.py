@@ -10,6 +10,7 @@ import numpy as np
 
 from lumora.backends.cpu import machine, printer
 from lumora.backends.cpu.batches import BackgroundBuilder, BuiltKernel, build_kernels
+from lumora.backends.cpu.fitted_costs import FITTED
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
@@ -55,9 +56,7 @@ class CpuBackend:
 
     @property
     def prior(self) -> Mapping[str, float]:
-        from lumora.backends.cpu.features import PRIOR
-
-        return PRIOR
+        return FITTED
 
     @property
     def policy(self) -> "Policy":

@@ -1,7 +1,7 @@
 """The CPU's cost features: counts of what a tile program asks of its busiest worker.
 
-The cost model predicts a time as the sum of each feature times a weight. It starts from the
-weights in `PRIOR`, and fits them to what the autotuner measures.
+The cost model predicts a time as the sum of each feature times a weight. The weights are in
+`fitted_costs.py`, and what the autotuner measures on a machine corrects them.
 """
 
 from collections import defaultdict
@@ -33,8 +33,8 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Sizes, Var
 
 Counts = defaultdict[str, float]
-# Nanoseconds for one of each, on a typical core, before anything has been measured.
-PRIOR = {
+# Nanoseconds for one of each, on a typical core, as estimated by hand. The fit starts from these.
+UNFITTED = {
     "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
     "map issue": 0.3,  # The same in a stage that reduces nothing.
     "loads": 0.02,  # What a load adds even where arithmetic is the limit.

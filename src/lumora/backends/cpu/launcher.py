@@ -13,7 +13,7 @@ import numpy as np
 from lumora.backends.cpu.batches import BuiltKernel
 from lumora.backends.cpu.encoding import encode
 from lumora.backends.cpu.results import ResultMemory
-from lumora.backends.cpu.toolchain import HEADERS, Toolchain
+from lumora.backends.cpu.toolchain import Toolchain
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import Plan
 from lumora.errors import LumoraError
@@ -45,8 +45,7 @@ def _address(kernel: BuiltKernel, function: str) -> int:
 
 class _ThreadPool:
     def __init__(self, toolchain: Toolchain, threads: int) -> None:
-        sources = [(HEADERS / name).read_text(encoding="utf-8") for name in ("pool.c", "call.c")]
-        library = _library(toolchain.build("\n".join(sources)))
+        library = _library(toolchain.build_runtime())
         create = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_char_p)
         self.handle = create(("lumora_shared_pool", library))(threads, _python_table())
         if not self.handle:

@@ -247,5 +247,5 @@ def _cover(length: int, width: int) -> list[tuple[int, int]]:
 
 
 def _step_cost(rows: int, vectors: int) -> float:
-    """A register tile's multiplies, or the wait for too few accumulators, and some for its loads."""
+    """A register tile's multiplies, or the wait for too few accumulators, and some for loads."""
     return max(rows * vectors, tuning.INDEPENDENT_CHAINS) + tuning.LOAD_COST * (rows + vectors)

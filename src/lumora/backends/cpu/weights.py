@@ -16,13 +16,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lumora.compiler.constants import origin_in_files
 from lumora.compiler.ir import packing
 from lumora.compiler.ir.buffers import Buffer, Panel
 from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType, raw_bytes
 from lumora.graph.node import Node
-from lumora.storage import SourceArray, derived_weights, digest, is_from_file
+from lumora.storage import derived_weights, digest
 from lumora.storage.mapping import mapped_file
 
 _MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash, or pages of its own.
@@ -32,13 +33,12 @@ _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
     """Copies of these weights as they are now, each in the layout that `panels` gives."""
     buffers = {x: Buffer("", x.dtype, x.shape, panel=panel) for x, panel in panels.items()}
-    from_files = [x for x in buffers if x.attr.array.size and is_from_file(x.attr.array)]
-    sources = {x: SourceArray(x.attr.array) for x in from_files}
-    copies = {x: _shared_copy(x, buffer) for x, buffer in buffers.items() if x not in sources}
-    if not sources:
+    origins = {x: origin for x in buffers if (origin := origin_in_files(x.attr))}
+    copies = {x: _shared_copy(x, buffer) for x, buffer in buffers.items() if x not in origins}
+    if not origins:
         return copies
     # They all go into one file, so that it can be mapped with huge pages.
-    order = sorted(sources, key=lambda x: repr((sources[x].key, buffers[x])))
+    order = sorted(origins, key=lambda x: repr((origins[x].key, buffers[x])))
     sizes = (buffers[x].nbytes + -buffers[x].nbytes % ALIGNMENT for x in order)
     *starts, end = accumulate(sizes, initial=0)
 
@@ -48,8 +48,9 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
             file.write(raw_bytes(_copy(x, buffers[x], np.zeros)))
         file.truncate(end)
 
-    key = _packing_version(), [buffers[x] for x in order], starts
-    whole = derived_weights("weights", key, [sources[x] for x in order], write, large_pages=True)
+    key = _packing_version(), [(origins[x].key, buffers[x]) for x in order], starts
+    sources = [source for x in order for source in origins[x].sources]
+    whole = derived_weights("weights", key, sources, write, large_pages=True)
     # Programs share one mapping, but not one of an altered file that has since been replaced.
     if (mapped := mapped_file(whole)) is not None:
         whole = _shared.setdefault((mapped.path, mapped.stamp), whole)

@@ -1,4 +1,4 @@
-"""Producer fusion: a kernel with one reader becomes part of that reader, where windows are involved.
+"""Producer fusion: where there are windows, a kernel with one reader may become part of it.
 
 The reader's tiles then compute what they need of it, halo included: see `tiling/halos.py`. That
 keeps a wide intermediate in the cache, at the price of some repeated work.

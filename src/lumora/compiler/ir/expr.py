@@ -182,6 +182,7 @@ def exact_log2(x: Expr) -> int | None:
     return n.bit_length() - 1 if isinstance(n, int) and n > 0 and n.bit_count() == 1 else None
 
 
+@lru_cache(maxsize=1 << 14)
 def compute(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
     """An elementwise operation, simplified. No simplification changes a bit of the result."""
     dtype = dtype or (dtypes.bool_ if op == "less" else args[-1].dtype)
@@ -273,18 +274,19 @@ def with_args(x: Expr, args: tuple[Expr, ...]) -> Expr:
 def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """The expressions under `roots` in topological order. Only those `into` accepts are entered."""
     done: dict[Expr, None] = {}
-
-    def visit(x: Expr) -> None:
-        if x in done:
-            return
-        if into is None or into(x):
-            for part in x.parts:
-                visit(part)
-        done[x] = None
-
-    for root in roots:
-        visit(root)
+    _walk(roots, into, done)
     return list(done)
+
+
+# This and `_replace` are not nested: a closure that calls itself is a cycle for the collector.
+def _walk(
+    exprs: Iterable[Expr], into: Callable[[Expr], bool] | None, done: dict[Expr, None]
+) -> None:
+    for x in exprs:
+        if x not in done:
+            if (into is None or into(x)) and x.parts:
+                _walk(x.parts, into, done)
+            done[x] = None
 
 
 def reductions(roots: Iterable[Expr]) -> list[Expr]:
@@ -303,14 +305,16 @@ def containing(exprs: Iterable[Expr], ops: Sequence[str]) -> set[Expr]:
 
 def replace_outermost(root: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
     """`root` with each outermost expression for which `change` gives another replaced by it."""
-    done: dict[Expr, Expr] = {}
+    return _replace(root, change, {})
 
-    def visit(x: Expr) -> Expr:
-        if x not in done:
-            done[x] = change(x) or with_args(x, tuple(map(visit, x.args)))
-        return done[x]
 
-    return visit(root)
+def _replace(x: Expr, change: Callable[[Expr], Expr | None], done: dict[Expr, Expr]) -> Expr:
+    new = change(x)
+    if new is None:
+        args = [done.get(arg) or _replace(arg, change, done) for arg in x.args]
+        new = with_args(x, tuple(args)) if args else x
+    done[x] = new
+    return new
 
 
 def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:

@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 
 @lru_cache(maxsize=1 << 12)
 def footprint(x: Expr, parallel: tuple[Axis, ...], reduced: tuple[Axis, ...]) -> Footprint:
-    """`x` with one axis in place of each pair of a `parallel` and a `reduced` one, if it has any."""
+    """`x` with one axis for each pair of a `parallel` and a `reduced` one that it only adds."""
     found = Footprint(x, {}, {})
     for slide, tap in _pairs_in_one_index(x, parallel, reduced):
         if not (steps := common_steps(ex.walk([found.value]), slide, tap)):
@@ -52,7 +52,7 @@ def _pairs_in_one_index(
 
 
 def common_steps(exprs: Iterable[Expr], first: Axis, second: Axis) -> tuple[int, int] | None:
-    """The least positive `(m, n)`, if the axes occur only in multiples of `m * first + n * second`."""
+    """The least `(m, n)`, if the axes occur only in multiples of `m * first + n * second`."""
     ratios = set()
     for index in (i for x in exprs for i in x.indices):
         sums = [index]

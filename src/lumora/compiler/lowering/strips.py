@@ -1,4 +1,4 @@
-"""Strip mining: the loops that cover an axis with register tiles, and with smaller ones at its end."""
+"""Strip mining: loops that cover an axis with register tiles, and smaller ones at its end."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -60,10 +60,7 @@ class FusionSpace:
         answers = (
             schedule if self._open.keys() <= schedule.keys() else {**self._preferred, **schedule}
         )
-        flipped = frozenset(name for name, x in answers.items() if x is True)
-        layouts = ((name, x) for name, x in answers.items() if isinstance(x, str))
-        fusion = FusionChoices(flipped, layouts=frozenset(x for x in layouts if x[1] != ROW_MAJOR))
-        if fusion not in self._known:
+        if (fusion := fusion_choices(answers)) not in self._known:
             self._known[fusion] = self._new_candidate(fusion)
         return self._known[fusion]
 
@@ -101,11 +98,18 @@ class FusionSpace:
             tuner.choose_start(
                 is_negligible=cheaper <= negligible or costs[tuner] <= NEGLIGIBLE_SECONDS
             )
+            pipeline.build_ahead(tuner.best.tiled)
             self.context.progress.tick()
         features = Counter[str](waves=1)
         for tuner, times in runs.items():
             features.update({name: amount * times for name, amount in tuner.best.features.items()})
         return FusionCandidate(decisions, features, fusion, runs)
+
+
+def fusion_choices(answers: Schedule) -> FusionChoices:
+    flipped = frozenset(name for name, x in answers.items() if x is True)
+    layouts = ((name, x) for name, x in answers.items() if isinstance(x, str) and x != ROW_MAJOR)
+    return FusionChoices(flipped, layouts=frozenset(layouts))
 
 
 def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> FusionChoices:

@@ -1,63 +1,82 @@
 """The first choice for a region, before anything is timed: a greedy descent on the cost model."""
 
 from collections.abc import Collection, Iterable
-from math import log
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from lumora.compiler.choices import Kind
 from lumora.compiler.search.candidates import C, SearchSpace
 from lumora.compiler.search.cost_model import CostModel
 
 MIN_WORK_SECONDS = 2e-6  # With less work than this, starting the kernel is most of its time.
-NEARBY_TILE_SIZES = 7  # Looking at no more than these keeps compiling quick.
+MAX_MISSES = 3  # Options come nearest or likeliest first, and each costs a tiling.
 MIN_GAIN = 0.995  # A smaller predicted gain is no reason to leave a default.
-OTHER_STARTS, START_MARGIN = 2, 1.2  # Each start costs a descent, so only promising ones get one.
+MAX_STARTS, START_MARGIN = 2, 1.2  # Each start costs a sweep, so only promising ones get one.
 TRUST_IN_TRANSFER = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
 
 def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False) -> C:
     """Changes one decision at a time, and keeps each change that is predicted to help."""
-
-    def cost(candidate: C) -> float:
-        return model.predict(candidate.features)
-
-    def improve(best: C, fixed: Collection[str]) -> C:
-        for name in [name for name in best.options if name not in fixed]:
-            options, current = best.options.get(name, ()), best.taken.get(name, 0)
-            if best.decisions.kinds.get(name) is Kind.SIZE:
-                options = sorted(options, key=lambda x: abs(log(x / current)))[:NEARBY_TILE_SIZES]
-            for option in options:
-                other = space({**best.asked, name: option})
-                if cost(other) < MIN_GAIN * cost(best):
-                    best = other
-        return best
-
-    default = space({})
+    descent, default = _Descent(space, model), space({})
     work = {name: amount for name, amount in default.features.items() if name != "waves"}
     if is_negligible or model.predict(work) < MIN_WORK_SECONDS:
         return default
-    # These change what suits all the other decisions, so each of their options is a fresh start.
-    # Later stages follow the first, so only its vector axis counts.
-    kinds = default.decisions.kinds
-    pivots = [name for name in kinds if kinds[name] is Kind.STRUCTURE]
-    pivots += [name for name in kinds if kinds[name] is Kind.VECTOR_AXIS][:1]
-    others = sorted((space({name: x}) for name, x in default.changes() if name in pivots), key=cost)
-    starts = [
-        default,
-        *(x for x in others[:OTHER_STARTS] if cost(x) < START_MARGIN * cost(default)),
-    ]
-    return improve(min((improve(start, pivots) for start in starts), key=cost), ())
+    starts = descent.starts(default, (Kind.STRUCTURE, Kind.VECTOR_AXIS))[:MAX_STARTS]
+    promising = [x for x in starts if descent.cost(x) < START_MARGIN * descent.cost(starts[0])]
+    sized = (descent.sweep(start, {Kind.SIZE}) for start in promising)
+    return descent.sweep(min(sized, key=descent.cost), {*Kind})
+
+
+def best_start(space: SearchSpace[C], model: CostModel) -> C:
+    """The default, or the same with another vector axis."""
+    return _Descent(space, model).starts(space({}), (Kind.VECTOR_AXIS,))[0]
+
+
+@dataclass(frozen=True)
+class _Descent(Generic[C]):
+    space: SearchSpace[C]
+    model: CostModel
+
+    def cost(self, candidate: C) -> float:
+        return self.model.predict(candidate.features)
+
+    def starts(self, default: C, kinds: Collection[Kind]) -> list[C]:
+        """`default`, and each change that alters what suits the other decisions, the best first."""
+        known = default.decisions.kinds
+        # Later stages follow the first, so only its vector axis counts.
+        later = [name for name in known if known[name] is Kind.VECTOR_AXIS][1:]
+        changes = [(name, x) for name, x in default.changes() if known[name] in kinds]
+        others = [self.space({name: x}) for name, x in changes if name not in later]
+        return sorted([default, *others], key=self.cost)
+
+    def sweep(self, best: C, kinds: Collection[Kind]) -> C:
+        for name in [name for name, kind in best.decisions.kinds.items() if kind in kinds]:
+            if name not in best.options:  # An earlier change has removed it.
+                continue
+            options, current = best.options[name], best.taken[name]
+            if best.decisions.kinds[name] is Kind.SIZE:
+                smaller = sorted((x for x in options if x < current), reverse=True)
+                best = self._follow(best, name, sorted(x for x in options if x > current))
+                best = (
+                    self._follow(best, name, smaller) if best.taken.get(name) == current else best
+                )
+            else:
+                best = self._follow(best, name, [x for x in options if x != current])
+        return best
+
+    def _follow(self, best: C, name: str, options: Iterable[Any]) -> C:
+        """Tries them in order, until a few in a row have gained nothing."""
+        misses = 0
+        for option in options:
+            other = self.space({**best.asked, name: option})
+            if self.cost(other) < MIN_GAIN * self.cost(best):
+                best, misses = other, 0
+            elif (misses := misses + 1) == MAX_MISSES:
+                break
+        return best
 
 
 def prefer_transferred(own: C, winners: Iterable[C], model: CostModel) -> C:
     """The first of other machines' winners that the model does not think much worse than `own`."""
     limit = TRUST_IN_TRANSFER * model.predict(own.features)
     return next((x for x in winners if model.predict(x.features) <= limit), own)
-
-
-def best_start(space: SearchSpace[C], model: CostModel) -> C:
-    """The default, or the same with another vector axis."""
-    default = space({})
-    kinds = default.decisions.kinds
-    first = [name for name in kinds if kinds[name] is Kind.VECTOR_AXIS][:1]
-    others = [space({name: x}) for name, x in default.changes() if name in first][:1]
-    return min([default, *others], key=lambda x: model.predict(x.features))

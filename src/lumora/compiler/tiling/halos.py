@@ -44,7 +44,7 @@ def store_footprint(
     reader_axis: Axis | None,
     emit_reductions: EmitReductions | None = None,
 ) -> Expr:
-    """Gives the load that replaces the operand. Vectors will read it along `reader_axis`, if any."""
+    """Gives the load that replaces the operand. Vectors may read it along `reader_axis`."""
     for axis, origin in found.origins.items():
         builder.add_axis(axis, origin)
         reader_axis = axis if reader_axis == origin else reader_axis

@@ -14,6 +14,7 @@ from collections import Counter
 from itertools import chain
 
 from lumora.compiler.algebra.online import at_least, rescaled
+from lumora.compiler.choices import Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.dot_matching import needs_stage
@@ -50,7 +51,7 @@ def _emit_group(builder: TileBuilder, group: list[Expr]) -> None:
     if builder.max_block_terms:
         max_size = min(max_size, max(builder.max_block_terms // ex.volume(rest), 1))
     options = [min(size, max_size) for size in builder.policy.block_sizes(group)]
-    size = builder.choose(f"{name} size", options)
+    size = builder.choose(f"{name} size", options, Kind.SIZE)
     block, count, inner = builder.split(axis, size, name, depth)
     reduced = (inner, *(builder.split(other, other.high + 1, name)[2] for other in rest))
     positions: dict[ix.Var, ix.Index] = {a: b.index for a, b in zip(rest, reduced[1:], strict=True)}

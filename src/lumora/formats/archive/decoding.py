@@ -29,7 +29,7 @@ _MAX_SIZE_TERMS = 64
 _MAX_SIZE_TEXT = 10_000
 _MAX_COUNT_TERMS = 1024  # In a tensor's number of elements, multiplied out.
 _ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "select": 3}
-_SOURCE_LINE = re.compile(r"[\w .<>-]{1,100}:\d{1,9}")
+_SOURCE_LINE = re.compile(r"[\w .<>:/'()\[\]-]{1,200}")  # No control characters reach a terminal.
 
 
 class GraphDecoder:

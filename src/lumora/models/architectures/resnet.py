@@ -1,6 +1,5 @@
 """ResNet: stages of residual convolutions, each stage at half the size of the one before."""
 
-
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.layers.named_layers import NamedLayers
