@@ -1,5 +1,6 @@
 import pytest
 
+from lumora import models
 from lumora.compiler.search.sandbox import Sandbox
 from lumora.storage import cache_folder
 
@@ -17,6 +18,7 @@ def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkey
     assert here.status == 0
     assert here.out.count("0.1 s of search") == 2
     assert "[exported" in here.err
+    measured_here = measured(tiny)
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "there"))
     monkeypatch.delattr(Sandbox, "ask")
@@ -24,13 +26,13 @@ def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkey
     assert there.status == 0
     assert there.out.count("0.1 s of search") == 2
     # A kernel that both programs have may have been timed only after the first was reported.
-    assert set(measured(there.out)) >= set(measured(here.out)) != set()
+    assert measured(tiny) >= measured_here != set()
 
 
-def measured(out):
-    """The name, runs and time of each kernel whose time is no estimate."""
-    rows = [line.split() for line in out.splitlines() if line.startswith("kernel") and "%" in line]
-    return [tuple(row[:3]) for row in rows if not row[2].startswith("~")]
+def measured(folder):
+    """The source and time of each kernel that a search has measured."""
+    reports = models.load(folder, context=8, search=0).reports().values()
+    return {(x.source, x.seconds) for report in reports for x in report.kernels if x.measured}
 
 
 @pytest.mark.parametrize(
