@@ -27,6 +27,7 @@ from lumora.compiler.fusion.producers import fusable_edges, fuse_producers
 from lumora.compiler.fusion.regions import Innermost
 from lumora.compiler.fusion.scans import lower_scans
 from lumora.compiler.ir.buffers import Panel
+from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.planning.arena import place_in_arena
@@ -60,6 +61,7 @@ class Compilation:
     policy: Policy
     choices: Choices
     equivalent_forms: Callable[[Region], Mapping[str, AlgebraicForm]]
+    lower: Callable[[TileProgram], Kernel]
     # For each slot after the outputs: its position among the arguments, and a weight's layout.
     slots: Sequence[tuple[int, Panel | None]] = ()
 
@@ -161,7 +163,7 @@ class Compilation:
 
     def lower_to_loops(self) -> None:
         self.programs = [program for x in self.tiled for program in x.programs]
-        self.kernels = [self.backend.lower(program) for program in self.programs]
+        self.kernels = [self.lower(program) for program in self.programs]
 
     def print_source(self) -> None:
         self.sources = [self.backend.print(kernel) for kernel in self.kernels]

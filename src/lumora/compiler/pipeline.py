@@ -5,7 +5,7 @@ legal, the policy says which it prefers, and `Choices` may name others. The auto
 finds good choices by running parts of the pipeline. No pass calls the autotuner.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from lumora.compiler.backend import Backend
 from lumora.compiler.choices import Choices, FusionChoices, Schedule
 from lumora.compiler.compilation import Compilation, TiledRegion
 from lumora.compiler.executable import Executable
+from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
+from lumora.compiler.ir.tiles import TileProgram
 from lumora.compiler.planning.steps import Step
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
@@ -69,12 +71,13 @@ class Pipeline:
         self.policy = backend.policy
         # The search asks for these again and again.
         self.equivalent_forms = cache(equivalent_forms)
+        self._lowered: dict[TileProgram, Kernel] = {}  # Those that were built ahead.
         self._fused: dict[FusionChoices, Compilation] = {}
         self.builds_ahead = False  # Only for a program that will be loaded with no search.
 
     def _start(self, choices: Choices) -> Compilation:
-        forms = self.equivalent_forms
-        return Compilation(self.graph, self.sizes, self.backend, self.policy, choices, forms)
+        remembered = self.equivalent_forms, self._lower
+        return Compilation(self.graph, self.sizes, self.backend, self.policy, choices, *remembered)
 
     def compile(self, choices: Choices) -> Compilation:
         """Everything but loading, since the executable may be for another machine."""
@@ -95,7 +98,17 @@ class Pipeline:
         """Lets the device build a region's kernels while later regions are still being tiled."""
         backend = self.backend
         if self.builds_ahead and hasattr(backend, "build_ahead"):
-            backend.build_ahead(backend.print(backend.lower(x)) for x in tiled.programs)
+            backend.build_ahead(self._sources(tiled))
+
+    def _sources(self, tiled: TiledRegion) -> Iterator[str]:
+        """Lazy, so that a device with no core to spare pays nothing."""
+        for program in tiled.programs:
+            self._lowered[program] = self.backend.lower(program)
+            yield self.backend.print(self._lowered[program])
+
+    def _lower(self, program: TileProgram) -> Kernel:
+        known = self._lowered.pop(program, None) if self._lowered else None
+        return known or self.backend.lower(program)
 
     def generate(self, steps: Sequence[Step], tiled: TiledRegion) -> Executable:
         """A program of one region, for the search to time."""

@@ -1,6 +1,8 @@
 """The budgets and cost weights of algebraic rewriting. They affect speed, never correctness."""
 
-from lumora.compiler.ir.expr import Expr
+from collections.abc import Collection
+
+from lumora.compiler.ir.expr import Expr, walk
 
 # Saturation stops at either limit, which bounds compile time. The forms found so far stay valid.
 MAX_ENODES = 5_000
@@ -12,12 +14,15 @@ OP_COSTS = {"exp2": 12, "log2": 16, "sin": 20, "div": 4, "hoisted div": 4, "sqrt
 GUARD_COST = 8  # The operations that test one result of a rewritten sum for overflow or underflow.
 
 
-def is_worth_rewriting(total: Expr) -> bool:
-    """False for a sum of loads, or of products of loads along its axes, such as a plain matmul.
+def is_worth_rewriting(reductions: Collection[Expr]) -> bool:
+    """Every rule that changes the work starts from a maximum, or from a factor to hoist.
 
-    No rule improves such a sum, so its region need not wait for an e-graph.
+    So a plain matmul or convolution need not wait for an e-graph.
     """
-    body = total.args[0]
-    factors = body.args if body.op == "mul" else [body]
-    sources = [x.args[0] if x.op == "cast" else x for x in factors]
-    return any(x.op != "load" or x.free.isdisjoint(total.attr) for x in sources)
+    return any(x.op == "max" or _has_invariant_factor(x) for x in reductions)
+
+
+def _has_invariant_factor(total: Expr) -> bool:
+    products = walk(total.args, into=lambda x: x.op in ("mul", "div", "select"))
+    factors = (arg for x in products if x.op in ("mul", "div") for arg in x.args)
+    return any(factor.free.isdisjoint(total.attr) for factor in factors)

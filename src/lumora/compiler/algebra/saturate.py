@@ -57,7 +57,7 @@ def saturate(root: Expr, without: Collection[str] = ()) -> EGraph | None:
     reductions = [x for x in has_reduction if x.op in ex.REDUCTIONS]
     sums = [x for x in reductions if x.op == "sum" and x.dtype in dtypes.FLOATS]
     reduced = sorted({axis for x in reductions for axis in x.attr}, key=lambda axis: axis.key)
-    if not any(map(heuristics.is_worth_rewriting, sums)) or len(reduced) > _MAX_AXES:
+    if not (sums and heuristics.is_worth_rewriting(reductions)) or len(reduced) > _MAX_AXES:
         return None
 
     def is_visible(x: Expr) -> bool:
