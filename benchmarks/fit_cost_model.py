@@ -155,6 +155,9 @@ def main() -> None:
         os.environ["LUMORA_CACHE"] = cache
         fitted, held_out = collect(args)
     unfitted = CostModel(UNFITTED)
+    # How fast this machine happens to be says nothing about which kernel is the better.
+    scale = median(unfitted.predict(features) / seconds for _, features, seconds in fitted)
+    fitted, held_out = ([(k, x, scale * s) for k, x, s in own] for own in (fitted, held_out))
     models = {"unfitted": unfitted, "fitted": unfitted.fit(fitted)}
     rows: list[harness.Row] = [
         {"model": name, "programs": title} | quality(model, timings)

@@ -8,6 +8,7 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     tile shape              the tile sizes to start from
     tile AXIS               the tile's size along an output axis
     last axis slowest       the order of the tiles
+    row kept                whether a row that is reduced and written is computed once
     blockN size             the block size of a reduction loop
     STAGE vector            the axis to vectorise
     STAGE registers         the register tile, as rows x vectors

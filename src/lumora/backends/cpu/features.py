@@ -233,7 +233,9 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
                 else ix.high(count)
             )
             counts["loops"] += steps / max(iterations, 1)
-            counts["branches"] += steps / tile.unroll
+            counts["branches"] += steps / (
+                1 if rows * vectors < tile.rows * tile.vectors and not has_window else tile.unroll
+            )
             live = rows * (tile.accumulators(rows) if is_folded else vectors) + vectors
             counts["spills"] += steps * max(live + _SPARE_REGISTERS - target.registers, 0)
             if stage.kind and not is_folded:  # Totals are stored, and first loaded if they go on.

@@ -95,6 +95,25 @@ INLINE F WIDE(select_f32)(I mask, F a, F b) {
 #endif
 }
 
+/* These give `b` if either operand is NaN, which is just what x86's one instruction does. */
+INLINE F WIDE(lesser_f32)(F a, F b) {
+#if (N == 8 && defined(__AVX__)) || (N == 16 && defined(__AVX512F__))
+  __asm__("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+#else
+  return PICK(a < b, a, b);
+#endif
+}
+
+INLINE F WIDE(greater_f32)(F a, F b) {
+#if (N == 8 && defined(__AVX__)) || (N == 16 && defined(__AVX512F__))
+  __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+#else
+  return PICK(a > b, a, b);
+#endif
+}
+
 /* A NaN in either operand gives NaN. */
 INLINE F WIDE(max_f32)(F a, F b) {
 #if N == 8 && defined(__AVX__)

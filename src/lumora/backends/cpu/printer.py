@@ -166,6 +166,7 @@ class _CPrinter:
     def __init__(self, kernel: Kernel) -> None:
         # A size's name is the user's text, and never reaches the source.
         self.names: dict[ix.Atom, str] = {var: f"size{i}" for i, var in enumerate(kernel.sizes)}
+        self.compared: dict[Reg, tuple[Reg, ...]] = {}  # The operands of each `less`.
         self.widths = {1}  # `lanes.h` is included once for each.
 
     def declare(self, var: ix.Var) -> str:
@@ -242,6 +243,14 @@ class _CPrinter:
                 (bit, taken), lanes = s.attr, result.lanes
                 order = [(i & ~bit | taken) + (lanes if i & bit else 0) for i in range(lanes)]
                 return _shuffle_two(s, order)
+            case "less":
+                self.compared[result] = s.args
+            case "select" if result.dtype == dtypes.float32 and result.lanes > 1:
+                condition, *branches = s.args
+                if (compared := self.compared.get(condition)) == tuple(branches):
+                    return _header_call("lesser_f32", branches)
+                if compared == tuple(reversed(branches)):
+                    return _header_call("greater_f32", branches)
             case "fold":
                 return _fold(s.attr, s.args[0])
         return _arithmetic(s.op, result, s.args)

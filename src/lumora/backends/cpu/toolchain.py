@@ -20,6 +20,8 @@ _FLAGS += ["-fno-strict-aliasing", "-ffp-contract=off", "-fno-tree-vectorize", "
 # These shorten GCC's work and leave inner loops as they are. Tracking known bits takes a sixth of
 # its time. Less than -O2, or no partial redundancy elimination, makes register tiles spill.
 _GCC_FLAGS = ["-fno-tree-bit-ccp", "-ftrack-macro-expansion=0", "-pipe"]
+# For some processors, and for any that it does not know, GCC would move a vector as two halves.
+_GCC_AVX_FLAGS = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
 _IF_ABSENT = (
     "Install gcc or clang (apt install gcc; on macOS, xcode-select --install), set CC, "
     "or pip install 'lumora[zig]'"
@@ -40,7 +42,8 @@ class Toolchain:
         # The predefined macros name the compiler's version and each instruction set in use.
         self.macros = self.run(["-dM", "-E", "-x", "c", "-"], "")
         if self.has("__GNUC__") and not self.has("__clang__"):
-            self.command = [*program, *_FLAGS, *_GCC_FLAGS, *options]
+            own = [*_GCC_FLAGS, *_GCC_AVX_FLAGS] if self.has("__AVX__") else _GCC_FLAGS
+            self.command = [*program, *_FLAGS, *own, *options]
         self.fingerprint = digest(self.command, sorted(self.macros.splitlines()))
 
     def run(self, arguments: list[str], source: str) -> str:

@@ -128,7 +128,7 @@ class _VectorStage:
             for at, value in results:
                 self._store(at, value, self._partial(at, body))
 
-    def _loops(self, axes: Axes, outer: _Body) -> Iterator[_Body]:
+    def _loops(self, axes: Axes, outer: _Body, is_rolled: bool = False) -> Iterator[_Body]:
         """Opens the loops over `axes`. Inside each innermost body, yields what it must compute."""
         if not axes:
             yield outer
@@ -141,7 +141,7 @@ class _VectorStage:
                 extent = ix.ceil_div(extent, tile.lanes) * tile.lanes
         elif axis == tile.row_axis:
             unroll = tile.rows
-        elif axis in stage.reduced[-1:]:
+        elif axis in stage.reduced[-1:] and not is_rolled:
             unroll = tile.unroll
         for strip in strip_mine(extent, unroll, max_width, tile.has_masks):
             copies, width, start, iterations, _ = strip
@@ -154,9 +154,8 @@ class _VectorStage:
                     vectors = list(range(copies))
                 here = [start + lane_var(width).index + vector * width for vector in vectors]
                 unrolled, lanes = {**outer.unrolled, axis: here}, max(outer.lanes, width)
-                yield from self._loops(
-                    axes[1:], _Body(unrolled, lanes, outer.partial or strip.partial)
-                )
+                body = _Body(unrolled, lanes, outer.partial or strip.partial)
+                yield from self._loops(axes[1:], body, is_rolled)
 
     def _partial(self, at: Position, body: _Body) -> int:
         """How many lanes count at this point, or 0 if all do."""
@@ -215,7 +214,10 @@ class _VectorStage:
         """Each lane has a result of its own, as in the micro-kernel of a matrix product."""
         totals = [self.out.splat(self.stage.identity, body.lanes) for _ in points]
         partials = [self._partial(at, body) for at in points]
-        for inner in self._loops(self.stage.reduced, _Body({})):
+        # At an edge, unrolling a long sum would add more to the compile time than to the speed.
+        is_edge = len(points) < self.tile.rows * self.tile.vectors
+        is_rolled = is_edge and self.stage.reduced[-1].high >= self.tile.unroll
+        for inner in self._loops(self.stage.reduced, _Body({}), is_rolled):
             for step in _positions(inner.unrolled):
                 terms = self._terms(points, step, body.lanes)
                 for total, term, counted_lanes in zip(totals, terms, partials, strict=True):

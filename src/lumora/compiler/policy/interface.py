@@ -121,6 +121,13 @@ class Policy:
             return False
         return ex.volume(ex.axes_of(x)) <= self.tuning.copy_elements
 
+    def row_options(self, row: Expr) -> Sequence[bool]:
+        """Whether a row that is both reduced and written out is stored, and so computed once."""
+        if volume(ex.axes_of(row)) > self.tuning.copy_elements:
+            return [False]
+        is_slow = any(x.op in ex.TRANSCENDENTALS and x.free == row.free for x in ex.walk([row]))
+        return [True, False] if is_slow else [False]
+
     def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
         """The vector axis, register tile, unrolling and prefetching of a stage.
 

@@ -17,6 +17,7 @@ from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.partition import Piece, can_partition, partition
 from lumora.compiler.tiling.reductions import emit_reductions
+from lumora.compiler.tiling.rows import keep_rows
 from lumora.graph import index as ix
 
 
@@ -39,7 +40,10 @@ def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
     if tiled.guard:
         _emit_guarded(builder, tiled, inner, tiled.guard)
     else:
-        _emit_stores(builder, tiled, inner, emit_reductions(builder, [*tiled.values]))
+        values = [*tiled.values]
+        if builder.stores_halos:
+            values = keep_rows(builder, values, [*inner.values()])
+        _emit_stores(builder, tiled, inner, emit_reductions(builder, values))
     return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(builder.scopes[0]), dots)
 
 
