@@ -103,11 +103,11 @@ def llama(device, folder, note):
 
 def library(device, folder, note):
     from support import tiny_families
-    from support.tiny_decoders import FAMILIES, save_family
+    from support.tiny_decoders import TINY_CONFIGS, save_family
     from support.tiny_gguf import save_gguf
     from support.tiny_smolvlm import save_smolvlm
 
-    for family in FAMILIES:
+    for family in TINY_CONFIGS:
         models.load(save_family(folder / family, family), device=device).reports()
         yield family
     (folder / "smolvlm").mkdir()

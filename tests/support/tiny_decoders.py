@@ -7,7 +7,7 @@ from support.tiny_llama import CONFIG, save_tokenizer
 # Whole blocks of 32, so that every matrix can be quantised.
 _SHARED = CONFIG | {"intermediate_size": 64, "head_dim": 8}
 _GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 600}
-FAMILIES = {
+TINY_CONFIGS = {
     "mistral": _SHARED | {"sliding_window": 7},
     "qwen2": _SHARED,
     "qwen3": _SHARED,
@@ -32,7 +32,7 @@ def randomised(model):
 
 def save_family(folder, kind, *, dtype=torch.float32, saving=None, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **FAMILIES[kind] | settings)
+    config = transformers.AutoConfig.for_model(kind, **TINY_CONFIGS[kind] | settings)
     model = randomised(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, **saving or {})
     return save_tokenizer(folder)

@@ -131,6 +131,7 @@ class SingleProgramModel(LibraryModel):
         return self._program.report(*self._example)
 
     def main_graph(self) -> "formats.Exportable":
+        # The signature lists the inputs, and then the outputs.
         names, count = list(self._signature), len(self._example)
         batch = "batch" if "batch" in self._signature[names[0]] else None
         return formats.Exportable(

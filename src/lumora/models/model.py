@@ -221,6 +221,7 @@ class Model(LibraryModel):
     def _generate(
         self, ids: Prompt, count: int, sampler: Sampler, penalties: Penalties, ends: frozenset[int]
     ) -> Iterator[int]:
+        """Yields up to `count` tokens, and stops before any of `ends`."""
         sequence, token = None, -1
         is_plain_greedy = sampler.is_greedy and penalties.is_neutral
         try:
@@ -232,6 +233,7 @@ class Model(LibraryModel):
                     else:
                         sequence.append(token)
                     argmax = self.engine.run_until_ready(sequence)
+                # The device may already have found the likeliest token.
                 if is_plain_greedy and argmax is not None:
                     token = self._agree_on_token(argmax)
                 else:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support.manual import examples
-from support.tiny_decoders import FAMILIES, randomised, save_family
+from support.tiny_decoders import TINY_CONFIGS, randomised, save_family
 from support.tiny_llama import (
     edit_json,
     random_ids,
@@ -42,7 +42,7 @@ LLAMA3 |= {"original_max_position_embeddings": 64}
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Checkpoints that no test changes."""
-    return {kind: save_family(tmp_path_factory.mktemp(kind), kind) for kind in FAMILIES}
+    return {kind: save_family(tmp_path_factory.mktemp(kind), kind) for kind in TINY_CONFIGS}
 
 
 def error_of(folder, like=None, **options):
@@ -56,7 +56,7 @@ def stepwise_error(model, folder, ids, prompt):
     return worst_row_error(np.array(rows), reference_logits(folder, ids)[prompt - 1 :])
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TINY_CONFIGS)
 def test_prompts_and_decoding_past_the_window(saved, kind):
     model = load(saved[kind], device="reference")
     assert worst_row_error(model.logits(IDS), reference_logits(saved[kind], IDS)) < FLOAT32_ERROR
@@ -64,7 +64,7 @@ def test_prompts_and_decoding_past_the_window(saved, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TINY_CONFIGS)
 def test_compiled_across_chunks(saved, kind):
     assert stepwise_error(load(saved[kind]), saved[kind], random_ids(300), prompt=290) < 1e-5
 
@@ -128,7 +128,7 @@ def test_the_weights_are_those_that_transformers_chooses(saved, tmp_path):
         load(folder)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TINY_CONFIGS)
 def test_older_configs_and_shards_beside_a_stray_file(tmp_path, kind):
     folder = save_family(tmp_path, kind, saving={"max_shard_size": "30KB"})
     older = {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
@@ -164,14 +164,14 @@ def test_gpt2_without_its_prefix_and_with_its_head(saved, tmp_path):
 def test_gemma_with_a_vision_tower_runs_on_text(tmp_path, is_original):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 1}
-    text = FAMILIES["gemma3_text"] | {"final_logit_softcapping": 2.0}  # This class ignores it.
+    text = TINY_CONFIGS["gemma3_text"] | {"final_logit_softcapping": 2.0}  # This class ignores it.
     config = transformers.Gemma3Config(text_config=text, vision_config=vision)
     model = randomised(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(tmp_path, save_original_format=is_original)
     assert error_of(tmp_path) < FLOAT32_ERROR
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TINY_CONFIGS)
 def test_quantised(saved, kind):
     model = load(saved[kind], quantize="q8", device="reference")
     logits, expected = model.logits(IDS), reference_logits(saved[kind], IDS)
@@ -321,10 +321,10 @@ def test_the_manual_adds_a_model_with_one_file_and_one_row(tmp_path, monkeypatch
     row = families.Family(
         families.LANGUAGE, added["GraniteConfig"], added["Granite"], ["GraniteForCausalLM"]
     )
-    monkeypatch.setitem(families.FAMILIES, "granite", row)
+    monkeypatch.setitem(families.TINY_CONFIGS, "granite", row)
     multipliers = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0}
     multipliers |= {"residual_multiplier": 0.5, "logits_scaling": 4.0}
-    monkeypatch.setitem(FAMILIES, "granite", FAMILIES["qwen2"] | multipliers)
+    monkeypatch.setitem(TINY_CONFIGS, "granite", TINY_CONFIGS["qwen2"] | multipliers)
     assert error_of(save_family(tmp_path, "granite")) < FLOAT32_ERROR
 
 

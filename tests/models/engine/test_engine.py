@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.tiny_decoders import FAMILIES, save_family
+from support.tiny_decoders import TINY_CONFIGS, save_family
 from support.tiny_llama import assert_as_alone, random_ids, reference_model, run_together
 
 from lumora import LumoraError
@@ -18,7 +18,7 @@ def finish(model):
         model.engine.step()
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TINY_CONFIGS)
 def test_every_family_runs_in_a_batch(tmp_path, kind):
     model = load(folder := save_family(tmp_path, kind), device="reference")
     texts = [random_ids(count, seed=count) for count in (14, 5, 11)]

@@ -39,7 +39,10 @@ class CpuPolicy(Policy):
         return {"balanced": balanced_shape(region, self.target), "by reuse": {}}
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
-        """By default a tile spans the axes along which it can share work, and little else."""
+        """The first spans the axes along which a tile can share work, and little else.
+
+        It is only a start: `compiler/search/greedy.py`, or a search, may pick another.
+        """
         length, results, panel = axis.high + 1, volume(region.axes), self.target.panel
         reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
         operands = loads(*(x.args[0] for x in reductions))
@@ -50,14 +53,14 @@ class CpuPolicy(Policy):
             default = tuning.REUSE_TILE_SIZE if length > tuning.MAX_UNSPLIT_ROWS else length
         else:
             points = max([results, *(volume({*ex.axes_of(x), *x.attr}) for x in reductions)])
+            # The size that gives a tile enough work, given its inner axes.
             wanted = max(tuning.MIN_TILE_POINTS * results // points // inner_points, 1)
             has_panels = any(x.attr.buffer.panel and axis in x.free for x in operands)
             if has_panels and axis == region.axes[-1]:
                 wanted = max(wanted, tuning.MIN_TILE_PANELS * panel)
             default = max(size for size in tuning.TILE_SIZES if size <= wanted)
-        unit = (
-            panel if length > tuning.MAX_UNROUNDED_PANELS * panel else 1
-        )  # Even shares are rounded up to whole panels.
+        # Even shares are rounded up to whole panels.
+        unit = panel if length > tuning.MAX_UNROUNDED_PANELS * panel else 1
         tile_counts = (n * self.target.workers for n in tuning.TILES_PER_WORKER)
         shares = [-(-length // (tiles * unit)) * unit for tiles in tile_counts]
         # A reduction's results fill a local buffer, which must not outgrow the cache.

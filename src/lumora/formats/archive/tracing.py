@@ -108,7 +108,7 @@ class TracedProgram:
             key = program_key(graph, sample, options.memory or inf)
             if options.device != "reference" and _was_tuned(key):
                 program: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
-                keys |= {key, f"{key} tuned", *program.cached.record_keys}
+                keys |= {key, *program.cached.record_keys}
                 timed = dict(zip(sample, program.cached.tuned_sizes, strict=True))
                 self.variants[i] = Variant(graph, timed)
         return keys
