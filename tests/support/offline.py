@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from lumora.backends.cuda import CudaBackend, nvrtc
 from lumora.backends.cuda.device import gpu_of
@@ -61,7 +62,7 @@ def _offline(monkeypatch, absent, kept):
             return {}
 
         def load(self, *args, **kwargs):
-            return None
+            return lambda *_: pytest.fail("there is no device to launch on")
 
     monkeypatch.setattr(program, "open_backend", lambda device, threads: Offline(threads))
     return built

@@ -73,6 +73,7 @@ def plan_for(
             records_imported=imported,
         )
         plan = _from_json(write_cached_json(path, plan))
+        work.executable = plan.executable  # A first start loads just what a warm one will.
         return plan, work.run(pipeline.passes.loading).launch if load else None
 
 

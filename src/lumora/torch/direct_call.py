@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-# It skips PyTorch's dispatcher, which costs more than a small program does. Inductor uses it too.
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+# They skip PyTorch's dispatcher, which costs more than a small program. Inductor uses them too.
+from torch._C._dynamo.guards import _empty_strided_cpu, _reinterpret_tensor  # type: ignore[attr-defined]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _address_of, _strides_of = torch.Tensor.data_ptr, torch.Tensor.stride
@@ -68,8 +68,8 @@ def _allocator(like: torch.Tensor, reuse: Callable[[], Any] | None) -> Callable[
         return partial(_empty_strided_cpu, shape, strides, dtype)
 
     def allocate() -> torch.Tensor:
-        storage = torch.from_numpy(reuse().reshape(-1).view(np.uint8)).untyped_storage()
-        tensor: torch.Tensor = _empty_strided_cpu((0,), (1,), dtype)
-        return tensor.set_(storage, 0, shape, strides)
+        flat = torch.frombuffer(reuse().view(np.uint8), dtype=dtype)
+        tensor: torch.Tensor = _reinterpret_tensor(flat, shape, strides, 0)
+        return tensor
 
     return allocate

@@ -28,7 +28,7 @@ from lumora.torch.translation import describe_unsupported, find_unsupported, gra
 Select = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
-def _selector(positions: Sequence[int]) -> Select:
+def selector(positions: Sequence[int]) -> Select:
     """Like `itemgetter`, but it gives a tuple for any number of positions."""
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -75,7 +75,7 @@ class GraphExecutor:
         if not all(x in positions for x in (*segment.inputs, *self.result)):
             return None
         operands, results = ([positions[x] for x in xs] for xs in (segment.inputs, self.result))
-        return segment, _selector(operands), _selector(results)
+        return segment, selector(operands), selector(results)
 
     def with_weights(self, weights: Mapping[int, Any]) -> "GraphExecutor":
         """The same function, with the inputs at these positions compiled in as constants."""

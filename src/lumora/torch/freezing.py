@@ -5,35 +5,39 @@ recognised at each call, by its parameters, and each gets a program of its own.
 """
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch._dynamo.utils import get_static_address_type
 
-from lumora.torch.executor import GraphExecutor
+from lumora.torch.executor import GraphExecutor, Select, selector
 from lumora.torch.symbols import symbols_in
+
+_address_of, _version_of = torch.Tensor.data_ptr, attrgetter("_version")
 
 
 class _FrozenInstance:
     """The graph with the arguments at `positions` as weights."""
 
-    def __init__(self, graph: GraphExecutor, args: Sequence[Any], positions: list[int]) -> None:
+    def __init__(self, graph: GraphExecutor, args: tuple[Any, ...], positions: list[int]) -> None:
         self.positions = positions
         # Tensors that were made in inference mode have no version counter.
         self._versioned = [i for i in positions if not args[i].is_inference()]
+        self._select_all, self._select_versioned = selector(positions), selector(self._versioned)
         self._stamp = self._read_stamp(args)
         # The weights keep their memory alive, so no other tensor can get the same address.
         self.executor = graph.with_weights({i: args[i].detach() for i in positions})
 
-    def _read_stamp(self, args: Sequence[Any]) -> tuple[list[int], list[int] | None]:
-        addresses = [args[i].data_ptr() for i in self.positions]
+    def _read_stamp(self, args: tuple[Any, ...]) -> tuple[list[int], list[int] | None]:
+        addresses = [*map(_address_of, self._select_all(args))]
         try:
-            return addresses, [args[i]._version for i in self._versioned]
+            return addresses, [*map(_version_of, self._select_versioned(args))]
         except RuntimeError:  # One was replaced by a tensor with no version counter.
             return addresses, None
 
-    def changed(self, args: Sequence[Any]) -> Collection[int]:
+    def changed(self, args: tuple[Any, ...]) -> Collection[int]:
         """The positions of the weights that have since been replaced or written to."""
         stamp = self._read_stamp(args)
         if stamp == self._stamp:
@@ -59,20 +63,21 @@ class FreezingExecutor:
             for i, x in enumerate(examples)
             if isinstance(x, torch.Tensor) and i not in mutated and not symbols_in(x)
         ]
-        self._parameters: list[int] | None = None
+        self._select_parameters: Select | None = None
         self._instances: dict[tuple[int, ...], _FrozenInstance] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if self._parameters is None:
+        if self._select_parameters is None:
             # Dynamo marks a module's tensors as static, but only in the instance that it traced.
             self._candidates = [i for i in self._candidates if _belongs_to_module(args[i])]
-            self._parameters = [i for i in self._candidates if _is_parameter(args[i])]
-        key = tuple([id(args[i]) for i in self._parameters])
+            parameters = [i for i in self._candidates if _is_parameter(args[i])]
+            self._select_parameters = selector(parameters)
+        key = tuple(map(id, self._select_parameters(args)))
         if (instance := self._instances.get(key)) is None:
             positions = [i for i in self._candidates if _can_freeze(args[i])]
             instance = self._instances[key] = _FrozenInstance(self._graph, args, positions)
-            for i in self._parameters:
-                weakref.finalize(args[i], _forget, weakref.ref(self), key).atexit = False
+            for parameter in self._select_parameters(args):
+                weakref.finalize(parameter, _forget, weakref.ref(self), key).atexit = False
         elif changed := instance.changed(args):
             # What changed once may change at every call, so it becomes an input for good.
             positions = [i for i in instance.positions if i not in changed]

@@ -11,6 +11,7 @@ from support.spellings import OF_SCORES, logsumexp, normalised, peak, softmax, t
 from support.steering import assert_close, first_form, in_float64, passes, regions, steered
 
 import lumora as lm
+from lumora.compiler.algebra import heuristics
 from lumora.compiler.algebra.saturate import rule_names, saturate
 
 ROWS, LENGTH = 6, 70
@@ -165,7 +166,8 @@ def test_is_needed(name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_does_not_fire_on_a_look_alike(name):
+def test_does_not_fire_on_a_look_alike(monkeypatch, name):
+    monkeypatch.setattr(heuristics, "is_worth_rewriting", lambda _: True)
     egraphs = [saturate(region.values[0]) for region in regions(RULES[name].look_alike, S, V, KEEP)]
     assert {egraph.is_saturated for egraph in egraphs} == {True}
     assert all(name not in egraph.fired for egraph in egraphs)

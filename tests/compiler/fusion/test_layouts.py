@@ -22,10 +22,10 @@ def test_any_choices_give_pytorchs_result(monkeypatch, seed):
 
 
 def inverted_residual():
-    expand, depthwise, project = normal(32, 8, 1, 1), normal(32, 1, 3, 3), normal(8, 32, 1, 1)
+    expand, depthwise, project = normal(64, 8, 1, 1), normal(64, 1, 3, 3), normal(8, 64, 1, 1)
 
     def block(x):
-        y = lm.relu(lm.conv(lm.relu(lm.conv(x, expand)), depthwise, padding=1, groups=32))
+        y = lm.relu(lm.conv(lm.relu(lm.conv(x, expand)), depthwise, padding=1, groups=64))
         return x + lm.conv(y, project)
 
     x = normal(1, 8, 13, 11)
@@ -48,8 +48,8 @@ def test_three_convolutions_can_be_one_kernel(monkeypatch):
 @pytest.mark.parametrize(
     ("layout", "loops"),
     [
-        ("row-major", "for a1 < 32, a2 < 13, a3 < 11:"),
-        ("axis 1 last", "for a2 < 13, a3 < 11, a1 < 32:"),
+        ("row-major", "for a1 < 64, a2 < 13, a3 < 11:"),
+        ("axis 1 last", "for a2 < 13, a3 < 11, a1 < 64:"),
         ("axis 1 blocked", "for a1h < "),
     ],
 )

@@ -243,14 +243,14 @@ def test_adapters_and_their_gradients_agree_with_peft(saved, tmp_path, kind):
     settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     theirs = peft.get_peft_model(reference_model(saved[kind]), settings)
     theirs.save_pretrained(tmp_path)
-    result = theirs(torch.tensor([IDS]), labels=torch.tensor([IDS]))
+    factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
+    result = theirs.double()(torch.tensor([IDS]), labels=torch.tensor([IDS]))
     result.loss.backward()
     model = load(saved[kind], adapter=tmp_path, device="reference")
     assert worst_row_error(model.logits(IDS), result.logits[0].detach().numpy()) < FLOAT32_ERROR
 
     config, weights = model._network.config, model._network.weights
     objective = Objective(config, weights, list(config.projections()), 2, 8, 32)
-    factors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(theirs).items()}
     batch = batches.batch_of([TokenizedExample(np.array(IDS), np.ones(len(IDS), bool))], 1)
     gradients = train.grad(objective.loss)(factors, *map(lm.asarray, batch))
     trained = {name: x for name, x in theirs.named_parameters() if x.requires_grad}
@@ -321,7 +321,7 @@ def test_the_manual_adds_a_model_with_one_file_and_one_row(tmp_path, monkeypatch
     row = families.Family(
         families.LANGUAGE, added["GraniteConfig"], added["Granite"], ["GraniteForCausalLM"]
     )
-    monkeypatch.setitem(families.TINY_CONFIGS, "granite", row)
+    monkeypatch.setitem(families.FAMILIES, "granite", row)
     multipliers = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0}
     multipliers |= {"residual_multiplier": 0.5, "logits_scaling": 4.0}
     monkeypatch.setitem(TINY_CONFIGS, "granite", TINY_CONFIGS["qwen2"] | multipliers)

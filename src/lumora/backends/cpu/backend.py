@@ -6,24 +6,23 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from lumora.backends.cpu import machine, printer
 from lumora.backends.cpu.batches import BackgroundBuilder, BuiltKernel, build_kernels
 from lumora.backends.cpu.fitted_costs import FITTED
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
+from lumora.backends.cpu.memory import zero_bytes
 from lumora.backends.cpu.targets import instruction_set
 from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
-from lumora.backends.cpu.weights import huge_page_zeros, packed
+from lumora.backends.cpu.weights import packed
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import loops, tiles
 from lumora.compiler.ir.buffers import Panel
-from lumora.compiler.ir.plan import ALIGNMENT, KernelRun, Plan
+from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.compiler.ir.region import Region
 from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
-from lumora.graph.dtypes import Array, DType, uint8
+from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Var
 from lumora.graph.node import AnyArray, Node
 from lumora.storage import code_version, digest
@@ -101,9 +100,7 @@ class CpuBackend:
         return CpuLauncher(pool, plan, binaries, scratch_bytes, memory)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """An aligned array from the heap, whose pages need no fault to be used, unlike new ones."""
-        raw = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+        return zero_bytes(prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def hold(self, array: AnyArray) -> Array:
         return on_host(array)
@@ -120,7 +117,7 @@ class CpuBackend:
         """Measures memory bandwidth and peak arithmetic, with the kernel in `probe.c`."""
         threads, vector_bytes = self.target.workers, self.target.vector_bytes
         source = f"#define LANES {vector_bytes // 4}\n" + (HEADERS / "probe.c").read_text("utf-8")
-        memory = [huge_page_zeros((n,), uint8) for n in (threads * vector_bytes, _PROBE_BYTES)]
+        memory = [zero_bytes(n) for n in (threads * vector_bytes, _PROBE_BYTES)]
         memory[1].fill(0)  # Untouched pages would all be one page.
         plan = Plan([KernelRun(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
         launch = self.load(plan, self.build([source]), 0, memory)

@@ -14,11 +14,13 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "idling.h"
 #include "steps.h"
 
 enum { LINE = 64, LINE_PAIR = 2 * LINE }; /* Processors fetch lines in pairs. */
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
 enum { BAD_INDEX = 1, NO_MEMORY = 2 };
 enum { EXHAUSTED = -1, NOT_READY = -2 };
 enum { STEAL_INTERVAL = 32 }; /* Spins between attempts to steal, each of which slows the victim. */
@@ -400,28 +402,36 @@ Pool *lumora_pool(int64_t count) {
 void lumora_end_pool(Pool *pool) {
   pool->current = &shutdown_graph;
   notify_all(&pool->event);
-  for (int64_t i = 0; i < pool->count; i++) {
+  for (int64_t i = 0; i < pool->count; i++)
     if (pool->workers[i].is_started) pthread_join(pool->workers[i].thread, NULL);
-    free(pool->workers[i].scratch);
-  }
+  free(pool->workers[0].scratch);
   for (int64_t i = 0; i <= pool->count; i++) free(pool->graphs[i].memory);
   pthread_mutex_destroy(&pool->event.mutex);
   pthread_cond_destroy(&pool->event.changed);
   free(pool);
 }
 
+/* One block for all workers, on huge pages if it is large enough: see `memory.py`. */
+static bool grow_scratch(Pool *pool, int64_t bytes) {
+  size_t each = (bytes + PAGE - 1) / PAGE * PAGE, total = each * pool->count;
+  size_t alignment = total >= HUGE_PAGE / 8 ? HUGE_PAGE : PAGE;
+  total = (total + alignment - 1) / alignment * alignment;
+  char *larger = aligned_alloc(alignment, total);
+  if (!larger) return false;
+#ifdef MADV_HUGEPAGE
+  if (alignment == HUGE_PAGE) madvise(larger, total, MADV_HUGEPAGE);
+#endif
+  memset(larger, 0, total);
+  free(pool->workers[0].scratch);
+  for (int64_t i = 0; i < pool->count; i++) pool->workers[i].scratch = larger + i * each;
+  pool->scratch_bytes = each;
+  return true;
+}
+
 /* `spans` is null, or has room for `max_spans` of each worker's. */
 int32_t lumora_launch(Pool *pool, const int64_t *plan, int64_t words, char *const *slots,
                       int64_t *sizes, int64_t scratch_bytes, Span *spans, int64_t max_spans) {
-  if (scratch_bytes > pool->scratch_bytes) {
-    for (int64_t i = 0; i < pool->count; i++) {
-      char *larger = aligned_alloc(LINE_PAIR, padded(scratch_bytes));
-      if (!larger) return NO_MEMORY;
-      free(pool->workers[i].scratch);
-      pool->workers[i].scratch = memset(larger, 0, padded(scratch_bytes));
-    }
-    pool->scratch_bytes = scratch_bytes;
-  }
+  if (scratch_bytes > pool->scratch_bytes && !grow_scratch(pool, scratch_bytes)) return NO_MEMORY;
   for (int64_t i = 0; spans && i < pool->count; i++) pool->workers[i].spans = 0;
   pool->slots = slots;
   pool->sizes = sizes;

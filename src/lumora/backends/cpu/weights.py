@@ -4,29 +4,27 @@ Weights that come from a file are packed once, into the cache, and memory-mapped
 """
 
 import hashlib
-import mmap
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import cache
 from itertools import accumulate
-from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lumora.backends.cpu.memory import zero_bytes
 from lumora.compiler.constants import origin_in_files
 from lumora.compiler.ir import packing
 from lumora.compiler.ir.buffers import Buffer, Panel
 from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
-from lumora.graph.dtypes import Array, DType, raw_bytes
+from lumora.graph.dtypes import Array, raw_bytes
 from lumora.graph.node import Node
 from lumora.storage import derived_weights, digest
 from lumora.storage.mapping import mapped_file
 
-_MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash, or pages of its own.
+_MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 
 
@@ -34,18 +32,21 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
     """Copies of these weights as they are now, each in the layout that `panels` gives."""
     buffers = {x: Buffer("", x.dtype, x.shape, panel=panel) for x, panel in panels.items()}
     origins = {x: origin for x in buffers if (origin := origin_in_files(x.attr))}
-    copies = {x: _shared_copy(x, buffer) for x, buffer in buffers.items() if x not in origins}
+    in_memory = {x: buffer for x, buffer in buffers.items() if x not in origins}
+    small = {x: buffer for x, buffer in in_memory.items() if buffer.nbytes <= _MAX_UNSHARED_BYTES}
+    large = {x: buffer for x, buffer in in_memory.items() if x not in small}
+    copies = _copies(small, share=False) | _copies(large, share=True)
     if not origins:
         return copies
     # They all go into one file, so that it can be mapped with huge pages.
     order = sorted(origins, key=lambda x: repr((origins[x].key, buffers[x])))
-    sizes = (buffers[x].nbytes + -buffers[x].nbytes % ALIGNMENT for x in order)
+    sizes = (_padded(buffers[x].nbytes) for x in order)
     *starts, end = accumulate(sizes, initial=0)
 
     def write(file: BinaryIO) -> None:
         for x, start in zip(order, starts, strict=True):
             file.seek(start)
-            file.write(raw_bytes(_copy(x, buffers[x], np.zeros)))
+            file.write(raw_bytes(_pack_into(np.zeros(buffers[x].nbytes, np.uint8), x, buffers[x])))
         file.truncate(end)
 
     key = _packing_version(), [(origins[x].key, buffers[x]) for x in order], starts
@@ -57,27 +58,30 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
     return copies | {x: whole[start:] for x, start in zip(order, starts, strict=True)}
 
 
-def huge_page_zeros(shape: Sequence[int], dtype: DType) -> Array:
-    """Zeros on pages of their own, which are huge pages where the system has them."""
-    pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, dtype, prod(shape)).reshape(shape)
-
-
 @cache
 def _packing_version() -> str:
     return digest(Path(packing.__file__).read_bytes())
 
 
-def _copy(weight: Node, buffer: Buffer, zeros: Any) -> Array:
-    out: Array = zeros(ix.concrete(buffer.stored_shape, {}), weight.dtype)
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def _pack_into(zeros: Array, weight: Node, buffer: Buffer) -> Array:
+    out = zeros[: buffer.nbytes].view(weight.dtype).reshape(ix.concrete(buffer.stored_shape, {}))
     packing.pack(weight.attr.array, buffer.panel, out)
     return out
 
 
-def _shared_copy(weight: Node, buffer: Buffer) -> Array:
-    if buffer.nbytes <= _MAX_UNSHARED_BYTES:
-        return _copy(weight, buffer, np.zeros)
-    copy = _copy(weight, buffer, huge_page_zeros)
-    return _shared.setdefault(hashlib.sha1(raw_bytes(copy)).digest(), copy)
+def _copies(buffers: Mapping[Node, Buffer], share: bool) -> dict[Node, Array]:
+    """They lie side by side, to fill huge pages. With `share`, equal ones are stored once."""
+    free, copies = zero_bytes(sum(_padded(x.nbytes) for x in buffers.values())), {}
+    for weight, buffer in buffers.items():
+        copy = copies[weight] = _pack_into(free, weight, buffer)
+        if share:
+            copies[weight] = _shared.setdefault(hashlib.sha1(raw_bytes(copy)).digest(), copy)
+        if copies[weight] is copy:
+            free = free[_padded(buffer.nbytes) :]
+        else:
+            free[: buffer.nbytes] = 0
+    return copies
