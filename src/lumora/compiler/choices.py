@@ -10,6 +10,7 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     last axis slowest       the order of the tiles
     row kept                whether a row that is reduced and written is computed once
     blockN size             the block size of a reduction loop
+    dot instruction         which one, of those that can compute a sum
     STAGE vector            the axis to vectorise
     STAGE registers         the register tile, as rows x vectors
     STAGE operandN packed   whether an operand is copied first
@@ -50,6 +51,7 @@ class Kind(Enum):
     SIZE = auto()  # Its options are numbers, and near ones behave alike.
     STRUCTURE = auto()  # It changes what suits the later decisions.
     VECTOR_AXIS = auto()
+    UNPRICED = auto()  # The cost model cannot tell its options apart, so only a search tries them.
 
 
 @dataclass

@@ -26,6 +26,7 @@ from lumora.compiler.fusion.layouts import (
 from lumora.compiler.fusion.producers import fusable_edges, fuse_producers
 from lumora.compiler.fusion.regions import Innermost
 from lumora.compiler.fusion.scans import lower_scans
+from lumora.compiler.fusion.uses import Preference
 from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
@@ -84,7 +85,7 @@ class Compilation:
 
     def fuse(self) -> None:
         self.dataflows, fusion = {}, self.choices.fusion
-        self.tunable: list[str] = []  # The fusion decisions that a search may flip.
+        self.tunable: list[tuple[str, Preference]] = []  # The decisions that may be flipped.
         for block in self.main.with_bodies():
             policy = self.policy.fusion_policy(block.nodes, fusion.save_memory)
             boundaries = place_boundaries(block, policy, fusion.flipped)

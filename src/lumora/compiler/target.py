@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from lumora.graph.dtypes import DType
 
+MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lanes of float32.
+
 
 class Dot(NamedTuple):
     """An instruction that adds a group of `weight * shared` products to each lane of a total.

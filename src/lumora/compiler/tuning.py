@@ -10,25 +10,26 @@ from dataclasses import dataclass
 class Tuning:
     # Whether a tile stores the padded footprint of its windows itself: see `tiling/halos.py`.
     stores_halos: bool = True
+    # As many operations take as long as moving one element to or from memory. A device with a
+    # fitted cost model takes it from there.
+    operations_per_element: float = 8
+    # Whether the cost model is fitted well enough to compare different kernels, untimed.
+    compares_kernels: bool = True
     # A tile can cover this many readers of one value, and so compute that value only once.
     tile_points: int = 256
+    # A tile of a matrix product is about this wide.
+    tile_side: int = 64
     # A tile can cover a whole row this long, if its readers share a statistic of that row.
     row_points: int = 1 << 16
-    # Repeating this many operations costs less than a trip through memory.
-    cheap_operations: int = 16
-    # An exponential, logarithm or sine is a polynomial of about this many operations.
-    transcendental_operations: int = 8
-    # An intermediate of this many elements stays in L2, so materialising it is nearly free.
-    cached_elements: int = 1 << 18
-    # Below this many elements a wrong fusion decision costs too little for the search to revisit.
-    searchable_elements: int = 1 << 16
-    # Above this many, a result that is larger than its operands is never worth materialising.
-    uncacheable_elements: int = 1 << 21
+    # From this many elements, a value that is much larger than its operands is recomputed, whatever
+    # that costs. It keeps attention's memory linear. Up to the second number, a search may differ.
+    min_expanded_elements: int = 1 << 18
+    max_expanded_elements: int = 1 << 21
     # A sum of more terms is too expensive to repeat just to save memory. Attention heads are not.
     cheap_sum_terms: int = 128
-    # A value this many times the size of its operands is cheaper to recompute than to read back.
+    # A value this many times the size of its operands counts as much larger.
     expansion_ratio: int = 4
-    # An expensive sum has to expand this much before recomputing it pays.
+    # An expensive sum has to expand this much.
     expensive_expansion_ratio: int = 8
     # A value this many times the size of a reduction's result is a row, and that its statistic.
     row_ratio: int = 8
@@ -36,8 +37,6 @@ class Tuning:
     max_uses: int = 8
     # ...and this does where recomputing saves much memory.
     max_uses_when_expanding: int = 64
-    # The share of a reduction that may be computed twice, for a reader of a few elements.
-    repeated_share: float = 0.25
     # A tile reduces this many elements faster than it could wait for another kernel to do so.
     small_reduction_elements: int = 0
     # A local buffer with more elements would not stay in a worker's cache.

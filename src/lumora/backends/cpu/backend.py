@@ -59,9 +59,11 @@ class CpuBackend:
 
     @property
     def policy(self) -> "Policy":
+        from lumora.backends.cpu.features import operations_per_element
         from lumora.backends.cpu.policy import CpuPolicy
 
-        return CpuPolicy(self.target, Tuning())
+        rate = operations_per_element(self.prior, self.target)
+        return CpuPolicy(self.target, Tuning(operations_per_element=rate))
 
     def tile(self, region: Region, choose: Chooser) -> tiles.TileProgram:
         from lumora.compiler.tiling.tiler import tile_region

@@ -79,6 +79,11 @@ _ALIASING_BYTES = 2048  # Addresses this far apart compete for a few sets of the
 _ALIASED_GATHER, _ALIASED_STEP = 4, 3  # How many times slower that makes a gather, and a sum.
 
 
+def operations_per_element(weights: Mapping[str, float], target: Target) -> float:
+    """How many operations on one float32 take as long as moving it from the shared cache."""
+    return 4 * weights["far"] / (weights["map issue"] / _PORTS / (target.vector_bytes // 4))
+
+
 def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> Counts:
     """`cold` says that weights and states come from main memory."""
     program = replace(program, body=program.fast_path)

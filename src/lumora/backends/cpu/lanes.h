@@ -76,7 +76,9 @@ INLINE F WIDE(fma_f32)(F total, F a, F b) {
 #endif
 }
 
-/* The same in place, for a register tile. Otherwise GCC copies the accumulators. */
+INLINE F WIDE(horner_f32)(F p, F x, F c) { return WIDE(fma_f32)(c, p, x); }
+
+/* Multiplies and adds in place, for a register tile. Otherwise GCC copies the accumulators. */
 #ifndef ACCUMULATE
 #if !defined(__clang__) && defined(__FMA__)
 #define ACCUMULATE(lanes, total, a, b) \

@@ -20,12 +20,13 @@ from lumora.compiler.ir.tiles import (
     loads,
     possible_values,
     reuse,
+    reused_weights,
     stride,
     transposed_loads,
 )
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import Lanes, LoopNest, Policy
-from lumora.compiler.target import Target
+from lumora.compiler.target import MIN_LANES, Target
 
 
 class CpuPolicy(Policy):
@@ -90,6 +91,8 @@ class CpuPolicy(Policy):
     def copy_options(self, x: Expr, nest: LoopNest, registers: RegisterTile) -> Sequence[bool]:
         axes, along, uses = ex.axes_of(x), registers.vector_axis, _uses(x, nest)
         is_too_large = volume(nest.all_axes) > self.tuning.copy_elements * uses
+        if uses <= 1 and not is_too_large and _is_crossed(x, nest, registers):
+            return [True, False]  # The copy is transposed in registers.
         if x.op in ("const", "index", "holds") or uses <= 1 or is_too_large:
             return []
         default = len(ex.walk([x])) > tuning.MAX_UNPACKED_OPERATIONS
@@ -124,7 +127,10 @@ class _RegisterTiler:
         ranked = sorted(lanes, key=lambda axis: self._vector_cost(axis, lanes[axis]))
         offered = {axis.name: axis for axis in ranked[: tuning.VECTOR_AXES_OFFERED]}
         along = offered[self.choose("vector", [*offered], Kind.VECTOR_AXIS)] if offered else None
-        width, max_vectors = (lanes[along], _vectors(along, lanes[along])) if along else (1, 1)
+        width = lanes[along] if along else 1
+        if along and (along.high + 1) % width and self.nest.reduced and width > MIN_LANES:
+            width = self.choose("lanes", [width, width // 2], Kind.UNPRICED)  # It may waste less.
+        max_vectors = _vectors(along, width) if along else 1
         tile = RegisterTile(along, width, dot_unroll=tuning.DOT_UNROLL)
         if self.nest.reduced:
             return self._with_streams(self._with_rows(tile, max_vectors), max_vectors)
@@ -187,6 +193,10 @@ class _RegisterTiler:
             strip_bytes = volume(nest.reduced) * vectors * self.target.vector_bytes
             fits = has_dots or strip_bytes <= tuning.L1_SHARE * self.target.near_cache
             tile = tile._replace(rows_inside=self.choose("rows inside", [fits, not fits]))
+        weights = reused_weights(nest.value, nest.axes, along)
+        if not has_dots and any(reuse(x, nest.axes) >= 2 * rows for x in weights):
+            looks_ahead = self.choose("looks ahead", [True, False], Kind.UNPRICED)
+            tile = tile._replace(looks_ahead=looks_ahead)
         return tile
 
     def _row_score(self, axis: Axis, vector_axis: Axis | None) -> tuple[int, int]:
@@ -209,6 +219,14 @@ class _RegisterTiler:
         if any(x.scope == "state" for x in streamed):
             tile = tile._replace(prefetch=self.choose("prefetch", tuning.PREFETCH_BYTES))
         return tile
+
+
+def _is_crossed(x: Expr, nest: LoopNest, tile: RegisterTile) -> bool:
+    """Whether a map would load `x` lane by lane, though it is contiguous along another axis."""
+    if x.op != "load" or x.parts or nest.reduced or tile.rows > 1 or tile.lanes == 1:
+        return False
+    others = (axis for axis in nest.axes if axis.high + 1 >= tile.lanes // 2)
+    return any(transposed_loads(x, tile.vector_axis, axis, tile.lanes) for axis in others)
 
 
 def _uses(x: Expr, nest: LoopNest) -> float:

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lumora.backends.printing import print_block, print_index, shift_or_mask
-from lumora.compiler.ir.loops import Check, Compute, For, Kernel, Place, Reg, Statement, Write
+from lumora.compiler.ir.loops import (
+    Check,
+    Compute,
+    For,
+    Intrinsic,
+    Kernel,
+    Place,
+    Reg,
+    Statement,
+    Write,
+)
 from lumora.compiler.ir.tiles import lane_stride, lane_var
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -268,6 +278,8 @@ class _CPrinter:
             name, is_signed = self.declare(s.var), int(s.value.dtype.kind == "i")
             checked = f"check_index({s.value.name}, {is_signed}, {self.index(s.extent)}, error)"
             return f"i64 {name}_raw = {checked}, {name} = {name}_raw < 0 ? 0 : {name}_raw;"
+        if isinstance(s, Intrinsic) and isinstance(s.args[0], Place) and s.name == "prefetch":
+            return f"FETCH({self.address(s.args[0])});"
         assert isinstance(s, Write), f"a CPU has no intrinsic for {s}"
         value = s.value.name
         if s.value.dtype == dtypes.bool_:

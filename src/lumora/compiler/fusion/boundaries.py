@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lumora.compiler.fusion.index_maps import Position, output_axes
 from lumora.compiler.fusion.scans import BasicBlock
-from lumora.compiler.fusion.uses import FusionPolicy, Use, operand_uses
+from lumora.compiler.fusion.uses import FusionPolicy, Preference, Use, operand_uses
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.node import ARGUMENTS, VIEWS, Node
@@ -24,7 +24,7 @@ IN_MEMORY = (*ARGUMENTS, "scan", "result", "scatter")  # These are never a part 
 
 class Boundaries(NamedTuple):
     materialised: set[Node]
-    tunable: list[str]  # The names of the decisions that may be flipped.
+    tunable: list[tuple[str, Preference]]  # The decisions that may be flipped, by name.
 
 
 def place_boundaries(
@@ -36,7 +36,7 @@ def place_boundaries(
     """
     legality = _Legality(block.nodes)
     # A snapshot saves what a scatter overwrites, so it cannot be recomputed later.
-    materialised, tunable = {*block.results, *block.snapshots}, list[str]()
+    materialised, tunable = {*block.results, *block.snapshots}, []
     uses_of: dict[Node, dict[tuple[Node, Position], Use]] = defaultdict(dict)
     for node in reversed(block.nodes):
         uses = list(uses_of.pop(node, {}).values())
@@ -49,11 +49,10 @@ def place_boundaries(
         elif legality.must_materialise(node, uses):
             materialised.add(node)
         else:
-            materialise, is_tunable = policy.preference(node, uses)
-            if is_tunable:
-                tunable.append(decision_name(node))
-                materialise ^= decision_name(node) in flipped
-            if materialise:
+            preferred = policy.preference(node, uses)
+            if preferred.is_tunable:
+                tunable.append((decision_name(node), preferred))
+            if preferred.materialise != (preferred.is_tunable and decision_name(node) in flipped):
                 materialised.add(node)
 
         if node.op in ("scan", "result"):

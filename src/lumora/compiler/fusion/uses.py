@@ -47,6 +47,8 @@ class Use(NamedTuple):
 class Preference(NamedTuple):
     materialise: bool
     is_tunable: bool = False  # The opposite may be faster, so the search can flip it.
+    stake: float = 0.0  # Roughly the share of the block's work that flipping it could save.
+    saves_memory: bool = False  # Then only a timing can justify the opposite.
 
 
 class FusionPolicy(Protocol):

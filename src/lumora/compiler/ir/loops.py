@@ -43,6 +43,7 @@ class Compute(NamedTuple):
     - `fold`: a horizontal reduction of the lanes by `attr`, which is `add`, `max` or `mul`.
     - `max`: the greater operand, or NaN if either is.
     - `fma`: `a + b * c`. `attr` says whether the sum's next term may share a factor with this one.
+    - `horner`: `a * b + c`, rounded once if the processor can.
     - `dot`: a dot instruction. `attr` is the name of a `Dot`, or on a GPU as for `fma`.
     - `shuffle`: the operand as it is in the GPU thread whose number is this one's XOR `attr`.
     - `shuffle_two`: lane `i` is lane `attr[i]` of the two operands, laid end to end.
@@ -77,7 +78,7 @@ class Check(NamedTuple):
 
 
 class Intrinsic(NamedTuple):
-    """An intrinsic with a side effect: a barrier, an asynchronous copy, a matrix product."""
+    """An intrinsic with a side effect: a barrier, a prefetch, an asynchronous copy, a product."""
 
     name: str
     args: tuple[Reg | Place, ...] = ()

@@ -42,6 +42,7 @@ class RegisterTile(NamedTuple):
     rows_inside: bool = False  # Whether the loop over rows is inside the loop over vectors.
     spread: int = 0  # If set, runs of this many vectors come from distant parts of their axis.
     prefetch: int = 0  # How many bytes ahead states are prefetched.
+    looks_ahead: bool = False  # Whether it prefetches the next panels of `reused_weights`.
     chains: int = 1  # The independent accumulators to aim for, if the vector axis is reduced.
     dot_unroll: int = 1  # Of the loop inside a sum that dot instructions compute.
     has_masks: bool = False  # Whether the axis may end in a partial vector, and not in scalars.
@@ -168,6 +169,16 @@ def access_at(access: Access, positions: Mapping[Var, Index]) -> Access:
 def reuse(x: Expr, axes: Axes) -> int:
     """How many points of `axes` share each value of `x`."""
     return ex.volume(axis for axis in axes if axis not in x.free)
+
+
+def reused_weights(value: Expr, axes: Axes, vector_axis: Axis | None) -> list[Expr]:
+    """The loads of weights in panels along `vector_axis`, that several points of `axes` share."""
+    return [
+        x
+        for x in loads(value)
+        if x.attr.buffer.scope == "weight" and x.attr.buffer.panel and not x.parts
+        if vector_axis in ix.free(x.attr.at[x.attr.buffer.panel[0]]) and reuse(x, axes) > 1
+    ]
 
 
 def first_tile_value(x: Index, sizes: Mapping[Var, int]) -> int:

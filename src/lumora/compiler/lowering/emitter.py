@@ -24,9 +24,15 @@ CACHE_LINE_BYTES = 64
 
 
 class Emitter:
-    """With `has_masked_loads`, a vector may be loaded while only some lanes are in bounds."""
+    """With `has_masked_loads`, a vector may be loaded while only some lanes are in bounds.
 
-    def __init__(self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False) -> None:
+    With `has_horner`, each step of a polynomial is one fused multiply-add.
+    """
+
+    def __init__(
+        self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False, has_horner: bool = False
+    ) -> None:
+        self._has_horner = has_horner
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
         self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
         self.shuffles = False  # Whether the current stage may load strided vectors by shuffles.
@@ -118,6 +124,9 @@ class Emitter:
                 term = ex.substitute(x.args[0], {x.attr[0]: i})
                 self.update(total, "add", self.value(term, lanes))
             return total
+        if self._has_horner and _is_horner_step(x):
+            operands = (self.value(arg, lanes) for arg in (*x.args[0].args, x.args[1]))
+            return self.define("horner", x.dtype, lanes, *operands)
         shift = ex.exact_log2(x.args[-1])
         if x.op == "div" and shift is not None:
             return self.define("shift", x.dtype, lanes, self.value(x.args[0], lanes), attr=shift)
@@ -207,6 +216,19 @@ class Emitter:
         for i in range(self.partial or value.lanes):
             element = access_at(access, {lane_var(value.lanes): i})
             self.write(element, self.define("lane", value.dtype, 1, value, attr=i))
+
+
+def _is_horner_step(x: Expr) -> bool:
+    """Whether it is `(p * t + a) * t + b` in float32, for constants `a` and `b`.
+
+    A lone `t * a + b` is left as it is written, since it may be a position that is then rounded.
+    """
+
+    def factors(y: Expr) -> tuple[Expr, ...]:
+        is_step = y.op == "add" and y.args[0].op == "mul" and y.args[1].op == "const"
+        return y.args[0].args if is_step and y.dtype == dtypes.float32 else ()
+
+    return bool(factors(x)) and factors(x)[1] in factors(factors(x)[0])
 
 
 def _narrow(x: Expr) -> Expr:

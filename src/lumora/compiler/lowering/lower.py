@@ -25,6 +25,7 @@ from lumora.compiler.ir.tiles import (
 )
 from lumora.compiler.lowering.dots import emit_dots
 from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES, Emitter
+from lumora.compiler.lowering.lookahead import Lookahead
 from lumora.compiler.lowering.strips import strip_mine
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -38,8 +39,8 @@ Results = Iterable[tuple[Position, Reg]]
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
-    out = Emitter(program.dots, has_masked_loads=True)
-    _emit_steps(out, program.body)
+    out = Emitter(program.dots, has_masked_loads=True, has_horner=True)
+    _emit_steps(out, program.body, program.grid[-1][0] if program.grid else None)
     offsets, end = {}, 0
     for buffer in program.locals:
         offsets[buffer] = end
@@ -48,18 +49,19 @@ def lower(program: TileProgram) -> Kernel:
     return Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
 
 
-def _emit_steps(out: Emitter, steps: Sequence[Step]) -> None:
+def _emit_steps(out: Emitter, steps: Sequence[Step], repeater: Var | None) -> None:
+    """`repeater` is the variable that will have grown when a worker next runs these steps."""
     for step, after in pairwise([*steps, None]):
         if isinstance(step, BlockLoop):
             with out.inside(For(step.block, step.count, [])):
-                _emit_steps(out, step.body)
+                _emit_steps(out, step.body, step.block)
         elif isinstance(step, Conditional):
             with out.inside(If(out.value(step.condition, 1), [])):
-                _emit_steps(out, step.body)
+                _emit_steps(out, step.body, repeater)
         elif step and not step.is_epilogue:
             epilogue = after if isinstance(after, Stage) and after.is_epilogue else None
             with out.scope():
-                _VectorStage(out, step, epilogue).emit()
+                _VectorStage(out, step, epilogue).emit(repeater)
 
 
 def may_overrun(stage: Stage) -> bool:
@@ -108,13 +110,14 @@ class _VectorStage:
         self.out, self.stage, self.tile, self.epilogue = out, stage, stage.registers, epilogue
         self.combine = partial(out.combine, stage.combiner)
 
-    def emit(self) -> None:
+    def emit(self, repeater: Var | None) -> None:
         out, stage, tile = self.out, self.stage, self.tile
         out.prefetch, out.shuffles = tile.prefetch, tile.has_masks
         inner = [tile.row_axis, tile.vector_axis]
         if tile.rows_inside:
             inner.reverse()
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
+        self.lookahead = Lookahead(stage, axes, repeater) if tile.looks_ahead else None
         for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
             order = sorted(body.unrolled, key=lambda axis: axis == tile.vector_axis)
@@ -218,7 +221,11 @@ class _VectorStage:
         is_edge = len(points) < self.tile.rows * self.tile.vectors
         is_rolled = is_edge and self.stage.reduced[-1].high >= self.tile.unroll
         for inner in self._loops(self.stage.reduced, _Body({}), is_rolled):
-            for step in _positions(inner.unrolled):
+            steps = _positions(inner.unrolled)
+            if self.lookahead and body.lanes == self.tile.lanes:
+                for place in self.lookahead.places(points, steps):
+                    self.out.call("prefetch", args=(place,))
+            for step in steps:
                 terms = self._terms(points, step, body.lanes)
                 for total, term, counted_lanes in zip(totals, terms, partials, strict=True):
                     with self.out.first_lanes(counted_lanes):

@@ -1,11 +1,17 @@
-"""Estimates of what it takes to compute each node, for the heuristics in `fusion.py`."""
+"""Estimates of what it takes to compute each node, from which `fusion.py` prices its options."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from lumora.compiler.fusion.boundaries import IN_MEMORY
 from lumora.compiler.tuning import Tuning
 from lumora.graph import index as ix
 from lumora.graph.node import VIEWS, Node
+
+# The instructions for one element, if not one. A gather does not vectorise.
+OPERATIONS = {"exp2": 10, "log2": 20, "sin": 30, "div": 4, "sqrt": 4, "gather": 32, "bitcast": 0}
+MAX_STEPS = 64  # Expressions are followed this far. A longer one is expensive whatever else it has.
 
 
 class Estimate(NamedTuple):
@@ -14,10 +20,14 @@ class Estimate(NamedTuple):
     size: int
     # The largest array that the value is expanded from. It is 0 if positions alone make it.
     source_size: int
-    # The operations for one element, since the last reduction or argument.
-    operations: int = 0
-    # If the value is a reduction or that reduction's epilogue, the terms in each result. Else 0.
+    # The operations that compute it from `leaves`, which are arguments and results of reductions.
+    steps: frozenset[Node] = frozenset()
+    leaves: frozenset[Node] = frozenset()
+    # If the value is a reduction or that reduction's epilogue: the terms in each result, the
+    # number of results, and the operations for each of those. Else 0.
     reduction_length: int = 0
+    reduction_size: int = 0
+    reduction_operations: int = 0
     # The largest result of a reduction that feeds the value, and the largest that feeds those.
     feeding_reduction_size: int = 0
     inner_reduction_size: int = 0
@@ -25,22 +35,52 @@ class Estimate(NamedTuple):
     is_small_reduction: bool = False  # From a reduction so small that each tile may repeat it.
     has_windows: bool = False  # It is a view of windows, or their reduction and its epilogue.
 
+    @property
+    def operations(self) -> int:
+        """For one element, since the last reduction or argument."""
+        return sum(OPERATIONS.get(step.op, 1) for step in self.steps)
+
 
 def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
-    readers = Counter(operand for node in nodes for operand in set(node.inputs))
+    positions, readers = {node: i for i, node in enumerate(nodes)}, defaultdict(set)
+    for node in nodes:
+        for operand in node.inputs:
+            readers[operand].add(node)
     known: dict[Node, Estimate] = {}
+    continued: dict[Node | None, list[Estimate]] = defaultdict(list)  # By their next epilogue.
     for node in nodes:
         size = ix.high(ix.count(node.shape))
         if node.op in ("const", "arange"):
             known[node] = Estimate(size, source_size=0)
-        elif not node.inputs or node.op in ("scan", "result", "scatter"):
+        elif not node.inputs or node.op in IN_MEMORY:
             is_weight = node.op in ("weight", "state", "scatter")
-            known[node] = Estimate(size, source_size=size, is_from_weights=is_weight)
+            known[node] = Estimate(size, size, leaves=frozenset([node]), is_from_weights=is_weight)
         elif node.op == "reduce":
             known[node] = _reduction(node, size, known, tuning)
         else:
-            known[node] = _pointwise(node, size, known, readers, tuning)
+            known[node] = _pointwise(node, size, known, continued.pop(node, []), tuning)
+        if known[node].reduction_length:
+            continued[_sole_outlet(node, readers, positions)].append(known[node])
     return known
+
+
+def _sole_outlet(
+    node: Node, readers: Mapping[Node, set[Node]], positions: Mapping[Node, int]
+) -> Node | None:
+    """The node's only reader, or where its elementwise readers meet again, as a ReLU's two do."""
+    frontier = set(readers[node])
+    if len(frontier) == 1:
+        return frontier.pop()
+    for _ in range(MAX_STEPS):
+        first = min(frontier, key=positions.__getitem__, default=None)
+        if first is None or first.op in (*VIEWS, *IN_MEMORY, "reduce", "gather"):
+            return None
+        if len(frontier) == 1:
+            return first
+        if not readers[first]:
+            return None
+        frontier = frontier - {first} | readers[first]
+    return None
 
 
 def _source_size(size: int, operand: Estimate) -> int:
@@ -57,10 +97,15 @@ def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Tunin
     is_expensive = length > tuning.cheap_sum_terms or reads_weights
     if is_expensive and size < tuning.expensive_expansion_ratio * source_size:
         source_size = size
+    # A product's factors are computed once for many terms, and its multiply is fused with the add.
+    is_product = node.inputs[0].op == "mul" and node.attr[0] == "sum"
     return Estimate(
         size,
         source_size,
+        leaves=frozenset([node]),
         reduction_length=length,
+        reduction_size=size,
+        reduction_operations=length * (1 if is_product else 1 + terms.operations),
         feeding_reduction_size=size,
         inner_reduction_size=terms.feeding_reduction_size,
         has_windows=terms.has_windows and not terms.reduction_length,
@@ -69,9 +114,9 @@ def _reduction(node: Node, size: int, known: dict[Node, Estimate], tuning: Tunin
 
 
 def _pointwise(
-    node: Node, size: int, known: dict[Node, Estimate], readers: Counter[Node], tuning: Tuning
+    node: Node, size: int, known: dict[Node, Estimate], fused: list[Estimate], tuning: Tuning
 ) -> Estimate:
-    """An elementwise operation, a view or a gather."""
+    """An elementwise operation, a view or a gather. It is the epilogue of the `fused` values."""
     operands = [known[x] for x in dict.fromkeys(node.inputs)]
     largest = max(operands, key=lambda x: x.source_size)
     is_lookup = node.op == "gather" and known[node.inputs[1]].source_size > 0
@@ -80,17 +125,12 @@ def _pointwise(
     inner = max(x.inner_reduction_size for x in operands)
     if node.op == "slice":  # One row needs no more than one row of what it is computed from.
         feeding, inner = min(feeding, size), min(inner, size)
-    # The node is the epilogue of the reductions that have no other reader.
-    fused = [known[x] for x in node.inputs if known[x].reduction_length and readers[x] == 1]
-    earlier_operations = sum(x.operations for x in operands if not x.reduction_length)
-    return Estimate(
+    steps, leaves = _steps_and_leaves(node, known)
+    value = Estimate(
         size,
         source_size,
-        # Shared operands count once for each path, so the total is capped where it stops mattering.
-        operations=min(earlier_operations + _operations(node, tuning), tuning.cheap_operations + 1),
-        reduction_length=0
-        if node.op == "window"
-        else max((x.reduction_length for x in fused), default=0),
+        steps,
+        leaves,
         feeding_reduction_size=feeding,
         inner_reduction_size=inner,
         has_windows=node.op == "window" or _passes_on_windows(node, operands),
@@ -101,6 +141,32 @@ def _pointwise(
             and source_size <= tuning.small_reduction_elements
         ),
     )
+    if not fused or node.op == "window":
+        return value
+    costliest = max(fused, key=lambda x: x.reduction_size * x.reduction_operations)
+    return value._replace(
+        reduction_length=max(x.reduction_length for x in fused),
+        reduction_size=min(costliest.reduction_size, size),
+        reduction_operations=costliest.reduction_operations,
+    )
+
+
+def _steps_and_leaves(
+    node: Node, known: Mapping[Node, Estimate]
+) -> tuple[frozenset[Node], frozenset[Node]]:
+    # Arithmetic on positions, as in a causal mask, folds into indices.
+    has_no_data = all(known[x].source_size <= 1 for x in node.inputs)
+    is_on_positions = has_no_data and node.dtype.kind in "ib"
+    steps = frozenset(() if node.op in VIEWS or is_on_positions else [node])
+    leaves = frozenset[Node]()
+    for x in node.inputs:
+        if known[x].reduction_length:  # An epilogue counts with its reduction.
+            leaves |= known[x].leaves if x.op == "broadcast" else {x}
+        elif len(known[x].steps) >= MAX_STEPS:
+            return known[x].steps, known[x].leaves
+        else:
+            steps, leaves = steps | known[x].steps, leaves | known[x].leaves
+    return steps, leaves
 
 
 def _passes_on_windows(node: Node, operands: list[Estimate]) -> bool:
@@ -108,11 +174,3 @@ def _passes_on_windows(node: Node, operands: list[Estimate]) -> bool:
     return any(
         x.has_windows and not (x.reduction_length and node.op == "broadcast") for x in operands
     )
-
-
-def _operations(node: Node, tuning: Tuning) -> int:
-    if node.op in ("exp2", "log2", "sin"):
-        return tuning.transcendental_operations
-    if node.op == "gather":  # It does not vectorise, so it is never cheap to repeat.
-        return tuning.cheap_operations + 1
-    return 0 if node.op in VIEWS else 1

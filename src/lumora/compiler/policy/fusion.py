@@ -1,11 +1,15 @@
 """The fusion policy: whether a node is better materialised, or recomputed by each reader.
 
-Everything is fused unless that would repeat expensive work. `fusion/boundaries.py` asks, and only
-where both answers are legal. The numbers are in `compiler/tuning.py`.
+It prices both, in operations: the work that fusing repeats, against a trip through memory. The rate
+of exchange comes from the device's cost model. `fusion/boundaries.py` asks, and only where both
+answers are legal. Where much is at stake, `search/graph_choices.py` then prices the kernels
+themselves.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import Enum, auto
+from math import ceil, inf
 
 from lumora.compiler.fusion.index_maps import is_reduced
 from lumora.compiler.fusion.uses import Preference, Use, axes_in
@@ -18,11 +22,13 @@ from lumora.graph.index import NonlinearAtom
 from lumora.graph.node import ARGUMENTS, VIEWS, Node
 
 FUSE, MATERIALISE = Preference(materialise=False), Preference(materialise=True)
+MAX_ERROR = 8  # These prices are rough. Within this factor, the dearer option may be the faster.
 
 
 class Hint(Enum):
     """What is known about the reader of a value."""
 
+    EPILOGUE = auto()  # It goes on with the epilogue of the same reduction.
     NESTED = auto()  # It is inside a reduction that is itself inside one.
     SCALAR = auto()  # It takes one element at a time: as an index, or to scatter in order.
     PRODUCT_OPERAND = auto()  # It is within an operand that many tiles of a product compute.
@@ -34,10 +40,11 @@ class DefaultFusionPolicy:
 
     def __init__(self, nodes: list[Node], tuning: Tuning, save_memory: bool) -> None:
         self.estimates, self.tuning, self.save_memory = estimate(nodes, tuning), tuning, save_memory
+        self.total = max(sum(self._price_in_any_case(node) for node in nodes), 1)
 
     def preference(self, node: Node, uses: Sequence[Use]) -> Preference:
         value = self.estimates[node]
-        preferred = self._for_layout(node, value, uses) or self._for_work(node, value, uses)
+        preferred = self._for_layout(node, value, uses) or self._by_price(node, value, uses)
         if self.save_memory and preferred.is_tunable and not value.reduction_length:
             return preferred._replace(materialise=False)
         return preferred
@@ -50,12 +57,10 @@ class DefaultFusionPolicy:
         is_in_memory = source.op in ("broadcast", "slice", *ARGUMENTS)
         if feeds_dot and not value.is_small_reduction and not is_in_memory:
             return Preference(materialise=source is node or source.op in VIEWS)
-        # Overlapping windows would each compute and pad their elements again.
+        # Overlapping windows would each pad their elements again, unless a tile stores its halo.
         is_windowed = value.source_size and any(volume(x.axes) >= 2 * value.size for x in uses)
-        if is_windowed and node.op == "pad" and self.tuning.stores_halos:
-            return FUSE
-        if is_windowed and (node.op == "pad" or (node.op not in VIEWS and value.operations > 1)):
-            return Preference(materialise=True, is_tunable=self._is_searchable(value))
+        if is_windowed and node.op == "pad" and not self.tuning.stores_halos:
+            return self._tunable(True, stake=value.size * self.tuning.operations_per_element)
         # Views and widening are free, but a product with several transposed readers may be
         # written transposed.
         transposes = node.op == "permute" and node.attr[-1] != len(node.attr) - 1
@@ -65,65 +70,85 @@ class DefaultFusionPolicy:
             return FUSE
         return None
 
-    def _for_work(self, node: Node, value: Estimate, uses: Sequence[Use]) -> Preference:
-        """The cases that are decided by how much work fusing would repeat."""
+    def _by_price(self, node: Node, value: Estimate, uses: Sequence[Use]) -> Preference:
         tuning = self.tuning
-        is_cheap = value.operations <= tuning.cheap_operations
-        if is_cheap and not value.source_size:
-            return FUSE  # A causal mask, which is made from positions alone.
         if value.is_small_reduction and all(map(self._every_tile_repeats, uses)):
             return FUSE  # On a GPU, the norm of one token before a product.
         if value.reduction_length and not all(self._fits_tile(value, use) for use in uses):
             return MATERIALISE  # A linear layer that feeds another: each tile would repeat it.
+        if node.dtype.kind == "u" and len(uses) <= 2 and not value.reduction_length:
+            return FUSE  # The halves of a hash need each other: one stored round takes them all.
 
         # A value expands if it is much larger than its operands, as attention's scores are.
-        is_worth_caching = not is_cheap and len(uses) > 1 and value.size <= tuning.cached_elements
-        expands = value.size >= tuning.expansion_ratio * value.source_size and not is_worth_caching
-        # A row times its own statistic, as in a norm, is as cheap as pointwise work in one kernel:
-        # the statistic is computed once, however often the row is read.
-        is_row = value.size >= tuning.row_ratio * value.feeding_reduction_size
-        is_normalised_row = is_row and is_cheap and not expands and len({x.root for x in uses}) == 1
-        if not value.reduction_length or is_normalised_row:
-            return self._for_pointwise(node, value, uses, expands)
-        return self._for_reduction(value, uses, expands)
-
-    def _for_pointwise(
-        self, node: Node, value: Estimate, uses: Sequence[Use], expands: bool
-    ) -> Preference:
-        tuning, is_searchable = self.tuning, self._is_searchable(value)
-        is_cheap = value.operations <= tuning.cheap_operations
-        if expands:  # Attention's probabilities, which the backward pass recomputes.
-            return FUSE if is_cheap or len(uses) <= tuning.max_uses_when_expanding else MATERIALISE
-        # An activation before a product, which many tiles would each compute. Weights stay narrow.
-        is_operand = any(map(self._is_product_operand, uses))
-        if is_operand and value.operations > 1 and not value.is_from_weights:
-            return Preference(materialise=True, is_tunable=is_searchable)
-        # The two halves of a hash need each other, so materialising one round would take them all.
-        free_uses = 2 if node.dtype.kind == "u" else 1
-        if len(uses) <= (tuning.max_uses if is_cheap else free_uses):
-            repeats_work = len(uses) > 1 and value.operations >= tuning.transcendental_operations
-            return Preference(materialise=False, is_tunable=is_searchable and repeats_work)
-        is_tunable = is_searchable and len(uses) <= tuning.max_uses
-        return Preference(materialise=True, is_tunable=is_tunable)
-
-    def _for_reduction(self, value: Estimate, uses: Sequence[Use], expands: bool) -> Preference:
-        tuning, reads = self.tuning, [volume(use.axes) for use in uses]
-        # One reader repeats nothing. Nor do two that take a half each, as a GLU's do, and a second
-        # that takes only a few elements repeats little.
-        take_halves = sum(reads) <= value.size <= 2 * min(reads, default=0)
-        one_takes_few = sum(reads) <= (1 + tuning.repeated_share) * max(reads, default=0)
-        if len(uses) <= 2 and (take_halves or one_takes_few):
-            return FUSE
-        if len(uses) > tuning.max_uses or any(use.is_compared for use in uses):
+        expands = value.size >= tuning.expansion_ratio * value.source_size
+        is_epilogue = value.reduction_size == value.size
+        if self._copies(uses, expands and not is_epilogue) > 1 and value.steps | value.leaves:
             return MATERIALISE
-        # Attention's scores at a long length are recomputed by each reader. Other products are not.
-        is_large = value.size >= tuning.cached_elements
-        is_middling = value.source_size <= value.size <= tuning.uncacheable_elements
-        is_tunable = (is_middling and self._is_searchable(value)) or (is_large and not expands)
-        return Preference(materialise=not (expands and is_large), is_tunable=is_tunable)
+        fused, stored = self._price_fused(value, uses, expands), self._price_stored(value, uses)
+        if expands and value.size >= tuning.min_expanded_elements and fused < inf:
+            is_tunable = fused > 0 and value.size <= tuning.max_expanded_elements
+            return Preference(False, is_tunable, fused / self.total, saves_memory=True)
+        if fused <= 0 and is_epilogue and self._constrains_reader(uses):
+            return self._tunable(False, stake=value.size * value.reduction_operations)
+        if stored / MAX_ERROR <= fused <= stored * MAX_ERROR:
+            return self._tunable(stored <= fused, stake=min(stored, fused))
+        return Preference(materialise=stored <= fused)
 
-    def _is_searchable(self, value: Estimate) -> bool:
-        return value.size >= self.tuning.searchable_elements
+    def _tunable(self, materialise: bool, stake: float) -> Preference:
+        return Preference(materialise, is_tunable=True, stake=stake / self.total)
+
+    def _copies(self, uses: Sequence[Use], expands: bool) -> float:
+        """The copies of a fused value's code, as a share of the most that are allowed."""
+        if not expands:
+            return len(uses) / self.tuning.max_uses
+        in_one_kernel = max(Counter(use.root for use in uses).values(), default=0)
+        return in_one_kernel / self.tuning.max_uses_when_expanding
+
+    def _price_in_any_case(self, node: Node) -> float:
+        value = self.estimates[node]
+        if node.op in ARGUMENTS:
+            return value.size * self.tuning.operations_per_element
+        if node.op == "reduce":
+            return value.size * value.reduction_length
+        # A product of two broadcasts has been counted by its sum.
+        is_counted = all(x.op in VIEWS for x in node.inputs)
+        return 0 if node.op in VIEWS or is_counted else value.size
+
+    def _price_stored(self, value: Estimate, uses: Sequence[Use]) -> float:
+        """One write, and a read by each kernel."""
+        read = min(_kernels(uses) * value.size, sum(volume(use.axes) for use in uses))
+        return (value.size + read) * self.tuning.operations_per_element
+
+    def _price_fused(self, value: Estimate, uses: Sequence[Use], expands: bool) -> float:
+        """What the readers would compute and read, beyond doing so once."""
+        trip, other_kernels = self.tuning.operations_per_element, _kernels(uses) - 1
+        # Tiles span what shares an expanding value. Narrow weights are widened where they are used.
+        is_shared = not (expands or value.is_from_weights)
+        tiles = [self._tiles_repeating(use) if is_shared else 1 for use in uses]
+        repeats = sum(volume(x.axes) * n for x, n in zip(uses, tiles, strict=True)) - value.size
+        operands = sum(min(self.estimates[x].source_size, value.size) for x in value.leaves)
+        price = repeats * value.operations
+        if value.reduction_length and len(uses) > 1 and any(use.is_compared for use in uses):
+            return inf
+        if value.reduction_size == value.size:  # Each use is a reduction of its own.
+            price += (len(uses) - 1) * value.source_size * trip
+            return price + repeats * value.reduction_operations
+        price += min(other_kernels, max(repeats, 0) / max(value.size, 1)) * operands * trip
+        # A row's statistic is computed once in each kernel, or else stored after a pass of its own.
+        again = other_kernels * value.reduction_size * value.reduction_operations
+        stored = (value.size + (2 + other_kernels) * value.reduction_size) * trip
+        return price + min(again, stored)
+
+    def _tiles_repeating(self, use: Use) -> int:
+        """An operand of a product is computed by each tile along the axes that share it."""
+        is_operand = any(map(is_reduced, use.axes)) and not use.is_padded
+        return ceil(_sharing_outputs(use) / self.tuning.tile_side) if is_operand else 1
+
+    def _constrains_reader(self, uses: Sequence[Use]) -> bool:
+        """Whether this is the end of an epilogue, and its reader's tiles must fit around it."""
+        return any(
+            Hint.EPILOGUE not in use.hints and any(map(is_reduced, use.axes)) for use in uses
+        )
 
     def _fits_tile(self, value: Estimate, use: Use) -> bool:
         """Whether a tile of the reader can compute a reduction's results without repeating them."""
@@ -163,6 +188,9 @@ class DefaultFusionPolicy:
         keeps_dot = Hint.DOT_OPERAND in given and node.op in (*VIEWS, "cast")
         feeds_dot = keeps_dot or self._is_dot_product(node, use)
         holds = {
+            Hint.EPILOGUE: estimates[node].reduction_length > 0
+            and node.op != "reduce"
+            and (node.op not in VIEWS or Hint.EPILOGUE in given),
             Hint.NESTED: is_nested,
             Hint.SCALAR: is_index or in_order or Hint.SCALAR in given,
             Hint.PRODUCT_OPERAND: estimates[node].is_small_reduction
@@ -176,6 +204,10 @@ class DefaultFusionPolicy:
             return False
         weights = sum(self.estimates[factor].is_from_weights for factor in node.inputs)
         return weights == 1 and volume(use.loop_axes) > self.tuning.tile_points
+
+
+def _kernels(uses: Sequence[Use]) -> int:
+    return len({use.root for use in uses})
 
 
 def _sharing_outputs(use: Use) -> int:

@@ -26,7 +26,7 @@ from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
 from lumora.graph.node import Node
 
-Lanes = Mapping[Axis, int]  # The axes that may be vectorised, each with the length of its vectors.
+Lanes = Mapping[Axis, int]  # The axes that may be vectorised, each with its most lanes.
 
 
 class LoopNest(NamedTuple):

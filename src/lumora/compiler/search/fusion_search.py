@@ -17,7 +17,12 @@ from lumora.compiler.planning.lifetimes import find_lifetimes
 from lumora.compiler.planning.steps import count_runs
 from lumora.compiler.search.candidates import Candidate
 from lumora.compiler.search.context import SearchContext
-from lumora.compiler.search.graph_choices import choose_for_graph, open_decisions
+from lumora.compiler.search.graph_choices import (
+    choose_boundaries,
+    choose_for_graph,
+    open_decisions,
+    stakes,
+)
 from lumora.compiler.search.greedy import best_start
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.errors import LumoraError
@@ -54,19 +59,23 @@ class FusionSpace:
         self.context, self.memory_limit = context, memory_limit
         self._tuners: dict[str, RegionTuner] = {}
         self._known: dict[FusionChoices, FusionCandidate] = {}
-        self._open = open_decisions(context.pipeline.fuse(FusionChoices()))
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
-        answers = (
-            schedule if self._open.keys() <= schedule.keys() else {**self._preferred, **schedule}
-        )
-        if (fusion := fusion_choices(answers)) not in self._known:
+        fusion = fusion_choices(schedule)
+        is_open = open_decisions(self.context.pipeline.fuse(fusion)).keys() - schedule.keys()
+        if is_open or not schedule:
+            fusion = fusion_choices({**self._preferred, **schedule})
+        if fusion not in self._known:
             self._known[fusion] = self._new_candidate(fusion)
         return self._known[fusion]
 
     @cached_property
     def _preferred(self) -> Schedule:
-        return choose_for_graph(self.context.pipeline.fuse(FusionChoices()), self._price)
+        pipeline, flipped = self.context.pipeline, frozenset[str]()
+        if pipeline.policy.tuning.compares_kernels:
+            flipped = choose_boundaries(pipeline, self._price)
+        others = choose_for_graph(pipeline.fuse(FusionChoices(flipped)), self._price)
+        return {**dict.fromkeys(flipped, True), **others}
 
     def _price(self, region: Region) -> float:
         """What the model expects of a region's best start, which is much cheaper than a descent."""
@@ -83,7 +92,8 @@ class FusionSpace:
         pipeline = self.context.pipeline
         fusion = fit_in_memory(pipeline, wanted, self.memory_limit)
         fused, layouts = pipeline.fuse(fusion), dict(fusion.layouts)
-        options = {name: [False, True] for name in fused.tunable} | open_decisions(fused)
+        flips = [*stakes(fused), *(name for name, _ in fused.tunable if name in fusion.flipped)]
+        options = {name: [False, True] for name in flips} | open_decisions(fused)
         answers = {name: layouts.get(name, own[0]) for name, own in options.items()}
         decisions = Chooser(answers | dict.fromkeys(fusion.flipped, True))
         for name, own in options.items():
@@ -120,7 +130,7 @@ def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> Fu
         return place_in_arena(find_lifetimes(steps, pipeline.policy.delays_reuse)).nbytes
 
     while limit < inf and (needed := arena_bytes(fusion)) > limit:
-        names = sorted(set(pipeline.fuse(fusion).tunable))
+        names = sorted(dict(pipeline.fuse(fusion).tunable))
         neighbours = [fusion._replace(flipped=fusion.flipped ^ {name}) for name in names]
         fusion = min(
             fusion._replace(save_memory=not fusion.save_memory),

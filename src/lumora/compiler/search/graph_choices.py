@@ -1,21 +1,26 @@
-"""The cost model's choice of layouts and producer fusions, made before anything is timed.
+"""The cost model's choice of fusion boundaries, layouts and fused producers, with no timing.
 
 A choice changes only the kernels around it. So those are rebuilt and priced on their own, and
 remembered by their structure: repeated layers cost once.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lumora.compiler.choices import Schedule
+from lumora.compiler.choices import FusionChoices, Schedule
 from lumora.compiler.compilation import Compilation
 from lumora.compiler.fusion.layouts import ROW_MAJOR, layout_decision
 from lumora.compiler.fusion.producers import build_chain, fused_chains
 from lumora.compiler.fusion.regions import FusionGroup, Innermost
 from lumora.compiler.ir.region import Region
+from lumora.compiler.pipeline import Pipeline
+from lumora.compiler.planning.steps import count_runs
 from lumora.graph.node import Node
 
 MIN_GAIN = 0.03  # Of the kernels that a change touches. Less is within the model's error.
+MIN_BOUNDARY_GAIN = 0.1  # The model errs more between kernels that have little in common.
+MIN_BOUNDARY_STAKE, MAX_BOUNDARIES = 0.08, 4  # These bound compile time. A search tries the rest.
 MIN_SHARE = 0.01  # A change is not worth pricing if its kernels take less of the program's time.
 
 
@@ -26,6 +31,32 @@ def open_decisions(fused: Compilation) -> dict[str, list[Any]]:
         found[layout_decision(node)] = [*{*found.get(layout_decision(node), ()), *options}]
     found = {name: [ROW_MAJOR, *sorted(options, reverse=True)] for name, options in found.items()}
     return found | {edge.name: [False, True] for edges in fused.edges.values() for edge in edges}
+
+
+def stakes(fused: Compilation, for_speed_alone: bool = False) -> dict[str, float]:
+    """The fusion boundaries that matter, each with the share of the work that is at stake."""
+    found = defaultdict[str, float](float)
+    for name, preferred in fused.tunable:
+        found[name] += preferred.stake
+    kept = {name for name, x in fused.tunable if x.saves_memory and for_speed_alone}
+    return {name: x for name, x in found.items() if x >= MIN_SHARE and name not in kept}
+
+
+def choose_boundaries(pipeline: Pipeline, price: Callable[[Region], float]) -> frozenset[str]:
+    """The boundaries to flip. Each means fusing the whole graph again, so only a few are tried."""
+
+    def costs(flipped: frozenset[str]) -> Counter[str]:
+        fused = pipeline.fuse(FusionChoices(flipped))
+        runs = count_runs(fused.steps)
+        return Counter({key: price(fused.regions[key]) * n for key, n in runs.items()})
+
+    best, at_stake = frozenset[str](), stakes(pipeline.fuse(FusionChoices()), for_speed_alone=True)
+    names = [name for name, stake in at_stake.items() if stake >= MIN_BOUNDARY_STAKE]
+    for name in sorted(names, key=at_stake.__getitem__, reverse=True)[:MAX_BOUNDARIES]:
+        old, new = costs(best), costs(best | {name})
+        if (new - old).total() < (1 - MIN_BOUNDARY_GAIN) * (old - new).total():
+            best |= {name}
+    return best
 
 
 def choose_for_graph(fused: Compilation, price: Callable[[Region], float]) -> Schedule:

@@ -24,7 +24,7 @@ def descend(space: SearchSpace[C], model: CostModel, is_negligible: bool = False
     starts = descent.starts(default, (Kind.STRUCTURE, Kind.VECTOR_AXIS))[:MAX_STARTS]
     promising = [x for x in starts if descent.cost(x) < START_MARGIN * descent.cost(starts[0])]
     sized = (descent.sweep(start, {Kind.SIZE}) for start in promising)
-    return descent.sweep(min(sized, key=descent.cost), {*Kind})
+    return descent.sweep(min(sized, key=descent.cost), {*Kind} - {Kind.UNPRICED})
 
 
 def best_start(space: SearchSpace[C], model: CostModel) -> C:

@@ -9,11 +9,12 @@ from math import prod
 
 from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.dot_matching import split_long_sums
+from lumora.compiler.ir.dot_matching import match_inline, split_long_sums
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.region import RangeGuard, Region
 from lumora.compiler.ir.tiles import Conditional, Stage, TileProgram, access_at
 from lumora.compiler.policy.interface import LoopNest
+from lumora.compiler.target import Dot
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.partition import Piece, can_partition, partition
 from lumora.compiler.tiling.reductions import emit_reductions
@@ -44,7 +45,18 @@ def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
         if builder.stores_halos:
             values = keep_rows(builder, values, [*inner.values()])
         _emit_stores(builder, tiled, inner, emit_reductions(builder, values))
-    return TileProgram(region.buffers, region.sizes, tuple(grid), tuple(builder.scopes[0]), dots)
+    body = tuple(builder.scopes[0])
+    return TileProgram(region.buffers, region.sizes, (*grid,), body, _ranked_dots(tiled, builder))
+
+
+def _ranked_dots(region: Region, builder: TileBuilder) -> tuple[Dot, ...]:
+    """The device's dot instructions, the chosen one first. A sum takes the first that fits it."""
+    dots, sums = builder.target.dots, [x for x in region.exprs if x.op == "sum"]
+    fitting = [dot.name for dot in dots if any(match_inline(x, (dot,)) for x in sums)]
+    if len(fitting) < 2:
+        return dots
+    chosen = builder.choose("dot instruction", fitting, Kind.UNPRICED)
+    return tuple(sorted(dots, key=lambda dot: dot.name != chosen))
 
 
 def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:

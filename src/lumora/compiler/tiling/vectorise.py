@@ -14,12 +14,11 @@ from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, possible_values, stride
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import LoopNest
+from lumora.compiler.target import MIN_LANES
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.halos import store_footprint
 from lumora.compiler.tiling.partition import can_partition
 from lumora.graph.dtypes import DType
-
-MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lanes of float32.
 
 
 class VectorTileBuilder(TileBuilder):
@@ -44,7 +43,8 @@ class VectorTileBuilder(TileBuilder):
         lanes = _vector_lanes(nest, self.target.vector_bytes, has_masks)
         choose = replace(self.choose, prefix=f"{self.choose.prefix}{name} ")
         tile = self.policy.register_tile(nest, lanes, choose if name else Chooser({}))
-        assert (tile.vector_axis, tile.lanes) in (*lanes.items(), (None, 1)), "illegal vectors"
+        most_lanes = lanes[tile.vector_axis] if tile.vector_axis else 1
+        assert most_lanes % tile.lanes == 0, "illegal vectors"
         assert tile.row_axis in (None, *{*nest.axes} - {tile.vector_axis}), "illegal rows"
         if self.in_fallback:
             tile = RegisterTile(tile.vector_axis, tile.lanes, dot_unroll=tile.dot_unroll)

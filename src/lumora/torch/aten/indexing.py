@@ -115,7 +115,24 @@ def _selects_by_mask(node: Node) -> str:
 
 @translates("index.Tensor _unsafe_index.Tensor", _selects_by_mask)
 def index(op: AtenOp, x: Tensor, indices: list[Any]) -> Tensor:
-    return lm.zeros(op.shape) if 0 in op.shape else x[_subscript(indices)]
+    if 0 in op.shape:
+        return lm.zeros(op.shape)
+    if not _is_grid(indices):
+        return x[_subscript(indices)]
+    # One axis at a time, the last first: then only a smaller array is read element by element.
+    for axis in reversed(range(len(indices))):
+        x = x if indices[axis] is None else x[on_axis(axis, lm.reshape(indices[axis], -1))]
+    return x
+
+
+def _is_grid(indices: list[Any]) -> bool:
+    """Whether neighbouring indices each run along an axis of their own, as in a resized image."""
+    first = next(i for i, index in enumerate(indices) if index is not None)
+    own = indices[first:]
+    return len(own) > 1 and all(
+        index is not None and index.ndim == len(own) - i and all(n == 1 for n in index.shape[1:])
+        for i, index in enumerate(own)
+    )
 
 
 def _mixes_mask_and_index(node: Node) -> str:

@@ -1,0 +1,70 @@
+"""Prefetches the weights that a product will need next, while it rereads those that it has.
+
+Without this, the first pass over a panel waits for memory, and the others leave memory idle. The
+requests are spread evenly over all passes.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
+
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.loops import Place
+from lumora.compiler.ir.tiles import Stage, access_at, lane_var, reused_weights
+from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES
+from lumora.graph import index as ix
+from lumora.graph.index import Index, Var
+
+Position = Mapping[Var, Index]
+
+
+class Lookahead:
+    """`loops` are the stage's parallel axes, outermost first. `repeater` counts its runs."""
+
+    def __init__(self, stage: Stage, loops: Sequence[Axis], repeater: Var | None) -> None:
+        self.stage, self.loops, self.repeater = stage, loops, repeater
+
+    def places(self, points: Sequence[Position], steps: Sequence[Position]) -> Iterator[Place]:
+        """What to prefetch in the iteration that takes a register tile through these `steps`."""
+        stage, tile = self.stage, self.stage.registers
+        assert tile.vector_axis
+        vectors = list(dict.fromkeys(at[tile.vector_axis] for at in points))
+        for load in reused_weights(stage.value, stage.axes, tile.vector_axis):
+            buffer = load.attr.buffer
+            width, line = buffer.panel[1], CACHE_LINE_BYTES // buffer.dtype.itemsize
+            rereading = [axis for axis in self.loops if axis not in load.free]
+            passes = ex.volume(rereading) / (tile.rows if tile.row_axis in rereading else 1)
+            for vector in vectors[:: max(width // tile.lanes, 1)]:
+                at = {**points[0], tile.vector_axis: vector}
+                if (following := self._following(load, at)) is None:
+                    continue
+                # A panel is contiguous along the sum, so each pass takes the next part of it.
+                start, part = following, float(width * ex.volume(stage.reduced))
+                for axis in rereading:
+                    part /= axis.high + 1
+                    start += at[axis] * int(part)
+                done = self._offset(load, at | {**steps[0]}) - self._offset(load, at)
+                terms, constant = ix.parts(done)
+                start += sum(atom.index * ceil(n / passes) for atom, n in terms)
+                for i in range(ceil(len(steps) * width / passes / line)):
+                    yield Place(buffer, start + int(constant / passes) + i * line)
+
+    def _following(self, load: Expr, at: Position) -> Index | None:
+        """Where the panel starts that will take this one's place."""
+        tile, repeater = self.stage.registers, self.repeater
+        assert tile.vector_axis
+        outside = self.loops[: self.loops.index(tile.vector_axis)]
+        is_reread_later = any(axis.high and axis not in load.free for axis in outside)
+        is_in_block_loop = repeater is not None and repeater.name.startswith("block")
+        if not (is_reread_later or is_in_block_loop):
+            next_strip = at[tile.vector_axis] + tile.vectors * tile.lanes
+            return self._offset(load, {**at, tile.vector_axis: next_strip})
+        if repeater is None or repeater not in load.free:
+            return None
+        return self._offset(ex.substitute(load, {repeater: repeater.index + 1}), at)
+
+    def _offset(self, load: Expr, at: Position) -> Index:
+        """Of the first lane, and of the sum's first term unless `at` has another."""
+        access = access_at(load.attr, {**dict.fromkeys(self.stage.reduced, 0), **at})
+        access = access_at(access, {lane_var(self.stage.registers.lanes): 0})
+        return access.buffer.offset(access.at)
