@@ -26,7 +26,7 @@ from lumora.compiler.ir.tiles import (
     possible_values,
     stride,
 )
-from lumora.compiler.lowering.lower import is_transposed, may_overrun
+from lumora.compiler.lowering.lower import is_transposed, may_overrun, row_strips
 from lumora.compiler.lowering.strips import strip_mine
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
@@ -200,7 +200,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
     combine = 0 if is_fma else _COMBINE_INSTRUCTIONS.get(stage.kind, 1)
     scatters = not stage.kind and along and stride(stage.target, along, tile.lanes) != 1
     scatter = _gather_cost(stage.target, along) if scatters else 0
-    for rows, _, _, row_count, _ in strip_mine(extents[row_axis] if row_axis else 1, tile.rows, 1):
+    for rows, _, _, row_count, _ in row_strips(stage, extents[row_axis] if row_axis else 1):
         strips = outer * ix.high(row_count)
         if is_folded:
             fold = _SQUARE_FOLD_COST if rows == tile.lanes else tuning.FOLD_COST

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -25,8 +26,10 @@ from lumora.compiler.ir.tiles import (
     transposed_loads,
 )
 from lumora.compiler.ir.windows import footprint
+from lumora.compiler.lowering.strips import even_strips
 from lumora.compiler.policy.interface import Lanes, LoopNest, Policy
 from lumora.compiler.target import MIN_LANES, Target
+from lumora.graph import index as ix
 
 
 class CpuPolicy(Policy):
@@ -176,7 +179,7 @@ class _RegisterTiler:
         registers = self.target.registers // (tuning.HEAVY_REGISTER_DIVISOR if is_heavy else 1)
         registers -= tuning.DOT_REGISTERS if has_dots else 0
         is_static = row_axis is None or isinstance(row_axis.extent, int)
-        shapes = _shapes(max_rows, max_vectors, registers, is_static)
+        shapes = [*_shapes(max_rows, max_vectors, registers, is_static)]
         if is_folded and max_rows >= tile.lanes > 1 and not is_heavy:  # A square folds fastest.
             shapes.insert(0, (tile.lanes, min(max_vectors, max(tuning.INTERLEAVED_VECTORS))))
         labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
@@ -188,6 +191,11 @@ class _RegisterTiler:
             in_full = [last.high + 1] if isinstance(last.extent, int) else []
             factors = tuning.UNROLL_FACTORS if last.high >= tuning.MAX_WINDOW else in_full
             tile = tile._replace(unroll=self.choose("unroll", [*factors, 1]))
+        sliding = [x for x in self.loads if _slides(x, row_axis, last)]
+        kept = sum(rows * (vectors if along in x.free else 1) for x in sliding)
+        if tile.unroll > 1 and kept and rows * vectors + vectors + kept >= registers:
+            # Neighbouring taps share their loads, but keeping those would spill accumulators.
+            tile = tile._replace(reloads=self.choose("reloads", [True, False], Kind.UNPRICED))
         if max_rows > rows and max_vectors > vectors:
             # With rows inside, they all reread one strip of vectors, which should stay in L1.
             strip_bytes = volume(nest.reduced) * vectors * self.target.vector_bytes
@@ -221,6 +229,11 @@ class _RegisterTiler:
         return tile
 
 
+def _slides(x: Expr, axis: Axis | None, tap: Axis) -> bool:
+    """Whether a load is of a window that slides along `axis`."""
+    return any({axis, tap} <= ix.free(position) for position in x.attr.at)
+
+
 def _is_crossed(x: Expr, nest: LoopNest, tile: RegisterTile) -> bool:
     """Whether a map would load `x` lane by lane, though it is contiguous along another axis."""
     if x.op != "load" or x.parts or nest.reduced or tile.rows > 1 or tile.lanes == 1:
@@ -245,6 +258,7 @@ def _vectors(axis: Axis, lanes: int) -> int:
     )
 
 
+@lru_cache(maxsize=1 << 10)
 def _shapes(
     max_rows: int, max_vectors: int, registers: int, is_static: bool
 ) -> list[tuple[int, int]]:
@@ -256,7 +270,8 @@ def _shapes(
             fits = rows * vectors + operands <= registers or rows == vectors == 1
             if fits and rows <= max_rows and vectors <= max_vectors:
                 whole = (max_rows, max_vectors) if is_static else (rows, vectors)
-                parts = product(_cover(whole[0], rows), _cover(whole[1], vectors))
+                row_parts = [(ix.high(x.iterations), x.copies) for x in even_strips(whole[0], rows)]
+                parts = product(row_parts, _cover(whole[1], vectors))
                 total = sum(m * n * _step_cost(r, v) for (m, r), (n, v) in parts)
                 costs[rows, vectors] = total / prod(whole), -rows
     return sorted(costs, key=lambda shape: costs[shape])[: tuning.SHAPES_OFFERED]

@@ -278,8 +278,10 @@ class _CPrinter:
             name, is_signed = self.declare(s.var), int(s.value.dtype.kind == "i")
             checked = f"check_index({s.value.name}, {is_signed}, {self.index(s.extent)}, error)"
             return f"i64 {name}_raw = {checked}, {name} = {name}_raw < 0 ? 0 : {name}_raw;"
-        if isinstance(s, Intrinsic) and isinstance(s.args[0], Place) and s.name == "prefetch":
+        if isinstance(s, Intrinsic) and s.name == "prefetch" and isinstance(s.args[0], Place):
             return f"FETCH({self.address(s.args[0])});"
+        if isinstance(s, Intrinsic) and s.name == "forget":
+            return "FORGET_LOADS();"
         assert isinstance(s, Write), f"a CPU has no intrinsic for {s}"
         value = s.value.name
         if s.value.dtype == dtypes.bool_:

@@ -13,7 +13,7 @@ from lumora.compiler.ir import loops
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
-from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var
+from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var, loads
 from lumora.compiler.target import Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -71,6 +71,11 @@ class Emitter:
     def scope(self) -> AbstractContextManager[Index]:
         """A loop of one iteration, so that no load in it is reused after a later store."""
         return self.loop(1)
+
+    def forget_loads(self) -> None:
+        """What is needed again is loaded again, and holds no register until then."""
+        self.known = {key: x for key, x in self.known.items() if not loads(key[0])}
+        self.call("forget")
 
     def define(self, op: str, dtype: DType, lanes: int, *args: Reg, attr: Any = None) -> Reg:
         result = Reg(f"v{next(self.numbers)}", dtype, lanes)

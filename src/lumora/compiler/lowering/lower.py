@@ -26,7 +26,7 @@ from lumora.compiler.ir.tiles import (
 from lumora.compiler.lowering.dots import emit_dots
 from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES, Emitter
 from lumora.compiler.lowering.lookahead import Lookahead
-from lumora.compiler.lowering.strips import strip_mine
+from lumora.compiler.lowering.strips import Strip, even_strips, strip_mine
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
@@ -82,6 +82,14 @@ def _is_padded(stage: Stage, access: Access) -> bool:
     if axis is None or stage.is_piece or buffer.scope != "local" or not access.at:
         return False
     return access.at[-1] == axis.index and buffer.shape[-1] % stage.registers.lanes == 0
+
+
+def row_strips(stage: Stage, extent: Index) -> Iterator[Strip]:
+    """Rows that are transposed or folded as a square need to be as many as the lanes."""
+    tile = stage.registers
+    if stage.kind and tile.vector_axis not in stage.reduced:
+        return even_strips(extent, tile.rows)
+    return strip_mine(extent, tile.rows, 1)
 
 
 def is_transposed(tile: RegisterTile, rows: int, lanes: int) -> bool:
@@ -142,11 +150,10 @@ class _VectorStage:
             unroll, max_width = tile.vectors, tile.lanes
             if may_overrun(stage) and not self.epilogue:
                 extent = ix.ceil_div(extent, tile.lanes) * tile.lanes
-        elif axis == tile.row_axis:
-            unroll = tile.rows
         elif axis in stage.reduced[-1:] and not is_rolled:
             unroll = tile.unroll
-        for strip in strip_mine(extent, unroll, max_width, tile.has_masks):
+        strips = strip_mine(extent, unroll, max_width, tile.has_masks)
+        for strip in row_strips(stage, extent) if axis == tile.row_axis else strips:
             copies, width, start, iterations, _ = strip
             with self.out.loop(iterations) as i:
                 # Each run of adjacent vectors advances through its own part of the axis.
@@ -226,6 +233,8 @@ class _VectorStage:
                 for place in self.lookahead.places(points, steps):
                     self.out.call("prefetch", args=(place,))
             for step in steps:
+                if self.tile.reloads:
+                    self.out.forget_loads()
                 terms = self._terms(points, step, body.lanes)
                 for total, term, counted_lanes in zip(totals, terms, partials, strict=True):
                     with self.out.first_lanes(counted_lanes):

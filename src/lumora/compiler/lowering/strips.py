@@ -44,6 +44,18 @@ def strip_mine(extent: Index, unroll: int, lanes: int, has_masks: bool = False) 
             yield Strip(1, 1, start + vectors * lanes, is_taken * scalars)
 
 
+def even_strips(extent: Index, rows: int) -> Iterator[Strip]:
+    """Rows in strips that differ by at most one, since a thin one does little for each load."""
+    if not isinstance(extent, int) or extent < 2 * rows:
+        yield from strip_mine(extent, rows, 1)
+        return
+    count = -(-extent // rows)
+    narrow, wide_count = divmod(extent, count)
+    if wide_count:
+        yield Strip(narrow + 1, 1, 0, wide_count)
+    yield Strip(narrow, 1, wide_count * (narrow + 1), count - wide_count)
+
+
 def _any_remainder(start: Index, rest: Index, unroll: int, lanes: int) -> Iterator[Strip]:
     """Pairs of vectors, then single ones, and then scalars."""
     shapes = [(copies, lanes) for copies in range(min(unroll - 1, _PAIR), 0, -1)]

@@ -48,6 +48,7 @@ def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
             readers[operand].add(node)
     known: dict[Node, Estimate] = {}
     continued: dict[Node | None, list[Estimate]] = defaultdict(list)  # By their next epilogue.
+    stored: set[Node] = set()
     for node in nodes:
         size = ix.high(ix.count(node.shape))
         if node.op in ("const", "arange"):
@@ -58,10 +59,19 @@ def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
         elif node.op == "reduce":
             known[node] = _reduction(node, size, known, tuning)
         else:
-            known[node] = _pointwise(node, size, known, continued.pop(node, []), tuning)
+            value = _pointwise(node, size, known, continued.pop(node, []), tuning)
+            known[node] = _with_steps(value, node, known, stored)
+        if _will_be_stored(known[node], readers[node], tuning):
+            stored.add(node)
         if known[node].reduction_length:
             continued[_sole_outlet(node, readers, positions)].append(known[node])
     return known
+
+
+def _will_be_stored(value: Estimate, readers: set[Node], tuning: Tuning) -> bool:
+    """Whether it is too expensive to repeat, and is read in two ways, as a softmax's input is."""
+    has_two_uses = len(readers) > 1 and any(x.op in (*VIEWS, "reduce") for x in readers)
+    return has_two_uses and value.operations > 2 * tuning.operations_per_element
 
 
 def _sole_outlet(
@@ -125,15 +135,12 @@ def _pointwise(
     inner = max(x.inner_reduction_size for x in operands)
     if node.op == "slice":  # One row needs no more than one row of what it is computed from.
         feeding, inner = min(feeding, size), min(inner, size)
-    steps, leaves = _steps_and_leaves(node, known)
     value = Estimate(
         size,
         source_size,
-        steps,
-        leaves,
         feeding_reduction_size=feeding,
         inner_reduction_size=inner,
-        has_windows=node.op == "window" or _passes_on_windows(node, operands),
+        has_windows=node.op == "window" or _passes_on_windows(node, operands, fused),
         is_from_weights=largest.is_from_weights and not feeding,
         is_small_reduction=(
             any(x.is_small_reduction for x in operands)
@@ -151,26 +158,24 @@ def _pointwise(
     )
 
 
-def _steps_and_leaves(
-    node: Node, known: Mapping[Node, Estimate]
-) -> tuple[frozenset[Node], frozenset[Node]]:
+def _with_steps(
+    value: Estimate, node: Node, known: Mapping[Node, Estimate], stored: set[Node]
+) -> Estimate:
     # Arithmetic on positions, as in a causal mask, folds into indices.
     has_no_data = all(known[x].source_size <= 1 for x in node.inputs)
-    is_on_positions = has_no_data and node.dtype.kind in "ib"
-    steps = frozenset(() if node.op in VIEWS or is_on_positions else [node])
-    leaves = frozenset[Node]()
+    is_free = node.op in VIEWS or (has_no_data and node.dtype.kind in "ib")
+    steps, leaves = frozenset(() if is_free else [node]), frozenset[Node]()
     for x in node.inputs:
-        if known[x].reduction_length:  # An epilogue counts with its reduction.
+        if known[x].reduction_length or x in stored:  # An epilogue counts with its reduction.
             leaves |= known[x].leaves if x.op == "broadcast" else {x}
         elif len(known[x].steps) >= MAX_STEPS:
-            return known[x].steps, known[x].leaves
+            return value._replace(steps=known[x].steps, leaves=known[x].leaves)
         else:
             steps, leaves = steps | known[x].steps, leaves | known[x].leaves
-    return steps, leaves
+    return value._replace(steps=steps, leaves=leaves)
 
 
-def _passes_on_windows(node: Node, operands: list[Estimate]) -> bool:
+def _passes_on_windows(node: Node, operands: list[Estimate], fused: list[Estimate]) -> bool:
     """Broadcasting a result starts another product, which has no windows of its own."""
-    return any(
-        x.has_windows and not (x.reduction_length and node.op == "broadcast") for x in operands
-    )
+    is_term = any(x.has_windows and not x.reduction_length for x in operands)
+    return is_term or (node.op != "broadcast" and any(x.has_windows for x in fused))

@@ -61,10 +61,13 @@ class DefaultFusionPolicy:
         is_windowed = value.source_size and any(volume(x.axes) >= 2 * value.size for x in uses)
         if is_windowed and node.op == "pad" and not self.tuning.stores_halos:
             return self._tunable(True, stake=value.size * self.tuning.operations_per_element)
-        # Views and widening are free, but a product with several transposed readers may be
-        # written transposed.
+        # Views and widening are free. But if a gather is stored, or a product with several readers,
+        # then it is best stored in the order that it is read in.
         transposes = node.op == "permute" and node.attr[-1] != len(node.attr) - 1
-        if node.op in VIEWS and not (transposes and value.reduction_length and len(uses) > 1):
+        may_be_stored = transposes and (
+            node.inputs[0].op == "gather" or (value.reduction_length and len(uses) > 1)
+        )
+        if node.op in VIEWS and not may_be_stored:
             return FUSE
         if node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize:
             return FUSE
