@@ -4,12 +4,10 @@ Neither side searches. They take turns, each in a new process with a cache of it
 """
 
 import compileall
-import io
 import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,8 +16,8 @@ from pathlib import Path
 
 import harness
 from checkpoint import DEFAULT
+from earlier import REPOSITORY, source_at
 
-REPOSITORY = Path(__file__).parents[1]
 # It prints the seconds from `torch.compile` to the first result, which leaves out the imports.
 MOBILENET = """
 import sys, time, torch, transformers
@@ -41,7 +39,7 @@ Environment = dict[str, str]
 
 def first_text(model: str, threads: int, environment: Environment) -> float:
     """The seconds from starting `lumora generate` to its first character."""
-    command = [sys.executable, "-c", "from lumora.cli import main; main()", "generate", model]
+    command = [sys.executable, "-m", "lumora", "generate", model]
     command += ["Why is the sky blue?", "--max-tokens=8", "--search=0", f"--threads={threads}"]
     start = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
@@ -57,13 +55,6 @@ def first_text(model: str, threads: int, environment: Environment) -> float:
 def mobilenet(threads: int, backend: str, environment: Environment) -> float:
     command = [sys.executable, "-c", MOBILENET, str(threads), backend]
     return float(subprocess.check_output(command, env=environment))
-
-
-def source_at(commit: str, folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "-C", REPOSITORY, "archive", commit, "src"])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    return folder / "src"
 
 
 def from_empty_cache(measure: Callable[[Environment], float], source: Path) -> float:

@@ -10,9 +10,11 @@ import json
 import os
 import random
 import tempfile
+import timeit
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -21,10 +23,10 @@ import numpy as np
 
 import harness
 import lumora as lm
-from fitting_programs import random_program
+from fitting_programs import normal, random_program
 from lumora.backends.cpu import CpuBackend, fitted_costs
 from lumora.backends.cpu.features import UNFITTED
-from lumora.compiler.choices import FusionChoices
+from lumora.compiler.choices import FusionChoices, Kind
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.search.candidates import KernelCandidate
@@ -42,6 +44,8 @@ LANGUAGE_MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 MIN_SECONDS, MAX_SECONDS = 2e-6, 8e-3  # Of a kernel that is worth timing, as predicted.
 MAX_PREDICTED_RATIO = 2  # Only the order of the good candidates matters.
 SECONDS_PER_TRIAL, HELD_OUT_EVERY = 0.03, 4
+# The hand estimates are a weak prior, and the yardstick makes different kernels' times comparable.
+STRENGTHS = 0.3, 0.5
 Timing = tuple[str, dict[str, float], float]
 
 
@@ -63,6 +67,7 @@ def tuners(graph: Graph, seed: int, backend: CpuBackend) -> Iterator[RegionTuner
     decisions = open_decisions(pipeline.fuse(FusionChoices()))
     choices = fusion_choices({name: rng.choice(own) for name, own in decisions.items()})
     with closing(SearchContext(pipeline)) as context:
+        context.is_cold |= seed % 3 == 0  # As if it were one layer of a large model.
         context.timing_sizes = context.checking_sizes = sizes
         for region in pipeline.fuse(choices).regions.values():
             yield RegionTuner(region, context)
@@ -77,8 +82,10 @@ def near_the_best(tuner: RegionTuner, count: int, known: set[str]) -> list[Kerne
     for _ in range(10 * count):
         candidate = rng.choice(starts)
         for _ in range(rng.randint(1, 3)):
-            if candidate.options:
-                name = rng.choice([*candidate.options])
+            if names := [
+                x for x, kind in candidate.decisions.kinds.items() if kind != Kind.UNPRICED
+            ]:
+                name = rng.choice(names)
                 candidate = tuner.space(
                     {**candidate.asked, name: rng.choice(candidate.options[name])}
                 )
@@ -91,6 +98,25 @@ def near_the_best(tuner: RegionTuner, count: int, known: set[str]) -> list[Kerne
     return [*found.values()]
 
 
+def new_yardstick(threads: int) -> Callable[[], float]:
+    """A function that times a fixed product. A shared machine's pace changes from minute to minute."""
+    x = normal(256, 256)
+    product = partial(lm.compile(lambda x: x @ x, threads=threads), x)
+    product()
+    return lambda: median(timeit.repeat(product, number=1, repeat=40))
+
+
+def timed(
+    tuner: RegionTuner, candidates: list[KernelCandidate], yardstick: Callable[[], float]
+) -> list[list[Any]]:
+    """Each one's decisions, and its time as a multiple of the yardstick's."""
+    tuner.builder.whole(candidates)
+    before = yardstick()
+    samples = tuner.measure(candidates, SECONDS_PER_TRIAL * len(candidates)) or []
+    pace = (before + yardstick()) / 2
+    return [[x.taken, median(own) / pace] for x, own in zip(candidates, samples, strict=False)]
+
+
 def collect(args: argparse.Namespace) -> tuple[list[Timing], list[Timing]]:
     """The timings to fit, and those that are held out."""
     stored: dict[str, list[Any]] = defaultdict(list)
@@ -98,6 +124,7 @@ def collect(args: argparse.Namespace) -> tuple[list[Timing], list[Timing]]:
         for key, *entry in map(json.loads, args.timings.read_text().splitlines()):
             stored[key].append(entry)
     backend, seen = CpuBackend(args.threads), set[str]()
+    yardstick = new_yardstick(args.threads)
     fitted, held_out = list[Timing](), list[Timing]()
     for seed, graph in graphs(args.programs):
         for tuner in tuners(graph, seed, backend):
@@ -107,8 +134,7 @@ def collect(args: argparse.Namespace) -> tuple[list[Timing], list[Timing]]:
             if args.trials and MIN_SECONDS < tuner.seconds < MAX_SECONDS:
                 known = {json.dumps(taken, sort_keys=True) for taken, _ in stored[tuner.key]}
                 candidates = near_the_best(tuner, args.trials, known)
-                samples = tuner.measure(candidates, SECONDS_PER_TRIAL * len(candidates)) or []
-                new = [[x.taken, median(own)] for x, own in zip(candidates, samples, strict=False)]
+                new = timed(tuner, candidates, yardstick)
                 stored[tuner.key] += new
                 with args.timings.open("a") as file:
                     file.writelines(json.dumps([tuner.key, *entry]) + "\n" for entry in new)
@@ -146,7 +172,7 @@ def write(model: CostModel, description: str) -> None:
 
 def main() -> None:
     parser = harness.options(__doc__, timed=False)
-    parser.add_argument("--programs", type=harness.positive, default=66)
+    parser.add_argument("--programs", type=harness.positive, default=90)
     parser.add_argument("--trials", type=int, default=8, help="new ones for each kernel")
     parser.add_argument("--timings", type=Path, default=Path("cost-timings.jsonl"))
     parser.add_argument("--write", action="store_true")
@@ -158,7 +184,7 @@ def main() -> None:
     # How fast this machine happens to be says nothing about which kernel is the better.
     scale = median(unfitted.predict(features) / seconds for _, features, seconds in fitted)
     fitted, held_out = ([(k, x, scale * s) for k, x, s in own] for own in (fitted, held_out))
-    models = {"unfitted": unfitted, "fitted": unfitted.fit(fitted)}
+    models = {"unfitted": unfitted, "fitted": unfitted.fit(fitted, *STRENGTHS)}
     rows: list[harness.Row] = [
         {"model": name, "programs": title} | quality(model, timings)
         for name, model in models.items()
@@ -166,7 +192,7 @@ def main() -> None:
     ]
     harness.publish({"The cost model against timings": rows}, args)
     if args.write:
-        write(unfitted.fit(fitted + held_out), CpuBackend(args.threads).description)
+        write(unfitted.fit(fitted + held_out, *STRENGTHS), CpuBackend(args.threads).description)
 
 
 if __name__ == "__main__":

@@ -95,8 +95,27 @@ def attention(rng: random.Random) -> Program:
     return lambda q, k, v: lm.softmax(q @ k.mT) @ v, [normal(heads, length, width)] * 3
 
 
+def first_layer(rng: random.Random) -> Program:
+    size, stride, side = rng.choice([3, 5, 7]), rng.choice([1, 2]), rng.choice(SIDES[-3:])
+    layer = convolution(3, rng.choice(CHANNELS[:5]), size, stride=stride)
+    return layer, [normal(rng.choice([1, 2]), 3, side, side)]
+
+
+def sequence(rng: random.Random) -> Program:
+    (inputs, outputs), size = rng.choices(CHANNELS[:6], k=2), rng.choice([3, 5])
+    weight, settings = normal(outputs, inputs, size), {rng.choice(["stride", "dilation"]): 2}
+    x = normal(1, inputs, rng.choice(WIDTHS[-4:]) + 1)
+    return lambda x: lm.gelu(lm.conv(x, weight, padding=2, **settings)), [x]
+
+
+def resized(rng: random.Random) -> Program:
+    x, mode = normal(1, rng.choice(CHANNELS[:3]), 40, 56), rng.choice(["nearest", "linear"])
+    size = rng.choices(SIDES[-3:], k=2)
+    return lambda x: lm.resize(x, size, mode=mode), [x]
+
+
 KINDS = (bottleneck, separable, pooled, product, reduction, product, rearrangement, separable)
-KINDS += (product, reduction, attention)
+KINDS += (product, reduction, attention, first_layer, sequence, resized, pooled)
 
 
 def random_program(seed: int) -> Program:

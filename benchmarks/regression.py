@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import harness
+from earlier import REPOSITORY, source_at
 from regression_cases import CASES, THREADS
 
 HERE = Path(__file__).resolve().parent
@@ -43,9 +44,7 @@ def main() -> None:
         parser.error(f"both sides run on {THREADS} threads, without search")
     args.search, rows = 0, []
     with tempfile.TemporaryDirectory() as folder:
-        tar = subprocess.check_output(["git", "archive", args.commit, "src"], cwd=HERE.parent)
-        subprocess.run(["tar", "-x", "-C", folder], input=tar, check=True)
-        sources = {"Before": Path(folder, "src"), "Now": HERE.parent / "src"}
+        sources = {"Before": source_at(args.commit, Path(folder)), "Now": REPOSITORY / "src"}
         caches = args.caches or Path(folder)
         for case in args.only:
             with ExitStack() as stack:

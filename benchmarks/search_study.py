@@ -99,7 +99,7 @@ def decide_each(space: SearchSpace[C], pick: Callable[[Sequence[Any]], Any]) -> 
 def without_knowledge() -> Iterator[None]:
     """Every feature costs 1 ns until timings say otherwise, and every choice starts naive."""
 
-    def choose_start(tuner: RegionTuner, is_negligible: bool) -> None:
+    def choose_start(tuner: RegionTuner, max_candidates: int) -> None:
         if not tuner._starts:
             tuner.best = decide_each(tuner.space, most_naive)
             tuner._starts = [tuner.best]

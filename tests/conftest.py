@@ -46,12 +46,12 @@ def first_picks_are_remembered():
 
     descend, known = region_tuner.descend, {}
 
-    def remembered(space, model, is_negligible):
+    def remembered(space, model, max_candidates=float("inf")):
         backend, forms = space.pipeline.backend, space.pipeline.equivalent_forms(space.region)
         problem = space.region.key, *space.sizes.values(), space.is_cold, backend.fingerprint
-        key = (*problem, *forms, *model.weights.values(), is_negligible)
+        key = (*problem, *forms, *model.weights.values(), max_candidates)
         if key not in known:
-            known[key] = descend(space, model, is_negligible).asked
+            known[key] = descend(space, model, max_candidates).asked
         return space(known[key])
 
     with pytest.MonkeyPatch.context() as patch:

@@ -3,15 +3,21 @@
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from lumora.compiler.algebra.extract import AS_WRITTEN
+from lumora.compiler.backend import Backend
+from lumora.compiler.choices import FusionChoices
 from lumora.compiler.compilation import TiledRegion
 from lumora.compiler.executable import Executable
 from lumora.compiler.ir.printing import listing
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.steps import Storage, kernel_calls
 from lumora.compiler.search.autotune import TuningResult
+from lumora.graph.index import Sizes
+from lumora.graph.node import Graph
 from lumora.runtime.reports import work
 from lumora.runtime.reports.harness import harness_for
 from lumora.runtime.reports.kernel_report import KernelReport
@@ -24,6 +30,7 @@ def kernel_reports(
     """The fields of each `KernelReport`, as the cache keeps them.
 
     Lines are given as positions of nodes, so that a cached plan survives an edit that moves code.
+    Rules are left to `RuleFinder`, since finding them takes longer than applying them did.
     """
     positions = {node.line: i for i, node in enumerate(pipeline.graph.nodes(deep=True))}
     names = {tuner.region.key: f"kernel{i}" for i, tuner in enumerate(tuned.best.runs)}
@@ -50,7 +57,7 @@ def kernel_reports(
             runs=runs,
             lines=(),
             reads=sorted(reads[key]),
-            rules=tiled.form.rules,
+            find_rules=list,
             schedule=tuner.best.taken,
             tried=tuned.timings[tuner],
             seconds=tuner.seconds,
@@ -69,8 +76,31 @@ def kernel_reports(
             skips_by_data=work.skips_by_data(tiled.programs[0]),
             harness=harness_for(backend, executable, tiled, own_sources, sizes, cold),
         )
-        reports.append(vars(report) | {"lines": sorted(lines[key])})
+        reports.append(
+            vars(report) | {"lines": sorted(lines[key]), "find_rules": (key, _form(tiled))}
+        )
     return reports
+
+
+def _form(tiled: TiledRegion) -> str:
+    return str(tiled.decisions.taken.get("form", AS_WRITTEN))
+
+
+class RuleFinder:
+    """Finds the rewrite rules behind a cached plan's kernels, by making their regions again."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, fusion: Sequence[Any]) -> None:
+        flipped, save_memory, layouts = fusion
+        self._fusion = FusionChoices(
+            frozenset(flipped), save_memory, frozenset(map(tuple, layouts))
+        )
+        self._pipeline = Pipeline(graph, sizes, backend)
+
+    def rules(self, region_key: str, form: str) -> list[str]:
+        if form == AS_WRITTEN:
+            return []
+        region = self._pipeline.fuse(self._fusion).regions[region_key]
+        return [*self._pipeline.equivalent_forms(region)[form].rules]
 
 
 def _peak_multiple(tiled: TiledRegion, source: str) -> int | None:

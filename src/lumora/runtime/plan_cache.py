@@ -22,6 +22,7 @@ class CachedPlan(NamedTuple):
 
     executable: Executable
     kernel_reports: list[dict[str, Any]]
+    fusion: tuple[list[str], bool, list[list[str]]]  # Its `FusionChoices`.
     record_keys: list[str]  # Those of its regions' tuning records.
     tuned_sizes: list[int]
     searched_seconds: float
@@ -64,9 +65,11 @@ def plan_for(
         work = pipeline.compile(tuned.best.choices._replace(rehearse=tuned.searched_seconds > 0))
         executable = work.executable
         print_for_debugging(pipeline, tuned, executable)
+        flipped, save_memory, layouts = tuned.best.fusion
         plan = CachedPlan(
             executable,
             kernel_reports(pipeline, tuned, executable),
+            fusion=(sorted(flipped), save_memory, [*map(list, sorted(layouts))]),
             record_keys=[tuner.key for tuner in tuned.best.runs],
             tuned_sizes=list(sizes.values()),
             searched_seconds=tuned.searched_seconds,

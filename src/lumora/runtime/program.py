@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import prod
 from threading import Lock
 from typing import Any, NamedTuple, Protocol
@@ -64,6 +64,7 @@ class CompiledProgram:
         assert launch
         self.launch, self.states = launch, graph.leaves("state")
         self.graph, self.loop_lengths = graph, tuple(loop_lengths(graph))
+        self._rules = _rule_finder(graph, sizes, backend, self.cached.fusion)
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         return SizedProgram(self, sizes).run(arrays, spans)
@@ -77,10 +78,23 @@ class CompiledProgram:
         kernels = []
         for fields in self.cached.kernel_reports:
             lines = list(dict.fromkeys(nodes[i].line for i in fields["lines"]))
-            kernels.append(replace(KernelReport(**fields), lines=lines))
+            find_rules = partial(self._rules, *fields["find_rules"])
+            kernels.append(replace(KernelReport(**fields), lines=lines, find_rules=find_rules))
         scratch = executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
         searched, limits = self.cached.searched_seconds, partial(cached_limits, backend)
         return Report(backend.description, self.graph, kernels, scratch, searched, limits)
+
+
+def _rule_finder(*plan: Any) -> Callable[[str, str], list[str]]:
+    """A `RuleFinder` that is made on first use, since a warm start imports no pass."""
+
+    @cache
+    def finder() -> Any:
+        from lumora.runtime.describe import RuleFinder
+
+        return RuleFinder(*plan)
+
+    return lambda region_key, form: finder().rules(region_key, form)
 
 
 class RawCall(NamedTuple):

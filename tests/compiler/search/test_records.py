@@ -21,7 +21,7 @@ def report(search, a=A):
 def exported(injected, new_cache, tmp_path):
     """A file whose winner is not the cost model's choice, that winner, and an empty cache."""
 
-    def runner_up(space, model, is_negligible):
+    def runner_up(space, model, max_candidates=None):
         own = descend(space, model)
         others = (space({**own.asked, name: x}) for name, x in own.changes() if "tile" in name)
         return min(others, key=lambda x: model.predict(x.features))

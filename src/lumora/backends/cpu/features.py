@@ -38,6 +38,7 @@ UNFITTED = {
     "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
     "map issue": 0.3,  # The same in a stage that reduces nothing.
     "loads": 0.02,  # What a load adds even where arithmetic is the limit.
+    "split": 0.1,  # A vector that is loaded or stored across two cache lines.
     "loops": 1.0,  # The start of an innermost loop.
     "conflicts": 0.5,  # A load whose cache line was evicted by others of the same set.
     "resident": 0.008,  # A byte of a small buffer, which earlier tiles have left in L2.
@@ -73,6 +74,7 @@ _SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded toget
 _STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
 _L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
+_AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
 _PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
 _STREAM_BYTES = 512  # The hardware prefetches runs this long, but not across jumps this long.
 _ALIASING_BYTES = 2048  # Addresses this far apart compete for a few sets of the cache.
@@ -173,7 +175,19 @@ def _instructions(value: Expr, tile: RegisterTile) -> list[tuple[str, frozenset[
         if terms := sum(n for axis, n in inline.items() if axis in x.free):
             amount = _IN_DOTS.get(x.op, 1) * terms / group
         found.append((kind, x.free, amount))
+        if kind == "load" and along and along in x.free and x not in gathered:
+            found.append(("split", x.free, _split_share(x.attr, along, tile.lanes)))
     return found
+
+
+@lru_cache(maxsize=1 << 12)
+def _split_share(access: Access, axis: Axis, lanes: int) -> float:
+    """Of the vectors along `axis`, the share that lies across two cache lines."""
+    if access.buffer.panel:
+        return 0
+    terms, start = ix.parts(access.buffer.offset(access.at))
+    alignment = gcd(lanes, start, *(step for atom, step in terms if atom != axis))
+    return (lanes - alignment) * access.buffer.dtype.itemsize / _LINE_BYTES
 
 
 def _gather_cost(access: Access, axis: Axis | None) -> int:
@@ -200,6 +214,8 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
     combine = 0 if is_fma else _COMBINE_INSTRUCTIONS.get(stage.kind, 1)
     scatters = not stage.kind and along and stride(stage.target, along, tile.lanes) != 1
     scatter = _gather_cost(stage.target, along) if scatters else 0
+    is_stored = not (scatters or is_folded)
+    split_stores = _split_share(stage.target, along, tile.lanes) if along and is_stored else 0
     for rows, _, _, row_count, _ in row_strips(stage, extents[row_axis] if row_axis else 1):
         strips = outer * ix.high(row_count)
         if is_folded:
@@ -229,6 +245,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
             cycles = max(step["compute"] / _PORTS, step["load"] / _PORTS, stores, waits)
             counts["issue" if stage.kind else "map issue"] += steps * cycles
             counts["loads"] += steps * step["load"]
+            counts["split"] += steps * step["split"] + tile_count * rows * vectors * split_stores
             counts["gather"] += steps * (step["gather"] + scatter * rows * vectors) * lanes
             has_window = len(stage.reduced) > 1 and tile.unroll >= extents[stage.reduced[-1]]
             innermost = stage.reduced[-2:] if has_window else stage.reduced[-1:]
@@ -322,12 +339,13 @@ class _Traffic:
         if is_cold:
             streams = min(max(width // panel[1], 1), _MAX_STREAMS) if panel else 1
             awaited = (self.nbytes - min(self.nbytes, tile.prefetch) / 2) / streams
+            awaited *= _AWAITED_WITH_LOOKAHEAD if tile.looks_ahead else 1
             wider = (a for a in stage.axes if a == tile.vector_axis and self.own.get(a, 0) > width)
             is_piecewise = stage.reduced and not panel and any(wider)
             counts["cold"] += self.nbytes
             counts["one stream"] += awaited * _PIECEWISE_PENALTY if is_piecewise else awaited
             restarts = streams if tile.spread else runs
-            counts["restarts"] += 0 if tile.prefetch else restarts
+            counts["restarts"] += 0 if tile.prefetch or tile.looks_ahead else restarts
 
 
 def _elements(access: Access, extents: Mapping[Axis, int]) -> int:

@@ -2,6 +2,7 @@ FITTED = {
     "issue": 0.33,
     "map issue": 0.3,
     "loads": 0.02,
+    "split": 0.1,
     "loops": 1.0,
     "conflicts": 0.5,
     "resident": 0.008,

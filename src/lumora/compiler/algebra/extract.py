@@ -17,6 +17,8 @@ from lumora.compiler.ir.region import RangeGuard, Region
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 
+AS_WRITTEN = "as written"
+
 
 @dataclass(frozen=True)
 class AlgebraicForm:
@@ -53,7 +55,7 @@ def equivalent_forms(region: Region, without: Collection[str] = ()) -> dict[str,
     root = reduce(lambda *pair: ex.make("both", pair, dtypes.float32), region.values)
     egraph = saturate(root, without)
     if egraph is None:
-        return {"as written": AlgebraicForm(region)}
+        return {AS_WRITTEN: AlgebraicForm(region)}
     found, seen = {}, {root}
     for name, minimise_passes in (("fewest passes", True), ("least work", False)):
         best = _cheapest(egraph, minimise_passes)
@@ -63,7 +65,7 @@ def equivalent_forms(region: Region, without: Collection[str] = ()) -> dict[str,
             cost = best[egraph.root].cost
             find_rules = partial(_needed_rules, root, egraph.fired, minimise_passes, cost)
             found[name] = AlgebraicForm(rewritten, find_rules)
-    return found | {"as written": AlgebraicForm(region)}
+    return found | {AS_WRITTEN: AlgebraicForm(region)}
 
 
 def _cheapest(egraph: EGraph, minimise_passes: bool) -> dict[EClass, _PricedENode]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-PRIOR_STRENGTH = 0.3  # How hard the logarithm of each weight is pulled towards its prior.
+PRIOR_STRENGTH = 0.8  # How hard the logarithm of each weight is pulled towards its prior.
 # This share of a region's mean error is ignored: the order within a region matters most.
 IGNORED_REGION_BIAS = 0.8
 OUTLIER_DAMPING = 4  # A disturbed timing must not dominate the fit.
@@ -23,7 +23,12 @@ class CostModel:
         """In seconds."""
         return 1e-9 * sum(self.weights[name] * amount for name, amount in features.items())
 
-    def fit(self, timings: Sequence[tuple[str, Mapping[str, float], float]]) -> "CostModel":
+    def fit(
+        self,
+        timings: Sequence[tuple[str, Mapping[str, float], float]],
+        prior_strength: float = PRIOR_STRENGTH,
+        ignored_region_bias: float = IGNORED_REGION_BIAS,
+    ) -> "CostModel":
         """Least squares on the logarithm of the time, from (region, features, seconds).
 
         It fits a factor for each weight, as a logarithm too, so that the weights stay positive.
@@ -41,11 +46,11 @@ class CostModel:
             predicted = terms.sum(axis=1)
             rows = np.column_stack([terms / predicted[:, None], np.log(seconds / predicted)])
             region_means = one_hot.T @ rows / one_hot.sum(axis=0)[:, None]
-            rows -= IGNORED_REGION_BIAS * one_hot @ region_means
+            rows -= ignored_region_bias * one_hot @ region_means
             rows /= np.sqrt(1 + OUTLIER_DAMPING * np.abs(rows[:, -1:]))
             jacobian, residuals = rows[:, :-1], rows[:, -1]
-            hessian = jacobian.T @ jacobian + PRIOR_STRENGTH**2 * np.eye(len(prior))
-            gradient = jacobian.T @ residuals - PRIOR_STRENGTH**2 * log_factors
+            hessian = jacobian.T @ jacobian + prior_strength**2 * np.eye(len(prior))
+            gradient = jacobian.T @ residuals - prior_strength**2 * log_factors
             log_factors += np.linalg.solve(hessian, gradient).clip(-1, 1)
         fitted = (prior * np.exp(log_factors)).tolist()
         return CostModel(dict(zip(self.weights, fitted, strict=True)))

@@ -27,10 +27,10 @@ from lumora.compiler.search.greedy import best_start
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.errors import LumoraError
 
-# A descent on the cost model is most of a region's compile time. It is skipped for the cheapest
-# regions, up to this share of the program's time, and for any that take less than a Python call.
-NEGLIGIBLE_SHARE = 0.04
-NEGLIGIBLE_SECONDS = 2e-5
+# Pricing candidates is most of the compile time. So a program's regions share this many, by their
+# shares of its time, and one that takes less than a Python call gets none.
+MAX_CANDIDATES, NEGLIGIBLE_SECONDS = 300, 2e-5
+MAX_REGIONS_FOR_STARTS = 12  # With more, an option for the graph is priced by default schedules.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +80,10 @@ class FusionSpace:
     def _price(self, region: Region) -> float:
         """What the model expects of a region's best start, which is much cheaper than a descent."""
         self.context.progress.tick()
-        model = self.context.model
-        return model.predict(best_start(self._tuner(region).space, model).features)
+        model, space = self.context.model, self._tuner(region).space
+        regions = self.context.pipeline.fuse(FusionChoices()).regions
+        is_small = len(regions) <= MAX_REGIONS_FOR_STARTS
+        return model.predict((best_start(space, model) if is_small else space({})).features)
 
     def _tuner(self, region: Region) -> RegionTuner:
         if region.key not in self._tuners:
@@ -102,12 +104,10 @@ class FusionSpace:
         runs = Counter({self._tuner(fused.regions[key]): times for key, times in counts.items()})
 
         costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
-        negligible, cheaper = NEGLIGIBLE_SHARE * sum(costs.values()), 0.0
+        total = sum(costs.values())
         for tuner in sorted(costs, key=costs.__getitem__):
-            cheaper += costs[tuner]
-            tuner.choose_start(
-                is_negligible=cheaper <= negligible or costs[tuner] <= NEGLIGIBLE_SECONDS
-            )
+            share = costs[tuner] / total if costs[tuner] > NEGLIGIBLE_SECONDS else 0
+            tuner.choose_start(int(MAX_CANDIDATES * share))
             pipeline.build_ahead(tuner.best.tiled)
             self.context.progress.tick()
         features = Counter[str](waves=1)

@@ -14,6 +14,7 @@ from lumora.compiler.ir.region import Region
 from lumora.compiler.search.benchmark import Accuracy, Benchmark, Trial
 from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
 from lumora.compiler.search.context import SearchContext
+from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.greedy import descend, prefer_transferred
 from lumora.compiler.search.likeness import adapt, family_of, most_alike
 from lumora.compiler.search.race import Samples, race
@@ -51,7 +52,7 @@ class RegionTuner:
         self.failure = ""  # Why nothing could be measured.
         self.is_exhausted = False  # Whether there is no candidate left to try.
         self.speedup = 1.0  # What this run has gained.
-        self.best = adapt(self.space, self.winner.schedule if self.winner else {})
+        self.best = adapt(self.space, self.winner.schedule) if self.winner else self.space({})
         self._starts = [self.best] if self.winner else []
         self._tree: TreeSearch[KernelCandidate] | None = None
         self._trials_at_last_descent = 0
@@ -71,14 +72,14 @@ class RegionTuner:
     def _predict(self, candidate: KernelCandidate) -> float:
         return self.context.model.predict(candidate.features)
 
-    def choose_start(self, is_negligible: bool) -> None:
+    def choose_start(self, max_candidates: int) -> None:
         """Picks a start without timing: a winner from elsewhere, the model's, or the default."""
         if self._starts:
             return
         model, records = self.context.model, self.context.records
-        own = descend(self.space, model, is_negligible)
+        own = descend(self.space, model, max_candidates)
         # What won at other sizes is taken untimed only if the cost model prefers it too.
-        family = [] if is_negligible else records.family_winners(self.key)
+        family = records.family_winners(self.key) if max_candidates else []
         relatives = most_alike(own, self._predict(own), family)[:MAX_GUESSES]
         local = min([own, *(adapt(self.space, x) for x in relatives)], key=self._predict)
         others = [adapt(self.space, schedule) for schedule in records.guesses(self.key)]
@@ -154,7 +155,9 @@ class RegionTuner:
         # A descent prices many candidates, so it is repeated only when the timings have doubled.
         if trials > 2 * self._trials_at_last_descent:
             self._trials_at_last_descent = trials
-            guesses.append(descend(self.space, self.context.model, False))
+            # A few noisy timings can mislead the corrected model, so the prior has its say too.
+            models = self.context.model, CostModel(self.context.backend.prior)
+            guesses += [descend(self.space, model) for model in models]
         return guesses
 
     def challenge(self, candidates: list[KernelCandidate]) -> list[float]:

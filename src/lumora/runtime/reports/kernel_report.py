@@ -1,7 +1,7 @@
 """What a report says about each kernel, and how that is formatted as text."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import wrap
 from typing import Any
@@ -21,7 +21,7 @@ class KernelReport:
     runs: int  # How often one call runs it.
     lines: Sequence[str]  # The user's source lines that it computes.
     reads: Sequence[str]  # The names of the kernels whose results it reads.
-    rules: Sequence[str]
+    find_rules: Callable[[], list[str]] = field(repr=False, compare=False)
     schedule: Mapping[str, Any]
     tried: Sequence[float | None]  # Each candidate's seconds in order, or None if it was dropped.
     seconds: float
@@ -43,6 +43,11 @@ class KernelReport:
     # `Report.timed` fills in what bounds it, and the time at that limit as a share of its own.
     bound: str | None = None
     nearness: float | None = None
+
+    @property
+    def rules(self) -> list[str]:
+        """The rewrite rules that shaped it. They are found when they are first asked for."""
+        return self.find_rules()
 
     def roofline(self, limits: Limits) -> float:
         """Its `nearness`, if known. Otherwise the same for arithmetic and main memory alone."""
