@@ -99,7 +99,7 @@ def near_the_best(tuner: RegionTuner, count: int, known: set[str]) -> list[Kerne
 
 
 def new_yardstick(threads: int) -> Callable[[], float]:
-    """A function that times a fixed product. A shared machine's pace changes from minute to minute."""
+    """A function that times a fixed product, since a shared machine's pace keeps changing."""
     x = normal(256, 256)
     product = partial(lm.compile(lambda x: x @ x, threads=threads), x)
     product()

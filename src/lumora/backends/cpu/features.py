@@ -82,8 +82,9 @@ _ALIASED_GATHER, _ALIASED_STEP = 4, 3  # How many times slower that makes a gath
 
 
 def operations_per_element(weights: Mapping[str, float], target: Target) -> float:
-    """How many operations on one float32 take as long as moving it from the shared cache."""
-    return 4 * weights["far"] / (weights["map issue"] / _PORTS / (target.vector_bytes // 4))
+    """How many operations on one float32 take as long as writing or reading it beyond L2."""
+    traffic = target.vector_bytes * (weights["far"] + weights["written"]) / 2
+    return (traffic + weights["loads"] + weights["map issue"]) * _PORTS / weights["map issue"]
 
 
 def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> Counts:
