@@ -44,8 +44,8 @@ LANGUAGE_MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 MIN_SECONDS, MAX_SECONDS = 2e-6, 8e-3  # Of a kernel that is worth timing, as predicted.
 MAX_PREDICTED_RATIO = 2  # Only the order of the good candidates matters.
 SECONDS_PER_TRIAL, HELD_OUT_EVERY = 0.03, 4
-# The hand estimates are a weak prior, and the yardstick makes different kernels' times comparable.
-STRENGTHS = 0.3, 0.5
+# Of the prior, and of the bias that is ignored: the yardstick makes kernels comparable.
+STRENGTHS = 0.9, 0.5
 Timing = tuple[str, dict[str, float], float]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lumora.graph.dtypes import DType
 
+CACHE_LINE_BYTES = 64
 MIN_LANES = 4  # The narrowest vector registers have 128 bits, which is four lanes of float32.
 
 

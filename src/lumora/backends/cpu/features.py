@@ -16,7 +16,7 @@ from lumora.backends.cpu import tuning
 from lumora.backends.cpu.block_skipping import executed_shares
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import tiles
-from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.buffers import Access, Panel
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import (
     RegisterTile,
@@ -41,14 +41,17 @@ UNFITTED = {
     "split": 0.1,  # A vector that is loaded or stored across two cache lines.
     "loops": 1.0,  # The start of an innermost loop.
     "conflicts": 0.5,  # A load whose cache line was evicted by others of the same set.
-    "resident": 0.008,  # A byte of a small buffer, which earlier tiles have left in L2.
-    "written": 0.025,  # A byte of a result.
+    "resident": 0.008,  # A byte of a small buffer, which earlier work has left in L2.
+    "written": 0.02,  # A byte of a result that is too large for the workers' L2 caches.
+    "kept": 0.008,  # A byte of a smaller one.
     "gather": 0.35,  # A lane that is loaded or stored on its own.
     "branches": 0.1,  # An iteration of an innermost loop.
     "spills": 0.4,  # A register that is spilled in such an iteration.
     "ends": 0.33,  # A cycle of a register tile's prologue or epilogue.
     "near": 0.0007,  # A byte from the second-level cache.
-    "far": 0.025,  # A byte from the shared cache.
+    "starved": 0.015,  # Such a byte, beyond what arrives while the arithmetic runs.
+    "far": 0.02,  # A byte from the shared cache.
+    "stalled": 0.04,  # A far or written byte, beyond what moves while the arithmetic runs.
     "cold": 0.025,  # A byte from main memory.
     "hidden": 0.005,  # A far byte that streams in behind a matrix product's arithmetic.
     "one stream": 0.03,  # A cold byte, divided by the number of streams that are read at once.
@@ -73,6 +76,8 @@ _TILE_CYCLES, _FOLD_CYCLES = 8, 4  # To start a register tile, and one that is f
 _SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded together.
 _STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
 _L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
+_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 18, 3  # What hides behind arithmetic: L2, and beyond.
+_INTERMEDIATE_SHARE = 0.4  # Of the workers' L2 caches. A kernel has an operand and a result there.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
 _AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
 _PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
@@ -83,7 +88,7 @@ _ALIASED_GATHER, _ALIASED_STEP = 4, 3  # How many times slower that makes a gath
 
 def operations_per_element(weights: Mapping[str, float], target: Target) -> float:
     """How many operations on one float32 take as long as writing or reading it beyond L2."""
-    traffic = target.vector_bytes * (weights["far"] + weights["written"]) / 2
+    traffic = target.vector_bytes * (weights["far"] + weights["written"] + weights["stalled"]) / 2
     return (traffic + weights["loads"] + weights["map issue"]) * _PORTS / weights["map issue"]
 
 
@@ -146,6 +151,10 @@ def _stage(
         traffic.count_conflicts(counts)
         if access.buffer.scope != "local":
             traffic.count_first_read(counts, target, cold and access.buffer.scope != "data")
+    cycles = counts["issue"] + counts["map issue"]
+    counts["starved"] = max(counts["near"] - _NEAR_BYTES_PER_CYCLE * cycles, 0)
+    distant = counts["far"] + counts["hidden"] + counts["written"]
+    counts["stalled"] = max(distant - _FAR_BYTES_PER_CYCLE * cycles, 0)
     return counts
 
 
@@ -277,6 +286,8 @@ class _Traffic:
         lengths = {**extents, **_inline_sum_axes(stage.value)}
         self.own = {axis: n for axis, n in lengths.items() if axis in free}
         self.access, self.nbytes = access, _elements(access, self.own) * size
+        if (panel := self.buffer.panel) and self.buffer.scope == "weight":
+            self.nbytes = round(self.nbytes * _whole_panels(access, self.own, panel))
         # Along an axis that it does not depend on, each register tile reads it again.
         others = [axis for axis in stage.axes if axis not in free]
         self.passes = {axis: -(-extents[axis] // self.spans.get(axis, 1)) for axis in others}
@@ -301,8 +312,10 @@ class _Traffic:
         # Rows that lie a power of two apart fall into few of the cache's sets, and so take more.
         aliasing = max((self.jump_bytes & -self.jump_bytes) / self.run_bytes, 1)
         # Other buffers may evict it between stages, but not within one.
-        misses = passes if self.nbytes * aliasing > target.far_cache * _L2_SHARE else int(overflows)
-        counts[self.far if aliasing == 1 else "far"] += self.nbytes * misses
+        is_doubled = tile.looks_ahead and self.buffer.scope == "weight"  # By the next block's.
+        is_evicted = self.nbytes * aliasing * (1 + is_doubled) > target.far_cache * _L2_SHARE
+        misses = passes if is_evicted else int(overflows)
+        counts[self.far if aliasing == 1 and not is_doubled else "far"] += self.nbytes * misses
         counts["near"] += self.nbytes * (passes - misses)
 
     def count_conflicts(self, counts: Counts) -> None:
@@ -327,9 +340,13 @@ class _Traffic:
         stage, tile, panel = self.stage, self.stage.registers, self.buffer.panel
         runs, width = self.nbytes / self.run_bytes, self.spans[tile.vector_axis]
         is_shared = len(ex.load(self.access).free) == len(self.own)  # Every tile reads the same.
+        share = _L2_SHARE if is_shared else _INTERMEDIATE_SHARE * target.workers
+        # Other kernels have run since a weight was last read.
+        is_recent = is_shared or self.buffer.scope == "data"
+        fits_l2 = self.buffer.nbytes <= target.far_cache * share
         if self.access == stage.target:
-            counts["written"] += self.nbytes
-        elif is_shared and not is_cold and self.buffer.nbytes <= target.far_cache * _L2_SHARE:
+            counts["kept" if fits_l2 else "written"] += self.nbytes
+        elif fits_l2 and is_recent and not is_cold:
             counts["resident"] += self.nbytes
         else:
             counts[self.far] += self.nbytes
@@ -362,6 +379,14 @@ def _elements(access: Access, extents: Mapping[Axis, int]) -> int:
             points = prod(length for length, _ in terms)
             total = total // points * min(points, 1 + sum((n - 1) * step for n, step in terms))
     return total
+
+
+def _whole_panels(access: Access, extents: Mapping[Axis, int], panel: Panel) -> float:
+    """A tile that starts within a panel fetches all of it. This is the ratio to what it needs."""
+    terms, width = ix.parts(access.at[panel[0]])[0], panel[1]
+    length = prod(n for axis, n in extents.items() if axis in dict(terms))
+    is_cut = any(step % width for atom, step in terms if atom not in extents)
+    return 1 + width / 2 / length if is_cut and length >= width else 1
 
 
 def _contiguous_run(access: Access, extents: Mapping[Axis, int]) -> int:

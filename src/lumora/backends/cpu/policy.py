@@ -79,6 +79,13 @@ class CpuPolicy(Policy):
             default = tuning.NESTED_BLOCK_SIZE
         elif sum(side.high + 1 >= tuning.MIN_MATMUL_SIDE for side in ex.axes_of(*group)) > 1:
             default = tuning.MATMUL_BLOCK_SIZE
+        # A block of weights that is read again for each row should stay in L2.
+        kept = ex.axes_of(*group)
+        weights = [x for x in loads(*group) if x.attr.buffer.panel]
+        reread = (x for x in weights if reuse(x, [*kept]) > tuning.MAX_STREAMED_USES)
+        if per_term := sum(volume(kept & x.free) * x.dtype.itemsize for x in reread):
+            fitting = int(tuning.WEIGHT_L2_SHARE * self.target.far_cache) // per_term
+            default = min(default, max(fitting, tuning.NESTED_BLOCK_SIZE))
         length, sizes = axis.high + 1, []
         for terms in (default, *tuning.BLOCK_SIZES):
             size = min(max(terms // volume(rest), 1), length)

@@ -30,6 +30,7 @@ BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 4096)
 MIN_DIVISOR_SHARE = 0.5  # A block shrinks at most this far to divide its axis evenly.
 NESTED_BLOCK_SIZE = 128  # A block of inner results, such as attention's scores, stays in the cache.
 MATMUL_BLOCK_SIZE = 1024  # A block of each operand of a matrix product stays in the cache.
+WEIGHT_L2_SHARE = 0.35  # For such a block of weights. The next one is prefetched beside it.
 MIN_MATMUL_SIDE = 17  # A tile with two axes this long is treated as a matrix product.
 
 # The vector axis. Its costs are in instructions for each element.

@@ -67,12 +67,17 @@ def common_steps(exprs: Iterable[Expr], first: Axis, second: Axis) -> tuple[int,
     return ratios.pop() if len(ratios) == 1 else None
 
 
-def has_windows(region: Region) -> bool:
-    """Whether some load slides a reduced axis along another one."""
+def window_taps(region: Region) -> set[Axis]:
+    """The reduced axes that some load slides along another one."""
     reduced = {axis for x in region.exprs if x.op in ex.REDUCTIONS for axis in x.attr}
+    taps: set[Axis] = set()
     for position in (i for x in region.exprs if x.op == "load" for i in x.attr.at):
-        steps = sorted((abs(n), a.high + 1, a in reduced) for a, n in ix.parts(position)[0])
-        for (step, length, is_reduced), (outer_step, _, other) in pairwise(steps):
-            if (is_reduced or other) and outer_step < step * length:
-                return True
-    return False
+        terms = sorted(ix.parts(position)[0], key=lambda term: (abs(term[1]), term[0].high))
+        for (inner, step), (outer, outer_step) in pairwise(terms):
+            if abs(outer_step) < abs(step) * (inner.high + 1):
+                taps |= reduced & {inner, outer}
+    return taps
+
+
+def has_windows(region: Region) -> bool:
+    return bool(window_taps(region))

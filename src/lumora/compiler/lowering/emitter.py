@@ -14,13 +14,11 @@ from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
 from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var, loads
-from lumora.compiler.target import Dot
+from lumora.compiler.target import CACHE_LINE_BYTES, Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
-
-CACHE_LINE_BYTES = 64
 
 
 class Emitter:

@@ -11,7 +11,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place
 from lumora.compiler.ir.tiles import Stage, access_at, lane_var, reused_weights
-from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES
+from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 

@@ -24,9 +24,10 @@ from lumora.compiler.ir.tiles import (
     lane_var,
 )
 from lumora.compiler.lowering.dots import emit_dots
-from lumora.compiler.lowering.emitter import CACHE_LINE_BYTES, Emitter
+from lumora.compiler.lowering.emitter import Emitter
 from lumora.compiler.lowering.lookahead import Lookahead
 from lumora.compiler.lowering.strips import Strip, even_strips, strip_mine
+from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from lumora.compiler.fusion.regions import FusionGroup
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
-from lumora.compiler.ir.windows import has_windows
+from lumora.compiler.ir.windows import window_taps
 from lumora.graph import index as ix
 from lumora.graph.node import Node
 
@@ -28,13 +28,15 @@ def channel_axes(groups: Iterable[FusionGroup]) -> dict[Node, set[int]]:
                 for axis, step in ix.parts(position)[0]:
                     if isinstance(axis, Axis) and step == 1:
                         indexed[axis].append((node_of[x.attr.buffer], i))
+        taps = window_taps(group.region)
         for dimensions in indexed.values():
             for dimension in dimensions:
                 neighbours[dimension].append(dimensions)
         for total in (x for x in group.region.exprs if x.op == "sum" and x.args[0].op == "mul"):
             filters = min(total.args[0].args, key=lambda x, total=total: _kept_axes(x, total))  # type: ignore[misc]
-            if has_windows(group.region) or _kept_axes(total, total) > 2:
-                channels = (ex.axes_of(filters) - {*total.attr}) | {total.attr[0]}
+            if taps or _kept_axes(total, total) > 2:
+                summed = {total.attr[0]} - taps  # A depthwise convolution sums no channels.
+                channels = (ex.axes_of(filters) - {*total.attr}) | summed
                 found += [x for axis in channels for x in indexed[axis]]
     axes: dict[Node, set[int]] = defaultdict(set)
     while found:

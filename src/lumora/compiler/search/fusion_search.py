@@ -23,14 +23,14 @@ from lumora.compiler.search.graph_choices import (
     open_decisions,
     stakes,
 )
-from lumora.compiler.search.greedy import best_start
+from lumora.compiler.search.greedy import best_start, descend
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.errors import LumoraError
 
 # Pricing candidates is most of the compile time. So a program's regions share this many, by their
 # shares of its time, and one that takes less than a Python call gets none.
 MAX_CANDIDATES, NEGLIGIBLE_SECONDS = 300, 2e-5
-MAX_REGIONS_FOR_STARTS = 12  # With more, an option for the graph is priced by default schedules.
+FEW_REGIONS = 12  # With no more, each option for the graph is also priced with other vector axes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,7 @@ class FusionSpace:
     def __init__(self, context: SearchContext, memory_limit: float) -> None:
         self.context, self.memory_limit = context, memory_limit
         self._tuners: dict[str, RegionTuner] = {}
+        self._prices: dict[tuple[str, bool], float] = {}
         self._known: dict[FusionChoices, FusionCandidate] = {}
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
@@ -77,13 +78,17 @@ class FusionSpace:
         others = choose_for_graph(pipeline.fuse(FusionChoices(flipped)), self._price)
         return {**dict.fromkeys(flipped, True), **others}
 
-    def _price(self, region: Region) -> float:
-        """What the model expects of a region's best start, which is much cheaper than a descent."""
-        self.context.progress.tick()
-        model, space = self.context.model, self._tuner(region).space
-        regions = self.context.pipeline.fuse(FusionChoices()).regions
-        is_small = len(regions) <= MAX_REGIONS_FOR_STARTS
-        return model.predict((best_start(space, model) if is_small else space({})).features)
+    def _price(self, region: Region, is_careful: bool) -> float:
+        if (region.key, is_careful) not in self._prices:
+            self.context.progress.tick()
+            model, space = self.context.model, self._tuner(region).space
+            regions = self.context.pipeline.fuse(FusionChoices()).regions
+            if is_careful:
+                candidate = descend(space, model, MAX_CANDIDATES // max(len(regions), FEW_REGIONS))
+            else:
+                candidate = best_start(space, model) if len(regions) <= FEW_REGIONS else space({})
+            self._prices[region.key, is_careful] = model.predict(candidate.features)
+        return self._prices[region.key, is_careful]
 
     def _tuner(self, region: Region) -> RegionTuner:
         if region.key not in self._tuners:

@@ -5,7 +5,8 @@ remembered by their structure: repeated layers cost once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from lumora.compiler.choices import FusionChoices, Schedule
@@ -18,10 +19,13 @@ from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.steps import count_runs
 from lumora.graph.node import Node
 
-MIN_GAIN = 0.03  # Of the kernels that a change touches. Less is within the model's error.
+MIN_GAIN = 0.04  # Of the kernels that a change touches. Less is within the model's error.
 MIN_BOUNDARY_GAIN = 0.1  # The model errs more between kernels that have little in common.
 MIN_BOUNDARY_STAKE, MAX_BOUNDARIES = 0.08, 4  # These bound compile time. A search tries the rest.
-MIN_SHARE = 0.01  # A change is not worth pricing if its kernels take less of the program's time.
+MIN_SHARE = 0.007  # Of the program's time. A smaller gain is not worth its compile time.
+
+# A region's seconds: with its default schedule, or if it is to be careful after a short descent.
+Price = Callable[[Region, bool], float]
 
 
 def open_decisions(fused: Compilation) -> dict[str, list[Any]]:
@@ -42,24 +46,28 @@ def stakes(fused: Compilation, for_speed_alone: bool = False) -> dict[str, float
     return {name: x for name, x in found.items() if x >= MIN_SHARE and name not in kept}
 
 
-def choose_boundaries(pipeline: Pipeline, price: Callable[[Region], float]) -> frozenset[str]:
+def choose_boundaries(pipeline: Pipeline, price: Price) -> frozenset[str]:
     """The boundaries to flip. Each means fusing the whole graph again, so only a few are tried."""
+    regions: dict[str, Region] = {}
 
-    def costs(flipped: frozenset[str]) -> Counter[str]:
+    def runs(flipped: frozenset[str]) -> Counter[str]:
         fused = pipeline.fuse(FusionChoices(flipped))
-        runs = count_runs(fused.steps)
-        return Counter({key: price(fused.regions[key]) * n for key, n in runs.items()})
+        regions.update(fused.regions)
+        return Counter(count_runs(fused.steps))
+
+    def total(counts: Counter[str], is_careful: bool) -> float:
+        return sum(price(regions[key], is_careful) * n for key, n in counts.items())
 
     best, at_stake = frozenset[str](), stakes(pipeline.fuse(FusionChoices()), for_speed_alone=True)
     names = [name for name, stake in at_stake.items() if stake >= MIN_BOUNDARY_STAKE]
     for name in sorted(names, key=at_stake.__getitem__, reverse=True)[:MAX_BOUNDARIES]:
-        old, new = costs(best), costs(best | {name})
-        if (new - old).total() < (1 - MIN_BOUNDARY_GAIN) * (old - new).total():
+        old, new = runs(best), runs(best | {name})
+        if _gains(partial(total, old - new), partial(total, new - old), MIN_BOUNDARY_GAIN):
             best |= {name}
     return best
 
 
-def choose_for_graph(fused: Compilation, price: Callable[[Region], float]) -> Schedule:
+def choose_for_graph(fused: Compilation, price: Price) -> Schedule:
     """Starts from the best layout for all arrays alike, and then changes one decision at a time."""
     decisions, pricer = open_decisions(fused), _Pricer(fused, price)
     layouts = {name: options for name, options in decisions.items() if ROW_MAJOR in options}
@@ -70,17 +78,23 @@ def choose_for_graph(fused: Compilation, price: Callable[[Region], float]) -> Sc
         }
         for kind in (ROW_MAJOR, "last")
     ]
-    best: dict[str, Any] = min(starts, key=lambda start: sum(pricer.costs(start).values()))
+    best: dict[str, Any] = min(starts, key=lambda start: pricer.total(pricer.kernels(start)))
     # Fusion goes first, because an array that is never stored needs no layout.
     for name in sorted(decisions, key=lambda name: name in layouts):
         for option in decisions[name]:
-            other, costs = best | {name: option}, pricer.costs(best)
-            unchanged = costs.keys() & set(pricer.kernels(other))
-            at_stake = sum(cost for kernel, cost in costs.items() if kernel not in unchanged)
-            if at_stake > MIN_SHARE * sum(costs.values()):
-                gain = sum(costs.values()) - sum(pricer.costs(other).values())
-                best = other if gain > MIN_GAIN * at_stake else best
+            other = best | {name: option}
+            old, new = (dict.fromkeys(pricer.kernels(answers)) for answers in (best, other))
+            removed, added = [x for x in old if x not in new], [x for x in new if x not in old]
+            stake, least = pricer.total(removed), MIN_SHARE * pricer.total(old)
+            if stake > 2 * least:
+                prices = partial(pricer.total, removed), partial(pricer.total, added)
+                best = other if _gains(*prices, max(MIN_GAIN, least / stake)) else best
     return best
+
+
+def _gains(old: Callable[[bool], float], new: Callable[[bool], float], least: float) -> bool:
+    """A poor default schedule can make any change look good, so a gain is priced again."""
+    return all(new(is_careful) < (1 - least) * old(is_careful) for is_careful in (False, True))
 
 
 # A kernel's result, the producers that are fused into it, and the layouts of their arrays.
@@ -88,14 +102,14 @@ Kernel = tuple[Node, tuple[Node, ...], tuple[Innermost | None, ...]]
 
 
 class _Pricer:
-    def __init__(self, fused: Compilation, price: Callable[[Region], float]) -> None:
+    def __init__(self, fused: Compilation, price: Price) -> None:
         self.fused, self.price = fused, price
         self.groups = {x: y for flow in fused.unfused.values() for x, y in flow.groups.items()}
         self.edges = [(edge, edge.name) for edges in fused.edges.values() for edge in edges]
         self.names = {node: layout_decision(node) for node in fused.layout_options}
         touched = {*self.names, *(node for edge, _ in self.edges for node in edge)}
         self.roots = [x for x, group in self.groups.items() if not touched.isdisjoint(group.nodes)]
-        self._known: dict[Any, float] = {}
+        self._known: dict[Any, Region] = {}
 
     def kernels(self, answers: Schedule) -> Iterator[Kernel]:
         chosen = [edge for edge, name in self.edges if answers.get(name)]
@@ -110,18 +124,17 @@ class _Pricer:
     def _arrays(self, root: Node, members: tuple[Node, ...]) -> list[Node]:
         return [x for node in (root, *members) for x in self.groups[node].nodes if x not in members]
 
-    def costs(self, answers: Schedule) -> dict[Kernel, float]:
-        return {kernel: self._cost(*kernel) for kernel in self.kernels(answers)}
+    def total(self, kernels: Iterable[Kernel], is_careful: bool = False) -> float:
+        return sum(self.price(self._region(*kernel), is_careful) for kernel in kernels)
 
-    def _cost(
+    def _region(
         self, root: Node, members: tuple[Node, ...], layouts: tuple[Innermost | None, ...]
-    ) -> float:
+    ) -> Region:
         key = tuple(self.groups[node].region.key for node in (root, *members)), layouts
         if key not in self._known:
             pairs = zip(self._arrays(root, members), layouts, strict=True)
             own: Mapping[Node, Innermost] = {node: layout for node, layout in pairs if layout}
             parts: list[FusionGroup] = [self.groups[node] for node in (root, *members)]
             panels = self.fused.policy.weight_layouts(parts)
-            group = build_chain(self.groups, root, members, {**own, **panels})
-            self._known[key] = self.price(group.region)
+            self._known[key] = build_chain(self.groups, root, members, {**own, **panels}).region
         return self._known[key]

@@ -14,11 +14,14 @@ from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, possible_values, stride
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import LoopNest
-from lumora.compiler.target import MIN_LANES
+from lumora.compiler.target import CACHE_LINE_BYTES, MIN_LANES
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.halos import store_footprint
 from lumora.compiler.tiling.partition import can_partition
 from lumora.graph.dtypes import DType
+
+# Rows that are a multiple of this apart share a few sets of the cache, so they get a line more.
+ALIASING_BYTES = 1024
 
 
 class VectorTileBuilder(TileBuilder):
@@ -35,6 +38,8 @@ class VectorTileBuilder(TileBuilder):
         length += -length % (self.target.vector_bytes // 4)
         order = sorted(axes, key=lambda axis: axis == vector_axis)
         panel = (len(axes) - 1, panel_width, 1) if 0 < panel_width < length else None
+        if not panel and len(axes) > 1 and length * dtype.itemsize % ALIASING_BYTES == 0:
+            length += max(CACHE_LINE_BYTES // dtype.itemsize, self.target.vector_bytes // 4)
         return self.local_buffer(order, dtype, {vector_axis: length}, panel)
 
     def register_tile(self, name: str, nest: LoopNest) -> RegisterTile:
