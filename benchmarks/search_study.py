@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
+from itertools import zip_longest
 from math import inf, prod
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -25,13 +26,16 @@ from checkpoint import DEFAULT, Checkpoint
 from family_models import RESNET
 from lumora import models
 from lumora.backends.cpu import CpuBackend
+from lumora.compiler import compilation
 from lumora.compiler.backend import open_backend
+from lumora.compiler.choices import Chooser, FusionChoices, Kind, Schedule
 from lumora.compiler.pipeline import Pipeline
-from lumora.compiler.search import autotune, region_tuner
+from lumora.compiler.search import region_tuner
 from lumora.compiler.search.candidates import C, KernelCandidate, SearchSpace
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.cost_model import CostModel
 from lumora.compiler.search.fusion_search import FusionSpace
+from lumora.compiler.search.graph_choices import open_decisions
 from lumora.compiler.search.race import ratios_of
 from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.compiler.search.tree_search import Branch, TreeSearch
@@ -42,7 +46,9 @@ from search_time import time_decode, time_prompt
 PLOT = Path(__file__).parents[1] / "docs" / "search-study.svg"
 FINAL_SECONDS = 0.3  # Winners are timed afresh, since the least of many timings is a lucky one.
 PROMPT_TOKENS, DECODE_TOKENS = 512, 32
-NAIVE_OPTIONS = ("as written", "row-major", "")
+NAIVE_OPTIONS = ("as written", "row-major")
+WEAK_PRIOR = 0.1  # Constants that mean nothing should give way to the first timings.
+DEFAULT_POINTS = 2  # The default start is near the best already, so its search is short.
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -95,28 +101,36 @@ def decide_each(space: SearchSpace[C], pick: Callable[[Sequence[Any]], Any]) -> 
         schedule[name] = pick(options[name])
 
 
+class NaiveChooser(Chooser):
+    """Its defaults know nothing, so neither does a descent that starts from them."""
+
+    def __call__(self, name: str, options: Sequence[Any], kind: Kind = Kind.PLAIN) -> Any:
+        return super().__call__(name, [most_naive(options), *options], kind)
+
+
 @contextmanager
 def without_knowledge() -> Iterator[None]:
-    """Every feature costs 1 ns until timings say otherwise, and every choice starts naive."""
+    """Every feature costs 1 ns until timings say otherwise, and every choice starts naive.
 
-    def choose_start(tuner: RegionTuner, max_candidates: int) -> None:
-        if not tuner._starts:
-            tuner.best = decide_each(tuner.space, most_naive)
-            tuner._starts = [tuner.best]
+    Fusion boundaries stay the policy's, but at that price for memory.
+    """
+    choose_start, fit = RegionTuner.choose_start, CostModel.fit
 
-    def first_program(space: FusionSpace, schedule: Any) -> Any:
-        """A flip's False is the policy's choice: the space has no way to ask for no fusion."""
-        options = complete(space, schedule).options
-        return complete(space, schedule or {name: most_naive(xs) for name, xs in options.items()})
+    def naive_start(tuner: RegionTuner, max_candidates: int) -> None:
+        has_learned = tuner.context.model.weights != unfitted
+        choose_start(tuner, max_candidates if has_learned else 0)
 
-    class NaiveFusionSpace(FusionSpace):
-        __call__ = first_program
+    def first_choices(space: FusionSpace) -> Schedule:
+        decisions = open_decisions(space.context.pipeline.fuse(FusionChoices()))
+        return {name: most_naive(options) for name, options in decisions.items()}
 
-    complete, unfitted = FusionSpace.__call__, dict.fromkeys(CpuBackend().prior, 1.0)
+    unfitted = dict.fromkeys(CpuBackend().prior, 1.0)
     with (
         patch.object(CpuBackend, "prior", unfitted),
-        patch.object(RegionTuner, "choose_start", choose_start),
-        patch.object(autotune, "FusionSpace", NaiveFusionSpace),
+        patch.object(CostModel, "fit", lambda model, timings: fit(model, timings, WEAK_PRIOR)),
+        patch.object(compilation, "Chooser", NaiveChooser),
+        patch.object(RegionTuner, "choose_start", naive_start),
+        patch.object(FusionSpace, "_preferred", property(first_choices)),
     ):
         yield
 
@@ -219,7 +233,7 @@ def search_curves(name: str, budgets: list[float], args: argparse.Namespace, roo
     loaded = {}
     for start, setting in starts.items():
         os.environ["LUMORA_CACHE"] = str(root / f"{name}-{start}")
-        for seconds in budgets:
+        for seconds in budgets if start == "naive" else budgets[:DEFAULT_POINTS]:
             harness.progress(f"{name} from the {start} start: until {seconds:g} s have been spent")
             with setting():
                 loaded[start, seconds] = MODELS[name](search=seconds, threads=args.threads)
@@ -228,7 +242,7 @@ def search_curves(name: str, budgets: list[float], args: argparse.Namespace, roo
     curves: Curves = {}
     for work in loaded["naive", budgets[0]]:
         times = harness.in_turns({str(key): x[work] for key, x in loaded.items()}, args.rounds)
-        curves[work] = {start: [times[str((start, x))] for x in budgets] for start in starts}
+        curves[work] = {start: [times[str(x)] for x in loaded if x[0] == start] for start in starts}
     return curves
 
 
@@ -244,7 +258,9 @@ def plot(curves: Curves, budgets: list[float], args: argparse.Namespace) -> None
     ):
         best = min(map(min, starts.values()))
         for start, times in starts.items():
-            axes.plot(budgets, [x / best for x in times], marker="o", label=f"{start} start")
+            axes.plot(
+                budgets[: len(times)], [x / best for x in times], marker="o", label=f"{start} start"
+            )
         axes.axhline(1.1, color="grey", linestyle=":", label="within 10%")
         axes.set(title=work, xlabel="seconds of search", ylabel="time over the best", yscale="log")
         axes.spines[["top", "right"]].set_visible(False)
@@ -258,7 +274,7 @@ def table_of(curves: Curves, budgets: list[float]) -> list[harness.Row]:
     for work, starts in curves.items():
         best = min(map(min, starts.values()))
         for start, times in starts.items():
-            ratios = {f"{x:g} s": time / best for x, time in zip(budgets, times, strict=True)}
+            ratios = {f"{x:g} s": time and time / best for x, time in zip_longest(budgets, times)}
             rows.append({"work": work, "start": start, "best, ms": 1000 * best, **ratios})
     return rows
 

@@ -2,11 +2,14 @@
 
 The peers are eager PyTorch, Inductor with freezing, and ONNX Runtime. For images, eager PyTorch is
 also tried with channels last. `suite_programs.py` has the programs, and says which are held out.
+Lumora runs with no search, and again after `--search` seconds.
 """
 
 import argparse
 import copy
 import io
+import os
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -22,6 +25,8 @@ from family_races import session
 from suite_programs import HELD_OUT, KINDS, PROGRAMS, build
 
 Call = Callable[[], Any]
+CACHES = tempfile.TemporaryDirectory(prefix="lumora-suite-")
+SPEEDS = ("no search", "after search")
 
 
 def peers(model: torch.nn.Module, inputs: list[torch.Tensor], threads: int) -> dict[str, Call]:
@@ -41,21 +46,32 @@ def peers(model: torch.nn.Module, inputs: list[torch.Tensor], threads: int) -> d
     return found | {"ONNX Runtime": lambda: runtime.run(None, feed)[0]}
 
 
+def compiled(
+    model: torch.nn.Module, inputs: list[torch.Tensor], search: float, threads: int
+) -> Call:
+    """From an empty cache, so that no other program's search helps it."""
+    options = {"search": search, "threads": threads, "freezing": True}
+    call = partial(torch.compile(model, backend="lumora", fullgraph=True, options=options), *inputs)
+    os.environ["LUMORA_CACHE"] = tempfile.mkdtemp(dir=CACHES.name)
+    call()
+    return call
+
+
 def race(name: str, args: argparse.Namespace) -> harness.Row:
     harness.progress(name)
     torch.compiler.reset()
     model, inputs = build(name)
-    options = {"search": args.search, "threads": args.threads, "freezing": True}
-    ours = partial(torch.compile(model, backend="lumora", fullgraph=True, options=options), *inputs)
     start = time.perf_counter()
-    ours()
+    sides = {"Lumora": compiled(model, inputs, 0, args.threads)}
     first_call = time.perf_counter() - start
-    sides = {"Lumora": ours} | peers(model, inputs, args.threads)
+    if args.search:
+        sides["searched"] = compiled(model, inputs, args.search, args.threads)
+    sides |= peers(model, inputs, args.threads)
     expected = copy.deepcopy(model).double()(*(x.double() for x in inputs))
     for side, call in sides.items():
         harness.require_agreement(f"{name} on {side}", call(), expected, 1e-4)
     seconds = harness.in_turns({k: harness.repeated(x) for k, x in sides.items()}, args.rounds)
-    own = seconds.pop("Lumora")
+    own, searched = seconds.pop("Lumora"), seconds.pop("searched", None)
     fastest = min(seconds, key=seconds.__getitem__)
     return {
         "program": name,
@@ -63,7 +79,8 @@ def race(name: str, args: argparse.Namespace) -> harness.Row:
         "Lumora, ms": 1000 * own,
         "fastest peer": fastest,
         "peer, ms": 1000 * seconds[fastest],
-        "speed": seconds[fastest] / own,
+        "no search": seconds[fastest] / own,
+        "after search": searched and seconds[fastest] / searched,
         "first call, s": first_call,
     }
 
@@ -72,16 +89,19 @@ def summary(rows: list[harness.Row]) -> list[harness.Row]:
     groups = {"all": PROGRAMS, "not held out": PROGRAMS.keys() - HELD_OUT, "held out": HELD_OUT}
     table: list[harness.Row] = []
     for title, names in (groups | KINDS).items():
-        if speeds := [float(row["speed"] or 0) for row in rows if row["program"] in names]:
-            means = {"geometric mean": geometric_mean(speeds), "lowest": min(speeds)}
-            table.append({"programs": title, "count": len(speeds)} | means)
+        own = [row for row in rows if row["program"] in names]
+        line: harness.Row = {"programs": title, "count": len(own)}
+        for column in SPEEDS:
+            if speeds := [float(x) for row in own if (x := row[column])]:
+                line |= {column: geometric_mean(speeds), f"lowest, {column}": min(speeds)}
+        table += [line] if own else []
     return table
 
 
 def main() -> None:
     parser = harness.options(__doc__)
     parser.add_argument("--only", type=harness.some_of(PROGRAMS), default=list(PROGRAMS))
-    parser.set_defaults(search=0, rounds=3)
+    parser.set_defaults(search=20, rounds=3)
     args = parser.parse_args()
     onnxruntime.disable_telemetry_events()
     torch.set_num_threads(args.threads)

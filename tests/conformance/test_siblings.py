@@ -20,7 +20,7 @@ def small_products_are_computed_again(monkeypatch):
     start = DefaultFusionPolicy.__init__
 
     def with_a_tiny_cache(self, nodes, tuning, save_memory):
-        tiny = {"cached_elements": 1024, "searchable_elements": 256, "uncacheable_elements": 8192}
+        tiny = {"min_expanded_elements": 1024, "max_expanded_elements": 8192}
         start(self, nodes, replace(tuning, **tiny), save_memory)
 
     monkeypatch.setattr(DefaultFusionPolicy, "__init__", with_a_tiny_cache)

@@ -17,6 +17,8 @@ def test_indexing_padding_and_order_statistics():
     def function(x, index):
         return {
             "gather": x.gather(1, index),
+            "grid": x[None][:, index[0, :, None] % 2 - 1, index[1]],
+            "pairs": x[index[0] % 2, index[1]],
             "scatter": x.scatter_reduce(1, index, x, "amax", include_self=False),
             "pad and crop": F.pad(x, (2, -1, -1, 1), value=7),
             "slices": (x[-9:, -3::2] + 1, x[3:1] + 1, x.slice_scatter(x[:, :2], 1, -2)),

@@ -29,6 +29,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 T = TypeVar("T")
 Schedule: TypeAlias = Mapping[str, Any]  # One region's decisions, such as {"tile a0": 64}.
 
+NO_DOTS = "no dot instructions"  # If flipped, weights are laid out to be widened and multiplied.
+
 
 class FusionChoices(NamedTuple):
     flipped: frozenset[str] = frozenset()  # The tunable decisions that go against the policy.

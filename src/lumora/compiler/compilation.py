@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from lumora.compiler.algebra.extract import AlgebraicForm
 from lumora.compiler.backend import Backend
-from lumora.compiler.choices import Choices, Chooser, Kind
+from lumora.compiler.choices import NO_DOTS, Choices, Chooser, Kind
 from lumora.compiler.executable import Executable, arguments, loop_lengths
 from lumora.compiler.fusion.boundaries import place_boundaries
 from lumora.compiler.fusion.dataflow import build_dataflow
@@ -124,7 +124,10 @@ class Compilation:
 
     def lay_out_weights(self) -> None:
         groups = (group for x in self.dataflows.values() for group in x.groups.values())
-        self.layouts = self.policy.weight_layouts(groups)
+        avoids_dots = NO_DOTS in self.choices.fusion.flipped
+        self.layouts = self.policy.weight_layouts(groups, for_dots=not avoids_dots)
+        has_dots = any(group > 1 for _, _, group in self.layouts.values())
+        self.may_avoid_dots = has_dots or avoids_dots
         for block, dataflow in self.dataflows.items():
             self.dataflows[block] = lay_out(dataflow, {**self.intermediate_layouts, **self.layouts})
 

@@ -25,6 +25,7 @@ from lumora.storage import derived_weights, digest
 from lumora.storage.mapping import mapped_file
 
 _MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash.
+_BLOCK_BYTES = 32 << 20  # One shared weight keeps all of its block alive, so blocks are small.
 _shared: WeakValueDictionary[Any, Array] = WeakValueDictionary()
 
 
@@ -75,8 +76,11 @@ def _pack_into(zeros: Array, weight: Node, buffer: Buffer) -> Array:
 
 def _copies(buffers: Mapping[Node, Buffer], share: bool) -> dict[Node, Array]:
     """They lie side by side, to fill huge pages. With `share`, equal ones are stored once."""
-    free, copies = zero_bytes(sum(_padded(x.nbytes) for x in buffers.values())), {}
+    free, copies, left = zero_bytes(0), {}, sum(_padded(x.nbytes) for x in buffers.values())
     for weight, buffer in buffers.items():
+        if len(free) < buffer.nbytes:
+            free = zero_bytes(max(min(left, _BLOCK_BYTES), buffer.nbytes))
+        left -= _padded(buffer.nbytes)
         copy = copies[weight] = _pack_into(free, weight, buffer)
         if share:
             copies[weight] = _shared.setdefault(hashlib.sha1(raw_bytes(copy)).digest(), copy)

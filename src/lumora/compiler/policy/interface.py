@@ -8,7 +8,7 @@ Each device has a subclass in its `policy.py`, with the numbers in the `tuning.p
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lumora.compiler.choices import Chooser
@@ -60,8 +60,11 @@ class Policy:
         """The axes of intermediates that are worth pricing as their innermost."""
         return channel_axes(groups) if self.tuning.stores_halos else {}
 
-    def weight_layouts(self, groups: Iterable[FusionGroup]) -> dict[Node, Panel]:
-        return choose_panels(groups, self.target) if self.target.has_panels else {}
+    def weight_layouts(
+        self, groups: Iterable[FusionGroup], for_dots: bool = True
+    ) -> dict[Node, Panel]:
+        target = self.target if for_dots else replace(self.target, dots=())
+        return choose_panels(groups, target) if target.has_panels else {}
 
     def runs_early(self, result_bytes: int, operand_bytes: int) -> bool:
         """Whether a kernel should run as soon as this operand is ready, so that it can be freed."""

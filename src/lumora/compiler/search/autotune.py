@@ -25,6 +25,7 @@ from lumora.records.store import Winner, program_key
 # Regions go first, which corrects the cost model before it prices other programs. They also go
 # last, with whatever time the search of the whole program leaves.
 FIRST_SHARE, PROGRAM_SHARE = 0.4, 0.35
+CANDIDATES_PER_SECOND = 20  # Of a search. With time to spare, new regions get longer descents.
 ROUND_SECONDS = 1.0  # About what a region's first round takes.
 MIN_GAP = 0.05  # Of a region's time. The roofline is an estimate, so no region is ruled out.
 MIN_BUDGET_FOR_LIMITS = 8  # Measuring the device's limits takes a second or so, the first time.
@@ -70,6 +71,7 @@ def autotune(
                 if best.options and PROGRAM_SHARE * seconds >= start - began:
                     search_regions(best, start + FIRST_SHARE * seconds, device_limits)
                     deadline = min(time.monotonic() + PROGRAM_SHARE * seconds, start + seconds)
+                    space.max_candidates += round(CANDIDATES_PER_SECOND * seconds)
                     program.search(deadline, seed=round(spent))
                 search_regions(program.best, start + seconds, device_limits)
                 if _warn_of_failures(program.best):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 
-from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
+from lumora.compiler.choices import NO_DOTS, Choices, Chooser, FusionChoices, Schedule
 from lumora.compiler.fusion.layouts import ROW_MAJOR
 from lumora.compiler.ir.region import Region
 from lumora.compiler.pipeline import Pipeline
@@ -58,6 +58,7 @@ class FusionSpace:
     def __init__(self, context: SearchContext, memory_limit: float) -> None:
         self.context, self.memory_limit = context, memory_limit
         self._tuners: dict[str, RegionTuner] = {}
+        self.max_candidates = MAX_CANDIDATES
         self._prices: dict[tuple[str, bool], float] = {}
         self._known: dict[FusionChoices, FusionCandidate] = {}
 
@@ -84,7 +85,9 @@ class FusionSpace:
             model, space = self.context.model, self._tuner(region).space
             regions = self.context.pipeline.fuse(FusionChoices()).regions
             if is_careful:
-                candidate = descend(space, model, MAX_CANDIDATES // max(len(regions), FEW_REGIONS))
+                candidate = descend(
+                    space, model, self.max_candidates // max(len(regions), FEW_REGIONS)
+                )
             else:
                 candidate = best_start(space, model) if len(regions) <= FEW_REGIONS else space({})
             self._prices[region.key, is_careful] = model.predict(candidate.features)
@@ -100,6 +103,7 @@ class FusionSpace:
         fusion = fit_in_memory(pipeline, wanted, self.memory_limit)
         fused, layouts = pipeline.fuse(fusion), dict(fusion.layouts)
         flips = [*stakes(fused), *(name for name, _ in fused.tunable if name in fusion.flipped)]
+        flips += [NO_DOTS] * fused.may_avoid_dots
         options = {name: [False, True] for name in flips} | open_decisions(fused)
         answers = {name: layouts.get(name, own[0]) for name, own in options.items()}
         decisions = Chooser(answers | dict.fromkeys(fusion.flipped, True))
@@ -112,7 +116,7 @@ class FusionSpace:
         total = sum(costs.values())
         for tuner in sorted(costs, key=costs.__getitem__):
             share = costs[tuner] / total if costs[tuner] > NEGLIGIBLE_SECONDS else 0
-            tuner.choose_start(int(MAX_CANDIDATES * share))
+            tuner.choose_start(int(self.max_candidates * share))
             pipeline.build_ahead(tuner.best.tiled)
             self.context.progress.tick()
         features = Counter[str](waves=1)

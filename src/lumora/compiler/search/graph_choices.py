@@ -5,7 +5,7 @@ remembered by their structure: repeated layers cost once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,15 @@ def open_decisions(fused: Compilation) -> dict[str, list[Any]]:
         found[layout_decision(node)] = [*{*found.get(layout_decision(node), ()), *options}]
     found = {name: [ROW_MAJOR, *sorted(options, reverse=True)] for name, options in found.items()}
     return found | {edge.name: [False, True] for edges in fused.edges.values() for edge in edges}
+
+
+def uniform_layouts(decisions: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """All arrays row-major, and all with their channels last. Halfway is slower than either."""
+    layouts = {name: options for name, options in decisions.items() if ROW_MAJOR in options}
+    return [
+        {name: next((x for x in xs if x.endswith(kind)), ROW_MAJOR) for name, xs in layouts.items()}
+        for kind in (ROW_MAJOR, "last")
+    ]
 
 
 def stakes(fused: Compilation, for_speed_alone: bool = False) -> dict[str, float]:
@@ -70,17 +79,10 @@ def choose_boundaries(pipeline: Pipeline, price: Price) -> frozenset[str]:
 def choose_for_graph(fused: Compilation, price: Price) -> Schedule:
     """Starts from the best layout for all arrays alike, and then changes one decision at a time."""
     decisions, pricer = open_decisions(fused), _Pricer(fused, price)
-    layouts = {name: options for name, options in decisions.items() if ROW_MAJOR in options}
-    starts = [
-        {
-            name: next((x for x in options if x.endswith(kind)), ROW_MAJOR)
-            for name, options in layouts.items()
-        }
-        for kind in (ROW_MAJOR, "last")
-    ]
+    starts = uniform_layouts(decisions)
     best: dict[str, Any] = min(starts, key=lambda start: pricer.total(pricer.kernels(start)))
     # Fusion goes first, because an array that is never stored needs no layout.
-    for name in sorted(decisions, key=lambda name: name in layouts):
+    for name in sorted(decisions, key=lambda name: name in starts[0]):
         for option in decisions[name]:
             other = best | {name: option}
             old, new = (dict.fromkeys(pricer.kernels(answers)) for answers in (best, other))

@@ -14,11 +14,12 @@ from lumora.compiler.search.benchmark import Trial
 from lumora.compiler.search.candidates import SearchSpace
 from lumora.compiler.search.context import SearchContext
 from lumora.compiler.search.fusion_search import FusionCandidate
+from lumora.compiler.search.graph_choices import uniform_layouts
 from lumora.compiler.search.program_benchmark import ProgramBenchmark, ProgramTrial, slots_of
 from lumora.compiler.search.race import Samples, Verdict, race
 from lumora.compiler.search.region_tuner import TIMEOUT_FACTOR, RegionTuner
 from lumora.compiler.search.sandbox import SETUP_SECONDS, MeasurementError
-from lumora.compiler.search.tree_search import MAX_PREDICTED_RATIO, TreeSearch
+from lumora.compiler.search.tree_search import MAX_PREDICTED_RATIO, Branch, TreeSearch
 from lumora.graph import index as ix
 from lumora.storage import digest
 
@@ -57,9 +58,17 @@ class ProgramSearch:
 
         # Times in the tree are relative to the start's.
         tree, skipped = TreeSearch(space, self.best, 1.0, (), seed, SHORTLIST), 0
+        guesses = [{**self.best.taken, **x} for x in uniform_layouts(self.best.options)]
+
+        def next_branch() -> Branch[FusionCandidate] | None:
+            while guesses:
+                if (guess := space(guesses.pop())).key not in tree.tried:
+                    return tree.adopt(guess)
+            return tree.propose(self.context.model)
+
         # If nothing can be measured, the search of the regions warns of the cause.
         with suppress(_OutOfTimeError, MeasurementError):
-            while skipped < MAX_SKIPPED and (branch := tree.propose(self.context.model)):
+            while skipped < MAX_SKIPPED and (branch := next_branch()):
                 other, best_so_far = branch.candidate, 1 / self.speedup
                 added, removed = self._shares(other)
                 is_visible = max(added, removed) > 1 - WINNING_RATIO

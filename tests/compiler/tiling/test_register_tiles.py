@@ -1,0 +1,81 @@
+"""The options of a register tile that only a timing can judge: each must keep the numbers."""
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import normal, whole_range
+from support.steering import steered
+
+import lumora as lm
+from lumora.compiler.choices import NO_DOTS
+from lumora.compiler.lowering.strips import even_strips
+from lumora.compiler.search import fusion_search
+
+
+def only_kernel(formula, x, expected, schedule):
+    compiled = steered(formula, x, schedule=schedule)
+    np.testing.assert_allclose(compiled(x), expected, rtol=1e-4, atol=1e-3)
+    (kernel,) = compiled.report(x).kernels
+    assert kernel.schedule | schedule == kernel.schedule
+    return kernel
+
+
+@pytest.mark.parametrize("rows", [2, 5, 6, 12])
+def test_strips_cover_their_rows_once_and_differ_by_at_most_one(rows):
+    for extent in range(2 * rows, 100):
+        strips = list(even_strips(extent, rows))
+        covered = [x.start + i for x in strips for i in range(x.copies * x.iterations)]
+        heights = [x.copies for x in strips]
+        assert covered == list(range(extent)) and min(heights) + 1 >= max(heights) <= rows
+
+
+@pytest.mark.parametrize("looks_ahead", [True, False])
+@pytest.mark.parametrize("block", [64, 256])
+def test_the_next_weights_are_prefetched(looks_ahead, block):
+    x, weight = normal(38, 256), normal(256, 256)
+    schedule = {"sum1 looks ahead": looks_ahead, "block1 size": block, "tile a0": 38}
+    kernel = only_kernel(lambda _, x: x @ weight, x, x.astype(float) @ weight, schedule)
+    assert ("FETCH(" in kernel.source) == looks_ahead
+
+
+@pytest.mark.parametrize("reloads", [True, False])
+def test_taps_may_load_again_what_their_neighbours_had(reloads):
+    x, weight = normal(1, 3, 20, 62), normal(64, 3, 3, 3)
+    expected = torch.conv2d(torch.tensor(x), torch.tensor(weight))
+    schedule = {"sum1 reloads": reloads, "sum1 vector": "a1'", "tile a1": 64, "tile a3": 60}
+    kernel = only_kernel(lambda _, x: lm.conv(x, weight), x, expected, schedule)
+    assert ("FORGET_LOADS" in kernel.source) == reloads
+
+
+def test_an_axis_that_ends_within_a_vector_may_take_narrower_ones():
+    x, weight = normal(30, 40), normal(40, 21)
+    formula, expected = lambda _, x: x @ weight, x.astype(float) @ weight
+    schedule = {"sum1 vector": "a1'", "tile a1": 21}
+    if lanes := only_kernel(formula, x, expected, schedule).schedule.get("sum1 lanes"):
+        kernel = only_kernel(formula, x, expected, schedule | {"sum1 lanes": lanes // 2})
+        assert f"x {lanes // 2} lanes" in kernel.tiles
+
+
+def test_each_dot_instruction_that_fits_is_exact_and_so_is_none(monkeypatch):
+    weight, x = whole_range(np.uint8, 64, 64), whole_range(np.int8, 5, 64)
+
+    def product(xp, x):
+        nibbles = (xp.asarray(weight) & 15).astype(np.int32)
+        return xp.sum(nibbles * x.astype(np.int32)[:, None], axis=-1, dtype=np.int32)
+
+    assert "dot_" in only_kernel(product, x, product(np, x), {}).source
+    chosen = steered(product, x, schedule={"dot instruction": "dot_i8"})
+    np.testing.assert_array_equal(chosen(x), product(np, x))
+    assert "dot_i8(" in chosen.report(x).kernels[0].source
+    monkeypatch.setattr(fusion_search, "choose_for_graph", lambda *_: {NO_DOTS: True})
+    widened = steered(product, x, schedule={NO_DOTS: True})
+    np.testing.assert_array_equal(widened(x), product(np, x))
+    assert "dot_" not in widened.report(x).kernels[0].source
+
+
+def test_a_polynomial_is_contracted_but_a_lone_product_and_sum_is_not():
+    x = normal(1000)
+    affine, cubic = lm.compile(lambda x: x * 0.1 + 0.3), lambda x: ((x * 0.1 + 2) * x + 3) * x + 4
+    np.testing.assert_array_equal(affine(x), x * np.float32(0.1) + np.float32(0.3))
+    np.testing.assert_allclose(lm.compile(cubic)(x), cubic(x.astype(float)), atol=1e-5)
+    assert "horner" in lm.compile(cubic).report(x).kernels[0].source
