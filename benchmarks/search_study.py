@@ -258,9 +258,8 @@ def plot(curves: Curves, budgets: list[float], args: argparse.Namespace) -> None
     ):
         best = min(map(min, starts.values()))
         for start, times in starts.items():
-            axes.plot(
-                budgets[: len(times)], [x / best for x in times], marker="o", label=f"{start} start"
-            )
+            ratios = [x / best for x in times]
+            axes.plot(budgets[: len(times)], ratios, marker="o", label=f"{start} start")
         axes.axhline(1.1, color="grey", linestyle=":", label="within 10%")
         axes.set(title=work, xlabel="seconds of search", ylabel="time over the best", yscale="log")
         axes.spines[["top", "right"]].set_visible(False)

@@ -62,7 +62,7 @@ def test_a_kernel_prints_its_choices_and_its_code(report):
 def test_the_page_escapes_all_text_and_draws_the_search(report):
     evil = "<script>alert(1)</script>"
     texts = dict.fromkeys(["region", "tiles", "source", "buffers", "schedule_in_words"], evil)
-    lists = {"lines": [evil], "rules": [evil], "tried": [3e-6, None, 2e-6]}
+    lists = {"lines": [evil], "find_rules": lambda: [evil], "tried": [3e-6, None, 2e-6]}
     kernel = dataclasses.replace(report.kernels[0], schedule={evil: evil}, **texts, **lists)
     page = dataclasses.replace(report, device=evil, kernels=[kernel], limits=None).html(evil)
     assert "<script" not in page

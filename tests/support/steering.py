@@ -32,6 +32,8 @@ def steered(formula, *arrays, schedule=ONE_PASS, without=(), dynamic=None):
             "lumora.compiler.backend.code_version", lambda *x: f"{version(*x)}{schedule}{without}"
         )
         compiled.prepare(*arrays)
+        if without:  # A report finds its rules when it is first asked for them.
+            assert set(compiled.report(*arrays).rules).isdisjoint(without)
     return compiled
 
 

@@ -4,6 +4,9 @@ from lumora.compiler.tuning import Tuning
 from lumora.graph.node import Graph, Node, walk
 from lumora.graph.rewriting import inline_calls
 
+# What one program keeps for another is in no cache by then, so more is worth recomputing.
+BETWEEN_PROGRAMS = Tuning(operations_per_element=16)
+
 
 def stored_nodes(graph: Graph) -> set[Node]:
     """The nodes that a program keeps in memory, unless a search finds better. Others are fused."""
@@ -16,6 +19,6 @@ def stored_nodes(graph: Graph) -> set[Node]:
     inlined = dict(zip(graph.nodes(), inline_calls(every_node).outputs, strict=True))
     results = [inlined[node] for node in graph.results]
     block = BasicBlock(results, walk(results), loops={})
-    policy = DefaultFusionPolicy(block.nodes, Tuning(), save_memory=False)
+    policy = DefaultFusionPolicy(block.nodes, BETWEEN_PROGRAMS, save_memory=False)
     materialised = place_boundaries(block, policy, flipped=()).materialised
     return {node for node, value in inlined.items() if value in materialised}

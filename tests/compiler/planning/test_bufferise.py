@@ -145,3 +145,20 @@ def test_an_elementwise_update_needs_no_second_copy(device):
     decay(start), turn()
     assert decay.report(start).scratch_bytes < start.nbytes
     assert np.array_equal(kept.value, start * 1.5) and np.array_equal(turned.value, start.T + 1)
+
+
+@pytest.mark.parametrize("crosses", [False, True])
+def test_states_that_one_kernel_updates_are_right_and_in_place_if_each_reads_only_itself(crosses):
+    rng = np.random.default_rng(0)
+    start, (a, b) = rng.random((2, 96, 96), np.float32), rng.random((2, 96, 2), np.float32)
+    first, second = lm.State(start[0].copy()), lm.State(start[1].copy())
+
+    @lm.compile
+    def step(a, b):
+        product, old = a @ b.mT, first.value
+        first.value, second.value = old + product, second.value * product + (old if crosses else 0)
+
+    step(a, b)
+    np.testing.assert_allclose(first.value, start[0] + a @ b.T, rtol=1e-5)
+    np.testing.assert_allclose(second.value, start[1] * (a @ b.T) + start[0] * crosses, rtol=1e-5)
+    assert (sum(kernel.runs for kernel in step.report(a, b).kernels) == 1) != crosses

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.kernels import normal, whole_range
+from support.kernels import nibbles_by_bytes, normal
 from support.steering import steered
 
 import lumora as lm
@@ -41,9 +41,9 @@ def test_the_next_weights_are_prefetched(looks_ahead, block):
 @pytest.mark.parametrize("reloads", [True, False])
 def test_taps_may_load_again_what_their_neighbours_had(reloads):
     x, weight = normal(1, 3, 20, 62), normal(64, 3, 3, 3)
-    expected = torch.conv2d(torch.tensor(x), torch.tensor(weight))
+    expected = torch.conv2d(torch.tensor(x), torch.tensor(weight)).relu()
     schedule = {"sum1 reloads": reloads, "sum1 vector": "a1'", "tile a1": 64, "tile a3": 60}
-    kernel = only_kernel(lambda _, x: lm.conv(x, weight), x, expected, schedule)
+    kernel = only_kernel(lambda _, x: lm.relu(lm.conv(x, weight)), x, expected, schedule)
     assert ("FORGET_LOADS" in kernel.source) == reloads
 
 
@@ -57,20 +57,16 @@ def test_an_axis_that_ends_within_a_vector_may_take_narrower_ones():
 
 
 def test_each_dot_instruction_that_fits_is_exact_and_so_is_none(monkeypatch):
-    weight, x = whole_range(np.uint8, 64, 64), whole_range(np.int8, 5, 64)
+    product, (x,), expected = nibbles_by_bytes()
 
-    def product(xp, x):
-        nibbles = (xp.asarray(weight) & 15).astype(np.int32)
-        return xp.sum(nibbles * x.astype(np.int32)[:, None], axis=-1, dtype=np.int32)
+    def source(schedule):
+        compiled = steered(lambda _, x: product(x), x, schedule=schedule)
+        np.testing.assert_array_equal(compiled(x), expected)
+        return compiled.report(x).kernels[0].source
 
-    assert "dot_" in only_kernel(product, x, product(np, x), {}).source
-    chosen = steered(product, x, schedule={"dot instruction": "dot_i8"})
-    np.testing.assert_array_equal(chosen(x), product(np, x))
-    assert "dot_i8(" in chosen.report(x).kernels[0].source
+    assert "dot_" in source({}) and "dot_i8(" in source({"dot instruction": "dot_i8"})
     monkeypatch.setattr(fusion_search, "choose_for_graph", lambda *_: {NO_DOTS: True})
-    widened = steered(product, x, schedule={NO_DOTS: True})
-    np.testing.assert_array_equal(widened(x), product(np, x))
-    assert "dot_" not in widened.report(x).kernels[0].source
+    assert "dot_" not in source({NO_DOTS: True})
 
 
 def test_a_polynomial_is_contracted_but_a_lone_product_and_sum_is_not():

@@ -240,6 +240,7 @@ def test_cost_counts_chosen_experts_and_windows(saved):
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
 def test_adapters_and_their_gradients_agree_with_peft(saved, tmp_path, kind):
+    torch.manual_seed(0)
     settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     theirs = peft.get_peft_model(reference_model(saved[kind]), settings)
     theirs.save_pretrained(tmp_path)

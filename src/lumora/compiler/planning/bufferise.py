@@ -4,13 +4,16 @@ Graphs never change a value, but a scatter into a KV cache must not copy the cac
 takes the storage of a value that is dead by then, and only otherwise is a copy added.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from lumora.compiler.executable import arguments
 from lumora.compiler.fusion.dataflow import Dataflow
 from lumora.compiler.fusion.regions import Layouts, build_copy
 from lumora.compiler.fusion.scans import BasicBlock, LoweredScan
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Expr
+from lumora.compiler.ir.tiles import accessed_axes, loads
 from lumora.compiler.planning.ordering import nbytes_of
 from lumora.compiler.planning.steps import KernelCall, LoopCall, Step, Storage, kernel_calls
 from lumora.graph.node import Graph, Node
@@ -88,7 +91,10 @@ class _Bufferiser:
             if source is target:
                 continue
             can_move = source.slot is None and source.alias_of is None and source not in updated
-            if can_move and first_write.get(source, -1) > last_use.get(target, -1):
+            written, read = first_write.get(source, -1), last_use.get(target, -1)
+            is_last_reader = can_move and 0 <= written == read
+            is_in_place = is_last_reader and _may_overwrite(steps[written], source, target)
+            if is_in_place or (can_move and written > read):
                 source.alias_of = target
             elif target not in updated:
                 reads.append(self.copy(node, source, target))
@@ -106,30 +112,35 @@ class _Bufferiser:
 
 
 def _first_writes_and_last_uses(steps: list[Step]) -> tuple[dict[Storage, int], dict[Storage, int]]:
-    """As numbers of steps. A step's results may overwrite what it reads element for element."""
+    """As numbers of steps."""
     first_write, last_use = dict[Storage, int](), dict[Storage, int]()
     for i, step in enumerate(steps):
         for call, _ in kernel_calls([step]):
             for position in call.written:
                 first_write.setdefault(call.storage[position].actual, i)
-            in_use = _not_overwritable(call) if call is step else call.storage
-            last_use.update({storage.actual: i - 1 for storage in call.storage})
-            last_use.update({storage.actual: i for storage in in_use})
+            last_use.update({storage.actual: i for storage in call.storage})
     return first_write, last_use
 
 
-def _not_overwritable(call: KernelCall) -> list[Storage]:
-    """Its result, and whatever it reads anywhere but at the element that it is writing."""
-    region, (target, *siblings) = call.region, call.region.targets
-    written_offset = None if siblings or region.serial else target.buffer.offset(target.at)
-    loads = (x.attr for x in region.exprs if x.op == "load")
-    read_elsewhere = {
-        load.buffer for load in loads if load.buffer.offset(load.at) != written_offset
-    }
-    return [
-        storage
-        for buffer, storage in zip(region.buffers, call.storage, strict=True)
-        if buffer is target.buffer
-        or buffer in read_elsewhere
-        or buffer.dtype != target.buffer.dtype
-    ]
+def _may_overwrite(step: Step, result: Storage, operand: Storage) -> bool:
+    """Whether only that result reads `operand`, and only at the element that it is writing."""
+    if not isinstance(step, KernelCall) or step.region.serial:
+        return False
+    region, actual = step.region, [storage.actual for storage in step.storage]
+    position, count = actual.index(result), len(region.targets)
+    target = region.targets[position]
+    buffers = {x for x, storage in zip(region.buffers, actual, strict=True) if storage is operand}
+
+    def reads(values: Iterable[Expr]) -> list[Access]:
+        return [x.attr for x in loads(*values) if x.attr.buffer in buffers]
+
+    others = [value for i, value in enumerate(region.values) if i != position]
+    # Several tiles write a result that lacks one of the axes, and each would read it first.
+    is_written_once = count == 1 or accessed_axes(target) >= {*region.axes}
+    if operand in actual[:count] or reads(others) or not is_written_once:
+        return False
+    return all(
+        x.buffer.dtype == target.buffer.dtype
+        and x.buffer.offset(x.at) == target.buffer.offset(target.at)
+        for x in reads(region.roots)
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-PRIOR_STRENGTH = 0.8  # How hard the logarithm of each weight is pulled towards its prior.
+PRIOR_STRENGTH = 0.5  # How hard the logarithm of each weight is pulled towards its prior.
 # This share of a region's mean error is ignored: the order within a region matters most.
 IGNORED_REGION_BIAS = 0.8
 OUTLIER_DAMPING = 4  # A disturbed timing must not dominate the fit.
