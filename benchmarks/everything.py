@@ -21,6 +21,8 @@ TIMED = {
     "warm_starts": "families.py --starts",
     "torch_models": "torch_models.py",
     "suite": "suite.py",
+    "networks": "networks.py",
+    "tiny_call": "tiny_call.py",
     "start": "start.py",
     "start_q8": "start.py --quantize q8",
     "start_q4": "start.py --quantize q4",

@@ -37,7 +37,7 @@ Counts = defaultdict[str, float]
 UNFITTED = {
     "issue": 0.33,  # A cycle of the busiest execution port, or of waiting for an accumulator.
     "map issue": 0.3,  # The same in a stage that reduces nothing.
-    "loads": 0.02,  # What a load adds even where arithmetic is the limit.
+    "loads": 0.07,  # What a load adds even where arithmetic is the limit.
     "split": 0.1,  # A vector that is loaded or stored across two cache lines.
     "loops": 1.0,  # The start of an innermost loop.
     "conflicts": 0.5,  # A load whose cache line was evicted by others of the same set.
@@ -76,7 +76,7 @@ _TILE_CYCLES, _FOLD_CYCLES = 8, 4  # To start a register tile, and one that is f
 _SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded together.
 _STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
 _L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
-_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 18, 3  # What hides behind arithmetic: L2, and beyond.
+_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 3  # What hides behind arithmetic: L2, and beyond.
 _INTERMEDIATE_SHARE = 0.4  # Of the workers' L2 caches. A kernel has an operand and a result there.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
 _AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
@@ -231,7 +231,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
         if is_folded:
             fold = _SQUARE_FOLD_COST if rows == tile.lanes else tuning.FOLD_COST
             merges = rows * (tile.accumulators(rows) + fold)
-            counts["ends"] += strips * (_FOLD_CYCLES + merges * (1 + combine / _PORTS))
+            counts["issue"] += strips * (_FOLD_CYCLES + merges * (1 + combine / _PORTS))
         for vectors, lanes, _, count, partial in strip_mine(
             length, tile.vectors, tile.lanes, has_masks
         ):

@@ -276,7 +276,7 @@ def _shapes(
             operands = vectors + 1 if rows > 1 else tuning.ROW_OPERAND_REGISTERS
             fits = rows * vectors + operands <= registers or rows == vectors == 1
             if fits and rows <= max_rows and vectors <= max_vectors:
-                whole = (max_rows, max_vectors) if is_static else (rows, vectors)
+                whole = (max_rows if is_static else rows, max_vectors)
                 row_parts = [(ix.high(x.iterations), x.copies) for x in even_strips(whole[0], rows)]
                 parts = product(row_parts, _cover(whole[1], vectors))
                 total = sum(m * n * _step_cost(r, v) for (m, r), (n, v) in parts)

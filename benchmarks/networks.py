@@ -1,0 +1,96 @@
+"""Whole convolutional networks as their authors wrote them, against ONNX Runtime.
+
+Each runs through `torch.compile`, with and without freezing, and from its export to ONNX.
+"""
+
+import argparse
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import onnxruntime
+import torch
+import transformers
+
+import harness
+import lumora.onnx
+from family_models import RESNET, UNET
+from family_races import session
+
+Network = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
+
+
+class FirstResult(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.model(*inputs, return_dict=False)[0]
+
+
+def resnet() -> Network:
+    model = transformers.ResNetForImageClassification.from_pretrained(RESNET)
+    return model, (torch.randn(1, 3, 224, 224),)
+
+
+def mobilenet() -> Network:
+    """Random weights, large enough that the activations do not vanish."""
+    config = transformers.MobileNetV2Config(initializer_range=0.2, num_labels=1000)
+    return transformers.MobileNetV2ForImageClassification(config), (torch.randn(1, 3, 224, 224),)
+
+
+def unet() -> Network:
+    model = diffusers.UNet2DModel.from_pretrained(UNET)
+    side, channels = model.config.sample_size, model.config.in_channels
+    return model, (torch.randn(1, channels, side, side), torch.tensor([500]))
+
+
+NETWORKS = {"ResNet-50": resnet, "MobileNetV2": mobilenet, "U-Net": unet}
+
+
+def race(name: str, args: argparse.Namespace, folder: Path) -> harness.Row:
+    harness.progress(name)
+    torch.compiler.reset()
+    model, inputs = NETWORKS[name]()
+    model, path = FirstResult(model).eval(), folder / f"{name}.onnx"
+    with warnings.catch_warnings(action="ignore"):  # The newer exporter needs another package.
+        torch.onnx.export(model, inputs, path, dynamo=False)
+    options = {"search": args.search, "threads": args.threads}
+    theirs, ours = session(path, args.threads), lumora.onnx.load(path, **options)
+    feed = {port.name: x.numpy() for port, x in zip(theirs.get_inputs(), inputs, strict=True)}
+    compiled = partial(torch.compile, model, backend="lumora", fullgraph=True)
+    sides: dict[str, Callable[[], Any]] = {
+        "ONNX Runtime": lambda: theirs.run(None, feed)[0],
+        "from ONNX": lambda: ours(feed)[0],
+        "from PyTorch, frozen": partial(compiled(options=options | {"freezing": True}), *inputs),
+        "from PyTorch": partial(compiled(options=options), *inputs),
+    }
+    for side, call in sides.items():
+        harness.require_agreement(f"{name} {side}", call(), model(*inputs), 1e-4)
+    seconds = harness.in_turns({k: harness.repeated(x) for k, x in sides.items()}, args.rounds)
+    peer = seconds.pop("ONNX Runtime")
+    return {"network": name, "ONNX Runtime, ms": 1000 * peer} | {
+        side: peer / own for side, own in seconds.items()
+    }
+
+
+def main() -> None:
+    parser = harness.options(__doc__)
+    parser.add_argument("--only", type=harness.some_of(NETWORKS), default=list(NETWORKS))
+    args = parser.parse_args()
+    onnxruntime.disable_telemetry_events()
+    torch.set_num_threads(args.threads)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [race(name, args, Path(folder)) for name in args.only]
+    harness.publish({"Lumora's speed over ONNX Runtime's, in float32": rows}, args)
+
+
+if __name__ == "__main__":
+    main()
