@@ -39,7 +39,10 @@ class CpuPolicy(Policy):
     def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
         """The balanced shape needs to know the sizes, and assumes that tiles are independent."""
         if region.sizes or region.serial or not region.axes:
-            return {"by reuse": {}}
+            # One change at a time seldom leads from short tiles to those that pack a weight once.
+            has_weights = any(buffer.panel for buffer in region.buffers)
+            long = {x: tuning.LONG_TILE_SIZE for x in region.axes if not isinstance(x.extent, int)}
+            return {"by reuse": {}} | ({"long": long} if long and has_weights else {})
         return {"balanced": balanced_shape(region, self.target), "by reuse": {}}
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:

@@ -11,6 +11,7 @@ MIN_TILE_POINTS = 16384  # This much work repays the cost of starting a tile.
 MIN_TILE_PANELS = 4  # A tile that reads this many panels of a weight can stream them in parallel.
 SMALL_OPERAND_BYTES = 4096  # An operand this small stays in L1, so tiles need not share it.
 REUSE_TILE_SIZE = 96  # Rows that share a larger operand. Register tiles of 3, 4, 6 or 8 divide it.
+LONG_TILE_SIZE = 256  # Another start along a dynamic axis, such as a prompt's tokens.
 MAX_UNSPLIT_ROWS = 128  # Up to here, a second tile would be too short to be worth it.
 
 TILE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)  # Along one axis, for tiles of equal sizes.

@@ -70,7 +70,6 @@ class Stage:
     serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
     is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
     is_piece: bool = False  # Other stages write the rest of its target.
-    weights_ahead: tuple[Expr, ...] = ()  # Loads whose successors it prefetches, even if packed.
     name: str = ""  # Of a reduction. The names of its decisions start with it.
 
     @property

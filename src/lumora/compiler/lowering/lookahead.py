@@ -10,7 +10,7 @@ from math import ceil
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place
-from lumora.compiler.ir.tiles import Stage, access_at, lane_var, loads
+from lumora.compiler.ir.tiles import Stage, access_at, lane_var, reused_weights
 from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
@@ -29,7 +29,7 @@ class Lookahead:
         stage, tile = self.stage, self.stage.registers
         assert tile.vector_axis
         vectors = list(dict.fromkeys(at[tile.vector_axis] for at in points))
-        for load in stage.weights_ahead:
+        for load in reused_weights(stage.value, stage.axes, tile.vector_axis):
             buffer = load.attr.buffer
             width, line = buffer.panel[1], CACHE_LINE_BYTES // buffer.dtype.itemsize
             rereading = [axis for axis in self.loops if axis not in load.free]
@@ -55,9 +55,8 @@ class Lookahead:
         assert tile.vector_axis
         outside = self.loops[: self.loops.index(tile.vector_axis)]
         is_reread_later = any(axis.high and axis not in load.free for axis in outside)
-        is_packed = load not in loads(self.stage.value)
         is_in_block_loop = repeater is not None and repeater.name.startswith("block")
-        if not (is_reread_later or is_packed or is_in_block_loop):
+        if not (is_reread_later or is_in_block_loop):
             next_strip = at[tile.vector_axis] + tile.vectors * tile.lanes
             return self._offset(load, {**at, tile.vector_axis: next_strip})
         if repeater is None or repeater not in load.free:

@@ -126,7 +126,7 @@ class _VectorStage:
         if tile.rows_inside:
             inner.reverse()
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
-        self.lookahead = Lookahead(stage, axes, repeater) if stage.weights_ahead else None
+        self.lookahead = Lookahead(stage, axes, repeater) if tile.looks_ahead else None
         for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
             order = sorted(body.unrolled, key=lambda axis: axis == tile.vector_axis)

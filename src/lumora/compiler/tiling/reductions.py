@@ -11,7 +11,6 @@ factor `exp(prev - run)`, and each block does `total = total * factor + sum over
 """
 
 from collections import Counter
-from dataclasses import replace
 from itertools import chain
 
 from lumora.compiler.algebra.online import at_least, rescaled
@@ -20,7 +19,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, reused_weights
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.halos import store_windowed_reductions
@@ -178,9 +177,7 @@ class _ReductionBlock:
         initial = None
         if self.is_in_loop:
             initial = rescaled(ex.load(to), factor) if factor else ex.load(to)
-        stage = Stage(to, value, axes, registers, kind, self.reduced, initial, name=name)
-        ahead = reused_weights(body, axes, registers.vector_axis) if registers.looks_ahead else ()
-        return replace(stage, weights_ahead=tuple(ahead))
+        return Stage(to, value, axes, registers, kind, self.reduced, initial, name=name)
 
     def _emit_stage(self, stage: Stage) -> None:
         builder, total = self.builder, stage.target.buffer
