@@ -191,7 +191,7 @@ class _RegisterTiler:
         is_static = row_axis is None or isinstance(row_axis.extent, int)
         shapes = [*_shapes(max_rows, max_vectors, registers, is_static)]
         if is_folded and max_rows >= tile.lanes > 1 and not is_heavy:  # A square folds fastest.
-            shapes.insert(0, (tile.lanes, min(max_vectors, max(tuning.INTERLEAVED_VECTORS))))
+            shapes.insert(0, (tile.lanes, min(max_vectors, tuning.FOLDED_LOADS // tile.lanes)))
         labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
         rows, vectors = labelled[self.choose("registers", [*labelled])]
         tile = tile._replace(row_axis=row_axis, rows=rows, vectors=vectors)

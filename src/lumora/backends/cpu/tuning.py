@@ -44,6 +44,7 @@ HOISTED_COPY_COST = 0.1  # Of a copy made once, outside the block loop, against 
 TILE_ROWS = (1, 2, 3, 4, 6, 8, 12)
 ODD_TILE_ROWS = (5, 7)  # Only for a static number of rows, which they may fit better.
 TILE_VECTORS = (1, 2, 3, 4, 6, 8)
+FOLDED_LOADS = 32  # In one iteration over rows that fold as a square. More only grows the code.
 SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
 INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
 MAX_SHORT_BODY = 12  # With more operations a body needs registers, and is not worth unrolling.

@@ -114,7 +114,8 @@ class FusionSpace:
 
         costs = {tuner: tuner.seconds * times for tuner, times in runs.items()}
         total = sum(costs.values())
-        for tuner in sorted(costs, key=costs.__getitem__):
+        # The kernels with the most stages take the longest to build, so they get a head start.
+        for tuner in sorted(costs, key=lambda x: -len(x.best.taken)):
             share = costs[tuner] / total if costs[tuner] > NEGLIGIBLE_SECONDS else 0
             tuner.choose_start(int(self.max_candidates * share))
             pipeline.build_ahead(tuner.best.tiled)
