@@ -45,9 +45,10 @@ from search_time import time_decode, time_prompt
 
 PLOT = Path(__file__).parents[1] / "docs" / "search-study.svg"
 FINAL_SECONDS = 0.3  # Winners are timed afresh, since the least of many timings is a lucky one.
-PROMPT_TOKENS, DECODE_TOKENS = 512, 32
+PROMPT_TOKENS, DECODE_TOKENS = 256, 16
 NAIVE_OPTIONS = ("as written", "row-major")
 WEAK_PRIOR = 0.1  # Constants that mean nothing should give way to the first timings.
+ARRIVED_RATIO = 1.03  # A search from the naive start ends once it is this near the best.
 DEFAULT_POINTS = 2  # The default start is near the best already, so its search is short.
 
 
@@ -229,8 +230,15 @@ Curves = dict[str, dict[str, list[float]]]  # Seconds, by the work and the start
 
 def search_curves(name: str, budgets: list[float], args: argparse.Namespace, root: Path) -> Curves:
     """Each search goes on from the last, and each loaded model keeps its own programs."""
-    starts = {"naive": without_knowledge, "default": nullcontext}
-    loaded = {}
+    starts = {"default": nullcontext, "naive": without_knowledge}
+    loaded: dict[tuple[str, float], dict[str, harness.Turn]] = {}
+
+    def has_arrived(key: tuple[str, float]) -> bool:
+        best = loaded["default", budgets[:DEFAULT_POINTS][-1]]
+        races = ({"naive": turn, "best": best[work]} for work, turn in loaded[key].items())
+        times = (harness.in_turns(sides, args.rounds) for sides in races)
+        return all(x["naive"] < ARRIVED_RATIO * x["best"] for x in times)
+
     for start, setting in starts.items():
         os.environ["LUMORA_CACHE"] = str(root / f"{name}-{start}")
         for seconds in budgets if start == "naive" else budgets[:DEFAULT_POINTS]:
@@ -239,9 +247,13 @@ def search_curves(name: str, budgets: list[float], args: argparse.Namespace, roo
                 loaded[start, seconds] = MODELS[name](search=seconds, threads=args.threads)
                 for turn in loaded[start, seconds].values():
                     turn()  # Some programs are compiled by their first call.
+            if start == "naive" and 0 < seconds < budgets[-1] and has_arrived((start, seconds)):
+                break
     curves: Curves = {}
     for work in loaded["naive", budgets[0]]:
-        times = harness.in_turns({str(key): x[work] for key, x in loaded.items()}, args.rounds)
+        sides = {str(key): x[work] for key, x in loaded.items()}
+        unsearched = str(("naive", 0))  # It is so slow that one turn will do.
+        times = {unsearched: sides.pop(unsearched)()} | harness.in_turns(sides, args.rounds)
         curves[work] = {start: [times[str(x)] for x in loaded if x[0] == start] for start in starts}
     return curves
 

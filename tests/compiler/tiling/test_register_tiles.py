@@ -75,3 +75,18 @@ def test_a_polynomial_is_contracted_but_a_lone_product_and_sum_is_not():
     np.testing.assert_array_equal(affine(x), x * np.float32(0.1) + np.float32(0.3))
     np.testing.assert_allclose(lm.compile(cubic)(x), cubic(x.astype(float)), atol=1e-5)
     assert "horner" in lm.compile(cubic).report(x).kernels[0].source
+
+
+@pytest.mark.parametrize("block", [7, 23])
+def test_filters_that_are_computed_are_packed_along_their_channels_and_taps(block):
+    x, weight = normal(1, 23, 9, 9), normal(40, 23, 3, 3)
+    expected = torch.conv2d(torch.tensor(x), torch.tensor(weight).exp()).relu()
+
+    def layer(_, x, weight):
+        filters = lm.exp(weight)
+        return lm.relu(lm.conv(x, filters)), filters
+
+    schedule = {"sum1 vector": "a1'", "tile a1": 40, "tile a2": 7, "tile a3": 7}
+    compiled = steered(layer, x, weight, schedule=schedule | {"block1 size": block})
+    np.testing.assert_allclose(compiled(x, weight)[0], expected, rtol=1e-4, atol=1e-3)
+    assert "r1'r2' <" in compiled.report(x, weight).kernels[-1].tiles

@@ -130,7 +130,7 @@ class DefaultFusionPolicy:
         tiles = [self._tiles_repeating(use) if is_shared else 1 for use in uses]
         repeats = sum(volume(x.axes) * n for x, n in zip(uses, tiles, strict=True)) - value.size
         operands = sum(min(self.estimates[x].source_size, value.size) for x in value.leaves)
-        price = repeats * value.operations
+        price: float = repeats * value.operations
         if value.reduction_length and len(uses) > 1 and any(use.is_compared for use in uses):
             return inf
         if value.reduction_size == value.size:  # Each use is a reduction of its own.

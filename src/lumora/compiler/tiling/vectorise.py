@@ -5,20 +5,22 @@ This file says which of those are legal. The policy chooses among them.
 
 from dataclasses import replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, pairwise
 
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, loads, possible_values, stride
+from lumora.compiler.ir.tiles import RegisterTile, Stage, access_at, loads, possible_values, stride
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import CACHE_LINE_BYTES, MIN_LANES
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.halos import store_footprint
 from lumora.compiler.tiling.partition import can_partition
+from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
+from lumora.graph.index import Index, Var
 
 # Rows that are a multiple of this apart share a few sets of the cache, so they get a line more.
 ALIASING_BYTES = 1024
@@ -77,9 +79,33 @@ class VectorTileBuilder(TileBuilder):
                 return self.materialise(x, label)
             panel_width = registers.lanes * registers.vectors if registers.rows > 1 else 0
             to = self.allocate(self.local_axes(x), x.dtype, registers.vector_axis, panel_width)
-            return self.materialise(x, label, to)
+            source, target = self._flattened(x, to)
+            self.materialise(source, label, target)
+            del self.materialised[source]
+            self.materialised[x] = ex.load(to)
+            return self.materialised[x]
 
         return ex.replace_outermost(nest.value, pack)
+
+    def _flattened(self, x: Expr, to: Access) -> tuple[Expr, Access]:
+        """The same copy, with one axis for neighbours that are contiguous on both sides.
+
+        A filter's channels and taps then make rows that are long enough to transpose in registers.
+        """
+        if x.op != "load" or x.parts or x.attr.guarded or x.attr.buffer.panel:
+            return x, to
+        for outer, inner in pairwise(self.local_axes(x)):
+            steps = [(stride(side, outer), stride(side, inner)) for side in (x.attr, to)]
+            is_short = isinstance(inner.extent, int) and inner.extent < self.target.panel // 2
+            # The index leaves its dimension, which must not be one that waits are derived from.
+            moved = {v for i in x.attr.at if {outer, inner} & ix.free(i) for v in ix.free(i)}
+            is_in_tile = all(self.depths.get(v, 0) for v in moved - {outer, inner})
+            if is_short and is_in_tile and all(m and n and m == n * inner.extent for m, n in steps):
+                both = Axis(f"{outer}{inner}", outer.extent * inner.extent)
+                self.add_axis(both, outer)
+                merged: dict[Var, Index] = {outer: 0, inner: both.index}
+                return self._flattened(ex.substitute(x, merged), access_at(to, merged))
+        return x, to
 
     def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:
         """An earlier group that took `axis` as a single block has left its inner sums stored."""
