@@ -36,7 +36,6 @@ TIMED = {
     "workers": "workers.py --search 0",
     "webgpu": "webgpu.py --search 30",
     "search_study": "search_study.py",
-    "search_time": "search_time.py --steps 0 60 600",
 }
 UNTIMED = {
     "large_graphs": "large_graphs.py",

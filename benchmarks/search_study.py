@@ -24,6 +24,7 @@ import harness
 import lumora as lm
 from checkpoint import DEFAULT, Checkpoint
 from family_models import RESNET
+from generation import lumora_side, time_decode, time_prompt
 from lumora import models
 from lumora.backends.cpu import CpuBackend
 from lumora.compiler import compilation
@@ -41,7 +42,6 @@ from lumora.compiler.search.region_tuner import RegionTuner
 from lumora.compiler.search.tree_search import Branch, TreeSearch
 from lumora.graph import trace
 from lumora.graph.rewriting import inline_calls
-from search_time import time_decode, time_prompt
 
 PLOT = Path(__file__).parents[1] / "docs" / "search-study.svg"
 FINAL_SECONDS = 0.3  # Winners are timed afresh, since the least of many timings is a lucky one.
@@ -211,7 +211,7 @@ def compare_methods(args: argparse.Namespace) -> list[harness.Row]:
 
 def smollm2(**options: Any) -> dict[str, harness.Turn]:
     checkpoint = Checkpoint(DEFAULT)
-    model = models.load(checkpoint.folder, **options)
+    model = lumora_side(models.load(checkpoint.folder, **options))
     ids = random.Random(0).choices(range(checkpoint.config["vocab_size"]), k=PROMPT_TOKENS)
     return {
         f"SmolLM2, prompt of {PROMPT_TOKENS}": partial(time_prompt, model, ids),

@@ -6,6 +6,7 @@ from support import fusion
 from support.kernels import normal
 
 import lumora as lm
+from lumora.compiler.search import fusion_search
 from lumora.compiler.search.graph_choices import choose_boundaries, open_decisions, stakes
 from lumora.graph import trace
 
@@ -32,7 +33,7 @@ def twice_read(x):
 
 
 @pytest.mark.parametrize(("operations_per_element", "kernels"), [(1, 3), (50, 2)])
-def test_dear_memory_favours_recomputing(operations_per_element, kernels):
+def test_slow_memory_favours_recomputing(operations_per_element, kernels):
     assert len(regions(twice_read, X, operations_per_element=operations_per_element)) == kernels
 
 
@@ -52,6 +53,20 @@ def test_only_a_timing_may_store_what_is_recomputed_to_save_memory():
 
     fused = fusion.fused(trace(maxima, normal(1024, 16), normal(16, 1024)))
     assert stakes(fused) and not stakes(fused, for_speed_alone=True)
+
+
+def test_a_search_may_nest_a_layer_in_a_wide_one(monkeypatch):
+    narrow = W[:16]
+
+    def layers(x):
+        return lm.relu(x @ narrow.T + 1) @ narrow
+
+    names = [name for name in stakes(fusion.fused(trace(layers, X))) if name.startswith("nest")]
+    assert names == ["nest 1024 sums of 512"]
+    monkeypatch.setattr(fusion_search, "choose_boundaries", lambda *_: frozenset(names))
+    compiled, expected = lm.compile(layers), lm.compile(layers, device="reference")(X)
+    np.testing.assert_allclose(compiled(X), expected, atol=1e-5 * np.abs(expected).max())
+    assert compiled.report(X).kernels[-1].region.count("sum[") == 2
 
 
 def test_the_taps_of_a_depthwise_convolution_are_not_taken_for_channels():

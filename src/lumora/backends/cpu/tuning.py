@@ -1,6 +1,6 @@
-"""The tuning constants behind a CPU's preferences (`policy.py`). None can make a result wrong.
+"""Which options a CPU's policy (`policy.py`) offers, and in which order.
 
-The cost model's estimates of time are at the top of `features.py`.
+The cost model and the search choose among them. None can make a result wrong.
 """
 
 # Tiles.

@@ -50,9 +50,10 @@ def place_boundaries(
             materialised.add(node)
         else:
             preferred = policy.preference(node, uses)
-            if preferred.is_tunable:
-                tunable.append((decision_name(node), preferred))
-            if preferred.materialise != (preferred.is_tunable and decision_name(node) in flipped):
+            name = (preferred.name or decision_name(node)) if preferred.is_tunable else ""
+            if name:
+                tunable.append((name, preferred))
+            if preferred.materialise != (name in flipped):
                 materialised.add(node)
 
         if node.op in ("scan", "result"):

@@ -48,7 +48,8 @@ class Preference(NamedTuple):
     materialise: bool
     is_tunable: bool = False  # The opposite may be faster, so the search can flip it.
     stake: float = 0.0  # Roughly the share of the block's work that flipping it could save.
-    saves_memory: bool = False  # Then only a timing can justify the opposite.
+    needs_timing: bool = False  # The cost model alone may not choose the opposite.
+    name: str = ""  # Of its decision, if several nodes have to be flipped together.
 
 
 class FusionPolicy(Protocol):

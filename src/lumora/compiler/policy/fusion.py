@@ -22,7 +22,7 @@ from lumora.graph.index import NonlinearAtom
 from lumora.graph.node import ARGUMENTS, VIEWS, Node
 
 FUSE, MATERIALISE = Preference(materialise=False), Preference(materialise=True)
-MAX_ERROR = 8  # These prices are rough. Within this factor, the dearer option may be the faster.
+MAX_ERROR = 8  # These prices are rough. Within this factor, the costlier option may be the faster.
 
 
 class Hint(Enum):
@@ -77,20 +77,25 @@ class DefaultFusionPolicy:
         tuning = self.tuning
         if value.is_small_reduction and all(map(self._every_tile_repeats, uses)):
             return FUSE  # On a GPU, the norm of one token before a product.
+        if value.reduction_length and not all(self._can_nest(value, use) for use in uses):
+            return MATERIALISE
         if value.reduction_length and not all(self._fits_tile(value, use) for use in uses):
-            return MATERIALISE  # A linear layer that feeds another: each tile would repeat it.
+            # A linear layer that feeds a wide one. Only unusually wide tiles would not repeat it.
+            name = f"nest {value.reduction_size} sums of {value.reduction_length}"
+            kept = self._tunable(True, self._price_stored(value, uses))
+            return kept._replace(is_tunable=len(uses) == 1, needs_timing=True, name=name)
         if node.dtype.kind == "u" and len(uses) <= 2 and not value.reduction_length:
             return FUSE  # The halves of a hash need each other: one stored round takes them all.
 
         # A value expands if it is much larger than its operands, as attention's scores are.
         expands = value.size >= tuning.expansion_ratio * value.source_size
         is_epilogue = value.reduction_size == value.size
-        if self._copies(uses, expands and not is_epilogue) > 1 and value.steps | value.leaves:
+        if self._copies(uses, expands and not is_epilogue) > 1 and (value.steps or value.leaves):
             return MATERIALISE
         fused, stored = self._price_fused(value, uses, expands), self._price_stored(value, uses)
         if expands and value.size >= tuning.min_expanded_elements and fused < inf:
             is_tunable = fused > 0 and value.size <= tuning.max_expanded_elements
-            return Preference(False, is_tunable, fused / self.total, saves_memory=True)
+            return Preference(False, is_tunable, fused / self.total, needs_timing=True)
         if fused <= 0 and is_epilogue and self._constrains_reader(uses):
             return self._tunable(False, stake=value.size * value.reduction_operations)
         if stored / MAX_ERROR <= fused <= stored * MAX_ERROR:
@@ -154,7 +159,14 @@ class DefaultFusionPolicy:
         )
 
     def _fits_tile(self, value: Estimate, use: Use) -> bool:
-        """Whether a tile of the reader can compute a reduction's results without repeating them."""
+        """Whether a tile of the usual size covers all readers of each of a reduction's results."""
+        if any(map(is_reduced, use.axes)):
+            return volume(use.loop_axes - use.axes) <= self.tuning.tile_points
+        row = min(value.reduction_length, self.tuning.row_points)
+        return _sharing_outputs(use) <= max(self.tuning.tile_points, row)
+
+    def _can_nest(self, value: Estimate, use: Use) -> bool:
+        """Whether any tile of the reader could compute a reduction's results once each."""
         tuning, atoms = self.tuning, (atom for i in use.at for atom in ix.atoms(i))
         is_regrouped = any(
             isinstance(atom, NonlinearAtom) and axes_in((atom.index,)) for atom in atoms
@@ -163,15 +175,12 @@ class DefaultFusionPolicy:
         if is_regrouped or is_reread or use.is_padded or Hint.SCALAR in use.hints:
             return False
         if not any(map(is_reduced, use.axes)):
-            row = min(value.reduction_length, tuning.row_points)
-            return _sharing_outputs(use) <= max(tuning.tile_points, row)
+            return True
         if value.has_windows and tuning.stores_halos:
             return False  # The cost model decides: see `fusion/producers.py`.
         # Reductions nest two deep. Of three, the smaller intermediate result is materialised.
         has_larger_inside = value.inner_reduction_size > tuning.row_ratio * value.size
-        if Hint.NESTED in use.hints or has_larger_inside or use.is_compared:
-            return False
-        return volume(use.loop_axes - use.axes) <= tuning.tile_points
+        return not (Hint.NESTED in use.hints or has_larger_inside or use.is_compared)
 
     def _is_product_operand(self, use: Use) -> bool:
         is_shared = _sharing_outputs(use) > self.tuning.tile_points // 2

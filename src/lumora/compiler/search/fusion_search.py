@@ -140,7 +140,8 @@ def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> Fu
         return place_in_arena(find_lifetimes(steps, pipeline.policy.delays_reuse)).nbytes
 
     while limit < inf and (needed := arena_bytes(fusion)) > limit:
-        names = sorted(dict(pipeline.fuse(fusion).tunable))
+        # Nesting one product in another would trade too much time for its memory.
+        names = sorted({name for name, x in pipeline.fuse(fusion).tunable if not x.name})
         neighbours = [fusion._replace(flipped=fusion.flipped ^ {name}) for name in names]
         fusion = min(
             fusion._replace(save_memory=not fusion.save_memory),

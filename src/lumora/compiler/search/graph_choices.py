@@ -51,7 +51,7 @@ def stakes(fused: Compilation, for_speed_alone: bool = False) -> dict[str, float
     found = defaultdict[str, float](float)
     for name, preferred in fused.tunable:
         found[name] += preferred.stake
-    kept = {name for name, x in fused.tunable if x.saves_memory and for_speed_alone}
+    kept = {name for name, x in fused.tunable if x.needs_timing and for_speed_alone}
     return {name: x for name, x in found.items() if x >= MIN_SHARE and name not in kept}
 
 
