@@ -64,7 +64,7 @@ def test_a_search_may_nest_a_layer_in_a_wide_one(monkeypatch):
     names = [name for name in stakes(fusion.fused(trace(layers, X))) if name.startswith("nest")]
     assert names == ["nest 1024 sums of 512"]
     monkeypatch.setattr(fusion_search, "choose_boundaries", lambda *_: frozenset(names))
-    compiled, expected = lm.compile(layers), lm.compile(layers, device="reference")(X)
+    compiled, expected = lm.compile(layers), np.maximum(X @ narrow.T + 1, 0) @ narrow
     np.testing.assert_allclose(compiled(X), expected, atol=1e-5 * np.abs(expected).max())
     assert compiled.report(X).kernels[-1].region.count("sum[") == 2
 
