@@ -36,6 +36,7 @@ TIMED = {
     "workers": "workers.py --search 0",
     "webgpu": "webgpu.py --search 30",
     "search_study": "search_study.py",
+    "compile_time": "compile_time.py --against 1fff424",
 }
 UNTIMED = {
     "large_graphs": "large_graphs.py",
