@@ -193,7 +193,8 @@ def compare_methods(args: argparse.Namespace) -> list[harness.Row]:
     for kernel in args.kernels:
         harness.progress(f"{kernel}: {args.seeds} seeds of each method")
         found = {
-            x: [winner_of(x, kernel, seed, args) for seed in range(args.seeds)] for x in METHODS
+            method: [winner_of(method, kernel, seed, args) for seed in range(args.seeds)]
+            for method in args.methods
         }
         with new_tuner(kernel, args.threads) as tuner:
 
@@ -201,10 +202,12 @@ def compare_methods(args: argparse.Namespace) -> list[harness.Row]:
                 samples = tuner.measure([tuner.best, tuner.space(winner.taken)], FINAL_SECONDS)
                 return median(ratios_of(samples)) if samples else inf
 
-            times = {method: geometric_mean(map(ratio, found[method])) for method in METHODS}
+            times = {method: geometric_mean(map(ratio, found[method])) for method in found}
         rows.append({"kernel": kernel, **times})
+        harness.progress(str(rows[-1]))
     rows.append(
-        {"kernel": "geometric mean"} | {x: geometric_mean(row[x] for row in rows) for x in METHODS}
+        {"kernel": "geometric mean"}
+        | {x: geometric_mean(row[x] for row in rows) for x in args.methods}
     )
     return [row | {"random over tree": row["random"] / row["tree"]} for row in rows]
 
@@ -294,6 +297,14 @@ def main() -> None:
     parser = harness.options(__doc__)
     parser.add_argument("--sections", type=harness.some_of(["methods", "models"]))
     parser.add_argument("--kernels", type=harness.some_of(KERNELS), default=list(KERNELS))
+    parser.add_argument(
+        "--tree-alone",
+        dest="methods",
+        action="store_const",
+        const=list(METHODS),
+        default=["random", "tree"],
+        help="also try the tree search with no descents on the cost model",
+    )
     parser.add_argument("--trials", type=harness.positive, default=24, help="(default: 24)")
     parser.add_argument("--seeds", type=harness.positive, default=5, help="(default: 5)")
     parser.add_argument("--start", choices=["naive", "default"], default="naive", help="of methods")

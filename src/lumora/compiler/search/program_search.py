@@ -28,6 +28,7 @@ WINNING_RATIO = 0.99  # A smaller gain may be luck in where the code and the dat
 RACE_SECONDS = 0.1  # For each round.
 TUNING_GAIN = 0.2  # What tuning may yet take off the time of a candidate's new regions.
 TUNING_SHARE = 0.3  # Of the time that is left, the most that one candidate's new regions get.
+RACE_CALLS = 8  # A race calls each of two programs at least four times.
 MAX_SKIPPED = 12  # After so many proposals in a row that are not worth timing, the search ends.
 
 
@@ -52,7 +53,7 @@ class ProgramSearch:
     def search(self, deadline: float, seed: int) -> None:
         def space(schedule: Schedule) -> FusionCandidate:
             """One proposal prices several candidates, and each may take as long as a compile."""
-            if time.monotonic() >= deadline:
+            if time.monotonic() + RACE_CALLS * self.best.seconds >= deadline:
                 raise _OutOfTimeError
             return self.space(schedule)
 
