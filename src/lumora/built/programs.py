@@ -16,11 +16,12 @@ class Bucket:
     """One graph's executable. It is never loaded, for it may be for another processor."""
 
     def __init__(self, variant: Variant, backend: Backend, seconds: float | None) -> None:
-        self.graph, self.sizes = fold_constants(variant.graph), list(variant.sample)
+        graph, options = fold_constants(variant.graph), Options(backend.name, seconds)
+        # If a check failed, there would be no compiler at hand for the program as written.
+        ready = plan_for(graph, variant.sample, backend, options, load=False, allows_checks=False)
+        self.graph, self.sizes = ready.graph, list(variant.sample)
         self.lengths = loop_lengths(self.graph)
-        options = Options(backend.name, seconds)
-        cached, _ = plan_for(self.graph, variant.sample, backend, options, load=False)
-        executable = cached.executable
+        executable = ready.cached.executable
         self.plan, self.sources, self.scratch_bytes, _ = executable
         layouts = executable.layouts(self.graph)
         self.layouts = {node: layout for node, layout in layouts.items() if node.op != "input"}

@@ -3,7 +3,8 @@
 Tuning records hold these names, so they must not change. STAGE is a name such as `sum1` or `out0`.
 
     merge axes              whether contiguous axes become one
-    form                    the algebraic form: "fewest passes", "least work" or "as written"
+    form                    the algebra: "fewest passes", "least work", "as written", "one pass"
+    crossed                 whether one sweep sums a matrix along its rows and along its columns
     split                   the length of a part under split-K, or 0
     tile shape              the tile sizes to start from
     tile AXIS               the tile's size along an output axis
@@ -36,6 +37,7 @@ class FusionChoices(NamedTuple):
     flipped: frozenset[str] = frozenset()  # The tunable decisions that go against the policy.
     save_memory: bool = False  # Whether the policy should prefer to rematerialise.
     layouts: frozenset[tuple[str, str]] = frozenset()  # Of intermediates: decisions and answers.
+    algorithms: frozenset[tuple[str, str]] = frozenset()  # Likewise, in place of the policy's.
 
 
 class Choices(NamedTuple):

@@ -31,6 +31,7 @@ from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.laws.apply import RewrittenGraph
 from lumora.compiler.planning.arena import place_in_arena
 from lumora.compiler.planning.bufferise import bufferise
 from lumora.compiler.planning.lifetimes import find_lifetimes
@@ -41,7 +42,7 @@ from lumora.compiler.policy.interface import Policy
 from lumora.compiler.tiling.merge_axes import merge_axes
 from lumora.compiler.tiling.split_k import split_k
 from lumora.graph.index import Index, Sizes, Var
-from lumora.graph.node import Graph, Node
+from lumora.graph.node import Node
 from lumora.graph.state_rollback import guard_state_updates
 
 
@@ -56,13 +57,13 @@ class TiledRegion:
 
 @dataclass
 class Compilation:
-    traced: Graph
     sizes: Sizes
     backend: Backend
     policy: Policy
     choices: Choices
     equivalent_forms: Callable[[Region], Mapping[str, AlgebraicForm]]
     lower: Callable[[TileProgram], Kernel]
+    rewrite: Callable[[frozenset[tuple[str, str]], bool], tuple[RewrittenGraph, Chooser]]
     # For each slot after the outputs: its position among the arguments, and a weight's layout.
     slots: Sequence[tuple[int, Panel | None]] = ()
 
@@ -77,24 +78,30 @@ class Compilation:
         other.choices = choices
         return other
 
+    def apply_laws(self) -> None:
+        fusion = self.choices.fusion
+        self.rewritten, self.algorithms = self.rewrite(fusion.algorithms, fusion.save_memory)
+
     def guard_state_updates(self) -> None:
-        self.graph = guard_state_updates(self.traced)
+        self.graph = guard_state_updates(self.rewritten.graph)
 
     def lower_scans(self) -> None:
         self.main = lower_scans(self.graph)
 
     def fuse(self) -> None:
         self.dataflows, fusion = {}, self.choices.fusion
+        stored, nested = self.rewritten.stored, self.rewritten.nested
         self.tunable: list[tuple[str, Preference]] = []  # The decisions that may be flipped.
         for block in self.main.with_bodies():
             policy = self.policy.fusion_policy(block.nodes, fusion.save_memory)
-            boundaries = place_boundaries(block, policy, fusion.flipped)
+            boundaries = place_boundaries(block, policy, fusion.flipped, stored, nested)
             self.dataflows[block] = build_dataflow(block, boundaries.materialised)
             self.tunable += boundaries.tunable
 
     def fuse_siblings(self) -> None:
         for block, dataflow in self.dataflows.items():
-            self.dataflows[block] = fuse_siblings(dataflow, self.policy.merges_siblings)
+            may_cross = self.policy.tuning.crosses_sums
+            self.dataflows[block] = fuse_siblings(dataflow, self.policy.merges_siblings, may_cross)
 
     def fuse_producers(self) -> None:
         self.unfused, self.edges = dict(self.dataflows), {}
@@ -114,7 +121,7 @@ class Compilation:
         self.layout_options: dict[Node, dict[str, Innermost]] = {}
         self.intermediate_layouts = {}
         for block, dataflow in self.unfused.items():
-            axes = self.policy.innermost_axes(dataflow.groups.values())
+            axes = self.policy.innermost_axes(dataflow.groups.values(), self.rewritten.stored)
             for node in free_intermediates(dataflow, block.results):
                 legal = legal_layouts(node, width).items() if axes.get(node) else ()
                 if options := {name: x for name, x in legal if x.axis in axes[node]}:
@@ -135,10 +142,13 @@ class Compilation:
         self.steps: Sequence[Step] = bufferise(self.graph, self.main, self.dataflows, self.layouts)
         # Repeated layers share their regions.
         self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
-        # The cache holds no graph, so arguments are named by their place in the traced one.
-        positions = {node: i for i, node in enumerate(arguments(self.traced))}
+        # The cache holds no graph, so arguments are named by their place in the rewritten one.
+        positions = {node: i for i, node in enumerate(arguments(self.rewritten.graph))}
         self.slots = [(positions[x], self.layouts.get(x)) for x in arguments(self.graph)]
-        self.launch_sizes: Sequence[Var | Index] = [*self.sizes, *loop_lengths(self.traced)]
+        self.launch_sizes: Sequence[Var | Index] = [
+            *self.sizes,
+            *loop_lengths(self.rewritten.graph),
+        ]
 
     def choose_forms(self) -> None:
         self.tiled = []
@@ -183,4 +193,5 @@ class Compilation:
         self.executable = Executable(plan, self.sources, scratch_bytes, self.slots)
 
     def load(self) -> None:
-        self.launch = self.executable.load(self.traced, self.backend, self.choices.rehearse)
+        graph = self.rewritten.graph
+        self.launch = self.executable.load(graph, self.backend, self.choices.rehearse)

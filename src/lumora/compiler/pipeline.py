@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 from lumora.compiler.algebra.extract import equivalent_forms
 from lumora.compiler.backend import Backend
-from lumora.compiler.choices import Choices, FusionChoices, Schedule
+from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
 from lumora.compiler.compilation import Compilation, TiledRegion
 from lumora.compiler.executable import Executable
+from lumora.compiler.ir.expr import Axes
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import TileProgram
+from lumora.compiler.laws.apply import AS_WRITTEN, RewrittenGraph, apply_laws
+from lumora.compiler.laws.rewrite import Offer
 from lumora.compiler.planning.steps import Step
 from lumora.graph.index import Sizes
 from lumora.graph.node import Graph
@@ -36,6 +39,7 @@ class Passes(NamedTuple):
 def passes() -> Passes:
     return Passes(
         fusion=[
+            Compilation.apply_laws,  # Algorithms decide which sums there are to fuse.
             Compilation.guard_state_updates,  # Its index checks must be fused like anything else.
             Compilation.lower_scans,  # Nothing is fused across the edge of a loop.
             Compilation.fuse,  # It makes the regions, as `policy/fusion.py` prefers.
@@ -64,20 +68,36 @@ def passes() -> Passes:
 
 
 class Pipeline:
-    """Runs the passes for one graph and one device, with whatever choices it is given."""
+    """Runs the passes for one graph and one device, with whatever choices it is given.
 
-    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend) -> None:
+    Without `allows_checks`, it uses no algorithm that could make a call fail.
+    """
+
+    def __init__(
+        self, graph: Graph, sizes: Sizes, backend: Backend, allows_checks: bool = True
+    ) -> None:
         self.graph, self.sizes, self.backend, self.passes = graph, sizes, backend, passes()
-        self.policy = backend.policy
+        self.policy, self._allows_checks = backend.policy, allows_checks
         # The search asks for these again and again.
-        self.equivalent_forms = cache(equivalent_forms)
+        self.equivalent_forms, self._rewritten = cache(equivalent_forms), cache(self._rewrite)
         self._lowered: dict[TileProgram, Kernel] = {}  # Those that were built ahead.
         self._fused: dict[FusionChoices, Compilation] = {}
         self.builds_ahead = False  # Only for a program that will be loaded with no search.
 
     def _start(self, choices: Choices) -> Compilation:
-        remembered = self.equivalent_forms, self._lower
-        return Compilation(self.graph, self.sizes, self.backend, self.policy, choices, *remembered)
+        remembered = self.equivalent_forms, self._lower, self._rewritten
+        return Compilation(self.sizes, self.backend, self.policy, choices, *remembered)
+
+    def _rewrite(
+        self, algorithms: frozenset[tuple[str, str]], save_memory: bool
+    ) -> tuple[RewrittenGraph, Chooser]:
+        decisions = Chooser(dict(algorithms))
+
+        def choose(name: str, offer: Offer, axes: Axes) -> str:
+            preferred = self.policy.algorithms(offer, axes)
+            return decisions(name, [AS_WRITTEN] * save_memory + [*preferred])
+
+        return apply_laws(self.graph, choose, self._allows_checks), decisions
 
     def compile(self, choices: Choices) -> Compilation:
         """Everything but loading, since the executable may be for another machine."""

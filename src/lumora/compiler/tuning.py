@@ -10,9 +10,14 @@ from dataclasses import dataclass
 class Tuning:
     # Whether a tile stores the padded footprint of its windows itself: see `tiling/halos.py`.
     stores_halos: bool = True
+    # Whether a tile is long enough to sweep a whole matrix, for sums along both of its axes.
+    crosses_sums: bool = True
     # As many operations take as long as moving one element to or from memory. A device with a
     # fitted cost model takes it from there.
     operations_per_element: float = 8
+    # As many multiply-adds in register tiles take as long as that, and as starting a kernel.
+    products_per_element: float = 24
+    products_per_kernel: float = 200_000
     # Whether the cost model is fitted well enough to compare different kernels, untimed.
     compares_kernels: bool = True
     # A tile can cover this many readers of one value, and so compute that value only once.

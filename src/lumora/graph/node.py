@@ -149,17 +149,20 @@ class Graph:
 
     `conditions` pairs each size expression that must be at least zero at a call with the error
     message for when it is not.
+
+    `checks` are computed only so that a bad index in one can fail the call. The compiler adds them.
     """
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     updates: tuple[tuple[Node, Node], ...] = ()
     conditions: tuple[tuple[Index, str], ...] = ()
+    checks: tuple[Node, ...] = ()
 
     @property
     def results(self) -> tuple[Node, ...]:
-        """Everything that a call needs: the outputs, then each updated state and its new value."""
-        return self.outputs + tuple(node for pair in self.updates for node in pair)
+        """Everything that a call needs: outputs, each updated state and its new value, checks."""
+        return self.outputs + tuple(node for pair in self.updates for node in pair) + self.checks
 
     @cached_property
     def _order(self) -> list[Node]:

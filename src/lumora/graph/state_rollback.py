@@ -22,16 +22,16 @@ def guard_state_updates(graph: Graph) -> Graph:
     if not graph.updates:
         return graph
     states, new_values = zip(*graph.updates, strict=True)
-    roots, in_range = check_indices([*graph.outputs, *new_values])
+    roots, in_range = check_indices([*graph.outputs, *new_values, *graph.checks])
     if in_range is None:
         return graph
     outputs = roots[: len(graph.outputs)]
-    updates = dict(zip(states, roots[len(outputs) :], strict=True))
+    updates = dict(zip(states, roots[len(outputs) :], strict=False))
     chains = {state: scatters_into(state, new) for state, new in updates.items()}
     before_check = set(walk([in_range]))  # The check depends on these, so they cannot wait for it.
     scatters = {x for chain in chains.values() for x in chain} - before_check
     if not any(map(_raises_when_guarded, scatters)):
-        in_range = _raising(in_range)
+        in_range = raising_unless(in_range)
     # Whatever reads a new value reads the guarded one. Otherwise both would be computed, and the
     # old value would have to outlive its update.
     guarded_in_place = {
@@ -59,8 +59,10 @@ def guard_state_updates(graph: Graph) -> Graph:
             written.append((state, value))
         else:
             written.append((state, _select(in_range, value, state)))
-    # Rollbacks come last, when nothing is left to read the state that they overwrite.
-    return replace(graph, outputs=tuple(guarded[x] for x in outputs), updates=(*written, *restored))
+    # Rollbacks come last, when nothing is left to read the state that they overwrite. The graph's
+    # checks are a part of `in_range` now.
+    outputs = tuple(guarded[x] for x in outputs)
+    return replace(graph, outputs=outputs, updates=(*written, *restored), checks=())
 
 
 def scatters_into(state: Node, new: Node) -> list[Node]:
@@ -72,7 +74,7 @@ def scatters_into(state: Node, new: Node) -> list[Node]:
     return chain[::-1] if new is state else []
 
 
-def _raising(in_range: Node) -> Node:
+def raising_unless(in_range: Node) -> Node:
     """The same boolean, but computing it ends the call with `IndexError` if it is false.
 
     Kernels check only the indices that they read, which may be fewer than `in_range` covers.

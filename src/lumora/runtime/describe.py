@@ -32,7 +32,8 @@ def kernel_reports(
     Lines are given as positions of nodes, so that a cached plan survives an edit that moves code.
     Rules are left to `RuleFinder`, since finding them takes longer than applying them did.
     """
-    positions = {node.line: i for i, node in enumerate(pipeline.graph.nodes(deep=True))}
+    graph = pipeline.fuse(tuned.best.fusion).rewritten.graph
+    positions = {node.line: i for i, node in enumerate(graph.nodes(deep=True))}
     names = {tuner.region.key: f"kernel{i}" for i, tuner in enumerate(tuned.best.runs)}
     lines, reads = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
     writers: dict[Storage, str] = {}
@@ -90,10 +91,9 @@ class RuleFinder:
     """Finds the rewrite rules behind a cached plan's kernels, by making their regions again."""
 
     def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, fusion: Sequence[Any]) -> None:
-        flipped, save_memory, layouts = fusion
-        self._fusion = FusionChoices(
-            frozenset(flipped), save_memory, frozenset(map(tuple, layouts))
-        )
+        flipped, save_memory, *answers = fusion
+        layouts, algorithms = (frozenset(map(tuple, pairs)) for pairs in answers)
+        self._fusion = FusionChoices(frozenset(flipped), save_memory, layouts, algorithms)
         self._pipeline = Pipeline(graph, sizes, backend)
 
     def rules(self, region_key: str, form: str) -> list[str]:
@@ -120,7 +120,7 @@ def print_for_debugging(pipeline: Pipeline, tuned: TuningResult, executable: Exe
     def show(title: str, *parts: object) -> None:
         print(f"== {title}", *map(listing, parts), sep="\n", file=sys.stderr)
 
-    show("graph", pipeline.graph)
+    show("graph", pipeline.fuse(tuned.best.fusion).rewritten.graph)
     for i, tuner in enumerate(tuned.best.runs):
         tiles = tuner.best.tiled.programs
         show(f"kernel{i}", tuner.region, *tuner.best.tiled.form.rules, *tiles)

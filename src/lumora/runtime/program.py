@@ -50,8 +50,21 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
 
 
 class CompiledProgram:
-    def __init__(self, graph: Graph, sizes: Sizes, backend: Backend, options: Options) -> None:
+    """A cheaper algorithm may have checks on its inputs' range: see `compiler/laws/rewrite.py`.
+
+    A call that fails one changes nothing, and is made again by a program that has none.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        backend: Backend,
+        options: Options,
+        allows_checks: bool = True,
+    ) -> None:
         self.traced, self.backend, self.options = graph, backend, options
+        self._allows_checks, self._lock = allows_checks, Lock()
         self._load(sizes)
         # A launcher may offer memory that is cheaper for results than `backend.empty` is.
         memory = getattr(self.launch, "result_memory", None)
@@ -60,11 +73,22 @@ class CompiledProgram:
     def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
         # Loading reads the weights as they are now, so what is derived from them is derived anew.
         graph, backend = fold_constants(self.traced), self.backend
-        self.cached, launch = plan_for(graph, sizes, backend, self.options, extra_search)
+        self.cached, self.graph, self._laws, launch = plan_for(
+            graph, sizes, backend, self.options, extra_search, allows_checks=self._allows_checks
+        )
         assert launch
         self.launch, self.states = launch, graph.leaves("state")
-        self.graph, self.loop_lengths = graph, tuple(loop_lengths(graph))
+        self._folded, self.loop_lengths = graph, tuple(loop_lengths(self.graph))
         self._rules = _rule_finder(graph, sizes, backend, self.cached.fusion)
+        self._unchecked: CompiledProgram | None = None
+
+    def unchecked(self, sizes: Sizes) -> "CompiledProgram":
+        """It is compiled when a check first fails, which for most programs is never."""
+        with self._lock:
+            if self._unchecked is None:
+                options = replace(self.options, search=0)
+                self._unchecked = CompiledProgram(self._folded, sizes, self.backend, options, False)
+            return self._unchecked
 
     def run(self, arrays: Sequence[AnyArray], sizes: Sizes, spans: Any = None) -> list[AnyArray]:
         return SizedProgram(self, sizes).run(arrays, spans)
@@ -82,7 +106,8 @@ class CompiledProgram:
             kernels.append(replace(KernelReport(**fields), lines=lines, find_rules=find_rules))
         scratch = executable.plan.arena_bytes + executable.scratch_bytes * backend.target.workers
         searched, limits = self.cached.searched_seconds, partial(cached_limits, backend)
-        return Report(backend.description, self.graph, kernels, scratch, searched, limits)
+        graph, laws = self._folded, self._laws
+        return Report(backend.description, graph, kernels, scratch, searched, limits, laws)
 
 
 def _rule_finder(*plan: Any) -> Callable[[str, str], list[str]]:
@@ -115,7 +140,7 @@ class SizedProgram:
     """A compiled program at one value of each dynamic size, with all that follows worked out."""
 
     def __init__(self, program: CompiledProgram, sizes: Sizes) -> None:
-        self._program = program
+        self._program, self._sizes = program, sizes
         self._numbers = [*sizes.values(), *concrete(program.loop_lengths, sizes)]
         self._types = types = [(concrete(x.shape, sizes), x.dtype) for x in program.graph.outputs]
         self._allocators: list[Callable[[], AnyArray]]
@@ -130,9 +155,11 @@ class SizedProgram:
         outputs = [*map(operator.call, self._allocators)]
         for state in program.states:  # Another program or the host may have changed it since.
             state.attr.on(program.backend.name, program.backend.hold)
-        if not program.launch([*outputs, *arrays], self._numbers, spans):
-            raise self._bounds_error()
-        return outputs
+        if program.launch([*outputs, *arrays], self._numbers, spans):
+            return outputs
+        if program.graph.checks:
+            return program.unchecked(self._sizes).run(arrays, self._sizes)
+        raise self._bounds_error()
 
     def raw_call(self) -> RawCall | None:
         """None unless the launcher can take addresses, and the program has no state to move."""

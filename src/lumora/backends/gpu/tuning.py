@@ -8,7 +8,10 @@ from lumora.compiler.tuning import Tuning
 
 SHARED = Tuning(
     stores_halos=False,
+    crosses_sums=False,
     compares_kernels=False,
+    products_per_element=48,
+    products_per_kernel=5e7,  # About two microseconds.
     split_k_terms=(32, 64, 128, 256, 1024, 4096, 65536),  # More workers want shorter parts.
     small_reduction_elements=8192,  # A wait for another kernel takes as long as reducing this many.
 )

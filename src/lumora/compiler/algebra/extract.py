@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lumora.compiler.algebra import heuristics, online
+from lumora.compiler.algebra import heuristics, moments, online
 from lumora.compiler.algebra.guards import HOISTED, needs_guard, out_of_range
 from lumora.compiler.algebra.saturate import HOISTS, EClass, EGraph, ENode, rule_names, saturate
 from lumora.compiler.ir import expr as ex
@@ -47,15 +47,23 @@ class _PricedENode(NamedTuple):
 
 
 def equivalent_forms(region: Region, without: Collection[str] = ()) -> dict[str, AlgebraicForm]:
-    """The form with the fewest passes, that with the least work, and the region as written.
+    """The e-graph's forms, the region as written, and that with its variances in one pass.
 
-    Forms that turn out equal are given once. The rules named in `without` are not used.
+    The rules named in `without` are not used.
     """
+    forms = _extracted_forms(region, without) | {AS_WRITTEN: AlgebraicForm(region)}
+    if moments.RULE not in without and (one_pass := moments.in_one_pass(region)):
+        forms["one pass"] = AlgebraicForm(one_pass, lambda: (moments.RULE,))
+    return forms
+
+
+def _extracted_forms(region: Region, without: Collection[str]) -> dict[str, AlgebraicForm]:
+    """The form with the fewest passes, and that with the least work. Equal ones are given once."""
     # The e-graph has one root, so several values are joined in pairs by the pseudo-op `both`.
     root = reduce(lambda *pair: ex.make("both", pair, dtypes.float32), region.values)
     egraph = saturate(root, without)
     if egraph is None:
-        return {AS_WRITTEN: AlgebraicForm(region)}
+        return {}
     found, seen = {}, {root}
     for name, minimise_passes in (("fewest passes", True), ("least work", False)):
         best = _cheapest(egraph, minimise_passes)
@@ -65,7 +73,7 @@ def equivalent_forms(region: Region, without: Collection[str] = ()) -> dict[str,
             cost = best[egraph.root].cost
             find_rules = partial(_needed_rules, root, egraph.fired, minimise_passes, cost)
             found[name] = AlgebraicForm(rewritten, find_rules)
-    return found | {AS_WRITTEN: AlgebraicForm(region)}
+    return found
 
 
 def _cheapest(egraph: EGraph, minimise_passes: bool) -> dict[EClass, _PricedENode]:

@@ -80,7 +80,7 @@ class Recipes:
         if indices_of(node) and node not in self._failing and not self._is_in_range(node, recipe):
             self._failing.add(node)
         is_sum = node.op == "reduce" and node.attr[0] == "sum"
-        return _sum_in_float64(recipe) if is_sum and node.dtype == dtypes.float32 else recipe
+        return sum_in_float64(recipe) if is_sum and node.dtype == dtypes.float32 else recipe
 
     def _is_in_range(self, node: Node, recipe: Node) -> bool:
         if not self._found[node].is_affordable:
@@ -98,7 +98,7 @@ def spread(compact: Node, compact_shape: Shape, like: Node) -> Node:
     return compact
 
 
-def _sum_in_float64(total: Node) -> Node:
+def sum_in_float64(total: Node) -> Node:
     """NumPy adds along most axes one term at a time, which in float32 is worse than a kernel."""
     (terms,) = total.inputs
     if is_sum_of_products(total):

@@ -28,15 +28,20 @@ class Boundaries(NamedTuple):
 
 
 def place_boundaries(
-    block: BasicBlock, policy: FusionPolicy, flipped: Collection[str]
+    block: BasicBlock,
+    policy: FusionPolicy,
+    flipped: Collection[str],
+    stored: Collection[Node] = (),
+    nested: Collection[Node] = (),
 ) -> Boundaries:
     """Decides, from the results back, which of a block's nodes are materialised.
 
-    `flipped` names the tunable decisions that go against the policy.
+    `flipped` names the tunable decisions that go against the policy. The policy is not asked about
+    the nodes that an algorithm wants `stored` or `nested`.
     """
     legality = _Legality(block.nodes)
     # A snapshot saves what a scatter overwrites, so it cannot be recomputed later.
-    materialised, tunable = {*block.results, *block.snapshots}, []
+    materialised, tunable = {*block.results, *block.snapshots, *block.checks}, []
     uses_of: dict[Node, dict[tuple[Node, Position], Use]] = defaultdict(dict)
     for node in reversed(block.nodes):
         uses = list(uses_of.pop(node, {}).values())
@@ -46,9 +51,9 @@ def place_boundaries(
             materialised.update(node.inputs[:1] if node.op == "scatter" else node.inputs)
         elif node in materialised or legality.must_fuse(node):
             pass
-        elif legality.must_materialise(node, uses):
+        elif node in stored or legality.must_materialise(node, uses):
             materialised.add(node)
-        else:
+        elif node not in nested:
             preferred = policy.preference(node, uses)
             name = (preferred.name or decision_name(node)) if preferred.is_tunable else ""
             if name:

@@ -1,7 +1,7 @@
 """Horizontal fusion: kernels that would each compute the same reduction become one kernel.
 
 Attention's backward pass is an example: the gradients of the keys and of the values both
-recompute the scores.
+recompute the scores. So does that of the queries, along the other axis: see `ir/crossing.py`.
 """
 
 from collections import defaultdict
@@ -12,12 +12,15 @@ from lumora.compiler.fusion.dataflow import Dataflow
 from lumora.compiler.fusion.index_maps import Position, is_reduced, output_axes
 from lumora.compiler.fusion.regions import FusionGroup, build_group
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.crossing import shared_values
 from lumora.compiler.ir.region import Region
 from lumora.graph import index as ix
 from lumora.graph.node import Node
 
 
-def fuse_siblings(dataflow: Dataflow, is_preferred: Callable[[int, int], bool]) -> Dataflow:
+def fuse_siblings(
+    dataflow: Dataflow, is_preferred: Callable[[int, int], bool], may_cross: bool
+) -> Dataflow:
     """A later kernel takes in earlier ones, if `is_preferred(merged work, separate work)`."""
     groups, predecessors = dict(dataflow.groups), dataflow.predecessors
     sharers = defaultdict(list)
@@ -35,7 +38,7 @@ def fuse_siblings(dataflow: Dataflow, is_preferred: Callable[[int, int], bool]) 
             if not is_unmerged(leader):
                 continue
             for sibling in filter(is_unmerged, reversed(nodes)):
-                merged = _merge(groups[leader], groups[sibling], reduction)
+                merged = _merge(groups[leader], groups[sibling], reduction, may_cross)
                 separate_work = _work(groups[leader]) + _work(groups[sibling])
                 if merged is None or not is_preferred(_work(merged), separate_work):
                     continue
@@ -46,16 +49,20 @@ def fuse_siblings(dataflow: Dataflow, is_preferred: Callable[[int, int], bool]) 
     return Dataflow(groups, predecessors)
 
 
-def _merge(leader: FusionGroup, other: FusionGroup, reduction: Node) -> FusionGroup | None:
+def _merge(
+    leader: FusionGroup, other: FusionGroup, reduction: Node, may_cross: bool
+) -> FusionGroup | None:
     """None unless the leader's loops can write every element of the other's result."""
-    if not (position := _position(leader, other, reduction)):
+    if not (position := _position(leader, other, reduction, may_cross)):
         return None
     siblings = {**leader.siblings, other.nodes[0]: position}
     merged = build_group(leader.nodes[0], {*leader.nodes, *other.nodes}, {}, siblings)
     return merged if _writes_all_of_last_result(merged.region) else None
 
 
-def _position(leader: FusionGroup, other: FusionGroup, reduction: Node) -> Position | None:
+def _position(
+    leader: FusionGroup, other: FusionGroup, reduction: Node, may_cross: bool
+) -> Position | None:
     """Which element of the other's result needs the same part of `reduction` as the leader's."""
     leader_at, leader_shape = leader.reductions[reduction], leader.nodes[0].shape
     other_at, other_shape = other.reductions[reduction], other.nodes[0].shape
@@ -64,14 +71,20 @@ def _position(leader: FusionGroup, other: FusionGroup, reduction: Node) -> Posit
         return own_axes
     # Axes that index the reduction are matched through it, and the others are paired in order.
     matched = {0: 0, **{a: b for a, b in zip(other_at, leader_at, strict=True) if a != 0}}
+    if may_cross:  # Where each sums over what the other keeps, the kept axes are matched.
+        matched = {a: matched.get(b, b) if _is_summed(b) else b for a, b in matched.items()}
     used = {var for index in leader_at for var in ix.free(index)}
     spare = (axis.index for axis in output_axes(leader_shape) if axis.high and axis not in used)
     position = tuple(matched[axis] if axis in matched else next(spare, 0) for axis in own_axes)
-    return None if any(is_reduced(var) for i in position for var in ix.free(i)) else position
+    return None if any(map(_is_summed, position)) else position
+
+
+def _is_summed(position: ix.Index) -> bool:
+    return any(map(is_reduced, ix.free(position)))
 
 
 def _work(group: FusionGroup) -> int:
-    sums = (x for x in group.region.exprs if x.op == "sum")
+    sums = (x for x in ex.walk(shared_values(group.region)) if x.op == "sum")
     return sum(ex.volume({*ex.axes_of(x), *x.attr}) for x in sums)
 
 

@@ -21,6 +21,7 @@ class BasicBlock:
     results: list[Node]
     nodes: list[Node]  # Each after its operands.
     loops: dict[Node, LoweredScan]
+    checks: Sequence[Node] = ()  # They are computed, though nothing reads them.
 
     @property
     def snapshots(self) -> list[Node]:
@@ -44,14 +45,17 @@ class LoweredScan(NamedTuple):
 
 def lower_scans(graph: Graph) -> BasicBlock:
     """The main block. Its results are the graph's outputs, then the new values of its states."""
-    return _block([*graph.outputs, *(new for _, new in graph.updates)], count(1))
+    return _block([*graph.outputs, *(new for _, new in graph.updates)], count(1), graph.checks)
 
 
-def _block(results: Sequence[Node], loop_numbers: Iterator[int]) -> BasicBlock:
+def _block(
+    results: Sequence[Node], loop_numbers: Iterator[int], checks: Sequence[Node] = ()
+) -> BasicBlock:
     # Row-major memory is the same whatever its shape, so a final reshape needs no kernel.
     results = [node.inputs[0] if node.op == "reshape" else node for node in results]
-    nodes = walk(results)
-    return BasicBlock(results, nodes, {x: _lower(x, loop_numbers) for x in nodes if x.op == "scan"})
+    nodes = walk([*results, *checks])
+    loops = {x: _lower(x, loop_numbers) for x in nodes if x.op == "scan"}
+    return BasicBlock(results, nodes, loops, checks)
 
 
 def _lower(scan: Node, loop_numbers: Iterator[int]) -> LoweredScan:

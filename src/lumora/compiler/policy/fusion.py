@@ -13,7 +13,7 @@ from math import ceil, inf
 
 from lumora.compiler.fusion.index_maps import is_reduced
 from lumora.compiler.fusion.uses import Preference, Use, axes_in
-from lumora.compiler.ir.expr import volume
+from lumora.compiler.ir.expr import Axis, volume
 from lumora.compiler.policy.estimates import Estimate, estimate
 from lumora.compiler.tuning import Tuning
 from lumora.graph import dtypes
@@ -168,8 +168,9 @@ class DefaultFusionPolicy:
     def _can_nest(self, value: Estimate, use: Use) -> bool:
         """Whether any tile of the reader could compute a reduction's results once each."""
         tuning, atoms = self.tuning, (atom for i in use.at for atom in ix.atoms(i))
-        is_regrouped = any(
-            isinstance(atom, NonlinearAtom) and axes_in((atom.index,)) for atom in atoms
+        divided = [x for x in atoms if isinstance(x, NonlinearAtom) and axes_in((x.index,))]
+        is_regrouped = bool(divided) and (
+            any(map(is_reduced, use.axes)) or not all(map(_splits_an_axis, divided))
         )
         is_reread = volume(use.axes) > value.size
         if is_regrouped or is_reread or use.is_padded or Hint.SCALAR in use.hints:
@@ -216,6 +217,15 @@ class DefaultFusionPolicy:
             return False
         weights = sum(self.estimates[factor].is_from_weights for factor in node.inputs)
         return weights == 1 and volume(use.loop_axes) > self.tuning.tile_points
+
+
+def _splits_an_axis(atom: NonlinearAtom) -> bool:
+    """Whether it divides an axis evenly, so that its region gets two plain axes instead."""
+    terms, start = ix.parts(atom.left)
+    if start or len(terms) != 1 or atom.op not in ("//", "%") or not isinstance(atom.right, int):
+        return False
+    ((axis, step),) = terms
+    return isinstance(axis, Axis) and step == 1 and axis.extent % atom.right == 0
 
 
 def _kernels(uses: Sequence[Use]) -> int:

@@ -19,6 +19,8 @@ from lumora.compiler.ir.buffers import Access, Panel
 from lumora.compiler.ir.expr import Axes, Axis, Expr, volume
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import RegisterTile
+from lumora.compiler.laws.rewrite import Offer
+from lumora.compiler.policy.algorithms import rank_algorithms
 from lumora.compiler.policy.fusion import DefaultFusionPolicy
 from lumora.compiler.policy.layouts import channel_axes
 from lumora.compiler.policy.weight_layout import choose_panels
@@ -49,6 +51,10 @@ class Policy:
 
     # For the whole graph.
 
+    def algorithms(self, offer: Offer, axes: Axes) -> Sequence[str]:
+        """Which of a law's rewrites are worth having for a result with these axes."""
+        return rank_algorithms(offer, axes, self.target, self.tuning)
+
     def fusion_policy(self, nodes: list[Node], save_memory: bool) -> FusionPolicy:
         """Says which of `nodes` are better materialised than fused into their readers."""
         return DefaultFusionPolicy(nodes, self.tuning, save_memory)
@@ -56,9 +62,11 @@ class Policy:
     def merges_siblings(self, merged_work: int, separate_work: int) -> bool:
         return merged_work < self.tuning.merged_work_share * separate_work
 
-    def innermost_axes(self, groups: Iterable[FusionGroup]) -> Mapping[Node, set[int]]:
+    def innermost_axes(
+        self, groups: Iterable[FusionGroup], tables: frozenset[Node]
+    ) -> Mapping[Node, set[int]]:
         """The axes of intermediates that are worth pricing as their innermost."""
-        return channel_axes(groups) if self.tuning.stores_halos else {}
+        return channel_axes(groups, tables) if self.tuning.stores_halos else {}
 
     def weight_layouts(
         self, groups: Iterable[FusionGroup], for_dots: bool = True

@@ -13,10 +13,11 @@ from lumora.graph.node import Node
 Dimension = tuple[Node, int]
 
 
-def channel_axes(groups: Iterable[FusionGroup]) -> dict[Node, set[int]]:
+def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict[Node, set[int]]:
     """The axes that index the filters of a windowed product, and all that run alongside those.
 
-    Vectors along such an axis never meet a window's edge or stride.
+    Vectors along such an axis never meet a window's edge or stride. An algorithm has laid out its
+    own `tables`, so there it is their last axis.
     """
     neighbours: dict[Dimension, list[list[Dimension]]] = defaultdict(list)
     found: list[Dimension] = []
@@ -28,6 +29,9 @@ def channel_axes(groups: Iterable[FusionGroup]) -> dict[Node, set[int]]:
                 for axis, step in ix.parts(position)[0]:
                     if isinstance(axis, Axis) and step == 1:
                         indexed[axis].append((node_of[x.attr.buffer], i))
+        if own := tables.intersection(group.nodes):
+            found += [(node, len(node.shape) - 1) for node in own]
+            continue
         taps = window_taps(group.region)
         for dimensions in indexed.values():
             for dimension in dimensions:
@@ -44,7 +48,7 @@ def channel_axes(groups: Iterable[FusionGroup]) -> dict[Node, set[int]]:
         if i not in axes[node]:
             axes[node].add(i)
             found += [x for dimensions in neighbours[node, i] for x in dimensions]
-    return axes
+    return {node: own for node, own in axes.items() if node not in tables}
 
 
 def _kept_axes(x: Expr, total: Expr) -> int:

@@ -105,7 +105,9 @@ class FusionSpace:
         flips = [*stakes(fused), *(name for name, _ in fused.tunable if name in fusion.flipped)]
         flips += [NO_DOTS] * fused.may_avoid_dots
         options = {name: [False, True] for name in flips} | open_decisions(fused)
+        options |= {name: [*own] for name, own in fused.algorithms.options.items()}
         answers = {name: layouts.get(name, own[0]) for name, own in options.items()}
+        answers |= fused.algorithms.taken
         decisions = Chooser(answers | dict.fromkeys(fusion.flipped, True))
         for name, own in options.items():
             decisions(name, own)
@@ -128,8 +130,9 @@ class FusionSpace:
 
 def fusion_choices(answers: Schedule) -> FusionChoices:
     flipped = frozenset(name for name, x in answers.items() if x is True)
-    layouts = ((name, x) for name, x in answers.items() if isinstance(x, str) and x != ROW_MAJOR)
-    return FusionChoices(flipped, layouts=frozenset(layouts))
+    named = {(name, x) for name, x in answers.items() if isinstance(x, str) and x != ROW_MAJOR}
+    layouts = frozenset(pair for pair in named if pair[0].startswith("layout "))
+    return FusionChoices(flipped, layouts=layouts, algorithms=frozenset(named - layouts))
 
 
 def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> FusionChoices:

@@ -133,10 +133,11 @@ class ProgramSearch:
         key = (candidate.key, *(tuner.best.key for tuner in candidate.runs))
         if key not in self._built:
             pipeline, self._built[key] = self.context.pipeline, None
-            executable = pipeline.compile(candidate.choices).executable
+            work = pipeline.compile(candidate.choices)
+            executable = work.executable
             if (binaries := self.context.try_to_build(executable.sources)) is None:
                 return None
             trial = Trial(digest(executable), executable.plan, binaries, executable.scratch_bytes)
-            slots = slots_of(executable, pipeline.graph, self.context.timing_sizes)
+            slots = slots_of(executable, work.rewritten.graph, self.context.timing_sizes)
             self._built[key] = ProgramTrial(trial, slots)
         return self._built[key]

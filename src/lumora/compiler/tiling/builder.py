@@ -29,6 +29,8 @@ class TileBuilder:
         self.depths: dict[Var | Buffer, int] = {}
         self.axes: list[Axis] = []  # The axes within a tile or a block, outermost first.
         self.materialised: dict[Expr, Expr] = {}  # Each stored value, and the load that reads it.
+        # For each crossed sum: its totals, their axis that blocks run along, and the summed axis.
+        self.crossed: dict[Expr, tuple[Access, Axis, Axis]] = {}
         self.counts = Counter[str]()
         self.in_fallback = False  # A fallback rarely runs, so it should be short rather than fast.
 

@@ -19,7 +19,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.dot_matching import needs_stage
 from lumora.compiler.ir.expr import Axis, Expr
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, access_at
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.halos import store_windowed_reductions
@@ -59,7 +59,7 @@ def _emit_group(builder: TileBuilder, group: list[Expr]) -> None:
     reused = {x: [builder.reuse_inner_sums(arg, axis) for arg in x.args] for x in group}
     args = {x: [ex.substitute(arg, positions) for arg in own] for x, own in reused.items()}
     if count == 1:
-        _ReductionBlock(builder, reduced, None).emit(args)
+        _ReductionBlock(builder, reduced, positions[axis], None).emit(args)
         return
     # Each condition for running the block is nested in the one before, after the steps it needs.
     on_positions, on_data = block_conditions([(x.op, args[x][0]) for x in group], reduced)
@@ -69,7 +69,7 @@ def _emit_group(builder: TileBuilder, group: list[Expr]) -> None:
         is_needed = ex.compute("less", ex.const(0, dtypes.int32), builder.emit_any(condition))
         guards.append((is_needed, builder.scopes.pop()))
     builder.scopes.append([])
-    _ReductionBlock(builder, reduced, ix.high(count)).emit(args)
+    _ReductionBlock(builder, reduced, positions[axis], ix.high(count)).emit(args)
     body = builder.scopes.pop()
     for condition, before in reversed(guards):
         body = [*before, Conditional(condition, tuple(body))]
@@ -82,8 +82,15 @@ def _emit_group(builder: TileBuilder, group: list[Expr]) -> None:
 class _ReductionBlock:
     """Emits the stages of one block. In a loop of up to `blocks`, they add to outer totals."""
 
-    def __init__(self, builder: TileBuilder, reduced: tuple[Axis, ...], blocks: int | None) -> None:
-        self.builder, self.reduced = builder, reduced
+    def __init__(
+        self,
+        builder: TileBuilder,
+        reduced: tuple[Axis, ...],
+        position: ix.Index,
+        blocks: int | None,
+    ) -> None:
+        """`position` is along the whole of the first reduced axis."""
+        self.builder, self.reduced, self.position = builder, reduced, position
         self.is_in_loop, self.max_blocks = blocks is not None, blocks or 1
         self.shared: set[Expr] = set()  # Common subexpressions, each stored when first needed.
         self.loads: dict[Expr, Expr] = {}  # For those, and for the running maxima.
@@ -106,7 +113,8 @@ class _ReductionBlock:
         self.shared = {*filter(builder.policy.is_worth_sharing, self._common(bodies))}
         maxima = {score: self._emit_maximum(score, running) for score in dict.fromkeys(scores)}
         for x, own in args.items():
-            builder.materialised[x] = maxima[own[0]] if x.op == "max" else self._emit_total(x, *own)
+            emit = self._emit_crossed if x in builder.crossed else self._emit_total
+            builder.materialised[x] = maxima[own[0]] if x.op == "max" else emit(x, *own)
         if self.is_in_loop:  # From here on, totals are read after the loop.
             builder.depths |= dict.fromkeys(self.totals, len(builder.scopes) - 2)
 
@@ -156,6 +164,19 @@ class _ReductionBlock:
         self._emit_stage(stage)
         total, dtype = ex.load(stage.target), reduction.dtype
         return total if total.dtype == dtype else ex.compute("cast", total, dtype=dtype)
+
+    def _emit_crossed(self, reduction: Expr, body: Expr, _: Expr | None = None) -> Expr:
+        """Sums along the tile's axis and not the block's, into the block's part of the totals."""
+        builder, body = self.builder, ex.replace_outermost(body, self._load_for)
+        totals, whole, summed = builder.crossed[reduction]
+        to = access_at(totals, {whole: self.position})
+        axes = tuple(axis for axis in builder.local_axes(ex.load(to)))
+        name, nest = builder.new_name("sum"), LoopNest(body, axes, (summed,), to)
+        registers = builder.register_tile(name, nest)
+        value = builder.copy_operands(name, "sum", nest, registers)
+        stage = Stage(to, value, axes, registers, "sum", (summed,), ex.load(to), name=name)
+        builder.scopes[-1].append(stage)
+        return ex.const(0, reduction.dtype)  # The totals are complete only after the last tile.
 
     def _store_factor(self, x: Expr) -> Expr | None:
         """A rewrite that stores each factor of a product apart: together they could underflow."""

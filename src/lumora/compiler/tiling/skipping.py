@@ -5,6 +5,7 @@ every body then becomes its reduction's identity, a block in which the assumptio
 can be skipped. The folding takes other values to be finite, so a NaN in such a block is not seen.
 """
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -30,7 +31,7 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     opaque = ex.containing(exprs, _OPAQUE)
 
     def adds_nothing(x: Expr, value: float) -> bool:
-        results = ((kind, _assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
+        results = ((kind, assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
         return all(result.value == dtypes.identity(kind, result.dtype) for kind, result in results)
 
     # Scanning a float bias can save an inner reduction. Otherwise it only doubles the reads.
@@ -50,6 +51,20 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
                     on_data.append(differs)
                     tested.update(ex.walk([x]))
     return [*dict.fromkeys(on_positions)], on_data
+
+
+def tile_condition(values: Sequence[Expr]) -> tuple[Expr, list[Expr]] | None:
+    """When a tile needs its reductions at all, by its position, and its values if it does not."""
+    outside = ex.walk(values, into=lambda x: x.op not in ex.REDUCTIONS)
+    masks = [x for x in reversed(outside) if x.dtype == dtypes.bool_ and not loads(x)]
+    for x in masks if any(x.op in ex.REDUCTIONS for x in outside) else ():
+        for value, differs in _assumptions(x, with_floats=False):
+            # Zero times a sum that is not finite is NaN, so only a selection counts here.
+            known = {x: ex.const(value, x.dtype)}
+            rest = [ex.replace_outermost(y, known.get) for y in values]
+            if not ex.reductions(rest) and (tests := _corner_tests(differs, True)):
+                return all_of(tests), rest
+    return None
 
 
 def _assumptions(x: Expr, with_floats: bool) -> list[tuple[float, Expr]]:
@@ -109,7 +124,7 @@ def _maximum_in_block(index: ix.Index) -> ix.Index | None:
     return largest
 
 
-def _assume(root: Expr, given: Expr, value: Expr) -> Expr:
+def assume(root: Expr, given: Expr, value: Expr) -> Expr:
     """`root` with `value` in place of `given`, and its constants folded."""
 
     @cache
@@ -119,6 +134,11 @@ def _assume(root: Expr, given: Expr, value: Expr) -> Expr:
         return _absorb(ex.with_args(x, tuple(map(fold, x.args))))
 
     return fold(root)
+
+
+def fold_zeros(root: Expr) -> Expr:
+    """`root` with `0 * y` and its like folded, which takes `y` to be finite."""
+    return assume(root, FALSE, FALSE)
 
 
 def _absorb(x: Expr) -> Expr:

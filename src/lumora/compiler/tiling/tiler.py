@@ -9,23 +9,28 @@ from math import prod
 
 from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.crossing import Crossing, find_crossing
 from lumora.compiler.ir.dot_matching import match_inline, split_long_sums
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.region import RangeGuard, Region
-from lumora.compiler.ir.tiles import Conditional, Stage, TileProgram, access_at
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, TileProgram, access_at
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import Dot
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.partition import Piece, can_partition, partition
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.compiler.tiling.rows import keep_rows
+from lumora.compiler.tiling.skipping import tile_condition
 from lumora.graph import index as ix
 
 
 def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
     """The tile program for `region`. `builder` is new, and has the device's rules and policy."""
+    crossing = find_crossing(region) if builder.policy.tuning.crosses_sums else None
+    if crossing and not builder.choose("crossed", [True, False], Kind.STRUCTURE):
+        crossing = None
     sizes, dots = _tile_sizes(replace(region, guard=None), builder), builder.target.dots
-    grid: list[tuple[ix.Var, ix.Index]] = []
+    grid: dict[ix.Var, ix.Index] = {}
     positions: dict[ix.Var, ix.Index] = {}  # Each output axis, as `tile * size + inner`.
     inner: dict[Axis, Axis] = {}
     for axis in region.axes:
@@ -33,20 +38,26 @@ def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
         tile, count, inner[axis] = builder.split(whole, sizes[axis], f"tile_{axis}")
         positions[axis] = tile.index * sizes[axis] + inner[axis].index
         if count != 1:
-            grid.append((tile, count))
-    if len(grid) > 1 and builder.choose("last axis slowest", [False, True]):
-        grid.insert(0, grid.pop())
-    tiled = region.map_values(lambda x: ex.substitute(split_long_sums(x, dots), positions))
-    tiled = replace(tiled, targets=tuple(access_at(to, positions) for to in region.targets))
-    if tiled.guard:
+            grid[tile] = count
+    tiled = _at(region.map_values(lambda x: split_long_sums(x, dots)), positions)
+    if crossing and sizes[crossing.axis] > 1:
+        _emit_crossed(builder, region, crossing, positions, inner, grid)
+    elif tiled.guard:
         _emit_guarded(builder, tiled, inner, tiled.guard)
+    elif grid and (masked := tile_condition(tiled.values)):
+        _emit_masked(builder, tiled, inner, *masked)
     else:
-        values = [*tiled.values]
-        if builder.stores_halos:
-            values = keep_rows(builder, values, [*inner.values()])
-        _emit_stores(builder, tiled, inner, emit_reductions(builder, values))
+        _emit_results(builder, tiled, inner)
+    order = [*grid.items()]
+    if len(order) > 1 and builder.choose("last axis slowest", [False, True]):
+        order.insert(0, order.pop())
     body = tuple(builder.scopes[0])
-    return TileProgram(region.buffers, region.sizes, (*grid,), body, _ranked_dots(tiled, builder))
+    return TileProgram(region.buffers, region.sizes, (*order,), body, _ranked_dots(tiled, builder))
+
+
+def _at(region: Region, positions: dict[ix.Var, ix.Index]) -> Region:
+    targets = tuple(access_at(to, positions) for to in region.targets)
+    return replace(region.map_values(lambda x: ex.substitute(x, positions)), targets=targets)
 
 
 def _ranked_dots(region: Region, builder: TileBuilder) -> tuple[Dot, ...]:
@@ -75,6 +86,67 @@ def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:
             options = [min(n, axis.high + 1) for n in offered]
             sizes[axis] = builder.choose(f"tile {axis}", options, Kind.SIZE)
     return sizes
+
+
+def _emit_results(builder: TileBuilder, region: Region, inner: dict[Axis, Axis]) -> None:
+    values = [*region.values]
+    if builder.stores_halos:
+        values = keep_rows(builder, values, [*inner.values()])
+    _emit_stores(builder, region, inner, emit_reductions(builder, values))
+
+
+def _emit_masked(
+    builder: TileBuilder,
+    region: Region,
+    inner: dict[Axis, Axis],
+    needs_sums: Expr,
+    rest: list[Expr],
+) -> None:
+    """A tile that a mask covers whole, as above a triangle's diagonal, stores `rest` instead."""
+    _emit_results(builder, region, inner)
+    with_sums, choose = Conditional(needs_sums, tuple(builder.scopes[0])), builder.choose
+    builder.scopes[0], builder.materialised, builder.choose = [], {}, Chooser({})
+    _emit_stores(builder, region, inner, rest)
+    without = Conditional(ex.negation(needs_sums), tuple(builder.scopes[0]))
+    builder.scopes[0], builder.choose = [with_sums, without], choose
+
+
+def _emit_crossed(
+    builder: TileBuilder,
+    region: Region,
+    crossing: Crossing,
+    positions: dict[ix.Var, ix.Index],
+    inner: dict[Axis, Axis],
+    grid: dict[ix.Var, ix.Index],
+) -> None:
+    """The crossed axis leaves the grid. One worker takes its tiles in turn, with the totals."""
+
+    def results(is_crossed: bool) -> Region:
+        own = [i for i in range(len(region.values)) if (i in crossing.results) == is_crossed]
+        targets, values = (tuple(xs[i] for i in own) for xs in (region.targets, region.values))
+        return replace(region, targets=targets, values=values)
+
+    axis, whole = crossing.axis, Axis(f"{crossing.axis}_whole", crossing.axis.extent)
+    builder.add_axis(whole, inner[axis])
+    all_at_once, totals = {**positions, axis: whole.index}, {}
+    for total, exchanged in crossing.exchanged.items():
+        axes = builder.local_axes(ex.substitute(total, all_at_once))
+        to = builder.allocate(axes, total.dtype, axes[-1])
+        builder.emit_map(to, ex.const(0, total.dtype), axes)
+        builder.crossed[ex.substitute(exchanged, positions)] = to, whole, inner[axis]
+        totals[ex.substitute(total, all_at_once)] = ex.load(to)
+
+    steps, builder.scopes[0], straight = builder.scopes[0], [], _at(results(False), positions)
+    values = emit_reductions(builder, [*straight.values, *builder.crossed])
+    _emit_stores(builder, straight, inner, values[: len(straight.values)])
+    if tile := next((var for var in grid if var in ix.free(positions[axis])), None):
+        builder.scopes[0] = [BlockLoop(tile, grid.pop(tile), tuple(builder.scopes[0]))]
+    builder.scopes[0], builder.materialised = [*steps, *builder.scopes[0]], {}
+    crossed, choose = _at(results(True), all_at_once), builder.choose
+    values = [ex.replace_outermost(value, totals.get) for value in crossed.values]
+    builder.choose = Chooser({})
+    _emit_stores(builder, crossed, {**inner, axis: whole}, values)
+    builder.choose = choose
 
 
 def _emit_stores(

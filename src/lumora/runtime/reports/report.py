@@ -1,14 +1,19 @@
 """The result of `compiled.report(*args)`: what was built, and why."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from lumora.compiler.backend import Limits
 from lumora.errors import LumoraError
 from lumora.graph.node import Graph
-from lumora.runtime.reports.kernel_report import KernelReport, describe, duration
+from lumora.runtime.reports.kernel_report import KernelReport, amount, describe, duration
+
+if TYPE_CHECKING:
+    from lumora.compiler.laws.apply import AppliedLaw
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,13 @@ class Report:
     scratch_bytes: int = 0
     search_seconds: float = 0.0
     limits: Callable[[], Limits] | None = field(default=None, repr=False)
+    laws: Sequence["AppliedLaw"] = ()  # Each place where a law gave a cheaper algorithm.
 
     @property
     def rules(self) -> list[str]:
-        """The algebraic rewrite rules that shaped any kernel."""
-        return sorted({rule for kernel in self.kernels for rule in kernel.rules})
+        """The laws that shaped the graph, and the rewrite rules that shaped any kernel."""
+        in_kernels = {rule for kernel in self.kernels for rule in kernel.rules}
+        return sorted(in_kernels | {x.law for x in self.laws})
 
     @property
     def seconds(self) -> float:
@@ -64,7 +71,17 @@ class Report:
     def __str__(self) -> str:
         if not self.kernels:
             return f"{self.device}: no kernels"
-        return f"{describe(self.timed().kernels)}\n\n{self.timed()._summary()}"
+        parts = describe(self.timed().kernels), "\n".join(self._savings()), self.timed()._summary()
+        return "\n\n".join(filter(None, parts))
+
+    def _savings(self) -> list[str]:
+        """A sentence for each use of a law. Repeated layers share one."""
+        return [
+            f"{x.line}: {x.law} ({x.algorithm}) saves "
+            f"{amount(x.operations_before - x.operations_after)} of {amount(x.operations_before)} "
+            f"operations{f', {count} times' if count > 1 else ''}"
+            for x, count in Counter(self.laws).items()
+        ]
 
     def _summary(self) -> str:
         time = duration(self.seconds, all(kernel.measured for kernel in self.kernels))
@@ -78,5 +95,8 @@ def html_page(title: str, reports: Mapping[str, Report]) -> str:
     from lumora.runtime.reports.page import render  # It imports Jinja.
 
     timed = {name: report.timed() for name, report in reports.items()}
-    sections = [vars(x) | {"name": name, "summary": x._summary()} for name, x in timed.items()]
+    sections = [
+        vars(x) | {"name": name, "summary": x._summary(), "savings": x._savings()}
+        for name, x in timed.items()
+    ]
     return render(title, sections)

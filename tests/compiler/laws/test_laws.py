@@ -1,0 +1,88 @@
+"""Each law finds its programs, and each of its rewrites gives NumPy's result."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support.law_programs import (
+    CASES,
+    QKV,
+    W3,
+    conv,
+    distance,
+    in_float64,
+    inputs,
+    interpreted,
+    normal,
+    offsets,
+    rewritten,
+)
+
+import lumora as lm
+from lumora.compiler.laws.schemes import SCHEMES, matrices
+
+
+@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("name", CASES)
+def test_a_rewrite_gives_the_same_values(name, number):
+    law, function, shapes = CASES[name]
+    arrays = inputs(shapes)
+    graph, applied, *_ = rewritten(function, arrays, number)
+    assert law in [x.law for x in applied]
+    (found,) = interpreted(graph, arrays)
+    assert distance(found, in_float64(function, arrays)) < 5e-6
+
+
+def squared_distances(xp, x, y):
+    return xp.sum(xp.square(x[:, None] - y), axis=(1, 2))
+
+
+def softmax_attention(xp, q, k, v):
+    window = (offsets(xp, q) >= 0) & (offsets(xp, q) < 9)
+    return lm.softmax(xp.where(window, q @ k.mT, -xp.inf), axis=-1) @ v
+
+
+def with_factor(factor):
+    return lambda xp, q, k, v: xp.tril(q @ k.mT * factor(xp, offsets(xp, q, q.dtype))) @ v
+
+
+MUST_NOT_FIRE = {
+    "squared distances": (squared_distances, [(50, 3), (60, 3)]),
+    "distances of projections": (
+        lambda xp, x, y, w: squared_distances(xp, x @ w, y @ w),
+        [(50, 3), (60, 3), (3, 4)],
+    ),
+    "centred before a layer": (lambda xp, x, w: xp.sum((x - 1e6) @ w * x, 1), [(50, 9), (9, 9)]),
+    "an activation between layers": (lambda xp, x, a: xp.tanh(x @ a) @ a.mT, [(50, 9), (9, 40)]),
+    "rounding between products": (
+        lambda xp, a, v: (a @ a).astype(lm.float16).astype(lm.float32) @ v,
+        [(30, 30), (30,)],
+    ),
+    "softmax": (softmax_attention, QKV),
+    "a function of the scores": (lambda xp, q, k, v: xp.tril(xp.tanh(q @ k.mT)) @ v, QKV),
+    "a decay that is no power": (with_factor(lambda xp, d: 1 / (1 + xp.abs(d))), QKV),
+    "a Gaussian decay": (with_factor(lambda xp, d: xp.exp(-d * d / 500)), QKV),
+    "a decay that ends": (with_factor(lambda xp, d: 0.99 ** xp.minimum(d, 140)), QKV),
+    "a stride": (lambda xp, x: conv(xp, x, W3, stride=2), [(1, 4, 12, 12)]),
+}
+
+
+@pytest.mark.parametrize("name", MUST_NOT_FIRE)
+def test_no_law_fires(name):
+    function, shapes = MUST_NOT_FIRE[name]
+    assert not rewritten(function, inputs(shapes)).applied
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_table_has_each_schemes_error(scheme):
+    b, g, a = (x.astype(np.float32) for x in matrices(scheme))
+    x, w = normal(4000, 16, scheme.products), normal(4000, 16, scheme.taps, seed=1)
+    windows = np.lib.stride_tricks.sliding_window_view(x, scheme.taps, axis=-1)
+    plain = partial(np.einsum, "ncit,nct->ni")
+    exact = plain(windows.astype(np.float64), w.astype(np.float64))
+    found = ((x @ b.T) * (w @ g.T)).sum(1) @ a.T
+    assert (
+        scheme.error / 2
+        < distance(found, exact) / distance(plain(windows, w), exact)
+        < scheme.error
+    )
