@@ -121,7 +121,7 @@ class Compilation:
         self.layout_options: dict[Node, dict[str, Innermost]] = {}
         self.intermediate_layouts = {}
         for block, dataflow in self.unfused.items():
-            axes = self.policy.innermost_axes(dataflow.groups.values(), self.rewritten.stored)
+            axes = self.policy.innermost_axes(dataflow.groups.values(), self.rewritten.tables)
             for node in free_intermediates(dataflow, block.results):
                 legal = legal_layouts(node, width).items() if axes.get(node) else ()
                 if options := {name: x for name, x in legal if x.axis in axes[node]}:

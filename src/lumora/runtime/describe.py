@@ -4,6 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from lumora.compiler.backend import Backend
 from lumora.compiler.choices import FusionChoices
 from lumora.compiler.compilation import TiledRegion
 from lumora.compiler.executable import Executable
+from lumora.compiler.ir.crossing import shared_values
 from lumora.compiler.ir.printing import listing
 from lumora.compiler.pipeline import Pipeline
 from lumora.compiler.planning.steps import Storage, kernel_calls
@@ -51,7 +53,10 @@ def kernel_reports(
         touched = work.bytes_touched(region, sizes)
         cold = {x: n for x, n in touched.items() if tuner.space.is_cold and x.scope != "data"}
         # A rewrite may save arithmetic. What one adds is no part of the work that is needed.
-        flops = min(work.flops(form, sizes) for form in (region, tiled.form.region))
+        forms = [region, tiled.form.region]
+        if tuner.best.taken.get("crossed"):
+            forms.append(replace(forms[-1], values=tuple(shared_values(forms[-1]))))
+        flops = min(work.flops(form, sizes) for form in forms)
         blocks_run = work.share_of_blocks_run(tiled.programs[0], sizes)
         report = KernelReport(
             name=names[key],

@@ -5,14 +5,12 @@ A value is saved if Lumora would materialise it anyway. The backward pass remate
 
 import operator
 from collections.abc import Collection
-from functools import partial
 from math import prod
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.partitioners import _extract_fwd_bwd_modules, must_recompute
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -20,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from lumora.torch.aliasing import view_base, view_source
 from lumora.torch.aten.table import SEED_KEYWORD, SEED_LIMIT, TABLE, arguments, is_random, op_name
 from lumora.torch.materialisation import materialised_nodes
+from lumora.torch.softmax_rewrites import add_node, decompose_softmax, reuse_weighted_sum
 from lumora.torch.symbols import SYMBOLIC_TYPES, is_size_expr
 from lumora.torch.tensors import size_hint
 from lumora.torch.translation import find_unsupported
@@ -103,7 +102,7 @@ def _save_copy(node: Node, rematerialised: set[Node]) -> Node:
     """Adds a copy of a value that the caller may overwrite, for the backward pass to read."""
     first = next(x for x in node.graph.nodes if x.op != "placeholder")
     with node.graph.inserting_before(first if node.op == "placeholder" else node.next):
-        copy = _add_node(node.graph, {"partitioner_tag": "is_forward"}, aten.clone.default, node)
+        copy = add_node(node.graph, {"partitioner_tag": "is_forward"}, aten.clone.default, node)
     node.replace_all_uses_with(copy, rematerialised.__contains__)
     return copy
 
@@ -134,9 +133,11 @@ def _prepare_joint_graph(graph: Graph) -> list[Node]:
     unsupported = find_unsupported(forward)
     supported = [node for node in forward if node.op == "call_function" and node not in unsupported]
     _share_one_seed(graph, [node for node in supported if is_random(node)])
+    for node in graph.find_nodes(op="call_function", target=aten._softmax_backward_data.default):
+        reuse_weighted_sum(node, supported)
     for node in supported:
         if node.target in (aten._softmax.default, aten._log_softmax.default):
-            _decompose_softmax(node)
+            decompose_softmax(node)
     return _forward_nodes(graph)
 
 
@@ -147,15 +148,6 @@ def _forward_nodes(graph: Graph) -> list[Node]:
         if node.op == "placeholder" or node.meta.get("partitioner_tag") == "is_forward":
             return nodes[:count]
     return []
-
-
-def _add_node(graph: Graph, meta: Any, operation: Any, *args: Any, **kwargs: Any) -> Node:
-    """Adds a node with this metadata, and with a fake tensor that describes its result."""
-    node = graph.call_function(operation, args, kwargs)
-    with enable_python_dispatcher():
-        example = operation(*map_arg(args, lambda x: x.meta["val"]), **kwargs)
-    node.meta = meta | {"val": example}
-    return node
 
 
 def _drop_shape_only_operands(graph: Graph) -> None:
@@ -191,23 +183,3 @@ def _share_one_seed(graph: Graph, random_ops: list[Node]) -> None:
             forward = result.all_input_nodes[0] if result.target is operator.getitem else result
             if SEED_KEYWORD in forward.kwargs:
                 node.update_kwarg(SEED_KEYWORD, forward.kwargs[SEED_KEYWORD])
-
-
-def _decompose_softmax(node: Node) -> None:
-    """Gives each row's maximum and sum a node. Those can be saved instead of the whole result."""
-    (x, axis, _), example = node.args, node.meta["val"]
-    if not example.ndim or any(isinstance(size, int) and not size for size in example.shape):
-        return
-    add = partial(_add_node, node.graph, node.meta)  # They share its checkpoint and source line.
-    dtype = torch.promote_types(example.dtype, torch.float32)
-    with node.graph.inserting_before(node):
-        x = x if example.dtype == dtype else add(aten._to_copy.default, x, dtype=dtype)
-        shifted = add(aten.sub.Tensor, x, add(aten.amax.default, x, [axis], True))
-        exponentials = add(aten.exp.default, shifted)
-        total = add(aten.sum.dim_IntList, exponentials, [axis], True)
-        if node.target is aten._softmax.default:
-            result = add(aten.div.Tensor, exponentials, total)
-        else:
-            result = add(aten.sub.Tensor, shifted, add(aten.log.default, total))
-    node.target, node.args = aten._to_copy.default, (result,)
-    node.kwargs = {"dtype": example.dtype}

@@ -32,7 +32,8 @@ def fuse_siblings(
     def is_unmerged(node: Node) -> bool:
         return node in groups and not groups[node].siblings
 
-    for reduction, nodes in sharers.items():
+    # A kernel leads only once, so it starts with the reduction that the most kernels share.
+    for reduction, nodes in sorted(sharers.items(), key=lambda item: -len(item[1])):
         while nodes:
             leader = nodes.pop()
             if not is_unmerged(leader):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.constants.editing import edit
 from lumora.compiler.ir.expr import Axes
-from lumora.compiler.laws import bands, bilinear, masks, phases, regrouping, running_sums
+from lumora.compiler.laws import bands, bilinear, masks, phases, regrouping, reuse, running_sums
 from lumora.compiler.laws.facts import GraphFacts
 from lumora.compiler.laws.rewrite import Offer, Rewrite, operations
 from lumora.compiler.laws.site import Site
-from lumora.compiler.laws.writing import NESTED, STORED, write
+from lumora.compiler.laws.writing import NESTED, STORED, TABLE, write
 from lumora.graph import index as ix
 from lumora.graph import primitives
 from lumora.graph.node import Graph, Node, SourceLine, walk
@@ -34,6 +34,7 @@ LAWS = (
     Law("skip-zeros-and-repeats", masks.is_candidate, bands.offer),
     Law("skip-zeros-and-repeats", phases.is_candidate, phases.offer),
     Law("regroup", regrouping.is_candidate, regrouping.offer),
+    Law("regroup", reuse.is_candidate, reuse.offer),
     Law("bilinear-scheme", bilinear.is_candidate, bilinear.offer),
 )
 
@@ -54,7 +55,8 @@ class AppliedLaw(NamedTuple):
 class RewrittenGraph(NamedTuple):
     graph: Graph
     applied: tuple[AppliedLaw, ...] = ()
-    stored: frozenset[Node] = frozenset()  # Each ends a kernel.
+    tables: frozenset[Node] = frozenset()  # Their layouts are fixed.
+    stored: frozenset[Node] = frozenset()  # Each ends a kernel, as the tables do.
     nested: frozenset[Node] = frozenset()  # Each is a part of its reader's kernel.
 
 
@@ -71,7 +73,7 @@ def apply_laws(graph: Graph, choose: Choose, allows_checks: bool) -> RewrittenGr
         with SourceLine(applied[0].line):
             passed = reduce(partial(primitives.elementwise, "bitand"), graph.checks)
             graph = replace(graph, checks=(raising_unless(passed),))
-    marked: dict[tuple[str], set[Node]] = {STORED: set(), NESTED: set()}
+    marked: dict[tuple[str], set[Node]] = {TABLE: set(), STORED: set(), NESTED: set()}
 
     def unmark(node: Node, inputs: tuple[Node, ...]) -> Node | None:
         if node.op != "call":
@@ -80,7 +82,8 @@ def apply_laws(graph: Graph, choose: Choose, allows_checks: bool) -> RewrittenGr
         return inputs[0]
 
     graph = edit(fold_constants(graph), unmark)
-    return RewrittenGraph(graph, (*applied,), frozenset(marked[STORED]), frozenset(marked[NESTED]))
+    tables, stored, nested = map(frozenset, marked.values())
+    return RewrittenGraph(graph, (*applied,), tables, tables | stored, nested)
 
 
 def _apply(

@@ -4,6 +4,7 @@ A few neighbouring outputs of a sliding window are such a map. Its transforms ar
 move out of the sum over channels. What is left inside is a matrix product with fewer terms.
 """
 
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -45,9 +46,12 @@ def offer(site: Site) -> Offer | None:
         if parts and prod(x.scheme.error for x in parts) <= MAX_ERROR:
             outputs = "x".join(str(x.scheme.outputs) for x in parts)
             taps = "x".join(str(x.scheme.taps) for x in parts)
-            rewrites[f"Winograd F({outputs}, {taps})"] = _rewrite(
-                site, image, filters, summed, parts
+            name, rewrite = (
+                f"Winograd F({outputs}, {taps})",
+                partial(_rewrite, site, image, filters),
             )
+            rewrites[name] = rewrite(summed, parts, is_fused=False)
+            rewrites[f"{name} in one kernel"] = rewrite(summed, parts, is_fused=True)
     return Offer(site.value, rewrites)
 
 
@@ -70,8 +74,10 @@ def _part(slide: Slide, scheme: Scheme) -> _Part:
 
 
 def _rewrite(
-    site: Site, image: Expr, filters: Expr, summed: list[Axis], parts: list[_Part]
+    site: Site, image: Expr, filters: Expr, summed: list[Axis], parts: list[_Part], is_fused: bool
 ) -> Rewrite:
+    """If it `is_fused`, no transformed array leaves a tile, but each tile reads all weights."""
+
     def entry(matrix: np.ndarray, row: Axis, column: Axis) -> Expr:
         return site.constant(matrix.astype(image.dtype), row.index, column.index)
 
@@ -96,14 +102,15 @@ def _rewrite(
         inputs = ex.substitute(inputs, {x.slide.axis: start, x.slide.tap: x.input.index})
     for x in parts:
         inputs = transform(inputs, x.matrices.for_inputs, x.point, x.input)
-    inputs = draft.store_windows(inputs, [*groups, *points, *rows, *channels], channels)
+    if not is_fused:
+        inputs = draft.store_windows(inputs, [*groups, *points, *rows, *channels], channels)
 
     spread = notation.product(entry(x.matrices.for_filter, x.point, x.slide.tap) for x in parts)
     weights = notation.reduction("sum", ex.compute("mul", filters, spread), taps)
     weights = draft.store(weights, [*groups, *points, *channels, *columns])
 
     total = notation.reduction("sum", ex.compute("mul", inputs, weights), channels)
-    draft.result = draft.store(total, [*groups, *points, *rows, *columns])
+    draft.result = total if is_fused else draft.store(total, [*groups, *points, *rows, *columns])
     for x in parts:
         draft.result = transform(draft.result, x.matrices.for_outputs, x.output, x.point)
 

@@ -33,6 +33,12 @@ def under_views(node: Node) -> Node:
     return node
 
 
+def factors_of(node: Node) -> tuple[Node, ...]:
+    """The two arrays whose products it sums, or none."""
+    is_product = is_float_sum(node) and node.inputs[0].op == "mul"
+    return tuple(map(under_views, node.inputs[0].inputs)) if is_product else ()
+
+
 def size_of(node: Node) -> int:
     return ix.high(ix.count(node.shape))
 
@@ -61,6 +67,11 @@ class GraphFacts:
     @cached_property
     def constant(self) -> set[Node]:
         return self._all_from(("const", "arange", "weight"))
+
+    @cached_property
+    def products(self) -> dict[frozenset[Node], Node]:
+        """The first sum of products of each pair of arrays."""
+        return {frozenset(own): x for x in reversed(self.nodes) if (own := factors_of(x))}
 
     @cached_property
     def dissolvable(self) -> set[Node]:

@@ -23,8 +23,9 @@ from lumora.graph.node import Node, make
 from lumora.graph.primitives import elementwise
 from lumora.graph.rewriting import rewrite
 
-# Labels for `call` nodes, which tell fusion where a rewrite's kernels begin and end.
-STORED, NESTED = ("stored",), ("nested",)
+# Labels for `call` nodes, which tell fusion where a rewrite's kernels begin and end. A table
+# is stored, and keeps its order of axes too.
+TABLE, STORED, NESTED = ("table",), ("stored",), ("nested",)
 
 
 def write(site: Site, chosen: Rewrite) -> tuple[Node, list[Node]]:
@@ -34,6 +35,9 @@ def write(site: Site, chosen: Rewrite) -> tuple[Node, list[Node]]:
     parts = [chosen.chunked.get(axis, ((axis,), 0)) for axis in site.axes]
     result = primitives.reshape(result, tuple(ix.count(a.extent for a in x) for x, _ in parts))
     shape = tuple(axis.extent for axis in site.axes)
+    if result.shape != shape and chosen.result.op != "load":
+        # Readers cannot compute it tile by tile. Stored like this, they need not divide an index.
+        result = primitives.call(STORED, result, [])
     result = views.sliced(result, tuple(start for _, start in parts), shape, (1,) * len(shape))
     return primitives.reshape(result, site.node.shape), [writer.node(x, ()) for x in chosen.checks]
 
@@ -128,7 +132,7 @@ class Writer:
     def _table(self, buffer: Buffer) -> Node:
         axes, value = self._tables[buffer]
         if buffer.scope != "weight":
-            return primitives.call(STORED, self.kernel(value, axes), [])
+            return primitives.call(TABLE, self.kernel(value, axes), [])
         node = self.node(value, axes)
         recipe = rewrite([node], _as_recipe)[node]
         return make("weight", (), node.dtype, node.shape, DerivedWeight(recipe))

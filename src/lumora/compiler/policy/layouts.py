@@ -11,6 +11,7 @@ from lumora.graph import index as ix
 from lumora.graph.node import Node
 
 Dimension = tuple[Node, int]
+MAX_SMALL_FILTER = 48  # One with so few elements has no axis that could fill a vector.
 
 
 def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict[Node, set[int]]:
@@ -38,9 +39,10 @@ def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict
                 neighbours[dimension].append(dimensions)
         for total in (x for x in group.region.exprs if x.op == "sum" and x.args[0].op == "mul"):
             filters = min(total.args[0].args, key=lambda x, total=total: _kept_axes(x, total))  # type: ignore[misc]
-            if taps or _kept_axes(total, total) > 2:
-                summed = {total.attr[0]} - taps  # A depthwise convolution sums no channels.
-                channels = (ex.axes_of(filters) - {*total.attr}) | summed
+            is_large = ex.volume(ex.axes_of(filters)) > MAX_SMALL_FILTER
+            if is_large and (taps or _kept_axes(total, total) > 2):
+                # A depthwise convolution sums no channels.
+                channels = ((ex.axes_of(filters) - {*total.attr}) | {total.attr[0]}) - taps
                 found += [x for axis in channels for x in indexed[axis]]
     axes: dict[Node, set[int]] = defaultdict(set)
     while found:
