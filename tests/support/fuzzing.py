@@ -2,6 +2,7 @@
 
 python -m support.fuzzing programs FIRST_SEED SECONDS TARGET...
 python -m support.fuzzing wide FIRST_SEED SECONDS TARGET...    (inputs of every magnitude)
+python -m support.fuzzing algebra FIRST_SEED SECONDS TARGET...    (it counts each law's uses)
 python -m support.fuzzing files CORPUS_FOLDER -max_total_time=SECONDS    (it needs atheris)
 
 Each program runs on the interpreter and in every extraction, against NumPy. The gradients of
@@ -40,6 +41,12 @@ def wide(*arguments):
     return _fuzz(WideProgram, False, *arguments)
 
 
+def algebra(*arguments):
+    from support.random_algebra import AlgebraProgram
+
+    return _fuzz(AlgebraProgram, False, *arguments)
+
+
 def _fuzz(kind, with_gradients, first, seconds, *targets):
     start, counts, failed = time.monotonic(), Counter(), []
     spent = Counter(dict.fromkeys(targets, 0.0))
@@ -66,11 +73,15 @@ def _check(program, target, with_gradients):
     from support.outside import ARM, launch_outside
     from support.stepwise import extractions
 
-    problem, seed = program.traced(), program.seed
+    seed = program.seed
     yield "programs"
-    for results in extractions(*problem):
-        program.compare(results)
-        yield "extractions"
+    if hasattr(program, "check_rewrites"):
+        yield from program.check_rewrites()
+    else:
+        problem = program.traced()
+        for results in extractions(*problem):
+            program.compare(results)
+            yield "extractions"
     if with_gradients:
         from support.autograd import check_gradients
 
@@ -176,7 +187,7 @@ def files(corpus, *flags):
     atheris.Fuzz()
 
 
-FUZZERS = {"programs": programs, "wide": wide, "files": files}
+FUZZERS = {"programs": programs, "wide": wide, "algebra": algebra, "files": files}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:

@@ -3,6 +3,7 @@
 Each takes `xp`, which is Lumora or NumPy, so NumPy in float64 gives the expected values.
 """
 
+import shutil
 from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from lumora.compiler.policy.interface import Policy
 from lumora.graph import trace
 from lumora.graph.interpreter import interpret
 from lumora.graph.rewriting import inline_calls
+from lumora.storage import cache_folder
 
 
 def normal(*shape, seed=0):
@@ -58,10 +60,13 @@ def interpreted(graph, arrays):
 @contextmanager
 def preferring_laws(number=0):
     """Small programs then get the algorithms that large ones do, on every device."""
-    with patch.object(
-        Policy, "algorithms", lambda _, offer, axes: [_nth(offer, number), AS_WRITTEN]
-    ):
-        yield
+    forget_plans = partial(shutil.rmtree, cache_folder() / "plans", ignore_errors=True)
+    forget_plans()
+    try:
+        with patch.object(Policy, "algorithms", lambda _, x, axes: [_nth(x, number), AS_WRITTEN]):
+            yield
+    finally:
+        forget_plans()
 
 
 def conv(xp, x, w, padding=0, stride=1):

@@ -15,7 +15,7 @@ from lumora.compiler.choices import NO_DOTS, Choices, Chooser, Kind
 from lumora.compiler.executable import Executable, arguments, loop_lengths
 from lumora.compiler.fusion.boundaries import place_boundaries
 from lumora.compiler.fusion.dataflow import build_dataflow
-from lumora.compiler.fusion.horizontal import fuse_siblings
+from lumora.compiler.fusion.horizontal import fuse_moments, fuse_siblings
 from lumora.compiler.fusion.layouts import (
     ROW_MAJOR,
     free_intermediates,
@@ -102,6 +102,11 @@ class Compilation:
         for block, dataflow in self.dataflows.items():
             may_cross = self.policy.tuning.crosses_sums
             self.dataflows[block] = fuse_siblings(dataflow, self.policy.merges_siblings, may_cross)
+
+    def fuse_moments(self) -> None:
+        """Only a cost model that compares kernels can tell where the one pass pays."""
+        if self.policy.tuning.compares_kernels:
+            self.dataflows = {block: fuse_moments(x) for block, x in self.dataflows.items()}
 
     def fuse_producers(self) -> None:
         self.unfused, self.edges = dict(self.dataflows), {}

@@ -44,6 +44,7 @@ def passes() -> Passes:
             Compilation.lower_scans,  # Nothing is fused across the edge of a loop.
             Compilation.fuse,  # It makes the regions, as `policy/fusion.py` prefers.
             Compilation.fuse_siblings,  # Shared work shows only in finished regions.
+            Compilation.fuse_moments,
             Compilation.fuse_producers,  # It is priced kernel against kernel.
             Compilation.order_kernels,  # Merging regions has changed their dependencies.
             Compilation.lay_out_intermediates,  # Only now is it known which are stored.

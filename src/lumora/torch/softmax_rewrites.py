@@ -8,7 +8,6 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils.checkpoint import CheckpointPolicy
 
 from lumora.torch.aliasing import view_base
 
@@ -34,9 +33,8 @@ def decompose_softmax(node: Node) -> None:
     dtype = torch.promote_types(example.dtype, torch.float32)
     with node.graph.inserting_before(node):
         x = x if example.dtype == dtype else add(aten._to_copy.default, x, dtype=dtype)
-        largest = add(aten.amax.default, x, [axis], True)
-        largest.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # It took a whole pass.
-        shifted = add(aten.sub.Tensor, x, largest)
+        shift = add(aten.neg.default, add(aten.amax.default, x, [axis], True))
+        shifted = add(aten.add.Tensor, x, shift)
         exponentials = add(aten.exp.default, shifted)
         total = add(aten.sum.dim_IntList, exponentials, [axis], True)
         if node.target is aten._softmax.default:

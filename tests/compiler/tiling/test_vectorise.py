@@ -59,3 +59,13 @@ def test_a_product_is_stored_before_a_scatter_whose_places_may_repeat(rows, kern
     np.testing.assert_allclose(state.array[places], x.astype(float) @ w, atol=1e-5)
     # One more kernel checks the indices before the state is written.
     assert len(compiled.report(x, places).kernels) == kernel_count + 1
+
+
+def test_short_rows_that_are_packed_into_panels(monkeypatch):
+    """Such rows are adjacent in the copy too, but its index cannot run from one into the next."""
+    packed = {"sum1 operand1 packed": True, "sum1 operand2 packed": True, "block1 size": 32}
+    schedule = {"sum1 vector": "r1'", "sum1 registers": "2x1", "tile a0": 25, **packed}
+    schedules.force(monkeypatch, lambda space: space(schedule))
+    q, k = np.random.default_rng(0).standard_normal((2, 600, 4), np.float32)
+    compiled = lm.compile(lambda q, k: lm.sum(lm.tanh(q @ k.mT), axis=1))
+    np.testing.assert_allclose(compiled(q, k), np.tanh(q @ k.T).sum(1), atol=1e-3)

@@ -39,6 +39,10 @@ def in_one_pass(region: Region) -> Region | None:
     return replace(region, values=values, guard=guard)
 
 
+def is_square(x: Expr) -> bool:
+    return x.op == "mul" and x.args[0] is x.args[1] and x.args[0].op == "add"
+
+
 def _count(total: Expr) -> Expr:
     number = ex.integer(ix.count(axis.extent for axis in total.attr))
     return ex.compute("cast", number, dtype=total.dtype)
@@ -54,12 +58,9 @@ def _sum(term: Expr, like: Expr) -> Expr:
 
 def _deviating_term(total: Expr) -> Expr | None:
     """The `x`, if `total` is `sum((x - sum(x) / n)**2)`."""
-    square = total.args[0]
-    if total.op != "sum" or total.dtype not in dtypes.FLOATS or square.op != "mul":
+    if total.op != "sum" or total.dtype not in dtypes.FLOATS or not is_square(total.args[0]):
         return None
-    deviation = square.args[0]
-    if deviation is not square.args[1] or deviation.op != "add":
-        return None
+    deviation = total.args[0].args[0]
     x = deviation.args[0]
     if ex.reductions([x]) or any(ix.low(axis.extent) < 1 for axis in total.attr):
         return None

@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 
+from lumora.compiler.algebra.moments import in_one_pass, is_square
 from lumora.compiler.fusion.dataflow import Dataflow
 from lumora.compiler.fusion.index_maps import Position, is_reduced, output_axes
 from lumora.compiler.fusion.regions import FusionGroup, build_group
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.crossing import shared_values
 from lumora.compiler.ir.region import Region
+from lumora.compiler.ir.tiles import loads
 from lumora.graph import index as ix
 from lumora.graph.node import Node
 
@@ -47,6 +49,30 @@ def fuse_siblings(
                 if _is_acyclic(new_predecessors):
                     groups[leader], predecessors = merged, new_predecessors
                     del groups[sibling]
+    return Dataflow(groups, predecessors)
+
+
+def fuse_moments(dataflow: Dataflow) -> Dataflow:
+    """A variance takes in the kernel of its mean, so that one pass can give both."""
+    groups, predecessors = dict(dataflow.groups), dict(dataflow.predecessors)
+    for node, group in dataflow.groups.items():
+        squares = (x.args[0] for x in group.region.exprs if x.op == "sum")
+        if group.siblings or node.op == "scatter" or not any(map(is_square, squares)):
+            continue
+        node_of = dict(zip(group.region.buffers, group.nodes, strict=True))
+        for load in loads(*group.region.values):
+            mean, at = node_of[load.attr.buffer], load.attr.at
+            if mean not in groups or not groups[mean].reductions or groups[mean].siblings:
+                continue
+            if mean.op == "scatter" or not load.free <= {*output_axes(node.shape)}:
+                continue
+            merged = build_group(node, {*group.nodes, *groups[mean].nodes}, {}, {mean: at})
+            new_predecessors = predecessors | {mean: [node], node: merged.operands}
+            is_legal = _writes_all_of_last_result(merged.region) and in_one_pass(merged.region)
+            if is_legal and _is_acyclic(new_predecessors):
+                groups[node], predecessors = merged, new_predecessors
+                del groups[mean]
+                break
     return Dataflow(groups, predecessors)
 
 

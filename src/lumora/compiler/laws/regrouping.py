@@ -110,7 +110,7 @@ def _as_outer_product(site: Site, x: Expr) -> Expr | None:
         return None
     *leading, row, column = x.attr.at
     is_window = site.node.inputs[0] in site.facts.windowed
-    is_window &= all(ix.free(i) and ix.free(i) <= {*site.value.attr} for i in (row, column))
+    is_window &= all(ix.free(i) and ix.free(i).isdisjoint(site.axes) for i in (row, column))
     if not is_window or size_of(site.node_of(x)) > SMALL_ELEMENTS:
         return None
     filters = site.node_of(x).attr.array.astype(np.float64)

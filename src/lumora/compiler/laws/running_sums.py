@@ -23,7 +23,7 @@ from lumora.graph.index import Index
 
 CHUNK_SIZES = (32, 64, 128)
 GROUP_SIZE = 16  # The work on a group's states is quadratic, and each level of groups is a kernel.
-MAX_GROWTH = 2.0**4  # A "decay" that grows more could magnify what another has let underflow.
+MAX_GROWTH = 2.0**20  # A "decay" that grows more could magnify what another has let underflow.
 
 
 @dataclass

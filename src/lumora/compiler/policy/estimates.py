@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     is_from_weights: bool = False  # Mostly from weights or states, through no reduction.
     is_small_reduction: bool = False  # From a reduction so small that each tile may repeat it.
     has_windows: bool = False  # It is a view of windows, or their reduction and its epilogue.
+    is_mask: bool = False  # It comes from comparing two positions, and from no data.
 
     @property
     def operations(self) -> int:
@@ -141,6 +142,7 @@ def _pointwise(
         feeding_reduction_size=feeding,
         inner_reduction_size=inner,
         has_windows=node.op == "window" or _passes_on_windows(node, operands, fused),
+        is_mask=not source_size and (_compares_positions(node) or any(x.is_mask for x in operands)),
         is_from_weights=largest.is_from_weights and not feeding,
         is_small_reduction=(
             any(x.is_small_reduction for x in operands)
@@ -156,6 +158,10 @@ def _pointwise(
         reduction_size=min(costliest.reduction_size, size),
         reduction_operations=costliest.reduction_operations,
     )
+
+
+def _compares_positions(node: Node) -> bool:
+    return node.op == "less" and sum(size != 1 for size in node.shape) > 1
 
 
 def _with_steps(

@@ -61,6 +61,11 @@ class DefaultFusionPolicy:
         is_windowed = value.source_size and any(volume(x.axes) >= 2 * value.size for x in uses)
         if is_windowed and node.op == "pad" and not self.tuning.stores_halos:
             return self._tunable(True, stake=value.size * self.tuning.operations_per_element)
+        # A product skips the blocks that a mask rules out, but only if it sees the mask.
+        is_masked = value.source_size and any(self.estimates[x].is_mask for x in node.inputs)
+        is_plain = len(value.steps) <= 2 and not value.reduction_length
+        if is_masked and is_plain and all(map(self._is_product_operand, uses)):
+            return FUSE
         # Views and widening are free. But if a gather is stored, or a product with several readers,
         # then it is best stored in the order that it is read in.
         transposes = node.op == "permute" and node.attr[-1] != len(node.attr) - 1

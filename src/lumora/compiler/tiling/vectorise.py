@@ -94,7 +94,11 @@ class VectorTileBuilder(TileBuilder):
         """
         if x.op != "load" or x.parts or x.attr.guarded or x.attr.buffer.panel:
             return x, to
+        # An index that is cut into panels cannot run on past its own dimension.
+        in_panels = ix.free(to.at[to.buffer.panel[0]]) if to.buffer.panel else frozenset()
         for outer, inner in pairwise(self.local_axes(x)):
+            if inner in in_panels:
+                continue
             steps = [(stride(side, outer), stride(side, inner)) for side in (x.attr, to)]
             is_short = isinstance(inner.extent, int) and inner.extent < self.target.panel // 2
             # The index leaves its dimension, which must not be one that waits are derived from.
