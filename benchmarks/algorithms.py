@@ -55,11 +55,12 @@ def race(name: str, args: argparse.Namespace) -> harness.Row:
     law = LAW_OF[name]
     make, shapes, by_hand = programs.PROGRAMS[law][name]
     model, inputs = make().eval().requires_grad_(False), [torch.randn(x) for x in shapes]
+    # Dynamo would give the same module with the same options the same program.
+    same_model = Function(lambda *inputs: same_model.model(*inputs))
+    same_model.model = model
     sides = {
         "Lumora": partial(ours(model, args, freezing=True), *inputs),
-        "without": without_law(
-            law, partial(ours(model, args, freezing=1.0, fallback=False), *inputs)
-        ),
+        "without": without_law(law, partial(ours(same_model, args, freezing=True), *inputs)),
         "eager": partial(model, *inputs),
         "Inductor": partial(torch.compile(model, fullgraph=True), *inputs),
     }
@@ -75,6 +76,8 @@ def race(name: str, args: argparse.Namespace) -> harness.Row:
         for side, call in sides.items()
     }
     (report,) = lumora.torch.reports(sides["Lumora"])
+    if any(x.law == law for x in lumora.torch.reports(sides["without"])[0].laws):
+        raise SystemExit(f"{name}: the law was not taken out")
     seconds = harness.in_turns({k: harness.repeated(x) for k, x in sides.items()}, args.rounds)
     own = seconds["Lumora"]
     return {

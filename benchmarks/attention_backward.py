@@ -73,7 +73,11 @@ def speed_row(name: str, args: argparse.Namespace) -> harness.Row:
     row: harness.Row = {"Variant": name}
     for side in ("lumora.train", "torch.compile", "Inductor", "Fused kernel"):
         row[f"{side}, ms"] = seconds[side] * 1e3 if side in seconds else None
-    return row | {"Inductor / torch.compile": seconds["Inductor"] / seconds["torch.compile"]}
+    fused = seconds.get("Fused kernel")
+    return row | {
+        "Inductor / torch.compile": seconds["Inductor"] / seconds["torch.compile"],
+        **{f"Fused / {x}": fused and fused / seconds[x] for x in ("lumora.train", "torch.compile")},
+    }
 
 
 def memory_row(name: str, length: int, args: argparse.Namespace) -> harness.Row:

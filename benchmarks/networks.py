@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import numpy as np
 import onnxruntime
 import torch
 import transformers
+from torch import nn
 
 import harness
 import lumora.onnx
@@ -50,7 +52,31 @@ def unet() -> Network:
     return model, (torch.randn(1, channels, side, side), torch.tensor([500]))
 
 
-NETWORKS = {"ResNet-50": resnet, "MobileNetV2": mobilenet, "U-Net": unet}
+class VGG16(torch.nn.Sequential):
+    """Random weights, scaled so that the activations keep their size."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        inputs = 3
+        for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+            for _ in range(count):
+                self.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU()])
+                inputs = width
+            self.append(nn.MaxPool2d(2))
+        self.extend([nn.Flatten(), nn.Linear(512 * 7 * 7, 4096), nn.ReLU()])
+        self.extend([nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 1000)])
+        for weight in (x for x in self.parameters() if x.ndim > 1):
+            nn.init.kaiming_normal_(weight)
+
+    def forward(self, pixels: torch.Tensor, return_dict: bool = False) -> tuple[torch.Tensor]:
+        return (super().forward(pixels),)
+
+
+def vgg() -> Network:
+    return VGG16(), (torch.randn(1, 3, 224, 224),)
+
+
+NETWORKS = {"ResNet-50": resnet, "VGG-16": vgg, "MobileNetV2": mobilenet, "U-Net": unet}
 
 
 def race(name: str, args: argparse.Namespace, folder: Path) -> harness.Row:
@@ -70,8 +96,12 @@ def race(name: str, args: argparse.Namespace, folder: Path) -> harness.Row:
         "from PyTorch, frozen": partial(compiled(options=options | {"freezing": True}), *inputs),
         "from PyTorch": partial(compiled(options=options), *inputs),
     }
+    expected = model(*inputs)
     for side, call in sides.items():
-        harness.require_agreement(f"{name} {side}", call(), model(*inputs), 1e-4)
+        found = torch.tensor(np.asarray(call()))
+        harness.require_agreement(f"{name} {side}", found, expected, 1e-4)
+        if found.ndim == 2 and not found.topk(5).indices.equal(expected.topk(5).indices):
+            raise SystemExit(f"{name} {side}: the top five classes differ")
     seconds = harness.in_turns({k: harness.repeated(x) for k, x in sides.items()}, args.rounds)
     peer = seconds.pop("ONNX Runtime")
     return {"network": name, "ONNX Runtime, ms": 1000 * peer} | {

@@ -192,13 +192,28 @@ PROGRAMS = {
             lambda xp, q, k, v, b: retention(xp, q, k, v, 1 / (1 + xp.exp(-b - 3))),
             [*QKV, (2, 1, 1)],
         ),
+        "a decay in float64": (
+            lambda xp, q, k, v: xp.tril(q @ k.mT * 0.9 ** abs(offsets(xp, q, xp.float64))) @ v,
+            [(300, 3)] * 3,
+        ),
         "slopes": (with_slopes, [*QKV, (2, 1, 1)]),
         "a state space": (state_space, [*QKV, (2, T, 1)]),
         "a gate for each channel": (gated_by_channel, [*QKV, (2, T, 6)]),
+        "weighted by distance": (
+            lambda xp, q, k, v: (
+                xp.triu(q @ k.mT * (2 - (d := offsets(xp, q, q.dtype))) * xp.exp(d / 50)) @ v
+            ),
+            [(1100, 3)] * 3,
+        ),
+        "a sum over both positions": (
+            lambda xp, q, k: xp.sum(xp.tril(q @ k.mT * offsets(xp, q, q.dtype))),
+            [(1100, 3), (1100, 3)],
+        ),
         "many chunks": (state_space, [(1100, 3), (1100, 3), (1100, 2), (1100, 1)]),
     },
     "skip-zeros-and-repeats": {
         "a diagonal": (lambda xp, d, b: (xp.eye(70, dtype=d.dtype) * d) @ b, [(70,), (70, 9)]),
+        "a trace": (lambda xp, a: xp.sum(xp.eye(70, dtype=a.dtype) * (a @ a)), [(70, 70)]),
         "a band": (lambda xp, a, b: xp.triu(xp.tril(a, 2), -5) @ b, [(70, 81), (81, 9)]),
         "a local window": (
             lambda xp, q, k, v: xp.where(abs(offsets(xp, q)) < 9, xp.tanh(q @ k.mT), 0) @ v,

@@ -83,10 +83,11 @@ class AlgebraProgram:
             scores = scores * xp.exp(xp.where(keep, rng.choice([a - a.mT, a.mT - a]), -xp.inf))
         elif pick < 0.62:
             scores = scores / (1 + reach)
+        scores = scores * xp.astype(d, q.dtype) if rng.random() < 0.15 else scores
         scores = rng.choice([xp.where(keep, scores, 0), scores * keep, xp.where(~keep, 0, scores)])
         scores = scores.mT if rng.random() < 0.2 else scores
         values = self.operand(heads, length, rng.choice([1, 3]))
-        return xp.sum(scores, axis=-1) if rng.random() < 0.15 else scores @ values
+        return xp.sum(scores, rng.choice([-1, (-2, -1)])) if rng.random() < 0.2 else scores @ values
 
     def image(self):
         xp, rng = self.xp, self.rng

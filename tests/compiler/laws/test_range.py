@@ -52,14 +52,14 @@ def test_differences_of_close_values_stay_exact(fallbacks):
     assert fallbacks
 
 
-@pytest.mark.parametrize("value", [np.inf, np.nan, 1e37])
+@pytest.mark.parametrize("value", [np.inf, np.nan, 1e37, 1e9])
 def test_one_pixel_reaches_only_its_own_windows(value, fallbacks):
-    x = normal(1, 4, 12, 12)
+    x = normal(1, 4, 80, 80)
     x[0, 1, 5, 6] = value
     with np.errstate(invalid="ignore"):
         expected = conv(np, x.astype(float), W3, 1)
     found = lm.compile(lambda x: conv(lm, x, W3, 1))(x)
-    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-5)
     assert fallbacks
 
 

@@ -13,9 +13,11 @@ from support.law_programs import (
     distance,
     in_float64,
     inputs,
+    interpreted,
     normal,
     preferring_laws,
     retention,
+    rewritten,
     state_space,
 )
 
@@ -98,19 +100,19 @@ def test_a_dynamic_length(function):
             assert "running-sum" in compiled.report(arrays).rules
 
 
-def test_gradients_take_linear_time_too():
-    arrays = inputs([(2, 2048, 8)] * 3 + [(2, 2048, 1)])
-    loss = lambda *xs: lm.sum(lm.sin(state_space(lm, *xs)))  # noqa: E731
-    compiled = lm.compile(lm.train.grad(loss, (0, 1, 2, 3)))
-    c, b, x, g = tensors = [
-        torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays
-    ]
-    a = (-g.abs() / 8).cumsum(-2)
-    later = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-    ((c @ b.mT * (a - a.mT).masked_fill(later, -torch.inf).exp()) @ x).sin().sum().backward()
-    for found, tensor in zip(compiled(*arrays), tensors, strict=True):
-        assert distance(found, tensor.grad.numpy()) < 1e-3
-    assert sum(k.flops * k.runs for k in compiled.report(*arrays).kernels) < 2 * 2048**2 * 8
+def test_the_gradient_of_a_decay_is_a_running_sum_too():
+    def loss(xp, q, k, v, base):
+        d = xp.arange(300, dtype=q.dtype)[:, None] - xp.arange(300, dtype=q.dtype)
+        return xp.sum(xp.sin((q @ k.mT * xp.where(d >= 0, base ** abs(d), 0)) @ v / 9))
+
+    arrays = [*inputs([(2, 300, 3)] * 3), np.float32([0.9, 0.99])[:, None, None]]
+    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    loss(torch, *tensors).backward()
+    gradients = lm.train.grad(partial(loss, lm), (0, 1, 2, 3))
+    graph, applied, *_ = rewritten(lambda _, *xs: gradients(*xs), arrays)
+    for found, tensor in zip(interpreted(graph, arrays), tensors, strict=True):
+        assert distance(found, tensor.grad.numpy()) < 2e-5
+    assert [x.law for x in applied].count("running-sum") == 5
 
 
 def test_both_passes_through_torch_compile():

@@ -26,5 +26,5 @@ def offer(site: Site) -> Offer | None:
         column, start = Axis("column", size + width), chunk.index * size
         total = masked.partial_sum(start + row.index, start - masked.last + column.index, column)
         name = f"bands of {size} rows" if size > 1 else "diagonals"
-        rewrites[name] = Rewrite(total, chunked={i: Chunked((chunk, row))})
+        rewrites[name] = masked.finish(Rewrite(total, chunked={i: Chunked((chunk, row))}), site)
     return Offer(site.value, rewrites, masked.share_run)

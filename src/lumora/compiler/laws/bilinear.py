@@ -114,10 +114,11 @@ def _rewrite(
     for x in parts:
         draft.result = transform(draft.result, x.matrices.for_outputs, x.output, x.point)
 
-    # An infinity or a NaN would spread to the whole of its tile, and the transforms need headroom.
+    # A NaN, an infinity or an outlier's rounding would spread to the whole of its tile. The
+    # transforms also need headroom.
     growth = prod(float(np.abs(m).sum(axis=1).max()) for x in parts for m in x.matrices)
     limit = float(np.finfo(image.dtype).max) / growth
-    sizes = [draft.largest(site.whole(x)) for x in (image, filters)]
+    sizes = [draft.largest_unless_outlier(site.whole(image)), draft.largest(site.whole(filters))]
     for size in sizes:
         draft.require_at_most(size, limit)
     draft.require_at_most(notation.product(sizes), limit / ex.volume(channels))

@@ -12,6 +12,7 @@ import numpy as np
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.laws import notation
+from lumora.compiler.laws.facts import SUMMED_TYPES
 from lumora.compiler.laws.masks import depends_on_distance
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.writing import Writer
@@ -36,6 +37,11 @@ class Decay(NamedTuple):
 def as_decay(site: Site, x: Expr, i: Axis, j: Axis, direction: int) -> Decay | None:
     """`direction` is the sign of `i - j`."""
     x = notation.guarded(x)
+    if x.op == "cast" and x.args[0].dtype in SUMMED_TYPES:  # It was computed in another precision.
+        inner = as_decay(site, x.args[0], i, j, direction)
+        return inner and inner._replace(
+            shift=lambda *ends: ex.compute("cast", inner.shift(*ends), dtype=x.dtype)
+        )
     if x.op == "exp2" and _difference(x.args[0], i, j, 0, j.index) is not None:
 
         def shift(source: Index, edge: Index) -> Expr:

@@ -14,6 +14,7 @@ from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import loads
 from lumora.compiler.laws import notation
 from lumora.compiler.laws.facts import GraphFacts, is_float_sum, may_be_mask, under_views
+from lumora.compiler.laws.rewrite import Rewrite
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.writing import evaluate
 from lumora.compiler.tiling.skipping import assume
@@ -33,9 +34,13 @@ def is_candidate(node: Node, facts: GraphFacts) -> bool:
 
 @dataclass
 class MaskedSum:
-    """`sum over j and others of term`, where the term is zero unless `first <= i - j <= last`."""
+    """`sum over j and others of term`, where the term is zero unless `first <= i - j <= last`.
+
+    It has a value at each point of `axes`. If the site sums over `i` too, that is done afterwards.
+    """
 
     term: Expr
+    axes: tuple[Axis, ...]
     i: Axis
     j: Axis
     others: list[Axis]
@@ -59,6 +64,17 @@ class MaskedSum:
             if len(found) == 1:
                 term = assume(term, condition, ex.const(found[0], dtypes.bool_))
         return term
+
+    def finish(self, draft: Rewrite, site: Site) -> Rewrite:
+        if self.i not in site.axes:
+            chunk, row = draft.chunked[self.i].axes
+            exists = notation.is_within(chunk.index * row.extent + row.index, self.i.extent)
+            rows = draft.result
+            rows = rows if rows.op == "load" else draft.store(rows, draft.result_axes(self.axes))
+            own = [axis for axis in (chunk, row) if axis.extent != 1]
+            draft.result = notation.reduction("sum", notation.zero_unless(exists, rows), own)
+            draft.chunked = {}
+        return draft
 
     def partial_sum(self, i: Index, j: Index, along: Axis) -> Expr:
         """The sum as written, over the positions `j` that `along` runs through."""
@@ -104,7 +120,7 @@ def read_masked_sum(site: Site) -> MaskedSum | None:
     if value.op != "sum":
         return None
     pairs = [ex.axes_of(x) for x in _conditions(value)]
-    rows = [(i, j) for i in site.axes for j in value.attr if {i, j} in pairs]
+    rows = [(i, j) for i in (*site.axes, *value.attr) for j in value.attr if {i, j} in pairs]
     if not rows or rows[0][0].high + rows[0][1].high > MAX_DIAGONALS:
         return None
     i, j = rows[0]
@@ -117,9 +133,9 @@ def read_masked_sum(site: Site) -> MaskedSum | None:
     site.set_value(
         ex.replace_outermost(site.expand(value, is_paired), partial(_as_diagonals, site))
     )
-    if i not in site.axes or site.value.op != "sum" or j not in site.value.attr:
-        return None
-    return _with_diagonals(site.value, i, j)
+    summed = site.value.attr if site.value.op == "sum" else ()
+    is_intact = i in (*site.axes, *summed) and j in summed
+    return _with_diagonals(site, i, j) if is_intact else None
 
 
 def _conditions(value: Expr) -> list[Expr]:
@@ -131,8 +147,8 @@ def _conditions(value: Expr) -> list[Expr]:
     return [x for x in ex.walk([value], into=lambda x: not is_condition(x)) if is_condition(x)]
 
 
-def _with_diagonals(total: Expr, i: Axis, j: Axis) -> MaskedSum | None:
-    term, diagonal = total.args[0], Axis("diagonal", i.high + j.high + 1)
+def _with_diagonals(site: Site, i: Axis, j: Axis) -> MaskedSum | None:
+    term, diagonal = site.value.args[0], Axis("diagonal", i.high + j.high + 1)
     conditions, is_zero = {}, np.zeros(diagonal.high + 1, bool)
     for x in _conditions(term):
         if x.free != {i, j} or not depends_on_distance(x, i, j):
@@ -146,7 +162,11 @@ def _with_diagonals(total: Expr, i: Axis, j: Axis) -> MaskedSum | None:
     if is_zero.all() or not is_zero.any():
         return None
     first, last = (np.flatnonzero(~is_zero)[[0, -1]] - j.high).tolist()
-    return MaskedSum(term, i, j, [a for a in total.attr if a is not j], conditions, first, last)
+    axes, others = (
+        (*dict.fromkeys([*site.axes, i]),),
+        [a for a in site.value.attr if a not in (i, j)],
+    )
+    return MaskedSum(term, axes, i, j, others, conditions, first, last)
 
 
 def _as_diagonals(site: Site, x: Expr) -> Expr | None:

@@ -196,8 +196,8 @@ def _by_phase(
     )
     phases = [x.axes[1] for x in chunked.values()]
     filters = draft.store(merged, [*phases, *site.axes, *new_summed])
-    positions = {axis: position for axis, position in zip(own, at, strict=True)}
-    return ex.substitute(notation.guarded(stored), {**positions}), filters, new_summed
+    positions: dict[ix.Var, Index] = dict(zip(own, at, strict=True))
+    return ex.substitute(notation.guarded(stored), positions), filters, new_summed
 
 
 def _selection(slide: Slide, shifts: list[int | None]) -> tuple[int, int, Array]:

@@ -22,6 +22,7 @@ from lumora.graph.index import Index
 # What underflows is off by at most the smallest subnormal number. Multiplied by this it is still
 # about as small as the smallest normal one, below which the program as written loses it too.
 MAX_LATER_SCALE = 2.0**30
+MAX_OUTLIER = 2.0**14  # Over the mean magnitude. Ordinary activations stay far below it.
 
 
 class Table(NamedTuple):
@@ -100,13 +101,16 @@ class Rewrite:
         """A bound on the magnitude of `x`, which is NaN if it holds one."""
         if x.op == "const":
             return ex.compute("abs", x)
-        if x.op == "load" and ex.volume(ex.axes_of(x)) >= ix.high(ix.count(x.attr.buffer.shape)):
-            # Windows overlap, so their array is read instead.
-            axes = [Axis(f"m{i}", size) for i, size in enumerate(x.attr.buffer.shape)]
-            x = ex.load(Access(x.attr.buffer, tuple(axis.index for axis in axes)))
-        order = dict.fromkeys(a for y in ex.walk([x]) for i in y.indices for a in _by_step(i))
-        own = [axis for axis in order if axis in x.free]
-        return self.store(notation.reduction("max", ex.compute("abs", x), own))
+        return self.store(notation.reduction("max", *_magnitudes(x)))
+
+    def largest_unless_outlier(self, x: Expr) -> Expr:
+        """The same, but NaN if it is so far above the mean that its rounding would swamp others."""
+        size, axes = _magnitudes(x)
+        largest, total = (notation.reduction(kind, size, axes) for kind in ("max", "sum"))
+        count = ex.compute("cast", ex.integer(ix.count(a.extent for a in axes)), dtype=x.dtype)
+        limit = ex.compute("mul", ex.compute("div", total, count), ex.const(MAX_OUTLIER, x.dtype))
+        is_outlier = ex.compute("less", limit, largest)
+        return self.store(ex.compute("select", is_outlier, ex.const(np.nan, x.dtype), largest))
 
     def require_at_most(self, value: Expr, limit: Expr | float) -> None:
         """The check fails for NaN too."""
@@ -126,6 +130,16 @@ class Rewrite:
         scales = [_at_least_one(self.largest(x)) for x in later_factors]
         if scales:
             self.require_at_most(notation.product(scales), MAX_LATER_SCALE)
+
+
+def _magnitudes(x: Expr) -> tuple[Expr, list[Axis]]:
+    """`abs(x)`, and its axes in the order of memory."""
+    if x.op == "load" and ex.volume(ex.axes_of(x)) >= ix.high(ix.count(x.attr.buffer.shape)):
+        # Windows overlap, so their array is read instead.
+        axes = [Axis(f"m{i}", size) for i, size in enumerate(x.attr.buffer.shape)]
+        x = ex.load(Access(x.attr.buffer, tuple(axis.index for axis in axes)))
+    order = dict.fromkeys(a for y in ex.walk([x]) for i in y.indices for a in _by_step(i))
+    return ex.compute("abs", x), [axis for axis in order if axis in x.free]
 
 
 def _at_least_one(x: Expr) -> Expr:

@@ -123,8 +123,8 @@ def _emit_crossed(
 
     def results(is_crossed: bool) -> Region:
         own = [i for i in range(len(region.values)) if (i in crossing.results) == is_crossed]
-        targets, values = (tuple(xs[i] for i in own) for xs in (region.targets, region.values))
-        return replace(region, targets=targets, values=values)
+        targets = tuple(region.targets[i] for i in own)
+        return replace(region, targets=targets, values=tuple(region.values[i] for i in own))
 
     axis, whole = crossing.axis, Axis(f"{crossing.axis}_whole", crossing.axis.extent)
     builder.add_axis(whole, inner[axis])
