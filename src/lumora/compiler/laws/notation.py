@@ -103,6 +103,9 @@ def as_position(x: Expr) -> Index | None:
 
 def fold_positions(x: Expr) -> Expr:
     """Turns `float(i) - float(j)` into `float(i - j)`, where that changes no value."""
+    if x.op == "abs" and (position := as_position(x.args[0])) is not None:
+        signed = (ex.compute("cast", ex.integer(n), dtype=x.dtype) for n in (position, -position))
+        return ex.compute("select", ex.is_nonnegative(position), *signed)
     if x.op not in ("add", "mul", "neg", "less") or x.args[0].dtype not in dtypes.FLOATS:
         return x
     a, b = as_position(x.args[0]), as_position(x.args[-1])
