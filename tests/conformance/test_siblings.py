@@ -38,8 +38,8 @@ def attention(xp, q, k, v):
 def test_attention_and_its_gradients_share_their_scores(device):
     arrays = list(sample((3, 48, 8)))
     gradients = train.grad(lambda *xs: lm.sum(lm.sin(attention(lm, *xs))), (0, 1, 2))
-    # The result and two statistics; the queries' gradient and one more; the keys' and the values'.
-    assert results_by_kernel(gradients, *arrays)[-3:] == [2, 2, 3]
+    # The result and two statistics, and then the three gradients.
+    assert results_by_kernel(gradients, *arrays)[-2:] == [3, 3]
     twins = [torch.tensor(x, requires_grad=True) for x in arrays]
     expected = torch.autograd.grad(attention(torch, *twins).sin().sum(), twins)
     for found, wanted in zip(lm.compile(gradients, device=device)(*arrays), expected, strict=True):
@@ -57,7 +57,7 @@ def one_after_the_other(xp, product):
 
 CASES = {
     "side by side": (lambda xp, p: sums(xp, p, p), 2),
-    "along different axes": (lambda xp, p: sums(xp, p, p.T), 1),
+    "along different axes": (lambda xp, p: sums(xp, p, p.T), 2),
     "the later reads a part": (lambda xp, p: sums(xp, p, p[:40]), 1),
     "the earlier reads a part": (lambda xp, p: sums(xp, p[:40], p), 1),
     "in opposite orders": (lambda xp, p: sums(xp, p, p[::-1]), 1),

@@ -174,9 +174,10 @@ class DefaultFusionPolicy:
         """Whether any tile of the reader could compute a reduction's results once each."""
         tuning, atoms = self.tuning, (atom for i in use.at for atom in ix.atoms(i))
         divided = [x for x in atoms if isinstance(x, NonlinearAtom) and axes_in((x.index,))]
-        is_regrouped = bool(divided) and (
-            any(map(is_reduced, use.axes)) or not all(map(_splits_an_axis, divided))
-        )
+        # An epilogue may split an axis. Inner results that expand would then seem to be reread.
+        may_split = value.inner_reduction_size < tuning.expansion_ratio * value.size
+        may_split &= not any(map(is_reduced, use.axes))
+        is_regrouped = not all(may_split and _splits_an_axis(x) for x in divided)
         is_reread = volume(use.axes) > value.size
         if is_regrouped or is_reread or use.is_padded or Hint.SCALAR in use.hints:
             return False

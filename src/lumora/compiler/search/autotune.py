@@ -26,7 +26,7 @@ from lumora.records.store import Winner, program_key
 # last, with whatever time the search of the whole program leaves.
 FIRST_SHARE, PROGRAM_SHARE = 0.4, 0.35
 CANDIDATES_PER_SECOND = 20  # Of a search. With time to spare, new regions get longer descents.
-ROUND_SECONDS = 1.0  # About what a region's first round takes.
+FIRST_ROUND_TRIALS = 4  # About as many as a region's first round has.
 MIN_GAP = 0.05  # Of a region's time. The roofline is an estimate, so no region is ruled out.
 MIN_BUDGET_FOR_LIMITS = 8  # Measuring the device's limits takes a second or so, the first time.
 
@@ -99,7 +99,8 @@ def search_regions(candidate: FusionCandidate, deadline: float, limits: Limits |
 
     def priority(tuner: RegionTuner) -> float:
         gap = max(tuner.seconds - floors[tuner], MIN_GAP * tuner.seconds)
-        return gap * runs[tuner] / (tuner.spent + ROUND_SECONDS)
+        # Seconds would count against a region all that its first, slow candidates took.
+        return gap * runs[tuner] / (tuner.trials + FIRST_ROUND_TRIALS)
 
     while open_tuners := [x for x in runs if not (x.failure or x.is_exhausted)]:
         # However short the search, it measures something.

@@ -29,6 +29,7 @@ RACE_SECONDS = 0.1  # For each round.
 TUNING_GAIN = 0.2  # What tuning may yet take off the time of a candidate's new regions.
 TUNING_SHARE = 0.3  # Of the time that is left, the most that one candidate's new regions get.
 RACE_CALLS = 8  # A race calls each of two programs at least four times.
+PATIENCE = 0.4  # After this share of its time with no gain, it leaves the rest to the regions.
 MAX_SKIPPED = 12  # After so many proposals in a row that are not worth timing, the search ends.
 
 
@@ -51,6 +52,8 @@ class ProgramSearch:
         self._built: dict[tuple[str, ...], ProgramTrial | None] = {}
 
     def search(self, deadline: float, seed: int) -> None:
+        patience, gained_at = PATIENCE * (deadline - time.monotonic()), time.monotonic()
+
         def space(schedule: Schedule) -> FusionCandidate:
             """One proposal prices several candidates, and each may take as long as a compile."""
             if time.monotonic() + RACE_CALLS * self.best.seconds >= deadline:
@@ -80,6 +83,9 @@ class ProgramSearch:
                 else:
                     ratio, skipped = max(1 + added - removed, 1), skipped + 1
                 tree.report(branch, best_so_far * ratio)
+                gained_at = time.monotonic() if self.best is other else gained_at
+                if time.monotonic() > gained_at + patience:
+                    return
 
     def _shares(self, other: FusionCandidate) -> tuple[float, float]:
         """The predicted times of the kernels that it adds and removes, as shares of a call."""

@@ -69,6 +69,10 @@ class RegionTuner:
         """The seconds of search that the region has had, in this run and in earlier ones."""
         return self.winner.spent if self.winner else 0.0
 
+    @property
+    def trials(self) -> int:
+        return len(self.context.records.tried(self.key))
+
     def _predict(self, candidate: KernelCandidate) -> float:
         return self.context.model.predict(candidate.features)
 
@@ -106,7 +110,7 @@ class RegionTuner:
             if not self.winner:
                 self._measure_first_winner()
             if (now := time.monotonic()) < deadline:
-                trials = max(len(context.records.tried(self.key)), 1)
+                trials = max(self.trials, 1)
                 seconds_each = (spent_before + now - start) / trials or deadline - now
                 size = min(BATCH_PER_THREAD * context.backend.threads, MAX_BATCH)
                 self._try_batch(min(size, ceil((deadline - now) / seconds_each)))

@@ -9,7 +9,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.region import Region
-from lumora.compiler.ir.tiles import BlockLoop, Conditional, Step, TileProgram, loads
+from lumora.compiler.ir.tiles import BlockLoop, Conditional, Step, TileProgram, loads, stages
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Sizes, Var
@@ -99,20 +99,28 @@ def _axis_terms(index: Index) -> Iterator[_Terms]:
 def share_of_blocks_run(program: TileProgram, sizes: Sizes) -> float:
     """What a mask on positions, such as a causal one, leaves of the blocks. It is sampled."""
     shares = []
-    for loop in (step for step in program.fast_path if isinstance(step, BlockLoop)):
-        conditions = [x for x in _conditions(loop.body) if not loads(x)]
+    for step in program.fast_path:
+        loops = [(step.block, step.count)] if isinstance(step, BlockLoop) else []
+        if not (loops or _has_sums(step)):
+            continue
+        guarded = step.body if isinstance(step, BlockLoop) else (step,)
+        conditions = [x for x in _conditions(guarded) if not loads(x)]
         if not conditions:
             return 1.0
         tested = frozenset[Var]().union(*(x.free for x in conditions))
-        counts = [pair for pair in (*program.grid, (loop.block, loop.count)) if pair[0] in tested]
+        counts = [pair for pair in (*program.grid, *loops) if pair[0] in tested]
         run = 0
         for sample in range(_SAMPLED_BLOCKS):
             values = defaultdict(int, sizes)
-            for (var, count), step in zip(counts, cycle(_SAMPLING_STEPS)):
-                values[var] = int(sample * step % 1 * ix.evaluate(count, values.__getitem__))
+            for (var, count), stride in zip(counts, cycle(_SAMPLING_STEPS)):
+                values[var] = int(sample * stride % 1 * ix.evaluate(count, values.__getitem__))
             run += all(_may_hold(x, values) for x in conditions)
         shares.append(max(run, 1) / _SAMPLED_BLOCKS)
     return max(shares, default=1.0)
+
+
+def _has_sums(step: Step) -> bool:
+    return isinstance(step, Conditional) and any(stage.kind for stage, _ in stages(step.body))
 
 
 def _may_hold(condition: Expr, values: dict[Var, int]) -> bool:
