@@ -45,7 +45,8 @@ class AlgebraProgram:
 
     def chain(self):
         xp, rng = self.xp, self.rng
-        x = self.operand(rng.choice([1, 2, 6]), self.size(), self.size(), may_be_weight=False)
+        rows = rng.choice([self.size(), self.size(), 260])
+        x = self.operand(rng.choice([1, 2, 6]), rows, self.size(), may_be_weight=False)
         for _ in range(rng.randint(2, 6)):
             pick, (batch, rows, columns) = rng.random(), x.shape
             if pick < 0.3:

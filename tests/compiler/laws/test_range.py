@@ -43,10 +43,11 @@ def test_products_that_overflow_or_vanish_in_the_other_order(name, fallbacks):
         assert len(fallbacks) == failures
 
 
-def test_differences_of_close_values_stay_exact(fallbacks):
+@pytest.mark.parametrize("rows", [50, 500])
+def test_differences_of_close_values_stay_exact(rows, fallbacks):
     differences, w = np.eye(9, 40, dtype="f4") - np.eye(9, 40, -1, "f4"), normal(40, 3)
     differences[:, 8] = 0
-    x = 1e6 + normal(50, 9)
+    x = 1e6 + normal(rows, 9)
     found = lm.compile(lambda x: x @ differences @ w)(x)
     assert distance(found, x.astype(float) @ differences @ w) < 1e-6
     assert fallbacks

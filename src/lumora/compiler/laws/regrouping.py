@@ -29,6 +29,8 @@ MAX_TERMS, MAX_SUMMED_AXES = 6, 16  # Larger sums are regrouped from an inner on
 # Sums that cancel are exact in one order and not in another, as differences of close values are.
 # A result may be this much smaller than its largest term, and lose as many times its rounding.
 MAX_CANCELLATION = 2.0**10
+MIN_SAMPLES = 8
+SAMPLING_STEP = 31  # A prime, so that no pattern of padding hides every result.
 RANK_ONE_ROUNDINGS = 4  # An outer product that was stored, and normalised, is off by about so many.
 
 Term = tuple[list[Expr], list[Axis]]  # Factors, and the axes that they are summed over.
@@ -71,7 +73,6 @@ def offer(site: Site) -> Offer | None:
 
 def _add_checks(draft: Rewrite, site: Site, terms: list[Term], totals: list[Expr]) -> None:
     tables = dict(draft.tables)
-    largest = draft.require_finite_result(site.axes)
     for (factors, _), total in zip(terms, totals, strict=True):
         first = total
         while inner := [x.attr.buffer for x in loads(first) if x.attr.buffer in tables]:
@@ -79,10 +80,25 @@ def _add_checks(draft: Rewrite, site: Site, terms: list[Term], totals: list[Expr
         early = {x.attr.buffer for x in loads(*ex.reductions([first]))}
         later = (x for x in factors if early.isdisjoint(y.attr.buffer for y in loads(x)))
         draft.require_no_magnified_underflow(later)
-        if len(ex.reductions([site.value])) > 1:
-            term = notation.product(map(draft.largest, notation.factorise(total)[0]))
-            allowed = ex.compute("mul", largest, ex.const(MAX_CANCELLATION, largest.dtype))
-            draft.require_at_most(term, allowed)
+    if len(ex.reductions([site.value])) == 1:  # As written, it had no partial sums to be exact.
+        draft.require_finite_result(site.axes)
+        return
+    largest = _largest_of_sample(draft, site)
+    allowed = ex.compute("mul", largest, ex.const(MAX_CANCELLATION, largest.dtype))
+    for factors, summed in map(notation.factorise, totals):
+        term = notation.product(map(draft.largest, factors))
+        draft.require_at_most(term, allowed)
+        draft.require_at_most(term, float(np.finfo(term.dtype).max) / ex.volume(summed) / MAX_TERMS)
+
+
+def _largest_of_sample(draft: Rewrite, site: Site) -> Expr:
+    """A lower bound on the largest result. A large one is not stored and read again for this."""
+    axis = max(site.axes, key=lambda axis: axis.high, default=None)
+    if not (axis and isinstance(axis.extent, int) and axis.extent >= MIN_SAMPLES * SAMPLING_STEP):
+        return draft.require_finite_result(site.axes)
+    sampled = Axis("sample", axis.extent // SAMPLING_STEP)
+    sample = ex.substitute(draft.result, {axis: SAMPLING_STEP * sampled.index})
+    return draft.largest(draft.store(sample, notation.replace_axes(site.axes, {axis: [sampled]})))
 
 
 def _terms(value: Expr) -> list[Term] | None:
