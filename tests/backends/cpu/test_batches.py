@@ -82,7 +82,7 @@ def test_what_was_built_in_the_background_is_not_built_again(runs):
     builder.add([kernel(1), kernel("undeclared")])
     while not any("undeclared" in source for source in runs):
         time.sleep(0.001)
-    builder.stop()
+    builder.finish([], workers=1)
     runs.clear()
     assert build([kernel(1)]) == [1]
     assert not runs

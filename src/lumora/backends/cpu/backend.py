@@ -86,7 +86,7 @@ class CpuBackend:
 
     def build(self, sources: Sequence[str]) -> tuple[BuiltKernel, ...]:
         """If it raises an error for one source, the others are in the cache all the same."""
-        self._background.stop()
+        self._background.finish(sources, self.threads)
         return build_kernels(self._toolchain, sources, self.threads)
 
     def build_ahead(self, sources: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -64,6 +64,7 @@ class BackgroundBuilder:
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain = toolchain
         self._waiting: SimpleQueue[str] = SimpleQueue()
+        self._begun: set[str] = set()
         self._pool: ThreadPoolExecutor | None = None
 
     def add(self, sources: Iterable[str]) -> None:
@@ -74,23 +75,27 @@ class BackgroundBuilder:
             self._pool.submit(self._toolchain.build_runtime)  # Loading any kernel needs it.
         self._pool.submit(self._build_waiting)
 
-    def stop(self) -> None:
-        """Finishes the batch in hand. The caller builds the rest, with every core."""
+    def finish(self, sources: Sequence[str], workers: int) -> None:
+        """Builds those of `sources` that it has not begun, beside the batch that is in hand."""
         if pool := self._pool:
             self._take_waiting()
-            pool.shutdown()
+            with pool, suppress(LumoraError):
+                build_kernels(self._toolchain, [*{*sources} - self._begun], workers)
             self._pool = None
 
-    def _take_waiting(self) -> list[str]:
-        sources = []
+    def _take_waiting(self, limit: float = inf) -> set[str]:
+        sources: set[str] = set()
         with suppress(Empty):
-            while True:
-                sources.append(self._waiting.get_nowait())
+            while sum(map(len, sources)) < limit:
+                sources.add(self._waiting.get_nowait())
         return sources
 
     def _build_waiting(self) -> None:
-        with suppress(LumoraError):  # The build that needs the kernel reports the error.
-            build_kernels(self._toolchain, self._take_waiting(), workers=1)
+        """It takes a little at a time, since what it has taken no other core can help with."""
+        while taken := self._take_waiting(_BATCH_BYTES / 2):
+            self._begun = taken
+            with suppress(LumoraError):  # The build that needs the kernel reports the error.
+                build_kernels(self._toolchain, [*taken], workers=1)
 
 
 def _entry(key: str) -> Path:
