@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.law_programs import (
     CASES,
+    DECAYS,
     QKV,
     W3,
     conv,
@@ -86,3 +87,31 @@ def test_the_table_has_each_schemes_error(scheme):
         < distance(found, exact) / distance(plain(windows, w), exact)
         < scheme.error
     )
+
+
+def repeat(step, times, x):
+    for _ in range(times):
+        x = step(x)
+    return x
+
+
+DEEP = {
+    "squares": lambda xp, q, k, v: xp.sum(repeat(xp.square, 40, q @ k.mT / 99)),
+    "doublings": with_factor(lambda xp, d: xp.exp(repeat(lambda x: x + x, 40, -xp.abs(d) / 3e13))),
+    "masked steps": lambda xp, q, k, v: repeat(xp.sin, 2000, xp.tril(q @ k.mT)) @ v,
+    "scaled steps": lambda xp, q, k, v: repeat(lambda x: x * q[..., :1] ** 0, 999, q @ k.mT) @ v,
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_expressions_are_read_only_so_far(name):
+    arrays = inputs(QKV)
+    (found,) = interpreted(rewritten(DEEP[name], arrays).graph, arrays)
+    assert distance(found, in_float64(DEEP[name], arrays)) < 1e-4
+
+
+def test_a_stored_decay_that_differs_only_in_its_corner():
+    decays = DECAYS.copy()
+    decays[-1, 0] = 1
+    function = lambda xp, q, k, v: (q @ k.mT * decays) @ v  # noqa: E731
+    assert not rewritten(function, inputs(QKV)).applied

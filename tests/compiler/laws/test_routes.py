@@ -131,6 +131,14 @@ def test_both_passes_through_torch_compile():
     assert [[x.law for x in report.laws].count("running-sum") for report in reports] == [1, 3]
 
 
+def test_a_repeated_call_from_pytorch_can_fail_its_checks():
+    compiled = torch.compile(lambda a, b, v: a @ b @ v, backend="lumora")
+    arrays = inputs([(400, 400), (400, 400), (400,)])
+    for scales in [(1, 1, 1), (1, 1, 1), (1e-30, 1e20, 1e20), (1, 1, 1)]:
+        a, b, v = (x * np.float32(scale) for x, scale in zip(arrays, scales, strict=True))
+        assert distance(compiled(*map(torch.tensor, (a, b, v))), a.astype(float) @ b @ v) < 1e-5
+
+
 def test_from_onnx(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -59,11 +59,14 @@ class CpuBackend:
 
     @property
     def policy(self) -> "Policy":
-        from lumora.backends.cpu.features import operations_per_element
+        from lumora.backends.cpu.features import operations_per_element, products_per_element
         from lumora.backends.cpu.policy import CpuPolicy
 
-        rate = operations_per_element(self.prior, self.target)
-        return CpuPolicy(self.target, Tuning(operations_per_element=rate))
+        rates = Tuning(
+            operations_per_element=operations_per_element(self.prior, self.target),
+            products_per_element=products_per_element(self.prior, self.target),
+        )
+        return CpuPolicy(self.target, rates)
 
     def tile(self, region: Region, choose: Chooser) -> tiles.TileProgram:
         from lumora.compiler.tiling.tiler import tile_region

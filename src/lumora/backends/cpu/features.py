@@ -92,6 +92,12 @@ def operations_per_element(weights: Mapping[str, float], target: Target) -> floa
     return (traffic + weights["loads"] + weights["map issue"]) * _PORTS / weights["map issue"]
 
 
+def products_per_element(weights: Mapping[str, float], target: Target) -> float:
+    """How many multiply-adds in register tiles take as long as reading a float32 from memory."""
+    vector = target.vector_bytes * (weights["cold"] + weights["one stream"] / _MAX_STREAMS)
+    return vector * _PORTS / weights["issue"]
+
+
 def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> Counts:
     """`cold` says that weights and states come from main memory."""
     program = replace(program, body=program.fast_path)

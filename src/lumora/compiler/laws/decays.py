@@ -5,6 +5,7 @@ over shorter distances. Nothing like `0.9 ** -j` is ever formed.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,7 @@ def as_decay(site: Site, x: Expr, i: Axis, j: Axis, direction: int) -> Decay | N
     return _as_power(site, x, i, j, direction) if depends_on_distance(x, i, j) else None
 
 
+@lru_cache(maxsize=1 << 10)  # An exponent may use one term many times.
 def _difference(x: Expr, i: Axis, j: Axis, source: Index, edge: Index) -> Expr | None:
     """`x` at `j = source` less `x` at `j = edge`, unless that depends on `i`.
 
@@ -89,7 +91,7 @@ def _as_power(site: Site, x: Expr, i: Axis, j: Axis, direction: int) -> Decay | 
 
     def is_input(node: Node) -> bool:
         is_literal = node.op in ("const", "arange", "weight") or node in site.facts.constant
-        return not is_literal and node.op not in (*ELEMENTWISE, *VIEWS)
+        return not is_literal and node.op not in (*ELEMENTWISE, *VIEWS, "gather")
 
     # The factor is 1 at the distance `start`.
     for start in (0, 1, -1):
@@ -97,7 +99,7 @@ def _as_power(site: Site, x: Expr, i: Axis, j: Axis, direction: int) -> Decay | 
         def power(distance: Index, start: int = start) -> Expr:
             return ex.substitute(x, {i: direction * (distance + start), j: 0})
 
-        deviation = _deviation(power, i.high + 1 - abs(start))
+        deviation = _deviation(power, i.high + 1 - start)
         node = Writer(site.nodes, {}).node(deviation, ())
         inputs = [*filter(is_input, walk(node.inputs, stop=is_input))]
         if any(y.dtype not in dtypes.FLOATS or ix.free(ix.count(y.shape)) for y in inputs):
@@ -111,9 +113,9 @@ def _as_power(site: Site, x: Expr, i: Axis, j: Axis, direction: int) -> Decay | 
 
 
 def _deviation(power: Callable[[Index], Expr], length: int) -> Expr:
-    half, odd = Axis("half", length // 2), Axis("odd", 2)
-    whole = power(2 * half.index + odd.index)
-    halves = ex.compute("mul", power(half.index), power(half.index + odd.index))
+    distance = Axis("distance", length).index
+    whole = power(distance)
+    halves = ex.compute("mul", power(distance // 2), power((distance + 1) // 2))
     limits = np.finfo(whole.dtype)
 
     def number(value: float) -> Expr:

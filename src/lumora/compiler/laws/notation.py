@@ -12,6 +12,8 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, NonlinearAtom, Var
 
+MAX_FACTORS = 48
+
 
 def reduction(kind: str, body: Expr, axes: Axes) -> Expr:
     return ex.make(kind, (body,), body.dtype, tuple(axes)) if axes else body
@@ -39,11 +41,16 @@ def guarded(root: Expr) -> Expr:
 
 
 def factorise(root: Expr, into_sums: bool = True) -> tuple[list[Expr], list[Axis]]:
-    """The normal form of a sum of products: its factors, and the axes that are summed."""
+    """The normal form of a sum of products: its factors, and the axes that are summed.
+
+    If it has too many, it is one factor. Repeated squaring doubles their number each time.
+    """
     factors: list[Expr] = []
     summed: list[Axis] = []
 
     def visit(x: Expr) -> None:
+        if len(factors) > MAX_FACTORS:
+            return
         if x.op == "mul":
             visit(x.args[0])
             visit(x.args[1])
@@ -60,7 +67,7 @@ def factorise(root: Expr, into_sums: bool = True) -> tuple[list[Expr], list[Axis
             factors.append(x)
 
     visit(root)
-    return factors, summed
+    return ([root], []) if len(factors) > MAX_FACTORS else (factors, summed)
 
 
 def replace_axes(axes: Axes, new: Mapping[Axis, Sequence[Axis]]) -> tuple[Axis, ...]:

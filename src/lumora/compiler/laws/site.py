@@ -23,6 +23,7 @@ from lumora.graph.interpreter import constant_value
 from lumora.graph.node import ELEMENTWISE, Node
 
 MAX_DEFINITIONS = 250  # For one site, which keeps compile time linear. A power takes about half.
+MAX_DEPTH = 128  # Of operations within one another, for the laws recurse over them.
 
 
 class Site:
@@ -67,18 +68,20 @@ class Site:
         """`root` with each `wanted` load replaced by its definition, and so on within that."""
         done: dict[Expr, Expr] = {}
 
-        def visit(x: Expr) -> Expr:
+        def visit(x: Expr, depth: int) -> Expr:
             if x not in done:
                 if x.op != "load":
-                    args = tuple(map(visit, x.args))
+                    args = tuple([visit(arg, depth + 1) for arg in x.args])
                     done[x] = notation.fold_positions(ex.with_args(x, args))
-                elif wanted(x) and (definition := self.definition(x)) is not x:
-                    done[x] = visit(definition)
+                elif (
+                    depth < MAX_DEPTH and wanted(x) and (definition := self.definition(x)) is not x
+                ):
+                    done[x] = visit(definition, depth)
                 else:
                     done[x] = x
             return done[x]
 
-        return visit(root)
+        return visit(root, 0)
 
     def definition(self, load: Expr) -> Expr:
         """One operation on loads, or `load` itself if there is no more to say about it."""

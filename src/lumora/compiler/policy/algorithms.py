@@ -23,8 +23,7 @@ OVERLAPPED_SHARE = 0.5  # Of the lesser of a kernel's arithmetic and its traffic
 def rank_algorithms(offer: Offer, axes: Axes, target: Target, tuning: Tuning) -> list[str]:
     """The options worth having, the best first."""
     estimate = _Estimator(target, tuning)
-    written = estimate.kernel(offer.written, axes, offer.share_run, is_one=False)
-    costs = {AS_WRITTEN: (1 - MIN_GAIN) * written}
+    costs = {AS_WRITTEN: (1 - MIN_GAIN) * estimate.as_written(offer, axes)}
     costs |= {name: estimate.rewrite(x, axes) for name, x in offer.rewrites.items()}
     limit = MAX_ERROR * min(costs.values())
     return [x for x in sorted(costs, key=costs.__getitem__) if costs[x] < limit or x == AS_WRITTEN]
@@ -43,34 +42,42 @@ class _Estimator:
             total += 2 * self._traffic(ex.volume(axes))
         return total + self.kernel(rewrite.result, own_axes)
 
-    def kernel(self, value: Expr, axes: Axes, share_run: float = 1.0, is_one: bool = True) -> float:
-        """Unless it `is_one` kernel, its inner sums are stored, if they outgrow no operands."""
-        products = {x.args[0] for x in ex.reductions([value]) if x.args[0].op == "mul"}
-        steps = (x for x in ex.walk([value]) if x.args and x.op not in ex.REDUCTIONS)
-        elementwise = sum(
-            ex.volume(ex.axes_of(x)) * OPERATIONS.get(x.op, 1) for x in steps if x not in products
-        )
-        sums = multiply_adds(value, axes) + RESULT_COST * sum(map(_results, ex.reductions([value])))
-        arithmetic = share_run * (sums + ELEMENTWISE_COST * elementwise)
-        traffic = self._traffic(ex.volume(axes))
-        # Inner results have to fit in a tile's cache, and each tile reads large weights again.
-        tiles = (
-            max(sum(map(_results, _inner_sums(value))) / self.cached_elements, 1) if is_one else 1
-        )
+    def as_written(self, offer: Offer, axes: Axes) -> float:
+        """Its inner sums are kernels of their own, unless they outgrow their operands."""
+        value, ratio = offer.written, self.tuning.expansion_ratio
+        inner = [(_results(x), sum(elements_read(x).values())) for x in _inner_sums(value)]
+        traffic = sum(2 * self._traffic(n) for n, read in inner if n < ratio * read)
+        terms = round(offer.share_run * multiply_adds(value, axes))
         for buffer, count in elements_read(value).items():
-            count = min(count, round(share_run * multiply_adds(value, axes)))
+            traffic += self._traffic(min(count, terms), is_cold=buffer.scope == "weight")
+        return self._roofline(offer.share_run * _arithmetic(value, axes), traffic, axes)
+
+    def kernel(self, value: Expr, axes: Axes) -> float:
+        """Inner results must fit in a tile's cache, and each tile reads large weights again."""
+        tiles, traffic = max(sum(map(_results, _inner_sums(value))) / self.cached_elements, 1), 0.0
+        for buffer, count in elements_read(value).items():
             is_weight = buffer.scope == "weight"
-            is_reread = is_weight and 2 * count > self.cached_elements
-            traffic += self._traffic(count, is_weight) * (tiles if is_reread else 1)
-        for x in () if is_one else _inner_sums(value):
-            if _results(x) < self.tuning.expansion_ratio * sum(elements_read(x).values()):
-                traffic += 2 * self._traffic(_results(x))
+            reads = tiles if is_weight and 2 * count > self.cached_elements else 1
+            traffic += reads * self._traffic(count, is_cold=is_weight)
+        return self._roofline(_arithmetic(value, axes), traffic, axes)
+
+    def _roofline(self, arithmetic: float, reading: float, axes: Axes) -> float:
+        traffic = reading + self._traffic(ex.volume(axes))
         overlap = OVERLAPPED_SHARE * min(arithmetic, traffic)
         return arithmetic + traffic - overlap + self.tuning.products_per_kernel
 
     def _traffic(self, elements: int, is_cold: bool = False) -> float:
         share = CACHED_SHARE if elements <= self.cached_elements and not is_cold else 1
         return share * elements * self.tuning.products_per_element
+
+
+def _arithmetic(value: Expr, axes: Axes) -> float:
+    sums = ex.reductions([value])
+    products = {x.args[0] for x in sums if x.args[0].op == "mul"}
+    steps = (x for x in ex.walk([value]) if x.args and x not in {*sums, *products})
+    elementwise = sum(_results(x) * OPERATIONS.get(x.op, 1) for x in steps)
+    overhead = RESULT_COST * sum(map(_results, sums))
+    return multiply_adds(value, axes) + overhead + ELEMENTWISE_COST * elementwise
 
 
 def _inner_sums(value: Expr) -> list[Expr]:
