@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.assumptions import assume
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import loads
 from lumora.compiler.laws import notation
@@ -17,7 +18,6 @@ from lumora.compiler.laws.facts import GraphFacts, is_float_sum, may_be_mask, un
 from lumora.compiler.laws.rewrite import Rewrite
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.writing import evaluate
-from lumora.compiler.tiling.skipping import assume
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array

@@ -17,6 +17,7 @@ import numpy as np
 from lumora.compiler.constants.analysis import SMALL_ELEMENTS
 from lumora.compiler.constants.derived import DerivedWeight
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.assumptions import fold_zeros
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.laws import notation
@@ -30,7 +31,6 @@ from lumora.compiler.laws.facts import (
 from lumora.compiler.laws.rewrite import Chunked, Offer, Rewrite
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.windows import Slide, find_slides
-from lumora.compiler.tiling.skipping import fold_zeros
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Index, NonlinearAtom

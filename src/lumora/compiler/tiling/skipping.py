@@ -6,17 +6,16 @@ can be skipped. The folding takes other values to be finite, so a NaN in such a 
 """
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.assumptions import OPAQUE, assume
 from lumora.compiler.ir.expr import FALSE, TRUE, Axes, Axis, Expr, all_of, negation
 from lumora.compiler.ir.tiles import loads
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-
-_OPAQUE = (*ex.REDUCTIONS, *ex.RUNNING)  # Nothing is assumed about these, or folded inside them.
 
 
 def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[Expr], list[Expr]]:
@@ -28,7 +27,7 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     running = [x for x in ex.walk(body for _, body in bodies) if x.op in ex.RUNNING]
     bodies = bodies + [("max", x.args[0]) for x in running]  # These must not change either.
     exprs = ex.walk([body for _, body in bodies], into=lambda x: x.op not in ex.REDUCTIONS)
-    opaque = ex.containing(exprs, _OPAQUE)
+    opaque = ex.containing(exprs, OPAQUE)
 
     def adds_nothing(x: Expr, value: float) -> bool:
         results = ((kind, assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
@@ -122,30 +121,3 @@ def _maximum_in_block(index: ix.Index) -> ix.Index | None:
         else:
             largest += atom.index * coefficient
     return largest
-
-
-def assume(root: Expr, given: Expr, value: Expr) -> Expr:
-    """`root` with `value` in place of `given`, and its constants folded."""
-
-    @cache
-    def fold(x: Expr) -> Expr:
-        if x is given or x.op in _OPAQUE:
-            return value if x is given else x
-        return _absorb(ex.with_args(x, tuple(map(fold, x.args))))
-
-    return fold(root)
-
-
-def fold_zeros(root: Expr) -> Expr:
-    """`root` with `0 * y` and its like folded, which takes `y` to be finite."""
-    return assume(root, FALSE, FALSE)
-
-
-def _absorb(x: Expr) -> Expr:
-    """Folds `0 * y`, `0 / y` and `y + inf` to their constant, whatever `y` is."""
-    constants = [arg for arg in x.args if arg.op == "const"]
-    if len(constants) != 1:
-        return x
-    known = constants[0]
-    is_zero = known.value == 0 and (x.op == "mul" or (x.op == "div" and x.args[0] is known))
-    return known if is_zero or (x.op == "add" and np.isinf(known.value)) else x
