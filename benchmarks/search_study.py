@@ -130,6 +130,7 @@ def without_knowledge() -> Iterator[None]:
         patch.object(CpuBackend, "prior", unfitted),
         patch.object(CostModel, "fit", lambda model, timings: fit(model, timings, WEAK_PRIOR)),
         patch.object(compilation, "Chooser", NaiveChooser),
+        patch("lumora.compiler.pipeline.Chooser", NaiveChooser),
         patch.object(RegionTuner, "choose_start", naive_start),
         patch.object(FusionSpace, "_preferred", property(first_choices)),
     ):
