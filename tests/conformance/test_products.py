@@ -58,7 +58,7 @@ def test_tensor_cores(monkeypatch, cuda, instruction):
     assert len(report.kernels) == len(LAYOUTS)
     for kernel in report.kernels:
         assert (kernel.schedule["sum1 instruction"] == instruction) == is_offered
-        assert "copy_ahead<16>" in kernel.source
+        assert "copy_ahead<16>" in kernel.source or "copy_tensor" in kernel.source
 
 
 @pytest.mark.parametrize("instruction", INSTRUCTIONS[::2])

@@ -35,7 +35,7 @@ def print_block(
     for statement in body:
         if not isinstance(statement, For | If):
             yield indent + print_statement(statement)
-        elif isinstance(statement, For) and statement.turns == 1:
+        elif isinstance(statement, For) and (statement.turns, statement.first) == (1, 0):
             yield from print_block(statement.body, print_statement, print_for, indent)
         else:
             if isinstance(statement, For):

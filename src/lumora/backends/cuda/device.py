@@ -11,7 +11,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from lumora.backends.gpu.backend import GpuDevice
-from lumora.backends.gpu.hardware import RESERVED_BYTES, THREADS, VECTOR_BYTES, Gpu, Mma
+from lumora.backends.gpu.hardware import (
+    PRODUCER_BYTES,
+    RESERVED_BYTES,
+    VECTOR_BYTES,
+    BulkCopy,
+    Gpu,
+    Mma,
+)
 from lumora.errors import LumoraError
 from lumora.graph import DeviceArray, dtypes
 from lumora.graph.node import AnyArray
@@ -21,14 +28,20 @@ from lumora.storage.cache import cached_file
 SOURCES = Path(__file__).parent
 HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
 DEFAULT_STREAM = 0
-HOPPER = 90  # The only compute capability with warpgroup MMA instructions.
+HOPPER = 90  # The only compute capability with warpgroup MMA instructions and this ring.
 WARP_MMA = Mma("warp_mma", dtypes.HALVES, warps=1, max_columns=256)
 GROUP_MMA = Mma("group_mma", dtypes.HALVES, warps=4, max_columns=256)
+BULK_COPIES = (
+    BulkCopy("copy_rows", is_swizzled=False, max_rows=128),  # One instruction for each row.
+    BulkCopy("copy_tensor", is_swizzled=True, max_rows=256),
+)
 
 
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
-    mmas = (GROUP_MMA, WARP_MMA) if capability == HOPPER else (WARP_MMA,)
-    return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, mmas)
+    if capability != HOPPER:
+        return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, (WARP_MMA,))
+    available = shared_bytes - RESERVED_BYTES - PRODUCER_BYTES
+    return Gpu(multiprocessors, available, (GROUP_MMA, WARP_MMA), bulk_copies=BULK_COPIES)
 
 
 @cache
@@ -58,18 +71,24 @@ class DeviceHandle:
         weakref.finalize(self, finalize, needs).atexit = False
 
 
+class BlockSize(NamedTuple):
+    threads: int
+    shared_bytes: int
+
+
 class KernelFunction(NamedTuple):
     """A `__global__` function, with the size of its launch."""
 
     handle: Any
     module: object  # Keeps the function loaded.
     blocks: int  # No more than can be resident at once.
-    shared_bytes: int
+    block: BlockSize
 
     @property
     def configuration(self) -> tuple[Any, ...]:
         """The arguments with which each of a vendor's launch functions begins."""
-        return self.handle, self.blocks, 1, 1, THREADS, 1, 1, self.shared_bytes, DEFAULT_STREAM
+        threads, shared_bytes = self.block
+        return self.handle, self.blocks, 1, 1, threads, 1, 1, shared_bytes, DEFAULT_STREAM
 
 
 class GraphNode(NamedTuple):
@@ -83,7 +102,7 @@ class GraphNode(NamedTuple):
 class CudaDevice(GpuDevice, Protocol):
     """Work happens in the order in which it is asked for, as on one stream.
 
-    `parameters` are the fields of `struct Launch` in `launch.h`.
+    `parameters` are the fields of `struct Launch` in `plan.h`.
     """
 
     dlpack_device: tuple[int, int]
@@ -95,7 +114,7 @@ class CudaDevice(GpuDevice, Protocol):
 
     def global_address(self, module: Any, name: str) -> int: ...
 
-    def function(self, module: Any, name: str, shared_bytes: int) -> KernelFunction: ...
+    def function(self, module: Any, name: str, block: BlockSize) -> KernelFunction: ...
 
     def launch(self, function: KernelFunction, parameters: Sequence[int]) -> None:
         """A cooperative launch: all blocks are resident together."""

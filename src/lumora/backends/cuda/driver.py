@@ -9,10 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from lumora.backends.cuda import device, nvrtc, vendor
-from lumora.backends.cuda.device import DEFAULT_STREAM, DeviceHandle, GraphNode, KernelFunction
+from lumora.backends.cuda.device import (
+    DEFAULT_STREAM,
+    BlockSize,
+    DeviceHandle,
+    GraphNode,
+    KernelFunction,
+)
 from lumora.backends.cuda.tuning import POOL_RELEASE_BYTES
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
-from lumora.backends.gpu.hardware import THREADS
 from lumora.errors import LumoraError
 from lumora.graph import device_array, dtypes
 
@@ -88,12 +93,12 @@ class NvidiaDevice(vendor.VendorDevice):
         module = self.call("cuModuleLoadData", binary.read_bytes())
         return DeviceHandle(module, partial(self.call, "cuModuleUnload"))
 
-    def resident_blocks(self, function: Any, shared_bytes: int) -> int:
+    def resident_blocks(self, function: Any, block: BlockSize) -> int:
         # A function has to opt in to more than 48 KiB of shared memory.
         limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self.call("cuFuncSetAttribute", function, limit, shared_bytes)
+        self.call("cuFuncSetAttribute", function, limit, block.shared_bytes)
         occupancy = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-        return self.call(occupancy, function, THREADS, shared_bytes)
+        return self.call(occupancy, function, *block)
 
     def allocate(self, nbytes: int) -> DeviceHandle:
         address = self.call("cuMemAllocAsync", nbytes, DEFAULT_STREAM)
@@ -118,9 +123,9 @@ class NvidiaDevice(vendor.VendorDevice):
             for function, start, dependencies in nodes:
                 arguments = vendor.KernelArguments(parameters, start)
                 node = self.api.CUDA_KERNEL_NODE_PARAMS()
-                node.func, node.sharedMemBytes = function.handle, function.shared_bytes
+                node.func, node.sharedMemBytes = function.handle, function.block.shared_bytes
                 node.gridDimX, node.gridDimY, node.gridDimZ = function.blocks, 1, 1
-                node.blockDimX, node.blockDimY, node.blockDimZ = THREADS, 1, 1
+                node.blockDimX, node.blockDimY, node.blockDimZ = function.block.threads, 1, 1
                 node.kernelParams = arguments.address
                 earlier = [added[i] for i in dependencies]
                 added.append(self.call("cuGraphAddKernelNode", graph, earlier, len(earlier), node))

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <random>
 #include <vector>
 
@@ -20,8 +21,8 @@
 
 namespace {
 
-enum { STACK_BYTES = 256 << 10, POISON = 0xff };
-struct Parameters { u64 words[8]; };
+enum { STACK_BYTES = 256 << 10, POISON = 0xff, MAX_THREADS = THREADS + PRODUCER_THREADS };
+struct Parameters { u64 words[10]; };
 typedef void Entry(Parameters, u64);
 
 #ifdef __x86_64__
@@ -80,12 +81,29 @@ struct Warp {
   Offer offers[2][64]; /* The quickest thread can be one meeting ahead of the slowest. */
 };
 
+/* A bulk copy reads as early as is allowed, and writes as late. */
+struct Delivery { void *to; std::vector<char> bytes; };
+
+struct PhasedBarrier {
+  u32 arrivals, missing, phase;
+  i64 missing_bytes;
+  std::vector<Delivery> under_way, complete;
+  std::vector<Fiber *> waiting;
+};
+
+struct NumberedBarrier {
+  i32 arrived;
+  std::vector<Fiber *> waiting;
+};
+
 struct Block {
   i32 number;
   char *shared;
-  Fiber fibers[THREADS];
-  Warp warps[THREADS / WARP];
-  std::vector<Fiber *> ready, at_barrier;
+  Fiber fibers[MAX_THREADS];
+  Warp warps[MAX_THREADS / WARP];
+  std::vector<Fiber *> ready;
+  NumberedBarrier numbered[16];
+  std::map<u64 *, PhasedBarrier> phased;
 };
 
 struct Poll { Fiber *fiber; const u64 *counter; u64 least; };
@@ -104,14 +122,38 @@ struct Grid {
 
 void pause() { switch_to(&grid->current->context, &grid->scheduler); }
 
+void wake(std::vector<Fiber *> &waiting) {
+  std::vector<Fiber *> &ready = grid->current->block->ready;
+  ready.insert(ready.end(), waiting.begin(), waiting.end());
+  waiting.clear();
+}
+
 void meet(std::vector<Fiber *> &waiting, size_t count) {
   waiting.push_back(grid->current);
-  if (waiting.size() == count) {
-    std::vector<Fiber *> &ready = grid->current->block->ready;
-    ready.insert(ready.end(), waiting.begin(), waiting.end());
-    waiting.clear();
-  }
+  if (waiting.size() == count) wake(waiting);
   pause();
+}
+
+PhasedBarrier &phased_barrier(u64 *at) {
+  auto found = grid->current->block->phased.find(at);
+  if (found == grid->current->block->phased.end()) fault("a barrier is used before it is set up");
+  return found->second;
+}
+
+void end_phase_if_complete(PhasedBarrier &barrier) {
+  if (barrier.missing || barrier.missing_bytes) return;
+  barrier.missing = barrier.arrivals, barrier.phase++;
+  barrier.complete = std::move(barrier.under_way);
+  barrier.under_way.clear();
+  wake(barrier.waiting);
+}
+
+void start_bulk_copy(void *to, std::vector<char> bytes, u64 *landed) {
+  PhasedBarrier &barrier = phased_barrier(landed);
+  if ((barrier.missing_bytes -= bytes.size()) < 0) fault("a barrier gets more bytes than expected");
+  memset(to, POISON, bytes.size());
+  barrier.under_way.push_back({to, std::move(bytes)});
+  end_phase_if_complete(barrier);
 }
 
 void run_fiber() {
@@ -206,7 +248,10 @@ void multiply(const GroupProduct &p) {
 const char *describe_deadlock() {
   static char message[160];
   size_t at_barrier = 0;
-  for (Block &block : grid->blocks) at_barrier += block.at_barrier.size();
+  for (Block &block : grid->blocks) {
+    for (NumberedBarrier &barrier : block.numbered) at_barrier += barrier.waiting.size();
+    for (auto &[_, barrier] : block.phased) at_barrier += barrier.waiting.size();
+  }
   snprintf(message, sizeof message,
            "deadlock: %zu threads wait for a counter, %zu at a barrier, and %zu for their warps",
            grid->polls.size(), at_barrier, grid->unfinished - at_barrier - grid->polls.size());
@@ -241,7 +286,65 @@ i32 block_number() { return grid->current->block->number; }
 i32 block_count() { return grid->blocks.size(); }
 char *shared_memory() { return grid->current->block->shared; }
 u64 nanoseconds() { return grid->switches; }
-void barrier() { meet(grid->current->block->at_barrier, THREADS); }
+void barrier() { wait_at(0, THREADS); }
+
+void arrive_at(i32 number, i32 threads) {
+  NumberedBarrier &barrier = grid->current->block->numbered[number];
+  if (++barrier.arrived < threads) return;
+  barrier.arrived = 0;
+  wake(barrier.waiting);
+}
+
+void wait_at(i32 number, i32 threads) {
+  grid->current->block->numbered[number].waiting.push_back(grid->current);
+  arrive_at(number, threads);
+  pause();
+}
+
+void init_phases(u64 *at, u32 arrivals) {
+  grid->current->block->phased[aligned(at, 8)] = {arrivals, arrivals};
+}
+
+void arrive_expecting(u64 *at, u32 bytes) {
+  PhasedBarrier &barrier = phased_barrier(at);
+  if (!barrier.missing--) fault("too many threads arrive at a barrier");
+  barrier.missing_bytes += bytes;
+  end_phase_if_complete(barrier);
+}
+
+void await_phase(u64 *at, u32 parity) {
+  PhasedBarrier &barrier = phased_barrier(at);
+  while (barrier.phase % 2 == parity) {
+    barrier.waiting.push_back(grid->current);
+    pause();
+  }
+  for (Delivery &copy : barrier.complete) memcpy(copy.to, copy.bytes.data(), copy.bytes.size());
+  barrier.complete.clear();
+}
+
+void copy_bytes(void *to, const void *source, u32 bytes, u64 *landed) {
+  if (bytes % 16 || !bytes) fault("a bulk copy is empty, or not of whole vectors");
+  const char *first = aligned((const char *)source, 16);
+  start_bulk_copy(aligned(to, 16), {first, first + bytes}, landed);
+}
+
+void copy_box(void *to, const TensorMap *map, Vec<i32, TENSOR_RANK> origin, u64 *landed) {
+  const Tensor &tensor = *(const Tensor *)map;
+  if (origin[0] % 8) fault("a box is misaligned");
+  std::vector<char> bytes(2 * PANEL_WIDTH * tensor.box_rows);
+  for (u32 element = 0; element < PANEL_WIDTH * tensor.box_rows; element++) {
+    const u32 at[] = {origin[0] + element % PANEL_WIDTH, u32(origin[1]),
+                      origin[2] + element / PANEL_WIDTH, u32(origin[3])};
+    u64 offset = 0;
+    bool is_inside = true;
+    for (i32 i = TENSOR_RANK; i--;) {
+      is_inside &= at[i] < tensor.sizes[i];
+      offset = offset * tensor.sizes[i] + at[i];
+    }
+    if (is_inside) ((u16 *)bytes.data())[element ^ (element >> 3 & 0x38)] = tensor.address[offset];
+  }
+  start_bulk_copy(aligned(to, 1024), std::move(bytes), landed);
+}
 
 void fault(const char *message) {
   grid->fault = message;
@@ -304,9 +407,9 @@ void finish_products(i32 running) { grid->current->products.finish(running, mult
 
 /* Gives null, or what went wrong. One launch runs at a time. */
 extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters, u64 start,
-                                      u64 blocks, u64 shared_bytes, u64 seed) {
+                                      u64 blocks, u64 threads, u64 shared_bytes, u64 seed) {
   const size_t shared_room = (shared_bytes + 4095) / 4096 * 4096;
-  const size_t each = shared_room + THREADS * size_t(STACK_BYTES);
+  const size_t each = shared_room + threads * size_t(STACK_BYTES);
   static char *memory;
   static size_t mapped;
   if (mapped < blocks * each) {
@@ -318,18 +421,18 @@ extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters
   }
   Grid own = {entry, *parameters, start};
   own.blocks.resize(blocks);
-  own.unfinished = blocks * THREADS;
+  own.unfinished = blocks * threads;
   grid = &own;
-  char *const shared = memory + blocks * THREADS * STACK_BYTES;
+  char *const shared = memory + blocks * threads * STACK_BYTES;
   for (size_t number = 0; number < blocks; number++) {
     Block &block = own.blocks[number];
     block.number = number;
     block.shared = (char *)memset(shared + number * shared_room, POISON, shared_room);
-    EACH(THREADS) {
+    EACH(threads) {
       Fiber &fiber = block.fibers[i];
       fiber.block = &block;
       fiber.number = i;
-      prepare(&fiber.context, memory + (number * THREADS + i) * STACK_BYTES, run_fiber);
+      prepare(&fiber.context, memory + (number * threads + i) * STACK_BYTES, run_fiber);
       block.ready.push_back(&fiber);
     }
   }

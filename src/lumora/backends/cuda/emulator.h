@@ -3,7 +3,7 @@
 #include "types.h"
 #include "portable.h"
 
-#define ENTRY(resident) extern "C" void
+#define ENTRY(threads, resident) extern "C" void
 #define EXPORTED extern "C"
 
 /* A thread's part of a product by a group of warps. `rows` holds a left operand from registers. */
@@ -35,6 +35,11 @@ void start_product(const GroupProduct *product), finish_products(i32 running);
 void multiply_fragments(f32 *const *totals, const Offer *offers, bool is_bfloat);
 /* Waits for the whole warp, and gives what each of its threads offered. */
 const Offer *meet_warp(Offer own, i32 width = 32);
+void wait_at(i32 number, i32 threads), arrive_at(i32 number, i32 threads);
+void init_phases(u64 *at, u32 arrivals), arrive_expecting(u64 *at, u32 bytes);
+void await_phase(u64 *at, u32 parity);
+void copy_bytes(void *to, const void *source, u32 bytes, u64 *landed);
+void copy_box(void *to, const TensorMap *map, Vec<i32, TENSOR_RANK> origin, u64 *landed);
 /* Ends the launch with this message. */
 [[noreturn]] void fault(const char *message);
 }
@@ -129,4 +134,21 @@ DEVICE void begin_products() {}
 template <i32 RUNNING> DEVICE void await_products() { finish_products(RUNNING); }
 DEVICE void publish_to_products() {}
 template <i32 N, class T> DEVICE void settle(T *) {}
+
+DEVICE i32 raw_thread_number() { return thread_number(); }
+DEVICE void warp_barrier() { meet_warp({}); }
+DEVICE void give_up_registers() {}
+DEVICE void claim_registers() {}
+DEVICE void arrive(u64 *at) { arrive_expecting(at, 0); }
+DEVICE void order_with_bulk_copies() {}
+
+DEVICE void write_tensor_map(TensorMap *map, TensorMap *, const Tensor &tensor, i32 lane) {
+  bool is_legal = tensor.sizes[0] % 8 == 0 && tensor.box_rows <= 256;
+  EACH(TENSOR_RANK) is_legal &= tensor.sizes[i] > 0;
+  if (!is_legal) fault("a tensor map has a size that the hardware refuses");
+  aligned(tensor.address, 16);
+  warp_barrier();
+  if (!lane) *(Tensor *)aligned(map, 128) = tensor;
+  warp_barrier();
+}
 #endif

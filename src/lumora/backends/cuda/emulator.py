@@ -18,7 +18,7 @@ import numpy as np
 
 from lumora.backends.compilers import Compiler
 from lumora.backends.cuda import device
-from lumora.backends.cuda.device import CudaDevice, GraphNode, KernelFunction
+from lumora.backends.cuda.device import BlockSize, CudaDevice, GraphNode, KernelFunction
 from lumora.backends.gpu.hardware import Gpu
 from lumora.errors import LumoraError
 from lumora.graph.device_array import HOST, DeviceArray
@@ -55,8 +55,8 @@ class EmulatedDevice(CudaDevice):
     def global_address(self, module: ctypes.CDLL, name: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(module, name))
 
-    def function(self, module: ctypes.CDLL, name: str, shared_bytes: int) -> KernelFunction:
-        return KernelFunction(getattr(module, name), module, _BLOCKS, shared_bytes)
+    def function(self, module: ctypes.CDLL, name: str, block: BlockSize) -> KernelFunction:
+        return KernelFunction(getattr(module, name), module, _BLOCKS, block)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """It is filled with NaN, which exposes a read that comes before the write."""
@@ -75,7 +75,7 @@ class EmulatedDevice(CudaDevice):
 
     def launch(self, function: KernelFunction, parameters: Sequence[int], start: int = 0) -> None:
         words = (ctypes.c_uint64 * len(parameters))(*parameters)
-        numbers = map(ctypes.c_uint64, (start, function.blocks, function.shared_bytes, _seed()))
+        numbers = map(ctypes.c_uint64, (start, function.blocks, *function.block, _seed()))
         with _launch_lock:
             fault = _scheduler(self._cxx).lumora_emulate(function.handle, words, *numbers)
         if fault:

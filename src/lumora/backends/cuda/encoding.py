@@ -1,4 +1,4 @@
-"""Encodes a plan as the 64-bit words that the megakernel in `launch.h` interprets.
+"""Encodes a plan as the 64-bit words that `plan.h` interprets.
 
 The words form steps, each of which starts with its kind and its length. A block copies `WINDOW`
 words at a time to shared memory. As it does, it resolves relocations: the top 16 bits of a word may
@@ -17,7 +17,7 @@ from lumora.backends.gpu.hardware import LINE_BYTES, THREADS
 from lumora.compiler.ir.plan import MAX_BANDS, KernelRun, Plan, PlanLoop
 from lumora.errors import LumoraError
 
-# These mirror `launch.h`.
+# These mirror `plan.h`.
 JOIN, JUMP, ENTER, NEXT, TEST, END, FIRST_KERNEL = range(7)  # The kinds of step.
 ERROR, LAUNCHES, FIRST_SIZE = range(3)  # Positions in a call's words.
 WINDOW = 2 * THREADS
@@ -141,7 +141,7 @@ class PlanEncoder:
 
         for i, (run, prefetches) in enumerate(zip(runs, self._prefetches(runs), strict=True)):
             waits = [encode_wait(i - back, band) for back, *band in run.waits]
-            waits.sort(key=lambda wait: not wait.width)  # `launch.h` expects banded waits first.
+            waits.sort(key=lambda wait: not wait.width)  # `plan.h` expects banded waits first.
             self._join([_EncodedWait(x.counters, x.bands) for x in waits[_MAX_WAITS:]], epoch)
             del waits[_MAX_WAITS:]
             signalled = bands[i] if joins or i in awaited else 0

@@ -87,6 +87,24 @@ template <class T, i32 N> DEVICE u32 word_of(const Vec<T, N> &x, i32 first) {
   return word;
 }
 
+/* Bytes are shifted and masked four at a time, as when 4-bit weights are unpacked. */
+template <i32 N, class Word> DEVICE Vec<u8, N> from_words(Word word_at) {
+  Vec<u8, N> x;
+  UNROLL(N) for (i32 first = 0; first < N; first += 4) {
+    const u32 word = opaque(word_at(first));
+    EACH(4) x[first + i] = word >> 8 * i;
+  }
+  return x;
+}
+
+template <i32 N> DEVICE Vec<u8, N> shift_bytes(Vec<u8, N> x, i32 bits) {
+  return from_words<N>([&](i32 i) { return word_of(x, i) >> bits & 0x01010101U * (0xff >> bits); });
+}
+
+template <i32 N> DEVICE Vec<u8, N> bitand_bytes(Vec<u8, N> a, Vec<u8, N> b) {
+  return from_words<N>([&](i32 i) { return word_of(a, i) & word_of(b, i); });
+}
+
 /* The sum over the lanes. Narrow integers go four products at a time: `a` is the wider. */
 template <class T, class A, class B, i32 N> DEVICE T dot(T total, Vec<A, N> a, Vec<B, N> b) {
   if constexpr (is_float<T>) {
@@ -170,7 +188,10 @@ DEVICE void warp_mma(f32 *totals, const u32 *left, Vec<u32, 4> right) {
 /* A matrix in shared memory: its start, the bytes to the next panel and to the next eight rows,
  * and the swizzle of 128 bytes. */
 DEVICE u64 describe(const u16 *start, u32 panel_bytes) {
-  u32 low = (shared_address(start) & 0x3ffff) >> 4 | (panel_bytes ? panel_bytes >> 4 : 1) << 16;
+  /* The offset is added last, where the compiler can fold the constants in it. */
+  const u32 base = (shared_address(shared_memory()) & 0x3ffff) >> 4;
+  const u32 offset = (shared_address(start) - shared_address(shared_memory())) >> 4;
+  const u32 low = base + offset + ((panel_bytes ? panel_bytes >> 4 : 1) << 16);
   return low | u64(1024 >> 4) << 32 | 1ULL << 62;
 }
 
@@ -183,4 +204,23 @@ DEVICE void group_mma(f32 *totals, const L *left, const u16 *right) {
   else
     wgmma<T, N, ROW, COLUMN, FRESH, FLIP_LEFT, FLIP_RIGHT>(totals, describe(left, LEFT_PANEL), b);
 }
+
+/* Four neighbouring threads each have every fourth pair of 32 half floats. Afterwards each has
+ * eight that are adjacent, which it can store at once. */
+template <class T> DEVICE void gather_in_quad(T *x) {
+  u32 pairs[4];
+  EACH(4) pairs[i] = x[2 * i].bits | x[2 * i + 1].bits << 16;
+  UNROLL(2) for (i32 bit = 1; bit < 4; bit *= 2) {
+    const bool is_upper = thread_number() & bit;
+    EACH(4) if (!(i & bit)) {
+      const u32 other = shuffle_word(is_upper ? pairs[i] : pairs[i + bit], bit);
+      pairs[i] = is_upper ? other : pairs[i], pairs[i + bit] = is_upper ? pairs[i + bit] : other;
+    }
+  }
+  EACH(8) x[i] = from_bits<T>(pairs[i / 2] >> i % 2 * 16);
+}
+#endif
+
+#ifdef HAS_PRODUCER
+#include "ring.h"
 #endif

@@ -14,11 +14,18 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.backends.cuda import tuning
-from lumora.backends.cuda.device import CudaDevice, GraphNode
-from lumora.backends.cuda.encoding import ERROR, FIRST_SIZE, LAUNCHES, PlanEncoder, counter_words
+from lumora.backends.cuda.device import BlockSize, CudaDevice, GraphNode
+from lumora.backends.cuda.encoding import (
+    ERROR,
+    FIRST_SIZE,
+    LAUNCHES,
+    EncodedRun,
+    PlanEncoder,
+    counter_words,
+)
 from lumora.backends.cuda.printer import print_module
 from lumora.backends.cuda.tuning import LaunchMode
-from lumora.backends.gpu.hardware import RESERVED_BYTES, VECTOR_BYTES
+from lumora.backends.gpu.hardware import RESERVED_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.compiler.backend import Slots, Span
 from lumora.compiler.ir.plan import ARENA, KernelRun, Plan
@@ -28,6 +35,15 @@ from lumora.storage import cache, cache_entry, digest
 
 _SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
 _TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.
+_MAP_BYTES = 32 * 128  # Each block's tensor maps: see `ring.h`.
+
+
+class KernelFacts(NamedTuple):
+    """What the compiled module says of one of its kernels."""
+
+    threads: int
+    shared_bytes: int
+    tensor_maps: int
 
 
 class CompiledKernels(NamedTuple):
@@ -52,14 +68,18 @@ class CudaLauncher:
     ) -> None:
         self.device, self.plan, self.sources, self._memory = device, plan, kernels.sources, memory
         module = device.load(kernels.megakernel)
-        facts = np.empty(1 + len(kernels.sources), np.int32)
+        facts = np.empty(1 + len(KernelFacts._fields) * len(kernels.sources), np.int32)
         device.download(device.global_address(module, "lumora_facts"), facts)
-        self._checks_indices, *self.shared_bytes = facts.tolist()
-        largest = max(self.shared_bytes, default=RESERVED_BYTES)
-        self.megakernel = device.function(module, "lumora_megakernel", largest)
+        self._checks_indices = bool(facts[0])
+        rows = facts[1:].reshape(-1, len(KernelFacts._fields))
+        self.facts = [KernelFacts(*row) for row in rows.tolist()]
+        most = KernelFacts(*np.vstack([rows, (THREADS, RESERVED_BYTES, 0)]).max(axis=0).tolist())
+        block = BlockSize(most.threads, most.shared_bytes)
+        self.megakernel = device.function(module, "lumora_megakernel", block)
         max_blocks = BLOCKS_PER_MULTIPROCESSOR * device.gpu.multiprocessors
         self.scratch_bytes = scratch_bytes
         self.scratch = device.empty((max_blocks * scratch_bytes,), dtypes.uint8)
+        self.maps = device.empty((max_blocks * _MAP_BYTES * bool(most.tensor_maps),), dtypes.uint8)
 
         self._first_address = FIRST_SIZE + plan.size_count
         self._first_inline = _vector_aligned(self._first_address + sum(x is None for x in memory))
@@ -162,20 +182,31 @@ class _UploadedPlan:
         addresses = [None if x is None else x.address for x in memory]
         encoded = PlanEncoder(plan, addresses, counters.address, mode.prefetch_bytes)
         words = device.hold(np.array(encoded.words, np.uint64))
-        loops = _zero_words(device, encoded.loop_words * launcher.megakernel.blocks)
+        loops = _zero_words(device, 2 * encoded.loop_words * launcher.megakernel.blocks)
         self._keep_alive = counters, words, loops, memory
         # The fields of `struct Launch`.
-        parameters = [x.address for x in (words, launcher.call_words, loops, launcher.scratch)]
-        parameters += [timeline, encoded.loop_words, launcher.scratch_bytes, _TIMELINE_WORDS]
+        arrays = words, launcher.call_words, loops, launcher.scratch, launcher.maps
+        parameters = [*(x.address for x in arrays), timeline, encoded.loop_words]
+        parameters += [launcher.scratch_bytes, _TIMELINE_WORDS, mode.max_in_flight]
         self.launch: Callable[[], None] = partial(device.launch, launcher.megakernel, parameters)
         if mode.is_graph:
-            module = device.load(device.build(print_module(launcher.sources, separate=True)))
-            functions = [
-                device.function(module, f"lumora_kernel{i}", shared_bytes)
-                for i, shared_bytes in enumerate(launcher.shared_bytes)
-            ]
-            nodes = [GraphNode(functions[x.kernel], x.start, x.dependencies) for x in encoded.runs]
-            self.launch = device.graph(nodes, parameters)
+            self.launch = device.graph(_graph_nodes(launcher, encoded.runs), parameters)
+
+
+def _graph_nodes(launcher: CudaLauncher, runs: Sequence[EncodedRun]) -> list[GraphNode]:
+    device = launcher.device
+    module = device.load(device.build(print_module(launcher.sources, separate=True)))
+    functions = [
+        device.function(module, f"lumora_kernel{i}", BlockSize(x.threads, x.shared_bytes))
+        for i, x in enumerate(launcher.facts)
+    ]
+    nodes, last_with_maps = [], set[int]()
+    for i, run in enumerate(runs):
+        dependencies = {*run.dependencies}
+        if launcher.facts[run.kernel].tensor_maps:  # Side by side, two would share their memory.
+            dependencies, last_with_maps = dependencies | last_with_maps, {i}
+        nodes.append(GraphNode(functions[run.kernel], run.start, sorted(dependencies)))
+    return nodes
 
 
 def _vector_aligned(words: int) -> int:

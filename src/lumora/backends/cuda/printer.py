@@ -8,7 +8,18 @@ from lumora.backends.cuda.tuning import STREAMED_WEIGHT_BYTES
 from lumora.backends.gpu.layouts import THREAD, access_alignment, index_type
 from lumora.backends.printing import print_block, print_index, shift_or_mask
 from lumora.compiler.ir.buffers import Buffer
-from lumora.compiler.ir.loops import Check, Compute, For, Intrinsic, Kernel, Place, Reg, Write
+from lumora.compiler.ir.loops import (
+    Check,
+    Compute,
+    For,
+    Intrinsic,
+    Kernel,
+    Place,
+    Producer,
+    Reg,
+    Statement,
+    Write,
+)
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 
@@ -35,6 +46,11 @@ _ELEMENTWISE = {
     "shuffle": "shuffle({0}, {attr})",
     "pair": "pair<{attr}>({0}, {1})",
 }
+_RUN = (
+    "void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error, u32 &received)"
+)
+_DESCRIBE = "void describe(const u64 *words, Ring &ring)"
+_PRODUCE = "void produce(const u64 *words, i32 tile, Ring &ring)"
 _SWIZZLE_PERIOD = 512  # `swizzle` permutes elements only within each aligned run of this many.
 
 
@@ -78,6 +94,7 @@ class _CudaPrinter:
         self.names[THREAD] = "thread"
         self.register_arrays: dict[Buffer, None] = {}  # In the order of their first use.
         self.has_checks = False
+        self.owner = ""  # The object whose methods the intrinsics are, with its dot.
 
     def declare(self, var: ix.Var) -> str:
         return f"{index_type(var.index)} {self.names.setdefault(var, var.name)}"
@@ -143,6 +160,8 @@ class _CudaPrinter:
                 value = f"{names[0]}[{s.attr}]"
             case "dot":
                 value = f"dot({', '.join(names)})"
+            case "shift" | "bitand" if result.dtype == dtypes.uint8 and result.lanes % 4 == 0:
+                value = f"{s.op}_bytes({names[0]}, {s.attr if s.op == 'shift' else names[1]})"
             case "fold":
                 value = f"{names[0]}[0]"
                 for i in range(1, s.args[0].lanes):
@@ -179,18 +198,23 @@ class _CudaPrinter:
         constants = [str(int(c)) if isinstance(c, int) else _scalar(c) for c in s.constants]
         args = [self.address(x) if isinstance(x, Place) else x.name for x in s.args]
         template = f"<{', '.join(constants)}>" if constants else ""
-        return f"{s.name}{template}({', '.join(args)});"
+        return f"{self.owner}{s.name}{template}({', '.join(args)});"
 
     def for_header(self, loop: For) -> str:
-        start, var = f"{self.declare(loop.var)} = 0", loop.var.name
-        header = f"for ({start}; {var} < {self.index(loop.turns)}; {var}++)"
+        start, var = f"{self.declare(loop.var)} = {self.index(loop.first)}", loop.var.name
+        header = f"for ({start}; {var} < {self.index(loop.first + loop.turns)}; {var}++)"
         return f"UNROLL({max(loop.unroll, 1)}) {header}"
+
+    def block(self, body: Sequence[Statement], owner: str = "") -> list[str]:
+        self.owner = owner
+        return list(print_block(body, self.statement, self.for_header))
 
 
 def print_kernel(kernel: Kernel) -> str:
     """The members of a struct that `launch.h` can run. `words` holds the operands, then the sizes.
 
     `slowest` and `inner` count tiles along the grid's first axis and its others. `run` does one.
+    A producer warp calls `describe` once for a run, and `produce` for each tile.
     """
     printer = _CudaPrinter(kernel)
     sizes = [
@@ -202,38 +226,57 @@ def print_kernel(kernel: Kernel) -> str:
     for axis, (var, _) in reversed(list(enumerate(kernel.grid))):
         peeled = f"u32(tile) % {counts[axis]}; tile = u32(tile) / {counts[axis]}"
         coordinates.append(f"  const {printer.declare(var)} = {peeled if axis else 'tile'};")
-    body = list(print_block(kernel.body, printer.statement, printer.for_header))
+    body = printer.block(kernel.body)
     if printer.has_checks:
         body = ["  bool has_failed = false;", *body, "  if (has_failed) *error = 1;"]
-    pointers = {buffer: f"words[{i}]" for i, buffer in enumerate(kernel.buffers)}
-    for buffer, offset in kernel.locals.items():
-        pointers[buffer] = f"({'scratch' if buffer.scope == 'local' else 'shared'} + {offset})"
-    arrays = printer.register_arrays
-    lines = [
-        f"enum {{ SHARED_BYTES = {kernel.shared_bytes}, RESIDENT = {kernel.resident},"
-        f" CHECKS = {int(printer.has_checks)} }};\n",
-        "DEVICE i32 slowest(const u64 *words) {",
-        *sizes,
-        f"  return {counts[0] if counts else 1};\n}}\n",
-        "DEVICE i32 inner(const u64 *words) {",
-        *sizes,
-        f"  return {' * '.join(counts[1:]) or 1};\n}}\n",
-        "DEVICE void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error) {",
-        "  const i32 thread = thread_number();",
-        *(f"  auto *{b.name} = (u{8 * b.dtype.itemsize} *){at};" for b, at in pointers.items()),
-        *(f"  {_scalar(b.dtype)} {b.name}[{b.nbytes // b.dtype.itemsize}];" for b in arrays),
-        *sizes,
-        *coordinates,
-        *body,
-        "}\n",
+    operands = [_pointer(buffer, f"words[{i}]") for i, buffer in enumerate(kernel.buffers)]
+    locals_ = [
+        _pointer(buffer, f"({'scratch' if buffer.scope == 'local' else 'shared'} + {offset})")
+        for buffer, offset in kernel.locals.items()
     ]
+    for buffer in printer.register_arrays:
+        length = buffer.nbytes // buffer.dtype.itemsize
+        locals_.append(f"  {_scalar(buffer.dtype)} {buffer.name}[{length}];")
+    producer = kernel.producer or Producer([], [], (), ring_bytes=0, copies_results=False)
+    locals_ += [f"  Received<{_word(x)}> {x.name}{{received}};" for x in producer.buffers]
+    constants = {
+        "SHARED_BYTES": kernel.shared_bytes,
+        "RESIDENT": kernel.resident,
+        "CHECKS": printer.has_checks,
+        "RING_BYTES": producer.ring_bytes,
+        "MAPS": sum(isinstance(x, Intrinsic) for x in producer.tensor_maps),
+        "COPIES_RESULTS": producer.copies_results,
+    }
+    lines = ["enum { " + ", ".join(f"{k} = {int(v)}" for k, v in constants.items()) + " };\n"]
+
+    def function(signature: str, *body: str) -> None:
+        lines.extend([f"DEVICE {signature} {{", *sizes, *body, "}\n"])
+
+    function("i32 slowest(const u64 *words)", f"  return {counts[0] if counts else 1};")
+    function("i32 inner(const u64 *words)", f"  return {' * '.join(counts[1:]) or 1};")
+    function(
+        _RUN, "  const i32 thread = thread_number();", *operands, *locals_, *coordinates, *body
+    )
+    if producer.tensor_maps:
+        function(_DESCRIBE, *operands, *printer.block(producer.tensor_maps, "ring."))
+    if producer.body:
+        function(_PRODUCE, *operands, *coordinates, *printer.block(producer.body, "ring."))
     return "\n".join(lines)
+
+
+def _word(buffer: Buffer) -> str:
+    return f"u{8 * buffer.dtype.itemsize}"
+
+
+def _pointer(buffer: Buffer, address: str) -> str:
+    return f"  auto *{buffer.name} = ({_word(buffer)} *){address};"
 
 
 def print_module(sources: Sequence[str], separate: bool) -> str:
     """A file with one megakernel of all the kernels or, if `separate`, a function for each."""
-    lines = [f"struct Kernel{i} {{\n{source}}};\n" for i, source in enumerate(sources)]
+    flags = {"SEPARATE_KERNELS": separate, "HAS_PRODUCER": any(_PRODUCE in x for x in sources)}
+    lines = [f"#define {name}" for name, is_set in flags.items() if is_set]
+    lines.append('#include "kernel.h"\n')
+    lines += [f"struct Kernel{i} {{\n{source}}};\n" for i, source in enumerate(sources)]
     lines.append("#define KERNELS(X) " + " ".join(f"X({i})" for i in range(len(sources))))
-    if separate:
-        lines.append("#define SEPARATE_KERNELS")
-    return "\n".join(['#include "kernel.h"\n', *lines, '#include "launch.h"\n'])
+    return "\n".join([*lines, '#include "launch.h"\n'])

@@ -1,7 +1,7 @@
 /* The hardware's instructions, by name. emulator.h has a version of each for the host. */
 #pragma once
 
-#define ENTRY(resident) extern "C" __global__ __launch_bounds__(THREADS, resident) void
+#define ENTRY(threads, resident) extern "C" __global__ __launch_bounds__(threads, resident) void
 #define EXPORTED extern "C" __device__
 
 /* Volatile, or every kernel's arithmetic on these would be kept in registers for a whole launch. */
@@ -13,7 +13,11 @@ DEVICE i32 thread_number() {
 }
 DEVICE i32 block_number() { return SPECIAL("%%ctaid.x"); }
 DEVICE i32 block_count() { return SPECIAL("%%nctaid.x"); }
+#ifdef HAS_PRODUCER
+DEVICE void barrier() { asm volatile("bar.sync 0, %0;" ::"n"(i32(THREADS)) : "memory"); }
+#else
 DEVICE void barrier() { __syncthreads(); }
+#endif
 
 DEVICE u64 nanoseconds() {
   u64 now;
@@ -91,6 +95,12 @@ template <i32 RUNNING> DEVICE void await_copies() {
 
 template <class To, class From> DEVICE To to_integer(From x) { return To(x); }
 
+/* Hides how `x` was made, so that the compiler does not take it apart again. */
+DEVICE u32 opaque(u32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 DEVICE f32 larger(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -153,3 +163,6 @@ DEVICE void mma_16x8(f32 &d0, f32 &d1, f32 &d2, f32 &d3, const u32 *a, u32 b0, u
 }
 
 #include "wgmma.h"
+#ifdef HAS_PRODUCER
+#include "bulk.h"
+#endif

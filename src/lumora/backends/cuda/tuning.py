@@ -9,6 +9,8 @@ from typing import NamedTuple
 class LaunchMode(NamedTuple):
     is_graph: bool  # A CUDA graph of separate kernels, instead of one megakernel.
     prefetch_bytes: int  # How far ahead of the running kernel weights are fetched into L2.
+    # A producer starts no copy of weights while more than this many of its bytes are on their way.
+    max_in_flight: int = 1 << 20
 
 
 # The launcher times these on a program's first call. The first is the default. The distances stay

@@ -19,11 +19,13 @@ struct bf16 { u32 bits; };
 #if defined(__CUDACC__) || defined(__HIP__)
 #define DEVICE static __device__ __forceinline__
 #define MEMBER __device__ __forceinline__
+#define INLINED __attribute__((always_inline))
 #define UNROLL(count) _Pragma(TEXT(unroll(count)))
 #define TEXT(x) #x
 #else
 #define DEVICE static inline __attribute__((unused))
 #define MEMBER
+#define INLINED
 #define UNROLL(count)
 #endif
 #define EACH(count) UNROLL(count) for (i32 i = 0; i < (count); i++)
@@ -33,6 +35,9 @@ enum { THREADS = 256, WARP = WAVEFRONT };
 #else
 enum { THREADS = 256, WARP = 32 };
 #endif
+/* A block's shared memory starts with a window of the plan's words, and a cursor for each thread. */
+enum { WINDOW = 2 * THREADS, RESERVED_BYTES = 8 * WINDOW + 16 * THREADS };
+enum { PRODUCER_THREADS = 128 }; /* Registers move between whole groups of four warps. */
 /* A stream is read once, and so does not push other data out of the caches. */
 enum Space { SHARED, GLOBAL, STREAM };
 
@@ -43,6 +48,11 @@ template <class T, i32 N> struct Vec {
 };
 
 template <i32 N> struct alignas(4 * N) Words { u32 words[N]; };
+
+/* A dense array of half floats, which bulk copies read in boxes of `box_rows` x `PANEL_WIDTH`. */
+enum { TENSOR_RANK = 4, PANEL_WIDTH = 64 };
+struct Tensor { const u16 *address; u32 sizes[TENSOR_RANK], box_rows; };
+struct alignas(128) TensorMap { u32 words[32]; }; /* The same, in the hardware's own format. */
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;

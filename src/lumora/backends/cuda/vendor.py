@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Protocol
 
-from lumora.backends.cuda.device import DEFAULT_STREAM, CudaDevice, DeviceHandle, KernelFunction
+from lumora.backends.cuda.device import (
+    DEFAULT_STREAM,
+    BlockSize,
+    CudaDevice,
+    DeviceHandle,
+    KernelFunction,
+)
 from lumora.backends.gpu.tuning import BLOCKS_PER_MULTIPROCESSOR
 from lumora.graph import DeviceArray, dtypes
 
@@ -20,18 +26,18 @@ class VendorDevice(CudaDevice, Protocol):
 
     def allocate(self, nbytes: int) -> DeviceHandle: ...
 
-    def resident_blocks(self, function: Any, shared_bytes: int) -> int:
-        """How many blocks fit on one multiprocessor, each with that much shared memory."""
+    def resident_blocks(self, function: Any, block: BlockSize) -> int:
+        """How many blocks fit on one multiprocessor."""
 
     def record_event(self) -> Any: ...
 
     def global_address(self, module: DeviceHandle, name: str) -> int:
         return int(self.call(f"{self.prefix}ModuleGetGlobal", module.value, name.encode()))
 
-    def function(self, module: DeviceHandle, name: str, shared_bytes: int) -> KernelFunction:
+    def function(self, module: DeviceHandle, name: str, block: BlockSize) -> KernelFunction:
         handle = self.call(f"{self.prefix}ModuleGetFunction", module.value, name.encode())
-        resident = min(self.resident_blocks(handle, shared_bytes), BLOCKS_PER_MULTIPROCESSOR)
-        return KernelFunction(handle, module, resident * self.gpu.multiprocessors, shared_bytes)
+        resident = min(self.resident_blocks(handle, block), BLOCKS_PER_MULTIPROCESSOR)
+        return KernelFunction(handle, module, resident * self.gpu.multiprocessors, block)
 
     def empty(self, shape: tuple[int, ...], dtype: dtypes.DType) -> DeviceArray:
         memory = self.allocate(max(prod(shape) * dtype.itemsize, 1))

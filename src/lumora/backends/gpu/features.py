@@ -18,7 +18,9 @@ from lumora.graph import index as ix
 
 # Nanoseconds for one of each on an H100, before anything has been measured.
 PRIOR = {
-    "waves": 1500.0,  # A kernel's run: its counters, and its step of the plan.
+    "waves": 2500.0,  # A kernel's run: its counters, and its step of the plan.
+    "tiles": 200.0,  # Finding a tile, and starting it.
+    "transfers": 40.0,  # Receiving a bulk copy, and releasing it.
     "alone": 3000.0,  # One block to a multiprocessor, which in a megakernel slows every kernel.
     "cold": 0.0003,  # A byte from device memory, at the rate of the whole device.
     "fetched": 0.012,  # A byte that one multiprocessor loads from L2.
@@ -36,6 +38,8 @@ _STAGE_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 4  # To set a stage up; for a st
 _ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
 _MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
 _WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
+_PING_PONG_ISSUE = 0.5  # The share of the instructions that the other group's products do not hide.
+_PRODUCER_REGISTERS = 24  # What each worker does not get, beside a producer.
 _REGISTERS, _BASE_REGISTERS = 256, 56  # A thread's in a lone block, and those that any kernel uses.
 _SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
 _VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
@@ -48,20 +52,40 @@ def features(program: GpuProgram, sizes: ix.Sizes, gpu: Gpu, cold: bool) -> Mapp
     busiest = -(-tiles // gpu.multiprocessors)
     # The blocks on one multiprocessor share its throughput, but their waits overlap.
     rounds = -(-busiest // program.resident)
-    total = defaultdict[str, float](float, waves=1, alone=program.resident == 1)
+    total = defaultdict[str, float](float, waves=1, tiles=rounds)
+    total["alone"] = program.resident == 1 and not program.transfers
     weight_bytes: dict[Access, float] = {}
     for stage, loops in stages(program.fast_path):
         times = prod(first_tile_value(loop.count, sizes) for loop in loops)
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
-        cost = _StageCost(program, stage, extents)
-        for name, amount in cost.count().items():
+        if stage.target.buffer in program.transfers:
+            nbytes = _nbytes(stage.target, extents)
+            counts = {"transfers": 1, "copied": nbytes, "wavefronts": nbytes / LINE_BYTES}
+        else:
+            counts = _StageCost(program, stage, extents).count()
+        if loops and not stage.kind and "trips" in counts:
+            # Iterations that read neighbouring scraps, such as residuals, share one fetch.
+            read = (x for x in stage.accesses if x != stage.target and x.buffer.scope != "local")
+            share = max((_nbytes(x, extents) for x in read), default=0) / _MIN_FETCH_BYTES
+            counts["trips"] *= min(max(share, 1 / max(times, 1)), 1)
+        if program.ping_pong and loops and loops[-1].block == program.ping_pong.block:
+            counts["issue"] = counts.get("issue", 0) * _PING_PONG_ISSUE
+        for name, amount in counts.items():
             total[name] += amount * times * (rounds if name in ("trips", "barriers") else busiest)
         for access in (x for x in stage.accesses if cold and x.buffer.scope == "weight"):
-            weight_bytes[access] = min(cost.nbytes(access) * times * tiles, access.buffer.nbytes)
+            weight_bytes[access] = min(
+                _nbytes(access, extents) * times * tiles, access.buffer.nbytes
+            )
     total["cold"] = sum(weight_bytes.values())
     spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
+    spilled += _PRODUCER_REGISTERS if program.transfers else 0
     total["spills"] = total["issue"] * (1 + spilled / _SPILL_STEP) if spilled > 0 else 0
     return total
+
+
+def _nbytes(access: Access, extents: Mapping[ex.Axis, int]) -> int:
+    free = ex.load(access).free
+    return prod(n for axis, n in extents.items() if axis in free) * access.buffer.dtype.itemsize
 
 
 class _StageCost:
@@ -78,11 +102,7 @@ class _StageCost:
         for axis in self.looped:
             self.per_thread[axis] = ix.high(layout.vectors_within(axis, extents[axis], 1))
 
-    def nbytes(self, access: Access) -> int:
-        free = ex.load(access).free
-        return prod(n for a, n in self.extents.items() if a in free) * access.buffer.dtype.itemsize
-
-    def count(self) -> Mapping[str, float]:
+    def count(self) -> dict[str, float]:
         stage, counts = self.stage, self.counts
         self._count_access(stage.target)
         if stage.name in self.program.matmuls:
@@ -125,8 +145,8 @@ class _StageCost:
     def _coalescing(self, access: Access) -> tuple[int, int]:
         """What one warp's request touches: the elements in a contiguous piece, and the pieces."""
         layout, length, pieces = self.layout, 1, 1
-        for axis in accessed_axes(access) & layout.digits.keys():
-            is_contiguous = stride(access, axis) == 1
+        for axis in layouts.by_stride(access, [*accessed_axes(access) & layout.digits.keys()]):
+            is_contiguous = stride(access, axis) == length
             for i, (size, thread_stride) in enumerate(layout.digits[axis]):
                 is_vector = i == 0 and not thread_stride and axis == layout.vector_axis
                 threads = min(size, max(WARP // thread_stride, 1)) if thread_stride else 1
@@ -148,14 +168,17 @@ class _StageCost:
         requests = self._evaluations(free) / lanes
         counts["issue"] += _ACCESS_INSTRUCTIONS * requests
         if scope in ("shared", "swizzled"):
-            counts["wavefronts"] += WARPS * requests * max(length * pieces * size / LINE_BYTES, 1)
+            # A transfer's rows have no padding, so short pieces of them share banks.
+            is_conflicted = access.buffer in self.program.transfers and length * size < LINE_BYTES
+            lines = pieces if is_conflicted else length * pieces * size / LINE_BYTES
+            counts["wavefronts"] += WARPS * requests * max(lines, 1)
             counts["barriers"] += 1 if access == self.stage.target else 0
             return
         counts["wavefronts"] += WARPS * requests * pieces * max(length * size / LINE_BYTES, 1)
         rows = (n for a, n in self.extents.items() if a in free and stride(access, a) == 1)
         waste = max(_MIN_FETCH_BYTES / max(max(rows, default=1) * size, 1), 1)
         is_pipelined = self.stage.target.buffer in self.program.rings
-        counts["copied" if is_pipelined else "fetched"] += self.nbytes(access) * waste
+        counts["copied" if is_pipelined else "fetched"] += _nbytes(access, self.extents) * waste
 
     def _count_matmul(self, matmul: tensor_cores.TensorCoreMatmul) -> None:
         mma, (left, _, rows, columns, depth), layout, _ = matmul
@@ -163,7 +186,11 @@ class _StageCost:
         operations = 2 * THREADS * totals * layout.span(depth)
         counts["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
         # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
-        lines = 8 * layout.per_thread([rows]) + 4 * layout.per_thread([columns]) / mma.warps
+        # Its instruction reads them again for each band of rows.
+        height, width = layout.per_thread([rows]), layout.per_thread([columns])
+        lines = 8 * height * (left.op == "load") + 4 * width * (
+            1 if mma.warps == 1 else height / 2 / mma.warps
+        )
         wavefronts = WARPS * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
         counts["wavefronts"] += wavefronts if mma.warps == 1 else wavefronts / 2
         if self.stage.initial is not ex.load(self.stage.target):

@@ -11,6 +11,9 @@ WARPS = THREADS // WARP
 VECTOR_BYTES = 16  # The widest load or store of one thread.
 MAX_VALUES_PER_THREAD = 128  # Of one buffer in registers: half of the 255 that a thread can have.
 RESERVED_BYTES = 8192  # Of each block's shared memory, for the megakernel's copy of the plan.
+PRODUCER_BYTES = 5 << 10  # Likewise, for a producer warp's copy and the ring's barriers.
+UNBORROWED_BYTES = 16 << 10  # Local buffers up to this size leave the whole ring to the producer.
+MAX_HELD_TRANSFERS = 12  # Twice as many, and a marker, must fit in the ring's 32 slots.
 DRIVER_BYTES = 1024  # Of each block's shared memory, kept by the driver.
 LINE_BYTES = 128  # A cache line, and a row across the banks of shared memory.
 
@@ -34,6 +37,17 @@ class Mma(NamedTuple):
     fragment: int = 0
 
 
+class BulkCopy(NamedTuple):
+    """An instruction with which one thread copies a whole operand into shared memory.
+
+    A swizzled one copies a box of a tensor, as groups of warps read it. The other copies rows.
+    """
+
+    name: str
+    is_swizzled: bool
+    max_rows: int
+
+
 @dataclass(frozen=True)
 class Gpu:
     multiprocessors: int
@@ -42,6 +56,7 @@ class Gpu:
     warp: int = WARP  # The threads that can exchange values without going through memory.
     has_async_copies: bool = True  # Whether it can copy into shared memory asynchronously.
     has_doubles: bool = True
+    bulk_copies: tuple[BulkCopy, ...] = ()  # With any, a block may have a producer warp.
 
     def shared_bytes_each(self, blocks: int) -> int:
         """The shared memory for the tiles of each of that many blocks on one multiprocessor."""

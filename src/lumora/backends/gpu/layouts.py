@@ -6,12 +6,13 @@ in bits that no axis uses compute the same values.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS, VECTOR_BYTES
 from lumora.compiler.ir import loops, tiles
-from lumora.compiler.ir.expr import Axis
+from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.expr import Axes, Axis
 from lumora.graph import index as ix
 from lumora.graph.index import Atom, Index, NonlinearAtom, Var
 
@@ -91,6 +92,14 @@ def results_at_once(stage: tiles.Stage, layout: ThreadLayout) -> int:
     if is_rolled(stage, layout):
         return layout.lanes if layout.vector_axis in stage.axes else 1
     return layout.per_thread(stage.axes)
+
+
+def by_stride(access: Access, axes: Axes) -> tuple[Axis, ...]:
+    """`axes` by their strides in `access`, the smallest first. Those that it lacks come last."""
+    own = tiles.accessed_axes(access)
+    return tuple(
+        sorted(axes[::-1], key=lambda a: (a not in own, abs(tiles.stride(access, a) or inf)))
+    )
 
 
 def thread_digit(size: int, stride: int) -> Index:

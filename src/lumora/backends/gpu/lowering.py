@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from lumora.backends.gpu import mma_lowering, placement
 from lumora.backends.gpu.layouts import ThreadLayout
 from lumora.backends.gpu.points import ThreadPoint, only_if
+from lumora.backends.gpu.producer_lowering import lower_producer
 from lumora.backends.gpu.program import GpuProgram
 from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
 from lumora.compiler.ir import expr as ex
@@ -28,13 +29,14 @@ def lower(program: GpuProgram) -> Kernel:
         thread.barrier()
     offsets, ends = {}, {"shared": 0, "local": 0}
     # Swizzled buffers need the strictest alignment, so they come first.
-    for buffer in sorted(program.storage.values(), key=lambda x: x.scope != "swizzled"):
+    placed = [x for buffer, x in program.storage.items() if buffer not in program.transfers]
+    for buffer in sorted(placed, key=lambda x: x.scope != "swizzled"):
         if buffer.scope != "register":
             memory = "local" if buffer.scope == "local" else "shared"
             offsets[buffer] = ends[memory]
             ends[memory] += placement.aligned_bytes(buffer)
     fields = program.buffers, program.sizes, program.grid, offsets, ends["local"], thread.out.body
-    return Kernel(*fields, shared_bytes=ends["shared"], resident=program.resident)
+    return Kernel(*fields, ends["shared"], program.resident, lower_producer(program))
 
 
 class _ThreadLowering:
@@ -49,13 +51,13 @@ class _ThreadLowering:
     def barrier(self) -> None:
         if any(kind == "copy" for kind, _ in self.hazards):
             self.out.call("await_copies", 0)
-        if any(buffer.scope == "swizzled" for buffer in self.program.storage.values()):
+        if any(x.panel and x not in self.program.transfers for x in self.program.storage):
             self.out.call("publish_to_products")
         self.out.call("barrier")
         self.hazards = frozenset()
 
     def _hazards(self, kind: str, buffers: Iterable[Buffer]) -> set[tuple[str, Buffer]]:
-        stored = map(self.program.stored, buffers)
+        stored = (self.program.stored(x) for x in buffers if x not in self.program.transfers)
         return {(kind, x) for x in stored if x.scope in ("shared", "swizzled", "local")}
 
     def _synchronise(self, read: list[Buffer], written: list[Buffer]) -> None:
@@ -66,7 +68,15 @@ class _ThreadLowering:
 
     def emit_steps(self, steps: Sequence[Step], overlaps: bool = False) -> None:
         # Asynchronous copies start first, so that they overlap the stages before their readers.
-        for step in sorted(steps, key=lambda step: step not in self.program.asynchronous):
+        program = self.program
+        last_readers = {
+            x.buffer: step
+            for step in steps
+            if isinstance(step, Stage)
+            for x in step.accesses
+            if x.buffer in program.transfers
+        }
+        for step in sorted(steps, key=lambda step: step not in program.asynchronous):
             if isinstance(step, BlockLoop):
                 self._emit_loop(step)
             elif isinstance(step, Conditional):
@@ -75,8 +85,16 @@ class _ThreadLowering:
                 with only_if(self.out, scalar.expr(step.condition)):
                     self.emit_steps(step.body)
                 self.hazards |= before  # A barrier inside the branch may not have run.
-            elif step.target.buffer not in self.program.rings:
+            elif step.target.buffer in program.transfers:
+                self._call_on("receive", [step.target.buffer])
+            elif step.target.buffer not in program.rings:
                 self._emit_stage(step, overlaps)
+                finished = [buffer for buffer, reader in last_readers.items() if reader is step]
+                self._call_on("release_previous" if overlaps else "release", finished)
+
+    def _call_on(self, name: str, transferred: Iterable[Buffer]) -> None:
+        for buffer in transferred:
+            self.out.call(name, args=(self.program.stored(buffer),))
 
     def _emit_stage(self, stage: Stage, overlaps: bool) -> None:
         read = [x.attr.buffer for x in loads(stage.value, stage.initial or stage.value)]
@@ -96,15 +114,34 @@ class _ThreadLowering:
         if copies := [*self._ring_copies(loop.body, ex.TRUE)]:
             self._emit_pipeline(loop, copies)
             return
-        before, inner = self.hazards, [stage for stage, _ in stages(loop.body)]
+        out, program, inner = self.out, self.program, [stage for stage, _ in stages(loop.body)]
         written = [stage.target.buffer for stage in inner]
-        written += [buffer for stage, buffer in self.program.partials.items() if stage in inner]
-        with self.out.inside(For(loop.block, loop.count, [], 1)):
-            self.emit_steps(loop.body)
+        written += [buffer for stage, buffer in program.partials.items() if stage in inner]
+        # A barrier for what was written before the loop is needed only once.
+        self._synchronise(
+            [x.buffer for y in inner for x in y.accesses if x.buffer not in written], []
+        )
+        before, overlapping = self.hazards, self._overlapping_totals(loop)
+        takes_turns = program.ping_pong and program.ping_pong.block == loop.block
+        mma_lowering.fence_registers(out, *overlapping)
+        if takes_turns:
+            out.call("begin_turns")
+        with out.inside(For(loop.block, loop.count, [], 1, loop.first)):
+            self.emit_steps(loop.body, bool(overlapping))
             # The next iteration will write these buffers again.
             if self.hazards & (self._hazards("read", written) | self._hazards("write", written)):
                 self.barrier()
+        if takes_turns:
+            out.call("end_turns")
+        self._finish_products(loop, overlapping)
         self.hazards |= before
+
+    def _finish_products(self, loop: BlockLoop, overlapping: list[Buffer]) -> None:
+        if overlapping:
+            self.out.call("await_products", 0)
+            mma_lowering.fence_registers(self.out, *overlapping)
+            copied = (stage.target.buffer for stage, _ in stages(loop.body))
+            self._call_on("release", filter(self.program.transfers.__contains__, copied))
 
     def _ring_copies(self, steps: Sequence[Step], test: Expr) -> Iterator[tuple[Stage, Expr]]:
         """The copies into ring buffers, each under those of its conditions that need no data."""
@@ -139,23 +176,24 @@ class _ThreadLowering:
             self.barrier()
             prefetch(loop.block.index + ahead)
             self.emit_steps(loop.body, bool(overlapping))
-        if overlapping:
-            out.call("await_products", 0)
-        mma_lowering.fence_registers(out, *overlapping)
+        self._finish_products(loop, overlapping)
         self.hazards |= before
 
     def _overlapping_totals(self, loop: BlockLoop) -> list[Buffer]:
-        """The loop's totals, if it only multiplies ring buffers: then no iteration awaits them."""
-        rest = [x for x, _ in stages(loop.body) if x.target.buffer not in self.program.rings]
+        """The loop's totals, if it only multiplies pipelined copies: no iteration awaits them."""
+        pipelined = {*self.program.rings, *self.program.transfers}
+        rest = [x for x, _ in stages(loop.body) if x.target.buffer not in pipelined]
         if all(isinstance(step, Stage) for step in loop.body) and all(map(self._can_overlap, rest)):
             return [self.program.stored(stage.target.buffer) for stage in rest]
         return []
 
     def _can_overlap(self, stage: Stage) -> bool:
-        """Whether a group of warps accumulates it in place, from rings that have a spare slot."""
+        """Whether a group of warps accumulates it in place, from copies with a spare slot."""
         program, matmul = self.program, self.program.matmuls.get(stage.name)
         if not matmul or matmul.mma.warps == 1 or stage.initial is not ex.load(stage.target):
             return False
-        rings = (x.op == "load" and program.rings.get(x.attr.buffer) for x in matmul.operands[:2])
+        spare = {*program.transfers, *(x for x, ring in program.rings.items() if ring.depth > 2)}
         in_registers = program.stored(stage.target.buffer).scope == "register"
-        return in_registers and all(ring and ring.depth > 2 for ring in rings)
+        return in_registers and all(
+            x.op == "load" and x.attr.buffer in spare for x in matmul.operands[:2]
+        )

@@ -33,7 +33,7 @@ class MatmulLowering:
     def __init__(
         self, start: points.ThreadPoint, matmul: TensorCoreMatmul, stage: Stage, totals: Buffer
     ) -> None:
-        self.start, self.out, self.totals = start, start.out, totals
+        self.start, self.out, self.totals, self.name = start, start.out, totals, stage.name
         self.mma, (left, *_), layout, (self.down, across) = matmul
         self.left, self.right, self.rows, self.columns, self.depth = matmul.operands
         self.steps = layout.span(self.depth) // MMA_SIZE
@@ -94,6 +94,9 @@ class MatmulLowering:
             fence_registers(out, self.fragments)
         if not (from_zero or overlaps):
             fence_registers(out, self.totals)
+        turns = self.start.program.ping_pong
+        if turns and self.name == turns.until:
+            out.call("pass_turn")
         out.call("begin_products")
         group_row = thread_digit(self.down // warps, hardware.WARP * warps) * MMA_SIZE * warps
         panels = self._panel_bytes(left) if self.is_left_shared else 0, self._panel_bytes(right)
@@ -108,6 +111,8 @@ class MatmulLowering:
                 out.call(self.mma.name, *constants, args=(self._total(band, 0), a, b))
         out.call("commit_products")
         out.call("await_products", overlaps)
+        if turns and self.name == turns.after:
+            out.call("take_turn")
         if not overlaps:
             fence_registers(out, self.totals)
 

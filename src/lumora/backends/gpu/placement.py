@@ -5,20 +5,35 @@ from collections.abc import Iterable
 
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
-from lumora.backends.gpu.program import GpuProgram, RingBuffer
+from lumora.backends.gpu.program import GpuProgram, PingPong, RingBuffer
 from lumora.backends.gpu.tiler import GpuTileBuilder
 from lumora.compiler.ir.buffers import Buffer
-from lumora.compiler.ir.tiles import BlockLoop, Stage, TileProgram, access_at, stages, stride
+from lumora.compiler.ir.tiles import (
+    BlockLoop,
+    Conditional,
+    Stage,
+    TileProgram,
+    access_at,
+    loads,
+    stages,
+    stride,
+)
 from lumora.graph import index as ix
 
 
 def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder) -> GpuProgram:
     """Registers are filled first, then shared memory. What is left of that deepens pipelines."""
     gpu, policy = builder.gpu, builder.policy
-    fast_path = {stage: layouts[stage] for stage, _ in stages(tiles.fast_path)}
-    storage = _in_registers(layouts, builder.copies)
+    fast_path = {x: layouts[x] for x, _ in stages(tiles.fast_path) if x in layouts}
+    storage = _in_registers(layouts, [*builder.copies, *builder.transfers])
     partials = _cross_warp_buffers(layouts, gpu.warp)
-    registers = policy.estimate_registers(fast_path, {*storage}, {*builder.matmuls})
+    kept = sum(
+        -(-storage[x.buffer].nbytes // 4) for x in builder.kept.values() if x.buffer in storage
+    )
+    registers = kept + policy.estimate_registers(fast_path, {*storage}, {*builder.matmuls})
+    for buffer in builder.transfers:
+        storage[buffer] = _in_shared_memory(buffer, pad_rows=False)
+    available = gpu.shared_bytes - builder.ring_bytes
 
     # What tensor cores read must be in shared memory, so it goes first; then the rest, by size.
     remaining = [x for x in [*tiles.locals, *partials.values()] if x not in storage]
@@ -28,15 +43,20 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
     for buffer in sorted(remaining, key=lambda x: (x not in builder.padded, x.nbytes)):
         shared = _in_shared_memory(buffer, pad_rows=buffer not in partials.values())
         storage[buffer] = buffer
-        if buffer in eligible and used + aligned_bytes(shared) <= gpu.shared_bytes:
+        if buffer in eligible and used + aligned_bytes(shared) <= available:
             storage[buffer], used = shared, used + aligned_bytes(shared)
 
     copies = (x for x in layouts if gpu.has_async_copies and x.target.buffer in builder.copies)
     asynchronous = {x for x in copies if _can_be_asynchronous(x, layouts[x], storage)}
     in_loops = {x: loops[-1] for x, loops in stages(tiles.body) if loops and x in asynchronous}
+    in_loops = {x: loop for x, loop in in_loops.items() if loop.block != builder.tile_loop}
     fitting = [n for n in policy.resident_blocks(registers) if used <= gpu.shared_bytes_each(n)]
-    resident = builder.choose("resident", [*fitting, 1])
-    rings = _add_rings(builder, in_loops, storage, gpu.shared_bytes_each(resident) - used)
+    resident = 1 if builder.transfers else builder.choose("resident", [*fitting, 1])
+    free = min(gpu.shared_bytes_each(resident), available) - used
+    rings = _add_rings(builder, in_loops, storage, free)
+    ping_pong = _find_ping_pong(tiles, builder, storage, partials)
+    if ping_pong and not builder.choose("ping-pong", policy.ping_pong_options()):
+        ping_pong = None
     return GpuProgram(
         **vars(tiles),
         layouts=layouts,
@@ -46,6 +66,9 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         padded=builder.padded,
         asynchronous=frozenset(asynchronous),
         rings=rings,
+        transfers=builder.transfers,
+        ring_bytes=builder.ring_bytes,
+        ping_pong=ping_pong,
         registers=registers,
         resident=resident,
         warp=gpu.warp,
@@ -106,6 +129,36 @@ def _can_be_asynchronous(stage: Stage, layout: ThreadLayout, storage: dict[Buffe
     offsets = [x.buffer.offset(access_at(x, {axis: start}).at) for x in accesses]
     is_contiguous = lanes == 1 or all(stride(x, axis, lanes) == 1 for x in accesses)
     return is_contiguous and all(alignment(x) % lanes == 0 for x in (axis.extent, *offsets))
+
+
+def _find_ping_pong(
+    tiles: TileProgram,
+    builder: GpuTileBuilder,
+    storage: dict[Buffer, Buffer],
+    partials: dict[Stage, Buffer],
+) -> PingPong | None:
+    """A loop with work between two products, in which the groups of warps share no result."""
+    for loop in dict.fromkeys(loops[-1] for _, loops in stages(tiles.body) if loops):
+        body = loop.body
+        while len(body) == 1 and isinstance(body[0], Conditional) and not loads(body[0].condition):
+            body = body[0].body
+        run = [x for x in body if isinstance(x, Stage)]
+        computed = [x for x in run if x.target.buffer not in builder.transfers]
+        is_private = all(
+            storage.get(x.target.buffer, x.target.buffer).scope == "register" for x in computed
+        )
+        if len(run) < len(body) or not is_private or not partials.keys().isdisjoint(run):
+            continue
+        products = [i for i, x in enumerate(computed) if x.name in builder.matmuls]
+        names = [computed[i].name for i in products]
+        has_gap = len(products) > 1 and products[1] > products[0] + 1
+        if (
+            has_gap
+            and len(computed) < len(run)
+            and all(builder.matmuls[x].mma.warps > 1 for x in names)
+        ):
+            return PingPong(loop.block, *names[:2])
+    return None
 
 
 def _add_rings(

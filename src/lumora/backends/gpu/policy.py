@@ -7,6 +7,7 @@ explains each number. The passes in this folder ask the others. No answer can ma
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from math import prod
 
 from lumora.backends.gpu import tuning
 from lumora.backends.gpu.hardware import THREADS, Gpu
@@ -24,10 +25,63 @@ from lumora.compiler.policy.interface import LoopNest, Policy
 class GpuPolicy(Policy):
     gpu: Gpu
     is_chained: bool = False  # Whether one reduction feeds another, as attention's products do.
+    has_tensor_cores: bool = False  # Whether some sum's factors are of a type that they take.
 
     def for_region(self, region: Region) -> "GpuPolicy":
         inner = ex.reductions(x.args[0] for x in ex.reductions(region.values))
-        return replace(self, is_chained=bool(inner))
+        has_halves = any(
+            half_factors(x.args[0])
+            for x in region.exprs
+            if x.op == "sum" and self.matmul_axes(x.args[0], [*ex.axes_of(x)], x.attr)
+        )
+        return replace(self, is_chained=bool(inner), has_tensor_cores=has_halves)
+
+    def producer_options(self, region: Region) -> Sequence[bool]:
+        """A producer warp is tried for tensor cores, and for weights that are read once."""
+
+        def gains(total: Expr) -> bool:
+            body = total.args[0]
+            if self.matmul_axes(body, [*ex.axes_of(total)], total.attr):
+                return bool(half_factors(body))
+            weights = (x for x in loads(body) if x.attr.buffer.scope == "weight" and not x.parts)
+            return any(
+                volume(ex.axes_of(x)) * x.dtype.itemsize >= self.min_streamed_bytes for x in weights
+            )
+
+        sums = (x for x in region.exprs if x.op == "sum")
+        return [True, False] if self.gpu.bulk_copies and any(map(gains, sums)) else [False]
+
+    @property
+    def min_streamed_bytes(self) -> int:
+        return tuning.MIN_STREAMED_BYTES * self.gpu.multiprocessors
+
+    def streams(self, share_read: float, nbytes: int) -> bool:
+        """Whether a producer copies a box of weights, of which a stage reads this share."""
+        return share_read >= tuning.MIN_STREAMED_SHARE and nbytes <= tuning.MAX_TRANSFER_BYTES
+
+    def tiles_each(
+        self, grid: Sequence[int], has_common_work: bool, has_producer: bool
+    ) -> Sequence[int]:
+        """How many neighbours along the grid's last axis one thread block takes at a time."""
+        # So many that the tiles just fill one block on each multiprocessor, or two.
+        one, two = (
+            -(-grid[-1] // max(blocks // max(prod(grid[:-1]), 1), 1))
+            for blocks in (self.gpu.multiprocessors, self.target.workers)
+        )
+        if prod(grid[:-1]) > self.gpu.multiprocessors:
+            return [1]
+        if has_producer and not self.has_tensor_cores:
+            return [one, 1, 2 * one]
+        return [1, two, one] if has_common_work else [1]
+
+    def keep_options(self, stage: Stage) -> Sequence[bool]:
+        """Whether a reduction keeps in registers what a loop's tiles have in common."""
+        return (
+            [False] if self.matmul_axes(stage.value, stage.axes, stage.reduced) else [True, False]
+        )
+
+    def ping_pong_options(self) -> Sequence[bool]:
+        return [True, False]
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a matrix product has square tiles, and other work is shared out evenly."""

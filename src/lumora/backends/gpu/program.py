@@ -1,9 +1,9 @@
 """A tile program for a GPU: each stage has its threads, and each local buffer its memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lumora.backends.gpu import hardware, tensor_cores
 from lumora.backends.gpu.layouts import ThreadLayout
@@ -24,6 +24,45 @@ class RingBuffer(NamedTuple):
     depth: int
 
 
+class RowTransfer(NamedTuple):
+    """Rows of `length` elements: `stride` apart from `offset` in `source`, then `pitch` apart."""
+
+    instruction: hardware.BulkCopy
+    source: Buffer
+    offset: ix.Index
+    rows: ix.Index
+    length: ix.Index
+    stride: ix.Index
+    pitch: int
+
+
+class TensorTransfer(NamedTuple):
+    """Swizzled panels from `corner` on. `source` has four `sizes`: the third counts its rows."""
+
+    instruction: hardware.BulkCopy
+    source: Buffer
+    sizes: Sequence[ix.Index]
+    corner: Sequence[ix.Index]
+    rows: int
+    panels: int
+
+
+Transfer: TypeAlias = RowTransfer | TensorTransfer
+
+
+def ring_bytes(buffer: Buffer) -> int:
+    """The room for one transfer. Each starts where the swizzle does, every eight lines."""
+    return buffer.nbytes + -buffer.nbytes % (8 * hardware.LINE_BYTES)
+
+
+class PingPong(NamedTuple):
+    """Two groups of warps take turns at the stages between these products of a block loop."""
+
+    block: ix.Var
+    after: str
+    until: str
+
+
 @dataclass(frozen=True)
 class GpuProgram(TileProgram):
     """`storage` maps each local buffer to the buffer that really holds it, whose scope is one of:
@@ -40,6 +79,9 @@ class GpuProgram(TileProgram):
     padded: Mapping[Buffer, Mapping[Axis, int]]  # The lengths of the copies that those read.
     asynchronous: frozenset[Stage]  # The copies that run while the threads go on.
     rings: Mapping[Buffer, RingBuffer]
+    transfers: Mapping[Buffer, Transfer]  # What a producer warp copies. Those have no layouts.
+    ring_bytes: int  # The room that they need.
+    ping_pong: PingPong | None
     registers: int  # An estimate, for each thread.
     resident: int  # Thread blocks on one multiprocessor.
     warp: int
@@ -69,5 +111,8 @@ class GpuProgram(TileProgram):
             matmul, buffer = self.matmuls.get(stage.name), self.stored(stage.target.buffer)
             how = matmul.mma.name if matmul else "async" if stage in self.asynchronous else ""
             where = f"{buffer.name} {buffer.scope}{list(buffer.shape)}"
-            lines.append(f"  {where}: {self.layouts[stage]} {how}")
+            if transfer := self.transfers.get(stage.target.buffer):
+                lines.append(f"  {where}: the producer's {transfer.instruction.name}")
+            else:
+                lines.append(f"  {where}: {self.layouts[stage]} {how}")
         return lines

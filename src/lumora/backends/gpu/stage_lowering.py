@@ -8,15 +8,22 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
 
-from lumora.backends.gpu.hardware import THREADS, WARPS
-from lumora.backends.gpu.layouts import is_rolled, thread_bits
+from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES, WARPS
+from lumora.backends.gpu.layouts import (
+    Digit,
+    ThreadLayout,
+    alignment,
+    covering,
+    is_rolled,
+    thread_bits,
+)
 from lumora.backends.gpu.mma_lowering import MatmulLowering
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.compiler.ir import dot_matching, loops
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Axes, Expr
-from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var
+from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var, stride
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 
@@ -150,6 +157,11 @@ class StageLowering:
 
     def _store(self, start: ThreadPoint) -> None:
         stage, out = self.stage, self.out
+        if wide := self._layout_for_wide_stores():
+            count = ix.high(ix.count(self.results.shape)) // wide.lanes
+            with out.unrolled(count) as i:
+                out.call("gather_in_quad", args=(loops.Place(self.results, i * wide.lanes),))
+            start = start._replace(layout=wide)
         with start.over(self.axes) as point:
             to = point.access(stage.target)
             with only_if(out, ex.TRUE if to.buffer.scope == "register" else _stores(stage, point)):
@@ -157,6 +169,24 @@ class StageLowering:
                 if stage.initial:
                     value = self.combine(point.value(stage.initial), value)
                 out.write(to, value)
+
+    def _layout_for_wide_stores(self) -> ThreadLayout | None:
+        """Tensor cores leave a thread pairs of results. As half floats, those fill no sector."""
+        stage, layout, axis = self.stage, self.layout, self.layout.vector_axis
+        if not self.program.matmuls or not axis or self.axes[-1:] != (axis,) or stage.kind:
+            return None
+        if stage.value.dtype not in dtypes.HALVES or stage.target.buffer.scope == "local":
+            return None
+        digits, lanes = layout.digits[axis], VECTOR_BYTES // 2
+        if digits[:2] != (Digit(2), Digit(4, 1)) or len(digits) < 3 or layout.lanes != 2:
+            return None
+        size, is_across_threads = digits[2]
+        if is_across_threads or size % 4 or alignment(axis.extent) % lanes:
+            return None
+        if stride(stage.target, axis, lanes) != 1:
+            return None
+        wide = covering([Digit(lanes), Digit(4, 1), Digit(size // 4), *digits[3:]])
+        return ThreadLayout({**layout.digits, axis: wide}, axis, lanes)
 
 
 def emit_asynchronous_copy(stage: Stage, start: ThreadPoint) -> None:

@@ -1,13 +1,14 @@
 """Instruction selection on a GPU: the legal ways to run a sum of products on tensor cores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS, Gpu, Mma
 from lumora.backends.gpu.layouts import Digit, ThreadLayout, covering, power_below
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axes, Axis, Expr
-from lumora.compiler.ir.tiles import loads
+from lumora.compiler.ir.tiles import Stage, Step, loads
 from lumora.graph import dtypes
 
 MMA_SIZE = 16  # The depth of one instruction, and the rows of each of its warps.
@@ -60,6 +61,29 @@ def legal_matmuls(body: Expr, axes: Axes, reduced: Axes, gpu: Gpu) -> Iterator[T
             totals, width = layout.per_thread(axes), layout.span(columns) // (warps // down)
             if totals <= MAX_VALUES_PER_THREAD and (mma.row_digits or width <= mma.max_columns):
                 yield TensorCoreMatmul(mma, operands, layout, (down, warps // down))
+
+
+def products_last(
+    steps: tuple[Step, ...], matmuls: Mapping[str, TensorCoreMatmul]
+) -> tuple[Step, ...]:
+    """Moves a stage ahead of the product before it, if it too reads that product's left operand.
+
+    The operand's registers are then free while the product runs.
+    """
+    ordered: list[Step] = []
+    for step in steps:
+        if not isinstance(step, Stage):
+            ordered.append(replace(step, body=products_last(step.body, matmuls)))
+            continue
+        last = ordered[-1] if ordered else None
+        if isinstance(last, Stage) and last.name in matmuls and step.name not in matmuls:
+            own, theirs = ({x.buffer for x in stage.accesses} for stage in (step, last))
+            left = {x.attr.buffer for x in loads(matmuls[last.name].operands.left)}
+            if own & left and last.target.buffer not in own and step.target.buffer not in theirs:
+                ordered.insert(-1, step)
+                continue
+        ordered.append(step)
+    return tuple(ordered)
 
 
 def _layout(mma: Mma, operands: MatmulOperands, down: int, warp: int) -> ThreadLayout:

@@ -9,8 +9,15 @@ from collections.abc import Mapping
 from math import prod
 
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES
-from lumora.backends.gpu.layouts import Digit, ThreadLayout, alignment, covering, power_below
-from lumora.backends.gpu.tiler import GpuTileBuilder, by_stride, bytes_accessed
+from lumora.backends.gpu.layouts import (
+    Digit,
+    ThreadLayout,
+    alignment,
+    by_stride,
+    covering,
+    power_below,
+)
+from lumora.backends.gpu.tiler import GpuTileBuilder, bytes_accessed
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import tiles
 from lumora.compiler.ir.buffers import Access, Buffer
@@ -20,18 +27,23 @@ from lumora.graph import index as ix
 
 
 def map_threads(program: TileProgram, builder: GpuTileBuilder) -> dict[Stage, ThreadLayout]:
-    mapper, ordered = _ThreadMapper(builder), [stage for stage, _ in stages(program.body)]
+    mapper = _ThreadMapper(builder)
+    ordered = [x for x, _ in stages(program.body) if x.target.buffer not in builder.transfers]
     totals = {stage.target.buffer for stage in ordered if stage.kind}
+    kept = {access.buffer for access in builder.kept.values()}
     fast_path = {stage for stage, _ in stages(program.fast_path)}
     layouts: dict[Stage, ThreadLayout] = {}
     for stage in ordered:
         # A total is initialised and read before its reduction runs, but the reduction must choose.
-        undecided = totals - mapper.written.keys()
+        # It also chooses for the operands that it keeps in registers.
+        undecided = (totals | kept) - mapper.written.keys()
         if stage.kind or undecided.isdisjoint(access.buffer for access in stage.accesses):
             mapper.choose = builder.choose if stage in fast_path else Chooser({})
             layouts[stage] = mapper.layout(stage)
             if stage.target.buffer not in builder.copies:
                 mapper.written[stage.target.buffer] = layouts[stage]
+            for buffer in kept.intersection(access.buffer for access in stage.accesses):
+                mapper.written.setdefault(buffer, layouts[stage])
     return {stage: layouts.get(stage) or mapper.layout(stage) for stage in ordered}
 
 

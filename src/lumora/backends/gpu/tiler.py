@@ -1,17 +1,19 @@
 """Tiling for a thread block: which operands go through shared memory, or to tensor cores."""
 
 from itertools import count
-from math import inf, prod
+from math import prod
 
 from lumora.backends.gpu import tensor_cores
 from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
+from lumora.backends.gpu.layouts import by_stride
 from lumora.backends.gpu.policy import GpuPolicy
+from lumora.backends.gpu.program import Transfer
 from lumora.backends.gpu.tensor_cores import SWIZZLE_WIDTH, TensorCoreMatmul, is_computed_in_tile
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer, Panel
-from lumora.compiler.ir.expr import Axes, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads, stride
+from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import Target
 from lumora.compiler.tiling.builder import TileBuilder
@@ -38,31 +40,44 @@ def merge_reduced_axes(root: Expr) -> Expr:
     return ex.replace_outermost(root, merge)
 
 
+def widens_integer(x: Expr) -> bool:
+    source = x.args[0].dtype if x.op == "cast" else x.dtype
+    return {x.dtype.kind, source.kind} <= {"i", "u"} and source.itemsize < x.dtype.itemsize
+
+
 def bytes_accessed(access: Access) -> int:
     return ex.volume(accessed_axes(access)) * access.buffer.dtype.itemsize
-
-
-def by_stride(access: Access, axes: Axes) -> tuple[Axis, ...]:
-    """`axes` by their strides in `access`, the smallest first. Those that it lacks come last."""
-    own = accessed_axes(access)
-    return tuple(sorted(axes[::-1], key=lambda a: (a not in own, abs(stride(access, a) or inf))))
 
 
 class GpuTileBuilder(TileBuilder):
     policy: GpuPolicy
 
-    def __init__(self, choose: Chooser, target: Target, policy: GpuPolicy, gpu: Gpu) -> None:
+    def __init__(
+        self, choose: Chooser, target: Target, policy: GpuPolicy, gpu: Gpu, has_producer: bool
+    ) -> None:
         super().__init__(choose, target, policy)
-        self.gpu = gpu
+        self.gpu, self.has_producer = gpu, has_producer
         self.matmuls: dict[str, TensorCoreMatmul] = {}  # By the name of their stages.
         self.copies: dict[Buffer, Expr] = {}  # What each operand's copy holds.
         # For the copies that tensor cores read: how far each axis is filled, with zeros at its end.
         self.padded: dict[Buffer, dict[Axis, int]] = {}
+        self.tile_loop: ix.Var | None = (
+            None  # The variable of the loop over tiles, if there is one.
+        )
+        self.kept: dict[Expr, Access] = {}  # The operands that stay in registers throughout it.
+        self.transfers: dict[Buffer, Transfer] = {}
+        self.ring_bytes = 0
 
     def needs_float64(self, nest: LoopNest, blocks: int) -> bool:
         is_long = blocks * ex.volume(nest.reduced) > MAX_FLOAT32_TERMS
         can_widen = self.gpu.has_doubles and not tensor_cores.half_factors(nest.value)
         return is_long and can_widen and super().needs_float64(nest, blocks)
+
+    def materialise(self, x: Expr, name: str = "", to: Access | None = None) -> Expr:
+        """An integer is stored narrow, as dot instructions take it."""
+        if to is None and widens_integer(x):
+            return ex.with_args(x, (super().materialise(x.args[0], name),))
+        return super().materialise(x, name, to)
 
     def copy_operands(self, name: str, kind: str, nest: LoopNest, registers: RegisterTile) -> Expr:
         """Stages a reduction's operands in shared memory."""
@@ -76,12 +91,20 @@ class GpuTileBuilder(TileBuilder):
 
         def stage(x: Expr) -> Expr | None:
             options = self.policy.copy_options(x, nest, registers)
-            if not options or x.dtype == bool or is_computed_in_tile(x):
+            if not options or x.dtype == bool or self._needs_earlier_stage(x):
                 return None
-            is_copied = self.choose(f"{name} operand{next(numbers)} shared", options)
-            return self._copy(x, {}) if is_copied else x
+            if not self.choose(f"{name} operand{next(numbers)} shared", options):
+                return x
+            if widens_integer(x):
+                return ex.with_args(x, (self._copy(x.args[0], {}),))
+            return self._copy(x, {})
 
         return ex.replace_outermost(nest.value, stage)
+
+    def _needs_earlier_stage(self, x: Expr) -> bool:
+        """Whether it reads a local buffer point by point, which may be in registers."""
+        local = (y for y in loads(x) if y.attr.buffer.scope == "local")
+        return any(ex.axes_of(y) == ex.axes_of(x) for y in local)
 
     def _on_tensor_cores(self, name: str, nest: LoopNest) -> TensorCoreMatmul | None:
         """Chooses an instruction for the stage, and copies its operands to where it reads them."""

@@ -42,6 +42,11 @@ MAX_MMA_PADDING = 2  # Several warps on a tile pay only if over half of its rows
 MMA_ROW_READS = 2  # A fragment of rows is twice the size of one of columns.
 MIN_MMA_DEPTH = 8  # A shallower product would be mostly padding on tensor cores.
 
+# A producer warp.
+MIN_STREAMED_BYTES = 1024  # Of a weight, for each multiprocessor. Less would stay in L2 anyway.
+MIN_STREAMED_SHARE = 0.75  # A stage should read most of the box that is copied for it.
+MAX_TRANSFER_BYTES = 64 << 10  # The ring then holds three, of which two may be on their way.
+
 # Memory.
 STAGED_OPERANDS = 3  # Shared memory should have room for this many copies as large as any one.
 PIPELINE_DEPTHS = (4, 3, 2, 6, 1)  # Blocks in flight: four hide the latency of device memory.

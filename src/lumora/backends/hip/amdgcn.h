@@ -1,7 +1,7 @@
 /* What ptx.h is to CUDA, for HIP. `WAVEFRONT` is 32 or 64. */
 #pragma once
 
-#define ENTRY(resident) extern "C" __global__ __launch_bounds__(THREADS) void
+#define ENTRY(threads, resident) extern "C" __global__ __launch_bounds__(threads) void
 #define EXPORTED extern "C" __device__ __attribute__((used))
 
 DEVICE i32 thread_number() { return __builtin_amdgcn_workitem_id_x(); }

@@ -8,10 +8,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lumora.backends.cuda.device import DEFAULT_STREAM, DeviceHandle, GraphNode, KernelFunction
+from lumora.backends.cuda.device import (
+    DEFAULT_STREAM,
+    BlockSize,
+    DeviceHandle,
+    GraphNode,
+    KernelFunction,
+)
 from lumora.backends.cuda.vendor import KernelArguments, VendorDevice
 from lumora.backends.drivers import OUT_OF_MEMORY, check_not_forked
-from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.hip import api, hiprtc
 from lumora.backends.hip.architectures import ARCHITECTURES, AmdArchitecture
 from lumora.errors import LumoraError
@@ -75,9 +80,9 @@ class AmdDevice(VendorDevice):
         self.synchronize()
         self.call("hipModuleUnload", module)
 
-    def resident_blocks(self, function: Any, shared_bytes: int) -> int:
+    def resident_blocks(self, function: Any, block: BlockSize) -> int:
         occupancy = "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor"
-        return self.call(occupancy, function, THREADS, shared_bytes)
+        return self.call(occupancy, function, *block)
 
     def allocate(self, nbytes: int) -> DeviceHandle:
         if nbytes <= MAX_POOLED_BYTES:

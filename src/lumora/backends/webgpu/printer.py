@@ -210,9 +210,9 @@ class _WgslPrinter:
                 self.block(loop.body)
             return
         name, kind = self.names.setdefault(loop.var, loop.var.name), index_type(loop.var.index)
-        count = self.index(loop.turns, kind)
+        first, end = self.index(loop.first, kind), self.index(loop.first + loop.turns, kind)
         self.loaded = {}  # An earlier iteration may have written.
-        with self.scope(f"for (var {name} = {kind}(0); {count} > {name}; {name}++)"):
+        with self.scope(f"for (var {name} = {kind}({first}); {end} > {name}; {name}++)"):
             self.block(loop.body)
 
     def block(self, body: Sequence[Statement]) -> None:
@@ -238,7 +238,7 @@ class _WgslPrinter:
 
 def _is_unrolled(loop: For) -> bool:
     count = loop.turns
-    if not isinstance(count, int) or count > max(loop.unroll, 1):
+    if not isinstance(count, int) or count > max(loop.unroll, 1) or loop.first != 0:
         return False
     return count <= 1 or count * _instructions(loop.body) <= tuning.MAX_UNROLLED_INSTRUCTIONS
 

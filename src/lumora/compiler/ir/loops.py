@@ -81,17 +81,18 @@ class Intrinsic(NamedTuple):
     """An intrinsic with a side effect: a barrier, a prefetch, an asynchronous copy, a product."""
 
     name: str
-    args: tuple[Reg | Place, ...] = ()
+    args: tuple[Reg | Place | Buffer, ...] = ()
     constants: tuple[int | DType, ...] = ()
 
 
 class For(NamedTuple):
-    """A loop of `var` from 0. `turns` is the trip count: device plug-ins know it by that name."""
+    """A loop of `var`. `turns` is the trip count: device plug-ins know it by that name."""
 
     var: Var
     turns: Index
     body: list[Statement]
     unroll: int = 0  # If set, the unroll factor that the device's compiler is asked for.
+    first: Index = 0  # Only a GPU's loop over tiles starts elsewhere.
 
 
 class If(NamedTuple):
@@ -100,6 +101,16 @@ class If(NamedTuple):
 
 
 Statement: TypeAlias = Compute | Write | Check | Intrinsic | For | If
+
+
+class Producer(NamedTuple):
+    """The code of a warp that copies a tile's operands into shared memory, ahead of the others."""
+
+    tensor_maps: list[Statement]  # They are written once, before a run's first tile.
+    body: list[Statement]
+    buffers: tuple[Buffer, ...]  # What it fills.
+    ring_bytes: int  # The least room in which the tile's copies cannot deadlock.
+    copies_results: bool  # Whether it reads more than weights, and so must wait for other kernels.
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,7 @@ class Kernel:
     body: list[Statement]
     shared_bytes: int = 0
     resident: int = 1
+    producer: Producer | None = None
 
     def __post_init__(self) -> None:
         _verify(self.body, set())

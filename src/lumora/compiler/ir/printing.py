@@ -33,7 +33,8 @@ def _tile_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
             yield indent + _stage_line(step)
             continue
         if isinstance(step, BlockLoop):
-            yield f"{indent}blocks {step.block} < {step.count}:"
+            start = f" from {step.first}" if step.first != 0 else ""
+            yield f"{indent}blocks {step.block} < {step.count}{start}:"
         else:
             note = "  # out of range: compute the tile as written" if step.is_fallback else ""
             yield f"{indent}if {step.condition}:{note}"

@@ -8,7 +8,7 @@ Nothing here refers to threads, so CPUs and GPUs share this form.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias
@@ -89,11 +89,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class BlockLoop:
-    """A loop over the blocks of a reduced axis, like the K loop of a tiled matrix product."""
+    """A loop over the blocks of a reduced axis, like the K loop of a tiled matrix product.
+
+    On a GPU it may also be over several tiles, and then `block` counts from `first`.
+    """
 
     block: Var
     count: Index
     body: tuple[Step, ...]
+    first: Index = 0
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ class TileProgram:
     @property
     def fast_path(self) -> tuple[Step, ...]:
         """The steps that ordinary inputs take: all but the fallback."""
-        return tuple(x for x in self.body if not (isinstance(x, Conditional) and x.is_fallback))
+        return _without_fallback(self.body)
 
     @property
     def locals(self) -> list[Buffer]:
@@ -140,6 +144,21 @@ class TileProgram:
             assert {access.buffer for access in stage.accesses} <= ready, f"{stage} reads too early"
             known = {*self.sizes, *dict(self.grid), *(loop.block for loop in loops)}
             assert stage.value.free <= known.union(stage.axes, stage.reduced), f"{stage} is unbound"
+
+
+def _without_fallback(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """A fallback is a step of the tile itself, or of a loop over tiles."""
+
+    def is_fallback(step: Step) -> bool:
+        return isinstance(step, Conditional) and step.is_fallback
+
+    return tuple(
+        replace(x, body=_without_fallback(x.body))
+        if isinstance(x, BlockLoop) and any(map(is_fallback, x.body))
+        else x
+        for x in steps
+        if not is_fallback(x)
+    )
 
 
 def stages(

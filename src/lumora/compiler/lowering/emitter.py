@@ -10,7 +10,7 @@ from typing import Any
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir import loops
-from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
 from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var, loads
@@ -83,7 +83,9 @@ class Emitter:
     def update(self, result: Reg, op: str, *args: Reg, attr: Any = None) -> None:
         self.body.append(Compute(result, op, (result, *args), attr, overwrites=True))
 
-    def call(self, name: str, *constants: int | DType, args: tuple[Reg | Place, ...] = ()) -> None:
+    def call(
+        self, name: str, *constants: int | DType, args: tuple[Reg | Place | Buffer, ...] = ()
+    ) -> None:
         self.body.append(loops.Intrinsic(name, args, constants))
 
     def splat(self, scalar: Expr, lanes: int) -> Reg:

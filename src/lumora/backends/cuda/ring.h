@@ -1,0 +1,181 @@
+/* The ring: shared memory that a producer warp fills with bulk copies, ahead of the workers.
+ *
+ * One ring serves every tile of a launch. So the weights of the next kernels arrive while the
+ * workers finish this one, or wait for other blocks. The producer posts transfers of any size, and
+ * the workers receive them in the same order, and release them. gpu/hardware.py has the sizes too.
+ *
+ *   0        RESERVED_BYTES   RING_START                        RING_END          BLOCK_BYTES
+ *   | the plan | local buffers | transfers, round and round ... | ProducerMemory |
+ *
+ * A kernel with more local buffers borrows the start of the ring, and returns it after each tile.
+ */
+#pragma once
+
+enum {
+  BLOCK_BYTES = 227 << 10,
+  RING_START = RESERVED_BYTES + (16 << 10),
+  RING_END = BLOCK_BYTES - (5 << 10),
+  SLOTS = 32,          /* The most transfers that are posted and not yet released. */
+  ALIGNMENT = 1024,    /* The swizzle's period. */
+  LAP = 1 << 18,       /* A position in the ring is its offset, plus this for each lap so far. */
+  MAPS_PER_BLOCK = 32, /* Tensor maps in device memory, which are used in turn. */
+};
+
+/* What the producer's first thread keeps. Counts are over the whole launch. */
+struct RingState {
+  u32 max_in_flight; /* Bytes of weights. Any more only queue ahead of the workers' own loads. */
+  u32 posted, released, landed, bytes;
+  u32 head;                   /* The position after the last transfer. */
+  u32 floor;                  /* Where this tile's local buffers end. */
+  u32 lent_floor, lent_until; /* Where those of earlier tiles do, until this many are released. */
+};
+
+struct ProducerMemory {
+  TensorMap draft;
+  u64 window[WINDOW];
+  u64 landed[SLOTS], released[SLOTS]; /* Barriers. */
+  u32 positions[SLOTS], bytes_before[SLOTS];
+  RingState state;
+  u32 ends_loop; /* The workers' answer at a test. */
+};
+static_assert(sizeof(ProducerMemory) <= BLOCK_BYTES - RING_END);
+
+DEVICE ProducerMemory &producer_memory() { return *(ProducerMemory *)(shared_memory() + RING_END); }
+DEVICE void await_slot(u64 *barriers, u32 number) {
+  await_phase(barriers + number % SLOTS, number / SLOTS % 2);
+}
+
+/* ---- The workers' side. `count` is how many transfers they have received. */
+
+DEVICE u32 receive_next(u32 &count) {
+  await_slot(producer_memory().landed, count);
+  return count++ % SLOTS;
+}
+
+DEVICE void release_slot(u32 slot) {
+  warp_barrier();
+  if (thread_number() % WARP == 0) arrive(producer_memory().released + slot);
+}
+
+/* A buffer of a kernel. Each time that it is received, it is somewhere else in the ring. */
+template <class T> struct Received {
+  u32 &count;
+  u32 slot = SLOTS, previous_slot = SLOTS;
+  T *start = nullptr;
+  template <class Index> MEMBER T *operator+(Index offset) const { return start + offset; }
+};
+
+template <class T> DEVICE void receive(Received<T> &x) {
+  x.previous_slot = x.slot;
+  x.slot = receive_next(x.count);
+  x.start = (T *)(shared_memory() + (producer_memory().positions[x.slot] & (LAP - ALIGNMENT)));
+}
+
+template <class T> DEVICE void release(Received<T> &x) {
+  if (x.slot < SLOTS) release_slot(x.slot);
+  x.slot = SLOTS;
+}
+
+/* For a product that runs on into the next iteration, and so frees its operands only then. */
+template <class T> DEVICE void release_previous(Received<T> &x) {
+  if (x.previous_slot < SLOTS) release_slot(x.previous_slot);
+}
+
+/* ---- Ping-pong: two groups of workers take turns, so that one's products hide the other's sums. */
+
+DEVICE i32 own_group() { return thread_number() / (THREADS / 2); }
+DEVICE void take_turn() { wait_at(1 + own_group(), THREADS); }
+DEVICE void pass_turn() { arrive_at(2 - own_group(), THREADS); }
+DEVICE void begin_turns() { if (own_group()) pass_turn(); }
+DEVICE void end_turns() { if (!own_group()) take_turn(); }
+
+/* ---- The producer's side. It calls nothing: the assembler cannot give a callee its registers. */
+
+DEVICE RingState &ring_state() { return producer_memory().state; }
+
+DEVICE void await_release() {
+  RingState &ring = ring_state();
+  await_slot(producer_memory().released, ring.released++);
+  if (ring.released == ring.lent_until) ring.lent_floor = 0;
+  if (i32(ring.landed - ring.released) < 0) ring.landed = ring.released;
+}
+
+/* Waits until no more than `bytes` are on their way. */
+DEVICE void await_landings(u32 bytes) {
+  ProducerMemory &memory = producer_memory();
+  RingState &ring = memory.state;
+  UNROLL(1) while (ring.landed != ring.posted && ring.bytes - memory.bytes_before[ring.landed % SLOTS] > bytes)
+    await_slot(memory.landed, ring.landed++);
+}
+
+/* The tile will hold up to `needed` bytes at once, so they must fit beside what is lent. */
+DEVICE void begin_tile(u32 floor, u32 needed) {
+  ring_state().floor = floor;
+  UNROLL(1) while (ring_state().lent_floor + needed > RING_END) await_release();
+}
+
+/* Finds `room` for a transfer of `size` bytes, and gives its slot. */
+DEVICE u32 post(u32 room, u32 size) {
+  ProducerMemory &memory = producer_memory();
+  RingState &ring = memory.state;
+  u32 position;
+  UNROLL(1) for (;; await_release()) {
+    const u32 lowest = larger(ring.floor, ring.lent_floor), offset = larger(ring.head % LAP, lowest);
+    const u32 held = ring.posted - ring.released, oldest = memory.positions[ring.released % SLOTS];
+    position = ring.head - ring.head % LAP + (offset + room <= RING_END ? offset : LAP + lowest);
+    if (!held || (held < SLOTS && position + room - oldest <= LAP)) break;
+  }
+  const u32 slot = ring.posted++ % SLOTS;
+  memory.positions[slot] = position, memory.bytes_before[slot] = ring.bytes;
+  ring.head = position + room, ring.bytes += size;
+  arrive_expecting(memory.landed + slot, size);
+  return slot;
+}
+
+DEVICE char *memory_of(u32 slot) { return shared_memory() + producer_memory().positions[slot] % LAP; }
+
+/* An empty transfer, which the workers release once they have come this far. */
+DEVICE void post_marker() { post(0, 0); }
+
+DEVICE void lend_until_here() {
+  RingState &ring = ring_state();
+  post_marker();
+  ring.lent_floor = larger(ring.lent_floor, ring.floor), ring.lent_until = ring.posted;
+}
+
+DEVICE void post_rows(u32 room, const char *source, u32 rows, u32 length, i64 stride, u32 pitch) {
+  await_landings(ring_state().max_in_flight);
+  const u32 slot = post(room, rows * length);
+  char *to = memory_of(slot);
+  UNROLL(1) for (; rows; rows--, to += pitch, source += stride)
+    copy_bytes(to, source, length, producer_memory().landed + slot);
+}
+
+/* What a kernel's `describe` and `produce` call. */
+struct Ring {
+  TensorMap *maps; /* Those of the running kernel. */
+
+  /* `rows` of `length` elements, `stride` apart. In the ring they are `PITCH` apart. */
+  template <u32 ROOM, u32 PITCH, class T>
+  MEMBER void copy_rows(const T *source, u32 rows, u32 length, i64 stride) const {
+    constexpr u32 SIZE = sizeof(T);
+    post_rows(ROOM, (const char *)source, rows, length * SIZE, stride * SIZE, PITCH * SIZE);
+  }
+
+  /* `PANELS` boxes of `ROWS` x `PANEL_WIDTH` half floats, side by side in the tensor. */
+  template <u32 MAP, u32 ROWS, u32 PANELS>
+  MEMBER void copy_tensor(i32 column, i32 between, i32 row, i32 before) const {
+    constexpr u32 PANEL_BYTES = 2 * PANEL_WIDTH * ROWS;
+    const u32 slot = post(PANELS * PANEL_BYTES, PANELS * PANEL_BYTES);
+    char *to = memory_of(slot);
+    UNROLL(1) for (i32 i = 0; i < PANELS; i++, to += PANEL_BYTES, column += PANEL_WIDTH)
+      copy_box(to, maps + MAP, {column, between, row, before}, producer_memory().landed + slot);
+  }
+
+  /* Called by the whole warp, for a dense tensor of these sizes, the innermost first. */
+  template <u32 MAP, u32 ROWS>
+  MEMBER void describe(const u16 *address, u32 columns, u32 between, u32 rows, u32 before) const {
+    const Tensor tensor = {address, {columns, between, rows, before}, ROWS};
+    write_tensor_map(maps + MAP, &producer_memory().draft, tensor, raw_thread_number() % WARP);
+  }
+};
