@@ -44,11 +44,12 @@ gpu-wheels:
 	"$(PYTHON)" -m pip download --quiet --no-deps --only-binary :all: --dest build/gpu-wheels \
 		--python-version $(GPU_PYTHON_VERSION) --requirement .ci/gpu_check/wheels.txt \
 		$(foreach tag,manylinux_2_28 manylinux2014,--platform $(tag)_$(GPU_ARCH))
+	"$(PYTHON)" .ci/gpu_check/shrink_wheels.py build/gpu-wheels
 	rm -rf gpu-wheels
 	mv build/gpu-wheels gpu-wheels
 	du -sh gpu-wheels
 
-# It installs nothing, and so needs no network. docs/gpu.md says what GPU_PYTHON must have.
+# It installs nothing, and so needs no network. docs/gpu-check.md says what GPU_PYTHON must have.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 RESULTS ?= gpu-results
 gpu-check:

@@ -126,8 +126,9 @@ def may_have_gpu_tests(path):
 def pytest_ignore_collect(collection_path, config):
     """A machine with a GPU need not have the packages that the other tests import."""
     words = config.getoption("markexpr").split()
-    wants_only_gpu = words[:2] in (["gpu"], ["gpu", "and"]) and "or" not in words
-    return True if wants_only_gpu and not may_have_gpu_tests(collection_path) else None
+    # Every conformance test has a variant for the GPU, so the same modules hold both kinds.
+    is_narrow = words[:1] in (["gpu"], ["conformance"]) and "or" not in words
+    return True if is_narrow and not may_have_gpu_tests(collection_path) else None
 
 
 @pytest.fixture(params=["0", pytest.param("2", marks=pytest.mark.slow)], ids="search={}".format)

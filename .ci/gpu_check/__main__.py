@@ -13,8 +13,9 @@ from pathlib import Path
 
 from environment import ROOT, worker_environment
 from results import Results
-from supervisor import Suite
+from supervisor import Suite, run_together
 
+SUITES = ["tests", "webgpu", "benchmarks"]
 # The tests have this share of the time first, and later whatever the benchmarks leave.
 TESTS_SHARE = 0.55
 # A job that takes this share of the whole time counts as hung.
@@ -30,7 +31,7 @@ def parse_options() -> argparse.Namespace:
     add("--wheels", type=Path, default=ROOT / "gpu-wheels", metavar="FOLDER")
     add("--seconds", type=float, default=540, help="the limit for everything (default: 540)")
     add("--rehearse", action="store_true", help="use the emulator, and tiny benchmarks")
-    add("--only", choices=["tests", "benchmarks"])
+    add("--only", action="append", choices=SUITES, help="it may be given more than once")
     add("--match", action="append", metavar="TEXT", help="only jobs whose names hold some TEXT")
     cores = len(os.sched_getaffinity(0))
     add("--workers", type=int, default=min(cores, MOST_WORKERS), help="processes for the tests")
@@ -53,14 +54,13 @@ def check(options: argparse.Namespace, scratch: Path) -> Results:
         return Suite(name, command, environment | settings, results, job_seconds, options.match)
 
     # With no cache named, each process makes its own. Tests delete plans from it.
-    tests = suite("tests", LUMORA_CACHE="", OMP_NUM_THREADS="1")
-    end = start + options.seconds
-    if options.only is None:
-        tests.run(options.workers, until=start + TESTS_SHARE * options.seconds)
-    if options.only != "tests":
-        suite("benchmarks").run(1, until=end)  # Nothing else may use the GPU while it is timed.
-    if options.only != "benchmarks":
-        tests.run(options.workers, until=end)
+    settings = {"LUMORA_CACHE": "", "OMP_NUM_THREADS": "1"}
+    wanted, end = options.only or SUITES, start + options.seconds
+    tests = [suite(name, **settings) for name in ("tests", "webgpu") if name in wanted]
+    if "benchmarks" in wanted:
+        run_together(tests, options.workers, until=start + TESTS_SHARE * options.seconds)
+        run_together([suite("benchmarks")], 1, end)  # Nothing else may use the GPU meanwhile.
+    run_together(tests, options.workers, until=end)
     return results
 
 

@@ -1,9 +1,10 @@
 """Makes the checkout and the carried wheels importable, without installing anything."""
 
+import lzma
 import os
 import sys
+import tarfile
 import tomllib
-import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -21,19 +22,20 @@ def worker_environment(wheels: Path, scratch: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(scratch),
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own plug-ins could change results.
     }
 
 
 def unpack_missing(wheels: Path, packages: Path) -> None:
     """The machine's own packages are kept, since its PyTorch and Transformers rely on them."""
-    for wheel in sorted(wheels.glob("*.whl")):
+    for wheel in sorted(wheels.glob("*.tar.xz")):
         name = wheel.name.partition("-")[0]
         if not any(metadata.distributions(name=name)):
             try:
-                with zipfile.ZipFile(wheel) as archive:
-                    archive.extractall(packages)
-            except zipfile.BadZipFile:
+                with tarfile.open(wheel) as archive:
+                    archive.extractall(packages, filter="data")
+            except (tarfile.TarError, lzma.LZMAError, EOFError):
                 sys.exit(f"{wheel} is damaged: run `make gpu-wheels` and copy it again")
 
 

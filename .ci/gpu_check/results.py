@@ -15,7 +15,8 @@ UNFINISHED, NOT_RUN = "unfinished", "not run"
 
 class Results:
     def __init__(self, folder: Path, start: float) -> None:
-        self.folder, self.start, self.machine = folder, start, "No device was opened"
+        self.folder, self.start = folder, start
+        self.machines: dict[str, str] = {}  # What each suite runs on.
         self.jobs: dict[tuple[str, str], dict[str, Any]] = {}
         self._lock = threading.RLock()
         folder.mkdir(parents=True, exist_ok=True)
@@ -23,7 +24,7 @@ class Results:
 
     def expect(self, suite: str, names: Iterable[str], machine: str) -> None:
         with self._lock:
-            self.machine = machine
+            self.machines[suite] = machine
             self.jobs |= {(suite, name): {"outcome": NOT_RUN} for name in names}
             self.save_summary()
 
@@ -45,7 +46,7 @@ class Results:
         """`result` has an `outcome`, and may have a one-line `reason`, a `log`, and `rows`."""
         with self._lock:
             self.jobs[suite, name] = result
-            line = json.dumps({"name": name, **result, "machine": self.machine})
+            line = json.dumps({"name": name, **result, "machine": self.machines.get(suite)})
             self._append(f"{suite}.jsonl", line)
             if result["outcome"] in FAILURES:
                 self._append("failures.txt", f"==== {_line(name, result)}\n{result.get('log', '')}")
@@ -63,10 +64,11 @@ class Results:
     def save_summary(self) -> str:
         """Replace summary.txt. Gives its text without the long list of what was not run."""
         with self._lock:
-            lines = [f"{self.machine}. {time.monotonic() - self.start:.0f} s so far."]
+            lines = [f"{time.monotonic() - self.start:.0f} s so far."]
             for suite in dict.fromkeys(suite for suite, _ in self.jobs):
                 counts = Counter(x["outcome"] for key, x in self.jobs.items() if key[0] == suite)
                 lines.append(f"{suite}: " + ", ".join(f"{n} {x}" for x, n in counts.items()))
+                lines.append(f"  on {self.machines.get(suite, 'no device')}")
             if not self.jobs:
                 lines.append("No job was found.")
             lines += self._named(*FAILURES, UNFINISHED, "skipped")

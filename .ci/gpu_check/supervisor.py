@@ -10,9 +10,9 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 from typing import Any
@@ -100,30 +100,19 @@ class Suite:
     _pending: deque[str] | None = None  # None until a worker has listed the jobs.
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def run(self, workers: int, until: float) -> None:
-        """Run jobs until none is left, or until that time. A later call goes on from there."""
+    def begin(self) -> bool:
+        """False if its workers have already failed to start."""
         if self._pending is None:
             if self.results.has_failed(self.name, self._start_name):
-                return
+                return False
             self.results.begin(self.name, self._start_name)
-        stop = threading.Event()
-        if (seconds := until - time.monotonic()) <= 0:
-            return
-        timer = threading.Timer(seconds, stop.set)
-        with ThreadPoolExecutor(workers) as pool:
-            try:
-                timer.start()
-                for slot in [pool.submit(self._fill_slot, stop) for _ in range(workers)]:
-                    slot.result()
-            finally:
-                timer.cancel()
-                stop.set()
+        return True
 
     @property
     def _start_name(self) -> str:
         return f"starting the {self.name}"
 
-    def _fill_slot(self, stop: threading.Event) -> None:
+    def fill_slot(self, stop: threading.Event) -> None:
         """Start one worker after another, for as long as there is work."""
         while not stop.is_set() and (self._pending is None or self._pending):
             worker = Worker(self.command, self.environment)
@@ -179,3 +168,34 @@ class Suite:
             )
             if is_spent:
                 return
+
+
+@contextmanager
+def threads(count: int, until: float) -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
+    """Threads to watch workers with, and an event that is set at that time or on leaving."""
+    stop = threading.Event()
+    timer = threading.Timer(until - time.monotonic(), stop.set)
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            timer.start()
+            yield pool, stop
+        finally:
+            timer.cancel()
+            stop.set()
+
+
+def run_together(suites: Sequence[Suite], workers: int, until: float) -> None:
+    """Run jobs until none is left, or until that time. A later call goes on from there.
+
+    The suites share the workers equally, and one that ends leaves its workers to the others.
+    """
+    suites = [suite for suite in suites if suite.begin()]
+    if time.monotonic() >= until:
+        return
+    with threads(workers, until) as (pool, stop):
+
+        def fill_slot(slot: int) -> None:
+            for i in range(len(suites)):
+                suites[(slot + i) % len(suites)].fill_slot(stop)
+
+        list(pool.map(fill_slot, range(workers)))

@@ -16,7 +16,11 @@ import pytest
 
 import lumora as lm
 from environment import ROOT
+from lumora.backends.webgpu.adapter import open_adapter
+from lumora.compiler.algebra import egglog_core
 from lumora.compiler.backend import open_backend
+
+HARDWARE_ADAPTERS = ("DiscreteGPU", "IntegratedGPU")
 
 
 def describe_machine(device: str) -> str:
@@ -25,11 +29,19 @@ def describe_machine(device: str) -> str:
     if not usable:
         sys.exit(description)
     try:
-        import egglog  # noqa: F401
         import torch
+
+        egglog_core.bindings()
     except ImportError as error:
-        sys.exit(f"{error}: see `make gpu-wheels` in docs/gpu.md")
+        sys.exit(f"{error}: see `make gpu-wheels` in docs/gpu-check.md")
     return f"{description}; Python {platform.python_version()}, PyTorch {torch.__version__}"
+
+
+def require_hardware_adapter() -> None:
+    """Without a driver for the GPU, wgpu quietly takes a software adapter such as lavapipe."""
+    adapter = open_adapter()
+    if (kind := adapter.device.adapter_info["adapter_type"]) not in HARDWARE_ADAPTERS:
+        sys.exit(f"{adapter.description} is of type {kind}, not a GPU: install its Vulkan driver")
 
 
 def requests(pipe: Connection) -> Iterator[str]:
@@ -42,7 +54,7 @@ def has_faulted(device: str) -> bool:
     """After a fault such as a stray access, CUDA refuses every later call of the process."""
     try:
         open_backend(device, None).device.synchronize()
-    except lm.LumoraError:
+    except Exception:  # A WebGPU device that is lost raises errors of wgpu's own.
         return True
     return False
 
@@ -101,9 +113,9 @@ class TestRunner:
         return True
 
 
-def run_tests(pipe: Connection, device: str, machine: str) -> None:
-    options = ["-q", "-m", "gpu", f"--gpu={device}", "--tb=short", "-p", "no:cacheprovider"]
-    sys.exit(pytest.main(options, plugins=[TestRunner(pipe, device, machine)]))
+def run_tests(pipe: Connection, device: str, *selection: str) -> None:
+    options = ["-q", *selection, "--tb=short", "-p", "no:cacheprovider"]
+    sys.exit(pytest.main(options, plugins=[TestRunner(pipe, device, describe_machine(device))]))
 
 
 def run_benchmarks(pipe: Connection, device: str, machine: str) -> None:
@@ -128,8 +140,15 @@ def main(suite: str, device: str, descriptor: str) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.chdir(ROOT)
-    run = run_tests if suite == "tests" else run_benchmarks
-    run(Connection(int(descriptor)), device, describe_machine(device))
+    pipe = Connection(int(descriptor))
+    if suite == "tests":
+        run_tests(pipe, device, "-m", "gpu", f"--gpu={device}")
+    elif suite == "webgpu":
+        if device == "cuda":  # Not a rehearsal.
+            require_hardware_adapter()
+        run_tests(pipe, "webgpu", "-m", "conformance", "-k", "webgpu")
+    else:
+        run_benchmarks(pipe, device, describe_machine(device))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 import time
 import tomllib
 import zipfile
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,22 +56,25 @@ def check(monkeypatch, tmp_path):
     paths = os.pathsep.join(map(str, [CHECK, ROOT / "src"]))
     environment = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
-    def suite(*program, job_seconds=600):
+    def suite(*program, job_seconds=600, name="tests"):
         command = [sys.executable, "-c", *map(str, program)]
-        return import_module("supervisor").Suite(
-            "tests", command, environment, results, job_seconds
-        )
+        return import_module("supervisor").Suite(name, command, environment, results, job_seconds)
 
     def read(name):
         return (results.folder / name).read_text()
 
-    return SimpleNamespace(suite=suite, read=read, results=results, environment=environment)
+    def run(*suites, workers=1, seconds=600):
+        import_module("supervisor").run_together(suites, workers, time.monotonic() + seconds)
+
+    return SimpleNamespace(
+        suite=suite, run=run, read=read, results=results, environment=environment
+    )
 
 
 def test_every_kind_of_failure_is_named_and_the_rest_still_run(check, tmp_path):
     (tmp_path / "test_all.py").write_text(TESTS)
     (tmp_path / "test_broken.py").write_text("import an_absent_package")
-    check.suite(PYTEST_WORKER, tmp_path, job_seconds=3).run(1, until=time.monotonic() + 600)
+    check.run(check.suite(PYTEST_WORKER, tmp_path, job_seconds=3))
     saved = map(json.loads, check.read("tests.jsonl").splitlines())
     assert {row["name"].removeprefix("test_all.py::"): row["outcome"] for row in saved} == {
         "test_broken.py": "failed",
@@ -92,23 +96,34 @@ def test_what_time_cuts_short_is_named_and_can_go_on_later(check):
     suite = check.suite(SLOW_WORKER)
     check.environment["IS_SLOW"] = "1"
     while "UNFINISHED slow" not in check.read("summary.txt"):  # Once, unless a start is slow.
-        suite.run(1, until=time.monotonic() + 1)
+        check.run(suite, seconds=1)
     assert "NOT RUN last" in check.read("summary.txt") and not check.results.is_success()
     del check.environment["IS_SLOW"]
-    suite.run(2, until=time.monotonic() + 600)
+    check.run(suite, workers=2)
     assert "tests: 3 passed\n" in check.read("summary.txt") and check.results.is_success()
 
 
-def test_a_worker_that_cannot_start_says_why(check):
-    check.suite("raise SystemExit('no driver')").run(2, until=time.monotonic() + 600)
+def test_a_suite_that_cannot_start_says_why_and_leaves_its_workers_to_another(check):
+    check.run(check.suite("raise SystemExit('no driver')"), check.suite(SLOW_WORKER, name="other"))
+    assert "other: 3 passed\n  on A machine" in check.read("summary.txt")
     assert "FAILED starting the tests: no driver" in check.read("summary.txt")
     assert not check.results.is_success()
+
+
+@pytest.mark.parametrize("kind", ["CPU", "Unknown", "DiscreteGPU"])
+def test_a_software_adapter_does_not_count_as_a_gpu(check, monkeypatch, kind):
+    worker = import_module("worker")
+    monkeypatch.setitem(worker.open_adapter().device.adapter_info, "adapter_type", kind)
+    with nullcontext() if kind == "DiscreteGPU" else pytest.raises(SystemExit, match="not a GPU"):
+        worker.require_hardware_adapter()
 
 
 def test_only_the_wheels_that_the_machine_lacks_are_unpacked(check, tmp_path):
     for name in ("numpy", "an_absent_package"):
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}.py", "")
+            wheel.writestr("egglog/visualizer.js", "")
+        import_module("shrink_wheels").shrink(Path(wheel.filename))
     import_module("environment").unpack_missing(tmp_path, tmp_path / "packages")
     assert os.listdir(tmp_path / "packages") == ["an_absent_package.py"]
 
