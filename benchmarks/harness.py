@@ -58,12 +58,12 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def repeated(call: Callable[[], object]) -> Turn:
+def repeated(call: Callable[[], object], seconds: float = TURN_SECONDS) -> Turn:
     """A turn that gives the median time of one `call`."""
 
     def turn() -> float:
         times: list[float] = []
-        while sum(times) < TURN_SECONDS:
+        while sum(times) < seconds:
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)

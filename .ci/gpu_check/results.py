@@ -72,8 +72,7 @@ class Results:
             if not self.jobs:
                 lines.append("No job was found.")
             lines += self._named(*FAILURES, UNFINISHED, "skipped")
-            for result in self.jobs.values():
-                lines += map(json.dumps, result.get("rows", ()))
+            lines += _tables(row for x in self.jobs.values() for row in x.get("rows", ()))
             partial = self.folder / "summary.txt.partial"
             partial.write_text("\n".join([*lines, *self._named(NOT_RUN), ""]), "utf-8", "replace")
             partial.replace(self.folder / "summary.txt")
@@ -86,6 +85,19 @@ class Results:
             for (_, name), result in self.jobs.items()
             if result["outcome"] == outcome
         ]
+
+
+def _tables(rows: Iterable[dict[str, Any]]) -> list[str]:
+    """Each table's title, and then a line for each of its rows."""
+    tables: dict[str, list[str]] = {}
+    for row in rows:
+        cells = [
+            f"{name} {float(f'{x:.4g}'):g}" if isinstance(x, float) else f"{name} {x}"
+            for name, x in row.items()
+            if name not in ("table", "case")
+        ]
+        tables.setdefault(row["table"], []).append(f"  {row['case']}: {'; '.join(cells)}")
+    return [line for title, own in tables.items() for line in (title, *own)]
 
 
 def _line(name: str, result: dict[str, Any]) -> str:

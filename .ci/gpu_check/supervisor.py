@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -47,13 +47,13 @@ class Worker:
         )
         theirs.close()
 
-    def ask(self, name: str | None, seconds: float, stop: threading.Event) -> Any:
-        """The result of the job `name`, or with None the worker's first message."""
+    def ask(self, job: Any, seconds: float, stop: threading.Event) -> Any:
+        """The result of a job, or with None the worker's first message."""
         limit = time.monotonic() + seconds
         try:
-            if name is not None:
+            if job is not None:
                 self.log.truncate(0)
-                self.pipe.send(name)
+                self.pipe.send(job)
             while not self.pipe.poll(POLL_SECONDS):
                 if stop.is_set():
                     raise OutOfTimeError
@@ -80,6 +80,8 @@ class Worker:
         return self.process.returncode
 
     def close(self) -> None:
+        if self.pipe.closed:  # By now its process id may be another's.
+            return
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self._wait()
@@ -96,17 +98,22 @@ class Suite:
     environment: dict[str, str]
     results: Results
     job_seconds: float
-    match: Sequence[str] | None = None
-    _pending: deque[str] | None = None  # None until a worker has listed the jobs.
+    is_wanted: Callable[[str], bool] = bool  # Of a job's name.
+    _is_listed: bool = False  # Whether a worker has sent the jobs' names.
+    _queue: deque[str] = field(default_factory=deque)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def begin(self) -> bool:
         """False if its workers have already failed to start."""
-        if self._pending is None:
+        if not self._is_listed:
             if self.results.has_failed(self.name, self._start_name):
                 return False
             self.results.begin(self.name, self._start_name)
         return True
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._queue) or not self._is_listed
 
     @property
     def _start_name(self) -> str:
@@ -114,7 +121,7 @@ class Suite:
 
     def fill_slot(self, stop: threading.Event) -> None:
         """Start one worker after another, for as long as there is work."""
-        while not stop.is_set() and (self._pending is None or self._pending):
+        while not stop.is_set() and self._has_work:
             worker = Worker(self.command, self.environment)
             try:
                 # Imports from a cold disk are slow, so only the suite's time limits a start.
@@ -126,14 +133,15 @@ class Suite:
             except OutOfTimeError:
                 return
             finally:
-                worker.close()
+                self._release(worker)
 
     def _note_jobs(self, greeting: dict[str, Any]) -> None:
         with self._lock:
-            if self._pending is not None:
+            if self._is_listed:
                 return
-            names = [x for x in greeting["jobs"] if any(text in x for text in self.match or [""])]
-            self._pending = deque(names)
+            names = list(filter(self.is_wanted, greeting["jobs"]))
+            self._queue.extend(names)
+            self._is_listed = True
             self.results.withdraw(self.name, self._start_name)
             self.results.expect(self.name, names, greeting["machine"])
             for name, result in greeting.get("broken", {}).items():
@@ -148,26 +156,39 @@ class Suite:
 
     def _run_jobs(self, worker: Worker, stop: threading.Event) -> None:
         """Returns when no job is left, or when this worker must be replaced."""
-        while not stop.is_set():
-            with self._lock:
-                if not (pending := self._pending):
-                    return
-                name = pending.popleft()
-            self.results.begin(self.name, name)
-            start = time.monotonic()
+        while not stop.is_set() and (name := self._next_job()):
             try:
-                result = worker.ask(name, self.job_seconds, stop)
-            except WorkerLostError as error:
-                result = error.args[0] | {"is_spent": True}
+                result = self._ask(worker, name, self.job_seconds, stop)
             except OutOfTimeError:
-                pending.append(name)  # Last, in case it is the job that used the time up.
+                self._queue.append(name)  # Last, in case it is the job that used the time up.
                 raise
-            is_spent = result.pop("is_spent", False)
-            self.results.add(
-                self.name, name, result | {"seconds": round(time.monotonic() - start, 1)}
-            )
-            if is_spent:
+            if self._record(name, result):
                 return
+
+    def _next_job(self) -> str | None:
+        with self._lock:
+            if not self._queue:
+                return None
+            name = self._queue.popleft()
+        self.results.begin(self.name, name)
+        return name
+
+    def _ask(self, worker: Worker, job: Any, limit: float, stop: threading.Event) -> dict[str, Any]:
+        start = time.monotonic()
+        try:
+            result = worker.ask(job, limit, stop)
+        except WorkerLostError as error:
+            result = error.args[0] | {"is_spent": True}
+        return result | {"seconds": round(time.monotonic() - start, 1)}
+
+    def _record(self, name: str, result: dict[str, Any]) -> bool:
+        """Gives whether the job's worker must be replaced."""
+        is_spent = result.pop("is_spent", False)
+        self.results.add(self.name, name, result)
+        return is_spent
+
+    def _release(self, worker: Worker) -> None:
+        worker.close()
 
 
 @contextmanager

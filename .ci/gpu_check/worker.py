@@ -1,11 +1,13 @@
-"""A process that runs the tests or benchmarks that the supervisor names: `SUITE DEVICE PIPE`."""
+"""A process that runs the tests or benchmarks that the supervisor names.
+
+Its arguments are `SUITE DEVICE RESULTS PIPE`.
+"""
 
 import faulthandler
 import os
 import platform
 import resource
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -44,7 +46,7 @@ def require_hardware_adapter() -> None:
         sys.exit(f"{adapter.description} is of type {kind}, not a GPU: install its Vulkan driver")
 
 
-def requests(pipe: Connection) -> Iterator[str]:
+def requests(pipe: Connection) -> Iterator[Any]:
     with suppress(EOFError):
         while True:
             yield pipe.recv()
@@ -118,25 +120,7 @@ def run_tests(pipe: Connection, device: str, *selection: str) -> None:
     sys.exit(pytest.main(options, plugins=[TestRunner(pipe, device, describe_machine(device))]))
 
 
-def run_benchmarks(pipe: Connection, device: str, machine: str) -> None:
-    sys.path.insert(0, str(ROOT / "benchmarks"))
-    import gpu
-
-    # A search would not end in time.
-    args = gpu.parser().parse_args(["--device", device, "--search", "0", "--rounds", "3"])
-    cases = {case.name: case for case in gpu.cases(args)}
-    pipe.send({"machine": machine, "jobs": list(cases)})
-    for name in requests(pipe):
-        try:
-            rows = [{"table": cases[name].table, **row} for row in cases[name].run()]
-            pipe.send({"outcome": "passed", "rows": rows})
-        except (Exception, SystemExit) as error:  # A benchmark exits if the sides disagree.
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            log = traceback.format_exc()
-            pipe.send({"outcome": "failed", "reason": reason, "log": log, "is_spent": True})
-
-
-def main(suite: str, device: str, descriptor: str) -> None:
+def main(suite: str, device: str, results: str, descriptor: str) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.chdir(ROOT)
@@ -148,7 +132,11 @@ def main(suite: str, device: str, descriptor: str) -> None:
             require_hardware_adapter()
         run_tests(pipe, "webgpu", "-m", "conformance", "-k", "webgpu")
     else:
-        run_benchmarks(pipe, device, describe_machine(device))
+        machine = describe_machine(device)  # It explains a missing PyTorch, which this imports.
+        from benchmark_worker import serve
+
+        options = ["--device", device, "--timings", os.path.join(results, "timings.jsonl")]
+        serve(pipe, requests(pipe), machine, *options)
 
 
 if __name__ == "__main__":
