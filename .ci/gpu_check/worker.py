@@ -1,11 +1,13 @@
-"""A process that runs the tests or benchmarks that the supervisor names: `SUITE DEVICE PIPE`."""
+"""A process that runs the tests or benchmarks that the supervisor names.
+
+Its arguments are `SUITE DEVICE RESULTS PIPE`.
+"""
 
 import faulthandler
 import os
 import platform
 import resource
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,7 +18,11 @@ import pytest
 
 import lumora as lm
 from environment import ROOT
+from lumora.backends.webgpu.adapter import open_adapter
+from lumora.compiler.algebra import egglog_core
 from lumora.compiler.backend import open_backend
+
+HARDWARE_ADAPTERS = ("DiscreteGPU", "IntegratedGPU")
 
 
 def describe_machine(device: str) -> str:
@@ -25,14 +31,22 @@ def describe_machine(device: str) -> str:
     if not usable:
         sys.exit(description)
     try:
-        import egglog  # noqa: F401
         import torch
+
+        egglog_core.bindings()
     except ImportError as error:
-        sys.exit(f"{error}: see `make gpu-wheels` in docs/gpu.md")
+        sys.exit(f"{error}: see `make gpu-wheels` in docs/gpu-check.md")
     return f"{description}; Python {platform.python_version()}, PyTorch {torch.__version__}"
 
 
-def requests(pipe: Connection) -> Iterator[str]:
+def require_hardware_adapter() -> None:
+    """Without a driver for the GPU, wgpu quietly takes a software adapter such as lavapipe."""
+    adapter = open_adapter()
+    if (kind := adapter.device.adapter_info["adapter_type"]) not in HARDWARE_ADAPTERS:
+        sys.exit(f"{adapter.description} is of type {kind}, not a GPU: install its Vulkan driver")
+
+
+def requests(pipe: Connection) -> Iterator[Any]:
     with suppress(EOFError):
         while True:
             yield pipe.recv()
@@ -42,7 +56,7 @@ def has_faulted(device: str) -> bool:
     """After a fault such as a stray access, CUDA refuses every later call of the process."""
     try:
         open_backend(device, None).device.synchronize()
-    except lm.LumoraError:
+    except Exception:  # A WebGPU device that is lost raises errors of wgpu's own.
         return True
     return False
 
@@ -101,35 +115,28 @@ class TestRunner:
         return True
 
 
-def run_tests(pipe: Connection, device: str, machine: str) -> None:
-    options = ["-q", "-m", "gpu", f"--gpu={device}", "--tb=short", "-p", "no:cacheprovider"]
-    sys.exit(pytest.main(options, plugins=[TestRunner(pipe, device, machine)]))
+def run_tests(pipe: Connection, device: str, *selection: str) -> None:
+    options = ["-q", *selection, "--tb=short", "-p", "no:cacheprovider"]
+    sys.exit(pytest.main(options, plugins=[TestRunner(pipe, device, describe_machine(device))]))
 
 
-def run_benchmarks(pipe: Connection, device: str, machine: str) -> None:
-    sys.path.insert(0, str(ROOT / "benchmarks"))
-    import gpu
-
-    # A search would not end in time.
-    args = gpu.parser().parse_args(["--device", device, "--search", "0", "--rounds", "3"])
-    cases = {case.name: case for case in gpu.cases(args)}
-    pipe.send({"machine": machine, "jobs": list(cases)})
-    for name in requests(pipe):
-        try:
-            rows = [{"table": cases[name].table, **row} for row in cases[name].run()]
-            pipe.send({"outcome": "passed", "rows": rows})
-        except (Exception, SystemExit) as error:  # A benchmark exits if the sides disagree.
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-            log = traceback.format_exc()
-            pipe.send({"outcome": "failed", "reason": reason, "log": log, "is_spent": True})
-
-
-def main(suite: str, device: str, descriptor: str) -> None:
+def main(suite: str, device: str, results: str, descriptor: str) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.chdir(ROOT)
-    run = run_tests if suite == "tests" else run_benchmarks
-    run(Connection(int(descriptor)), device, describe_machine(device))
+    pipe = Connection(int(descriptor))
+    if suite == "tests":
+        run_tests(pipe, device, "-m", "gpu", f"--gpu={device}")
+    elif suite == "webgpu":
+        if device == "cuda":  # Not a rehearsal.
+            require_hardware_adapter()
+        run_tests(pipe, "webgpu", "-m", "conformance", "-k", "webgpu")
+    else:
+        machine = describe_machine(device)  # It explains a missing PyTorch, which this imports.
+        from benchmark_worker import serve
+
+        options = ["--device", device, "--timings", os.path.join(results, "timings.jsonl")]
+        serve(pipe, requests(pipe), machine, *options)
 
 
 if __name__ == "__main__":
