@@ -2,29 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
-import transformers
+from support.distributions import assert_drawn_from, expected_distribution
 
 from lumora import LumoraError
 from lumora.models import Sampler
 
 DRAWS = 5000
-WARPERS = {
-    "temperature": transformers.TemperatureLogitsWarper,
-    "top_k": transformers.TopKLogitsWarper,
-    "top_p": transformers.TopPLogitsWarper,
-    "min_p": transformers.MinPLogitsWarper,
-    "typical_p": transformers.TypicalLogitsWarper,
-    "epsilon_cutoff": transformers.EpsilonLogitsWarper,
-    "eta_cutoff": transformers.EtaLogitsWarper,
-}
-
-
-def expected_distribution(logits, **settings):
-    scores = torch.tensor(logits[None]).double()
-    for name, warper in WARPERS.items():
-        scores = warper(settings[name])(None, scores) if name in settings else scores
-    return scores[0].softmax(0).numpy()
 
 
 @pytest.mark.parametrize("size", [7, 700])
@@ -50,12 +33,7 @@ def test_distribution(size, settings):
     logits[3] = -np.inf
     expected = expected_distribution(logits, **settings)
     sampler = Sampler(**settings, seed=0)
-    counts = np.bincount([sampler(logits) for _ in range(DRAWS)], minlength=size)
-    assert not counts[expected == 0].any()
-    assert counts[expected * DRAWS > 15].all()
-    # The Kolmogorov-Smirnov bound at 1 in 1,000, with tokens in order of likelihood.
-    gaps = (counts / DRAWS - expected)[np.argsort(expected)].cumsum()
-    assert np.abs(gaps).max() < 1.95 / DRAWS**0.5
+    assert_drawn_from([sampler(logits) for _ in range(DRAWS)], expected)
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1e-5])

@@ -44,7 +44,7 @@ class Scripted:
         logits = np.zeros(self.model.vocab_size, np.float32)
         logits[min(self.model.eos_ids)] = 1
         logits[wanted[:1]] = 8
-        return (logits,)
+        return logits
 
     def _answer(self, request):
         messages, self._start, path = [], None, request.url.path

@@ -61,6 +61,7 @@ class Backend(Protocol):
     fingerprint: str  # Changes with anything that could change a timing or a binary.
     target: Target
     threads: int  # Of the host.
+    has_own_memory: bool  # Whether results stay on the device, so that reading one is a transfer.
     prior: Mapping[str, float]  # Nanoseconds for one of each of the `features`.
 
     @property

@@ -7,7 +7,7 @@ from lumora.models.classifier import Classifier, Prediction
 from lumora.models.cost import Cost
 from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder, too_long
-from lumora.models.engine.scheduler import Sequence
+from lumora.models.engine.sequence import Sequence
 from lumora.models.loading import (
     check_language_model,
     kind_of,

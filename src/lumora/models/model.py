@@ -14,7 +14,8 @@ from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, distinct_weights, forward_cost
-from lumora.models.engine.scheduler import Engine, Sequence
+from lumora.models.engine.scheduler import Engine
+from lumora.models.engine.sequence import DeviceSampling, Sequence
 from lumora.models.kinds import LANGUAGE, LibraryModel
 from lumora.models.layers.decoder import Decoder
 from lumora.models.layers.kv_cache import Uncached
@@ -52,7 +53,7 @@ class Model(LibraryModel):
         self._generation_config = source.generation_config
         # On a mesh, all ranks must continue with the same token, whatever each has drawn.
         self._agree_on_token = getattr(options.get("device"), "agree", int)
-        self.engine = Engine(network, cache_tokens, self._vision, **options)
+        self.engine = Engine(network, cache_tokens, self.eos_ids, self._vision, **options)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -140,20 +141,29 @@ class Model(LibraryModel):
         )
         sampler, prompt = settings.sampler(seed), self._prompts.build(ids, images)
         penalties = Penalties(settings, (x for x in prompt if isinstance(x, int)))
-        count = self.context - len(prompt) + 1  # The last token is never fed back.
-        if max_tokens is not None:
-            count = min(count, whole_number("max_tokens", max_tokens, 0))
-        ends = frozenset() if ignore_eos else self.eos_ids
-        return self._generate(prompt, count, sampler, penalties, ends)
+        count = self._most_tokens(prompt, max_tokens)
+        return self._generate(prompt, count, sampler, penalties, ignore_eos)
 
     def sequence(
-        self, ids: Iterable[int], *, images: Iterable[Any] = (), owner: Hashable = None
+        self,
+        ids: Iterable[int],
+        *,
+        images: Iterable[Any] = (),
+        owner: Hashable = None,
+        sampler: Sampler | None = None,
+        max_tokens: int | None = None,
+        ignore_eos: bool = False,
     ) -> Sequence:
         """Give a prompt to `engine`, whose steps serve all open sequences together.
 
         Cached prefixes are shared only among sequences that have the same `owner`.
+
+        If the device can draw as `sampler` does, the sequence `is_sampled_on_device`. The device
+        then draws ahead, but not past `max_tokens`, or past an end token unless `ignore_eos`.
         """
-        return self.engine.add(self._prompts.build(ids, images), owner)
+        prompt = self._prompts.build(ids, images)
+        count = self._most_tokens(prompt, max_tokens)
+        return self.engine.add(prompt, owner, self._on_device(sampler, prompt, count, ignore_eos))
 
     def positions(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> int:
         """How much of the context a prompt takes: an image takes many positions."""
@@ -171,7 +181,7 @@ class Model(LibraryModel):
                 function.tune(seconds / len(programs), *example)
 
     def reports(self) -> dict[str, Any]:
-        """What the compiler built for prefill (`"prompt"`), `"decode"` and any `"image"` tile."""
+        """What the compiler built: `"prompt"`, `"decode"`, and any `"generate"` or `"image"`."""
         return {name: x.function.report(*x.example) for name, x in self.engine.programs().items()}
 
     def timelines(self) -> dict[str, Any]:
@@ -218,26 +228,37 @@ class Model(LibraryModel):
             "activations": self._network.activations.name,
         }
 
+    def _most_tokens(self, prompt: Prompt, max_tokens: int | None) -> int:
+        room = self.context - len(prompt) + 1  # The last token is never fed back.
+        return room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 0))
+
+    def _on_device(
+        self, sampler: Sampler | None, prompt: Prompt, count: int, ignore_eos: bool
+    ) -> DeviceSampling | None:
+        settings = sampler.device_settings() if sampler and self.engine.samples_on_device else None
+        if settings is None:
+            return None
+        return DeviceSampling(settings, len(prompt) + count, stops_at_end=not ignore_eos)
+
     def _generate(
-        self, ids: Prompt, count: int, sampler: Sampler, penalties: Penalties, ends: frozenset[int]
+        self, ids: Prompt, count: int, sampler: Sampler, penalties: Penalties, ignore_eos: bool
     ) -> Iterator[int]:
-        """Yields up to `count` tokens, and stops before any of `ends`."""
-        sequence, token = None, -1
-        is_plain_greedy = sampler.is_greedy and penalties.is_neutral
+        """Yields up to `count` tokens."""
+        sequence, token, ends = None, -1, frozenset() if ignore_eos else self.eos_ids
+        sampling = self._on_device(
+            sampler if penalties.is_neutral else None, ids, count, ignore_eos
+        )
         try:
             for _ in range(count):
                 # Only one generator has work at a time, so none waits for the batch to compile.
                 with self.engine.lock:
                     if sequence is None:
-                        sequence = self.engine.add(ids)
+                        sequence = self.engine.add(ids, sampling=sampling)
                     else:
                         sequence.append(token)
-                    argmax = self.engine.run_until_ready(sequence)
-                # The device may already have found the likeliest token.
-                if is_plain_greedy and argmax is not None:
-                    token = self._agree_on_token(argmax)
-                else:
-                    token = self._agree_on_token(sampler(penalties(sequence.logits)))
+                    self.engine.run_until_ready(sequence)
+                token = sequence.token if sampling else sampler(penalties(sequence.logits))
+                token = self._agree_on_token(token)
                 if token in ends:
                     return
                 penalties.add(token)

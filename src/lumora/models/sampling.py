@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.checks import non_negative, seeded_generator, whole_number
+from lumora.models.device_sampling import GREEDY, Words, pack_settings
 
 # Below this temperature sampling is greedy in effect, and the scaled logits could overflow.
 MIN_TEMPERATURE = 1e-6
@@ -44,18 +45,28 @@ class Sampler:
             self._filters.append(partial(_nucleus, mass=top_p))
         if _fraction("min_p", min_p) > 0:
             self._filters.append(lambda weights: np.flatnonzero(weights >= min_p))
+        self._top_p, self._min_p, on_device = top_p, min_p, len(self._filters)
         if _fraction("typical_p", typical_p) < 1:
             self._filters.append(partial(_typical, mass=typical_p))
         if 0 < _fraction("epsilon_cutoff", epsilon_cutoff) < 1:
             self._filters.append(partial(_likelier_than, probability=epsilon_cutoff))
         if 0 < _fraction("eta_cutoff", eta_cutoff) < 1:
             self._filters.append(partial(_above_eta, epsilon=eta_cutoff))
-        self._random = seeded_generator(seed)
+        self._random, self._needs_host = seeded_generator(seed), len(self._filters) > on_device
+
+    def device_settings(self) -> Words | None:
+        """For `device_sampling`, with a new random key. None if that lacks one of the filters."""
+        if self.is_greedy:
+            return GREEDY
+        if self._needs_host:
+            return None
+        key = self._random.integers(-(2**31), 2**31, size=2).tolist()
+        return pack_settings(key, self._temperature, self._top_k, self._top_p, self._min_p)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
-            raise LumoraError(f"the model gave a logit of {logits[best]}: check its weight files")
+            raise not_finite_error(logits[best])
         if self.is_greedy:
             return best
         if 0 < self._top_k < len(logits):
@@ -87,6 +98,10 @@ class Sampler:
             return start + self._draw(weights[start : start + _DRAW_BLOCK])
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted(self._random.random() * totals[-1], side="right"))
+
+
+def not_finite_error(logit: float) -> LumoraError:
+    return LumoraError(f"the model gave a logit of {logit}: check its weight files")
 
 
 def _fraction(name: str, value: float) -> float:

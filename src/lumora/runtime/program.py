@@ -14,6 +14,7 @@ from lumora.compiler.backend import Backend, Span, open_backend
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
 from lumora.errors import BoundsError
+from lumora.graph.dtypes import DType
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import AnyArray, Graph
@@ -47,6 +48,23 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
     if hasattr(backend, "program"):
         return backend.program(graph, sizes, options, build_program)
     return CompiledProgram(graph, sizes, backend, options)
+
+
+class Capabilities(NamedTuple):
+    has_own_memory: bool = False  # Results stay on the device, so reading one is a transfer.
+    tensor_core_types: frozenset[DType] = frozenset()  # Both factors must have the same one.
+
+
+def capabilities(device: Any = "cpu") -> Capabilities:
+    """What a library needs to know to suit its programs to a device, or to a mesh of them."""
+    name = getattr(device, "device", device)
+    if name == "reference":
+        return Capabilities()
+    backend = open_backend(Options(name).device, None)
+    # A device that takes whole graphs, or a plug-in, may have neither attribute.
+    instructions = getattr(getattr(backend, "gpu", None), "mmas", ())
+    types = frozenset(dtype for mma in instructions for dtype in mma.operands)
+    return Capabilities(getattr(backend, "has_own_memory", False), types)
 
 
 class CompiledProgram:

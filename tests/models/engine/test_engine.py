@@ -133,7 +133,7 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(tiny, seed):
         assert [written[x] for x in old] == [prefix[: n + 1] for n in range(len(old))]
         for token, slot in zip(tokens, slots[len(old) :], strict=True):
             written[slot] = prefix = (*prefix, token)
-        return (np.array(hash(prefix) % 2**20, np.float32),)
+        return np.array([hash(prefix) % 2**20], np.float32)
 
     def batch(tokens, slots, positions):
         rows = zip(tokens, slots, positions, strict=True)

@@ -39,6 +39,7 @@ class CpuBackend:
     """Tiling, costs and lowering are imported on first use: a warm start needs none of them."""
 
     name = "cpu"
+    has_own_memory = False
 
     def __init__(self, threads: int | None = None, other: Toolchain | None = None) -> None:
         """With `other`, a cross compiler, kernels are for its processor and for typical caches."""

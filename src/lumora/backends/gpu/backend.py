@@ -64,6 +64,7 @@ class GpuBackend:
     """
 
     prior: Mapping[str, float] = PRIOR
+    has_own_memory = True
 
     def __init__(self, device: GpuDevice, threads: int | None, *folders: str) -> None:
         self.threads = threads or min(os.cpu_count() or 1, _MAX_HOST_THREADS)

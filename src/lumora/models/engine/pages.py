@@ -77,14 +77,14 @@ class PageTree:
     def follow(self, table: PageTable, token: Hashable) -> bool:
         """Add a position to `table` if the tree has it already."""
         page = table.pages[-1] if table.pages else self._root
-        if table.used >= len(page.tokens) or page.tokens[table.used] != token:
-            branch = page.branches.get(table.fork(token))
-            if branch is None:
-                return False
+        # After `assign`, a page and its branch may both continue with `token`. The branch is newer.
+        if page.branches and (branch := page.branches.get(table.fork(token))):
             page, table.used = branch, 0
             page.references += 1
             self._cached.pop(page, None)
             table.pages.append(page)
+        elif table.used >= len(page.tokens) or page.tokens[table.used] != token:
+            return False
         table.slots[table.length] = page.number * self.size + table.used
         table.length, table.used = table.length + 1, table.used + 1
         return True
@@ -100,6 +100,44 @@ class PageTree:
             fork = table.fork(token)
             page.branches[fork] = _Page(self._allocate(), page, fork, [token])
         return self.follow(table, token)
+
+    def reserve(self, table: PageTable, limit: int) -> int:
+        """Add up to `limit` positions whose tokens are not known yet. Returns how many it added."""
+        count = 0
+        while count < limit and self.extend(table, object()):
+            count += 1
+        return count
+
+    def assign(self, table: PageTable, reserved: int, tokens: list[int]) -> None:
+        """The first of the table's `reserved` positions got these tokens. The others are freed."""
+        for _ in range(reserved - len(tokens)):
+            page = table.pages[-1]
+            page.tokens.pop()
+            table.length, table.used = table.length - 1, table.used - 1
+            if not page.tokens:
+                self._cached[table.pages.pop()] = None
+                table.used = page.fork[0]
+                self.discard(page)
+        page, end, left = table.pages[-1], table.used, len(tokens)
+        while left:
+            count = min(left, end)
+            page.tokens[end - count : end] = tokens[left - count : left]
+            left -= count
+            if count == end:
+                assert page.parent
+                end = page.fork[0]
+                self._rename_branch(page, (end, page.tokens[0]))
+                page = page.parent
+
+    def _rename_branch(self, page: _Page, fork: tuple[int, Hashable]) -> None:
+        """If another branch began with the same token, that older one can no longer be found."""
+        assert page.parent
+        branches = page.parent.branches
+        del branches[page.fork]
+        if (older := branches.get(fork)) is not None:
+            older.fork = page.fork
+            branches[older.fork] = older
+        page.fork, branches[fork] = fork, page
 
     def release(self, table: PageTable) -> None:
         """Empty the table. Its pages stay in the tree, as cached ones, until they are evicted."""

@@ -2,66 +2,28 @@
 
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from math import ceil, isfinite
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models.checks import whole_number
+from lumora.models.device_sampling import GREEDY, needs_search
 from lumora.models.engine import steps
-from lumora.models.engine.pages import PageCounts, PageTable, PageTree
+from lumora.models.engine.decode_loop import MAX_TOKENS_PER_LAUNCH, Request
+from lumora.models.engine.pages import PageCounts, PageTree
+from lumora.models.engine.sequence import DeviceSampling, Sequence
 from lumora.models.layers.decoder import Decoder
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 
 _PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
 _MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.
 _SPARE_PAGES = 2  # For the ends of pages that are left unused where sequences diverge.
-
-
-class Sequence:
-    """One text in the engine. When it `is_ready`, read its `logits`, then `append` or `close`.
-
-    `seconds` is its share of the model's running time, `computed` the positions that were run for
-    it, and `reused` the positions of its prompt that were cached already.
-    """
-
-    def __init__(self, tokens: Prompt, context: int, owner: Hashable = None) -> None:
-        self.seconds, self.computed, self.reused = 0.0, 0, 0
-        self._tokens, self._table, self._is_closed = tokens, PageTable(context, owner), False
-        self._results: tuple[Any, ...] = ()  # As `StepPrograms.last` returns them.
-        self._error: Exception | None = None
-
-    def __len__(self) -> int:
-        return len(self._tokens)
-
-    @property
-    def is_ready(self) -> bool:
-        return bool(self._results) or self._error is not None
-
-    @property
-    def logits(self) -> NDArray[np.float32]:
-        """The logits of the next token. If the sequence's step raised an error, so does this."""
-        if self._error is not None:
-            cause = str(self._error) or type(self._error).__name__
-            raise LumoraError(f"the model failed on this prompt: {cause}") from self._error
-        return np.asarray(self._results[0]).reshape(-1)
-
-    def append(self, token: int) -> None:
-        """Adds the next token. The sequence must be shorter than the context."""
-        self._tokens.append(token)
-        self._results, self._error = (), None
-
-    def close(self) -> None:
-        """Frees its pages at the next step. This takes no lock, so a finaliser may call it."""
-        self._is_closed = True
-
-    @property
-    def _pending(self) -> int:
-        """How many of its tokens still have to be run."""
-        return 0 if self.is_ready else len(self._tokens) - self._table.length
+_Outcome = list[int] | NDArray[np.float32]  # The tokens that the device drew, or else logits.
 
 
 class Engine:
@@ -74,19 +36,42 @@ class Engine:
     max_sequences = steps.MAX_BATCH  # In one step. Any more wait.
 
     def __init__(
-        self, network: Decoder, cache_tokens: int, vision: VisionEncoder | None, **options: Any
+        self,
+        network: Decoder,
+        cache_tokens: int,
+        end_ids: Collection[int],
+        vision: VisionEncoder | None,
+        **options: Any,
     ) -> None:
         """Compiles the prefill and decode programs."""
         self._context, self._vision = network.context, vision
         page_size = min(_PAGE_SIZE, ceil(network.context / _MIN_PAGES_PER_CONTEXT))
         self._pages = PageTree(ceil(cache_tokens / page_size) + _SPARE_PAGES, page_size)
-        self._steps = steps.StepPrograms(network, self._pages.count * page_size, **options)
+        self._steps = steps.StepPrograms(network, self._pages.count * page_size, end_ids, **options)
         self._steps.prepare()
         self._sequences: list[Sequence] = []
         self._prefilled = 0  # Tokens prefilled since the last decode step.
         self._is_full = False  # The next in line did not fit, and nothing has changed since.
         self.lock = threading.RLock()
         self.preemptions = 0
+        self._tokens_per_launch = MAX_TOKENS_PER_LAUNCH
+
+    @property
+    def tokens_per_launch(self) -> int:
+        """The most that a device with its own memory draws for a sequence in one step."""
+        return self._tokens_per_launch
+
+    @tokens_per_launch.setter
+    def tokens_per_launch(self, count: int) -> None:
+        if whole_number("tokens_per_launch", count, 1) > MAX_TOKENS_PER_LAUNCH:
+            raise LumoraError(
+                f"tokens_per_launch must be at most {MAX_TOKENS_PER_LAUNCH}, not {count}"
+            )
+        self._tokens_per_launch = int(count)
+
+    @property
+    def samples_on_device(self) -> bool:
+        return self._steps.can_draw
 
     @property
     def has_work(self) -> bool:
@@ -106,11 +91,11 @@ class Engine:
         return self._steps.programs() | image
 
     def prepare(self) -> None:
-        """Compiles the batched decode step now, rather than when two sequences first meet."""
-        self._steps.batch  # noqa: B018
+        """Compiles the other programs now, such as batched decode, rather than on first use."""
+        self._steps.prepare_for_serving(has_loops=self._tokens_per_launch > 1)
 
     def step(self) -> list[Sequence]:
-        """Runs the model once. Returns the sequences that advanced, of which some are ready."""
+        """Launches the model once. Returns the sequences that advanced, of which some are ready."""
         with self.lock:
             try:
                 return self._schedule()
@@ -118,32 +103,31 @@ class Engine:
                 self.clear()  # The page tree may list positions that were never computed.
                 raise
 
-    def add(self, prompt: Prompt, owner: Hashable = None) -> Sequence:
-        sequence = Sequence(prompt, self._context, owner)
+    def add(
+        self, prompt: Prompt, owner: Hashable = None, sampling: DeviceSampling | None = None
+    ) -> Sequence:
+        sequence = Sequence(prompt, self._context, owner, sampling)
         with self.lock:
             self._sequences.append(sequence)
         return sequence
 
-    def run_until_ready(self, sequence: Sequence) -> int | None:
-        """Returns the likeliest next token, if the device has found it along with the logits."""
+    def run_until_ready(self, sequence: Sequence) -> None:
         with self.lock:
             while not sequence.is_ready:
                 self.step()
         if sequence._error is not None:
             raise sequence._error
-        argmax = int(sequence._results[-1]) if len(sequence._results) > 1 else -1
-        return argmax if argmax >= 0 else None
 
     def all_logits(self, prompt: Prompt) -> Iterator[lm.Tensor]:
         """Every position's logits, a chunk at a time, from an empty cache. Hold `lock` for it."""
         self.clear()
         sequence, yielded = Sequence(prompt, self._context), 0
         try:
-            while count := min(sequence._pending, self._steps.chunk):
+            while count := min(len(prompt) - sequence._table.length, self._steps.chunk):
                 for token in prompt[sequence._table.length :][:count]:
                     self._pages.extend(sequence._table, token)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
-                if self._steps.can_widen and not steps.are_finite((logits,)):
+                if self._steps.can_widen and not _are_finite(logits):
                     self._widen_cache()
                     sequence = Sequence(prompt, self._context)  # Start again.
                 elif sequence._table.length > yielded:
@@ -171,6 +155,10 @@ class Engine:
         self._prefilled = 0
         # A sequence that an older one has just preempted waits to be admitted again.
         batch = [x for x in decoding if x._pending == 1 and self._reserve(x, 1)]
+        if batch and self._steps.can_generate and all(map(_may_run_ahead, batch)):
+            # Neither a prompt's next chunk nor an answer's first token waits for a long launch.
+            is_urgent = prefilling or not all(x.computed for x in batch)
+            return self._generate(batch, 1 if is_urgent else self._tokens_per_launch)
         if batch:
             return self._decode_batch(batch) if len(batch) > 1 else self._run(batch[0], 1)
         return self._prefill(prefilling[0]) if prefilling else []
@@ -188,6 +176,8 @@ class Engine:
         """The sequences that may run. A waiting one is admitted once all of its tokens fit."""
         active, promised_pages = list[Sequence](), 0
         for sequence in (x for x in self._sequences if x._pending):
+            if sequence._table.length >= len(sequence):  # It did not take the tokens drawn ahead.
+                self._release(sequence)
             # The first sequence is always admitted, and so is one that holds pages already.
             is_waiting = bool(active) and not sequence._table.length
             if is_waiting and (self._is_full or len(active) >= steps.MAX_BATCH):
@@ -255,17 +245,15 @@ class Engine:
         """Runs `count` tokens of one sequence: a chunk of prefill, or a decode step."""
         start = time.perf_counter()
         try:
-            results = self._steps.last(*self._arguments(sequence, count))
-            is_finite = steps.are_finite(results)
+            logits = self._steps.last(*self._arguments(sequence, count))
+            (outcome,) = self._outcomes([sequence], logits)
         except Exception as error:
             self._fail(sequence, error)
             return [sequence]
         sequence.seconds += time.perf_counter() - start
         sequence.computed += count
-        if not is_finite:
-            self._recover({sequence: results})
-        elif not sequence._pending:
-            sequence._results = results
+        if sequence._table.length == len(sequence) or not _is_sound(outcome):
+            self._deliver({sequence: outcome})
         return [sequence]
 
     def _decode_batch(self, batch: list[Sequence]) -> list[Sequence]:
@@ -273,34 +261,80 @@ class Engine:
         try:
             tokens = self._token_ids([x._tokens[-1] for x in batch])
             slots = [x._table.slots[: len(x)] for x in batch]
-            logits = np.asarray(program(*steps.batch_arguments(tokens, slots)))
+            outcomes = self._outcomes(batch, program(*steps.batch_arguments(tokens, slots)))
         except Exception:
-            # Each runs alone to find whose error it is. A failure may take a later one's pages.
-            return [advanced for x in batch if x._table.length for advanced in self._run(x, 1)]
-        seconds, not_finite = (time.perf_counter() - start) / len(batch), {}
-        for sequence, row, maximum in zip(batch, logits, logits.max(axis=-1), strict=True):
+            return self._run_each(batch)
+        seconds = (time.perf_counter() - start) / len(batch)
+        for sequence in batch:
             sequence.seconds += seconds
             sequence.computed += 1
-            if isfinite(maximum):
-                sequence._results = (row,)
-            else:
-                not_finite[sequence] = (row,)
-        if not_finite:
-            self._recover(not_finite)
+        self._deliver(dict(zip(batch, outcomes, strict=True)))
         return batch
 
-    def _recover(self, not_finite: dict[Sequence, Any]) -> None:
-        """Handles the sequences whose step gave these results, which are not finite.
+    def _generate(self, batch: list[Sequence], limit: int) -> list[Sequence]:
+        """Draws up to `limit` tokens for each sequence in one launch, as far as pages are free."""
+        requests, reserved = [], []
+        for sequence in batch:
+            assert sequence._sampling
+            (settings, max_length, stops_at_end), table = sequence._sampling, sequence._table
+            reserved.append(self._pages.reserve(table, min(limit, max_length - len(sequence)) - 1))
+            token, slots = cast(int, sequence._tokens[-1]), table.slots[: table.length]
+            requests.append(Request(token, len(sequence) - 1, slots, settings, stops_at_end))
+        has_loops = self._tokens_per_launch > 1 or any(needs_search(x.settings) for x in requests)
+        program, start = self._steps.generate(len(batch), has_loops), time.perf_counter()
+        try:
+            drawn = program(requests)
+        except Exception:
+            drawn = [[] for _ in batch]
+        for sequence, count, tokens in zip(batch, reserved, drawn, strict=True):
+            self._pages.assign(sequence._table, count, tokens[:-1])  # The last has not been run.
+        if not any(drawn):
+            return self._run_each(batch)
+        seconds = (time.perf_counter() - start) / sum(map(len, drawn))
+        for sequence, tokens in zip(batch, drawn, strict=True):
+            sequence.seconds += seconds * len(tokens)
+            sequence.computed += len(tokens)
+        self._deliver(dict(zip(batch, drawn, strict=True)))
+        return batch
 
-        A float16 cache may have overflowed, so they run again with a float32 one. If the cache is
-        float32 already, the fault is the model's, and they get the logits as they are.
+    def _run_each(self, batch: list[Sequence]) -> list[Sequence]:
+        """Each runs alone, to find whose an error is. A failure may take a later one's pages."""
+        return [advanced for x in batch if x._table.length for advanced in self._run(x, 1)]
+
+    def _outcomes(self, batch: list[Sequence], logits: lm.Tensor) -> list[_Outcome]:
+        """What each sequence gets from its row of `logits`. Only what is needed is downloaded."""
+        tokens = [0] * len(batch)
+        rows: list[Any] = [None] * len(batch)
+        if any(x._sampling for x in batch):
+            settings = (x._sampling.settings if x._sampling else GREEDY for x in batch)
+            pairs = zip(settings, batch, strict=True)
+            tokens = self._steps.draw(
+                logits, [steps.Draw(a, len(x) - 1, x._mask) for a, x in pairs]
+            )
+        if not all(x._sampling for x in batch):
+            rows = list(np.asarray(logits).reshape(len(batch), -1))
+        each = zip(batch, tokens, rows, strict=True)
+        return [[token] if x._sampling else row for x, token, row in each]
+
+    def _deliver(self, outcomes: dict[Sequence, _Outcome]) -> None:
+        """Makes these sequences ready, unless they must run again.
+
+        If a logit is not finite, a float16 cache may have overflowed, so that step runs again with
+        a float32 one. If the cache is float32 already, the fault is the model's, and the sequence
+        gets its outcome as it is.
         """
-        if self._steps.can_widen:
+        unsound = [x for x, outcome in outcomes.items() if not _is_sound(outcome)]
+        runs_again = unsound if self._steps.can_widen else []
+        for sequence, outcome in outcomes.items():
+            if isinstance(outcome, list):
+                sequence._drawn.extend(outcome[:-1] if sequence in runs_again else outcome)
+            elif sequence not in runs_again:
+                sequence._logits = outcome
+        if runs_again:
             self._widen_cache()
         else:
-            for sequence, results in not_finite.items():
+            for sequence in unsound:
                 self._discard(sequence)
-                sequence._results = results
 
     def _widen_cache(self) -> None:
         self.clear()
@@ -325,3 +359,18 @@ class Engine:
             for sequence in (x for x in self._sequences if x._table.pages[:1] == [first]):
                 self._release(sequence)
             self._pages.discard(first)
+
+
+def _may_run_ahead(sequence: Sequence) -> bool:
+    """Whether the device can go from its newest token to the next, and on, without the host."""
+    is_text = isinstance(sequence._tokens[-1], int)
+    return sequence._sampling is not None and sequence._mask is None and is_text
+
+
+def _is_sound(outcome: _Outcome) -> bool:
+    return outcome[-1] >= 0 if isinstance(outcome, list) else _are_finite(outcome)
+
+
+def _are_finite(logits: Any) -> bool:
+    """Whether the largest is. It is not if any is NaN."""
+    return isfinite(np.asarray(logits).max())

@@ -1,21 +1,23 @@
-"""A language model's compiled programs: prefill, decode, and decode for a batch of sequences."""
+"""A language model's compiled programs: prefill, decode, decode for a batch, and sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.device_sampling import GREEDY, Words, sample
+from lumora.models.engine import decode_loop
 from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder
-from lumora.models.layers.kv_cache import BatchCache, KVPool, SequenceCache
+from lumora.models.layers.kv_cache import BatchCache, KVPool, SequenceCache, padded_slots
 
 MAX_BATCH = 32  # Sequences in one decode step.
 _TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for.
 
 Indices = NDArray[np.int32]
+Generate = Callable[[Sequence[decode_loop.Request]], list[list[int]]]  # The tokens for each.
 
 
 class CompiledStep(NamedTuple):
@@ -25,16 +27,34 @@ class CompiledStep(NamedTuple):
     example: tuple[Any, ...]
 
 
+class Draw(NamedTuple):
+    """How to sample from one row of logits, which follow the token at `position`."""
+
+    settings: Words
+    position: int
+    mask: NDArray[np.uint8] | None = None
+
+
 class StepPrograms:
     """The programs, and the KV cache that they share.
 
     `last(tokens, slots)` runs some tokens of one sequence, whose positions have those cache slots.
-    It returns a tuple: the last token's logits, and on an accelerator their maximum and argmax.
-    It is two programs: decode for one token, and prefill for more.
+    It returns the last token's logits. It is two programs: decode for one token, and prefill for
+    more.
+
+    A device with its own memory also samples: `draw` from logits that are there, and `generate`
+    while it decodes.
     """
 
-    def __init__(self, network: Decoder, num_slots: int, **options: Any) -> None:
+    def __init__(
+        self, network: Decoder, num_slots: int, end_ids: Collection[int], **options: Any
+    ) -> None:
         self._network, self._options, self._num_slots = network, options, num_slots
+        self._end_ids, device = end_ids, options.get("device", "cpu")
+        self.can_draw = lm.capabilities(device).has_own_memory
+        # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
+        self.can_generate = self.can_draw and isinstance(device, str)
+        self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
         self._length = lm.Dim("length", max=network.context, buckets=())
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
         self.chunk = min(PREFILL_CHUNK, network.context) if network.context > 2 else 1
@@ -52,18 +72,47 @@ class StepPrograms:
         self.prepare()
 
     def prepare(self) -> None:
-        for function, example in self.programs().values():
-            function.prepare(*example)
+        """Compiles what one sequence needs. With `generate`, it seldom needs plain decode."""
+        for name, (function, example) in self.programs().items():
+            if not (name == "decode" and self.can_generate):
+                function.prepare(*example)
+
+    def prepare_for_serving(self, has_loops: bool) -> None:
+        """Compiles all that a mix of requests may need."""
+        self.batch  # noqa: B018
+        function, example = self.programs()["decode"]
+        function.prepare(*example)
+        for rows in (1, _TYPICAL_BATCH) if self.can_draw else ():
+            logits = np.zeros((rows, self._network.config.vocab_size), np.float32)
+            for mask in (None, np.zeros(0, np.uint8)):
+                self._sample.prepare(logits, *self._draw_arguments([Draw(GREEDY, 0, mask)] * rows))
+            if self.can_generate:
+                self.generate(rows, has_loops)
 
     def programs(self) -> dict[str, CompiledStep]:
-        """Prefill and decode, under the names that `Model.reports` gives them."""
+        """Under the names that `Model.reports` gives them."""
 
         def at_size(tokens: int, length: int) -> CompiledStep:
             example = np.zeros(tokens, np.int32), np.arange(length, dtype=np.int32)
             return CompiledStep(self.last, example)
 
         prefill = at_size(self.chunk, min(2 * self.chunk, self._network.context))
-        return {"prompt": prefill, "decode": at_size(1, self.chunk)}
+        programs = {"prompt": prefill, "decode": at_size(1, self.chunk)}
+        if self.can_generate:
+            programs["generate"] = CompiledStep(self._loop, (*self._loop_example(1), True))
+        return programs
+
+    def draw(self, logits: lm.Tensor, draws: Sequence[Draw]) -> list[int]:
+        """A token for each row of `logits`, or one of `NOT_FINITE`."""
+        return np.asarray(self._sample(logits, *self._draw_arguments(draws))).tolist()
+
+    def generate(self, rows: int, has_loops: bool) -> Generate:
+        """Decodes and samples for that many sequences. It is compiled on first use."""
+        key = (1 if rows == 1 else _TYPICAL_BATCH), has_loops
+        if key not in self._prepared_loops:  # Its kernels are chosen for the first sizes it meets.
+            self._loop.prepare(*self._loop_example(key[0]), has_loops)
+            self._prepared_loops.add(key)
+        return lambda x: decode_loop.drawn_tokens(self._loop(*decode_loop.arguments(x), has_loops))
 
     @cached_property
     def all_logits(self) -> Any:
@@ -80,15 +129,28 @@ class StepPrograms:
         compiled.prepare(*batch_arguments([0] * _TYPICAL_BATCH, np.split(slots, _TYPICAL_BATCH)))
         return compiled
 
+    @cached_property
+    def _loop(self) -> Any:
+        loop = decode_loop.DecodeLoop(self._network, self.pool, self._end_ids)
+        dynamic = {"requests": {0: self._rows}, "slots": {0: self._rows, 1: self._length}}
+        return lm.compile(loop.run, dynamic=dynamic, **self._options)
+
+    @cached_property
+    def _sample(self) -> Any:
+        """On a mesh, each rank has all of the logits, and samples by itself."""
+        device = getattr(self._options["device"], "device", self._options["device"])
+        dynamic = {name: {0: self._rows} for name in ("logits", "settings", "positions", "masks")}
+        return lm.compile(
+            sample, dynamic=dynamic, **self._options | {"device": device, "search": 0}
+        )
+
     def _build(self) -> None:
         config, dtype = self._network.config, self._network.cache_dtype
         layers, kv_heads = config.num_hidden_layers, config.num_key_value_heads
         self.pool = KVPool(layers, kv_heads, self._num_slots, config.head_dim, dtype)
-        device = self._options.get("device", "cpu")
-        has_own_memory = getattr(device, "device", device) not in ("cpu", "reference")
-        last = self._last_logits_and_argmax if has_own_memory else self._last_logits
-        self.last = self._compile(last, buckets=(1,))
-        for name in ("all_logits", "batch"):  # They may have been compiled for an earlier cache.
+        self.last = self._compile(self._last_logits, buckets=(1,))
+        self._prepared_loops: set[tuple[int, bool]] = set()
+        for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
             vars(self).pop(name, None)
 
     def _compile(self, function: Any, buckets: tuple[int, ...]) -> Any:
@@ -96,39 +158,33 @@ class StepPrograms:
         dynamic = {"tokens": {0: tokens}, "slots": {0: self._length}}
         return lm.compile(function, dynamic=dynamic, **self._options)
 
-    def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> tuple[lm.Tensor, ...]:
-        return (self._network.logits(tokens, SequenceCache(self.pool, slots), slice(-1, None)),)
+    def _loop_example(self, rows: int) -> tuple[Words, Words]:
+        slots = np.arange(rows * self.chunk, dtype=np.int32) % self._num_slots
+        requests = [decode_loop.Request(0, self.chunk - 1, x) for x in np.split(slots, rows)]
+        return decode_loop.arguments(requests)
 
-    def _last_logits_and_argmax(self, tokens: lm.Tensor, slots: lm.Tensor) -> tuple[lm.Tensor, ...]:
-        """With these, greedy decoding need not copy the logits to the host.
+    def _draw_arguments(self, draws: Sequence[Draw]) -> tuple[Any, ...]:
+        masks, width = None, -(-self._network.config.vocab_size // 8)
+        if any(x.mask is not None for x in draws):
+            masks = np.full((len(draws), width), 0xFF, np.uint8)
+            for row, (_, _, mask) in zip(masks, draws, strict=True):
+                if mask is not None:  # A tokenizer may know more tokens than the model, or fewer.
+                    row[: len(mask)], row[len(mask) :] = mask[:width], 0
+        positions = np.array([x.position for x in draws], np.int32)
+        return np.array([x.settings for x in draws]), positions, masks
 
-        The argmax is -1 if the maximum is not finite. The maximum is returned only so that it gets
-        a kernel of its own, which many workers share.
-        """
-        (logits,) = self._last_logits(tokens, slots)
-        maximum, ids = lm.max(logits), lm.arange(logits.shape[-1], dtype=lm.int32)
-        argmax = lm.min(lm.where(logits == maximum, ids, 2**31 - 1))
-        return logits, maximum, lm.where(lm.isfinite(maximum), argmax, -1)
+    def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
+        return self._network.logits(tokens, SequenceCache(self.pool, slots), slice(-1, None))
 
     def _all_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
         return self._network.logits(tokens, SequenceCache(self.pool, slots))
 
     def _batch_logits(self, tokens: lm.Tensor, slots: lm.Tensor, positions: lm.Tensor) -> lm.Tensor:
-        return self._network.logits(tokens, BatchCache(self.pool, slots, positions))
+        new_slots = slots[lm.arange(slots.shape[0]), positions]
+        return self._network.logits(tokens, BatchCache(self.pool, slots, positions, new_slots))
 
 
 def batch_arguments(tokens: Sequence[int], rows: Sequence[Indices]) -> tuple[Indices, ...]:
     """Tokens, padded slots and positions, from each sequence's newest token and its slots."""
-    slots = np.empty((len(rows), max(map(len, rows))), np.int32)
-    for padded, row in zip(slots, rows, strict=True):
-        # A row is padded with its own slot. A masked value is still multiplied by 0, and another
-        # sequence's might be infinite.
-        padded[: len(row)], padded[len(row) :] = row, row[-1]
-    return np.array(tokens, np.int32), slots, np.array([len(x) - 1 for x in rows], np.int32)
-
-
-def are_finite(results: tuple[Any, ...]) -> bool:
-    """Whether the largest logit in the results of `last` is finite. It is not if any is NaN."""
-    if len(results) > 1:  # The device has checked already.
-        return int(results[-1]) >= 0
-    return isfinite(np.asarray(results[0]).max())
+    positions = np.array([len(x) - 1 for x in rows], np.int32)
+    return np.array(tokens, np.int32), padded_slots(rows), positions

@@ -5,7 +5,11 @@ the slot of every position. The engine decides which sequence has which slots.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from itertools import chain
 from math import nan, prod
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,8 +29,27 @@ class KVPool:
 
     def __init__(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: Any) -> None:
         shape, self._dtype = (kv_heads, slots, head_dim), dtype
+        self.num_slots = slots
         self.nbytes = 2 * layers * prod(shape) * dtype.itemsize
-        self._states = [[lm.State.zeros(shape, dtype) for _ in "kv"] for _ in range(layers)]
+        self._states: list[list[Any]] = [
+            [lm.State.zeros(shape, dtype) for _ in "kv"] for _ in range(layers)
+        ]
+
+    @property
+    def arrays(self) -> list[lm.Tensor]:
+        return [state.value for layer in self._states for state in layer]
+
+    @arrays.setter
+    def arrays(self, arrays: list[lm.Tensor]) -> None:
+        for state, array in zip(chain(*self._states), arrays, strict=True):
+            state.value = array
+
+    def holding(self, arrays: list[lm.Tensor]) -> "KVPool":
+        """A pool of plain tensors, for the body of a loop, which may not assign a state."""
+        pool = copy(self)
+        pool._states = [[SimpleNamespace() for _ in layer] for layer in self._states]
+        pool.arrays = arrays
+        return pool
 
     def write(self, layer: int, slots: lm.Tensor, k: lm.Tensor, v: lm.Tensor) -> None:
         if self._dtype == lm.float16:
@@ -104,11 +127,16 @@ class SequenceCache(KVCache):
 
 
 class BatchCache(KVCache):
-    """For one token of each of many sequences. `slots` has a padded row for each sequence."""
+    """For one token of each of many sequences. `slots` has a padded row for each sequence.
 
-    def __init__(self, pool: KVPool, slots: lm.Tensor, positions: lm.Tensor) -> None:
+    `new_slots` has the slot of each row's position.
+    """
+
+    def __init__(
+        self, pool: KVPool, slots: lm.Tensor, positions: lm.Tensor, new_slots: lm.Tensor
+    ) -> None:
         self._pool, self._slots, self._positions = pool, slots, positions
-        self._new_slots = slots[lm.arange(slots.shape[0]), positions]
+        self._new_slots = new_slots
 
     def positions(self, count: Size) -> lm.Tensor:
         return self._positions
@@ -121,3 +149,13 @@ class BatchCache(KVCache):
 
     def read(self, layer: int) -> list[lm.Tensor]:
         return self._pool.read(layer, self._slots)
+
+
+def padded_slots(rows: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
+    """The `slots` of a `BatchCache`, from those of each sequence."""
+    slots = np.empty((len(rows), max(map(len, rows))), np.int32)
+    for padded, row in zip(slots, rows, strict=True):
+        # A row is padded with its own slot. A masked value is still multiplied by 0, and another
+        # sequence's might be infinite.
+        padded[: len(row)], padded[len(row) :] = row, row[-1]
+    return slots

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lumora.models import IncrementalDetokenizer, Model, Penalties
+from lumora.models import IncrementalDetokenizer, Model, Penalties, Sampler
 from lumora.serve.errors import ApiError
 from lumora.serve.worker.openai.grammars import GrammarState
 from lumora.serve.worker.openai.output_parser import OutputParser
@@ -58,21 +58,35 @@ class ChoiceState:
         )
         self._grammar: GrammarState | None = None
         self._held_logprobs: list[dict[str, Any]] = []
-        self.sequence = model.sequence(prompt.ids, images=prompt.images, owner=owner)
+        limits = params.token_limits()
+        self.sequence = model.sequence(
+            prompt.ids,
+            images=prompt.images,
+            owner=owner,
+            sampler=self._sampler.plain if prompt.top_logprobs is None else None,
+            max_tokens=min(limits, default=None),
+            ignore_eos=self._ignore_eos,
+        )
         self.prompt_tokens, self.output_tokens, self.reasoning_tokens = len(self.sequence), 0, 0
         room = model.context - self.prompt_tokens + 1  # The last token is never fed back.
-        self._max_tokens = min([room, *params.token_limits()])
+        self._max_tokens = min([room, *limits])
         self.is_finished = False
+        try:
+            self._constrain_next_token()
+        except ApiError:
+            self.sequence.close()
+            raise
 
     def advance(self) -> ChoiceOutput:
-        """Sample the next token from the logits that the engine has just computed."""
+        """Take the token that the device has drawn, or else sample one from the logits."""
         if not self._max_tokens:
             return self._finish("length", [])
-        prompt, parser, logits = self._prompt, self._parser, self.sequence.logits
+        prompt, parser, sequence = self._prompt, self._parser, self.sequence
         was_reasoning = parser.is_reasoning
-        if prompt.grammar and not (self._grammar or was_reasoning):
-            self._grammar = prompt.grammar.copy()
-        token = self._sampler.sample(logits, self._grammar)
+        if sequence.is_sampled_on_device:
+            token = sequence.token
+        else:
+            token = self._sampler.sample(sequence.logits, self._grammar)
         self.output_tokens += 1
         if token in self._vocabulary.model.eos_ids and (self._grammar or not self._ignore_eos):
             return self._finish("stop", [])
@@ -82,15 +96,23 @@ class ChoiceState:
         if was_reasoning or parser.is_reasoning:
             self.reasoning_tokens += 1
         elif prompt.top_logprobs is not None:
-            pairs = _logprobs(logits, token, prompt.top_logprobs)
+            pairs = _logprobs(sequence.logits, token, prompt.top_logprobs)
             entry, *top = (self._vocabulary.logprob_entry(*pair) for pair in pairs)
             self._held_logprobs.append(entry | {"top_logprobs": top})
         if parser.hit_stop_string:
             return self._finish("stop", deltas)
         if self.output_tokens == self._max_tokens:
             return self._finish("length", deltas)
-        self.sequence.append(token)
+        sequence.append(token)
+        self._constrain_next_token()
         return self._output(deltas)
+
+    def _constrain_next_token(self) -> None:
+        """The prompt's grammar holds from the end of any reasoning. The device needs its mask."""
+        if self._prompt.grammar and not (self._grammar or self._parser.is_reasoning):
+            self._grammar = self._prompt.grammar.copy()
+        if self._grammar and self.sequence.is_sampled_on_device:
+            self.sequence.constrain(self._grammar.bitmask())
 
     def _output(self, deltas: list[TextDelta], finish_reason: str | None = None) -> ChoiceOutput:
         """Logprobs are held back with their text, so that those of a stop string are never sent."""
@@ -133,6 +155,12 @@ class _ChoiceSampler:
         if max(self._logit_bias, default=0) >= model.vocab_size:
             message = f"logit_bias names a token outside the vocabulary of {model.vocab_size}"
             raise ApiError(400, message, param="logit_bias")
+
+    @property
+    def plain(self) -> Sampler | None:
+        """The sampler, if nothing but a grammar changes the logits before it."""
+        changes_logits = self._frequency or self._presence or self._logit_bias
+        return self._sample if self._repetition.is_neutral and not changes_logits else None
 
     def sample(self, raw_logits: Logits, grammar: GrammarState | None) -> int:
         logits = self._repetition(raw_logits)

@@ -109,10 +109,10 @@ class GenerationHandler:
         return chat, writer, [prompts.chat_prompt(chat, self._vocabulary)]
 
     def _advance(self, running: _RunningGeneration) -> None:
-        """Sample a token for each choice that has new logits, and send what is due."""
+        """Take each choice's new tokens, and send what is due."""
         now = time.monotonic()
         for index, choice in enumerate(running.choices):
-            if choice.sequence.is_ready and not choice.is_finished:
+            while choice.sequence.is_ready and not choice.is_finished:
                 running.unformatted.append((index, choice.advance()))
                 running.first_token_time = running.first_token_time or now
         since_last_send = now - running.last_send_time

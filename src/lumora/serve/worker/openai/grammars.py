@@ -43,12 +43,15 @@ class GrammarState:
         copies = [(matcher.deep_copy(), param) for matcher, param in self._matchers]
         return GrammarState(copies, self._tokenizer)
 
-    def mask(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Set the logits of the tokens that no grammar allows to minus infinity."""
+    def bitmask(self) -> NDArray[np.uint8]:
+        """A bit for each token, lowest first, which is set if any grammar allows that token."""
         masks = [np.frombuffer(m.compute_bitmask(), np.uint8) for m, _ in self._matchers]
         self._raise_for_error()
-        packed = np.bitwise_or.reduce(masks)
-        is_allowed = np.unpackbits(packed, count=len(logits), bitorder="little").view(bool)
+        return np.asarray(np.bitwise_or.reduce(masks))
+
+    def mask(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Set the logits of the tokens that no grammar allows to minus infinity."""
+        is_allowed = np.unpackbits(self.bitmask(), count=len(logits), bitorder="little").view(bool)
         return np.where(is_allowed, logits, -np.inf)
 
     def advance(self, token: int) -> None:

@@ -1,0 +1,110 @@
+"""Decoding and sampling in a loop on the device, so that one launch draws several tokens.
+
+Every index is clipped, which changes nothing but proves that it is in range. Were a call able to
+fail, it would have to keep the old KV cache, and so copy it.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lumora as lm
+from lumora.models.device_sampling import GREEDY, Words, sample
+from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.kv_cache import BatchCache, KVPool, padded_slots
+from lumora.models.layers.loops import while_loop
+
+# Enough to make the host's work for a launch negligible, and few enough that a new request or a
+# cancellation waits only briefly.
+MAX_TOKENS_PER_LAUNCH = 16
+_NOT_DRAWN = -(2**31)
+# The columns of a row of `requests`. The slots are those of the tokens that it may run.
+_TOKEN, _POSITION, _LIMIT, _STOPS, _SETTINGS = range(5)
+_SLOTS = _SETTINGS + len(GREEDY)
+
+
+class Request(NamedTuple):
+    """What one sequence asks of a launch."""
+
+    token: int  # Its newest token, which has yet to be run.
+    position: int
+    slots: NDArray[np.int32]  # Up to `position`, and one more for each further token to draw.
+    settings: Words = GREEDY
+    stops_at_end: bool = False
+
+
+def arguments(requests: Sequence[Request]) -> tuple[Words, Words]:
+    """The `requests` and `slots` of `DecodeLoop`."""
+    rows = np.zeros((len(requests), _SLOTS + MAX_TOKENS_PER_LAUNCH), np.int32)
+    for row, (token, position, slots, settings, stops_at_end) in zip(rows, requests, strict=True):
+        limit = len(slots) - position
+        row[:_SETTINGS] = token, position, limit, stops_at_end
+        row[_SETTINGS:_SLOTS], row[_SLOTS : _SLOTS + limit] = settings, slots[position:]
+    return rows, padded_slots([x.slots for x in requests])
+
+
+def drawn_tokens(result: lm.Tensor) -> list[list[int]]:
+    """The tokens of each request. Its last may be one of `NOT_FINITE`."""
+    return [[x for x in row if x != _NOT_DRAWN] for row in np.asarray(result).tolist()]
+
+
+class _Carry(NamedTuple):
+    """A sequence that has finished keeps its token, so it only repeats its last step."""
+
+    tokens: lm.Tensor
+    steps: lm.Tensor  # How many tokens each sequence has moved on.
+    drawn: lm.Tensor
+    cache: list[lm.Tensor]
+
+
+class DecodeLoop:
+    """The function to compile. It ends when every sequence has its tokens, or an end token."""
+
+    def __init__(self, network: Decoder, pool: KVPool, end_ids: Collection[int]) -> None:
+        self._network, self._pool, self._end_ids = network, pool, sorted(end_ids)
+
+    def run(self, requests: lm.Tensor, slots: lm.Tensor, has_loops: bool) -> lm.Tensor:
+        """Without `has_loops` it takes one step, and applies neither top-k nor top-p."""
+        rows = requests.shape[0]
+        drawn = lm.full((rows, MAX_TOKENS_PER_LAUNCH), _NOT_DRAWN, dtype=lm.int32)
+        carry = _Carry(
+            requests[:, _TOKEN], lm.zeros(rows, dtype=lm.int32), drawn, self._pool.arrays
+        )
+
+        def step(carry: _Carry) -> tuple[lm.Tensor, _Carry]:
+            return self._step(carry, requests, slots, may_search=has_loops)
+
+        if has_loops:
+            carry = while_loop(step, lm.asarray(True), carry, MAX_TOKENS_PER_LAUNCH)
+        else:
+            _, carry = step(carry)
+        self._pool.arrays = carry.cache
+        return carry.drawn
+
+    def _step(
+        self, old: _Carry, requests: lm.Tensor, slots: lm.Tensor, may_search: bool
+    ) -> tuple[lm.Tensor, _Carry]:
+        network, pool = self._network, self._pool.holding(old.cache)
+        positions = lm.clip(requests[:, _POSITION] + old.steps, 0, network.context - 1)
+        column = _SLOTS + lm.clip(old.steps, 0, MAX_TOKENS_PER_LAUNCH - 1)
+        new_slots = lm.take_along_axis(requests, column[:, None], axis=1)[:, 0]
+        # Slots that are not written yet may hold NaN, which a masked weight of 0 would not hide.
+        written = lm.where(lm.arange(slots.shape[1]) <= positions[:, None], slots, slots[:, :1])
+        written, new_slots = (lm.clip(x, 0, pool.num_slots - 1) for x in (written, new_slots))
+        tokens = lm.clip(old.tokens, 0, network.config.vocab_size - 1)
+        logits = network.logits(tokens, BatchCache(pool, written, positions, new_slots))
+        new = sample(logits, requests[:, _SETTINGS:_SLOTS], positions, may_search=may_search)
+
+        steps = positions - requests[:, _POSITION]  # Not the carry, which is overwritten in place.
+        goes_on = (new >= 0) & (steps + 1 < requests[:, _LIMIT])
+        for end in self._end_ids:
+            goes_on = goes_on & ((new != end) | (requests[:, _STOPS] == 0))
+        is_current = lm.arange(MAX_TOKENS_PER_LAUNCH) == steps[:, None]
+        return lm.any(goes_on), _Carry(
+            lm.where(goes_on, new, old.tokens),
+            old.steps + goes_on.astype(lm.int32),
+            lm.where(is_current, new[:, None], old.drawn),
+            pool.arrays,
+        )

@@ -1,0 +1,24 @@
+"""Lets the interpreter or the CPU stand in for a device with its own memory, which is quicker."""
+
+import lumora as lm
+
+
+def pretend_own_memory(monkeypatch):
+    real = lm.capabilities
+    monkeypatch.setattr(lm, "capabilities", lambda x: real(x)._replace(has_own_memory=True))
+
+
+def watch_launches(monkeypatch, model):
+    """A list that gets, for each launch of the decode loop, how many tokens each sequence drew."""
+    launches, generate = [], model.engine._steps.generate
+
+    def watched(*key):
+        def launch(requests):
+            drawn = generate(*key)(requests)
+            launches.append([*map(len, drawn)])
+            return drawn
+
+        return launch
+
+    monkeypatch.setattr(model.engine._steps, "generate", watched)
+    return launches
