@@ -8,6 +8,7 @@ import openai
 
 from lumora.errors import LumoraError
 from lumora.models import load
+from lumora.models.engine.steps import Draw
 from lumora.serve.errors import ApiError
 from lumora.serve.protocol import WorkerMessage
 from lumora.serve.worker.handler import WorkerRequest
@@ -20,6 +21,7 @@ class Scripted:
     def __init__(self, folder):
         self.model = load(folder, device="reference")
         self.model.engine._steps.last = self._step
+        self.model.engine._steps.generate = lambda *_: self._generate
         self._handler, self.script = GenerationHandler(self.model, "m"), ""
         http = httpx2.Client(transport=httpx2.MockTransport(self._answer), trust_env=False)
         self.client = openai.OpenAI(
@@ -35,16 +37,28 @@ class Scripted:
         fields = {"messages": [{"role": "user", "content": content}], "temperature": 0} | fields
         return self.client.chat.completions.create(model="m", **fields)
 
+    def _generate(self, requests):
+        """Stands for the decode loop of a device with its own memory."""
+        ((_, first, slots, settings, stops_at_end),), drawn = requests, []
+        for position in range(first, len(slots)):
+            draws = [Draw(settings, position)]
+            drawn += self.model.engine._steps.draw(self._step(None, slots[: position + 1]), draws)
+            if stops_at_end and drawn[-1] in self.model.eos_ids:
+                break
+        return [drawn]
+
     def _step(self, tokens, slots):
         (sequence,) = (x for x in self.model.engine._sequences if not x._is_closed)
         if self._start is None:
             self._start, decode = len(sequence), self.model.tokenizer.backend_tokenizer.decode
             self.prompt = decode(list(sequence._tokens), skip_special_tokens=False)
-        wanted = self.model.tokenizer.encode_rendered(self.script)[len(sequence) - self._start :]
+        wanted = self.model.tokenizer.encode_rendered(self.script)[
+            max(len(slots) - self._start, 0) :
+        ]
         logits = np.zeros(self.model.vocab_size, np.float32)
         logits[min(self.model.eos_ids)] = 1
         logits[wanted[:1]] = 8
-        return logits
+        return logits[None]
 
     def _answer(self, request):
         messages, self._start, path = [], None, request.url.path

@@ -51,7 +51,10 @@ class LanguageModelOptions(CompileOptions):
     ] = None
     activations: Annotated[
         Literal["float32", "bfloat16"] | None,
-        Option(help="bfloat16 rounds the input of each matmul. It needs bfloat16 weights."),
+        Option(
+            help="bfloat16 rounds the input of each matmul, and needs bfloat16 weights. "
+            "Default: float32, but 16 bits for prompts on tensor cores."
+        ),
     ] = None
 
     def load(self, name: str, **overrides: Any) -> "Model":

@@ -24,6 +24,7 @@ from lumora.models.source import Source
 
 _DEFAULT_MAX_CONTEXT = 8192
 _MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
+_ACTIVATIONS = "float32", "bfloat16"
 _CLASSES = {ENCODER: Encoder, CLASSIFIER: Classifier, DIFFUSION: Diffusion}
 ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
 _LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
@@ -89,7 +90,8 @@ def load_language_model(
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
     `kv_cache="float16"` halves the cache, as is the default with quantised weights, and
     `activations="bfloat16"` rounds the input of each product with bfloat16 weights. A float16
-    cache becomes float32 if a key or value overflows it.
+    cache becomes float32 if a key or value overflows it. On a device with tensor cores, a prompt's
+    activations are rounded to the type of 16-bit weights, unless `activations="float32"`.
 
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them. It takes the
     place of an adapter that lies in the model's own folder, which is otherwise applied.
@@ -102,9 +104,10 @@ def load_language_model(
     source = _open_as(LANGUAGE, name_or_path)
     config = families.configure(source.config)
     if not quantize:
-        activations = activations or source.defaults.only("activations", "float32", "bfloat16")
+        activations = activations or source.defaults.only("activations", None, *_ACTIVATIONS)
         kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
-    activations = activations or "float32"
+    if quantize or source.is_quantized:
+        activations = activations or "float32"
     kv_cache = kv_cache or ("float16" if quantize or source.is_quantized else "float32")
     if source.is_quantized and (quantize or activations != "float32"):
         option = "quantize" if quantize else "activations"
@@ -169,7 +172,7 @@ def load_diffusion(
 def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:
     one_of("quantize", quantize, (None, *BITS))
     one_of("kv_cache", kv_cache, (None, "float32", "float16"))
-    one_of("activations", activations, (None, "float32", "bfloat16"))
+    one_of("activations", activations, (None, *_ACTIVATIONS))
     if quantize and activations == "bfloat16":
         raise LumoraError(
             f"{activations} activations are for unquantised weights: drop quantize or activations"

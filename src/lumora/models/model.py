@@ -225,7 +225,7 @@ class Model(LibraryModel):
         return {
             "context": self.context,
             "kv_cache": self._network.cache_dtype.name,
-            "activations": self._network.activations.name,
+            "activations": self._network.activations,
         }
 
     def _most_tokens(self, prompt: Prompt, max_tokens: int | None) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.distributions import assert_drawn_from, expected_distribution
-from support.own_memory import pretend_own_memory, watch_launches
+from support.stand_in_gpu import pretend_own_memory, watch_launches
 from support.tiny_decoders import TINY_CONFIGS, save_family
 from support.tiny_llama import (
     VOCABULARY,

@@ -6,6 +6,7 @@ import shutil
 import openai
 import pytest
 from support.scripted import Scripted
+from support.stand_in_gpu import pretend_own_memory
 from support.tiny_llama import edit_json, save_llama, save_tokenizer
 
 from lumora.serve.worker.openai.grammars import ToolGrammar
@@ -75,9 +76,13 @@ CALL_FORMATS = {
 }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_llama(tmp_path_factory.mktemp("scripted"), max_position_embeddings=2000)
+@pytest.fixture(scope="module", params=["host", "device"])
+def folder(tmp_path_factory, request):
+    """Every test runs with each sampler. The device's draws ahead, past stops and grammars."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "device":
+            pretend_own_memory(patch)
+        yield save_llama(tmp_path_factory.mktemp("scripted"), max_position_embeddings=2000)
 
 
 @pytest.fixture(scope="module")

@@ -319,8 +319,8 @@ class Engine:
     def _deliver(self, outcomes: dict[Sequence, _Outcome]) -> None:
         """Makes these sequences ready, unless they must run again.
 
-        If a logit is not finite, a float16 cache may have overflowed, so that step runs again with
-        a float32 one. If the cache is float32 already, the fault is the model's, and the sequence
+        If a logit is not finite, a float16 cache or activation may have overflowed, so that step
+        runs again in float32. If nothing is float16, the fault is the model's, and the sequence
         gets its outcome as it is.
         """
         unsound = [x for x, outcome in outcomes.items() if not _is_sound(outcome)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.device_sampling import GREEDY, Words, sample
 from lumora.models.engine import decode_loop
-from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder
+from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder, on_tensor_cores
 from lumora.models.layers.kv_cache import BatchCache, KVPool, SequenceCache, padded_slots
 
 MAX_BATCH = 32  # Sequences in one decode step.
@@ -51,7 +51,10 @@ class StepPrograms:
     ) -> None:
         self._network, self._options, self._num_slots = network, options, num_slots
         self._end_ids, device = end_ids, options.get("device", "cpu")
-        self.can_draw = lm.capabilities(device).has_own_memory
+        self.can_draw, tensor_core_types = lm.capabilities(device)
+        matrices = (x for x in network.weights.values() if isinstance(x, np.ndarray) and x.ndim > 1)
+        types = tensor_core_types.intersection(x.dtype for x in matrices)
+        self._prefill_types = frozenset() if network.activations else types
         # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
         self.can_generate = self.can_draw and isinstance(device, str)
         self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
@@ -62,10 +65,11 @@ class StepPrograms:
 
     @property
     def can_widen(self) -> bool:
-        return bool(self._network.cache_dtype != lm.float32)
+        return lm.float16 in (self._network.cache_dtype, *self._prefill_types)
 
     def widen(self) -> None:
-        """Replaces a float16 cache by an empty float32 one, and compiles the programs again."""
+        """Takes float32 for float16, in an empty cache and in activations, and compiles again."""
+        self._prefill_types -= {lm.float16}
         self._network.cache_dtype, old_pool = lm.float32, self.pool
         self._build()
         old_pool.free()
@@ -174,10 +178,12 @@ class StepPrograms:
         return np.array([x.settings for x in draws]), positions, masks
 
     def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
-        return self._network.logits(tokens, SequenceCache(self.pool, slots), slice(-1, None))
+        with on_tensor_cores(self._prefill_types):
+            return self._network.logits(tokens, SequenceCache(self.pool, slots), slice(-1, None))
 
     def _all_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
-        return self._network.logits(tokens, SequenceCache(self.pool, slots))
+        with on_tensor_cores(self._prefill_types):
+            return self._network.logits(tokens, SequenceCache(self.pool, slots))
 
     def _batch_logits(self, tokens: lm.Tensor, slots: lm.Tensor, positions: lm.Tensor) -> lm.Tensor:
         new_slots = slots[lm.arange(slots.shape[0]), positions]

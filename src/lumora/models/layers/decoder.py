@@ -1,7 +1,9 @@
 """The base of every language model: embedding, a stack of blocks and a head, over a KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,18 @@ from lumora.models.layers.kv_cache import KVCache
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 PREFILL_CHUNK = 256
 _ALL_ROWS = slice(None)
+# It belongs to one trace, and another thread may be tracing the same network for decode.
+_tensor_core_types = ContextVar[Collection[Any]]("tensor_core_types", default=())
+
+
+@contextmanager
+def on_tensor_cores(types: Collection[Any]) -> Iterator[None]:
+    """Within this, several rows that meet a matrix of one of these types are rounded to it."""
+    token = _tensor_core_types.set(types)
+    try:
+        yield
+    finally:
+        _tensor_core_types.reset(token)
 
 
 def column_parallel(x: lm.Tensor, name: str) -> lm.Tensor:
@@ -38,7 +52,8 @@ class Decoder(ABC):
     """A decoder-only transformer. An architecture defines `block` and `head`.
 
     `weights` has the tensors of `config.shapes()`. A matrix that is not an array is quantised, and
-    has its own `product` and `rows`. `kv_cache` and `activations` name data types.
+    has its own `product` and `rows`. `kv_cache` and `activations` name data types. With
+    `activations=None` they are float32, but the engine may round a prompt's for tensor cores.
     """
 
     def __init__(
@@ -47,11 +62,11 @@ class Decoder(ABC):
         weights: Mapping[str, Any],
         context: int,
         kv_cache: str = "float32",
-        activations: str = "float32",
+        activations: str | None = "float32",
         adapter: Mapping[str, LowRank] | None = None,
     ) -> None:
         self.config, self.weights, self.adapter = config, weights, adapter or {}
-        self.cache_dtype, self.activations = getattr(lm, kv_cache), getattr(lm, activations)
+        self.cache_dtype, self.activations = getattr(lm, kv_cache), activations
         self.context = context
 
     def logits(self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS) -> lm.Tensor:
@@ -113,7 +128,10 @@ class Decoder(ABC):
         """`x @ matrix.T`, for a plain or a quantised matrix."""
         if not isinstance(matrix, np.ndarray | lm.Tensor):
             return matrix.product(x)
-        rounded = x.astype(self.activations).astype(lm.float32)
+        # A single row is bound by reading the matrix, so tensor cores would gain it nothing.
+        is_for_tensor_cores = matrix.dtype in _tensor_core_types.get() and x.shape[0] != 1
+        dtype = matrix.dtype if is_for_tensor_cores else getattr(lm, self.activations or "float32")
+        rounded = x.astype(dtype).astype(lm.float32)
         return nn.linear(rounded, lm.asarray(matrix).astype(lm.float32))
 
     def layer_norm(self, x: lm.Tensor, name: str, eps: float) -> lm.Tensor:

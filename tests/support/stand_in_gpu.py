@@ -1,4 +1,4 @@
-"""Lets the interpreter or the CPU stand in for a device with its own memory, which is quicker."""
+"""Lets the interpreter or the CPU stand in for a GPU, as far as the engine can tell."""
 
 import lumora as lm
 
@@ -22,3 +22,8 @@ def watch_launches(monkeypatch, model):
 
     monkeypatch.setattr(model.engine._steps, "generate", watched)
     return launches
+
+
+def pretend_tensor_cores(monkeypatch):
+    real, types = lm.capabilities, frozenset([lm.bfloat16, lm.float16])
+    monkeypatch.setattr(lm, "capabilities", lambda x: real(x)._replace(tensor_core_types=types))
