@@ -82,27 +82,21 @@ template <class T> DEVICE T shuffle(T x, i32 mask) {
 }
 
 template <class T, i32 N> DEVICE u32 word_of(const Vec<T, N> &x, i32 first) {
+  if constexpr (IS_PACKED<T, N>) return x.words[first / 4];
   u32 word = 0;
   EACH(4 / sizeof(T)) word |= to_bits(x[first + i]) << 8 * sizeof(T) * i;
   return word;
 }
 
 /* Bytes are shifted and masked four at a time, as when 4-bit weights are unpacked. */
-template <i32 N, class Word> DEVICE Vec<u8, N> from_words(Word word_at) {
-  Vec<u8, N> x;
-  UNROLL(N) for (i32 first = 0; first < N; first += 4) {
-    const u32 word = opaque(word_at(first));
-    EACH(4) x[first + i] = word >> 8 * i;
-  }
+template <i32 N> DEVICE Vec<u8, N> shift_bytes(Vec<u8, N> x, i32 bits) {
+  EACH(N / 4) x.words[i] = x.words[i] >> bits & 0x01010101U * (0xff >> bits);
   return x;
 }
 
-template <i32 N> DEVICE Vec<u8, N> shift_bytes(Vec<u8, N> x, i32 bits) {
-  return from_words<N>([&](i32 i) { return word_of(x, i) >> bits & 0x01010101U * (0xff >> bits); });
-}
-
 template <i32 N> DEVICE Vec<u8, N> bitand_bytes(Vec<u8, N> a, Vec<u8, N> b) {
-  return from_words<N>([&](i32 i) { return word_of(a, i) & word_of(b, i); });
+  EACH(N / 4) a.words[i] &= b.words[i];
+  return a;
 }
 
 /* The sum over the lanes. Narrow integers go four products at a time: `a` is the wider. */
@@ -143,7 +137,9 @@ DEVICE Vec<T, N> load(const S *at) {
     Words<PIECE> pieces[N * sizeof(S) / ALIGNED];
     EACH(N * sizeof(S) / ALIGNED) pieces[i] = read_words<SPACE>((const Words<PIECE> *)at + i);
     auto word = [&](i32 i) { return pieces[i / PIECE].words[i % PIECE]; };
-    if constexpr (sizeof(S) == 8) {
+    if constexpr (IS_PACKED<T, N>) {
+      EACH(N / 4) x.words[i] = word(i);
+    } else if constexpr (sizeof(S) == 8) {
       EACH(N) x[i] = from_bits<T>(word(2 * i) | u64(word(2 * i + 1)) << 32);
     } else {
       EACH(N) x[i] = from_bits<T>(word(i / PER_WORD) >> i % PER_WORD * 8 * sizeof(S));

@@ -1,7 +1,6 @@
 /* Plain C++ versions of operations for which ptx.h has instructions. */
 #pragma once
 
-DEVICE u32 opaque(u32 x) { return x; }
 DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }
 
 template <class T> DEVICE u32 narrow(f32 x) {

@@ -155,7 +155,8 @@ class _CudaPrinter:
             case "matrices" | "matrices_transposed":
                 value = f"matrices<{int(s.op != 'matrices')}>({self.address(s.attr)})"
             case "pack":
-                value = f"{{{', '.join(names)}}}"
+                lanes = " ".join(f"{result.name}[{i}] = {x};" for i, x in enumerate(names))
+                return f"{_type(result)} {result.name}; {lanes}"
             case "lane":
                 value = f"{names[0]}[{s.attr}]"
             case "dot":

@@ -95,12 +95,6 @@ template <i32 RUNNING> DEVICE void await_copies() {
 
 template <class To, class From> DEVICE To to_integer(From x) { return To(x); }
 
-/* Hides how `x` was made, so that the compiler does not take it apart again. */
-DEVICE u32 opaque(u32 x) {
-  asm("" : "+r"(x));
-  return x;
-}
-
 DEVICE f32 larger(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -41,10 +41,22 @@ enum { PRODUCER_THREADS = 128 }; /* Registers move between whole groups of four 
 /* A stream is read once, and so does not push other data out of the caches. */
 enum Space { SHARED, GLOBAL, STREAM };
 
-template <class T, i32 N> struct Vec {
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+/* Bytes lie four to a word, so that whole words can be loaded, masked and multiplied. */
+template <class T, i32 N> constexpr bool IS_PACKED = (is_same<T, u8> || is_same<T, i8>) && N % 4 == 0;
+
+template <class T, i32 N, bool = IS_PACKED<T, N>> struct Vec {
   T lanes[N];
   MEMBER T &operator[](i32 i) { return lanes[i]; }
   MEMBER const T &operator[](i32 i) const { return lanes[i]; }
+};
+
+template <class T, i32 N> struct Vec<T, N, true> {
+  u32 words[N / 4];
+  MEMBER T &operator[](i32 i) { return *(T *)((u8 *)words + i); }
+  MEMBER const T &operator[](i32 i) const { return *(const T *)((const u8 *)words + i); }
 };
 
 template <i32 N> struct alignas(4 * N) Words { u32 words[N]; };
@@ -54,8 +66,6 @@ enum { TENSOR_RANK = 4, PANEL_WIDTH = 64 };
 struct Tensor { const u16 *address; u32 sizes[TENSOR_RANK], box_rows; };
 struct alignas(128) TensorMap { u32 words[32]; }; /* The same, in the hardware's own format. */
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 template <class T> constexpr bool is_float = is_same<T, f32> || is_same<T, f64>;
 template <class T> constexpr bool is_signed = T(-1) < T(0);
