@@ -66,6 +66,14 @@ template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 DEVICE f32 fused(f32 total, f32 a, f32 b) { return fmaf(a, b, total); }
 DEVICE f64 fused(f64 total, f64 a, f64 b) { return fma(a, b, total); }
 
+/* One step of Newton's method makes the quotient exact if it can be, and else all but the nearest.
+ * The step gives NaN if the estimate is infinite. */
+template <bool IS_BOUNDED> DEVICE f32 divide_moderate(f32 a, f32 b) {
+  const f32 inverse = reciprocal(b), estimate = a * inverse;
+  const f32 quotient = fused(estimate, -fused(-a, b, estimate), inverse);
+  return IS_BOUNDED || quotient == quotient ? quotient : estimate;
+}
+
 /* A negative index counts from the end. One out of range gives -1. A tile sets the error
  * word at its end: a store here would keep the loads after it from starting. */
 template <class Index, class T> DEVICE Index check_index(T value, Index extent, bool &has_failed) {

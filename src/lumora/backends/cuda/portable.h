@@ -1,6 +1,7 @@
 /* Plain C++ versions of operations for which ptx.h has instructions. */
 #pragma once
 
+DEVICE f32 reciprocal(f32 x) { return 1 / x; }
 DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }
 
 template <class T> DEVICE u32 narrow(f32 x) {

@@ -34,6 +34,8 @@ _ELEMENTWISE = {
     "mod": "modulo({0}, {1})",
     "max": "larger({0}, {1})",
     "fma": "fused({0}, {1}, {2})",
+    "horner": "fused({2}, {0}, {1})",
+    "div_moderate": "divide_moderate<{attr}>({0}, {1})",
     "splat": "{0}",
     "ramp": "{type}(i * {attr}LL)",
     "bitand": "{0} & {1}",

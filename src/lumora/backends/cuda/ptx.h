@@ -95,6 +95,12 @@ template <i32 RUNNING> DEVICE void await_copies() {
 
 template <class To, class From> DEVICE To to_integer(From x) { return To(x); }
 
+/* Of a normal number, to within its last bit. */
+DEVICE f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE f32 larger(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

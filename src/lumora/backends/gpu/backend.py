@@ -4,7 +4,6 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -13,7 +12,7 @@ import numpy as np
 from lumora.backends.gpu import hardware, tuning
 from lumora.backends.gpu.features import PRIOR, features
 from lumora.backends.gpu.program import GpuProgram
-from lumora.compiler.choices import Chooser, Kind
+from lumora.compiler.choices import Chooser
 from lumora.compiler.ir.buffers import Panel
 from lumora.compiler.ir.loops import Kernel
 from lumora.compiler.ir.region import Region
@@ -81,26 +80,9 @@ class GpuBackend:
         return GpuPolicy(self.target, tuning.SHARED, self.gpu)
 
     def tile(self, region: Region, choose: Chooser) -> GpuProgram:
-        from lumora.backends.gpu import (
-            placement,
-            tensor_cores,
-            thread_mapping,
-            tile_loops,
-            tiler,
-            transfers,
-        )
-        from lumora.compiler.tiling.tiler import tile_region
+        from lumora.backends.gpu.pipeline import tile_for_gpu
 
-        region = region.map_values(tiler.merge_reduced_axes)
-        policy = self.policy.for_region(region)
-        has_producer = choose("producer warp", policy.producer_options(region), Kind.STRUCTURE)
-        builder = tiler.GpuTileBuilder(choose, self.target, policy, self.gpu, has_producer)
-        tiles = tile_region(region, builder)
-        tiles = replace(tiles, body=tensor_cores.products_last(tiles.body, builder.matmuls))
-        tiles = tile_loops.loop_over_tiles(tiles, builder)
-        tiles = transfers.plan_transfers(tiles, builder)  # Each tile of that loop has its own.
-        # Threads come before memory: their layouts decide which buffers can stay in registers.
-        return placement.place_buffers(tiles, thread_mapping.map_threads(tiles, builder), builder)
+        return tile_for_gpu(region, choose, self.policy)
 
     def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
         return features(program, sizes, self.gpu, cold)

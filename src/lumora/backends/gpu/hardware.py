@@ -56,6 +56,7 @@ class Gpu:
     warp: int = WARP  # The threads that can exchange values without going through memory.
     has_async_copies: bool = True  # Whether it can copy into shared memory asynchronously.
     has_doubles: bool = True
+    has_fma: bool = True  # Whether a fused multiply-add is sure to be rounded only once.
     bulk_copies: tuple[BulkCopy, ...] = ()  # With any, a block may have a producer warp.
 
     def shared_bytes_each(self, blocks: int) -> int:

@@ -7,6 +7,7 @@ the copies of block loops. `stage_lowering.py` emits each stage.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lumora.backends.gpu import mma_lowering, placement
+from lumora.backends.gpu.emitter import ThreadEmitter
 from lumora.backends.gpu.layouts import ThreadLayout
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.producer_lowering import lower_producer
@@ -17,7 +18,6 @@ from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import For, Kernel
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Stage, Step, loads, stages
-from lumora.compiler.lowering.emitter import Emitter
 from lumora.graph.index import Index, Var
 
 
@@ -41,7 +41,7 @@ def lower(program: GpuProgram) -> Kernel:
 
 class _ThreadLowering:
     def __init__(self, program: GpuProgram) -> None:
-        self.program, self.out = program, Emitter()
+        self.program, self.out = program, ThreadEmitter(program.has_fma)
         # Each `read`, `write` and asynchronous `copy` of a shared buffer since the last barrier.
         self.hazards = frozenset[tuple[str, Buffer]]()
 

@@ -72,6 +72,7 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         registers=registers,
         resident=resident,
         warp=gpu.warp,
+        has_fma=gpu.has_fma,
     )
 
 

@@ -26,6 +26,7 @@ class GpuPolicy(Policy):
     gpu: Gpu
     is_chained: bool = False  # Whether one reduction feeds another, as attention's products do.
     has_tensor_cores: bool = False  # Whether some sum's factors are of a type that they take.
+    scattered: Axis | None = None  # An axis of which a tile must have only one position.
 
     def for_region(self, region: Region) -> "GpuPolicy":
         inner = ex.reductions(x.args[0] for x in ex.reductions(region.values))
@@ -35,6 +36,9 @@ class GpuPolicy(Policy):
             if x.op == "sum" and self.matmul_axes(x.args[0], [*ex.axes_of(x)], x.attr)
         )
         return replace(self, is_chained=bool(inner), has_tensor_cores=has_halves)
+
+    def parallel_scatter_options(self) -> Sequence[bool]:
+        return [False, True]
 
     def producer_options(self, region: Region) -> Sequence[bool]:
         """A producer warp is tried for tensor cores, and for weights that are read once."""
@@ -85,6 +89,8 @@ class GpuPolicy(Policy):
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
         """By default a matrix product has square tiles, and other work is shared out evenly."""
+        if axis == self.scattered:
+            return [1]
         reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
         work = {x: volume({*ex.axes_of(x), *x.attr}) for x in reductions}
         results, points = volume(region.axes), max([volume(region.axes), *work.values()])

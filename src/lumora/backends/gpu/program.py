@@ -85,6 +85,7 @@ class GpuProgram(TileProgram):
     registers: int  # An estimate, for each thread.
     resident: int  # Thread blocks on one multiprocessor.
     warp: int
+    has_fma: bool
 
     def stored(self, buffer: Buffer) -> Buffer:
         return self.storage.get(buffer, buffer)

@@ -4,7 +4,7 @@ from itertools import count
 from math import prod
 
 from lumora.backends.gpu import tensor_cores
-from lumora.backends.gpu.hardware import VECTOR_BYTES, Gpu
+from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import by_stride
 from lumora.backends.gpu.policy import GpuPolicy
 from lumora.backends.gpu.program import Transfer
@@ -15,7 +15,6 @@ from lumora.compiler.ir.buffers import Access, Buffer, Panel
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads
 from lumora.compiler.policy.interface import LoopNest
-from lumora.compiler.target import Target
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph import index as ix
 
@@ -52,11 +51,9 @@ def bytes_accessed(access: Access) -> int:
 class GpuTileBuilder(TileBuilder):
     policy: GpuPolicy
 
-    def __init__(
-        self, choose: Chooser, target: Target, policy: GpuPolicy, gpu: Gpu, has_producer: bool
-    ) -> None:
-        super().__init__(choose, target, policy)
-        self.gpu, self.has_producer = gpu, has_producer
+    def __init__(self, choose: Chooser, policy: GpuPolicy, has_producer: bool) -> None:
+        super().__init__(choose, policy.target, policy)
+        self.gpu, self.has_producer = policy.gpu, has_producer
         self.matmuls: dict[str, TensorCoreMatmul] = {}  # By the name of their stages.
         self.copies: dict[Buffer, Expr] = {}  # What each operand's copy holds.
         # For the copies that tensor cores read: how far each axis is filled, with zeros at its end.

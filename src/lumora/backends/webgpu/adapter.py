@@ -75,6 +75,7 @@ class WebGpuAdapter(GpuDevice):
             warp=warp,
             has_async_copies=False,
             has_doubles="shader-f64" in features,
+            has_fma=False,  # WGSL lets a driver round the product first.
         )
         self.dialect = dialect.WgslDialect(
             self.description,

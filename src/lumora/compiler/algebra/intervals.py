@@ -59,6 +59,8 @@ def _exact_interval(x: Expr) -> tuple[float, float]:
             return _exp2(a.low), _exp2(a.high)
         case "log2":
             return (log2(a.low) if a.low > 0 else -inf), (log2(a.high) if a.high > 0 else -inf)
+        case "select" if _is_negated_magnitude(x):
+            return -b.magnitude.high, 0
         case "select":
             return hull(*interval(x.args[1]), *b)
         case "add" if (shift := _match_shift(x)) is not None:
@@ -115,6 +117,13 @@ def _match_shift(x: Expr) -> _ShiftedByMax | None:
 
 def _are_opposite(a: Expr, b: Expr) -> bool:
     return (a.op == "neg" and a.args[0] is b) or (b.op == "neg" and b.args[0] is a)
+
+
+def _is_negated_magnitude(x: Expr) -> bool:
+    """Whether the selection `x` is `y if y < 0 else -y`."""
+    test, negative, other = x.args
+    is_sign_test = test.op == "less" and test.args[0] is negative and test.args[1].value == 0
+    return is_sign_test and _are_opposite(negative, other)
 
 
 def _is_over_its_maximum(x: Expr) -> bool:

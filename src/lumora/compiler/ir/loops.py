@@ -44,6 +44,8 @@ class Compute(NamedTuple):
     - `max`: the greater operand, or NaN if either is.
     - `fma`: `a + b * c`. `attr` says whether the sum's next term may share a factor with this one.
     - `horner`: `a * b + c`, rounded once if the processor can.
+    - `div_moderate`: a quotient by a positive divisor far from 0 and from overflow. `attr` says
+      whether the dividend is far from overflow too.
     - `dot`: a dot instruction. `attr` is the name of a `Dot`, or on a GPU as for `fma`.
     - `shuffle`: the operand as it is in the GPU thread whose number is this one's XOR `attr`.
     - `shuffle_two`: lane `i` is lane `attr[i]` of the two operands, laid end to end.

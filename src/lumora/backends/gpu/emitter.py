@@ -1,0 +1,28 @@
+"""The emitter for one thread of a GPU. It also picks the cheapest exact way to divide."""
+
+from lumora.compiler.algebra.intervals import interval
+from lumora.compiler.ir.expr import Expr
+from lumora.compiler.ir.loops import Reg
+from lumora.compiler.lowering.emitter import Emitter
+from lumora.graph import dtypes
+
+# Within this factor of 1, a divisor has a normal reciprocal, and a dividend no infinite quotient.
+_MODERATE = 2.0**60
+
+
+class ThreadEmitter(Emitter):
+    """With `has_fma`, a product and a sum can be rounded once."""
+
+    def __init__(self, has_fma: bool) -> None:
+        super().__init__(has_horner=has_fma)
+        self._has_fma = has_fma
+
+    def _compute(self, x: Expr, lanes: int) -> Reg:
+        """A general division branches on its operands' range, which stops it from overlapping."""
+        if self._has_fma and x.op == "div" and x.dtype == dtypes.float32:
+            dividend, divisor = map(interval, x.args)
+            if divisor.low >= 1 / _MODERATE and divisor.high <= _MODERATE:
+                is_bounded = dividend.magnitude.high <= _MODERATE
+                args = (self.value(arg, lanes) for arg in x.args)
+                return self.define("div_moderate", x.dtype, lanes, *args, attr=int(is_bounded))
+        return super()._compute(x, lanes)

@@ -1,0 +1,36 @@
+"""The passes from a region to a GPU's tile program, in order."""
+
+from dataclasses import replace
+
+from lumora.backends.gpu import (
+    placement,
+    scatters,
+    tensor_cores,
+    thread_mapping,
+    tile_loops,
+    tiler,
+    transfers,
+)
+from lumora.backends.gpu.policy import GpuPolicy
+from lumora.backends.gpu.program import GpuProgram
+from lumora.compiler.choices import Chooser, Kind
+from lumora.compiler.ir.region import Region
+from lumora.compiler.tiling.tiler import tile_region
+
+
+def tile_for_gpu(region: Region, choose: Chooser, policy: GpuPolicy) -> GpuProgram:
+    region, scatter = region.map_values(tiler.merge_reduced_axes), scatters.find_scatter(region)
+    if scatter and choose("parallel scatter", policy.parallel_scatter_options(), Kind.STRUCTURE):
+        region = scatters.without_order(region, scatter)
+        policy = replace(policy, scattered=scatter.axis)
+    policy = policy.for_region(region)
+    has_producer = choose("producer warp", policy.producer_options(region), Kind.STRUCTURE)
+    builder = tiler.GpuTileBuilder(choose, policy, has_producer)
+    tiles = tile_region(region, builder)
+    if scatter and policy.scattered:
+        tiles = scatters.only_at_last_occurrence(tiles, scatter, builder)
+    tiles = replace(tiles, body=tensor_cores.products_last(tiles.body, builder.matmuls))
+    tiles = tile_loops.loop_over_tiles(tiles, builder)
+    tiles = transfers.plan_transfers(tiles, builder)  # Each tile of that loop has its own.
+    # Threads come before memory: their layouts decide which buffers can stay in registers.
+    return placement.place_buffers(tiles, thread_mapping.map_threads(tiles, builder), builder)
