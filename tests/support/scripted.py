@@ -52,9 +52,8 @@ class Scripted:
         if self._start is None:
             self._start, decode = len(sequence), self.model.tokenizer.backend_tokenizer.decode
             self.prompt = decode(list(sequence._tokens), skip_special_tokens=False)
-        wanted = self.model.tokenizer.encode_rendered(self.script)[
-            max(len(slots) - self._start, 0) :
-        ]
+        said = max(len(slots) - self._start, 0)
+        wanted = self.model.tokenizer.encode_rendered(self.script)[said:]
         logits = np.zeros(self.model.vocab_size, np.float32)
         logits[min(self.model.eos_ids)] = 1
         logits[wanted[:1]] = 8

@@ -40,7 +40,8 @@ class DeploymentManager:
         if name in self.by_name:
             raise LumoraError(f"two models would be named {name!r}: rename or delete one")
         settings = self._settings
-        spec = self._spec(name, source, context=settings.context, quantize=settings.quantize)
+        options = {x: getattr(settings, x) for x in ("context", "quantize", "activations")}
+        spec = self._spec(name, source, **options)
         spec = spec._replace(search=settings.search)
         self.by_name[name] = Deployment(spec, await self._verify(spec), None, settings, self._pool)
         await self.by_name[name].warm_up()

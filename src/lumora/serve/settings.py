@@ -53,6 +53,9 @@ class ServerSettings:
         int | None, Option(min=1, help="Tokens in each model's KV cache. At least one context.")
     ] = None
     quantize: Annotated[Literal["q8", "q4"] | None, Option(help="Quantise the weights.")] = None
+    activations: Annotated[
+        Literal["float32", "bfloat16"] | None, Option(help="As for `lumora generate`.")
+    ] = None
     device: Annotated[str, Option(help="Where workers run: see `lumora devices`.")] = "cpu"
     threads: Annotated[int | None, Option(min=1, help="CPU threads for each worker.")] = None
     search: Annotated[

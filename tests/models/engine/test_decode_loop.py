@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support.distributions import assert_drawn_from, expected_distribution
 from support.stand_in_gpu import pretend_own_memory, watch_launches
 from support.tiny_decoders import TINY_CONFIGS, save_family
@@ -14,6 +15,7 @@ from support.tiny_llama import (
     reference_logits,
     reference_model,
 )
+from support.tiny_smolvlm import save_smolvlm
 
 import lumora as lm
 from lumora import LumoraError
@@ -55,6 +57,18 @@ def test_every_family_decodes_in_a_loop_that_cannot_fail(load_there, monkeypatch
     assert tokens(model, 20) == reference_greedy(folder, IDS, 20)
     assert launches == [[16], [3]]
     # Otherwise the old cache would be kept, in case a call has to be undone.
+    assert check_indices(model.reports()["generate"].graph.results).in_range is None
+
+
+def test_an_answer_about_an_image_is_decoded_in_the_loop(tmp_path, monkeypatch):
+    def answer(model):
+        ids = [1, model.image_token_id, 2]
+        return tokens(model, 6, ids, images=[Image.new("RGB", (30, 19), "red")])
+
+    expected = answer(load(save_smolvlm(tmp_path), device="reference"))
+    pretend_own_memory(monkeypatch)
+    launches = watch_launches(monkeypatch, model := load(tmp_path, device="reference"))
+    assert answer(model) == expected and launches == [[5]]
     assert check_indices(model.reports()["generate"].graph.results).in_range is None
 
 
