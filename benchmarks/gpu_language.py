@@ -147,7 +147,7 @@ def launch(args: argparse.Namespace, width: str) -> Measure:
     """Milliseconds on the device, from a step's launch until its call has returned."""
     setup = SETUPS[args.device]
     weights, ids = random_weights(setup.shapes, width), random_ids(setup.shapes, SHORT_PROMPT)
-    model = lumora_model(setup.shapes, weights, device=args.device, search=0)
+    model = lumora_model(setup.shapes, weights, programs=(), device=args.device, search=0)
     steps, errors = {}, []
     for name, is_graph in {"megakernel": False, "graph": True}.items():
         steps[name] = decode_step(model, args.device, is_graph)
@@ -191,7 +191,7 @@ def prefill(args: argparse.Namespace, length: int, activations: str, compiles: b
         name: harness.require_agreement(name, peer(ids).float().cpu(), expected, PEER_TOLERANCE)
         for name, peer in peers.items()
     }
-    model = lumora_model(setup.shapes, weights, activations, **lumora_options(args))
+    model = lumora_model(setup.shapes, weights, activations, ["prompt"], **lumora_options(args))
     tolerance = PREFILL_ERROR_RATIO * errors["eager"]
     error = harness.require_agreement("prefill", model.next_logits(ids)[None], expected, tolerance)
     sides = {"Lumora": lumora_side(model)}

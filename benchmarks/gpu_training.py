@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -36,14 +37,21 @@ def training(args: argparse.Namespace) -> Measure:
     )
     # So small a model is bound by its launches, which this mode replays from CUDA graphs.
     compiled.compile(fullgraph=True, mode="reduce-overhead")
-    gc.collect()  # Freeing one of Lumora's arrays is not allowed during a capture.
     steps = {
         "torch.compile": partial(training_peers.stepper(compiled), *batch),
         "eager": partial(training_peers.stepper(eager), *batch),
         "Lumora": partial(trainer.step, *batch),
     }
-    *theirs, ours = ([float(step()) for _ in range(CHECKED_STEPS)] for step in steps.values())
-    error = max(harness.require_agreement("training", ours, losses, 1e-4) for losses in theirs)
+    with ThreadPoolExecutor(1) as pool:
+        if args.search == 0:  # Then both sides can compile at once.
+            pool.submit(trainer.report, *case.batch)  # Any error recurs at its first step.
+        first = float(steps["torch.compile"]())  # The graphs are captured at the second.
+    gc.collect()  # Freeing one of Lumora's arrays is not allowed during a capture.
+    losses = {name: [] for name in steps} | {"torch.compile": [first]}
+    for name, own in losses.items():
+        own.extend(float(steps[name]()) for _ in range(CHECKED_STEPS - len(own)))
+    *theirs, ours = losses.values()
+    error = max(harness.require_agreement("training", ours, x, 1e-4) for x in theirs)
     turns = {name: on_device(step, setup) for name, step in reversed(steps.items())}
     warm_up(turns)
 

@@ -165,8 +165,8 @@ class TorchDecoder:
     def prefill(self, length: int, is_compiled: bool = False) -> Callable[[list[int]], Any]:
         """A function from a prompt of that length to its last logits.
 
-        One layer is compiled, for all to use. Each ends in a product that adds the residual, so
-        there would be nothing to fuse across them.
+        One layer is compiled, for all to use. Compiling the whole would take many times as long,
+        and could only fuse one more addition into each layer's first norm.
         """
         run = torch.compile(run_layer, fullgraph=True, dynamic=False) if is_compiled else run_layer
         tokens, logits = self.tensor([0] * length), self.table.new_empty(1, len(self.table))

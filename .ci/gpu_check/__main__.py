@@ -38,7 +38,7 @@ def parse_options() -> argparse.Namespace:
     add("--only", action="append", choices=SUITES, help="it may be given more than once")
     add("--match", action="append", metavar="TEXT", help="only jobs whose names hold some TEXT")
     add("--skip", action="append", metavar="TEXT", help="no job whose name holds some TEXT")
-    add("--prepare-seconds", type=float, default=150, help="for one benchmark (default: 150)")
+    add("--prepare-seconds", type=float, default=200, help="for one benchmark (default: 200)")
     cores = len(os.sched_getaffinity(0))
     add("--workers", type=int, default=min(cores, MOST_WORKERS), help="processes at once")
     options = parser.parse_args()

@@ -37,7 +37,11 @@ class StagedSuite(Suite):
 
     def _note_jobs(self, greeting: dict[str, Any]) -> None:
         self._order = greeting["jobs"]
-        super()._note_jobs(greeting | {"jobs": greeting["slowest_first"]})
+        super()._note_jobs(greeting)
+        with self._lock:
+            ordered = sorted(self._queue, key=greeting["slowest_first"].index)
+            self._queue.clear()
+            self._queue.extend(ordered)
 
     def _release(self, worker: Worker) -> None:
         with self._lock:

@@ -113,7 +113,8 @@ class Suite:
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._queue) or not self._is_listed
+        with self._lock:
+            return bool(self._queue) or not self._is_listed
 
     @property
     def _start_name(self) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 import time
 import tomllib
@@ -46,6 +47,28 @@ pipe.send({"machine": "A machine", "jobs": ["quick", "slow", "last"]})
 while name := pipe.recv():
     time.sleep(600 * (name == "slow" and "IS_SLOW" in os.environ))
     pipe.send({"outcome": "passed"})
+"""
+# Each job's name says what it does. The log has a line as each stage begins and ends.
+STAGED_WORKER = """
+import os, sys, time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+log, *names, descriptor = sys.argv[1:]
+pipe, prepared = Connection(int(descriptor)), set()
+pipe.send({"machine": "A machine", "jobs": names, "slowest_first": names[::-1]})
+while True:
+    stage, name = pipe.recv()
+    with open(log, "a", buffering=1) as file:
+        print("begin", stage, name, file=file)
+        while name.startswith("meets") and Path(log).read_text().count("begin prepare meets") < 2:
+            time.sleep(0.01)
+        if name == f"crashes in {stage}":
+            os._exit(1)
+        time.sleep(600 if name == f"hangs in {stage}" else 0.05)
+        prepared.add(name) if stage == "prepare" else prepared.remove(name)
+        print("end", stage, name, file=file)
+    pipe.send({"outcome": "passed", "rows": [{"table": "Times", "case": name, "ms": 1.234567}]})
 """
 
 
@@ -103,6 +126,40 @@ def test_what_time_cuts_short_is_named_and_can_go_on_later(check):
     assert "tests: 3 passed\n" in check.read("summary.txt") and check.results.is_success()
 
 
+def run_staged(check, *names, workers, seconds=600, limit=600):
+    log = check.results.folder / "log"
+    command = [sys.executable, "-c", STAGED_WORKER, log, *names]
+    suite = import_module("stages").StagedSuite(
+        "benchmarks", command, check.environment, check.results, limit, prepare_seconds=limit
+    )
+    suite.run(workers, time.monotonic() + seconds)
+    outcomes = {name: x["outcome"] for (_, name), x in check.results.jobs.items()}
+    return outcomes, log.read_text().splitlines()
+
+
+def test_benchmarks_are_prepared_together_and_then_measured_alone_in_order(check):
+    names = ["quick", "meets a", "meets b"]
+    outcomes, log = run_staged(check, *names, workers=2, limit=30)
+    assert outcomes == dict.fromkeys(names, "passed")
+    assert sorted(log[:2]) == ["begin prepare meets a", "begin prepare meets b"]
+    assert log[6:] == [f"{x} measure {name}" for name in names for x in ("begin", "end")]
+    assert "Times\n  quick: ms 1.235\n" in check.read("summary.txt")
+
+
+@pytest.mark.parametrize("stage", ["prepare", "measure"])
+@pytest.mark.parametrize(("fault", "outcome"), [("crashes", "crashed"), ("hangs", "hung")])
+def test_what_a_lost_worker_had_prepared_is_prepared_again(check, stage, fault, outcome):
+    faulty = f"{fault} in {stage}"
+    outcomes, log = run_staged(check, "first", faulty, "last", workers=1, limit=2)
+    assert outcomes == {"first": "passed", faulty: outcome, "last": "passed"}
+    assert log.count("end prepare last") == 2
+
+
+def test_what_is_ready_is_measured_if_another_takes_all_of_the_time(check):
+    outcomes, _ = run_staged(check, "quick", "hangs in prepare", workers=2, seconds=4)
+    assert outcomes == {"quick": "passed", "hangs in prepare": "unfinished"}
+
+
 def test_a_suite_that_cannot_start_says_why_and_leaves_its_workers_to_another(check):
     check.run(check.suite("raise SystemExit('no driver')"), check.suite(SLOW_WORKER, name="other"))
     assert "other: 3 passed\n  on A machine" in check.read("summary.txt")
@@ -116,6 +173,29 @@ def test_a_software_adapter_does_not_count_as_a_gpu(check, monkeypatch, kind):
     monkeypatch.setitem(worker.open_adapter().device.adapter_info, "adapter_type", kind)
     with nullcontext() if kind == "DiscreteGPU" else pytest.raises(SystemExit, match="not a GPU"):
         worker.require_hardware_adapter()
+
+
+def test_the_fit_finds_weights_that_rank_programs_that_it_has_not_seen(
+    monkeypatch, tmp_path, capsys
+):
+    rng, true_weights, path = (
+        random.Random(0),
+        {"issue": 5.0, "barriers": 6.0},
+        tmp_path / "timings",
+    )
+    with path.open("w") as file:
+        for program in "abcd" * 20:
+            features = {name: rng.uniform(100, 1000) for name in true_weights}
+            seconds = 1e-9 * sum(true_weights[name] * x for name, x in features.items())
+            origin = {"device": "A GPU", "program": program, "region": program}
+            print(json.dumps(origin | {"features": features, "seconds": seconds}), file=file)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["", "--json", "--gpu", str(path)])
+    import_module("fit_cost_model").main()
+    (prior, _, held_out), _, weights = json.loads(capsys.readouterr().out)["tables"].values()
+    assert prior["pairs in order"] < 0.9 and held_out["pairs in order"] > 0.95
+    fitted = {x["feature"]: x["fitted"] for x in weights if x["feature"] in true_weights}
+    assert fitted == pytest.approx(true_weights, rel=0.3)
 
 
 def test_only_the_wheels_that_the_machine_lacks_are_unpacked(check, tmp_path):
