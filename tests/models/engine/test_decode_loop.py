@@ -102,6 +102,17 @@ def test_no_setting_compiles_anything(load_there, tiny, monkeypatch):
         assert len(tokens(model, 3, **settings)) == 3
 
 
+def test_after_prepare_no_mix_of_sequences_compiles_anything(load_there, tiny, monkeypatch):
+    model = load_there(tiny)
+    model.engine.prepare()
+    monkeypatch.setattr("lumora.runtime.compiled.build_program", lambda *_: pytest.fail("compiled"))
+    masked, *others = (model.sequence(IDS, sampler=x) for x in (Sampler(), Sampler(), None))
+    masked.constrain(np.packbits(np.arange(VOCABULARY) == 9, bitorder="little"))
+    first, *rest = run_all(model, [masked, *others], [4, 4, 2])
+    assert first == [9, *reference_greedy(tiny, [*IDS, 9], 3)]
+    assert rest == [reference_greedy(tiny, IDS, count) for count in (4, 2)]
+
+
 @pytest.mark.parametrize("settings", [{"typical_p": 0.5}, {"repetition_penalty": 1.5}], ids=str)
 def test_other_settings_keep_the_host_sampler(tiny, monkeypatch, settings):
     expected = tokens(load(tiny, device="reference"), 8, temperature=1, seed=3, **settings)

@@ -45,9 +45,9 @@ def arguments(requests: Sequence[Request]) -> tuple[Words, Words]:
     return rows, padded_slots([x.slots for x in requests])
 
 
-def drawn_tokens(result: lm.Tensor) -> list[list[int]]:
+def drawn_tokens(results: Sequence[lm.Tensor]) -> list[list[int]]:
     """The tokens of each request. Its last may be one of `NOT_FINITE`."""
-    return [[x for x in row if x != _NOT_DRAWN] for row in np.asarray(result).tolist()]
+    return [[x for x in row if x != _NOT_DRAWN] for row in np.asarray(results[0]).tolist()]
 
 
 class _Carry(NamedTuple):
@@ -65,7 +65,7 @@ class DecodeLoop:
     def __init__(self, network: Decoder, pool: KVPool, end_ids: Collection[int]) -> None:
         self._network, self._pool, self._end_ids = network, pool, sorted(end_ids)
 
-    def run(self, requests: lm.Tensor, slots: lm.Tensor, has_loops: bool) -> lm.Tensor:
+    def run(self, requests: lm.Tensor, slots: lm.Tensor, has_loops: bool) -> list[lm.Tensor]:
         """Without `has_loops` it takes one step, and applies neither top-k nor top-p."""
         rows = requests.shape[0]
         drawn = lm.full((rows, MAX_TOKENS_PER_LAUNCH), _NOT_DRAWN, dtype=lm.int32)
@@ -74,18 +74,22 @@ class DecodeLoop:
         )
 
         def step(carry: _Carry) -> tuple[lm.Tensor, _Carry]:
-            return self._step(carry, requests, slots, may_search=has_loops)
+            return self._step(carry, requests, slots, may_search=True)[:2]
 
         if has_loops:
-            carry = while_loop(step, lm.asarray(True), carry, MAX_TOKENS_PER_LAUNCH)
+            carry, kept = while_loop(step, lm.asarray(True), carry, MAX_TOKENS_PER_LAUNCH), []
         else:
-            _, carry = step(carry)
+            _, carry, logits = self._step(carry, requests, slots, may_search=False)
+            # As results, these get kernels of their own. Fused into the draw, one block would
+            # compute all of the logits.
+            kept = [logits, lm.max(logits, axis=1)]
         self._pool.arrays = carry.cache
-        return carry.drawn
+        return [carry.drawn, *kept]
 
     def _step(
         self, old: _Carry, requests: lm.Tensor, slots: lm.Tensor, may_search: bool
-    ) -> tuple[lm.Tensor, _Carry]:
+    ) -> tuple[lm.Tensor, _Carry, lm.Tensor]:
+        """Whether any sequence goes on, the new carry, and the logits."""
         network, pool = self._network, self._pool.holding(old.cache)
         positions = lm.clip(requests[:, _POSITION] + old.steps, 0, network.context - 1)
         column = _SLOTS + lm.clip(old.steps, 0, MAX_TOKENS_PER_LAUNCH - 1)
@@ -102,9 +106,6 @@ class DecodeLoop:
         for end in self._end_ids:
             goes_on = goes_on & ((new != end) | (requests[:, _STOPS] == 0))
         is_current = lm.arange(MAX_TOKENS_PER_LAUNCH) == steps[:, None]
-        return lm.any(goes_on), _Carry(
-            lm.where(goes_on, new, old.tokens),
-            old.steps + goes_on.astype(lm.int32),
-            lm.where(is_current, new[:, None], old.drawn),
-            pool.arrays,
-        )
+        drawn = lm.where(is_current, new[:, None], old.drawn)
+        tokens, steps = lm.where(goes_on, new, old.tokens), old.steps + goes_on.astype(lm.int32)
+        return lm.any(goes_on), _Carry(tokens, steps, drawn, pool.arrays), logits
