@@ -47,7 +47,7 @@ def _fold_body(
         return None
 
     # What was captured is captured again, as is what folding has made of it.
-    varying, stays = set(folded.inputs), set(body.nodes())
+    varying, stays = set(folded.inputs), {*body.nodes(), *set(opened.nodes()).difference(subgraph)}
     for node in folded.nodes():
         if not varying.isdisjoint(node.inputs):
             varying.add(node)

@@ -46,12 +46,14 @@ class _Bufferiser:
         groups, predecessors = self.dataflows[block]
         last_reader = {x: node for node, operands in predecessors.items() for x in operands}
         steps: list[Step] = []
+        starts: list[KernelCall] = []
         carried: dict[Node, list[Storage]] = {}
         for node in predecessors:
             if node.op == "scan":
                 loop, initial_copies = self.loop(node, block.loops[node])
                 carried[node] = loop.carried
                 steps += [*initial_copies, loop]
+                starts += initial_copies
             elif node.op == "result":
                 self.storage[node] = carried[node.inputs[0]][node.attr]
             elif group := groups.get(node):
@@ -65,7 +67,13 @@ class _Bufferiser:
                         steps.append(self.copy(base, self.storage[base], self.storage[node]))
                 storage = [self.storage[x] for x in group.nodes]
                 steps.append(KernelCall(group.region, storage, group.nodes, group.lines))
-        return [*steps, *self.place_results(block.results, outputs + updated, updated, steps)]
+        steps += self.place_results(block.results, outputs + updated, updated, steps)
+        # A carry that ends up in the state that it began from needs no first value.
+        return [
+            step
+            for step in steps
+            if not any(step is x and x.storage[0].actual is x.storage[1].actual for x in starts)
+        ]
 
     def loop(self, scan: Node, lowered: LoweredScan) -> tuple[LoopCall, list[KernelCall]]:
         """The loop, and the copies that give its carries their first values."""
