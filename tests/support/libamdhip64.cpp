@@ -15,10 +15,10 @@ std::set<void *> allocations;
 int ticks, current = 1; /* As another library left it. */
 
 hipError_t run(hipFunction_t function, unsigned blocks, unsigned threads, unsigned shared, void **parameters) {
-  typedef const char *Emulate(void *, const void *, size_t, size_t, size_t, size_t);
+  typedef const char *Emulate(void *, const void *, size_t, size_t, size_t, size_t, size_t);
   auto emulate = (Emulate *)dlsym(RTLD_DEFAULT, "lumora_emulate");
   if (current || threads != 256 || shared > 64 << 10) return hipErrorInvalidValue;
-  return emulate(function, parameters[0], *(size_t *)parameters[1], blocks, shared, 0) ? hipErrorLaunchFailure : hipSuccess;
+  return emulate(function, parameters[0], *(size_t *)parameters[1], blocks, threads, shared, 0) ? hipErrorLaunchFailure : hipSuccess;
 }
 
 /* Another library's stream, which runs as late as it may: only when something waits for it. */

@@ -12,20 +12,20 @@
 #include <vector>
 
 namespace {
-struct Launch { void *function; unsigned long long words[8], start, blocks, shared; };
+struct Launch { void *function; unsigned long long words[10], start, blocks, threads, shared; };
 thread_local std::vector<CUcontext> contexts;
 std::map<CUdeviceptr, size_t> allocations; /* With their bytes. */
 std::map<void *, int> allowed_shared;
 
 CUresult run(const Launch &l) {
-  typedef const char *Emulate(void *, const void *, size_t, size_t, size_t, size_t);
+  typedef const char *Emulate(void *, const void *, size_t, size_t, size_t, size_t, size_t);
   auto emulate = (Emulate *)dlsym(RTLD_DEFAULT, "lumora_emulate");
   if (l.shared > (size_t)allowed_shared[l.function]) return CUDA_ERROR_INVALID_VALUE;
-  return emulate(l.function, l.words, l.start, l.blocks, l.shared, 0) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
+  return emulate(l.function, l.words, l.start, l.blocks, l.threads, l.shared, 0) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 
-Launch launch_of(CUfunction function, unsigned blocks, unsigned shared, void **parameters) {
-  Launch launch = {function, {}, *(unsigned long long *)parameters[1], blocks, shared};
+Launch launch_of(CUfunction function, unsigned blocks, unsigned threads, unsigned shared, void **parameters) {
+  Launch launch = {function, {}, *(unsigned long long *)parameters[1], blocks, threads, shared};
   memcpy(launch.words, parameters[0], sizeof launch.words);
   return launch;
 }
@@ -94,20 +94,20 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int 
   NEEDS(name == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 227 << 10);
   allowed_shared[function] = value)
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *count, CUfunction, int threads, size_t shared) IN_CONTEXT(
-  NEEDS(threads == 256); *count = std::min<size_t>(8, (228 << 10) / (shared + 1024)))
+  NEEDS(threads == 256 || threads == 384); *count = std::min<size_t>(8, (228 << 10) / (shared + 1024)))
 
 CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
                                    unsigned ty, unsigned tz, unsigned shared, CUstream, void **parameters) IN_CONTEXT(
-  NEEDS(y * z * ty * tz == 1 && threads == 256); launches++; return run(launch_of(function, x, shared, parameters)))
+  NEEDS(y * z * ty * tz == 1); launches++; return run(launch_of(function, x, threads, shared, parameters)))
 
 CUresult cuGraphCreate(CUgraph *graph, unsigned) IN_CONTEXT(*graph = (CUgraph) new Graph)
 CUresult cuGraphDestroy(CUgraph graph) IN_CONTEXT(delete (Graph *)graph)
 CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph handle, const CUgraphNode *after, size_t count,
                               const CUDA_KERNEL_NODE_PARAMS *p) IN_CONTEXT(
   Graph &graph = *(Graph *)handle;
-  NEEDS(p->blockDimX == 256 && p->gridDimY * p->gridDimZ * p->blockDimY * p->blockDimZ == 1);
+  NEEDS(p->gridDimY * p->gridDimZ * p->blockDimY * p->blockDimZ == 1);
   for (size_t i = 0; i < count; i++) NEEDS(size_t(after[i]) - 1 < graph.size());
-  graph.push_back(launch_of(p->func, p->gridDimX, p->sharedMemBytes, p->kernelParams));
+  graph.push_back(launch_of(p->func, p->gridDimX, p->blockDimX, p->sharedMemBytes, p->kernelParams));
   *node = (CUgraphNode)graph.size())
 CUresult cuGraphInstantiate(CUgraphExec *copy, CUgraph graph, unsigned long long) IN_CONTEXT(*copy = (CUgraphExec) new Graph(*(Graph *)graph))
 CUresult cuGraphExecDestroy(CUgraphExec graph) IN_CONTEXT(delete (Graph *)graph)

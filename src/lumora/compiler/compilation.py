@@ -42,6 +42,7 @@ from lumora.compiler.policy.interface import Policy
 from lumora.compiler.tiling.merge_axes import merge_axes
 from lumora.compiler.tiling.split_k import split_k
 from lumora.graph.index import Index, Sizes, Var
+from lumora.graph.index_checks import check_indices
 from lumora.graph.node import Node
 from lumora.graph.state_rollback import guard_state_updates
 
@@ -66,6 +67,7 @@ class Compilation:
     rewrite: Callable[[frozenset[tuple[str, str]], bool], tuple[RewrittenGraph, Chooser]]
     # For each slot after the outputs: its position among the arguments, and a weight's layout.
     slots: Sequence[tuple[int, Panel | None]] = ()
+    may_fail: bool = True
 
     def run(self, passes: Iterable[Callable[[Compilation], None]]) -> Compilation:
         for apply in passes:
@@ -83,7 +85,12 @@ class Compilation:
         self.rewritten, self.algorithms = self.rewrite(fusion.algorithms, fusion.save_memory)
 
     def guard_state_updates(self) -> None:
-        self.graph = guard_state_updates(self.rewritten.graph)
+        graph = self.rewritten.graph
+        self.graph = guard_state_updates(graph)
+        # Only where reading the error word is a transfer is it worth proving that it stays clear.
+        if getattr(self.backend, "has_own_memory", False) and not graph.checks:
+            roots = [*graph.outputs, *(new for _, new in graph.updates)]
+            self.may_fail = check_indices(roots).in_range is not None
 
     def lower_scans(self) -> None:
         self.main = lower_scans(self.graph)
@@ -194,6 +201,7 @@ class Compilation:
     def link_plan(self) -> None:
         sizes, prefetches = self.launch_sizes, self.policy.prefetches
         plan = link_plan(self.steps, self.programs, self.arena, sizes, prefetches)
+        plan = plan._replace(may_fail=self.may_fail)
         scratch_bytes = max((kernel.scratch_bytes for kernel in self.kernels), default=0)
         self.executable = Executable(plan, self.sources, scratch_bytes, self.slots)
 

@@ -46,7 +46,7 @@ class Atom:
         return hash(self.key)
 
     @property
-    def identity(self) -> tuple[str, int, int]:
+    def identity(self) -> tuple[Any, ...]:
         return self.key, self.low, self.high
 
     @property

@@ -74,7 +74,8 @@ def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instructi
     listing = subprocess.run(
         [program, tmp_path / "matmul.cubin"], capture_output=True, text=True
     ).stdout
-    assert f" {instruction}." in listing and "LDGSTS" in listing
+    copy = "UTMALDG" if capability == 90 else "LDGSTS"
+    assert f" {instruction}." in listing and copy in listing
     assert spilled == 0 and "serialized" not in report
 
 

@@ -289,6 +289,4 @@ def test_a_launch_downloads_only_its_tokens(tiny, monkeypatch, per_launch, launc
 
     monkeypatch.setattr(EmulatedDevice, "download", counted)
     assert [first, *answer] == expected
-    # The launcher may also read its one word that says whether an index was bad.
-    results = [x for x in downloads if x != (np.uint64, 8)]
-    assert results == [(np.int32, 64)] * launches and len(downloads) <= 2 * launches
+    assert downloads == [(np.int32, 64)] * launches

@@ -10,15 +10,6 @@ DEVICE void warp_barrier() { __syncwarp(); }
 DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-/* ---- Barriers by number. The caller says how many threads meet there. */
-
-DEVICE void wait_at(i32 number, i32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-DEVICE void arrive_at(i32 number, i32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
 /* ---- Barriers in shared memory. A phase ends once all have arrived and all bytes have too. */
 
 DEVICE void init_phases(u64 *at, u32 arrivals) {

@@ -31,6 +31,7 @@ DEFAULT_STREAM = 0
 HOPPER = 90  # The only compute capability with warpgroup MMA instructions and this ring.
 WARP_MMA = Mma("warp_mma", dtypes.HALVES, warps=1, max_columns=256)
 GROUP_MMA = Mma("group_mma", dtypes.HALVES, warps=4, max_columns=256)
+BLOCK_SIZES = (256, 128, 64)  # Whole warps, which can have a barrier to themselves.
 BULK_COPIES = (
     BulkCopy("copy_rows", is_swizzled=False, max_rows=128),  # One instruction for each row.
     BulkCopy("copy_tensor", is_swizzled=True, max_rows=256),
@@ -39,9 +40,17 @@ BULK_COPIES = (
 
 def gpu_of(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu:
     if capability != HOPPER:
-        return Gpu(multiprocessors, shared_bytes - RESERVED_BYTES, (WARP_MMA,))
+        return Gpu(
+            multiprocessors, shared_bytes - RESERVED_BYTES, (WARP_MMA,), block_sizes=BLOCK_SIZES
+        )
     available = shared_bytes - RESERVED_BYTES - PRODUCER_BYTES
-    return Gpu(multiprocessors, available, (GROUP_MMA, WARP_MMA), bulk_copies=BULK_COPIES)
+    return Gpu(
+        multiprocessors,
+        available,
+        (GROUP_MMA, WARP_MMA),
+        block_sizes=BLOCK_SIZES,
+        bulk_copies=BULK_COPIES,
+    )
 
 
 @cache

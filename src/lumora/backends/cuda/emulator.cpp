@@ -286,7 +286,7 @@ i32 block_number() { return grid->current->block->number; }
 i32 block_count() { return grid->blocks.size(); }
 char *shared_memory() { return grid->current->block->shared; }
 u64 nanoseconds() { return grid->switches; }
-void barrier() { wait_at(0, THREADS); }
+void barrier() { wait_at(ALL_WORKERS, THREADS); }
 
 void arrive_at(i32 number, i32 threads) {
   NumberedBarrier &barrier = grid->current->block->numbered[number];

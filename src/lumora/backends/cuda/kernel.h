@@ -177,6 +177,9 @@ template <i32 ALIGNED, Space SPACE, class S, class T, i32 N> DEVICE void store(S
 DEVICE i32 swizzle(i32 offset) { return offset ^ (offset >> 3 & 0x38); }
 
 #ifndef WAVEFRONT
+/* For a tile that only the first `COUNT` workers compute. */
+template <i32 COUNT> DEVICE void barrier_among() { wait_at(SOME_WORKERS, COUNT); }
+
 /* ---- Tensor cores. Two of a thread's totals are `ROW` apart in the next row, `COLUMN` in the
  * next column. */
 

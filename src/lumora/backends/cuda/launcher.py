@@ -70,7 +70,7 @@ class CudaLauncher:
         module = device.load(kernels.megakernel)
         facts = np.empty(1 + len(KernelFacts._fields) * len(kernels.sources), np.int32)
         device.download(device.global_address(module, "lumora_facts"), facts)
-        self._checks_indices = bool(facts[0])
+        self._checks_indices = plan.may_fail and bool(facts[0])
         rows = facts[1:].reshape(-1, len(KernelFacts._fields))
         self.facts = [KernelFacts(*row) for row in rows.tolist()]
         most = KernelFacts(*np.vstack([rows, (THREADS, RESERVED_BYTES, 0)]).max(axis=0).tolist())

@@ -88,7 +88,7 @@ DEVICE void take_roles(const Launch &launch, Produce produce, Work work) {
     order_with_bulk_copies();
   }
   if (!thread) ring_state() = {u32(launch.max_in_flight), 0, 0, 0, 0, 0, RING_START};
-  wait_at(3, THREADS + PRODUCER_THREADS);
+  wait_at(WHOLE_BLOCK, THREADS + PRODUCER_THREADS);
   if (thread >= THREADS) {
     give_up_registers();
     Producer producer;

@@ -34,6 +34,15 @@ template <Space SPACE> DEVICE void assume_in(const void *at) {
   if constexpr (SPACE != SHARED) __builtin_assume(__isGlobal(at));
 }
 
+/* ---- Barriers by number. The caller says how many threads meet there. */
+
+DEVICE void wait_at(i32 number, i32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+DEVICE void arrive_at(i32 number, i32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 /* ---- Counters between blocks. They wrap. */
 
 DEVICE void release(u64 *counter, u64 amount) {

@@ -84,8 +84,8 @@ template <class T> DEVICE void release_previous(Received<T> &x) {
 /* ---- Ping-pong: two groups of workers take turns, so that one's products hide the other's sums. */
 
 DEVICE i32 own_group() { return thread_number() / (THREADS / 2); }
-DEVICE void take_turn() { wait_at(1 + own_group(), THREADS); }
-DEVICE void pass_turn() { arrive_at(2 - own_group(), THREADS); }
+DEVICE void take_turn() { wait_at(FIRST_TURN + own_group(), THREADS); }
+DEVICE void pass_turn() { arrive_at(SECOND_TURN - own_group(), THREADS); }
 DEVICE void begin_turns() { if (own_group()) pass_turn(); }
 DEVICE void end_turns() { if (!own_group()) take_turn(); }
 

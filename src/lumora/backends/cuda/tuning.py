@@ -19,6 +19,7 @@ LAUNCH_MODES = [
     LaunchMode(is_graph=False, prefetch_bytes=8 << 20),
     LaunchMode(is_graph=False, prefetch_bytes=0),
     LaunchMode(is_graph=False, prefetch_bytes=20 << 20),
+    LaunchMode(is_graph=False, prefetch_bytes=0, max_in_flight=32 << 10),
     LaunchMode(is_graph=True, prefetch_bytes=0),
     LaunchMode(is_graph=True, prefetch_bytes=8 << 20),
 ]

@@ -38,6 +38,7 @@ enum { THREADS = 256, WARP = 32 };
 /* A block's shared memory starts with a window of the plan's words, and a cursor for each thread. */
 enum { WINDOW = 2 * THREADS, RESERVED_BYTES = 8 * WINDOW + 16 * THREADS };
 enum { PRODUCER_THREADS = 128 }; /* Registers move between whole groups of four warps. */
+enum { ALL_WORKERS, FIRST_TURN, SECOND_TURN, WHOLE_BLOCK, SOME_WORKERS }; /* Barriers. */
 /* A stream is read once, and so does not push other data out of the caches. */
 enum Space { SHARED, GLOBAL, STREAM };
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from math import prod
 
 from lumora.backends.gpu import layouts, tensor_cores
-from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, WARPS, Gpu
+from lumora.backends.gpu.hardware import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access
@@ -79,7 +79,9 @@ def features(program: GpuProgram, sizes: ix.Sizes, gpu: Gpu, cold: bool) -> Mapp
     total["cold"] = sum(weight_bytes.values())
     spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
     spilled += _PRODUCER_REGISTERS if program.transfers else 0
-    total["spills"] = total["issue"] * (1 + spilled / _SPILL_STEP) if spilled > 0 else 0
+    if spilled > 0:  # Totals that do not fit in registers also stop tensor cores from overlapping.
+        stalled = total["issue"] + total["tensor"] * PRIOR["tensor"] / PRIOR["issue"]
+        total["spills"] = stalled * (1 + spilled / _SPILL_STEP)
     return total
 
 
@@ -93,6 +95,7 @@ class _StageCost:
 
     def __init__(self, program: GpuProgram, stage: Stage, extents: Mapping[ex.Axis, int]) -> None:
         self.program, self.stage, self.extents = program, stage, extents
+        self.warps = program.threads // WARP
         self.layout = layout = program.layouts[stage]
         self.counts = defaultdict[str, float](float, issue=_STAGE_INSTRUCTIONS)
         self.sources = {program.stored(x.buffer).scope for x in stage.accesses if x != stage.target}
@@ -171,10 +174,10 @@ class _StageCost:
             # A transfer's rows have no padding, so short pieces of them share banks.
             is_conflicted = access.buffer in self.program.transfers and length * size < LINE_BYTES
             lines = pieces if is_conflicted else length * pieces * size / LINE_BYTES
-            counts["wavefronts"] += WARPS * requests * max(lines, 1)
+            counts["wavefronts"] += self.warps * requests * max(lines, 1)
             counts["barriers"] += 1 if access == self.stage.target else 0
             return
-        counts["wavefronts"] += WARPS * requests * pieces * max(length * size / LINE_BYTES, 1)
+        counts["wavefronts"] += self.warps * requests * pieces * max(length * size / LINE_BYTES, 1)
         rows = (n for a, n in self.extents.items() if a in free and stride(access, a) == 1)
         waste = max(_MIN_FETCH_BYTES / max(max(rows, default=1) * size, 1), 1)
         is_pipelined = self.stage.target.buffer in self.program.rings
@@ -183,7 +186,7 @@ class _StageCost:
     def _count_matmul(self, matmul: tensor_cores.TensorCoreMatmul) -> None:
         mma, (left, _, rows, columns, depth), layout, _ = matmul
         counts, totals = self.counts, layout.per_thread([rows, columns])
-        operations = 2 * THREADS * totals * layout.span(depth)
+        operations = 2 * self.program.threads * totals * layout.span(depth)
         counts["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
         # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
         # Its instruction reads them again for each band of rows.
@@ -191,7 +194,7 @@ class _StageCost:
         lines = 8 * height * (left.op == "load") + 4 * width * (
             1 if mma.warps == 1 else height / 2 / mma.warps
         )
-        wavefronts = WARPS * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
+        wavefronts = self.warps * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
         counts["wavefronts"] += wavefronts if mma.warps == 1 else wavefronts / 2
         if self.stage.initial is not ex.load(self.stage.target):
             counts["issue"] += totals

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lumora.graph.dtypes import DType
 
-THREADS = 256  # In every thread block, so that one launch can run any kernel.
+THREADS = 256  # The workers of every thread block, so that one launch can run any kernel.
 WARP = 32  # The threads in one of NVIDIA's warps.
 WARPS = THREADS // WARP
 VECTOR_BYTES = 16  # The widest load or store of one thread.
@@ -57,6 +57,7 @@ class Gpu:
     has_async_copies: bool = True  # Whether it can copy into shared memory asynchronously.
     has_doubles: bool = True
     has_fma: bool = True  # Whether a fused multiply-add is sure to be rounded only once.
+    block_sizes: tuple[int, ...] = (THREADS,)  # The threads that may work on a tile.
     bulk_copies: tuple[BulkCopy, ...] = ()  # With any, a block may have a producer warp.
 
     def shared_bytes_each(self, blocks: int) -> int:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lumora.backends.gpu import mma_lowering, placement
 from lumora.backends.gpu.emitter import ThreadEmitter
-from lumora.backends.gpu.layouts import ThreadLayout
+from lumora.backends.gpu.hardware import THREADS
+from lumora.backends.gpu.layouts import THREAD, ThreadLayout
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.producer_lowering import lower_producer
 from lumora.backends.gpu.program import GpuProgram
@@ -24,9 +25,12 @@ from lumora.graph.index import Index, Var
 def lower(program: GpuProgram) -> Kernel:
     program.verify()
     thread = _ThreadLowering(program)
-    thread.emit_steps(program.body)
-    if thread.hazards:  # The next tile uses the same memory.
-        thread.barrier()
+    with only_if(thread.out, ex.is_nonnegative(program.threads - 1 - THREAD.index)):
+        thread.emit_steps(program.body)
+        if thread.hazards:  # The next tile uses the same memory.
+            thread.barrier()
+    if program.threads < THREADS:  # So might the idle threads, in another kernel.
+        thread.out.call("barrier")
     offsets, ends = {}, {"shared": 0, "local": 0}
     # Swizzled buffers need the strictest alignment, so they come first.
     placed = [x for buffer, x in program.storage.items() if buffer not in program.transfers]
@@ -53,7 +57,10 @@ class _ThreadLowering:
             self.out.call("await_copies", 0)
         if any(x.panel and x not in self.program.transfers for x in self.program.storage):
             self.out.call("publish_to_products")
-        self.out.call("barrier")
+        if self.program.threads < THREADS:
+            self.out.call("barrier_among", self.program.threads)
+        else:
+            self.out.call("barrier")
         self.hazards = frozenset()
 
     def _hazards(self, kind: str, buffers: Iterable[Buffer]) -> set[tuple[str, Buffer]]:

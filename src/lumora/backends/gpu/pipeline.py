@@ -11,6 +11,7 @@ from lumora.backends.gpu import (
     tiler,
     transfers,
 )
+from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.policy import GpuPolicy
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.choices import Chooser, Kind
@@ -25,7 +26,9 @@ def tile_for_gpu(region: Region, choose: Chooser, policy: GpuPolicy) -> GpuProgr
         policy = replace(policy, scattered=scatter.axis)
     policy = policy.for_region(region)
     has_producer = choose("producer warp", policy.producer_options(region), Kind.STRUCTURE)
-    builder = tiler.GpuTileBuilder(choose, policy, has_producer)
+    # Every worker must release what a producer copies, so beside one none can stay idle.
+    threads = THREADS if has_producer else choose("threads", policy.gpu.block_sizes)
+    builder = tiler.GpuTileBuilder(choose, policy, has_producer, threads)
     tiles = tile_region(region, builder)
     if scatter and policy.scattered:
         tiles = scatters.only_at_last_occurrence(tiles, scatter, builder)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
 from lumora.backends.gpu.program import GpuProgram, PingPong, RingBuffer
+from lumora.backends.gpu.tensor_cores import is_computed_in_tile
 from lumora.backends.gpu.tiler import GpuTileBuilder
 from lumora.compiler.ir.buffers import Buffer
 from lumora.compiler.ir.tiles import (
@@ -27,10 +28,8 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
     fast_path = {x: layouts[x] for x, _ in stages(tiles.fast_path) if x in layouts}
     storage = _in_registers(layouts, [*builder.copies, *builder.transfers])
     partials = _cross_warp_buffers(layouts, gpu.warp)
-    kept = sum(
-        -(-storage[x.buffer].nbytes // 4) for x in builder.kept.values() if x.buffer in storage
-    )
-    registers = kept + policy.estimate_registers(fast_path, {*storage}, {*builder.matmuls})
+    kept = [storage[x.buffer] for x in builder.kept.values() if x.buffer in storage]
+    registers = policy.estimate_registers(fast_path, {*storage}, {*builder.matmuls}, kept)
     for buffer in builder.transfers:
         storage[buffer] = _in_shared_memory(buffer, pad_rows=False)
     available = gpu.shared_bytes - builder.ring_bytes
@@ -47,7 +46,7 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
             storage[buffer], used = shared, used + aligned_bytes(shared)
 
     copies = (x for x in layouts if gpu.has_async_copies and x.target.buffer in builder.copies)
-    asynchronous = {x for x in copies if _can_be_asynchronous(x, layouts[x], storage)}
+    asynchronous = {x for x in copies if _can_be_asynchronous(x, layouts[x], storage, tiles.sizes)}
     in_loops = {x: loops[-1] for x, loops in stages(tiles.body) if loops and x in asynchronous}
     in_loops = {x: loop for x, loop in in_loops.items() if loop.block != builder.tile_loop}
     fitting = [n for n in policy.resident_blocks(registers) if used <= gpu.shared_bytes_each(n)]
@@ -69,8 +68,10 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         transfers=builder.transfers,
         ring_bytes=builder.ring_bytes,
         ping_pong=ping_pong,
+        tile_loop=builder.tile_loop,
         registers=registers,
         resident=resident,
+        threads=builder.threads,
         warp=gpu.warp,
         has_fma=gpu.has_fma,
     )
@@ -117,11 +118,16 @@ def _in_shared_memory(buffer: Buffer, pad_rows: bool) -> Buffer:
     return buffer._replace(scope="shared")
 
 
-def _can_be_asynchronous(stage: Stage, layout: ThreadLayout, storage: dict[Buffer, Buffer]) -> bool:
+def _can_be_asynchronous(
+    stage: Stage, layout: ThreadLayout, storage: dict[Buffer, Buffer], sizes: tuple[ix.Var, ...]
+) -> bool:
     """Whether the stage only moves aligned words or vectors from device memory to shared memory."""
     axis, lanes, source = layout.vector_axis, layout.lanes, stage.value.attr
-    # A gather is left out: past the axis's end, it could not look up its index.
-    if stage.value.op != "load" or stage.value.parts or source.guarded or not axis:
+    if stage.value.op != "load" or source.guarded or not axis:
+        return False
+    # Past an axis's end a gather looks up the last index again, so there must be one.
+    may_be_empty = any(ix.free(a.extent) <= {*sizes} and ix.low(a.extent) < 1 for a in stage.axes)
+    if stage.value.parts and (may_be_empty or is_computed_in_tile(stage.value)):
         return False
     accesses = source, stage.target._replace(buffer=storage[stage.target.buffer])
     if any(x.buffer.scope == "local" for x in accesses) or lanes * stage.value.dtype.itemsize < 4:

@@ -63,6 +63,9 @@ class GpuPolicy(Policy):
         """Whether a producer copies a box of weights, of which a stage reads this share."""
         return share_read >= tuning.MIN_STREAMED_SHARE and nbytes <= tuning.MAX_TRANSFER_BYTES
 
+    def stream_options(self) -> Sequence[bool]:
+        return [True, False]
+
     def tiles_each(
         self, grid: Sequence[int], has_common_work: bool, has_producer: bool
     ) -> Sequence[int]:
@@ -103,7 +106,13 @@ class GpuPolicy(Policy):
                 results
                 >= tuning.LARGE_TILE**2 * self.gpu.multiprocessors * tuning.MIN_LARGE_TILE_SHARE
             )
-            default = tuning.LARGE_TILE if is_large else tuning.SMALL_TILE
+            # Each warp of a group takes 16 rows, so fewer would be padded.
+            is_tall = (
+                self.has_tensor_cores
+                and axis == sides[0]
+                and any(x.warps > 1 for x in self.gpu.mmas)
+            )
+            default = tuning.LARGE_TILE if is_large or is_tall else tuning.SMALL_TILE
         elif sides:
             default = 1
         else:
@@ -174,8 +183,10 @@ class GpuPolicy(Policy):
         default = max(power_below(THREADS // results), tuning.MIN_REDUCTION_THREADS)
         return [default, *(n for n in tuning.SIZES if n <= THREADS)]
 
-    def reduction_unrolls(self, loads_per_step: int) -> Sequence[int]:
-        return [max(tuning.LOADS_IN_FLIGHT // loads_per_step, 1), *tuning.UNROLL_FACTORS]
+    def reduction_unrolls(self, loads_per_step: int, terms_per_step: int) -> Sequence[int]:
+        most = max(tuning.MAX_UNROLLED_TERMS // terms_per_step, 1)
+        default = max(tuning.LOADS_IN_FLIGHT // loads_per_step, 1)
+        return [min(n, most) for n in (default, *tuning.UNROLL_FACTORS)]
 
     def tensor_core_options(self, legal: list[TensorCoreMatmul]) -> list[TensorCoreMatmul]:
         """The device's best instruction first, then the least padding, then the fewest loads."""
@@ -203,9 +214,13 @@ class GpuPolicy(Policy):
         most = tuning.BLOCKS_PER_MULTIPROCESSOR
         return [1, most] if registers > tuning.MAX_SHARING_REGISTERS else [most, 1]
 
-    def estimate_registers(self, layouts: Layouts, in_registers: set[Buffer], mma: set[str]) -> int:
+    def estimate_registers(
+        self, layouts: Layouts, in_registers: set[Buffer], mma: set[str], kept: Sequence[Buffer]
+    ) -> int:
         """A thread's accumulators, and one stage's operands. `mma` names those on tensor cores."""
-        lasting, temporary = 0, 0
+        # What multiplies the `kept` operands is loaded ahead, and is about half their size.
+        lasting = sum(-(-buffer.nbytes // 4) for buffer in kept)
+        temporary = lasting // 2
         for stage, layout in ((x, layout) for x, layout in layouts.items() if x.kind):
             totals = results_at_once(stage, layout) * -(-stage.target.buffer.dtype.itemsize // 4)
             operands = self._operand_registers(stage, layout, stage.name in mma)

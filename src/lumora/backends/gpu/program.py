@@ -82,8 +82,10 @@ class GpuProgram(TileProgram):
     transfers: Mapping[Buffer, Transfer]  # What a producer warp copies. Those have no layouts.
     ring_bytes: int  # The room that they need.
     ping_pong: PingPong | None
+    tile_loop: ix.Var | None  # The variable of the loop over tiles, if there is one.
     registers: int  # An estimate, for each thread.
     resident: int  # Thread blocks on one multiprocessor.
+    threads: int  # Of a block's workers. Any others wait for the end of the tile.
     warp: int
     has_fma: bool
 

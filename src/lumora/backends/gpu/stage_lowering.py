@@ -194,7 +194,8 @@ def emit_asynchronous_copy(stage: Stage, start: ThreadPoint) -> None:
     out = start.out
     with start.over(stage.axes) as point, only_if(out, _stores(stage, point)):
         is_valid = out.value(point.in_bounds(stage.axes), 1)
-        places = (out.place(point.access(x), point.lanes) for x in (stage.target, stage.value.attr))
+        source = point.access(stage.value.attr, clamp=bool(stage.value.parts))
+        places = (out.place(x, point.lanes) for x in (point.access(stage.target), source))
         nbytes = point.lanes * stage.value.dtype.itemsize
         out.call("copy_ahead", nbytes, args=(*filter(None, places), is_valid))
 

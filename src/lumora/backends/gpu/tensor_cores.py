@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, THREADS, Gpu, Mma
+from lumora.backends.gpu.hardware import MAX_VALUES_PER_THREAD, Gpu, Mma
 from lumora.backends.gpu.layouts import Digit, ThreadLayout, covering, power_below
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axes, Axis, Expr
@@ -44,7 +44,9 @@ def is_computed_in_tile(x: Expr) -> bool:
     return any(load.attr.buffer.scope == "local" for load in loads(x))
 
 
-def legal_matmuls(body: Expr, axes: Axes, reduced: Axes, gpu: Gpu) -> Iterator[TensorCoreMatmul]:
+def legal_matmuls(
+    body: Expr, axes: Axes, reduced: Axes, gpu: Gpu, threads: int
+) -> Iterator[TensorCoreMatmul]:
     """Each instruction that can sum `body`, with each arrangement of warps, the tallest first."""
     factors = half_factors(body)
     if not factors or len(axes) != 2 or len(reduced) != 1:
@@ -54,10 +56,10 @@ def legal_matmuls(body: Expr, axes: Axes, reduced: Axes, gpu: Gpu) -> Iterator[T
     rows, columns = axes if axes[0] in left.free else axes[::-1]
     if (ex.axes_of(left), ex.axes_of(right)) != ({rows, *reduced}, {columns, *reduced}):
         return
-    operands, warps = MatmulOperands(left, right, rows, columns, reduced[0]), THREADS // gpu.warp
+    operands, warps = MatmulOperands(left, right, rows, columns, reduced[0]), threads // gpu.warp
     for mma in (mma for mma in gpu.mmas if left.dtype in mma.operands):
         for down in (n for n in (8, 4, 2, 1) if mma.warps <= n <= warps):
-            layout = _layout(mma, operands, down, gpu.warp)
+            layout = _layout(mma, operands, down, warps // down, gpu.warp)
             totals, width = layout.per_thread(axes), layout.span(columns) // (warps // down)
             if totals <= MAX_VALUES_PER_THREAD and (mma.row_digits or width <= mma.max_columns):
                 yield TensorCoreMatmul(mma, operands, layout, (down, warps // down))
@@ -86,10 +88,9 @@ def products_last(
     return tuple(ordered)
 
 
-def _layout(mma: Mma, operands: MatmulOperands, down: int, warp: int) -> ThreadLayout:
-    """Where the instruction keeps its totals, with `down` warps along the rows."""
+def _layout(mma: Mma, operands: MatmulOperands, down: int, across: int, warp: int) -> ThreadLayout:
+    """Where the instruction keeps its totals, with `down` x `across` warps."""
     _, _, rows, columns, depth = operands
-    across = THREADS // warp // down
     width = -(-(columns.high + 1) // (MMA_SIZE * across)) * MMA_SIZE  # The columns of one warp.
     if mma.warps > 1:  # A group takes a power of two, and whole panels if there are several.
         width = max(power_below(2 * width - 1), SWIZZLE_WIDTH if across > 1 else MMA_SIZE)

@@ -8,7 +8,7 @@ threads take neighbouring vectors of its largest operand.
 from collections.abc import Mapping
 from math import prod
 
-from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES
+from lumora.backends.gpu.hardware import VECTOR_BYTES
 from lumora.backends.gpu.layouts import (
     Digit,
     ThreadLayout,
@@ -71,12 +71,12 @@ class _ThreadMapper:
         if buffer in self.builder.padded:  # The copy covers the padding too.
             longer = {a: Axis(a.name, n) for a, n in self.builder.padded[buffer].items()}
             to = tiles.access_at(stage.target, {old: new.index for old, new in longer.items()})
-            layout = _for_map(to, [*longer.values()], ())
+            layout = _for_map(to, [*longer.values()], (), self.builder.threads)
             digits = {old: layout.digits[new] for old, new in longer.items()}
             return ThreadLayout(digits, stage.axes[-1], layout.lanes)
         # A map into a local buffer coalesces its reads, and any other its writes.
         sources = (access for access in reads if access in whole and buffer.scope == "local")
-        return _for_map(next(sources, stage.target), stage.axes, stage.serial)
+        return _for_map(next(sources, stage.target), stage.axes, stage.serial, self.builder.threads)
 
     def _for_reduction(self, stage: Stage, lead: Access | None) -> ThreadLayout:
         """Each thread keeps the axes that `lead` lacks, so that the block loads each value once."""
@@ -88,10 +88,14 @@ class _ThreadMapper:
         if first in stage.reduced:
             offered, useful = self.policy.reduction_threads(volume(results)), _useful(first, lanes)
             limits[first] = self.choose(f"{name} threads", [min(n, useful) for n in offered])
-        layout, last = _distribute(order, limits, first, lanes), stage.reduced[-1]
+        layout, last = (
+            _distribute(order, limits, first, lanes, self.builder.threads),
+            stage.reduced[-1],
+        )
         loads_per_step = max(layout.per_thread(results) // (lanes if first in stage.axes else 1), 1)
         steps = max(layout.per_thread([last]) // layout.lanes_along(last), 1)
-        unrolls = [min(n, steps) for n in self.policy.reduction_unrolls(loads_per_step)]
+        terms = layout.per_thread(stage.axes) * layout.lanes_along(last)
+        unrolls = [min(n, steps) for n in self.policy.reduction_unrolls(loads_per_step, terms)]
         return layout._replace(unroll=self.choose(f"{name} unroll", unrolls))
 
     def _for_matmul(self, stage: Stage, rows: Axis, columns: Axis) -> ThreadLayout:
@@ -103,17 +107,17 @@ class _ThreadMapper:
         lanes = _max_lanes(lead, along, max_lanes)
         limits = {columns: side, rows: side} | {a: 1 for a in axes if a not in (rows, columns)}
         unrolls = self.policy.matmul_unrolls(along in stage.reduced and lanes > 1)
-        layout = _distribute([*limits], limits, along, lanes)
+        layout = _distribute([*limits], limits, along, lanes, self.builder.threads)
         return layout._replace(unroll=self.choose(f"{stage.name} unroll", unrolls))
 
 
-def _for_map(lead: Access, axes: Axes, serial: Axes) -> ThreadLayout:
+def _for_map(lead: Access, axes: Axes, serial: Axes, total: int) -> ThreadLayout:
     """Neighbouring threads touch neighbouring vectors of `lead`. A serial axis has one thread."""
     order = by_stride(lead, [axis for axis in axes if axis not in serial])
     layout = ThreadLayout({})
     if order:
-        lanes = _max_lanes(lead, order[0], volume(order) // THREADS)
-        layout = _distribute(order, {}, order[0], lanes)
+        lanes = _max_lanes(lead, order[0], volume(order) // total)
+        layout = _distribute(order, {}, order[0], lanes, total)
     loops = {axis: covering([], axis.high + 1) for axis in serial}
     return layout._replace(digits={**layout.digits, **loops})
 
@@ -133,13 +137,15 @@ def _useful(axis: Axis, lanes: int) -> int:
     return 1 << (axis.high // lanes).bit_length()
 
 
-def _distribute(order: Axes, limits: Mapping[Axis, int], along: Axis, lanes: int) -> ThreadLayout:
-    """Hands threads to the axes in `order`: first up to their `limits`, then any left over."""
+def _distribute(
+    order: Axes, limits: Mapping[Axis, int], along: Axis, lanes: int, total: int
+) -> ThreadLayout:
+    """Hands `total` threads to the axes in `order`: up to their `limits`, then any left over."""
     threads, widths = dict.fromkeys(order, 1), dict.fromkeys(order, 1) | {along: lanes}
     for limit in (limits, {}):
         for axis in order:
-            available = THREADS // prod(threads.values()) * threads[axis]
-            wanted = power_below(limit.get(axis, THREADS))
+            available = total // prod(threads.values()) * threads[axis]
+            wanted = power_below(limit.get(axis, total))
             threads[axis] = min(_useful(axis, widths[axis]), available, wanted)
     digits, thread_stride = {}, 1
     for axis, count in threads.items():

@@ -51,9 +51,11 @@ def bytes_accessed(access: Access) -> int:
 class GpuTileBuilder(TileBuilder):
     policy: GpuPolicy
 
-    def __init__(self, choose: Chooser, policy: GpuPolicy, has_producer: bool) -> None:
+    def __init__(
+        self, choose: Chooser, policy: GpuPolicy, has_producer: bool, threads: int
+    ) -> None:
         super().__init__(choose, policy.target, policy)
-        self.gpu, self.has_producer = policy.gpu, has_producer
+        self.gpu, self.has_producer, self.threads = policy.gpu, has_producer, threads
         self.matmuls: dict[str, TensorCoreMatmul] = {}  # By the name of their stages.
         self.copies: dict[Buffer, Expr] = {}  # What each operand's copy holds.
         # For the copies that tensor cores read: how far each axis is filled, with zeros at its end.
@@ -105,7 +107,9 @@ class GpuTileBuilder(TileBuilder):
 
     def _on_tensor_cores(self, name: str, nest: LoopNest) -> TensorCoreMatmul | None:
         """Chooses an instruction for the stage, and copies its operands to where it reads them."""
-        legal = [*tensor_cores.legal_matmuls(nest.value, nest.axes, nest.reduced, self.gpu)]
+        legal = [
+            *tensor_cores.legal_matmuls(nest.value, nest.axes, nest.reduced, self.gpu, self.threads)
+        ]
         offered = self.policy.tensor_core_options(legal)
         labelled = {f"{x.mma.name} {x.warps[0]}x{x.warps[1]}": x for x in offered}
         matmul = labelled.get(self.choose(f"{name} instruction", [*labelled, "none"]))

@@ -167,6 +167,8 @@ class _TransferPlanner:
         nbytes = prod(box) * source.dtype.itemsize
         if not self.builder.policy.streams(ex.volume(ex.axes_of(x)) / prod(box), nbytes):
             return None
+        if not self.builder.choose(f"{source.name} streamed", self.builder.policy.stream_options()):
+            return None
         extents = [ix.least(n, rest) for n, rest in zip(box, rests, strict=True)]
         # A row takes in every whole dimension at the end, and one more. One other may remain.
         cut = max((d for d, n in enumerate(extents) if n != source.shape[d]), default=0)

@@ -37,6 +37,7 @@ MATMUL_FLOAT_LANES, MATMUL_INTEGER_LANES = 4, 16  # Of each operand: four regist
 MATMUL_UNROLLS, VECTOR_MATMUL_UNROLLS = (4, 8), (1, 2)  # Vectors along the depth already unroll it.
 MIN_REDUCTION_THREADS = 4  # Their 16-byte vectors fill whole sectors of memory.
 LOADS_IN_FLIGHT = 8  # The vectors that a thread requests before it needs the first.
+MAX_UNROLLED_TERMS = 128  # The assembler computes terms ahead of their sum, until registers spill.
 UNROLL_FACTORS = (1, 2, 4, 8, 16)  # Of any other reduction.
 MAX_MMA_PADDING = 2  # Several warps on a tile pay only if over half of its rows are real.
 MMA_ROW_READS = 2  # A fragment of rows is twice the size of one of columns.

@@ -118,7 +118,12 @@ class _GraphPrinter:
                 kind, axes = attr[:2]
                 identity = dtypes.identity(kind, node.dtype)
                 x = self.fill_padding(operands[0], node.inputs[0].shape, axes, identity)
-                return x.reduce(_REDUCERS[kind], axes, identity)
+                result = x.reduce(_REDUCERS[kind], axes, identity)
+                if kind != "max" or node.dtype.kind != "f":
+                    return result
+                # On a CPU, XLA hands a long maximum to a library that ignores NaN.
+                is_nan = x.differs(x).reduce("or", axes, False)
+                return is_nan.select(result.like(np.nan), result)
             case "result":
                 return operands[0][attr]
             case "permute":

@@ -52,6 +52,11 @@ class LoadedIndex(Atom):
         super().__init__(key, 0, max(ix.high(extent) - 1, 1), value.free | ix.free(extent))
         self.value, self.extent = value, extent
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """The key names a size in a buffer's shape, but two programs may give it other bounds."""
+        return *super().identity, self.value
+
     def __repr__(self) -> str:
         return repr(self.value)
 
@@ -215,6 +220,9 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             # Casting the branches lets positions stay in 32-bit lanes.
             branches = (compute("cast", x, dtype=dtype) for x in first.args[1:])
             return compute("select", first.args[0], *branches)
+        case "cast" if first.op == "cast" and first.dtype in dtypes.FLOATS:
+            is_round_trip = dtype in dtypes.HALVES and first.args[0].dtype == dtype
+            return first.args[0] if is_round_trip else None
         case "bitand" if dtype == dtypes.bool_ and last.op == "const":
             return first if last.value else last
         case "div" if dtype in dtypes.FLOATS and _has_exact_reciprocal(last):

@@ -54,6 +54,7 @@ class Plan(NamedTuple):
     steps: Sequence[KernelRun | PlanLoop]
     arena_bytes: int
     size_count: int
+    may_fail: bool = True  # If not, every index is proved to be in range, so no caller need wait.
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Plan:

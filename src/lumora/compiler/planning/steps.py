@@ -55,15 +55,18 @@ class LoopCall(NamedTuple):
 Step: TypeAlias = KernelCall | LoopCall
 
 
-def kernel_calls(steps: Sequence[Step], times: int = 1) -> Iterator[tuple[KernelCall, int]]:
+def kernel_calls(
+    steps: Sequence[Step], times: int = 1, assumed: int = ASSUMED_ITERATIONS
+) -> Iterator[tuple[KernelCall, int]]:
     """Each call, inside loops too, with an estimate of how often it runs."""
     for step in steps:
         if isinstance(step, KernelCall):
             yield step, times
+        elif step.condition:  # Nested ones share the guess, or the innermost would outweigh all.
+            iterations = min(ix.high(step.length), assumed)
+            yield from kernel_calls(step.body, times * iterations, assumed // max(iterations, 1))
         else:
-            bound = ix.high(step.length)
-            iterations = min(bound, ASSUMED_ITERATIONS) if step.condition else bound
-            yield from kernel_calls(step.body, times * iterations)
+            yield from kernel_calls(step.body, times * ix.high(step.length), assumed)
 
 
 def count_runs(steps: Sequence[Step]) -> Counter[str]:

@@ -117,6 +117,8 @@ class SmolVLM(Llama):
         squares = x.reshape(side, factor, side, factor, -1).transpose(0, 2, 1, 3, 4)
         return self.linear(squares.reshape(side * side, -1), _CONNECTOR)
 
+    max_chunk = PREFILL_CHUNK  # The rows of `image_embeddings`.
+
     def embed(self, tokens: lm.Tensor, cache: KVCache) -> lm.Tensor:
         """A negative token takes its row of `image_embeddings` in place of a word's embedding."""
         words = super().embed(lm.maximum(tokens, 0), cache)

@@ -123,7 +123,7 @@ class Engine:
         self.clear()
         sequence, yielded = Sequence(prompt, self._context), 0
         try:
-            while count := min(len(prompt) - sequence._table.length, self._steps.chunk):
+            while count := min(len(prompt) - sequence._table.length, self._steps.logits_chunk):
                 for token in prompt[sequence._table.length :][:count]:
                     self._pages.extend(sequence._table, token)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))

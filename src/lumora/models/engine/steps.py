@@ -60,7 +60,9 @@ class StepPrograms:
         self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
         self._length = lm.Dim("length", max=network.context, buckets=())
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
-        self.chunk = min(PREFILL_CHUNK, network.context) if network.context > 2 else 1
+        longest = network.context if network.context > 2 else 1
+        self.logits_chunk = min(PREFILL_CHUNK, longest)  # For `all_logits`, whose result is large.
+        self.chunk = min(network.max_chunk, longest) if self._prefill_types else self.logits_chunk
         self._build()
 
     @property
@@ -100,8 +102,8 @@ class StepPrograms:
             example = np.zeros(tokens, np.int32), np.arange(length, dtype=np.int32)
             return CompiledStep(self.last, example)
 
-        prefill = at_size(self.chunk, min(2 * self.chunk, self._network.context))
-        programs = {"prompt": prefill, "decode": at_size(1, self.chunk)}
+        prefill = at_size(self.chunk, min(self.chunk + self.logits_chunk, self._network.context))
+        programs = {"prompt": prefill, "decode": at_size(1, self.logits_chunk)}
         if self.can_generate:
             programs["generate"] = CompiledStep(self._loop, (*self._loop_example(1), True))
         return programs
@@ -121,7 +123,7 @@ class StepPrograms:
     @cached_property
     def all_logits(self) -> Any:
         """As `last`, but it returns the logits of every token."""
-        return self._compile(self._all_logits, buckets=())
+        return self._compile(self._all_logits, self.logits_chunk, buckets=())
 
     @cached_property
     def batch(self) -> Any:
@@ -129,7 +131,7 @@ class StepPrograms:
         rows = lm.Dim("rows", max=MAX_BATCH, buckets=())
         dynamic = {"tokens": {0: rows}, "slots": {0: rows, 1: self._length}, "positions": {0: rows}}
         compiled = lm.compile(self._batch_logits, dynamic=dynamic, **self._options)
-        slots = np.arange(_TYPICAL_BATCH * self.chunk, dtype=np.int32) % self._num_slots
+        slots = np.arange(_TYPICAL_BATCH * self.logits_chunk, dtype=np.int32) % self._num_slots
         compiled.prepare(*batch_arguments([0] * _TYPICAL_BATCH, np.split(slots, _TYPICAL_BATCH)))
         return compiled
 
@@ -152,19 +154,19 @@ class StepPrograms:
         config, dtype = self._network.config, self._network.cache_dtype
         layers, kv_heads = config.num_hidden_layers, config.num_key_value_heads
         self.pool = KVPool(layers, kv_heads, self._num_slots, config.head_dim, dtype)
-        self.last = self._compile(self._last_logits, buckets=(1,))
+        self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
             vars(self).pop(name, None)
 
-    def _compile(self, function: Any, buckets: tuple[int, ...]) -> Any:
-        tokens = lm.Dim("tokens", max=self.chunk, buckets=buckets)
+    def _compile(self, function: Any, chunk: int, buckets: tuple[int, ...]) -> Any:
+        tokens = lm.Dim("tokens", max=chunk, buckets=buckets)
         dynamic = {"tokens": {0: tokens}, "slots": {0: self._length}}
         return lm.compile(function, dynamic=dynamic, **self._options)
 
     def _loop_example(self, rows: int) -> tuple[Words, Words]:
-        slots = np.arange(rows * self.chunk, dtype=np.int32) % self._num_slots
-        requests = [decode_loop.Request(0, self.chunk - 1, x) for x in np.split(slots, rows)]
+        slots = np.arange(rows * self.logits_chunk, dtype=np.int32) % self._num_slots
+        requests = [decode_loop.Request(0, len(x) - 1, x) for x in np.split(slots, rows)]
         return decode_loop.arguments(requests)
 
     def _draw_arguments(self, draws: Sequence[Draw]) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ from lumora.models.layers.kv_cache import KVCache
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 PREFILL_CHUNK = 256
+# Tensor cores take larger tiles, and a GPU needs over a hundred of those to be busy.
+TENSOR_CORE_CHUNK = 2048
 _ALL_ROWS = slice(None)
 # It belongs to one trace, and another thread may be tracing the same network for decode.
 _tensor_core_types = ContextVar[Collection[Any]]("tensor_core_types", default=())
@@ -24,7 +26,10 @@ _tensor_core_types = ContextVar[Collection[Any]]("tensor_core_types", default=()
 
 @contextmanager
 def on_tensor_cores(types: Collection[Any]) -> Iterator[None]:
-    """Within this, several rows that meet a matrix of one of these types are rounded to it."""
+    """Within this, several rows that meet a matrix of one of these types are rounded to it.
+
+    So are their queries and attention weights, to the type of a float16 cache.
+    """
     token = _tensor_core_types.set(types)
     try:
         yield
@@ -55,6 +60,8 @@ class Decoder(ABC):
     has its own `product` and `rows`. `kv_cache` and `activations` name data types. With
     `activations=None` they are float32, but the engine may round a prompt's for tensor cores.
     """
+
+    max_chunk = TENSOR_CORE_CHUNK  # The most tokens that the architecture allows in one step.
 
     def __init__(
         self,
@@ -113,7 +120,9 @@ class Decoder(ABC):
         mask = key_positions <= query_positions
         if window and window < self.context:
             mask = mask & (key_positions > query_positions - window)
-        y = nn.attention(q, k, v, mask=mask, scale=scale, check_empty_rows=False)
+        if _tensor_core_types.get() and tokens != 1 and self.cache_dtype == lm.float16:
+            q, k, v = (x.astype(lm.float16) for x in (q, k, v))  # The cache has rounded two.
+        y = nn.attention(q, k, v, mask=mask, scale=scale, check_empty_rows=False).astype(lm.float32)
         y = y.reshape(kv_heads, group, tokens, head_dim)
         return y.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * head_dim)
 

@@ -75,6 +75,9 @@ class _Description:
 
     def _tiles(self, workers: int) -> str:
         count = prod(extent_at(n, self.sizes) for _, n in self.program.grid)
+        if tile := getattr(self.program, "tile_loop", None):  # Its grid counts groups of tiles.
+            outer = [n for var, n in self.program.grid if var.name != f"{tile.name}_group"]
+            count = prod(extent_at(n, self.sizes) for n in outer) * (tile.high + 1)
         shape = max((self._extents(stage.axes) for stage in self.stores), key=prod)
         results = "1 result" if shape == [1] else f"{_product(shape)} results"
         order = ", written in order" if any(stage.serial for stage in self.stores) else ""
@@ -114,6 +117,11 @@ class _Description:
                 yield f"{sharing} threads share each {_REDUCTIONS.get(stage.kind, stage.kind)}"
             if layout.lanes > 1:
                 yield f"vectors of {layout.lanes} along {self._axis(layout.vector_axis, stage)}"
+        if gpu.ping_pong:
+            yield "two groups of warps take turns between the products"
+        if gpu.tile_loop:
+            (loop,) = (x for x in gpu.body if isinstance(x, BlockLoop) and x.block == gpu.tile_loop)
+            yield f"a thread block takes {extent_at(loop.count, self.sizes):,} tiles at a time"
         yield f"a multiprocessor runs {_counted(gpu.resident, 'tile')} at once"
 
     def _axis(self, axis: Axis, stage: Stage) -> str:
@@ -138,6 +146,9 @@ class _Description:
             yield f"{subject} is packed{halo}"
             return
         local = stage.target.buffer
+        if local in gpu.transfers:
+            yield f"a producer warp copies {subject} into shared memory ahead of its use"
+            return
         memory = _GPU_MEMORY.get(gpu.stored(local).scope, "device memory")
         ring = gpu.rings.get(local)
         ahead = f", {_counted(ring.depth - 1, 'block')} ahead" if ring and ring.depth > 1 else ""
