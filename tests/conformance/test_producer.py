@@ -74,15 +74,15 @@ def quantised(x):
 def mixed_cases():
     """Kernels with and without a producer follow one another, and some borrow from the ring."""
     a, b, x = halves(136, WIDTH), halves(WIDTH, 152), normal(WIDTH)
-    q, k, v = halves(2, 136, 128) * 16, halves(2, 200, 128) * 16, halves(2, 200, 72)
+    q, k, v = halves(2, 136, 64) * 4, halves(2, 304, 64) * 4, halves(2, 304, 40)
     q, k = q.astype(v.dtype), k.astype(v.dtype)
     rounded = (wide(np, a) @ wide(np, b)).astype(a.dtype)
-    is_visible = np.arange(200) <= np.arange(136)[:, None]
+    is_visible = np.arange(304) <= 2 * np.arange(136)[:, None]
     c, d = normal(70, 200), normal(200, 90)
 
     def attend(q, k, v):
         scores = wide(lm, q) @ wide(lm, k).mT
-        scores = lm.where(lm.arange(200) <= lm.arange(136)[:, None], scores, -np.inf)
+        scores = lm.where(lm.arange(304) <= 2 * lm.arange(136)[:, None], scores, -np.inf)
         return wide(lm, lm.softmax(scores).astype(v.dtype)) @ wide(lm, v)
 
     weights = softmax(np.where(is_visible, wide(np, q) @ wide(np, k).mT, -np.inf))

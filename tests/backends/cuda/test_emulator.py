@@ -47,6 +47,28 @@ def test_a_removed_barrier_or_wait_for_copies_is_caught(monkeypatch, removed):
     assert wrong_runs(monkeypatch, *product(monkeypatch)) == (len(SEEDS) if removed else 0)
 
 
+@pytest.mark.parametrize("change", [None, "early release", "no wait for operands"])
+def test_a_producers_faults_are_caught(monkeypatch, change):
+    """The second product's operand is the first one's result, and the ring goes round."""
+    plain = CudaBackend.print
+    pattern, replacement = {
+        None: ("^", ""),
+        "early release": (r"release_previous\(", "release<0>("),
+        "no wait for operands": ("COPIES_RESULTS = 1", "COPIES_RESULTS = 0"),
+    }[change]
+    monkeypatch.setattr(CudaBackend, "print", lambda *x: re.sub(pattern, replacement, plain(*x)))
+    schedules.force(monkeypatch, lambda space: space({"tile a0": 128, "block1 size": 64}))
+    x = np.round(normal(128, 512) * 4)
+    first, second = (np.eye(512)[::step].astype(lm.bfloat16) for step in (-1, 1))
+    function = lm.compile(lambda x: x.astype(lm.bfloat16) @ first @ second, device="cuda-emulator")
+
+    def run(x):
+        return np.asarray(function(x.astype(lm.bfloat16))).astype(float)
+
+    wrong = wrong_runs(monkeypatch, run, [x], lambda scale: scale * x[:, ::-1])
+    assert bool(wrong) == bool(change)
+
+
 @pytest.mark.parametrize("removed", [None, "banded", "whole"])
 def test_a_removed_dependency_is_caught(monkeypatch, removed):
     def without(run):

@@ -11,8 +11,10 @@ from support import kernels, schedules
 from support.offline import compile_for
 
 import lumora as lm
+from lumora import nn
 from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.checkpoints.settings import Settings
+from lumora.models.layers.quantized import Quantized
 from lumora.models.model import Model
 from lumora.models.source import Source
 
@@ -33,12 +35,22 @@ class Untouched(frozenset):
         return untouched(*shape)
 
 
-def compile_llama(folder, layers):
+class UntouchedQ4(frozenset):
+    """As `--quantize q4` leaves it: the embedding has 8 bits."""
+
+    def view(self, name, shape):
+        if len(shape) == 1:
+            return untouched(*shape)
+        layout = Quantized.layout(shape, 8 if shape[0] == LLAMA_1B["vocab_size"] else 4)
+        return Quantized(*(np.zeros(*plane) for plane in layout.values()))
+
+
+def compile_llama(folder, layers, checkpoint=Untouched):
     path = folder / "config.json"
     path.write_text(json.dumps(LLAMA_1B | {"num_hidden_layers": layers}))
     config = LlamaConfig(Settings.read(path))
-    weights = config.select(Untouched())
-    Model(Llama(config, weights, 8192), Source(folder), 8192, device="cuda")
+    weights = config.select(checkpoint())
+    Model(Llama(config, weights, 8192, "float16", None), Source(folder), 8192, device="cuda")
 
 
 def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
@@ -53,30 +65,56 @@ def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
-def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability):
+@pytest.mark.parametrize("checkpoint", [Untouched, UntouchedQ4])
+def test_llama_1b_has_no_spills(monkeypatch, tmp_path, capability, checkpoint):
     built = compile_for(monkeypatch, capability)
-    compile_llama(tmp_path, 16)
+    compile_llama(tmp_path, 16, checkpoint)
     assert len(built) == 2  # For prompts, and for decoding.
     for megakernel in built:
         _, spilled, report = megakernel.machine_code()
         assert "bytes spill" in report and spilled == 0, report
 
 
-@pytest.mark.parametrize(("capability", "instruction"), [(80, "HMMA"), (89, "HMMA"), (90, "HGMMA")])
-def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instruction):
+def disassemble(built, folder):
+    cubin, spilled, report = built.machine_code()
+    assert spilled == 0 and "serialized" not in report, report
+    (folder / "kernel.cubin").write_bytes(cubin)
+    (program,) = (x.locate() for x in files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
+    return subprocess.run([program, folder / "kernel.cubin"], capture_output=True, text=True).stdout
+
+
+PRODUCER = ["USETMAXREG", "SYNCS.ARRIVE", "SYNCS.PHASECHK"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "instructions"),
+    [(80, ["HMMA", "LDGSTS"]), (89, ["HMMA", "LDGSTS"]), (90, ["HGMMA", "UTMALDG", *PRODUCER])],
+)
+def test_a_matmul_uses_tensor_cores(monkeypatch, tmp_path, capability, instructions):
     built = compile_for(monkeypatch, capability)
     lm.compile(lm.matmul, device="cuda").prepare(*[untouched(4096, 4096)] * 2)
-    cubin, spilled, report = built[0].machine_code()
-    (tmp_path / "matmul.cubin").write_bytes(cubin)
-    (program,) = (
-        path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm"
-    )
-    listing = subprocess.run(
-        [program, tmp_path / "matmul.cubin"], capture_output=True, text=True
-    ).stdout
-    copy = "UTMALDG" if capability == 90 else "LDGSTS"
-    assert f" {instruction}." in listing and copy in listing
-    assert spilled == 0 and "serialized" not in report
+    listing = disassemble(built[0], tmp_path)
+    assert [x for x in instructions if f" {x}" not in listing] == []
+
+
+def test_a_producer_streams_weights_and_has_registers_to_give(monkeypatch, tmp_path):
+    """The workers would wait for ever for registers that the launch had never been given."""
+    built, matrix = compile_for(monkeypatch, 90), untouched(2048, 2048)
+    matvec = lm.compile(lambda x: lm.asarray(matrix).astype(lm.float32) @ x, device="cuda")
+    matvec.prepare(np.zeros(2048, np.float32))
+    listing = disassemble(built[0], tmp_path)
+    assert [x for x in ["UBLKCP", *PRODUCER] if f" {x}" not in listing] == []
+    assert "Used 168 registers" in built[0].machine_code()[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("head", [64, 128])
+def test_attention_has_no_spills(monkeypatch, tmp_path, capability, head):
+    built = compile_for(monkeypatch, capability)
+    attend = lm.compile(lambda *x: nn.attention(*x, causal=True), device="cuda")
+    attend.prepare(*[untouched(4, 16, 4096, head)] * 3)
+    assert "MMA." in disassemble(built[0], tmp_path)
 
 
 def test_every_kind_of_kernel_builds(monkeypatch):

@@ -71,7 +71,9 @@ template <class T> DEVICE void receive(Received<T> &x) {
   x.start = (T *)(shared_memory() + (producer_memory().positions[x.slot] & (LAP - ALIGNMENT)));
 }
 
-template <class T> DEVICE void release(Received<T> &x) {
+/* Tensor cores read by the same path as bulk copies write. Ordinary loads need a fence. */
+template <bool WAS_LOADED, class T> DEVICE void release(Received<T> &x) {
+  if (WAS_LOADED) publish_to_products();
   if (x.slot < SLOTS) release_slot(x.slot);
   x.slot = SLOTS;
 }
@@ -87,7 +89,10 @@ DEVICE i32 own_group() { return thread_number() / (THREADS / 2); }
 DEVICE void take_turn() { wait_at(FIRST_TURN + own_group(), THREADS); }
 DEVICE void pass_turn() { arrive_at(SECOND_TURN - own_group(), THREADS); }
 DEVICE void begin_turns() { if (own_group()) pass_turn(); }
-DEVICE void end_turns() { if (!own_group()) take_turn(); }
+DEVICE void end_turns() {
+  if (!own_group()) take_turn();
+  barrier(); /* Or the second group might pass a turn of the next tile before this one is taken. */
+}
 
 /* ---- The producer's side. It calls nothing: the assembler cannot give a callee its registers. */
 

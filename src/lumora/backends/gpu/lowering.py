@@ -93,15 +93,18 @@ class _ThreadLowering:
                     self.emit_steps(step.body)
                 self.hazards |= before  # A barrier inside the branch may not have run.
             elif step.target.buffer in program.transfers:
-                self._call_on("receive", [step.target.buffer])
+                self.out.call("receive", args=(program.stored(step.target.buffer),))
             elif step.target.buffer not in program.rings:
                 self._emit_stage(step, overlaps)
                 finished = [buffer for buffer, reader in last_readers.items() if reader is step]
-                self._call_on("release_previous" if overlaps else "release", finished)
+                self._release(finished, overlaps)
 
-    def _call_on(self, name: str, transferred: Iterable[Buffer]) -> None:
-        for buffer in transferred:
-            self.out.call(name, args=(self.program.stored(buffer),))
+    def _release(self, transferred: Iterable[Buffer], overlaps: bool) -> None:
+        for stored in map(self.program.stored, transferred):
+            if overlaps:
+                self.out.call("release_previous", args=(stored,))
+            else:
+                self.out.call("release", stored.scope != "swizzled", args=(stored,))
 
     def _emit_stage(self, stage: Stage, overlaps: bool) -> None:
         read = [x.attr.buffer for x in loads(stage.value, stage.initial or stage.value)]
@@ -148,7 +151,7 @@ class _ThreadLowering:
             self.out.call("await_products", 0)
             mma_lowering.fence_registers(self.out, *overlapping)
             copied = (stage.target.buffer for stage, _ in stages(loop.body))
-            self._call_on("release", filter(self.program.transfers.__contains__, copied))
+            self._release(filter(self.program.transfers.__contains__, copied), overlaps=False)
 
     def _ring_copies(self, steps: Sequence[Step], test: Expr) -> Iterator[tuple[Stage, Expr]]:
         """The copies into ring buffers, each under those of its conditions that need no data."""

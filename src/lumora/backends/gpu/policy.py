@@ -97,7 +97,13 @@ class GpuPolicy(Policy):
         reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
         work = {x: volume({*ex.axes_of(x), *x.attr}) for x in reductions}
         results, points = volume(region.axes), max([volume(region.axes), *work.values()])
-        pairs = (self.matmul_axes(x.args[0], region.axes, x.attr) for x in work if x.op == "sum")
+        # An inner product, such as attention's scores, has a reduced axis as one of its sides.
+        axes = [*dict.fromkeys([*region.axes, *(a for x in reductions for a in x.attr)])]
+        pairs = (
+            self.matmul_axes(x.args[0], [a for a in axes if a in x.free], x.attr)
+            for x in work
+            if x.op == "sum"
+        )
         sides = max(pairs, key=volume, default=())
         if any(axis not in x.free and tuning.MAJOR_WORK_DIVISOR * work[x] >= points for x in work):
             default = axis.high + 1
