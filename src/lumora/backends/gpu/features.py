@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from math import prod
 
 from lumora.backends.gpu import layouts, tensor_cores
-from lumora.backends.gpu.hardware import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
+from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, Gpu
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access
@@ -187,7 +187,9 @@ class _StageCost:
         mma, (left, _, rows, columns, depth), layout, _ = matmul
         counts, totals = self.counts, layout.per_thread([rows, columns])
         operations = 2 * self.program.threads * totals * layout.span(depth)
-        counts["tensor"] += operations / (_WARP_MMA_RATE if mma.warps == 1 else 1)
+        # With fewer warps, tensor cores stand idle while those that there are load or wait.
+        rate = (_WARP_MMA_RATE if mma.warps == 1 else 1) * (self.program.threads / THREADS) ** 0.5
+        counts["tensor"] += operations / rate
         # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
         # Its instruction reads them again for each band of rows.
         height, width = layout.per_thread([rows]), layout.per_thread([columns])
