@@ -18,7 +18,7 @@ def test_each_law(name, device):
     with preferring_laws():
         compiled = lm.compile(partial(function, lm), device=device)
         assert distance(compiled(*arrays), in_float64(function, arrays)) < 5e-6
-    assert device == "xla" or law in compiled.report(*arrays).rules
+    assert law in compiled.report(*arrays).rules
 
 
 def test_a_failed_check_changes_no_state_twice(device):

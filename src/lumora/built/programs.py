@@ -15,11 +15,15 @@ from lumora.runtime.plan_cache import plan_for
 class Bucket:
     """One graph's executable. It is never loaded, for it may be for another processor."""
 
-    def __init__(self, variant: Variant, backend: Backend, seconds: float | None) -> None:
+    def __init__(
+        self, variant: Variant, backend: Backend, seconds: float | None, allows_checks: bool = True
+    ) -> None:
         graph, options = fold_constants(variant.graph), Options(backend.name, seconds)
-        # If a check failed, there would be no compiler at hand for the program as written.
-        ready = plan_for(graph, variant.sample, backend, options, load=False, allows_checks=False)
+        ready = plan_for(
+            graph, variant.sample, backend, options, load=False, allows_checks=allows_checks
+        )
         self.graph, self.sizes = ready.graph, list(variant.sample)
+        self.has_checks = bool(self.graph.checks)
         self.lengths = loop_lengths(self.graph)
         executable = ready.cached.executable
         self.plan, self.sources, self.scratch_bytes, _ = executable
@@ -65,11 +69,21 @@ class EntryPoint(NamedTuple):
         }
 
 
+def _plan(variant: Variant, backend: Backend, seconds: float | None) -> list[Bucket]:
+    """No compiler is at hand when a law's check fails, so a plan without any follows."""
+    bucket = Bucket(variant, backend, seconds)
+    return (
+        [bucket, Bucket(variant, backend, 0, allows_checks=False)]
+        if bucket.has_checks
+        else [bucket]
+    )
+
+
 def plan_programs(archive: Archive, backend: Backend, seconds: float | None) -> list[EntryPoint]:
     """The buckets share the time for the search evenly."""
     count = sum(len(variants) for _, variants in archive.programs.values())
     share = seconds and seconds / max(count, 1)
     return [
-        EntryPoint(name, interface, [Bucket(variant, backend, share) for variant in variants])
+        EntryPoint(name, interface, [x for each in variants for x in _plan(each, backend, share)])
         for name, (interface, variants) in archive.programs.items()
     ]

@@ -133,13 +133,9 @@ static int check_arrays(const Program *program, const int64_t *extent, const voi
   return LUMORA_OK;
 }
 
-int lumora_run(lumora_model *model, int number, const int64_t *sizes, const void *const *inputs,
-               void *const *outputs) {
-  const Bucket *bucket;
-  int status = model ? find_bucket(number, sizes, &bucket)
-                     : fail(LUMORA_BAD_ARGUMENT, "the model is null: check what lumora_open gives");
-  if (status) return status;
-  const Program *program = &MODEL.programs[number];
+static int run_bucket(lumora_model *model, const Program *program, const Bucket *bucket,
+                      const int64_t *sizes, const void *const *inputs, void *const *outputs) {
+  int status;
   int64_t values[bucket->values + 1], *lengths = values + bucket->conditions;
   if ((status = derive(program, bucket, sizes, values))) return status;
   if ((status = check_arrays(program, lengths + bucket->lengths, inputs, outputs))) return status;
@@ -156,6 +152,20 @@ int lumora_run(lumora_model *model, int number, const int64_t *sizes, const void
   pthread_mutex_lock(&model->lock);
   status = launch(model, bucket, slots, launch_sizes);
   pthread_mutex_unlock(&model->lock);
+  return status;
+}
+
+int lumora_run(lumora_model *model, int number, const int64_t *sizes, const void *const *inputs,
+               void *const *outputs) {
+  const Bucket *bucket;
+  int status = model ? find_bucket(number, sizes, &bucket)
+                     : fail(LUMORA_BAD_ARGUMENT, "the model is null: check what lumora_open gives");
+  if (status) return status;
+  const Program *program = &MODEL.programs[number];
+  status = run_bucket(model, program, bucket, sizes, inputs, outputs);
+  /* A failed check looks like a bad index, and likewise changes no state. */
+  if (status == LUMORA_BAD_INDEX && bucket->has_checks)
+    status = run_bucket(model, program, bucket + 1, sizes, inputs, outputs);
   return status;
 }
 

@@ -22,6 +22,7 @@ typedef struct {
   const Kernel *kernels;
   const Place *places; /* Of the slots after the arena, the outputs and the inputs. */
   int64_t place_count, size_count, arena_bytes, scratch_bytes;
+  bool has_checks; /* If so, the next bucket is the same program without them. */
 } Bucket;
 
 typedef struct {

@@ -94,4 +94,5 @@ def _bucket(number: int, bucket: Bucket, weights: WeightsFile) -> str:
         size_count=plan.size_count,
         arena_bytes=plan.arena_bytes,
         scratch_bytes=bucket.scratch_bytes,
+        has_checks=int(bucket.has_checks),
     )

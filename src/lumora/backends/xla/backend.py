@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lumora.backends.drivers import check_not_forked
+from lumora.backends.xla.algorithms import with_laws
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import BoundsError, LumoraError
 from lumora.graph.dtypes import Array
@@ -40,6 +41,7 @@ class _PjrtClient:
         self._jax, self._process = jax, os.getpid()
         kind, platform = self._device.device_kind, self._device.platform
         self.description = f"{kind}, through PJRT's {platform} plug-in"
+        self.is_host = platform == "cpu"
         self.weights = WeakKeyDictionary[Node, Any]()
         self.lock = threading.RLock()
 
@@ -79,17 +81,25 @@ class XlaBackend:
         self.description = _client().description
 
     def program(self, graph: Graph, sizes: Sizes, *settings: Any) -> "_XlaProgram":
-        return _XlaProgram(guard_state_updates(graph), sizes)
+        return _XlaProgram(graph, sizes)
 
     def limits(self) -> NoReturn:
         raise LumoraError("XLA makes its own kernels, so Lumora has no limits to measure there")
 
 
 class _XlaProgram:
-    """A graph, with an executable for each set of bounds that calls have needed."""
+    """A graph, with an executable for each set of bounds that calls have needed.
 
-    def __init__(self, graph: Graph, sizes: Sizes) -> None:
-        self._graph, self._client, self._states = graph, _client(), graph.leaves("state")
+    A call that fails one of a law's checks changes nothing, and is made again without them.
+    """
+
+    def __init__(self, traced: Graph, sizes: Sizes, allows_checks: bool = True) -> None:
+        self._traced, self._client = traced, _client()
+        rewritten = with_laws(traced, self._client.is_host, allows_checks)
+        self._laws, self._has_checks = rewritten.applied, bool(rewritten.graph.checks)
+        self._unchecked: _XlaProgram | None = None
+        self._graph = graph = guard_state_updates(rewritten.graph)
+        self._states = graph.leaves("state")
         weights = graph.leaves("weight")
         self._weights = [*map(self._uploaded, weights)]
         self._parameters = [*weights, *self._states]
@@ -119,6 +129,10 @@ class _XlaProgram:
             *results, failed = self._executable(bounds).execute(given)
             for (state, _), new in zip(graph.updates, results[len(graph.outputs) :], strict=True):
                 states[state].value = new
+        if np.asarray(failed) and self._has_checks:
+            with self._client.lock:
+                self._unchecked = self._unchecked or _XlaProgram(self._traced, sizes, False)
+            return self._unchecked.run(arrays, sizes)
         if np.asarray(failed):
             raise BoundsError("an index is outside its axis")
         shapes = [concrete(x.shape, sizes) for x in graph.outputs]
@@ -128,7 +142,7 @@ class _XlaProgram:
         """XLA has no schedules for Lumora to search."""
 
     def report(self) -> Report:
-        return Report(self._client.description, self._graph)
+        return Report(self._client.description, self._traced, laws=self._laws)
 
 
 def _bounds(sizes: Sizes) -> Sizes:

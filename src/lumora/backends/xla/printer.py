@@ -42,8 +42,9 @@ def print_module(graph: Graph, bounds: Sizes, parameters: Sequence[Node]) -> str
     given = {x: hlo.value(x.dtype, padded(x.shape, bounds)) for x in (*graph.inputs, *parameters)}
     sizes = {var: hlo.value(dtypes.int64, ()) for var in bounds}
     printer = _GraphPrinter(hlo, bounds, sizes, hlo.constant(np.array(False)))
-    results = printer.run([*graph.outputs, *(new for _, new in graph.updates)], given)
-    results.append(printer.failed)
+    roots = [*graph.outputs, *(new for _, new in graph.updates)]
+    # A law's check that fails reads an index that is out of range.
+    results = [*printer.run([*roots, *graph.checks], given)[: len(roots)], printer.failed]
     hlo.emit("func.return", results, [])
     arguments = {x: f"{x.name}: {x.type}" for x in (*given.values(), *sizes.values())}
     for position, (state, _) in enumerate(graph.updates, len(graph.outputs)):

@@ -86,7 +86,9 @@ def _rewrite(
             "sum", ex.compute("mul", entry(matrix, row, column), value), [column]
         )
 
-    draft = Rewrite(chunked={x.slide.axis: Chunked((x.tile, x.output)) for x in parts})
+    draft = Rewrite(
+        is_fused=is_fused, chunked={x.slide.axis: Chunked((x.tile, x.output)) for x in parts}
+    )
     taps, points = [x.slide.tap for x in parts], [x.point for x in parts]
     # The longest axes go innermost, for the vectors to run along.
     channels = sorted((axis for axis in summed if axis not in taps), key=lambda axis: axis.high)

@@ -60,6 +60,7 @@ class Rewrite:
     tables: dict[Buffer, Table] = field(default_factory=dict)
     chunked: Mapping[Axis, Chunked] = field(default_factory=dict)
     checks: list[Expr] = field(default_factory=list)
+    is_fused: bool = False  # It is another rewrite with its tables kept inside one kernel's tiles.
 
     @property
     def computed_tables(self) -> list[Table]:
