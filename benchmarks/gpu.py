@@ -58,13 +58,13 @@ def cases(args: argparse.Namespace) -> list[Case]:
         table = "Attention with a tanh soft cap in bfloat16, TFLOP/s"
         add(f"softcap {mask}", table, kernels.race, kernels.softcap, 128, is_causal)
     for length, activations, compiles in [
-        (setup.depth, "bfloat16", True),
-        (setup.prompt, "bfloat16", False),
+        (setup.depth, None, True),
+        (setup.prompt, None, False),
         (setup.prompt, "float32", False),
     ]:
         table = f"Prefill of {length} tokens {shapes}, tokens/s"
         add(
-            f"prefill {length} {activations}",
+            f"prefill {length} {activations or 'default'}",
             table,
             language.prefill,
             length,

@@ -178,7 +178,9 @@ def launch(args: argparse.Namespace, width: str) -> Measure:
     return measure
 
 
-def prefill(args: argparse.Namespace, length: int, activations: str, compiles: bool) -> Measure:
+def prefill(
+    args: argparse.Namespace, length: int, activations: str | None, compiles: bool
+) -> Measure:
     """Tokens a second, up to the first new token. PyTorch replays a CUDA graph, in bfloat16."""
     setup = SETUPS[args.device]
     ids, weights = random_ids(setup.shapes, length), random_weights(setup.shapes, "bf16")
@@ -202,7 +204,9 @@ def prefill(args: argparse.Namespace, length: int, activations: str, compiles: b
 
     def measure() -> Rows:
         seconds = medians(turns, args.rounds)
-        row = {"case": f"{activations} activations"} | {x: length / s for x, s in seconds.items()}
+        row = {"case": f"{activations or 'default'} activations"} | {
+            x: length / s for x, s in seconds.items()
+        }
         distances = {"distance": error, "eager's distance": errors["eager"]}
         yield row | against_fastest(seconds) | distances
 

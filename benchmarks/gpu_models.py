@@ -51,7 +51,7 @@ def random_weights(shapes: Shapes, width: str) -> Weights:
 def lumora_model(
     shapes: Shapes,
     weights: Weights,
-    activations: str = "float32",
+    activations: str | None = "float32",
     programs: Collection[str] | None = None,
     **options: Any,
 ) -> Model:

@@ -28,7 +28,7 @@ _tensor_core_types = ContextVar[Collection[Any]]("tensor_core_types", default=()
 def on_tensor_cores(types: Collection[Any]) -> Iterator[None]:
     """Within this, several rows that meet a matrix of one of these types are rounded to it.
 
-    So are their queries and attention weights, to the type of a float16 cache.
+    So are the operands of their attention, but beside a float16 cache those take its type.
     """
     token = _tensor_core_types.set(types)
     try:
@@ -120,8 +120,9 @@ class Decoder(ABC):
         mask = key_positions <= query_positions
         if window and window < self.context:
             mask = mask & (key_positions > query_positions - window)
-        if _tensor_core_types.get() and tokens != 1 and self.cache_dtype == lm.float16:
-            q, k, v = (x.astype(lm.float16) for x in (q, k, v))  # The cache has rounded two.
+        if (types := _tensor_core_types.get()) and tokens != 1:
+            is_half = self.cache_dtype == lm.float16 or lm.bfloat16 not in types
+            q, k, v = (x.astype(lm.float16 if is_half else lm.bfloat16) for x in (q, k, v))
         y = nn.attention(q, k, v, mask=mask, scale=scale, check_empty_rows=False).astype(lm.float32)
         y = y.reshape(kv_heads, group, tokens, head_dim)
         return y.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * head_dim)
