@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.offline import compile_for
 from support.stand_in_gpu import pretend_tensor_cores
 from support.tiny_llama import (
@@ -32,6 +33,16 @@ def test_prompts_are_rounded_to_the_type_of_the_weights(tmp_path, monkeypatch, d
     for module in reference.modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, x: x[0].to(dtype).float())
+
+    def rounded_attention(module, q, k, v, mask, scaling, **_):
+        q, k, v = (x.to(dtype).float() for x in (q, k, v))
+        k, v = (x.repeat_interleave(module.num_key_value_groups, dim=1) for x in (k, v))
+        is_later = torch.ones(len(IDS), len(IDS), dtype=torch.bool).triu(1)
+        weights = (q @ k.mT * scaling).masked_fill(is_later, -torch.inf).softmax(-1)
+        return (weights.to(dtype).float() @ v).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("rounded", rounded_attention)
+    reference.set_attn_implementation("rounded")
     with torch.no_grad():
         expected = reference(torch.tensor([IDS])).logits[0].numpy()
     pretend_tensor_cores(monkeypatch)

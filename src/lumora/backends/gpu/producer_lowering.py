@@ -17,8 +17,8 @@ def lower_producer(program: GpuProgram) -> Producer | None:
         return None
     maps, lowering = Emitter(), _ProducerLowering(program)
     for number, tensor in enumerate(lowering.tensors.values()):
-        args = Place(tensor.source, 0), *_integers(maps, *tensor.sizes)
-        maps.call("describe", number, tensor.rows, args=args)
+        start, sizes = Place(tensor.source, 0), _integers(maps, *tensor.sizes)
+        maps.call("describe", number, tensor.rows, args=(start, *sizes))
     lowering.emit(program.body)
     buffers = tuple(map(program.stored, program.transfers))
     copies_results = any(x.source.scope != "weight" for x in program.transfers.values())
@@ -46,8 +46,8 @@ class _ProducerLowering:
     def _copy(self, buffer: Buffer) -> None:
         out, x = self.out, self.transfers[buffer]
         if isinstance(x, RowTransfer):
-            args = Place(x.source, x.offset), *_integers(out, x.rows, x.length, x.stride)
-            out.call(x.instruction.name, ring_bytes(buffer), x.pitch, args=args)
+            start, sizes = Place(x.source, x.offset), _integers(out, x.rows, x.length, x.stride)
+            out.call(x.instruction.name, ring_bytes(buffer), x.pitch, args=(start, *sizes))
         else:
             constants = [*self.tensors].index(buffer), x.rows, x.panels
             out.call(x.instruction.name, *constants, args=_integers(out, *x.corner))

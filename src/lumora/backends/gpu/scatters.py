@@ -18,15 +18,15 @@ from lumora.graph import index as ix
 
 
 class Scatter(NamedTuple):
-    """Only `index` takes `axis` into the position that is written."""
+    """Only `loaded` takes `axis` into the position that is written."""
 
     axis: Axis
-    index: LoadedIndex
+    loaded: LoadedIndex
 
     def is_same(self, one: ix.Index, other: ix.Index) -> Expr:
         """Whether the indices at two positions along the axis name one element."""
         a, b = (
-            self._from_the_start(ex.substitute(self.index.value, {self.axis: i}))
+            self._from_the_start(ex.substitute(self.loaded.value, {self.axis: i}))
             for i in (one, other)
         )
         return ex.all_of(ex.negation(ex.compute("less", *pair)) for pair in ((a, b), (b, a)))
@@ -34,7 +34,7 @@ class Scatter(NamedTuple):
     def _from_the_start(self, index: Expr) -> Expr:
         wide = ex.compute("cast", index, dtype=dtypes.int64)
         is_negative = ex.compute("less", wide, ex.const(0, dtypes.int64))
-        wrapped = ex.compute("add", wide, ex.integer(self.index.extent))
+        wrapped = ex.compute("add", wide, ex.integer(self.loaded.extent))
         return ex.compute("select", is_negative, wrapped, wide)
 
 

@@ -17,9 +17,9 @@ from lumora.graph import index as ix
 
 def loop_over_tiles(program: TileProgram, builder: GpuTileBuilder) -> TileProgram:
     """The loop is along the grid's fastest axis, whose coordinate becomes the loop's variable."""
-    *outer, (tile, count) = program.grid or [(None, 1)]
-    if tile is None or not all(isinstance(n, int) for _, n in program.grid):
+    if not program.grid or not all(isinstance(n, int) for _, n in program.grid):
         return program
+    *outer, (tile, count) = program.grid
     varying, buffers = _varying_steps(program.body, tile)
     hoisted = [step for step in program.body if step not in varying]
     has_common_work = any(loads(stage.value) for stage, _ in stages(tuple(hoisted)))
