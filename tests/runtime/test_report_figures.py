@@ -181,4 +181,4 @@ def test_an_emulator_gives_estimates_and_a_gpus_schedule():
     assert re.search(r"kernel0 +1 +~.* 4\.19 M +65\.5 kB +- +-\n", text)
     assert "~ marks the cost model's estimate" in text
     assert "tensor cores" in text
-    assert "a producer warp copies the first operand into shared memory" in text
+    assert "a producer warp copies the operand into shared memory" in text
