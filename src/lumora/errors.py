@@ -13,5 +13,9 @@ class DTypeError(LumoraError, TypeError):
     """A data type, or a kind of value, that an operation does not take."""
 
 
+class DataSizeError(ShapeError):
+    """A size that depends on the data is out of range, or does not fit another size."""
+
+
 class BoundsError(LumoraError, IndexError):
     """An index outside its axis."""

@@ -7,6 +7,7 @@ from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
 from lumora.formats.archive import Archive, Port
 from lumora.formats.archive.interface import ProgramInterface, Variant
+from lumora.graph.data_sizes import refuse_data_sizes
 from lumora.graph.index import Index
 from lumora.runtime.options import Options
 from lumora.runtime.plan_cache import plan_for
@@ -71,6 +72,7 @@ class EntryPoint(NamedTuple):
 
 def _plan(variant: Variant, backend: Backend, seconds: float | None) -> list[Bucket]:
     """No compiler is at hand when a law's check fails, so a plan without any follows."""
+    refuse_data_sizes(variant.graph, "a built folder")
     bucket = Bucket(variant, backend, seconds)
     return (
         [bucket, Bucket(variant, backend, 0, allows_checks=False)]

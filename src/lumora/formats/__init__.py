@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lumora.formats.named_sizes import NamedSizes, batch_name, checked_dims, parse_input_axis
 from lumora.formats.safetensors_file import StoredTensor, read_safetensors, write_safetensors
+from lumora.formats.seeds import call_seed, seed_name
 from lumora.formats.source_lines import SourceLines
 from lumora.runtime.reports.report import html_page
 from lumora.runtime.reports.trace import chrome_trace, idle_share
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["Archive", "Exportable", "LoadedFunction", "Port", "save"]
 __all__ += ["NamedSizes", "SourceLines", "batch_name", "checked_dims", "parse_input_axis"]
 __all__ += ["StoredTensor", "read_safetensors", "write_safetensors"]
+__all__ += ["call_seed", "seed_name"]
 __all__ += ["chrome_trace", "html_page", "idle_share"]
 
 

@@ -151,6 +151,9 @@ class Graph:
     message for when it is not.
 
     `checks` are computed only so that a bad index in one can fail the call. The compiler adds them.
+
+    `data_sizes` pairs each size that depends on data with the int64 scalar that gives its value,
+    each after those that it needs. The compiler never sees any: see `stages.py`.
     """
 
     inputs: tuple[Node, ...]
@@ -158,11 +161,13 @@ class Graph:
     updates: tuple[tuple[Node, Node], ...] = ()
     conditions: tuple[tuple[Index, str], ...] = ()
     checks: tuple[Node, ...] = ()
+    data_sizes: tuple[tuple[Var, Node], ...] = ()
 
     @property
     def results(self) -> tuple[Node, ...]:
-        """Everything that a call needs: outputs, each updated state and its new value, checks."""
-        return self.outputs + tuple(node for pair in self.updates for node in pair) + self.checks
+        """All that a call needs: outputs, each updated state and its new value, checks, sizes."""
+        updates = tuple(node for pair in self.updates for node in pair)
+        return self.outputs + updates + self.checks + tuple(node for _, node in self.data_sizes)
 
     @cached_property
     def _order(self) -> list[Node]:
@@ -180,7 +185,9 @@ class Graph:
     def __str__(self) -> str:
         numbers = {node: f"%{i}" for i, node in enumerate(self.nodes())}
         rows = [f"{numbers[n]} = {_describe(n, numbers)}  # {n.line}" for n in numbers]
-        return "\n".join([*rows, "return " + ", ".join(numbers[n] for n in self.results)])
+        rows += [f"{size} = {numbers[node]}" for size, node in self.data_sizes]
+        returned = self.results[: len(self.results) - len(self.data_sizes)]
+        return "\n".join([*rows, "return " + ", ".join(numbers[n] for n in returned)])
 
 
 @dataclass(frozen=True, eq=False)

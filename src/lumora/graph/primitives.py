@@ -10,6 +10,7 @@ import numpy as np
 
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.graph import dtypes
+from lumora.graph.data_sizes import are_equal
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, count, divide, high
 from lumora.graph.node import UNARY, AnyArray, Node, Weight, make, user_line
@@ -104,7 +105,9 @@ def call(label: tuple[Any, ...], value: Node, operands: Sequence[Node]) -> Node:
 
 def reshape(x: Node, shape: Shape) -> Node:
     if count(shape) != count(x.shape):
-        check(False, f"reshape: cannot make {x.shape} into {shape}")
+        problem = f"reshape: cannot make {x.shape} into {shape}"
+        check(are_equal(count(shape), count(x.shape), problem), problem)
+        x = _with_equal_sizes(reshape(x, (count(x.shape),)), (count(shape),))
     x = x.inputs[0] if x.op == "reshape" else x
     return x if shape == x.shape else make("reshape", (x,), x.dtype, shape)
 
@@ -119,7 +122,12 @@ def permute(x: Node, order: tuple[int, ...]) -> Node:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(old in (1, new) for old, new in pairs)
+    return len(shape) <= len(target) and all(old == 1 or are_equal(old, new) for old, new in pairs)
+
+
+def _with_equal_sizes(x: Node, shape: Shape) -> Node:
+    """`x` with its sizes written as those of `shape`, which `are_equal` to them."""
+    return slice_(x, (0,) * len(shape), shape, (1,) * len(shape))
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
@@ -128,6 +136,9 @@ def broadcast(x: Node, shape: Shape) -> Node:
         return x
     if not broadcasts_to(x.shape, shape):
         check(False, f"broadcast: cannot stretch {x.shape} to {shape}")
+    pairs = zip(x.shape, shape[len(shape) - len(x.shape) :], strict=True)
+    if (written := tuple([1 if old == 1 else new for old, new in pairs])) != x.shape:
+        return broadcast(_with_equal_sizes(x, written), shape)
     return make("broadcast", (x,), x.dtype, shape)
 
 

@@ -1,10 +1,10 @@
-"""What a trace in progress records besides its nodes: state updates and conditions on sizes."""
+"""What a trace in progress records besides its nodes: state updates, and facts about sizes."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from lumora.errors import ShapeError
-from lumora.graph.index import Index, high, low
+from lumora.graph.index import Index, Var, high, low
 from lumora.graph.node import Node, user_line
 
 
@@ -12,6 +12,8 @@ from lumora.graph.node import Node, user_line
 class Recording:
     updates: dict[Node, Node] = field(default_factory=dict)  # Each state's latest value.
     conditions: dict[Index, str] = field(default_factory=dict)  # See `Graph.conditions`.
+    data_sizes: dict[Node, Var] = field(default_factory=dict)  # See `Graph.data_sizes`.
+    inputs: frozenset[Node] = frozenset()  # The whole trace's, and not those of a scan's body.
 
 
 # None outside a trace, where operations run eagerly.

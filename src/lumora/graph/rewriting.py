@@ -46,7 +46,8 @@ def rewrite_graph(graph: Graph, rule: Rule) -> Graph:
     new = rewrite(graph.inputs + graph.results, also_in_scans)
     updates = tuple((state, new[x]) for state, x in graph.updates if new[x] is not state)
     outputs, checks = (tuple(new[x] for x in nodes) for nodes in (graph.outputs, graph.checks))
-    return replace(graph, outputs=outputs, updates=updates, checks=checks)
+    sizes = tuple((size, new[x]) for size, x in graph.data_sizes)
+    return replace(graph, outputs=outputs, updates=updates, checks=checks, data_sizes=sizes)
 
 
 def inline_calls(graph: Graph, keeps: Callable[[Any], bool] | None = None) -> Graph:

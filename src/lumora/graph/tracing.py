@@ -1,15 +1,17 @@
 """From Python functions to graphs: `trace`, and `scan`, whose body is traced once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lumora.graph import dtypes, primitives, recording, trees
-from lumora.graph.index import Index
+from lumora.graph.index import Index, Var, free
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import ARGUMENTS, VIEWS, Graph, Node, ScanLoop, make, walk
 from lumora.graph.primitives import check, placeholder
 from lumora.graph.recording import Recording
 from lumora.graph.rewriting import rebuild
+from lumora.graph.stages import sizes_in
 from lumora.graph.tensor import METHODS, Tensor
 
 
@@ -24,7 +26,7 @@ def record(
     function: Callable[[], Any], inputs: Sequence[Node], into: Recording | None = None
 ) -> tuple[Graph, trees.Structure]:
     """Run `function`, which computes on `inputs`. Give its graph, and how its results nest."""
-    recorded = into or Recording()
+    recorded = into or Recording(inputs=frozenset(inputs))
     token = recording.current.set(recorded)
     try:
         outputs, structure = _to_nodes(function())
@@ -32,7 +34,27 @@ def record(
         recording.current.reset(token)
     updates = tuple((state, new) for state, new in recorded.updates.items() if state is not new)
     conditions = tuple(recorded.conditions.items())
-    return Graph(tuple(inputs), tuple(outputs), updates, conditions), structure
+    graph = Graph(tuple(inputs), tuple(outputs), updates, conditions)
+    return graph if into else _with_data_sizes(graph, recorded.data_sizes), structure
+
+
+def _with_data_sizes(graph: Graph, found: Mapping[Node, Var]) -> Graph:
+    """Keeps those that the graph uses. An importer may have read others, and then given them up."""
+    if not found:
+        return graph
+    used = {var for margin, _ in graph.conditions for var in free(margin)}
+    seen: set[Node] = set()
+
+    def use(roots: Sequence[Node]) -> None:
+        nodes = [x for x in walk(roots, stop=seen.__contains__) if x not in seen]
+        seen.update(nodes)
+        used.update(var for node in nodes for size in sizes_in(node) for var in free(size))
+
+    use(graph.results)
+    for node, size in reversed(list(found.items())):
+        if size in used:
+            use([node])
+    return replace(graph, data_sizes=tuple((size, x) for x, size in found.items() if size in used))
 
 
 def record_body(
@@ -40,10 +62,10 @@ def record_body(
 ) -> tuple[Graph, trees.Structure]:
     """`record` for the function that `scan` or `vmap` is given, inside any enclosing trace.
 
-    It sees that trace's states, but may not assign them. Its conditions join that trace's.
+    It sees that trace's states, but may not assign them. Its facts about sizes join that trace's.
     """
     outer = recording.current.get() or Recording()
-    inner = Recording(dict(outer.updates), outer.conditions)
+    inner = replace(outer, updates=dict(outer.updates))
     recorded = record(function, inputs, inner)
     check(inner.updates == outer.updates, f"{name}: assign a State after the {name}, not inside it")
     return recorded
@@ -87,6 +109,15 @@ def scan(
     node = make("scan", (*initial, *sequences, *captured), dtypes.bool_, (), loop)
     results = [primitives.scan_result(node, i) for i in range(len(body.outputs))]
     return to_results(result_tree, results)
+
+
+def ending_early(carries: Sequence[Tensor]) -> list[Tensor]:
+    """The carries of a scan, which is marked as free to stop once its first carry is false."""
+    old = carries[0].node.inputs[0] if carries[0].node.op == "result" else None
+    if old is None:  # Outside a trace, it has run already.
+        return list(carries)
+    new = make("scan", old.inputs, old.dtype, (), replace(old.attr, ends_early=True), old.line)
+    return [*map(Tensor, rebuild([x.node for x in carries], {old: new}))]
 
 
 def _hoist_invariants(body: Graph) -> tuple[Graph, list[Node]]:

@@ -29,6 +29,7 @@ from lumora.nn.layers.sequential import Sequential as Sequential
 from lumora.nn.losses import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
 from lumora.nn.losses import cross_entropy as cross_entropy
 from lumora.nn.losses import mse_loss as mse_loss
+from lumora.nn.suppression import non_max_suppression as non_max_suppression
 
 if not TYPE_CHECKING:  # Type checkers cannot evaluate this, and go by the imports.
     __all__ = [name for name, x in globals().items() if callable(x)]

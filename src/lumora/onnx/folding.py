@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora.graph import Node, interpret, walk
+from lumora.graph import Node, depends_on_data, greatest, interpret, least, walk
+from lumora.graph.index import Affine, count
+from lumora.graph.stages import sizes_in
 from lumora.onnx import budget
 from lumora.onnx.dtypes import Array
 
 VIEW_OPS = ("reshape", "permute", "broadcast", "slice")
+_MAX_PARTLY_FOLDED = 128  # Elements: enough for the pads of any tensor.
 
 
 class NeedsValuesError(Exception):
@@ -63,6 +66,30 @@ def fold(x: lm.Tensor) -> Array | None:
             return None
         values[node] = numeric_if_possible(value, node.dtype)
     return None if any(item is None for item in values[x.node].flat) else values[x.node]
+
+
+def fold_partly(x: lm.Tensor) -> Array:
+    """The elements of a small `x` as objects, with None for each that a call must compute."""
+
+    def is_opaque(node: Node) -> bool:
+        is_small = is_static(node.shape) and count(node.shape) <= _MAX_PARTLY_FOLDED  # type: ignore[operator]
+        return not is_small or node.op in ("input", "state", "scan", "result")
+
+    values: dict[Node, Array] = {}
+    for node in walk([x.node], stop=is_opaque):
+        value = None
+        if not is_opaque(node) and all(operand in values for operand in node.inputs):
+            value = _evaluate(node, values)
+        if value is not None:
+            values[node] = numeric_if_possible(value, node.dtype)
+        elif is_static(node.shape) and node.op != "scan":
+            values[node] = np.broadcast_to(np.array(None), node.shape)  # type: ignore[arg-type]
+    return values[x.node].astype(object)
+
+
+def has_data_sizes(x: lm.Tensor) -> bool:
+    """Whether `x` is computed from any size that depends on data."""
+    return any(depends_on_data(*sizes_in(node)) for node in walk([x.node]))
 
 
 def _fold_scans(scans: list[Node]) -> dict[Node, Any]:
@@ -120,7 +147,10 @@ def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
     if node.op == "cast":
         return _map_elements(functools.partial(_cast, node.dtype), *operands)
     if node.op == "select" and _is_min_or_max(node):
-        compared = (values[x] for x in node.inputs[0].inputs)
+        compared = [values[x] for x in node.inputs[0].inputs]
+        if any(depends_on_data(n) for x in compared for n in x.flat if isinstance(n, Affine)):
+            is_minimum = node.inputs[1] is node.inputs[0].inputs[0]
+            return _map_elements(_integers_only(least if is_minimum else greatest), *compared)
         operands[0] = _map_elements(_integers_only(_less_ignoring_ties), *compared)
     return _map_elements(_RULES[node.op], *operands) if node.op in _RULES else None
 

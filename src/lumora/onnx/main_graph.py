@@ -4,7 +4,8 @@ Tracing sometimes needs an input's value, such as the `shape` of a `Reshape`. It
 `SpecialisationError`, and the caller may trace again with that input as a `ConstantInput`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,21 @@ import onnx
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.formats import seed_name
+from lumora.graph import Node, walk
 from lumora.onnx import budget, operators, values  # noqa: F401  (`operators` fills the table.)
 from lumora.onnx.dtypes import NARROW_DTYPES, DType, UnsupportedError
 from lumora.onnx.files import TensorReader
 from lumora.onnx.folding import NeedsValuesError, lower_bound
 from lumora.onnx.inputs import ModelInput
 from lumora.onnx.parsing import ModelParser
+from lumora.onnx.trace_state import TraceState, tracing
 from lumora.onnx.tracing import GraphClosure
 
 # A larger input is data rather than a setting, and would be compiled again at almost every call.
 MAX_SPECIALISED_ELEMENTS = 1024
+_RANDOM_OPERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
+_RANDOM_OPERATORS |= {"RandomUniform", "RandomUniformLike"}
 
 
 class SpecialisationError(Exception):
@@ -59,17 +65,43 @@ class MainGraph:
         self.inputs = {x.name: x for x in sorted(declared, key=lambda x: x.has_default)}
         self.output_names = tuple(self._graph.outputs)
         self.dims = _make_dims(dims, declared)
+        random = [x for body in (model.graph, *model.functions) for x in _random_nodes(body.node)]
+        # The name under which a call may give a seed, if the model draws random numbers.
+        self.seed_name = seed_name(self.inputs) if random else None
+        self.has_own_seeds = any(x.name == "seed" for node in random for x in node.attribute)
 
-    def trace(self, given: Mapping[str, Any], on_node: Callable[..., None] | None = None) -> Any:
+    def trace(
+        self,
+        given: Mapping[str, Any],
+        state: TraceState,
+        on_node: Callable[..., None] | None = None,
+    ) -> Any:
         """The list of outputs for the inputs `given`. See `GraphClosure` for `on_node`."""
         known = {name: _from_argument(x, self.inputs[name].dtype) for name, x in given.items()}
         inputs = map((self._graph.constants | known).get, self._graph.inputs)
         try:
-            with budget.new_budget():
+            with budget.new_budget(), tracing(state):
                 results = GraphClosure(self._graph, self._parser, {}, on_node)(*inputs)
                 return [_to_result(value) for value in results]
         except NeedsValuesError as need:
             raise SpecialisationError(_names_to_specialise(need, given)) from None
+
+
+def small_inputs_behind(nodes: Sequence[Node], given: Mapping[str, Any]) -> set[str]:
+    """The names of the inputs that `nodes` depend on, if all of them could be specialised."""
+    with suppress(UnsupportedError):
+        inputs = [x for x in walk(nodes) if x.op == "input"]
+        return _names_to_specialise(NeedsValuesError(inputs), given)
+    return set()
+
+
+def _random_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        may_train = node.op_type == "Dropout" and any(node.input[2:])
+        if may_train or node.op_type in _RANDOM_OPERATORS:
+            yield node
+        for attribute in node.attribute:
+            yield from _random_nodes(attribute.g.node)
 
 
 def _names_to_specialise(need: NeedsValuesError, given: Mapping[str, Any]) -> set[str]:
@@ -82,8 +114,9 @@ def _names_to_specialise(need: NeedsValuesError, given: Mapping[str, Any]) -> se
         raise UnsupportedError(f"{need.operator}: {problem}")
     for node in need.inputs:
         if lower_bound(lm.Tensor(node).size) > MAX_SPECIALISED_ELEMENTS:
-            problem = f"a shape or a loop that depends on the data in {names[node]!r}"
-            raise UnsupportedError(f"{need.operator}: {problem} is not supported")
+            problem = f"a setting or a loop that depends on the data in {names[node]!r}"
+            advice = "make this operand a constant, or a small input of its own"
+            raise UnsupportedError(f"{need.operator}: {problem} is not supported: {advice}")
     return {names[node] for node in need.inputs}
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import combinations
+from itertools import combinations, count
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,20 @@ import numpy as np
 import onnx
 
 import lumora as lm
-from lumora.errors import BoundsError, LumoraError, ShapeError
-from lumora.formats import Exportable, NamedSizes, SourceLines
+from lumora.errors import BoundsError, DataSizeError, LumoraError, ShapeError
+from lumora.formats import Exportable, NamedSizes, SourceLines, call_seed
+from lumora.graph import recording
 from lumora.onnx.budget import TooLargeError
 from lumora.onnx.dtypes import NARROW_DTYPES, UnsupportedError
 from lumora.onnx.files import read_model
 from lumora.onnx.inputs import CallKey, ModelInput, bind_arguments, call_key
-from lumora.onnx.main_graph import ConstantInput, MainGraph, SpecialisationError
+from lumora.onnx.main_graph import (
+    ConstantInput,
+    MainGraph,
+    SpecialisationError,
+    small_inputs_behind,
+)
+from lumora.onnx.trace_state import TraceState
 from lumora.onnx.tracing import without_source_line
 
 SizeValues = tuple[tuple[str, int], ...]  # The name and the value of each bounded size in a call.
@@ -74,37 +81,80 @@ class Model:
         self._last_symbolic: dict[SizeValues, SizeNames] = {}
         self._untraceable: set[SizeNames] = set()
         self._constant_inputs: frozenset[str] = frozenset()
+        self._size_inputs: frozenset[str] = frozenset()  # Small ones, which sizes depend on.
+        self._calls = count()
         # By `call_key`: the function that served a call, and the position of each input's value.
         self._checked: dict[CallKey | None, tuple[Any, dict[str, int]]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Outputs:
+        seed, args = self._take_seed(args, kwargs)
         key, values = call_key(args, kwargs)
+        results = None
         try:
-            if (checked := self._checked.get(key)) is None:
-                results = self._dispatch("__call__", args, kwargs, key)
-            else:
+            if (checked := self._checked.get(key)) is not None:
                 compiled, positions = checked
-                results = compiled({name: values[i] for name, i in positions.items()})
+                try:
+                    results = compiled({name: values[i] for name, i in positions.items()}, seed)
+                except DataSizeError:
+                    if not self._size_inputs:
+                        raise
+            if results is None:
+                results = self._dispatch("__call__", args, kwargs, seed, key)
         except BoundsError as error:
             raise BoundsError(without_source_line(error)) from error
         return Outputs(map(_unwrap_narrow, results), self.output_names)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for inputs like these, without running."""
-        self._dispatch("prepare", args, kwargs)
+        seed, args = self._take_seed(args, kwargs)
+        self._dispatch("prepare", args, kwargs, seed)
 
     def report(self, /, *args: Any, **kwargs: Any) -> Any:
         """What was built for inputs like these: its kernels, rules and memory."""
-        return self._dispatch("report", args, kwargs)
+        seed, args = self._take_seed(args, kwargs)
+        return self._dispatch("report", args, kwargs, seed)
 
-    def _dispatch(self, method: str, args: Any, kwargs: Any, key: CallKey | None = None) -> Any:
-        """Calls `method` of the compiled function that has the most symbolic sizes and works."""
+    def _take_seed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The call's seed, which is taken out of `kwargs`, and `args` without it."""
+        if (name := self._graph.seed_name) is None:
+            return None, args
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            kwargs.update({**args[0], **kwargs})
+            args = ()
+        if (given := kwargs.pop(name, None)) is None and self._graph.has_own_seeds:
+            given = next(self._calls)  # Each load of the model then gives the same sequence.
+        return call_seed(given), args
+
+    def _dispatch(
+        self, method: str, args: Any, kwargs: Any, seed: Any, key: CallKey | None = None
+    ) -> Any:
+        """Sizes that follow from small inputs are read in each call, or else are specialised.
+
+        That covers what a symbolic size cannot: a -1 in a shape, or a 1 that broadcasts.
+        """
         given = bind_arguments(self.inputs, args, kwargs)
+        try:
+            return self._call_best(method, given, seed, key)
+        except (ShapeError, UnsupportedError) as error:
+            if isinstance(error, TooLargeError) or self._size_inputs <= self._constant_inputs:
+                raise
+        before = self._constant_inputs, self._untraceable
+        self._constant_inputs, self._untraceable = before[0] | self._size_inputs, set()
+        try:
+            results = self._call_best(method, given, seed, key)
+        except LumoraError:
+            self._constant_inputs, self._untraceable = before
+            raise
+        self._checked.clear()
+        return results
+
+    def _call_best(self, method: str, given: dict[str, Any], seed: Any, key: CallKey | None) -> Any:
+        """Calls `method` of the compiled function that has the most symbolic sizes and works."""
         sizes = self._size_values(given)
         failed = []
         for symbolic in self._candidates(sizes):
             try:
-                result = self._call_specialised(method, symbolic, given)
+                result = self._call_specialised(method, symbolic, given, seed)
             except _SymbolicTraceError:
                 failed.append(symbolic)
             except ShapeError:  # These sizes may break an assumption of the symbolic program.
@@ -138,7 +188,9 @@ class Model:
             yield from (x for x in subsets if x not in self._untraceable)
         yield frozenset()
 
-    def _call_specialised(self, method: str, symbolic: SizeNames, given: dict[str, Any]) -> Any:
+    def _call_specialised(
+        self, method: str, symbolic: SizeNames, given: dict[str, Any], seed: Any
+    ) -> Any:
         """Retries, with more inputs as constants, until the trace has all the values it needs."""
         if symbolic not in self._compiled:
             dims: dict[Any, lm.Dim] = {name: self._graph.dims[name] for name in symbolic}
@@ -151,17 +203,22 @@ class Model:
         while True:
             constants = {x: _as_constant(given[x]) for x in self._constant_inputs if x in given}
             try:
-                return getattr(self._compiled[symbolic], method)(given | constants)
+                return getattr(self._compiled[symbolic], method)(given | constants, seed)
             except SpecialisationError as request:
                 self._constant_inputs |= request.names
 
-    def _trace(self, symbolic: SizeNames, given: dict[str, Any]) -> Any:
+    def _trace(self, symbolic: SizeNames, given: dict[str, Any], seed: Any) -> Any:
         try:
-            return self._graph.trace(given)
+            return self._graph.trace(given, TraceState(seed))
         except LumoraError as error:
             if symbolic and not isinstance(error, TooLargeError):
                 raise _SymbolicTraceError from error
             raise
+        finally:
+            recorded = recording.current.get()
+            self._size_inputs |= small_inputs_behind(
+                [*recorded.data_sizes] if recorded else [], given
+            )
 
     def _size_values(self, given: Mapping[str, Any]) -> SizeValues:
         """Reads the bounded sizes from a call's arguments, and checks them."""
@@ -242,17 +299,24 @@ def to_exportable(
         # If the model mixes the rows of a batch, the error names the ONNX node that does so.
         on_node = SourceLines().attribute if sizes.batch else None
         try:
-            results = dict(zip(graph.output_names, graph.trace(given, on_node), strict=True))
+            state = TraceState(given.pop(graph.seed_name or "", None), may_specialise=False)
+            results = dict(zip(graph.output_names, graph.trace(given, state, on_node), strict=True))
         except SpecialisationError as need:
-            problem = f"a shape or a loop depends on the values in {', '.join(sorted(need.names))}"
+            problem = (
+                f"a setting or a loop depends on the values in {', '.join(sorted(need.names))}"
+            )
             raise ShapeError(f"{problem}: make those constants of the model") from None
         for name, result in results.items():
             if isinstance(result, dict):  # Its key is a narrow type.
                 raise UnsupportedError(f"a file cannot give {name!r} as {next(iter(result))}")
         return results
 
+    if graph.seed_name:
+        placeholders[graph.seed_name] = np.zeros((), np.int64)
     compiled = lm.compile(function, dynamic={"given": dynamic}, **model._options)
-    return Exportable(compiled, (), sizes.batch, kwargs=placeholders, is_imported=True)
+    return Exportable(
+        compiled, (), sizes.batch, kwargs=placeholders, is_imported=True, seed=graph.seed_name
+    )
 
 
 def _axis_labels(declared: ModelInput, example: Any) -> list[Hashable]:

@@ -109,9 +109,8 @@ def _domain(name: str) -> str:
 
 
 def is_expandable(schema: Any) -> bool:
-    """Whether ONNX defines the operator in terms of others. Bernoulli's body is random, so not."""
-    has_body = schema.has_function or schema.has_context_dependent_function
-    return has_body and schema.name != "Bernoulli"
+    """Whether ONNX defines the operator in terms of others."""
+    return schema.has_function or schema.has_context_dependent_function
 
 
 class ModelParser:

@@ -15,7 +15,8 @@ import numpy as np
 
 import lumora as lm
 from lumora.errors import DTypeError, ShapeError
-from lumora.onnx import folding
+from lumora.graph.data_sizes import MAX_DATA_SIZE
+from lumora.onnx import folding, trace_state
 from lumora.onnx.dtypes import HALF_DTYPES, NARROW_DTYPES, Array, DType, UnsupportedError
 
 Value: TypeAlias = Any
@@ -25,6 +26,7 @@ Ints: TypeAlias = list[int]
 
 # Results of constants are folded eagerly up to this size, which covers shapes but not weights.
 MAX_FOLDED_ELEMENTS = 64
+MAX_SIZES = 1024  # In one operand that depends on data, such as the lengths of a `Split`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,8 @@ def try_fold(value: Value) -> Value:
     x = as_tensor(value) if isinstance(value, UnroundedTensor) else value
     if not isinstance(x, lm.Tensor) or folding.upper_bound(x.size) > MAX_FOLDED_ELEMENTS:
         return x
-    array = folding.fold(x) if folding.is_static(x.shape) else None
+    is_random = trace_state.current().draws and folding.inputs_of(x)
+    array = folding.fold(x) if folding.is_static(x.shape) and not is_random else None
     if array is None:
         return x
     return SymbolicInts(array, x.dtype) if array.dtype == object else array
@@ -170,8 +173,40 @@ def as_array(value: Value) -> Array:
     return array
 
 
+def known_items(value: Value, is_setting: bool = True) -> list[Any]:
+    """Each element as a number or a size, or as a scalar tensor if it depends on the data.
+
+    With `is_setting`, an input of the model that is given here as it is will be specialised.
+    """
+    if is_constant(value):
+        return _evaluate(value).ravel().tolist()
+    x = as_tensor(value)
+    is_specialised = is_setting and trace_state.current().may_specialise and _is_plain_input(x)
+    if is_specialised or not (folding.inputs_of(x) or folding.has_data_sizes(x)):
+        return _evaluate(value).ravel().tolist()
+    if not folding.is_static(x.shape) or folding.upper_bound(x.size) > MAX_SIZES:
+        raise ShapeError(f"needs a few sizes, not a tensor of shape {x.shape}")
+    flat, items = x.reshape(x.size), folding.fold_partly(x).ravel().tolist()
+    return [flat[i] if item is None else item for i, item in enumerate(items)]
+
+
+def known_item(value: Value) -> Any:
+    return _only(known_items(value, is_setting=False))
+
+
+def _is_plain_input(x: lm.Tensor) -> bool:
+    node = x.node
+    while node.op in (*folding.VIEW_OPS, "cast"):
+        node = node.inputs[0]
+    return node.op == "input" and folding.upper_bound(lm.Tensor(node).size) <= MAX_SIZES
+
+
+def read_size(x: lm.Tensor, limit: int = MAX_DATA_SIZE) -> Size:
+    return lm.read_size(x.astype(lm.int64), max=min(limit, MAX_DATA_SIZE))
+
+
 def as_sizes(value: Value) -> Sizes:
-    return _evaluate(value).ravel().tolist()
+    return [read_size(x) if isinstance(x, lm.Tensor) else x for x in known_items(value)]
 
 
 def as_ints(value: Value) -> Ints:
@@ -179,7 +214,10 @@ def as_ints(value: Value) -> Ints:
 
 
 def as_size(value: Value) -> Size:
-    items = as_sizes(value)
+    return _only(as_sizes(value))
+
+
+def _only(items: list[Any]) -> Any:
     if len(items) != 1:
         raise ShapeError(f"needs one number, not {len(items)}")
     return items[0]

@@ -93,6 +93,7 @@ from lumora.ops.floats import round as round
 from lumora.ops.floats import sign as sign
 from lumora.ops.floats import signbit as signbit
 from lumora.ops.floats import trunc as trunc
+from lumora.ops.indexing import read_size as read_size
 from lumora.ops.indexing import take as take
 from lumora.ops.indexing import take_along_axis as take_along_axis
 from lumora.ops.inspection import __array_api_version__ as __array_api_version__

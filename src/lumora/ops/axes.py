@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from lumora.errors import DTypeError
 from lumora.graph import require
+from lumora.graph.data_sizes import are_equal, simpler
 from lumora.graph.index import Affine, Index, Shape
 from lumora.graph.primitives import check
 
@@ -68,9 +69,22 @@ def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
             result = result or shape
             continue
         pairs = aligned(result, shape)
-        if any(a != b and a != 1 and b != 1 for a, b in pairs):
-            check(False, f"{name}: cannot broadcast {' with '.join(map(str, shapes))}")
-        result = tuple([b if a == 1 else a for a, b in pairs])
+        for a, b in pairs:
+            if a != b and a != 1 and b != 1:
+                problem = f"{name}: cannot broadcast {' with '.join(map(str, shapes))}"
+                check(are_equal(a, b, problem), problem)
+        result = tuple([b if a == 1 else a if b in (1, a) else simpler(a, b) for a, b in pairs])
+    return result
+
+
+def common_shape(shapes: Sequence[Shape], problem: str) -> Shape:
+    """The one shape that all must have, though sizes that depend on data may be written apart."""
+    result = shapes[0]
+    for shape in shapes[1:]:
+        check(len(shape) == len(result), problem)
+        pairs = list(zip(result, shape, strict=True))
+        check(all(are_equal(a, b, problem) for a, b in pairs), problem)
+        result = tuple([simpler(a, b) for a, b in pairs])
     return result
 
 

@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives, require
+from lumora.graph import depends_on_data, dtypes, greatest, primitives, require
 from lumora.graph.index import Affine, Index, ceil_div, high
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
@@ -63,11 +63,13 @@ def empty_like(x: Operand, /, dtype: Any = None, *, device: Any = None) -> Tenso
 
 
 def range_length(name: str, start: Index, stop: Index, step: int) -> Index:
-    """`len(range(start, stop, step))`. Symbolic ends must not cross."""
+    """`len(range(start, stop, step))`. Symbolic ends must not cross, unless they depend on data."""
     span = stop - start if step > 0 else start - stop
     if high(span) <= 0:
         return 0
-    if isinstance(span, Affine):
+    if depends_on_data(span):
+        span = greatest(span, 0)
+    elif isinstance(span, Affine):
         require(span, f"{name}: the range from {start} to {stop} runs backwards")
     return span if abs(step) == 1 else ceil_div(span, abs(step))
 

@@ -4,16 +4,24 @@ import numbers
 from typing import Any, NamedTuple
 
 from lumora.errors import BoundsError, DTypeError
-from lumora.graph import Node, dtypes, primitives, require
+from lumora.graph import (
+    Node,
+    data_sizes,
+    depends_on_data,
+    dtypes,
+    greatest,
+    least,
+    primitives,
+    require,
+)
+from lumora.graph.data_sizes import MAX_DATA_SIZE
 from lumora.graph.index import Affine, Index, Shape, high, low
 from lumora.graph.primitives import check
-from lumora.graph.tensor import Tensor
-from lumora.ops.axes import as_int, as_size, broadcast_shapes, replace_axis
+from lumora.graph.tensor import METHODS, Tensor
+from lumora.ops.axes import as_int, as_size, broadcast_shapes, common_shape, replace_axis
 from lumora.ops.creation import range_length
 from lumora.ops.promotion import Operand, as_type, tensor
 from lumora.ops.views import axis_or_flat, broadcast_from
-
-_FOR_MASKS = ": a mask would make the shape depend on the values, so select with lm.where"
 
 
 class AxisSlice(NamedTuple):
@@ -43,7 +51,7 @@ class Subscript(NamedTuple):
 
 
 def resolve(subscript: Any, shape: Shape) -> Subscript:
-    given = subscript if isinstance(subscript, tuple) else (subscript,)
+    given = _without_masks(subscript if isinstance(subscript, tuple) else (subscript,), shape)
     ellipses = sum(item is ... for item in given)
     unindexed = len(shape) - sum(item is not None for item in given) + ellipses
     if ellipses > 1 or unindexed < 0:
@@ -74,9 +82,45 @@ def index_array(name: str, indices: Operand) -> Tensor:
     empty = isinstance(indices, list | tuple) and not indices
     array = as_type(name, indices, dtypes.int64) if empty else tensor(name, indices)
     if array.dtype not in dtypes.INTEGERS:
-        advice = _FOR_MASKS if array.dtype == dtypes.bool_ else ""
-        check(False, f"{name}: needs integers, not {array.dtype}{advice}", DTypeError)
+        check(False, f"{name}: needs integers, not {array.dtype}", DTypeError)
     return array
+
+
+def read_size(x: Operand, /, *, max: int = MAX_DATA_SIZE) -> Index:
+    """One integer of a tensor as a size, from 0 to `max`, for shapes, slices and ranges.
+
+    In a compiled function the launch ends here, and the rest runs for the bucket of that size.
+    """
+    x = index_array("read_size", x)
+    check(x.size == 1, f"read_size: needs one integer, not the shape {x.shape}")
+    check(
+        0 <= as_int("read_size", max) <= MAX_DATA_SIZE, f"read_size: max is over {MAX_DATA_SIZE:,}"
+    )
+    return data_sizes.read_size(primitives.cast(primitives.reshape(x.node, ()), dtypes.int64), max)
+
+
+def _without_masks(items: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
+    """As in NumPy, a mask stands for the coordinates of its true elements."""
+    if not any(map(is_mask, items)):
+        return items
+    given = [tensor("index", x) if is_mask(x) else x for x in items]
+    widths = [x.ndim if is_mask(x) else int(x is not None and x is not ...) for x in given]
+    result, axis = [], 0
+    for item, width in zip(given, widths, strict=True):
+        if is_mask(item):
+            own = shape[axis : axis + width]
+            problem = f"index: a mask of shape {item.shape} does not fit the sizes {own}"
+            result += METHODS["nonzero"](item.reshape(common_shape([own, item.shape], problem)))
+        else:
+            result.append(item)
+        axis += len(shape) - sum(widths) if item is ... else width
+    return tuple(result)
+
+
+def is_mask(item: Any) -> bool:
+    if isinstance(item, list):
+        return bool(item) and tensor("index", item).dtype == dtypes.bool_
+    return str(getattr(item, "dtype", "")).endswith("bool") and item.ndim > 0
 
 
 def _position_or_array(item: Any, size: Index) -> Index | Tensor:
@@ -106,11 +150,13 @@ def _range(item: slice, size: Index) -> AxisSlice:
 
 
 def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:
-    """A slice's bound, clamped. One that involves a dynamic size must need no clamping."""
+    """A slice's bound, clamped. One that involves a `Dim` must need no clamping."""
     if isinstance(item, Tensor):
-        advice = "index with start + lm.arange(length) instead"
+        advice = "index with start + lm.arange(length), or make it a size with lm.read_size"
         check(False, f"slice: a tensor cannot be a bound: {advice}", DTypeError)
     given = as_size("slice", item)
+    if depends_on_data(given, size):
+        return _clamped(given, size, first, last)
     bound = given + size if high(given) < 0 else given
     if high(bound - first) <= 0:
         return first
@@ -121,6 +167,12 @@ def _bound(item: Any, size: Index, first: Index, last: Index) -> Index:
         for margin in (bound, last - bound):
             require(margin, message)
     return bound
+
+
+def _clamped(given: Index, size: Index, first: Index, last: Index) -> Index:
+    """As Python clamps a bound, whatever its sign turns out to be."""
+    is_negative = -greatest(least(given, 0), -1)
+    return least(greatest(given + is_negative * size, first), last)
 
 
 def getitem(x: Operand, subscript: Any) -> Tensor:

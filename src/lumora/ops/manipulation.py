@@ -8,19 +8,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import primitives
-from lumora.graph.dtypes import Array
+from lumora.graph import dtypes, primitives
+from lumora.graph.data_sizes import MAX_DATA_SIZE
 from lumora.graph.index import Affine, Index
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops import axes
+from lumora.ops import axes, reductions
 from lumora.ops.axes import Axes, as_axis, as_shape, as_sizes, broadcast_shapes, replace_axis
 from lumora.ops.creation import arange, zeros
-from lumora.ops.data_dependent import refuse
-from lumora.ops.indexing import index_array, take
+from lumora.ops.indexing import index_array, read_size, take
 from lumora.ops.lifting import primitive
+from lumora.ops.logic import where
 from lumora.ops.promotion import Operand, cast, common_type, for_compute, tensor
 from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
+from lumora.ops.sorting import searchsorted
 from lumora.ops.views import axis_or_flat, broadcast_from, on_axis, pad_axis, slice_axis
 
 # A chain of selects fuses with its neighbours, but reads every part for each element. With more
@@ -38,7 +39,9 @@ def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Tensor:
     located = [axis_or_flat("concat", x, axis) for x in _tensors("concat", arrays)]
     parts, axis = [x for x, _ in located], located[0][1]
     if len({(x.ndim, replace_axis(x.shape, axis)) for x in parts}) > 1:
-        check(False, f"concat: cannot join {[x.shape for x in parts]} along axis {axis}")
+        problem = f"concat: cannot join {[x.shape for x in parts]} along axis {axis}"
+        shape = axes.common_shape([replace_axis(x.shape, axis, 1) for x in parts], problem)
+        parts = [broadcast_to(x, replace_axis(shape, axis, x.shape[axis])) for x in parts]
     dtype = common_type(parts)
     parts = [x for x in parts if x.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:
@@ -96,7 +99,9 @@ def _concat_equal_parts(parts: list[Tensor], axis: int) -> Tensor:
 def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Tensor:
     parts = _tensors("stack", arrays)
     if len({x.shape for x in parts}) > 1:
-        check(False, f"stack: the shapes {[x.shape for x in parts]} differ")
+        shapes = [x.shape for x in parts]
+        shape = axes.common_shape(shapes, f"stack: the shapes {shapes} differ")
+        parts = [broadcast_to(x, shape) for x in parts]
     axis = as_axis("stack", axis, parts[0].ndim + 1)
     return concat([expand_dims(x, axis) for x in parts], axis)
 
@@ -137,28 +142,30 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
 
 
 def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
-    """Repeat each element. `repeats` is one count, or a count for each, known when tracing."""
+    """Repeat each element. `repeats` is one count, or a count for each."""
     x, axis = axis_or_flat("repeat", x, axis)
     size = x.shape[axis]
     if not isinstance(repeats, int | Affine):
-        counts = _known_counts(repeats)
-        fits = counts.shape in ((), (1,), (size,)) and bool((counts >= 0).all())
-        check(fits, f"repeat: cannot repeat {size} elements {counts} times")
-        if counts.size != 1:
-            return take(x, tensor("repeat", np.repeat(np.arange(counts.size), counts)), axis)
-        repeats = counts.item()
+        counts = cast(index_array("repeat", repeats), dtypes.int64)
+        if counts.ndim > 1 or counts.size != 1:
+            problem = f"repeat: cannot repeat {size} elements by counts of shape {counts.shape}"
+            counts = broadcast_to(counts, axes.common_shape([(size,), counts.shape], problem))
+            return take(x, _repeated_positions(counts), axis)
+        repeats = read_size(counts)
     (times,) = as_shape("repeat", [repeats])
     copies = broadcast_to(expand_dims(x, axis + 1), replace_axis(x.shape, axis, size, times))
     return reshape(copies, replace_axis(x.shape, axis, size * times))
 
 
-def _known_counts(repeats: Operand) -> Array:
-    counts = index_array("repeat", repeats)
-    try:
-        return np.asarray(counts, np.int64)
-    except DTypeError:
-        advice = "give the counts as a list, or take x at lm.searchsorted of their cumulative sum"
-    refuse("repeat", advice)
+def _repeated_positions(counts: Tensor) -> Tensor:
+    """Each position, as many times as its count. A bad count is reported in the total's place."""
+    from lumora.ops.cumulative import cumulative_sum  # It is built on this module.
+
+    with_zero = pad_axis(counts, 0, 0, 1, 0)
+    lowest, highest = reductions.min(with_zero), reductions.max(with_zero)
+    total = where(highest > MAX_DATA_SIZE, highest, reductions.sum(counts))
+    length = read_size(where(lowest < 0, lowest, total))
+    return searchsorted(cumulative_sum(counts), arange(length), side="right")
 
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import Node, dtypes, primitives
+from lumora.graph import Node, are_equal, dtypes, primitives
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, high
 from lumora.graph.primitives import check
@@ -38,8 +38,8 @@ def _factors(name: str, x1: Operand, x2: Operand) -> tuple[Node, Node, DType]:
 
 def _check_lengths(name: str, a: Node, i: int, b: Node, j: int) -> None:
     if a.shape[i] != b.shape[j]:
-        lengths = f"{a.shape[i]} != {b.shape[j]}"
-        check(False, f"{name}: cannot contract {a.shape} with {b.shape}: {lengths}")
+        problem = f"{name}: cannot contract {a.shape} with {b.shape}: {a.shape[i]} != {b.shape[j]}"
+        check(are_equal(a.shape[i], b.shape[j], problem), problem)
 
 
 def sum_of_products(name: str, factors: Sequence[Node], axes: Sequence[int]) -> Node:
@@ -145,7 +145,8 @@ def _einstein_sum(name: str, operands: list[Tensor], terms: list[Labels], output
                 sizes[label] = size
             elif size not in (1, sizes[label]):
                 shapes = " with ".join(str(x.shape) for x in operands)
-                check(False, f"{name}: cannot contract {shapes}: {sizes[label]} != {size}")
+                problem = f"{name}: cannot contract {shapes}: {sizes[label]} != {size}"
+                check(are_equal(sizes[label], size, problem), problem)
     nodes = [primitives.cast(x.node, compute_type(dtype)) for x in operands]
     factors = [_labelled(node, labels, sizes) for node, labels in zip(nodes, terms, strict=True)]
     for i, one in enumerate(factors):  # What only one operand has is summed before any product.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lumora.graph import primitives
+from lumora.graph import are_equal, depends_on_data, primitives, require
 from lumora.graph.index import count, divide
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
@@ -17,8 +17,10 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     if shape.count(-1) == 1:
         axis = shape.index(-1)
         others = count(as_shape("reshape", replace_axis(shape, axis)))
+        if depends_on_data(others) and depends_on_data(divide(x.size, others)[1]):
+            require(others - 1, f"reshape: the -1 in {shape} could be any size")
         size, remainder = (0, 1) if others == 0 else divide(x.size, others)
-        if remainder != 0:
+        if remainder != 0 and not depends_on_data(remainder):
             check(False, f"reshape: cannot make {x.shape} into {shape}")
         shape = replace_axis(shape, axis, size)
     result = Tensor(primitives.reshape(x.node, as_shape("reshape", shape)))
@@ -51,8 +53,9 @@ def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
 def squeeze(x: Operand, /, axis: int | Sequence[int]) -> Tensor:
     x = tensor("squeeze", x)
     removed = as_axes("squeeze", axis, x.ndim)
-    if any(x.shape[i] != 1 for i in removed):
-        check(False, f"squeeze: axis {axis} of {x.shape} is not of size 1")
+    for size in (x.shape[i] for i in removed if x.shape[i] != 1):
+        problem = f"squeeze: axis {axis} of {x.shape} is not of size 1"
+        check(are_equal(size, 1, problem), problem)
     return reshape(x, [size for i, size in enumerate(x.shape) if i not in removed])
 
 

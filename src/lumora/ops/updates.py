@@ -13,7 +13,7 @@ from lumora.graph.tracing import scan
 from lumora.ops import promotion
 from lumora.ops.arithmetic import multiply
 from lumora.ops.creation import arange, strided_range, zeros
-from lumora.ops.indexing import AxisSlice, Subscript, pick, resolve
+from lumora.ops.indexing import AxisSlice, Subscript, is_mask, pick, resolve
 from lumora.ops.lifting import Function
 from lumora.ops.logic import maximum, minimum, where
 from lumora.ops.promotion import KINDS, Operand, as_type, cast, compute_type, tensor
@@ -35,6 +35,11 @@ class IndexUpdater:
     def set(self, values: Operand) -> Tensor:
         """`values` are cast to the type of `x`. Where an index repeats, the last one wins."""
         x = tensor("at.set", self.x)
+        if is_mask(mask := self.subscript):
+            mask, new = tensor("at.set", mask), as_type("at.set", values, x.dtype)
+            if mask.shape == x.shape[: mask.ndim] and new.ndim <= x.ndim - mask.ndim:
+                # The same values go to each place, so no size depends on the data.
+                return where(on_axis(mask, 0, x.ndim), broadcast_to(new, x.shape), x)
         return _scatter("set", x, *self._resolve("at.set", as_type("at.set", values, x.dtype)))
 
     def add(self, values: Operand) -> Tensor:

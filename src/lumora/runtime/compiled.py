@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lumora.compiler.backend import Span
 from lumora.errors import ShapeError
-from lumora.graph import recording, trees
+from lumora.graph import depends_on_data, recording, trees
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import AnyArray, Graph
 from lumora.graph.tensor import from_result
@@ -24,6 +24,7 @@ from lumora.runtime.program import (
 )
 from lumora.runtime.reports.report import Report
 from lumora.runtime.signature import CallArguments
+from lumora.runtime.staged import StagedProgram
 from lumora.runtime.tracer import FunctionTracer
 
 # Each value of a dynamic size is another call to remember, so their number needs a limit.
@@ -90,7 +91,18 @@ class Dispatcher:
     def _compile(self, call: CallArguments) -> Specialisation:
         graph, results, sizes = self.tracer.trace(call, getattr(self.options.device, "keeps", None))
         check_sizes(graph, call.sizes)
+        if graph.data_sizes:
+            return Specialisation(graph, results, StagedProgram(graph, self.options))
         return Specialisation(graph, results, build_program(graph, sizes, self.options))
+
+    def compile_all(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Specialisation, CallArguments]:
+        """`prepare`, and with sizes that depend on data, the programs that this data needs."""
+        found, call = self.prepare(args, kwargs)
+        if isinstance(found.program, StagedProgram):
+            found.program.prepare(call.arrays, call.sizes)
+        return found, call
 
 
 class CompiledFunction:
@@ -99,7 +111,7 @@ class CompiledFunction:
     def __init__(self, tracer: FunctionTracer, options: Options) -> None:
         functools.update_wrapper(self, tracer.function, updated=())
         self._dispatcher = Dispatcher(tracer, options)
-        self._prepare = self._dispatcher.prepare
+        self._prepare = self._dispatcher.compile_all
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recording.current.get() is not None:  # It becomes part of the function being traced.
@@ -119,7 +131,7 @@ class CompiledFunction:
 
         Only programs for the CPU that have no state offer one.
         """
-        found, call = self._prepare(args, kwargs)
+        found, call = self._dispatcher.prepare(args, kwargs)
         if not isinstance(found.program, CompiledProgram):
             return None
         return SizedProgram(found.program, call.sizes).raw_call()
@@ -155,7 +167,7 @@ def dispatcher_of(compiled: CompiledFunction) -> Dispatcher:
 def check_sizes(graph: Graph, sizes: Sizes) -> None:
     """Check what tracing assumed of the dynamic sizes, such as that a slice is within bounds."""
     for margin, message in graph.conditions:
-        if concrete((margin,), sizes)[0] < 0:
+        if not depends_on_data(margin) and concrete((margin,), sizes)[0] < 0:
             raise ShapeError(f"with sizes {sizes}: {message}")
 
 

@@ -15,17 +15,20 @@ import numpy as np
 
 from lumora.formats.archive import validation
 from lumora.formats.archive.validation import MAX_AXES, MAX_ELEMENTS, as_int, expect, item_at
-from lumora.graph import dtypes, primitives, recording
+from lumora.graph import depends_on_data, dtypes, primitives, recording
 from lumora.graph import index as ix
+from lumora.graph.data_sizes import MAX_DATA_SIZE, DataSize
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.index import Index, Shape
-from lumora.graph.node import BINARY, UNARY, Graph, Node, ScanLoop, make
+from lumora.graph.index import Index, Shape, Var
+from lumora.graph.node import BINARY, UNARY, Graph, Node, ScanLoop, make, walk
 from lumora.graph.recording import require
+from lumora.graph.stages import sizes_in
 from lumora.graph.tensor import State
 
 # These limits keep recursion shallow, and arithmetic on symbolic sizes quick.
 _MAX_SCAN_DEPTH = 16
 _MAX_SIZE_TERMS = 64
+_MAX_DATA_SIZES = 10_000
 _MAX_SIZE_TEXT = 10_000
 _MAX_COUNT_TERMS = 1024  # In a tensor's number of elements, multiplied out.
 _ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "select": 3}
@@ -38,10 +41,14 @@ class GraphDecoder:
     def __init__(
         self, tensors: Mapping[str, Array], states: Sequence[State], sizes: Mapping[str, Index]
     ) -> None:
-        self._tensors, self._states, self._sizes = tensors, states, sizes
+        self._tensors, self._states, self._sizes = tensors, states, dict(sizes)
 
     def decode(self, fields: Any) -> Graph:
         """The graph has the file's conditions on sizes, and any more that its nodes need."""
+        for name, limit, _ in fields.get("data_sizes", ()):
+            size = DataSize(int(name.removeprefix("data_size")), as_int(limit, 1, MAX_DATA_SIZE))
+            expect(size.name == name and name not in self._sizes, "a data size has a bad name")
+            self._sizes[name] = size.index
         recorded = recording.Recording()
         token = recording.current.set(recorded)
         try:
@@ -68,7 +75,8 @@ class GraphDecoder:
         )
         is_short = len(ix.parts(size)[0]) <= _MAX_SIZE_TERMS and len(ix.key(size)) <= _MAX_SIZE_TEXT
         fits_int64 = -(2**63) <= ix.low(size) <= ix.high(size) < 2**63
-        expect(is_short and fits_int64, "a size is too large")
+        # Those that depend on data are checked once their buckets are known.
+        expect(is_short and (fits_int64 or depends_on_data(size)), "a size is too large")
         return size
 
     def _shape(self, sizes: Any) -> Shape:
@@ -77,7 +85,7 @@ class GraphDecoder:
         for size in shape:
             if ix.low(size) < 0:
                 require(size, f"the size {size} is negative")
-        elements = prod(max(ix.high(size), 1) for size in shape)
+        elements = prod(max(validation.bound_before_data(size), 1) for size in shape)
         terms = prod(len(n.terms) + bool(n.constant) for n in shape if not isinstance(n, int))
         expect(elements <= MAX_ELEMENTS and terms <= _MAX_COUNT_TERMS, "a tensor is too large")
         return shape
@@ -104,6 +112,10 @@ class GraphDecoder:
             (item_at(nodes, old), item_at(nodes, new)) for old, new in fields["updates"]
         )
         graph = Graph(tuple(x for x in nodes if x.op == "input"), outputs, updates)
+        if listed := fields.get("data_sizes"):
+            expect(not depth, "a scan's body has a data size")
+            sizes = [(*ix.free(self._sizes[name]), item_at(nodes, i)) for name, _, i in listed]
+            graph = replace(graph, data_sizes=_in_order(sizes))
         expect(all(x.op != "scan" for x in graph.results), "a scan is misread")
         expect(len(dict(updates)) == len(updates), "a state is assigned twice")
         for state, new in updates:
@@ -178,7 +190,8 @@ class GraphDecoder:
         new_carries = [*map(_type, body.outputs[:carries])]
         expect(new_carries == wanted[:carries], "a carry changes its type")
         for row in body.outputs[carries:]:
-            expect(ix.high(ix.count((length, *row.shape))) <= MAX_ELEMENTS, "a scan is too large")
+            elements = prod(map(validation.bound_before_data, (length, *row.shape)))
+            expect(elements <= MAX_ELEMENTS, "a scan is too large")
         if ends_early:
             is_flag = carries and wanted[0] == (dtypes.bool_, ())
             expect(is_flag, "a scan's condition is not a boolean scalar")
@@ -188,6 +201,20 @@ class GraphDecoder:
             self._shape([iterations])  # It has the limits of a tensor's axis.
         loop = ScanLoop(body, carries, len(scanned), length, bool(reverse), ends_early)
         return make("scan", tuple(operands), dtypes.bool_, (), loop)
+
+
+def _in_order(sizes: list[Any]) -> tuple[tuple[Var, Node], ...]:
+    """Each data size is an integer scalar that needs only the ones before it."""
+    expect(len(sizes) <= _MAX_DATA_SIZES, f"a graph has over {_MAX_DATA_SIZES:,} data sizes")
+    unknown, seen = {size for size, _ in sizes}, set[Node]()
+    for size, value in sizes:
+        expect(_type(value) == (dtypes.int64, ()), "a data size is no integer")
+        nodes = [x for x in walk([value], stop=seen.__contains__) if x not in seen]
+        used = {var for x in nodes for n in sizes_in(x) for var in ix.free(n)}
+        expect(unknown.isdisjoint(used), "a data size is used before it is known")
+        seen.update(nodes)
+        unknown.remove(size)
+    return tuple(sizes)
 
 
 def _type(node: Node) -> tuple[DType, Shape]:

@@ -42,7 +42,8 @@ class GraphEncoder:
     def encode(self, graph: Graph) -> dict[str, Any]:
         self._name_weights([node.attr for node in graph.leaves("weight")])
         numbers = {node: i for i, node in enumerate(graph.nodes())}
-        return {
+        sizes = [[size.name, size.high, numbers[node]] for size, node in graph.data_sizes]
+        return ({"data_sizes": sizes} if sizes else {}) | {
             "nodes": [self._node(node, numbers) for node in numbers],
             "outputs": [numbers[node] for node in graph.outputs],
             "updates": [[numbers[state], numbers[new]] for state, new in graph.updates],

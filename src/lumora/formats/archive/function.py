@@ -11,6 +11,7 @@ import numpy as np
 from lumora.errors import DTypeError, LumoraError, ShapeError
 from lumora.formats.archive import nesting
 from lumora.formats.archive.interface import Port, ProgramInterface, Variant
+from lumora.formats.seeds import call_seed
 from lumora.graph import recording, trees
 from lumora.graph.device_array import to_memory
 from lumora.graph.dtypes import Array
@@ -34,6 +35,7 @@ class LoadedFunction:
     ) -> None:
         self.inputs, self.outputs, self.dims = interface.inputs, interface.outputs, interface.dims
         self.compiled = CompiledFunction(_StoredGraphs(interface, variants), options)
+        self.seed = interface.seed  # The input that a call may leave out, if it draws at random.
         self.is_stateful = any(x.graph.updates for x in variants)
         self._interface, self._variants = interface, variants
 
@@ -60,6 +62,8 @@ class LoadedFunction:
 
     def check(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs in order, if they have the right names, types and shapes."""
+        if self.seed is not None:
+            inputs = {**inputs, self.seed: call_seed(inputs.get(self.seed))}
         if unknown := inputs.keys() - self.inputs.keys():
             raise self._usage_error(f"there is no input {min(unknown)!r}")
         if missing := self.inputs.keys() - inputs.keys():
@@ -94,7 +98,10 @@ class LoadedFunction:
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments for `compiled`, from those of the original function."""
-        return list(self.check(nesting.bind(self._interface.parameters, args, kwargs)).values())
+        parameters = self._interface.parameters
+        if self.seed is not None and len(args) < len(parameters):
+            kwargs = {self.seed: None, **kwargs}
+        return list(self.check(nesting.bind(parameters, args, kwargs)).values())
 
     def _usage_error(self, problem: str) -> LumoraError:
         listed = ", ".join(f"{name} ({port})" for name, port in self.inputs.items())
@@ -138,6 +145,9 @@ class _StoredGraphs(FunctionTracer):
         graph, trace = self._variants[buckets].graph, recording.current.get()
         assert trace is not None
         _check_types(graph, nodes)
+        if graph.data_sizes:
+            problem = "a loaded function whose sizes depend on data cannot be inside another"
+            raise ShapeError(f"{problem}: call it on its own")
         replaced = dict(zip(graph.inputs, nodes, strict=True)) | trace.updates
         updates, count = dict(graph.updates), len(graph.outputs)
         results = rebuild([*graph.outputs, *updates.values()], replaced)

@@ -42,6 +42,7 @@ class ProgramInterface(NamedTuple):
     batch: str | None
     parameters: dict[str, Any]
     results: Any
+    seed: str | None = None  # The input that gets a new random value unless the call gives one.
 
 
 def output_ports(results: Any, variants: Sequence[Variant]) -> dict[str, Port]:

@@ -13,7 +13,7 @@ from lumora.formats.archive.decoding import GraphDecoder
 from lumora.formats.archive.function import LoadedFunction
 from lumora.formats.archive.interface import Port, ProgramInterface, Variant, output_ports
 from lumora.formats.archive.validation import MAX_SIDE_BYTES, as_dtype, as_int, as_text, expect
-from lumora.graph import dtypes
+from lumora.graph import depends_on_data, dtypes
 from lumora.graph.index import Index, concrete
 from lumora.graph.tensor import State
 from lumora.records import transfer
@@ -120,7 +120,10 @@ class Archive:
         results, batch = fields["results"], fields["batch"]
         expect(batch is None or batch in dims, "the batch is no dimension")
         outputs = output_ports(results, variants)
-        return ProgramInterface(inputs, outputs, dims, batch, parameters, results), variants
+        seed = fields.get("seed")
+        is_seed = seed in parameters and inputs.get(seed) == Port(dtypes.int64, ())
+        expect(seed is None or is_seed, "the seed is no integer input")
+        return ProgramInterface(inputs, outputs, dims, batch, parameters, results, seed), variants
 
     def _read_variant(self, fields: Any, dims: dict[str, Dim], inputs: dict[str, Port]) -> Variant:
         by_name = {name: as_int(fields["sample"][name], 1) for name in dims}
@@ -130,7 +133,7 @@ class Archive:
         arrays = (port for port in inputs.values() if not port.size)
         wanted = [(port.dtype, tuple(sizes.get(n, n) for n in port.shape)) for port in arrays]
         expect([(x.dtype, x.shape) for x in graph.inputs] == wanted, "the inputs differ")
-        margins = concrete(tuple(margin for margin, _ in graph.conditions), sample)
+        margins = concrete(tuple(x for x, _ in graph.conditions if not depends_on_data(x)), sample)
         expect(min(margins, default=0) >= 0, "its own sizes break its conditions")
         return Variant(graph, sample)
 

@@ -37,6 +37,7 @@ class Exportable(NamedTuple):
     search: float = 0  # Seconds to tune it for, over all its buckets, before it is written.
     # One graph defines an imported model for all sizes, so its buckets only change its speed.
     is_imported: bool = False
+    seed: str | None = None  # The input that seeds its random numbers, which a call may leave out.
 
 
 def without_buckets(program: Exportable, name: str | None = None) -> Exportable:
@@ -92,7 +93,8 @@ class TracedProgram:
             raise LumoraError(f"a file cannot hold this function: {error}") from error
         batch = self._program.batch
         batch = batch.name if isinstance(batch, Dim) else batch
-        return ProgramInterface(inputs, outputs, self.dims, batch, parameters, results)
+        seed = self._program.seed
+        return ProgramInterface(inputs, outputs, self.dims, batch, parameters, results, seed)
 
     def collect_records(self) -> set[str]:
         """Run the `Exportable`'s search, and return the keys of the variants' tuning records.
@@ -106,7 +108,10 @@ class TracedProgram:
             if seconds:
                 self._program.compiled.tune(seconds, *bound.args, **bound.kwargs)
             key = program_key(graph, sample, options.memory or inf)
-            if options.device != "reference" and _was_tuned(key):
+            if graph.data_sizes and options.device != "reference":
+                staged: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
+                keys |= {key for x in staged.programs for key in x.cached.record_keys}
+            elif options.device != "reference" and _was_tuned(key):
                 program: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
                 keys |= {key, *program.cached.record_keys}
                 timed = dict(zip(sample, program.cached.tuned_sizes, strict=True))

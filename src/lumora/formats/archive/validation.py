@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from lumora.errors import ShapeError
-from lumora.graph import dtypes
+from lumora.graph import depends_on_data, dtypes
 from lumora.graph import index as ix
 from lumora.graph.node import Graph
 
@@ -61,10 +61,15 @@ def check_dim_names(names: Collection[str]) -> None:
             raise ShapeError(f"a dimension's name must be an ASCII identifier, not {name!r:.70}")
 
 
+def bound_before_data(size: ix.Index) -> int:
+    """A size that depends on data counts as 1, for its programs are made as its values come."""
+    return 1 if depends_on_data(size) else ix.high(size)
+
+
 def check_array_sizes(graphs: Iterable[Graph]) -> None:
     """Only inputs and results are limited: a far larger product may never be materialised."""
     for graph in graphs:
         for node in (*graph.inputs, *graph.results):
-            shape = [ix.high(size) for size in node.shape]
+            shape = [bound_before_data(size) for size in node.shape]
             if prod(shape) * node.dtype.itemsize > MAX_ARRAY_BYTES:
                 raise ShapeError(f"an input or an output may reach {shape}, which is over 1 TiB")

@@ -84,6 +84,7 @@ def _encode_program(program: Exportable, encoder: GraphEncoder, record_keys: set
     return {
         "dims": {name: [dim.max, dim.buckets] for name, dim in traced.dims.items()},
         "batch": batch,
+        "seed": interface.seed,
         "inputs": {name: x.size or [x.dtype.name, x.shape] for name, x in interface.inputs.items()},
         "parameters": interface.parameters,
         "results": interface.results,

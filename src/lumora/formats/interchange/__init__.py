@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lumora.errors import LumoraError
 from lumora.formats.archive.tracing import Exportable, TracedProgram, without_buckets
+from lumora.graph.data_sizes import refuse_data_sizes
 from lumora.storage.atomic import atomic_write
 
 __all__ = ["FORMATS", "write"]
@@ -21,6 +22,7 @@ def write(program: Exportable, path: str | os.PathLike[str], kind: str) -> None:
     interface, ((graph, sample),) = traced.interface(), traced.variants
     if graph.updates:
         raise LumoraError(f"{kind} has no lm.State: take that as an input, and return it")
+    refuse_data_sizes(graph, f"a file of {kind}")
     if kind == "onnx":
         from lumora.formats.interchange.onnx_file import write_onnx
 

@@ -6,7 +6,6 @@ The functions that try a scan return None when it is not possible.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -15,10 +14,16 @@ import numpy as np
 import lumora as lm
 from lumora import Tensor
 from lumora.errors import BoundsError, DTypeError, ShapeError
-from lumora.graph import Node, make, rebuild
-from lumora.onnx import budget, values
+from lumora.graph import Node, ending_early, greatest
+from lumora.onnx import budget, trace_state, values
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.folding import NeedsValuesError, inputs_of, lower_bound, upper_bound
+from lumora.onnx.folding import (
+    NeedsValuesError,
+    has_data_sizes,
+    inputs_of,
+    lower_bound,
+    upper_bound,
+)
 from lumora.onnx.parsing import ParsedGraph
 from lumora.onnx.predication import index_error, predicate_branch, predicate_loop_body
 from lumora.onnx.table import operator, require
@@ -53,7 +58,7 @@ def branch(
 
 def _is_input_flag(condition: Tensor) -> bool:
     """Whether it depends only on boolean scalar inputs of the model. Those are specialised."""
-    return all(
+    return not has_data_sizes(condition) and all(
         x.dtype == lm.bool and x.shape in ((), (1,)) and x not in _scan_body_inputs
         for x in inputs_of(condition)
     )
@@ -75,7 +80,25 @@ def _both_branches(
         if_false = trace(else_branch, ~condition)
     except BoundsError:
         if_false = [index_error(x, ~condition) for x in if_true]
-    return _select_each(condition, if_true, if_false)
+    pairs = [_resized_alike(condition, *pair) for pair in zip(if_true, if_false, strict=True)]
+    return _select_each(condition, [a for a, _ in pairs], [b for _, b in pairs])
+
+
+def _resized_alike(condition: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Both results, padded or cut to the shape of the one that `condition` chooses."""
+    if a.shape == b.shape or a.ndim != b.ndim:
+        return a, b
+    require(inputs_of(condition) or has_data_sizes(condition), "the results differ")
+    shape = [
+        m if m == n else values.read_size(lm.where(condition, m, n), upper_bound(greatest(m, n)))
+        for m, n in zip(a.shape, b.shape, strict=True)
+    ]
+
+    def resized(x: Tensor) -> Tensor:
+        widths = [(0, greatest(new - old, 0)) for old, new in zip(x.shape, shape, strict=True)]
+        return lm.broadcast_to(lm.pad(x, widths)[tuple(map(slice, shape))], shape)
+
+    return resized(a), resized(b)
 
 
 def _select_each(condition: Tensor, if_true: list[Tensor], if_false: list[Tensor]) -> list[Tensor]:
@@ -101,7 +124,9 @@ def _try_scan(
     def step(carry: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         body_inputs.update(x.node for x in (*carry, *rows))
         _scan_body_inputs.update(body_inputs)
+        draws = trace_state.current().draws
         results = [as_tensor(x) for x in iteration(carry, rows)]
+        require(trace_state.current().draws == draws, "each iteration needs draws of its own")
         continues = carry[0] if ends_early else None
         results = predicate_loop_body(results, body.captured, body_inputs, starts, continues)
         if continues is not None:  # After the exit, an iteration must change nothing.
@@ -120,14 +145,7 @@ def _try_scan(
         raise
     except (BoundsError, ShapeError, DTypeError, UnsupportedError):
         return None  # If the model is at fault, unrolling raises the same error.
-    return _mark_ends_early(final) if ends_early else [*final, *stacks]
-
-
-def _mark_ends_early(carries: list[Tensor]) -> list[Tensor]:
-    """The results of the same scan, marked as free to stop once its first carry is false."""
-    old = carries[0].node.inputs[0]
-    new = make("scan", old.inputs, old.dtype, (), replace(old.attr, ends_early=True), old.line)
-    return [*map(Tensor, rebuild([x.node for x in carries], {old: new}))]
+    return ending_early(final) if ends_early else [*final, *stacks]
 
 
 def _stack_rows(rows: Sequence[Sequence[Value]]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Operators that create tensors from attributes and shapes. Also Trilu and Dropout."""
+"""Operators that create tensors from attributes and shapes. Also Trilu."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
-from lumora.onnx.dtypes import Array, DType, UnsupportedError, is_float
+from lumora.onnx.dtypes import Array, DType, is_float
 from lumora.onnx.table import normalise_axis, operator, require
 from lumora.onnx.values import Size, Sizes, Value
 
@@ -43,14 +43,34 @@ def eye_like(x: Value, *, k: int, dtype: DType | None = None) -> Tensor:
 
 @operator("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Tensor:
-    step = values.as_number(delta)
-    require(step != 0, "its step is zero")
+    first, last, step = (values.known_item(_before_cast(x)) for x in (start, limit, delta))
+    require(isinstance(step, Tensor) or step != 0, "its step is zero")
+    is_whole = all(not isinstance(x, Tensor) and _is_whole(x) for x in (first, last, step))
+    if is_whole and isinstance(step, int | float):
+        first, last, step = (int(x) if isinstance(x, float) else x for x in (first, last, step))
+        return lm.arange(first, last, step)
+    if all(isinstance(x, int | float) for x in (first, last, step)):
+        count = max(math.ceil((last - first) / step), 0)
+    elif is_float(start.dtype):
+        span = lm.astype(last, lm.float64) - first
+        count = values.read_size(lm.clip(lm.ceil(span / step), 0, 2.0**62).astype(lm.int64))
+    else:
+        count = values.read_size(lm.maximum(-((first - lm.astype(last, lm.int64)) // step), 0))
     if not is_float(start.dtype):
-        return lm.arange(values.as_size(start), values.as_size(limit), step)
-    first = values.as_number(start)
-    count = max(math.ceil((values.as_number(limit) - first) / step), 0)
-    needs_float64 = start.dtype == lm.float64 or stash_type != 1
-    return lm.arange(count).astype(lm.float64 if needs_float64 else lm.float32) * step + first
+        return lm.arange(count) * step + first
+    dtype = lm.float64 if start.dtype == lm.float64 or stash_type != 1 else lm.float32
+    return lm.arange(count).astype(dtype) * lm.astype(step, dtype) + lm.astype(first, dtype)
+
+
+def _before_cast(value: Value) -> Value:
+    """Exporters cast a size to a float to count up to it. It is still that size."""
+    node = value.node if isinstance(value, Tensor) else None
+    is_cast_size = node and node.op == "cast" and node.inputs[0].dtype == lm.int64
+    return Tensor(node.inputs[0]) if node and is_cast_size and is_float(node.dtype) else value
+
+
+def _is_whole(x: Size) -> bool:
+    return not isinstance(x, float) or x.is_integer()
 
 
 @operator("OneHot")
@@ -69,14 +89,3 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
     row, column = lm.arange(rows)[:, None], lm.arange(columns)
     diagonal = row if k is None else row + k.reshape(())
     return lm.where(column < diagonal if upper else diagonal < column, lm.zeros((), x.dtype), x)
-
-
-@operator("Dropout")
-def dropout(
-    x: Value, ratio: Value = None, training: Value = None, *, seed: int = 0
-) -> tuple[Value, Tensor]:
-    """Outside training it is the identity, so the seed has no effect."""
-    is_training = training is not None and values.as_number(training)
-    if is_training and (ratio is None or values.as_number(ratio)):
-        raise UnsupportedError("training_mode is not supported, as it draws random numbers")
-    return x, lm.ones(x.shape, lm.bool)

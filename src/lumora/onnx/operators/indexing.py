@@ -2,12 +2,10 @@
 
 from typing import Literal, TypeAlias
 
-import numpy as np
-
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
-from lumora.onnx.dtypes import Array, is_float
+from lumora.onnx.dtypes import is_float
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, require
 from lumora.onnx.values import Value, upcast
 
@@ -102,8 +100,3 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     length = along_axis(lengths, batch_axis, x.ndim)
     source = lm.where(time < length, length - 1 - time, time)
     return lm.take_along_axis(x, lm.broadcast_to(source, x.shape), axis=time_axis)
-
-
-@operator("Compress", any_dtype=True)
-def compress(x: Tensor, condition: Array, *, axis: int | None = None) -> Tensor:
-    return lm.take(x, np.flatnonzero(condition), axis=axis)

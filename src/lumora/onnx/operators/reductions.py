@@ -14,7 +14,7 @@ from lumora.onnx.dtypes import is_float
 from lumora.onnx.operators.elementwise import divide
 from lumora.onnx.operators.shapes import flatten
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, to_float
-from lumora.onnx.values import Ints, SumResult, Value, upcast
+from lumora.onnx.values import Ints, Size, SumResult, Value, upcast
 
 Axes = tuple[int, ...]
 
@@ -136,7 +136,7 @@ def _cumulative(
 
 
 @operator("TopK")
-def top_k(x: Tensor, k: int, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, ...]:
+def top_k(x: Tensor, k: Size, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, ...]:
     """The results are always sorted, which `sorted=0` allows too."""
     return tuple(lm.top_k(x, k, axis=axis, largest=bool(largest)))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import lumora as lm
 from lumora import Tensor
+from lumora.graph import depends_on_data
 from lumora.onnx import values
 from lumora.onnx.dtypes import Array, DType, is_float
 from lumora.onnx.table import along_axis, normalise_axis, operator, require, to_float
@@ -68,14 +69,21 @@ def _output_sizes(
     require(len(sizes or factors) == len(old), f"needs a scale or size for each of {len(old)} axes")
     if not sizes:
         require(all(0 < x < math.inf for x in factors), f"the scales {factors} are not positive")
-        pairs = zip(old, factors, strict=True)
-        # The product is rounded to float32, as the scale was: 10 * 0.7 is 7.
-        return [(n * int(x) if x.is_integer() else int(np.float32(n * x)), x) for n, x in pairs]
+        return [(_scaled(n, x), x) for n, x in zip(old, factors, strict=True)]
     if policy == "stretch":
         return [(size, None) for size in sizes]
     ratios = [new / size for new, size in zip(sizes, old, strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     return [(math.floor(scale * size + 0.5), scale) for size in old]
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    if scale.is_integer():
+        return size * int(scale)
+    # The product is rounded to float32, as the scale was: 10 * 0.7 is 7.
+    if depends_on_data(size):
+        return values.read_size((lm.astype(size, lm.float64) * scale).astype(lm.float32))
+    return int(np.float32(size * scale))
 
 
 @operator("Resize")

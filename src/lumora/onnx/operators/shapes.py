@@ -6,6 +6,7 @@ from typing import Literal
 
 import lumora as lm
 from lumora import Tensor
+from lumora.graph import are_equal, depends_on_data, least
 from lumora.onnx import values
 from lumora.onnx.folding import lower_bound, upper_bound
 from lumora.onnx.table import index_axis, normalise_axis, operator, require
@@ -45,7 +46,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
         is_rank_fixed = all(lower_bound(size) > 1 or upper_bound(size) <= 1 for size in x.shape)
-        require(is_rank_fixed, f"a size in {x.shape} may or may not be 1")
+        require(is_rank_fixed, f"a size in {x.shape} may or may not be 1: give it its axes")
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     return lm.squeeze(x, axes)
 
@@ -84,8 +85,9 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 def split_into(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
     size = x.shape[normalise_axis(axis, x.ndim)]
-    fits = sum(lengths) == size and all(lower_bound(length) >= 0 for length in lengths)
-    require(fits, f"cannot split a size of {size} into {lengths}")
+    problem = f"cannot split a size of {size} into {lengths}"
+    are_positive = all(lower_bound(n) >= 0 or depends_on_data(n) for n in lengths)
+    require(are_positive and are_equal(sum(lengths), size, problem), problem)
     return [index_axis(x, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
@@ -105,6 +107,8 @@ def split(
 
 def _min_size(a: Size, b: Size) -> Size:
     """The smaller of two sizes. If that depends on a symbol, the error makes the symbol static."""
+    if depends_on_data(a, b):
+        return least(a, b)
     low, high = lower_bound(a - b), upper_bound(a - b)
     require(high <= 0 or low >= 0, f"either of {a} and {b} may be the smaller")
     return a if high <= 0 else b
@@ -112,15 +116,26 @@ def _min_size(a: Size, b: Size) -> Size:
 
 @operator("Slice", any_dtype=True)
 def slice_(
-    x: Tensor, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
+    x: Tensor, starts: Value, ends: Value, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
+    starts, ends = values.known_items(starts), values.known_items(ends)
     given = starts, ends, axes or range(len(starts)), steps or [1] * len(starts)
     for start, end, axis, step in zip(*given, strict=True):
         size = x.shape[normalise_axis(axis, x.ndim)]
+        start = _read_bound(start, size, 0) if isinstance(start, Tensor) else start
+        end = _read_bound(end, size, -1 if step < 0 else 0) if isinstance(end, Tensor) else end
         # Going backwards from before the first element, ONNX takes that one, and Python none.
         start = 0 if step < 0 and upper_bound(start + size) < 0 else start
         x = index_axis(x, axis, slice(start, end, step))
     return x
+
+
+def _read_bound(bound: Tensor, size: Size, first: int) -> Size:
+    """A slice's bound that depends on the data, clamped to lie from `first` to `size`."""
+    bound = bound.astype(lm.int64)
+    from_front = lm.clip(lm.where(bound < 0, bound + size, bound), first, size)
+    place = values.read_size(from_front - first, upper_bound(size) - first) + first
+    return place + least(place, 0) * size  # -1 lies before the first element, not at the last.
 
 
 def pad_or_crop(
@@ -136,7 +151,8 @@ def pad_or_crop(
 def _crop(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
     for axis, pair in enumerate(widths):
         before, after = (-_min_size(width, 0) for width in pair)
-        require(lower_bound(x.shape[axis] - before - after) >= 0, f"{pair} cuts off too much")
+        left = x.shape[axis] - before - after
+        require(lower_bound(left) >= 0 or depends_on_data(left), f"{pair} cuts off too much")
         x = index_axis(x, axis, slice(before, x.shape[axis] - after))
     return x
 

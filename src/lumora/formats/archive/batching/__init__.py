@@ -37,6 +37,10 @@ def batch_refusal(interface: ProgramInterface, variants: Sequence[Variant]) -> s
 
 
 def _prove(batch: str, interface: ProgramInterface, variants: Sequence[Variant]) -> None:
+    if interface.seed:
+        raise DependentRowsError("a row's random numbers depend on its place in the batch")
+    for _, node in (size for x in variants for size in x.graph.data_sizes):
+        raise DependentRowsError(f"a size depends on the data of all rows ({node.line})")
     for name, port in interface.inputs.items():
         if port.size == batch or port.shape.count(batch) > 1:
             raise DependentRowsError(f"the input {name!r} may have it only as one axis")

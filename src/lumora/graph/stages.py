@@ -1,0 +1,130 @@
+"""Splitting a graph into stages, so that each size that depends on data is known before it is used.
+
+Every node is computed in the first stage that knows all of its sizes. Work that comes before a data
+size is therefore compiled once, and only what follows is compiled for each bucket of that size.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from lumora.graph.index import Index, Var, free, substitute
+from lumora.graph.node import VIEWS, Graph, Node, make, walk
+from lumora.graph.primitives import placeholder
+from lumora.graph.rewriting import rebuild, rewrite
+
+
+class Stage(NamedTuple):
+    """`reads` and `gives` are the whole graph's nodes for the inputs and outputs of `graph`."""
+
+    graph: Graph
+    reads: tuple[Node, ...]
+    gives: tuple[Node, ...]
+    data_sizes: tuple[tuple[Var, Node], ...]  # Those that are known after it.
+    conditions: tuple[tuple[Index, str], ...]  # Those that can be checked after it.
+
+
+def split_into_stages(graph: Graph) -> list[Stage]:
+    """States change only in the last stage, so a call that fails changes none."""
+    stage_of, known_in = _stage_numbers(graph)
+    count = max(known_in.values(), default=0) + 1
+    is_repeated = _is_repeated(graph)
+    gives: dict[int, dict[Node, None]] = defaultdict(dict)  # Ordered sets.
+    for node in (*(x for _, x in graph.data_sizes), *graph.outputs):
+        gives[stage_of[node]][node] = None
+    stages = []
+    for number in reversed(range(count)):
+
+        def is_read(node: Node, number: int = number) -> bool:
+            return node.op == "input" or (stage_of[node] < number and not is_repeated(node))
+
+        updates = dict(graph.updates if number == count - 1 else ())
+        outputs = tuple(gives[number])
+        roots = [*outputs, *updates.values()]
+        inputs = {x: placeholder(x.dtype, x.shape) for x in walk(roots, is_read) if is_read(x)}
+        for node in inputs:
+            if node.op != "input":
+                gives[stage_of[node]][node] = None
+        new = rebuild(roots, inputs)
+        changes = tuple(zip(updates, new[len(outputs) :], strict=True))
+        own = Graph(tuple(inputs.values()), new[: len(outputs)], changes)
+        sizes = tuple(x for x in graph.data_sizes if known_in[x[0]] == number + 1)
+        conditions = tuple(x for x in graph.conditions if _latest([x[0]], known_in) == number + 1)
+        stages.append(Stage(own, tuple(inputs), outputs, sizes, conditions))
+    return stages[::-1]
+
+
+def _stage_numbers(graph: Graph) -> tuple[dict[Node, int], dict[Var, int]]:
+    """The first stage that can compute each node, and the first that knows each data size."""
+    stage_of: dict[Node, int] = {}
+    known_in: dict[Var, int] = {}
+
+    def place(roots: Iterable[Node]) -> None:
+        for node in walk(roots, stop=stage_of.__contains__):
+            if node not in stage_of:
+                earliest = _latest(sizes_in(node), known_in)
+                stage_of[node] = max([earliest, *(stage_of[x] for x in node.inputs)])
+
+    for size, node in graph.data_sizes:
+        place([node])
+        known_in[size] = stage_of[node] + 1
+    place(graph.results)
+    return stage_of, known_in
+
+
+def _latest(sizes: Iterable[Index], known_in: Mapping[Var, int]) -> int:
+    return max((known_in.get(var, 0) for size in sizes for var in free(size)), default=0)
+
+
+def _is_repeated(graph: Graph) -> Callable[[Node], bool]:
+    """Whether a later stage computes a node again, since storing it would cost more."""
+    variable: set[Node] = set()
+    for node in graph.nodes():
+        if node.op in ("input", "state") or not variable.isdisjoint(node.inputs):
+            variable.add(node)
+
+    def is_repeated(node: Node) -> bool:
+        is_product = node.op == "mul" and all(x.op == "broadcast" for x in node.inputs)
+        return node not in variable or node.op in (*VIEWS, "state") or is_product
+
+    return is_repeated
+
+
+def sizes_in(node: Node) -> list[Index]:
+    """Every size that a node mentions."""
+    sizes = list(node.shape)
+    if node.op == "arange":
+        sizes.append(node.attr)
+    elif node.op in ("slice", "pad"):
+        sizes += node.attr[0]
+    elif node.op == "scan":
+        sizes += [node.attr.length, *(n for x in node.attr.body.nodes() for n in sizes_in(x))]
+    return sizes
+
+
+def with_sizes(graph: Graph, values: Mapping[Var, Index]) -> Graph:
+    """`graph` with other sizes in place of some of its symbolic ones."""
+
+    def resized(sizes: Iterable[Index]) -> tuple[Index, ...]:
+        return tuple(substitute(size, values) for size in sizes)
+
+    def resize(node: Node, inputs: tuple[Node, ...]) -> Node:
+        attr = node.attr
+        if node.op == "arange":
+            attr = substitute(attr, values)
+        elif node.op in ("slice", "pad"):
+            attr = resized(attr[0]), attr[1]
+        elif node.op == "scan":
+            length = substitute(attr.length, values)
+            attr = replace(attr, body=with_sizes(attr.body, values), length=length)
+        return make(node.op, inputs, node.dtype, resized(node.shape), attr, node.line)
+
+    new = rewrite(graph.inputs + graph.results, resize)
+    return Graph(
+        tuple(new[x] for x in graph.inputs),
+        tuple(new[x] for x in graph.outputs),
+        tuple((state, new[x]) for state, x in graph.updates),
+        tuple((substitute(margin, values), message) for margin, message in graph.conditions),
+        data_sizes=tuple((size, new[x]) for size, x in graph.data_sizes),
+    )
