@@ -109,7 +109,6 @@ def request(**changes):
         (request(shape=[2, 4]), "has 4 elements"),
         (request(shape=[-1, 4]), "shape.0"),
         (request(shape=[0] + [2**39] * 4, data=[]), "has 0 elements"),
-        (request(shape=[33, 4], data=[0] * 132), "32"),
         (request(shape=[0, 4], data=[]), "batch"),
         (request(data=[[1, 2, 3], [4]]), "different lengths"),
         (request(data=[1, 2, 3, "4"]), "not all FP32"),

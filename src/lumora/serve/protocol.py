@@ -2,7 +2,8 @@
 
 A request is one message, and its reply is one or more. A message has JSON fields and a payload.
 The payload is an HTTP body, or a chunk of one, which the server passes on unchanged. The final
-message of a reply has the field `last`, and may have `usage` and `error`.
+message of a reply has the field `last`, and may have `usage` and `error`. A message with the field
+`busy` only shows that the worker is alive, and does not extend the request's deadline.
 """
 
 import asyncio

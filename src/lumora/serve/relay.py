@@ -102,7 +102,9 @@ class RelayResponse(Response):
         while timeout > 0:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    return await pending.receive()
+                    while (message := await pending.receive()).fields.get("busy"):
+                        continue
+                    return message
             pending.cancel()
             timeout = worker.last_message_time + self._deadline - time.monotonic()
         worker.stop(f"was stopped after {self._deadline:g} s without an answer")

@@ -1,14 +1,21 @@
-"""Dynamic batching: concurrent requests to an exported function are joined into one call."""
+"""Dynamic batching: concurrent requests to an exported function are joined into one call.
+
+A request with more rows than one call takes is run in parts, which take turns with other requests.
+"""
 
 import time
 from collections import Counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.formats import LoadedFunction
+from lumora.serve.errors import ApiError
+from lumora.serve.limits import MAX_JOINED_BYTES, MAX_QUEUED_BYTES, MIB
 from lumora.serve.protocol import WorkerSpec
 from lumora.serve.worker import tensors
 from lumora.serve.worker.handler import WorkerRequest
@@ -16,12 +23,21 @@ from lumora.serve.worker.handler import WorkerRequest
 _MAX_QUEUE_DELAY_SECONDS = 0.005  # The most latency that waiting for a fuller batch may add.
 
 
-class _QueuedInference(NamedTuple):
+@dataclass(eq=False)
+class _QueuedInference:
     request: WorkerRequest
     body: tensors.InferRequest
     arrays: dict[str, NDArray[Any]]
     rows: int
     batch_key: list[Any]  # Requests can share a call only if their keys are equal.
+    done_rows: int = 0
+    seconds: float = 0.0
+    outputs: dict[str, NDArray[Any]] = field(default_factory=dict)  # Filled in part by part.
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        """The fields of a final message that charge for the parts that have run."""
+        return {"usage": {"seconds": self.seconds}} if self.done_rows else {}
 
 
 class DynamicBatcher:
@@ -48,10 +64,9 @@ class DynamicBatcher:
             if name not in function.outputs or count > 1:
                 known = ", ".join(function.outputs)
                 raise LumoraError(f"cannot give the output {name[:80]!r}: ask once for {known}")
-        # Each request is checked alone, because two with wrong sizes could have a valid sum.
         shapes = {name: array.shape for name, array in arrays.items()}
         if shapes != self._checked_shapes:
-            function.compiled.prepare(*function.check(arrays).values())
+            self._check(function.check(arrays))
             self._checked_shapes = shapes
         rows, key = 1, list[Any]()
         for name, array in sorted(arrays.items()):
@@ -63,11 +78,37 @@ class DynamicBatcher:
                 key.append((array.shape, array.tobytes()))
         self._queue.append(_QueuedInference(request, body, arrays, rows, key))
 
+    def _check(self, arrays: dict[str, Any]) -> None:
+        """Each request is checked alone, because two with wrong sizes could have a valid sum."""
+        if not self._input_axes:
+            self._refuse_oversized(arrays)
+        counts = {name: arrays[name].shape[axis] for name, axis in self._input_axes.items()}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
+            raise LumoraError(f"the inputs must have the same batch size, but {listed}")
+        rows = max(counts.values(), default=1)
+        for size in {min(rows, self._max_rows), rows % self._max_rows or min(rows, self._max_rows)}:
+            self._function.compiled.prepare(*_take(arrays, self._input_axes, 0, size).values())
+
+    def _refuse_oversized(self, arrays: dict[str, Any]) -> None:
+        """Without a proved batch, the parts of a request might not add up to its answer."""
+        function = self._function
+        for name, port in function.inputs.items():
+            dim = function.dims.get(str(port.shape[0])) if port.shape else None
+            if dim and (rows := len(arrays[name])) > dim.max:
+                reason = function.batch_refusal or "the model was exported without a batch"
+                raise LumoraError(
+                    f"the input {name!r} has {rows} rows, but {dim.name} is at most {dim.max}. "
+                    f"The request cannot be split, since {reason}: send fewer rows, or export "
+                    "the model with --batch"
+                )
+
     def max_wait(self) -> float | None:
         """Wait briefly for the last batch's clients, which tend to send again. One never waits."""
         if not self._queue:
             return None
-        if len(self._queue) >= min(self._expected_requests, self._max_rows):
+        is_full = self._next_rows(self._queue[0]) == self._max_rows
+        if is_full or len(self._queue) >= min(self._expected_requests, self._max_rows):
             return 0.0
         # The waits add up to at most the time of the last step, and each is a part of that.
         remaining = self._last_step_end + self._last_step_seconds - time.monotonic()
@@ -78,12 +119,15 @@ class DynamicBatcher:
         queued, self._queue = self._queue, []
         batch, rows = list[_QueuedInference](), 0
         for item in queued:
-            fits = rows + item.rows <= self._max_rows
-            if item.request.is_cancelled:
+            fits = rows + self._next_rows(item) <= self._max_rows
+            if item.request.is_cancelled and item.done_rows:
+                problem = f"only {item.done_rows} of {item.rows} rows had run at the deadline"
+                item.request.fail(ApiError(504, f"{problem}: send fewer at once"), **item.usage)
+            elif item.request.is_cancelled:
                 item.request.abort()
             elif not batch or (fits and item.batch_key == batch[0].batch_key):
                 batch.append(item)
-                rows += item.rows
+                rows += self._next_rows(item)
             else:
                 self._queue.append(item)
         start = time.monotonic()
@@ -91,32 +135,89 @@ class DynamicBatcher:
             self._run(batch)
         self._last_step_end = time.monotonic()
         self._last_step_seconds = self._last_step_end - start
-        self._expected_requests = len(batch) + len(self._queue)
+        self._expected_requests = len({*batch, *self._queue})
+
+    def _next_rows(self, item: _QueuedInference) -> int:
+        return min(item.rows - item.done_rows, self._max_rows)
 
     def _run(self, batch: list[_QueuedInference]) -> None:
-        arrays = dict(batch[0].arrays)
+        counts = [self._next_rows(item) for item in batch]
+        parts = [
+            _take(item.arrays, self._input_axes, item.done_rows, count)
+            for item, count in zip(batch, counts, strict=True)
+        ]
+        arrays = parts[0]
         if len(batch) > 1:
             for name, axis in self._input_axes.items():
-                arrays[name] = np.concatenate([item.arrays[name] for item in batch], axis)
+                arrays[name] = np.concatenate([part[name] for part in parts], axis)
         start = time.perf_counter()
         try:
             results = self._function.run(arrays)
         except LumoraError as error:
             # Bisect to find the request at fault, such as for a bad index. Failed calls are free.
             if len(batch) == 1:
-                return batch[0].request.fail(error)
+                return batch[0].request.fail(error, **batch[0].usage)
             self._run(batch[: len(batch) // 2])
             return self._run(batch[len(batch) // 2 :])
-        seconds_per_row = (time.perf_counter() - start) / sum(item.rows for item in batch)
-        first_row, observations = 0, {"batch_size": len(batch)}
-        for item in batch:
-            rows, outputs = slice(first_row, first_row + item.rows), dict(results)
-            first_row += item.rows
-            for name, axis in self._output_axes.items():
-                outputs[name] = results[name][(slice(None),) * axis + (rows,)]
-            body, headers = tensors.encode(item.body, outputs, self._spec.name, self._spec.version)
-            usage = {"seconds": seconds_per_row * item.rows}
-            item.request.finish(body, headers=headers, usage=usage, observations=observations)
+        seconds_per_row, first_row = (time.perf_counter() - start) / sum(counts), 0
+        for item, count in zip(batch, counts, strict=True):
+            item.seconds += seconds_per_row * count
+            try:
+                self._store(item, _take(results, self._output_axes, first_row, count), count)
+            except ApiError as error:
+                item.request.fail(error, **item.usage)
+            else:
+                self._finish_or_requeue(item, len(batch))
+            first_row += count
+
+    def _store(self, item: _QueuedInference, part: dict[str, NDArray[Any]], count: int) -> None:
+        """Put the outputs of a request's next `count` rows in their place."""
+        first_row, item.done_rows = item.done_rows, item.done_rows + count
+        if count == item.rows:
+            item.outputs = part
+            return
+        if not first_row:
+            item.outputs = self._allocate_outputs(item, part)
+        for name, rows in _take(item.outputs, self._output_axes, first_row, count).items():
+            rows[...] = part[name]
+
+    def _allocate_outputs(
+        self, item: _QueuedInference, part: dict[str, NDArray[Any]]
+    ) -> dict[str, NDArray[Any]]:
+        """Room for all rows of the requested outputs, whose other sizes the first part shows."""
+        names = [output.name for output in item.body.outputs or ()] or list(part)
+        shapes = {name: list(part[name].shape) for name in names}
+        for name in shapes.keys() & self._output_axes.keys():
+            shapes[name][self._output_axes[name]] = item.rows
+        size = sum(prod(shape) * part[name].itemsize for name, shape in shapes.items())
+        bound = self._function.dims[str(self._function.batch)].max
+        if item.rows > bound:  # Up to its bound, the model itself limits the outputs' size.
+            if size > MAX_JOINED_BYTES:
+                problem = f"the outputs of {item.rows} rows are over {MAX_JOINED_BYTES // MIB} MiB"
+                most = max(bound, item.rows * MAX_JOINED_BYTES // size)
+                raise ApiError(413, f"{problem}: send at most {most} rows at once")
+            held = sum(x.nbytes for other in self._queue for x in other.outputs.values())
+            if held + size > MAX_QUEUED_BYTES:
+                raise ApiError(429, "too many large requests are running: try again shortly")
+        return {name: np.empty(shape, part[name].dtype) for name, shape in shapes.items()}
+
+    def _finish_or_requeue(self, item: _QueuedInference, batch_size: int) -> None:
+        if item.done_rows < item.rows:
+            item.request.send(busy=True)
+            self._queue.append(item)  # Those that were waiting go first.
+            return
+        body, headers = tensors.encode(item.body, item.outputs, self._spec.name, self._spec.version)
+        observations = {"batch_size": batch_size}
+        item.request.finish(body, headers=headers, observations=observations, **item.usage)
+
+
+def _take(arrays: dict[str, Any], axes: dict[str, int], first: int, count: int) -> dict[str, Any]:
+    """Views of `count` rows. An array that has no batch axis is taken whole."""
+    rows = slice(first, first + count)
+    return {
+        name: x[(slice(None),) * axes[name] + (rows,)] if name in axes else x
+        for name, x in arrays.items()
+    }
 
 
 def _batch_axes(ports: Any, batch: str | None) -> dict[str, int]:

@@ -60,7 +60,7 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
     source = archive or spec.source
     kind = models.kind_of(source)
     if kind.name == "encoder":
-        return EmbeddingHandler(models.load_encoder(source, **options), spec.name)
+        return EmbeddingHandler(models.load_encoder(source, **options), spec.name, spec.max_batch)
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")

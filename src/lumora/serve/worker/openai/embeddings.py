@@ -31,8 +31,9 @@ class _RunningEmbedding:
 
 
 class EmbeddingHandler:
-    def __init__(self, encoder: Encoder, name: str) -> None:
+    def __init__(self, encoder: Encoder, name: str, max_batch: int = _TEXTS_PER_STEP) -> None:
         self._encoder, self._name = encoder, name
+        self._max_texts = min(max_batch, _TEXTS_PER_STEP)
         self._running: list[_RunningEmbedding] = []
         self.metadata: dict[str, Any] = {"kind": "encoder", "routes": ["embeddings"]}
         self.metadata |= {"context": encoder.max_length, "memory": encoder.memory_bytes}
@@ -54,13 +55,15 @@ class EmbeddingHandler:
             self._running.remove(running)
             running.request.abort(usage=running.usage)
         waiting = ((r, ids) for r in self._running for ids in r.texts[len(r.vectors) :])
-        batch, start = list(islice(waiting, _TEXTS_PER_STEP)), time.perf_counter()
+        batch, start = list(islice(waiting, self._max_texts)), time.perf_counter()
         vectors = self._encoder.embed_tokens([ids for _, ids in batch])
         seconds, tokens = time.perf_counter() - start, sum(len(ids) for _, ids in batch)
         for (running, ids), vector in zip(batch, vectors, strict=True):
             running.vectors.append(vector)
             running.usage["seconds"] += seconds * len(ids) / tokens
             running.usage["input_tokens"] += len(ids)
+        served = {running for running, _ in batch}
+        self._running.sort(key=served.__contains__)  # Requests take turns.
         for running in list(self._running):
             if len(running.vectors) < len(running.texts):
                 running.request.send()  # A heartbeat.
