@@ -4,7 +4,7 @@ Such a description is called a nest. A leaf is the name of a port, or `{"fixed":
 that the graph was traced with. A container is `{kind: [[key, nest], ...]}`.
 """
 
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -41,6 +41,8 @@ def port_names(nests: Iterable[Any]) -> list[str]:
 
 def bind(parameters: Mapping[str, Any], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The leaves of a call's arguments, by port. `parameters` has each parameter's nest."""
+    if len(args) == 1 and isinstance(args[0], UserDict) and args[0].keys() <= parameters.keys():
+        args, kwargs = (), {**args[0], **kwargs}  # A tokenizer's output stands for its keywords.
     if len(args) > len(parameters):
         raise LumoraError(f"{len(args)} arguments are too many: the function takes {[*parameters]}")
     positional, found = dict(zip(parameters, args, strict=False)), dict[str, Any]()
@@ -68,6 +70,8 @@ def _flatten_into(nest: Any, value: Any, path: str, found: dict[str, Any]) -> No
     keys = [key for key, _ in parts]
     if kind != "dict" and isinstance(value, tuple | list):
         given = dict(zip(keys, value, strict=True)) if len(value) == len(keys) else None
+    elif isinstance(value, UserDict):
+        given = dict(value)
     else:
         given = value._asdict() if hasattr(value, "_asdict") else trees.children(value)
     if given is None or set(given) != set(keys):
