@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lumora.formats.named_sizes import NamedSizes, batch_name, checked_dims, parse_input_axis
+from lumora.formats.named_sizes import (
+    DEFAULT_MAX_BATCH,
+    NamedSizes,
+    batch_name,
+    checked_dims,
+    parse_input_axis,
+)
 from lumora.formats.safetensors_file import StoredTensor, read_safetensors, write_safetensors
 from lumora.formats.source_lines import SourceLines
 from lumora.runtime.reports.report import html_page
@@ -12,7 +18,7 @@ from lumora.runtime.reports.trace import chrome_trace, idle_share
 if TYPE_CHECKING:
     from lumora.formats.archive import Archive, Exportable, LoadedFunction, Port, save
 
-__all__ = ["Archive", "Exportable", "LoadedFunction", "Port", "save"]
+__all__ = ["DEFAULT_MAX_BATCH", "Archive", "Exportable", "LoadedFunction", "Port", "save"]
 __all__ += ["NamedSizes", "SourceLines", "batch_name", "checked_dims", "parse_input_axis"]
 __all__ += ["StoredTensor", "read_safetensors", "write_safetensors"]
 __all__ += ["chrome_trace", "html_page", "idle_share"]

@@ -11,7 +11,7 @@ from typing import Any
 from lumora.errors import LumoraError
 from lumora.runtime.signature import Dim
 
-_DEFAULT_MAX_BATCH = 64
+DEFAULT_MAX_BATCH = 64
 _MAX_NAME_LENGTH = 48  # A file allows 64, which leaves room to make names distinct.
 
 
@@ -75,7 +75,7 @@ class NamedSizes:
                 self._names |= dict.fromkeys(labels, bound.name)
             bounds |= dict.fromkeys(labels, bound)
         if batch_labels and bounds.keys().isdisjoint(batch_labels):
-            bounds[batch_labels[0]] = _DEFAULT_MAX_BATCH
+            bounds[batch_labels[0]] = DEFAULT_MAX_BATCH
 
         self.batch = self._names[batch_labels[0]] if batch_labels else None
         self.dims = self._make_dims(bounds)

@@ -1,8 +1,7 @@
 """Captures a module or an `ExportedProgram` as ATen operations, with its call signature."""
 
-import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -14,10 +13,8 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
-from lumora.formats import batch_name, parse_input_axis
 from lumora.torch.decompositions import decompositions
 from lumora.torch.guards import parse_guards
-from lumora.train import named_leaves
 
 
 @dataclass(frozen=True)
@@ -76,11 +73,11 @@ def by_name(inputs: Any, names: Sequence[str] | None) -> dict[str, Any]:
     return dict(zip(names[: len(positional)], positional, strict=True)) | dict(keywords)
 
 
-def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
     """Builds the tree that a PyTorch `TreeSpec` describes, from plain containers."""
     if spec.is_leaf():
         return next(leaves)
-    children = [_unflatten(child, leaves) for child in spec.children()]
+    children = [unflatten(child, leaves) for child in spec.children()]
     context = getattr(spec.context, "_fields", spec.context)  # A named tuple's is its class.
     return plain_container(context, children, spec.type is list)
 
@@ -108,9 +105,9 @@ def from_program(program: ExportedProgram) -> CapturedProgram:
     if any(isinstance(x, torch.SymInt) for x in given):
         raise LumoraError("Lumora cannot export a dynamic integer argument: pass it as a tensor")
     leaves = (i if torch.is_tensor(x) else StaticArgument(x) for i, x in enumerate(given))
-    inputs = by_name(_unflatten(signature.in_spec, leaves), signature.forward_arg_names)
+    inputs = by_name(unflatten(signature.in_spec, leaves), signature.forward_arg_names)
     guards = parse_guards(getattr(program, "_guards_code", []), inputs, given)
-    return CapturedProgram(decomposed, inputs, _unflatten(signature.out_spec, count()), guards)
+    return CapturedProgram(decomposed, inputs, unflatten(signature.out_spec, count()), guards)
 
 
 def export_module(
@@ -124,54 +121,3 @@ def export_module(
     with _short_errors():
         program = torch.export.export(module, *call, dynamic_shapes=shapes, strict=False)
     return from_program(program)
-
-
-def from_module(
-    module: torch.nn.Module, call: tuple[Any, Any], batch: str | None, dims: Mapping[str, Any]
-) -> CapturedProgram:
-    """Captures the module in evaluation mode. The batch and the sizes in `dims` are dynamic."""
-    leaves, spec = pytree.tree_flatten(call)
-    names = named_leaves(by_name(_unflatten(spec, count()), _parameter_names(module, *call)))
-    leaves = [torch.as_tensor(x) if hasattr(x, "__array__") else x for x in leaves]
-    ranks = {name: x.ndim for name, x in zip(names, leaves, strict=True) if torch.is_tensor(x)}
-    dynamic_axes: dict[str, set[int]] = {name: set() for name in names}
-    keys = [key for key in dims if batch is None or key != batch_name(batch)]
-    if batch is not None and parse_input_axis(batch):
-        keys.append(batch)
-    elif batch is not None:
-        keys += [f"{name}:0" for name, rank in ranks.items() if rank]
-    for key in keys:
-        name, axis = parse_input_axis(key) or ("", 0)
-        if axis >= ranks.get(name, 0):
-            known = ", ".join(f"{name} ({rank} axes)" for name, rank in ranks.items())
-            raise LumoraError(f"the size {key!r} is not INPUT:AXIS, for one of the inputs {known}")
-        dynamic_axes[name].add(axis)
-    examples = map(_tracing_example, leaves, [dynamic_axes[name] for name in names])
-    example_call = pytree.tree_unflatten(examples, spec)
-    modes = {part: part.training for part in module.modules()}
-    try:
-        return export_module(module.eval(), example_call, dynamic_axes.values())
-    finally:
-        for part, is_training in modes.items():
-            part.training = is_training
-
-
-def _parameter_names(module: torch.nn.Module, args: Any, kwargs: Any) -> list[str]:
-    """The names that `torch.export` gives the positional arguments."""
-    signature, names = inspect.signature(module.forward), []
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        problem = f"export needs example arguments for {type(module).__name__}.forward{signature}"
-        raise LumoraError(f"{problem}: {error}") from None
-    for name, value in signature.bind_partial(*args).arguments.items():
-        is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-        names += [f"{name}_{i}" for i in range(len(value))] if is_rest else [name]
-    return names
-
-
-def _tracing_example(x: Any, dynamic_axes: set[int]) -> Any:
-    """A fresh tensor: PyTorch would specialise a size of 1, and merge a tensor given twice."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    return x.new_empty([max(n, 2) if axis in dynamic_axes else n for axis, n in enumerate(x.shape)])

@@ -27,7 +27,7 @@ class DynamicSizes:
     def __init__(self, captured: CapturedProgram, dims: Any, batch: str | None) -> None:
         given = input_examples(captured.program)
         names = {i: name for name, i in named_leaves(captured.inputs).items() if isinstance(i, int)}
-        self._aliases = _symbol_aliases(captured.size_guards)
+        self._aliases = symbol_aliases(captured.size_guards)
         self.shapes = {i: [*map(self._label, given[i].shape)] for i in names}
         self._hints = {self._label(n): size_hint(n) for i in names for n in given[i].shape}
         ranges: dict[Any, Any] = {}
@@ -88,7 +88,7 @@ class DynamicSizes:
         return found if found.free_symbols else int(found)
 
 
-def _symbol_aliases(conditions: Sequence[Any]) -> dict[Any, Any]:
+def symbol_aliases(conditions: Sequence[Any]) -> dict[Any, Any]:
     """Maps symbols that guards make equal to one of them, so that they need only one bound."""
     aliases: dict[Any, Any] = {}
     for condition in conditions:
