@@ -16,12 +16,14 @@ from lumora.formats import Exportable, SourceLines, checked_dims
 from lumora.graph import make, trees
 from lumora.torch import pt2, translation
 from lumora.torch.aten.table import is_random, op_name
-from lumora.torch.capture import CapturedProgram, from_module, from_program, user_inputs
+from lumora.torch.capture import CapturedProgram, from_program, user_inputs
 from lumora.torch.dynamic_sizes import DynamicSizes
+from lumora.torch.size_relations import with_implied_bounds
 from lumora.torch.symbols import is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
+from lumora.torch.tracing import from_module
 from lumora.torch.translation import FxTranslator, describe_unsupported
-from lumora.train import map_tree
+from lumora.train import map_tree, named_leaves
 
 
 def to_exportable(
@@ -43,6 +45,7 @@ def to_exportable(
         raise LumoraError("an exported program has its own example: leave the arguments out")
     else:
         captured = pt2.read(source) if isinstance(source, Path) else from_program(source)
+    dims = with_implied_bounds(captured, dims, batch)
     sizes, inputs = DynamicSizes(captured, dims, batch), user_inputs(captured.program)
     function = _ExportedFunction(captured, sizes)
 
@@ -77,7 +80,9 @@ class _ExportedFunction:
             elif spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
                 updates[spec.target] = result
             elif spec.kind is OutputKind.USER_INPUT_MUTATION:
-                raise LumoraError(f"the model writes to its input {spec.target!r}: clone it first")
+                position = [x.name for x in user_inputs(program)].index(str(spec.target))
+                name = next(k for k, i in named_leaves(captured.inputs).items() if i == position)
+                raise LumoraError(f"the model writes to its input {name!r}: clone it first")
         self._constants = translation.graph_constants(program.graph_module)
         self._states: dict[Node, tuple[lm.State, Any]] = {}  # Each with the node of its new value.
         placeholders = program.graph.find_nodes(op="placeholder")
