@@ -40,7 +40,7 @@ class DynamicSizes:
         for label, dim in named.dims.items():
             if dim.max > max_sizes.get(label, dim.max):
                 problem = f"the program allows {named.where(label)} up to {max_sizes[label]}"
-                raise LumoraError(f"{problem}, not {dim.max}: export it with a larger bound")
+                raise LumoraError(f"{problem}, not {dim.max}: give a bound within that")
         self.dims, self.batch = named.dims, named.batch
         # PyTorch traces as if every size were 2 or more, and then accepts 1 as well.
         self._min_sizes = {x: int(span.lower) for x, span in ranges.items() if span.lower > 2}
