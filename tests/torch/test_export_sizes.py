@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 import lumora as lm
+from lumora.cli import main
 
 
 class Binary(nn.Module):
@@ -90,6 +91,21 @@ def test_a_failure_of_the_tracer_is_short_and_keeps_its_cause(again, function, m
     with pytest.raises(lm.LumoraError, match=message) as caught:
         again(Binary(function), torch.ones(3, 4), torch.ones(3, 4), dims={"y:0": 8})
     assert caught.value.__cause__ and len(str(caught.value)) < 400
+
+
+def test_a_pt2_file_needs_one_bound_for_related_sizes(tmp_path):
+    def function(x, y):
+        return x + y[torch.arange(x.shape[0])][:, 1:]
+
+    shapes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] * 2
+    example = torch.ones(2, 3), torch.ones(2, 4)
+    program = torch.export.export(Binary(function), example, dynamic_shapes=shapes)
+    torch.export.save(program, source := tmp_path / "m.pt2")
+    options = ["--batch", "x:0", "--dim", "x:1=6", "--device", "reference"]
+    assert main(["export", str(source), "-o", str(tmp_path / "m.lumora"), *options]) == 0
+    loaded = lm.load(tmp_path / "m.lumora", device="reference")
+    x, y = torch.randn(5, 6), torch.randn(5, 7)
+    np.testing.assert_allclose(loaded(x, y), function(x, y), atol=1e-5)
 
 
 def test_an_object_that_a_file_cannot_hold_is_named(again):

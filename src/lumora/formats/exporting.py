@@ -31,7 +31,8 @@ def export(
 
     The other arguments are an example of a call. `batch` names the `Dim` along which rows are
     independent, so that a service may join several callers' rows in one call. An ONNX or PyTorch
-    model also takes `dims`, the maximum of each of its dynamic sizes.
+    model also takes `dims`, the maximum of each of its dynamic sizes. PyTorch's sizes that depend
+    on those need no entry.
 
     A path that ends in `.onnx` gets ONNX, and one that ends in `.mlir` gets StableHLO.
     """

@@ -41,7 +41,7 @@ class ServerSettings:
     keep_alive: Annotated[float, Option(metavar="SECONDS", help="Idle time of a worker.")] = 300
     deadline: Annotated[float, Option(metavar="SECONDS", min=1, help="Request timeout.")] = 60
     max_queue: Annotated[int, Option(min=1, help="Requests in flight for each model.")] = 256
-    max_batch: Annotated[int, Option(min=1, help="Rows in a batch. 1 turns batching off.")] = 256
+    max_batch: Annotated[int, Option(min=1, help="Rows in a call. More are split up.")] = 256
     max_upload: Annotated[str, Option(metavar="SIZE", help="The largest upload.")] = "32GiB"
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Budget for all workers. Default: 3/4 of the RAM.")

@@ -33,6 +33,8 @@ def explain(error: Exception, examples: Mapping[str, torch.Tensor]) -> LumoraErr
     else:
         reason = str(error).strip().partition("\n")[0][:_MAX_REASON_CHARACTERS] or repr(error)
         remedy = "check that the model runs on this example, and uses only PyTorch's operations"
+    if any(name.partition(".")[0] == name.partition(".")[2] for name in examples):
+        remedy = "if the dict holds keyword arguments, pass it as **inputs"
     if not examples:
         inputs, remedy = "no tensor", 'give example tensors, as from return_tensors="pt"'
     problem = f"PyTorch cannot export this model, given {inputs}"

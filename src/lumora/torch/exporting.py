@@ -18,7 +18,7 @@ from lumora.torch import pt2, translation
 from lumora.torch.aten.table import is_random, op_name
 from lumora.torch.capture import CapturedProgram, from_program, user_inputs
 from lumora.torch.dynamic_sizes import DynamicSizes
-from lumora.torch.size_relations import with_implied_bounds
+from lumora.torch.size_relations import with_implied_bounds, with_index_ties
 from lumora.torch.symbols import is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
 from lumora.torch.tracing import from_module
@@ -45,6 +45,7 @@ def to_exportable(
         raise LumoraError("an exported program has its own example: leave the arguments out")
     else:
         captured = pt2.read(source) if isinstance(source, Path) else from_program(source)
+    captured = with_index_ties(captured, dims, batch)
     dims = with_implied_bounds(captured, dims, batch)
     sizes, inputs = DynamicSizes(captured, dims, batch), user_inputs(captured.program)
     function = _ExportedFunction(captured, sizes)

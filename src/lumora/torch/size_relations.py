@@ -1,6 +1,7 @@
 """Reads from a traced program which sizes of its inputs depend on which others."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import sympy
@@ -81,10 +82,10 @@ def dependent_axes(
     return {axis for axis, x in exprs.items() if x.free_symbols & varying} | set(named)
 
 
-def with_implied_bounds(
+def _labels_and_bounds(
     captured: CapturedProgram, dims: Mapping[str, Any], batch: str | None
-) -> dict[str, Any]:
-    """`dims`, and a bound for each size that has none and follows from others, as `n + 1` does."""
+) -> tuple[dict[str, Any], dict[Any, int]]:
+    """The SymPy size of each `INPUT:AXIS`, and the bounds that the program or the user gives."""
     names = {i: name for name, i in named_leaves(captured.inputs).items() if isinstance(i, int)}
     aliases = symbol_aliases(captured.size_guards)
     labels = {
@@ -102,6 +103,29 @@ def with_implied_bounds(
         bound = given.get(key, given.get(key.replace(":", "_")))
         if isinstance(bound, int):
             bounds[label] = bound
+    return labels, bounds
+
+
+def with_index_ties(
+    captured: CapturedProgram, dims: Mapping[str, Any], batch: str | None
+) -> CapturedProgram:
+    """Ties each size that has no bound to the size whose `arange` indexes it."""
+    _, bounds = _labels_and_bounds(captured, dims, batch)
+    aliases = symbol_aliases(captured.size_guards)
+    ties = [
+        tie
+        for tie in index_equalities(captured.program)
+        if any(aliases.get(x, x) not in bounds for x in tie.args)
+    ]
+    return replace(captured, size_guards=[*captured.size_guards, *ties])
+
+
+def with_implied_bounds(
+    captured: CapturedProgram, dims: Mapping[str, Any], batch: str | None
+) -> dict[str, Any]:
+    """`dims`, and a bound for each size that has none and follows from others, as `n + 1` does."""
+    labels, bounds = _labels_and_bounds(captured, dims, batch)
+    aliases = symbol_aliases(captured.size_guards)
     equalities = [x.xreplace(aliases) for x in captured.size_guards if isinstance(x, sympy.Eq)]
     zeros = [label - bound for label, bound in bounds.items()]
     zeros += [x.lhs - x.rhs for x in equalities if isinstance(x, sympy.Eq)]

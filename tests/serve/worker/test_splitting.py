@@ -1,6 +1,7 @@
 """A request with more rows than one call takes runs in parts."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from lumora.errors import LumoraError
 from lumora.serve.protocol import WorkerMessage, WorkerSpec
 from lumora.serve.worker import batching
 from lumora.serve.worker.handler import WorkerRequest
+from lumora.serve.worker.openai.embeddings import EmbeddingHandler
 
 TABLE = np.arange(30, dtype=np.int32).reshape(10, 3)
 
@@ -110,3 +112,27 @@ def test_the_deadline_ends_a_long_request_and_spares_the_worker(files, tmp_path)
         )
     finally:
         server.stop()
+
+
+def test_embedding_requests_take_turns():
+    calls = []
+
+    def embed(texts):
+        calls.append([ids[0] for ids in texts])
+        return texts
+
+    sizes = dict(max_length=4, memory_bytes=0, dimensions=1, vocab_size=10)
+    encoder = SimpleNamespace(embed_tokens=embed, truncation_side="right", **sizes)
+    handler, replies = EmbeddingHandler(encoder, "m", max_batch=2), []
+    for texts in ([[1], [2], [3], [4], [5]], [[9]]):
+        body = json.dumps({"model": "m", "input": texts}).encode()
+        handler.submit(WorkerRequest(WorkerMessage({}, body), replies.append))
+    drain(handler)
+    assert calls == [[1, 2], [9, 3], [4, 5]]
+    assert [x["embedding"] for x in json.loads(replies[-1].payload)["data"]] == [
+        [1],
+        [2],
+        [3],
+        [4],
+        [5],
+    ]
