@@ -93,7 +93,7 @@ def test_the_joined_outputs_are_limited(files, monkeypatch):
 
 
 def test_what_cannot_be_split_is_refused_with_the_reason(files):
-    with pytest.raises(LumoraError, match="cannot be split, since .* without a batch"):
+    with pytest.raises(LumoraError, match=r"cannot be split, since .* without a batch"):
         submit(batcher(files, "plain"), [1] * 5)
     with pytest.raises(LumoraError, match="ids has 8, offsets has 9"):
         submit(batcher(files), [1] * 8, [1] * 9)
