@@ -58,16 +58,17 @@ class _StagePrograms:
 
     def program(self, values: Iterable[int]) -> tuple[Program, Sizes]:
         """The program for these values of `sizes`, and those values as it takes them."""
-        sizes = {bucket(size, n): n for size, n in zip(self.sizes, values, strict=True)}
+        found = {bucket(size, n): n for size, n in zip(self.sizes, values, strict=True)}
+        buckets, sizes = tuple(found), {var: n for var, n in found.items() if var.low < var.high}
         with self._lock:
-            if (buckets := tuple(sizes)) not in self.programs:
-                self.programs[buckets] = self._compile(sizes)
+            if buckets not in self.programs:
+                self.programs[buckets] = self._compile(buckets, sizes)
         return self.programs[buckets], sizes
 
     @with_less_garbage_collection
-    def _compile(self, sizes: Sizes) -> Program:
-        buckets = {old: new.index for old, new in zip(self.sizes, sizes, strict=True)}
-        graph = with_sizes(self.stage.graph, buckets)
+    def _compile(self, buckets: Sequence[Var], sizes: Sizes) -> Program:
+        narrowed = {old: new.index for old, new in zip(self.sizes, buckets, strict=True)}
+        graph = with_sizes(self.stage.graph, narrowed)
         for node in graph.nodes(deep=True):
             if prod(map(high, node.shape)) > _MAX_ELEMENTS:
                 raise DataSizeError(f"with sizes {sizes}: a tensor is too large ({node.line})")
