@@ -1,4 +1,7 @@
-"""The array API's linear algebra extension. Matrices lie in the last two axes."""
+"""The array API's linear algebra extension, and some of its parts by their usual names.
+
+Matrices lie in the last two axes.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -9,9 +12,13 @@ from lumora.linalg.elements import trace as trace
 from lumora.linalg.elimination import cholesky as cholesky
 from lumora.linalg.elimination import det as det
 from lumora.linalg.elimination import inv as inv
+from lumora.linalg.elimination import lu_factor as lu_factor
 from lumora.linalg.elimination import matrix_power as matrix_power
 from lumora.linalg.elimination import slogdet as slogdet
 from lumora.linalg.elimination import solve as solve
+from lumora.linalg.elimination import solve_triangular as solve_triangular
+from lumora.linalg.householder import geqrf as geqrf
+from lumora.linalg.householder import ormqr as ormqr
 from lumora.linalg.householder import qr as qr
 from lumora.linalg.jacobi import eigh as eigh
 from lumora.linalg.jacobi import eigvalsh as eigvalsh

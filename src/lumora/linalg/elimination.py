@@ -1,5 +1,7 @@
 """Gaussian elimination, one column per iteration. Masks keep the shapes of all iterations equal."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from lumora import ops
@@ -16,15 +18,17 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-class _LU(NamedTuple):
-    """The rows `order` of a matrix equal L U. `parity` is the sign of that permutation.
+class LUResult(NamedTuple):
+    LU: Tensor
+    pivots: Tensor
 
-    `lu` holds U, and below it L without its unit diagonal.
-    """
+
+class _LU(NamedTuple):
+    """An `LUResult`, with the `order` of the matrix's rows that equals L U."""
 
     lu: Tensor
     order: Tensor
-    parity: Tensor
+    pivots: Tensor
 
 
 def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
@@ -50,7 +54,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
 def det(x: Operand, /) -> Tensor:
     x, dtype = as_float("det", x, square=True)
     factors = _lu_factor(x)
-    product = factors.parity * ops.prod(diagonal(factors.lu), axis=-1)
+    product = _parity(factors) * ops.prod(diagonal(factors.lu), axis=-1)
     # A product can leave the range of floats on the way to a result within it.
     sign, logarithm = _slogdet(factors)
     is_in_range = ops.isfinite(product) & (product != 0)
@@ -59,19 +63,29 @@ def det(x: Operand, /) -> Tensor:
 
 def solve(x1: Operand, x2: Operand, /) -> Tensor:
     """`x2` is one vector, or matrices. A singular `x1` gives infinities or NaN."""
-    a, b = tensor("solve", x1), tensor("solve", x2)
-    a, dtype = as_float("solve", cast(a, common_type([a, b])), square=True)
-    columns = b[:, None] if b.ndim == 1 else b
-    fits = columns.shape[-2:-1] == a.shape[-1:]
-    check(fits, f"solve: the right side {b.shape} does not fit the matrices {a.shape}")
-    batch = broadcast_shapes("solve's leading axes", [a.shape[:-2], columns.shape[:-2]])
-    shape = (*batch, *columns.shape[-2:])
-    factors = _lu_factor(a)
-    order = ops.broadcast_to(factors.order, shape)
-    result = ops.take_along_axis(ops.broadcast_to(cast(columns, a.dtype), shape), order, axis=-2)
-    for upper in (False, True):
-        result = _substitute(factors.lu, result, upper)
-    return cast(result[..., 0] if b.ndim == 1 else result, dtype)
+
+    def by_lu(a: Tensor, b: Tensor) -> Tensor:
+        factors = _lu_factor(a)
+        b = ops.take_along_axis(b, ops.broadcast_to(factors.order, b.shape), axis=-2)
+        b = _substitute(factors.lu, b, upper=False, unit_diagonal=True)
+        return _substitute(factors.lu, b, upper=True, unit_diagonal=False)
+
+    return _solve_with(by_lu, "solve", x1, x2)
+
+
+def solve_triangular(
+    x1: Operand, x2: Operand, /, *, upper: bool, unit_diagonal: bool = False
+) -> Tensor:
+    """As `solve`, but only one triangle is read. With `unit_diagonal`, the diagonal counts as 1."""
+    method = partial(_substitute, upper=upper, unit_diagonal=unit_diagonal)
+    return _solve_with(method, "solve_triangular", x1, x2)
+
+
+def lu_factor(x: Operand, /) -> LUResult:
+    """`LU` holds U, and below it L without its unit diagonal. Step `k` swapped in row `pivots[k]`."""
+    x, dtype = as_float("lu_factor", x)
+    factors = _lu_factor(x)
+    return LUResult(cast(factors.lu, dtype), factors.pivots)
 
 
 def inv(x: Operand, /) -> Tensor:
@@ -91,11 +105,25 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     return result
 
 
+def _solve_with(
+    method: Callable[[Tensor, Tensor], Tensor], name: str, x1: Operand, x2: Operand
+) -> Tensor:
+    """Gives `method` matrices of one type, of which the right side has all the leading axes."""
+    a, b = tensor(name, x1), tensor(name, x2)
+    a, dtype = as_float(name, cast(a, common_type([a, b])), square=True)
+    columns = b[:, None] if b.ndim == 1 else b
+    fits = columns.shape[-2:-1] == a.shape[-1:]
+    check(fits, f"{name}: the right side {b.shape} does not fit the matrices {a.shape}")
+    batch = broadcast_shapes(f"{name}'s leading axes", [a.shape[:-2], columns.shape[:-2]])
+    result = method(a, ops.broadcast_to(cast(columns, a.dtype), (*batch, *columns.shape[-2:])))
+    return cast(result[..., 0] if b.ndim == 1 else result, dtype)
+
+
 def _lu_factor(x: Tensor) -> _LU:
     """The LU factorisation with partial pivoting."""
-    size, _ = matrix_size(x)
-    columns = ops.arange(size)
-    rows = columns[:, None]
+    height, width = matrix_size(x)
+    steps = min(height, width)
+    rows, columns = ops.arange(height)[:, None], ops.arange(width)
 
     def step(factors: _LU, k: Tensor) -> _LU:
         candidates = ops.where(rows < k, -1, ops.abs(factors.lu[..., k, None]))
@@ -105,26 +133,34 @@ def _lu_factor(x: Tensor) -> _LU:
         pivot = a[..., k, k, None, None]
         multiples = a[..., k, None] / ops.where(pivot == 0, 1, pivot)
         reduced = ops.where(columns > k, a - multiples * a[..., k, None, :], multiples)
-        parity = ops.where(chosen[..., 0, 0] == k, factors.parity, -factors.parity)
-        return _LU(ops.where((rows > k) & (columns >= k), reduced, a), order, parity)
+        pivots = ops.where(ops.arange(steps) == k, chosen[..., 0], factors.pivots)
+        return _LU(ops.where((rows > k) & (columns >= k), reduced, a), order, pivots)
 
     order = ops.broadcast_to(rows, (*x.shape[:-1], 1))
-    return fori_loop(step, _LU(x, order, ops.ones(x.shape[:-2], dtype=x.dtype)), size)
+    pivots = ops.zeros((*x.shape[:-2], steps), dtype=order.dtype)
+    return fori_loop(step, _LU(x, order, pivots), steps)
+
+
+def _parity(factors: _LU) -> Tensor:
+    """The sign of the permutation of the rows."""
+    swaps = ops.sum(factors.pivots != ops.arange(factors.pivots.shape[-1]), axis=-1)
+    return cast(1 - 2 * (swaps % 2), factors.lu.dtype)
 
 
 def _slogdet(factors: _LU) -> SlogdetResult:
     pivots = diagonal(factors.lu)
-    sign = factors.parity * ops.prod(ops.sign(pivots), axis=-1)
+    sign = _parity(factors) * ops.prod(ops.sign(pivots), axis=-1)
     return SlogdetResult(sign + 0.0, ops.sum(ops.log(ops.abs(pivots)), axis=-1))
 
 
-def _substitute(lu: Tensor, right: Tensor, upper: bool) -> Tensor:
+def _substitute(lu: Tensor, right: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
     """Solve `L x = right` by forward substitution, or `U x = right` by back substitution."""
     size, _ = matrix_size(lu)
     rows = ops.arange(size)[:, None]
 
     def step(b: Tensor, k: Tensor) -> Tensor:
-        solved = b[..., k, None, :] / lu[..., k, k, None, None] if upper else b[..., k, None, :]
+        row = b[..., k, None, :]
+        solved = row if unit_diagonal else row / lu[..., k, k, None, None]
         pending = rows < k if upper else rows > k
         return ops.where(pending, b - lu[..., k, None] * solved, ops.where(rows == k, solved, b))
 

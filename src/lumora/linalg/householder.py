@@ -5,9 +5,9 @@ from typing import NamedTuple
 from lumora import ops
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrix_size
+from lumora.linalg.matrices import as_float, cast_all, fori_loop, identity, matrices, matrix_size
 from lumora.linalg.scaling import l2_norm, max_abs
-from lumora.ops.promotion import Operand
+from lumora.ops.promotion import Operand, as_type, cast
 
 
 class QRResult(NamedTuple):
@@ -20,11 +20,20 @@ def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
     x, dtype = as_float("qr", x)
     check(mode in ("reduced", "complete"), f"qr: mode is reduced or complete, not {mode!r}")
     height, width = matrix_size(x)
+    packed, taus = geqrf(x)
+    kept = min(height, width) if mode == "reduced" else height
+    q = ormqr(packed, taus, identity(x, height, kept))
+    return cast_all(QRResult(q, ops.triu(packed[..., :kept, :])), dtype)
+
+
+def geqrf(x: Operand, /) -> tuple[Tensor, Tensor]:
+    """LAPACK's packed QR: R above the Householder vectors without their leading 1, and the taus."""
+    x, dtype = as_float("geqrf", x)
+    height, width = matrix_size(x)
     steps = min(height, width)
     rows, columns = ops.arange(height)[:, None], ops.arange(width)
 
     def clear_column(carry: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, Tensor]:
-        """As in LAPACK, the Householder vectors are kept below R, without their leading 1."""
         a, taus = carry
         column, head = ops.where(rows < k, 0, a[..., k, None]), a[..., k, k, None, None]
         is_clear = max_abs(ops.where(rows > k, column, 0), -2) == 0
@@ -37,14 +46,25 @@ def qr(x: Operand, /, *, mode: str = "reduced") -> QRResult:
 
     taus = ops.zeros((*x.shape[:-2], 1, width), dtype=x.dtype)
     packed, taus = fori_loop(clear_column, (x, taus), steps)
+    return cast(packed, dtype), cast(taus[..., 0, :steps], dtype)
 
-    def build_q(q: Tensor, k: Tensor) -> Tensor:
-        vector = ops.where(rows > k, packed[..., k, None], rows == k)
-        return _reflect(q, vector, taus[..., k, None])
 
-    kept = steps if mode == "reduced" else height
-    q = fori_loop(build_q, identity(x, height, kept), steps, reverse=True)
-    return cast_all(QRResult(q, ops.triu(packed[..., :kept, :])), dtype)
+def ormqr(packed: Operand, taus: Operand, x: Operand, /, *, transpose: bool = False) -> Tensor:
+    """`Q @ x`, or `Q.mT @ x`, for the square Q that `geqrf` has packed."""
+    x, dtype = as_float("ormqr", x)
+    vectors, scales = cast(matrices("ormqr", packed), x.dtype), as_type("ormqr", taus, x.dtype)
+    count = scales.shape[-1] if scales.ndim else None
+    fits = vectors.shape[:-1] == x.shape[:-1] and scales.shape[:-1] == x.shape[:-2]
+    fits = fits and isinstance(count, int) and count <= min(matrix_size(vectors))
+    check(fits, f"ormqr: {vectors.shape} and the taus {scales.shape} do not fit {x.shape}")
+    assert isinstance(count, int)
+    rows = ops.arange(x.shape[-2])[:, None]
+
+    def step(y: Tensor, k: Tensor) -> Tensor:
+        vector = ops.where(rows > k, vectors[..., k, None], rows == k)
+        return _reflect(y, vector, scales[..., k, None, None])
+
+    return cast(fori_loop(step, x, count, reverse=not transpose), dtype)
 
 
 def _reflect(x: Tensor, vector: Tensor, tau: Tensor) -> Tensor:
