@@ -126,6 +126,18 @@ def bernoulli(op: AtenOp, x: Tensor, p: Any = None) -> Tensor:
     return lm.random.uniform(random_key(op), op.shape) < p
 
 
+@translates("rrelu_with_noise_functional", shape_only="noise")
+def rrelu(
+    op: AtenOp, x: Tensor, noise: Any, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False
+) -> list[Tensor]:
+    """The result, and each element's slope, which the gradient reads."""
+    x, slopes = op.operand(x), (low + high) / 2
+    if training:
+        slopes = op.operand(low + (high - low) * lm.random.uniform(random_key(op), op.shape))
+    slopes = lm.where(x <= 0, slopes, lm.ones_like(x))
+    return [x * slopes, slopes]
+
+
 @translates("multinomial")
 def multinomial(op: AtenOp, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     """As in PyTorch, a class of weight zero is drawn once all others are used up."""

@@ -27,7 +27,7 @@ _IN_RESULT_TYPE |= {
     "neg": lm.negative,
     "sign": lambda x: lm.astype(x > 0, lm.int8) - lm.astype(x < 0, lm.int8),  # Of NaN it is 0.
 }
-_ARITHMETIC = "add sub mul truediv floordiv mod neg pow and_ or_"
+_ARITHMETIC = "add sub mul truediv floordiv mod neg pow and_ or_ xor lshift rshift"
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 

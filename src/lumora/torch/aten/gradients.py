@@ -73,6 +73,7 @@ for _rank in (2, 3):
     _ignoring_input(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_backward, _rank))
     _ignoring_input(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
     _ignoring_input(f"adaptive_max_pool{_rank}d_backward")(partial(_max_pool_backward, _rank))
+    _ignoring_input(f"fractional_max_pool{_rank}d_backward")(partial(_max_pool_backward, _rank))
 for _rank in (1, 2, 3):
     _ignoring_input(f"replication_pad{_rank}d_backward")(_replication_pad_backward)
 for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):

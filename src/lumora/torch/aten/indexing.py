@@ -11,9 +11,12 @@ from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, only_outputs, 
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 BAG_MODES = ("sum", "mean", "amax")
+# The reduction that each of `segment_reduce`'s is scattered with, and its identity.
+_SEGMENT_REDUCTIONS: dict[str, Any] = {"sum": ("sum", 0), "mean": ("sum", 0), "prod": ("prod", 1)}
+_SEGMENT_REDUCTIONS |= {"max": ("amax", -lm.inf), "min": ("amin", lm.inf)}
 
 
-def _forbid_negative(index: Tensor, size: Any) -> Tensor:
+def forbid_negative(index: Tensor, size: Any) -> Tensor:
     """Turns a negative index into one out of range, for operations where PyTorch refuses it."""
     return lm.where(index < 0, size, index)
 
@@ -21,19 +24,32 @@ def _forbid_negative(index: Tensor, size: Any) -> Tensor:
 def _element_indices(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, ...]:
     """A subscript that has `index` on one axis, and each element's own position on the others."""
     grid = lm.meshgrid(*map(lm.arange, index.shape), indexing="ij")
-    grid[dim] = _forbid_negative(index, x.shape[dim])
+    grid[dim] = forbid_negative(index, x.shape[dim])
     return tuple(grid)
 
 
 @translates("embedding")
 def embedding(op: AtenOp, table: Tensor, index: Tensor, *for_gradients: Any) -> Tensor:
-    return table[_forbid_negative(index, table.shape[0])]
+    return table[forbid_negative(index, table.shape[0])]
+
+
+@translates("embedding_renorm")
+def embedding_renorm(op: AtenOp, table: Any, index: Any, max_norm: float, order: float) -> Tensor:
+    """Shortens the rows that are looked up and are longer than `max_norm`."""
+    rows = op.operand(table[index])
+    norms = lm.linalg.vector_norm(rows, axis=-1, ord=order, keepdims=True)
+    return table.at[index].set(lm.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
+
+
+@translates("take")
+def take(op: AtenOp, x: Tensor, index: Tensor) -> Tensor:
+    return lm.zeros(op.shape) if 0 in op.shape else lm.reshape(x, (x.size,))[index]
 
 
 @translates("index_select")
 def index_select(op: AtenOp, x: Tensor, dim: int, index: Tensor) -> Tensor:
     x = at_least_1d(x)
-    return lm.reshape(x[on_axis(dim, _forbid_negative(index, x.shape[dim]))], op.shape)
+    return lm.reshape(x[on_axis(dim, forbid_negative(index, x.shape[dim]))], op.shape)
 
 
 @translates("gather")
@@ -91,8 +107,42 @@ def index_reduce(
     op: AtenOp, x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True
 ) -> Tensor:
     x = at_least_1d(x)
-    at = on_axis(dim, _forbid_negative(at_least_1d(index), x.shape[dim]))
+    at = on_axis(dim, forbid_negative(at_least_1d(index), x.shape[dim]))
     return lm.reshape(_scatter(x, at, source, reduce, include_self), op.shape)
+
+
+@translates("segment_reduce")
+def segment_reduce(
+    op: AtenOp,
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Any = None,
+    indices: None = None,
+    offsets: Any = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: Any = None,
+) -> Tensor:
+    """Elements outside all segments go into a spare one."""
+    x, axis, count = op.operand(x), axis % x.ndim, op.shape[axis]
+    if offsets is None:
+        offsets = lm.cumulative_sum(lengths, axis=-1, include_initial=True)
+        if not unsafe:
+            fits = lm.all(lengths >= 0) & (offsets[..., -1] == x.shape[axis])
+            op.require(fits, "segment_reduce: lengths are negative, or do not add up to the size")
+    positions = lm.broadcast_to(lm.arange(x.shape[axis]), x.shape[: axis + 1])
+    segment = lm.searchsorted(lm.astype(offsets, lm.int64), positions, side="right") - 1
+    trailing = (..., *[None] * (x.ndim - axis - 1))
+    segment = lm.broadcast_to(lm.where(segment < 0, count, segment)[trailing], x.shape)
+    reduction, identity = _SEGMENT_REDUCTIONS[reduce]
+    shape = (*op.shape[:axis], count + 1, *op.shape[axis + 1 :])
+    start = lm.full(shape, identity if initial is None else initial, dtype=x.dtype)
+    totals = _scatter(start, _element_indices(start, axis, segment), x, reduction)
+    totals, sizes = totals[on_axis(axis, slice(count))], lm.diff(offsets, axis=-1)[trailing]
+    if reduce != "mean":
+        return totals
+    return totals / op.operand(sizes if initial is None else lm.maximum(sizes, 1))
 
 
 def _indices(node: Node) -> list[Any]:

@@ -149,7 +149,27 @@ def _adaptive_max_pool(rank: int, op: AtenOp, x: Tensor, size: Any) -> list[Tens
     return [_pool(op, rank, pool, x, size) for pool in pools]
 
 
+def _fractional_max_pool(rank: int, op: AtenOp, x: Any, size: Any, _: Any, draws: Any) -> Any:
+    """Each plane has a number in [0, 1) for each axis, which decides where its windows start."""
+    planes, space = prod(x.shape[:-rank]), x.shape[-rank:]
+    draws = lm.reshape(draws[: x.shape[0] if x.ndim == rank + 2 else 1], (planes, rank))
+    draws = op.operand(lm.flip(draws, axis=1) if rank == 2 else draws)  # In 2D the width is first.
+    positions = lm.zeros((planes, 1, 1), dtype=lm.int64)  # As `[plane, window, element]`.
+    for axis, (old, new, k) in enumerate(zip(space, op.shape[-rank:], size, strict=True)):
+        windows, draw = lm.arange(new), draws[:, axis, None]
+        stride = op.operand(op.operand(old - k) / op.operand(max(new - 1, 1)))
+        starts = lm.floor(op.operand(op.operand(op.operand(windows) + draw) * stride))
+        starts = lm.astype(starts - lm.floor(op.operand(draw * stride)), lm.int64)
+        own = lm.where(windows == new - 1, old - k, starts)[..., None] + lm.arange(k)
+        shape = planes, positions.shape[1] * new, positions.shape[2] * k
+        positions = lm.reshape(positions[:, :, None, :, None] * old + own[:, None, :, None], shape)
+    values = lm.take_along_axis(lm.reshape(x, (planes, 1, prod(space))), positions, axis=-1)
+    best = lm.argmax(values, axis=-1, keepdims=True)
+    return [lm.reshape(lm.take_along_axis(y, best, axis=-1), op.shape) for y in (values, positions)]
+
+
 for _rank in (2, 3):
+    translates(f"fractional_max_pool{_rank}d")(partial(_fractional_max_pool, _rank))
     translates(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
     translates(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     translates(f"avg_pool{_rank}d")(partial(_average_pool, _rank))

@@ -1,4 +1,4 @@
-"""Sorting, order statistics, binary search and histograms."""
+"""Sorting, order statistics and binary search."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from torch.fx import Node
 import lumora as lm
 from lumora import Tensor
 from lumora.torch.aten.table import AtenOp, at_least_1d, translates
-from lumora.torch.tensors import HALF_DTYPES
 
 
 @translates("sort sort.stable")
@@ -65,19 +64,15 @@ def median(op: AtenOp, x: Tensor, dim: int | None = None, keepdim: bool = False)
     return found[0] if dim is None else found
 
 
-@translates("histc")
-def histogram(op: AtenOp, x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
-    """`min == max` asks for the range of the data."""
-    x = lm.astype(lm.reshape(x, (x.size,)), lm.float64 if x.dtype == lm.float64 else lm.float32)
-    if min == max and x.size != 0:
-        min, max = lm.min(x), lm.max(x)
-    elif op.dtype in HALF_DTYPES:
-        min, max = op.operand(min), op.operand(max)
-    widening = lm.astype(min == max, x.dtype)  # PyTorch widens an empty range by 1 each way.
-    low, high = min - widening, max + widening
-    inside = (x >= low) & (x <= high)
-    bin_index = lm.astype(lm.where(inside, (x - low) * bins / (high - low), 0), lm.int64)
-    return lm.zeros(bins, dtype=lm.int64).at[lm.minimum(bin_index, bins - 1)].add(inside)
+@translates("mode")
+def mode(op: AtenOp, x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    """The least of the most frequent values, and its last position."""
+    x = at_least_1d(x)
+    rows = lm.sort(lm.moveaxis(x, dim, -1), axis=-1)
+    ends = lm.searchsorted(rows, rows, side="right")
+    counts = lm.where(lm.isnan(rows), 1, ends - lm.searchsorted(rows, rows, side="left"))
+    rank = lm.take_along_axis(ends, lm.argmax(counts, axis=-1, keepdims=True), axis=-1) - 1
+    return _kth_smallest(op, x, dim, lm.moveaxis(rank, -1, dim))
 
 
 def _lacks_size(node: Node) -> str:

@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A keyword added to a random operation: `(seed, number)`, from which its draws can be repeated.
 SEED_KEYWORD = "draw"
 SEED_LIMIT = 1 << 62  # Seeds are drawn below this, which `torch.randint` accepts as an int64.
+_OTHER_NAMESPACES = ("prims.", "python.", "higher_order.", "torch_nn.")
 
 
 @dataclass
@@ -83,8 +84,7 @@ def translates(
 
     def register(function: F) -> F:
         for name in names.split():
-            namespace = "" if name.startswith(("prims.", "python.", "higher_order.")) else "aten."
-            full = namespace + name
+            full = name if name.startswith(_OTHER_NAMESPACES) else f"aten.{name}"
             full = full if full.count(".") == 2 else f"{full}.default"
             TABLE[full] = AtenRule(function, refusal, shape_only.split())
         return function
@@ -117,6 +117,8 @@ def is_random(node: Node) -> bool:
         return False
     if "_scaled_dot_product" in str(node.target):  # It is tagged random even without dropout.
         return bool(arguments(node).get("dropout_p"))
+    if "rrelu" in str(node.target):  # In evaluation its slope is fixed.
+        return bool(arguments(node).get("training")) and "backward" not in str(node.target)
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
