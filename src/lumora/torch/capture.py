@@ -15,7 +15,8 @@ from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
-from lumora.torch.decompositions import decompositions
+from lumora.torch.causal_hint import substituted_for_export
+from lumora.torch.decompositions import corrected_kernels, decompositions
 from lumora.torch.guards import parse_guards
 from lumora.train import named_leaves
 
@@ -102,7 +103,7 @@ def _short_errors() -> Iterator[None]:
 
 def from_program(program: ExportedProgram) -> CapturedProgram:
     signature: Any = program.module_call_graph[0].signature
-    with _short_errors():
+    with _short_errors(), corrected_kernels():
         decomposed = program.run_decompositions(decompositions())
     given = input_examples(decomposed)
     if any(isinstance(x, torch.SymInt) for x in given):
@@ -121,7 +122,7 @@ def export_module(
     for x, axes in zip(pytree.tree_leaves(call), dynamic_axes, strict=True):
         if axes:
             shapes[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    with _short_errors():
+    with _short_errors(), substituted_for_export():
         program = torch.export.export(module, *call, dynamic_shapes=shapes, strict=False)
     return from_program(program)
 

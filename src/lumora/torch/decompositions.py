@@ -4,9 +4,11 @@ They are PyTorch's own, corrected for half precision, and ours for the `_foreach
 optimisers use.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
@@ -41,6 +43,31 @@ def decompositions() -> dict[Any, Decomposition]:
     """PyTorch's decomposition of each operation that has no translator, Core ATen or not."""
     known = {**decomposition_table, **core_aten_decompositions(), **_foreach_decompositions()}
     return {op: _match_half_rounding(op, f) for op, f in known.items() if str(op) not in TABLE}
+
+
+@contextmanager
+def corrected_kernels() -> Iterator[None]:
+    """Replaces a wrong decomposition that PyTorch applies before it consults a back end's table."""
+    operation, key = aten.multilabel_margin_loss_forward.default, torch._C.DispatchKey.Autograd
+    try:
+        with patch.dict(operation.py_kernels, {key: _multilabel_margin_loss}):
+            operation._dispatch_cache.clear()
+            yield
+    finally:
+        operation._dispatch_cache.clear()
+
+
+def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """A row's labels end at its first negative one. PyTorch counts the rest as the class 0."""
+    scores, labels = torch.atleast_1d(x), torch.atleast_1d(target)
+    is_listed = (labels < 0).cumsum(-1) == 0
+    labels = torch.where(is_listed, labels, 0)
+    is_label = torch.zeros_like(labels).scatter_add(-1, labels, is_listed.long()) > 0
+    margins = 1 - scores.gather(-1, labels)[..., None] + scores[..., None, :]
+    is_counted = is_listed[..., None] & ~is_label[..., None, :] & (margins > 0)
+    losses = torch.where(is_counted, margins, 0).sum((-2, -1)) / scores.shape[-1]
+    loss = (torch.clone, torch.mean, torch.sum)[reduction](losses)  # As PyTorch numbers them.
+    return loss, is_label.to(x.dtype).reshape(target.shape)
 
 
 def _match_half_rounding(operation: Any, decomposition: Decomposition) -> Decomposition:

@@ -15,7 +15,8 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
-from lumora.torch.decompositions import decompositions
+from lumora.torch.causal_hint import substitute_in_dynamo
+from lumora.torch.decompositions import corrected_kernels, decompositions
 from lumora.torch.direct_call import is_plain_tensor
 from lumora.torch.executor import GraphExecutor
 from lumora.torch.freezing import FreezingExecutor
@@ -31,6 +32,9 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"search": _AUTOTUNE_SECONDS},
     "max-autotune-no-cudagraphs": {"search": _AUTOTUNE_SECONDS},
 }
+
+# `torch.compile` imports its back end before it traces anything.
+substitute_in_dynamo()
 
 
 def backend(
@@ -72,7 +76,8 @@ def backend(
         partition_fn=partition,
         decompositions=decompositions(),
     )
-    wrapped = compiler(graph, example_inputs)
+    with corrected_kernels():
+        wrapped = compiler(graph, example_inputs)
     return unwrapped[0] if unwrapped else wrapped
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import _extract_fwd_bwd_modules, must_recompute
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
@@ -31,8 +31,10 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     """AOTAutograd's `partition_fn`. The joint graph gives the forward results, then gradients."""
     graph = joint.graph
-    forward = dict.fromkeys(_prepare_joint_graph(graph))  # An ordered set.
     outputs: Any = graph.output_node().args[0]
+    _hoist_late_results(graph, outputs[:num_fwd_outputs])
+    forward = dict.fromkeys(_prepare_joint_graph(graph))  # An ordered set.
+    outputs = graph.output_node().args[0]
     backward = [x for x in graph.nodes if x not in forward and x.op == "call_function"]
     # Where the backward pass only asks for a tensor's size, the size is saved instead.
     sizes = [x for x in backward if is_size_expr(x) and _reads_tensor_in(forward, x)]
@@ -123,6 +125,28 @@ def _is_tensor(node: Node) -> bool:
 
 def _bytes(node: Node) -> int:
     return prod(map(size_hint, node.meta["val"].shape)) * node.meta["val"].element_size()
+
+
+def _hoist_late_results(graph: Graph, results: Any) -> None:
+    """PyTorch remakes a view of an updated tensor after the backward pass. This moves it before."""
+    forward = _forward_nodes(graph)
+    known = {*forward, *graph.find_nodes(op="placeholder")}
+    first_backward = next(x for x in graph.nodes if x not in known)
+
+    def hoist(node: Node) -> None:
+        nonlocal first_backward
+        if node in known:
+            return
+        for operand in node.all_input_nodes:
+            hoist(operand)
+        known.add(node)
+        node.meta["partitioner_tag"] = "is_forward"
+        if node is first_backward:
+            first_backward = node.next
+        else:
+            first_backward.prepend(node)
+
+    map_arg(results, hoist)
 
 
 def _prepare_joint_graph(graph: Graph) -> list[Node]:
