@@ -1,6 +1,7 @@
 """The types of results, weak operands, and when arrays are copied."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -86,3 +87,25 @@ def test_a_weight_is_the_very_array(tmp_path):
     weights = trace(lambda x: x * mapped + plain, plain).leaves("weight")
     assert {id(node.attr.array) for node in weights} == {id(mapped), id(plain)}
     assert lm.asarray(mapped).node.attr.array is mapped
+
+
+def test_lists_may_hold_tensors():
+    def function(xp, x):
+        rows = xp.asarray([[x[0], 1], (2, x[2])], dtype=xp.int32)
+        return xp.asarray([x[1], 0.0, x[0]], dtype=x.dtype), rows, xp.asarray([x, -x]), x * [x[0]]
+
+    x = np.array([1.5, -2, 3], np.float32)
+    for run in (partial(function, lm), lm.compile(partial(function, lm), device="reference")):
+        for found, expected in zip(run(lm.asarray(x)), function(np, x), strict=True):
+            assert_matches(found, expected)
+
+
+def test_numbers_in_a_list_take_the_type_of_its_tensors():
+    def function(x):
+        return lm.asarray([x[1], 0.0, x[0]])
+
+    x = np.array([1, 2], np.float16)
+    for run in (function, lm.compile(function, device="reference")):
+        assert_matches(run(lm.asarray(x)), np.array([2, 0, 1], np.float16))
+    with pytest.raises(lm.LumoraError, match="asarray: the items' shapes"):
+        lm.compile(lambda x: lm.asarray([x, x[0]]), device="reference")(x)

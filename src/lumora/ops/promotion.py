@@ -18,7 +18,7 @@ from lumora.graph.dtypes import Array, DType
 from lumora.graph.index import Affine
 from lumora.graph.interval import integer_limits
 from lumora.graph.primitives import check
-from lumora.graph.tensor import Tensor
+from lumora.graph.tensor import METHODS, Tensor
 from lumora.ops.placement import device_of, on_device
 
 # A tensor, a NumPy or DLPack array, nested lists, a Python number or a symbolic size.
@@ -60,7 +60,7 @@ def operand(name: str, x: Operand) -> Any:
     if isinstance(x, int | float):
         return int(x) if isinstance(x, int) else float(x)
     if isinstance(x, list | tuple | range):
-        return _from_array(name, _from_lists(name, x, None))
+        return _from_lists(name, x, None)
     check(hasattr(x, "__dlpack__"), f"{name}: cannot take a {type(x).__name__}", DTypeError)
     # A memory-mapped weight stays the very object, so that its file can be found from it.
     array = x if isinstance(x, np.memmap) or type(x) is np.ndarray else to_array(x)
@@ -77,7 +77,29 @@ def _from_array(name: str, array: Array) -> Tensor:
     return Tensor(primitives.weight(array))
 
 
-def _from_lists(name: str, rows: Any, dtype: DType | None) -> Array:
+def _from_lists(name: str, rows: Any, dtype: DType | None) -> Tensor:
+    """Tensors among the items give their type to the Python numbers, as in arithmetic."""
+    is_symbolic = _holds_symbolic(rows)
+    if is_symbolic and dtype is None:
+        dtype = common_type([operand(name, x) for x in trees.flatten(rows)[0]])
+    if not is_symbolic or recording.current.get() is None:
+        return _from_array(name, _lists_to_array(name, rows, dtype))
+    parts = [as_type(name, row, dtype) for row in rows]
+    shapes = [part.shape for part in parts]
+    check(len(set(shapes)) == 1, f"{name}: the items' shapes {shapes} differ", DTypeError)
+    return METHODS["stack"](parts)  # `stack` is built on this module, and so cannot be imported.
+
+
+def _holds_symbolic(rows: Any) -> bool:
+    """Whether nested lists hold a tensor or a symbolic size, whose value may not be known yet."""
+    kinds = set(map(type, rows))  # Long lists of numbers are common, and this is quick for them.
+    if any(issubclass(kind, Tensor | Affine) for kind in kinds):
+        return True
+    is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return is_nested and any(_holds_symbolic(x) for x in rows if isinstance(x, list | tuple))
+
+
+def _lists_to_array(name: str, rows: Any, dtype: DType | None) -> Array:
     """Nested lists as an array. Python floats become float32, unless a float64 is among them."""
     try:
         array = np.array(rows, dtype)
@@ -164,7 +186,7 @@ def as_type(name: str, x: Operand, dtype: Any) -> Tensor:
     """`x` as a tensor of `dtype`. Lists and numbers are converted straight to it."""
     dtype = as_dtype(name, dtype)
     if isinstance(x, list | tuple | range):
-        return _from_array(name, _from_lists(name, x, dtype))
+        return _from_lists(name, x, dtype)
     return Tensor(convert(name, operand(name, x), dtype))
 
 
