@@ -177,6 +177,12 @@ def test_an_unsupported_operation_is_named_with_the_way_out():
         compiled(spectrum)(torch.randn(8))
 
 
+def test_a_refusal_in_a_built_in_module_names_the_line_that_called_it():
+    model = compiled(torch.nn.Linear(2, 2, dtype=torch.complex64))
+    with pytest.raises(Exception, match=r"addmm.default of torch.complex64 \(test_backend.py:\d+"):
+        model(torch.ones(1, 2, dtype=torch.complex64))
+
+
 def test_the_fallback_runs_only_that_operation_in_pytorch():
     ours, x = compiled(spectrum, fallback=True, device="reference"), torch.randn(8)
     assert_close(ours(x), spectrum(x))

@@ -6,6 +6,7 @@ out. A rule's result is cast to that dtype, and checked against that shape.
 
 import operator
 import re
+import traceback
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -122,8 +123,19 @@ def _reason(node: Node) -> str:
 
 def describe_unsupported(reasons: dict[Node, str]) -> str:
     """Lists each reason once, with the source line of the first node that has it."""
-    lines = {reason: source_line(node) for node, reason in reversed(reasons.items()) if reason}
+    lines = {why: source_line(x) or _calling_line() for x, why in reversed(reasons.items()) if why}
     return ", ".join(f"{why} ({line})" if line else why for why, line in sorted(lines.items()))
+
+
+def _calling_line() -> str:
+    """The user's line that is running, for a model that is made only of PyTorch's own modules."""
+    libraries = [Path(module.__file__ or "").parent for module in (torch, lm)]
+    for frame in reversed(traceback.extract_stack()):
+        path = Path(frame.filename)
+        is_python = path.parent == Path(traceback.__file__).parent or path.name.startswith("<")
+        if not (is_python or any(map(path.is_relative_to, libraries))):
+            return f"{path.name}:{frame.lineno}"
+    return ""
 
 
 def source_line(node: Node) -> str:
