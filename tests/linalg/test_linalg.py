@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support.cases import assert_matches, check_eagerly, like_numpy, sample
 
 import lumora as lm
@@ -205,3 +206,24 @@ DYNAMIC = {"device": "reference", "dynamic": {0: {0: lm.Dim("n", 8, buckets=())}
 def test_mistakes(call, message):
     with pytest.raises(lm.LumoraError, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4), (5, 3), (3, 5)])
+def test_packed_factors_are_lapacks(shape):
+    x, y = sample(shape, lm.float64), sample((*shape[:-1], 2), lm.float64, 1)
+    lu, pivots = torch.linalg.lu_factor(torch.tensor(x))
+    packed = torch.geqrf(torch.tensor(x))
+    product = torch.ormqr(*packed, torch.tensor(y), transpose=True)
+    ours = linalg.geqrf(x)
+    found = *linalg.lu_factor(x), *ours, linalg.ormqr(*ours, y, transpose=True)
+    for actual, expected in zip(found, (lu, pivots - 1, *packed, product), strict=True):
+        np.testing.assert_allclose(actual, expected.numpy(), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_triangular_solve_reads_one_triangle(upper):
+    x, b = sample((4, 4), lm.float64), sample((2, 4, 3), lm.float64, 1)
+    strict = np.triu(x, 1) if upper else np.tril(x, -1)
+    for unit, diagonal in ((False, np.diag(np.diag(x))), (True, np.eye(4))):
+        found = linalg.solve_triangular(x, b, upper=upper, unit_diagonal=unit)
+        np.testing.assert_allclose(found, np.linalg.solve(strict + diagonal, b), rtol=1e-11)

@@ -75,3 +75,64 @@ def test_a_nan_key_shows_through_a_mask():
     k[:, :, 3], mask = torch.nan, torch.tensor([[True, True, True, False]])
     assert F.scaled_dot_product_attention(q, k, v, mask).isnan().all()
     assert compiled(F.scaled_dot_product_attention)(q, k, v, mask).isnan().all()
+
+
+def test_shifts():
+    def function(x):
+        y = x.clone()
+        y >>= 1
+        return x >> 2, x << 2, x.to(torch.uint8) << 2, 1 << x.abs(), y
+
+    x = torch.arange(-9, 9)
+    assert_close(compiled(function)(x), function(x))
+
+
+LINEAR_ALGEBRA = {
+    "solve": lambda a, b: torch.linalg.solve(a, b),
+    "solve from the right": lambda a, b: torch.linalg.solve(a, b.mT, left=False),
+    "logdet": lambda a, b: torch.logdet(a @ a.mT) + torch.linalg.det(a) * b.sum(),
+    "det of a transpose": lambda a, b: torch.linalg.slogdet(a.mT)[1] * a.mT.det() * b.sum(),
+    "cholesky": lambda a, b: torch.cholesky_solve(b, torch.linalg.cholesky(a @ a.mT)),
+    "qr": lambda a, b: a @ torch.linalg.qr(b).Q,
+    "svd": lambda a, b: a @ torch.linalg.svd(b, full_matrices=False).U.square(),
+    "eigh": lambda a, b: torch.linalg.eigh(a + a.mT).eigenvectors.square() @ b,
+    "pinv": lambda a, b: torch.linalg.pinv(b) @ a,
+    "matrix_exp": lambda a, b: torch.linalg.matrix_exp(a) @ b,
+}
+
+
+@pytest.mark.parametrize("name", LINEAR_ALGEBRA)
+def test_linear_algebra_and_its_gradients(name):
+    a, b = torch.randn(2, 4, 4, dtype=torch.float64), torch.randn(2, 4, 3, dtype=torch.float64)
+    assert_same_results_and_gradients(LINEAR_ALGEBRA[name], a, b)
+
+
+def test_a_singular_matrix_is_reported_as_lapack_does():
+    def statuses(x):
+        functions = torch.linalg.inv_ex, torch.linalg.cholesky_ex, torch.linalg.lu_factor_ex
+        return [function(x).info for function in functions]
+
+    x = torch.diag_embed(torch.tensor([[1.0, 2, 3], [1, 0, 3], [1, 2, 0]]))
+    assert_close(compiled(statuses)(x), statuses(x))
+    with pytest.raises(RuntimeError, match="singular"):
+        compiled(lambda x: torch.linalg.solve(x, x))(x)
+    with pytest.raises(RuntimeError, match="singular"):
+        compiled(lambda x: torch.linalg.inv_ex(x, check_errors=True))(x)
+
+
+def test_special_functions_over_a_wide_range():
+    def function(x, p):
+        special = torch.special
+        return {
+            "bessel": [f(x) for f in (special.i0, special.i0e, special.i1, special.i1e)],
+            "erfcx": special.erfcx(x),
+            "ndtri": special.ndtri(p),
+            "zeta": special.zeta(x.abs()[:, None] + 1, x.abs()[::7]),
+            "polygamma": [special.polygamma(n, x[x.shape[0] // 2 - 20 :]) for n in (2, 3)],
+            "frexp": tuple(torch.frexp(torch.cat([x, p]))),
+        }
+
+    sizes = torch.logspace(-3, 2.5, 40, dtype=torch.float64)
+    x, tails = torch.cat([-sizes.flip(0), sizes]), 10**-sizes
+    p = torch.cat([tails, 1 - tails, x.new_tensor([0, 1, -1, 2])])
+    assert_close(compiled(function)(x, p), function(x, p), rtol=1e-12, atol=0, equal_nan=True)

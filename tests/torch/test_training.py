@@ -201,8 +201,10 @@ def test_the_fallback_has_gradients():
 
 
 def test_an_unsupported_gradient_is_named_when_it_is_wanted():
-    result = compiled(torch.digamma)(*leaves(3))
-    with pytest.raises(lumora.LumoraError, match=r'polygamma.*"fallback": True'):
+    lengths = torch.tensor([1, 2])
+    result = compiled(lambda x: torch.segment_reduce(x, "sum", lengths=lengths))(*leaves(3))
+    message = r'_segment_reduce_backward.*test_training.py:\d+.*"fallback": True'
+    with pytest.raises(lumora.LumoraError, match=message):
         result.sum().backward()
 
 

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
-from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, only_outputs, translates
+from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 BAG_MODES = ("sum", "mean", "amax")
@@ -229,7 +229,13 @@ def put(op: AtenOp, x: Any, index: Any, source: Any, accumulate: bool = False) -
     return lm.reshape(_scatter(x, index, source, "sum" if accumulate else "set"), op.shape)
 
 
-@translates("_embedding_bag _embedding_bag_forward_only", only_outputs(0, 3))
+def _has_sparse_gradient(node: Node) -> str:
+    """Only PyTorch's own gradient reads the second and third outputs."""
+    users: Any = node.users
+    return "with sparse=True" if any(x.args[1] in (1, 2) for x in users) else ""
+
+
+@translates("_embedding_bag _embedding_bag_forward_only", _has_sparse_gradient)
 def embedding_bag(
     op: AtenOp,
     table: Tensor,

@@ -8,6 +8,7 @@ from torch.fx import Node
 import lumora as lm
 from lumora import Tensor
 from lumora.torch.aten.table import AtenOp, arguments, translates
+from lumora.torch.tensors import memory_order
 
 _SINGULAR = "a matrix is singular, or is not positive definite"
 
@@ -167,12 +168,17 @@ def inverse(op: AtenOp, x: Tensor, *, check_errors: bool = False) -> list[Tensor
     return [result, status]
 
 
+def _factors_for_gradient(op: AtenOp, x: Tensor) -> list[Tensor]:
+    """PyTorch factors the transpose of a row-major matrix, and the gradient expects that."""
+    is_row_major = memory_order(op.examples[0]) == tuple(range(x.ndim))
+    return lu_factor(op, x.mT if is_row_major else x)[:2]
+
+
 @translates("_linalg_det")
 def determinant(op: AtenOp, x: Tensor) -> list[Tensor]:
-    """The factors are only computed for a gradient that reads them."""
-    return [lm.linalg.det(x), *lu_factor(op, x)[:2]]
+    return [lm.linalg.det(x), *_factors_for_gradient(op, x)]
 
 
 @translates("_linalg_slogdet")
 def log_determinant(op: AtenOp, x: Tensor) -> list[Tensor]:
-    return [*lm.linalg.slogdet(x), *lu_factor(op, x)[:2]]
+    return [*lm.linalg.slogdet(x), *_factors_for_gradient(op, x)]

@@ -92,11 +92,6 @@ def translates(
     return register
 
 
-def only_outputs(*supported: int) -> Callable[[Node], str]:
-    """A refusal of any node whose other outputs are used. Only its gradient would use them."""
-    return lambda node: "" if all(x.args[1] in supported for x in node.users) else "with gradients"
-
-
 def op_name(node: Node) -> str:
     """The node's key in `TABLE`, such as `aten.add.Tensor`."""
     if isinstance(node.target, torch._ops.OpOverload):
