@@ -33,6 +33,9 @@
 #define dot_i8(total, a, b) ({ HALVES(total); \
   dot_i16(total, (Halves)a << 8 >> 8, (Halves)b << 8 >> 8); \
   dot_i16(total, (Halves)a >> 8, (Halves)b >> 8); })
+#define dot_u8(total, a, b) ({ HALVES(total); \
+  dot_i16(total, (Halves)a & 255, (Halves)b << 8 >> 8); \
+  dot_i16(total, (Halves)a >> 8 & 255, (Halves)b >> 8); })
 #elif defined(__aarch64__)
 #define dot_i16(total, a, b) ({ __typeof__(total) low, high; \
   __asm__("smull %0.4s, %2.4h, %3.4h\n smull2 %1.4s, %2.8h, %3.8h\n addp %0.4s, %0.4s, %1.4s" \
@@ -45,7 +48,11 @@
           "saddlp %1.4s, %1.8h\n addp %0.4s, %0.4s, %1.4s\n add %2.4s, %2.4s, %0.4s" \
           : "=&w"(low), "=&w"(high), "+w"(total) : "w"(a), "w"(b)); })
 #endif
+/* An unsigned byte is 128 more than the signed one with its top bit flipped. */
+#define dot_u8(total, a, b) ({ __typeof__(total) excess = {0}, bias = excess + (i32)0x80808080; \
+  dot_i8(excess, bias, b); dot_i8(total, (__typeof__(total))a ^ bias, b); total -= excess; })
 #endif
+#define dot_i8_u8(total, a, b) dot_u8(total, b, a)
 
 #if defined(__AVX512BF16__)
 #define dot_bf16(total, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b))

@@ -1,6 +1,7 @@
 """Emits inline sums as dot instructions, interleaved over a whole register tile."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from lumora.compiler.ir import dot_matching, tiles
 from lumora.compiler.ir import expr as ex
@@ -12,8 +13,14 @@ from lumora.graph.dtypes import DType, int32
 from lumora.graph.index import Var
 
 
-def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
-    """Computes the sums under `roots` that an instruction covers. `out` then knows their values."""
+def emit_dots(
+    out: Emitter, roots: list[Expr], lanes: int, unroll: int, accumulators: Mapping[Expr, Reg]
+) -> set[Expr]:
+    """Computes the sums under `roots` that an instruction covers. `out` then knows their values.
+
+    A sum with one of `accumulators` may be added straight to it instead. Those are returned.
+    """
+    added: set[Expr] = set()
     lane = tiles.lane_var(lanes)
     # Sums with the same instruction and axis share one loop.
     groups = defaultdict[tuple[Dot, Axis], dict[Expr, list[tuple[Expr, Expr]]]](dict)
@@ -22,7 +29,11 @@ def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
         if found and all(_is_vectorised(*term, found.dot, lane) for term in found.terms):
             groups[found.dot, x.attr[0]][x] = found.terms
     for (dot, axis), sums in groups.items():
-        totals = {x: out.splat(ex.const(0, dot.total), lanes) for x in sums}
+        # Floats would be summed in another order, and narrow sums would overflow.
+        if dot.total == int32 and not dot.limit:
+            added |= sums.keys() & accumulators.keys()
+        zero = ex.const(0, dot.total)
+        totals = {x: accumulators[x] if x in added else out.splat(zero, lanes) for x in sums}
         # Each sum's first term comes first, so that neighbouring instructions are independent.
         numbered = [(n, x, term) for x, terms in sums.items() for n, term in enumerate(terms)]
         numbered.sort(key=lambda item: item[0])
@@ -38,7 +49,9 @@ def emit_dots(out: Emitter, roots: list[Expr], lanes: int, unroll: int) -> None:
         for x, total in totals.items():
             if dot.limit:
                 out.update(total, "dot", attr=f"{dot.name}_finish")
-            out.known[x, lanes] = total
+            if x not in added:
+                out.known[x, lanes] = total
+    return added
 
 
 def _is_vectorised(weight: Expr, shared: Expr, dot: Dot, lane: Var) -> bool:

@@ -177,17 +177,24 @@ class _VectorStage:
         tile, values = self.tile, []
         if is_transposed(tile, len(points), body.lanes):
             self._transpose_loads(points, body)
-        for at, term in zip(points, self._terms(points, {}, body.lanes), strict=True):
+        terms = [ex.substitute(self.stage.value, at) for at in points]
+        if body.lanes > 1:
+            emit_dots(self.out, terms, body.lanes, tile.dot_unroll, {})
+        for at, term in zip(points, terms, strict=True):
             with self.out.first_lanes(self._partial(at, body)):
                 values.append(self.out.value(term, body.lanes))
         return zip(points, values, strict=True)
 
-    def _terms(self, points: list[Position], step: Position, lanes: int) -> list[Expr]:
-        """The stage's value at each point, after emitting the dot instructions that they need."""
-        terms = [ex.substitute(self.stage.value, at | step) for at in points]
-        if lanes > 1:
-            emit_dots(self.out, terms, lanes, self.tile.dot_unroll)
-        return terms
+    def _add_dots(self, terms: list[Expr], totals: list[Reg], lanes: int) -> set[Expr]:
+        """Emits the dot instructions that `terms` need. Gives the terms that are now in `totals`.
+
+        A second set of accumulators for the inline sums would not fit in the registers.
+        """
+        if lanes == 1:
+            return set()
+        is_direct = self.stage.kind == "sum" and len({*terms}) == len(terms)
+        accumulators = dict(zip(terms, totals, strict=True)) if is_direct else {}
+        return emit_dots(self.out, terms, lanes, self.tile.dot_unroll, accumulators)
 
     def _store(self, at: Position, value: Reg, counted_lanes: int) -> None:
         out, stage, epilogue, lanes = self.out, self.stage, self.epilogue, value.lanes
@@ -236,10 +243,12 @@ class _VectorStage:
             for step in steps:
                 if self.tile.reloads:
                     self.out.forget_loads()
-                terms = self._terms(points, step, body.lanes)
+                terms = [ex.substitute(self.stage.value, at | step) for at in points]
+                added = self._add_dots(terms, totals, body.lanes)
                 for total, term, counted_lanes in zip(totals, terms, partials, strict=True):
-                    with self.out.first_lanes(counted_lanes):
-                        self._accumulate(total, term)
+                    if term not in added:
+                        with self.out.first_lanes(counted_lanes):
+                            self._accumulate(total, term)
         return zip(points, totals, strict=True)
 
     def _reduce_across_lanes(self, points: list[Position]) -> Results:

@@ -1,7 +1,8 @@
 """Matmul and convolution of 8-bit integers, in the form that compiles to dot-product instructions.
 
-That form is a sum over the last axis of two int8 operands, whose length is a multiple of 32. So
-uint8 operands are shifted to int8, and the zero points `p` and `q` are taken out of the product:
+That form is a sum over the last axis, whose length is a multiple of 32. Unsigned activations by
+signed weights is what x86 multiplies in one instruction, so operands are shifted to those types.
+The zero points `p` and `q` are taken out of the product:
 
     sum((a - p) * (b - q)) = sum(a * b) - q * sum(a) - p * (sum(b) - length * q)
 """
@@ -11,18 +12,21 @@ import math
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import folding, values
+from lumora.onnx.dtypes import DType
 from lumora.onnx.operators.windows import SlidingWindow
 from lumora.onnx.table import require
 
 _DOT_LENGTH = 32  # The compiler matches dot instructions to sums of a multiple of this length.
 
 
-def _to_signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` in int8, and the int32 zero point with which it has the same values."""
+def _shifted(x: Tensor, zero: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    """`x` in an 8-bit `dtype`, and the int32 zero point with which it has the same values."""
     zero = zero.astype(lm.int32)
-    if x.dtype == lm.int8:
+    if x.dtype == dtype:
         return x, zero
-    return lm.bitcast(x + 128, lm.int8), zero - 128
+    if dtype == lm.int8:
+        return lm.bitcast(x + 128, dtype), zero - 128
+    return lm.bitcast(x, dtype) + 128, zero + 128
 
 
 def _is_constant_zero(x: Tensor) -> bool:
@@ -33,7 +37,7 @@ def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
     """`sum((a - a_zero) * (b - b_zero), -1)`. The zero points do not vary along that axis."""
     length = a.shape[-1]
     require(length == b.shape[-1], f"cannot contract sizes of {length} and {b.shape[-1]}")
-    (a, a_zero), (b, b_zero) = _to_signed(a, a_zero), _to_signed(b, b_zero)
+    (a, a_zero), (b, b_zero) = _shifted(a, a_zero, lm.uint8), _shifted(b, b_zero, lm.int8)
     a_zero, b_zero = (zero[..., 0] if zero.ndim else zero for zero in (a_zero, b_zero))
     if isinstance(length, int) and length > _DOT_LENGTH // 2:  # Padding at most doubles it.
         a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _DOT_LENGTH)]) for x in (a, b))
