@@ -14,6 +14,7 @@ from lumora import Tensor
 from lumora.onnx.table import operator, require
 
 States: TypeAlias = tuple[Tensor, ...]  # `(h,)`, or an LSTM's `(h, c)`.
+Projection: TypeAlias = Callable[[Tensor], Tensor]  # A product with one weight.
 ActivationName: TypeAlias = Literal[
     "Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "LeakyRelu", "ThresholdedRelu", "Elu",
     "Affine", "ScaledTanh", "HardSigmoid",
@@ -62,6 +63,7 @@ class _RecurrentCell:
     weight: Tensor  # For the hidden state.
     bias: Tensor  # For the hidden state. Only a GRU keeps it apart from the input's.
     peepholes: Tensor | None
+    project: Projection | None  # If given, it stands for an LSTM's product with `weight`.
     _: KW_ONLY  # The rest are attributes of the node.
     clip: float | None = None
     linear_before_reset: int = 0
@@ -85,7 +87,8 @@ class _RecurrentCell:
         return ((1 - update_gate) * self._activate(1, xs[2] + from_hidden) + update_gate * h,)
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> States:
-        sums = _split(x + h @ self.weight, 4)  # For the input, output, forget and cell gates.
+        hidden = self.project(h) if self.project else h @ self.weight
+        sums = _split(x + hidden, 4)  # For the input, output, forget and cell gates.
 
         def gate(i: int, cell_state: Tensor) -> Tensor:
             if self.peepholes is None:
@@ -111,7 +114,7 @@ def _step(
     return kept, lm.where(is_active, new[0], 0)
 
 
-def _recurrent_layer(
+def recurrent_layer(
     kind: str,
     x: Tensor,
     w: Tensor,
@@ -128,9 +131,13 @@ def _recurrent_layer(
     activation_beta: Sequence[float] = (),
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
+    projections: tuple[Sequence[Projection], Sequence[Projection]] | None = None,
     **cell_attributes: Any,
 ) -> tuple[Tensor, ...]:
-    """The outputs of all steps, then each final state. `kind` names a method of the cell."""
+    """The outputs of all steps, then each final state. `kind` names a method of the cell.
+
+    A quantised LSTM gives `projections`: each direction's products with `w`, and those with `r`.
+    """
     reversals, defaults, width = _REVERSALS[direction], _DEFAULT_ACTIVATIONS[kind], r.shape[-1]
     fits = x.ndim == 3 and w.shape[0] == len(reversals) and hidden_size in (None, width)
     require(fits, f"its direction or hidden_size does not fit {x.shape} and the weight {w.shape}")
@@ -141,18 +148,21 @@ def _recurrent_layer(
     zeros = lm.zeros((len(reversals), x.shape[1], width), x.dtype)
     states = [h, c] if kind == "lstm" else [h]
     initial = [zeros if state is None else state.transpose(order) for state in states]
-    input_bias = hidden_bias = lm.zeros(r.shape[:2], r.dtype)
+    input_bias = hidden_bias = lm.zeros(r.shape[:2], x.dtype)
     if bias is not None:
         input_bias, hidden_bias = _split(bias, 2)
     results = []
     for i, reverse in enumerate(reversals):
-        projected = x @ w[i].mT
+        projected = projections[0][i](x) if projections else x @ w[i].mT
         if kind == "gru":  # Its reset gate comes between the two biases.
             projected = projected + input_bias[i]
         elif bias is not None:
             projected = projected + (input_bias + hidden_bias)[i]
         parameters = r[i].mT, hidden_bias[i], None if peepholes is None else peepholes[i]
-        cell = _RecurrentCell(functions[i * len(defaults) :], *parameters, **cell_attributes)
+        project = projections[1][i] if projections else None
+        cell = _RecurrentCell(
+            functions[i * len(defaults) :], *parameters, project, **cell_attributes
+        )
         step = partial(_step, getattr(cell, kind), lengths)
         rows = lm.arange(x.shape[0]), projected
         results.append(lm.scan(step, tuple(state[i] for state in initial), rows, reverse=reverse))
@@ -163,4 +173,4 @@ def _recurrent_layer(
 
 
 for _kind in _DEFAULT_ACTIVATIONS:
-    operator(_kind.upper(), forwards_to=_RecurrentCell)(partial(_recurrent_layer, _kind))
+    operator(_kind.upper(), forwards_to=_RecurrentCell)(partial(recurrent_layer, _kind))
