@@ -20,6 +20,8 @@ from lumora.errors import LumoraError
 from lumora.onnx.dtypes import Array, UnsupportedError, dtype_from_code
 from lumora.onnx.files import TensorReader
 from lumora.onnx.node_count import NodeCounter, check_size
+from lumora.onnx.ort_table import find_ort_operator
+from lumora.onnx.refusals import REWRITE, Refusals
 from lumora.onnx.table import OLDEST_OPSET, Translator, find_translator
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -121,7 +123,7 @@ class ModelParser:
         self._tensors, self._node_count = tensors, 0
         functions = map(copy.deepcopy, model.functions)
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
-        self._unsupported: set[str] = set()
+        self._refusals = Refusals()
 
     def parse_main_graph(self, model: onnx.ModelProto) -> ParsedGraph:
         opsets, newest = opsets_of(model.opset_import), defs.onnx_opset_version()
@@ -135,7 +137,7 @@ class ModelParser:
         if self._functions:  # This refuses recursion and runaway growth.
             NodeCounter(self._functions).count(model.graph.node, {}, ())
         graph = self._parse_graph(model.graph, ParseContext(opsets))
-        self._raise_unsupported()
+        self._refusals.raise_if_any()
         if graph.captured:
             raise _damaged(f"nothing gives {min(graph.captured)!r}")
         return graph
@@ -147,16 +149,13 @@ class ModelParser:
             version, node.proto.SerializeToString(), [x.SerializeToString() for x in types]
         )
         if not body:
-            raise UnsupportedError("ONNX defines no body for these attributes and types")
+            raise UnsupportedError(
+                f"ONNX defines no body for these attributes and types: {REWRITE}"
+            )
         self._node_count = 0  # From here on, the trace's budget limits the total.
         graph = self._parse_call(onnx.FunctionProto.FromString(body), node)
-        self._raise_unsupported()
+        self._refusals.raise_if_any()
         return graph
-
-    def _raise_unsupported(self) -> None:
-        unsupported, self._unsupported = self._unsupported, set()
-        if unsupported:
-            raise UnsupportedError(f"not supported: {', '.join(sorted(unsupported))}")
 
     def _parse_graph(self, graph: onnx.GraphProto, context: ParseContext) -> ParsedGraph:
         constants = {x.name: self._tensors.dense(x) for x in graph.initializer}
@@ -197,27 +196,31 @@ class ModelParser:
         try:
             schema: Any = defs.get_schema(proto.op_type, opset, domain)
         except (defs.SchemaError, TypeError):  # The second is for an opset beyond 32 bits.
-            is_in_later_opset = defs.has(proto.op_type, domain)
-            self._unsupported.add(f"{name} in opset {opset}" if is_in_later_opset else name)
-            return node
-        return self._parse_operator(replace(node, schema=schema), name, opset)
+            if not (found := find_ort_operator(name)):
+                self._refusals.add_operator(proto, name, opset)
+                return node
+            translator, schema = found
+        else:
+            translator = find_translator(name, opset)
+        return self._parse_operator(replace(node, schema=schema), name, translator)
 
-    def _parse_operator(self, node: ParsedNode, name: str, opset: int) -> ParsedNode:
-        """Finds a standard operator's translator or, failing that, ONNX's own definition of it."""
+    def _parse_operator(
+        self, node: ParsedNode, name: str, translator: Translator | None
+    ) -> ParsedNode:
+        """An operator with no translator gets ONNX's own definition of it, if there is one."""
         proto, schema, context = node.proto, node.schema, node.context
         self._note_unknown_attributes(name, proto, schema.attributes)
         _check_against_schema(node)
-        translator = find_translator(name, opset)
         if translator is None and not is_expandable(schema):
-            self._unsupported.add(name)
+            self._refusals.add_operator(proto, name)
         try:
             given = {x.name: self._decode(x, context) for x in proto.attribute}
         except UnsupportedError as error:
-            self._unsupported.add(f"{name} ({error})")
+            self._refusals.add_feature(proto, f"{name} ({error})")
             return node
         if translator:
-            features = translator.unsupported_features(given, len(proto.input))
-            self._unsupported.update(f"{name} with {feature}" for feature in features)
+            for feature in translator.unsupported_features(given, proto.input):
+                self._refusals.add_feature(proto, f"{name} with {feature}")
             defaults = {x.name: self._decode(x, context) for x in _default_attributes(schema)}
             defaults["outputs"] = len(proto.output)
             accepted = {key: x for key, x in defaults.items() if key in translator.parameters}
@@ -229,8 +232,8 @@ class ModelParser:
         return node
 
     def _note_unknown_attributes(self, name: str, proto: Any, declared: Iterable[str]) -> None:
-        unknown = {x.name for x in proto.attribute}.difference(declared)
-        self._unsupported.update(f"{name} with the attribute {x}" for x in unknown)
+        for unknown in {x.name for x in proto.attribute}.difference(declared):
+            self._refusals.add_feature(proto, f"{name} with the attribute {unknown}")
 
     def _decode(self, attribute: AttributeProto, context: ParseContext) -> Any:
         match attribute.type:

@@ -6,6 +6,7 @@ A translator is a function whose signature declares everything that it supports:
   a `Tensor`, a `Value` left as it is, or a constant such as `Ints` (see `_CONVERTERS`).
 - Keyword parameters take the attributes. An attribute that has no parameter is refused, and so is
   a value outside a `Literal` annotation.
+- An optional input that is annotated `Refused` must be left out.
 - A parameter named `outputs` takes the node's number of outputs.
 """
 
@@ -13,7 +14,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import lumora as lm
 from lumora.errors import ShapeError
@@ -22,6 +23,7 @@ from lumora.onnx.dtypes import Array, is_float
 from lumora.onnx.values import Ints, Size, Sizes, Value
 
 OLDEST_OPSET = 11
+Refused: TypeAlias = Annotated[None, "an input that is not implemented"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -48,13 +50,18 @@ class Translator:
             self.parameters |= {p.name: p for p in shared if p.kind == p.KEYWORD_ONLY}
         self._converters = _CONVERTERS | {lm.Tensor: values.raw_bits} if any_dtype else _CONVERTERS
 
-    def unsupported_features(self, attributes: Mapping[str, Any], inputs: int) -> list[str]:
+    def unsupported_features(
+        self, attributes: Mapping[str, Any], inputs: Sequence[str]
+    ) -> list[str]:
         """The inputs, attributes and values in a node that the function does not accept."""
-        found = [f"input {inputs}"] if len(self._input_parameters(inputs)) < inputs else []
+        parameters = self._input_parameters(len(inputs))
+        found = [f"input {len(inputs)}"] if len(parameters) < len(inputs) else []
+        given = (parameter for parameter, name in zip(parameters, inputs, strict=False) if name)
+        found += [f"the input {p.name}" for p in given if p.annotation == Refused]
         for name, value in attributes.items():
             if name not in self.parameters:
                 found.append(f"the attribute {name}")
-            elif not _allows(_without_none(self.parameters[name].annotation), value):
+            elif not _allows(without_none(self.parameters[name].annotation), value):
                 found.append(f"{name}={value!r}")
         return found
 
@@ -63,8 +70,10 @@ class Translator:
         for parameter, value in zip(self._input_parameters(len(inputs)), inputs, strict=True):
             if value is None and parameter.default is not parameter.empty:
                 arguments.append(parameter.default)
+            elif value is None and without_none(parameter.annotation) is not parameter.annotation:
+                arguments.append(None)
             else:
-                arguments.append(self._converters[_without_none(parameter.annotation)](value))
+                arguments.append(self._converters[without_none(parameter.annotation)](value))
         return self.function(*arguments, **attributes)
 
     def _input_parameters(self, count: int) -> list[inspect.Parameter]:
@@ -75,7 +84,7 @@ class Translator:
         return found[:count]
 
 
-def _without_none(annotation: Any) -> Any:
+def without_none(annotation: Any) -> Any:
     """Turns the annotation `X | None` into `X`."""
     if get_origin(annotation) in (Union, UnionType):
         return next(option for option in get_args(annotation) if option is not NoneType)

@@ -32,7 +32,8 @@ def average_pool(x: Tensor, *, count_include_pad: int, **attributes: Any) -> Ten
     window = make_window(x.shape, **attributes)
     if window.ceil_mode and count_include_pad and max(window.dilation) > 1:
         # ONNX's reference counts what overhangs the padding, and ONNX Runtime does not.
-        raise UnsupportedError("dilations are not supported with ceil_mode and count_include_pad")
+        problem = "dilations are not supported with ceil_mode and count_include_pad"
+        raise UnsupportedError(f"{problem}: pad the input first, and turn one of those off")
     return lm.avg_pool(x, **window._asdict(), count_include_pad=bool(count_include_pad))
 
 

@@ -12,6 +12,10 @@ from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, 
 from lumora.onnx.values import DequantizedTensor, Value
 
 
+# A float32 this large has no fraction, so adding it rounds to the nearest whole number.
+_ROUNDER = 1.5 * 2**23
+
+
 def _broadcast_parameter(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """Shapes a per-tensor, per-axis or per-block scale or zero point to broadcast against `x`."""
     if parameter.size == 1:
@@ -29,9 +33,14 @@ def _clip_to_range(x: Tensor, dtype: DType) -> Tensor:
     return lm.clip(x, float(limits.min), float(limits.max))
 
 
+def round_small(x: Tensor) -> Tensor:
+    """`lm.round` in two additions. It is exact below 2**22, and larger numbers stay large."""
+    return x + _ROUNDER - _ROUNDER
+
+
 def requantize(total: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
     """Scales an int32 sum, and quantises it to the type of the zero point."""
-    steps = lm.round(total.astype(lm.float32) * factor)
+    steps = round_small(total.astype(lm.float32) * factor)
     return _clip_to_range(steps + zero.astype(lm.float32), zero.dtype).astype(zero.dtype)
 
 
@@ -85,7 +94,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = lm.minimum(lm.min(x), 0), lm.maximum(lm.max(x), 0)
     scale = lm.where(low == high, 1, (high - low) / 255)
     zero = lm.round(_clip_to_range(-low / scale, lm.uint8))
-    codes = _clip_to_range(lm.round(x / scale) + zero, lm.uint8)
+    codes = _clip_to_range(round_small(x / scale) + zero, lm.uint8)
     return codes.astype(lm.uint8), scale, zero.astype(lm.uint8)
 
 
