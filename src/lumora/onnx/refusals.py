@@ -19,7 +19,8 @@ _ADVICE_BY_DOMAIN = {
 
 class Refusals:
     def __init__(self) -> None:
-        self._nodes = defaultdict[tuple[str, str], list[str]](list)  # By problem and advice.
+        # For each problem and its advice, the nodes that have it, in order and once each.
+        self._nodes = defaultdict[tuple[str, str], dict[str, None]](dict)
 
     def add_operator(self, node: onnx.NodeProto, name: str, opset: int | None = None) -> None:
         """`opset` is given if the operator is unknown in it."""
@@ -34,7 +35,7 @@ class Refusals:
     def _add(self, node: onnx.NodeProto, problem: str, advice: str) -> None:
         result = next(filter(None, node.output), "")
         where = f"node {node.name!r}" if node.name else f"the node that gives {result!r}"
-        self._nodes[problem, advice].append(where)
+        self._nodes[problem, advice][where] = None
 
     def raise_if_any(self) -> None:
         lines = []

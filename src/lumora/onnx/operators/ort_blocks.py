@@ -43,6 +43,11 @@ def _unpacked_rows(packed: Tensor, bits: int) -> Tensor:
     return _unpacked(packed, bits, -1).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
+def _by_field(x: Tensor, bits: int) -> Tensor:
+    """Runs of activations as `[..., fields, bytes]`, in the order of the weights that they meet."""
+    return x.reshape(*x.shape[:-1], x.shape[-1] * bits // 8, 8 // bits).mT
+
+
 def _check_block_size(size: int) -> None:
     require(size >= 16 and size.bit_count() == 1, f"block_size {size} is not a power of 2 from 16")
 
@@ -51,15 +56,16 @@ def _int8_product(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | int, bits: int
 ) -> Tensor:
     """Rounds each run of activations to int8. See `matmul_nbits` for the shapes."""
-    step = lm.max(lm.abs(x), axis=(-2, -1)) / 127
+    step = lm.max(lm.abs(x), axis=-1) / 127
     # A subnormal step is too coarse to keep the quotients in range, so such a run gives zeros.
     divisor = lm.where(step < _SMALLEST_NORMAL, 1.0, step)
-    rounded = round_small(x / divisor[..., None, None]).astype(lm.int8).astype(lm.int32)
+    rounded = round_small(x / divisor[..., None]).astype(lm.int8)
+    totals = lm.sum(rounded, axis=-1, dtype=lm.int32)
+    rounded = _by_field(rounded, bits).astype(lm.int32)
     fields = enumerate(_fields(codes, bits))
     first, *others = (field.astype(lm.int32) * rounded[:, None, :, :, i] for i, field in fields)
     dots = lm.sum(sum(others, first), axis=-1, dtype=lm.int32)
     # The codes stay unsigned, and their zero point multiplies the sum of the activations.
-    totals = lm.sum(rounded, axis=(-2, -1), dtype=lm.int32)
     if isinstance(zeros, int):
         centred = (dots + (-zeros * totals)[:, None]).astype(lm.float32)
     else:
@@ -74,7 +80,7 @@ def _float_product(
     weights = (_unpacked(codes, bits, -2).astype(lm.float32) - offsets) * scales[
         ..., None, None, None
     ]
-    return lm.sum(x[:, None] * weights, axis=(2, 3, 4, 5))
+    return lm.sum(_by_field(x, bits)[:, None] * weights, axis=(2, 3, 4, 5))
 
 
 @ort_operator("MatMulNBits", "T uint8 T Z any T -> T")
@@ -95,7 +101,7 @@ def matmul_nbits(
 ) -> Tensor:
     """`a @ ((b - zero_points) * scales).T`, with each block cut into runs that suit one dot.
 
-    The codes become `[N, blocks, runs, bytes]`, and `a` `[rows, blocks, runs, fields, bytes]`.
+    The codes become `[N, blocks, runs, bytes]`, and `a` `[rows, blocks, runs, run]`.
     """
     _check_block_size(block_size)
     blocks, fields, run = -(-K // block_size), 8 // bits, min(block_size, _DOT_WEIGHTS)
@@ -112,7 +118,7 @@ def matmul_nbits(
         zeros = given.astype(lm.float32)
     rows = math.prod(a.shape[:-1])
     x = lm.pad(a.reshape(rows, K), [(0, 0), (0, -K % block_size)])
-    x = x.reshape(rows, *codes.shape[1:], fields).mT
+    x = x.reshape(rows, blocks, block_size // run, run)
     product = _int8_product if accuracy_level == _INT8_ACCURACY else _float_product
     y = product(x, codes, scales.reshape(N, blocks), zeros, bits).reshape(*a.shape[:-1], N)
     return y if bias is None else y + bias

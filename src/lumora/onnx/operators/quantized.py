@@ -91,7 +91,11 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = lm.minimum(lm.min(x), 0), lm.maximum(lm.max(x), 0)
+    # One pass over `x` and `-x` finds both ends, of each row first so that threads can share it.
+    rows, signs = x.reshape(x.shape or (1,)), (2 * lm.arange(2) - 1).astype(x.dtype)
+    ends = lm.max(rows[..., None, :] * signs[:, None], axis=-1)
+    ends = lm.maximum(lm.max(ends, axis=tuple(range(ends.ndim - 1))), 0)
+    low, high = -ends[0], ends[1]
     scale = lm.where(low == high, 1, (high - low) / 255)
     zero = lm.round(_clip_to_range(-low / scale, lm.uint8))
     codes = _clip_to_range(round_small(x / scale) + zero, lm.uint8)
