@@ -1,10 +1,9 @@
 """ONNX Runtime's weights of 2, 4 and 8 bits, in blocks that each have a scale and a zero point.
 
-A byte holds neighbouring weights, the first in its lowest bits. Bytes are unpacked only in
-registers: the activations are reordered to meet each bit field of a run of bytes.
+A byte holds neighbouring weights, the first in its lowest bits. Bytes are unpacked only inside
+the kernels that read them.
 """
 
-import math
 from typing import Literal, TypeAlias
 
 import lumora as lm
@@ -14,7 +13,7 @@ from lumora.onnx.dtypes import NARROW_DTYPES
 from lumora.onnx.operators.casts import decode
 from lumora.onnx.operators.quantized import round_small
 from lumora.onnx.ort_table import ort_operator
-from lumora.onnx.table import Refused, along_axis, index_axis, normalise_axis, require
+from lumora.onnx.table import Refused, index_axis, normalise_axis, require
 from lumora.onnx.values import Value
 
 Bits: TypeAlias = Literal[2, 4, 8]
@@ -29,58 +28,40 @@ def _fields(packed: Tensor, bits: int) -> list[Tensor]:
     return [x & (2**bits - 1) for x in shifted[:-1]] + shifted[-1:]
 
 
-def _unpacked(packed: Tensor, bits: int, axis: int) -> Tensor:
-    """The bit fields along a new `axis`."""
-    fields = [lm.expand_dims(x, axis) for x in _fields(packed, bits)]
-    positions = along_axis(lm.arange(len(fields)), axis, packed.ndim + 1)
-    result = fields[0]
-    for i, field in enumerate(fields[1:], 1):
-        result = lm.where(positions < i, result, field)
-    return result
-
-
-def _unpacked_rows(packed: Tensor, bits: int) -> Tensor:
-    return _unpacked(packed, bits, -1).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
-
-
-def _by_field(x: Tensor, bits: int) -> Tensor:
-    """Runs of activations as `[..., fields, bytes]`, in the order of the weights that they meet."""
-    return x.reshape(*x.shape[:-1], x.shape[-1] * bits // 8, 8 // bits).mT
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
+    """The codes that the bytes of the last axis hold, in a byte each."""
+    codes, *others = _fields(packed[..., None], bits)
+    for i, field in enumerate(others, 1):
+        codes = lm.where(lm.arange(8 // bits) < i, codes, field)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 def _check_block_size(size: int) -> None:
     require(size >= 16 and size.bit_count() == 1, f"block_size {size} is not a power of 2 from 16")
 
 
-def _int8_product(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | int, bits: int
-) -> Tensor:
-    """Rounds each run of activations to int8. See `matmul_nbits` for the shapes."""
+def _int8_product(x: Tensor, b: Tensor, scales: Tensor, zeros: Tensor | int, bits: int) -> Tensor:
+    """Cuts each block into runs that suit one dot, and rounds each run of `x` to int8."""
+    (columns, blocks, block_bytes), fields = b.shape, 8 // bits
+    run_bytes = min(block_bytes, _DOT_WEIGHTS // fields)
+    runs = (blocks, block_bytes // run_bytes)
+    x = x.reshape(*x.shape[:-1], 1, *runs, run_bytes * fields)
     step = lm.max(lm.abs(x), axis=-1) / 127
     # A subnormal step is too coarse to keep the quotients in range, so such a run gives zeros.
-    divisor = lm.where(step < _SMALLEST_NORMAL, 1.0, step)
-    rounded = round_small(x / divisor[..., None]).astype(lm.int8)
-    totals = lm.sum(rounded, axis=-1, dtype=lm.int32)
-    rounded = _by_field(rounded, bits).astype(lm.int32)
-    fields = enumerate(_fields(codes, bits))
-    first, *others = (field.astype(lm.int32) * rounded[:, None, :, :, i] for i, field in fields)
+    rounded = round_small(x / lm.where(step < _SMALLEST_NORMAL, 1.0, step)[..., None])
+    rounded = rounded.astype(lm.int8)
+    # Each bit field of the bytes meets every `fields`th activation, so those are put side by side.
+    by_field = rounded.reshape(*step.shape, run_bytes, fields).mT.astype(lm.int32)
+    codes = enumerate(_fields(b.reshape(columns, *runs, run_bytes), bits))
+    first, *others = (field.astype(lm.int32) * by_field[..., i, :] for i, field in codes)
     dots = lm.sum(sum(others, first), axis=-1, dtype=lm.int32)
     # The codes stay unsigned, and their zero point multiplies the sum of the activations.
+    totals = lm.sum(rounded, axis=-1, dtype=lm.int32)
     if isinstance(zeros, int):
-        centred = (dots + (-zeros * totals)[:, None]).astype(lm.float32)
+        centred = (dots + -zeros * totals).astype(lm.float32)
     else:
-        centred = dots.astype(lm.float32) - zeros[..., None] * totals.astype(lm.float32)[:, None]
-    return lm.sum(centred * (step[:, None] * scales[..., None]), axis=(-2, -1))
-
-
-def _float_product(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | int, bits: int
-) -> Tensor:
-    offsets = zeros if isinstance(zeros, int) else zeros[..., None, None, None]
-    weights = (_unpacked(codes, bits, -2).astype(lm.float32) - offsets) * scales[
-        ..., None, None, None
-    ]
-    return lm.sum(_by_field(x, bits)[:, None] * weights, axis=(2, 3, 4, 5))
+        centred = dots.astype(lm.float32) - zeros * totals.astype(lm.float32)
+    return lm.sum(centred * (step * scales), axis=(-2, -1))
 
 
 @ort_operator("MatMulNBits", "T uint8 T Z any T -> T")
@@ -99,28 +80,26 @@ def matmul_nbits(
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
-    """`a @ ((b - zero_points) * scales).T`, with each block cut into runs that suit one dot.
-
-    The codes become `[N, blocks, runs, bytes]`, and `a` `[rows, blocks, runs, run]`.
-    """
+    """`a @ ((b - zero_points) * scales).T`. The last block may reach beyond `K`."""
     _check_block_size(block_size)
-    blocks, fields, run = -(-K // block_size), 8 // bits, min(block_size, _DOT_WEIGHTS)
+    blocks = -(-K // block_size)
     require(a.shape[-1:] == (K,), f"K={K} does not fit an input of shape {a.shape}")
-    fits = b.size * fields == N * blocks * block_size and scales.size == N * blocks
+    fits = b.size * 8 == N * blocks * block_size * bits and scales.size == N * blocks
     require(fits, f"N={N} rows of {blocks} blocks do not fit {b.shape} with scales {scales.shape}")
-    codes = b.reshape(N, blocks, block_size // run, run // fields)
+    b, scales = b.reshape(N, blocks, block_size * bits // 8), scales.reshape(N, blocks, 1)
     zeros: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         given = zero_points.reshape(N, -1)
         if given.dtype == lm.uint8:  # Each row is packed as the weights are, into whole bytes.
-            given = values.precompute(_unpacked_rows(given, bits)[:, :blocks])
+            given = values.precompute(_unpacked(given, bits)[:, :blocks])
         require(given.shape == (N, blocks), f"zero points of {zero_points.shape} do not fit")
-        zeros = given.astype(lm.float32)
-    rows = math.prod(a.shape[:-1])
-    x = lm.pad(a.reshape(rows, K), [(0, 0), (0, -K % block_size)])
-    x = x.reshape(rows, blocks, block_size // run, run)
-    product = _int8_product if accuracy_level == _INT8_ACCURACY else _float_product
-    y = product(x, codes, scales.reshape(N, blocks), zeros, bits).reshape(*a.shape[:-1], N)
+        zeros = given[..., None].astype(lm.float32)
+    a = lm.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -K % block_size)])
+    if accuracy_level == _INT8_ACCURACY:
+        y = _int8_product(a, b, scales, zeros, bits)
+    else:
+        weights = (_unpacked(b, bits).astype(lm.float32) - zeros) * scales
+        y = a @ weights.reshape(N, blocks * block_size).mT
     return y if bias is None else y + bias
 
 
@@ -144,7 +123,7 @@ def gather_blocks(
     if is_packed:
         fits = gathered == 0 and (bits == 8 or 0 < blocked == rank - 1)
         require(fits, "needs uint8 data to be gathered by rows, and packed along its blocks")
-    codes = _unpacked_rows(decode(data), bits) if is_packed else decode(data)
+    codes = _unpacked(decode(data), bits) if is_packed else decode(data)
     shape = [-(-n // block_size) if axis == blocked else n for axis, n in enumerate(codes.shape)]
     require(list(scales.shape) == shape, f"needs scales of {shape}, not {scales.shape}")
 
@@ -156,7 +135,7 @@ def gather_blocks(
     zeros: Tensor | int = 2 ** (bits - 1) if is_packed else 0
     if zero_points is not None:
         given = decode(zero_points)
-        zeros = per_element(_unpacked_rows(given, bits) if is_packed else given).astype(lm.float32)
+        zeros = per_element(_unpacked(given, bits) if is_packed else given).astype(lm.float32)
     table, size = (codes.astype(lm.float32) - zeros) * per_element(scales), codes.shape[gathered]
     is_inside = (indices >= -size) & (indices < size)
     rows = lm.take(table, lm.where(is_inside, indices, 0), axis=gathered)
