@@ -40,7 +40,7 @@ class TraceBudget:
         if self.nodes + nodes > MAX_NODES:
             raise TooLargeError(
                 f"with its functions expanded and its loops unrolled, the model has more than "
-                f"the limit of {MAX_NODES:,} nodes"
+                f"the limit of {MAX_NODES:,} nodes: split it into smaller models"
             )
 
     def spend(self, iterations: int = 0, nodes: int = 0) -> None:

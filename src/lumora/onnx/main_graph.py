@@ -79,11 +79,12 @@ def _names_to_specialise(need: NeedsValuesError, given: Mapping[str, Any]) -> se
         names |= {x.node: name for x in values.tensors_in(value)}
     if not all(node in names for node in need.inputs):  # The model is called inside another trace.
         problem = "a shape or a loop depends on the values of an input that is itself computed"
-        raise UnsupportedError(f"{need.operator}: {problem}")
+        raise UnsupportedError(f"{need.operator}: {problem}: pass that input as a NumPy array")
     for node in need.inputs:
         if lower_bound(lm.Tensor(node).size) > MAX_SPECIALISED_ELEMENTS:
             problem = f"a shape or a loop that depends on the data in {names[node]!r}"
-            raise UnsupportedError(f"{need.operator}: {problem} is not supported")
+            advice = "compute it outside the model, and pass it as a small input"
+            raise UnsupportedError(f"{need.operator}: {problem} is not supported: {advice}")
     return {names[node] for node in need.inputs}
 
 

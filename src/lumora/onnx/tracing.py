@@ -16,6 +16,7 @@ from lumora.onnx import budget, values
 from lumora.onnx.dtypes import SCHEMA_TYPE_NAMES, DType, UnsupportedError
 from lumora.onnx.folding import NeedsValuesError
 from lumora.onnx.parsing import ModelParser, ParsedGraph, ParsedNode
+from lumora.onnx.refusals import REWRITE
 from lumora.onnx.values import Value
 
 NamedValues = Mapping[str, Value]
@@ -64,7 +65,8 @@ class GraphClosure:
                 self.on_node(results, node.label)
             for position, name in enumerate(node.proto.output):
                 if name and position >= len(results):
-                    raise UnsupportedError(f"{node.label}: output {position} is not supported")
+                    problem = f"output {position} is not supported"
+                    raise UnsupportedError(f"{node.label}: {problem}: {REWRITE}")
                 if name:
                     local[name] = results[position]
         return [scope[name] for name in graph.outputs]

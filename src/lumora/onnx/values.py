@@ -113,7 +113,8 @@ def as_tensor(value: Value) -> lm.Tensor:
     if value is None or isinstance(value, list):
         raise DTypeError(f"needs a tensor, not {'nothing' if value is None else 'a sequence'}")
     if value.dtype in NARROW_DTYPES:
-        raise UnsupportedError(f"the data type {value.dtype} is not supported here")
+        problem = f"the data type {value.dtype} is not supported here"
+        raise UnsupportedError(f"{problem}: put a Cast or a DequantizeLinear before this node")
     if isinstance(value, UnroundedTensor):
         return value.data.astype(value.dtype)
     if isinstance(value, DequantizedTensor):

@@ -139,7 +139,8 @@ def _check_unrolled(iterations: int) -> None:
     if iterations > MAX_UNROLLED:
         raise UnsupportedError(
             f"this loop has no end, or must be unrolled because its shapes change, which is not "
-            f"supported beyond {MAX_UNROLLED:,} iterations"
+            f"supported beyond {MAX_UNROLLED:,} iterations: keep its shapes fixed, or run the "
+            "loop outside the model"
         )
 
 

@@ -67,7 +67,8 @@ def split(x: Tensor, lengths: Value = None, *, axis: int, keepdims: int) -> list
     part_length = 1 if lengths is None else values.as_number(lengths)
     count, rest = divmod(values.static_size(x.shape[normalise_axis(axis, x.ndim)]), part_length)
     if count > MAX_SPLIT_PARTS:
-        raise UnsupportedError(f"{count:,} pieces are more than the limit of {MAX_SPLIT_PARTS:,}")
+        problem = f"{count:,} pieces are more than the limit of {MAX_SPLIT_PARTS:,}"
+        raise UnsupportedError(f"{problem}: keep them in one tensor, and use Scan or Gather")
     parts = split_into(x, axis, [part_length] * count + ([rest] if rest > 0 else []))
     return parts if keepdims or lengths is not None else [lm.squeeze(y, axis) for y in parts]
 

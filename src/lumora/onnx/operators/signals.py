@@ -55,7 +55,8 @@ def dft(
     size = values.static_size(x.shape[axis])
     x = lm.moveaxis(x, axis, -2)
     if inverse and not onesided:
-        raise UnsupportedError("inverse=1 is not supported without onesided=1")
+        advice = "use a forward DFT between two conjugations, and divide by the length"
+        raise UnsupportedError(f"inverse=1 is not supported without onesided=1: {advice}")
     if length is None:
         length = 2 * (size - 1) if inverse else size
     require(length > 0, f"cannot transform {length} samples")
