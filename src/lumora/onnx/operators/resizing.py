@@ -181,27 +181,38 @@ def roi_align(
     regions: Tensor,
     images: Tensor,
     *,
-    mode: Literal["avg"],
+    mode: Literal["avg", "max"],
     output_height: int,
     output_width: int,
     sampling_ratio: int,
     spatial_scale: float,
     coordinate_transformation_mode: RoiCoordinateMode = "output_half_pixel",
 ) -> Tensor:
-    """Bilinear sampling and averaging are separable, so each axis is a product with a matrix."""
+    """Bilinear sampling and averaging are separable, so each axis is a product with a matrix.
+
+    ONNX's maximum is over each sample's four weighted pixels, so it is separable too.
+    """
     is_centred = coordinate_transformation_mode == "half_pixel"
     corners = regions * spatial_scale - (0.5 if is_centred else 0.0)
-    matrices = []
+    axes = []
     for column, size, bins in ((1, x.shape[2], output_height), (0, x.shape[3], output_width)):
         start = corners[:, column, None, None]
         extent = corners[:, column + 2, None, None] - start
         extent = extent if is_centred else lm.maximum(extent, 1)
-        matrices.append(_bin_weights(start, extent / bins, bins, size, sampling_ratio))
-    return matrices[0][:, None] @ x[images] @ matrices[1][:, None].mT
+        axes.append(_bin_samples(start, extent / bins, bins, size, sampling_ratio))
+    if mode == "avg":
+        rows, columns = (_mean_weights(*axis)[:, None] for axis in axes)
+        return rows @ x[images] @ columns.mT
+    y = x[images]
+    for positions, is_sample, _, size in reversed(axes):
+        y = _largest_term(y, positions, is_sample, size).mT
+    return y
 
 
-def _bin_weights(start: Tensor, width: Tensor, bins: int, size: Size, ratio: int) -> Tensor:
-    """`[regions, bins, size]`: the weight of each pixel in the mean of each bin's samples."""
+def _bin_samples(
+    start: Tensor, width: Tensor, bins: int, size: Size, ratio: int
+) -> tuple[Tensor, Tensor, Tensor, Size]:
+    """Positions `[regions, bins, samples]`, whether each is of a sample, their count and `size`."""
     begin = start + lm.arange(bins).astype(start.dtype)[:, None] * width
     if ratio > 0:
         count, samples = lm.full_like(width, ratio), lm.arange(ratio).astype(start.dtype)
@@ -210,8 +221,29 @@ def _bin_weights(start: Tensor, width: Tensor, bins: int, size: Size, ratio: int
         # most `2 * size + 6` from the `first` on can lie within a pixel of the image.
         count = lm.maximum(lm.ceil(width), 1)
         first = lm.maximum(lm.floor((-1 - begin) * count / lm.maximum(width, 1)) - 1, 0)
-        samples = first + lm.arange(2 * size + 6).astype(start.dtype)
-    positions = begin + (samples + 0.5) * width / count
-    counted = (samples < count) & (positions >= -1) & (positions <= size)
-    distances = lm.clip(positions, 0, size - 1)[..., None] - lm.arange(size).astype(start.dtype)
-    return lm.sum(lm.where(counted[..., None], lm.relu(1 - lm.abs(distances)), 0), axis=2) / count
+        samples = lm.minimum(first, count - 1) + lm.arange(2 * size + 6).astype(start.dtype)
+    return begin + (samples + 0.5) * width / count, samples < count, count, size
+
+
+def _pixel_weights(positions: Tensor, pixels: Tensor, size: Size) -> Tensor:
+    """The weight of each of `pixels` in a sample. One far outside the image has none."""
+    is_near = (positions >= -1) & (positions <= size)
+    distances = lm.clip(positions, 0, size - 1)[..., None] - pixels
+    return lm.where(is_near[..., None], lm.relu(1 - lm.abs(distances)), 0)
+
+
+def _mean_weights(positions: Tensor, is_sample: Tensor, count: Tensor, size: Size) -> Tensor:
+    """`[regions, bins, size]`: the weight of each pixel in the mean of each bin's samples."""
+    weights = _pixel_weights(positions, lm.arange(size).astype(positions.dtype), size)
+    return lm.sum(lm.where(is_sample[..., None], weights, 0), axis=2) / count
+
+
+def _largest_term(x: Tensor, positions: Tensor, is_sample: Tensor, size: Size) -> Tensor:
+    """Replaces the last axis by bins, each the largest weighted pixel next to its samples."""
+    below = lm.floor(lm.clip(positions, 0, size - 1))
+    pixels = below[..., None] + lm.arange(2).astype(positions.dtype)
+    indices = lm.clip(pixels.astype(lm.int64), 0, size - 1)
+    regions = along_axis(lm.arange(x.shape[0]), 0, indices.ndim)
+    terms = x[regions, :, :, indices] * _pixel_weights(positions, pixels, size)[..., None, None]
+    largest = lm.max(lm.where(is_sample[..., None, None, None], terms, -lm.inf), axis=(2, 3))
+    return lm.moveaxis(largest, 1, -1)
