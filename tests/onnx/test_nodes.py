@@ -20,10 +20,10 @@ REFUSED = re.compile(
     r"""test_(
         nonzero | unique | nonmaxsuppression | image_decoder  # Shapes that depend on data.
         | bernoulli | training_dropout(_default)?(_mask)?$  # Random numbers.
-        | equal_string | regex_full_match | string_ | strnormalizer | tfidfvectorizer  # Strings.
+        | equal_string | regex_full_match | string_ | strnormalizer  # Strings.
         | ai_onnx_ml | adagrad | adam | (nesterov_)?momentum  # Other domains.
         | scan9 | scan_sum$ | scatter_with(out)?_axis | upsample  # Opsets before 11.
-        | dequantizepacked | roialign_mode_max | dft_inverse(_opset19)?$
+        | dequantizepacked | dft_inverse(_opset19)?$
         | averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True
     )""",
     re.VERBOSE,

@@ -13,6 +13,7 @@ from lumora.onnx import UnsupportedError, load
 onnxruntime.disable_telemetry_events()
 F, U8, I8 = np.float32, np.uint8, np.int8
 DEFAULT_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization", "MaxRoiPool", "RoiAlign")
+DEFAULT_DOMAIN += ("TfIdfVectorizer",)
 
 
 def ints(*items):
@@ -302,7 +303,10 @@ def test_a_dynamically_quantised_lstm(direction, count):
 def nbits(bits, block_size, length, zeros=None, columns=32):
     """The inputs and the attributes of a MatMulNBits."""
     blocks = -(-length // block_size)
-    points = {"packed": codes(U8, columns, -(-blocks * bits // 8)), "float": normal(columns, blocks)}
+    points = {
+        "packed": codes(U8, columns, -(-blocks * bits // 8)),
+        "float": normal(columns, blocks),
+    }
     b, scales = codes(U8, columns, blocks, block_size * bits // 8), normal(columns, blocks) / 9
     inputs = [normal(2, 5, length), b, scales, points.get(zeros), None, normal(columns)]
     return inputs, {"K": length, "N": columns, "bits": bits, "block_size": block_size}
@@ -334,7 +338,10 @@ def test_a_product_with_blocks_of_few_bits(case):
 def test_few_bits_stay_packed_and_use_the_dot_instructions(case):
     inputs, settings = nbits(*case, columns=64)
     model, feed = one_node("MatMulNBits", inputs, accuracy_level=4, **settings)
-    f, exact = load(model, search=0, threads=1), theirs(*one_node("MatMulNBits", inputs, **settings))
+    f, exact = (
+        load(model, search=0, threads=1),
+        theirs(*one_node("MatMulNBits", inputs, **settings)),
+    )
     (product,) = [x for x in f.report(feed).kernels if "dot_" in x.source]
     sizes = product.buffers.partition("weight uint8[")[2].partition("]")[0].split(" x ")
     assert np.prod([int(n) for n in sizes]) == inputs[1].size
@@ -355,6 +362,31 @@ def test_gathering_4_bit_columns(dtype):
     data, zeros = ((codes(U8, n, 6) % 16).astype(dtype) for n in (40, 3))
     inputs = [data, ints(5, 0, 2), normal(3, 6), zeros]
     check("GatherBlockQuantized", inputs, fed=0, block_size=16, gather_axis=1, quantize_axis=0)
+
+
+BOXES = F([[0, 0, 9, 7], [2.6, 1, 5, 11], [-9, 3, 4, 30], [40, 40, 50, 50], [-30, -30, -20, -9]])
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("shift", [0, -5])
+def test_the_maximum_of_aligned_regions(ratio, shift):
+    inputs = [normal(2, 3, 6, 5) + shift, BOXES, np.array([1, 0, 1, 0, 0])]
+    sizes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    check("RoiAlign", inputs, opset=16, mode="max", sampling_ratio=ratio, **sizes)
+
+
+def test_the_maximum_of_regions_of_whole_pixels():
+    regions = np.hstack([F([[1], [0], [1], [0], [0]]), BOXES])
+    check("MaxRoiPool", [normal(2, 3, 6, 5) - 1, regions], pooled_shape=[2, 3], spatial_scale=0.5)
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_weighted_counts_of_ngrams(mode):
+    pool = {"pool_int64s": [0, 2, 1, 1, 2, 0, 1, 0, 1], "ngram_counts": [0, 2, 6]}
+    lengths = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2}
+    outputs = {"ngram_indexes": [4, 0, 1, 3, 2], "weights": [0.5, 2.0, 3.0, 0.25, 7.0]}
+    tokens = (codes(U8, 4, 12) % 3).astype(np.int32)
+    check("TfIdfVectorizer", [tokens], mode=mode, **pool, **lengths, **outputs)
 
 
 @pytest.mark.parametrize(

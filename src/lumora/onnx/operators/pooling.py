@@ -1,4 +1,4 @@
-"""Pooling operators, and MaxUnpool."""
+"""Pooling operators, MaxRoiPool and MaxUnpool."""
 
 import math
 from functools import partial
@@ -8,8 +8,8 @@ import lumora as lm
 from lumora import Tensor
 from lumora.onnx.dtypes import UnsupportedError
 from lumora.onnx.operators.windows import make_window
-from lumora.onnx.table import operator
-from lumora.onnx.values import Sizes
+from lumora.onnx.table import operator, require
+from lumora.onnx.values import Ints, Size, Sizes
 
 
 @operator("MaxPool", forwards_to=make_window)
@@ -59,6 +59,30 @@ operator("GlobalMaxPool")(partial(_global_pool, lm.max))
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
     return _global_pool(lm.sum, lm.abs(x) ** p) ** (1 / p)
+
+
+def _bin_members(first: Tensor, last: Tensor, bins: int, size: Size) -> Tensor:
+    """`[regions, bins, size]`: whether each pixel is in each bin. Neighbouring bins may overlap."""
+    width = lm.maximum(last - first + 1, 1)[:, None, None] / bins
+    index = lm.arange(bins).astype(width.dtype)[:, None]
+    offsets = lm.arange(size).astype(width.dtype) - first[:, None, None]
+    return (offsets >= lm.floor(index * width)) & (offsets < lm.ceil((index + 1) * width))
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Ints, spatial_scale: float) -> Tensor:
+    """A region is its image's index and two corners. A bin with no pixel gives zero."""
+    fits = x.ndim == 4 and regions.shape[1:] == (5,) and len(pooled_shape) == 2
+    require(fits, f"cannot pool regions {regions.shape} of {x.shape} to {pooled_shape}")
+    scaled = regions[:, 1:] * spatial_scale
+    corners = lm.sign(scaled) * lm.floor(lm.abs(scaled) + 0.5)  # Halves round away from zero.
+    rows = _bin_members(corners[:, 1], corners[:, 3], pooled_shape[0], x.shape[2])
+    columns = _bin_members(corners[:, 0], corners[:, 2], pooled_shape[1], x.shape[3])
+    y = x[regions[:, 0].astype(lm.int64)]
+    for members in (columns, rows):
+        y = lm.max(lm.where(members[:, None, None], y[..., None, :], -lm.inf), axis=-1).mT
+    has_pixels = lm.any(rows, axis=-1)[:, :, None] & lm.any(columns, axis=-1)[:, None]
+    return lm.where(has_pixels[:, None], y, 0)
 
 
 @operator("MaxUnpool", forwards_to=make_window)
