@@ -22,6 +22,7 @@ TIMED = {
     "torch_models": "torch_models.py",
     "suite": "suite.py",
     "networks": "networks.py",
+    "onnx_shipped": "onnx_shipped.py",
     "algorithms": "algorithms.py",
     "tiny_call": "tiny_call.py",
     "start": "start.py",

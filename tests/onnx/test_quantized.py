@@ -15,7 +15,7 @@ def centred(codes, zero):
 
 def with_dots(graph, x, **weights):
     f = load(model(graph, **weights))
-    assert any("dot_i8_u8(" in kernel.source for kernel in f.report(x).kernels)
+    assert any("dot_i8" in kernel.source for kernel in f.report(x).kernels)
     return np.asarray(f(x)[0])
 
 

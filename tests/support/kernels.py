@@ -88,6 +88,10 @@ def unsigned_bytes_by_bytes():
     return _blocks(np.int8, np.uint8, nibbles=False)
 
 
+def bytes_by_unsigned_bytes():
+    return _blocks(np.uint8, np.int8, nibbles=False)
+
+
 def bytes_by_halves():
     return _blocks(np.int16, np.int8, nibbles=False)
 
@@ -109,7 +113,8 @@ def bfloat16_product():
 
 FLOATS = [gated_product, masked_attention, convolution, maths]
 DOTS = [nibbles_by_bytes, bytes_by_bytes, bytes_by_halves, long_byte_product]
-ALL = [*FLOATS, *DOTS, unsigned_bytes_by_bytes, bfloat16_product]
+DOTS += [unsigned_bytes_by_bytes, bytes_by_unsigned_bytes]
+ALL = [*FLOATS, *DOTS, bfloat16_product]
 
 
 def assert_right(found, expected):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from support import kernels
@@ -13,6 +15,16 @@ def test_narrow_products_use_an_instruction_and_are_exact(case):
 
 def test_sums_that_could_saturate_do_not_use_the_saturating_instruction():
     assert "dot_u8_pairs" not in kernels.check(kernels.unsigned_bytes_by_bytes)
+
+
+def test_a_long_sum_has_one_set_of_accumulators():
+    x, w = kernels.whole_range(np.uint8, 6, 256), kernels.whole_range(np.int8, 64, 256)
+
+    def product(x, xp=lm):
+        return x.astype(np.int32) @ xp.asarray(w).astype(np.int32).mT
+
+    source = kernels.check(lambda: (product, [x], product(x, np)))
+    assert "dot_i8_u8(" in source and not re.search(r"(v\d+) = \1 \+ v\d+;", source)
 
 
 def test_a_bfloat16_product_uses_the_instruction_where_the_table_has_it(monkeypatch):

@@ -1,13 +1,13 @@
 """Matmul and convolution of 8-bit integers, in the form that compiles to dot-product instructions.
 
-That form is a sum over the last axis, whose length is a multiple of 32. Unsigned activations by
-signed weights is what x86 multiplies in one instruction, so operands are shifted to those types.
-The zero points `p` and `q` are taken out of the product:
+That form is a sum over the last axis, whose length is a multiple of 32. So operands are shifted to
+the types that the instruction takes, and the zero points `p` and `q` are taken out of the product:
 
     sum((a - p) * (b - q)) = sum(a * b) - q * sum(a) - p * (sum(b) - length * q)
 """
 
 import math
+import platform
 
 import lumora as lm
 from lumora import Tensor
@@ -17,6 +17,9 @@ from lumora.onnx.operators.windows import SlidingWindow
 from lumora.onnx.table import require
 
 _DOT_LENGTH = 32  # The compiler matches dot instructions to sums of a multiple of this length.
+# In one instruction, ARM multiplies signed weights by signed bytes, and x86 by unsigned ones. Both
+# types give the same results on any device.
+_ACTIVATION_DTYPE = lm.int8 if platform.machine().lower() in ("aarch64", "arm64") else lm.uint8
 
 
 def _shifted(x: Tensor, zero: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
@@ -37,7 +40,7 @@ def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
     """`sum((a - a_zero) * (b - b_zero), -1)`. The zero points do not vary along that axis."""
     length = a.shape[-1]
     require(length == b.shape[-1], f"cannot contract sizes of {length} and {b.shape[-1]}")
-    (a, a_zero), (b, b_zero) = _shifted(a, a_zero, lm.uint8), _shifted(b, b_zero, lm.int8)
+    (a, a_zero), (b, b_zero) = _shifted(a, a_zero, _ACTIVATION_DTYPE), _shifted(b, b_zero, lm.int8)
     a_zero, b_zero = (zero[..., 0] if zero.ndim else zero for zero in (a_zero, b_zero))
     if isinstance(length, int) and length > _DOT_LENGTH // 2:  # Padding at most doubles it.
         a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _DOT_LENGTH)]) for x in (a, b))
