@@ -43,7 +43,8 @@ def run(
         if (function := load_function(model, **vars(compiling))) is None:
             commands = "`lumora generate`, `lumora embed` or `lumora classify`"
             raise LumoraError(f"{model} holds one of the library's models: give it to {commands}")
-        call, required, output_names = function.run, list(function.inputs), list(function.outputs)
+        call, output_names = function.run, list(function.outputs)
+        required = [name for name in function.inputs if name != function.seed]
     elif model.suffix.lower() == ".pt2":
         raise LumoraError(f"first export it, as in `lumora export {model} -o model.lumora`")
     else:

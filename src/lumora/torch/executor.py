@@ -111,7 +111,10 @@ class GraphExecutor:
         for step in self.steps:
             if isinstance(step, CompiledSegment):
                 outputs = step([*map(look_up, step.inputs)], sizes)
-                values.update(zip(step.outputs, outputs, strict=True))
+                for node, output in zip(step.outputs, outputs, strict=True):
+                    values[node] = output
+                    if step.has_data_sizes:
+                        bind_symbols(node.meta["val"], output, sizes)
                 continue
             positional, keywords = map_arg((step.args, step.kwargs), look_up)
             values[step] = step.target(*positional, **keywords)  # type: ignore[operator]

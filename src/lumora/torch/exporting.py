@@ -12,7 +12,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora.errors import DTypeError, LumoraError, ShapeError
-from lumora.formats import Exportable, SourceLines, checked_dims
+from lumora.formats import Exportable, SourceLines, checked_dims, seed_name
 from lumora.graph import make, trees
 from lumora.torch import pt2, translation
 from lumora.torch.aten.table import is_random, op_name
@@ -63,7 +63,11 @@ def to_exportable(
     dynamic = {"given": map_tree(dynamic_axes, captured.inputs)}
     compiled = lm.compile(lambda **given: function(given), dynamic=dynamic, **options)
     example = map_tree(placeholder, captured.inputs)
-    return Exportable(compiled, (), sizes.batch, kwargs=example, is_imported=True)
+    if function.seed:
+        example[function.seed] = np.zeros((), np.int64)
+    return Exportable(
+        compiled, (), sizes.batch, kwargs=example, is_imported=True, seed=function.seed
+    )
 
 
 class _ExportedFunction:
@@ -72,6 +76,7 @@ class _ExportedFunction:
     def __init__(self, captured: CapturedProgram, sizes: DynamicSizes) -> None:
         self._captured, self._sizes, program = captured, sizes, captured.program
         self._nodes = _exportable_operations(program.graph)
+        self.seed = seed_name(captured.inputs) if any(map(is_random, self._nodes)) else None
         signature, tensors = program.graph_signature, program.state_dict | program.constants
         results = program.graph.output_node().args[0]
         self._results, updates = [], {}
@@ -96,12 +101,13 @@ class _ExportedFunction:
                 self._constants[node] = _to_cpu(tensors[spec.target])
         self._weights = _shared_weights(self._constants)
 
-    def __call__(self, given: Mapping[str, Any]) -> Any:
+    def __call__(self, given: dict[str, Any]) -> Any:
+        seed = given.pop(self.seed) if self.seed else None
         captured, inputs = self._captured, user_inputs(self._captured.program)
         pairs = zip(trees.flatten(captured.inputs)[0], trees.flatten(given)[0], strict=True)
         tensors = {position: x for position, x in pairs if isinstance(position, int)}
         sizes = self._sizes.bind({position: x.shape for position, x in tensors.items()})
-        translator = FxTranslator(sizes, self._constants, seed=None)
+        translator = FxTranslator(sizes, self._constants, seed)
         translator.values |= self._weights
         translator.values |= {node: state.value for node, (state, _) in self._states.items()}
         for position, x in tensors.items():
@@ -142,9 +148,6 @@ def _exportable_operations(graph: torch.fx.Graph) -> list[Node]:
     nodes = tensor_operations(graph.nodes)
     if unsupported := describe_unsupported(translation.find_unsupported(nodes)):
         raise LumoraError(f"Lumora cannot export {unsupported}: write it another way")
-    if random := describe_unsupported({x: op_name(x) for x in nodes if is_random(x)}):
-        advice = "call model.eval() before the export, or pass the noise in"
-        raise LumoraError(f"the model draws random numbers in {random}: {advice}")
     return nodes
 
 

@@ -11,8 +11,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 from torch.utils.dlpack import from_dlpack
 
@@ -51,6 +53,7 @@ class CompiledSegment:
         needs_strides = any("as_strided" in str(node.target) for node in nodes)
         sized = examples if needs_strides else [getattr(x, "shape", x) for x in examples]
         self.symbols = sorted(symbols_in(sized), key=str)
+        self.has_data_sizes = bool(free_unbacked_symbols(sympy.Tuple(*self.symbols)))
         self.is_random = any(map(is_random, nodes))
         self._bounds: dict[str, int] = {}
         self._compiled: dict[Any, Any] = {}  # By the sizes' exact values, or by their bounds.

@@ -19,6 +19,7 @@ from torch.export import Dim, ExportedProgram
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
 from lumora.torch import example_call
+from lumora.torch.causal_hint import substituted_for_export
 from lumora.torch.capture import CapturedProgram, from_program, input_examples, user_inputs
 from lumora.torch.example_call import ExampleCall
 from lumora.torch.export_errors import explain
@@ -162,7 +163,7 @@ def _trace(example: ExampleCall, sizes: Sizes, axes: Collection[Axis], dim: Any)
     )
     shapes = tuple({axis: dim for j, axis in axes if j == i} for i in range(len(tensors)))
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), substituted_for_export():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own internals.
             program = torch.export.export(
                 example, tensors, dynamic_shapes=(shapes,) if axes else None, strict=False

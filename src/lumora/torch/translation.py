@@ -8,18 +8,22 @@ import operator
 import re
 import traceback
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 import lumora as lm
 from lumora.errors import ShapeError
-from lumora.graph import SourceLine
+from lumora.graph import SourceLine, depends_on_data
+from lumora.graph.index import low
 from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
+from lumora.torch.guards import slack
 from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr, tensor_operations
 from lumora.torch.tensors import DTYPES
 
@@ -44,10 +48,22 @@ class FxTranslator:
         self.sizes, self.constants, self.seed = sizes, constants, seed
         self.values: dict[Node, Any] = {}
         self.checks: list[tuple[str, lm.Tensor]] = []
+        self._items: dict[Any, Node] = {}  # The node that gives each symbol of an `item()`.
 
     def size(self, size: Any) -> Any:
         """One of PyTorch's sizes as an integer, or as a symbolic size of Lumora's."""
-        return size if isinstance(size, int) else as_size(sympy_expr(size), self.sizes)
+        if isinstance(size, int):
+            return size
+        for symbol in sorted(sympy_expr(size).free_symbols & self._items.keys(), key=str):
+            self.sizes[symbol] = self._read_size(self._items.pop(symbol))
+        return as_size(sympy_expr(size), self.sizes)
+
+    def _read_size(self, item: Node) -> Any:
+        """An `item()` stays in the graph until a shape needs it. It may be negative."""
+        value, example = self.values[item], item.meta["val"]
+        if statically_known_true(example >= 0):
+            return lm.read_size(value)
+        return lm.read_size(lm.maximum(value, 0)) - lm.read_size(lm.maximum(-value, 0))
 
     def look_up(self, node: Node) -> Any:
         """The value of an operand: a translated node, arithmetic on sizes, or a constant."""
@@ -67,20 +83,46 @@ class FxTranslator:
             self._translate(node)
 
     def _translate(self, node: Node) -> None:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.look_up)
+        if self._is_proved_assertion(node):
+            return
+        look_up = self._look_up_size if _takes_data_sizes(node) else self.look_up
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), look_up)
         if node.target is operator.getitem:
             self.define(node, operator.getitem(*args))
             return
         settings = {name: x for name, x in kwargs.items() if name not in _DROPPED_KEYWORDS}
         self.define(node, TABLE[op_name(node)].translate(AtenOp(node, self), *args, **settings))
 
+    def _look_up_size(self, node: Node) -> Any:
+        example = node.meta.get("val")
+        return self.size(example) if isinstance(example, torch.SymInt) else self.look_up(node)
+
+    def _is_proved_assertion(self, node: Node) -> bool:
+        """PyTorch asserts the range of each size that depends on data, which Lumora knows."""
+        condition = node.args[0] if op_name(node) == "aten._assert_scalar.default" else None
+        with suppress(AttributeError, ShapeError):
+            return low(slack(sympy_expr(condition.meta["val"]), self.sizes)) >= 0  # type: ignore[union-attr]
+        return False
+
     def define(self, node: Node, value: Any) -> None:
         """Records a node's value, with the dtype and shape of its example."""
         example = node.meta.get("val")
         if isinstance(example, torch.Tensor):
             value = lm.astype(value, DTYPES[example.dtype])
+            for size, actual in zip(example.shape, value.shape, strict=False):
+                if self._is_new_symbol(size):
+                    self.sizes[sympy_expr(size)] = actual
             value = self._with_shape(node, value, tuple(map(self.size, example.shape)))
+        elif self._is_new_symbol(example):
+            self._items[sympy_expr(example)] = node
         self.values[node] = value
+
+    def _is_new_symbol(self, size: Any) -> bool:
+        """Whether it is a size that depends on data, and is met here for the first time."""
+        if not isinstance(size, torch.SymInt) or not free_unbacked_symbols(size):
+            return False
+        symbol = sympy_expr(size)
+        return symbol.is_Symbol and symbol not in self.sizes and symbol not in self._items
 
     @staticmethod
     def _with_shape(node: Node, x: lm.Tensor, shape: tuple[Any, ...]) -> lm.Tensor:
@@ -90,7 +132,15 @@ class FxTranslator:
         pairs = zip(x.shape, shape, strict=False)
         if x.ndim != len(shape) or any(a != b and type(a) is type(b) is int for a, b in pairs):
             raise ShapeError(f"{op_name(node)} gave the shape {x.shape}, and not {shape}")
-        return x[tuple(slice(size) for size in shape)]
+        pairs = zip(x.shape, shape, strict=True)
+        cuts = [slice(None if depends_on_data(a, b) else b) for a, b in pairs]
+        return lm.broadcast_to(x[tuple(cuts)], shape)
+
+
+def _takes_data_sizes(node: Node) -> bool:
+    """Whether integers that depend on data shape its result, and so must be sizes, not tensors."""
+    tensors = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
+    return "slice" in op_name(node) or any(free_unbacked_symbols(x.shape) for x in tensors)
 
 
 def find_unsupported(nodes: Iterable[Node]) -> dict[Node, str]:

@@ -156,15 +156,15 @@ def _masks(node: Node) -> list[Any]:
 
 
 def _subscript(indices: list[Any]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index for index in indices)
+    """PyTorch takes uint8 as a mask too."""
+    given = [x if x is None or x.dtype != lm.uint8 else lm.astype(x, lm.bool) for x in indices]
+    return tuple(slice(None) if index is None else index for index in given)
 
 
-def _selects_by_mask(node: Node) -> str:
-    return "with a mask, which gives a size that depends on data," if _masks(node) else ""
-
-
-@translates("index.Tensor _unsafe_index.Tensor", _selects_by_mask)
+@translates("index.Tensor _unsafe_index.Tensor")
 def index(op: AtenOp, x: Tensor, indices: list[Any]) -> Tensor:
+    if _masks(op.node):
+        return x[_subscript(indices)]
     if 0 in op.shape:
         return lm.zeros(op.shape)
     if not _is_grid(indices):
@@ -185,18 +185,14 @@ def _is_grid(indices: list[Any]) -> bool:
     )
 
 
-def _mixes_mask_and_index(node: Node) -> str:
-    return "with a mask beside another index" if _masks(node) and len(_indices(node)) > 1 else ""
-
-
-@translates("index_put _unsafe_index_put", _mixes_mask_and_index)
+@translates("index_put _unsafe_index_put")
 def index_put(
     op: AtenOp, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    """A write through a mask becomes a `where`, so that no size depends on the data."""
+    """A write through a mask alone becomes a `where`, so that no size depends on the data."""
     while values.ndim and values.shape[0] == 1:
         values = values[0]
-    if not _masks(op.node):
+    if not _masks(op.node) or len(_indices(op.node)) > 1:
         return _scatter(x, _subscript(indices), values, "sum" if accumulate else "set")
     axis, mask = next((i, m) for i, m in enumerate(indices) if m is not None)
     mask, trailing = lm.astype(mask, lm.bool), x.ndim - axis - mask.ndim

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import least
+from lumora.graph import depends_on_data, least
 from lumora.torch.aliasing import view_base
 from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
 from lumora.torch.tensors import inverse_permutation, memory_order, size_hint
@@ -93,6 +93,8 @@ def _normalise_slice(op: AtenOp, dim: int, start: Any, length: Any, step: int, a
 def slice_(
     op: AtenOp, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
+    if depends_on_data(x.shape[dim], *(n for n in (start, end) if n is not None)):
+        return x[on_axis(dim, slice(start, end, step))]
     return x[on_axis(dim, _normalise_slice(op, dim, start, op.shape[dim], step, at=2))]
 
 

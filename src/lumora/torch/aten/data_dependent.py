@@ -1,0 +1,80 @@
+"""Operations whose results have a size that depends on the data."""
+
+from typing import Any
+
+import lumora as lm
+from lumora import Tensor
+from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
+
+
+@translates("nonzero")
+def nonzero(op: AtenOp, x: Tensor) -> Tensor:
+    return lm.stack(lm.nonzero(at_least_1d(x)), axis=1)[:, : x.ndim]
+
+
+@translates("masked_select")
+def masked_select(op: AtenOp, x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = lm.broadcast_arrays(at_least_1d(x), lm.astype(mask, lm.bool))
+    return x.reshape(x.size)[mask.reshape(mask.size)]
+
+
+@translates("repeat_interleave.Tensor")
+def repeat_interleave(op: AtenOp, counts: Tensor, *, output_size: Any = None) -> Tensor:
+    """Each position, as many times as its count. Given the total, the launch need not end."""
+    if output_size is None:
+        return lm.repeat(lm.arange(counts.size), counts)
+    op.require(counts >= 0, "repeat_interleave: repeats can not be negative")
+    op.require(lm.sum(counts) == output_size, "repeat_interleave: output_size is not their sum")
+    found = lm.searchsorted(lm.cumulative_sum(counts), lm.arange(output_size), side="right")
+    return lm.minimum(found, counts.size - 1)
+
+
+@translates("bincount")
+def bincount(op: AtenOp, x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    op.require(x >= 0, "bincount only supports 1-d non-negative integral inputs")
+    x = lm.maximum(lm.astype(x, lm.int64), 0)
+    size = lm.read_size(lm.maximum(lm.max(lm.pad(x + 1, (0, 1))), minlength))
+    return lm.zeros(size, op.dtype).at[x].add(1 if weights is None else op.operand(weights))
+
+
+def _as_asked(op: AtenOp, *results: Tensor) -> list[Tensor]:
+    """PyTorch gives an empty tensor for each result that was not asked for."""
+    pairs = zip(results, op.node.meta["val"], strict=False)
+    return [lm.zeros(0) if _is_left_out(example) else x for x, example in pairs]
+
+
+def _is_left_out(example: Any) -> bool:
+    return example.ndim == 1 and type(example.shape[0]) is int and example.shape[0] == 0
+
+
+@translates("_unique _unique2")
+def unique(op: AtenOp, x: Tensor, *wanted: Any, **more: Any) -> list[Tensor]:
+    """The values are always sorted, as PyTorch's are on the CPU."""
+    found = lm.unique_all(x)
+    return _as_asked(op, found.values, found.inverse_indices, found.counts)
+
+
+@translates("unique_dim")
+def unique_slices(op: AtenOp, x: Tensor, dim: int, *wanted: Any, **more: Any) -> list[Tensor]:
+    found = lm.unique_all(x, axis=dim)
+    return _as_asked(op, found.values, found.inverse_indices, found.counts)
+
+
+@translates("unique_consecutive")
+def unique_consecutive(
+    op: AtenOp,
+    x: Tensor,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> list[Tensor]:
+    rows = x.reshape(x.size) if dim is None else lm.moveaxis(x, dim, 0)
+    size, positions = rows.shape[0], lm.arange(rows.shape[0])
+    differs = lm.any(rows != rows[lm.maximum(positions - 1, 0)], tuple(range(1, rows.ndim)))
+    is_first = differs | (positions == 0)
+    (starts,) = lm.nonzero(is_first)
+    counts = lm.pad(starts - size, (0, 1))[1:] + size - starts
+    runs = lm.cumulative_sum(is_first, dtype=lm.int64) - 1
+    if dim is None:
+        return _as_asked(op, rows[starts], runs.reshape(x.shape), counts)
+    return _as_asked(op, x[on_axis(dim, starts)], runs, counts)
