@@ -19,8 +19,8 @@ from torch.export import Dim, ExportedProgram
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
 from lumora.torch import example_call
-from lumora.torch.causal_hint import substituted_for_export
 from lumora.torch.capture import CapturedProgram, from_program, input_examples, user_inputs
+from lumora.torch.causal_hint import substituted_for_export
 from lumora.torch.example_call import ExampleCall
 from lumora.torch.export_errors import explain
 from lumora.torch.guards import parse_guards

@@ -1,6 +1,10 @@
-"""Operations whose results have a size that depends on the data."""
+"""Operations whose results have a size that depends on the data, and arithmetic on those."""
 
+import operator
 from typing import Any
+
+import torch
+from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
@@ -78,3 +82,29 @@ def unique_consecutive(
     if dim is None:
         return _as_asked(op, rows[starts], runs.reshape(x.shape), counts)
     return _as_asked(op, x[on_axis(dim, starts)], runs, counts)
+
+
+@translates("sym_size.int sym_numel")
+def size_of(op: AtenOp, x: Tensor, dim: int | None = None) -> Tensor:
+    """A size that depends on data, as `item` gives a number. Others need no rule."""
+    return Tensor(lm.astype(x.size if dim is None else x.shape[dim], lm.int64).node, weak=True)
+
+
+def _is_used(node: Node) -> str:
+    return "" if all(x.target is operator.ge and x.args[1] == 0 for x in node.users) else "in use"
+
+
+@translates("sym_storage_offset", _is_used)
+def storage_offset(op: AtenOp, x: Tensor) -> int:
+    """PyTorch asks for that of a slice only to assert that it is not negative."""
+    return 0
+
+
+@translates("python.sym_max python.sym_min")
+def extreme(op: AtenOp, a: Any, b: Any) -> Tensor:
+    return (lm.maximum if op.node.target is torch.sym_max else lm.minimum)(a, b)
+
+
+@translates("python.sym_sum")
+def total(op: AtenOp, terms: list[Any]) -> Any:
+    return sum(terms)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 import lumora as lm
 from lumora import Tensor
 from lumora.torch.aten.table import AtenOp, translates
@@ -93,22 +91,6 @@ def item(op: AtenOp, x: Tensor) -> Tensor:
     if x.dtype != lm.bool:
         x = lm.astype(x, lm.float64 if is_float else lm.int64)
     return Tensor(lm.reshape(x, ()).node, weak=True)
-
-
-@translates("sym_size.int sym_numel")
-def size_of(op: AtenOp, x: Tensor, dim: int | None = None) -> Tensor:
-    """A size that depends on data, as `item` gives a number. Others need no rule."""
-    return Tensor(lm.astype(x.size if dim is None else x.shape[dim], lm.int64).node, weak=True)
-
-
-@translates("python.sym_max python.sym_min")
-def extreme(op: AtenOp, a: Any, b: Any) -> Tensor:
-    return (lm.maximum if op.node.target is torch.sym_max else lm.minimum)(a, b)
-
-
-@translates("python.sym_sum")
-def total(op: AtenOp, terms: list[Any]) -> Any:
-    return sum(terms)
 
 
 @translates("_assert_async _assert_async.msg _assert_scalar")

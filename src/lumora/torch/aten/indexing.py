@@ -7,6 +7,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
+from lumora.graph import depends_on_data
 from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
@@ -210,7 +211,9 @@ def _spread_over_mask(op: AtenOp, values: Tensor, axis: int, mask: Tensor) -> Te
     positions = lm.cumulative_sum(mask.reshape(-1), dtype=lm.int64).reshape(mask.shape) - 1
     if count != 1 or "masked_scatter" in str(op.node.target):
         op.require(lm.sum(mask) <= count, "a mask chooses more elements than were given")
-    return values[on_axis(axis, lm.clip(positions, 0, count - 1))]
+    if depends_on_data(count):  # It may be zero, and then a spare entry is read.
+        values = lm.pad(values, [(0, int(i == axis)) for i in range(values.ndim)])
+    return values[on_axis(axis, lm.maximum(lm.minimum(positions, count - 1), 0))]
 
 
 @translates("masked_scatter")

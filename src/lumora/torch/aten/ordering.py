@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch.fx import Node
-
 import lumora as lm
 from lumora import Tensor
 from lumora.torch.aten.table import AtenOp, at_least_1d, translates
@@ -73,17 +71,6 @@ def mode(op: AtenOp, x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Te
     counts = lm.where(lm.isnan(rows), 1, ends - lm.searchsorted(rows, rows, side="left"))
     rank = lm.take_along_axis(ends, lm.argmax(counts, axis=-1, keepdims=True), axis=-1) - 1
     return _kth_smallest(op, x, dim, lm.moveaxis(rank, -1, dim))
-
-
-def _lacks_size(node: Node) -> str:
-    return "without output_size" if node.kwargs.get("output_size") is None else ""
-
-
-@translates("repeat_interleave.Tensor", _lacks_size)
-def repeat_interleave(op: AtenOp, counts: Tensor, *, output_size: Any) -> Tensor:
-    message = "repeat_interleave: output_size is not the sum of the repeats"
-    op.require(lm.sum(counts) == output_size, message)
-    return lm.searchsorted(lm.cumulative_sum(counts), lm.arange(output_size), side="right")
 
 
 @translates("nonzero_static")
