@@ -1,10 +1,15 @@
 """ONNX Runtime's own operators, each held against ONNX Runtime."""
 
+from unittest.mock import Mock
+
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime import quantization
+from support.onnx_text import model as from_text
 from support.onnx_text import normal
 
 import lumora as lm
@@ -178,6 +183,45 @@ def test_group_query_attention_with_positions_a_bias_and_sinks():
     check("GroupQueryAttention", grouped(2, 1, 5, [6, 6]) + extra, do_rotary=1, **GROUPS)
 
 
+def test_group_query_attention_normalises_each_head():
+    """ONNX Runtime does that only on a GPU, so it gets operands that are already normalised."""
+    inputs, weights = [*grouped(2, 1, 5, [6, 3]), COS, SIN], X[0, :2]
+    settings = {"qk_norm_epsilon": 0.3, "k_norm_epsilon": 0.7, "do_rotary": 1, **GROUPS}
+    model, feed = one_node("GroupQueryAttention", [*inputs, *[None] * 5, *weights], **settings)
+    for i, epsilon in enumerate([0.3, 0.7]):
+        heads = inputs[i].reshape(2, -1, 16)
+        heads = heads / np.sqrt(np.square(heads).mean(-1, keepdims=True) + epsilon) * weights[i]
+        inputs[i] = heads.reshape(2, 1, -1)
+    expected = theirs(*one_node("GroupQueryAttention", inputs, do_rotary=1, **GROUPS))
+    for pair in zip(load(model, device="reference")(feed), expected, strict=True):
+        assert_agrees(*pair)
+
+
+def test_one_program_decodes_as_the_cache_grows():
+    graph = """(float[1, 1, 128] qkv, float[1, 2, past, 16] k, float[1, 2, past, 16] v,
+                int32[1] last, int64[1, total] mask) => (float[] y, float[] keys, float[] values) {
+        size = Shape<start = 1>(mask)
+        length = Cast<to = 6>(size)
+        y, keys, values = com.microsoft.GroupQueryAttention
+            <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
+            (qkv, "", "", k, v, last, length, cos, sin)
+    }"""
+    model = from_text(graph, cos=COS, sin=SIN)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    f = load(model, dims={"past": 11, "total": 12}, search=0, threads=1)
+    k, v = normal(2, 1, 2, 2, 16)
+    for n, qkv in enumerate(normal(3, 1, 1, 128), 2):
+        feed = {"qkv": qkv, "k": k, "v": v, "last": ints(n), "mask": np.ones((1, n + 1), np.int64)}
+        _, k, v = expected = theirs(model, feed)
+        for pair in zip(f(feed), expected, strict=True):
+            assert_agrees(*pair)
+    assert [*f._compiled] == [{"past", "total"}]
+    with pytest.raises(IndexError):
+        f(feed | {"last": ints(5)})
+
+
 def test_a_padded_prompt_attends_to_its_own_tokens():
     model, feed = one_node("GroupQueryAttention", grouped(2, 4, 0, [2, 4]), **GROUPS)
     found, expected = np.asarray(load(model, device="reference")(feed)[0]), theirs(model, feed)[0]
@@ -285,6 +329,43 @@ def test_the_qlinear_operators(dtype):
         check("QLinearConv", [x, S, p, *rest], channels_last=last, **window)
 
 
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_quantised_embeddings(has_segments):
+    segments, table, scale, zero = (
+        (IDS % 2, codes(U8, 2, 16), T, U8(9)) if has_segments else [None] * 4
+    )
+    tables = [codes(U8, 5, 16), codes(U8, 4, 16), table, *codes(U8, 2, 16), FLAGS[:, :3]]
+    parameters = [S, T, scale, S, T, U8(120), U8(3), zero, U8(50), U8(200)]
+    check("QEmbedLayerNormalization", [IDS, segments, *tables, *parameters], (1, 1), epsilon=0.1)
+
+
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_a_network_that_it_quantised_and_then_optimised(tmp_path, form):
+    graph = """(float[1, 4, 6, 5] x) => (float[1, 3] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w)
+        b = Sigmoid(a)
+        c = Add(a, b)
+        d = MaxPool<kernel_shape = [2, 2]>(c)
+        e = GlobalAveragePool(d)
+        f = Flatten(e)
+        y = Gemm(f, u, bias)
+    }"""
+    source = from_text(graph, w=normal(8, 4, 3, 3), u=normal(8, 3), bias=normal(3))
+    del source.opset_import[1:]
+    onnx.save(source, tmp_path / "float.onnx")
+    samples = iter([{"x": IMAGE}, None])
+    reader, form = Mock(get_next=lambda: next(samples)), quantization.QuantFormat[form]
+    paths, unsigned = (tmp_path / "float.onnx", tmp_path / "8.onnx"), quantization.QuantType.QUInt8
+    quantization.quantize_static(*paths, reader, form, activation_type=unsigned)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(tmp_path / "8.onnx", options)
+    fused = onnx.load(tmp_path / "fused.onnx")
+    assert "com.microsoft" in {node.domain for node in fused.graph.node}
+    found = load(fused, device="reference")(IMAGE)[0]
+    assert_agrees(found, theirs(onnx.load(tmp_path / "8.onnx"), {"x": IMAGE})[0], 1 / 255)
+
+
 @pytest.mark.parametrize("dtype", [I8, np.uint16])
 def test_quantising_in_its_domain(dtype):
     check("QuantizeLinear", [X, COLUMNS[:3], codes(dtype, 3)], axis=1, tolerance=0)
@@ -347,6 +428,11 @@ def test_few_bits_stay_packed_and_use_the_dot_instructions(case):
     assert np.prod([int(n) for n in sizes]) == inputs[1].size
     ours, peer = (np.std(np.asarray(y[0]) - exact[0]) for y in (f(feed), theirs(model, feed)))
     assert 0 < ours < 1.05 * peer
+
+
+def test_a_product_of_halves_with_4_bits():
+    (a, b, scales, *_), settings = nbits(4, 32, 64)
+    check("MatMulNBits", [a.astype("f2"), b, scales.astype("f2")], tolerance=2**-10, **settings)
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])

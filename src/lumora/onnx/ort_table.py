@@ -48,10 +48,6 @@ def ort_operator(
     return register
 
 
-def ort_operator_names() -> list[str]:
-    return sorted(_ORT_TABLE)
-
-
 def find_ort_operator(name: str) -> tuple[Translator, OpSchema] | None:
     return (_ORT_TABLE[name][0], _schema(name)) if name in _ORT_TABLE else None
 
@@ -64,11 +60,10 @@ def _schema(name: str) -> OpSchema:
     keywords = [p for p in translator.parameters.values() if p.kind == p.KEYWORD_ONLY]
     own = inspect.signature(translator.function).parameters
     # `any` binds no type, so each of its uses is a variable of its own.
-    variables = {
-        f"any{i}" if kind == "any" else kind: _ALLOWED_TYPES.get(kind, [f"tensor({kind})"])
-        for i, kind in enumerate([*input_types, *output_types])
-    }
-    kinds = [f"any{i}" if x == "any" else x for i, x in enumerate([*input_types, *output_types])]
+    written = [*input_types, *output_types]
+    kinds = [f"any{i}" if x == "any" else x for i, x in enumerate(written)]
+    pairs = zip(kinds, written, strict=True)
+    variables = {kind: _ALLOWED_TYPES.get(x, [f"tensor({x})"]) for kind, x in pairs}
     optional = OpSchema.FormalParameterOption.Optional
     return OpSchema(
         name,
@@ -83,7 +78,7 @@ def _schema(name: str) -> OpSchema:
         attributes=[
             OpSchema.Attribute(
                 p.name,
-                OpSchema.AttrType.__members__[_attribute_type(p.annotation)],
+                getattr(OpSchema.AttrType, _attribute_type(p.annotation)),
                 required=p.default is p.empty and p.name in own,
             )
             for p in keywords

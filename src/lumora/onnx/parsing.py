@@ -193,6 +193,7 @@ class ModelParser:
             declared = {*function.attribute, *(x.name for x in function.attribute_proto)}
             self._note_unknown_attributes(name, proto, declared)
             return replace(node, implementation=self._parse_call(function, node))
+        translator = find_translator(name, opset)
         try:
             schema: Any = defs.get_schema(proto.op_type, opset, domain)
         except (defs.SchemaError, TypeError):  # The second is for an opset beyond 32 bits.
@@ -200,8 +201,6 @@ class ModelParser:
                 self._refusals.add_operator(proto, name, opset)
                 return node
             translator, schema = found
-        else:
-            translator = find_translator(name, opset)
         return self._parse_operator(replace(node, schema=schema), name, translator)
 
     def _parse_operator(

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import lumora as lm
 from lumora import Tensor
 from lumora.errors import ShapeError
-from lumora.graph.index import least
+from lumora.graph import least
 from lumora.onnx.dtypes import UnsupportedError
 from lumora.onnx.operators.ort_quantized import scaled_matmul
 from lumora.onnx.ort_table import ort_operator
 from lumora.onnx.table import Refused, require
-from lumora.onnx.values import Ints, Size
+from lumora.onnx.values import Ints, Size, Sizes, static_size
 
 _MASK_FILTER = -10000.0  # What ONNX Runtime adds to a masked score, unless the node says otherwise.
 
@@ -28,14 +28,15 @@ def _join_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def _split_features(x: Tensor, sizes: Ints) -> list[Tensor]:
+def _split_features(x: Tensor, sizes: Sizes) -> list[Tensor]:
+    sizes = [*map(static_size, sizes)]
     fits = len(sizes) == 3 and min(sizes) > 0 and sum(sizes) == x.shape[-1]
     require(fits, f"cannot split {x.shape} into queries, keys and values of sizes {sizes}")
     return [x[..., start:end] for start, end in pairwise([0, *accumulate(sizes)])]
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    return query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    return query @ key.mT * (scale or static_size(query.shape[-1]) ** -0.5)
 
 
 def _padding_mask(mask: Tensor, batch: Size, length: Size) -> Tensor:
@@ -178,8 +179,8 @@ def multi_head_attention(
 
 def _rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """Rotates each head's first features. The tables have a row for each of `positions`."""
-    half, leading = cos.shape[-1], x.shape[:-1]
-    fits = cos.ndim == 2 and cos.shape == sin.shape and 2 * half <= x.shape[-1]
+    half, leading = static_size(cos.shape[-1]), x.shape[:-1]
+    fits = cos.ndim == 2 and cos.shape == sin.shape and 2 * half <= static_size(x.shape[-1])
     require(fits, f"tables of {cos.shape} and {sin.shape} do not fit heads of {x.shape[-1]}")
     shape, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
     pairs = x[..., : 2 * half].reshape(*leading, *shape)
@@ -204,9 +205,9 @@ def rotary_embedding(
 ) -> Tensor:
     if scale != 1:
         raise UnsupportedError(f"scale={scale} is not supported: put it into the two tables")
-    width = rotary_embedding_dim or 2 * cos_cache.shape[-1]
+    width = rotary_embedding_dim or 2 * static_size(cos_cache.shape[-1])
     require(x.ndim == 4 or num_heads or not rotary_embedding_dim, "needs num_heads")
-    heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[-1] // width)
+    heads = x if x.ndim == 4 else _split_heads(x, num_heads or static_size(x.shape[-1]) // width)
     if position_ids.ndim < 2:  # It is the position of the first token.
         position_ids = position_ids.reshape(1, 1) + lm.arange(heads.shape[2])
     tables = cos_cache[:, : width // 2], sin_cache[:, : width // 2]
@@ -245,8 +246,8 @@ def group_query_attention(
     head_sink: Tensor | None = None,
     k_scale: Refused = None,
     v_scale: Refused = None,
-    q_norm_weight: Refused = None,
-    k_norm_weight: Refused = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
     query_seqlens: Refused = None,
     *,
     num_heads: int,
@@ -258,6 +259,9 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
     qk_output: Literal[0] = 0,
     sliding_window_cache: Literal[0] = 0,
     k_quant_type: Literal["NONE"] = "NONE",
@@ -275,17 +279,21 @@ def group_query_attention(
     query, key, value = map(_split_heads, (query, key, value), heads)
     batch, _, rows, size = query.shape
     require(key.shape[2] == rows, f"needs a key for each of {rows} queries, not {key.shape[2]}")
-    ends = seqlens_k.reshape(batch).astype(lm.int64) + 1
+    # A cache that is allocated in full at the start keeps its length.
+    capacity = 0 if past_key is None else past_key.shape[2]
+    length = total_sequence_length + capacity - least(total_sequence_length, capacity)
+    ends = lm.arange(length)[seqlens_k.reshape(batch)] + 1  # Beyond the cache, it is an IndexError.
     starts = lm.maximum(ends - rows, 0)  # A prompt may be shorter than its rows.
     positions = starts[:, None] + lm.arange(rows)
+    if q_norm_weight is not None:
+        query = lm.rms_norm(query, q_norm_weight, eps=q_norm_epsilon or qk_norm_epsilon)
+    if k_norm_weight is not None:
+        key = lm.rms_norm(key, k_norm_weight, eps=k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ShapeError("do_rotary needs cos_cache and sin_cache")
         tables = positions if position_ids is None else position_ids, cos_cache, sin_cache
         query, key = (_rotate(x, *tables, rotary_interleaved) for x in (query, key))
-    # A cache that is allocated in full at the start keeps its length.
-    capacity = 0 if past_key is None else past_key.shape[2]
-    length = total_sequence_length + capacity - least(total_sequence_length, capacity)
     key, value = (
         _appended(past_key, key, starts, length),
         _appended(past_value, value, starts, length),

@@ -42,7 +42,7 @@ def _check_block_size(size: int) -> None:
 
 def _int8_product(x: Tensor, b: Tensor, scales: Tensor, zeros: Tensor | int, bits: int) -> Tensor:
     """Cuts each block into runs that suit one dot, and rounds each run of `x` to int8."""
-    (columns, blocks, block_bytes), fields = b.shape, 8 // bits
+    (columns, blocks, block_bytes), fields = map(values.static_size, b.shape), 8 // bits
     run_bytes = min(block_bytes, _DOT_WEIGHTS // fields)
     runs = (blocks, block_bytes // run_bytes)
     x = x.reshape(*x.shape[:-1], 1, *runs, run_bytes * fields)

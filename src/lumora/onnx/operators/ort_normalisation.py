@@ -8,7 +8,7 @@ from lumora.onnx.operators.normalisation import StashType, layer_norm, rms_norm
 from lumora.onnx.ort_table import ort_operator
 from lumora.onnx.table import normalise_axis, require
 
-_BERT_EPSILON = 1e-12
+BERT_EPSILON = 1e-12
 
 
 @ort_operator("LayerNormalization", "T V V -> V any any", domain="")
@@ -53,7 +53,7 @@ def skip_layer_norm(
     beta: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
 ) -> tuple[Tensor, ...]:
     total = _residual_sum(x, skip, bias)
     return *layer_norm(total, gamma, beta, axis=-1, epsilon=epsilon, stash_type=1, outputs=3), total
@@ -66,7 +66,7 @@ def skip_simplified_layer_norm(
     gamma: Tensor,
     bias: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
 ) -> tuple[Tensor, ...]:
     total = _residual_sum(x, skip, bias)
     y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
@@ -85,7 +85,7 @@ def embed_layer_norm(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
     mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised sum of the embeddings, each sequence's length, and the sum itself."""

@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 import lumora as lm
 from lumora import Tensor
+from lumora.errors import ShapeError
 from lumora.onnx import values
 from lumora.onnx.dtypes import INT8_DTYPES, DType
 from lumora.onnx.operators import pooling, quantized, recurrent
 from lumora.onnx.operators.convolution import quantized_conv
+from lumora.onnx.operators.ort_normalisation import BERT_EPSILON, embed_layer_norm
 from lumora.onnx.operators.windows import AutoPad, make_window
 from lumora.onnx.ort_table import ort_operator
 from lumora.onnx.table import normalise_axis, require
@@ -133,6 +135,42 @@ def _codes(y: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tenso
     zero = lm.zeros((), dtype) if zero is None else zero.reshape(())
     codes: Tensor = quantized.quantize(y, scale.reshape(()), zero)
     return codes
+
+
+@ort_operator(
+    "QEmbedLayerNormalization", "int32 int32 B B B B B int32 T T T T T B B B B B -> T any"
+)
+def quantized_embed_layer_norm(
+    input_ids: Tensor,
+    segment_ids: Tensor | None,
+    word: Tensor,
+    position: Tensor,
+    segment: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    word_scale: Tensor,
+    position_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero_point: Tensor,
+    position_zero_point: Tensor,
+    segment_zero_point: Tensor | None,
+    gamma_zero_point: Tensor,
+    beta_zero_point: Tensor,
+    *,
+    epsilon: float = BERT_EPSILON,
+) -> tuple[Tensor, ...]:
+    if segment is not None:
+        if segment_scale is None:
+            raise ShapeError("needs a scale for its segment embedding")
+        segment = _real(segment, segment_scale, segment_zero_point)
+    word = _real(word, word_scale, word_zero_point)
+    position = _real(position, position_scale, position_zero_point)
+    norm = _real(gamma, gamma_scale, gamma_zero_point), _real(beta, beta_scale, beta_zero_point)
+    tables = word, position, segment
+    return embed_layer_norm(input_ids, segment_ids, *tables, *norm, mask, epsilon=epsilon)[:2]
 
 
 def _binary(

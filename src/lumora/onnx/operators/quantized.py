@@ -11,7 +11,6 @@ from lumora.onnx.operators.casts import decode, encode
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, require
 from lumora.onnx.values import DequantizedTensor, Value
 
-
 # A float32 this large has no fraction, so adding it rounds to the nearest whole number.
 _ROUNDER = 1.5 * 2**23
 
