@@ -1,6 +1,9 @@
 """ONNX's own node tests: how many pass, how many are refused and why, and which are wrong.
 
 python benchmarks/onnx_nodes.py --device cpu
+
+Ten cases expect the very numbers that NumPy draws, which ONNX does not ask of a runtime.
+They are left out here, and the test suite checks those operators' distributions.
 """
 
 import argparse
@@ -18,11 +21,14 @@ from onnx.backend.test.runner import Runner
 
 from lumora.onnx import Backend, UnsupportedError
 
+_DRAWN = re.compile(r"test_(bernoulli|training_dropout(_default)?(_mask)?$)")
+
 
 def cases() -> list[Any]:
     with warnings.catch_warnings():  # Some expected values overflow on purpose.
         warnings.simplefilter("ignore")
-        return sorted(collect_testcases(None), key=lambda case: case.name)
+        found = [case for case in collect_testcases(None) if not _DRAWN.match(case.name)]
+    return sorted(found, key=lambda case: case.name)
 
 
 def _arrays(items: Any) -> list[Any]:

@@ -94,10 +94,10 @@ def test_a_branch_on_a_carried_flag_stays_in_the_loop():
     assert numbers(interpreted(graph)(np.ones(2000, np.float32))) == [[6] * 2000, False]
 
 
-def test_a_computed_input_that_decides_a_shape_is_refused_by_name():
-    function = interpreted("(float[1] x, int64[1] n) => (y) { y = Expand(x, n) }")
+def test_a_computed_input_that_decides_a_rank_is_refused_by_name():
+    function = interpreted("(float[1] x, int64[1] n) => (y) { y = Unsqueeze(x, n) }")
     outer = lm.compile(lambda x, n: function(x, n + 1)[0], device="reference")
-    with pytest.raises(lm.LumoraError, match=r"Expand: .* itself computed"):
+    with pytest.raises(lm.LumoraError, match=r"Unsqueeze: .* itself computed"):
         outer(np.float32([1]), np.int64([2]))
 
 

@@ -92,7 +92,7 @@ def test_sizes_with_odd_names_or_none_stay_apart(again):
         (TWO, {"dims": {"q": 3}}, "no dynamic size 'q'"),
         (TWO, {"batch": True}, "give the name of a size"),
         ("(float[2] x) => (y) { y = Neg(x) }", {"batch": "n"}, "has an open axis 0"),
-        ("(float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }", {}, "the values in s"),
+        ("(float[6] x, int64[2] s) => (y) { y = Unsqueeze(x, s) }", {}, "the values in s"),
         ("(seq(float[2]) x) => (y) { y = SequenceLength(x) }", {}, "cannot take 'x'"),
     ],
 )

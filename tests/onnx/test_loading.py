@@ -50,19 +50,19 @@ def test_a_wrong_call_is_named(args, named, message):
 
 def test_everything_unsupported_is_named_at_once():
     graph = """(float[2] x) => (float[2] y) {
-        a = NonZero(x)
+        a = StringSplit(x)
         b = local.Mystery(x)
         c = Relu<slope = 1.0>(x)
         d = Pad<mode = "mirror">(x, a)
         e = Cast<to = 8>(x)
         f = Gelu(x)
-        y = If(x) <then_branch = t () => (float[2] r) { r = Unique(x) },
-                   else_branch = e () => (float[2] s) { s = Bernoulli(x) }>
+        y = If(x) <then_branch = t () => (float[2] r) { r = local.First(x) },
+                   else_branch = e () => (float[2] s) { s = local.Second(x) }>
     }"""
     with pytest.raises(UnsupportedError) as caught:
         interpreted(graph)
-    names = ["NonZero", "local.Mystery", "attribute slope", "mode='mirror'", "type string"]
-    for name in (*names, "Gelu in opset 18", "Unique", "Bernoulli"):
+    names = ["StringSplit", "local.Mystery", "attribute slope", "mode='mirror'", "type string"]
+    for name in (*names, "Gelu in opset 18", "local.First", "local.Second"):
         assert name in str(caught.value)
 
 

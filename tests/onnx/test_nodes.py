@@ -18,8 +18,7 @@ NODES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/onnx_nodes.py
 # The cases that docs/onnx.md says are refused. Refusing any other is a failure.
 REFUSED = re.compile(
     r"""test_(
-        nonzero | unique | nonmaxsuppression | image_decoder  # Shapes that depend on data.
-        | bernoulli | training_dropout(_default)?(_mask)?$  # Random numbers.
+        image_decoder
         | equal_string | regex_full_match | string_ | strnormalizer  # Strings.
         | ai_onnx_ml | adagrad | adam | (nesterov_)?momentum  # Other domains.
         | scan9 | scan_sum$ | scatter_with(out)?_axis | upsample  # Opsets before 11.
@@ -69,8 +68,8 @@ def test_a_sample_passes(cases, target, count):
 
 
 def test_the_list_of_operators_tells_the_three_kinds_apart():
-    kinds = [support()[name] for name in ("Conv", "Attention", "Bernoulli", "NonZero")]
-    assert kinds == ["translated", "expanded", "refused", "refused"]
+    kinds = [support()[name] for name in ("Conv", "Attention", "ImageDecoder")]
+    assert kinds == ["translated", "expanded", "refused"]
 
 
 def test_the_back_end_runs_a_node_in_the_opset_asked_for():
@@ -86,7 +85,7 @@ def test_the_back_end_knows_its_devices_and_its_limits(cases):
     assert Backend.supports_device("CPU")
     assert not Backend.supports_device("TPU")
     by_name = {case.name: case for case in cases}
-    assert not Backend.is_compatible(by_name["test_nonzero_example"].model)
+    assert not Backend.is_compatible(by_name["test_string_concat"].model)
     assert not Backend.is_compatible(by_name["test_upsample_nearest"].model)
     case = by_name["test_matmulinteger"]  # It declares opset 10.
     ((inputs, expected),) = case.data_sets

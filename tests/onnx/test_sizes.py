@@ -100,9 +100,9 @@ def test_an_input_that_decides_a_shape_is_specialised():
         f(normal(12), [5, 5])
 
 
-def test_a_shape_that_depends_on_bulk_data_is_refused():
-    f = interpreted("(float[n] x) => (float[] y) { s = ArgMax(x) y = ConstantOfShape(s) }")
-    with pytest.raises(UnsupportedError, match=r"ConstantOfShape: .* data in 'x'"):
+def test_a_setting_that_depends_on_bulk_data_is_refused():
+    f = interpreted("(float[n] x) => (float[] y) { s = ArgMax(x) y = Unsqueeze(x, s) }")
+    with pytest.raises(UnsupportedError, match=r"Unsqueeze: .* data in 'x'"):
         f(normal(2000))
 
 

@@ -14,6 +14,7 @@ FUNCTIONS = {
     "mask_beside_index": lambda xp, x: x[x[:, 0] > 0, 1],
     "mask_after_ellipsis": lambda xp, x: x[..., x[0] > 0],
     "reductions": lambda xp, x: (xp.sum(x[x > 0]), xp.prod(x[x > 1]), xp.any(x[x > 0] > 1)),
+    "largest": lambda xp, x: (xp.max(x[x > 0], initial=-1), xp.min(x[x > 0], initial=0.3)),
     "product": lambda xp, x: x[x[:, 0] > 0].T @ x[x[:, 0] > 0],
     "equal_counts": lambda xp, x: xp.stack([x[x > 0], x[-x < 0]]) + x[2 * x > 0],
     "joined": lambda xp, x: xp.concat([x[x > 0], x[0], x[x < 0]]),
@@ -95,6 +96,8 @@ def test_bad_counts_and_masks_are_refused():
     for counts in ([2, -1], [2**62, 2**62]):
         with pytest.raises(ShapeError, match="outside 0 to"):
             compiled(np.ones(2), np.array(counts))
+    with pytest.raises(IndexError, match="an empty axis is indexed"):
+        lm.compile(lambda x, i: x[x > 0][i])(-np.ones(2), np.array([0]))
     with pytest.raises(ShapeError, match="a mask of shape"):
         lm.ones((3, 2))[np.array([True, False])]
     with pytest.raises(ShapeError, match="one example of a vmap"):

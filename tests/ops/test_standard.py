@@ -110,8 +110,3 @@ def test_memory_is_shared_only_when_that_is_allowed():
     apart += [lm.asarray(x, copy=True), lm.reshape(x, -1, copy=True)]
     assert all(np.shares_memory(np.asarray(y), array) for y in shared)
     assert not any(np.shares_memory(np.asarray(y), array) for y in apart)
-
-
-def test_counts_that_are_traced_are_refused():
-    with pytest.raises(lm.LumoraError, match=r"repeat: .* depends on the values: give the counts"):
-        lm.compile(lm.repeat)(ROW, np.arange(4))

@@ -11,7 +11,7 @@ from lumora.runtime import staged
 def regulate_length(x):
     """As a speech model stretches each phoneme by its duration."""
     durations = (x[:, 0].clamp(min=0) * 3).long()
-    return x.repeat_interleave(durations, dim=0).cumsum(0)
+    return x.repeat_interleave(durations, dim=0).tanh()
 
 
 def count_up(x):

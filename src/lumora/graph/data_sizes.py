@@ -83,4 +83,4 @@ def simpler(a: Index, b: Index) -> Index:
 
 
 def greatest(a: Index, b: Index) -> Index:
-    return a + b - least(a, b)
+    return -least(-a, -b)

@@ -5,12 +5,12 @@ size is therefore compiled once, and only what follows is compiled for each buck
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from lumora.graph.index import Index, Var, free, substitute
-from lumora.graph.node import VIEWS, Graph, Node, make, walk
+from lumora.graph.index import Index, Var, count, free, least, low, substitute
+from lumora.graph.node import VIEWS, Graph, Node, indices_of, make, walk
 from lumora.graph.primitives import placeholder
 from lumora.graph.rewriting import rebuild, rewrite
 
@@ -28,18 +28,18 @@ class Stage(NamedTuple):
 def split_into_stages(graph: Graph) -> list[Stage]:
     """States change only in the last stage, so a call that fails changes none."""
     stage_of, known_in = _stage_numbers(graph)
-    count = max(known_in.values(), default=0) + 1
+    last = max(known_in.values(), default=0)
     is_repeated = _is_repeated(graph)
     gives: dict[int, dict[Node, None]] = defaultdict(dict)  # Ordered sets.
     for node in (*(x for _, x in graph.data_sizes), *graph.outputs):
         gives[stage_of[node]][node] = None
     stages = []
-    for number in reversed(range(count)):
+    for number in reversed(range(last + 1)):
 
         def is_read(node: Node, number: int = number) -> bool:
             return node.op == "input" or (stage_of[node] < number and not is_repeated(node))
 
-        updates = dict(graph.updates if number == count - 1 else ())
+        updates = dict(graph.updates if number == last else ())
         outputs = tuple(gives[number])
         roots = [*outputs, *updates.values()]
         inputs = {x: placeholder(x.dtype, x.shape) for x in walk(roots, is_read) if is_read(x)}
@@ -101,6 +101,21 @@ def sizes_in(node: Node) -> list[Index]:
     elif node.op == "scan":
         sizes += [node.attr.length, *(n for x in node.attr.body.nodes() for n in sizes_in(x))]
     return sizes
+
+
+def indexed_axes(graph: Graph, repeats: Index = 1) -> Iterator[tuple[Index, Node]]:
+    """For each gather and scatter, a margin that is negative if it indexes an empty axis.
+
+    A kernel reports a bad index and goes on with the index 0, so that must exist.
+    """
+    for node in graph.nodes():
+        if node.op == "scan":
+            yield from indexed_axes(node.attr.body, repeats * node.attr.length)
+        for index, size in zip(
+            indices_of(node), node.inputs[0].shape if node.inputs else (), strict=False
+        ):
+            if low(size) < 1:
+                yield size - least(count(index.shape) * repeats, 1), node
 
 
 def with_sizes(graph: Graph, values: Mapping[Var, Index]) -> Graph:

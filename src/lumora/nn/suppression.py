@@ -42,7 +42,7 @@ def non_max_suppression(
 def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's true positions, padded to the most that a row has, and which are not padding."""
     size, counts = mask.shape[-1], lm.sum(mask, axis=-1, keepdims=True)
-    most = lm.read_size(lm.max(lm.pad(counts.reshape(counts.size), (0, 1))), max=high(size))
+    most = lm.read_size(lm.max(counts, initial=0), max=high(size))
     places = lm.cumulative_sum(mask, axis=-1, dtype=lm.int64) - 1
     return _placed(lm.arange(size), places, mask)[..., :most], lm.arange(most) < counts
 
@@ -68,9 +68,9 @@ def _greedy_ranks(
     def keep_best(carry: list[Tensor], _: None) -> tuple[list[Tensor], None]:
         _, step, is_left, ranks = carry
         is_left = is_left & (step < limit)
-        best_score = lm.max(lm.where(is_left, scores, -lm.inf), axis=-1, keepdims=True)
+        best_score = lm.max(lm.where(is_left, scores, -lm.inf), -1, keepdims=True, initial=-lm.inf)
         tied = lm.where(is_left & (scores == best_score), positions, size)
-        best = lm.min(tied, axis=-1, keepdims=True)
+        best = lm.min(tied, axis=-1, keepdims=True, initial=size)
         is_best, at = positions == best, lm.minimum(best, size - 1)
         own_lower, own_upper = (lm.take_along_axis(x, at[..., None], -2) for x in (lower, upper))
         sides = lm.relu(lm.minimum(upper, own_upper) - lm.maximum(lower, own_lower))

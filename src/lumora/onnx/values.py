@@ -203,7 +203,7 @@ def _is_plain_input(x: lm.Tensor) -> bool:
 
 
 def read_size(x: lm.Tensor, limit: int = MAX_DATA_SIZE) -> Size:
-    return lm.read_size(x.astype(lm.int64), max=min(limit, MAX_DATA_SIZE))
+    return lm.read_size(x.astype(lm.int64), max=limit)
 
 
 def as_sizes(value: Value) -> Sizes:

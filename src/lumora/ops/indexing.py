@@ -93,10 +93,9 @@ def read_size(x: Operand, /, *, max: int = MAX_DATA_SIZE) -> Index:
     """
     x = index_array("read_size", x)
     check(x.size == 1, f"read_size: needs one integer, not the shape {x.shape}")
-    check(
-        0 <= as_int("read_size", max) <= MAX_DATA_SIZE, f"read_size: max is over {MAX_DATA_SIZE:,}"
-    )
-    return data_sizes.read_size(primitives.cast(primitives.reshape(x.node, ()), dtypes.int64), max)
+    check(as_int("read_size", max) >= 0, f"read_size: the maximum {max} is negative")
+    value = primitives.cast(primitives.reshape(x.node, ()), dtypes.int64)
+    return data_sizes.read_size(value, min(int(max), MAX_DATA_SIZE))
 
 
 def _without_masks(items: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:

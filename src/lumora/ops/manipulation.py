@@ -161,8 +161,7 @@ def _repeated_positions(counts: Tensor) -> Tensor:
     """Each position, as many times as its count. A bad count is reported in the total's place."""
     from lumora.ops.cumulative import cumulative_sum  # It is built on this module.
 
-    with_zero = pad_axis(counts, 0, 0, 1, 0)
-    lowest, highest = reductions.min(with_zero), reductions.max(with_zero)
+    lowest, highest = reductions.min(counts, initial=0), reductions.max(counts, initial=0)
     total = where(highest > MAX_DATA_SIZE, highest, reductions.sum(counts))
     length = read_size(where(lowest < 0, lowest, total))
     return searchsorted(cumulative_sum(counts), arange(length), side="right")

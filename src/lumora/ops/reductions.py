@@ -10,7 +10,7 @@ from lumora.graph.tensor import Tensor
 from lumora.ops.axes import Axes, as_axes
 from lumora.ops.elementary import exp, log, sqrt
 from lumora.ops.lifting import as_call, floating
-from lumora.ops.logic import isinf, isnan, where
+from lumora.ops.logic import isinf, isnan, maximum, where
 from lumora.ops.promotion import KINDS, Operand, as_dtype, as_type, cast, compute_type, tensor
 from lumora.ops.shapes import reshape, squeeze
 from lumora.ops.views import axis_or_flat, on_axis
@@ -64,16 +64,28 @@ def reversed_order(x: Tensor) -> Tensor:
     return -x if KINDS[x.dtype] == "f" else ~x
 
 
-def max(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    x = tensor("max", x)
-    return _reduce("max", x, _nonempty_axes("max", x, axis), keepdims)
+def max(
+    x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Operand = None
+) -> Tensor:
+    """NaN is the largest. As in NumPy, an axis may be empty if an `initial` value takes part."""
+    return _largest("max", tensor("max", x), axis, keepdims, initial)
 
 
-def min(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def min(
+    x: Operand, /, axis: Axes = None, *, keepdims: bool = False, initial: Operand = None
+) -> Tensor:
+    """NaN is the smallest. As in NumPy, an axis may be empty if an `initial` value takes part."""
     x = tensor("min", x)
     flipped = reversed_order(cast(x, compute_type(x.dtype)))
-    largest = _reduce("max", flipped, _nonempty_axes("min", x, axis), keepdims)
-    return cast(reversed_order(largest), x.dtype)
+    start = None if initial is None else reversed_order(as_type("min", initial, x.dtype))
+    return cast(reversed_order(_largest("min", flipped, axis, keepdims, start)), x.dtype)
+
+
+def _largest(name: str, x: Tensor, axis: Axes, keepdims: bool, initial: Operand) -> Tensor:
+    if initial is None:
+        return _reduce("max", x, _nonempty_axes(name, x, axis), keepdims)
+    found = _reduce("max", x, as_axes(name, axis, x.ndim), keepdims)
+    return maximum(found, as_type(name, initial, x.dtype))
 
 
 def any(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ every order is stable.
 """
 
 import math
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -153,9 +154,11 @@ def _bitonic_sort(keys: Keys) -> Keys:
 
 def _max_key(keys: Keys, axis: int) -> Keys:
     """The largest key along `axis`."""
-    first = reductions.max(keys[0], axis)
+    initial = None if low(keys[0].shape[axis]) > 0 else _LOWEST
+    largest = partial(reductions.max, axis=axis, initial=initial)
+    first = largest(keys[0])
     behind = keys[0] < expand_dims(first, axis)
-    return [first, *(reductions.max(where(behind, _LOWEST, word), axis) for word in keys[1:])]
+    return [first, *(largest(where(behind, _LOWEST, word)) for word in keys[1:])]
 
 
 def _top_keys(keys: Keys, k: Index) -> Keys:

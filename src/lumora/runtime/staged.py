@@ -19,7 +19,7 @@ from lumora.errors import BoundsError, DataSizeError
 from lumora.graph.data_sizes import DataSize, checked_size
 from lumora.graph.index import Sizes, Var, concrete, free, high
 from lumora.graph.node import AnyArray, Graph, Node
-from lumora.graph.stages import Stage, sizes_in, split_into_stages, with_sizes
+from lumora.graph.stages import Stage, indexed_axes, sizes_in, split_into_stages, with_sizes
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
 from lumora.runtime.program import Program, at_sizes, build_program
@@ -50,6 +50,7 @@ class _StagePrograms:
         self.stage, self._options, self._lock = stage, options, Lock()
         used = (n for node in stage.graph.nodes() for n in sizes_in(node))
         self.sizes = sorted({var for n in used for var in free(n)}, key=lambda var: var.key)
+        self._indexed = list(indexed_axes(stage.graph))
         self.programs: dict[tuple[Var, ...], Program] = {}
         self.runner = lru_cache(_REMEMBERED_SIZES)(self._runner)
 
@@ -58,7 +59,11 @@ class _StagePrograms:
 
     def program(self, values: Iterable[int]) -> tuple[Program, Sizes]:
         """The program for these values of `sizes`, and those values as it takes them."""
-        found = {bucket(size, n): n for size, n in zip(self.sizes, values, strict=True)}
+        known = dict(zip(self.sizes, values, strict=True))
+        for margin, node in self._indexed:
+            if concrete((margin,), known)[0] < 0:
+                raise BoundsError(f"with sizes {known}: an empty axis is indexed ({node.line})")
+        found = {bucket(size, n): n for size, n in known.items()}
         buckets, sizes = tuple(found), {var: n for var, n in found.items() if var.low < var.high}
         with self._lock:
             if buckets not in self.programs:

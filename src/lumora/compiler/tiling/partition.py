@@ -56,7 +56,8 @@ def _tightened(extent: Index) -> Index:
 def _conditions(value: Expr, axes: tuple[Axis, ...]) -> list[tuple[Expr, Axis, int]]:
     """Those outside reductions that hold on one side of a point of one axis, with its direction."""
     found = []
-    for x in ex.walk([value], into=lambda x: x.op not in (*ex.REDUCTIONS, "load")):
+    # The indices in a load or a condition are not rewritten, so what is inside them cannot count.
+    for x in ex.walk([value], into=lambda x: x.op not in (*ex.REDUCTIONS, "load", "holds")):
         if x.op == "holds" and len(own := ex.axes_of(x)) == 1 and not x.parts:
             (axis,) = own
             step = dict(ix.parts(x.attr)[0]).get(axis, 0)

@@ -232,6 +232,6 @@ def _scalar(digits: str, dtype: DType) -> Any:
 def _nonempty_indexed(x: Node, indices: list[Node]) -> list[Node]:
     """Require that the axes which `indices` select from are not empty: a bad index reads 0."""
     for size in x.shape[: len(indices)]:
-        if ix.low(size) < 1:
+        if ix.low(size) < 1 and not depends_on_data(size):  # A stage checks its own.
             require(size - ix.least(ix.count(indices[0].shape), 1), "an empty axis is indexed")
     return indices

@@ -50,8 +50,11 @@ def branch(
 ) -> tuple[Value, ...]:
     """If data decides, both branches are computed. Otherwise only the chosen one is traced."""
     if isinstance(condition, Tensor) and not _is_input_flag(condition):
-        with suppress(ShapeError, DTypeError):
+        try:
             return tuple(_both_branches(condition.reshape(()), then_branch, else_branch))
+        except (ShapeError, DTypeError):
+            if has_data_sizes(condition):  # No trace could tell which branch is taken.
+                raise
         budget.current().spend(iterations=1)  # In nested branches, each retry doubles the work.
     return tuple(then_branch() if as_number(condition) else else_branch())
 

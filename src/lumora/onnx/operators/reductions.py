@@ -11,6 +11,7 @@ import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
 from lumora.onnx.dtypes import is_float
+from lumora.onnx.folding import lower_bound
 from lumora.onnx.operators.elementwise import divide
 from lumora.onnx.operators.shapes import flatten
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, to_float
@@ -31,14 +32,13 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _max_or_min(function: Callable[..., Tensor], x: Tensor, axes: Axes) -> Tensor:
-    """Over an empty axis, ONNX gives the identity of the reduction, where Lumora would raise."""
-    if all(x.shape[axis] != 0 for axis in axes):
+    """Over an empty axis, ONNX gives the identity of the reduction."""
+    if all(lower_bound(x.shape[axis]) > 0 for axis in axes):
         return function(x, axis=axes, keepdims=True)
     lowest, highest = (-math.inf, math.inf) if is_float(x.dtype) else (False, True)
     if x.dtype.kind in "iu":
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    return lm.full(shape, lowest if function is lm.max else highest, dtype=x.dtype)
+    return function(x, axis=axes, keepdims=True, initial=lowest if function is lm.max else highest)
 
 
 def _log_of_sum(terms: Tensor, axes: Axes) -> Tensor:
@@ -61,9 +61,7 @@ def logarithm(x: Value) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Unlike in `lm.log_softmax`, a result near 0 keeps its relative accuracy."""
-    if x.shape[axis] == 0:
-        return x
-    shifted = x - lm.max(x, axis=axis, keepdims=True)
+    shifted = x - _max_or_min(lm.max, x, (axis,))
     return shifted - _log_of_sum(lm.exp(shifted), (axis,))
 
 

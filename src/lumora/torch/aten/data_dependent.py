@@ -37,7 +37,7 @@ def repeat_interleave(op: AtenOp, counts: Tensor, *, output_size: Any = None) ->
 def bincount(op: AtenOp, x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
     op.require(x >= 0, "bincount only supports 1-d non-negative integral inputs")
     x = lm.maximum(lm.astype(x, lm.int64), 0)
-    size = lm.read_size(lm.maximum(lm.max(lm.pad(x + 1, (0, 1))), minlength))
+    size = lm.read_size(lm.max(x + 1, initial=minlength))
     return lm.zeros(size, op.dtype).at[x].add(1 if weights is None else op.operand(weights))
 
 
