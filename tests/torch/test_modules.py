@@ -128,3 +128,9 @@ def test_random_slopes_are_repeated_in_the_gradient():
     assert_close(y, x * slopes)
     assert (slopes[x > 0] == 1).all()
     assert 0.2 <= slopes[x < 0].min() < 0.22 and 0.38 < slopes[x < 0].max() <= 0.4
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm(dim):
+    model = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 4), dim=dim)
+    assert_same_gradients(model, torch.randn(2, 2, 6))

@@ -136,3 +136,24 @@ def test_special_functions_over_a_wide_range():
     x, tails = torch.cat([-sizes.flip(0), sizes]), 10**-sizes
     p = torch.cat([tails, 1 - tails, x.new_tensor([0, 1, -1, 2])])
     assert_close(compiled(function)(x, p), function(x, p), rtol=1e-12, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [1, 8, 9])
+def test_windows(length):
+    def function(x):
+        windows = torch.bartlett_window, torch.blackman_window, torch.hamming_window
+        windows += torch.kaiser_window, lambda *args: torch.hamming_window(*args, 0.6, 0.3)
+        return [x * window(length, periodic) for window in windows for periodic in (False, True)]
+
+    assert_close(compiled(function)(torch.ones(length)), function(torch.ones(length)))
+
+
+def test_whole_tensors_of_truth_values():
+    def function(x):
+        return [
+            y
+            for flags in (x > 0, x > 5, x < 5)
+            for y in (flags._is_all_true(), flags._is_any_true())
+        ]
+
+    assert_close(compiled(function)(torch.arange(3)), function(torch.arange(3)))

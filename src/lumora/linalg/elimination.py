@@ -82,7 +82,7 @@ def solve_triangular(
 
 
 def lu_factor(x: Operand, /) -> LUResult:
-    """`LU` holds U, and below it L without its unit diagonal. Step `k` swapped in row `pivots[k]`."""
+    """`LU` is U above L without its unit diagonal. Step `k` swaps rows `k` and `pivots[k]`."""
     x, dtype = as_float("lu_factor", x)
     factors = _lu_factor(x)
     return LUResult(cast(factors.lu, dtype), factors.pivots)

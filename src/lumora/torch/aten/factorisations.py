@@ -53,7 +53,7 @@ def eigh(op: AtenOp, x: Tensor, triangle: str = "L", compute_v: bool = True) -> 
 
 
 @translates("linalg_pinv.atol_rtol_tensor")
-def pinv(op: AtenOp, x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: Any = 0) -> Any:
+def pinv(op: AtenOp, x: Any, *, atol: Any = None, rtol: Any = None, hermitian: Any = 0) -> Any:
     """Singular values up to `atol`, or up to `rtol` times the largest, count as zero."""
     if x.size == 0:
         return lm.zeros(op.shape)

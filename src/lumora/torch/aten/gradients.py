@@ -147,3 +147,13 @@ def softmax(op: AtenOp, gradient: Tensor, y: Tensor, dim: int, dtype: Any) -> Te
 def masked_scatter_backward(op: AtenOp, gradient: Tensor, mask: Tensor, shape: Any) -> Tensor:
     base = lm.zeros_like(op.operand(gradient))
     return _transpose(op, partial(masked_scatter, _forward_op(op), base, mask), gradient)
+
+
+@translates("_weight_norm_interface_backward", shape_only="saved_norms")
+def weight_norm(op: AtenOp, gradient: Any, v: Tensor, g: Tensor, norms: Any, dim: int) -> Any:
+    others = tuple(axis for axis in range(v.ndim) if axis != dim % v.ndim)
+
+    def forward(v: Tensor, g: Tensor) -> Tensor:
+        return v * (g * lm.rsqrt(lm.sum(v * v, axis=others, keepdims=True)))
+
+    return _pull_back(forward, gradient, v, g)

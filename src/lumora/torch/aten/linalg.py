@@ -7,6 +7,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
+from lumora.graph import least
 from lumora.torch.aten.table import AtenOp, arguments, translates
 from lumora.torch.tensors import memory_order
 
@@ -115,7 +116,7 @@ def _row_order(pivots: Tensor, height: Any) -> Tensor:
 def lu_unpack(
     op: AtenOp, lu: Tensor, pivots: Tensor, has_data: bool = True, has_pivots: bool = True
 ) -> list[Tensor]:
-    height, steps = lu.shape[-2], min(lu.shape[-2:])
+    height, steps = lu.shape[-2], least(*lu.shape[-2:])
     p = lower = upper = lm.zeros(0)
     if has_pivots:
         p = lm.arange(height)[:, None] == _row_order(pivots, height)[..., None, :]
@@ -137,7 +138,8 @@ def lu_solve(
     order = _row_order(pivots, lu.shape[-1])
 
     def permuted(b: Tensor, order: Tensor) -> Tensor:
-        return lm.take_along_axis(*lm.broadcast_arrays(b, order[..., None]), axis=-2)
+        b, order = lm.broadcast_arrays(b, order[..., None])
+        return lm.take_along_axis(b, order, axis=-2)
 
     def solve(b: Tensor, transpose: bool) -> Tensor:
         if transpose == adjoint:
@@ -150,15 +152,11 @@ def lu_solve(
     return _on_side(left, solve, b)
 
 
-def _is_vectors(a: Tensor, b: Tensor) -> bool:
-    """Whether PyTorch reads the right side of a system as vectors, and not as matrices."""
-    return b.ndim == 1 or b.shape == a.shape[:-1]
-
-
 @translates("_linalg_solve_ex")
 def solve(op: AtenOp, a: Any, b: Any, *, left: bool = True, check_errors: bool = False) -> Any:
     lu, pivots, status = lu_factor(op, a, check_errors=check_errors)
-    x = lu_solve(op, lu, pivots, b[..., None] if _is_vectors(a, b) else b, left=left)
+    is_vectors = len(op.shape) < a.ndim
+    x = lu_solve(op, lu, pivots, b[..., None] if is_vectors else b, left=left)
     return [lm.reshape(x, op.shape), lu, pivots, status]
 
 

@@ -32,7 +32,7 @@ def _linear_cross_entropy(
 @translates("torch_nn._linear_cross_entropy_batch_chunked")
 def linear_cross_entropy(
     op: AtenOp, x: Any, matrix: Any, target: Any, bias: Any, weight: Any, *settings: Any
-) -> list[Tensor]:
+) -> list[Any]:
     """The loss, and those of its three gradients that the last settings ask for."""
     reduction, ignored = settings[:2]
     linear = [op.operand(y) for y in (x, matrix, bias) if y is not None]

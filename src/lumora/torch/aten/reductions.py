@@ -59,7 +59,12 @@ translates("cumsum")(partial(_cumulative, lm.cumulative_sum))
 translates("cumprod")(partial(_cumulative, lm.cumulative_prod))
 
 
-@translates("any any.dim any.dims")
+@translates("_is_all_true")
+def all_(op: AtenOp, x: Tensor) -> Tensor:
+    return lm.all(x)
+
+
+@translates("any any.dim any.dims _is_any_true")
 def any_(op: AtenOp, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return lm.reshape(lm.any(x, axis=dim if x.ndim else None), op.shape)
 

@@ -44,7 +44,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     return lm.where(s < 1, lm.nan, lm.where(is_pole, lm.inf, value))
 
 
-def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
+def scaled_bessel_i(order: int, x: Tensor) -> Tensor:
     """`exp(-abs(x))` times the modified Bessel function of the first kind, of order 0 or 1."""
     size = lm.abs(x)
     terms = [1 / (factorial(k) * factorial(k + order)) for k in range(42)]
@@ -56,7 +56,7 @@ def _scaled_bessel_i(order: int, x: Tensor) -> Tensor:
 
 
 def _bessel_i(order: int, x: Tensor) -> Tensor:
-    return _scaled_bessel_i(order, x) * lm.exp(lm.abs(x))
+    return scaled_bessel_i(order, x) * lm.exp(lm.abs(x))
 
 
 def _erfcx(x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     ),
 }
 for _order in (0, 1):
-    _FUNCTIONS[f"prims.bessel_i{_order}e"] = partial(_scaled_bessel_i, _order)
+    _FUNCTIONS[f"prims.bessel_i{_order}e"] = partial(scaled_bessel_i, _order)
     _names = f"prims.bessel_i{_order} special_modified_bessel_i{_order}"
     _FUNCTIONS[_names] = partial(_bessel_i, _order)
 for _names, _function in _FUNCTIONS.items():

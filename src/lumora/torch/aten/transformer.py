@@ -1,4 +1,4 @@
-"""The fast paths that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` take in inference."""
+"""The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, for inference."""
 
 from typing import Any
 
