@@ -125,7 +125,7 @@ def report(title: str, found: Outcomes) -> None:
     print(f"{title}: {counts}", flush=True)
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", choices=["ops", "modules"], help="by default, both")
     parser.add_argument("--device", default="reference")
@@ -134,7 +134,7 @@ def main() -> int:
     parser.add_argument("--entries", type=int, help="at most this many entries of each table")
     parser.add_argument("--seed", type=int, default=0, help="it chooses entries and samples")
     parser.add_argument("--dynamo", action="store_true", help="trace every sample with Dynamo")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     torch.set_num_threads(1)
     is_wrong = False
     for table, samples in {"ops": operation_samples, "modules": module_samples}.items():

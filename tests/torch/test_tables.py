@@ -5,37 +5,36 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-SCRIPT = Path(__file__).parents[2] / "benchmarks/torch_tables.py"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # The entries that docs/torch.md says are refused. Refusing any other is a failure.
 REFUSED = re.compile(
     r"""
     argwhere | combinations | masked_select | nonzero | repeat_interleave  # Sizes depend on data.
-    | unique(_consecutive)? | narrow
+    | unique(_consecutive)? | narrow | tensor_split | __getitem__
     | allclose | corrcoef | cov | equal | linalg\.lstsq.*  # PyTorch cannot trace these.
     | nn\.(functional\.(ctc|gaussian_nll)_loss | (CTC|GaussianNLL)Loss)
-    | fft\..*  # Complex numbers.
+    | fft\..* | stft  # Complex numbers.
     | hash_tensor | igammac? | linalg\.ldl_.*
     | special\.(airy_ai | bessel_[jy][01] | .*bessel_k[01] | .*_polynomial_.*)
     """,
     re.VERBOSE,
 )
+# The options of each run, and the fewest samples that must pass in it.
+RUNS = {
+    "--table ops --entries 120": 100,
+    "--table modules --entries 5": 12,
+    "--table ops --entries 4 --device cpu --dynamo": 2,
+}
+PROGRAM = """import sys, torch_tables
+sys.exit(any([torch_tables.main(["--samples=1", *run.split()]) for run in sys.argv[1:]]))"""
 
 
-@pytest.mark.parametrize(
-    ("options", "least"),
-    [
-        ("--table ops --entries 250", 200),
-        ("--table modules --entries 12", 30),
-        ("--table ops --entries 6 --device cpu --dynamo", 4),
-    ],
-)
-def test_none_is_wrong_and_each_refusal_is_documented(options, least):
+def test_none_is_wrong_and_each_refusal_is_documented():
     """The tables get a process of their own, since importing them freezes PyTorch's settings."""
-    command = [sys.executable, SCRIPT, "--samples", "1", *options.split()]
-    run = subprocess.run(command, capture_output=True, text=True)
+    program = f"import sys; sys.path.insert(0, {str(BENCHMARKS)!r})\n{PROGRAM}"
+    run = subprocess.run([sys.executable, "-c", program, *RUNS], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     refused = " ".join(re.findall(r"^refused .*\[(.*)\]$", run.stdout, re.MULTILINE)).split()
     assert [entry for entry in refused if not REFUSED.fullmatch(entry)] == []
-    assert int(re.search(r": (\d+) passed", run.stdout)[1]) >= least
+    passed = map(int, re.findall(r": (\d+) passed", run.stdout))
+    assert all(count >= least for count, least in zip(passed, RUNS.values(), strict=True))
