@@ -23,7 +23,6 @@ def functions() -> list[str]:
         module = getattr(getattr(lm, name), "__module__", "")
         if inspect.isfunction(getattr(lm, name)) and module.startswith("lumora.ops."):
             groups[module.split(".")[-1].replace("_", " ")].append(name)
-    refused = groups.pop("data dependent")
     rows = [
         f"| {title.capitalize()} | {' '.join(f'`{name}`' for name in sorted(names))} |"
         for title, names in sorted(groups.items())
@@ -37,9 +36,7 @@ def functions() -> list[str]:
         "The array API standard (2024.12) with its linear algebra extension, and what networks\n"
         "need. See [their conventions](functions.md) and [their errors](accuracy.md).",
         "\n".join(["| Kind | Names |", "|---|---|", *rows]),
-        "These are refused, since the shapes of their results depend on data. So are complex\n"
-        "numbers, and with them the FFT extension.",
-        listing(refused),
+        "There are no complex numbers, and so no FFT extension.",
     ]
 
 

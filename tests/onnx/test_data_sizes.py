@@ -137,7 +137,7 @@ def test_a_seed_in_the_model_gives_each_load_the_same_sequence():
 
 def test_each_iteration_of_a_loop_draws_anew():
     f = interpreted("""(float[4] x) => (y) <int64 n = {3}, bool go = {1}> {
-        y = Loop(n, go) <body = b (i, c) => (more, r) { more = Identity(c) r = RandomUniformLike(x) }>
+        y = Loop(n, go) <body = b (i, c) => (m, r) { m = Identity(c) r = RandomUniformLike(x) }>
     }""")
     assert len(np.unique(f(normal(4))[0])) == 12
 

@@ -99,3 +99,14 @@ def test_sizes_with_odd_names_or_none_stay_apart(again):
 def test_what_cannot_be_exported_is_named(again, graph, settings, message):
     with pytest.raises(lm.LumoraError, match=message):
         again(interpreted(graph, w=WEIGHT), **settings)
+
+
+def test_axes_that_must_be_equal_share_a_bound(tmp_path):
+    f = interpreted("""(float[a, b] x, float[c, d] mask, float[e] other) => (y, z)
+        { y = Mul(x, mask) z = Neg(other) }""")
+    with pytest.raises(lm.LumoraError, match="dynamic sizes b, e: give"):
+        lm.export(f, tmp_path / "f.lumora", dims={"a": 4})
+    lm.export(f, tmp_path / "f.lumora", dims={"a": 4, "d": 9, "e": 5})
+    loaded, x = lm.load(tmp_path / "f.lumora", device="reference"), normal(3, 7)
+    assert set(loaded.dims) == {"a", "d", "e"}
+    np.testing.assert_array_equal(loaded(x, x, normal(2))["y"], x * x)

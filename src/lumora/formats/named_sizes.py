@@ -5,7 +5,7 @@ any hashable value. A user refers to a size by its name, or by a position as `IN
 """
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lumora.errors import LumoraError
@@ -49,8 +49,12 @@ class NamedSizes:
         known: Mapping[Any, int | Dim],
         dims: Mapping[str, int | Dim] | None,
         batch: str | None,
+        equal: Iterable[Collection[Hashable]] = (),
     ) -> None:
-        """`shapes` has an integer or a label for each axis, and `known` the model's own bounds."""
+        """`shapes` has an integer or a label for each axis, and `known` the model's own bounds.
+
+        `equal` has groups of labels that the model needs to be equal. Each shares one `Dim`.
+        """
         self._shapes, user_bounds = shapes, checked_dims(dims, batch)
         self._first_axis: dict[Any, str] = {}  # Where each label first occurs, as `INPUT:AXIS`.
         self._names: dict[Any, str] = {}  # The name of each label's `Dim`.
@@ -77,6 +81,11 @@ class NamedSizes:
         if batch_labels and bounds.keys().isdisjoint(batch_labels):
             bounds[batch_labels[0]] = DEFAULT_MAX_BATCH
 
+        for group in equal:
+            # It takes the name of the batch, or else of a size that has a bound.
+            first = next(x for x in (*batch_labels, *bounds, *self._names) if x in group)
+            self._names |= dict.fromkeys(group, self._names[first])
+
         self.batch = self._names[batch_labels[0]] if batch_labels else None
         self.dims = self._make_dims(bounds)
         self.unbounded = [label for label in self._names if label not in self.dims]
@@ -89,7 +98,8 @@ class NamedSizes:
         """Raise an error that says how to bound each size that has no bound."""
         if not self.unbounded:
             return
-        keys = [self.where(label) for label in self.unbounded]
+        one_of_each = {self._names[label]: label for label in reversed(self.unbounded)}
+        keys = [self.where(label) for label in self.unbounded if label in one_of_each.values()]
         remedy = f'give each a maximum, as --dim {keys[0]}=128 or dims={{"{keys[0]}": 128}}'
         if self.batch is None and any(self._first_axis[x].endswith(":0") for x in self.unbounded):
             remedy += ', or make axis 0 the batch with --batch or batch="batch"'

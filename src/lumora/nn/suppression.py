@@ -44,7 +44,8 @@ def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
     size, counts = mask.shape[-1], lm.sum(mask, axis=-1, keepdims=True)
     most = lm.read_size(lm.max(counts, initial=0), max=high(size))
     places = lm.cumulative_sum(mask, axis=-1, dtype=lm.int64) - 1
-    return _placed(lm.arange(size), places, mask)[..., :most], lm.arange(most) < counts
+    packed = _placed(lm.arange(size), places, mask)
+    return packed[..., lm.arange(most)], lm.arange(most) < counts
 
 
 def _placed(items: Tensor, places: Tensor, is_used: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ if find_spec("onnx") is None:
 
 from lumora.onnx.backend import Backend
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.model import Model, Outputs, load, to_exportable
+from lumora.onnx.exporting import to_exportable
+from lumora.onnx.model import Model, Outputs, load
 
 __all__ = ["Backend", "Model", "Outputs", "UnsupportedError", "load", "to_exportable"]

@@ -19,7 +19,7 @@ from lumora.ops.logic import where
 from lumora.ops.promotion import Operand, as_type, tensor
 from lumora.ops.shapes import moveaxis, reshape
 from lumora.ops.sorting import argsort
-from lumora.ops.views import pad_axis
+from lumora.ops.views import pad_axis, slice_axis
 
 
 class UniqueAll(NamedTuple):
@@ -55,7 +55,7 @@ def _true_positions(mask: Tensor) -> Tensor:
     size = mask.shape[0]
     found = read_size(reductions.sum(mask), max=high(size))
     places = where(mask, cumulative_sum(mask, dtype=dtypes.int64) - 1, size)  # The last is spare.
-    return zeros(size + 1, dtypes.int64).at[places].set(arange(size))[:found]
+    return slice_axis(zeros(size + 1, dtypes.int64).at[places].set(arange(size)), 0, 0, found)
 
 
 def unique_all(x: Operand, /, *, axis: int | None = None) -> UniqueAll:

@@ -270,6 +270,9 @@ class _CPrinter:
             self.widths.add(s.result.lanes)
             if s.op == "fma" and s.result.dtype == dtypes.float32 and s.result.lanes > 2:
                 return f"ACCUMULATE({s.result.lanes}, {', '.join(arg.name for arg in s.args)});"
+            if s.op == "set_lane":
+                value = f"-({s.args[1].name})" if s.result.dtype.kind == "b" else s.args[1].name
+                return f"{s.result.name}[{self.index(s.attr)}] = {value};"
             if s.op == "dot":
                 return f"{s.attr}({', '.join(arg.name for arg in s.args)});"
             declared = "" if s.overwrites else f"{_type(s.result)} "

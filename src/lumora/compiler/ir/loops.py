@@ -39,6 +39,7 @@ class Compute(NamedTuple):
 
     - `const`, `index`, `load`: the value, `Index` or `Place` in `attr`.
     - `splat`: a scalar in every lane. `pack`: one scalar for each lane. `lane`: lane number `attr`.
+    - `set_lane`: the first operand, with the second as the lane whose `Index` is `attr`.
     - `ramp`: `attr` times the lane's number. `shift`: to the right, by `attr` bits.
     - `fold`: a horizontal reduction of the lanes by `attr`, which is `add`, `max` or `mul`.
     - `max`: the greater operand, or NaN if either is.

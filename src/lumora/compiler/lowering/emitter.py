@@ -25,12 +25,18 @@ class Emitter:
     """With `has_masked_loads`, a vector may be loaded while only some lanes are in bounds.
 
     With `has_horner`, each step of a polynomial is one fused multiply-add.
+
+    With `loops_over_lanes`, a vector whose lanes have long addresses is filled by a loop.
     """
 
     def __init__(
-        self, dots: tuple[Dot, ...] = (), has_masked_loads: bool = False, has_horner: bool = False
+        self,
+        dots: tuple[Dot, ...] = (),
+        has_masked_loads: bool = False,
+        has_horner: bool = False,
+        loops_over_lanes: bool = False,
     ) -> None:
-        self._has_horner = has_horner
+        self._has_horner, self._loops_over_lanes = has_horner, loops_over_lanes
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
         self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
         self.shuffles = False  # Whether the current stage may load strided vectors by shuffles.
@@ -142,6 +148,12 @@ class Emitter:
         return self.define(x.op, x.dtype, lanes, *(self.value(arg, lanes) for arg in args))
 
     def _lane_by_lane(self, x: Expr, lanes: int) -> Reg:
+        if self._loops_over_lanes and _has_long_address(x, lane_var(lanes)):
+            vector = self.splat(ex.const(0, x.dtype), lanes)
+            with self.loop(lanes) as i:
+                own_lane = {lane_var(lanes): ix.least(i, (self.partial or lanes) - 1)}
+                self.update(vector, "set_lane", self.value(ex.substitute(x, own_lane), 1), attr=i)
+            return vector
         own = [min(i, (self.partial or lanes) - 1) for i in range(lanes)]
         scalars = [self.value(ex.substitute(x, {lane_var(lanes): i}), 1) for i in own]
         return self.define("pack", x.dtype, lanes, *scalars)
@@ -221,6 +233,17 @@ class Emitter:
         for i in range(self.partial or value.lanes):
             element = access_at(access, {lane_var(value.lanes): i})
             self.write(element, self.define("lane", value.dtype, 1, value, attr=i))
+
+
+def _has_long_address(x: Expr, lane: Var) -> bool:
+    """Whether each lane divides by a dynamic size, or checks several indices from data.
+
+    Then a loop costs little more, and the C compiler is spared a copy of that code for each lane.
+    """
+    indices = x.attr.at if x.op == "load" else (x.attr,)
+    atoms = {atom for index in indices for atom in ix.atoms(index) if lane in atom.free}
+    divisors = [a.right for a in atoms if isinstance(a, NonlinearAtom) and a.op in ("//", "%")]
+    return any(map(ix.free, divisors)) or sum(isinstance(a, LoadedIndex) for a in atoms) > 1
 
 
 def _is_horner_step(x: Expr) -> bool:

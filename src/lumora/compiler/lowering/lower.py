@@ -40,7 +40,7 @@ Results = Iterable[tuple[Position, Reg]]
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
-    out = Emitter(program.dots, has_masked_loads=True, has_horner=True)
+    out = Emitter(program.dots, has_masked_loads=True, has_horner=True, loops_over_lanes=True)
     _emit_steps(out, program.body, program.grid[-1][0] if program.grid else None)
     offsets, end = {}, 0
     for buffer in program.locals:

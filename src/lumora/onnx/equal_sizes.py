@@ -1,0 +1,51 @@
+"""Finds the open axes of a model's inputs that must be equal, though their names differ.
+
+The model is traced once with a size that depends on data for each. Tracing assumes that two such
+sizes are equal wherever an operation needs it, and records that as a condition.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.graph import concrete, primitives
+from lumora.graph.data_sizes import DataSize
+from lumora.graph.index import Index, Var, free
+from lumora.graph.recording import Recording
+from lumora.graph.tracing import record
+from lumora.onnx.main_graph import MainGraph, SpecialisationError
+from lumora.onnx.trace_state import TraceState
+
+_BOUND = 1 << 20
+_FIRST_NUMBER = 1 << 30  # Above those of the sizes that the model itself reads.
+_TRIALS = (12, 20, 32)  # Values at which to test a condition.
+
+
+def equal_sizes(graph: MainGraph, shapes: Mapping[str, Sequence[Hashable]]) -> list[set[Hashable]]:
+    """Groups of labels. `shapes` has an integer or a label for each axis of each input."""
+    labels = dict.fromkeys(n for shape in shapes.values() for n in shape if not isinstance(n, int))
+    if len(shapes) < 2 or len(labels) < 2:
+        return []
+    sizes = {label: DataSize(_FIRST_NUMBER + i, _BOUND) for i, label in enumerate(labels)}
+    given = {}
+    for name, shape in shapes.items():
+        symbolic = tuple(n if isinstance(n, int) else sizes[n].index for n in shape)
+        given[name] = lm.Tensor(primitives.placeholder(graph.inputs[name].dtype, symbolic))
+    inputs = [x.node for x in given.values()]
+    recorded, state = Recording(inputs=frozenset(inputs)), TraceState(may_specialise=False)
+    with suppress(LumoraError, SpecialisationError):  # What was found until then still holds.
+        record(lambda: graph.trace(given, state) and None, inputs, recorded)
+    groups: dict[Var, set[Hashable]] = {size: {label} for label, size in sizes.items()}
+    for margin in recorded.conditions:
+        pair = [*free(margin)]
+        is_equation = -margin in recorded.conditions and len(pair) == 2
+        if is_equation and groups.keys() >= {*pair} and _is_zero_only_if_equal(margin, *pair):
+            joined = groups[pair[0]] | groups[pair[1]]
+            groups |= {sizes[label]: joined for label in joined}
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _is_zero_only_if_equal(margin: Index, a: Var, b: Var) -> bool:
+    trials = ({a: m, b: n} for m in _TRIALS for n in _TRIALS)
+    return all((concrete((margin,), x)[0] == 0) == (x[a] == x[b]) for x in trials)
