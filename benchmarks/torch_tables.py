@@ -87,6 +87,19 @@ def lumora_result(sample: Sample, device: str, dynamo: bool) -> Any:
     raise cause
 
 
+def verdict(sample: Sample, device: str, dynamo: bool) -> str:
+    """Says how a sample passed, or raises."""
+    expected = eager_result(sample)
+    found = lumora_result(sample, device, dynamo)
+    try:
+        return judge(sample, found, expected)
+    except AssertionError:
+        # PyTorch's own Python may take another branch when it is compiled, whatever the back end.
+        traced = sample.evaluate(_with_dynamo(sample, "eager"))
+        judge(sample, found, expected._replace(values=traced))
+    raise OutOfScopeError(f"Dynamo alone changes the result of {sample}, and Lumora matches Dynamo")
+
+
 def outcomes(samples: Iterable[Sample], device: str, dynamo: bool = False) -> Outcomes:
     found = Outcomes()
     capture = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
@@ -94,8 +107,7 @@ def outcomes(samples: Iterable[Sample], device: str, dynamo: bool = False) -> Ou
         warnings.simplefilter("ignore")
         for sample in samples:
             try:
-                expected = eager_result(sample)
-                found.passed[judge(sample, lumora_result(sample, device, dynamo), expected)] += 1
+                found.passed[verdict(sample, device, dynamo)] += 1
             except OutOfScopeError as error:
                 found.left_out[str(error)] += 1
             except UntraceableError as error:

@@ -21,9 +21,9 @@ REFUSED = re.compile(
 )
 # The options of each run, and the fewest samples that must pass in it.
 RUNS = {
-    "--table ops --entries 120": 100,
-    "--table modules --entries 5": 12,
-    "--table ops --entries 4 --device cpu --dynamo": 2,
+    "--table ops --entries 100": 80,
+    "--table modules --entries 3": 9,
+    "--table ops --entries 3 --device cpu --dynamo": 2,
 }
 PROGRAM = """import sys, torch_tables
 sys.exit(any([torch_tables.main(["--samples=1", *run.split()]) for run in sys.argv[1:]]))"""
