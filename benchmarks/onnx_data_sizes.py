@@ -1,9 +1,10 @@
 """Models whose sizes depend on their data, against ONNX Runtime: speech, and detection.
 
 - Piper runs with its noise set to zero, and must give the same waveform.
-- Kokoro takes the phase of spectra that hold only rounding error, so no two runtimes give one
-  waveform. It must give the same length, and a spectrum about as near as ONNX Runtime's own is with
-  its optimiser off. Its voices are not in the model's repository cache, so the style is zeros.
+- Kokoro feeds its vocoder the phases of spectra that hold only rounding error. That is its noise,
+  and no two runtimes agree on it. With those phases set to zero it must give the same waveform, and
+  as it is shipped the same length. Its spectrum is then compared, as is ONNX Runtime's own with
+  its optimiser off. The style is zeros, and not one of the voices.
 - DETR is exported from Transformers, with a threshold and suppression added to its graph.
 """
 
@@ -34,6 +35,8 @@ PHONEMES = (
     "ˈiːtʃ flˈʌd lˈeɪz ɐ lˈɪɾəl mˈoːɹ ɑːn ðə bˈæŋks, "  # noqa: RUF001
     "ʌntˈɪl ðə wˈɔːɾɚ ɹˈʌnz əbˌʌv ðə fˈiːldz ɑːn ˈiːðɚ sˈaɪd.",  # noqa: RUF001
 )
+KOKORO_PHASES = "/decoder/decoder/generator/Where_1"
+KOKORO_MAGNITUDES = "/decoder/decoder/generator/Sqrt_output_0"
 SPECTRUM_FRAME = 1024
 SUPPRESSION = """<ir_version: 9, opset_import: ["" : 17]>
 suppress (float[1, 100, 92] logits, float[1, 100, 4] pred_boxes) => (int64[n, 3] kept, float[n, 4] boxes)
@@ -71,31 +74,40 @@ def piper(args: argparse.Namespace) -> Iterator[harness.Row]:
 
 
 def spectrum(waveform: Any) -> Any:
-    """The magnitudes in each frame."""
-    samples = np.asarray(waveform).ravel()
-    frames = np.lib.stride_tricks.sliding_window_view(samples, SPECTRUM_FRAME)
-    return np.abs(np.fft.rfft(frames[:: SPECTRUM_FRAME // 4] * np.hanning(SPECTRUM_FRAME)))
+    """Each frequency's mean level, in decibels."""
+    frames = np.lib.stride_tricks.sliding_window_view(np.ravel(waveform), SPECTRUM_FRAME)
+    magnitudes = np.abs(np.fft.rfft(frames[:: SPECTRUM_FRAME // 4] * np.hanning(SPECTRUM_FRAME)))
+    return 20 * np.log10(magnitudes + 1e-6).mean(axis=0)
+
+
+def without_phases(path: str) -> onnx.ModelProto:
+    model = onnx.load(path)
+    (node,) = (x for x in model.graph.node if x.name == KOKORO_PHASES)
+    node.op_type, node.input[:] = "Sub", [KOKORO_MAGNITUDES] * 2
+    return model
 
 
 def kokoro(args: argparse.Namespace) -> Iterator[harness.Row]:
     path = hf_hub_download(KOKORO, "onnx/model.onnx")
     tokenizer = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_bytes())
     codes, dims = tokenizer["model"]["vocab"], {"sequence_length": 512}
-    ours = lumora.onnx.load(path, dims=dims, search=args.search, threads=args.threads)
+    load = partial(lumora.onnx.load, dims=dims, search=args.search, threads=args.threads)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    peer, plain = session(path, args.threads), onnxruntime.InferenceSession(path, options)
+    ours, peer = load(path), session(path, args.threads)
+    plain, quiet = onnxruntime.InferenceSession(path, options), without_phases(path)
+    our_quiet, their_quiet = load(quiet), onnxruntime.InferenceSession(quiet.SerializeToString())
     for text in PHONEMES:
         feed = {"input_ids": np.array([[0, *(codes[x] for x in text), 0]])}
         feed |= {"style": np.zeros((1, 256), np.float32), "speed": np.ones(1, np.float32)}
-        found, expected = ours(feed)[0], peer.run(None, feed)[0]
-        if found.shape != expected.shape:
-            raise SystemExit(f"Kokoro gives {found.shape} samples, and not {expected.shape}")
-        distance = partial(harness.require_agreement, "Kokoro")
-        own = distance(spectrum(plain.run(None, feed)[0]), spectrum(expected), np.inf)
-        error = distance(spectrum(found), spectrum(expected), np.inf)
-        row = timed("Kokoro", f"{len(text)} phonemes", ours, peer, feed, args)
-        yield row | {"error": error, "ONNX Runtime's own": own}
+        waveforms = our_quiet(feed)[0], their_quiet.run(None, feed)[0]
+        error = harness.require_agreement("Kokoro", *waveforms, 0.05)
+        found, expected = np.asarray(ours(feed)[0]), peer.run(None, feed)[0]
+        harness.require_agreement("Kokoro's length", found.shape, expected.shape, 0)
+        gaps = [spectrum(x) - spectrum(expected) for x in (found, plain.run(None, feed)[0])]
+        ours_off, theirs_off = (float(np.abs(gap).mean()) for gap in gaps)
+        row = timed("Kokoro", f"{len(text)} phonemes", ours, peer, feed, args) | {"error": error}
+        yield row | {"spectrum, dB off": ours_off, "ONNX Runtime's own": theirs_off}
 
 
 def pretrained_detr() -> Any:
