@@ -9,8 +9,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # The entries that docs/torch.md says are refused. Refusing any other is a failure.
 REFUSED = re.compile(
     r"""
-    argwhere | combinations | masked_select | nonzero | repeat_interleave  # Sizes depend on data.
-    | unique(_consecutive)? | narrow | tensor_split | __getitem__
+    unique_consecutive | tensor_split  # Only some of their samples.
     | allclose | corrcoef | cov | equal | linalg\.lstsq.*  # PyTorch cannot trace these.
     | nn\.(functional\.(ctc|gaussian_nll)_loss | (CTC|GaussianNLL)Loss)
     | fft\..* | stft  # Complex numbers.

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 import lumora as lm
 from lumora import Tensor
-from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
+from lumora.torch.aten.table import AtenOp, arguments, at_least_1d, on_axis, translates
 
 
 @translates("nonzero")
@@ -64,7 +64,12 @@ def unique_slices(op: AtenOp, x: Tensor, dim: int, *wanted: Any, **more: Any) ->
     return _as_asked(op, found.values, found.inverse_indices, found.counts)
 
 
-@translates("unique_consecutive")
+def _has_wrong_example(node: Node) -> str:
+    is_wrong = arguments(node).get("dim") == -1 and node.meta["val"][0].ndim > 1
+    return "with dim=-1, whose shape PyTorch gets wrong, so count from 0," if is_wrong else ""
+
+
+@translates("unique_consecutive", _has_wrong_example)
 def unique_consecutive(
     op: AtenOp,
     x: Tensor,
@@ -108,3 +113,8 @@ def extreme(op: AtenOp, a: Any, b: Any) -> Tensor:
 @translates("python.sym_sum")
 def total(op: AtenOp, terms: list[Any]) -> Any:
     return sum(terms)
+
+
+@translates("python.sym_ite")
+def if_then_else(op: AtenOp, condition: Any, a: Any, b: Any) -> Tensor:
+    return Tensor(lm.where(condition, a, b).node, weak=True)
