@@ -6,7 +6,8 @@ from typing import Literal
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import are_equal, depends_on_data, least
+from lumora.graph import are_equal, least
+from lumora.graph import require as require_at_call
 from lumora.onnx import values
 from lumora.onnx.folding import lower_bound, upper_bound
 from lumora.onnx.table import index_axis, normalise_axis, operator, require
@@ -86,8 +87,9 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 def split_into(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
     size = x.shape[normalise_axis(axis, x.ndim)]
     problem = f"cannot split a size of {size} into {lengths}"
-    are_positive = all(lower_bound(n) >= 0 or depends_on_data(n) for n in lengths)
-    require(are_positive and are_equal(sum(lengths), size, problem), problem)
+    require(are_equal(sum(lengths), size, problem), problem)
+    for length in lengths:
+        require_at_call(length, problem)
     return [index_axis(x, axis, slice(*ends)) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
@@ -99,19 +101,10 @@ def split(
         size, count = x.shape[normalise_axis(axis, x.ndim)], num_outputs or outputs
         require(num_outputs or size % count == 0, f"cannot split {size} into {count} equal parts")
         part_length = (size + count - 1) // count
-        ends = [*(_min_size(part_length * i, size) for i in range(count)), size]
+        ends = [*(least(part_length * i, size) for i in range(count)), size]
         split = [end - start for start, end in pairwise(ends)]
     require(len(split) == outputs, f"{len(split)} parts do not fit {outputs} outputs")
     return tuple(split_into(x, axis, split))
-
-
-def _min_size(a: Size, b: Size) -> Size:
-    """The smaller of two sizes. If that depends on a symbol, the error makes the symbol static."""
-    if depends_on_data(a, b):
-        return least(a, b)
-    low, high = lower_bound(a - b), upper_bound(a - b)
-    require(high <= 0 or low >= 0, f"either of {a} and {b} may be the smaller")
-    return a if high <= 0 else b
 
 
 @operator("Slice", any_dtype=True)
@@ -142,7 +135,7 @@ def pad_or_crop(
     x: Tensor, widths: list[tuple[Size, Size]], mode: str = "constant", fill: Value = 0
 ) -> Tensor:
     """Pads each axis by its `(before, after)`. A negative width crops instead."""
-    added = [tuple(width - _min_size(width, 0) for width in pair) for pair in widths]
+    added = [tuple(width - least(width, 0) for width in pair) for pair in widths]
     if mode != "constant":  # Crop first, so that cropped elements are not reflected or repeated.
         return lm.pad(_crop(x, widths), added, mode=mode)
     return _crop(lm.pad(x, added, constant_values=fill), widths) if added else x
@@ -150,9 +143,9 @@ def pad_or_crop(
 
 def _crop(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
     for axis, pair in enumerate(widths):
-        before, after = (-_min_size(width, 0) for width in pair)
+        before, after = (-least(width, 0) for width in pair)
         left = x.shape[axis] - before - after
-        require(lower_bound(left) >= 0 or depends_on_data(left), f"{pair} cuts off too much")
+        require_at_call(left, f"{pair} cuts off too much")
         x = index_axis(x, axis, slice(before, x.shape[axis] - after))
     return x
 
