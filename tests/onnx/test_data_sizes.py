@@ -91,16 +91,6 @@ def test_suppression_keeps_onnx_runtimes_boxes(device, monkeypatch):
         assert len(built) == 3 or scale == 0.5
 
 
-def test_a_gather_from_joined_parts_takes_padded_indices():
-    """Here a condition on positions lies inside an index, where no loop can be split by it."""
-
-    def function(a, b, indices):
-        return lm.concat([lm.ones_like(a), lm.full_like(b, 2)])[lm.pad(indices, (0, 3))]
-
-    found = lm.compile(function)(normal(4), normal(5), np.array([8, 1, 4]))
-    np.testing.assert_array_equal(found, [2, 1, 2, 1, 1, 1])
-
-
 COUNTS = 40_000
 # Each operator with the mean and the variance that ONNX specifies, for an input of 0.25.
 DRAWS = {

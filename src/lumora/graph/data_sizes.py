@@ -52,6 +52,11 @@ def read_size(value: Node, limit: int = MAX_DATA_SIZE) -> Index:
     return recorded.data_sizes[value].index
 
 
+def values_read_as_sizes() -> list[Node]:
+    """Those of the trace in progress."""
+    return [*(recording.current.get() or recording.Recording()).data_sizes]
+
+
 def checked_size(value: int, limit: int, line: str) -> int:
     if not 0 <= value <= limit:
         problem = f"a size that depends on the data is {value:,}, outside 0 to {limit:,}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from lumora.graph.data_sizes import depends_on_data
 from lumora.graph.index import Index, Var, count, free, least, low, substitute
 from lumora.graph.node import VIEWS, Graph, Node, indices_of, make, walk
 from lumora.graph.primitives import placeholder
@@ -101,6 +102,11 @@ def sizes_in(node: Node) -> list[Index]:
     elif node.op == "scan":
         sizes += [node.attr.length, *(n for x in node.attr.body.nodes() for n in sizes_in(x))]
     return sizes
+
+
+def uses_data_sizes(root: Node) -> bool:
+    """Whether a node is computed from any size that depends on data."""
+    return any(depends_on_data(*sizes_in(node)) for node in walk([root]))
 
 
 def indexed_axes(graph: Graph, repeats: Index = 1) -> Iterator[tuple[Index, Node]]:

@@ -4,8 +4,7 @@ from typing import Any
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import ending_early
-from lumora.graph.index import high
+from lumora.graph import ending_early, high
 from lumora.graph.primitives import check
 
 
@@ -66,7 +65,7 @@ def _greedy_ranks(
     areas = lm.prod(upper - lower, axis=-1)
     positions, limit = lm.arange(size), size if max_boxes is None else max_boxes
 
-    def keep_best(carry: list[Tensor], _: None) -> tuple[list[Tensor], None]:
+    def keep_best(carry: list[Tensor], row: None) -> tuple[list[Tensor], None]:
         _, step, is_left, ranks = carry
         is_left = is_left & (step < limit)
         best_score = lm.max(lm.where(is_left, scores, -lm.inf), -1, keepdims=True, initial=-lm.inf)

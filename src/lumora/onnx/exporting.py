@@ -1,6 +1,7 @@
 """Prepares a loaded model for `lumora.export`: one program for all values of its sizes."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 import lumora as lm
 from lumora.errors import LumoraError, ShapeError
 from lumora.formats import Exportable, NamedSizes, SourceLines
+from lumora.graph import equal_sizes
 from lumora.onnx.dtypes import NARROW_DTYPES, UnsupportedError
-from lumora.onnx.equal_sizes import equal_sizes
 from lumora.onnx.inputs import ModelInput, bind_arguments
 from lumora.onnx.main_graph import SpecialisationError
 from lumora.onnx.model import Model
@@ -29,7 +30,13 @@ def to_exportable(
     shapes = {name: _axis_labels(x, example.get(name)) for name, x in inputs.items()}
     # A `Dim` with the default buckets counts as a plain bound.
     known = {name: x.max if x == lm.Dim(name, x.max) else x for name, x in graph.dims.items()}
-    sizes = NamedSizes(shapes, known, dims, batch, equal_sizes(graph, shapes))
+
+    def try_out(given: dict[str, Any]) -> None:
+        with suppress(SpecialisationError):
+            graph.trace(given, TraceState(may_specialise=False))
+
+    equal = equal_sizes(try_out, shapes, {name: x.dtype for name, x in inputs.items()})
+    sizes = NamedSizes(shapes, known, dims, batch, equal)
     if not example:
         sizes.refuse_unbounded()
     placeholders, dynamic = {}, {}

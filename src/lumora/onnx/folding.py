@@ -6,6 +6,7 @@ array is a number, a symbolic size, or None if it cannot be known until the call
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +15,7 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora.graph import Node, depends_on_data, greatest, interpret, least, walk
-from lumora.graph.index import Affine, count
-from lumora.graph.stages import sizes_in
+from lumora.graph import Node, depends_on_data, greatest, interpret, least, uses_data_sizes, walk
 from lumora.onnx import budget
 from lumora.onnx.dtypes import Array
 
@@ -72,7 +71,9 @@ def fold_partly(x: lm.Tensor) -> Array:
     """The elements of a small `x` as objects, with None for each that a call must compute."""
 
     def is_opaque(node: Node) -> bool:
-        is_small = is_static(node.shape) and count(node.shape) <= _MAX_PARTLY_FOLDED  # type: ignore[operator]
+        is_small = (
+            is_static(node.shape) and upper_bound(math.prod(node.shape)) <= _MAX_PARTLY_FOLDED
+        )
         return not is_small or node.op in ("input", "state", "scan", "result")
 
     values: dict[Node, Array] = {}
@@ -89,7 +90,7 @@ def fold_partly(x: lm.Tensor) -> Array:
 
 def has_data_sizes(x: lm.Tensor) -> bool:
     """Whether `x` is computed from any size that depends on data."""
-    return any(depends_on_data(*sizes_in(node)) for node in walk([x.node]))
+    return uses_data_sizes(x.node)
 
 
 def _fold_scans(scans: list[Node]) -> dict[Node, Any]:
@@ -148,7 +149,7 @@ def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
         return _map_elements(functools.partial(_cast, node.dtype), *operands)
     if node.op == "select" and _is_min_or_max(node):
         compared = [values[x] for x in node.inputs[0].inputs]
-        if any(depends_on_data(n) for x in compared for n in x.flat if isinstance(n, Affine)):
+        if any(depends_on_data(n) for x in compared for n in x.flat if hasattr(n, "free")):
             is_minimum = node.inputs[1] is node.inputs[0].inputs[0]
             return _map_elements(_integers_only(least if is_minimum else greatest), *compared)
         operands[0] = _map_elements(_integers_only(_less_ignoring_ties), *compared)

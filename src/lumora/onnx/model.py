@@ -19,7 +19,7 @@ import onnx
 import lumora as lm
 from lumora.errors import BoundsError, DataSizeError, LumoraError, ShapeError
 from lumora.formats import call_seed
-from lumora.graph import recording
+from lumora.graph import values_read_as_sizes
 from lumora.onnx.budget import TooLargeError
 from lumora.onnx.dtypes import NARROW_DTYPES, UnsupportedError
 from lumora.onnx.files import read_model
@@ -214,10 +214,7 @@ class Model:
                 raise _SymbolicTraceError from error
             raise
         finally:
-            recorded = recording.current.get()
-            self._size_inputs |= small_inputs_behind(
-                [*recorded.data_sizes] if recorded else [], given
-            )
+            self._size_inputs |= small_inputs_behind(values_read_as_sizes(), given)
 
     def _size_values(self, given: Mapping[str, Any]) -> SizeValues:
         """Reads the bounded sizes from a call's arguments, and checks them."""

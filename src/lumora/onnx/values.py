@@ -15,7 +15,7 @@ import numpy as np
 
 import lumora as lm
 from lumora.errors import DTypeError, ShapeError
-from lumora.graph.data_sizes import MAX_DATA_SIZE
+from lumora.graph import MAX_DATA_SIZE
 from lumora.onnx import folding, trace_state
 from lumora.onnx.dtypes import HALF_DTYPES, NARROW_DTYPES, Array, DType, UnsupportedError
 

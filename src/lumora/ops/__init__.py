@@ -61,6 +61,7 @@ from lumora.ops.cumulative import cumulative_prod as cumulative_prod
 from lumora.ops.cumulative import cumulative_sum as cumulative_sum
 from lumora.ops.cumulative import diff as diff
 from lumora.ops.data_dependent import nonzero as nonzero
+from lumora.ops.data_dependent import repeat as repeat
 from lumora.ops.data_dependent import unique_all as unique_all
 from lumora.ops.data_dependent import unique_counts as unique_counts
 from lumora.ops.data_dependent import unique_inverse as unique_inverse
@@ -123,7 +124,6 @@ from lumora.ops.logic import where as where
 from lumora.ops.manipulation import broadcast_arrays as broadcast_arrays
 from lumora.ops.manipulation import concat as concat
 from lumora.ops.manipulation import meshgrid as meshgrid
-from lumora.ops.manipulation import repeat as repeat
 from lumora.ops.manipulation import roll as roll
 from lumora.ops.manipulation import stack as stack
 from lumora.ops.manipulation import tile as tile

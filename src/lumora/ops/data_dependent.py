@@ -6,20 +6,21 @@ takes that count as a size with `read_size`.
 
 from typing import NamedTuple
 
-from lumora.graph import dtypes
-from lumora.graph.index import count, high
+from lumora.graph import MAX_DATA_SIZE, dtypes
+from lumora.graph.index import Affine, count, high
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
 from lumora.ops import reductions
+from lumora.ops.axes import as_shape, common_shape, replace_axis
 from lumora.ops.creation import arange, zeros
 from lumora.ops.cumulative import cumulative_sum
-from lumora.ops.indexing import read_size
+from lumora.ops.indexing import index_array, read_size, take
 from lumora.ops.logic import where
-from lumora.ops.promotion import Operand, as_type, tensor
-from lumora.ops.shapes import moveaxis, reshape
-from lumora.ops.sorting import argsort
-from lumora.ops.views import pad_axis, slice_axis
+from lumora.ops.promotion import Operand, as_type, cast, tensor
+from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
+from lumora.ops.sorting import argsort, searchsorted
+from lumora.ops.views import axis_or_flat, pad_axis, slice_axis
 
 
 class UniqueAll(NamedTuple):
@@ -104,3 +105,27 @@ def unique_inverse(x: Operand, /) -> UniqueInverse:
 
 def unique_values(x: Operand, /) -> Tensor:
     return unique_all(x).values
+
+
+def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
+    """Repeat each element. `repeats` is one count, or a count for each."""
+    x, axis = axis_or_flat("repeat", x, axis)
+    size = x.shape[axis]
+    if not isinstance(repeats, int | Affine):
+        counts = cast(index_array("repeat", repeats), dtypes.int64)
+        if counts.ndim > 1 or counts.size != 1:
+            problem = f"repeat: cannot repeat {size} elements by counts of shape {counts.shape}"
+            counts = broadcast_to(counts, common_shape([(size,), counts.shape], problem))
+            return take(x, _repeated_positions(counts), axis)
+        repeats = read_size(counts)
+    (times,) = as_shape("repeat", [repeats])
+    copies = broadcast_to(expand_dims(x, axis + 1), replace_axis(x.shape, axis, size, times))
+    return reshape(copies, replace_axis(x.shape, axis, size * times))
+
+
+def _repeated_positions(counts: Tensor) -> Tensor:
+    """Each position, as many times as its count. A bad count is reported in the total's place."""
+    lowest, highest = reductions.min(counts, initial=0), reductions.max(counts, initial=0)
+    total = where(highest > MAX_DATA_SIZE, highest, reductions.sum(counts))
+    length = read_size(where(lowest < 0, lowest, total))
+    return searchsorted(cumulative_sum(counts), arange(length), side="right")

@@ -1,4 +1,4 @@
-"""Joining, splitting and repeating: `concat`, `stack`, `roll`, `repeat`, `tile` and their like.
+"""Joining, splitting and repeating: `concat`, `stack`, `roll`, `tile` and their like.
 
 `concat` is made of padding and selects, or of scatters if there are many parts.
 """
@@ -8,20 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, primitives
-from lumora.graph.data_sizes import MAX_DATA_SIZE
-from lumora.graph.index import Affine, Index
+from lumora.graph import primitives
+from lumora.graph.index import Index
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops import axes, reductions
+from lumora.ops import axes
 from lumora.ops.axes import Axes, as_axis, as_shape, as_sizes, broadcast_shapes, replace_axis
 from lumora.ops.creation import arange, zeros
-from lumora.ops.indexing import index_array, read_size, take
+from lumora.ops.indexing import take
 from lumora.ops.lifting import primitive
-from lumora.ops.logic import where
 from lumora.ops.promotion import Operand, cast, common_type, for_compute, tensor
 from lumora.ops.shapes import broadcast_to, expand_dims, moveaxis, reshape
-from lumora.ops.sorting import searchsorted
 from lumora.ops.views import axis_or_flat, broadcast_from, on_axis, pad_axis, slice_axis
 
 # A chain of selects fuses with its neighbours, but reads every part for each element. With more
@@ -139,32 +136,6 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
         elif size and (cut := -places % size):
             x = concat([slice_axis(x, i, cut, size - cut), slice_axis(x, i, 0, cut)], i)
     return x
-
-
-def repeat(x: Operand, repeats: Operand, /, axis: int | None = None) -> Tensor:
-    """Repeat each element. `repeats` is one count, or a count for each."""
-    x, axis = axis_or_flat("repeat", x, axis)
-    size = x.shape[axis]
-    if not isinstance(repeats, int | Affine):
-        counts = cast(index_array("repeat", repeats), dtypes.int64)
-        if counts.ndim > 1 or counts.size != 1:
-            problem = f"repeat: cannot repeat {size} elements by counts of shape {counts.shape}"
-            counts = broadcast_to(counts, axes.common_shape([(size,), counts.shape], problem))
-            return take(x, _repeated_positions(counts), axis)
-        repeats = read_size(counts)
-    (times,) = as_shape("repeat", [repeats])
-    copies = broadcast_to(expand_dims(x, axis + 1), replace_axis(x.shape, axis, size, times))
-    return reshape(copies, replace_axis(x.shape, axis, size * times))
-
-
-def _repeated_positions(counts: Tensor) -> Tensor:
-    """Each position, as many times as its count. A bad count is reported in the total's place."""
-    from lumora.ops.cumulative import cumulative_sum  # It is built on this module.
-
-    lowest, highest = reductions.min(counts, initial=0), reductions.max(counts, initial=0)
-    total = where(highest > MAX_DATA_SIZE, highest, reductions.sum(counts))
-    length = read_size(where(lowest < 0, lowest, total))
-    return searchsorted(cumulative_sum(counts), arange(length), side="right")
 
 
 def tile(x: Operand, repetitions: Sequence[int], /) -> Tensor:

@@ -20,8 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import lumora as lm
 from lumora.errors import ShapeError
-from lumora.graph import SourceLine, depends_on_data
-from lumora.graph.index import low
+from lumora.graph import SourceLine, depends_on_data, low
 from lumora.torch.aten.table import SEED_KEYWORD, TABLE, AtenOp, op_name
 from lumora.torch.guards import slack
 from lumora.torch.symbols import SymbolValues, as_size, is_size_expr, sympy_expr, tensor_operations

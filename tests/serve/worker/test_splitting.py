@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.onnx_text import interpreted
 from support.service import Server
 
 import lumora as lm
@@ -136,3 +137,16 @@ def test_embedding_requests_take_turns():
         [4],
         [5],
     ]
+
+
+def test_a_model_with_data_sizes_and_a_seed_that_requests_leave_out(tmp_path):
+    model = interpreted("""(int32[n] ids, int32[n] offsets) => (y) {
+        kept = Greater(ids, offsets) x = Compress(ids, kept) y = RandomUniformLike<dtype = 1>(x)
+    }""")
+    lm.export(model, tmp_path / "noise.lumora", dims={"n": 8})
+    handler = batcher(tmp_path, "noise")
+    replies = [submit(handler, ids, [2, 2, 2])[1] for ids in ([1, 5, 7], [1, 5, 7], [0, 0, 0])]
+    drain(handler)
+    first, second, empty = (json.loads(x[0].payload)["outputs"][0]["data"] for x in replies)
+    assert (len(first), len(second), empty) == (2, 2, [])
+    assert first != second

@@ -19,7 +19,8 @@ from lumora.graph.index import Shape
 @lru_cache(maxsize=1 << 8)
 def merge_axes(region: Region) -> Region:
     """Buffers keep their names and their memory, but not their shapes. Only static sizes merge."""
-    if region.sizes or region.serial or any(x.op == "load" and x.parts for x in region.exprs):
+    has_loaded_index = any(x.parts and not x.args for x in region.exprs)
+    if region.sizes or region.serial or has_loaded_index:
         return region
     lists = [region.axes, *(x.attr for x in region.exprs if x.op in ex.REDUCTIONS)]
     for outer, inner in dict.fromkeys(pair for axes in lists for pair in pairwise(axes)):

@@ -1,28 +1,32 @@
-"""Finds the open axes of a model's inputs that must be equal, though their names differ.
+"""Finds the open axes of a function's inputs that must be equal, for an importer.
 
-The model is traced once with a size that depends on data for each. Tracing assumes that two such
+The function is traced once with a size that depends on data for each. Tracing assumes that two such
 sizes are equal wherever an operation needs it, and records that as a condition.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-import lumora as lm
 from lumora.errors import LumoraError
-from lumora.graph import concrete, primitives
+from lumora.graph import primitives
 from lumora.graph.data_sizes import DataSize
-from lumora.graph.index import Index, Var, free
+from lumora.graph.dtypes import DType
+from lumora.graph.index import Index, Var, concrete, free
 from lumora.graph.recording import Recording
+from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
-from lumora.onnx.main_graph import MainGraph, SpecialisationError
-from lumora.onnx.trace_state import TraceState
 
 _BOUND = 1 << 20
-_FIRST_NUMBER = 1 << 30  # Above those of the sizes that the model itself reads.
+_FIRST_NUMBER = 1 << 30  # Above those of the sizes that the function itself reads.
 _TRIALS = (12, 20, 32)  # Values at which to test a condition.
 
 
-def equal_sizes(graph: MainGraph, shapes: Mapping[str, Sequence[Hashable]]) -> list[set[Hashable]]:
+def equal_sizes(
+    function: Callable[[dict[str, Tensor]], Any],
+    shapes: Mapping[str, Sequence[Hashable]],
+    dtypes: Mapping[str, DType],
+) -> list[set[Hashable]]:
     """Groups of labels. `shapes` has an integer or a label for each axis of each input."""
     labels = dict.fromkeys(n for shape in shapes.values() for n in shape if not isinstance(n, int))
     if len(shapes) < 2 or len(labels) < 2:
@@ -31,11 +35,11 @@ def equal_sizes(graph: MainGraph, shapes: Mapping[str, Sequence[Hashable]]) -> l
     given = {}
     for name, shape in shapes.items():
         symbolic = tuple(n if isinstance(n, int) else sizes[n].index for n in shape)
-        given[name] = lm.Tensor(primitives.placeholder(graph.inputs[name].dtype, symbolic))
+        given[name] = Tensor(primitives.placeholder(dtypes[name], symbolic))
     inputs = [x.node for x in given.values()]
-    recorded, state = Recording(inputs=frozenset(inputs)), TraceState(may_specialise=False)
-    with suppress(LumoraError, SpecialisationError):  # What was found until then still holds.
-        record(lambda: graph.trace(given, state) and None, inputs, recorded)
+    recorded = Recording(inputs=frozenset(inputs))
+    with suppress(LumoraError):  # What was found until then still holds.
+        record(lambda: function(given), inputs, recorded)
     groups: dict[Var, set[Hashable]] = {size: {label} for label, size in sizes.items()}
     for margin in recorded.conditions:
         pair = [*free(margin)]
