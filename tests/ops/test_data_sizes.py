@@ -21,6 +21,8 @@ FUNCTIONS = {
     "slices": lambda xp, x: [x[x > 0][s] for s in np.s_[:3, 1:, -2:, ::-1, 5:2:-1, ::2, 2:-2]],
     "twice": lambda xp, x: (y := x[x > 0])[y < 1],
     "sorted_sums": lambda xp, x: xp.cumulative_sum(xp.sort(x[x > 0])),
+    "differences": lambda xp, x: xp.diff(x[x > 0], n=2),
+    "searched": lambda xp, x: xp.searchsorted(xp.sort(x[x > 0]), x[0]),
     "padded": lambda xp, x: xp.pad(x[x > 0], (1, 2)),
     "unique": lambda xp, x: tuple(xp.unique_all(xp.round(x))),
     "unique_of_some": lambda xp, x: xp.unique_values(xp.round(x[x > 0])).sum(),
@@ -102,6 +104,20 @@ def test_bad_counts_and_masks_are_refused():
         lm.ones((3, 2))[np.array([True, False])]
     with pytest.raises(ShapeError, match="one example of a vmap"):
         lm.vmap(lambda x: x[x > 0].sum())(np.ones((2, 3)))
+
+
+def test_python_cannot_test_a_size():
+    for test in (lambda n: n == 0, lambda n: n != 2, lambda n: n > 0, lambda n: (n,) == (1,)):
+        with pytest.raises(ShapeError, match="Python cannot test it"):
+            lm.compile(lambda x, test=test: x * test(x[x > 0].size))(np.ones(3))
+
+
+def test_gradients_pass_through_a_stepped_slice_that_may_be_empty():
+    gradient = lm.compile(train.grad(lambda x: x[x > 0][1::2].sum()), device="reference")
+    for x in inputs():
+        expected = np.zeros(x.size)
+        expected[np.flatnonzero(x > 0)[1::2]] = 1
+        assert_same(gradient(x), expected.reshape(x.shape))
 
 
 def test_writing_one_value_through_a_mask_needs_no_size():

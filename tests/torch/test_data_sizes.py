@@ -37,6 +37,11 @@ FUNCTIONS = {
     "two_masks": lambda x: x[x > 0] * (-x)[-x < 0],
     "joined": lambda x: torch.cat([x[x > 0], x[x < 0], x[0]]),
     "first_few": lambda x: x[x > 0][:3],
+    "last_few": lambda x: x[x > 0][-3:] * 2,
+    "inner_steps": lambda x: x[x > 1][-4:-1:2] * 2,
+    "softmax": lambda x: x[x > 0].softmax(0),
+    "count_down": lambda x: torch.arange((x > 0).sum().item(), 0, -2),
+    "padded": lambda x: torch.nn.functional.pad(x, ((x[0] > 0).sum().item(), 0)),
     "sorted": lambda x: x[x > 0].sort().values,
     "unique": lambda x: torch.unique(x.round(), return_inverse=True, return_counts=True),
     "unique_rows": lambda x: torch.unique(x > 0, dim=0, return_counts=True),
@@ -100,7 +105,10 @@ def test_a_saved_program_keeps_its_data_sizes(tmp_path):
         torch.testing.assert_close(as_torch(loaded(x.numpy())), FUNCTIONS["rows"](x))
 
 
-@pytest.mark.parametrize("name", ["mask", "rows", "masked_select", "regulate_length"])
+DIFFERENTIATED = "mask rows masked_select regulate_length last_few inner_steps softmax padded"
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED.split())
 @torch.enable_grad()
 def test_gradients_match_pytorch(name):
     function = compiled(FUNCTIONS[name])

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from lumora.errors import DataSizeError
 from lumora.graph import recording
-from lumora.graph.index import Index, Var, free, high, least, low
+from lumora.graph.index import DataAffine, Index, Var, high, least, low
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Node, user_line, walk
 
@@ -22,6 +22,7 @@ class DataSize(Var):
     """A size from 0 to `high` whose value a node gives."""
 
     __slots__ = ()
+    depends_on_data = True
 
     def __init__(self, number: int, limit: int) -> None:
         super().__init__(f"data_size{number}", 0, limit, f"?{number}[0:{limit}]")
@@ -31,7 +32,7 @@ class DataSize(Var):
 
 
 def depends_on_data(*sizes: Index) -> bool:
-    return any(isinstance(var, DataSize) for size in sizes for var in free(size))
+    return any(isinstance(size, DataAffine) for size in sizes)
 
 
 def read_size(value: Node, limit: int = MAX_DATA_SIZE) -> Index:

@@ -11,6 +11,7 @@ interned, and the results of their operations are remembered.
 from __future__ import annotations
 
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -69,6 +70,7 @@ class Var(_InternedAtom):
     """A named integer: a dynamic size, a loop's counter, or an axis."""
 
     __slots__ = ("name",)
+    depends_on_data = False  # See `data_sizes.py`.
 
     def __init__(self, name: str, low: int, high: int, key: str = "") -> None:
         super().__init__(key or f"{name}[{low}:{high}]", low, high)
@@ -159,6 +161,34 @@ class Affine:
         raise ShapeError(f"the size {self} is known only at run time, so Python cannot test it")
 
 
+class DataAffine(Affine):
+    """One with a size that depends on data.
+
+    Within Lumora, `==` asks whether indices are written alike. A user's `size == 0` asks for the
+    value, so it would silently take the wrong branch.
+    """
+
+    __slots__ = ()
+    __hash__ = Affine.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, _INDEX_TYPES):
+            return True if self is other else NotImplemented
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        is_users = package != "lumora" and package not in sys.stdlib_module_names
+        if is_users and low(self - other) <= 0 <= high(self - other):
+            self._refuse_test(other)
+        return False
+
+    def _refuse_test(self, other: object) -> bool:
+        if not isinstance(other, _INDEX_TYPES):
+            return NotImplemented
+        advice = "compare lm.asarray(size), and choose with lm.where"
+        raise ShapeError(f"the size {self} depends on the data, so Python cannot test it: {advice}")
+
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse_test
+
+
 Index: TypeAlias = int | Affine
 Shape: TypeAlias = tuple[Index, ...]
 Sizes: TypeAlias = Mapping[Var, int]
@@ -167,7 +197,8 @@ _INDEX_TYPES = (int, Affine)  # `int | Affine` would build a union for each test
 
 @lru_cache(maxsize=_REMEMBERED)
 def _affine(terms: tuple[tuple[Atom, int], ...], constant: int) -> Affine:
-    return intern((terms, constant), Affine(terms, constant))
+    has_data = any(var.depends_on_data for atom, _ in terms for var in atom.free)
+    return intern((terms, constant), (DataAffine if has_data else Affine)(terms, constant))
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -4,7 +4,7 @@ from typing import Any
 
 from lumora.errors import DTypeError
 from lumora.graph import dtypes, primitives
-from lumora.graph.index import ceil_div, high
+from lumora.graph.index import ceil_div, high, least
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import scan
@@ -111,6 +111,8 @@ def diff(
     edge = replace_axis(x.shape, axis, 1)
     x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(min(n, high(x.shape[axis]))):
-        before, after = (slice_axis(x, axis, start, x.shape[axis] - 1) for start in (0, 1))
+        size = x.shape[axis]
+        skipped = least(size, 1)  # A size that depends on data may be zero.
+        before, after = (slice_axis(x, axis, start, size - skipped) for start in (0, skipped))
         x = after ^ before if x.dtype == dtypes.bool_ else after - before
     return x

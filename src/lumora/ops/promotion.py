@@ -15,7 +15,7 @@ from lumora.errors import DTypeError
 from lumora.graph import Node, dtypes, primitives, recording, trees
 from lumora.graph.device_array import to_array
 from lumora.graph.dtypes import Array, DType
-from lumora.graph.index import Affine
+from lumora.graph.index import Affine, DataAffine
 from lumora.graph.interval import integer_limits
 from lumora.graph.primitives import check
 from lumora.graph.tensor import METHODS, Tensor
@@ -26,7 +26,7 @@ Operand: TypeAlias = Any
 
 KINDS = {dtype: dtype.kind for dtype in dtypes.ALL} | {dtypes.bfloat16: "f"}
 DEFAULTS = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
-_WEAK_KINDS: dict[type, str] = {bool: "b", int: "i", Affine: "i", float: "f"}
+_WEAK_KINDS: dict[type, str] = {bool: "b", int: "i", Affine: "i", DataAffine: "i", float: "f"}
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
 _COMPUTE_TYPES = dict.fromkeys(dtypes.HALVES, dtypes.float32)
 

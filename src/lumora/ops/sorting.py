@@ -79,6 +79,8 @@ def searchsorted(
         check(sorter.shape == table.shape, f"{name}: {sorter.shape} cannot sort {table.shape}")
         table = take_along_axis(table, sorter)
     size = table.shape[-1]
+    if low(size) < 1 <= high(size):  # The search below reads element 0 in any case.
+        table = pad_axis(table, table.ndim - 1, 0, 1, 0)
     goal = _sortable_ints(reshape(wanted, wanted.size) if table.ndim == 1 else wanted)
 
     def advance(passed: Tensor, stride: Tensor) -> tuple[Tensor, None]:

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch._functorch.partitioners import _extract_fwd_bwd_modules, must_recompute
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    find_symbol_binding_fx_nodes,
+    free_symbols,
+    free_unbacked_symbols,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -161,6 +165,8 @@ def _prepare_joint_graph(graph: Graph) -> list[Node]:
         reuse_weighted_sum(node, supported)
     for node in supported:
         if node.target in (aten._softmax.default, aten._log_softmax.default):
+            if free_unbacked_symbols(node.meta["val"]):  # Its axis may be empty, with no maximum.
+                continue
             decompose_softmax(node)
     return _forward_nodes(graph)
 

@@ -12,20 +12,26 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from torch.utils._pytree import tree_leaves
 
 from lumora.errors import ShapeError
-from lumora.graph import least
+from lumora.graph import greatest, least
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SymbolValues: TypeAlias = dict[sympy.Symbol, Any]
 
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    """Lumora's sizes take only positive divisors."""
+    return -a // -b if isinstance(b, int) and b < 0 else a // b
+
+
 _OPERATIONS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
+    "FloorDiv": _floor_divide,
+    "CleanDiv": _floor_divide,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Min": least,
-    "Max": lambda a, b: a + b - least(a, b),
+    "Max": greatest,
     "Identity": lambda a: a,
 }
 

@@ -139,7 +139,8 @@ class FxTranslator:
 def _takes_data_sizes(node: Node) -> bool:
     """Whether integers that depend on data shape its result, and so must be sizes, not tensors."""
     tensors = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-    return "slice" in op_name(node) or any(free_unbacked_symbols(x.shape) for x in tensors)
+    takes_places = "slice" in op_name(node) or "pad" in op_name(node)
+    return takes_places or any(free_unbacked_symbols(x.shape) for x in tensors)
 
 
 def find_unsupported(nodes: Iterable[Node]) -> dict[Node, str]:

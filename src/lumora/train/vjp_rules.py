@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import Node, primitives
+from lumora.graph import Node, depends_on_data, primitives
 from lumora.train.derivatives import DERIVATIVES
 
 Operands: TypeAlias = Sequence[Tensor]
@@ -79,6 +79,12 @@ def _slice(g: Tensor, y: Tensor, xs: Operands, attr: Any) -> Operands:
     if g.size == 0:
         return []
     starts, steps = attr
+    if depends_on_data(*g.shape) and set(steps) != {1}:  # It may be empty, with no gaps to fill.
+        places = (
+            a + lm.arange(n) * step for a, n, step in zip(starts, g.shape, steps, strict=True)
+        )
+        grid = tuple(lm.meshgrid(*places, indexing="ij"))
+        return [lm.zeros(xs[0].shape, g.dtype).at[grid].set(g)]
     widths = []
     for axis, (start, step, size) in enumerate(zip(starts, steps, xs[0].shape, strict=True)):
         g = _dilate(lm.flip(g, axis=axis) if step < 0 else g, axis, abs(step))

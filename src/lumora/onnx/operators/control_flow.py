@@ -129,7 +129,10 @@ def _try_scan(
         _scan_body_inputs.update(body_inputs)
         draws = trace_state.current().draws
         results = [as_tensor(x) for x in iteration(carry, rows)]
-        require(trace_state.current().draws == draws, "each iteration needs draws of its own")
+        require(
+            length == 0 or trace_state.current().draws == draws,
+            "each iteration needs draws of its own",
+        )
         continues = carry[0] if ends_early else None
         results = predicate_loop_body(results, body.captured, body_inputs, starts, continues)
         if continues is not None:  # After the exit, an iteration must change nothing.

@@ -118,3 +118,8 @@ def total(op: AtenOp, terms: list[Any]) -> Any:
 @translates("python.sym_ite")
 def if_then_else(op: AtenOp, condition: Any, a: Any, b: Any) -> Tensor:
     return Tensor(lm.where(condition, a, b).node, weak=True)
+
+
+@translates("python.sym_float")
+def to_float(op: AtenOp, x: Any) -> Tensor:
+    return Tensor(lm.astype(x, lm.float64).node, weak=True)

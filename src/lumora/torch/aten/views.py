@@ -5,10 +5,11 @@ from math import prod
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import depends_on_data, least
+from lumora.graph import depends_on_data, greatest, least
 from lumora.torch.aliasing import view_base
 from lumora.torch.aten.table import AtenOp, at_least_1d, on_axis, translates
 from lumora.torch.tensors import inverse_permutation, memory_order, size_hint
@@ -82,6 +83,11 @@ def _normalise_slice(op: AtenOp, dim: int, start: Any, length: Any, step: int, a
     size = op.examples[0].shape[dim]
     if length == 0:
         return slice(0, 0, step)
+    if free_unbacked_symbols([size, *(n for n in op.examples[at:] if n is not None)]):
+        # Sizes that depend on data have no hints and no guards.
+        size, start = op.translator.size(size), 0 if start is None else start
+        start = least(greatest(start - greatest(least(start, 0), -1) * size, 0), size)
+        return slice(start, least(start + length * step, size), step)
     if start is None or size_hint(op.examples[at]) < -size_hint(size):
         start = 0
     elif size_hint(op.examples[at]) < 0:
@@ -143,8 +149,10 @@ def repeat(op: AtenOp, x: Tensor, repeats: list[Any]) -> Tensor:
 @translates("constant_pad_nd")
 def pad(op: AtenOp, x: Tensor, widths: list[Any], value: Any = 0) -> Tensor:
     """Widths come in `(before, after)` pairs, starting from the last axis. A negative one crops."""
-    hints = map(size_hint, op.examples[1])
-    added = [width if hint >= 0 else 0 for width, hint in zip(widths, hints, strict=True)]
+    added = [
+        greatest(width, 0) if free_unbacked_symbols(example) else width * (size_hint(example) >= 0)
+        for width, example in zip(widths, op.examples[1], strict=True)
+    ]
     padding, starts = [(0, 0)] * x.ndim, [0] * x.ndim
     for i in range(len(widths) // 2):
         padding[-1 - i] = added[2 * i], added[2 * i + 1]
