@@ -132,7 +132,8 @@ def test_the_example_for_pytorch_runs(run):
 def test_the_example_of_a_pt2_file_has_a_dynamic_batch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, x = torch.nn.Linear(3, 2), torch.ones(4, 3)
-    exec(examples("docs/export.md", "py"), {"torch": torch, "model": model, "x": x})
+    source = examples("docs/export.md", "py")  # The one before it needs a tokenizer.
+    exec(source[source.index("shapes =") :], {"torch": torch, "model": model, "x": x})
     lm.export(torch.export.load("model.pt2"), "model.lumora", batch="batch")
     found = lm.load("model.lumora", device="reference")(x[:3].numpy())
     np.testing.assert_allclose(found, model(x[:3]).detach(), atol=1e-6)

@@ -174,6 +174,7 @@ def test_both_passes_of_attention_take_seven_products(is_causal):
         return result, *pull_back(g)
 
     arrays, native = inputs([(4, 700, 48)] * 4), lm.compile(native)
+    torch.compiler.reset()  # All partials share one frame, whose sizes another test may vary.
     compiled = torch.compile(partial(attention, torch), backend="lumora")
     expected = both_passes(partial(attention, torch), torch.float64)
     for results in (native(*arrays), both_passes(compiled, torch.float32)):
