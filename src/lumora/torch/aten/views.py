@@ -153,7 +153,8 @@ def pad(op: AtenOp, x: Tensor, widths: list[Any], value: Any = 0) -> Tensor:
         greatest(width, 0) if free_unbacked_symbols(example) else width * (size_hint(example) >= 0)
         for width, example in zip(widths, op.examples[1], strict=True)
     ]
-    padding, starts = [(0, 0)] * x.ndim, [0] * x.ndim
+    padding: list[Any] = [(0, 0)] * x.ndim
+    starts = [0] * x.ndim
     for i in range(len(widths) // 2):
         padding[-1 - i] = added[2 * i], added[2 * i + 1]
         starts[-1 - i] = added[2 * i] - widths[2 * i]
