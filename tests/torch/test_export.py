@@ -160,7 +160,7 @@ def test_an_assertion_over_all_rows_leaves_them_a_batch(again):
     [
         (lambda x: x + torch.rand_like(x), {"batch": "rows"}, "random numbers depend on its place"),
         (lambda x: x.add_(1), {}, "writes to its input 'x'"),
-        (lambda x: x.igamma(x), {}, "cannot export aten.igamma"),
+        (lambda x: x.igamma(x), {}, r"cannot export \w+\.igamma"),
         (lambda x: x if x.sum() > 0 else -x, {}, "PyTorch cannot export"),
         (lambda x: x.softmax(0), {"batch": "rows"}, r"runs across them \(test_export.py:\d+\)"),
         (lambda x: x.roll(1, 0), {"batch": "rows"}, r"cannot be batched .*\(test_export.py:\d+\)"),
