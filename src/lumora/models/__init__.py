@@ -16,6 +16,7 @@ from lumora.models.loading import (
     load_diffusion,
     load_encoder,
     load_language_model,
+    load_text_classifier,
 )
 from lumora.models.model import Model
 from lumora.models.penalties import Penalties
@@ -24,6 +25,7 @@ from lumora.models.sampling_settings import SamplingSettings
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
 from lumora.models.text.tokenizer import Tokenizer
+from lumora.models.text_classifier import Ranked, TextClassifier
 from lumora.models.vision.images import read_image
 
 if TYPE_CHECKING:
@@ -39,10 +41,12 @@ __all__ = [
     "Model",
     "Penalties",
     "Prediction",
+    "Ranked",
     "Sampler",
     "SamplingSettings",
     "Sequence",
     "StopStringMatcher",
+    "TextClassifier",
     "Tokenizer",
     "check_language_model",
     "finetune",
@@ -52,6 +56,7 @@ __all__ = [
     "load_diffusion",
     "load_encoder",
     "load_language_model",
+    "load_text_classifier",
     "marked",
     "read_image",
     "too_long",

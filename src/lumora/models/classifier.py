@@ -30,7 +30,7 @@ class Classifier(SingleProgramModel):
     kind = CLASSIFIER
 
     def __init__(self, source: Source, **options: Any) -> None:
-        family = families.find(source.config, self.kind)
+        family = families.of(source, self.kind)
         config = family.config(source.config)
         self.labels: list[str] = config.labels
         # Labels that do not exclude each other each have a probability of their own.

@@ -28,7 +28,7 @@ class Encoder(SingleProgramModel):
     kind = ENCODER
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
-        family = families.find(source.config, self.kind)
+        family = families.of(source, self.kind)
         config = family.config(source.config)
         self._positions = positions = config.max_position_embeddings
         self._recipe = recipe = SentenceTransformerSettings(source, positions)

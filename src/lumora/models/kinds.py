@@ -1,4 +1,4 @@
-"""The four kinds of model, and the base classes of what `load` returns."""
+"""The kinds of model, and the base classes of what `load` returns."""
 
 import os
 import shlex
@@ -34,9 +34,22 @@ CLASSIFIER = ModelKind(
     "classify images",
     "`lumora classify {} IMAGE` or .classify",
 )
+TEXT_CLASSIFIER = ModelKind(
+    "text_classifier",
+    "a text classifier or reranker",
+    "classify or rerank texts",
+    "`lumora classify {} TEXT`, `lumora rerank`, .classify or .rerank",
+)
+SPEECH = ModelKind(
+    "speech",
+    "a speech recogniser",
+    "transcribe speech",
+    "`lumora transcribe {} AUDIO` or .transcribe",
+)
 DIFFUSION = ModelKind(
     "diffusion", "a diffusion model", "sample images", "lumora.models.load({!r}).sample()"
 )
+KINDS = LANGUAGE, ENCODER, CLASSIFIER, TEXT_CLASSIFIER, SPEECH, DIFFUSION
 
 
 def wrong_kind(source: Source, kind: ModelKind, wanted: ModelKind) -> LumoraError:
@@ -85,6 +98,12 @@ class LibraryModel(ABC):
 
     def classify(self, *args: Any, **kwargs: Any) -> Any:
         raise wrong_kind(self._source, self.kind, CLASSIFIER)
+
+    def rerank(self, *args: Any, **kwargs: Any) -> Any:
+        raise wrong_kind(self._source, self.kind, TEXT_CLASSIFIER)
+
+    def transcribe(self, *args: Any, **kwargs: Any) -> Any:
+        raise wrong_kind(self._source, self.kind, SPEECH)
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         raise wrong_kind(self._source, self.kind, DIFFUSION)

@@ -15,17 +15,31 @@ from lumora.models.classifier import Classifier
 from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder
 from lumora.models.gguf.files import locate
-from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE, ModelKind, wrong_kind
+from lumora.models.kinds import (
+    CLASSIFIER,
+    DIFFUSION,
+    ENCODER,
+    LANGUAGE,
+    TEXT_CLASSIFIER,
+    ModelKind,
+    wrong_kind,
+)
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
 from lumora.models.model import Model
 from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
+from lumora.models.text_classifier import TextClassifier
 
 _DEFAULT_MAX_CONTEXT = 8192
 _MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
 _ACTIVATIONS = "float32", "bfloat16"
-_CLASSES = {ENCODER: Encoder, CLASSIFIER: Classifier, DIFFUSION: Diffusion}
+_CLASSES = {
+    ENCODER: Encoder,
+    CLASSIFIER: Classifier,
+    DIFFUSION: Diffusion,
+    TEXT_CLASSIFIER: TextClassifier,
+}
 ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
 _LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
 
@@ -42,7 +56,7 @@ def load(
     activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
-) -> Model | Encoder | Classifier | Diffusion:
+) -> Model | Encoder | Classifier | TextClassifier | Diffusion:
     """Load and compile a model of whatever kind its checkpoint describes.
 
     `device`, `threads` and `search` apply to every kind. The other options are those of
@@ -155,6 +169,19 @@ def load_classifier(
     """Load and compile a ResNet."""
     source = _open_as(CLASSIFIER, name_or_path)
     return Classifier(source, device=device, threads=threads, search=search)
+
+
+def load_text_classifier(
+    name_or_path: ModelName,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    max_length: int | None = None,
+) -> TextClassifier:
+    """Load and compile a text classifier or a reranker. With `max_length`, texts are cut."""
+    source = _open_as(TEXT_CLASSIFIER, name_or_path)
+    return TextClassifier(source, max_length, device=device, threads=threads, search=search)
 
 
 def load_diffusion(

@@ -24,7 +24,7 @@ from lumora.models.architectures.mixtral import Mixtral
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf.blocks import BlockQuantized
-from lumora.models.kinds import FILE_LAYOUT
+from lumora.models.kinds import FILE_LAYOUT, KINDS
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder, LowRank
 from lumora.models.layers.quantized import BLOCK, Layout, Quantized
@@ -45,7 +45,7 @@ class PackedSource(Source):
         if archive.kind == "function":
             raise LumoraError(f"{self.name} holds a function, not a model: use `lumora run`")
         settings = Settings(archive.path, archive.settings)
-        is_known = any(archive.kind == family.kind.name for family in families.FAMILIES.values())
+        is_known = any(archive.kind == kind.name for kind in KINDS)
         if not is_known or settings.size("layout") > FILE_LAYOUT:
             raise LumoraError(f"{self.name} holds a model of a later release: upgrade Lumora")
         self.folder = _folder(archive.path, archive.files)

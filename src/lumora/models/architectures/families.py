@@ -1,10 +1,10 @@
 """The table of every model that the library runs, by the `model_type` in its config.json."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from lumora.errors import LumoraError
-from lumora.models.architectures.bert import Bert, BertConfig
+from lumora.models.architectures.encoders import ENCODERS, TEXT_CLASSIFIERS
+from lumora.models.architectures.family import Family
 from lumora.models.architectures.gemma3 import Gemma3, Gemma3Config, Gemma3MultimodalConfig
 from lumora.models.architectures.gpt2 import GPT2, GPT2Config
 from lumora.models.architectures.llama import Llama, LlamaConfig
@@ -15,22 +15,10 @@ from lumora.models.architectures.resnet import ResNet, ResNetConfig
 from lumora.models.architectures.smolvlm import SmolVLM, SmolVLMConfig
 from lumora.models.architectures.unet import UNet, UNetConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.kinds import CLASSIFIER, DIFFUSION, ENCODER, LANGUAGE, ModelKind
+from lumora.models.kinds import CLASSIFIER, DIFFUSION, LANGUAGE, TEXT_CLASSIFIER, ModelKind
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder
-
-
-class Family(NamedTuple):
-    """`classes` are the names that `architectures` in config.json may hold.
-
-    Any other class has a head for another task, which would be dropped, and its answer with it.
-    """
-
-    kind: ModelKind
-    config: Callable[[Settings], Any]
-    network: Callable[..., Any]
-    classes: list[str]
-
+from lumora.models.source import Source
 
 FAMILIES = {
     "llama": Family(LANGUAGE, LlamaConfig, Llama, ["LlamaForCausalLM"]),
@@ -43,13 +31,15 @@ FAMILIES = {
     "gemma3_text": Family(LANGUAGE, Gemma3Config, Gemma3, ["Gemma3ForCausalLM"]),
     "gpt2": Family(LANGUAGE, GPT2Config, GPT2, ["GPT2LMHeadModel"]),
     "idefics3": Family(LANGUAGE, SmolVLMConfig, SmolVLM, ["Idefics3ForConditionalGeneration"]),
-    "bert": Family(
-        ENCODER, BertConfig, Bert, ["BertModel", "BertForMaskedLM", "BertForPreTraining"]
-    ),
+    **ENCODERS,
     "resnet": Family(CLASSIFIER, ResNetConfig, ResNet, ["ResNetForImageClassification"]),
     # Diffusers has no `model_type`, so its models are listed by their `_class_name`.
     "UNet2DModel": Family(DIFFUSION, UNetConfig, UNet, []),
 }
+
+
+def of(source: Source, kind: ModelKind) -> Family:
+    return find(source.config, kind)
 
 
 def find(settings: Settings, kind: ModelKind) -> Family:
@@ -57,7 +47,11 @@ def find(settings: Settings, kind: ModelKind) -> Family:
     model_type, classes = _model_type(settings), settings.get("architectures", [])
     settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
     settings.expect(isinstance(classes, list), "architectures", "a list of names")
-    of_kind = {name: family for name, family in FAMILIES.items() if family.kind is kind}
+    of_kind = {
+        name: family
+        for name, family in (*FAMILIES.items(), *TEXT_CLASSIFIERS.items())
+        if family.kind is kind
+    }
     family = of_kind.get(model_type)
     # Case is ignored because the first Llama checkpoints spell it LLaMAForCausalLM.
     if family and {str(x).lower() for x in classes} <= {x.lower() for x in family.classes}:
@@ -74,6 +68,8 @@ def kind_of(settings: Settings, default: ModelKind = LANGUAGE) -> ModelKind:
     """What a checkpoint's config describes, or `default` if its type is not in the table."""
     if "_class_name" in settings.values:  # A model of Diffusers, or the index of a pipeline.
         return DIFFUSION
+    if any(str(x).endswith("ForSequenceClassification") for x in settings.get("architectures", [])):
+        return TEXT_CLASSIFIER
     family = FAMILIES.get(str(_model_type(settings)))
     return family.kind if family else default
 
