@@ -10,8 +10,9 @@ import lumora as lm
 from lumora import formats
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checks import length_within, non_negative, one_of, whole_number
+from lumora.models.checks import non_negative, one_of
 from lumora.models.classifier import Classifier
+from lumora.models.context import check_context, choose_context
 from lumora.models.diffusion import Diffusion
 from lumora.models.encoder import Encoder
 from lumora.models.gguf.files import locate
@@ -31,8 +32,6 @@ from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
 from lumora.models.text_classifier import TextClassifier
 
-_DEFAULT_MAX_CONTEXT = 8192
-_MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
 _ACTIVATIONS = "float32", "bfloat16"
 _CLASSES = {
     ENCODER: Encoder,
@@ -126,13 +125,7 @@ def load_language_model(
     if source.is_quantized and (quantize or activations != "float32"):
         option = "quantize" if quantize else "activations"
         raise LumoraError(f"{source.name} is quantised already: leave {option} out")
-    limit = config.max_position_embeddings
-    if context is None:
-        context = source.defaults.size("context", min(limit, _DEFAULT_MAX_CONTEXT))
-    context = length_within("context", context, 1, limit, source.name)
-    cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
-    if cache_tokens > _MAX_CACHE_TOKENS:
-        raise LumoraError(f"cache_tokens must be at most {_MAX_CACHE_TOKENS}, not {cache_tokens}")
+    check_context(source, config, context, cache_tokens)
     low_rank = _choose_adapter(source, config, adapter)
 
     weights = source.tensors(config)
@@ -142,6 +135,16 @@ def load_language_model(
     if quantize:
         chosen = {name: x for name, x in weights.items() if config.may_quantize(name)}
         weights = weights | quantize_weights(chosen, quantize)
+    weight_bytes = sum(x.nbytes for x in weights.values())
+    context, cache_tokens = choose_context(
+        source,
+        config,
+        context,
+        cache_tokens,
+        kv_cache=kv_cache,
+        weight_bytes=weight_bytes,
+        device=device,
+    )
     network = families.network(config, weights, context, kv_cache, activations, low_rank)
     return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
 

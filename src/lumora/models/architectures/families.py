@@ -7,6 +7,7 @@ from lumora.models.architectures.encoders import ENCODERS, TEXT_CLASSIFIERS
 from lumora.models.architectures.family import Family
 from lumora.models.architectures.gemma3 import Gemma3, Gemma3Config, Gemma3MultimodalConfig
 from lumora.models.architectures.gpt2 import GPT2, GPT2Config
+from lumora.models.architectures.hybrids import HYBRIDS
 from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.architectures.mistral import MistralConfig
 from lumora.models.architectures.mixtral import Mixtral, MixtralConfig
@@ -31,6 +32,7 @@ FAMILIES = {
     "gemma3_text": Family(LANGUAGE, Gemma3Config, Gemma3, ["Gemma3ForCausalLM"]),
     "gpt2": Family(LANGUAGE, GPT2Config, GPT2, ["GPT2LMHeadModel"]),
     "idefics3": Family(LANGUAGE, SmolVLMConfig, SmolVLM, ["Idefics3ForConditionalGeneration"]),
+    **HYBRIDS,
     **ENCODERS,
     "resnet": Family(CLASSIFIER, ResNetConfig, ResNet, ["ResNetForImageClassification"]),
     # Diffusers has no `model_type`, so its models are listed by their `_class_name`.

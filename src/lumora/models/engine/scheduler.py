@@ -15,6 +15,7 @@ from lumora.models.checks import whole_number
 from lumora.models.device_sampling import GREEDY, needs_search
 from lumora.models.engine import steps
 from lumora.models.engine.decode_loop import MAX_TOKENS_PER_LAUNCH, Request
+from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.pages import PageCounts, PageTree
 from lumora.models.engine.sequence import DeviceSampling, Sequence
 from lumora.models.layers.decoder import Decoder
@@ -46,7 +47,10 @@ class Engine:
         """Compiles the prefill and decode programs."""
         self._context, self._vision = network.context, vision
         page_size = min(_PAGE_SIZE, ceil(network.context / _MIN_PAGES_PER_CONTEXT))
-        self._pages = PageTree(ceil(cache_tokens / page_size) + _SPARE_PAGES, page_size)
+        pages = ceil(cache_tokens / page_size) + _SPARE_PAGES
+        if encoder := network.config.encoder:  # There is room for a source with each context.
+            pages += ceil(encoder.positions / page_size) * (cache_tokens // network.context)
+        self._pages = PageTree(pages, page_size)
         self._steps = steps.StepPrograms(network, self._pages.count * page_size, end_ids, **options)
         self._steps.prepare()
         self._sequences: list[Sequence] = []
@@ -79,7 +83,7 @@ class Engine:
 
     @property
     def cache_bytes(self) -> int:
-        return self._steps.pool.nbytes
+        return sum(pool.nbytes for pool in self._steps.pools)
 
     def pages(self) -> PageCounts:
         with self.lock:
@@ -104,9 +108,13 @@ class Engine:
                 raise
 
     def add(
-        self, prompt: Prompt, owner: Hashable = None, sampling: DeviceSampling | None = None
+        self,
+        prompt: Prompt,
+        owner: Hashable = None,
+        sampling: DeviceSampling | None = None,
+        source: EncoderInput | None = None,
     ) -> Sequence:
-        sequence = Sequence(prompt, self._context, owner, sampling)
+        sequence = Sequence(prompt, self._context, owner, sampling, source)
         with self.lock:
             self._sequences.append(sequence)
         return sequence
@@ -118,18 +126,17 @@ class Engine:
         if sequence._error is not None:
             raise sequence._error
 
-    def all_logits(self, prompt: Prompt) -> Iterator[lm.Tensor]:
+    def all_logits(self, prompt: Prompt, source: EncoderInput | None = None) -> Iterator[lm.Tensor]:
         """Every position's logits, a chunk at a time, from an empty cache. Hold `lock` for it."""
         self.clear()
-        sequence, yielded = Sequence(prompt, self._context), 0
+        sequence, yielded = Sequence(prompt, self._context, source=source), 0
         try:
             while count := min(len(prompt) - sequence._table.length, self._steps.logits_chunk):
-                for token in prompt[sequence._table.length :][:count]:
-                    self._pages.extend(sequence._table, token)
+                self._reserve(sequence, count)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
                 if self._steps.can_widen and not _are_finite(logits):
                     self._widen_cache()
-                    sequence = Sequence(prompt, self._context)  # Start again.
+                    sequence = Sequence(prompt, self._context, source=source)  # Start again.
                 elif sequence._table.length > yielded:
                     yielded = sequence._table.length
                     yield logits
@@ -170,6 +177,7 @@ class Engine:
 
     def _release(self, sequence: Sequence) -> None:
         self._pages.release(sequence._table)
+        self._pages.release(sequence._source_table)
         self._is_full = False
 
     def _admit(self) -> list[Sequence]:
@@ -185,6 +193,8 @@ class Engine:
                 continue
             self._reuse_prefix(sequence)
             needed = sequence._pending // self._pages.size + 1
+            if sequence._source and not sequence._source_table.length:
+                needed += ceil(sequence._source.length / self._pages.size)
             if is_waiting and promised_pages + needed > self._pages.free:
                 self._release(sequence)
                 self._is_full = True
@@ -203,6 +213,8 @@ class Engine:
 
     def _reserve(self, sequence: Sequence, limit: int) -> int:
         """Takes slots for up to `limit` more positions, and returns how many it got."""
+        if not self._encode(sequence):
+            return 0
         table, count = sequence._table, 0
         while count < limit:
             if self._pages.extend(table, sequence._tokens[table.length]):
@@ -211,9 +223,34 @@ class Engine:
                 break
         return count
 
+    def _encode(self, sequence: Sequence) -> bool:
+        """Gives a sequence's source its slots, and fills them unless they are cached.
+
+        False if there is no room. The encoder writes every slot, so if the tree has all of a
+        source's positions, all are computed.
+        """
+        source, table = sequence._source, sequence._source_table
+        if source is None or table.length:
+            return True
+        while table.length < source.length and self._pages.follow(table, (source, table.length)):
+            pass
+        is_cached = table.length == source.length
+        while table.length < source.length:
+            if not (
+                self._pages.extend(table, (source, table.length)) or self._preempt_for(sequence)
+            ):
+                self._pages.release(table)
+                return False
+        if not is_cached:
+            assert self._steps.encoder
+            start = time.perf_counter()
+            self._steps.encoder.program(source.array, table.slots)
+            sequence.seconds += time.perf_counter() - start
+        return True
+
     def _preempt_for(self, sequence: Sequence) -> bool:
         """Takes the pages of one other sequence, if there is one that should give way."""
-        others = [x for x in self._sequences if x._table.length and x is not sequence]
+        others = [x for x in self._sequences if x._has_pages and x is not sequence]
         younger = self._sequences[self._sequences.index(sequence) + 1 :]
         # A ready sequence goes first, whatever its age: its caller may never come back for it.
         victims = [x for x in others if x in younger] + [x for x in others if x.is_ready]
@@ -232,11 +269,12 @@ class Engine:
         self._is_full = False  # The next in line may share the prefix that this computes.
         return self._run(sequence, count)
 
-    def _arguments(self, sequence: Sequence, count: int) -> tuple[Any, Any]:
+    def _arguments(self, sequence: Sequence, count: int) -> tuple[Any, ...]:
         """The tokens of its last `count` reserved positions, and the slots of all positions."""
         end = sequence._table.length
         tokens = np.array(self._token_ids(sequence._tokens[end - count : end]), np.int32)
-        return tokens, sequence._table.slots[:end]
+        source = [sequence._source_table.slots] if sequence._source else []
+        return tokens, sequence._table.slots[:end], *source
 
     def _token_ids(self, tokens: Prompt) -> Any:
         return self._vision.prepare_step(tokens) if self._vision else tokens
@@ -261,7 +299,9 @@ class Engine:
         try:
             tokens = self._token_ids([x._tokens[-1] for x in batch])
             slots = [x._table.slots[: len(x)] for x in batch]
-            outcomes = self._outcomes(batch, program(*steps.batch_arguments(tokens, slots)))
+            sources = [x._source_table.slots for x in batch if x._source]
+            logits = program(*steps.batch_arguments(tokens, slots, sources))
+            outcomes = self._outcomes(batch, logits)
         except Exception:
             return self._run_each(batch)
         seconds = (time.perf_counter() - start) / len(batch)
@@ -342,10 +382,10 @@ class Engine:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         """Stores an error in the sequence whose step raised it."""
-        free_slot = sequence._table.slots[:1].copy()
+        free_slot, source = sequence._table.slots[:1].copy(), self._arguments(sequence, 0)[2:]
         self._discard(sequence)
         # If even a single token fails, the device is at fault, and `step` has to raise.
-        self._steps.last(np.zeros(1, np.int32), free_slot)
+        self._steps.last(np.zeros(1, np.int32), free_slot, *source)
         sequence._error = error
 
     def _discard(self, failed: Sequence) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.device_sampling import NOT_FINITE, Words
+from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.pages import PageTable
 from lumora.models.sampling import not_finite_error
 from lumora.models.vision.encoder import Prompt
@@ -37,9 +38,13 @@ class Sequence:
         context: int,
         owner: Hashable = None,
         sampling: DeviceSampling | None = None,
+        source: EncoderInput | None = None,
     ) -> None:
         self.seconds, self.computed, self.reused = 0.0, 0, 0
-        self._tokens, self._table, self._is_closed = tokens, PageTable(context, owner), False
+        # Every key and value of a decoder depends on its source, so only equal sources share any.
+        self._table = PageTable(context, (owner, source) if source else owner)
+        self._source, self._source_table = source, PageTable(source.length if source else 0, owner)
+        self._tokens, self._is_closed = tokens, False
         self._sampling = sampling
         self._mask: NDArray[np.uint8] | None = None
         self._logits: Any = None
@@ -98,6 +103,10 @@ class Sequence:
         if self._error is not None:
             cause = str(self._error) or type(self._error).__name__
             raise LumoraError(f"the model failed on this prompt: {cause}") from self._error
+
+    @property
+    def _has_pages(self) -> bool:
+        return bool(self._table.length or self._source_table.length)
 
     @property
     def _pending(self) -> int:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.device_sampling import GREEDY, Words, sample
 from lumora.models.engine import decode_loop
+from lumora.models.engine.encoder_step import EncoderStep
 from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder, on_tensor_cores
-from lumora.models.layers.kv_cache import BatchCache, KVPool, SequenceCache, padded_slots
+from lumora.models.layers.kv_cache import BatchCache, KVCache, KVPool, SequenceCache, padded_slots
 
 MAX_BATCH = 32  # Sequences in one decode step.
 _TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for.
@@ -40,7 +41,7 @@ class StepPrograms:
 
     `last(tokens, slots)` runs some tokens of one sequence, whose positions have those cache slots.
     It returns the last token's logits. It is two programs: decode for one token, and prefill for
-    more.
+    more. With an encoder, each program also takes the slots of the source's positions.
 
     A device with its own memory also samples: `draw` from logits that are there, and `generate`
     while it decodes.
@@ -56,7 +57,7 @@ class StepPrograms:
         types = tensor_core_types.intersection(x.dtype for x in matrices)
         self._prefill_types = frozenset() if network.activations else types
         # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
-        self.can_generate = self.can_draw and isinstance(device, str)
+        self.can_generate = self.can_draw and isinstance(device, str) and not network.config.encoder
         self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
         self._length = lm.Dim("length", max=network.context, buckets=())
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
@@ -66,15 +67,20 @@ class StepPrograms:
         self._build()
 
     @property
+    def pools(self) -> list[KVPool]:
+        return [self.pool, self.encoder.pool] if self.encoder else [self.pool]
+
+    @property
     def can_widen(self) -> bool:
         return lm.float16 in (self._network.cache_dtype, *self._prefill_types)
 
     def widen(self) -> None:
         """Takes float32 for float16, in an empty cache and in activations, and compiles again."""
         self._prefill_types -= {lm.float16}
-        self._network.cache_dtype, old_pool = lm.float32, self.pool
+        self._network.cache_dtype, old_pools = lm.float32, self.pools
         self._build()
-        old_pool.free()
+        for pool in old_pools:
+            pool.free()
         self.prepare()
 
     def prepare(self) -> None:
@@ -100,10 +106,13 @@ class StepPrograms:
 
         def at_size(tokens: int, length: int) -> CompiledStep:
             example = np.zeros(tokens, np.int32), np.arange(length, dtype=np.int32)
-            return CompiledStep(self.last, example)
+            source = [self.encoder.example_slots()] if self.encoder else []
+            return CompiledStep(self.last, (*example, *source))
 
         prefill = at_size(self.chunk, min(self.chunk + self.logits_chunk, self._network.context))
         programs = {"prompt": prefill, "decode": at_size(1, self.logits_chunk)}
+        if self.encoder:
+            programs["encode"] = CompiledStep(self.encoder.program, self.encoder.example)
         if self.can_generate:
             programs["generate"] = CompiledStep(self._loop, (*self._loop_example(1), True))
         return programs
@@ -130,9 +139,13 @@ class StepPrograms:
         """Decode for many sequences, given `batch_arguments`. It is compiled on first use."""
         rows = lm.Dim("rows", max=MAX_BATCH, buckets=())
         dynamic = {"tokens": {0: rows}, "slots": {0: rows, 1: self._length}, "positions": {0: rows}}
+        sources = [self.encoder.example_slots()] * _TYPICAL_BATCH if self.encoder else []
+        if self.encoder:
+            dynamic |= {"sources": {0: rows} | self.encoder.dynamic(1), "source_lengths": {0: rows}}
         compiled = lm.compile(self._batch_logits, dynamic=dynamic, **self._options)
         slots = np.arange(_TYPICAL_BATCH * self.logits_chunk, dtype=np.int32) % self._num_slots
-        compiled.prepare(*batch_arguments([0] * _TYPICAL_BATCH, np.split(slots, _TYPICAL_BATCH)))
+        tokens = [0] * _TYPICAL_BATCH
+        compiled.prepare(*batch_arguments(tokens, np.split(slots, _TYPICAL_BATCH), sources))
         return compiled
 
     @cached_property
@@ -152,8 +165,9 @@ class StepPrograms:
 
     def _build(self) -> None:
         config, dtype = self._network.config, self._network.cache_dtype
-        layers, kv_heads = config.num_hidden_layers, config.num_key_value_heads
-        self.pool = KVPool(layers, kv_heads, self._num_slots, config.head_dim, dtype)
+        self.pool, self.encoder = KVPool(config.kv_shapes(), self._num_slots, dtype), None
+        if config.encoder:
+            self.encoder = EncoderStep(self._network, self._num_slots, **self._options)
         self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
@@ -162,6 +176,8 @@ class StepPrograms:
     def _compile(self, function: Any, chunk: int, buckets: tuple[int, ...]) -> Any:
         tokens = lm.Dim("tokens", max=chunk, buckets=buckets)
         dynamic = {"tokens": {0: tokens}, "slots": {0: self._length}}
+        if self.encoder:
+            dynamic["source"] = self.encoder.dynamic(0)
         return lm.compile(function, dynamic=dynamic, **self._options)
 
     def _loop_example(self, rows: int) -> tuple[Words, Words]:
@@ -179,20 +195,40 @@ class StepPrograms:
         positions = np.array([x.position for x in draws], np.int32)
         return np.array([x.settings for x in draws]), positions, masks
 
-    def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
+    def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor, source: Any = None) -> lm.Tensor:
+        cache = self._with_source(SequenceCache(self.pool, slots), source)
         with on_tensor_cores(self._prefill_types):
-            return self._network.logits(tokens, SequenceCache(self.pool, slots), slice(-1, None))
+            return self._network.logits(tokens, cache, slice(-1, None))
 
-    def _all_logits(self, tokens: lm.Tensor, slots: lm.Tensor) -> lm.Tensor:
+    def _all_logits(self, tokens: lm.Tensor, slots: lm.Tensor, source: Any = None) -> lm.Tensor:
+        cache = self._with_source(SequenceCache(self.pool, slots), source)
         with on_tensor_cores(self._prefill_types):
-            return self._network.logits(tokens, SequenceCache(self.pool, slots))
+            return self._network.logits(tokens, cache)
 
-    def _batch_logits(self, tokens: lm.Tensor, slots: lm.Tensor, positions: lm.Tensor) -> lm.Tensor:
+    def _batch_logits(
+        self,
+        tokens: lm.Tensor,
+        slots: lm.Tensor,
+        positions: lm.Tensor,
+        sources: Any = None,
+        source_lengths: Any = None,
+    ) -> lm.Tensor:
         new_slots = slots[lm.arange(slots.shape[0]), positions]
-        return self._network.logits(tokens, BatchCache(self.pool, slots, positions, new_slots))
+        cache = BatchCache(self.pool, slots, positions, new_slots)
+        return self._network.logits(tokens, self._with_source(cache, sources, source_lengths))
+
+    def _with_source(self, cache: KVCache, slots: Any, lengths: Any = None) -> KVCache:
+        if self.encoder:
+            cache.source = self.encoder.view(slots, lengths)
+        return cache
 
 
-def batch_arguments(tokens: Sequence[int], rows: Sequence[Indices]) -> tuple[Indices, ...]:
-    """Tokens, padded slots and positions, from each sequence's newest token and its slots."""
+def batch_arguments(
+    tokens: Sequence[int], rows: Sequence[Indices], sources: Sequence[Indices] = ()
+) -> tuple[Indices, ...]:
+    """The arguments of `batch`, from each sequence's newest token, its slots and its source's."""
     positions = np.array([len(x) - 1 for x in rows], np.int32)
-    return np.array(tokens, np.int32), padded_slots(rows), positions
+    arguments = np.array(tokens, np.int32), padded_slots(rows), positions
+    if not sources:
+        return arguments
+    return *arguments, padded_slots(sources), np.array([len(x) for x in sources], np.int32)

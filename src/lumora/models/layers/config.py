@@ -1,7 +1,7 @@
 """The base of every language model's config: its sizes, and the tensors that follow from them."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -11,6 +11,22 @@ from lumora.models.checkpoints.weights import Weights
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SLIDING, FULL = "sliding_attention", "full_attention"  # The values of `layer_types`.
 Shapes = Iterator[tuple[str, tuple[int, ...]]]  # The name and shape of each tensor.
+
+
+class KVShape(NamedTuple):
+    """What one layer caches for each position."""
+
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+class EncoderConfig(NamedTuple):
+    """The encoder of an encoder-decoder. Its input, the source, is token ids or audio features."""
+
+    kv_shapes: list[KVShape]  # Of each cross-attention.
+    positions: int  # The most that its output has.
+    features: tuple[int, ...] | None  # The fixed shape of its input, or None for token ids.
 
 
 class DecoderConfig:
@@ -32,6 +48,10 @@ class DecoderConfig:
     max_position_embeddings: int
     tie_word_embeddings: bool
     windows: list[int | None]  # Each layer's sliding window, or None for full attention.
+    encoder: EncoderConfig | None = None
+
+    def kv_shapes(self) -> list[KVShape]:
+        return [KVShape(self.num_key_value_heads, self.head_dim, self.head_dim)] * len(self.windows)
 
     def body_shapes(self) -> Shapes:
         """Every tensor but the embedding and the head."""

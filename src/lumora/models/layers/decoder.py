@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora import nn
 from lumora.distributed import split
+from lumora.models.layers.attention import attention
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.kv_cache import KVCache
 
@@ -101,16 +102,23 @@ class Decoder(ABC):
     def block(self, x: lm.Tensor, layer: int, cache: KVCache, rows: slice) -> lm.Tensor:
         """One layer's output for these `rows` of `x`. It caches the keys and values of all rows."""
 
+    def encode(self, source: lm.Tensor) -> list[tuple[lm.Tensor, lm.Tensor]]:
+        """For a model with an encoder: the keys and values that each cross-attention reads."""
+        raise NotImplementedError
+
     @abstractmethod
     def head(self, x: lm.Tensor) -> lm.Tensor:
         """From the last block's output to logits."""
 
-    def attend(self, q: lm.Tensor, layer: int, cache: KVCache, scale: float) -> lm.Tensor:
+    def attend(
+        self, q: lm.Tensor, layer: int, cache: KVCache, scale: float, **extras: Any
+    ) -> lm.Tensor:
         """Causal grouped-query attention to the cache, within the layer's window if it has one.
 
         `q` is `[kv_heads, group, tokens, head_dim]`, and the result `[tokens, heads * head_dim]`.
+        `extras` are those of `attention`. A layer with a `bias` has no window.
         """
-        kv_heads, group, tokens, head_dim = q.shape
+        kv_heads, group, tokens, _ = q.shape
         q = split(q, tensor=(0, 1), name="attention", optional=True)
         query_positions = cache.positions(tokens)[:, None]
         k, v = cache.read(layer)
@@ -123,7 +131,7 @@ class Decoder(ABC):
         if (types := _tensor_core_types.get()) and tokens != 1:
             is_half = self.cache_dtype == lm.float16 or lm.bfloat16 not in types
             q, k, v = (x.astype(lm.float16 if is_half else lm.bfloat16) for x in (q, k, v))
-        y = nn.attention(q, k, v, mask=mask, scale=scale, check_empty_rows=False).astype(lm.float32)
+        y, head_dim = attention(q, k, v, mask, scale, **extras).astype(lm.float32), v.shape[-1]
         y = y.reshape(kv_heads, group, tokens, head_dim)
         return y.transpose(2, 0, 1, 3).reshape(tokens, kv_heads * group * head_dim)
 

@@ -5,17 +5,18 @@ the slot of every position. The engine decides which sequence has which slots.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import chain
 from math import nan, prod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.layers.config import KVShape
 
 Size = Any  # An integer, or a size that is known only at run time.
 _FLOAT16_MAX = 65504.0
@@ -27,13 +28,11 @@ class KVPool:
     A layer with a sliding window keeps every position too, so that any prefix can be continued.
     """
 
-    def __init__(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: Any) -> None:
-        shape, self._dtype = (kv_heads, slots, head_dim), dtype
-        self.num_slots = slots
-        self.nbytes = 2 * layers * prod(shape) * dtype.itemsize
-        self._states: list[list[Any]] = [
-            [lm.State.zeros(shape, dtype) for _ in "kv"] for _ in range(layers)
-        ]
+    def __init__(self, layers: Sequence[KVShape], slots: int, dtype: Any) -> None:
+        shapes = [[(heads, slots, dim) for dim in dims] for heads, *dims in layers]
+        self.num_slots, self._dtype = slots, dtype
+        self.nbytes = sum(map(prod, chain(*shapes))) * dtype.itemsize
+        self._states: list[list[Any]] = [[lm.State.zeros(x, dtype) for x in kv] for kv in shapes]
 
     @property
     def arrays(self) -> list[lm.Tensor]:
@@ -69,10 +68,18 @@ class KVPool:
                 state.array = np.empty(0, self._dtype)
 
 
+class SourceKV(NamedTuple):
+    """The encoder's keys and values for a step. `read` is as that of `KVCache`."""
+
+    read: Callable[[int], list[lm.Tensor]]
+    lengths: lm.Tensor | None = None  # In a batch, how many of each row's keys are not padding.
+
+
 class KVCache(ABC):
     """One step's view of the cache. By default the step's tokens end a sequence of `length`."""
 
     length: Size
+    source: "SourceKV | None" = None  # What cross-attention reads, in a model with an encoder.
 
     def positions(self, count: Size) -> lm.Tensor:
         """The positions of the step's last `count` tokens."""
