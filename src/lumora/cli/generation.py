@@ -79,12 +79,12 @@ class TimedAnswer:
     ) -> None:
         self._max_tokens = settings.max_tokens
         self._prompt_tokens = model.positions(ids, images=images)
-        self._room = model.context - self._prompt_tokens + 1  # The last token is never fed back.
+        self._room = model.room(self._prompt_tokens)
         self._ids, self._seconds = list[int](), list[float]()
         self._finish_reason = "stop"  # This remains if a stop string ends `_timed` early.
         sampling = {"max_tokens": settings.max_tokens, "seed": settings.seed, **settings.sampling}
         tokens = self._timed(model.generate(ids, images=images, **sampling))
-        preceding = ids if is_plain else ()
+        preceding = ids if is_plain and not model.has_encoder else ()
         self._pieces = model.tokenizer.stream(tokens, stop=settings.stop or (), after=preceding)
 
     def stream(self) -> str:
@@ -177,7 +177,7 @@ def generate(
     messages.append(chat_message(model, "user", prompt, len(images)))
     ids = model.tokenizer.encode(prompt) if is_plain else model.tokenizer.encode_chat(messages)
     answer = TimedAnswer(model, ids, generation, images, is_plain)
-    if is_plain and not raw:
+    if is_plain and not raw and not model.has_encoder:
         note("[this model has no chat template, so it continues the prompt as plain text]")
     if as_json:
         write_json(answer.record())

@@ -27,7 +27,7 @@ Search = Annotated[
 ]
 Quantize = Annotated[Literal["q8", "q4"] | None, Option(help="Quantise weights to 8 or 4 bits.")]
 ContextLength = Annotated[
-    int | None, Option(min=1, help="Context length. Default: the model's limit, up to 8192.")
+    int | None, Option(min=1, help="Context length. Default: the model's own, if memory allows.")
 ]
 Adapter = Annotated[
     Path | None, Option(metavar="DIR", help="A LoRA adapter, from `lumora finetune` or from PEFT.")
@@ -56,6 +56,10 @@ class LanguageModelOptions(CompileOptions):
             "Default: float32, but 16 bits for prompts on tensor cores."
         ),
     ] = None
+    from_transformers: Annotated[
+        bool,
+        Option("--from-transformers", help="Import the architecture, even if the library has it."),
+    ] = False
 
     def load(self, name: str, **overrides: Any) -> "Model":
         from lumora import models

@@ -21,13 +21,14 @@ from lumora.graph.index_checks import check_indices
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Node, SourceLine, make, walk
 from lumora.graph.recording import require
+from lumora.graph.resizing import resize
 from lumora.graph.rewriting import rebuild, rewrite, rewrite_graph
 from lumora.graph.stages import uses_data_sizes
 from lumora.graph.state_rollback import scatters_into
 from lumora.graph.tracing import ending_early, trace
 
 __all__ = ["Graph", "Node", "interpret", "make", "primitives", "trace", "trees", "walk"]
-__all__ += ["SourceLine", "rebuild", "rewrite", "rewrite_graph"]
+__all__ += ["SourceLine", "rebuild", "resize", "rewrite", "rewrite_graph"]
 __all__ += ["check_indices", "concrete", "least", "require", "scatters_into"]
 __all__ += ["ending_early", "greatest", "high", "low"]
 __all__ += ["MAX_DATA_SIZE", "are_equal", "depends_on_data", "equal_sizes"]

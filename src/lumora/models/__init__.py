@@ -17,11 +17,15 @@ from lumora.models.loading import (
     load_encoder,
     load_language_model,
     load_text_classifier,
+    load_transcriber,
 )
 from lumora.models.model import Model
 from lumora.models.penalties import Penalties
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
+from lumora.models.speech.audio import read_audio
+from lumora.models.speech.transcriber import Transcriber
+from lumora.models.speech.transcription import Segment, Transcription
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
 from lumora.models.text.tokenizer import Tokenizer
@@ -44,10 +48,13 @@ __all__ = [
     "Ranked",
     "Sampler",
     "SamplingSettings",
+    "Segment",
     "Sequence",
     "StopStringMatcher",
     "TextClassifier",
     "Tokenizer",
+    "Transcriber",
+    "Transcription",
     "check_language_model",
     "finetune",
     "kind_of",
@@ -57,7 +64,9 @@ __all__ = [
     "load_encoder",
     "load_language_model",
     "load_text_classifier",
+    "load_transcriber",
     "marked",
+    "read_audio",
     "read_image",
     "too_long",
 ]

@@ -80,9 +80,13 @@ class LibraryModel(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.lumora` file."""
         weights, settings, programs = self.packed()
+        graphs = {"main": self.main_graph()}
+        if self._source.definition:  # With this, the file opens without Transformers or PyTorch.
+            exportable, described = self._source.definition
+            graphs["definition"], settings = exportable(), settings | {"definition": described}
         formats.save(
             path,
-            {"main": self.main_graph()},
+            graphs,
             kind=self.kind.name,
             files=self._source.side_files(),
             settings={"layout": FILE_LAYOUT, **settings},

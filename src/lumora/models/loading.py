@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -21,15 +21,17 @@ from lumora.models.kinds import (
     DIFFUSION,
     ENCODER,
     LANGUAGE,
+    SPEECH,
     TEXT_CLASSIFIER,
     ModelKind,
     wrong_kind,
 )
 from lumora.models.layers.config import DecoderConfig
-from lumora.models.layers.decoder import LowRank
+from lumora.models.layers.decoder import Decoder, LowRank
 from lumora.models.model import Model
 from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
+from lumora.models.speech.transcriber import Transcriber
 from lumora.models.text_classifier import TextClassifier
 
 _ACTIVATIONS = "float32", "bfloat16"
@@ -41,6 +43,12 @@ _CLASSES = {
 }
 ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
 _LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
+
+
+class _Precision(NamedTuple):
+    quantize: str | None
+    kv_cache: str | None
+    activations: str | None
 
 
 def load(
@@ -55,20 +63,23 @@ def load(
     activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
-) -> Model | Encoder | Classifier | TextClassifier | Diffusion:
+    from_transformers: bool = False,
+) -> Model | Encoder | Classifier | TextClassifier | Transcriber | Diffusion:
     """Load and compile a model of whatever kind its checkpoint describes.
 
-    `device`, `threads` and `search` apply to every kind. The other options are those of
-    `load_language_model`, and are refused for the rest.
+    `device`, `threads`, `search` and `from_transformers` apply to every kind. The other options
+    are those of `load_language_model`. A speech recogniser takes `quantize` and `kv_cache` too.
     """
     _check_precision(quantize, kv_cache, activations)  # Before anything is downloaded.
-    source = _open_source(name_or_path)
+    source = _open_source(name_or_path, from_transformers)
     kind = kind_of(source)
     machine: dict[str, Any] = {"device": device, "threads": threads, "search": search}
     language: dict[str, Any] = {"quantize": quantize, "context": context, "kv_cache": kv_cache}
     language |= {"activations": activations, "adapter": adapter, "cache_tokens": cache_tokens}
     if kind is LANGUAGE:
         return load_language_model(source, **machine, **language)
+    if kind is SPEECH:
+        machine |= {name: language.pop(name) for name in ("quantize", "kv_cache")}
     if activations == "float32":  # That is what every kind uses.
         del language["activations"]
     if given := [name for name, value in language.items() if value is not None]:
@@ -76,6 +87,8 @@ def load(
             f"{source.name} is {kind.noun}, and only language models take {' or '.join(given)}: "
             "leave that out"
         )
+    if kind is SPEECH:
+        return load_transcriber(source, **machine)
     return _CLASSES[kind](_open_as(kind, source), **machine)
 
 
@@ -91,6 +104,7 @@ def load_language_model(
     activations: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     cache_tokens: int | None = None,
+    from_transformers: bool = False,
 ) -> Model:
     """Load and compile a model from a folder, a GGUF or `.lumora` file, or by its name on the Hub.
 
@@ -109,13 +123,52 @@ def load_language_model(
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them. It takes the
     place of an adapter that lies in the model's own folder, which is otherwise applied.
 
+    An architecture that the library lacks is imported from Transformers. With `from_transformers`,
+    so is one that it has.
+
     A `.lumora` file has the options that it was exported with as its defaults.
     """
     _check_precision(quantize, kv_cache, activations)
     if search is not None:
         search = non_negative("search", search) / 2  # Half for prefill, and half for decode.
-    source = _open_as(LANGUAGE, name_or_path)
-    config = families.configure(source.config)
+    source = _open_as(LANGUAGE, _open_source(name_or_path, from_transformers))
+    precision = _Precision(quantize, kv_cache, activations)
+    network, cache_tokens = _decoder(
+        source, LANGUAGE, precision, context, cache_tokens, adapter, device
+    )
+    return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
+
+
+def load_transcriber(
+    name_or_path: ModelName,
+    *,
+    quantize: str | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    search: float | None = None,
+    kv_cache: str | None = None,
+) -> Transcriber:
+    """Load and compile a Whisper model. The options are those of `load_language_model`."""
+    _check_precision(quantize, kv_cache, None)
+    if search is not None:
+        search = non_negative("search", search) / 3  # For the encoder, prefill and decode.
+    source = _open_as(SPEECH, name_or_path)
+    precision = _Precision(quantize, kv_cache, None)
+    network, cache_tokens = _decoder(source, SPEECH, precision, None, None, None, device)
+    return Transcriber(network, source, cache_tokens, device=device, threads=threads, search=search)
+
+
+def _decoder(
+    source: Source,
+    kind: ModelKind,
+    precision: _Precision,
+    context: int | None,
+    cache_tokens: int | None,
+    adapter: str | os.PathLike[str] | None,
+    device: Any,
+) -> tuple[Decoder, int]:
+    """The network with its weights, and the positions that its KV cache is to hold."""
+    config, (quantize, kv_cache, activations) = families.configure(source, kind), precision
     if not quantize:
         activations = activations or source.defaults.only("activations", None, *_ACTIVATIONS)
         kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
@@ -145,8 +198,7 @@ def load_language_model(
         weight_bytes=weight_bytes,
         device=device,
     )
-    network = families.network(config, weights, context, kv_cache, activations, low_rank)
-    return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
+    return families.network(config, weights, context, kv_cache, activations, low_rank), cache_tokens
 
 
 def load_encoder(
@@ -157,7 +209,7 @@ def load_encoder(
     search: float | None = None,
     max_length: int | None = None,
 ) -> Encoder:
-    """Load and compile a BERT encoder. With `max_length`, texts are cut to that many tokens."""
+    """Load and compile a text encoder. With `max_length`, texts are cut to that many tokens."""
     source = _open_as(ENCODER, name_or_path)
     return Encoder(source, max_length, device=device, threads=threads, search=search)
 
@@ -169,7 +221,7 @@ def load_classifier(
     threads: int | None = None,
     search: float | None = None,
 ) -> Classifier:
-    """Load and compile a ResNet."""
+    """Load and compile an image classifier."""
     source = _open_as(CLASSIFIER, name_or_path)
     return Classifier(source, device=device, threads=threads, search=search)
 
@@ -234,18 +286,28 @@ def _require_bfloat16(model: str, weights: Mapping[str, NDArray[Any]]) -> None:
 
 def kind_of(name_or_path: ModelName) -> ModelKind:
     """Which kind of model `load` would return."""
-    return families.kind_of(_open_source(name_or_path).config)
+    return families.kind_of(_open_source(name_or_path))
 
 
 def check_language_model(name_or_path: ModelName, *, images: bool = False) -> None:
     """Raises unless this names a supported language model, which takes images if `images`."""
     source = _open_as(LANGUAGE, name_or_path)
-    config = families.configure(source.config)
+    config = families.configure(source)
     if images:
         families.require_images(config, source.name)
 
 
-def _open_source(name: ModelName) -> Source:
+def _open_source(name: ModelName, from_transformers: bool = False) -> Source:
+    source = _find_source(name)
+    if from_transformers and type(source) is not Source:
+        raise LumoraError(
+            f"{source.name} is no Transformers checkpoint: leave from_transformers out"
+        )
+    source.is_always_imported |= from_transformers
+    return source
+
+
+def _find_source(name: ModelName) -> Source:
     """The readers of `.lumora` and GGUF files are imported only for such a file."""
     if isinstance(name, Source):
         return name
@@ -266,11 +328,11 @@ def _open_source(name: ModelName) -> Source:
 
 
 def _open_as(wanted: ModelKind, name: ModelName) -> Source:
-    """Refuses a checkpoint of another kind. An unknown type is left to `families.find`."""
+    """Refuses a checkpoint of another kind. An unknown type is left to `families.of`."""
     source = _open_source(name)
-    found = families.kind_of(source.config, default=wanted)
+    found = families.kind_of(source, wanted)
     if found is not wanted:
-        if found is LANGUAGE:
+        if found is LANGUAGE and not source.config.get("architectures"):
             families.find(source.config, LANGUAGE)  # Never suggest a job that would fail too.
         raise wrong_kind(source, found, wanted)
     if wanted is not LANGUAGE and source.has_adapter_files:

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import lumora as lm
 from lumora import formats
+from lumora.errors import LumoraError
 from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, distinct_weights, forward_cost
+from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.scheduler import Engine
 from lumora.models.engine.sequence import DeviceSampling, Sequence
+from lumora.models.graph_export import uncached_graph
 from lumora.models.kinds import LANGUAGE, LibraryModel
 from lumora.models.layers.decoder import Decoder
-from lumora.models.layers.kv_cache import Uncached
 from lumora.models.penalties import Penalties
 from lumora.models.prompts import PromptBuilder
 from lumora.models.sampling import Sampler
@@ -26,8 +27,6 @@ from lumora.models.sampling_settings import SamplingSettings, resolve
 from lumora.models.source import Source
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.vision.encoder import Prompt, VisionEncoder
-
-_EXAMPLE_LENGTH = 128  # The prompt length that an exported graph is tuned for.
 
 
 class Model(LibraryModel):
@@ -47,7 +46,11 @@ class Model(LibraryModel):
         if isinstance(network, SmolVLM):
             self._vision = VisionEncoder(network, source, **options)
         self.image_token_id = self._vision.token_id if self._vision else None
-        self._prompts = PromptBuilder(network.config, source.name, self.context, self._vision)
+        self.has_encoder = network.config.encoder is not None
+        start = source.decoder_start() if self.has_encoder else []
+        self._prompts = PromptBuilder(
+            network.config, source.name, self.context, self._vision, start
+        )
         # This reads the tokenizer, so that a damaged one is reported before the long compile.
         self.eos_ids = source.eos_ids()
         self._generation_config = source.generation_config
@@ -73,12 +76,21 @@ class Model(LibraryModel):
         weights = sum(x.nbytes for x in distinct_weights(self._network))
         return weights + self.engine.cache_bytes + prefill.report(*example).scratch_bytes
 
-    def logits(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> NDArray[np.float32]:
-        """The logits after each position, from an empty context: `[positions, vocab_size]`."""
-        prompt = self._prompts.build(ids, images)
+    def logits(
+        self,
+        ids: Iterable[int],
+        *,
+        images: Iterable[Any] = (),
+        decoder_ids: Iterable[int] | None = None,
+    ) -> NDArray[np.float32]:
+        """The logits after each position, from an empty context: `[positions, vocab_size]`.
+
+        If the model `has_encoder`, that takes `ids`, and the positions are those of `decoder_ids`.
+        """
+        prompt, source = self._prompts.request(ids, images, decoder_ids)
         logits, start = np.empty((len(prompt), self.vocab_size), np.float32), 0
         with self.engine.lock:
-            for chunk in map(np.asarray, self.engine.all_logits(prompt)):
+            for chunk in map(np.asarray, self.engine.all_logits(prompt, source)):
                 logits[start : start + len(chunk)] = chunk
                 start += len(chunk)
         return logits
@@ -94,6 +106,10 @@ class Model(LibraryModel):
 
         Only one chunk's logits are in memory at a time.
         """
+        if self.has_encoder:
+            raise LumoraError(
+                f"{self._source.name} has an encoder, so it does not predict its input"
+            )
         ids, nats = self._prompts.from_text(ids), []
         with self.engine.lock:
             chunks = map(np.asarray, self.engine.all_logits(Prompt(ids[:-1])))
@@ -120,12 +136,16 @@ class Model(LibraryModel):
         min_p: float | None = None,
         typical_p: float | None = None,
         repetition_penalty: float | None = None,
+        decoder_ids: Iterable[int] | None = None,
     ) -> Iterator[int]:
         """Yield each token that follows `ids`, as it is made.
 
         It ends before an end token, after `max_tokens`, or when the context is full. A prefix
         that `ids` shares with an earlier call is not computed again. `images` are files or Pillow
         images, one for each image token in `ids`.
+
+        If the model `has_encoder`, that takes `ids`, and the answer follows `decoder_ids`: by
+        default the checkpoint's start token.
 
         A `temperature` of 0 is greedy. Above that, a sampling setting that is None is as the
         checkpoint's `generation_config.json` says.
@@ -139,10 +159,11 @@ class Model(LibraryModel):
             typical_p=typical_p,
             repetition_penalty=repetition_penalty,
         )
-        sampler, prompt = settings.sampler(seed), self._prompts.build(ids, images)
+        sampler = settings.sampler(seed)
+        prompt, source = self._prompts.request(ids, images, decoder_ids)
         penalties = Penalties(settings, (x for x in prompt if isinstance(x, int)))
         count = self._most_tokens(prompt, max_tokens)
-        return self._generate(prompt, count, sampler, penalties, ignore_eos)
+        return self._generate(prompt, source, count, sampler, penalties, ignore_eos)
 
     def sequence(
         self,
@@ -161,13 +182,20 @@ class Model(LibraryModel):
         If the device can draw as `sampler` does, the sequence `is_sampled_on_device`. The device
         then draws ahead, but not past `max_tokens`, or past an end token unless `ignore_eos`.
         """
-        prompt = self._prompts.build(ids, images)
-        count = self._most_tokens(prompt, max_tokens)
-        return self.engine.add(prompt, owner, self._on_device(sampler, prompt, count, ignore_eos))
+        prompt, source = self._prompts.request(ids, images)
+        sampling = self._on_device(
+            sampler, prompt, self._most_tokens(prompt, max_tokens), ignore_eos
+        )
+        return self.engine.add(prompt, owner, sampling, source)
 
     def positions(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> int:
         """How much of the context a prompt takes: an image takes many positions."""
         return self._prompts.positions(ids, images)
+
+    def room(self, positions: int) -> int:
+        """The most tokens that can follow a prompt. An encoder's takes none of the context."""
+        taken = len(self._prompts.decoder_start) if self.has_encoder else positions
+        return self.context - taken + 1  # The last token is never fed back.
 
     def reset(self) -> None:
         """Forget the cached prefixes, so that the next call computes all of its prompt."""
@@ -181,7 +209,7 @@ class Model(LibraryModel):
                 function.tune(seconds / len(programs), *example)
 
     def reports(self) -> dict[str, Any]:
-        """What the compiler built: `"prompt"`, `"decode"`, and any `"generate"` or `"image"`."""
+        """What the compiler built: `"prompt"`, `"decode"`, and any other program."""
         return {name: x.function.report(*x.example) for name, x in self.engine.programs().items()}
 
     def timelines(self) -> dict[str, Any]:
@@ -203,14 +231,7 @@ class Model(LibraryModel):
         network = self._network
         if self._vision:  # Images need the library, so the graph is that of the text model.
             network = Llama(network.config, network.weights, **self._load_options())
-
-        def logits(ids: lm.Tensor) -> lm.Tensor:
-            return network.logits(ids, Uncached(ids.shape[0], network.cache_dtype))
-
-        length = lm.Dim("length", max=self.context, buckets=())
-        compiled = lm.compile(logits, dynamic={"ids": {0: length}}, device="reference")
-        example = np.zeros(min(self.context, _EXAMPLE_LENGTH), np.int32)
-        return formats.Exportable(compiled, [example], outputs=["logits"])
+        return uncached_graph(network)
 
     def packed(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
         from lumora.models.packed import pack
@@ -241,7 +262,13 @@ class Model(LibraryModel):
         return DeviceSampling(settings, len(prompt) + count, stops_at_end=not ignore_eos)
 
     def _generate(
-        self, ids: Prompt, count: int, sampler: Sampler, penalties: Penalties, ignore_eos: bool
+        self,
+        ids: Prompt,
+        source: EncoderInput | None,
+        count: int,
+        sampler: Sampler,
+        penalties: Penalties,
+        ignore_eos: bool,
     ) -> Iterator[int]:
         """Yields up to `count` tokens."""
         sequence, token, ends = None, -1, frozenset() if ignore_eos else self.eos_ids
@@ -253,7 +280,7 @@ class Model(LibraryModel):
                 # Only one generator has work at a time, so none waits for the batch to compile.
                 with self.engine.lock:
                     if sequence is None:
-                        sequence = self.engine.add(ids, sampling=sampling)
+                        sequence = self.engine.add(ids, sampling=sampling, source=source)
                     else:
                         sequence.append(token)
                     self.engine.run_until_ready(sequence)

@@ -52,7 +52,8 @@ class PackedSource(Source):
         self.defaults = settings.section("defaults")
         self._weights = _PackedWeights(archive.path, archive.weights, settings)
         self.is_quantized = any(name.endswith(".codes") for name in archive.weights)
-        found = families.kind_of(self.config).name
+        self.archive = archive if "definition" in archive.programs else None
+        found = families.kind_of(self).name
         self._weights.expect(found == archive.kind, f"it is marked as {archive.kind}, not {found}")
 
     def side_files(self) -> dict[str, bytes]:
@@ -117,7 +118,7 @@ def pack(network: Decoder) -> tuple[Arrays, dict[str, Any]]:
             blocks[name] = {"bits": matrix.bits, "zero": matrix.zero}
 
     for name, x in network.weights.items():
-        if not _EXPERT.fullmatch(name):
+        if not (isinstance(network, Mixtral) and _EXPERT.fullmatch(name)):
             add(name, x, arrays_of(x))
     experts = network.experts if isinstance(network, Mixtral) else {}
     for mlp, (stack_indices, stacks) in experts.items():
@@ -146,7 +147,7 @@ class _PackedWeights(Weights):
     def view(self, name: str, shape: Shape) -> Any:
         """An array, or a quantised matrix."""
         expert = None
-        if match := _EXPERT.fullmatch(name):
+        if (match := _EXPERT.fullmatch(name)) and f"{match[1]}.places" in self:
             experts, number, matrix = match.groups()
             name, expert = f"{experts}.{matrix}", self._find_expert(experts, int(number))
         if f"{name}.codes" in self._arrays:

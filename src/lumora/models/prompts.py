@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
+from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 from lumora.models.vision.images import read_image
@@ -19,6 +22,23 @@ class PromptBuilder:
     model_name: str
     context: int
     vision: VisionEncoder | None
+    decoder_start: list[int]  # What an encoder-decoder's answer begins with.
+
+    def request(
+        self, ids: Any, images: Any = (), decoder_ids: Any = None
+    ) -> tuple[Prompt, EncoderInput | None]:
+        """What the decoder starts from, and the source if there is an encoder: it takes `ids`."""
+        if self.config.encoder is None:
+            if decoder_ids is not None:
+                raise LumoraError(f"{self.model_name} has no encoder: leave decoder_ids out")
+            return self.build(ids, images), None
+        source, limit = self._expanded(ids, self._read(images)), self.config.encoder.positions
+        if len(source) > limit:
+            raise LumoraError(
+                f"the prompt has {len(source)} tokens, but the encoder takes {limit}: shorten it"
+            )
+        start = self.build(self.decoder_start if decoder_ids is None else decoder_ids, ())
+        return start, EncoderInput(np.array(source, np.int32), len(source))
 
     def from_text(self, ids: Any) -> list[int]:
         tokens = self._checked(ids)

@@ -1,7 +1,7 @@
 """Where a checkpoint's files are: in a folder, or in the Hugging Face cache, fetched if need be."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _SIDE_FILES = (
     "added_tokens.json",
     *TEMPLATE_FILES.values(),
 )
-_SMALL_FILES = [*_SIDE_FILES, _WEIGHTS + _INDEX]
+_SMALL_FILES = [*_SIDE_FILES, "modules.json", _WEIGHTS + _INDEX]
 Signature = Mapping[str, tuple[int | str, ...]]  # The shapes of a graph's inputs, then its outputs.
 
 
@@ -38,6 +38,11 @@ class Source:
 
     is_quantized = False
     defaults = Settings(Path(), {})  # The options that a model had when it was exported.
+    # The rest is for an architecture that is imported from Transformers.
+    is_always_imported = False  # Even if the library has it.
+    archive: Any = None  # The `.lumora` file that holds its definition, if one does.
+    definition: tuple[Callable[[], Any], dict[str, Any]] | None = None  # Its graph and settings.
+    convert_weights: Callable[[Weights], Weights] | None = None  # To the definition's names.
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name_or_path)
@@ -94,6 +99,13 @@ class Source:
             ids.append(self.tokenizer.eos_id)
         return frozenset(ids)
 
+    def decoder_start(self) -> list[int]:
+        """The tokens that an encoder-decoder's answer begins with."""
+        settings = self.config.with_values(**self.generation_config.values)
+        start = settings.integers("decoder_start_token_id") or settings.integers("bos_token_id")
+        settings.expect(bool(start), "decoder_start_token_id", "a token id")
+        return start + settings.integers("forced_bos_token_id")
+
     def fetch(self, *files: str) -> None:
         """Downloads those of `files` that the checkpoint has, unless they are in its folder."""
         self._side_files.update(x for x in files if ".safetensors" not in x)
@@ -113,7 +125,8 @@ class Source:
         return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
     def weights(self, name: str = _WEIGHTS) -> Weights:
-        return Weights(self.name, self.weight_files(name))
+        stored = Weights(self.name, self.weight_files(name))
+        return self.convert_weights(stored) if self.convert_weights else stored
 
     def weight_files(self, name: str = _WEIGHTS) -> dict[Path, list[str] | None]:
         """Each weight file, with the tensors that the index places in it (None: all it has).

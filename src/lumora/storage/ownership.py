@@ -17,7 +17,7 @@ from pathlib import Path
 import platformdirs
 
 # The subfolders whose entries can be made again. Tuning records cannot.
-REBUILDABLE = ("kernels", "plans", "weights", "quantized", "checksums")
+REBUILDABLE = ("kernels", "plans", "weights", "quantized", "imported", "checksums")
 RECORDS = "records"
 
 _SIGNED = re.compile(r"(.+)-lumora-[0-9a-f]{16}(.*)")

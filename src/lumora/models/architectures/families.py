@@ -1,4 +1,4 @@
-"""The table of every model that the library runs, by the `model_type` in its config.json."""
+"""The library's architectures, by the `model_type` in config.json. Any other is imported."""
 
 from typing import Any
 
@@ -16,7 +16,15 @@ from lumora.models.architectures.resnet import ResNet, ResNetConfig
 from lumora.models.architectures.smolvlm import SmolVLM, SmolVLMConfig
 from lumora.models.architectures.unet import UNet, UNetConfig
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.kinds import CLASSIFIER, DIFFUSION, LANGUAGE, TEXT_CLASSIFIER, ModelKind
+from lumora.models.kinds import (
+    CLASSIFIER,
+    DIFFUSION,
+    ENCODER,
+    LANGUAGE,
+    SPEECH,
+    TEXT_CLASSIFIER,
+    ModelKind,
+)
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder
 from lumora.models.source import Source
@@ -40,50 +48,65 @@ FAMILIES = {
 }
 
 
+# What a class of Transformers is for, by how its name ends.
+_KINDS_BY_ENDING = {
+    "ForSequenceClassification": TEXT_CLASSIFIER,
+    "ForImageClassification": CLASSIFIER,
+    "ForImageClassificationWithTeacher": CLASSIFIER,
+    "WhisperForConditionalGeneration": SPEECH,
+    "ForConditionalGeneration": LANGUAGE,
+    "ForCausalLM": LANGUAGE,
+    "LMHeadModel": LANGUAGE,
+    "ForMaskedLM": ENCODER,
+    "ForPreTraining": ENCODER,
+    "Model": ENCODER,
+}
+
+
 def of(source: Source, kind: ModelKind) -> Family:
-    return find(source.config, kind)
+    """The library's row for a checkpoint, or else one that is imported from Transformers."""
+    settings = source.config
+    family = None if source.archive or source.is_always_imported else _row(settings, kind)
+    if family:
+        return family
+    classes = _classes(settings)
+    is_pooled = kind is ENCODER and _has_pooling(source)
+    if not (is_pooled or all(_kind_of_class(name) is kind for name in classes)):
+        raise _not_implemented(settings, kind)
+    from lumora.models.importing.lookup import imported_family  # The library starts without it.
+
+    return imported_family(source, kind, _described(settings))
 
 
 def find(settings: Settings, kind: ModelKind) -> Family:
-    """The row for a config.json. It must be of this kind, and name an implemented class."""
-    model_type, classes = _model_type(settings), settings.get("architectures", [])
-    settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
-    settings.expect(isinstance(classes, list), "architectures", "a list of names")
-    of_kind = {
-        name: family
-        for name, family in (*FAMILIES.items(), *TEXT_CLASSIFIERS.items())
-        if family.kind is kind
-    }
-    family = of_kind.get(model_type)
-    # Case is ignored because the first Llama checkpoints spell it LLaMAForCausalLM.
-    if family and {str(x).lower() for x in classes} <= {x.lower() for x in family.classes}:
-        return family
-    described = f"{model_type} ({', '.join(map(str, classes))})" if classes else model_type
-    known = f"a {' or '.join(family.classes)}" if family else f"one of {', '.join(of_kind)}"
-    raise LumoraError(
-        f"{settings.path}: the architecture {described} is not implemented as {kind.noun}: choose "
-        f'{known}, or load this model in PyTorch and use torch.compile(model, backend="lumora")'
-    )
+    """The library's row for a config.json. It must be of this kind, and name one of its classes."""
+    if (family := _row(settings, kind)) is None:
+        raise _not_implemented(settings, kind)
+    return family
 
 
-def kind_of(settings: Settings, default: ModelKind = LANGUAGE) -> ModelKind:
-    """What a checkpoint's config describes, or `default` if its type is not in the table."""
+def kind_of(source: Source, wanted: ModelKind | None = None) -> ModelKind:
+    """What a checkpoint is. If nothing tells, it is `wanted`, or else a language model."""
+    settings = source.config
     if "_class_name" in settings.values:  # A model of Diffusers, or the index of a pipeline.
         return DIFFUSION
-    if any(str(x).endswith("ForSequenceClassification") for x in settings.get("architectures", [])):
-        return TEXT_CLASSIFIER
-    family = FAMILIES.get(str(_model_type(settings)))
-    return family.kind if family else default
+    family, classes = FAMILIES.get(str(_model_type(settings))), _classes(settings)
+    kind = _kind_of_class(classes[0]) if classes else None
+    kind = kind or (family.kind if family else wanted or LANGUAGE)
+    # A language model may have been trained further to embed text.
+    is_embedder = kind is LANGUAGE and wanted is not LANGUAGE and _has_pooling(source)
+    return ENCODER if is_embedder else kind
 
 
-def configure(settings: Settings) -> DecoderConfig:
+def configure(source: Source, kind: ModelKind = LANGUAGE) -> DecoderConfig:
     """The config of a language model."""
-    return find(settings, LANGUAGE).config(settings)
+    return of(source, kind).config(source.config)
 
 
 def network(config: DecoderConfig, *args: Any, **options: Any) -> Decoder:
     """The network of a language model. The arguments are those of `Decoder`."""
-    return FAMILIES[config.model_type].network(config, *args, **options)
+    imported = getattr(config, "network", None)
+    return (imported or FAMILIES[config.model_type].network)(config, *args, **options)
 
 
 def require_images(config: DecoderConfig, model: str) -> None:
@@ -92,6 +115,45 @@ def require_images(config: DecoderConfig, model: str) -> None:
             f"{model} takes only text here, as its type is {config.model_type}: leave the images "
             "out, or choose an idefics3 model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
         )
+
+
+def _row(settings: Settings, kind: ModelKind) -> Family | None:
+    model_type, classes = _model_type(settings), {x.lower() for x in _classes(settings)}
+    settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
+    family = (TEXT_CLASSIFIERS if kind is TEXT_CLASSIFIER else FAMILIES).get(model_type)
+    # Case is ignored because the first Llama checkpoints spell it LLaMAForCausalLM.
+    fits = family and family.kind is kind and classes <= {x.lower() for x in family.classes}
+    return family if fits else None
+
+
+def _not_implemented(settings: Settings, kind: ModelKind) -> LumoraError:
+    return LumoraError(
+        f"{settings.path}: the architecture {_described(settings)} is not implemented as "
+        f'{kind.noun}: load this model in PyTorch, and use torch.compile(model, backend="lumora")'
+    )
+
+
+def _described(settings: Settings) -> str:
+    model_type, classes = _model_type(settings), _classes(settings)
+    return f"{model_type} ({', '.join(classes)})" if classes else str(model_type)
+
+
+def _classes(settings: Settings) -> list[str]:
+    classes = settings.get("architectures", [])
+    settings.expect(isinstance(classes, list), "architectures", "a list of names")
+    return [*map(str, classes)]
+
+
+def _kind_of_class(name: str) -> ModelKind | None:
+    return next((kind for end, kind in _KINDS_BY_ENDING.items() if name.endswith(end)), None)
+
+
+def _has_pooling(source: Source) -> bool:
+    """Whether sentence-transformers saved it. A GGUF file's folder says nothing about the file."""
+    return (
+        source.config.path.with_name("modules.json").exists()
+        and source.config.path.name == "config.json"
+    )
 
 
 def _model_type(settings: Settings) -> Any:

@@ -32,6 +32,10 @@ class Weights:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: stored.shape for name, (_, stored) in self._stored.items()}
 
+    def raw(self) -> dict[str, NDArray[Any]]:
+        """The bytes of each tensor, whatever its data type."""
+        return {name: stored.data for name, (_, stored) in self._stored.items()}
+
     def view(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """A tensor in its stored data type. It must have the shape that the config implies."""
         remedy = "take the weights and config.json from the same model"

@@ -86,7 +86,7 @@ def finetune(
     read = first_release.read_dataset if folder.version == 1 else read_dataset
     datasets = [read(path) for path in (Path(data).expanduser(), *held_out_paths)]
     source = Source(name_or_path)
-    config = families.configure(source.config)
+    config = families.configure(source)
     limit = config.max_position_embeddings
     max_length = min(_DEFAULT_MAX_LENGTH, limit) if max_length is None else max_length
     max_length = length_within("max_length", max_length, 2, limit, source.name)

@@ -1,0 +1,112 @@
+"""Reads an audio file as mono samples at one rate. FFmpeg does the decoding, through PyAV."""
+
+import io
+import os
+from contextlib import ExitStack
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lumora.errors import LumoraError
+
+AudioInput: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
+
+SAMPLE_RATE = 16000  # Whisper's.
+MAX_HOURS = 12  # A small file can hold days of silence, and an hour's samples take 230 MB.
+_FORMATS = "WAV, FLAC, MP3, Ogg, M4A or WebM"
+# FFmpeg also reads playlists, which name other files and addresses. These formats name none.
+_DEMUXERS = "wav,w64,aiff,flac,mp3,ogg,mov,matroska,aac"
+_LOST_SECONDS = 0.25  # Codecs pad and trim less than this, so a file that lacks more is cut short.
+
+
+def read_audio(audio: AudioInput, rate: int = SAMPLE_RATE) -> NDArray[np.float32]:
+    """Samples from -1 to 1, with the channels averaged. An array is taken to have that `rate`."""
+    if isinstance(audio, np.ndarray):
+        return _checked_samples(audio, "the audio")
+    with ExitStack() as stack:
+        name, file = "the audio", io.BytesIO(audio) if isinstance(audio, bytes) else audio
+        if isinstance(file, str | os.PathLike):
+            name = os.fspath(file)
+            try:
+                file = stack.enter_context(open(os.path.expanduser(name), "rb"))
+            except OSError as error:
+                raise LumoraError(
+                    f"cannot read {name} ({error.strerror}): check the path"
+                ) from error
+        elif not hasattr(file, "read"):
+            raise LumoraError(
+                f"audio must be a path, bytes, a file or an array, not {type(audio).__name__}"
+            )
+        return _checked_samples(_decode(file, name, rate), name)
+
+
+def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
+    try:
+        import av
+    except ImportError as error:
+        raise LumoraError("reading audio needs PyAV: run `pip install av`") from error
+    samples = bytearray()  # It grows in place, where joining a list would need twice the memory.
+    try:
+        options = {"format_whitelist": _DEMUXERS}
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise LumoraError(f"{name} has no sound: give a recording as {_FORMATS}")
+            stream = container.streams.audio[0]
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            for frame in _resampled(av, container.decode(stream), rate):
+                samples += frame.to_ndarray().mean(axis=0, dtype=np.float32).data
+                if len(samples) > MAX_HOURS * 3600 * rate * 4:
+                    raise LumoraError(f"{name} is over {MAX_HOURS} hours long: split it")
+            stated = _stated_seconds(file, container, stream)
+    except (av.FFmpegError, ValueError) as error:
+        if isinstance(error, LumoraError):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise LumoraError(
+            f"{name} is empty, damaged or not audio ({cause}): give {_FORMATS}"
+        ) from error
+    if (seconds := len(samples) / 4 / rate) < stated - _LOST_SECONDS:
+        raise LumoraError(
+            f"{name} is damaged or cut short (it has {seconds:.1f} of its {stated:.1f} seconds): "
+            "copy it again, or convert it to keep what is left"
+        )
+    return np.frombuffer(samples, np.float32)
+
+
+def _resampled(av: Any, frames: Any, rate: int) -> Any:
+    """A stream may change its rate or its channels, and a resampler takes only one form."""
+    resampler, form = None, None
+    for frame in frames:
+        if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
+            yield from resampler.resample(None) if resampler else ()
+            resampler = av.AudioResampler("fltp", rate=rate)
+        frame.pts = None
+        yield from resampler.resample(frame)
+    yield from resampler.resample(None) if resampler else ()
+
+
+def _stated_seconds(file: BinaryIO, container: Any, stream: Any) -> float:
+    """The length that the file itself states, or 0 where FFmpeg can only estimate one."""
+    if not stream.duration or not file.seekable():
+        return 0.0
+    seconds, kind = float(stream.duration * stream.time_base), container.format.name
+    file.seek(0)
+    if kind == "wav":  # FFmpeg measures the file. A size that a pipe left open is 0, or near 2^31.
+        header = file.read(8)
+        size, found = int.from_bytes(header[4:], "little") + 8, file.seek(0, os.SEEK_END)
+        return seconds * size / found if header[:4] == b"RIFF" and size < 0x7FFF0000 else 0.0
+    if kind == "mp3":  # Only this tag counts the frames.
+        return seconds if stream.start_time else 0.0
+    return 0.0 if kind == "aac" else seconds
+
+
+def _checked_samples(samples: NDArray[Any], name: str) -> NDArray[np.float32]:
+    if samples.ndim != 1 or samples.dtype.kind != "f":
+        found = f"{samples.dtype}{list(samples.shape)}"
+        raise LumoraError(f"samples must be one row of floats from -1 to 1, not {found}")
+    if not samples.size:
+        raise LumoraError(f"{name} is empty: it has no samples")
+    if not np.isfinite([samples.min(), samples.max()]).all():
+        raise LumoraError(f"{name} is damaged: it has samples that are not finite")
+    return samples.astype(np.float32, copy=False)
