@@ -9,11 +9,12 @@ from typing import Any
 
 from lumora.torch.dynamo import backend, reports
 
-__all__ = ["backend", "reports", "to_exportable"]
+__all__ = ["backend", "reports", "to_exportable", "to_function"]
+_ON_FIRST_USE = {"to_exportable": "exporting", "to_function": "functions"}
 
 
 def __getattr__(name: str) -> Any:
-    """`to_exportable` is imported on first use, since `torch.compile` does not need it."""
-    if name != "to_exportable":
+    """`torch.compile` starts without these."""
+    if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'lumora.torch' has no attribute {name!r}")
-    return import_module("lumora.torch.exporting").to_exportable
+    return getattr(import_module(f"lumora.torch.{_ON_FIRST_USE[name]}"), name)

@@ -31,15 +31,12 @@ def to_exportable(
     dims: Any = None,
     batch: str | None = None,
     call: tuple[Any, Any] = ((), {}),
-    *,
-    checks_values: bool = True,
     **options: Any,
 ) -> Exportable:
     """`source` as the `Exportable` that `lumora.export` writes, with the same `dims` and `batch`.
 
     It is a module, an `ExportedProgram` or the `Path` of a `.pt2` file. `call` is a module's
-    example `(args, kwargs)`. `options` are those of `lm.compile`. Without `checks_values`, the
-    assertions that PyTorch makes about values, such as that an index is not negative, are dropped.
+    example `(args, kwargs)`. `options` are those of `lm.compile`.
     """
     dims = checked_dims(dims, batch)
     if isinstance(source, torch.nn.Module):
@@ -51,7 +48,7 @@ def to_exportable(
     captured = with_index_ties(captured, dims, batch)
     dims = with_implied_bounds(captured, dims, batch)
     sizes, inputs = DynamicSizes(captured, dims, batch), user_inputs(captured.program)
-    function = _ExportedFunction(captured, sizes, checks_values)
+    function = _ExportedFunction(captured, sizes)
 
     def placeholder(position: Any) -> Any:
         if not isinstance(position, int):  # It is a static argument.
@@ -76,8 +73,7 @@ def to_exportable(
 class _ExportedFunction:
     """A captured program as a function to trace. The buffers that it mutates become `State`s."""
 
-    def __init__(self, captured: CapturedProgram, sizes: DynamicSizes, checks_values: bool) -> None:
-        self._checks_values = checks_values
+    def __init__(self, captured: CapturedProgram, sizes: DynamicSizes) -> None:
         self._captured, self._sizes, program = captured, sizes, captured.program
         self._nodes = _exportable_operations(program.graph)
         self.seed = seed_name(captured.inputs) if any(map(is_random, self._nodes)) else None
@@ -126,7 +122,7 @@ class _ExportedFunction:
         for state, update in self._states.values():
             state.value = translator.look_up(update)
         results = [translator.look_up(x) if isinstance(x, Node) else x for x in self._results]
-        if translator.checks and self._checks_values:
+        if translator.checks:
             results = _with_checks(results, translator.checks)
         return map_tree(results.__getitem__, captured.outputs)
 

@@ -9,7 +9,7 @@ import numpy as np
 import lumora as lm
 from lumora import formats
 from lumora.errors import LumoraError
-from lumora.graph import Graph, Node, high, rebuild, resize, walk
+from lumora.graph import Graph, Node, high, rebuild, require, resize, walk
 from lumora.models.checkpoints.settings import Settings
 
 PROGRAM = "definition"  # Its name among the programs, and among the settings, of a `.lumora` file.
@@ -122,6 +122,8 @@ class Definition:
         graph = self.graph
 
         def definition(inputs: list[lm.Tensor]) -> list[lm.Tensor]:
+            for margin, message in graph.conditions:
+                require(margin, message)
             given = dict(zip(graph.inputs, (x.node for x in inputs), strict=True))
             return [*map(lm.Tensor, rebuild(graph.outputs, given))]
 

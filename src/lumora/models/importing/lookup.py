@@ -71,12 +71,6 @@ def _traced(source: Source, kind: ModelKind, described: str) -> Definition:
         from lumora.models.importing.tracing.tracer import trace_definition
 
         trace_definition(source.folder, kind, image_size, path)
-        if kind in (LANGUAGE, SPEECH):
-            try:
-                ImportedConfig(Definition.read(formats.Archive(path))).prove_incremental()
-            except NotImportableError:
-                path.unlink(missing_ok=True)
-                raise
 
     definition = Definition.read(_cached(key, trace))
     source.convert_weights = partial(_converted, source, kind, definition, key, described)

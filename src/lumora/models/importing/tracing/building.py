@@ -93,7 +93,10 @@ def without_weights(folder: Path, kind: ModelKind) -> Any:
     config = read_config(folder)
     with register_module_parameter_registration_hook(on_meta):
         model = model_class(config, kind)._from_config(config, dtype=torch.float32, **PLAIN_KERNELS)
-    model.tie_weights()
+    # Whether weights are tied is for the checkpoint to say: Transformers unties any that differ.
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            setattr(module, name, torch.nn.Parameter(parameter.to("meta"), requires_grad=False))
     return model.eval()
 
 

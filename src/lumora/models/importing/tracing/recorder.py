@@ -43,7 +43,7 @@ class Recorder(TorchFunctionMode):
         self.attention: Any = None  # The object that handles masks and attention, if any does.
         self._supply, self._dynamic_sizes = supply, dynamic_sizes
         self._weights: dict[int, torch.Tensor] = {}
-        self._names = defaultdict[int, list[str]](list)  # Tied weights have several.
+        self._names = defaultdict[int, list[str]](list)  # A module that is shared has several.
         for name, x in model.state_dict(keep_vars=True).items():
             if torch.is_tensor(x) and x.is_floating_point():
                 self._names[id(x)].append(name)

@@ -14,14 +14,17 @@ import torch
 import lumora as lm
 from lumora import formats
 from lumora.errors import LumoraError
-from lumora.models.importing.definition import PROGRAM, NotImportableError
+from lumora.graph import Graph, trace
+from lumora.models.checkpoints.settings import Settings
+from lumora.models.importing.decoder import ImportedConfig
+from lumora.models.importing.definition import PROGRAM, Definition, NotImportableError
 from lumora.models.importing.tracing import building, recorder
 from lumora.models.importing.tracing.attention import ProbedAttention, TracedAttention
 from lumora.models.importing.tracing.calls import ModelCall
 from lumora.models.importing.tracing.recorder import Recorder
 from lumora.models.kinds import ModelKind
 from lumora.models.layers.config import HEAD
-from lumora.torch import to_exportable
+from lumora.torch import to_function
 
 _SPREAD = 2.0  # Of the random numbers: enough for a cap on attention's scores to show.
 _AGREEMENT = 1e-3  # Relative to a tensor's largest value. The two runs round differently.
@@ -34,22 +37,12 @@ def trace_definition(
         torch.manual_seed(0)
         call = ModelCall(building.without_weights(folder, kind), kind, image_size)
         probed = _checked_probe(call) if call.generates else _probe(call, "eager")
-        program = _export(call, probed)
-    settings = _settings(call, probed)
-    examples = [*call.inputs.values(), *(x.result for x in probed.ops)]
-    dims = {
-        f"tensors_{i}:{axis}": lm.Dim(*call.dims[size], buckets=())
-        for i, x in enumerate(examples[: len(call.inputs)])
-        for axis, size in enumerate(x.shape)
-        if size in call.dims
-    }
-    try:
-        exportable = to_exportable(program, dims, checks_values=False, device="reference")
-        formats.save(path, {PROGRAM: exportable}, kind=PROGRAM, settings={PROGRAM: settings})
-    except LumoraError as error:
-        if isinstance(error.__cause__, OSError):
-            raise
-        raise NotImportableError(str(error).partition(": write it")[0]) from error
+        graph = _trace(call, probed)
+    definition = Definition(graph, Settings(folder, _settings(call, probed)))
+    if call.generates:
+        ImportedConfig(definition).prove_incremental()
+    settings = {PROGRAM: definition.settings.values}
+    formats.save(path, {PROGRAM: definition.exportable()}, kind=PROGRAM, settings=settings)
 
 
 def _probe(call: ModelCall, attention: str) -> Recorder:
@@ -91,21 +84,33 @@ def _agree(expected: Recorder, found: Recorder) -> bool:
     )
 
 
-def _export(call: ModelCall, probed: Recorder) -> Any:
-    class Cut(torch.nn.Module):
-        def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-            results = iter(tensors[len(call.inputs) :])
-            run = Recorder(call.model, lambda shape: next(results), call.dims)
-            run.attention = TracedAttention(probed.ops)
-            output = run.run(partial(call, dict(zip(call.inputs, tensors, strict=False))))
-            if [x.fields for x in run.ops] != [x.fields for x in probed.ops]:
-                raise NotImportableError("it runs other layers when it is traced")
-            return [output, *(operand for x in run.ops for operand in x.operands)]
+def _trace(call: ModelCall, probed: Recorder) -> Graph:
+    def with_gaps(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        results = iter(tensors[len(call.inputs) :])
+        run = Recorder(call.model, lambda shape: next(results), call.dims)
+        run.attention = TracedAttention(probed.ops)
+        output = run.run(partial(call, dict(zip(call.inputs, tensors, strict=False))))
+        if [x.fields for x in run.ops] != [x.fields for x in probed.ops]:
+            raise LumoraError("it runs other layers when it is traced")
+        return [output, *(operand for x in run.ops for operand in x.operands)]
 
-    dims = {size: torch.export.Dim(name, max=bound) for size, (name, bound) in call.dims.items()}
-    examples = (*call.inputs.values(), *(x.result for x in probed.ops))
-    shapes = tuple({i: dims[n] for i, n in enumerate(x.shape) if n in dims} for x in examples)
-    return torch.export.export(Cut(), examples, dynamic_shapes=(shapes,), strict=False)
+    examples = [*call.inputs.values(), *(x.result for x in probed.ops)]
+    dims = {size: lm.Dim(name, max=bound, buckets=()) for size, (name, bound) in call.dims.items()}
+    dynamic = [{i: dims[n] for i, n in enumerate(x.shape) if n in dims} for x in examples]
+    graphs: list[Graph] = []
+    try:
+        function = to_function(with_gaps, examples, {size: dim.max for size, dim in dims.items()})
+
+        def keep_graph(inputs: list[lm.Tensor]) -> None:
+            graphs.append(trace(function, inputs))
+
+        compiled = lm.compile(keep_graph, dynamic={"inputs": dynamic}, device="reference")
+        compiled.prepare([x.numpy() for x in examples])
+    except LumoraError as error:
+        raise NotImportableError(str(error)) from error
+    if graphs[0].data_sizes:
+        raise NotImportableError("it has sizes that depend on its data")
+    return graphs[0]
 
 
 def _settings(call: ModelCall, probed: Recorder) -> dict[str, Any]:

@@ -1,0 +1,114 @@
+"""Translates a pure function of PyTorch tensors to one of Lumora's, in a single trace.
+
+It is for a caller that knows which sizes are equal. `torch.export` has to find that out, and runs
+the function's operations four times.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._export.utils import _compiling_state_context
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+import lumora as lm
+from lumora.errors import LumoraError
+from lumora.torch import translation
+from lumora.torch.aten.table import is_random, op_name
+from lumora.torch.decompositions import decompositions
+from lumora.torch.symbols import sympy_expr, tensor_operations
+
+_SMALL_SIZES = range(2, 18)  # PyTorch traces as if every size were 2 or more, and then accepts 1.
+
+
+def to_function(
+    function: Callable[..., list[torch.Tensor]],
+    examples: Sequence[torch.Tensor],
+    bounds: Mapping[int, int],
+) -> Callable[[Sequence[lm.Tensor]], list[lm.Tensor]]:
+    """Each axis whose size in `examples` is a key of `bounds` is dynamic, up to that bound.
+
+    Assertions about values, such as that an index is not negative, are dropped.
+    """
+    environment = ShapeEnv()
+    sizes = {example: _new_size(environment, example, bound) for example, bound in bounds.items()}
+    symbols = {example: sympy_expr(size) for example, size in sizes.items()}
+    with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True):
+        inputs = [torch.empty([sizes.get(n, n) for n in x.shape], dtype=x.dtype) for x in examples]
+    module = _trace(function, inputs)
+    _check_guards(environment, {symbols[example]: bound for example, bound in bounds.items()})
+    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    nodes = tensor_operations(module.graph.nodes)
+    unsupported = translation.find_unsupported(nodes) | {
+        x: op_name(x) for x in nodes if is_random(x)
+    }
+    if unsupported:
+        raise LumoraError(f"Lumora lacks {translation.describe_unsupported(unsupported)}")
+
+    def translated(tensors: Sequence[lm.Tensor]) -> list[lm.Tensor]:
+        pairs = (
+            p
+            for a, b in zip(examples, tensors, strict=True)
+            for p in zip(a.shape, b.shape, strict=True)
+        )
+        values = {symbols[example]: size for example, size in pairs if example in symbols}
+        translator = translation.FxTranslator(values, translation.graph_constants(module), None)
+        for node, x in zip(module.graph.find_nodes(op="placeholder"), tensors, strict=True):
+            translator.define(node, x)
+        for node in nodes:
+            translator.translate(node)
+        return [translator.look_up(x) for x in module.graph.output_node().args[0]]
+
+    return translated
+
+
+def _new_size(environment: ShapeEnv, example: int, bound: int) -> Any:
+    source = ConstantSource(f"size_{example}")
+    symbol = environment.create_symbol(example, source, DimDynamic.DYNAMIC)
+    environment.constrain_symbol_range(symbol, 2, bound)
+    return environment.create_symintnode(symbol, hint=example, source=source)
+
+
+def _trace(function: Callable[..., Any], inputs: list[torch.Tensor]) -> Any:
+    options: Any = {"tracing_mode": "symbolic", "_allow_non_fake_inputs": True}
+    # Libraries skip their checks of values while they are compiled.
+    with torch.no_grad(), enable_python_dispatcher(), _compiling_state_context():
+        # What writes in place must keep its name until it has been made pure.
+        table = {op: f for op, f in decompositions().items() if not _is_mutable(op)}
+        module = make_fx(function, table, record_stack_traces=True, **options)(*inputs)
+        if not any(_is_mutable(node.target) for node in module.graph.nodes):
+            return module
+        pure = dispatch_functionalize(torch.fx.Interpreter(module).run)
+        with torch.fx.traceback.preserve_node_meta():
+            return make_fx(pure, decompositions(), **options)(*inputs)
+
+
+def _is_mutable(operation: Any) -> bool:
+    return hasattr(operation, "_schema") and bool(operation._schema.is_mutable)
+
+
+def _check_guards(environment: ShapeEnv, bounds: Mapping[Any, int]) -> None:
+    """A branch that the trace took must be taken at every size: small, largest and any it names."""
+    conditions = [guard.expr for guard in environment.guards]
+    conditions += [sympy.Eq(x, environment.replace(x)) for x in bounds]
+    for condition in set(conditions):
+        named = {abs(int(x)) + step for x in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
+        symbols = [x for x in bounds if x in condition.free_symbols]
+        tried = [
+            {n for n in (*_SMALL_SIZES, *named, bounds[x]) if 2 <= n <= bounds[x]} for x in symbols
+        ]
+        for values in product(*tried):
+            if (
+                condition.xreplace(dict(zip(symbols, map(sympy.Integer, values), strict=True)))
+                != sympy.true
+            ):
+                raise LumoraError(
+                    f"its Python code branches on a size, which must keep to {condition}"
+                )
