@@ -56,6 +56,7 @@ _KINDS_BY_ENDING = {
     "WhisperForConditionalGeneration": SPEECH,
     "ForConditionalGeneration": LANGUAGE,
     "ForCausalLM": LANGUAGE,
+    "Decoder": LANGUAGE,
     "LMHeadModel": LANGUAGE,
     "ForMaskedLM": ENCODER,
     "ForPreTraining": ENCODER,

@@ -17,7 +17,10 @@ MAX_HOURS = 12  # A small file can hold days of silence, and an hour's samples t
 _FORMATS = "WAV, FLAC, MP3, Ogg, M4A or WebM"
 # FFmpeg also reads playlists, which name other files and addresses. These formats name none.
 _DEMUXERS = "wav,w64,aiff,flac,mp3,ogg,mov,matroska,aac"
-_LOST_SECONDS = 0.25  # Codecs pad and trim less than this, so a file that lacks more is cut short.
+# How much shorter than it states a whole file can be. Lossy codecs pad and trim, by under 0.25 s.
+_LOST_SECONDS = {"flac": 0.01, "wav": 0.01}
+_MAX_HEADER = 64  # Some programs count a WAV file's header twice in its size.
+_MAX_OGG_PAGE = 1 << 16
 
 
 def read_audio(audio: AudioInput, rate: int = SAMPLE_RATE) -> NDArray[np.float32]:
@@ -58,7 +61,10 @@ def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
                 samples += frame.to_ndarray().mean(axis=0, dtype=np.float32).data
                 if len(samples) > MAX_HOURS * 3600 * rate * 4:
                     raise LumoraError(f"{name} is over {MAX_HOURS} hours long: split it")
-            stated = _stated_seconds(file, container, stream)
+            kind = container.format.name
+            stated, slack = _stated_seconds(file, kind, stream), _LOST_SECONDS.get(kind, 0.25)
+            if kind == "ogg" and file.seekable() and not _ends_with_whole_page(file):
+                raise LumoraError(f"{name} is damaged or cut short: copy it again, or convert it")
     except (av.FFmpegError, ValueError) as error:
         if isinstance(error, LumoraError):
             raise
@@ -66,7 +72,7 @@ def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
         raise LumoraError(
             f"{name} is empty, damaged or not audio ({cause}): give {_FORMATS}"
         ) from error
-    if (seconds := len(samples) / 4 / rate) < stated - _LOST_SECONDS:
+    if (seconds := len(samples) / 4 / rate) < stated - slack:
         raise LumoraError(
             f"{name} is damaged or cut short (it has {seconds:.1f} of its {stated:.1f} seconds): "
             "copy it again, or convert it to keep what is left"
@@ -86,19 +92,29 @@ def _resampled(av: Any, frames: Any, rate: int) -> Any:
     yield from resampler.resample(None) if resampler else ()
 
 
-def _stated_seconds(file: BinaryIO, container: Any, stream: Any) -> float:
+def _stated_seconds(file: BinaryIO, kind: str, stream: Any) -> float:
     """The length that the file itself states, or 0 where FFmpeg can only estimate one."""
     if not stream.duration or not file.seekable():
         return 0.0
-    seconds, kind = float(stream.duration * stream.time_base), container.format.name
+    seconds = float(stream.duration * stream.time_base)
     file.seek(0)
     if kind == "wav":  # FFmpeg measures the file. A size that a pipe left open is 0, or near 2^31.
         header = file.read(8)
         size, found = int.from_bytes(header[4:], "little") + 8, file.seek(0, os.SEEK_END)
-        return seconds * size / found if header[:4] == b"RIFF" and size < 0x7FFF0000 else 0.0
+        is_cut = header[:4] == b"RIFF" and found + _MAX_HEADER < size < 0x7FFF0000
+        return seconds * size / found if is_cut else 0.0
     if kind == "mp3":  # Only this tag counts the frames.
         return seconds if stream.start_time else 0.0
     return 0.0 if kind == "aac" else seconds
+
+
+def _ends_with_whole_page(file: BinaryIO) -> bool:
+    """Ogg states no length, and many recorders do not mark their last page."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _MAX_OGG_PAGE, 0))
+    tail = file.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    # Byte 26 counts a page's segments, and their sizes follow it.
+    return len(page) > 26 and len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _checked_samples(samples: NDArray[Any], name: str) -> NDArray[np.float32]:

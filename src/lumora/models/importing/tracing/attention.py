@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lumora.models.importing.definition import NotImportableError
@@ -85,12 +86,30 @@ class TracedAttention:
         return recorder.current.get().record(next(self._probed), operands, shape)
 
 
+class _UniformTables(TorchFunctionMode):
+    """A mask may look up which image each token is of. For text, the answer is always the same."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, indices = args
+            if (
+                len(indices) == table.ndim
+                and all(map(torch.is_tensor, indices))
+                and table.unique().numel() == 1
+            ):
+                return table.flatten()[0].expand(
+                    torch.broadcast_shapes(*(x.shape for x in indices))
+                )
+        return func(*args, **kwargs or {})
+
+
 def _window(visible: Callable[..., Any], limit: int) -> int | None:
     """How many of the latest positions a query sees, up to `limit`. None if it sees them all."""
     keys, zero = torch.arange(limit), torch.zeros((), dtype=torch.long)
 
     def row(query: int) -> torch.Tensor:
-        return torch.as_tensor(visible(zero, zero, torch.tensor(query), keys)).expand(limit)
+        with _UniformTables():
+            return torch.as_tensor(visible(zero, zero, torch.tensor(query), keys)).expand(limit)
 
     window = int(row(limit - 1).sum())
     spread = torch.linspace(0, limit - 1, _SAMPLED_QUERIES).long().tolist()

@@ -36,7 +36,12 @@ _SMALL = {
     **{"sliding_window": WINDOW, "num_key_value_heads": 2, "num_kv_shared_layers": 0},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1},
 }
+_NEEDED = ("head_dim", "num_experts_per_tok", "n_routed_experts")  # Some defaults leave these out.
 _MAX_PARAMETERS = 20_000_000
+
+
+class NoTinyFormError(Exception):
+    """Transformers itself cannot build or run the shrunken model."""
 
 
 def tiny_config(model_type: str, **settings: Any) -> Any:
@@ -46,7 +51,11 @@ def tiny_config(model_type: str, **settings: Any) -> Any:
 
 def _shrunk(default: dict[str, Any]) -> dict[str, Any]:
     """The settings that differ from `default`. Those that a config derives are left to it."""
-    small = {name: x for name, x in _SMALL.items() if default.get(name) is not None}
+    small = {
+        name: x
+        for name, x in _SMALL.items()
+        if default.get(name) is not None or (name in default and name in _NEEDED)
+    }
     layers = default.get("num_hidden_layers")
     for name, x in default.items():
         if isinstance(x, list) and len(x) == layers:  # Both kinds of layer, if there are two.
@@ -81,10 +90,14 @@ def save_random(model_class: Any, config: Any, folder: Path) -> Any:
 
 
 def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> tuple[float, bool]:
-    """The largest error in any logit, and whether greedy agrees."""
+    """The largest error in any logit, for logits of up to 10, and whether greedy agrees."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        config = tiny_config(model_type, **settings)
-        reference = save_random(transformers.AutoModelForCausalLM, config, Path(folder))
+        try:
+            config = tiny_config(model_type, **settings)
+            reference = save_random(transformers.AutoModelForCausalLM, config, Path(folder))
+            reference(torch.tensor([[3, 4, 5]]), use_cache=False)
+        except Exception as error:
+            raise NoTinyFormError(model_type) from error
         model = models.load_language_model(folder, device=device, search=0, from_transformers=True)
         ids = np.random.default_rng(0).integers(3, VOCABULARY, 3 * WINDOW).tolist()
         found = []
@@ -94,5 +107,6 @@ def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> tu
         expected = (
             reference(torch.tensor([ids[:-1]]), use_cache=False).logits[0, -len(found) :].numpy()
         )
-    error = float(np.abs(np.array(found) - expected).max())
+    # A few models scale their logits up, and the rounding with them.
+    error = float(np.abs(np.array(found) - expected).max() / max(np.abs(expected).max() / 10, 1))
     return error, expected.argmax(-1).tolist() == ids[-len(found) :]
