@@ -56,6 +56,44 @@ def test_preprocessing_matches_transformers(tmp_path, changes):
         assert_agrees(model.pixels(image), processor(image).pixel_values, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ViT", {"size": 20}),
+        ("ViT", {"size": {"height": 16, "width": 24}, "image_mean": [0.1, 0.2, 0.3]}),
+        ("DeiT", {"size": 24, "crop_size": {"height": 17, "width": 20}}),
+        ("Beit", {"size": [12, 15], "do_center_crop": True, "crop_size": 18}),
+        ("Bit", {"size": 21, "crop_size": 16}),
+        ("CLIP", {"do_resize": False, "crop_size": 16}),
+        ("MobileNetV1", {"crop_size": 16}),
+        ("MobileNetV2", {"size": {"shortest_edge": 19}, "crop_size": 16}),
+        ("Siglip", {"size": {"height": 16, "width": 16}}),
+    ],
+)
+def test_other_image_processors_match_transformers(tmp_path, name, settings):
+    (path := save_resnet(tmp_path) / "preprocessor_config.json").unlink()
+    edit(path, feature_extractor_type=f"{name}FeatureExtractor", **settings)
+    model = models.load(tmp_path, device="reference")
+    processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(tmp_path)
+    for image in (picture(33, 100), picture(7, 5)):
+        assert_agrees(model.pixels(image), processor(image).pixel_values, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"do_center_crop": False}, "varying sizes"),
+        ({"size": {"shortest_edge": 8, "longest_edge": 9}}, "size is .*longest_edge"),
+        ({"do_pad": True}, "do_pad"),
+    ],
+)
+def test_preprocessing_that_is_not_implemented_is_refused(tmp_path, changes, message):
+    path = save_resnet(tmp_path) / "preprocessor_config.json"
+    edit(path, image_processor_type="BitImageProcessor", **changes)
+    with pytest.raises(LumoraError, match=message):
+        models.load(tmp_path)
+
+
 def test_mistakes_are_refused(tmp_path):
     model = models.load(save_resnet(tmp_path), device="reference")
     for call, message in [
@@ -67,8 +105,8 @@ def test_mistakes_are_refused(tmp_path):
     ]:
         with pytest.raises(LumoraError, match=message):
             call()
-    edit(tmp_path / "preprocessor_config.json", image_processor_type="ViTImageProcessor")
-    with pytest.raises(LumoraError, match="ViTImageProcessor"):
+    edit(tmp_path / "preprocessor_config.json", image_processor_type="LevitImageProcessor")
+    with pytest.raises(LumoraError, match="LevitImageProcessor"):
         models.load(tmp_path)
     edit(tmp_path / "config.json", hidden_act="silu")
     with pytest.raises(LumoraError, match="hidden_act"):

@@ -5,9 +5,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from support.tiny_families import assert_agrees, edit, list_modules, save_bert
 
+import lumora as lm
 from lumora import LumoraError, models
+from lumora.formats import Archive
 
 TEXTS = [
     "a cat",
@@ -57,6 +60,7 @@ def test_every_pooling_matches_sentence_transformers(bert):
             {"prompts": {"q": "a [MASK] cat "}, "default_prompt_name": "q"},
         ),
         ("tokenizer_config.json", {"do_lower_case": True}),
+        ("config_sentence_transformers.json", {"truncate_dim": 4}),
     ],
 )
 def test_settings_are_honoured(bert, file, changes):
@@ -140,9 +144,9 @@ def test_vectors_come_in_the_order_of_their_texts(saved):
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"architectures": ["BertForTokenClassification"]}, "TokenClassification"),
         ("config.json", {"intermediate_size": 8}, r"intermediate.dense.weight has the shape"),
-        ("config.json", {"model_type": "mpnet"}, "mpnet .* not implemented.*torch.compile"),
+        ("config.json", {"model_type": "unheard"}, "unheard"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
-        ("config_sentence_transformers.json", {"truncate_dim": 4}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
     ],
 )
 def test_what_is_not_implemented_is_refused(bert, file, changes, message):
@@ -152,9 +156,60 @@ def test_what_is_not_implemented_is_refused(bert, file, changes, message):
 
 
 def test_other_modules_are_refused(bert):
-    list_modules(bert, "Pooling", "Dense", "Normalize")
-    with pytest.raises(LumoraError, match=r"models\.Dense is not implemented"):
+    list_modules(bert, "Pooling", "LSTM", "Normalize")
+    with pytest.raises(LumoraError, match=r"models\.LSTM is not implemented"):
         models.load(bert, device="reference")
+
+
+def test_dense_modules_and_their_exported_file(saved, tmp_path):
+    peer, folder = SentenceTransformer(str(saved), device="cpu"), tmp_path / "dense"
+    peer.append(modules.Dense(16, 12))
+    peer.append(modules.Dense(12, 12, False, torch.nn.Identity(), use_residual=True))
+    peer.append(modules.Dense(12, 7, True, torch.nn.GELU(), use_residual=True))
+    peer.save(str(folder), create_model_card=False)
+    lm.export(models.load(folder, device="reference"), path := tmp_path / "dense.lumora")
+    model, expected = models.load(path, device="reference"), peer.encode(TEXTS)
+    assert_agrees(model.embed(TEXTS, truncate=True), expected)
+    assert_agrees(model.embed(TEXTS, truncate=True, dimensions=3), expected[:, :3])
+    (folder / "3_Dense/model.safetensors").rename(folder / "3_Dense/pytorch_model.bin")
+    with pytest.raises(LumoraError, match=r"no 3_Dense/model\.safetensors"):
+        models.load(folder)
+    for name, value in [("activation_function", "torch.nn.Mish"), ("in_features", 9)]:
+        edit(folder / "3_Dense/config.json", **{name: value})
+        with pytest.raises(LumoraError, match=name):
+            models.load(folder)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_prompts_match_sentence_transformers(bert, tmp_path, include_prompt):
+    prompts = {"query": "query: ", "marked": "a [MASK] cat ", "none": ""}
+    edit(bert / "config_sentence_transformers.json", prompts=prompts, default_prompt_name="query")
+    modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
+    edit(bert / "1_Pooling/config.json", pooling_mode=modes, include_prompt=include_prompt)
+    lm.export(models.load(bert, device="reference"), path := tmp_path / "prompted.lumora")
+    model, peer = (
+        models.load(path, device="reference"),
+        SentenceTransformer(str(bert), device="cpu"),
+    )
+    for given in [{}, {"prompt_name": "marked"}, {"prompt_name": "none"}, {"prompt": "the dog : "}]:
+        assert_agrees(model.embed(TEXTS, truncate=True, **given), peer.encode(TEXTS, **given))
+    ids = np.array([model.tokenize("a cat")], np.int32)
+    inputs = {"ids": ids, "lengths": np.array([ids.size], np.int32)}
+    for vectors in (
+        model.embed_tokens(ids),
+        Archive(path).function(device="reference").run(inputs)["embeddings"],
+    ):
+        assert_agrees(np.asarray(vectors), peer.encode(["a cat"]))
+    assert peer.tokenizer.mask_token_id not in model.tokenize("a", prompt=prompts["marked"])
+    with pytest.raises(LumoraError, match="no prompt named 'passage': choose one of query, marked"):
+        model.embed("a", prompt_name="passage")
+
+
+def test_fewer_dimensions_are_normalised_again(saved):
+    peer = SentenceTransformer(str(saved), device="cpu")
+    expected = peer.encode(TEXTS, truncate_dim=5, normalize_embeddings=True)
+    model = models.load(saved, device="reference")
+    assert_agrees(model.embed(TEXTS, truncate=True, dimensions=5), expected)
 
 
 def test_bad_input_is_refused(saved):
@@ -162,6 +217,9 @@ def test_bad_input_is_refused(saved):
     for call, message in [
         (lambda: model.embed([1]), "must be a string"),
         (lambda: model.embed("\udcff"), "not valid UTF-8"),
+        (lambda: model.embed("a", dimensions=17), "vectors have 16"),
+        (lambda: model.embed("a", dimensions=0), "dimensions must be"),
+        (lambda: model.embed("a", prompt="a", prompt_name="a"), "drop one"),
         (lambda: model.embed_ids([[1], [1, 2]]), "pad them"),
         (lambda: model.embed_ids([[-1]]), "from 0 to 20"),
         (lambda: model.embed_ids([[1, 2]], [3]), "from 1 to 2"),
@@ -189,3 +247,11 @@ def test_minilm_matches_sentence_transformers():
     assert_agrees(model.embed(texts, truncate=True), peer.encode(texts))
     for rows, length in [(64, 9), (2, 512)]:
         check_padded(model, peer, rows, length)
+
+
+@pytest.mark.slow
+def test_mpnet_matches_sentence_transformers():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    texts = [*TEXTS, "Zürich liegt am See. 東京 🙂", "Why is the sky blue? " * 100]
+    expected = SentenceTransformer(name, device="cpu").encode(texts)
+    assert_agrees(models.load(name).embed(texts, truncate=True), expected)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -97,3 +98,46 @@ def assert_agrees(ours, theirs, tolerance=1e-4):
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     print(f"off by {error:.1e} of the largest value")
     assert error <= tolerance
+
+
+_CORPUS = ["the cat sat on a mat, and then The dogs ran under the bridge. query: a dog"] * 2
+_FAIRSEQ = ["<s>", "<pad>", "</s>", "<unk>"]
+
+
+def tiny_tokenizer(model_type):
+    """Of the class that Transformers has for that type."""
+    if model_type in ("bert", "distilbert", "mpnet"):
+        special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        special = [*_FAIRSEQ, "[UNK]", "<mask>"] if model_type == "mpnet" else special
+        name = {"bert": "Bert", "distilbert": "DistilBert", "mpnet": "MPNet"}[model_type]
+        vocabulary = {word: i for i, word in enumerate([*special, *WORDS.split()])}
+        return getattr(transformers, f"{name}Tokenizer")(vocabulary)
+    if model_type == "roberta":
+        trained = tokenizers.ByteLevelBPETokenizer()
+        trained.train_from_iterator(_CORPUS, special_tokens=[*_FAIRSEQ, "<mask>"])
+        model = json.loads(trained.to_str())["model"]
+        return transformers.RobertaTokenizer(model["vocab"], list(map(tuple, model["merges"])))
+    pieces = [f"▁{word}" for word in WORDS.split()] + sorted({*"▁<>/", *_CORPUS[0]} - {" "})
+    scored = [*((x, 0.0) for x in _FAIRSEQ), *((x, -1.0) for x in pieces), ("<mask>", 0.0)]
+    if model_type == "camembert":
+        return transformers.CamembertTokenizer(vocab=scored, additional_special_tokens=[])
+    return transformers.XLMRobertaTokenizer(scored)
+
+
+def save_relative(folder, model_type, labels=None, **settings):
+    """BERT or a relative, with 24 rows of positions. With `labels`, it is a classifier."""
+    torch.manual_seed(0)
+    tokenizer = tiny_tokenizer(model_type)
+    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.3)
+    sizes |= dict(vocab_size=len(tokenizer), max_position_embeddings=24)
+    sizes["hidden_dim" if model_type == "distilbert" else "intermediate_size"] = 24
+    if labels:
+        sizes["id2label"] = dict(enumerate(labels))
+    config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
+    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModel
+    shaken(kind.from_config(config)).save_pretrained(folder)
+    # The positions of fairseq's models start at 2.
+    unused = 0 if model_type in ("bert", "distilbert") else 2
+    tokenizer.model_max_length = config.max_position_embeddings - unused
+    tokenizer.save_pretrained(folder)
+    return folder

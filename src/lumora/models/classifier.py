@@ -1,27 +1,21 @@
 """A loaded image classifier: from an image to its likeliest labels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import lumora as lm
-from lumora.errors import LumoraError
 from lumora.models.architectures import families
 from lumora.models.checks import whole_number
 from lumora.models.kinds import CLASSIFIER, SingleProgramModel
+from lumora.models.labels import Prediction as Prediction
+from lumora.models.labels import likeliest, probabilities, read_labels
 from lumora.models.source import Source
 from lumora.models.vision.images import ImageInput, image_batch
-from lumora.models.vision.preprocessing import CentreCrop
+from lumora.models.vision.preprocessing import ImagePreprocessor
 
 _MAX_BATCH = 64  # Images in one call of the exported graph.
-_SINGLE_LABEL, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
-
-
-class Prediction(NamedTuple):
-    label: str
-    probability: float
-    label_id: int
 
 
 class Classifier(SingleProgramModel):
@@ -32,18 +26,15 @@ class Classifier(SingleProgramModel):
     def __init__(self, source: Source, **options: Any) -> None:
         family = families.of(source, self.kind)
         config = family.config(source.config)
-        self.labels: list[str] = config.labels
-        # Labels that do not exclude each other each have a probability of their own.
-        problem_type = source.config.only("problem_type", _SINGLE_LABEL, _MULTI_LABEL)
-        are_exclusive = problem_type == _SINGLE_LABEL and len(self.labels) > 1
-        self._crop = CentreCrop(source.settings("preprocessor_config.json"))
-        self._shape = (3, self._crop.size, self._crop.size)
+        self.labels: list[str] = read_labels(source.config)
+        self._preprocess = ImagePreprocessor(source)
+        self._shape = self._preprocess.shape
         weights = source.weights()
         network = family.network(config, weights)
 
         def score(pixels: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
             logits = network(pixels)
-            return logits, lm.softmax(logits, axis=-1) if are_exclusive else lm.sigmoid(logits)
+            return logits, probabilities(source.config, logits)
 
         self._score = lm.compile(score, **options)
         # The bucket of one image has the kernels that `classify` runs, and so their tuning records.
@@ -56,16 +47,17 @@ class Classifier(SingleProgramModel):
     def classify(self, image: ImageInput, *, top: int = 5) -> list[Prediction]:
         """The `top` likeliest labels for a file or a Pillow image, the likeliest first."""
         top = whole_number("top", top, 1)
-        probabilities = np.asarray(self._score(self.pixels(image))[1])[0]
-        if not np.isfinite(probabilities).all():
-            raise LumoraError("the model gave logits that are not finite: check its weight files")
-        best = np.argsort(-probabilities, kind="stable")[:top].tolist()
-        return [Prediction(self.labels[i], float(probabilities[i]), i) for i in best]
+        return likeliest(self.labels, self.scores(image)[1], top)
+
+    def scores(self, image: ImageInput) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The logit and the probability of each of `labels`."""
+        logits, probabilities = self._score(self.pixels(image))
+        return np.asarray(logits)[0], np.asarray(probabilities)[0]
 
     def pixels(self, image: ImageInput) -> NDArray[np.float32]:
-        """An image after the checkpoint's preprocessing: `[1, 3, size, size]`."""
-        return self._crop(image)[None]
+        """An image after the checkpoint's preprocessing: `[1, 3, height, width]`."""
+        return self._preprocess(image)[None]
 
     def logits(self, pixels: ArrayLike) -> NDArray[np.float32]:
-        """`[batch, len(labels)]` for `[batch, 3, size, size]`. A new batch size compiles again."""
+        """`[batch, len(labels)]` for such pixels. A new batch size compiles again."""
         return np.asarray(self._score(image_batch("pixels", pixels, self._shape))[0])

@@ -1,165 +1,187 @@
 """A loaded text encoder: from texts to vectors, in batches of similar length."""
 
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from tokenizers import Encoding
 
 import lumora as lm
+from lumora import formats
 from lumora.errors import LumoraError
 from lumora.models.architectures import families
-from lumora.models.checks import check_unicode, length_within
+from lumora.models.checks import length_within, whole_number
 from lumora.models.kinds import ENCODER, SingleProgramModel
-from lumora.models.sentence_transformers import SentenceTransformerSettings, truncated
+from lumora.models.padded_batches import PaddedBatches, batches_by_length, for_each_row, padded
+from lumora.models.pooling import SMALLEST_NORM
+from lumora.models.sentence_transformers import SentenceTransformerSettings
 from lumora.models.source import Source
-
-_MAX_BATCH = 64
-_TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
-_SHOWN_CHARACTERS = 40  # How much of a text an error quotes.
-_TEXTS_AT_ONCE = 4096  # This bounds memory: a tokenizer's output is far larger than a vector.
+from lumora.models.text.encoder_tokenizer import Prompt, as_list, checked_text, length_error
+from lumora.models.text.encoder_tokenizer import too_long as too_long
 
 
 class Encoder(SingleProgramModel):
-    """A text encoder, as `load` returns it. One program serves every batch size and length."""
+    """A text encoder, as `load` returns it. One program serves every batch size and length.
+
+    A method that takes a text also takes `prompt_name`, which is a key of `prompts`, or the text
+    of a `prompt`. That goes before the text, in place of the checkpoint's default prompt.
+    """
 
     kind = ENCODER
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
         family = families.of(source, self.kind)
         config = family.config(source.config)
-        self._positions = positions = config.max_position_embeddings
-        self._recipe = recipe = SentenceTransformerSettings(source, positions)
+        positions = config.max_position_embeddings
+        self._recipe = recipe = SentenceTransformerSettings(source, positions, config.hidden_size)
         self._tokenizer, self._truncates = recipe.tokenizer, max_length is not None
         self.vocab_size: int = config.vocab_size
-        self.dimensions: int = config.hidden_size * len(recipe.poolings)
-        self.truncation_side: str = recipe.truncation_side
-        self.min_length: int = self._tokenizer.num_special_tokens_to_add(False) + 1
+        self.dimensions: int = recipe.dimensions
+        self.prompts: dict[str, str] = dict(recipe.prompts)
+        self.truncation_side: str = self._tokenizer.truncation_side
+        self.min_length: int = self._tokenizer.count([[]], recipe.default_prompt.ids) + 1
         if max_length is None:
             max_length = source.defaults.size("max_length", recipe.max_length)
         shortest = self.min_length
         self.max_length = length_within("max_length", max_length, shortest, positions, source.name)
+        self._default_start = self.count_prompt_tokens()
         weights = source.weights()
         network = family.network(config, weights)
+        recipe.load(weights)
 
         def encode(ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
-            return recipe.pool(network(ids, lengths), lengths)
+            start = 0 if recipe.pooling.include_prompt else self._default_start
+            starts = lm.full(lengths.shape, start, lm.int32) if start else None
+            return recipe.embed(network(ids, lengths), lengths, starts)
 
-        batch = lm.Dim("batch", max=_MAX_BATCH, buckets=())
-        length = lm.Dim("length", max=positions, buckets=())
-        dynamic = {"ids": {0: batch, 1: length}, "lengths": {0: batch}}
-        self._encode = lm.compile(encode, dynamic=dynamic, **options)
-        ids = np.zeros((_TYPICAL_BATCH, min(_TYPICAL_LENGTH, positions)), np.int32)
-        example = ids, np.full(len(ids), ids.shape[1], np.int32)
+        def encode_after(ids: lm.Tensor, lengths: lm.Tensor, starts: lm.Tensor) -> lm.Tensor:
+            return recipe.embed(network(ids, lengths), lengths, starts)
+
+        self._batches = batches = PaddedBatches(self.vocab_size, positions)
+        dynamic = {"ids": batches.token_axes, "lengths": batches.row_axes}
+        example: tuple[Any, ...] = batches.example
+        if recipe.pooling.include_prompt:
+            self._encode = exported = lm.compile(encode, dynamic=dynamic, **options)
+        else:  # The exported graph has the same inputs either way, and so one length of prompt.
+            exported = lm.compile(encode, dynamic=dynamic, device="reference")
+            dynamic = dynamic | {"starts": batches.row_axes}
+            self._encode = lm.compile(encode_after, dynamic=dynamic, **options)
+            example = *example, np.zeros_like(example[1])
         inputs = {"ids": ("batch", "length"), "lengths": ("batch",)}
         signature = {**inputs, "embeddings": ("batch", self.dimensions)}
-        defaults = {"max_length": self.max_length}
-        super().__init__(source, weights, self._encode, example, signature, defaults=defaults)
+        stored = {"exported": exported, "defaults": {"max_length": self.max_length}}
+        super().__init__(source, weights, self._encode, example, signature, **stored)
 
     def embed(
-        self, texts: str | Iterable[str], *, truncate: bool | None = None
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> NDArray[np.float32]:
         """`[len(texts), dimensions]`, or one vector for one string.
 
         A text of more than `max_length` tokens is cut if `truncate` is true, and else refused.
         By default it is cut only if the encoder was loaded with a `max_length`.
+        `dimensions` makes the vectors shorter, as `shorten` does.
         """
-        # All texts are checked before any is run. Arrays take far less memory than lists.
-        vectors = self.embed_tokens([array("i", ids) for ids in self._tokenize(texts, truncate)])
+        self.check_dimensions(dimensions)
+        chosen = self._recipe.prompt(prompt_name, prompt)
+        rows = list(self._tokenize(texts, truncate, chosen))  # All are checked before any is run.
+        vectors = self.embed_tokens(rows, prompt_tokens=self._tokenizer.prompt_length(chosen))
+        vectors = self.shorten(vectors, dimensions)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def tokenize(self, text: str, *, truncate: bool | None = None) -> list[int]:
+    def shorten(self, vectors: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
+        """The first `dimensions` of each vector, normalised again if the model normalises."""
+        self.check_dimensions(dimensions)
+        if dimensions is None:
+            return vectors
+        kept = vectors[..., :dimensions].copy()
+        if self._recipe.is_normalised:
+            kept /= np.maximum(np.sqrt(np.square(kept).sum(axis=-1, keepdims=True)), SMALLEST_NORM)
+        return kept
+
+    def check_dimensions(self, dimensions: int | None) -> None:
+        """Raises unless the vectors can be shortened to this many."""
+        if dimensions is not None and whole_number("dimensions", dimensions, 1) > self.dimensions:
+            problem = f"dimensions is {dimensions}, but this model's vectors have {self.dimensions}"
+            raise LumoraError(f"{problem}: ask for that many or fewer")
+
+    def tokenize(self, text: str, *, truncate: bool | None = None, **prompt: Any) -> list[int]:
         """The ids that `embed` reads of a text."""
-        return next(self._tokenize(text, truncate))
+        return list(next(self._tokenize(checked_text(text), truncate, self._prompt(**prompt))))
 
-    def tokenize_cut(self, text: str, length: int, side: str) -> list[int]:
+    def tokenize_cut(self, text: str, length: int, side: str, **prompt: Any) -> list[int]:
         """The ids of a text, cut to at most `length` on its `"left"` or `"right"` side."""
-        return truncated(self._encoding(text), length, side)
+        chosen = self._prompt(**prompt)
+        return list(self._tokenizer.join(self._encoded(text, chosen), length, side, chosen.ids).ids)
 
-    def count_tokens(self, text: str) -> int:
+    def count_tokens(self, text: str, **prompt: Any) -> int:
         """The length of the whole text as `max_length` counts it, special tokens included."""
-        return len(self._encoding(text))
+        chosen = self._prompt(**prompt)
+        return self._tokenizer.count(self._encoded(text, chosen), chosen.ids)
 
-    def embed_tokens(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        """As `embed`, from the ids of each text."""
+    def count_prompt_tokens(self, **prompt: Any) -> int:
+        """How many of the first ids of each text are its prompt's."""
+        return self._tokenizer.prompt_length(self._prompt(**prompt))
+
+    def is_cut(self, text: str, **prompt: Any) -> bool:
+        """Whether this text is too long for `embed` to take whole."""
+        return self.count_tokens(text, **prompt) > self.max_length
+
+    def embed_tokens(
+        self, texts: Sequence[Sequence[int]], *, prompt_tokens: ArrayLike | None = None
+    ) -> NDArray[np.float32]:
+        """As `embed`, from the ids of each text. `prompt_tokens` is as in `embed_ids`."""
         vectors = np.empty((len(texts), self.dimensions), np.float32)
         lengths = np.array([len(x) for x in texts], np.int64)
-        for rows in _batches_by_length(lengths):
-            ids = np.zeros((len(rows), lengths[rows[0]]), np.int64)
-            for padded, row in zip(ids, rows, strict=True):
-                padded[: lengths[row]] = texts[row]
-            vectors[rows] = self.embed_ids(ids, lengths[rows])
+        starts = self._starts(prompt_tokens, len(texts)) if len(texts) else lengths
+        for rows in batches_by_length(lengths):
+            ids = padded([texts[row] for row in rows])
+            vectors[rows] = self.embed_ids(ids, lengths[rows], prompt_tokens=starts[rows])
         return vectors
 
-    def embed_ids(self, ids: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.float32]:
-        """One batch of up to 64 rows of token ids, each padded after its length, if it has one."""
-        ids = _checked_integers("ids", ids, rank=2, low=0, high=self.vocab_size - 1)
-        rows, length = ids.shape
-        if rows > _MAX_BATCH or length > self._positions:
-            limit = _MAX_BATCH, self._positions
-            raise LumoraError(f"ids has the shape {ids.shape}, but the limit is {limit}: split it")
-        lengths = [length] * rows if lengths is None else lengths
-        lengths = _checked_integers("lengths", lengths, rank=1, low=1, high=length)
-        if len(lengths) != rows:
-            raise LumoraError(f"ids has {rows} rows, but lengths {len(lengths)}: give one for each")
-        return np.asarray(self._encode(ids, lengths))
+    def embed_ids(
+        self,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        prompt_tokens: ArrayLike | None = None,
+    ) -> NDArray[np.float32]:
+        """One batch of up to 64 rows of token ids, each padded after its length, if it has one.
 
-    def is_cut(self, text: str) -> bool:
-        """Whether this text is too long for `embed` to take whole."""
-        return self.count_tokens(text) > self.max_length
+        A model that pools without its prompt skips `prompt_tokens` ids, which is a number or one
+        for each row. By default it is the length of the default prompt.
+        """
+        ids, lengths = self._batches.checked(ids, lengths)
+        if self._recipe.pooling.include_prompt:
+            return np.asarray(self._encode(ids, lengths))
+        return np.asarray(self._encode(ids, lengths, self._starts(prompt_tokens, len(ids))))
 
-    def _encoding(self, text: str) -> Encoding:
-        return self._tokenizer.encode(self._recipe.prompt + _checked_strings(text)[0])
+    def main_graph(self) -> formats.Exportable:
+        inputs, example = ["ids", "lengths"], self._batches.example
+        return formats.Exportable(self._exported, example, "batch", inputs, ["embeddings"])
 
-    def _tokenize(self, texts: Any, truncate: bool | None) -> Iterator[list[int]]:
+    def _prompt(self, prompt_name: str | None = None, prompt: str | None = None) -> Prompt:
+        return self._recipe.prompt(prompt_name, prompt)
+
+    def _starts(self, prompt_tokens: ArrayLike | None, rows: int) -> NDArray[np.int32]:
+        given = self._default_start if prompt_tokens is None else prompt_tokens
+        return for_each_row("prompt_tokens", given, rows, 0, np.iinfo(np.int32).max)
+
+    def _encoded(self, text: str, prompt: Prompt) -> list[list[int]]:
+        return list(self._tokenizer.encode([prompt.text + checked_text(text)]))
+
+    def _tokenize(
+        self, texts: Any, truncate: bool | None, prompt: Prompt
+    ) -> Iterator[Sequence[int]]:
         truncate = self._truncates if truncate is None else truncate
-        listed, prompt = _checked_strings(texts), self._recipe.prompt
-        for start in range(0, len(listed), _TEXTS_AT_ONCE):
-            prompted = [prompt + text for text in listed[start : start + _TEXTS_AT_ONCE]]
-            for index, encoding in enumerate(self._tokenizer.encode_batch_fast(prompted), start):
-                if len(encoding) > self.max_length and not truncate:
-                    name = "the text" if isinstance(texts, str) else f"texts[{index}]"
-                    problem = too_long(name, listed[index], f"{len(encoding):,}", self.max_length)
-                    raise LumoraError(f"{problem}: split it, or pass truncate=True to cut it")
-                yield truncated(encoding, self.max_length, self.truncation_side)
-
-
-def too_long(name: str, text: str, tokens: str, limit: int) -> str:
-    """The start of the error for a text that is over the limit."""
-    shown = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
-    return f"{name} ({shown!r}) has {tokens} tokens, but the limit is {limit:,}"
-
-
-def _checked_strings(texts: Any) -> list[str]:
-    is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
-    listed = list(texts) if is_many else [texts]
-    for text in listed:
-        if not isinstance(text, str):
-            raise LumoraError(f"a text must be a string, not {type(text).__name__}: convert it")
-        check_unicode("a text", text)
-    return listed
-
-
-def _batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """The indices of each batch, longest rows first. No row is more than a quarter padding."""
-    order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        count = np.sum(4 * lengths[order[:_MAX_BATCH]] >= 3 * lengths[order[0]])
-        yield order[:count]
-        order = order[count:]
-
-
-def _checked_integers(name: str, given: Any, rank: int, low: int, high: int) -> NDArray[np.int32]:
-    try:
-        values = np.asarray(given)
-    except ValueError as error:
-        raise LumoraError(f"the rows of {name} differ in length: pad them") from error
-    if values.ndim != rank or values.dtype.kind not in "iu" or not values.size:
-        found = f"{values.dtype}{list(values.shape)}"
-        raise LumoraError(f"{name} must be whole numbers of rank {rank}, and not {found}")
-    if values.min() < low or values.max() > high:
-        found = f"{values.min()} to {values.max()}"
-        raise LumoraError(f"{name} must be from {low} to {high}, not from {found}")
-    return values.astype(np.int32)
+        listed, tokenizer = [checked_text(text) for text in as_list(texts)], self._tokenizer
+        for index, ids in enumerate(tokenizer.encode([prompt.text + text for text in listed])):
+            if (count := tokenizer.count([ids], prompt.ids)) > self.max_length and not truncate:
+                name = "the text" if isinstance(texts, str) else f"texts[{index}]"
+                raise length_error(name, listed[index], count, self.max_length)
+            yield tokenizer.join([ids], self.max_length, self.truncation_side, prompt.ids).ids

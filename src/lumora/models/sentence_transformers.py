@@ -1,156 +1,141 @@
-"""What sentence-transformers puts around an encoder: a prompt, truncation, pooling and a norm."""
+"""The files that sentence-transformers saves beside a `SentenceTransformer` or a `CrossEncoder`."""
 
 import re
-from pathlib import Path
-
-import tokenizers
-from tokenizers import normalizers, processors
+from collections.abc import Callable
 
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged, read_json
+from lumora.models.checkpoints.weights import Weights
+from lumora.models.pooling import Activation, Dense, Pooling, normalize, torch_activation
 from lumora.models.source import Source
-from lumora.models.text.control_tokens import ControlTokens
-from lumora.models.text.tokenizer_files import read_tokenizer_files
+from lumora.models.text.encoder_tokenizer import EncoderTokenizer, Prompt, checked_text
+from lumora.models.text.vocabulary_files import VOCABULARY_FILES
 
-# With the flags of older checkpoints, in the order in which their results are joined.
-_POOLINGS = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
-_MODULES = ("Transformer", "Pooling", "Normalize")
 _MODULES_FILE, _BERT_FILE = "modules.json", "sentence_bert_config.json"
 _LIBRARY_FILE = "config_sentence_transformers.json"
 
 
-class SentenceTransformerSettings:
-    """A checkpoint's sentence-transformers settings. With none, the tokens are mean-pooled."""
+class _TransformerSettings:
+    """The part that both have: the tokenizer, its prompts, and the limit on tokens."""
 
-    def __init__(self, source: Source, positions: int) -> None:
+    def __init__(self, source: Source, positions: int, model_type: str, task: str) -> None:
         folder = source.folder
         source.fetch(_MODULES_FILE, _BERT_FILE, _LIBRARY_FILE)
-        modules = _read_modules(folder / _MODULES_FILE)
-        self.is_normalised = len(modules) == len(_MODULES)
-        pooling = Settings(folder, {})
-        if modules:
-            pooling = source.settings(f"{modules[1].get('path')}/config.json")
-        self.poolings = _poolings(pooling)
-        self.prompt = _prompt(Settings.read(folder / _LIBRARY_FILE, optional=True))
-        if self.prompt:
-            pooling.only("include_prompt", True)
+        if not (folder / "tokenizer.json").is_file():
+            source.fetch(*VOCABULARY_FILES)
+        self._library = library = Settings.read(folder / _LIBRARY_FILE, optional=True)
+        library.only("model_type", model_type)
+        listed = library.section("prompts")
+        self.prompts: dict[str, str] = {name: listed.get(name, "") for name in listed.values}
+        for name, text in self.prompts.items():
+            listed.expect(isinstance(text, str), name, "the text of a prompt")
+        default = library.get("default_prompt_name")
+        is_known = default is None or default in list(self.prompts)
+        library.expect(is_known, "default_prompt_name", "one of the prompts")
 
-        bert_config = Settings.read(folder / _BERT_FILE, optional=True)
-        bert_config.only("transformer_task", "feature-extraction")
-        bert_config.only("module_output_name", "token_embeddings")
+        self._transformer = transformer = Settings.read(folder / _BERT_FILE, optional=True)
+        transformer.only("transformer_task", task)
         for name in ("processing_kwargs", "model_args", "tokenizer_args", "config_args"):
-            bert_config.only(name, {})
-        lowers_case = bert_config.flag("do_lower_case")
-        self.tokenizer, self.prompt = _text_tokenizer(folder, self.prompt, lowers_case=lowers_case)
-        tokenizer = Settings.read(folder / "tokenizer_config.json", optional=True)
-        self.truncation_side = tokenizer.only("truncation_side", "right", "left")
-        default_length = int(min(tokenizer.number("model_max_length", positions), positions))
-        self.max_length = min(bert_config.size("max_seq_length", default_length), positions)
-
-    def pool(self, x: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
-        """One vector for each row of `[batch, length, hidden]`, from its first `lengths` tokens."""
-        y = lm.concat([_pooled(x, lengths, mode) for mode in self.poolings], axis=-1)
-        if not self.is_normalised:
-            return y
-        return y / lm.maximum(lm.sqrt(lm.sum(y * y, axis=-1, keepdims=True)), 1e-12)
+            transformer.only(name, {})
+        lowers_case = transformer.flag("do_lower_case")
+        self.tokenizer = EncoderTokenizer(folder, self.prompts, lowers_case=lowers_case)
+        self.default_prompt = self.tokenizer.prompts.get(default, Prompt())
+        default_length = int(min(self.tokenizer.model_max_length, positions))
+        self.max_length = min(transformer.size("max_seq_length", default_length), positions)
 
 
-def truncated(encoding: tokenizers.Encoding, limit: int, side: str) -> list[int]:
-    """At most `limit` ids. The text is cut on that side, and the special tokens are kept."""
-    ids: list[int] = encoding.ids
-    if (excess := len(ids) - limit) <= 0:
-        return ids
-    is_added = encoding.special_tokens_mask
-    start, end = is_added.index(0), len(ids) - is_added[::-1].index(0)
-    first = start if side == "left" else end - excess
-    return ids[:first] + ids[first + excess :]
+class SentenceTransformerSettings(_TransformerSettings):
+    """From an encoder's tokens to one vector. With no settings, it is their mean."""
+
+    def __init__(self, source: Source, positions: int, hidden_size: int) -> None:
+        super().__init__(source, positions, "SentenceTransformer", "feature-extraction")
+        self._transformer.only("module_output_name", "token_embeddings")
+        remedy = "choose a model of Transformer, Pooling and then any of Dense and Normalize"
+        modules = _read_modules(source, ["Pooling"], ["Dense", "Normalize"], remedy)
+        pooling = Settings(source.folder, {})
+        if modules:
+            pooling = source.settings(f"{modules[0][1]}/config.json")
+        self.pooling = Pooling(pooling)
+        self.dimensions = hidden_size * len(self.pooling.modes)
+        self._modules: list[Callable[[lm.Tensor], lm.Tensor]] = []
+        for kind, folder in modules[1:]:
+            if kind == "Dense":
+                self._modules.append(dense := Dense(source, folder, self.dimensions))
+                self.dimensions = dense.out_features
+            else:
+                self._modules.append(normalize)
+        self.is_normalised = self._modules[-1:] == [normalize]
+        self.dimensions = min(self.dimensions, self._library.size("truncate_dim", self.dimensions))
+
+    def load(self, weights: Weights) -> None:
+        for module in self._modules:
+            if isinstance(module, Dense):
+                module.load(weights)
+
+    def embed(self, x: lm.Tensor, lengths: lm.Tensor, starts: lm.Tensor | None) -> lm.Tensor:
+        x = self.pooling(x, lengths, starts)
+        for module in self._modules:
+            x = module(x)
+        return x if x.shape[1] == self.dimensions else x[:, : self.dimensions]
+
+    def prompt(self, name: str | None, text: str | None) -> Prompt:
+        """The prompt that a caller has named or written, or else the checkpoint's default."""
+        if name is not None and text is not None:
+            raise LumoraError("both a prompt and a prompt's name are given: drop one")
+        if text is not None:
+            return Prompt(checked_text(text, "prompt"))
+        if name is None:
+            return self.default_prompt
+        if name not in list(self.prompts):
+            known = f"choose one of {', '.join(self.prompts)}, or " if self.prompts else ""
+            problem = f"this model has no prompt named {name!r:.80}"
+            raise LumoraError(f"{problem}: {known}give the prompt's text")
+        return self.tokenizer.prompts[name]
 
 
-def _text_tokenizer(
-    folder: Path, prompt: str, *, lowers_case: bool
-) -> tuple[tokenizers.Tokenizer, str]:
-    """A tokenizer that reads no control token in a text, and the prompt to put before each text."""
-    files = read_tokenizer_files(folder)
-    tokenizer, control = files.tokenizer, ControlTokens(files)
-    if lowers_case:
-        steps = [normalizers.Lowercase(), tokenizer.normalizer]
-        tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
-    # The checkpoint's own prompt may hold control tokens. Up to the last, it is added as ids.
-    end = max((found.end() for found in control.pattern.finditer(prompt)), default=0)
-    if end:
-        encoding, prompt = tokenizer.encode(prompt[:end]), prompt[end:]
-        count = len(encoding.ids) - encoding.special_tokens_mask[::-1].index(0)
-        around = {"before": slice(count), "after": slice(count, None)}
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single="before $A after",
-            special_tokens=[
-                {"id": name, "ids": encoding.ids[part], "tokens": encoding.tokens[part]}
-                for name, part in around.items()
-            ],
-        )
-    control.switch_off()
-    return tokenizer, prompt
+class CrossEncoderSettings(_TransformerSettings):
+    """`activation` turns the logit of a query and a document into their score."""
+
+    def __init__(self, source: Source, positions: int) -> None:
+        super().__init__(source, positions, "CrossEncoder", "sequence-classification")
+        self._transformer.only("module_output_name", "scores")
+        _read_modules(source, [], [], "choose a classifier whose only module is Transformer")
+        if self.default_prompt != Prompt():
+            self._library.only("default_prompt_name", None)
+        # Each release of the library has kept it in another place. The newest counts.
+        places = [
+            (self._library, "activation_fn"),
+            (source.config.section("sentence_transformers"), "activation_fn"),
+            (source.config, "sbert_ce_default_activation_function"),
+        ]
+        settings, name = next(((x, name) for x, name in places if x.get(name)), places[0])
+        self.activation: Activation = torch_activation(settings, name, "Sigmoid")
 
 
-def _pooled(x: lm.Tensor, lengths: lm.Tensor, mode: str) -> lm.Tensor:
-    if mode == "cls":
-        return x[:, 0]
-    if mode == "lasttoken":
-        return x[lm.arange(x.shape[0]), lengths - 1]
-    positions, count = lm.arange(x.shape[1])[:, None], lengths[:, None].astype(lm.float32)
-    is_real = positions < lengths[:, None, None]
-    if mode == "max":
-        return lm.max(lm.where(is_real, x, -lm.inf), axis=1)
-    if mode == "weightedmean":
-        x, count = x * (positions + 1).astype(lm.float32), count * (count + 1) / 2
-    total = lm.sum(lm.where(is_real, x, 0), axis=1)
-    return total / (lm.sqrt(count) if mode == "mean_sqrt_len_tokens" else count)
-
-
-def _read_modules(path: Path) -> list[Settings]:
+def _read_modules(
+    source: Source, required: list[str], optional: list[str], remedy: str
+) -> list[tuple[str, str]]:
+    """The class and the folder of each module after Transformer. `optional` ones come last."""
+    path = source.folder / _MODULES_FILE
     if not path.is_file():
         return []
     listed = read_json(path)
     if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
         raise damaged(path, "it holds no list of modules")
-    modules = [Settings(path, entry) for entry in listed]
-    remedy = "choose a model of Transformer, Pooling and perhaps Normalize, in that order"
-    for position, module in enumerate(modules):
-        kind = str(module.get("type"))
+    expected, modules = ["Transformer", *required], []
+    for position, module in enumerate(Settings(path, entry) for entry in listed):
+        name, folder = str(module.get("type")), str(module.get("path", ""))
         # The library has moved its classes between releases.
-        is_own = kind.startswith("sentence_transformers.")
-        if not is_own or (kind.rpartition(".")[2],) != _MODULES[position : position + 1]:
-            raise LumoraError(f"{path}: the module {kind} is not implemented there: {remedy}")
-    if len(modules) < 2:
-        raise LumoraError(f"{path} lists no Pooling module: {remedy}")
-    modules[0].only("path", "")
-    is_inside = re.fullmatch(r"\w[\w.-]*", str(modules[1].get("path", "")))
-    modules[1].expect(bool(is_inside), "path", "the name of a folder beside it")
-    return modules
-
-
-def _poolings(settings: Settings) -> list[str]:
-    flagged = [mode for mode, flag in _POOLINGS.items() if settings.flag(flag)]
-    given = settings.get("pooling_mode", flagged or "mean")
-    modes = given if isinstance(given, list) and given else [given]
-    known = all(mode in list(_POOLINGS) for mode in modes)
-    settings.expect(known, "pooling_mode", f"among {', '.join(_POOLINGS)}")
-    return modes
-
-
-def _prompt(settings: Settings) -> str:
-    settings.only("model_type", "SentenceTransformer")
-    settings.only("truncate_dim", None)
-    if (name := settings.get("default_prompt_name")) is None:
-        return ""
-    prompt = settings.section("prompts").get(str(name))
-    settings.expect(isinstance(prompt, str), "default_prompt_name", "one of the prompts")
-    return str(prompt)
+        is_own, kind = name.startswith("sentence_transformers."), name.rpartition(".")[2]
+        if not is_own or kind not in (expected[position : position + 1] or optional):
+            raise LumoraError(f"{path}: the module {name} is not implemented there: {remedy}")
+        if kind == "Transformer":
+            module.only("path", "")
+        elif kind != "Normalize":
+            is_inside = re.fullmatch(r"\w[\w.-]*", folder)
+            module.expect(bool(is_inside), "path", "the name of a folder beside it")
+        modules.append((kind, folder))
+    if len(modules) < len(expected):
+        raise LumoraError(f"{path} lists no {expected[-1]} module: {remedy}")
+    return modules[1:]

@@ -2,6 +2,7 @@
 
 import lumora as lm
 from lumora.models.checkpoints.settings import Settings
+from lumora.models.labels import read_labels
 from lumora.models.layers.named_layers import NamedLayers
 
 _BATCH_NORM_EPS = 1e-5  # PyTorch's default. The config has no setting for it.
@@ -22,11 +23,7 @@ class ResNetConfig:
         self.downsample_in_bottleneck = settings.flag("downsample_in_bottleneck")
         paired = len(self.depths) == len(self.hidden_sizes)
         settings.expect(paired, "depths", "as long as hidden_sizes")
-        names = settings.section("id2label").values
-        names = names or {str(i): f"LABEL_{i}" for i in range(settings.size("num_labels", 2))}
-        ids = [str(i) for i in range(len(names))]
-        settings.expect(set(names) == set(ids), "id2label", "numbered from 0, with no gap")
-        self.labels = [str(names[i]) for i in ids]
+        self.num_labels = len(read_labels(settings))
 
 
 class ResNet(NamedLayers):
@@ -42,7 +39,7 @@ class ResNet(NamedLayers):
                 downsamples = layer == 0 and (stage > 0 or config.downsample_in_first_stage)
                 name = f"resnet.encoder.stages.{stage}.layers.{layer}"
                 x = self.block(x, name, channels, 2 if downsamples else 1)
-        return self.linear(lm.mean(x, axis=(2, 3)), "classifier.1", len(config.labels))
+        return self.linear(lm.mean(x, axis=(2, 3)), "classifier.1", config.num_labels)
 
     def block(self, x: lm.Tensor, name: str, channels: int, stride: int) -> lm.Tensor:
         branch = self.basic if self.config.layer_type == "basic" else self.bottleneck

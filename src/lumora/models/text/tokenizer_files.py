@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged, missing
+from lumora.models.text.vocabulary_files import FILE_OF_CLASS, read_vocabulary
 
 TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -20,15 +22,32 @@ TEMPLATE_FILES = {
 _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_OF_MODEL = {
-    "bert": "Bert",
+    **dict.fromkeys(("bert", "distilbert", "electra", "mobilebert"), "Bert"),
+    "camembert": "Camembert",
+    "mpnet": "MPNet",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
     "gpt2": "GPT2",
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
 }
-_BERT_CLASSES = ("Bert", "DistilBert", "Electra", "MobileBert")
+_SAME_CLASS = {"Camembert": "XLMRoberta"}
+_SAME_CLASS |= dict.fromkeys(("DistilBert", "Electra", "MobileBert"), "Bert")
+_VOCABULARY_OF_CLASS: dict[str, type] = {
+    **dict.fromkeys(("Bert", "MPNet"), tokenizers.models.WordPiece),
+    "Roberta": tokenizers.models.BPE,
+    "XLMRoberta": tokenizers.models.Unigram,
+}
+# Unless their settings ask for them, these classes give a model no token types.
+_WITHOUT_TOKEN_TYPES = ("DistilBert", "MPNet", "PreTrained", "Roberta", "TokenizersBackend")
+_FAIRSEQ_TOKENS = {f"{x}_token": f"<{x}>" for x in ("unk", "pad", "mask")}
+_FAIRSEQ_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>"}
+_FAIRSEQ_TOKENS |= {"sep_token": "</s>"}
 # The classes that have settings of their own, with the special tokens that they assume.
 _DEFAULT_TOKENS = {
     "Bert": {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "sep", "pad", "cls", "mask")},
+    "MPNet": _FAIRSEQ_TOKENS | {"unk_token": "[UNK]"},
+    **dict.fromkeys(("Roberta", "XLMRoberta"), _FAIRSEQ_TOKENS),
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -55,8 +74,9 @@ class TokenizerFiles(NamedTuple):
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
-    tokenizer = read_tokenizer(folder / "tokenizer.json")
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+    path = folder / "tokenizer.json"
+    tokenizer = read_tokenizer(path) if path.is_file() else _from_vocabulary(settings)
     class_name = _class_name(settings, tokenizer)
     _apply_class_settings(tokenizer, class_name, settings)
 
@@ -81,6 +101,14 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     listed = tuple(x.content for x in extra + _token_list(settings, "chat_control_tokens"))
     special = {name: token.content for name, token in named.items()}
     return TokenizerFiles(tokenizer, special, _templates(settings), listed)
+
+
+def gives_token_types(settings: Settings) -> bool:
+    """Whether the model is told which text of a pair each token is from."""
+    if (inputs := settings.get("model_input_names")) is None:
+        return _declared_class(settings) not in _WITHOUT_TOKEN_TYPES
+    settings.expect(isinstance(inputs, list), "model_input_names", "a list of names")
+    return "token_type_ids" in inputs
 
 
 def without_added_tokens(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
@@ -113,8 +141,24 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
-    """A key of `_DEFAULT_TOKENS`, or "" for a class that takes tokenizer.json as it is."""
+def _from_vocabulary(settings: Settings) -> tokenizers.Tokenizer:
+    folder, declared = settings.path.parent, _declared_class(settings)
+    name = _SAME_CLASS.get(declared, declared)
+    if name in FILE_OF_CLASS and (folder / FILE_OF_CLASS[name]).is_file():
+        older = Settings.read(folder / "special_tokens_map.json", optional=True)
+        named = _special_tokens(settings)[0] | _special_tokens(older)[0]
+        special = _DEFAULT_TOKENS[name] | {role: x.content for role, x in named.items()}
+        return read_vocabulary(folder, name, special)
+    if name == "XLMRoberta" or any((folder / x).is_file() for x in FILE_OF_CLASS.values()):
+        raise LumoraError(
+            f"{folder / 'tokenizer.json'} is missing, and a {declared}Tokenizer is not implemented "
+            "without it: write it with save_pretrained of Transformers' AutoTokenizer"
+        )
+    raise missing(folder / "tokenizer.json")
+
+
+def _declared_class(settings: Settings) -> str:
+    """The tokenizer's class in Transformers, without the ending that all of them share."""
     config = Settings.read(settings.path.with_name("config.json"), optional=True)
     model_type = str(config.get("model_type"))
     declared = str(settings.get("tokenizer_class", config.get("tokenizer_class", "")))
@@ -122,8 +166,15 @@ def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
     # Transformers distrusts the class that checkpoints of these types declare.
     if not name or model_type in ("qwen2", "mistral", "mixtral"):
         name = _CLASS_OF_MODEL.get(model_type, "")
-    if name in _BERT_CLASSES:
-        return "Bert" if isinstance(tokenizer.model, tokenizers.models.WordPiece) else ""
+    return name
+
+
+def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
+    """A key of `_DEFAULT_TOKENS`, or "" for a class that takes tokenizer.json as it is."""
+    declared = _declared_class(settings)
+    name = _SAME_CLASS.get(declared, declared)
+    if name in _VOCABULARY_OF_CLASS:
+        return name if isinstance(tokenizer.model, _VOCABULARY_OF_CLASS[name]) else ""
     is_bpe = isinstance(tokenizer.model, tokenizers.models.BPE)
     if name == "Llama" and (_byte_level_steps(tokenizer.pre_tokenizer) or not is_bpe):
         return ""
@@ -133,7 +184,7 @@ def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
 def _apply_class_settings(
     tokenizer: tokenizers.Tokenizer, class_name: str, settings: Settings
 ) -> None:
-    if class_name == "Bert":
+    if class_name in ("Bert", "MPNet"):
         has_setting = settings.get("strip_accents") is not None
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=bool(settings.only("tokenize_chinese_chars", True, False)),
@@ -141,7 +192,11 @@ def _apply_class_settings(
             strip_accents=settings.flag("strip_accents") if has_setting else None,
             lowercase=bool(settings.only("do_lower_case", True, False)),
         )
-    elif class_name in ("GPT2", "Qwen2"):
+    elif class_name == "XLMRoberta":
+        scheme = "always" if settings.only("add_prefix_space", True, False) else "never"
+        words = pre_tokenizers.Metaspace(SENTENCEPIECE_SPACE, scheme)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
+    elif class_name in ("GPT2", "Qwen2", "Roberta"):
         for step in _byte_level_steps(tokenizer.pre_tokenizer):
             step.add_prefix_space = settings.flag("add_prefix_space")
     elif class_name == "Llama":

@@ -1,4 +1,4 @@
-"""Transformers' image processors: ResNet's centre crop, SmolVLM's tiles, and normalisation."""
+"""Transformers' image processors: a classifier's crop, SmolVLM's tiles, and normalisation."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.source import Source
+from lumora.models.vision.image_processors import read_image_processor
 from lumora.models.vision.images import MAX_PIXELS, ImageInput, read_image
 
 _NO_CROP_SIZE = 384  # From this size on, the whole image is squeezed into the square.
@@ -46,39 +47,67 @@ def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
     return np.array(values, np.float32)
 
 
-class CentreCrop:
-    """Scales the shorter side, crops the centre and normalises, as `ConvNextImageProcessor`."""
+class ImagePreprocessor:
+    """A classifier's: it scales an image, crops the centre and normalises."""
 
-    def __init__(self, settings: Settings) -> None:
-        processors = (f"ConvNextImageProcessor{suffix}" for suffix in ("", "Fast", "Pil"))
-        settings.only("image_processor_type", *processors)
-        settings.only("feature_extractor_type", "ConvNextFeatureExtractor")
-        settings.only("do_resize", True)
-        settings.only("do_center_crop", False)
+    def __init__(self, source: Source) -> None:
+        name, settings = read_image_processor(source)
         settings.only("do_pad", False)
-        if isinstance(settings.get("size"), dict):
-            self.size = settings.section("size").size("shortest_edge")
-        else:
-            self.size = settings.size("size", _NO_CROP_SIZE)
-        self._crop_pct = settings.number("crop_pct", 0.875)
-        settings.expect(self._crop_pct <= 1, "crop_pct", "at most 1")
+        settings.refuse("use_square_size")
         self._resample = settings.only("resample", 3, 0, 1, 2, 4, 5)  # Pillow's filters.
         self._normalize = PixelNormalization(settings)
+        size = _size(settings, "size", settings.flag("default_to_square"))
+        self._scaled = size if settings.flag("do_resize", default=True) else None
+        crop = _size(settings, "crop_size", True) if settings.flag("do_center_crop") else size
+        if name == "ConvNext":
+            settings.only("do_resize", True)
+            settings.only("do_center_crop", False)
+            self._scaled, crop = _convnext_sizes(settings, size)
+        if isinstance(crop, int) or not (self._scaled or settings.flag("do_center_crop")):
+            raise LumoraError(
+                f"{settings.path}: images of varying sizes are not implemented: choose a model "
+                "with do_center_crop and a crop_size, or with do_resize to a height and a width"
+            )
+        self._crop = crop
+        self.shape = 3, crop[1], crop[0]
 
     def __call__(self, given: ImageInput) -> NDArray[np.float32]:
-        """`[3, size, size]`."""
-        image, size = read_image(given), self.size
-        width = height = size
-        if size < _NO_CROP_SIZE:
-            shorter = int(size / self._crop_pct)
-            width, height = (int(shorter * side / min(image.size)) for side in image.size)
+        """`[3, height, width]`. What the crop takes from beyond the image is black."""
+        image, size = read_image(given), self._scaled
+        if isinstance(size, int):
+            width, height = (int(size * side / min(image.size)) for side in image.size)
+        else:
+            width, height = size or image.size
         if width * height > MAX_PIXELS:
             shape = f"{image.width} x {image.height}"
             raise LumoraError(f"an image of {shape} is too long and thin to scale: crop it first")
-        left, top = (width - size) // 2, (height - size) // 2
+        left, top = (width - self._crop[0]) // 2, (height - self._crop[1]) // 2
         image = image.resize((width, height), self._resample)
-        centre = np.asarray(image.crop((left, top, left + size, top + size)))
+        centre = np.asarray(image.crop((left, top, left + self._crop[0], top + self._crop[1])))
         return np.ascontiguousarray(self._normalize(centre).transpose(2, 0, 1))
+
+
+def _size(settings: Settings, name: str, is_square: bool) -> Size | int:
+    """A width and a height, or the length of the shorter side. `is_square` reads a bare number."""
+    given = settings.get(name)
+    if isinstance(given, list) and len(given) == 2:
+        given = {"height": given[0], "width": given[1]}
+    elif not isinstance(given, dict):
+        given = dict.fromkeys(("height", "width") if is_square else ("shortest_edge",), given)
+    lengths = {key: x for key, x in given.items() if x is not None}
+    is_valid = all(type(x) is int and 0 < x <= _MAX_EDGE for x in lengths.values())
+    is_valid &= set(lengths) in ({"height", "width"}, {"shortest_edge"})
+    settings.expect(is_valid, name, f"a height and a width, or a shortest_edge, up to {_MAX_EDGE}")
+    return lengths.get("shortest_edge") or (lengths["width"], lengths["height"])
+
+
+def _convnext_sizes(settings: Settings, size: Size | int) -> tuple[Size | int, Size]:
+    """What to scale to, and what to crop: the crop is `crop_pct` of the shorter side."""
+    if not isinstance(size, int):
+        raise LumoraError(f"{settings.path}: size must have a shortest_edge for ConvNext: add one")
+    crop_pct = settings.number("crop_pct", 0.875)
+    settings.expect(crop_pct <= 1, "crop_pct", "at most 1")
+    return int(size / crop_pct) if size < _NO_CROP_SIZE else (size, size), (size, size)
 
 
 class ImageTiling:
