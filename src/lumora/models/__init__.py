@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lumora.models.classifier import Classifier, Prediction
+from lumora.models.classifier import Classifier
 from lumora.models.cost import Cost
 from lumora.models.diffusion import Diffusion
-from lumora.models.encoder import Encoder, too_long
+from lumora.models.encoder import Encoder
 from lumora.models.engine.sequence import Sequence
+from lumora.models.labels import Prediction
 from lumora.models.loading import (
     check_language_model,
     kind_of,
@@ -22,10 +23,11 @@ from lumora.models.model import Model
 from lumora.models.penalties import Penalties
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
+from lumora.models.text.encoder_tokenizer import too_long
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
 from lumora.models.text.tokenizer import Tokenizer
-from lumora.models.text_classifier import Ranked, TextClassifier
+from lumora.models.text_classifier import Ranked, TextClassifier, TextScores
 from lumora.models.vision.images import read_image
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ __all__ = [
     "Sequence",
     "StopStringMatcher",
     "TextClassifier",
+    "TextScores",
     "Tokenizer",
     "check_language_model",
     "finetune",
