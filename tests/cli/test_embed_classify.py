@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from support.tiny_families import picture, save_bert, save_resnet
+from support.tiny_families import edit, picture, save_bert, save_relative, save_resnet
 
 from lumora import models
 
@@ -47,6 +47,44 @@ def test_embed_refuses_a_long_text_and_writes_nothing(lumora, bert, tmp_path):
     assert status and not out and "text 3" in err and "has 32 tokens, but the limit is 20" in err
 
 
+def test_embed_takes_a_prompt_and_dimensions(lumora, tmp_path):
+    edit(save_bert(tmp_path) / "config_sentence_transformers.json", prompts={"q": "query : "})
+    expected = models.load(tmp_path, device="reference").embed(["query : a cat"], dimensions=4)
+    for prompt in (["--prompt-name", "q"], ["--prompt", "query : "]):
+        result = lumora("embed", tmp_path, "a cat", *prompt, "--dimensions", 4, *QUICK)
+        np.testing.assert_array_equal(json.loads(result.out), expected)
+    assert "has 13 tokens" in lumora("embed", tmp_path, "a " * 9, "--prompt-name", "q", *QUICK).err
+
+
+def test_classify_takes_texts(lumora, tmp_path):
+    model = models.load(save_relative(tmp_path, "distilbert", ["no", "yes"]), device="reference")
+    shown = lumora("classify", tmp_path, "a cat", *QUICK).out.splitlines()
+    assert [x.split() for x in shown] == [[f"{p:.1%}", x] for x, p, _ in model.classify("a cat")]
+    texts = ["a cat", "the dog " * 20]
+    lines = "\n".join(texts).encode()
+    status, out, err = lumora("classify", tmp_path, *QUICK, stdin=lines)
+    assert status and not out and "line 2" in err and "has 42 tokens" in err
+    records = lumora("classify", tmp_path, "--truncate", "--json", *QUICK, stdin=lines).out
+    assert list(map(json.loads, records.splitlines())) == [
+        {"text": text, "predictions": [x._asdict() for x in best]}
+        for text, best in zip(texts, model.classify(texts, truncate=True), strict=True)
+    ]
+
+
+def test_rerank(lumora, tmp_path):
+    model = models.load(save_relative(tmp_path, "bert", "a"), device="reference")
+    documents = ["the dogs ran", "a cat\nsat", "a " * 30]
+    best = model.rerank("a cat", documents, truncate=True)
+    status, out, err = lumora("rerank", tmp_path, "a cat", *documents, *QUICK)
+    assert status and not out and "the query with text 3" in err and "has 35 tokens" in err
+    arguments = "rerank", tmp_path, "a cat", *documents, "--truncate", *QUICK
+    assert [x.split() for x in lumora(*arguments).out.splitlines()] == [
+        [f"{x.score:.4f}", str(x.index), *x.document.split()] for x in best
+    ]
+    found = json.loads(lumora(*arguments, "--top", 2, "--json").out)
+    assert found == {"results": [x._asdict() for x in best[:2]]}
+
+
 def test_classify_sees_a_photo_upright(lumora, resnet, tmp_path):
     upright, turned, exif = tmp_path / "upright.png", tmp_path / "turned.png", Image.Exif()
     exif[0x0112] = 6
@@ -70,6 +108,8 @@ def test_mistakes_end_in_one_line(lumora, bert, resnet, tiny, tmp_path):
         (["embed", tiny, "Hello"], "use `lumora generate"),
         (["classify", bert, photo], "use `lumora embed"),
         (["classify", resnet, bert / "config.json"], "is not an image"),
+        (["classify", resnet, photo, "--truncate"], "is no text classifier"),
+        (["rerank", bert, "a", "b"], "use `lumora embed"),
         (["embed", bert], "standard input is empty"),
         (["embed", bert, "--file", photo], "not valid UTF-8"),
         (["embed", bert, "--file", tmp_path / "absent"], "cannot read"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder
-from support.tiny_families import assert_agrees, edit, save_relative
+from support.tiny_families import WORDS, assert_agrees, edit, save_relative
 
 import lumora as lm
 from lumora import LumoraError, models
@@ -82,7 +82,7 @@ def test_labels_match_the_pipeline_of_transformers(tmp_path, problem_type):
 def test_a_pair_is_cut_as_transformers_cuts_it(saved):
     model = models.load(saved, device="reference")
     peer = transformers.AutoTokenizer.from_pretrained(saved)
-    words = "the a cat dog sat ran on under mat".split()
+    words = WORDS.split()
     pairs = [(" ".join(words[:a]), " ".join(words[-b:])) for a in range(1, 7) for b in range(1, 7)]
     for peer.truncation_side in ("left", "right"):
         for limit in (9, 10):

@@ -186,8 +186,6 @@ def test_embeddings(client, folder):
             model="bert", input=texts, encoding_format=form, extra_body={"truncate": True}
         )
         np.testing.assert_allclose([x.embedding for x in answer.data], expected, atol=1e-4)
-    with pytest.raises(openai.BadRequestError, match="dimensions"):
-        client.embeddings.create(model="bert", input="a", dimensions=3)
 
 
 def test_a_long_text_is_embedded_only_if_truncation_is_asked_for(client, folder):

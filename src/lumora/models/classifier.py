@@ -9,8 +9,7 @@ import lumora as lm
 from lumora.models.architectures import families
 from lumora.models.checks import whole_number
 from lumora.models.kinds import CLASSIFIER, SingleProgramModel
-from lumora.models.labels import Prediction as Prediction
-from lumora.models.labels import likeliest, probabilities, read_labels
+from lumora.models.labels import Prediction, likeliest, probabilities, read_labels
 from lumora.models.source import Source
 from lumora.models.vision.images import ImageInput, image_batch
 from lumora.models.vision.preprocessing import ImagePreprocessor

@@ -17,7 +17,6 @@ from lumora.models.pooling import SMALLEST_NORM
 from lumora.models.sentence_transformers import SentenceTransformerSettings
 from lumora.models.source import Source
 from lumora.models.text.encoder_tokenizer import Prompt, as_list, checked_text, length_error
-from lumora.models.text.encoder_tokenizer import too_long as too_long
 
 
 class Encoder(SingleProgramModel):

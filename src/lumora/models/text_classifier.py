@@ -1,6 +1,7 @@
 """A loaded text classifier or reranker: from texts, or pairs of them, to labels and scores."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, overload
 
 import numpy as np
@@ -62,6 +63,8 @@ class TextClassifier(SingleProgramModel):
         positions = config.max_position_embeddings
         recipe = CrossEncoderSettings(source, positions)
         self._tokenizer, self._truncates = recipe.tokenizer, max_length is not None
+        # Pairs that come one at a time often share a query, which is then tokenised once.
+        self._encode = lru_cache(maxsize=2)(lambda text: next(recipe.tokenizer.encode([text])))
         self.labels: list[str] = read_labels(source.config)
         self.vocab_size: int = config.vocab_size
         self.truncation_side: str = self._tokenizer.truncation_side
@@ -141,11 +144,11 @@ class TextClassifier(SingleProgramModel):
 
     def tokenize_cut(self, text: TextOrPair, length: int, side: str) -> Tokens:
         """The same, cut to at most `length` on the `"left"` or `"right"` side."""
-        return self._tokenizer.join([*self._tokenizer.encode(_checked_input(text))], length, side)
+        return self._tokenizer.join([*map(self._encode, _checked_input(text))], length, side)
 
     def count_tokens(self, text: TextOrPair) -> int:
         """The length of a whole text or pair as `max_length` counts it, special tokens included."""
-        return self._tokenizer.count([*self._tokenizer.encode(_checked_input(text))])
+        return self._tokenizer.count([*map(self._encode, _checked_input(text))])
 
     def score_tokens(self, rows: Sequence[Tokens]) -> TextScores:
         """The scores of any number of results of `tokenize`."""

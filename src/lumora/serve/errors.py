@@ -2,11 +2,14 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lumora.errors import LumoraError
 
 log = logging.getLogger("lumora.serve")
 _MAX_MESSAGE_CHARACTERS = 1000  # A message may quote the request, which can be of any length.
+_OPENAI_PATHS = ("/v1/", "/classify", "/rerank", "/v2/rerank")
 
 
 class ApiError(LumoraError):
@@ -32,10 +35,19 @@ class ApiError(LumoraError):
         return error if isinstance(error, cls) else cls(400, str(error))
 
     def body(self, path: str) -> dict[str, object]:
-        """The response body: OpenAI's error object under `/v1/`, and a plain message elsewhere."""
+        """The response body: OpenAI's error object on the routes of its API, or else a message."""
         message = str(self)[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
-        if not path.startswith("/v1/"):
+        if not path.startswith(_OPENAI_PATHS):
             return {"error": message}
         client_error = "rate_limit_error" if self.status == 429 else "invalid_request_error"
         kind = "server_error" if self.status >= 500 else client_error
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextmanager
+def blaming(param: str, prefix: str = "") -> Iterator[None]:
+    """Turn the model library's error into a 400 that names the request's field."""
+    try:
+        yield
+    except LumoraError as error:
+        raise ApiError(400, f"{prefix}{error}", param=param) from error

@@ -118,12 +118,13 @@ def test_the_deadline_ends_a_long_request_and_spares_the_worker(files, tmp_path)
 def test_embedding_requests_take_turns():
     calls = []
 
-    def embed(texts):
+    def embed(texts, prompt_tokens):
         calls.append([ids[0] for ids in texts])
         return texts
 
     sizes = dict(max_length=4, memory_bytes=0, dimensions=1, vocab_size=10)
-    encoder = SimpleNamespace(embed_tokens=embed, truncation_side="right", **sizes)
+    encoder = SimpleNamespace(embed_tokens=embed, shorten=lambda vectors, _: vectors, **sizes)
+    encoder.check_dimensions = encoder.count_prompt_tokens = lambda *_: 0
     handler, replies = EmbeddingHandler(encoder, "m", max_batch=2), []
     for texts in ([[1], [2], [3], [4], [5]], [[9]]):
         body = json.dumps({"model": "m", "input": texts}).encode()

@@ -17,22 +17,40 @@ inputs = json.loads(sys.argv[1])
 for each in inputs: each["data"] *= math.prod(each["shape"])
 print(json.dumps({"inputs": inputs}))`;
 
-function curl(url, data, keyless) {
-  return [
-    `curl ${quoted(url)}`,
-    ...(keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"']),
-    "-H 'Content-Type: application/json'",
-    `-d ${data}`,
-  ].join(" \\\n  ");
+// By a model's first route that is listed here: its path, and the fields of a request.
+const EXAMPLES = {
+  "chat/completions": [
+    "/v1/chat/completions",
+    { messages: [{ role: "user", content: "Hello" }], max_tokens: 64 },
+  ],
+  completions: ["/v1/completions", { prompt: "Hello", max_tokens: 64 }],
+  embeddings: ["/v1/embeddings", { input: "Hello" }],
+  rerank: ["/v1/rerank", { query: "a pet", documents: ["a bridge", "a cat"] }],
+  classify: ["/classify", { input: "Hello" }],
+  "audio/transcriptions": ["/v1/audio/transcriptions"],
+};
+
+const json = (data) => ["-H 'Content-Type: application/json'", `-d ${data}`];
+
+function curl(url, options, keyless) {
+  const key = keyless ? [] : ['-H "Authorization: Bearer $LUMORA_API_KEY"'];
+  return [`curl ${quoted(url)}`, ...key, ...options].join(" \\\n  ");
 }
 
-function textCommand({ kind, name }, url, keyless) {
-  const [route, fields] =
-    kind === "language"
-      ? ["chat/completions", { messages: [{ role: "user", content: "Hello" }], max_tokens: 64 }]
-      : ["embeddings", { input: "Hello" }];
-  const body = quoted(JSON.stringify({ model: name, ...fields }));
-  return curl(`${url.replace(/\/(v1|v2\/models\/[^/]+\/infer)$/, "")}/v1/${route}`, body, keyless);
+function routeCommand({ kind, name }, route, url, keyless) {
+  const [path, fields] = EXAMPLES[route];
+  const target = url.replace(/\/(v1|classify|v2\/models\/[^/]+\/infer)$/, "") + path;
+  if (kind === "speech") {
+    const form = [`--form-string ${quoted(`model=${name}`)}`, "-F file=@speech.wav"];
+    return curl(target, form, keyless);
+  }
+  if (kind !== "classifier") {
+    return curl(target, json(quoted(JSON.stringify({ model: name, ...fields }))), keyless);
+  }
+  // A photo is too large for an argument, so the body is piped in.
+  const start = JSON.stringify({ model: name, input: "data:image/jpeg;base64," }).slice(0, -2);
+  const body = `{ printf %s ${quoted(start)}; base64 < photo.jpg | tr -d '\\n'; echo '"}'; }`;
+  return `${body} |\n${curl(target, json("@-"), keyless)}`;
 }
 
 function tensorCommand(deployment, url, keyless) {
@@ -41,9 +59,9 @@ function tensorCommand(deployment, url, keyless) {
   });
   const listed = inputs.every((input) => size(input.shape) <= MAX_LISTED_VALUES);
   for (const input of inputs) input.data = Array(listed ? size(input.shape) : 1).fill(one(input));
-  if (listed) return curl(url, quoted(JSON.stringify({ inputs })), keyless);
+  if (listed) return curl(url, json(quoted(JSON.stringify({ inputs }))), keyless);
   const fill = `python3 -c ${quoted(FILL)} \\\n  ${quoted(JSON.stringify(inputs))}`;
-  return `${fill} |\n${curl(url, "@-", keyless)}`;
+  return `${fill} |\n${curl(url, json("@-"), keyless)}`;
 }
 
 function copyable(title, text, kind) {
@@ -65,8 +83,10 @@ function copyable(title, text, kind) {
 
 export function endpoint(deployment, service) {
   const url = new URL(deployment.url, location.href).href;
-  const example = ["language", "encoder"].includes(deployment.kind) ? textCommand : tensorCommand;
+  const route = deployment.routes.find((name) => name in EXAMPLES);
   const title = service.keyless ? "Try it" : "Try it (set LUMORA_API_KEY)";
-  const command = example(deployment, url, service.keyless);
+  const command = route
+    ? routeCommand(deployment, route, url, service.keyless)
+    : tensorCommand(deployment, url, service.keyless);
   return [copyable("URL", url, "URL"), copyable(title, command, "command")];
 }

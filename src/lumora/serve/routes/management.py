@@ -58,7 +58,9 @@ def router(service: Service) -> APIRouter:
     async def show(name: str, request: Request) -> _Json:
         deployment, history = deployments[name], deployments.catalog.history(name)
         metadata = deployment.metadata
-        url = f"v2/models/{quote(name, safe='')}/infer" if "infer" in metadata["routes"] else "v1"
+        url = "classify" if metadata["routes"] == ["classify"] else "v1"
+        if "infer" in metadata["routes"]:
+            url = f"v2/models/{quote(name, safe='')}/infer"
         return {
             "name": name,
             "url": f"{request.base_url}{url}",

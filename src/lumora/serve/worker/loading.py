@@ -21,12 +21,12 @@ _BASE_BYTES = 96 * MIB  # The interpreter and its modules, with room for a few r
 
 
 def load_handlers(spec: WorkerSpec) -> tuple[list[RequestHandler], dict[str, Any]]:
-    """An exported encoder gets two handlers: one for tensors, and one for `/v1/embeddings`."""
+    """An exported encoder or classifier gets two handlers: for tensors, and for its own routes."""
     archive, handlers = Archive(spec.source) if spec.is_exported else None, []
     options = {"device": spec.device, "threads": spec.threads, "search": spec.search}
-    if archive and archive.kind != "language":
+    if archive and archive.kind not in ("language", "speech"):
         handlers.append(_tensor_handler(archive, spec, options))
-    if not archive or archive.kind in ("language", "encoder"):
+    if not archive or archive.kind not in ("function", "diffusion"):
         handlers.append(_openai_handler(archive, spec, options))
     metadata: dict[str, Any] = {"at_once": 0, "batch": None, "inputs": [], "outputs": []}
     for handler in handlers:
@@ -54,6 +54,7 @@ def _tensor_handler(archive: Archive, spec: WorkerSpec, options: dict[str, Any])
 def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> RequestHandler:
     # These imports are slow, and a worker that serves a function does not need them.
     from lumora import models
+    from lumora.serve.worker.openai import classification
     from lumora.serve.worker.openai.embeddings import EmbeddingHandler
     from lumora.serve.worker.openai.generation import GenerationHandler
 
@@ -61,6 +62,13 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
     kind = models.kind_of(source)
     if kind.name == "encoder":
         return EmbeddingHandler(models.load_encoder(source, **options), spec.name, spec.max_batch)
+    if kind.name == "text_classifier":
+        classifier = models.load_text_classifier(source, **options)
+        return classification.TextClassifierHandler(classifier, spec.name, spec.max_batch)
+    if kind.name == "classifier":
+        return classification.ImageClassifierHandler(
+            models.load_classifier(source, **options), spec.name
+        )
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")

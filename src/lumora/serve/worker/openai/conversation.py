@@ -47,7 +47,7 @@ def template_inputs(
     if not takes_images:
         for message in messages:
             message["content"] = "".join(part["text"] for part in message["content"])
-    return messages, tools or None, [_decode_image(url) for url in urls]
+    return messages, tools or None, [read_image(inline_image(url, "messages")) for url in urls]
 
 
 def _message(message: requests.ChatMessage, call_format: ToolCallFormat, urls: list[str]) -> _Json:
@@ -119,12 +119,13 @@ def _with_tools_as_text(messages: list[_Json], tools: list[_Json]) -> list[_Json
     return result
 
 
-def _decode_image(url: str) -> Any:
+def inline_image(url: str, param: str) -> bytes:
+    """The file in a data URL."""
     header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         message = "the server fetches no URL: send an image inline, as data:image/png;base64,..."
-        raise ApiError(400, message, param="messages")
+        raise ApiError(400, message, param=param)
     try:
-        return read_image(base64.b64decode(data))
+        return base64.b64decode(data)
     except ValueError as error:
-        raise ApiError(400, f"an image is not valid base64: {error}", param="messages") from None
+        raise ApiError(400, f"an image is not valid base64: {error}", param=param) from None

@@ -13,6 +13,7 @@ from lumora.serve.errors import ApiError
 from lumora.serve.worker.openai import unimplemented
 
 MAX_CHOICES, MAX_MESSAGES, _MAX_TOOLS = 128, 10_000, 512
+MAX_TEXTS = 2048  # To embed, classify or rerank in one request, as OpenAI has it for embeddings.
 
 PositiveInt = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -20,6 +21,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 StopString = Annotated[str, Field(max_length=1000)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TextPair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Texts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
 
 
@@ -213,16 +215,49 @@ class CompletionRequest(GenerationRequest):
         return super().token_limits() if is_given else [16]  # OpenAI's default for this route.
 
 
-class EmbeddingRequest(ApiObject):
+class TruncatingRequest(ApiObject):
+    """The fields that say what becomes of a text that is over an encoder's limit."""
+
+    # The second name is Jina's and Voyage's.
+    truncate: bool = Field(default=False, validation_alias=AliasChoices("truncate", "truncation"))
+    # These two are vLLM's. -1 stands for the model's own limit.
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+
+class EmbeddingRequest(TruncatingRequest):
     neutral_values = unimplemented.EMBEDDINGS
 
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
-    truncate: bool = False
-    # These two are vLLM's. -1 stands for the model's own limit.
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
-    truncation_side: Literal["left", "right"] | None = None
+    prompt_name: str | None = None
+    prompt: Annotated[str, Field(max_length=10_000)] | None = None
+
+
+class ClassifyRequest(TruncatingRequest):
+    neutral_values = unimplemented.CLASSIFY
+
+    input: str | Annotated[list[str | TextPair], Field(fail_fast=True)]
+    use_activation: bool = True
+
+
+class TextDocument(ApiObject):
+    neutral_values = unimplemented.DOCUMENT
+
+    text: str
+
+
+class RerankRequest(TruncatingRequest):
+    neutral_values = unimplemented.RERANK
+
+    query: str | TextDocument
+    documents: Annotated[
+        list[str | TextDocument], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+    ]
+    top_n: Annotated[int, Field(ge=0)] = 0  # As in vLLM, 0 stands for all.
+    return_documents: bool = False
+    use_activation: bool = True
 
 
 def as_batch(texts: Any, field: str, limit: int) -> list[str | list[int]]:

@@ -100,3 +100,22 @@ EMBEDDINGS: NeutralValues = {
     "normalize": (),
     "use_activation": (),
 }
+CLASSIFY: NeutralValues = {
+    "activation": (True,),
+    "add_special_tokens": (True,),
+    "messages": (),
+    "softmax": (True,),
+}
+RERANK: NeutralValues = {
+    "activation": (True,),
+    "chat_template_kwargs": ({},),
+    "instruction": ("",),
+    "max_chunks_per_doc": (1,),
+    "max_tokens_per_doc": (0,),
+    "max_tokens_per_query": (0,),
+    "rank_fields": (["text"],),
+    "raw_scores": (),
+    "return_embeddings": (False,),
+    "top_k": (),
+}
+DOCUMENT: NeutralValues = {"image": ()}
