@@ -18,11 +18,15 @@ from lumora.models.loading import (
     load_encoder,
     load_language_model,
     load_text_classifier,
+    load_transcriber,
 )
 from lumora.models.model import Model
 from lumora.models.penalties import Penalties
 from lumora.models.sampling import Sampler
 from lumora.models.sampling_settings import SamplingSettings
+from lumora.models.speech.audio import read_audio
+from lumora.models.speech.transcriber import Transcriber
+from lumora.models.speech.transcription import Segment, Transcription
 from lumora.models.text.encoder_tokenizer import too_long
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
@@ -46,11 +50,14 @@ __all__ = [
     "Ranked",
     "Sampler",
     "SamplingSettings",
+    "Segment",
     "Sequence",
     "StopStringMatcher",
     "TextClassifier",
     "TextScores",
     "Tokenizer",
+    "Transcriber",
+    "Transcription",
     "check_language_model",
     "finetune",
     "kind_of",
@@ -60,7 +67,9 @@ __all__ = [
     "load_encoder",
     "load_language_model",
     "load_text_classifier",
+    "load_transcriber",
     "marked",
+    "read_audio",
     "read_image",
     "too_long",
 ]
