@@ -19,6 +19,7 @@ TIMED = {
     "training": "training.py",
     "families": "families.py",
     "warm_starts": "families.py --starts",
+    "retrieval": "retrieval.py",
     "torch_models": "torch_models.py",
     "suite": "suite.py",
     "networks": "networks.py",
