@@ -47,7 +47,9 @@ class Model(LibraryModel):
             self._vision = VisionEncoder(network, source, **options)
         self.image_token_id = self._vision.token_id if self._vision else None
         self.has_encoder = network.config.encoder is not None
-        start = source.decoder_start() if self.has_encoder else []
+        self.decoder_start = start = source.decoder_start() if self.has_encoder else []
+        encoder = network.config.encoder
+        self.max_prompt_tokens = encoder.positions if encoder else self.context
         self._prompts = PromptBuilder(
             network.config, source.name, self.context, self._vision, start
         )

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,13 +69,16 @@ class Transcriber(LibraryModel):
         30 seconds is one segment.
         """
         job = self._job(audio, **options)
-        segments = list(self._segments(job))
-        text = self._model.tokenizer.decode(x for segment in segments for x in segment.tokens)
-        return Transcription(text.strip(), job.language, job.duration, segments)
+        return self._transcription(job, list(chain.from_iterable(self._windows(job))))
 
     def segments(self, audio: AudioInput, **options: Any) -> Iterator[Segment]:
         """As `transcribe`, but it yields each segment once its window is done."""
-        return self._segments(self._job(audio, **options))
+        return chain.from_iterable(self._windows(self._job(audio, **options)))
+
+    def progress(self, audio: AudioInput, **options: Any) -> Iterator[Transcription]:
+        """The transcription so far: before the first window, and after each, even a silent one."""
+        job = self._job(audio, **options)
+        return (self._transcription(job, x) for x in accumulate(self._windows(job), initial=[]))
 
     def reset(self) -> None:
         """Forget the cached windows, so that the next call encodes its own."""
@@ -145,7 +148,11 @@ class Transcriber(LibraryModel):
         self._model.engine.run_until_ready(sequence)
         return sequence.logits
 
-    def _segments(self, job: _Job) -> Iterator[Segment]:
+    def _transcription(self, job: _Job, segments: list[Segment]) -> Transcription:
+        text = self._model.tokenizer.decode(x for segment in segments for x in segment.tokens)
+        return Transcription(text.strip(), job.language, job.duration, segments)
+
+    def _windows(self, job: _Job) -> Iterator[list[Segment]]:
         first_frame, frame_seconds = 0, self._log_mel.hop / self._log_mel.rate
         sampler = Sampler(job.temperature)
         while first_frame < job.spectrogram.frames:
@@ -156,13 +163,15 @@ class Transcriber(LibraryModel):
                 spans, advance = [], frames
             whole = self._model.tokenizer.decode(x for x in answer if x < self._tokens.end).encode()
             figures = avg_logprob, no_speech_prob, len(whole) / len(zlib.compress(whole))
+            segments = []
             for *bounds, tokens in spans:
                 start, end = (
                     min(round((first_frame + x) * frame_seconds, 2), job.duration) for x in bounds
                 )
                 tokens = [x for x in tokens if x < self._tokens.end]
                 if (text := self._model.tokenizer.decode(tokens)).strip():
-                    yield Segment(start, end, text, tokens, *figures, job.temperature)
+                    segments.append(Segment(start, end, text, tokens, *figures, job.temperature))
+            yield segments
             first_frame += advance
 
     def _decode_window(
