@@ -18,9 +18,11 @@ from lumora.cli.options import expand_groups
 from lumora.cli.output import note, report_error
 from lumora.cli.rerank import rerank
 from lumora.cli.run import run
+from lumora.cli.transcribe import transcribe
 from lumora.errors import LumoraError
 
-_COMMANDS: list[Any] = [generation.generate, generation.chat, embed, rerank, classify, finetune]
+_COMMANDS: list[Any] = [generation.generate, generation.chat, embed, rerank, classify, transcribe]
+_COMMANDS += [finetune]
 _COMMANDS += [export.build, export.export, run, bench, tuning.tune, tuning.explain, machine.devices]
 _COMMANDS += [server.serve, client.deploy, client.usage]
 

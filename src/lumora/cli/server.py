@@ -16,7 +16,8 @@ from lumora.cli.output import note, write, write_json, write_table
 from lumora.errors import LumoraError
 from lumora.serve.settings import DataFolder, ServerSettings
 
-_REQUIRED_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "uvicorn", "uvloop")
+_REQUIRED_PACKAGES = ["fastapi", "llguidance", "prometheus_client", "python_multipart"]
+_REQUIRED_PACKAGES += ["uvicorn", "uvloop"]
 keys_app = typer.Typer(rich_markup_mode=None)
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The name in usage reports.")]
 

@@ -157,8 +157,8 @@ class Encoder(SingleProgramModel):
         """
         ids, lengths = self._batches.checked(ids, lengths)
         if self._recipe.pooling.include_prompt:
-            return np.asarray(self._encode(ids, lengths))
-        return np.asarray(self._encode(ids, lengths, self._starts(prompt_tokens, len(ids))))
+            return self._batches.run(self._encode, ids, lengths)
+        return self._batches.run(self._encode, ids, lengths, self._starts(prompt_tokens, len(ids)))
 
     def main_graph(self) -> formats.Exportable:
         inputs, example = ["ids", "lengths"], self._batches.example

@@ -1,6 +1,6 @@
 """Rows of token ids in padded batches of similar length, which one program serves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import lumora as lm
 from lumora.errors import LumoraError
 
 _MAX_BATCH = 64
-# This bounds the scratch memory of a model with thousands of positions. 64 rows of 512 just fit.
-_MAX_TOKENS = 1 << 15
+# Scratch memory is planned for the largest call, so a model with thousands of positions takes
+# fewer rows at a time. With fewer than the least, short texts would wait for the weights.
+_MAX_TOKENS, _MIN_BATCH = 1 << 16, 4
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
 
 
@@ -20,10 +21,11 @@ class PaddedBatches:
 
     def __init__(self, vocab_size: int, positions: int) -> None:
         self._vocab_size, self._positions = vocab_size, positions
-        batch = lm.Dim("batch", max=_MAX_BATCH, buckets=())
+        self._rows = min(max(_MAX_TOKENS // positions, _MIN_BATCH), _MAX_BATCH)
+        batch = lm.Dim("batch", max=self._rows, buckets=())
         self.row_axes = {0: batch}
         self.token_axes = {0: batch, 1: lm.Dim("length", max=positions, buckets=())}
-        ids = np.zeros((_TYPICAL_BATCH, min(_TYPICAL_LENGTH, positions)), np.int32)
+        ids = np.zeros((min(_TYPICAL_BATCH, self._rows), min(_TYPICAL_LENGTH, positions)), np.int32)
         self.example = ids, np.full(len(ids), ids.shape[1], np.int32)
 
     def checked(
@@ -37,14 +39,20 @@ class PaddedBatches:
             raise LumoraError(f"ids has the shape {ids.shape}, but the limit is {limit}: split it")
         return ids, for_each_row("lengths", length if lengths is None else lengths, rows, 1, length)
 
+    def run(self, program: Callable[..., Any], *batch: NDArray[np.int32]) -> NDArray[np.float32]:
+        """The program's result for a checked batch, or its results stacked on a new first axis."""
+        parts = [
+            np.asarray(program(*(x[start : start + self._rows] for x in batch)))
+            for start in range(0, len(batch[0]), self._rows)
+        ]
+        return np.concatenate(parts, axis=-2)
+
 
 def batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """The indices of each batch, longest rows first. No row is more than a quarter padding."""
     order = np.argsort(-lengths, kind="stable")
     while len(order):
-        longest = lengths[order[0]]
-        most = np.clip(_MAX_TOKENS // max(longest, 1), 1, _MAX_BATCH)
-        count = np.sum(4 * lengths[order[:most]] >= 3 * longest)
+        count = np.sum(4 * lengths[order[:_MAX_BATCH]] >= 3 * lengths[order[0]])
         yield order[:count]
         order = order[count:]
 

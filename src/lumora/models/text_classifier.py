@@ -168,7 +168,7 @@ class TextClassifier(SingleProgramModel):
         token_types = checked_integers("token_types", token_types, rank=2, low=0, high=1)
         if token_types.shape != ids.shape:
             raise LumoraError(f"token_types has the shape {token_types.shape}, not {ids.shape}")
-        return TextScores(*map(np.asarray, self._score(ids, lengths, token_types)))
+        return TextScores(*self._batches.run(self._score, ids, lengths, token_types))
 
     def _tokenize(
         self, inputs: Sequence[Sequence[str]], truncate: bool | None, name: str

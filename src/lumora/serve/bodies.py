@@ -9,20 +9,20 @@ from pathlib import Path
 from starlette.requests import Request
 
 from lumora.serve.errors import ApiError
-from lumora.serve.limits import MAX_REQUEST_BYTES, MIB
+from lumora.serve.limits import MIB
 from lumora.serve.service import Service
 
 
-async def read(request: Request, service: Service, stack: ExitStack) -> bytes:
+async def read(request: Request, service: Service, stack: ExitStack, limit: int) -> bytes:
     """Return the whole body. It counts against the quota of queued bytes until `stack` closes."""
     chunks: list[bytes] = []
     total, deadline = 0, service.settings.deadline
-    _check_size(_content_length(request), MAX_REQUEST_BYTES)
+    _check_size(_content_length(request), limit)
     stack.callback(lambda: service.queued_bytes.release(total))
     try:
         async with asyncio.timeout(deadline):
             async for chunk in request.stream():
-                _check_size(total + len(chunk), MAX_REQUEST_BYTES)
+                _check_size(total + len(chunk), limit)
                 service.queued_bytes.acquire(len(chunk))
                 total += len(chunk)
                 chunks.append(chunk)

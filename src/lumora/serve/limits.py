@@ -6,6 +6,7 @@ from lumora.errors import LumoraError
 
 MIB = 1 << 20
 MAX_REQUEST_BYTES = 64 * MIB  # One request body, both before and after decompression.
+MAX_AUDIO_BYTES = 256 * MIB  # A form with a recording: over two hours of 16-bit WAV at 16 kHz.
 MAX_QUEUED_BYTES = 512 * MIB  # The bodies of all admitted requests together.
 MAX_JOINED_BYTES = 64 * MIB  # The outputs of a request with more rows than the model's bound.
 MAX_DEPLOYMENTS = 1000

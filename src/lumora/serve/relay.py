@@ -15,6 +15,7 @@ from lumora.serve import bodies, usage
 from lumora.serve.auth import EXPECTED_ERRORS, as_api_error
 from lumora.serve.deployment import Deployment
 from lumora.serve.errors import ApiError
+from lumora.serve.limits import MAX_REQUEST_BYTES
 from lumora.serve.protocol import PendingRequest, Worker, WorkerMessage
 from lumora.serve.service import Service
 
@@ -27,10 +28,16 @@ class RelayResponse(Response):
     """
 
     def __init__(
-        self, service: Service, request: Request, model: str | Callable[[bytes], str], **fields: Any
+        self,
+        service: Service,
+        request: Request,
+        model: str | Callable[[bytes], str],
+        max_bytes: int = MAX_REQUEST_BYTES,
+        **fields: Any,
     ) -> None:
         super().__init__()
         self._service, self._request, self._model = service, request, model
+        self._max_bytes = max_bytes
         self._fields = fields | {"owner": request.scope["caller"].id}
         self._deadline, self._has_sent_headers = service.settings.deadline, False
 
@@ -38,9 +45,9 @@ class RelayResponse(Response):
         with ExitStack() as stack:
             if isinstance(self._model, str):  # Admitting first spares reading a rejected body.
                 deployment = stack.enter_context(self._admit(self._model))
-                body = await bodies.read(self._request, self._service, stack)
+                body = await bodies.read(self._request, self._service, stack, self._max_bytes)
             else:
-                body = await bodies.read(self._request, self._service, stack)
+                body = await bodies.read(self._request, self._service, stack, self._max_bytes)
                 deployment = stack.enter_context(self._admit(self._model(body)))
             try:
                 last = await self._forward(deployment, body, receive, send)

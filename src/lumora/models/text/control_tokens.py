@@ -84,6 +84,10 @@ class ControlTokens:
         """Reads the control tokens that a template wrote, or all of those in an ordinary string."""
         return self._encode(text, _written_spans(text), add_special_tokens=False)
 
+    def encode_plain(self, text: str) -> EncodedText:
+        """Reads no control token. Those that the tokenizer puts around any text are added."""
+        return self._encode(text, [], add_special_tokens=True)
+
     def encode_document(self, text: str) -> EncodedText:
         """Reads no control token, but for a BOS that opens the text and an EOS that ends it."""
         opening, eos = len(self._files.leading_bos(text)), self._files.special.get("eos_token", "")

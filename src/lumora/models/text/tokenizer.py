@@ -50,6 +50,10 @@ class Tokenizer:
         has_bos = bool(self._files.leading_bos(text))
         return list(self.backend_tokenizer.encode(text, add_special_tokens=not has_bos).ids)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """As `encode`, but text that spells a control token stays text."""
+        return self._control.encode_plain(text).ids
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of messages with a `role` and a `content`, up to where the assistant answers."""
         return self.encode_rendered(self.render(messages))

@@ -1,21 +1,24 @@
 """OpenAI's API, and the routes that others add to it. They find the model, and then relay."""
 
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from lumora.serve.errors import ApiError
+from lumora.serve.forms import Form
+from lumora.serve.limits import MAX_AUDIO_BYTES, MAX_REQUEST_BYTES
 from lumora.serve.parsing import parse
 from lumora.serve.relay import RelayResponse
 from lumora.serve.service import Service
 
+_FORM_ROUTES = "audio/transcriptions", "audio/translations"  # The others take JSON.
 # Each route as a worker knows it, with its paths. Errors name the first.
 _PATHS = {
     **{x: [f"/v1/{x}"] for x in ("chat/completions", "completions", "embeddings", "responses")},
     "rerank": ["/v1/rerank", "/v2/rerank", "/rerank"],
     "classify": ["/classify"],
+    **{x: [f"/v1/{x}"] for x in _FORM_ROUTES},
 }
 
 
@@ -31,10 +34,9 @@ def router(service: Service) -> APIRouter:
         models = deployments.by_name.items()
         return [name for name, model in models if set(wanted) & set(model.metadata["routes"])]
 
-    def resolve_model(route: str, body: bytes) -> str:
+    def resolve_model(route: str, name: str) -> str:
         """`model` may omit a Hub name's owner, or be absent if only one model serves the route."""
-        name, candidates = parse(_ModelField, body).model or "", models_for(route)
-        path = _PATHS[route][0]
+        candidates, path = models_for(route), _PATHS[route][0]
         if name not in deployments.by_name:
             matches = [full for full in candidates if not name or full.rpartition("/")[2] == name]
             if len(matches) == 1:
@@ -51,7 +53,16 @@ def router(service: Service) -> APIRouter:
     def add_route(route: str, path: str) -> None:
         @routes.post(path)
         async def answer(request: Request) -> Response:
-            return RelayResponse(service, request, partial(resolve_model, route), route=route)
+            content_type = request.headers.get("content-type", "")
+
+            def find_model(body: bytes) -> str:
+                if route in _FORM_ROUTES:
+                    return resolve_model(route, Form(body, content_type).text("model"))
+                return resolve_model(route, parse(_ModelField, body).model or "")
+
+            limit = MAX_AUDIO_BYTES if route in _FORM_ROUTES else MAX_REQUEST_BYTES
+            fields = {"route": route, "content_type": content_type}
+            return RelayResponse(service, request, find_model, limit, **fields)
 
     for route, paths in _PATHS.items():
         for path in paths:

@@ -68,7 +68,9 @@ def _dispatch(handlers: list[RequestHandler], request: WorkerRequest) -> None:
     try:
         matching = [h for h in handlers if request.fields["route"] in h.metadata["routes"]]
         if not matching:
-            raise LumoraError("this model takes text, not tensors: use the OpenAI API, at /v1")
+            raise LumoraError(
+                "this model takes no tensors: use the OpenAI API, at /v1, or /classify"
+            )
         matching[0].submit(request)
     except LumoraError as error:
         request.fail(error)

@@ -57,6 +57,7 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
     from lumora.serve.worker.openai import classification
     from lumora.serve.worker.openai.embeddings import EmbeddingHandler
     from lumora.serve.worker.openai.generation import GenerationHandler
+    from lumora.serve.worker.openai.transcriptions import TranscriptionHandler
 
     source = archive or spec.source
     kind = models.kind_of(source)
@@ -69,6 +70,9 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
         return classification.ImageClassifierHandler(
             models.load_classifier(source, **options), spec.name
         )
+    if kind.name == "speech":
+        quantize = spec.model_options.get("quantize")
+        return TranscriptionHandler(models.load_transcriber(source, quantize=quantize, **options))
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")

@@ -43,9 +43,11 @@ class ChoiceState:
         owner: int,
     ) -> None:
         self._prompt, self._vocabulary, model = prompt, vocabulary, vocabulary.model
-        self._sampler = _ChoiceSampler(params, prompt.ids, model, index)
+        # An encoder takes the prompt, so the answer does not continue it.
+        preceding = model.decoder_start if model.has_encoder else prompt.ids
+        self._sampler = _ChoiceSampler(params, preceding, model, index)
         self._ignore_eos = params.ignore_eos and not prompt.grammar
-        context = () if prompt.is_chat else prompt.ids[-_DETOKENIZER_CONTEXT:]
+        context = () if prompt.is_chat else preceding[-_DETOKENIZER_CONTEXT:]
         self._detokenizer = IncrementalDetokenizer(vocabulary.decode, context)
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         self._parser = OutputParser(
@@ -67,15 +69,29 @@ class ChoiceState:
             max_tokens=min(limits, default=None),
             ignore_eos=self._ignore_eos,
         )
-        self.prompt_tokens, self.output_tokens, self.reasoning_tokens = len(self.sequence), 0, 0
-        room = model.context - self.prompt_tokens + 1  # The last token is never fed back.
-        self._max_tokens = min([room, *limits])
+        self._has_encoder = model.has_encoder
+        self.prompt_tokens = len(prompt.ids if model.has_encoder else self.sequence)
+        self.output_tokens = self.reasoning_tokens = 0
+        self._max_tokens = min([model.room(self.prompt_tokens), *limits])
         self.is_finished = False
         try:
             self._constrain_next_token()
         except ApiError:
             self.sequence.close()
             raise
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prompt's tokens that came from the prefix cache. An encoder's are not counted."""
+        return 0 if self._has_encoder else self.sequence.reused
+
+    @property
+    def prefilled_tokens(self) -> int:
+        """How much of the prompt has been run. An encoder runs all of it at once."""
+        positions = self.sequence.reused + self.sequence.computed
+        if self._has_encoder and positions:
+            return self.prompt_tokens
+        return min(self.prompt_tokens, positions)
 
     def advance(self) -> ChoiceOutput:
         """Take the token that the device has drawn, or else sample one from the logits."""

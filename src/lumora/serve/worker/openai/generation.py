@@ -138,10 +138,9 @@ class GenerationHandler:
         for choice in choices:
             choice.sequence.close()
         # A prompt counts once for its `n` choices, and only as far as it has been prefilled.
-        prefilled = [min(c.prompt_tokens, c.sequence.reused + c.sequence.computed) for c in choices]
         usage = {
             "seconds": sum(choice.sequence.seconds for choice in choices),
-            "input_tokens": sum(prefilled[:: running.params.n]),
+            "input_tokens": sum(choice.prefilled_tokens for choice in choices[:: running.params.n]),
             "output_tokens": sum(choice.output_tokens for choice in choices),
         }
         if first := running.first_token_time:

@@ -68,18 +68,24 @@ def chat_prompt(chat: ChatRequest, vocabulary: ModelVocabulary) -> PreparedPromp
     if chat.top_logprobs and not chat.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
     functions = chat.callable_functions()
+    is_plain = model.has_encoder and not model.tokenizer.has_chat_template
+    if functions and is_plain:
+        raise requests.not_implemented("tools for this model", "it has no chat template")
     if functions and not (call_format.keys or call_format.infix):
         cause = "its template's tool calls are not JSON"
         raise requests.not_implemented("tools for this model", cause)
     messages, tools, images = template_inputs(chat, call_format, model.image_token_id is not None)
     variables = _reasoning_variables(chat.reasoning_effort, model.tokenizer.chat_template)
     variables |= chat.chat_template_kwargs
-    text = model.tokenizer.render(messages, tools=tools, variables=variables)
-    _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model.context, "messages", "over ")
-    ids = model.tokenizer.encode_rendered(text)
-    _check_length(model.positions(ids, images=images), model.context, "messages")
+    if is_plain:  # Such a model was trained to answer one text, with no marks of roles.
+        text = "\n\n".join(filter(None, (message["content"] for message in messages)))
+    else:
+        text = model.tokenizer.render(messages, tools=tools, variables=variables)
+    _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model, "messages", "over ")
+    ids = (model.tokenizer.encode_plain if is_plain else model.tokenizer.encode_rendered)(text)
+    _check_length(model.positions(ids, images=images), model, "messages")
     prompt = PreparedPrompt(ids, chat.top_logprobs if chat.logprobs else None, images, is_chat=True)
-    prompt.starts_in_reasoning = text.rstrip().endswith(THINK)
+    prompt.starts_in_reasoning = not is_plain and text.rstrip().endswith(THINK)
     if functions:
         call_format = call_format._replace(separator=None) if chat.allows_one_call else call_format
         prompt.tools = ToolGrammar(vocabulary.grammar_tokenizer, functions, call_format)
@@ -101,20 +107,21 @@ def completion_prompts(
     grammar = schema_grammar(vocabulary.grammar_tokenizer, schema) if schema else None
     for text in requests.as_batch(params.prompt, "prompt", requests.MAX_CHOICES // params.n):
         if isinstance(text, str):
-            _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model.context, "prompt", "over ")
+            _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model, "prompt", "over ")
         ids = model.tokenizer.encode(text) if isinstance(text, str) else text
-        _check_length(len(ids), model.context, "prompt")
+        _check_length(len(ids), model, "prompt")
         model.positions(ids)  # This raises an error for an id outside the vocabulary.
         prompts.append(PreparedPrompt(ids, params.logprobs, grammar=grammar))
     return prompts
 
 
-def _check_length(tokens: int, context: int, param: str, qualifier: str = "") -> None:
-    if tokens > context:
+def _check_length(tokens: int, model: Model, param: str, qualifier: str = "") -> None:
+    if tokens > (limit := model.max_prompt_tokens):
+        remedy = "" if model.has_encoder else ", or give the server a larger --context"
         # Clients look for the first words, to know that they should shorten the conversation.
         message = (
-            f"This model's maximum context length is {context} tokens, and the prompt has "
-            f"{qualifier}{tokens}: shorten it, or give the server a larger --context"
+            f"This model's maximum context length is {limit} tokens, and the prompt has "
+            f"{qualifier}{tokens}: shorten it{remedy}"
         )
         raise ApiError(400, message, param=param, code="context_length_exceeded")
 

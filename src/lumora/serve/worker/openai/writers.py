@@ -28,7 +28,7 @@ def token_usage(choices: list[ChoiceState], n: int) -> Json:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(c.sequence.reused for c in choices[::n])},
+        "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in choices[::n])},
         "completion_tokens_details": {"reasoning_tokens": sum(c.reasoning_tokens for c in choices)},
     }
 
