@@ -316,9 +316,10 @@ def _find_source(name: ModelName) -> Source:
 
         return PackedSource(name if isinstance(name, formats.Archive) else formats.Archive(name))
     if shards := locate(name):
+        from lumora.models.gguf.encoders import GgufEncoderSource, is_encoder
         from lumora.models.gguf.source import GgufSource
 
-        return GgufSource(name, shards)
+        return (GgufEncoderSource if is_encoder(shards) else GgufSource)(name, shards)
     if os.path.isfile(os.path.expanduser(name)):
         raise LumoraError(
             f"{os.fspath(name)} is a file, but not a GGUF or .lumora file: "

@@ -10,7 +10,7 @@ are stacked, such as `LAYER.experts.up_proj.weight`, in the order of `LAYER.expe
 
 import re
 from collections.abc import Mapping
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from lumora.errors import LumoraError
 from lumora.formats import Archive
 from lumora.models.architectures import families
 from lumora.models.architectures.mixtral import Mixtral
+from lumora.models.checkpoints.memory_folder import memory_folder
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.gguf.blocks import BlockQuantized
@@ -48,7 +49,7 @@ class PackedSource(Source):
         is_known = any(archive.kind == kind.name for kind in KINDS)
         if not is_known or settings.size("layout") > FILE_LAYOUT:
             raise LumoraError(f"{self.name} holds a model of a later release: upgrade Lumora")
-        self.folder = _folder(archive.path, archive.files)
+        self.folder = memory_folder(archive.path, archive.files)
         self.defaults = settings.section("defaults")
         self._weights = _PackedWeights(archive.path, archive.weights, settings)
         self.is_quantized = any(name.endswith(".codes") for name in archive.weights)
@@ -85,21 +86,6 @@ class PackedSource(Source):
             allowed = shape, tuple(ones.get(size, size) for size in shape)
             problem = f"the graph's {name} is {found.get(name, 'missing')}, not {shape}"
             self._weights.expect(found.get(name) in allowed, problem)
-
-
-def _folder(path: Path, files: Mapping[str, bytes]) -> Path:
-    """A folder whose paths, such as `model.lumora/config.json`, read `files` from memory."""
-
-    class PackedPath(PosixPath):
-        def is_file(self, **options: Any) -> bool:
-            return self.relative_to(path).as_posix() in files
-
-        exists = is_file
-
-        def read_bytes(self) -> bytes:
-            return files[self.relative_to(path).as_posix()]
-
-    return PackedPath(path)
 
 
 class _InStack(NamedTuple):

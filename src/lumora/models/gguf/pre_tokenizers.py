@@ -31,7 +31,7 @@ def _cased_words(suffix: str, digits: str) -> list[str]:
 _LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 _BY_NAMES = {
     "default": PreTokenizer([r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"]),
-    "gpt-2 phi-2 mpt olmo": PreTokenizer([_GPT2]),
+    "gpt-2 phi-2 mpt olmo roberta-bpe": PreTokenizer([_GPT2]),
     "smollm starcoder refact command-r": PreTokenizer([r"\p{N}", _GPT2]),
     "llama-bpe llama3 llama-v3 falcon3 pixtral": _LLAMA3,
     "dbrx smaug-bpe": PreTokenizer(_words(r"\p{N}{1,3}")),

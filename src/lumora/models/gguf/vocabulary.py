@@ -27,14 +27,14 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
     kind = metadata.only(f"{_PREFIX}model", "none", "no_vocab", "gpt2", "llama")
     if kind in ("none", "no_vocab"):
         return {"tokenizer": "", "special": {}, "end_ids": []}
-    tokens = _list(metadata, "tokens", str)
-    types = _list(metadata, "token_type", int, [NORMAL] * len(tokens))
+    tokens = token_list(metadata, "tokens", str)
+    types = token_list(metadata, "token_type", int, [NORMAL] * len(tokens))
     ids = {token: i for i, token in enumerate(tokens)}
     if kind == "gpt2":
-        tokenizer, adds_bos = _byte_level(metadata, ids)
+        tokenizer, adds_bos = byte_level_tokenizer(metadata, ids)
         roles = {}
     else:
-        scores = _list(metadata, "scores", float, [0.0] * len(tokens))
+        scores = token_list(metadata, "scores", float, [0.0] * len(tokens))
         tokenizer, adds_bos = _sentencepiece(metadata, ids, scores), True
         roles = {"unknown": 0, "bos": 1, "eos": 2}
     for role in (*_ROLES.values(), *end_tokens.ROLES):
@@ -52,7 +52,9 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
     ]
     tokenizer.add_tokens(added_tokens)
     usual = {"bos": adds_bos, "eos": False}  # Whether each is added, unless the file says.
-    added = {x: roles[x] for x in usual if x in roles and _flag(metadata, f"{x}_token", usual[x])}
+    added = {
+        x: roles[x] for x in usual if x in roles and add_flag(metadata, f"{x}_token", usual[x])
+    }
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[x for x in ("bos", "$A", "eos") if x == "$A" or x in added],
         special_tokens=[{"id": x, "ids": [i], "tokens": [tokens[i]]} for x, i in added.items()],
@@ -64,9 +66,11 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
     }
 
 
-def _byte_level(metadata: Settings, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+def byte_level_tokenizer(
+    metadata: Settings, ids: dict[str, int]
+) -> tuple[tokenizers.Tokenizer, bool]:
     words = PRE_TOKENIZERS[metadata.only(f"{_PREFIX}pre", *PRE_TOKENIZERS)]
-    merges = [_pair(merge) for merge in _list(metadata, "merges", str)]
+    merges = [_pair(merge) for merge in token_list(metadata, "merges", str)]
     try:
         tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=words.ignore_merges))
     except Exception as error:  # The library has no error class of its own.
@@ -89,7 +93,7 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(BPE(ids, _merges(ids, scores), byte_fallback=True))
     steps: list[Any] = [normalizers.Replace(" ", SENTENCEPIECE_SPACE)]
-    if adds_space := _flag(metadata, "space_prefix", True):
+    if adds_space := add_flag(metadata, "space_prefix", True):
         steps.append(normalizers.Prepend(SENTENCEPIECE_SPACE))  # Also after each special token.
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = sentencepiece_decoder(strips_space=adds_space)
@@ -111,12 +115,14 @@ def _merges(ids: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]
     return [(left, right) for _, _, left, right in sorted(pairs)]
 
 
-def _flag(metadata: Settings, what: str, default: bool) -> bool:
+def add_flag(metadata: Settings, what: str, default: bool) -> bool:
     """Whether the file asks for `what` to be added to a text."""
     return bool(metadata.only(f"{_PREFIX}add_{what}", default, not default))
 
 
-def _list(metadata: Settings, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+def token_list(
+    metadata: Settings, name: str, kind: type, default: list[Any] | None = None
+) -> list[Any]:
     """With a `default`, the list must be as long as that: one entry for each token."""
     values = metadata.get(_PREFIX + name, default)
     is_list = isinstance(values, list) and all(type(x) is kind for x in values)
