@@ -1,7 +1,7 @@
 """An embedder and a reranker beside ONNX Runtime, from texts to vectors and scores.
 
 Both sides tokenise. The peer is the fastest of the exported graph and of that graph with ONNX
-Runtime's own fusions for transformers, each in batches of 32 or 8 texts of similar length.
+Runtime's own fusions for transformers, each in batches of 8 texts of similar length or one by one.
 """
 
 import argparse
@@ -27,7 +27,13 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "When is an object garbage collected in Python?"
 SENTENCE = "An object may be collected once it becomes unreachable."
 PARAGRAPHS = prose().split("\n\n")[:32]
-PEER_BATCHES = 32, 8  # The default of sentence-transformers, and a size with less padding.
+PEER_BATCHES = 8, 1  # Larger batches lose more to padding than they gain.
+
+
+def divided_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **_: Any) -> Any:
+    """As Transformers 4 wrote it. ONNX Runtime fuses this form, and not the present one."""
+    scores = q @ k.transpose(-1, -2) / module.attention_head_size**0.5 + mask
+    return (scores.softmax(-1) @ v).transpose(1, 2), None
 
 
 def exported(name: str) -> dict[str, Path]:
@@ -41,8 +47,9 @@ def exported(name: str) -> dict[str, Path]:
         harness.progress(f"exporting {name}")
         is_reranker = name == RERANKER
         auto = transformers.AutoModelForSequenceClassification
+        transformers.AttentionInterface.register("divided", divided_attention)
         model = (auto if is_reranker else transformers.AutoModel).from_pretrained(
-            name, attn_implementation="eager"
+            name, attn_implementation="divided" if is_reranker else "eager"
         )
         inputs = ["input_ids", "attention_mask", *["token_type_ids"] * is_reranker]
 
