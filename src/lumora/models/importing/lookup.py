@@ -18,7 +18,7 @@ from lumora.models.importing.definition import Definition, NotImportableError
 from lumora.models.importing.networks import ImportedNetwork, ImportedNetworkConfig
 from lumora.models.kinds import CLASSIFIER, LANGUAGE, SPEECH, ModelKind
 from lumora.models.source import Source
-from lumora.models.vision.preprocessing import CentreCrop
+from lumora.models.vision.preprocessing import ImagePreprocessor
 from lumora.storage import SourceArray, cache_entry, code_version, digest
 
 _CACHE_FOLDER = "imported"
@@ -58,7 +58,7 @@ def _traced(source: Source, kind: ModelKind, described: str) -> Definition:
         ) from error
     image_size = None
     if kind is CLASSIFIER:
-        image_size = (CentreCrop(source.settings("preprocessor_config.json")).size,) * 2
+        image_size = ImagePreprocessor(source).shape[1:]
     key = digest(
         code_version("models/importing", "torch", "ops"),
         versions,
