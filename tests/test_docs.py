@@ -97,6 +97,12 @@ def test_the_examples_run_on_tiny_models(run, page, monkeypatch):
         "HuggingFaceTB/SmolLM2-135M-Instruct": save_llama,
         "HuggingFaceTB/SmolVLM-256M-Instruct": save_smolvlm,
         "sentence-transformers/all-MiniLM-L6-v2": tiny_families.save_bert,
+        "cross-encoder/ms-marco-MiniLM-L6-v2": lambda x: tiny_families.save_relative(
+            x, "bert", "a"
+        ),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
+            lambda x: tiny_families.save_relative(x, "distilbert", "ab")
+        ),
         "microsoft/resnet-50": tiny_families.save_resnet,
         "google/ddpm-cifar10-32": tiny_families.save_diffusion,
     }.items():

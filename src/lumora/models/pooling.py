@@ -106,7 +106,8 @@ class Dense:
     def load(self, weights: Weights) -> None:
         """Its tensors join the encoder's `weights`, so that a `.lumora` file holds them too."""
         is_packed = f"{self._folder}/linear.weight" in weights
-        own = weights if is_packed else self._source.weights(f"{self._folder}/model.safetensors")
+        source, file = self._source, f"{self._folder}/model.safetensors"
+        own = weights if is_packed else Weights(source.name, source.weight_files(file))
         self._arrays = {}
         for name, shape in self._shapes.items():
             packed = f"{self._folder}/{name}"
