@@ -1,10 +1,12 @@
 """Turns a chat or completion request into token ids, with the grammars that its answers follow."""
 
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from llguidance import LLTokenizer
+from tokenizers import decoders
 
 from lumora.models import Model
 from lumora.serve.errors import ApiError
@@ -17,6 +19,9 @@ from lumora.serve.worker.openai.tool_formats import ToolCallFormat, detect_forma
 
 # No text has tokens this long on average, so a longer prompt is rejected without tokenising it.
 _MAX_CHARACTERS_PER_TOKEN = 32
+# What T5's Metaspace decoder does, in the form from which llguidance can tell a token's bytes.
+_SPACES = {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}
+_SENTENCEPIECE_DECODER = {"type": "Sequence", "decoders": [_SPACES, {"type": "ByteFallback"}]}
 
 
 class ModelVocabulary:
@@ -33,7 +38,14 @@ class ModelVocabulary:
     @cached_property
     def grammar_tokenizer(self) -> LLTokenizer:
         size = max(self.model.vocab_size, self._tokenizer.get_vocab_size())
-        return LLTokenizer(self._tokenizer.to_str(), size, sorted(self.model.eos_ids) or None)
+        steps = self._tokenizer.to_str()
+        if isinstance(self._tokenizer.decoder, decoders.Metaspace):
+            steps = json.dumps(json.loads(steps) | {"decoder": _SENTENCEPIECE_DECODER})
+        try:
+            return LLTokenizer(steps, size, sorted(self.model.eos_ids) or None)
+        except ValueError as error:
+            feature = "logprobs or constrained output for this model"
+            raise requests.not_implemented(feature, "its tokens are not runs of bytes") from error
 
     def decode(self, ids: list[int]) -> str:
         """Skip special tokens, except those that delimit reasoning or tool calls."""
