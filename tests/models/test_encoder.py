@@ -231,6 +231,12 @@ def test_bad_input_is_refused(saved):
             call()
 
 
+def test_an_empty_text_is_refused_if_no_special_tokens_surround_it(bert):
+    edit(bert / "tokenizer.json", post_processor=None)
+    with pytest.raises(LumoraError, match="a text has no tokens"):
+        models.load(bert, device="reference").embed(["a cat", ""])
+
+
 def test_each_kind_names_the_command_that_works(saved, tiny):
     with pytest.raises(LumoraError, match=r"cannot generate text: use `lumora embed '.*' TEXT`"):
         models.load(saved, device="reference").generate([1])

@@ -57,6 +57,14 @@ def test_roberta_takes_two_tokens_fewer_than_its_positions(tmp_path):
         models.load_encoder(tmp_path, max_length=23)
 
 
+def test_a_model_with_thousands_of_positions_takes_a_large_batch_in_parts(tmp_path):
+    save_relative(tmp_path, "xlm-roberta", "ab", max_position_embeddings=8194)
+    ids = np.random.default_rng(0).integers(4, 9, size=(19, 5))
+    peer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    model = models.load(tmp_path, device="reference")
+    assert_agrees(model.score_ids(ids).logits, peer(torch.from_numpy(ids)).logits)
+
+
 def without_tokenizer_json(folder, **settings):
     """As checkpoints were saved before there was such a file."""
     model = json.loads((folder / "tokenizer.json").read_text())["model"]

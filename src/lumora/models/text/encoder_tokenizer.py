@@ -73,6 +73,8 @@ class EncoderTokenizer:
         if limit < special + len(texts):
             problem = f"a limit of {limit} tokens leaves no room beside {special} special ones"
             raise LumoraError(f"{problem}: raise it to {special + len(texts)} or more")
+        if not self.count(texts, prompt):
+            raise LumoraError("a text has no tokens, and this model adds none: leave it out")
         kept = [
             text[len(text) - size :] if side == "left" else text[:size]
             for text, size in zip(texts, _shares([*map(len, texts)], limit - special), strict=True)
