@@ -142,7 +142,6 @@ def test_vectors_come_in_the_order_of_their_texts(saved):
     ("file", "changes", "message"),
     [
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "TokenClassification"),
         ("config.json", {"intermediate_size": 8}, r"intermediate.dense.weight has the shape"),
         ("config.json", {"model_type": "unheard"}, "unheard"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
@@ -152,6 +151,13 @@ def test_vectors_come_in_the_order_of_their_texts(saved):
 def test_what_is_not_implemented_is_refused(bert, file, changes, message):
     edit(bert / file, **changes)
     with pytest.raises(LumoraError, match=message):
+        models.load_encoder(bert, device="reference")
+
+
+def test_a_head_for_another_task_is_refused(bert):
+    edit(bert / "config.json", architectures=["BertForTokenClassification"])
+    (bert / "modules.json").unlink()  # With this, its author would have asked for pooling.
+    with pytest.raises(LumoraError, match="TokenClassification"):
         models.load_encoder(bert, device="reference")
 
 
