@@ -47,7 +47,8 @@ class ServerSettings:
         str | None, Option(metavar="SIZE", help="Budget for all workers. Default: 3/4 of the RAM.")
     ] = None
     context: Annotated[
-        int | None, Option(min=1, help="Context length. Default: the model's limit, up to 8192.")
+        int | None,
+        Option(min=1, help="Context length. Default: the model's own, if memory allows."),
     ] = None
     cache_tokens: Annotated[
         int | None, Option(min=1, help="Tokens in each model's KV cache. At least one context.")
