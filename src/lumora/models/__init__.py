@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lumora.models.classifier import Classifier, Prediction
+from lumora.models.classifier import Classifier
 from lumora.models.cost import Cost
 from lumora.models.diffusion import Diffusion
-from lumora.models.encoder import Encoder, too_long
+from lumora.models.encoder import Encoder
 from lumora.models.engine.sequence import Sequence
+from lumora.models.labels import Prediction
 from lumora.models.loading import (
     check_language_model,
     kind_of,
@@ -26,10 +27,11 @@ from lumora.models.sampling_settings import SamplingSettings
 from lumora.models.speech.audio import read_audio
 from lumora.models.speech.transcriber import Transcriber
 from lumora.models.speech.transcription import Segment, Transcription
+from lumora.models.text.encoder_tokenizer import too_long
 from lumora.models.text.marks import marked
 from lumora.models.text.streaming import IncrementalDetokenizer, StopStringMatcher
 from lumora.models.text.tokenizer import Tokenizer
-from lumora.models.text_classifier import Ranked, TextClassifier
+from lumora.models.text_classifier import Ranked, TextClassifier, TextScores
 from lumora.models.vision.images import read_image
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ __all__ = [
     "Sequence",
     "StopStringMatcher",
     "TextClassifier",
+    "TextScores",
     "Tokenizer",
     "Transcriber",
     "Transcription",

@@ -1,0 +1,86 @@
+"""Rows of token ids in padded batches of similar length, which one program serves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import lumora as lm
+from lumora.errors import LumoraError
+
+_MAX_BATCH = 64
+# Scratch memory is planned for the largest call, so a model with thousands of positions takes
+# fewer rows at a time. With fewer than the least, short texts would wait for the weights.
+_MAX_TOKENS, _MIN_BATCH = 1 << 16, 4
+_TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
+
+
+class PaddedBatches:
+    """The shapes that a model's program takes: `ids` and, for each row of them, its length."""
+
+    def __init__(self, vocab_size: int, positions: int) -> None:
+        self._vocab_size, self._positions = vocab_size, positions
+        self._rows = min(max(_MAX_TOKENS // positions, _MIN_BATCH), _MAX_BATCH)
+        batch = lm.Dim("batch", max=self._rows, buckets=())
+        self.row_axes = {0: batch}
+        self.token_axes = {0: batch, 1: lm.Dim("length", max=positions, buckets=())}
+        ids = np.zeros((min(_TYPICAL_BATCH, self._rows), min(_TYPICAL_LENGTH, positions)), np.int32)
+        self.example = ids, np.full(len(ids), ids.shape[1], np.int32)
+
+    def checked(
+        self, ids: ArrayLike, lengths: ArrayLike | None
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """A caller's batch. Without `lengths`, no row has padding."""
+        ids = checked_integers("ids", ids, rank=2, low=0, high=self._vocab_size - 1)
+        rows, length = ids.shape
+        if rows > _MAX_BATCH or length > self._positions:
+            limit = _MAX_BATCH, self._positions
+            raise LumoraError(f"ids has the shape {ids.shape}, but the limit is {limit}: split it")
+        return ids, for_each_row("lengths", length if lengths is None else lengths, rows, 1, length)
+
+    def run(self, program: Callable[..., Any], *batch: NDArray[np.int32]) -> NDArray[np.float32]:
+        """The program's result for a checked batch, or its results stacked on a new first axis."""
+        parts = [
+            np.asarray(program(*(x[start : start + self._rows] for x in batch)))
+            for start in range(0, len(batch[0]), self._rows)
+        ]
+        return np.concatenate(parts, axis=-2)
+
+
+def batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """The indices of each batch, longest rows first. No row is more than a quarter padding."""
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        count = np.sum(4 * lengths[order[:_MAX_BATCH]] >= 3 * lengths[order[0]])
+        yield order[:count]
+        order = order[count:]
+
+
+def padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    batch = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for target, row in zip(batch, rows, strict=True):
+        target[: len(row)] = row
+    return batch
+
+
+def for_each_row(name: str, given: Any, rows: int, low: int, high: int) -> NDArray[np.int32]:
+    """A whole number for each row, or one that stands for all of them."""
+    values = checked_integers(name, [given] * rows if type(given) is int else given, 1, low, high)
+    if len(values) != rows:
+        raise LumoraError(f"ids has {rows} rows, but {name} {len(values)}: give one for each")
+    return values
+
+
+def checked_integers(name: str, given: Any, rank: int, low: int, high: int) -> NDArray[np.int32]:
+    try:
+        values = np.asarray(given)
+    except ValueError as error:
+        raise LumoraError(f"the rows of {name} differ in length: pad them") from error
+    if values.ndim != rank or values.dtype.kind not in "iu" or not values.size:
+        found = f"{values.dtype}{list(values.shape)}"
+        raise LumoraError(f"{name} must be whole numbers of rank {rank}, and not {found}")
+    if values.min() < low or values.max() > high:
+        found = f"{values.min()} to {values.max()}"
+        raise LumoraError(f"{name} must be from {low} to {high}, not from {found}")
+    return values.astype(np.int32)
