@@ -167,7 +167,7 @@ def eager_whisper() -> Callable[[Any], str]:
 
 
 def faster_whisper(threads: int) -> Callable[[Any], str]:
-    """Greedy, with no second try and no earlier text as a prompt: its quickest for one recording."""
+    """Greedy, with no second try and no earlier text as a prompt: its quickest way."""
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 

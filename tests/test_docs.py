@@ -14,9 +14,10 @@ import onnx
 import pytest
 import torch
 import typer
-from support import onnx_text, tiny_families
+from support import onnx_text, tiny_families, tiny_speech
 from support.manual import PAGES, ROOT, blocks, examples
 from support.ranks import MPIEXEC
+from support.tiny_architectures import save_t5
 from support.tiny_llama import save_llama
 from support.tiny_smolvlm import save_smolvlm
 
@@ -30,7 +31,9 @@ SELF_CONTAINED = [
     "README.md",
     *(f"docs/{x}.md" for x in ("export", "functions", "python", "reports", "training")),
 ]
-WITH_MODELS = [f"docs/{name}.md" for name in ("families", "finetune", "models")]
+WITH_MODELS = [
+    f"docs/{name}.md" for name in ("families", "finetune", "models", "speech", "transformers")
+]
 # These are (page, language). A `py` block is a fragment that stands apart from its page's program.
 WITH_THEIR_OWN_TEST = [(f"docs/{name}.md", "python") for name in ("onnx", "rl", "scaling", "torch")]
 WITH_THEIR_OWN_TEST += [("docs/export.md", "py")]
@@ -103,6 +106,8 @@ def test_the_examples_run_on_tiny_models(run, page, monkeypatch):
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
             lambda x: tiny_families.save_relative(x, "distilbert", "ab")
         ),
+        "openai/whisper-base": tiny_speech.save_whisper,
+        "google/flan-t5-small": save_t5,
         "microsoft/resnet-50": tiny_families.save_resnet,
         "google/ddpm-cifar10-32": tiny_families.save_diffusion,
     }.items():
@@ -110,6 +115,7 @@ def test_the_examples_run_on_tiny_models(run, page, monkeypatch):
             Path(model).mkdir(parents=True)
             save(Path(model))
     tiny_families.picture().save("photo.jpg")
+    Path("talk.wav").write_bytes(tiny_speech.encoded(tiny_speech.chirp(1)[None]))
     Path("chats.jsonl").write_text('{"prompt": "2 + 2 =", "completion": " 4"}\n' * 4)
     for name in ("load", "finetune"):
         monkeypatch.setattr(models, name, partial(getattr(models, name), device="reference"))

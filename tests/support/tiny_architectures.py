@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from support import tiny_llama
 
 from lumora import models
 
@@ -36,7 +37,12 @@ _SMALL = {
     **{"sliding_window": WINDOW, "num_key_value_heads": 2, "num_kv_shared_layers": 0},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1},
 }
-_NEEDED = ("head_dim", "num_experts_per_tok", "n_routed_experts")  # Some defaults leave these out.
+_NEEDED = (
+    "head_dim",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "num_key_value_heads",
+)  # Some defaults leave these out.
 _MAX_PARAMETERS = 20_000_000
 
 
@@ -87,6 +93,18 @@ def save_random(model_class: Any, config: Any, folder: Path) -> Any:
     return model_class.from_pretrained(
         folder, attn_implementation="eager", experts_implementation="eager"
     ).eval()
+
+
+def save_t5(folder: Path) -> None:
+    config = tiny_config(
+        "t5",
+        vocab_size=tiny_llama.VOCABULARY,
+        num_layers=1,
+        num_decoder_layers=1,
+        decoder_start_token_id=1,
+    )
+    save_random(transformers.AutoModelForSeq2SeqLM, config, folder)
+    tiny_llama.save_tokenizer(folder)
 
 
 def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> tuple[float, bool]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import lumora as lm
-from lumora.models.architectures import families
+from lumora.models.architecture_choice import family_of
 from lumora.models.checks import whole_number
 from lumora.models.kinds import CLASSIFIER, SingleProgramModel
 from lumora.models.labels import Prediction, likeliest, probabilities, read_labels
@@ -23,7 +23,7 @@ class Classifier(SingleProgramModel):
     kind = CLASSIFIER
 
     def __init__(self, source: Source, **options: Any) -> None:
-        family = families.of(source, self.kind)
+        family = family_of(source, self.kind)
         config = family.config(source.config)
         self.labels: list[str] = read_labels(source.config)
         self._preprocess = ImagePreprocessor(source)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora import formats
 from lumora.errors import LumoraError
-from lumora.models.architectures import families
+from lumora.models.architecture_choice import family_of
 from lumora.models.checks import length_within, whole_number
 from lumora.models.kinds import ENCODER, SingleProgramModel
 from lumora.models.padded_batches import PaddedBatches, batches_by_length, for_each_row, padded
@@ -29,7 +29,7 @@ class Encoder(SingleProgramModel):
     kind = ENCODER
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
-        family = families.of(source, self.kind)
+        family = family_of(source, self.kind)
         config = family.config(source.config)
         positions = config.max_position_embeddings
         self._recipe = recipe = SentenceTransformerSettings(source, positions, config.hidden_size)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora import formats
 from lumora.errors import LumoraError
+from lumora.models.architecture_choice import decoder_config
 from lumora.models.architectures import families
 from lumora.models.checks import non_negative, one_of
 from lumora.models.classifier import Classifier
@@ -168,7 +169,7 @@ def _decoder(
     device: Any,
 ) -> tuple[Decoder, int]:
     """The network with its weights, and the positions that its KV cache is to hold."""
-    config, (quantize, kv_cache, activations) = families.configure(source, kind), precision
+    config, (quantize, kv_cache, activations) = decoder_config(source, kind), precision
     if not quantize:
         activations = activations or source.defaults.only("activations", None, *_ACTIVATIONS)
         kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
@@ -292,7 +293,7 @@ def kind_of(name_or_path: ModelName) -> ModelKind:
 def check_language_model(name_or_path: ModelName, *, images: bool = False) -> None:
     """Raises unless this names a supported language model, which takes images if `images`."""
     source = _open_as(LANGUAGE, name_or_path)
-    config = families.configure(source)
+    config = decoder_config(source)
     if images:
         families.require_images(config, source.name)
 
@@ -329,7 +330,7 @@ def _find_source(name: ModelName) -> Source:
 
 
 def _open_as(wanted: ModelKind, name: ModelName) -> Source:
-    """Refuses a checkpoint of another kind. An unknown type is left to `families.of`."""
+    """Refuses a checkpoint of another kind. An unknown type is left to `family_of`."""
     source = _open_source(name)
     found = families.kind_of(source, wanted)
     if found is not wanted:

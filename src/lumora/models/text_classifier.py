@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.models.architectures import families
+from lumora.models.architecture_choice import family_of
 from lumora.models.checks import length_within, whole_number
 from lumora.models.kinds import TEXT_CLASSIFIER, SingleProgramModel
 from lumora.models.labels import (
@@ -58,7 +58,7 @@ class TextClassifier(SingleProgramModel):
     kind = TEXT_CLASSIFIER
 
     def __init__(self, source: Source, max_length: int | None = None, **options: Any) -> None:
-        family = families.of(source, self.kind)
+        family = family_of(source, self.kind)
         config = family.config(source.config)
         positions = config.max_position_embeddings
         recipe = CrossEncoderSettings(source, positions)

@@ -64,24 +64,16 @@ _KINDS_BY_ENDING = {
 }
 
 
-def of(source: Source, kind: ModelKind) -> Family:
-    """The library's row for a checkpoint, or else one that is imported from Transformers."""
-    settings = source.config
-    family = None if source.archive or source.is_always_imported else _row(settings, kind)
-    if family:
-        return family
-    classes = _classes(settings)
+def check_importable(source: Source, kind: ModelKind) -> None:
+    """Raises if the checkpoint's class has a head for another task."""
     is_pooled = kind is ENCODER and _has_pooling(source)
-    if not (is_pooled or all(_kind_of_class(name) is kind for name in classes)):
-        raise _not_implemented(settings, kind)
-    from lumora.models.importing.lookup import imported_family  # The library starts without it.
-
-    return imported_family(source, kind, _described(settings))
+    if not (is_pooled or all(_kind_of_class(name) is kind for name in _classes(source.config))):
+        raise _not_implemented(source.config, kind)
 
 
 def find(settings: Settings, kind: ModelKind) -> Family:
     """The library's row for a config.json. It must be of this kind, and name one of its classes."""
-    if (family := _row(settings, kind)) is None:
+    if (family := library_row(settings, kind)) is None:
         raise _not_implemented(settings, kind)
     return family
 
@@ -99,11 +91,6 @@ def kind_of(source: Source, wanted: ModelKind | None = None) -> ModelKind:
     return ENCODER if is_embedder else kind
 
 
-def configure(source: Source, kind: ModelKind = LANGUAGE) -> DecoderConfig:
-    """The config of a language model."""
-    return of(source, kind).config(source.config)
-
-
 def network(config: DecoderConfig, *args: Any, **options: Any) -> Decoder:
     """The network of a language model. The arguments are those of `Decoder`."""
     imported = getattr(config, "network", None)
@@ -118,7 +105,7 @@ def require_images(config: DecoderConfig, model: str) -> None:
         )
 
 
-def _row(settings: Settings, kind: ModelKind) -> Family | None:
+def library_row(settings: Settings, kind: ModelKind) -> Family | None:
     model_type, classes = _model_type(settings), {x.lower() for x in _classes(settings)}
     settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
     family = (TEXT_CLASSIFIERS if kind is TEXT_CLASSIFIER else FAMILIES).get(model_type)
@@ -129,12 +116,12 @@ def _row(settings: Settings, kind: ModelKind) -> Family | None:
 
 def _not_implemented(settings: Settings, kind: ModelKind) -> LumoraError:
     return LumoraError(
-        f"{settings.path}: the architecture {_described(settings)} is not implemented as "
+        f"{settings.path}: the architecture {described(settings)} is not implemented as "
         f'{kind.noun}: load this model in PyTorch, and use torch.compile(model, backend="lumora")'
     )
 
 
-def _described(settings: Settings) -> str:
+def described(settings: Settings) -> str:
     model_type, classes = _model_type(settings), _classes(settings)
     return f"{model_type} ({', '.join(classes)})" if classes else str(model_type)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lumora.errors import LumoraError
-from lumora.models.architectures import families
+from lumora.models.architecture_choice import decoder_config
 from lumora.models.checks import length_within, non_negative, one_of, positive, whole_number
 from lumora.models.finetuning import batches, first_release
 from lumora.models.finetuning.examples import ExampleEncoder, TokenizedExample
@@ -86,7 +86,7 @@ def finetune(
     read = first_release.read_dataset if folder.version == 1 else read_dataset
     datasets = [read(path) for path in (Path(data).expanduser(), *held_out_paths)]
     source = Source(name_or_path)
-    config = families.configure(source)
+    config = decoder_config(source)
     limit = config.max_position_embeddings
     max_length = min(_DEFAULT_MAX_LENGTH, limit) if max_length is None else max_length
     max_length = length_within("max_length", max_length, 2, limit, source.name)

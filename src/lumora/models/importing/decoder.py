@@ -156,7 +156,8 @@ class ImportedDecoder(Decoder):
         return replay.value(config.head.operands["x"], wanted).reshape(count, config.hidden_size)
 
     def head(self, x: lm.Tensor) -> lm.Tensor:
-        config, positions = self.config, {STEP: lm.arange(x.shape[0])}
+        config = self.config
+        positions: Any = {STEP: lm.arange(x.shape[0])}
         replay = Replay(config.definition, partial(self._supply, None), config.length, positions)
         replay.give(config.head.result, self.product(x, self.weights[HEAD]))
         return replay.value(config.definition.output).reshape(x.shape[0], config.vocab_size)
@@ -206,7 +207,7 @@ class ImportedDecoder(Decoder):
         names = (x for x in op.operands if is_encoder or x not in ("k", "v"))
         given, kv_heads = dict(zip(names, operands, strict=True)), op.operands["k"].shape[1]
         _, heads, tokens, head_dim = given["q"].shape
-        groups = kv_heads, heads // kv_heads
+        groups = kv_heads, heads // high(kv_heads)
         q, scale = given["q"].reshape(*groups, tokens, head_dim), op.settings.number("scale")
         extras: dict[str, Any] = {}
         if op.settings.get("softcap"):

@@ -49,6 +49,9 @@ def _refusal(source: Source, described: str, error: NotImportableError) -> Lumor
 def _traced(source: Source, kind: ModelKind, described: str) -> Definition:
     """Only config.json is needed, so a model is refused before its weights are downloaded."""
     source.config.refuse("quantization_config")
+    if kind not in (LANGUAGE, SPEECH) and source.config.get("auto_map"):
+        # Embedders often change a known architecture's attention in code of their own.
+        raise NotImportableError("it needs the checkpoint's own Python, which is never run")
     try:
         versions = metadata.version("transformers"), metadata.version("torch")
     except metadata.PackageNotFoundError as error:

@@ -82,7 +82,8 @@ def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
 
 def _resampled(av: Any, frames: Any, rate: int) -> Any:
     """A stream may change its rate or its channels, and a resampler takes only one form."""
-    resampler, form = None, None
+    resampler: Any = None
+    form = None
     for frame in frames:
         if form != (form := (frame.sample_rate, frame.layout.name, frame.format.name)):
             yield from resampler.resample(None) if resampler else ()

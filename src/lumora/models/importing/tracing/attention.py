@@ -25,7 +25,7 @@ class ProbedAttention:
     """
 
     def __init__(self, length: int, limit: int) -> None:
-        self._length, self._limit = length, limit
+        self.length, self._limit = length, limit
         self._windows: list[Callable[[], int | None]] = []
 
     def mask(self, shape: tuple[int, ...], visible: Callable[..., Any]) -> torch.Tensor:
@@ -39,7 +39,7 @@ class ProbedAttention:
             raise NotImportableError(
                 f"its attention has queries of {q.shape} and keys of {k.shape}"
             )
-        if q.shape[2] == k.shape[2] == self._length:
+        if q.shape[2] == k.shape[2] == self.length:
             if window is None:
                 raise NotImportableError("its tokens attend to later ones")
             fields = {
@@ -52,7 +52,7 @@ class ProbedAttention:
         elif window is not None:
             raise NotImportableError("it masks the encoder's positions")
         else:
-            kind = "cross_attention" if q.shape[2] == self._length else "encoder_attention"
+            kind = "cross_attention" if q.shape[2] == self.length else "encoder_attention"
             fields = {"kind": kind, **fields}
         result = _attention(operands, fields, window)
         return recorder.current.get().record(fields, operands, result.shape, result)
@@ -72,6 +72,8 @@ class ProbedAttention:
 
 class TracedAttention:
     """For the trace. Each call is what it was in the `probed` run."""
+
+    length = None  # The probe has checked all that depends on it.
 
     def __init__(self, probed: list[Recorded]) -> None:
         found = (x.fields for x in probed if x.fields["kind"].endswith("attention"))

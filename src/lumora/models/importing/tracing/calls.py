@@ -57,7 +57,8 @@ class ModelCall:
             return self.model(pixel_values=inputs["pixels"], return_dict=True).logits
         ids = inputs["ids"]
         positions = torch.arange(ids.shape[1])[None]
-        options = {"use_cache": False} if "use_cache" in self._parameters or self.generates else {}
+        has_cache = self.generates or "use_cache" in self._parameters
+        options: dict[str, Any] = {"use_cache": False} if has_cache else {}
         if "source" in inputs:
             options |= {self.model.main_input_name: inputs["source"], "decoder_input_ids": ids}
         elif self.generates:

@@ -69,7 +69,7 @@ def match_weights(
 
 def _read_checkpoint(source: Source) -> dict[str, torch.Tensor]:
     """Transformers is given tensors, and no folder, so that it reads no other file."""
-    tensors = {}
+    tensors = dict[str, torch.Tensor]()
     for path, indexed in source.weight_files().items():
         with safe_open(path, "pt") as file:
             tensors |= {name: file.get_tensor(name) for name in indexed or file.keys()}

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers.integrations.moe import ExpertsInterface
 
+from lumora.models.importing.definition import NotImportableError
+
 NAME = "lumora"  # Under which Transformers finds the functions for attention, masks and experts.
 _SIZE_METHODS = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__}
 _PRODUCTS = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
@@ -68,6 +70,13 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _TOP_K:
             return _top_k(*args, **kwargs)
+        if (
+            func is F.conv1d
+            and self.attention
+            and self.attention.length in map(example_size, args[0].shape)
+        ):
+            # The proof would refuse it too, but a recurrent layer takes minutes to trace.
+            raise NotImportableError("it mixes the tokens of a sequence outside attention (conv1d)")
         if args and self._is_weight(args[0]):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "")
             if attribute == "device":

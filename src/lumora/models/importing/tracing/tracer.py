@@ -52,7 +52,7 @@ def _probe(call: ModelCall, attention: str) -> Recorder:
     run = Recorder(
         call.model, lambda shape: _SPREAD * torch.randn(shape, generator=random), call.dims
     )
-    run.attention = ProbedAttention(call.length, call.limit)
+    run.attention = ProbedAttention(call.length, call.limit) if call.generates else None
     run.run(partial(call, call.inputs))
     return run
 
