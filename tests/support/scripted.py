@@ -37,7 +37,7 @@ class Scripted:
         fields = {"messages": [{"role": "user", "content": content}], "temperature": 0} | fields
         return self.client.chat.completions.create(model="m", **fields)
 
-    def _generate(self, requests):
+    def _generate(self, requests, windows):
         """Stands for the decode loop of a device with its own memory."""
         ((_, first, slots, settings, stops_at_end),), drawn = requests, []
         for position in range(first, len(slots)):

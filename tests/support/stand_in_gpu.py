@@ -13,8 +13,8 @@ def watch_launches(monkeypatch, model):
     launches, generate = [], model.engine._steps.generate
 
     def watched(*key):
-        def launch(requests):
-            drawn = generate(*key)(requests)
+        def launch(*arguments):
+            drawn = generate(*key)(*arguments)
             launches.append([*map(len, drawn)])
             return drawn
 

@@ -1,5 +1,6 @@
 """The least work that a forward pass needs: the roofline that measured rates are compared with."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,12 +30,16 @@ def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:
         bytes_read += x.nbytes * fraction
         if x.ndim == 2:
             multiply_adds += x.size * fraction * (1 if name == HEAD else tokens)
-    key_and_value = 2 * config.head_dim
-    position_bytes = key_and_value * config.num_key_value_heads * network.cache_dtype.itemsize
-    for window in (window or length for window in config.windows):
+    for (kv_heads, *dims), window in zip(config.kv_shapes(), config.windows, strict=True):
+        window, key_and_value = window or length, sum(dims)
         pairs = _attended_pairs(length, window) - _attended_pairs(length - tokens, window)
         multiply_adds += key_and_value * config.num_attention_heads * pairs
+        position_bytes = key_and_value * kv_heads * network.cache_dtype.itemsize
         bytes_read += position_bytes * min(length, window + tokens - 1)
+    # Each token reads a recurrent state with its key and its query, and adds to it.
+    state_elements = sum(prod(shape) for layer in config.state_shapes() for shape in layer)
+    multiply_adds += 3 * state_elements * tokens
+    bytes_read += 4 * state_elements
     return Cost(round(bytes_read), 2 * round(multiply_adds))
 
 

@@ -200,7 +200,7 @@ def test_a_nan_within_a_launch_is_an_error_after_the_tokens_before_it(load_there
 
 
 def test_after_a_failed_launch_each_sequence_runs_alone(load_there, tiny, monkeypatch):
-    def fail(requests):
+    def fail(requests, windows):
         raise MemoryError
 
     model = load_there(tiny)
@@ -231,7 +231,7 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(load_there, tiny, 
             written[slot] = prefix = (*prefix, int(token))
         return [following(prefix)]
 
-    def generate(requests):
+    def generate(requests, windows):
         drawn = [[x.token] for x in requests]
         for (_, position, slots, *_), row in zip(requests, drawn, strict=True):
             for end in range(position + 1, len(slots) + 1):

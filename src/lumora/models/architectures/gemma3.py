@@ -9,7 +9,7 @@ from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import ACTIVATIONS, TANH_GELUS
 from lumora.models.layers.config import FULL, SLIDING, Shapes
 from lumora.models.layers.kv_cache import KVCache
-from lumora.models.layers.rope import Rope, rope_frequencies
+from lumora.models.layers.rope import Rope, read_rope
 
 
 class Gemma3Config(LlamaConfig):
@@ -35,8 +35,10 @@ class Gemma3Config(LlamaConfig):
         settings.expect(is_by_type, "rope_parameters", f"given for {FULL} and for {SLIDING}")
         # Transformers starts from a stated `rope_type`, which the older key `type` cannot overrule.
         global_rope = ropes.section(FULL).values if ropes.values else {"rope_type": "default"}
+        # Transformers always truncates YaRN's ramp here, whatever a layer type's settings say.
+        truncated = {"truncate": True}
         as_llama = settings.with_values(
-            rope_parameters=global_rope | settings.section("rope_scaling").values,
+            rope_parameters=global_rope | settings.section("rope_scaling").values | truncated,
             rope_theta=settings.number("rope_theta", 1e6),
             rope_scaling=None,
             # Some checkpoints have these, which Gemma does not read.
@@ -46,11 +48,11 @@ class Gemma3Config(LlamaConfig):
         period = settings.size("sliding_window_pattern", 6)
         super().__init__(as_llama, lambda layer: (layer + 1) % period != 0)
         local = {
-            "rope_parameters": ropes.section(SLIDING).values,
+            "rope_parameters": ropes.section(SLIDING).values | truncated,
             "rope_theta": settings.number("rope_local_base_freq", 1e4),
-            "max_position_embeddings": self.max_position_embeddings,
+            "max_position_embeddings": settings.get("max_position_embeddings"),
         }
-        self.local_frequencies = rope_frequencies(Settings(settings.path, local), self.head_dim)
+        self.local_rope = read_rope(Settings(settings.path, local), self.head_dim)
         self.activation = ACTIVATIONS[settings.only("hidden_activation", *TANH_GELUS)]
         self.attention_scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
         is_capped = settings.get("final_logit_softcapping") is not None
@@ -101,6 +103,6 @@ class Gemma3(Llama):
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        local_rope = Rope(self.config.local_frequencies, self.context)
-        global_rope = Rope(self.config.rope_frequencies, self.context)
+        local_rope = Rope(self.config.local_rope, self.context)
+        global_rope = Rope(self.config.rope, self.context)
         return [local_rope if window else global_rope for window in self.config.windows]

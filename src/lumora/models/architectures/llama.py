@@ -12,7 +12,7 @@ from lumora.models.layers.activations import ACTIVATIONS
 from lumora.models.layers.config import FULL, SLIDING, DecoderConfig, Shapes, linear_shapes
 from lumora.models.layers.decoder import Decoder, column_parallel
 from lumora.models.layers.kv_cache import KVCache
-from lumora.models.layers.rope import Rope, rope_frequencies
+from lumora.models.layers.rope import Rope, read_rope
 
 
 class LlamaConfig(DecoderConfig):
@@ -24,6 +24,7 @@ class LlamaConfig(DecoderConfig):
 
     takes_adapters = True
     qk_norm = False  # Whether each head's queries and keys are normalised before they are rotated.
+    partial_rotary_factor: float | None = None  # Its default, in a family that has the setting.
 
     def __init__(self, settings: Settings, is_sliding: Callable[[int], bool] | None = None) -> None:
         settings.refuse("quantization_config", "per_layer_config")
@@ -46,7 +47,9 @@ class LlamaConfig(DecoderConfig):
         settings.expect(divides, "num_key_value_heads", f"a divisor of the {heads} attention heads")
         settings.expect(self.head_dim % 2 == 0, "head_dim", "even")
         self.attention_scale: float = self.head_dim**-0.5
-        self.rope_frequencies = rope_frequencies(settings, self.head_dim)
+        self.rope = read_rope(settings, self.head_dim, self.partial_rotary_factor)
+        # Qwen's instructions for YaRN leave the checkpoint's limit as it was before scaling.
+        self.max_position_embeddings = max(self.max_position_embeddings, self.rope.extended_context)
 
         if is_sliding is None:
             settings.only("sliding_window", None)
@@ -64,15 +67,18 @@ class LlamaConfig(DecoderConfig):
         yield "model.norm.weight", (self.hidden_size,)
 
     def block_shapes(self, layer: int) -> Shapes:
+        yield "input_layernorm.weight", (self.hidden_size,)
+        yield "post_attention_layernorm.weight", (self.hidden_size,)
+        yield from self.attention_shapes(layer)
+        yield from self.mlp_shapes(layer)
+
+    def attention_shapes(self, layer: int) -> Shapes:
         hidden = self.hidden_size
         q_size = self.num_attention_heads * self.head_dim
         kv_size = self.num_key_value_heads * self.head_dim
-        yield "input_layernorm.weight", (hidden,)
-        yield "post_attention_layernorm.weight", (hidden,)
         for name, outputs in (("q", q_size), ("k", kv_size), ("v", kv_size)):
             yield from linear_shapes(f"self_attn.{name}_proj", outputs, hidden, self.qkv_bias)
         yield from linear_shapes("self_attn.o_proj", hidden, q_size, self.output_bias)
-        yield from self.mlp_shapes(layer)
         if self.qk_norm:
             yield "self_attn.q_norm.weight", (self.head_dim,)
             yield "self_attn.k_norm.weight", (self.head_dim,)
@@ -91,10 +97,15 @@ class Llama(Decoder):
     config: LlamaConfig
 
     def attention(self, x: lm.Tensor, layer: int, cache: KVCache, rows: slice) -> lm.Tensor:
+        name = f"model.layers.{layer}.self_attn"
+        y = self.attend_heads(self.linear(x[rows], f"{name}.q_proj"), x, layer, cache)
+        return self.linear(y, f"{name}.o_proj")
+
+    def attend_heads(self, q: lm.Tensor, x: lm.Tensor, layer: int, cache: KVCache) -> lm.Tensor:
+        """Caches the keys and values of `x`. Gives the heads' outputs for the projected `q`."""
         name, config, rope = f"model.layers.{layer}.self_attn", self.config, self.ropes[layer]
         kv_heads, head_dim = config.num_key_value_heads, config.head_dim
         group = config.num_attention_heads // kv_heads
-        q = self.linear(x[rows], f"{name}.q_proj")
         k, v = self.linear(x, f"{name}.k_proj"), self.linear(x, f"{name}.v_proj")
         q = q.reshape(q.shape[0], kv_heads, group, head_dim).transpose(1, 2, 0, 3)
         k = k.reshape(k.shape[0], kv_heads, head_dim).transpose(1, 0, 2)
@@ -102,8 +113,7 @@ class Llama(Decoder):
         if config.qk_norm:
             q, k = self.rms_norm(q, f"{name}.q_norm"), self.rms_norm(k, f"{name}.k_norm")
         cache.write(layer, rope(k, cache), v)
-        y = self.attend(rope(q, cache), layer, cache, config.attention_scale)
-        return self.linear(y, f"{name}.o_proj")
+        return self.attend(rope(q, cache), layer, cache, config.attention_scale)
 
     def mlp(self, x: lm.Tensor, name: str) -> lm.Tensor:
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
@@ -125,4 +135,4 @@ class Llama(Decoder):
     @cached_property
     def ropes(self) -> list[Rope]:
         """Each layer's rotary embedding."""
-        return [Rope(self.config.rope_frequencies, self.context)] * self.config.num_hidden_layers
+        return [Rope(self.config.rope, self.context)] * self.config.num_hidden_layers

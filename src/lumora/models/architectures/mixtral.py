@@ -48,12 +48,14 @@ class ExpertsConfig(LlamaConfig):
     def read_tensor(self, weights: Weights, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         # Transformers 5 can also save all of a layer's experts as two tensors.
         match = _EXPERT.fullmatch(name)
-        if not match or f"{match[1]}.gate_up_proj" not in weights:
+        both_name = self.checkpoint_name(weights, f"{match[1]}.gate_up_proj") if match else ""
+        if not match or both_name not in weights:
             return super().read_tensor(weights, name, shape)
-        (experts, number, part), (outputs, inputs) = match.groups(), shape
+        (_, number, part), (outputs, inputs) = match.groups(), shape
+        experts = both_name.removesuffix(".gate_up_proj")
         if part == "down":
             return weights.view(f"{experts}.down_proj", (self.num_experts, *shape))[int(number)]
-        both = weights.view(f"{experts}.gate_up_proj", (self.num_experts, 2 * outputs, inputs))
+        both = weights.view(both_name, (self.num_experts, 2 * outputs, inputs))
         return both[int(number), :outputs] if part == "gate" else both[int(number), outputs:]
 
     def may_quantize(self, name: str) -> bool:

@@ -42,11 +42,15 @@ class Qwen3MoeConfig(ExpertsConfig):
         super().__init__(settings, _has_window(settings))
         self.moe_intermediate_size = settings.size("moe_intermediate_size", 768)
         self.norm_topk_prob = settings.flag("norm_topk_prob")
-        step, dense = settings.size("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
-        is_valid = isinstance(dense, list) and all(type(layer) is int for layer in dense)
-        settings.expect(is_valid, "mlp_only_layers", "a list of layer numbers")
-        layers = range(step - 1, self.num_hidden_layers, step)
-        self.sparse_layers = [layer for layer in layers if layer not in dense]
+        self.sparse_layers = sparse_layers(settings, self.num_hidden_layers)
+
+
+def sparse_layers(settings: Settings, layers: int) -> list[int]:
+    """The layers that have experts."""
+    step, dense = settings.size("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
+    is_valid = isinstance(dense, list) and all(type(layer) is int for layer in dense)
+    settings.expect(is_valid, "mlp_only_layers", "a list of layer numbers")
+    return [layer for layer in range(step - 1, layers, step) if layer not in dense]
 
 
 def _has_window(settings: Settings) -> bool:

@@ -8,7 +8,7 @@ from the root, so sequences with different owners share nothing.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import islice
@@ -55,24 +55,30 @@ class PageCounts(NamedTuple):
 
 
 class PageTree:
-    """`count` pages of `size` positions each."""
+    """`count` pages of `size` positions each.
 
-    def __init__(self, count: int, size: int) -> None:
-        self.count, self.size = count, size
+    `on_free` is told the start and the end of each range of slots that loses its tokens.
+    """
+
+    def __init__(
+        self, count: int, size: int, on_free: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
+        self.count, self.size, self._on_free = count, size, on_free
         self.clear()
 
     def clear(self) -> None:
         """Every table must have been released."""
-        self._root, self._empty = _Page(-1), list(range(self.count))
+        self._root, self._empty = _Page(-1), list[int]()
+        self._first_untouched = 0  # This page and those after it are empty too, and are not listed.
         # Least recently used first. A page is released after its branches, so the first is a leaf.
         self._cached: dict[_Page, None] = {}
 
     @property
     def free(self) -> int:
-        return len(self._empty) + len(self._cached)
+        return len(self._empty) + self.count - self._first_untouched + len(self._cached)
 
     def counts(self) -> PageCounts:
-        return PageCounts(self.count - self.free, len(self._cached), len(self._empty))
+        return PageCounts(self.count - self.free, len(self._cached), self.free - len(self._cached))
 
     def follow(self, table: PageTable, token: Hashable) -> bool:
         """Add a position to `table` if the tree has it already."""
@@ -114,6 +120,7 @@ class PageTree:
             page = table.pages[-1]
             page.tokens.pop()
             table.length, table.used = table.length - 1, table.used - 1
+            self._on_free(slot := int(table.slots[table.length]), slot + 1)
             if not page.tokens:
                 self._cached[table.pages.pop()] = None
                 table.used = page.fork[0]
@@ -141,11 +148,17 @@ class PageTree:
 
     def release(self, table: PageTable) -> None:
         """Empty the table. Its pages stay in the tree, as cached ones, until they are evicted."""
-        for page in reversed(table.pages):
+        self.truncate(table, 0)
+
+    def truncate(self, table: PageTable, length: int) -> None:
+        """Release the table's positions from `length` on."""
+        while table.pages and table.length - table.used >= length:
+            page = table.pages.pop()
+            table.length, table.used = table.length - table.used, page.fork[0]
             page.references -= 1
             if not page.references:
                 self._cached[page] = None
-        table.pages, table.length, table.used = [], 0, 0
+        table.length, table.used = length, table.used - (table.length - length)
 
     def discard(self, first: _Page) -> None:
         """Forget a page and all that follow it. Their tables must have been released."""
@@ -157,8 +170,12 @@ class PageTree:
             pages += page.branches.values()
             del self._cached[page]
             heappush(self._empty, page.number)
+            self._on_free(page.number * self.size, (page.number + 1) * self.size)
 
     def _allocate(self) -> int:
+        if not self._empty and self._first_untouched < self.count:
+            self._first_untouched += 1
+            return self._first_untouched - 1
         if not self._empty:
             limit = min(_MAX_EVICTED, self.count // _PAGES_PER_EVICTED + 1)
             for page in list(islice(self._cached, limit)):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterator
-from math import ceil, isfinite
+from math import isfinite
 from typing import Any, cast
 
 import numpy as np
@@ -14,16 +14,15 @@ from lumora.errors import LumoraError
 from lumora.models.checks import whole_number
 from lumora.models.device_sampling import GREEDY, needs_search
 from lumora.models.engine import steps
-from lumora.models.engine.decode_loop import MAX_TOKENS_PER_LAUNCH, Request
+from lumora.models.engine.decode_loop import Request
 from lumora.models.engine.encoder_step import EncoderInput
-from lumora.models.engine.pages import PageCounts, PageTree
+from lumora.models.engine.pages import PageCounts
 from lumora.models.engine.sequence import DeviceSampling, Sequence
+from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH
+from lumora.models.engine.slots import SlotAllocator
 from lumora.models.layers.decoder import Decoder
 from lumora.models.vision.encoder import Prompt, VisionEncoder
 
-_PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
-_MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.
-_SPARE_PAGES = 2  # For the ends of pages that are left unused where sequences diverge.
 _Outcome = list[int] | NDArray[np.float32]  # The tokens that the device drew, or else logits.
 
 
@@ -34,7 +33,7 @@ class Engine:
     Users call `step`, `has_work`, `prepare` and `pages`. The other methods are for `Model`.
     """
 
-    max_sequences = steps.MAX_BATCH  # In one step. Any more wait.
+    max_sequences = MAX_BATCH  # In one step. Any more wait.
 
     def __init__(
         self,
@@ -46,12 +45,9 @@ class Engine:
     ) -> None:
         """Compiles the prefill and decode programs."""
         self._context, self._vision = network.context, vision
-        page_size = min(_PAGE_SIZE, ceil(network.context / _MIN_PAGES_PER_CONTEXT))
-        pages = ceil(cache_tokens / page_size) + _SPARE_PAGES
-        if encoder := network.config.encoder:  # There is room for a source with each context.
-            pages += ceil(encoder.positions / page_size) * (cache_tokens // network.context)
-        self._pages = PageTree(pages, page_size)
-        self._steps = steps.StepPrograms(network, self._pages.count * page_size, end_ids, **options)
+        self._steps = steps.StepPrograms(network, cache_tokens, end_ids, **options)
+        self._slots = SlotAllocator(self._steps.sizes)
+        self._pages = self._slots.pages
         self._steps.prepare()
         self._sequences: list[Sequence] = []
         self._prefilled = 0  # Tokens prefilled since the last decode step.
@@ -132,8 +128,10 @@ class Engine:
         sequence, yielded = Sequence(prompt, self._context, source=source), 0
         try:
             while count := min(len(prompt) - sequence._table.length, self._steps.logits_chunk):
+                sequence._table.tail = 0  # No snapshot outlasts this, so no chunk ends for one.
                 self._reserve(sequence, count)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
+                self._slots.settle(sequence._table)
                 if self._steps.can_widen and not _are_finite(logits):
                     self._widen_cache()
                     sequence = Sequence(prompt, self._context, source=source)  # Start again.
@@ -148,7 +146,7 @@ class Engine:
         with self.lock:
             for sequence in self._sequences:
                 self._release(sequence)
-            self._pages.clear()
+            self._slots.clear()
 
     def _schedule(self) -> list[Sequence]:
         """Prefill has priority, but for no more than one chunk between two decode steps."""
@@ -176,51 +174,48 @@ class Engine:
             self._sequences.remove(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self._pages.release(sequence._table)
+        self._slots.release(sequence._table)
         self._pages.release(sequence._source_table)
         self._is_full = False
 
     def _admit(self) -> list[Sequence]:
         """The sequences that may run. A waiting one is admitted once all of its tokens fit."""
-        active, promised_pages = list[Sequence](), 0
+        active, promised = list[Sequence](), list[tuple[int, int, int]]()
         for sequence in (x for x in self._sequences if x._pending):
             if sequence._table.length >= len(sequence):  # It did not take the tokens drawn ahead.
                 self._release(sequence)
             # The first sequence is always admitted, and so is one that holds pages already.
             is_waiting = bool(active) and not sequence._table.length
-            if is_waiting and (self._is_full or len(active) >= steps.MAX_BATCH):
+            if is_waiting and (self._is_full or len(active) >= MAX_BATCH):
                 self._is_full = True
                 continue
-            self._reuse_prefix(sequence)
-            needed = sequence._pending // self._pages.size + 1
-            if sequence._source and not sequence._source_table.length:
-                needed += ceil(sequence._source.length / self._pages.size)
-            if is_waiting and promised_pages + needed > self._pages.free:
+            self._slots.resume(sequence._table, sequence._tokens)
+            if not sequence.computed:
+                sequence.reused = sequence._table.length
+            source = None if sequence._source_table.length else sequence._source
+            needs = self._slots.needs(sequence._pending, source.length if source else 0)
+            if is_waiting and not self._slots.has_room([*promised, needs]):
                 self._release(sequence)
                 self._is_full = True
             else:
                 active.append(sequence)
-                promised_pages += needed
-        return active[: steps.MAX_BATCH]
-
-    def _reuse_prefix(self, sequence: Sequence) -> None:
-        """Skips the tokens that are cached. The last one always runs, for its logits."""
-        table, tokens = sequence._table, sequence._tokens
-        while table.length < len(tokens) - 1 and self._pages.follow(table, tokens[table.length]):
-            pass
-        if not sequence.computed:
-            sequence.reused = table.length
+                promised.append(needs)
+        return active[:MAX_BATCH]
 
     def _reserve(self, sequence: Sequence, limit: int) -> int:
         """Takes slots for up to `limit` more positions, and returns how many it got."""
         if not self._encode(sequence):
             return 0
         table, count = sequence._table, 0
-        while count < limit:
+        while not (room := self._slots.room(table, limit)):
+            if not self._preempt_for(sequence):
+                return 0
+        while count < room:
             if self._pages.extend(table, sequence._tokens[table.length]):
                 count += 1
             elif count or not self._preempt_for(sequence):
                 break
+        self._slots.extend(table, count)
         return count
 
     def _encode(self, sequence: Sequence) -> bool:
@@ -270,11 +265,10 @@ class Engine:
         return self._run(sequence, count)
 
     def _arguments(self, sequence: Sequence, count: int) -> tuple[Any, ...]:
-        """The tokens of its last `count` reserved positions, and the slots of all positions."""
+        """The tokens of its last `count` reserved positions, and its slots."""
         end = sequence._table.length
         tokens = np.array(self._token_ids(sequence._tokens[end - count : end]), np.int32)
-        source = [sequence._source_table.slots] if sequence._source else []
-        return tokens, sequence._table.slots[:end], *source
+        return tokens, *sequence._step_slots().arguments()
 
     def _token_ids(self, tokens: Prompt) -> Any:
         return self._vision.prepare_step(tokens) if self._vision else tokens
@@ -290,6 +284,7 @@ class Engine:
             return [sequence]
         sequence.seconds += time.perf_counter() - start
         sequence.computed += count
+        self._slots.settle(sequence._table)
         if sequence._table.length == len(sequence) or not _is_sound(outcome):
             self._deliver({sequence: outcome})
         return [sequence]
@@ -298,9 +293,7 @@ class Engine:
         program, start = self._steps.batch, time.perf_counter()
         try:
             tokens = self._token_ids([x._tokens[-1] for x in batch])
-            slots = [x._table.slots[: len(x)] for x in batch]
-            sources = [x._source_table.slots for x in batch if x._source]
-            logits = program(*steps.batch_arguments(tokens, slots, sources))
+            logits = program(*steps.batch_arguments(tokens, [x._step_slots() for x in batch]))
             outcomes = self._outcomes(batch, logits)
         except Exception:
             return self._run_each(batch)
@@ -308,6 +301,7 @@ class Engine:
         for sequence in batch:
             sequence.seconds += seconds
             sequence.computed += 1
+            self._slots.settle(sequence._table)
         self._deliver(dict(zip(batch, outcomes, strict=True)))
         return batch
 
@@ -317,23 +311,25 @@ class Engine:
         for sequence in batch:
             assert sequence._sampling
             (settings, max_length, stops_at_end), table = sequence._sampling, sequence._table
-            reserved.append(self._pages.reserve(table, min(limit, max_length - len(sequence)) - 1))
+            reserved.append(self._slots.reserve(table, min(limit, max_length - len(sequence)) - 1))
             token, slots = cast(int, sequence._tokens[-1]), table.slots[: table.length]
             requests.append(Request(token, len(sequence) - 1, slots, settings, stops_at_end))
         has_loops = self._tokens_per_launch > 1 or any(needs_search(x.settings) for x in requests)
         program, start = self._steps.generate(len(batch), has_loops), time.perf_counter()
+        windows = [x._table.window for x in batch if len(x._table.window)]
         try:
-            drawn = program(requests)
+            drawn = program(requests, windows)
         except Exception:
             drawn = [[] for _ in batch]
         for sequence, count, tokens in zip(batch, reserved, drawn, strict=True):
-            self._pages.assign(sequence._table, count, tokens[:-1])  # The last has not been run.
+            self._slots.assign(sequence._table, count, tokens[:-1])  # The last has not been run.
         if not any(drawn):
             return self._run_each(batch)
         seconds = (time.perf_counter() - start) / sum(map(len, drawn))
         for sequence, tokens in zip(batch, drawn, strict=True):
             sequence.seconds += seconds * len(tokens)
             sequence.computed += len(tokens)
+            self._slots.settle(sequence._table)
         self._deliver(dict(zip(batch, drawn, strict=True)))
         return batch
 
@@ -382,10 +378,15 @@ class Engine:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         """Stores an error in the sequence whose step raised it."""
-        free_slot, source = sequence._table.slots[:1].copy(), self._arguments(sequence, 0)[2:]
+        slots, source, window, states = sequence._step_slots()
+        # Its first page is about to be free, and slot 0 of the other pools belongs to nobody.
+        window, states = (None if x is None else np.zeros_like(x) for x in (window, states))
+        probe = steps.StepSlots(
+            slots[:1].copy(), source, None if window is None else window[:1], states
+        )
         self._discard(sequence)
         # If even a single token fails, the device is at fault, and `step` has to raise.
-        self._steps.last(np.zeros(1, np.int32), free_slot, *source)
+        self._steps.last(np.zeros(1, np.int32), *probe.arguments())
         sequence._error = error
 
     def _discard(self, failed: Sequence) -> None:

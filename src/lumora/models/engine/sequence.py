@@ -11,6 +11,8 @@ from lumora.errors import LumoraError
 from lumora.models.device_sampling import NOT_FINITE, Words
 from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.pages import PageTable
+from lumora.models.engine.slots import SlotTable
+from lumora.models.engine.steps import StepSlots
 from lumora.models.sampling import not_finite_error
 from lumora.models.vision.encoder import Prompt
 
@@ -42,7 +44,7 @@ class Sequence:
     ) -> None:
         self.seconds, self.computed, self.reused = 0.0, 0, 0
         # Every key and value of a decoder depends on its source, so only equal sources share any.
-        self._table = PageTable(context, (owner, source) if source else owner)
+        self._table = SlotTable(context, (owner, source) if source else owner, len(tokens))
         self._source, self._source_table = source, PageTable(source.length if source else 0, owner)
         self._tokens, self._is_closed = tokens, False
         self._sampling = sampling
@@ -103,6 +105,16 @@ class Sequence:
         if self._error is not None:
             cause = str(self._error) or type(self._error).__name__
             raise LumoraError(f"the model failed on this prompt: {cause}") from self._error
+
+    def _step_slots(self) -> StepSlots:
+        """Its slots, once those of a step have been reserved."""
+        table = self._table
+        return StepSlots(
+            table.slots[: table.length],
+            self._source_table.slots if self._source else None,
+            table.window if len(table.window) else None,
+            table.state_slots() if len(table.states) else None,
+        )
 
     @property
     def _has_pages(self) -> bool:

@@ -11,14 +11,35 @@ import lumora as lm
 from lumora.models.device_sampling import GREEDY, Words, sample
 from lumora.models.engine import decode_loop
 from lumora.models.engine.encoder_step import EncoderStep
+from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH, TYPICAL_BATCH, cache_sizes
 from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder, on_tensor_cores
-from lumora.models.layers.kv_cache import BatchCache, KVCache, KVPool, SequenceCache, padded_slots
-
-MAX_BATCH = 32  # Sequences in one decode step.
-_TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for.
+from lumora.models.layers.kv_cache import (
+    BatchCache,
+    KVCache,
+    KVPool,
+    Pool,
+    SequenceCache,
+    SlotRows,
+    StatePool,
+    StateSlots,
+    padded_slots,
+)
 
 Indices = NDArray[np.int32]
-Generate = Callable[[Sequence[decode_loop.Request]], list[list[int]]]  # The tokens for each.
+Generate = Callable[..., list[list[int]]]  # From `decode_loop.arguments` to each one's tokens.
+
+
+class StepSlots(NamedTuple):
+    """One sequence's slots for a step. Those of a pool that the model lacks are None."""
+
+    slots: Indices  # Of all of its positions.
+    source: Indices | None = None  # Of its source's positions.
+    window: Indices | None = None  # Of its last positions, in the layers with a sliding window.
+    states: Indices | None = None  # Of its recurrent state before the step, and after it.
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What `last` and `all_logits` take after the tokens."""
+        return _without_defaults(*self)
 
 
 class CompiledStep(NamedTuple):
@@ -41,34 +62,40 @@ class StepPrograms:
 
     `last(tokens, slots)` runs some tokens of one sequence, whose positions have those cache slots.
     It returns the last token's logits. It is two programs: decode for one token, and prefill for
-    more. With an encoder, each program also takes the slots of the source's positions.
+    more. `StepSlots` has the further slots that some models take.
 
     A device with its own memory also samples: `draw` from logits that are there, and `generate`
     while it decodes.
     """
 
     def __init__(
-        self, network: Decoder, num_slots: int, end_ids: Collection[int], **options: Any
+        self, network: Decoder, cache_tokens: int, end_ids: Collection[int], **options: Any
     ) -> None:
-        self._network, self._options, self._num_slots = network, options, num_slots
+        self._network, self._options = network, options
         self._end_ids, device = end_ids, options.get("device", "cpu")
         self.can_draw, tensor_core_types = lm.capabilities(device)
         matrices = (x for x in network.weights.values() if isinstance(x, np.ndarray) and x.ndim > 1)
         types = tensor_core_types.intersection(x.dtype for x in matrices)
         self._prefill_types = frozenset() if network.activations else types
         # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
-        self.can_generate = self.can_draw and isinstance(device, str) and not network.config.encoder
+        # The loop repeats a finished sequence's last step, which would advance a state twice.
+        is_for_loop = not (network.config.encoder or any(network.config.state_shapes()))
+        self.can_generate = self.can_draw and isinstance(device, str) and is_for_loop
         self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
         self._length = lm.Dim("length", max=network.context, buckets=())
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
         longest = network.context if network.context > 2 else 1
         self.logits_chunk = min(PREFILL_CHUNK, longest)  # For `all_logits`, whose result is large.
         self.chunk = min(network.max_chunk, longest) if self._prefill_types else self.logits_chunk
+        self.sizes = cache_sizes(network.config, network.context, cache_tokens, self.chunk)
+        ahead = max(self.chunk, MAX_TOKENS_PER_LAUNCH)
+        most_keys = min(self.sizes.window - 1 + ahead, network.context)
+        self._window = lm.Dim("window", max=most_keys, buckets=())
         self._build()
 
     @property
-    def pools(self) -> list[KVPool]:
-        return [self.pool, self.encoder.pool] if self.encoder else [self.pool]
+    def pools(self) -> list[Pool]:
+        return [self.pool, self._states, *([self.encoder.pool] if self.encoder else [])]
 
     @property
     def can_widen(self) -> bool:
@@ -94,7 +121,7 @@ class StepPrograms:
         self.batch  # noqa: B018
         function, example = self.programs()["decode"]
         function.prepare(*example)
-        for rows in (1, _TYPICAL_BATCH) if self.can_draw else ():
+        for rows in (1, TYPICAL_BATCH) if self.can_draw else ():
             logits = np.zeros((rows, self._network.config.vocab_size), np.float32)
             for mask in (None, np.zeros(0, np.uint8)):
                 self._sample.prepare(logits, *self._draw_arguments([Draw(GREEDY, 0, mask)] * rows))
@@ -105,9 +132,8 @@ class StepPrograms:
         """Under the names that `Model.reports` gives them."""
 
         def at_size(tokens: int, length: int) -> CompiledStep:
-            example = np.zeros(tokens, np.int32), np.arange(length, dtype=np.int32)
-            source = [self.encoder.example_slots()] if self.encoder else []
-            return CompiledStep(self.last, (*example, *source))
+            (slots,) = self._example_slots(1, length, tokens)
+            return CompiledStep(self.last, (np.zeros(tokens, np.int32), *slots.arguments()))
 
         prefill = at_size(self.chunk, min(self.chunk + self.logits_chunk, self._network.context))
         programs = {"prompt": prefill, "decode": at_size(1, self.logits_chunk)}
@@ -123,11 +149,13 @@ class StepPrograms:
 
     def generate(self, rows: int, has_loops: bool) -> Generate:
         """Decodes and samples for that many sequences. It is compiled on first use."""
-        key = (1 if rows == 1 else _TYPICAL_BATCH), has_loops
+        key = (1 if rows == 1 else TYPICAL_BATCH), has_loops
         if key not in self._prepared_loops:  # Its kernels are chosen for the first sizes it meets.
             self._loop.prepare(*self._loop_example(key[0]), has_loops)
             self._prepared_loops.add(key)
-        return lambda x: decode_loop.drawn_tokens(self._loop(*decode_loop.arguments(x), has_loops))
+        return lambda *x: decode_loop.drawn_tokens(
+            self._loop(*decode_loop.arguments(*x), has_loops)
+        )
 
     @cached_property
     def all_logits(self) -> Any:
@@ -139,19 +167,23 @@ class StepPrograms:
         """Decode for many sequences, given `batch_arguments`. It is compiled on first use."""
         rows = lm.Dim("rows", max=MAX_BATCH, buckets=())
         dynamic = {"tokens": {0: rows}, "slots": {0: rows, 1: self._length}, "positions": {0: rows}}
-        sources = [self.encoder.example_slots()] * _TYPICAL_BATCH if self.encoder else []
         if self.encoder:
             dynamic |= {"sources": {0: rows} | self.encoder.dynamic(1), "source_lengths": {0: rows}}
+        if self.sizes.window:
+            dynamic["window"] = {0: rows, 1: self._window}
+        if self.sizes.states:
+            dynamic["states"] = {0: rows}
         compiled = lm.compile(self._batch_logits, dynamic=dynamic, **self._options)
-        slots = np.arange(_TYPICAL_BATCH * self.logits_chunk, dtype=np.int32) % self._num_slots
-        tokens = [0] * _TYPICAL_BATCH
-        compiled.prepare(*batch_arguments(tokens, np.split(slots, _TYPICAL_BATCH), sources))
+        examples = self._example_slots(TYPICAL_BATCH, self.logits_chunk)
+        compiled.prepare(*batch_arguments([0] * TYPICAL_BATCH, examples))
         return compiled
 
     @cached_property
     def _loop(self) -> Any:
-        loop = decode_loop.DecodeLoop(self._network, self.pool, self._end_ids)
+        loop = decode_loop.DecodeLoop(self._network, self.pool, self.sizes.window, self._end_ids)
         dynamic = {"requests": {0: self._rows}, "slots": {0: self._rows, 1: self._length}}
+        if self.sizes.window:
+            dynamic["window"] = {0: self._rows, 1: self._window}
         return lm.compile(loop.run, dynamic=dynamic, **self._options)
 
     @cached_property
@@ -165,9 +197,13 @@ class StepPrograms:
 
     def _build(self) -> None:
         config, dtype = self._network.config, self._network.cache_dtype
-        self.pool, self.encoder = KVPool(config.kv_shapes(), self._num_slots, dtype), None
+        sizes = self.sizes
+        self.pool = KVPool(
+            config.kv_shapes(), sizes.slots, dtype, sizes.sliding, sizes.window_slots
+        )
+        self._states, self.encoder = StatePool(config.state_shapes(), sizes.states), None
         if config.encoder:
-            self.encoder = EncoderStep(self._network, self._num_slots, **self._options)
+            self.encoder = EncoderStep(self._network, sizes.slots, **self._options)
         self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
@@ -178,12 +214,25 @@ class StepPrograms:
         dynamic = {"tokens": {0: tokens}, "slots": {0: self._length}}
         if self.encoder:
             dynamic["source"] = self.encoder.dynamic(0)
+        if self.sizes.window:
+            dynamic["window"] = {0: self._window}
         return lm.compile(function, dynamic=dynamic, **self._options)
 
-    def _loop_example(self, rows: int) -> tuple[Words, Words]:
-        slots = np.arange(rows * self.logits_chunk, dtype=np.int32) % self._num_slots
-        requests = [decode_loop.Request(0, len(x) - 1, x) for x in np.split(slots, rows)]
-        return decode_loop.arguments(requests)
+    def _example_slots(self, rows: int, length: int, tokens: int = 1) -> list[StepSlots]:
+        """For sequences of that length, which each have that many tokens in the step."""
+        sizes, examples = self.sizes, []
+        source = self.encoder.example_slots() if self.encoder else None
+        for row in np.split(np.arange(rows * length, dtype=np.int32), rows):
+            last = row[-(sizes.window - 1 + tokens) :]
+            window = last % sizes.window_slots if sizes.window else None
+            states = np.array([1, 2], np.int32) + 2 * len(examples) if sizes.states else None
+            examples.append(StepSlots(row % sizes.slots, source, window, states))
+        return examples
+
+    def _loop_example(self, rows: int) -> tuple[Any, ...]:
+        examples = self._example_slots(rows, self.logits_chunk)
+        requests = [decode_loop.Request(0, len(x.slots) - 1, x.slots) for x in examples]
+        return decode_loop.arguments(requests, [x.window for x in examples if x.window is not None])
 
     def _draw_arguments(self, draws: Sequence[Draw]) -> tuple[Any, ...]:
         masks, width = None, -(-self._network.config.vocab_size // 8)
@@ -195,13 +244,27 @@ class StepPrograms:
         positions = np.array([x.position for x in draws], np.int32)
         return np.array([x.settings for x in draws]), positions, masks
 
-    def _last_logits(self, tokens: lm.Tensor, slots: lm.Tensor, source: Any = None) -> lm.Tensor:
-        cache = self._with_source(SequenceCache(self.pool, slots), source)
+    def _last_logits(
+        self,
+        tokens: lm.Tensor,
+        slots: lm.Tensor,
+        source: Any = None,
+        window: Any = None,
+        states: Any = None,
+    ) -> lm.Tensor:
+        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
         with on_tensor_cores(self._prefill_types):
             return self._network.logits(tokens, cache, slice(-1, None))
 
-    def _all_logits(self, tokens: lm.Tensor, slots: lm.Tensor, source: Any = None) -> lm.Tensor:
-        cache = self._with_source(SequenceCache(self.pool, slots), source)
+    def _all_logits(
+        self,
+        tokens: lm.Tensor,
+        slots: lm.Tensor,
+        source: Any = None,
+        window: Any = None,
+        states: Any = None,
+    ) -> lm.Tensor:
+        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
         with on_tensor_cores(self._prefill_types):
             return self._network.logits(tokens, cache)
 
@@ -212,23 +275,36 @@ class StepPrograms:
         positions: lm.Tensor,
         sources: Any = None,
         source_lengths: Any = None,
+        window: Any = None,
+        states: Any = None,
     ) -> lm.Tensor:
-        new_slots = slots[lm.arange(slots.shape[0]), positions]
-        cache = BatchCache(self.pool, slots, positions, new_slots)
-        return self._network.logits(tokens, self._with_source(cache, sources, source_lengths))
+        if window is not None:
+            window = SlotRows.at(window, lm.minimum(positions, self.sizes.window - 1))
+        cache = BatchCache(self.pool, SlotRows.at(slots, positions), window)
+        return self._network.logits(tokens, self._completed(cache, states, sources, source_lengths))
 
-    def _with_source(self, cache: KVCache, slots: Any, lengths: Any = None) -> KVCache:
+    def _completed(self, cache: KVCache, states: Any, source: Any, lengths: Any = None) -> KVCache:
+        if states is not None:
+            pairs = states if states.ndim == 2 else states[None]
+            cache.states = StateSlots(self._states, pairs[:, 0], pairs[:, 1])
         if self.encoder:
-            cache.source = self.encoder.view(slots, lengths)
+            cache.source = self.encoder.view(source, lengths)
         return cache
 
 
-def batch_arguments(
-    tokens: Sequence[int], rows: Sequence[Indices], sources: Sequence[Indices] = ()
-) -> tuple[Indices, ...]:
-    """The arguments of `batch`, from each sequence's newest token, its slots and its source's."""
-    positions = np.array([len(x) - 1 for x in rows], np.int32)
-    arguments = np.array(tokens, np.int32), padded_slots(rows), positions
-    if not sources:
-        return arguments
-    return *arguments, padded_slots(sources), np.array([len(x) for x in sources], np.int32)
+def batch_arguments(tokens: Sequence[int], rows: Sequence[StepSlots]) -> tuple[Any, ...]:
+    """The arguments of `batch`, from each sequence's newest token and its slots."""
+    slots, sources, window, states = (
+        None if x[0] is None else padded_slots(x) for x in zip(*rows, strict=True)
+    )
+    positions = np.array([len(x.slots) - 1 for x in rows], np.int32)
+    sizes = [len(x.source) for x in rows if x.source is not None]
+    lengths = np.array(sizes, np.int32) if sizes else None
+    ids = np.array(tokens, np.int32)
+    return _without_defaults(ids, slots, positions, sources, lengths, window, states)
+
+
+def _without_defaults(*arguments: Any) -> tuple[Any, ...]:
+    while arguments[-1] is None:
+        arguments = arguments[:-1]
+    return arguments

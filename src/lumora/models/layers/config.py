@@ -9,8 +9,10 @@ from lumora.errors import LumoraError
 from lumora.models.checkpoints.weights import Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-SLIDING, FULL = "sliding_attention", "full_attention"  # The values of `layer_types`.
+# The values of `layer_types`.
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 Shapes = Iterator[tuple[str, tuple[int, ...]]]  # The name and shape of each tensor.
+StateShapes = list[tuple[int, ...]]  # The arrays of one layer's recurrent state, for one sequence.
 
 
 class KVShape(NamedTuple):
@@ -19,6 +21,9 @@ class KVShape(NamedTuple):
     kv_heads: int
     key_dim: int
     value_dim: int
+
+
+NO_KV = KVShape(0, 0, 0)  # Of a layer that has no attention.
 
 
 class EncoderConfig(NamedTuple):
@@ -52,6 +57,10 @@ class DecoderConfig:
 
     def kv_shapes(self) -> list[KVShape]:
         return [KVShape(self.num_key_value_heads, self.head_dim, self.head_dim)] * len(self.windows)
+
+    def state_shapes(self) -> list[StateShapes]:
+        """Each layer's recurrent state, which is empty if it has none."""
+        return [[] for _ in self.windows]
 
     def body_shapes(self) -> Shapes:
         """Every tensor but the embedding and the head."""

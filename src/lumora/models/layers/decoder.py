@@ -120,14 +120,14 @@ class Decoder(ABC):
         """
         kv_heads, group, tokens, _ = q.shape
         q = split(q, tensor=(0, 1), name="attention", optional=True)
-        query_positions = cache.positions(tokens)[:, None]
+        query_indices = cache.key_indices(layer, tokens)[:, None]
         k, v = cache.read(layer)
         if k.ndim > q.ndim:  # In a batch, each token has its own sequence's keys.
-            q, query_positions = q[..., None, :], query_positions[:, None]
-        key_positions, window = lm.arange(k.shape[-2]), self.config.windows[layer]
-        mask = key_positions <= query_positions
+            q, query_indices = q[..., None, :], query_indices[:, None]
+        key_indices, window = lm.arange(k.shape[-2]), self.config.windows[layer]
+        mask = key_indices <= query_indices
         if window and window < self.context:
-            mask = mask & (key_positions > query_positions - window)
+            mask = mask & (key_indices > query_indices - window)
         if (types := _tensor_core_types.get()) and tokens != 1:
             is_half = self.cache_dtype == lm.float16 or lm.bfloat16 not in types
             q, k, v = (x.astype(lm.float16 if is_half else lm.bfloat16) for x in (q, k, v))

@@ -1,14 +1,16 @@
-"""The KV cache as a network sees it: where a step's tokens are, and their keys and values.
+"""The cache as a network sees it: where a step's tokens are, their keys and values, and its state.
 
 With paged attention, keys and values are stored in the slots of one `KVPool`, and each step is told
-the slot of every position. The engine decides which sequence has which slots.
+the slot of every position. Layers with a sliding window have fewer slots, numbered apart, and are
+told only those of the window. A recurrent state is read from one slot of a `StatePool` and written
+to another. The engine decides which sequence has which slots.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from itertools import chain
-from math import nan, prod
+from math import nan
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,23 +18,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.layers.config import KVShape
+from lumora.models.layers.config import KVShape, StateShapes
 
 Size = Any  # An integer, or a size that is known only at run time.
 _FLOAT16_MAX = 65504.0
 
 
-class KVPool:
+class Pool:
+    """Some arrays for each layer, which take memory only where they are written."""
+
+    def __init__(self, shapes: Sequence[Sequence[tuple[int, ...]]], dtype: Any) -> None:
+        self._dtype = dtype
+        self._states: list[list[Any]] = [[lm.State.zeros(x, dtype) for x in xs] for xs in shapes]
+        self.nbytes: int = sum(state.array.nbytes for state in chain(*self._states))
+
+    def free(self) -> None:
+        """Releases the memory now, since the compiler's caches may keep the states alive."""
+        for state in chain(*self._states):
+            state.array = np.empty(0, self._dtype)
+
+
+class KVPool(Pool):
     """The keys and values of all sequences: `[kv_heads, slots, head_dim]` of each, in each layer.
 
-    A layer with a sliding window keeps every position too, so that any prefix can be continued.
+    The layers in `sliding` have `window_slots` slots instead.
     """
 
-    def __init__(self, layers: Sequence[KVShape], slots: int, dtype: Any) -> None:
-        shapes = [[(heads, slots, dim) for dim in dims] for heads, *dims in layers]
-        self.num_slots, self._dtype = slots, dtype
-        self.nbytes = sum(map(prod, chain(*shapes))) * dtype.itemsize
-        self._states: list[list[Any]] = [[lm.State.zeros(x, dtype) for x in kv] for kv in shapes]
+    def __init__(
+        self,
+        layers: Sequence[KVShape],
+        slots: int,
+        dtype: Any,
+        sliding: Collection[int] = (),
+        window_slots: int = 0,
+    ) -> None:
+        self.num_slots, self.sliding, self.window_slots = slots, sliding, window_slots
+        shapes = [
+            [(heads, window_slots if layer in sliding else slots, dim) for dim in dims if heads]
+            for layer, (heads, *dims) in enumerate(layers)
+        ]
+        super().__init__(shapes, dtype)
 
     @property
     def arrays(self) -> list[lm.Tensor]:
@@ -61,11 +86,24 @@ class KVPool:
     def read(self, layer: int, slots: lm.Tensor) -> list[lm.Tensor]:
         return [x.value[:, slots][:, None].astype(lm.float32) for x in self._states[layer]]
 
-    def free(self) -> None:
-        """Releases the memory now, since the compiler's caches may keep the states alive."""
-        for layer in self._states:
-            for state in layer:
-                state.array = np.empty(0, self._dtype)
+
+class StatePool(Pool):
+    """Recurrent states: `[slots, ...]` for each array of each layer.
+
+    They are always float32, since a rounding error would be carried to every later token.
+    """
+
+    def __init__(self, layers: Sequence[StateShapes], slots: int) -> None:
+        super().__init__([[(slots, *shape) for shape in x] for x in layers], lm.float32)
+
+    def read(self, layer: int, slots: lm.Tensor) -> list[lm.Tensor]:
+        """Slot 0 reads as zeros, the state before a first token, whatever was written to it."""
+        rows = (state.value[slots] for state in self._states[layer])
+        return [lm.where((slots == 0).reshape(-1, *[1] * (x.ndim - 1)), 0, x) for x in rows]
+
+    def write(self, layer: int, slots: lm.Tensor, arrays: Sequence[lm.Tensor]) -> None:
+        for state, new in zip(self._states[layer], arrays, strict=True):
+            state.value = state.value.at[slots].set(new)
 
 
 class SourceKV(NamedTuple):
@@ -75,11 +113,20 @@ class SourceKV(NamedTuple):
     lengths: lm.Tensor | None = None  # In a batch, how many of each row's keys are not padding.
 
 
+class StateSlots(NamedTuple):
+    """Where each of a step's sequences has its recurrent state, before and after the step."""
+
+    pool: StatePool
+    before: lm.Tensor
+    after: lm.Tensor
+
+
 class KVCache(ABC):
     """One step's view of the cache. By default the step's tokens end a sequence of `length`."""
 
     length: Size
     source: "SourceKV | None" = None  # What cross-attention reads, in a model with an encoder.
+    states: "StateSlots | None" = None  # Without these, a recurrent layer starts from zeros.
 
     def positions(self, count: Size) -> lm.Tensor:
         """The positions of the step's last `count` tokens."""
@@ -88,6 +135,10 @@ class KVCache(ABC):
     def at_positions(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
         """`table[self.positions(count)]`, as a slice where that is possible."""
         return lm.asarray(table)[self.length - count : self.length]
+
+    def key_indices(self, layer: int, count: Size) -> lm.Tensor:
+        """Where the step's last `count` tokens are among the keys of `read(layer)`."""
+        return self.positions(count)
 
     @abstractmethod
     def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
@@ -98,7 +149,23 @@ class KVCache(ABC):
         """The keys and the values so far, each `[kv_heads, 1, length, head_dim]`.
 
         If each token belongs to its own sequence, an axis of tokens comes before the length.
+        A layer with a sliding window may be given only those that the step's tokens can see.
         """
+
+    def by_sequence(self, x: lm.Tensor) -> lm.Tensor:
+        """From `[tokens, ...]` to `[time, sequences, ...]`. One of those two sizes is 1."""
+        return x[:, None]
+
+    def read_state(self, layer: int, shapes: StateShapes) -> list[lm.Tensor]:
+        """A recurrent layer's state before the step: `[sequences, *shape]` for each shape."""
+        if self.states is None:
+            return [lm.zeros((1, *shape), dtype=lm.float32) for shape in shapes]
+        return self.states.pool.read(layer, self.states.before)
+
+    def write_state(self, layer: int, *arrays: lm.Tensor) -> None:
+        """Stores its state after the step. The state before the step stays as it was."""
+        if self.states is not None:
+            self.states.pool.write(layer, self.states.after, arrays)
 
 
 class Uncached(KVCache):
@@ -121,45 +188,72 @@ class Uncached(KVCache):
 
 
 class SequenceCache(KVCache):
-    """For some tokens of one sequence. `slots` has the slot of each of its positions."""
+    """For some tokens of one sequence. `slots` has the slot of each of its positions.
 
-    def __init__(self, pool: KVPool, slots: lm.Tensor) -> None:
-        self._pool, self._slots, self.length = pool, slots, slots.shape[0]
+    `window` has those of its last positions in the sliding layers.
+    """
+
+    def __init__(self, pool: KVPool, slots: lm.Tensor, window: Any = None) -> None:
+        self._pool, self._slots, self._window, self.length = pool, slots, window, slots.shape[0]
+
+    def key_indices(self, layer: int, count: Size) -> lm.Tensor:
+        keys: Size = self._slots_of(layer).shape[0]
+        return lm.arange(keys - count, keys)
 
     def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
-        self._pool.write(layer, self.at_positions(self._slots, k.shape[1]), k, v)
+        slots = self._slots_of(layer)
+        keys: Size = slots.shape[0]
+        self._pool.write(layer, slots[keys - k.shape[1] : keys], k, v)
 
     def read(self, layer: int) -> list[lm.Tensor]:
-        return self._pool.read(layer, self._slots)
+        return self._pool.read(layer, self._slots_of(layer))
+
+    def _slots_of(self, layer: int) -> lm.Tensor:
+        return self._window if layer in self._pool.sliding else self._slots
+
+
+class SlotRows(NamedTuple):
+    """The slots of a batch, in a padded row for each sequence."""
+
+    slots: lm.Tensor
+    indices: lm.Tensor  # Where each row has its new token.
+    new_slots: lm.Tensor  # The slots at those indices.
+
+    @classmethod
+    def at(cls, slots: lm.Tensor, indices: lm.Tensor) -> "SlotRows":
+        return cls(slots, indices, slots[lm.arange(slots.shape[0]), indices])
 
 
 class BatchCache(KVCache):
-    """For one token of each of many sequences. `slots` has a padded row for each sequence.
+    """For one token of each of many sequences. `rows` start at position 0, and `window` later."""
 
-    `new_slots` has the slot of each row's position.
-    """
-
-    def __init__(
-        self, pool: KVPool, slots: lm.Tensor, positions: lm.Tensor, new_slots: lm.Tensor
-    ) -> None:
-        self._pool, self._slots, self._positions = pool, slots, positions
-        self._new_slots = new_slots
+    def __init__(self, pool: KVPool, rows: SlotRows, window: Any = None) -> None:
+        self._pool, self._rows, self._window = pool, rows, window
 
     def positions(self, count: Size) -> lm.Tensor:
-        return self._positions
+        return self._rows.indices
 
     def at_positions(self, table: lm.Tensor | NDArray[Any], count: Size) -> lm.Tensor:
-        return lm.asarray(table)[self._positions]
+        return lm.asarray(table)[self._rows.indices]
+
+    def key_indices(self, layer: int, count: Size) -> lm.Tensor:
+        return self._rows_of(layer).indices
 
     def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
-        self._pool.write(layer, self._new_slots, k, v)
+        self._pool.write(layer, self._rows_of(layer).new_slots, k, v)
 
     def read(self, layer: int) -> list[lm.Tensor]:
-        return self._pool.read(layer, self._slots)
+        return self._pool.read(layer, self._rows_of(layer).slots)
+
+    def by_sequence(self, x: lm.Tensor) -> lm.Tensor:
+        return x[None]
+
+    def _rows_of(self, layer: int) -> SlotRows:
+        return self._window if layer in self._pool.sliding else self._rows
 
 
 def padded_slots(rows: Sequence[NDArray[np.int32]]) -> NDArray[np.int32]:
-    """The `slots` of a `BatchCache`, from those of each sequence."""
+    """The `slots` of `SlotRows`, from those of each sequence."""
     slots = np.empty((len(rows), max(map(len, rows))), np.int32)
     for padded, row in zip(slots, rows, strict=True):
         # A row is padded with its own slot. A masked value is still multiplied by 0, and another

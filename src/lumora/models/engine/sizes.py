@@ -1,0 +1,75 @@
+"""How many slots each of the engine's pools has, for a model and a number of positions."""
+
+from math import ceil, prod
+from typing import NamedTuple
+
+from lumora.models.layers.config import DecoderConfig
+
+MAX_BATCH = 32  # Sequences in one decode step.
+TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for, and the pools sized for.
+# Enough to make the host's work for a launch negligible, and few enough that a new request or a
+# cancellation waits only briefly.
+MAX_TOKENS_PER_LAUNCH = 16
+SPARE_STATES = 4  # Not promised to running sequences, so that some snapshots survive under load.
+_PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
+_MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.
+_SPARE_PAGES = 2  # For the ends of pages that are left unused where sequences diverge.
+# There is room for a typical batch of windows up to this many positions. Beyond that there are
+# two: one that runs, and one that a later turn resumes from.
+_BATCH_OF_WINDOWS, _MIN_WINDOWS = 8192, 2
+# A running sequence needs two states. Between these bounds, states get a quarter of the numbers
+# that the keys and values have.
+_MIN_STATES, _MAX_STATES, _KV_PER_STATE = 2 * TYPICAL_BATCH + SPARE_STATES, 3 * MAX_BATCH, 4
+
+
+class CacheSizes(NamedTuple):
+    """The counts of window slots and of states include slot 0, which no sequence is given."""
+
+    pages: int
+    page_size: int
+    sliding: frozenset[int]  # The layers whose window is shorter than the context.
+    window: int  # The longest of those windows, or 0.
+    window_slots: int
+    states: int
+
+    @property
+    def slots(self) -> int:
+        return self.pages * self.page_size
+
+    def nbytes(self, config: DecoderConfig, itemsize: int) -> int:
+        """Of all pools when they are full, with keys and values of that many bytes a number."""
+        full, sliding = _position_elements(config, self.sliding)
+        kv_elements = full * self.slots + sliding * self.window_slots
+        return kv_elements * itemsize + 4 * _state_elements(config) * self.states
+
+
+def cache_sizes(config: DecoderConfig, context: int, cache_tokens: int, chunk: int) -> CacheSizes:
+    """`chunk` is the most tokens in one step."""
+    contexts, page_size = cache_tokens // context, ceil(context / _MIN_PAGES_PER_CONTEXT)
+    page_size = min(_PAGE_SIZE, page_size)
+    pages = ceil(cache_tokens / page_size) + _SPARE_PAGES
+    if config.encoder:  # There is room for a source with each context.
+        pages += ceil(config.encoder.positions / page_size) * contexts
+    windows = {layer: x for layer, x in enumerate(config.windows) if x and x < context}
+    sliding, window = frozenset(windows), max(windows.values(), default=0)
+    window_slots = states = 0
+    if window:
+        each = window + MAX_TOKENS_PER_LAUNCH
+        batch = max(min(TYPICAL_BATCH * each, _BATCH_OF_WINDOWS), _MIN_WINDOWS * each)
+        window_slots = 1 + min(batch * cache_tokens // context + chunk, pages * page_size)
+    if elements := _state_elements(config):
+        share = _position_elements(config, sliding)[0] * cache_tokens // _KV_PER_STATE // elements
+        states = 1 + min(max(share, _MIN_STATES * contexts), _MAX_STATES)
+    return CacheSizes(pages, page_size, sliding, window, window_slots, states)
+
+
+def _position_elements(config: DecoderConfig, sliding: frozenset[int]) -> tuple[int, int]:
+    """The numbers that a position takes in the pools of all positions, and in those of windows."""
+    shapes = config.kv_shapes() + (config.encoder.kv_shapes if config.encoder else [])
+    sizes = [x.kv_heads * (x.key_dim + x.value_dim) for x in shapes]
+    in_windows = sum(sizes[layer] for layer in sliding)
+    return sum(sizes) - in_windows, in_windows
+
+
+def _state_elements(config: DecoderConfig) -> int:
+    return sum(prod(shape) for layer in config.state_shapes() for shape in layer)
