@@ -28,6 +28,10 @@ def _cased_words(suffix: str, digits: str) -> list[str]:
     return [rf"{_CASED}{suffix}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}"]
 
 
+# As Qwen2's, but a combining mark counts as a letter.
+_QWEN35 = "|".join(
+    [_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
+)
 _LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 _BY_NAMES = {
     "default": PreTokenizer([r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"]),
@@ -36,6 +40,7 @@ _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 pixtral": _LLAMA3,
     "dbrx smaug-bpe": PreTokenizer(_words(r"\p{N}{1,3}")),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizer(_words(r"\p{N}")),
+    "qwen35": PreTokenizer([_QWEN35]),
     "tekken": PreTokenizer(_cased_words("", r"\p{N}"), ignore_merges=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_cased_words(f"(?:{_SUFFIX})?", r"\p{N}{1,3}")),
     "deepseek-coder": PreTokenizer(

@@ -36,12 +36,15 @@ class GgufWeights(Weights):
         # For each name, the file's tensor, and the expert's number if it holds several.
         self._sources: dict[str, tuple[str, int | None]] = {}
         self._unread = set(header.tensors) - {translation.ROPE_DIVISORS}
+        self._unread -= translation.draft_tensors(header)
+        self._used = frozenset(self._unread)
         for gguf_name in sorted(self._unread):
             self._check(gguf_name)
             name = translation.tensor_name(self._architecture, gguf_name)
             experts = range(header.tensors[gguf_name].shape[0]) if "*" in name else [None]
             for expert in experts:
-                self._sources[name.replace("*", str(expert))] = gguf_name, expert
+                for each in {name.replace("gate_up_proj", f"{x}_proj") for x in ("gate", "up")}:
+                    self._sources[each.replace("*", str(expert))] = gguf_name, expert
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
@@ -53,20 +56,27 @@ class GgufWeights(Weights):
         gguf_name, expert = self._sources[name]
         kind, stacked, *_ = self._header.tensors[gguf_name]
         is_transposed = self._architecture == "gpt2" and gguf_name.startswith("blk.")
-        stored = stacked if expert is None else stacked[1:]
-        if (found := tuple(stored[::-1] if is_transposed else stored)) != shape:
+        stored, rows = tuple(stacked if expert is None else stacked[1:]), slice(None)
+        if ".ffn_gate_up_exps." in gguf_name and stored[:1] == (2 * shape[0],):
+            rows = slice(shape[0]) if ".gate_proj." in name else slice(shape[0], None)
+            stored = shape[0], *stored[1:]
+        # A file drops the axes of size 1 from a convolution's kernel and a shared expert's gate.
+        is_squeezed = 1 in shape and kind in FLOATS and stored == tuple(x for x in shape if x != 1)
+        if (found := stored[::-1] if is_transposed else stored) != shape and not is_squeezed:
             cause = f"{gguf_name} has the shape {found}, but the metadata implies {shape}"
             raise damaged(self._path, cause)
         self._unread.discard(gguf_name)
         planes = self._converted.get(gguf_name)
         planes = planes or {"": self._header.raw(gguf_name).view(FLOATS[kind]).reshape(stacked)}
-        planes = {key: x if expert is None else x[expert] for key, x in planes.items()}
+        planes = {key: x if expert is None else x[expert, rows] for key, x in planes.items()}
         tensor: Any = planes[""] if kind in FLOATS else FORMATS[kind].matrix(planes)
-        if self._architecture == "gemma3" and gguf_name.endswith("norm.weight"):
-            return tensor.astype(np.float32) - 1  # The file has added the 1 that Gemma adds.
+        if translation.has_added_one(self._architecture, gguf_name):
+            return tensor.astype(np.float32) - 1
+        if gguf_name.endswith(".ssm_a"):
+            return self._logarithm_of_rates(gguf_name, tensor)
         if is_transposed:  # The GPT-2 loader will take `.T` of it.
             return tensor.T if kind in FLOATS else SimpleNamespace(T=tensor)
-        return tensor
+        return tensor.reshape(shape) if is_squeezed else tensor
 
     def refuse_unread(self) -> None:
         if self._unread:
@@ -75,9 +85,16 @@ class GgufWeights(Weights):
                 f"{self._architecture}: choose a file without it"
             )
 
+    def _logarithm_of_rates(self, gguf_name: str, stored: Any) -> Any:
+        """`A_log`, of which the file holds `-exp(A_log)`."""
+        if not (stored <= 0).all():
+            raise damaged(self._path, f"{gguf_name} is not negative")
+        return np.log(np.maximum(-stored.astype(np.float32), np.finfo(np.float32).tiny))
+
     def _check(self, gguf_name: str) -> None:
         kind, shape, *_ = self._header.tensors[gguf_name]
         is_matrix = len(shape) > 1 and gguf_name != "position_embd.weight"
+        is_matrix = is_matrix and ".ssm_conv1d." not in gguf_name
         implemented = [*FLOATS, *FORMATS] if is_matrix else list(FLOATS)
         if kind not in implemented:
             raise LumoraError(
@@ -94,7 +111,8 @@ class GgufWeights(Weights):
         layouts = {
             name: self._layout(name)
             for name, info in self._header.tensors.items()
-            if info.kind in FORMATS or translation.is_interleaved(self._architecture, name)
+            if name in self._used
+            and (info.kind in FORMATS or translation.is_interleaved(self._architecture, name))
         }
         table = [(name, self._header.tensors[name]) for name in layouts]
         key = "planes", _FORMAT_VERSION, self._architecture, self._head_dim, table

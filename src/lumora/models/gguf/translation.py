@@ -8,14 +8,17 @@ import numpy as np
 from lumora.errors import LumoraError
 from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.gguf.header import EMBEDDING, GgufHeader
-from lumora.models.layers.config import FULL, SLIDING
+from lumora.models.layers.config import FULL, LINEAR, SLIDING
 
 _LM_HEAD, ROPE_DIVISORS = "output.weight", "rope_freqs.weight"
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "gpt2")}
 _MODEL_TYPES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
+HYBRIDS = {"qwen3next": "qwen3_next", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+_MODEL_TYPES |= HYBRIDS
+_ORIGINAL_CONTEXT = "rope.scaling.original_context_length"  # Only YaRN reads it.
 # These describe the tensors or the training, and change no result.
-_DESCRIPTIVE = {"vocab_size", "pooling_type", "rope.scaling.finetuned"}
-_DESCRIPTIVE |= {"rope.scaling.original_context_length"}
+_DESCRIPTIVE = {"vocab_size", "pooling_type", "rope.scaling.finetuned", _ORIGINAL_CONTEXT}
 
 _LLAMA = {
     "token_embd": "model.embed_tokens",
@@ -30,6 +33,23 @@ _LLAMA = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
     **{f"ffn_{x}_exps": f"mlp.experts.*.{x}_proj" for x in ("gate", "up", "down")},
+}
+_HYBRID = _LLAMA | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt": "linear_attn.dt",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_up_exps": "mlp.experts.*.gate_up_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
 }
 _GEMMA = _LLAMA | {
     "post_attention_norm": "post_attention_layernorm",
@@ -65,8 +85,17 @@ def architecture(header: GgufHeader) -> str:
 
 def tensor_name(kind: str, name: str) -> str:
     """Transformers' name for a tensor. A star in it stands for an expert's number."""
-    table = {"gpt2": _GPT2, "gemma3": _GEMMA}.get(kind, _LLAMA)
-    return ".".join(table.get(part, part) for part in name.split("."))
+    table = _HYBRID if kind in HYBRIDS else {"gpt2": _GPT2, "gemma3": _GEMMA}.get(kind, _LLAMA)
+    return ".".join(table.get(x, x) for x in name.split(".")).replace(".dt.bias", ".dt_bias")
+
+
+def draft_tensors(header: GgufHeader) -> set[str]:
+    """Those of a hybrid's last blocks, which only guess further tokens and change no result."""
+    if (kind := architecture(header)) not in HYBRIDS:
+        return set()
+    keys = _ArchitectureKeys(header.metadata, kind)
+    blocks = range(_layers(keys), keys.size("block_count"))
+    return {x for x in header.tensors if (m := _BLOCK.match(x)) and int(m[1]) in blocks}
 
 
 class _ArchitectureKeys:
@@ -78,14 +107,17 @@ class _ArchitectureKeys:
     def get(self, name: str) -> Any:
         return self._metadata.get(self._key(name))
 
-    def size(self, name: str, default: int | None = None) -> int:
-        return self._metadata.size(self._key(name), default)
+    def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
+        return self._metadata.size(self._key(name), default, minimum)
 
     def number(self, name: str, default: float | None = None) -> float:
         return self._metadata.number(self._key(name), default)
 
     def only(self, name: str, *implemented: Any) -> Any:
         return self._metadata.only(self._key(name), *implemented)
+
+    def expect(self, is_valid: bool, name: str, expected: str) -> None:
+        self._metadata.expect(is_valid, self._key(name), expected)
 
     def refuse_others(self) -> None:
         for key, value in self._metadata.values.items():
@@ -113,8 +145,10 @@ def translate(header: GgufHeader) -> Settings:
         "tie_word_embeddings": _LM_HEAD not in header.tensors,
     }
     keys.only("attention.causal", True)
-    config |= _gpt2(keys) if kind == "gpt2" else _llama(keys, header)
-    if kind == "gemma3":
+    config |= _gpt2(keys) if kind == "gpt2" else _llama(keys, header, kind)
+    if kind in HYBRIDS:
+        config |= _hybrid(keys, header, kind, config["head_dim"])
+    elif kind == "gemma3":
         config |= _gemma3(keys, config)
     elif kind == "llama" and keys.get("attention.sliding_window"):
         config |= {"model_type": "mistral", "sliding_window": keys.size("attention.sliding_window")}
@@ -136,14 +170,17 @@ def _gpt2(keys: _ArchitectureKeys) -> dict[str, Any]:
     }
 
 
-def _llama(keys: _ArchitectureKeys, header: GgufHeader) -> dict[str, Any]:
+def _llama(keys: _ArchitectureKeys, header: GgufHeader, kind: str) -> dict[str, Any]:
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", hidden // heads)
     keys.only("attention.value_length", head_dim)
-    keys.only("rope.dimension_count", head_dim)
+    if kind not in HYBRIDS:
+        keys.only("rope.dimension_count", head_dim)
+    # Qwen3.5's mixtures of experts have no dense MLP, and state no size for one.
+    intermediate = keys.size("feed_forward_length", hidden if kind == "qwen35moe" else None)
     config: dict[str, Any] = {
         "hidden_size": hidden,
-        "intermediate_size": keys.size("feed_forward_length"),
+        "intermediate_size": intermediate,
         "num_hidden_layers": keys.size("block_count"),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
@@ -156,12 +193,61 @@ def _llama(keys: _ArchitectureKeys, header: GgufHeader) -> dict[str, Any]:
         "sliding_window": None,
     }
     factors = [x for x in ("rope.scaling.factor", "rope.scale_linear") if keys.get(x)]
-    if keys.only("rope.scaling.type", "linear", "none") == "linear" and factors:
+    scaling = keys.only("rope.scaling.type", "linear", "none", "yarn")
+    keys.only("rope.scaling.attn_factor", 1)
+    if scaling == "linear" and factors:
         config["rope_scaling"] = {"rope_type": "linear", "factor": keys.number(factors[0])}
+    elif scaling == "yarn":
+        config["rope_scaling"] = _yarn(keys, config["max_position_embeddings"])
     if ROPE_DIVISORS in header.tensors:
         if header.tensors[ROPE_DIVISORS].kind != "F32":
             raise damaged(header.paths[0], f"{ROPE_DIVISORS} is not F32")
         config["rope_frequency_divisors"] = header.raw(ROPE_DIVISORS).view(np.float32).tolist()
+    return config
+
+
+def _yarn(keys: _ArchitectureKeys, context: int) -> dict[str, Any]:
+    keys.only("rope.scaling.yarn_ext_factor", 1)
+    names = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+    optional = {f"rope.scaling.yarn_{key}": name for key, name in names.items()}
+    return {
+        "rope_type": "yarn",
+        "factor": keys.number("rope.scaling.factor"),
+        "original_max_position_embeddings": keys.size(_ORIGINAL_CONTEXT, context),
+        **{name: keys.number(key) for key, name in optional.items() if keys.get(key)},
+    }
+
+
+def _layers(keys: _ArchitectureKeys) -> int:
+    return keys.size("block_count") - keys.size("nextn_predict_layers", 0, minimum=0)
+
+
+def _hybrid(
+    keys: _ArchitectureKeys, header: GgufHeader, kind: str, head_dim: int
+) -> dict[str, Any]:
+    layers, value_heads = _layers(keys), keys.size("ssm.time_step_rank")
+    keys.get("rope.dimension_sections")  # For text, all sections are at the same position.
+    is_fused = any(".ssm_in." in name for name in header.tensors)  # As in Qwen3-Next's first files.
+    config: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "full_attention_interval": keys.size("full_attention_interval", 4),
+        # The half makes the fraction give these channels again when it is rounded down.
+        "partial_rotary_factor": (keys.size("rope.dimension_count") + 0.5) / head_dim,
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "gguf_layout": "tiled" if kind != "qwen3next" else "fused" if is_fused else "split",
+    }
+    if (flags := keys.get("attention.recurrent_layers")) is not None:
+        keys.expect(isinstance(flags, list), "attention.recurrent_layers", "a flag for each layer")
+        config["layer_types"] = [LINEAR if x else FULL for x in flags[:layers]]
+    if kind != "qwen35":
+        config["num_experts"] = keys.size("expert_count")
+        config["num_experts_per_tok"] = keys.size("expert_used_count")
+        config["moe_intermediate_size"] = keys.size("expert_feed_forward_length")
+        config["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
     return config
 
 
@@ -197,3 +283,9 @@ def _experts(keys: _ArchitectureKeys, config: dict[str, Any]) -> dict[str, Any]:
 def is_interleaved(kind: str, name: str) -> bool:
     """Whether rows that RoPE rotates together are adjacent, and not half a head apart."""
     return kind == "llama" and bool(re.fullmatch(r"blk\.\d+\.attn_[qk]\.(weight|bias)", name))
+
+
+def has_added_one(kind: str, name: str) -> bool:
+    """Whether this norm scales by 1 plus the checkpoint's weight, and the file holds that sum."""
+    is_norm = name.endswith("norm.weight") and not name.endswith(".ssm_norm.weight")
+    return is_norm and (kind == "gemma3" or kind in HYBRIDS)
