@@ -14,11 +14,12 @@ from lumora.ops.batching import vmap
 from lumora.ops.network import *  # noqa: F403
 from lumora.runtime.compiled import compile
 from lumora.runtime.devices import devices, limits
+from lumora.runtime.memory import device_memory
 from lumora.runtime.program import capabilities
 from lumora.runtime.signature import Dim
 
 __all__ = ["Dim", "LumoraError", "State", "Tensor", "compile", "devices", "limits", "scan"]
-__all__ += ["capabilities", "linalg", "random", "stored_nodes", "vmap"]
+__all__ += ["capabilities", "device_memory", "linalg", "random", "stored_nodes", "vmap"]
 if not TYPE_CHECKING:
     __all__ += ops.__all__ + _network.__all__
 _LAZY_PACKAGES = {"built", "distributed", "graph", "models", "nn", "onnx", "rl", "torch", "train"}

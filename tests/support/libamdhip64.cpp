@@ -48,11 +48,13 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t name, int) DOE
   *value = std::map<int, int>{{hipDeviceAttributeMultiprocessorCount, 2}, {hipDeviceAttributeWarpSize, 64},
                               {hipDeviceAttributeCooperativeLaunch, 1}}.at(name))
 
+hipError_t hipDeviceTotalMem(size_t *bytes, hipDevice_t) DOES(*bytes = 5ul << 30)
 hipError_t hipMalloc(void **address, size_t bytes) DOES(
   NEEDS(bytes);
   if (bytes >> 32 || allocations.size() > 200) return hipErrorOutOfMemory;
   allocations.insert(*address = aligned_alloc(256, (bytes + 255) / 256 * 256)))
 hipError_t hipFree(void *address) DOES(NEEDS(allocations.erase(address)); free(address))
+hipError_t hipMemsetD8(hipDeviceptr_t to, unsigned char value, size_t bytes) DOES(memset(to, value, bytes))
 hipError_t hipMemcpyHtoD(hipDeviceptr_t to, Source from, size_t bytes) DOES(memcpy(to, from, bytes))
 hipError_t hipMemcpyDtoH(void *to, hipDeviceptr_t from, size_t bytes) DOES(memcpy(to, from, bytes))
 hipError_t hipStreamSynchronize(hipStream_t) DOES()

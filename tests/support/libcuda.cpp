@@ -66,6 +66,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice) ANY
                               {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
                               {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 2},
                               {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 227 << 10}}.at(name))
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) ANYWHERE(*bytes = 5ul << 30)
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) ANYWHERE(*context = (CUcontext)8)
 CUresult cuCtxPushCurrent(CUcontext context) ANYWHERE(contexts.push_back(context))
 CUresult cuCtxPopCurrent(CUcontext *context) ANYWHERE(*context = contexts.back(); contexts.pop_back())
@@ -80,6 +81,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) IN_CONTEXT(
   NEEDS(allocations.count(address));
   memset((void *)address, 0xff, allocations.extract(address).mapped()); /* As its next user might. */
   free((void *)address))
+CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) IN_CONTEXT(memset((void *)to, value, bytes))
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) IN_CONTEXT(memcpy((void *)to, from, bytes))
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream) IN_CONTEXT(memcpy((void *)to, from, bytes))
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) IN_CONTEXT(memcpy(to, (void *)from, bytes))

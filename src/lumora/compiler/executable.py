@@ -41,7 +41,8 @@ class Executable(NamedTuple):
             building = pool.submit(backend.build, self.sources)
             weights = backend.weights({x: layouts[x] for x in layouts if x.op == "weight"})
         binaries = building.result()
-        states = {x: x.attr.on(backend.name, backend.hold) for x in graph.leaves("state")}
+        zeros = getattr(backend, "zeros", None)
+        states = {x: x.attr.on(backend.name, backend.hold, zeros) for x in graph.leaves("state")}
         arena = backend.empty((self.plan.arena_bytes,), dtypes.uint8)
         # Each call brings its own outputs and inputs.
         memory = [arena, *[None] * len(graph.outputs), *map({**weights, **states}.get, layouts)]

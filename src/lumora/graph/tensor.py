@@ -204,19 +204,26 @@ class State:
         self._host = array
         self.latest: AnyArray = array  # For back ends: the copy that is up to date.
         self._copies: dict[str, AnyArray] = {}
+        self._is_untouched = False  # Whether it is from `zeros`, and nothing has used it.
 
     def _move(self, copy: Any) -> Any:
         """Bring `copy` up to date, and make it the one that counts."""
+        self._is_untouched = False
         if copy is not self.latest:
             copy[...] = np.asarray(self.latest)
             self.latest = copy
         return copy
 
-    def on(self, device: str, hold: Callable[[Array], Any]) -> Any:
+    def on(
+        self, device: str, hold: Callable[[Array], Any], zeros: Callable[..., Any] | None = None
+    ) -> Any:
         """For back ends: the current value in the memory of `device`.
 
         `hold` allocates that memory from the host's array, the first time that the device asks.
+        `zeros(shape, dtype)` takes its place if there are only zeros to upload.
         """
+        if zeros and self._is_untouched:
+            self.latest = self._copies[device] = zeros(self._host.shape, self._host.dtype)
         if device not in self._copies:
             self._copies[device] = hold(self._host)
         return self._move(self._copies[device])
@@ -227,6 +234,7 @@ class State:
         state, dtype = cls(0), np.dtype(dtype)
         pages = mmap.mmap(-1, max(prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
         state.array = np.frombuffer(pages, dtype, prod(shape)).reshape(shape)
+        state._is_untouched = True
         return state
 
     @property
@@ -246,6 +254,6 @@ class State:
         primitives.check((new.dtype, new.shape) == (old.dtype, old.shape), message)
         if (trace := recording.current.get()) is None:
             old[...] = np.asarray(new)
-            self.latest = old
+            self.latest, self._is_untouched = old, False
         else:
             trace.updates[self._node] = new.node

@@ -58,6 +58,14 @@ assert not stand_in.can_other_stream_overtake()  # It could overwrite `x` while 
 streams.check_a_result_outlives_its_readers(count, stand_in)
 with pytest.raises(lm.LumoraError, match="on a GPU"):
     lm.compile(lambda x: x + 1)(x)
+assert lm.device_memory("cuda") == 5 << 30
+total = lm.State.zeros((1000,), lm.float64)
+add = lm.compile(lambda x: setattr(total, "value", total.value + x), device="cuda")
+with pytest.MonkeyPatch.context() as patch:  # Zeros are made on the device.
+    patch.setattr(lm.State, "_move", lambda state, copy: copy if copy is state.latest else 1 / 0)
+    add.prepare(np.ones(1000))
+add(np.ones(1000))
+np.testing.assert_array_equal(total.array, 1)
 with pytest.raises(lm.LumoraError, match="out of memory"):
     CudaBackend().empty((2**30,), lm.float64)
 if not (child := os.fork()):

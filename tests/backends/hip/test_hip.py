@@ -139,6 +139,14 @@ np.testing.assert_array_equal(x, np.arange(1000) + 300)
 streams.check_a_result_outlives_its_readers(count, device.api)
 device.api.hipGetDevice(ctypes.byref(current := ctypes.c_int()))
 assert current.value == 1
+assert lm.device_memory("hip") == 5 << 30
+total = lm.State.zeros((1000,), lm.float64)
+add = lm.compile(lambda x: setattr(total, "value", total.value + x), device="hip")
+with pytest.MonkeyPatch.context() as patch:  # Zeros are made on the device.
+    patch.setattr(lm.State, "_move", lambda state, copy: copy if copy is state.latest else 1 / 0)
+    add.prepare(np.ones(1000))
+add(np.ones(1000))
+np.testing.assert_array_equal(total.array, 1)
 with pytest.raises(lm.LumoraError, match="out of memory"):
     HipBackend().empty((2**30,), lm.float64)
 """

@@ -86,6 +86,9 @@ class NvidiaDevice(vendor.VendorDevice):
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return self._checked("cuDeviceGetAttribute", attribute, self._device)
 
+    def total_memory(self) -> int:
+        return int(self._checked("cuDeviceTotalMem", self._device))
+
     def build(self, source: str) -> Path:
         return nvrtc.build(source, self.capability)
 

@@ -43,6 +43,12 @@ class VendorDevice(CudaDevice, Protocol):
         memory = self.allocate(max(prod(shape) * dtype.itemsize, 1))
         return DeviceArray(int(memory.value), shape, dtype, self.dlpack_device, memory, self)
 
+    def zeros(self, shape: tuple[int, ...], dtype: dtypes.DType) -> DeviceArray:
+        array = self.empty(shape, dtype)
+        if nbytes := prod(shape) * dtype.itemsize:
+            self.call(f"{self.prefix}MemsetD8", array.address, 0, nbytes)
+        return array
+
     def upload(self, address: int, array: dtypes.Array) -> None:
         if array.nbytes:
             self.call(f"{self.prefix}MemcpyHtoD", address, array.ctypes.data, array.nbytes)

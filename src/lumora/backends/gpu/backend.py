@@ -40,6 +40,13 @@ class GpuDevice(DeviceLink, Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray: ...
 
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        return self.hold(np.zeros(shape, dtype))
+
+    def total_memory(self) -> int | None:
+        """In bytes, if the API tells."""
+        return None
+
     def hold(self, array: AnyArray) -> DeviceArray:
         """`array` on this device. Any copy goes through the host."""
         if isinstance(array, DeviceArray) and array.link is self:
@@ -94,6 +101,13 @@ class GpuBackend:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         return self.device.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        return self.device.zeros(shape, dtype)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return self.device.total_memory()
 
     def hold(self, array: AnyArray) -> DeviceArray:
         return self.device.hold(array)

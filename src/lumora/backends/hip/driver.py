@@ -52,6 +52,9 @@ class AmdDevice(VendorDevice):
         self.fingerprint = f"{self.description} {self._target} {hiprtc.version()}"
         self._pool = defaultdict[int, list[int]](list)  # Free addresses, by their size.
 
+    def total_memory(self) -> int:
+        return int(self.call("hipDeviceTotalMem", 0))
+
     def call(self, name: str, *args: Any) -> Any:
         """Restores the calling thread's current GPU, which another library may rely on."""
         check_not_forked("HIP", self._process)

@@ -1,0 +1,35 @@
+"""How much memory a device has in all. It is the same from run to run, unlike what is free."""
+
+import re
+from pathlib import Path
+
+import psutil
+
+from lumora.compiler.backend import open_backend
+from lumora.runtime.options import Options
+
+
+def device_memory(device: str = "cpu") -> int | None:
+    """A device's total memory in bytes, within a container's limit. None if it does not tell."""
+    if device == "reference" or (name := Options(device).device) == "cpu":
+        return host_memory()
+    return getattr(open_backend(name, None), "memory_bytes", None)
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """The least of the machine's memory and the limits of its cgroups (version 2 or 1)."""
+    listed, groups = _read(root / "proc/self/cgroup"), root / "sys/fs/cgroup"
+    limits = [psutil.virtual_memory().total]
+    for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        own = re.search(rf"^\d+:{controller}:/(.*)", listed, re.MULTILINE)
+        group = Path(own[1] if own else "")
+        texts = (_read(groups / controller / x / file).strip() for x in (group, *group.parents))
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""  # Not every system has these files.
