@@ -111,7 +111,7 @@ def test_an_index_that_does_not_fit_its_shards(generate, tmp_path):
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu" is not implemented'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, 'rope_type = "yarn" is not implemented'),
+        ({"rope_parameters": {"rope_type": "other"}}, 'rope_type = "other" is not implemented'),
         ({"rope_scaling": {"type": "dynamic"}}, '"dynamic" is not implemented'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
         ({"rope_interleaved": True}, "rope_interleaved = true is not implemented"),

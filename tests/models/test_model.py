@@ -135,12 +135,6 @@ def test_generation_ends_with_the_context(tiny, context, prompt):
     assert greedy(model, ids, 99) == reference_greedy(tiny, ids, context - prompt + 1)
 
 
-def test_the_default_context_is_bounded(folder, model):
-    assert model.context == 600
-    edit_json(folder / "config.json", max_position_embeddings=131072)
-    assert load(folder, device="reference").context == 8192
-
-
 def test_seeds(model):
     def sample(seed):
         return list(model.generate([1], max_tokens=8, temperature=2, seed=seed, ignore_eos=True))

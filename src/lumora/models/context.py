@@ -2,13 +2,19 @@
 
 from typing import Any
 
+import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checks import length_within, whole_number
+from lumora.models.engine.sizes import cache_sizes
 from lumora.models.layers.config import DecoderConfig
+from lumora.models.layers.decoder import TENSOR_CORE_CHUNK
 from lumora.models.source import Source
 
-_DEFAULT_MAX_CONTEXT = 8192
-_MAX_CACHE_TOKENS = 1 << 26  # The engine lists its pages in memory, so their number is bounded.
+_MIN_DEFAULT_CONTEXT = 8192  # However little memory there is: a cache need not fill up.
+_MAX_CACHE_TOKENS = 1 << 26  # Far more than any memory holds, and slots are numbered in int32.
+# Models may have this much of the memory, as in the service's default budget. Of what the weights
+# leave of it, one cache takes half: the rest is for other models, or for widening it to float32.
+_MODELS_SHARE, _CACHE_SHARE = 3 / 4, 1 / 2
 
 
 def choose_context(
@@ -23,8 +29,10 @@ def choose_context(
 ) -> tuple[int, int]:
     """`context` and `cache_tokens`, checked, and with defaults for those that are None."""
     limit = config.max_position_embeddings
-    if context is None:
-        context = source.defaults.size("context", min(limit, _DEFAULT_MAX_CONTEXT))
+    if context is None and source.defaults.get("context") is not None:
+        context = source.defaults.size("context")
+    elif context is None:
+        context = _longest_that_fits(config, getattr(lm, kv_cache).itemsize, weight_bytes, device)
     context = length_within("context", context, 1, limit, source.name)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
     if cache_tokens > _MAX_CACHE_TOKENS:
@@ -39,3 +47,21 @@ def check_context(
     choose_context(
         source, config, context, cache_tokens, kv_cache="float32", weight_bytes=0, device="cpu"
     )
+
+
+def _longest_that_fits(config: DecoderConfig, itemsize: int, weight_bytes: int, device: Any) -> int:
+    """The model's own limit, or else a power of two, which a little more memory seldom changes."""
+    context = min(config.max_position_embeddings, _MAX_CACHE_TOKENS)
+    if context <= _MIN_DEFAULT_CONTEXT:
+        return context
+    # The ranks of a mesh must all choose the same, whatever memory each has.
+    memory = lm.device_memory(device) if isinstance(device, str) else None
+    if memory is None:
+        return _MIN_DEFAULT_CONTEXT
+    budget = (memory * _MODELS_SHARE - weight_bytes) * _CACHE_SHARE
+    while context > _MIN_DEFAULT_CONTEXT:
+        sizes = cache_sizes(config, context, context, TENSOR_CORE_CHUNK)
+        if sizes.nbytes(config, itemsize) <= budget:
+            break
+        context = 1 << ((context - 1).bit_length() - 1)
+    return context

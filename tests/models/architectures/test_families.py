@@ -275,7 +275,8 @@ def test_adapters_are_refused_by_name_elsewhere(saved, tmp_path, kind):
     [
         ("qwen2", {"model_type": "mamba"}, 'qwen3_moe, gemma3.*torch.compile.*backend="lumora"'),
         ("qwen2", {"architectures": ["Qwen2Model"]}, "choose a Qwen2ForCausalLM"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, '"yarn" is not implemented'),
+        ("qwen2", {"rope_scaling": {"type": "dynamic"}}, '"dynamic" is not implemented'),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("mistral", {"attention_bias": True}, "attention_bias = true is not"),

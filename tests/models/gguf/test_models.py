@@ -51,6 +51,18 @@ def test_quantised_architectures(case, path, fine_rounding):
     assert model.bytes_per_weight < 1.5
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"attention_factor": 0.7, "beta_fast": 2.0, "beta_slow": 0.5}], ids=str
+)
+def test_yarn(path, settings):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16} | settings
+    stated = {"type": "yarn", "factor": 4.0, "original_context_length": 16}
+    stated |= {f"yarn_{key.replace('attention', 'attn')}": x for key, x in settings.items()}
+    metadata = {f"qwen2.rope.scaling.{key}": x for key, x in stated.items()}
+    theirs = save_gguf(path, "qwen2", metadata=metadata, sizes={"rope_parameters": rope})
+    assert relative_error(load(path, device="reference").logits(IDS), logits_of(theirs, IDS)) < 1e-5
+
+
 def test_every_k_type_in_one_file(path, fine_rounding):
     # The embedding, the head and the stacked experts take the two narrowest.
     types = ("Q3_K", "Q4_1", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q2_K", "Q2_K", "Q3_K")
@@ -123,7 +135,7 @@ def tensor(name, kind, nbytes):
         ({"extra": tensor("blk.0.ffn_other.weight", "Q8_0", 34)}, "blk.0.ffn_other.weight is not"),
         ({"metadata": {"general.architecture": "mamba"}}, "architecture mamba.*torch.compile"),
         ({"metadata": {"general.type": "adapter"}}, 'general.type = "adapter" is not'),
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, '"yarn" is not implemented'),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, '"longrope" is not implemented'),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "dimension_count = 8 is not"),
         ({"metadata": {"llama.attention.clamp_kqv": 8.0}}, "clamp_kqv is not implemented"),
         ({"metadata": {"llama.block_count": 3}}, "lacks the tensor.*layers.2"),

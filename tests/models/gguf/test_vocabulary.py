@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from support.record_gguf_ids import FIXTURE, write_vocabulary
 from support.tiny_gguf import save_gguf
 
@@ -31,6 +32,14 @@ def test_ids_equal_those_of_llama_cpp(case, tmp_path):
 
 def test_the_recorded_texts_tell_the_pre_tokenizers_apart():
     assert len({str(case["ids"]) for case in RECORDED["cases"]}) == len(RECORDED["cases"])
+
+
+def test_qwen35_splits_words_as_transformers_does(tmp_path):
+    ours = source_of(tmp_path, BYTE_LEVEL | {"pre": "qwen35"}).tokenizer.backend_tokenizer
+    theirs = transformers.Qwen3_5Tokenizer().backend_tokenizer
+    for text in [*RECORDED["texts"], "cafe\u0301s!\u0301 \u0928\u092e\u0938\u094d\u0924\u0947 12"]:
+        words = [x.pre_tokenizer.pre_tokenize_str(text) for x in (ours, theirs)]
+        assert words[0] == words[1]
 
 
 def test_control_tokens_are_hidden_and_user_defined_ones_are_shown(tmp_path):

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from itertools import chain
-from math import nan
+from math import nan, prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Pool:
     def __init__(self, shapes: Sequence[Sequence[tuple[int, ...]]], dtype: Any) -> None:
         self._dtype = dtype
         self._states: list[list[Any]] = [[lm.State.zeros(x, dtype) for x in xs] for xs in shapes]
-        self.nbytes: int = sum(state.array.nbytes for state in chain(*self._states))
+        self.nbytes: int = sum(map(prod, chain(*shapes))) * dtype.itemsize
 
     def free(self) -> None:
         """Releases the memory now, since the compiler's caches may keep the states alive."""
