@@ -24,6 +24,9 @@ from lumora.graph.node import AnyArray
 EXTREME_SCALE = 100.0  # Products of such inputs overflow any exponential that is not guarded.
 COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
 MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
+# Of a larger buffer whose rows are only looked up, such as a KV cache, only so many get values.
+# The rest is never touched, so that measuring takes no longer for rows that may never be used.
+LARGE_BYTES, TABLE_ROWS = 32 << 20, 8192
 SAMPLE_SECONDS = 1e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
 MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 3, 15
 # A challenger has lost once a run takes this many times as long, plus what losing a core may add.
@@ -81,8 +84,21 @@ class Benchmark:
     def _case(self, sizes: Sizes, scale: float) -> _TestCase:
         rng = np.random.default_rng(1)
         limits = {buffer: self._index_limit(buffer, sizes) for buffer in self.region.buffers}
-        arrays = {b: _random(b, sizes, scale, limit, rng) for b, limit in limits.items()}
+        shapes = {buffer: self._filled_shape(buffer, sizes) for buffer in limits}
+        if any(shape != ix.concrete(b.shape, sizes) for b, shape in shapes.items()):
+            limits = {buffer: limit and min(limit, TABLE_ROWS) for buffer, limit in limits.items()}
+        arrays = {b: _random(b, shapes[b], scale, limit, rng) for b, limit in limits.items()}
         return _TestCase(self.region, sizes, arrays)
+
+    def _filled_shape(self, buffer: Buffer, sizes: Sizes) -> tuple[int, ...]:
+        """The corner of a buffer that gets values. It is all of it, unless it is a large table."""
+        shape = ix.concrete(buffer.shape, sizes)
+        if buffer.scope == "weight" or buffer.panel or buffer.nbytes < LARGE_BYTES:
+            return shape
+        loads = (x.attr for x in self.region.exprs if x.op == "load")
+        by_axis = zip(*(access.at for access in loads if access.buffer == buffer), strict=True)
+        looked_up = {axis for axis, at in enumerate(by_axis) if all(map(_is_looked_up, at))}
+        return tuple(min(n, TABLE_ROWS) if i in looked_up else n for i, n in enumerate(shape))
 
     def _index_limit(self, buffer: Buffer, sizes: Sizes) -> int | None:
         """A bound for values that are indices, or 1 if indices are computed from them."""
@@ -107,7 +123,8 @@ class Benchmark:
         launch, errors = self._load(trial, trial.plan), []
         for case in (self.ordinary, self.extreme):
             sizes, stored, references = case.sizes, case.stored, case.references
-            outs = [self.backend.hold(start.copy()) for start in stored[: len(references)]]
+            starts = [*case.arrays.items()][: len(references)]
+            outs = [self.backend.hold(_in_layout(*start, sizes)) for start in starts]
             is_valid = launch([*outs, *stored[len(outs) :]], [sizes[x] for x in self.region.sizes])
             for out, wanted in zip(outs, references, strict=True):
                 errors.append(wanted.error(np.asarray(out)))
@@ -132,6 +149,10 @@ class Benchmark:
         buffers = []
         for buffer, array in zip(self.region.buffers, stored, strict=True):
             rows = max(copies, 1) if buffer in touched else 1
+            if rows == 1 and array.shape != self.ordinary.arrays[buffer].shape and not buffer.panel:
+                table = _in_layout(buffer, self.ordinary.arrays[buffer], sizes)
+                buffers.append(self.backend.hold(table.reshape(1, -1).view(np.uint8)))
+                continue
             row = np.pad(array.reshape(-1).view(np.uint8), (0, -array.nbytes % 128))
             buffers.append(self.backend.empty((rows, len(row)), dtypes.uint8))
             buffers[-1][...] = row
@@ -200,14 +221,21 @@ def in_turns(
 
 def _in_layout(buffer: Buffer, array: Array, sizes: Sizes) -> Array:
     stored = np.zeros(ix.concrete(buffer.stored_shape, sizes), buffer.dtype)
-    pack(array, buffer.panel, stored)
+    pack(array, buffer.panel, stored if buffer.panel else stored[..., *map(slice, array.shape)])
     return stored
 
 
+def _is_looked_up(index: ix.Index) -> bool:
+    return any(isinstance(x, LoadedIndex) and x.index == index for x in ix.atoms(index))
+
+
 def _random(
-    buffer: Buffer, sizes: Sizes, scale: float, limit: int | None, rng: np.random.Generator
+    buffer: Buffer,
+    shape: tuple[int, ...],
+    scale: float,
+    limit: int | None,
+    rng: np.random.Generator,
 ) -> Array:
-    shape = ix.concrete(buffer.shape, sizes)
     count = min(prod(shape), 50_021)  # Repeating a prime number of values is quicker than more.
     values: Array
     if buffer.dtype == dtypes.bool_:

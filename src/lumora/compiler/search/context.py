@@ -13,7 +13,7 @@ from lumora.compiler.search.sandbox import Sandbox
 from lumora.errors import LumoraError
 from lumora.graph import index as ix
 from lumora.graph.index import Sizes, Var
-from lumora.graph.node import Graph
+from lumora.graph.node import Graph, Node
 from lumora.records.store import TuningRecords
 
 CACHED_WEIGHT_BYTES = 16 << 20  # About a last-level cache. More weights are cold at every call.
@@ -27,7 +27,7 @@ class SearchContext:
         self.pipeline, self.backend = pipeline, backend
         self.timing_sizes, self.checking_sizes = _trial_sizes(graph, pipeline.sizes)
         weights = [*graph.leaves("weight"), *graph.leaves("state")]
-        self.is_cold = sum(node.attr.array.nbytes for node in weights) > CACHED_WEIGHT_BYTES
+        self.is_cold = sum(map(_nbytes, weights)) > CACHED_WEIGHT_BYTES
         self.records = TuningRecords(machine_key(backend))
         self.sandbox = Sandbox()
         self.device = backend.name, backend.threads  # How the sandbox opens the same back end.
@@ -51,6 +51,11 @@ class SearchContext:
     def close(self) -> None:
         self.sandbox.close()
         self.records.close()
+
+
+def _nbytes(node: Node) -> int:
+    """From its type, since asking a state for its array would bring that to the host."""
+    return prod(ix.concrete(node.shape, {})) * node.dtype.itemsize
 
 
 def _trial_sizes(graph: Graph, sizes: Sizes) -> tuple[Sizes, Sizes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from math import prod
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from lumora.compiler.backend import Launch, open_backend
 from lumora.compiler.executable import Executable
 from lumora.compiler.ir.buffers import Buffer
-from lumora.compiler.search.benchmark import MAX_COPY_BYTES, Trial, in_turns
+from lumora.compiler.search.benchmark import LARGE_BYTES, MAX_COPY_BYTES, Trial, in_turns
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, DType
@@ -18,6 +19,9 @@ from lumora.graph.index import Sizes
 from lumora.graph.node import AnyArray, Graph
 
 SMALL_WEIGHT_BYTES = 1 << 14  # These may be indices, masks or limits, so they keep their values.
+# Large states of one shape take turns with this many arrays of zeros, which are not filled. A
+# second KV cache may not fit in memory. It is enough for the operands of a kernel to differ.
+LARGE_STATE_COPIES = 4
 
 
 class Slot(NamedTuple):
@@ -28,6 +32,7 @@ class Slot(NamedTuple):
     is_weight: bool = False
     terms: int = 1  # About how many of its elements one sum adds up.
     values: Array | None = None
+    is_large_state: bool = False
 
 
 class ProgramTrial(NamedTuple):
@@ -45,6 +50,8 @@ def slots_of(executable: Executable, graph: Graph, sizes: Sizes) -> list[Slot]:
             terms = max(prod(ix.concrete(node.shape[1:], sizes)), 1)
             values = np.array(node.attr.array) if is_small else None
             slot = slot._replace(is_weight=True, terms=terms, values=values)
+        elif node.op == "state":
+            slot = slot._replace(is_large_state=buffer.nbytes >= LARGE_BYTES)
         slots.append(slot)
     return slots
 
@@ -55,6 +62,7 @@ class ProgramBenchmark:
     def __init__(self, device: tuple[str, int], launch_sizes: Sequence[int]) -> None:
         self.backend, self.launch_sizes = open_backend(*device), launch_sizes
         self._launches: dict[str, Launch] = {}
+        self._states: dict[tuple[DType, tuple[int, ...], int], AnyArray] = {}
         self._weights: dict[tuple[DType, tuple[int, ...]], list[AnyArray]] = {}
 
     def time(self, programs: Sequence[ProgramTrial], seconds: float) -> list[list[float]]:
@@ -83,7 +91,15 @@ class ProgramBenchmark:
         nbytes = sum(prod(x.shape) * x.dtype.itemsize for x in slots if x.is_weight)
         layers_per_copy = nbytes // MAX_COPY_BYTES + 1
         memory, seen = [], dict[tuple[DType, tuple[int, ...]], int]()
+        large_states = cycle(range(LARGE_STATE_COPIES))
         for slot in slots:
+            if slot.is_large_state:
+                if (key := (slot.dtype, slot.shape, next(large_states))) not in self._states:
+                    # New memory on the CPU is zeros already.
+                    zeros = getattr(self.backend, "zeros", self.backend.empty)
+                    self._states[key] = zeros(slot.shape, slot.dtype)
+                memory.append(self._states[key])
+                continue
             if not slot.is_weight or slot.values is not None:
                 memory.append(self._filled(slot))
                 continue
