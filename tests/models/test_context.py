@@ -34,6 +34,14 @@ def test_the_default_is_the_models_own_as_far_as_memory_allows(context_with, tin
     assert context_with(0.01, tiny) == 600
 
 
+def test_a_stated_budget_takes_the_place_of_more_memory(context_with, monkeypatch):
+    monkeypatch.setenv("LUMORA_MEMORY", str(LIMIT * POSITION_BYTES))
+    assert [context_with(3), context_with(0.5)] == [65536, 32768]
+    monkeypatch.setenv("LUMORA_MEMORY", "lots")
+    with pytest.raises(lm.LumoraError, match="LUMORA_MEMORY must be a whole number of bytes"):
+        context_with(3)
+
+
 def test_a_window_leaves_room_for_a_longer_context(context_with, folder):
     edit_json(folder / "config.json", model_type="mistral", architectures=None, sliding_window=64)
     assert context_with(0.1) == LIMIT

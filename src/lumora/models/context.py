@@ -1,5 +1,7 @@
 """How many positions a language model is loaded for."""
 
+import os
+from math import inf
 from typing import Any
 
 import lumora as lm
@@ -58,10 +60,17 @@ def _longest_that_fits(config: DecoderConfig, itemsize: int, weight_bytes: int, 
     memory = lm.device_memory(device) if isinstance(device, str) else None
     if memory is None:
         return _MIN_DEFAULT_CONTEXT
-    budget = (memory * _MODELS_SHARE - weight_bytes) * _CACHE_SHARE
+    budget = (min(memory * _MODELS_SHARE, _stated_budget()) - weight_bytes) * _CACHE_SHARE
     while context > _MIN_DEFAULT_CONTEXT:
         sizes = cache_sizes(config, context, context, TENSOR_CORE_CHUNK)
         if sizes.nbytes(config, itemsize) <= budget:
             break
         context = 1 << ((context - 1).bit_length() - 1)
     return context
+
+
+def _stated_budget() -> float:
+    text = os.environ.get("LUMORA_MEMORY", "").strip()
+    if text and not text.isdecimal():
+        raise LumoraError(f"LUMORA_MEMORY must be a whole number of bytes, not {text!r}")
+    return float(text) if text else inf

@@ -207,8 +207,8 @@ def test_random_traffic_always_continues_from_its_own_prefix(saved, monkeypatch,
         pretend_own_memory(monkeypatch)
     monkeypatch.setattr("lumora.models.engine.steps.PREFILL_CHUNK", 16)
     folder, random = saved[SLIDING if is_loop else case], np.random.default_rng(seed)
-    model = load(folder, device="reference", context=256, cache_tokens=256 + 128 * (seed % 2))
-    recorder, engine = Recorder(model, lambda: random.random() < 0.01), model.engine
+    model = load(folder, device="reference", context=256)
+    recorder, engine = Recorder(model, lambda: random.random() < 0.05), model.engine
     running, texts, reused = {}, [[]], 0
     for _ in range(400):
         earlier = texts[-random.integers(1, min(len(texts), 8) + 1)]
