@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from support.ranks import MPIEXEC, on_ranks
-from support.tiny_decoders import TINY_CONFIGS, save_family
+from support.tiny_decoders import HYBRID_CONFIGS, TINY_CONFIGS, save_family
 from support.tiny_llama import save_llama
 
 from lumora import models
@@ -30,7 +30,8 @@ def llama(tmp_path_factory):
 
 
 def test_every_family_agrees_with_transformers(llama, tmp_path):
-    folders = [llama, *(save_family(tmp_path / kind, kind) for kind in TINY_CONFIGS)]
+    kinds = [*TINY_CONFIGS, *HYBRID_CONFIGS]
+    folders = [llama, *(save_family(tmp_path / kind, kind) for kind in kinds)]
     ranks = on_ranks(4, "language_models", folders, (1, 2, 2), "reference", IDS, 4, {})
     for folder, *found in zip(folders, *ranks, strict=True):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)

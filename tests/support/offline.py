@@ -46,6 +46,8 @@ def _offline(monkeypatch, absent, kept):
     built = []
 
     class Offline(CudaBackend):
+        zeros = memory_bytes = None
+
         def _open(self):
             return absent
 

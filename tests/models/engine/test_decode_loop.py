@@ -260,6 +260,18 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(load_there, tiny, 
     assert model.engine.preemptions and (pages.used, pages.cached + pages.empty) == (0, 18)
 
 
+@pytest.mark.parametrize(
+    "where", ["reference", pytest.param("cuda-emulator", marks=pytest.mark.slow)]
+)
+def test_windows_of_a_batch_slide_within_a_launch(load_there, tmp_path, where):
+    model = load_there(folder := save_family(tmp_path, "gemma3_text"), device=where, search=0)
+    prompts = [random_ids(count, seed=count) for count in (2, 12)]  # The window has 7.
+    sequences = [
+        model.sequence(x, sampler=Sampler(), max_tokens=9, ignore_eos=True) for x in prompts
+    ]
+    assert run_all(model, sequences, [9, 9]) == [reference_greedy(folder, x, 9) for x in prompts]
+
+
 @pytest.mark.slow
 def test_a_device_gives_the_interpreters_tokens(tiny, device, monkeypatch):
     pretend_own_memory(monkeypatch)
