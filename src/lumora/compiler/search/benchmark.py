@@ -221,7 +221,8 @@ def in_turns(
 
 def _in_layout(buffer: Buffer, array: Array, sizes: Sizes) -> Array:
     stored = np.zeros(ix.concrete(buffer.stored_shape, sizes), buffer.dtype)
-    pack(array, buffer.panel, stored if buffer.panel else stored[..., *map(slice, array.shape)])
+    corner: Any = ..., *map(slice, array.shape)
+    pack(array, buffer.panel, stored if buffer.panel else stored[corner])
     return stored
 
 

@@ -220,7 +220,7 @@ class StepPrograms:
 
     def _example_slots(self, rows: int, length: int, tokens: int = 1) -> list[StepSlots]:
         """For sequences of that length, which each have that many tokens in the step."""
-        sizes, examples = self.sizes, []
+        sizes, examples = self.sizes, list[StepSlots]()
         source = self.encoder.example_slots() if self.encoder else None
         for row in np.split(np.arange(rows * length, dtype=np.int32), rows):
             last = row[-(sizes.window - 1 + tokens) :]

@@ -139,7 +139,7 @@ def translate(header: GgufHeader) -> Settings:
     keys = _ArchitectureKeys(header.metadata, kind)
     if EMBEDDING not in header.tensors or len(header.tensors[EMBEDDING].shape) != 2:
         raise damaged(header.paths[0], f"it lacks the matrix {EMBEDDING}")
-    config = {
+    config: dict[str, Any] = {
         "model_type": _MODEL_TYPES[kind],
         "vocab_size": header.tensors[EMBEDDING].shape[0],
         "tie_word_embeddings": _LM_HEAD not in header.tensors,

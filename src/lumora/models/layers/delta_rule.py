@@ -100,7 +100,7 @@ def _unit_lower_inverse(a: lm.Tensor) -> lm.Tensor:
     def between_blocks(size: int) -> lm.Tensor:
         return lm.where(((_ROW ^ _COLUMN) // size == 1) & (_COLUMN < _ROW), a, 0)
 
-    inverse = np.eye(_CHUNK, dtype=np.float32) - between_blocks(1)
+    inverse = lm.asarray(np.eye(_CHUNK, dtype=np.float32)) - between_blocks(1)
     for size in (2**i for i in range(1, _CHUNK.bit_length() - 1)):
         inverse = inverse - inverse @ between_blocks(size) @ inverse
     return inverse

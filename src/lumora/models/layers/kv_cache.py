@@ -125,8 +125,8 @@ class KVCache(ABC):
     """One step's view of the cache. By default the step's tokens end a sequence of `length`."""
 
     length: Size
-    source: "SourceKV | None" = None  # What cross-attention reads, in a model with an encoder.
-    states: "StateSlots | None" = None  # Without these, a recurrent layer starts from zeros.
+    source: SourceKV | None = None  # What cross-attention reads, in a model with an encoder.
+    states: StateSlots | None = None  # Without these, a recurrent layer starts from zeros.
 
     def positions(self, count: Size) -> lm.Tensor:
         """The positions of the step's last `count` tokens."""

@@ -40,8 +40,8 @@ def read_rope(config: Settings, head_dim: int, partial: float | None = None) -> 
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
     rotary_dim = _rotary_dim(config, rope, head_dim, partial)
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim
-    unscaled = np.reciprocal(theta ** exponents.astype(np.float64), dtype=np.float32)
-    unscaled = unscaled / _gguf_divisors(config, len(unscaled))
+    plain = np.reciprocal(theta ** exponents.astype(np.float64), dtype=np.float32)
+    unscaled = np.asarray(plain / _gguf_divisors(config, len(plain)), np.float32)
     if rope_type == "default":
         return RopeConfig(unscaled)
     if rope_type == "linear":
