@@ -200,7 +200,7 @@ def test_a_nan_within_a_launch_is_an_error_after_the_tokens_before_it(load_there
 
 
 def test_after_a_failed_launch_each_sequence_runs_alone(load_there, tiny, monkeypatch):
-    def fail(requests):
+    def fail(requests, windows):
         raise MemoryError
 
     model = load_there(tiny)
@@ -231,7 +231,7 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(load_there, tiny, 
             written[slot] = prefix = (*prefix, int(token))
         return [following(prefix)]
 
-    def generate(requests):
+    def generate(requests, windows):
         drawn = [[x.token] for x in requests]
         for (_, position, slots, *_), row in zip(requests, drawn, strict=True):
             for end in range(position + 1, len(slots) + 1):
@@ -258,6 +258,18 @@ def test_random_traffic_never_reads_a_slot_that_another_wrote(load_there, tiny, 
         sequence.close()
     pages = model.engine.pages()
     assert model.engine.preemptions and (pages.used, pages.cached + pages.empty) == (0, 18)
+
+
+@pytest.mark.parametrize(
+    "where", ["reference", pytest.param("cuda-emulator", marks=pytest.mark.slow)]
+)
+def test_windows_of_a_batch_slide_within_a_launch(load_there, tmp_path, where):
+    model = load_there(folder := save_family(tmp_path, "gemma3_text"), device=where, search=0)
+    prompts = [random_ids(count, seed=count) for count in (2, 12)]  # The window has 7.
+    sequences = [
+        model.sequence(x, sampler=Sampler(), max_tokens=9, ignore_eos=True) for x in prompts
+    ]
+    assert run_all(model, sequences, [9, 9]) == [reference_greedy(folder, x, 9) for x in prompts]
 
 
 @pytest.mark.slow
