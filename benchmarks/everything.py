@@ -20,6 +20,7 @@ TIMED = {
     "families": "families.py",
     "warm_starts": "families.py --starts",
     "retrieval": "retrieval.py",
+    "imported": "imported.py",
     "torch_models": "torch_models.py",
     "suite": "suite.py",
     "networks": "networks.py",
@@ -46,6 +47,7 @@ UNTIMED = {
     "quality": "quality.py --search 0",
     "finetune": "finetune.py --search 0",
     "architectures": "architectures.py --search 0",
+    "imported_architectures": "imported_architectures.py",
     "onnx_nodes": "onnx_nodes.py",
 }
 

@@ -31,10 +31,11 @@ def choose_context(
 ) -> tuple[int, int]:
     """`context` and `cache_tokens`, checked, and with defaults for those that are None."""
     limit = config.max_position_embeddings
-    if context is None and source.defaults.get("context") is not None:
-        context = source.defaults.size("context")
-    elif context is None:
-        context = _longest_that_fits(config, getattr(lm, kv_cache).itemsize, weight_bytes, device)
+    if context is None:  # A file's own default may have been chosen on a larger machine.
+        wanted = source.defaults.size("context", min(limit, _MAX_CACHE_TOKENS))
+        context = _longest_that_fits(
+            config, wanted, getattr(lm, kv_cache).itemsize, weight_bytes, device
+        )
     context = length_within("context", context, 1, limit, source.name)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
     if cache_tokens > _MAX_CACHE_TOKENS:
@@ -51,9 +52,10 @@ def check_context(
     )
 
 
-def _longest_that_fits(config: DecoderConfig, itemsize: int, weight_bytes: int, device: Any) -> int:
-    """The model's own limit, or else a power of two, which a little more memory seldom changes."""
-    context = min(config.max_position_embeddings, _MAX_CACHE_TOKENS)
+def _longest_that_fits(
+    config: DecoderConfig, context: int, itemsize: int, weight_bytes: int, device: Any
+) -> int:
+    """`context`, or else a power of two, which a little more memory seldom changes."""
     if context <= _MIN_DEFAULT_CONTEXT:
         return context
     # The ranks of a mesh must all choose the same, whatever memory each has.

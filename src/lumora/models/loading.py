@@ -112,7 +112,7 @@ def load_language_model(
     A GGUF file on the Hugging Face Hub is named by its type, as in `owner/model-GGUF:Q4_K_M`.
 
     `search` is the time for measuring kernels, in seconds. `context` is the most positions that
-    the model attends to: by default the checkpoint's own limit, up to 8,192. `cache_tokens` is
+    the model attends to: by default its own limit, as far as memory allows. `cache_tokens` is
     the positions that the cache holds for all sequences together: at least one context.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,

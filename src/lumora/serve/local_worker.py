@@ -20,6 +20,11 @@ _SECRET_VARIABLES = ("LUMORA_API_KEY", "LUMORA_ADMIN_KEY")
 class LocalWorker(Worker):
     _process: Process | None = None
 
+    def __init__(self, budget: int | None = None) -> None:
+        """A language model's default context keeps within the server's `budget`, in bytes."""
+        super().__init__()
+        self._limits = {"LUMORA_MEMORY": str(budget)} if budget else {}
+
     def memory_bytes(self) -> int:
         """Its reservation, or its resident memory apart from mapped files if that is more."""
         resident = 0
@@ -38,7 +43,9 @@ class LocalWorker(Worker):
                 *(sys.executable, "-P", "-m", "lumora.serve.worker", str(worker_end.fileno())),
                 stdin=PIPE,  # The worker exits when this closes, so it never outlives the server.
                 pass_fds=[worker_end.fileno()],
-                env=environment | ({"LUMORA_CACHE": spec.cache} if spec.cache else {}),
+                env=self._limits
+                | environment
+                | ({"LUMORA_CACHE": spec.cache} if spec.cache else {}),
                 start_new_session=True,  # Killing the process group then kills its compilers too.
             )
         self._reader_task = asyncio.create_task(self._read_replies(reader, self._process))

@@ -28,7 +28,7 @@ def default_budget() -> int:
 class WorkerPool:
     def __init__(self, budget: int, keep_alive: float) -> None:
         self.budget, self._keep_alive = budget, keep_alive
-        self.new_worker: Callable[[], Worker] = LocalWorker  # A Ray cluster replaces this.
+        self.new_worker: Callable[[], Worker] = lambda: LocalWorker(budget)  # Or Ray's.
         self._workers: dict[Worker, IdleSince] = {}
 
     @property
@@ -57,7 +57,7 @@ class WorkerPool:
 
     async def precompile(self, spec: WorkerSpec) -> dict[str, Any]:
         """Load a model in a temporary worker, which fills its cache, and return its metadata."""
-        worker = await self.add(LocalWorker(), spec.memory, lambda: None)
+        worker = await self.add(LocalWorker(self.budget), spec.memory, lambda: None)
         try:
             return await worker.load(spec._replace(precompile=True))
         finally:
