@@ -10,6 +10,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ def lumora_result(sample: Sample, device: str, dynamo: bool) -> Any:
     """Dynamo is slow, so unless it is asked for it only takes what cannot be traced without it."""
     is_traced = False
 
+    @wraps(lumora.torch.backend)  # So Dynamo traces what it does for Lumora.
     def backend(graph: Any, inputs: Sequence[Any]) -> Any:
         nonlocal is_traced
         compiled = lumora.torch.backend(graph, inputs, options={"device": device, "threads": 1})

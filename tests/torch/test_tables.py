@@ -11,7 +11,6 @@ REFUSED = re.compile(
     r"""
     unique_consecutive | tensor_split  # Only some of their samples.
     | allclose | corrcoef | cov | equal | linalg\.lstsq.*  # PyTorch cannot trace these.
-    | nn\.(functional\.(ctc|gaussian_nll)_loss | (CTC|GaussianNLL)Loss)
     | fft\..* | stft  # Complex numbers.
     | hash_tensor | igammac? | linalg\.ldl_.*
     | special\.(airy_ai | bessel_[jy][01] | .*bessel_k[01] | .*_polynomial_.*)

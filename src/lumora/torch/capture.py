@@ -13,9 +13,9 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
-from lumora.torch.causal_hint import substituted_for_export
 from lumora.torch.decompositions import corrected_kernels, decompositions
 from lumora.torch.guards import parse_guards
+from lumora.torch.substitution import substituted_for_export
 
 
 @dataclass(frozen=True)

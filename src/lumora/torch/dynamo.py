@@ -15,13 +15,13 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from lumora.errors import LumoraError
-from lumora.torch.causal_hint import substitute_in_dynamo
 from lumora.torch.decompositions import corrected_kernels, decompositions
 from lumora.torch.direct_call import is_plain_tensor
 from lumora.torch.executor import GraphExecutor
 from lumora.torch.freezing import FreezingExecutor
 from lumora.torch.partition import partition
 from lumora.torch.segment import collected_reports
+from lumora.torch.substitution import hide_own_frames, substitute_in_dynamo
 
 _COMPILE_OPTIONS = ("device", "search", "threads")
 _AUTOTUNE_SECONDS = 30  # For each graph. Time spent in earlier runs counts towards it.
@@ -32,9 +32,6 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"search": _AUTOTUNE_SECONDS},
     "max-autotune-no-cudagraphs": {"search": _AUTOTUNE_SECONDS},
 }
-
-# `torch.compile` imports its back end before it traces anything.
-substitute_in_dynamo()
 
 
 def backend(
@@ -76,9 +73,14 @@ def backend(
         partition_fn=partition,
         decompositions=decompositions(),
     )
+    hide_own_frames(graph)
     with corrected_kernels():
         wrapped = compiler(graph, example_inputs)
     return unwrapped[0] if unwrapped else wrapped
+
+
+# `torch.compile` imports its back end before it traces anything.
+substitute_in_dynamo(backend)
 
 
 def _needs_no_wrapper(

@@ -21,7 +21,7 @@ from torch.utils.dlpack import from_dlpack
 import lumora as lm
 from lumora.errors import ShapeError
 from lumora.graph import to_memory
-from lumora.torch.aten.table import SEED_LIMIT, is_random
+from lumora.torch.aten.table import SEED_LIMIT, VALUE_ERROR, is_random
 from lumora.torch.direct_call import DirectCall, is_addressable
 from lumora.torch.symbols import SymbolValues, is_int_expr, is_size_expr, symbols_in, sympy_expr
 from lumora.torch.tensors import MAX_SIZE, inverse_permutation, to_row_major
@@ -75,7 +75,8 @@ class CompiledSegment:
         for check in checks:
             ((message, passed),) = check.items()
             if not passed:
-                raise RuntimeError(message)
+                error = ValueError if message.startswith(VALUE_ERROR) else RuntimeError
+                raise error(message.removeprefix(VALUE_ERROR))
         pairs = zip(self.outputs.items(), results, strict=True)
         outputs = [_from_result(node.meta["val"], x, order) for (node, order), x in pairs]
 

@@ -4,7 +4,6 @@ A first trace, the probe, leaves every size symbolic, and so shows which ones th
 named ones. A second trace makes only those dynamic.
 """
 
-import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -18,19 +17,17 @@ from torch.export import Dim, ExportedProgram
 
 from lumora.errors import LumoraError
 from lumora.formats import batch_name, parse_input_axis
-from lumora.torch import example_call
 from lumora.torch.capture import CapturedProgram, from_program, input_examples, user_inputs
-from lumora.torch.causal_hint import substituted_for_export
 from lumora.torch.example_call import ExampleCall
 from lumora.torch.export_errors import explain
 from lumora.torch.guards import parse_guards
 from lumora.torch.size_relations import Axis, dependent_axes, index_equalities, input_sizes
+from lumora.torch.substitution import hide_own_frames, substituted_for_export
 from lumora.torch.symbols import sympy_expr
 
 Sizes: TypeAlias = dict[Axis, int]
 
 _MAX_PROBES = 16  # Each is a trace, which takes seconds for a large model.
-_OWN_FRAME = re.compile(rf' *File "{re.escape(example_call.__file__)}".*\n.*\n?')
 
 
 def from_module(
@@ -172,7 +169,5 @@ def _trace(example: ExampleCall, sizes: Sizes, axes: Collection[Axis], dim: Any)
         raise
     except Exception as error:
         raise explain(error, example.examples) from error
-    for node in program.graph.nodes:
-        if node.stack_trace:  # Errors and reports quote the user's lines, and not the wrapper's.
-            node.stack_trace = _OWN_FRAME.sub("", node.stack_trace)
+    hide_own_frames(program.graph_module)
     return program

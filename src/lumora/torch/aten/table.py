@@ -20,7 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A keyword added to a random operation: `(seed, number)`, from which its draws can be repeated.
 SEED_KEYWORD = "draw"
 SEED_LIMIT = 1 << 62  # Seeds are drawn below this, which `torch.randint` accepts as an int64.
-_OTHER_NAMESPACES = ("prims.", "python.", "higher_order.", "torch_nn.")
+VALUE_ERROR = "ValueError: "  # A check whose message starts so raises that, and not `RuntimeError`.
+_OTHER_NAMESPACES = ("prims.", "python.", "higher_order.", "torch_nn.", "lumora.")
 
 
 @dataclass
