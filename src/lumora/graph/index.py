@@ -3,6 +3,7 @@
 An `Index` is a Python `int` or an `Affine`: a constant plus a weighted sum of atoms. An atom is a
 variable (`Var`) or an operation on two indices (`NonlinearAtom`). Every atom has bounds, by which
 divisions and minimums are simplified. Indices are kept in a normal form, so `==` compares them.
+`size_comparisons.py` gives it another meaning in a user's code.
 
 Tiling does little else than this arithmetic, and repeats it for every candidate. So indices are
 interned, and the results of their operations are remembered.
@@ -11,7 +12,6 @@ interned, and the results of their operations are remembered.
 from __future__ import annotations
 
 import operator
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -162,31 +162,9 @@ class Affine:
 
 
 class DataAffine(Affine):
-    """One with a size that depends on data.
-
-    Within Lumora, `==` asks whether indices are written alike. A user's `size == 0` asks for the
-    value, so it would silently take the wrong branch.
-    """
+    """One with a size that depends on data."""
 
     __slots__ = ()
-    __hash__ = Affine.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        if self is other or not isinstance(other, _INDEX_TYPES):
-            return True if self is other else NotImplemented
-        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        is_users = package != "lumora" and package not in sys.stdlib_module_names
-        if is_users and low(self - other) <= 0 <= high(self - other):
-            self._refuse_test(other)
-        return False
-
-    def _refuse_test(self, other: object) -> bool:
-        if not isinstance(other, _INDEX_TYPES):
-            return NotImplemented
-        advice = "compare lm.asarray(size), and choose with lm.where"
-        raise ShapeError(f"the size {self} depends on the data, so Python cannot test it: {advice}")
-
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse_test
 
 
 Index: TypeAlias = int | Affine

@@ -11,6 +11,7 @@ from lumora.graph.node import ARGUMENTS, VIEWS, Graph, Node, ScanLoop, make, wal
 from lumora.graph.primitives import check, placeholder
 from lumora.graph.recording import Recording
 from lumora.graph.rewriting import rebuild
+from lumora.graph.size_comparisons import CheckedComparisons
 from lumora.graph.stages import sizes_in
 from lumora.graph.tensor import METHODS, Tensor
 
@@ -29,7 +30,8 @@ def record(
     recorded = into or Recording(inputs=frozenset(inputs))
     token = recording.current.set(recorded)
     try:
-        outputs, structure = _to_nodes(function())
+        with CheckedComparisons():
+            outputs, structure = _to_nodes(function())
     finally:
         recording.current.reset(token)
     updates = tuple((state, new) for state, new in recorded.updates.items() if state is not new)
