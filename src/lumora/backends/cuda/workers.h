@@ -72,7 +72,9 @@ struct Workers {
     }
     asm volatile("" ::: "memory");
     cursor = *spilled();
+#ifdef HAS_PRODUCER /* Otherwise it is unchanged, and would hold a register through the tile. */
     cursor.received = received;
+#endif
   }
 
   DEVICE void run(const Launch &launch, Cursor &cursor) {
