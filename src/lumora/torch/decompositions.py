@@ -5,7 +5,7 @@ optimisers use.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +15,6 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._prims_common import get_computation_dtype
 
 from lumora.torch.aten.table import TABLE
-from lumora.torch.ctc import numbered_ctc_loss
 from lumora.torch.tensors import DTYPES, promoted_dtype, round_to_half
 
 aten = torch.ops.aten
@@ -48,19 +47,14 @@ def decompositions() -> dict[Any, Decomposition]:
 
 @contextmanager
 def corrected_kernels() -> Iterator[None]:
-    """Replaces decompositions that PyTorch applies before it consults a back end's table."""
-    kernels = {
-        aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
-        aten.ctc_loss.IntList: numbered_ctc_loss,
-        aten.ctc_loss.Tensor: numbered_ctc_loss,
-    }
-    with ExitStack() as stack:
-        for operation, kernel in kernels.items():
-            stack.callback(operation._dispatch_cache.clear)
-            replaced = {torch._C.DispatchKey.Autograd: kernel}
-            stack.enter_context(patch.dict(operation.py_kernels, replaced))
+    """Replaces a wrong decomposition that PyTorch applies before it consults a back end's table."""
+    operation, key = aten.multilabel_margin_loss_forward.default, torch._C.DispatchKey.Autograd
+    try:
+        with patch.dict(operation.py_kernels, {key: _multilabel_margin_loss}):
             operation._dispatch_cache.clear()
-        yield
+            yield
+    finally:
+        operation._dispatch_cache.clear()
 
 
 def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
