@@ -17,13 +17,11 @@ _LIBRARY.define(f"ctc_loss({_OPERANDS}, bool zero_infinity) -> (Tensor, Tensor)"
 _LIBRARY.define(f"ctc_loss_gradient({_OPERANDS}, Tensor losses, Tensor alpha) -> Tensor")
 
 
-@torch.library.register_fake("lumora::ctc_loss", lib=_LIBRARY)
 def _loss_shapes(log_probs: Tensor, labels: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     time, batch, states = *log_probs.shape[:2], 2 * labels.shape[1] + 1
     return log_probs.new_empty(batch), log_probs.new_empty(time, batch, states)
 
 
-@torch.library.register_fake("lumora::ctc_loss_gradient", lib=_LIBRARY)
 def _gradient_shape(log_probs: Tensor, *_: Any) -> Tensor:
     return log_probs.new_empty(log_probs.shape)
 
@@ -43,6 +41,8 @@ def _backward(ctx: Any, gradient: Tensor, _: Any) -> Any:
     return torch.where(is_used[..., None], found * gradient[:, None], 0), *[None] * 5
 
 
+torch.library.register_fake("lumora::ctc_loss", _loss_shapes, lib=_LIBRARY)
+torch.library.register_fake("lumora::ctc_loss_gradient", _gradient_shape, lib=_LIBRARY)
 torch.library.register_autograd("lumora::ctc_loss", _backward, setup_context=_save, lib=_LIBRARY)
 
 

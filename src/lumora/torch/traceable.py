@@ -121,7 +121,7 @@ class _CrossMapLRN(torch.autograd.Function):
         return x * scale**-beta
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         (x, scale), (size, alpha, beta) = ctx.saved_tensors, ctx.settings
         direct, before = gradient * scale**-beta, (size + 1) // 2
         shared = _window_sums(direct * x / scale, before, size - 1 - before)
@@ -133,7 +133,8 @@ def cross_map_lrn(self: Any, input: Tensor) -> Tensor:
         raise ValueError(f"CrossMapLRN2d takes an input of 4 axes, not {input.ndim}")
     if self.size == 1:  # PyTorch's gradient fails here, so there is none to imitate.
         return input * _lrn_scale(input, 1, self.alpha, self.k) ** -self.beta
-    return _CrossMapLRN.apply(input, self.size, self.alpha, self.beta, self.k)
+    settings = self.size, self.alpha, self.beta, self.k
+    return _CrossMapLRN.apply(input, *settings)  # type: ignore[no-untyped-call]
 
 
 def batch_norm(self: Any, input: Tensor) -> Tensor:
