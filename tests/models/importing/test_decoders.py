@@ -111,6 +111,20 @@ def test_the_checkpoint_decides_what_is_tied_and_in_which_type(tmp_path):
         models.load(tmp_path, device="reference")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_float32_weights_that_16_bits_hold_are_kept_in_those(tmp_path, dtype):
+    reference = saved(tmp_path, "olmo2", tie_word_embeddings=False).to(dtype).float()
+    reference.lm_head.weight.data[-1, -1] = 1 + 2**-20
+    reference.save_pretrained(tmp_path)
+    model, reference = (
+        models.load(tmp_path, device="reference"),
+        type(reference).from_pretrained(tmp_path),
+    )
+    np.testing.assert_allclose(model.logits(IDS), expected_logits(reference), atol=1e-4)
+    narrow = sum(x.numel() for x in reference.model.parameters() if x.ndim == 2)
+    assert model.bytes_per_weight == pytest.approx(4 - 2 * narrow / reference.num_parameters())
+
+
 def test_it_is_fine_tuned_and_peft_reads_the_adapter(tmp_path):
     reference = saved(tmp_path / "model", "olmo2", num_hidden_layers=1)
     (tmp_path / "data.jsonl").write_text('{"prompt": "2 + 2 =", "completion": " 4"}\n' * 4)

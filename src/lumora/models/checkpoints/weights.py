@@ -14,6 +14,8 @@ from lumora.models.checkpoints.settings import damaged, missing
 class Weights:
     """The tensors of a checkpoint, by name. `viewed` has those that a model has asked for."""
 
+    is_narrowed = False  # Whether some are float32 in the checkpoint, but held in 16 bits here.
+
     def __init__(self, name: str, files: Mapping[Path, list[str] | None]) -> None:
         """`files` gives the tensors that an index places in each file, or None for all of them."""
         self._name = name

@@ -29,6 +29,7 @@ class ImportedConfig(DecoderConfig):
     """Each call of attention is one layer of the KV cache."""
 
     takes_adapters = True
+    has_narrowed_weights = False
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.model_type = definition, definition.settings.get("model_type")
@@ -74,6 +75,7 @@ class ImportedConfig(DecoderConfig):
         yield from self.definition.shapes.items()
 
     def select(self, weights: Weights) -> dict[str, NDArray[Any]]:
+        self.has_narrowed_weights = weights.is_narrowed
         return {name: weights.view(name, shape) for name, shape in self.shapes()}
 
     def projections(self) -> dict[str, tuple[int, ...]]:
@@ -137,6 +139,13 @@ def _is_position_or_input(node: Node, definition: Definition, length: Any) -> bo
 
 class ImportedDecoder(Decoder):
     config: ImportedConfig
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if (
+            self.config.has_narrowed_weights
+        ):  # Tensor cores must not round a float32 model's prompt.
+            self.activations = self.activations or "float32"
 
     def hidden_states(
         self, tokens: lm.Tensor, cache: KVCache, rows: slice = _ALL_ROWS

@@ -103,12 +103,12 @@ def _converted(
     for name, (tensor, is_transposed) in archive.settings["stored"].items():
         array = stored.view(tensor, shapes[tensor])
         arrays[name] = array.T if is_transposed else array.reshape(definition.shapes[name])
-    return _NamedArrays(arrays | archive.weights)
+    return _NamedArrays(arrays | archive.weights, archive.settings["is_narrowed"])
 
 
 class _NamedArrays(Weights):
-    def __init__(self, arrays: dict[str, NDArray[Any]]) -> None:
-        self._arrays, self.viewed = arrays, {}
+    def __init__(self, arrays: dict[str, NDArray[Any]], is_narrowed: bool) -> None:
+        self._arrays, self.viewed, self.is_narrowed = arrays, {}, is_narrowed
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays

@@ -1,7 +1,8 @@
 """Finds each weight of a definition in the checkpoint.
 
 Transformers renames, splits and stacks tensors as it loads them. So it loads the checkpoint once,
-and each of its parameters is looked up there by its values. Only one that is not found is copied.
+and each of its parameters is looked up there by its values. One that is not found is copied,
+and so is a float32 matrix that 16 bits hold exactly, as Whisper's are: a step then reads less.
 """
 
 from collections import defaultdict
@@ -38,6 +39,8 @@ def match_weights(
             if x.dtype in (torch.float32, torch.float16, torch.bfloat16):
                 by_fingerprint[_fingerprint(x)].append(name)
         parameters, missing = _load(source, kind, tensors)
+    matrices = {op.weight for op in definition.ops if op.kind != "weight"}
+    is_narrowed = False
     places, copied, copies = {}, {}, dict[Any, NDArray[Any]]()
     for name, shape in definition.shapes.items():
         own, is_transposed = parameter_of(
@@ -55,16 +58,23 @@ def match_weights(
         found = next(
             (x for x in candidates if _are_equal(stored.view(x, values.shape), values)), None
         )
-        if found and not (is_transposed and values.ndim > 2):
+        narrow = _exact_narrow_type(values) if name in matrices else None
+        if found and not narrow and not (is_transposed and values.ndim > 2):
             places[name] = found, is_transposed
         else:  # Tied weights share one copy.
             key = values.ctypes.data, values.shape, is_transposed
             if key not in copies:
-                copies[key] = np.ascontiguousarray(values.mT if is_transposed else values).reshape(
-                    shape
-                )
-            copied[name] = copies[key]
-    formats.save(path, {}, kind="weights", settings={"stored": places}, weights=copied)
+                copies[key] = np.ascontiguousarray(
+                    values.mT if is_transposed else values, narrow
+                ).reshape(shape)
+            copied[name], is_narrowed = copies[key], is_narrowed or bool(narrow)
+    formats.save(
+        path,
+        {},
+        kind="weights",
+        settings={"stored": places, "is_narrowed": is_narrowed},
+        weights=copied,
+    )
 
 
 def _read_checkpoint(source: Source) -> dict[str, torch.Tensor]:
@@ -100,6 +110,16 @@ def _load(
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     untrained = {parameters[name].data_ptr() for name in missing if name in parameters}
     return parameters, {name for name, x in parameters.items() if x.data_ptr() in untrained}
+
+
+def _exact_narrow_type(x: NDArray[Any]) -> Any:
+    """A 16-bit type that holds every value of a float32 array, or None."""
+    with np.errstate(over="ignore"):
+        for dtype in (ml_dtypes.bfloat16, np.float16) if x.dtype == np.float32 else ():
+            parts = x.flat[:_FINGERPRINT], x  # The first few values rule most out.
+            if all(np.array_equal(part.astype(dtype).astype(np.float32), part) for part in parts):
+                return dtype
+    return None
 
 
 def _fingerprint(x: torch.Tensor) -> tuple[Any, ...]:
