@@ -24,6 +24,28 @@ def test_only_a_new_kind_of_call_works_out_its_signature(monkeypatch):
     assert len(bound) == 1
 
 
+def test_a_new_size_within_a_bucket_is_checked_without_a_new_signature(monkeypatch):
+    bound, arguments = [], compiled_module.CallArguments
+    monkeypatch.setattr(
+        compiled_module, "CallArguments", lambda *x: bound.append(x) or arguments(*x)
+    )
+    n, m = lm.Dim("n", max=9, buckets=(1, 4)), lm.Dim("m", max=9, buckets=())
+    dynamic = {"a": {0: n}, "b": {0: n}, "c": {0: m}}
+    function = lm.compile(lambda a, b, c: a + b + c[2], dynamic=dynamic, device="reference")
+    for rows, length in [(3, 3), (1, 5), (9, 9), (2, 4), (1, 3), (5, 6), (4, 9)]:
+        a, c = np.ones((rows, 2)), np.arange(length, dtype=float)
+        assert_array_equal(function(a, a, c), a + 3)
+    assert len(bound) == 3
+    for shapes, phrase in [
+        (((2, 2), (3, 2), 3), "both 2 and 3"),
+        (((10, 2), (10, 2), 3), "allows 1 to 9"),
+        (((2, 2), (2, 2), 2), "with sizes"),
+        (((2, 2), (2, 3), 3), "broadcast"),
+    ]:
+        with pytest.raises(lm.LumoraError, match=phrase):
+            function(*map(np.ones, shapes))
+
+
 def test_a_repeated_call_takes_any_layout():
     function = lm.compile(lambda x: x + 1)
     unaligned = np.frombuffer(b"0" + X.tobytes(), np.float32, offset=1).reshape(3, 4)

@@ -11,7 +11,7 @@ from lumora.graph import depends_on_data, recording, trees
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import AnyArray, Graph
 from lumora.graph.tensor import from_result
-from lumora.runtime.call_key import add_to_key
+from lumora.runtime.call_key import ShapePattern, add_to_key, without_sizes
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
 from lumora.runtime.program import (
@@ -40,13 +40,17 @@ class Specialisation(NamedTuple):
     program: Program
 
 
+Prepared = tuple[Run, trees.Structure]  # A program at one call's sizes, and how its results nest.
+
+
 class Dispatcher:
     """Finds the program for a call, and compiles it if the call's signature is new."""
 
     def __init__(self, tracer: FunctionTracer, options: Options) -> None:
         self.tracer, self.options, self.lock = tracer, options, threading.Lock()
         self._compiled: dict[Any, Specialisation] = {}
-        self._remembered: dict[tuple[Any, ...], tuple[Run, trees.Structure]] = {}
+        self._remembered: dict[tuple[Any, ...], Prepared] = {}
+        self._patterns: dict[tuple[Any, ...], list[tuple[ShapePattern, Specialisation]]] = {}
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs the function. Arguments like those of an earlier call are not checked again."""
@@ -59,7 +63,7 @@ class Dispatcher:
             parts.append(tuple(names))
         key = tuple(parts)
         try:
-            known = self._remembered.get(key)
+            known = self._remembered.get(key) or self._at_new_sizes(key, arrays)
         except TypeError:  # An argument is not hashable. `prepare` says which.
             known = None
         if known is None:
@@ -67,12 +71,26 @@ class Dispatcher:
             known = at_sizes(found.program, call.sizes), found.results
             # They differ if a NumPy integer is marked as a size, whose value the key lacks.
             if len(arrays) == len(call.arrays):
-                if len(self._remembered) >= MAX_REMEMBERED_CALLS:
-                    self._remembered.clear()
-                self._remembered[key] = known
+                self._remember(key, known)
+                if call.sizes and (pattern := ShapePattern.of(call)):
+                    self._patterns.setdefault(without_sizes(key), []).append((pattern, found))
             arrays = call.arrays
         run, results = known
         return trees.unflatten(results, map(from_result, run(arrays)))
+
+    def _at_new_sizes(self, key: tuple[Any, ...], arrays: list[AnyArray]) -> Prepared | None:
+        """For a call that differs from an earlier one only in sizes within the same buckets."""
+        for pattern, found in self._patterns.get(without_sizes(key), ()):
+            if (sizes := pattern.match(arrays)) is not None:
+                check_sizes(found.graph, sizes)
+                return self._remember(key, (at_sizes(found.program, sizes), found.results))
+        return None
+
+    def _remember(self, key: tuple[Any, ...], known: Prepared) -> Prepared:
+        if len(self._remembered) >= MAX_REMEMBERED_CALLS:
+            self._remembered.clear()
+        self._remembered[key] = known
+        return known
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -67,6 +67,9 @@ def capabilities(device: Any = "cpu") -> Capabilities:
     return Capabilities(getattr(backend, "has_own_memory", False), types)
 
 
+_LATEST_COPY = operator.attrgetter("attr.latest")
+
+
 class CompiledProgram:
     """A cheaper algorithm may have checks on its inputs' range: see `compiler/laws/rewrite.py`.
 
@@ -96,9 +99,16 @@ class CompiledProgram:
         )
         assert launch
         self.launch, self.states = launch, graph.leaves("state")
+        self._held: list[Any] | None = None  # The device's copy of each state.
         self._folded, self.loop_lengths = graph, tuple(loop_lengths(self.graph))
         self._rules = _rule_finder(graph, sizes, backend, self.cached.fusion)
         self._unchecked: CompiledProgram | None = None
+
+    def fetch_states(self) -> None:
+        """Another program or the host may have changed a state since the last call."""
+        latest = map(_LATEST_COPY, self.states)
+        if self._held is None or not all(map(operator.is_, latest, self._held)):
+            self._held = [x.attr.on(self.backend.name, self.backend.hold) for x in self.states]
 
     def unchecked(self, sizes: Sizes) -> "CompiledProgram":
         """It is compiled when a check first fails, which for most programs is never."""
@@ -171,8 +181,7 @@ class SizedProgram:
     def run(self, arrays: Sequence[AnyArray], spans: Any = None) -> list[AnyArray]:
         program = self._program
         outputs = [*map(operator.call, self._allocators)]
-        for state in program.states:  # Another program or the host may have changed it since.
-            state.attr.on(program.backend.name, program.backend.hold)
+        program.fetch_states()
         if program.launch([*outputs, *arrays], self._numbers, spans):
             return outputs
         if program.graph.checks:
