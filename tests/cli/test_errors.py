@@ -107,7 +107,7 @@ def test_an_index_that_does_not_fit_its_shards(generate, tmp_path):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        ({"model_type": "mamba", "architectures": None}, "architecture mamba is not implemented"),
+        ({"model_type": "mamba", "architectures": None}, "architecture mamba cannot be imported"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu" is not implemented'),

@@ -273,8 +273,12 @@ def test_adapters_are_refused_by_name_elsewhere(saved, tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "change", "phrase"),
     [
-        ("qwen2", {"model_type": "mamba"}, 'qwen3_moe, gemma3.*torch.compile.*backend="lumora"'),
-        ("qwen2", {"architectures": ["Qwen2Model"]}, "choose a Qwen2ForCausalLM"),
+        (
+            "qwen2",
+            {"model_type": "mamba"},
+            'not of the model type mamba.*torch.compile.*backend="lumora"',
+        ),
+        ("qwen2", {"architectures": ["Qwen2ForQuestionAnswering"]}, "not implemented as a lang"),
         ("qwen2", {"rope_scaling": {"type": "dynamic"}}, '"dynamic" is not implemented'),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),

@@ -65,6 +65,8 @@ def model_class(config: Any, kind: ModelKind) -> Any:
                 " (a checkpoint's own Python is never run)" if hasattr(config, "auto_map") else ""
             )
             raise NotImportableError(f"Transformers has no {name}{own_code}")
+        if not isinstance(config, found.config_class):
+            raise NotImportableError(f"{name} is not of the model type {config.model_type}")
     if named and (kind is not ENCODER or config.architectures[0].endswith("EncoderModel")):
         return named[0]
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
