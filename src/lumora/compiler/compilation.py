@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from lumora.compiler.algebra.extract import AlgebraicForm
 from lumora.compiler.backend import Backend
 from lumora.compiler.choices import NO_DOTS, Choices, Chooser, Kind
+from lumora.compiler.dot_operands import adapt_dot_operands
 from lumora.compiler.executable import Executable, arguments, loop_lengths
 from lumora.compiler.fusion.boundaries import place_boundaries
 from lumora.compiler.fusion.dataflow import build_dataflow
@@ -84,8 +85,12 @@ class Compilation:
         fusion = self.choices.fusion
         self.rewritten, self.algorithms = self.rewrite(fusion.algorithms, fusion.save_memory)
 
+    def adapt_dot_operands(self) -> None:
+        dots = () if NO_DOTS in self.choices.fusion.flipped else self.policy.target.dots
+        self.adapted = adapt_dot_operands(self.rewritten, dots)
+
     def guard_state_updates(self) -> None:
-        graph = self.rewritten.graph
+        graph = self.adapted.graph
         self.graph = guard_state_updates(graph)
         # Only where reading the error word is a transfer is it worth proving that it stays clear.
         if getattr(self.backend, "has_own_memory", False) and not graph.checks:
@@ -97,7 +102,7 @@ class Compilation:
 
     def fuse(self) -> None:
         self.dataflows, fusion = {}, self.choices.fusion
-        stored, nested = self.rewritten.stored, self.rewritten.nested
+        stored, nested = self.adapted.stored, self.adapted.nested
         self.tunable: list[tuple[str, Preference]] = []  # The decisions that may be flipped.
         for block in self.main.with_bodies():
             policy = self.policy.fusion_policy(block.nodes, fusion.save_memory)
@@ -133,7 +138,7 @@ class Compilation:
         self.layout_options: dict[Node, dict[str, Innermost]] = {}
         self.intermediate_layouts = {}
         for block, dataflow in self.unfused.items():
-            axes = self.policy.innermost_axes(dataflow.groups.values(), self.rewritten.tables)
+            axes = self.policy.innermost_axes(dataflow.groups.values(), self.adapted.tables)
             for node in free_intermediates(dataflow, block.results):
                 legal = legal_layouts(node, width).items() if axes.get(node) else ()
                 if options := {name: x for name, x in legal if x.axis in axes[node]}:

@@ -40,6 +40,7 @@ def passes() -> Passes:
     return Passes(
         fusion=[
             Compilation.apply_laws,  # Algorithms decide which sums there are to fuse.
+            Compilation.adapt_dot_operands,  # It may add a sum, and it changes what is stored.
             Compilation.guard_state_updates,  # Its index checks must be fused like anything else.
             Compilation.lower_scans,  # Nothing is fused across the edge of a loop.
             Compilation.fuse,  # It makes the regions, as `policy/fusion.py` prefers.

@@ -16,7 +16,7 @@ BF16 = Dot("dot_bf16", bfloat16, bfloat16, float32)
 def instruction_set(has: Callable[[str], bool]) -> tuple[str, int, int, tuple[Dot, ...]]:
     """The name, vector bytes, register count and dots (best first) for the compiler's macros."""
     vnni = has("__AVXVNNI__") or (has("__AVX512VNNI__") and has("__AVX512VL__"))
-    integer_dots = (U8, I8, I8_U8, I16) if vnni else (U8_PAIRS, I8, U8, I8_U8, I16)
+    integer_dots = (U8, I8, I8_U8, I16) if vnni else (U8_PAIRS, I16, I8, U8, I8_U8)
     x86 = (*integer_dots, BF16) if has("__AVX512BF16__") else integer_dots
     if has("__AVX512BW__"):
         return "AVX-512", 64, 32, x86

@@ -81,8 +81,11 @@ def split_long_sums(root: Expr, dots: Sequence[Dot]) -> Expr:
 
 
 def field_source(x: Expr) -> Expr:
-    """The value under a bit field's masks and shifts, or `x` itself if it has none."""
-    is_field = x.op == "bitand" or (x.op == "div" and ex.exact_log2(x.args[1]) is not None)
+    """The value under a bit field's masks, shifts and offsets, or `x` itself if it has none."""
+    if x.op == "bitcast" and x.dtype.itemsize == 1:
+        return field_source(x.args[0])
+    is_shift = x.op == "div" and ex.exact_log2(x.args[1]) is not None
+    is_field = is_shift or x.op == "bitand" or (x.op == "add" and x.dtype.itemsize == 1)
     return field_source(x.args[0]) if is_field and x.args[1].op == "const" else x
 
 

@@ -1,7 +1,7 @@
 """Emits inline sums as dot instructions, interleaved over a whole register tile."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
 
 from lumora.compiler.ir import dot_matching, tiles
 from lumora.compiler.ir import expr as ex
@@ -24,16 +24,18 @@ def emit_dots(
     lane = tiles.lane_var(lanes)
     # Sums with the same instruction and axis share one loop.
     groups = defaultdict[tuple[Dot, Axis], dict[Expr, list[tuple[Expr, Expr]]]](dict)
-    for x in ex.walk(roots, into=lambda x: x.op != "sum"):
+    parts = ex.walk(roots, into=lambda x: x.op != "sum")
+    for x in parts:
         found = dot_matching.match_inline(x, out.dots)
         if found and all(_is_vectorised(*term, found.dot, lane) for term in found.terms):
             groups[found.dot, x.attr[0]][x] = found.terms
     for (dot, axis), sums in groups.items():
         # Floats would be summed in another order, and narrow sums would overflow.
-        if dot.total == int32 and not dot.limit:
+        if is_exact := dot.total == int32 and not dot.limit:
             added |= sums.keys() & accumulators.keys()
-        zero = ex.const(0, dot.total)
-        totals = {x: accumulators[x] if x in added else out.splat(zero, lanes) for x in sums}
+        offsets = _offsets(parts, roots, sums.keys(), lane) if is_exact else {}
+        starts = {x: offsets[x][1] if x in offsets else ex.const(0, dot.total) for x in sums}
+        totals = {x: accumulators[x] if x in added else out.splat(starts[x], lanes) for x in sums}
         # Each sum's first term comes first, so that neighbouring instructions are independent.
         numbered = [(n, x, term) for x, terms in sums.items() for n, term in enumerate(terms)]
         numbered.sort(key=lambda item: item[0])
@@ -50,8 +52,25 @@ def emit_dots(
             if dot.limit:
                 out.update(total, "dot", attr=f"{dot.name}_finish")
             if x not in added:
-                out.known[x, lanes] = total
+                out.known[offsets[x][0] if x in offsets else x, lanes] = total
     return added
+
+
+def _offsets(
+    parts: Sequence[Expr], roots: list[Expr], sums: Set[Expr], lane: Var
+) -> dict[Expr, tuple[Expr, Expr]]:
+    """For each sum whose one reader adds a value that all lanes share: that reader and that value.
+
+    Such a sum starts from the value, which saves the addition.
+    """
+    readers = Counter([*roots, *(arg for x in parts for arg in x.args)])
+    return {
+        total: (x, other)
+        for x in parts
+        if x.op == "add"
+        for total, other in (x.args, x.args[::-1])
+        if total in sums and readers[total] == 1 and lane not in other.free
+    }
 
 
 def _is_vectorised(weight: Expr, shared: Expr, dot: Dot, lane: Var) -> bool:
@@ -69,7 +88,9 @@ def _weight_groups(out: Emitter, weight: Expr, dot: Dot, lanes: int) -> Reg:
         if key not in out.known:
             if x.op == "load":
                 out.known[key] = _load(out, x, x.dtype, width)
-            elif x.op == "bitand":
+            elif x.op == "bitcast":
+                out.known[key] = out.define(x.op, x.dtype, width, unpack(x.args[0]))
+            elif x.op in ("bitand", "add"):
                 out.known[key] = out.combine(x.op, unpack(x.args[0]), out.value(x.args[1], width))
             else:
                 shift = ex.exact_log2(x.args[1])

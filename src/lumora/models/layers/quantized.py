@@ -49,12 +49,10 @@ class Quantized:
     def product(self, x: lm.Tensor) -> lm.Tensor:
         """`x @ matrix.T` for `x` of `[tokens, inputs]`, which is rounded to integers by blocks."""
         codes = lm.asarray(self.codes)
+        q, scale = round_activations(x, lm.int8)
         if codes.dtype == lm.int8:
-            # Against 8-bit weights, 16-bit activations are both more exact and, on AVX2, quicker.
-            q, scale = round_activations(x, lm.int16)
             dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
         else:
-            q, scale = round_activations(x, lm.int8)
             low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
             pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
             # The nibbles stay unsigned, and their offset of 8 is applied once for all outputs.
