@@ -83,8 +83,18 @@ def _unproven(node: Node, ranges: Ranges) -> Iterator[tuple[Node, ix.Index]]:
         if index.op == "arange":  # Its ends may move together with a dynamic size.
             first, last = index.attr, index.attr + index.shape[0] - 1
         is_proven = ix.low(first + size) >= 0 and ix.high(last - size) < 0
-        if not is_proven and ix.high(ix.count(index.shape)) > 0:
+        if not (is_proven or _is_remainder(index, size)) and ix.high(ix.count(index.shape)) > 0:
             yield index, size
+
+
+def _is_remainder(index: Node, size: ix.Index) -> bool:
+    """Whether `index` is something modulo `size`. Ranges cannot say that of a dynamic size."""
+    if index.op != "mod" or ix.low(size) < 1:
+        return False
+    divisor = distinct_elements(index.inputs[1])
+    if divisor.op == "cast" and ix.high(size) <= interval.integer_limits(divisor.dtype).high:
+        divisor = distinct_elements(divisor.inputs[0])
+    return divisor is primitives.arange(1, size)
 
 
 def _all_in_bounds(index: Node, size: ix.Index) -> Node:
