@@ -13,8 +13,9 @@ import lumora as lm
 from lumora import nn
 from lumora.distributed import split
 from lumora.models.layers.attention import attention
-from lumora.models.layers.config import DecoderConfig
+from lumora.models.layers.config import HEAD, DecoderConfig
 from lumora.models.layers.kv_cache import KVCache
+from lumora.models.layers.quantized import Quantized
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 PREFILL_CHUNK = 256
@@ -144,6 +145,9 @@ class Decoder(ABC):
 
     def product(self, x: lm.Tensor, matrix: Any) -> lm.Tensor:
         """`x @ matrix.T`, for a plain or a quantised matrix."""
+        if isinstance(matrix, Quantized) and matrix is self.weights.get(HEAD):
+            # The head's errors go straight into the logits, and a prompt sends it only one row.
+            return matrix.product(x, lm.int16 if matrix.codes.dtype == lm.int8 else lm.int8)
         if not isinstance(matrix, np.ndarray | lm.Tensor):
             return matrix.product(x)
         # A single row is bound by reading the matrix, so tensor cores would gain it nothing.

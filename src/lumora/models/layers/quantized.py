@@ -46,10 +46,10 @@ class Quantized:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
-    def product(self, x: lm.Tensor) -> lm.Tensor:
-        """`x @ matrix.T` for `x` of `[tokens, inputs]`, which is rounded to integers by blocks."""
+    def product(self, x: lm.Tensor, activations: Any = lm.int8) -> lm.Tensor:
+        """`x @ matrix.T` for `x` of `[tokens, inputs]`, rounded by blocks to `activations`."""
         codes = lm.asarray(self.codes)
-        q, scale = round_activations(x, lm.int8)
+        q, scale = round_activations(x, activations)
         if codes.dtype == lm.int8:
             dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
         else:
