@@ -9,7 +9,7 @@ from itertools import product
 from math import prod
 
 from lumora.backends.cpu import tuning
-from lumora.backends.cpu.tile_shapes import balanced_shape, size_options
+from lumora.backends.cpu.tile_shapes import balanced_shape, gathered_width, size_options
 from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.dot_matching import needs_stage
@@ -35,6 +35,9 @@ from lumora.graph import index as ix
 class CpuPolicy(Policy):
     def merge_options(self) -> Sequence[bool]:
         return [True, False]
+
+    def tile_orders(self, region: Region) -> Sequence[bool]:
+        return [True, False] if gathered_width(region, self.target) else [False, True]
 
     def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
         """The balanced shape needs to know the sizes, and assumes that tiles are independent."""
@@ -72,6 +75,8 @@ class CpuPolicy(Policy):
         shares = [-(-length // (tiles * unit)) * unit for tiles in tile_counts]
         # A reduction's results fill a local buffer, which must not outgrow the cache.
         largest = max(*tuning.TILE_SIZES, default) if reductions else length
+        if axis == region.axes[-1] and (width := gathered_width(region, self.target)):
+            default = largest = width
         others = [*tuning.TILE_SIZES, *shares] if region.sizes else size_options(axis, self.target)
         return [min(size, largest) for size in (default, *others, length)]
 

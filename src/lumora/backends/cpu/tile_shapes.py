@@ -12,7 +12,7 @@ from lumora.backends.cpu import tuning
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.region import Region
-from lumora.compiler.ir.tiles import stride
+from lumora.compiler.ir.tiles import reuse, stride
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.target import Target
 from lumora.graph import index as ix
@@ -35,6 +35,27 @@ def size_options(axis: Axis, target: Target) -> list[int]:
     whole_panels = [-(-n // panel) * panel for n in shares if n > panel]
     sizes = {min(n, length) for n in (*tuning.TILE_SIZES, *shares, *whole_panels)}
     return sorted(n for n in sizes if -length % n <= tuning.MAX_UNEVEN_SHARE * length)
+
+
+@lru_cache(maxsize=1 << 8)
+def gathered_width(region: Region, target: Target) -> int | None:
+    """For products of blocks of rows with gathered weights: the widest tile that keeps them in L2.
+
+    Neighbouring blocks often gather the same weights, which the cost model cannot see.
+    """
+    if len(region.axes) < 2:
+        return None
+    loads = (x for x in region.exprs if x.op == "load" and x.attr.buffer.panel)
+    gathered = [x for x in loads if ex.loaded_values(x.attr.at) and region.axes[-1] in x.free]
+    column_bytes = sum(
+        x.dtype.itemsize * ex.volume(ex.axes_of(x) - {*region.axes})
+        for x in gathered
+        if reuse(x, region.axes) > 1
+    )
+    if not column_bytes:
+        return None
+    pair = 2 * target.panel  # The widest register tile that has several rows.
+    return max(int(tuning.TILE_L2_SHARE * target.far_cache) // column_bytes // pair, 1) * pair
 
 
 @lru_cache(maxsize=1 << 8)

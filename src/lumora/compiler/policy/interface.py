@@ -100,6 +100,10 @@ class Policy:
         """Whether neighbouring axes that are contiguous everywhere become one."""
         return [False]
 
+    def tile_orders(self, region: Region) -> Sequence[bool]:
+        """Whether the last axis changes slowest from tile to tile, and not fastest."""
+        return [False, True]
+
     def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
         """Named sets of tile sizes to start from. Other axes take the first of `tile_sizes`."""
         return {"by reuse": {}}

@@ -49,7 +49,7 @@ def tile_region(region: Region, builder: TileBuilder) -> TileProgram:
     else:
         _emit_results(builder, tiled, inner)
     order = [*grid.items()]
-    if len(order) > 1 and builder.choose("last axis slowest", [False, True]):
+    if len(order) > 1 and builder.choose("last axis slowest", builder.policy.tile_orders(region)):
         order.insert(0, order.pop())
     body = tuple(builder.scopes[0])
     return TileProgram(region.buffers, region.sizes, (*order,), body, _ranked_dots(tiled, builder))
