@@ -12,6 +12,7 @@ from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.config import Shapes
 from lumora.models.layers.decoder import column_parallel
+from lumora.models.layers.experts import apply_experts
 from lumora.models.layers.stacking import MatrixStack, file_order
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -95,22 +96,17 @@ class Mixtral(Llama):
         stack_indices, (gate, up, down) = self.experts[name]
         router_logits = self.linear(x, f"{name}.gate")
         is_chosen = _top_k_one_hot(router_logits, self.config.num_experts_per_tok)
-        # The remainder changes nothing, but proves to the compiler that this index is in range.
-        chosen = lm.max(lm.where(is_chosen, stack_indices, 0), axis=-1) % len(stack_indices)
+        chosen = lm.max(lm.where(is_chosen, stack_indices, 0), axis=-1)
         top_logits = lm.sum(lm.where(is_chosen, router_logits[:, None], 0), axis=-1)
         softmax_over = top_logits if self.config.norm_topk_prob else router_logits
         routing_weights = lm.exp(top_logits - lm.logsumexp(softmax_over, axis=-1, keepdims=True))
 
-        def expert(token: lm.Tensor, index: lm.Tensor) -> lm.Tensor:
-            row = token[None]
-            y = lm.silu(self.product(row, gate[index])) * self.product(row, up[index])
-            return self.product(column_parallel(y, "an expert"), down[index])[0]
+        def expert(rows: lm.Tensor, index: lm.Tensor) -> lm.Tensor:
+            y = lm.silu(self.product(rows, gate[index])) * self.product(rows, up[index])
+            return self.product(column_parallel(y, "an expert"), down[index])
 
-        outputs = lm.vmap(lm.vmap(expert, in_axes=(None, 0)))(x, chosen)  # [tokens, top_k, hidden]
-        # Padding materialises the outputs. If this sum fused with the two sums of a quantised
-        # product, the dot product of every block would be materialised instead.
-        padded = lm.pad(routing_weights[:, :, None] * outputs, ((0, 0), (0, 1), (0, 0)))
-        return lm.sum(padded, axis=1)
+        outputs = apply_experts(expert, x[:, None], chosen, len(stack_indices))
+        return lm.sum(routing_weights[:, :, None] * outputs, axis=1)
 
     @cached_property
     def experts(self) -> dict[str, tuple[NDArray[Any], list[MatrixStack]]]:

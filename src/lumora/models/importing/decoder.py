@@ -19,6 +19,7 @@ from lumora.models.importing.token_axes import KEYS, TokenAxes
 from lumora.models.layers.attention import attention
 from lumora.models.layers.config import HEAD, DecoderConfig, EncoderConfig, KVShape, Shapes
 from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.experts import apply_experts
 from lumora.models.layers.kv_cache import KVCache
 from lumora.models.layers.stacking import arrays_of
 
@@ -191,15 +192,12 @@ class ImportedDecoder(Decoder):
         """`[tokens, top_k, outputs]`. `x` has a row for each token, or for each of its experts."""
         stacks = {name: a.reshape(count, -1, *a.shape[1:]) for name, a in arrays_of(matrix).items()}
 
-        def expert(row: lm.Tensor, index: lm.Tensor) -> lm.Tensor:
+        def expert(rows: lm.Tensor, index: lm.Tensor) -> lm.Tensor:
             picked = {name: lm.asarray(stack)[index] for name, stack in stacks.items()}
             one = picked[""] if "" in picked else dataclasses.replace(matrix, **picked)
-            return self.product(row[None], one)[0]
+            return self.product(rows, one)
 
-        # The remainder changes nothing, but proves to the compiler that the index is in range.
-        chosen, is_shared = chosen.astype(lm.int32) % count, x.shape[1] == 1
-        each_token = lm.vmap(expert, in_axes=(None if is_shared else 0, 0))
-        return lm.vmap(each_token)(x[:, 0] if is_shared else x, chosen)
+        return apply_experts(expert, x, chosen, count)
 
     def _attention(self, cache: KVCache, op: LibraryOp, operands: list[lm.Tensor]) -> lm.Tensor:
         """Transformers has `[1, heads, tokens, dim]`. The library splits the heads in groups."""
