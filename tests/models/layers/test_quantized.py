@@ -13,7 +13,6 @@ from lumora.models.layers.quantized import Quantized
 from lumora.models.quantization.rounding import round_blocks
 
 KINDS = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
-LIMITS = {8: 32767, 4: 127}
 widths = pytest.mark.parametrize("bits", KINDS)
 devices = pytest.mark.parametrize("device", ["reference", "cpu"])
 
@@ -33,10 +32,10 @@ def dequantize(matrix, bits):
     return gguf.dequantize(blocks.reshape(len(blocks), -1), KINDS[bits])
 
 
-def rounded(x, bits):
+def rounded(x, dtype=np.int8):
     """The activations that a product sees, in float64."""
     blocks = x.reshape(*x.shape[:-1], -1, 32)
-    scale = np.abs(blocks).max(-1, keepdims=True) / np.float32(LIMITS[bits])
+    scale = np.abs(blocks).max(-1, keepdims=True) / np.float32(np.iinfo(dtype).max)
     steps = np.rint(blocks / np.where(scale > 0, scale, 1))
     return (steps.astype(np.float64) * scale).reshape(x.shape)
 
@@ -61,7 +60,7 @@ def test_products(bits, device, tokens):
     x[0, 32:64] = 0
     x[-1] *= 1e4
     actual = np.asarray(lm.compile(matrix.product, device=device)(x))
-    expected = rounded(x, bits) @ dequantize(matrix, bits).T.astype(np.float64)
+    expected = rounded(x) @ dequantize(matrix, bits).T.astype(np.float64)
     assert max(map(relative_error, actual, expected)) < 1e-6
 
 
@@ -93,7 +92,7 @@ def test_rows(bits, device):
     np.testing.assert_array_equal(actual, dequantize(matrix, bits)[indices])
 
 
-def emulated_logits(folder, ids, bits):
+def emulated_logits(folder, ids, bits, activations=np.int8):
     """Transformers, with the weights and the inputs of its products rounded."""
     model = reference_model(folder)
     tied = model.config.tie_word_embeddings
@@ -105,8 +104,9 @@ def emulated_logits(folder, ids, bits):
             weight = dequantize(quantize(module.weight.data.numpy(), width), width)
             module.weight.data = torch.from_numpy(weight)
             if linear:
+                dtype = np.int16 if name == "lm_head" else activations
                 module.register_forward_pre_hook(
-                    lambda _, x, width=width: torch.from_numpy(rounded(x[0].numpy(), width)).float()
+                    lambda _, x, dtype=dtype: torch.from_numpy(rounded(x[0].numpy(), dtype)).float()
                 )
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
@@ -127,10 +127,9 @@ def test_logits(tmp_path, monkeypatch, bits, settings):
     # cover int8, so both sides take int16 here, and the bound stays tight.
     round_to = quantized.round_activations
     monkeypatch.setattr(quantized, "round_activations", lambda x, _: round_to(x, lm.int16))
-    monkeypatch.setitem(LIMITS, 4, 32767)
     folder, ids = save_llama(tmp_path, **settings), random_ids(12)
     logits = load(folder, quantize=f"q{bits}", kv_cache="float32", device="reference").logits(ids)
-    assert relative_error(logits, emulated_logits(folder, ids, bits)) < 1e-4
+    assert relative_error(logits, emulated_logits(folder, ids, bits, np.int16)) < 1e-4
 
 
 def test_compiled_generation(tmp_path):
