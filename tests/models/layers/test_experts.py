@@ -47,7 +47,7 @@ def test_a_token_that_is_not_finite_spoils_no_other():
 
 @pytest.mark.parametrize(("tokens", "most_matrices"), [(1, 8), (4, 32), (256, 400)])
 def test_how_many_matrices_are_read(tokens, most_matrices):
-    """Among 64 experts with 8 for each token, where a matrix for each pair would be `8 * tokens`."""
+    """Each token chooses 8 of 64 experts, so a matrix for each pair would be `8 * tokens`."""
     seen = []
 
     def count(x, chosen):
