@@ -80,6 +80,7 @@ _NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 3  # What hides behind arithme
 _INTERMEDIATE_SHARE = 0.4  # Of the workers' L2 caches. A kernel has an operand and a result there.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
 _AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
+_AWAITED_WHEN_GATHERED = 0.25  # Most blocks of rows gather the weights that the last one did.
 _PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
 _STREAM_BYTES = 512  # The hardware prefetches runs this long, but not across jumps this long.
 _ALIASING_BYTES = 2048  # Addresses this far apart compete for a few sets of the cache.
@@ -364,6 +365,8 @@ class _Traffic:
             streams = min(max(width // panel[1], 1), _MAX_STREAMS) if panel else 1
             awaited = (self.nbytes - min(self.nbytes, tile.prefetch) / 2) / streams
             awaited *= _AWAITED_WITH_LOOKAHEAD if tile.looks_ahead else 1
+            if panel and ex.loaded_values(self.access.at) and tile.row_axis in self.passes:
+                awaited *= _AWAITED_WHEN_GATHERED
             wider = (a for a in stage.axes if a == tile.vector_axis and self.own.get(a, 0) > width)
             is_piecewise = stage.reduced and not panel and any(wider)
             counts["cold"] += self.nbytes
