@@ -30,7 +30,6 @@ from lumora.models.architectures.mixtral import Mixtral
 from lumora.models.finetuning import batches
 from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
-from lumora.models.layers import quantized
 from lumora.storage.mapping import mapped_file
 
 # For any one position. Both sides compute in float32, which leaves about 1e-6 after two layers.
@@ -173,13 +172,12 @@ def test_gemma_with_a_vision_tower_runs_on_text(tmp_path, is_original):
 
 
 @pytest.mark.parametrize("kind", TINY_CONFIGS)
-def test_quantised(saved, kind, monkeypatch):
+def test_quantised(saved, kind, request):
     model = load(saved[kind], quantize="q8", device="reference")
     expected = reference_logits(saved[kind], IDS)
     # Activations are rounded as weights are, so their error is as large, and independent of it.
     assert np.median([*map(relative_error, model.logits(IDS), expected)]) < 2**0.5 * 0.035
-    round_to = quantized.round_activations  # The rest is about the weights alone.
-    monkeypatch.setattr(quantized, "round_activations", lambda x, _: round_to(x, lm.int16))
+    request.getfixturevalue("fine_rounding")  # The rest is about the weights alone.
     model = load(saved[kind], quantize="q8", device="reference")
     errors = np.sort([*map(relative_error, model.logits(IDS), expected)])
     # 8-bit weights cost these tiny models 1 to 5%. No row is exact, or nothing was quantised.

@@ -23,7 +23,6 @@ import lumora as lm
 from lumora import LumoraError
 from lumora.formats import Archive
 from lumora.models import load
-from lumora.models.layers import quantized
 
 IDS = random_ids(21)  # A chunk of the delta rule, and part of another.
 DENSE = "qwen3_5_text"
@@ -94,9 +93,7 @@ def test_a_checkpoint_with_a_vision_tower_runs_on_text(tmp_path, kind, is_origin
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
-def test_quantised_matrices_give_what_their_rounded_weights_do(saved, monkeypatch, quantize):
-    rounding = quantized.round_activations  # To 16 bits, so that it hides no mistake.
-    monkeypatch.setattr(quantized, "round_activations", lambda x, _: rounding(x, lm.int16))
+def test_quantised_matrices_give_what_their_rounded_weights_do(saved, fine_rounding, quantize):
     model = load(saved[DENSE], quantize=quantize, kv_cache="float32", device="reference")
     theirs, weights = reference_model(saved[DENSE]), model._network.weights
     rounded = {name for name, x in weights.items() if not isinstance(x, np.ndarray)}

@@ -54,7 +54,7 @@ def test_any_shard_stands_for_all(published, tmp_path):
         load(first.rename(tmp_path / "renamed.gguf"))
 
 
-def test_a_tag_fetches_its_shards_and_then_needs_no_network(published, requests):
+def test_a_tag_fetches_its_shards_and_then_needs_no_network(published, requests, fine_rounding):
     assert error_of(f"{NAME}:q8_0", published[1]) < 2e-4
     fetched = {path.rpartition("/")[2] for path in requests if "/resolve/" in path}
     assert fetched == {f"tiny-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)}

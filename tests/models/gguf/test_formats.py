@@ -52,13 +52,12 @@ def test_a_matrix_keeps_its_size(name):
 def test_a_product_errs_only_by_the_rounding_of_its_input(name):
     matrix, weights = random_matrix(name)
     x = np.random.default_rng(2).normal(size=(3, INPUTS)).astype(np.float32)
-    levels = 32767 if is_8_bits(name) else 127
     blocks = x.reshape(3, -1, 16 if name in ("Q2_K", "Q6_K") else 32)
-    step = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(levels)
+    step = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
     rounded = (np.rint(blocks / step) * step).reshape(x.shape).astype(np.float64)
     y = np.asarray(matrix.product(lm.asarray(x)))
     assert relative_error(y, rounded @ weights.T) < 1e-6
-    assert relative_error(y, x @ weights.T) < 1 / levels
+    assert relative_error(y, x @ weights.T) < 1 / 127
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_in_floats(tmp_path, architecture, is_fused):
     np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
 
 
-def test_quantised_and_exported(tmp_path):
+def test_quantised_and_exported(tmp_path, fine_rounding):
     theirs = save(path := tmp_path / "a.gguf", "qwen35moe", Type.Q8_0, is_fused=True)
     model = load(path, device="reference", kv_cache="float32")
     logits = model.logits(IDS)

@@ -7,13 +7,9 @@ from support.files import alter
 from support.tiny_gguf import CASES, WIDE, logits_of, save_gguf
 from support.tiny_llama import relative_error
 
-import lumora as lm
 from lumora import LumoraError
 from lumora.models import load
-from lumora.models.gguf import blocks
 from lumora.models.gguf.header import GgufHeader
-from lumora.models.layers import quantized
-from lumora.models.layers.reuse import traced_once
 from lumora.storage import cache_folder
 
 IDS = np.random.default_rng(0).integers(96, size=12).tolist()
@@ -23,18 +19,6 @@ MIXED = ("Q5_0", "Q8_0", "Q4_0", "Q5_1", "F16")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "a model.gguf"
-
-
-@pytest.fixture
-def fine_rounding(monkeypatch):
-    """Inputs of 16 bits, so that their rounding does not hide a mistake."""
-
-    def to_16_bits(x, _, block):
-        return quantized.round_activations(x, lm.int16, block)
-
-    monkeypatch.setattr(blocks, "round_activations", to_16_bits)
-    # Traces are remembered, and these must not meet those of other tests.
-    monkeypatch.setattr(blocks, "_product", traced_once(blocks._product.__wrapped__))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,7 +8,6 @@ from support.tiny_llama import random_ids, reference_model, relative_error, save
 
 import lumora as lm
 from lumora.models import load
-from lumora.models.layers import quantized
 from lumora.models.layers.quantized import Quantized
 from lumora.models.quantization.rounding import round_blocks
 
@@ -122,11 +121,9 @@ def emulated_logits(folder, ids, bits, activations=np.int8):
     ],
     ids=str,
 )
-def test_logits(tmp_path, monkeypatch, bits, settings):
+def test_logits(tmp_path, fine_rounding, bits, settings):
     # One int8 activation that rounds the other way moves every later logit. The products' tests
     # cover int8, so both sides take int16 here, and the bound stays tight.
-    round_to = quantized.round_activations
-    monkeypatch.setattr(quantized, "round_activations", lambda x, _: round_to(x, lm.int16))
     folder, ids = save_llama(tmp_path, **settings), random_ids(12)
     logits = load(folder, quantize=f"q{bits}", kv_cache="float32", device="reference").logits(ids)
     assert relative_error(logits, emulated_logits(folder, ids, bits, np.int16)) < 1e-4

@@ -168,7 +168,7 @@ def _top_k(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool
 def _experts(
     module: Any, x: torch.Tensor, chosen: torch.Tensor, routing_weights: torch.Tensor
 ) -> Any:
-    """Transformers' interface for a layer of experts. Each token reads only those it chose."""
+    """Transformers' interface for a layer of experts. `layers/experts.py` runs each product."""
 
     def project(rows: torch.Tensor, name: str) -> torch.Tensor:
         y = current.get().experts(rows, chosen, getattr(module, name), module.is_transposed)
