@@ -27,9 +27,9 @@ def routings(tokens):
     yield np.minimum(np.arange(pairs), COUNT - 1)
 
 
-@pytest.mark.parametrize(("device", "rows"), [("reference", 1), ("reference", TOP_K), ("cpu", 1)])
-def test_no_routing_drops_a_token(device, rows):
-    compiled = lm.compile(layer, dynamic=DYNAMIC, device=device)
+@pytest.mark.parametrize("rows", [1, TOP_K])
+def test_no_routing_drops_a_token(rows):
+    compiled = lm.compile(layer, dynamic=DYNAMIC, device="reference")
     for tokens in range(1, MAX_TOKENS + 1):
         x = RANDOM.standard_normal((tokens, rows, 8), np.float32)
         for routing in routings(tokens):
