@@ -145,7 +145,8 @@ class Decoder(ABC):
 
     def product(self, x: lm.Tensor, matrix: Any) -> lm.Tensor:
         """`x @ matrix.T`, for a plain or a quantised matrix."""
-        if isinstance(matrix, Quantized) and matrix is self.weights.get(HEAD):
+        is_head = matrix is self.weights.get(HEAD)
+        if is_head and isinstance(matrix, Quantized):
             # The head's errors go straight into the logits, and a prompt sends it only one row.
             return matrix.product(x, lm.int16 if matrix.codes.dtype == lm.int8 else lm.int8)
         if not isinstance(matrix, np.ndarray | lm.Tensor):
