@@ -238,6 +238,9 @@ class _RegisterTiler:
         )
         if has_room and tile.vector_axis in self.nest.axes and any(x.panel for x in streamed):
             tile = tile._replace(spread=self.choose("spread", [run, 0]))
+        if any(x.panel for x in streamed):  # The hardware's prefetcher stops at the end of a page.
+            ahead = self.choose("weight prefetch", tuning.WEIGHT_PREFETCH_BYTES, Kind.UNPRICED)
+            tile = tile._replace(weight_prefetch=ahead)
         # A state is read in bursts between other stages, too short for the hardware's prefetcher.
         if any(x.scope == "state" for x in streamed):
             tile = tile._replace(prefetch=self.choose("prefetch", tuning.PREFETCH_BYTES))

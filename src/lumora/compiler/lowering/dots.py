@@ -106,8 +106,9 @@ def _weight_groups(out: Emitter, weight: Expr, dot: Dot, lanes: int) -> Reg:
 
 def _load(out: Emitter, load: Expr, dtype: DType, lanes: int) -> Reg:
     """Reads that many elements of `dtype`, starting at the address of `load`."""
-    offset = out.checked(load.attr.buffer.offset(load.attr.at))
-    return out.define("load", dtype, lanes, attr=Place(load.attr.buffer, offset))
+    buffer, offset = load.attr.buffer, load.attr.buffer.offset(load.attr.at)
+    place = Place(buffer, out.checked(offset), prefetch=out.prefetch_for(buffer, offset))
+    return out.define("load", dtype, lanes, attr=place)
 
 
 def _broadcast_word(out: Emitter, load: Expr, lanes: int) -> Reg:

@@ -39,6 +39,7 @@ class Emitter:
         self._has_horner, self._loops_over_lanes = has_horner, loops_over_lanes
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
         self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
+        self.weight_prefetch = 0  # The same for weights in panels.
         self.shuffles = False  # Whether the current stage may load strided vectors by shuffles.
         self.partial = 0  # If set, vectors have only this many lanes that count.
         self.body: list[loops.Statement] = []
@@ -216,10 +217,21 @@ class Emitter:
         if lanes > 1 and not (can_mask and lane_stride(offset, lane) == 1):
             return None
         offset = ix.substitute(offset, {lane: 0})
-        starts_line = ix.parts(offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES == 0
-        prefetch = self.prefetch if starts_line and buffer.scope == "state" else 0
+        prefetch = self.prefetch_for(buffer, offset)
         margins = [*map(self.checked, margins)]
         return Place(buffer, self.checked(offset), tuple(margins), prefetch, partial)
+
+    def prefetch_for(self, buffer: Buffer, offset: Index) -> int:
+        """How many bytes ahead a load prefetches. Of the loads from one cache line, one does."""
+        if ix.parts(offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES:
+            return 0
+        return (
+            self.prefetch
+            if buffer.scope == "state"
+            else self.weight_prefetch
+            if buffer.panel
+            else 0
+        )
 
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):

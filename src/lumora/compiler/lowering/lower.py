@@ -122,6 +122,7 @@ class _VectorStage:
     def emit(self, repeater: Var | None) -> None:
         out, stage, tile = self.out, self.stage, self.tile
         out.prefetch, out.shuffles = tile.prefetch, tile.has_masks
+        out.weight_prefetch = tile.weight_prefetch
         inner = [tile.row_axis, tile.vector_axis]
         if tile.rows_inside:
             inner.reverse()
