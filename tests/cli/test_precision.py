@@ -88,5 +88,5 @@ def test_generate_passes_the_options_on(lumora, tiny):
 @pytest.mark.parametrize("command", ["chat", "bench"])
 def test_bad_options(lumora, tiny, command):
     assert lumora(command, tiny, "--quantize=q5").status == 2
-    assert lumora(command, tiny, "--kv-cache=int8").status == 2
+    assert lumora(command, tiny, "--kv-cache=int4").status == 2
     assert "unquantised" in lumora(command, tiny, "--quantize=q8", "--activations=bfloat16").err

@@ -49,7 +49,7 @@ def test_bfloat16_activations(tmp_path):
     ("options", "message"),
     [
         ({"quantize": ["q8"]}, "quantize must be one of None, 'q8', 'q4'"),
-        ({"kv_cache": "int8"}, "kv_cache must be one of"),
+        ({"kv_cache": "int4"}, "kv_cache must be one of"),
         ({"activations": "float16"}, "activations must be one of"),
         ({"activations": "bfloat16"}, "need bfloat16 weights"),
         ({"activations": "bfloat16", "quantize": "q8"}, "for unquantised weights"),

@@ -46,7 +46,7 @@ class LanguageModelOptions(CompileOptions):
     context: ContextLength = None
     quantize: Quantize = None
     kv_cache: Annotated[
-        Literal["float32", "float16"] | None,
+        Literal["float32", "float16", "int8"] | None,
         Option(help="The KV cache's type. Default: float16 with --quantize, and else float32."),
     ] = None
     activations: Annotated[

@@ -34,7 +34,7 @@ def choose_context(
     if context is None:  # A file's own default may have been chosen on a larger machine.
         wanted = source.defaults.size("context", min(limit, _MAX_CACHE_TOKENS))
         context = _longest_that_fits(
-            config, wanted, getattr(lm, kv_cache).itemsize, weight_bytes, device
+            config, wanted, getattr(lm, kv_cache), weight_bytes, device
         )
     context = length_within("context", context, 1, limit, source.name)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
@@ -53,7 +53,7 @@ def check_context(
 
 
 def _longest_that_fits(
-    config: DecoderConfig, context: int, itemsize: int, weight_bytes: int, device: Any
+    config: DecoderConfig, context: int, dtype: Any, weight_bytes: int, device: Any
 ) -> int:
     """`context`, or else a power of two, which a little more memory seldom changes."""
     if context <= _MIN_DEFAULT_CONTEXT:
@@ -65,7 +65,7 @@ def _longest_that_fits(
     budget = (min(memory * _MODELS_SHARE, _stated_budget()) - weight_bytes) * _CACHE_SHARE
     while context > _MIN_DEFAULT_CONTEXT:
         sizes = cache_sizes(config, context, context, TENSOR_CORE_CHUNK)
-        if sizes.nbytes(config, itemsize) <= budget:
+        if sizes.nbytes(config, dtype) <= budget:
             break
         context = 1 << ((context - 1).bit_length() - 1)
     return context

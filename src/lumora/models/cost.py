@@ -7,6 +7,7 @@ import numpy as np
 
 from lumora.models.layers.config import HEAD
 from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.kv_cache import position_bytes
 
 
 class Cost(NamedTuple):
@@ -30,12 +31,11 @@ def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:
         bytes_read += x.nbytes * fraction
         if x.ndim == 2:
             multiply_adds += x.size * fraction * (1 if name == HEAD else tokens)
-    for (kv_heads, *dims), window in zip(config.kv_shapes(), config.windows, strict=True):
-        window, key_and_value = window or length, sum(dims)
+    for shape, window in zip(config.kv_shapes(), config.windows, strict=True):
+        window, key_and_value = window or length, shape.key_dim + shape.value_dim
         pairs = _attended_pairs(length, window) - _attended_pairs(length - tokens, window)
         multiply_adds += key_and_value * config.num_attention_heads * pairs
-        position_bytes = key_and_value * kv_heads * network.cache_dtype.itemsize
-        bytes_read += position_bytes * min(length, window + tokens - 1)
+        bytes_read += position_bytes(shape, network.cache_dtype) * min(length, window + tokens - 1)
     # Each token reads a recurrent state with its key and its query, and adds to it.
     state_elements = sum(prod(shape) for layer in config.state_shapes() for shape in layer)
     multiply_adds += 3 * state_elements * tokens

@@ -18,7 +18,7 @@ def uncached_graph(network: Decoder) -> "formats.Exportable":
 
     def logits_after_source(ids: lm.Tensor, source: lm.Tensor) -> lm.Tensor:
         cache, encoded = Uncached(ids.shape[0], network.cache_dtype), network.encode(source)
-        cache.source = SourceKV(lambda layer: [x[:, None] for x in encoded[layer]])
+        cache.source = SourceKV(lambda layer: [cache.rounded(x[:, None]) for x in encoded[layer]])
         return network.logits(ids, cache)
 
     dynamic = {"ids": {0: lm.Dim("length", max=network.context, buckets=())}}

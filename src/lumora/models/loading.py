@@ -29,6 +29,7 @@ from lumora.models.kinds import (
 )
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder, LowRank
+from lumora.models.layers.kv_cache import KV_CACHE_TYPES
 from lumora.models.model import Model
 from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
@@ -116,10 +117,11 @@ def load_language_model(
     the positions that the cache holds for all sequences together: at least one context.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
-    `kv_cache="float16"` halves the cache, as is the default with quantised weights, and
-    `activations="bfloat16"` rounds the input of each product with bfloat16 weights. A float16
-    cache becomes float32 if a key or value overflows it. On a device with tensor cores, a prompt's
-    activations are rounded to the type of 16-bit weights, unless `activations="float32"`.
+    `kv_cache="float16"` halves the cache, as is the default with quantised weights, and `"int8"`
+    nearly halves it again, and `activations="bfloat16"` rounds the input of each product with
+    bfloat16 weights. A float16 cache becomes float32 if a key or value overflows it. On a device
+    with tensor cores, a prompt's activations are rounded to the type of 16-bit weights, unless
+    `activations="float32"`.
 
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them. It takes the
     place of an adapter that lies in the model's own folder, which is otherwise applied.
@@ -172,7 +174,7 @@ def _decoder(
     config, (quantize, kv_cache, activations) = decoder_config(source, kind), precision
     if not quantize:
         activations = activations or source.defaults.only("activations", None, *_ACTIVATIONS)
-        kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
+        kv_cache = kv_cache or source.defaults.only("kv_cache", None, *KV_CACHE_TYPES)
     if quantize or source.is_quantized:
         activations = activations or "float32"
     kv_cache = kv_cache or ("float16" if quantize or source.is_quantized else "float32")
@@ -254,7 +256,7 @@ def load_diffusion(
 
 def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:
     one_of("quantize", quantize, (None, *BITS))
-    one_of("kv_cache", kv_cache, (None, "float32", "float16"))
+    one_of("kv_cache", kv_cache, (None, *KV_CACHE_TYPES))
     one_of("activations", activations, (None, *_ACTIVATIONS))
     if quantize and activations == "bfloat16":
         raise LumoraError(

@@ -195,7 +195,7 @@ class DeploymentManager:
 
     def _spec(self, name: str, source: str, **model_options: Any) -> WorkerSpec:
         settings = self._settings
-        options = {"cache_tokens": settings.cache_tokens, **model_options}
+        options = {x: getattr(settings, x) for x in ("cache_tokens", "kv_cache")} | model_options
         return WorkerSpec(
             name, source, settings.device, settings.threads, settings.max_batch, options
         )

@@ -54,6 +54,9 @@ class ServerSettings:
         int | None, Option(min=1, help="Tokens in each model's KV cache. At least one context.")
     ] = None
     quantize: Annotated[Literal["q8", "q4"] | None, Option(help="Quantise the weights.")] = None
+    kv_cache: Annotated[
+        Literal["float32", "float16", "int8"] | None, Option(help="As for `lumora generate`.")
+    ] = None
     activations: Annotated[
         Literal["float32", "bfloat16"] | None, Option(help="As for `lumora generate`.")
     ] = None

@@ -1,9 +1,10 @@
 """How many slots each of the engine's pools has, for a model and a number of positions."""
 
 from math import ceil, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lumora.models.layers.config import DecoderConfig
+from lumora.models.layers.config import DecoderConfig, KVShape
+from lumora.models.layers.kv_cache import position_bytes
 
 MAX_BATCH = 32  # Sequences in one decode step.
 TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for, and the pools sized for.
@@ -36,11 +37,13 @@ class CacheSizes(NamedTuple):
     def slots(self) -> int:
         return self.pages * self.page_size
 
-    def nbytes(self, config: DecoderConfig, itemsize: int) -> int:
-        """Of all pools when they are full, with keys and values of that many bytes a number."""
-        full, sliding = _position_elements(config, self.sliding)
-        kv_elements = full * self.slots + sliding * self.window_slots
-        return kv_elements * itemsize + 4 * _state_elements(config) * self.states
+    def nbytes(self, config: DecoderConfig, dtype: Any) -> int:
+        """Of all pools when they are full, with keys and values of that type."""
+        kv_bytes = sum(
+            position_bytes(shape, dtype) * (self.window_slots if i in self.sliding else self.slots)
+            for i, shape in enumerate(_kv_shapes(config))
+        )
+        return kv_bytes + 4 * _state_elements(config) * self.states
 
 
 def cache_sizes(config: DecoderConfig, context: int, cache_tokens: int, chunk: int) -> CacheSizes:
@@ -58,17 +61,19 @@ def cache_sizes(config: DecoderConfig, context: int, cache_tokens: int, chunk: i
         batch = max(min(TYPICAL_BATCH * each, _BATCH_OF_WINDOWS), _MIN_WINDOWS * each)
         window_slots = 1 + min(batch * cache_tokens // context + chunk, pages * page_size)
     if elements := _state_elements(config):
-        share = _position_elements(config, sliding)[0] * cache_tokens // _KV_PER_STATE // elements
+        share = _position_elements(config, sliding) * cache_tokens // _KV_PER_STATE // elements
         states = 1 + min(max(share, _MIN_STATES * contexts), _MAX_STATES)
     return CacheSizes(pages, page_size, sliding, window, window_slots, states)
 
 
-def _position_elements(config: DecoderConfig, sliding: frozenset[int]) -> tuple[int, int]:
-    """The numbers that a position takes in the pools of all positions, and in those of windows."""
-    shapes = config.kv_shapes() + (config.encoder.kv_shapes if config.encoder else [])
-    sizes = [x.kv_heads * (x.key_dim + x.value_dim) for x in shapes]
-    in_windows = sum(sizes[layer] for layer in sliding)
-    return sum(sizes) - in_windows, in_windows
+def _position_elements(config: DecoderConfig, sliding: frozenset[int]) -> int:
+    """The numbers that a position takes in the pools of all positions."""
+    shapes = (x for layer, x in enumerate(_kv_shapes(config)) if layer not in sliding)
+    return sum(x.kv_heads * (x.key_dim + x.value_dim) for x in shapes)
+
+
+def _kv_shapes(config: DecoderConfig) -> list[KVShape]:
+    return config.kv_shapes() + (config.encoder.kv_shapes if config.encoder else [])
 
 
 def _state_elements(config: DecoderConfig) -> int:

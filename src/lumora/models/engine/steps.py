@@ -104,7 +104,9 @@ class StepPrograms:
     def widen(self) -> None:
         """Takes float32 for float16, in an empty cache and in activations, and compiles again."""
         self._prefill_types -= {lm.float16}
-        self._network.cache_dtype, old_pools = lm.float32, self.pools
+        if self._network.cache_dtype == lm.float16:
+            self._network.cache_dtype = lm.float32
+        old_pools = self.pools
         self._build()
         for pool in old_pools:
             pool.free()

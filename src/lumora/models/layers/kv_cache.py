@@ -21,27 +21,31 @@ import lumora as lm
 from lumora.models.layers.config import KVShape, StateShapes
 
 Size = Any  # An integer, or a size that is known only at run time.
+KV_CACHE_TYPES = "float32", "float16", "int8"
 _FLOAT16_MAX = 65504.0
+_INT8_MAX = 127
+_SMALLEST_NORMAL = 2.0**-126
 
 
 class Pool:
-    """Some arrays for each layer, which take memory only where they are written."""
+    """Some arrays for each layer, by shape and type. They take memory only where written."""
 
-    def __init__(self, shapes: Sequence[Sequence[tuple[int, ...]]], dtype: Any) -> None:
-        self._dtype = dtype
-        self._states: list[list[Any]] = [[lm.State.zeros(x, dtype) for x in xs] for xs in shapes]
-        self.nbytes: int = sum(map(prod, chain(*shapes))) * dtype.itemsize
+    def __init__(self, layers: Sequence[Sequence[tuple[tuple[int, ...], Any]]]) -> None:
+        self._states: list[list[Any]] = [[lm.State.zeros(*x) for x in xs] for xs in layers]
+        self._dtypes = [dtype for _, dtype in chain(*layers)]
+        self.nbytes: int = sum(prod(shape) * dtype.itemsize for shape, dtype in chain(*layers))
 
     def free(self) -> None:
         """Releases the memory now, since the compiler's caches may keep the states alive."""
-        for state in chain(*self._states):
-            state.array = np.empty(0, self._dtype)
+        for state, dtype in zip(chain(*self._states), self._dtypes, strict=True):
+            state.array = np.empty(0, dtype)
 
 
 class KVPool(Pool):
     """The keys and values of all sequences: `[kv_heads, slots, head_dim]` of each, in each layer.
 
-    The layers in `sliding` have `window_slots` slots instead.
+    The layers in `sliding` have `window_slots` slots instead. In int8 those arrays hold codes, and
+    two more hold a float32 scale for each head and slot.
     """
 
     def __init__(
@@ -53,11 +57,12 @@ class KVPool(Pool):
         window_slots: int = 0,
     ) -> None:
         self.num_slots, self.sliding, self.window_slots = slots, sliding, window_slots
-        shapes = [
-            [(heads, window_slots if layer in sliding else slots, dim) for dim in dims if heads]
-            for layer, (heads, *dims) in enumerate(layers)
-        ]
-        super().__init__(shapes, dtype)
+        self._dtype, arrays = dtype, []
+        for layer, (heads, *dims) in enumerate(layers):
+            rows = heads, window_slots if layer in sliding else slots
+            scales = [(rows, lm.float32)] * 2 if dtype == lm.int8 else []
+            arrays.append([((*rows, dim), dtype) for dim in dims] + scales if heads else [])
+        super().__init__(arrays)
 
     @property
     def arrays(self) -> list[lm.Tensor]:
@@ -80,11 +85,31 @@ class KVPool(Pool):
             # An overflow must reach the logits, where the engine looks for it. An infinite value
             # does, but an infinite key can score minus infinity, which the softmax would hide.
             k = lm.where(lm.abs(k) > _FLOAT16_MAX, nan, k)
-        for state, new in zip(self._states[layer], (k, v), strict=True):
-            state.value = state.value.at[:, slots].set(new.astype(self._dtype))
+        if self._dtype == lm.int8:
+            (k, k_scales), (v, v_scales) = _to_int8(k), _to_int8(v)
+            arrays = [k, v, k_scales, v_scales]
+        else:
+            arrays = [k.astype(self._dtype), v.astype(self._dtype)]
+        for state, new in zip(self._states[layer], arrays, strict=True):
+            state.value = state.value.at[:, slots].set(new)
 
     def read(self, layer: int, slots: lm.Tensor) -> list[lm.Tensor]:
-        return [x.value[:, slots][:, None].astype(lm.float32) for x in self._states[layer]]
+        k, v, *scales = (x.value[:, slots][:, None].astype(lm.float32) for x in self._states[layer])
+        return [k * scales[0][..., None], v * scales[1][..., None]] if scales else [k, v]
+
+
+def position_bytes(shape: KVShape, dtype: Any) -> int:
+    """What one position takes in a layer of a `KVPool`."""
+    scales = 2 * lm.float32.itemsize if dtype == lm.int8 else 0
+    return int(shape.kv_heads * ((shape.key_dim + shape.value_dim) * dtype.itemsize + scales))
+
+
+def _to_int8(x: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
+    """The codes, and a scale for each vector along the last axis, which keeps any NaN."""
+    scales = lm.max(lm.abs(x), axis=-1) / _INT8_MAX
+    # A subnormal scale is too coarse to keep the quotients in range, so its codes are zeros.
+    divisors = lm.where(scales < _SMALLEST_NORMAL, 1.0, scales)
+    return lm.round(x / divisors[..., None]).astype(lm.int8), scales
 
 
 class StatePool(Pool):
@@ -94,7 +119,7 @@ class StatePool(Pool):
     """
 
     def __init__(self, layers: Sequence[StateShapes], slots: int) -> None:
-        super().__init__([[(slots, *shape) for shape in x] for x in layers], lm.float32)
+        super().__init__([[((slots, *shape), lm.float32) for shape in x] for x in layers])
 
     def read(self, layer: int, slots: lm.Tensor) -> list[lm.Tensor]:
         """Slot 0 reads as zeros, the state before a first token, whatever was written to it."""
@@ -175,13 +200,16 @@ class Uncached(KVCache):
         self.length, self._dtype = length, dtype
 
     def write(self, layer: int, k: lm.Tensor, v: lm.Tensor) -> None:
-        self._latest = [self._rounded(x[:, None]) for x in (k, v)]
+        self._latest = [self.rounded(x[:, None]) for x in (k, v)]
 
     def read(self, layer: int) -> list[lm.Tensor]:
         return self._latest
 
-    def _rounded(self, x: lm.Tensor) -> lm.Tensor:
-        """A number that float16 cannot hold stays as it is."""
+    def rounded(self, x: lm.Tensor) -> lm.Tensor:
+        """As it would be read back. A number that float16 cannot hold stays as it is."""
+        if self._dtype == lm.int8:
+            codes, scales = _to_int8(x)
+            return codes.astype(lm.float32) * scales[..., None]
         if self._dtype != lm.float16:
             return x
         return lm.where(lm.abs(x) > _FLOAT16_MAX, x, x.astype(lm.float16).astype(lm.float32))

@@ -71,8 +71,8 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
             models.load_classifier(source, **options), spec.name
         )
     if kind.name == "speech":
-        quantize = spec.model_options.get("quantize")
-        return TranscriptionHandler(models.load_transcriber(source, quantize=quantize, **options))
+        precision = {x: spec.model_options.get(x) for x in ("quantize", "kv_cache")}
+        return TranscriptionHandler(models.load_transcriber(source, **precision, **options))
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")
