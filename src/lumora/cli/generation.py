@@ -40,6 +40,8 @@ class GenerationOptions:
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Stop before this text. May be repeated.")
     ] = None
+    speculate: options.Speculate = None
+    draft: options.Draft = None
 
     def __post_init__(self) -> None:
         """Reject bad values before any download or compile."""
@@ -47,6 +49,8 @@ class GenerationOptions:
 
         if self.stop and "" in self.stop:
             raise BadParameter("a stop string cannot be empty.", param_hint="'--stop'")
+        if self.draft is not None and self.speculate is False:
+            raise BadParameter("--no-speculate leaves it nothing to do.", param_hint="'--draft'")
         SamplingSettings(**self.sampling).sampler(self.seed)
 
     @property
@@ -83,7 +87,8 @@ class TimedAnswer:
         self._ids, self._seconds = list[int](), list[float]()
         self._finish_reason = "stop"  # This remains if a stop string ends `_timed` early.
         sampling = {"max_tokens": settings.max_tokens, "seed": settings.seed, **settings.sampling}
-        tokens = self._timed(model.generate(ids, images=images, **sampling))
+        speculation: dict[str, Any] = {"speculate": settings.speculate, "draft": settings.draft}
+        tokens = self._timed(model.generate(ids, images=images, **sampling, **speculation))
         preceding = ids if is_plain and not model.has_encoder else ()
         self._pieces = model.tokenizer.stream(tokens, stop=settings.stop or (), after=preceding)
 
@@ -193,6 +198,8 @@ def chat(
 ) -> None:
     """Chat with a model. /reset starts over; /quit or Ctrl-D leaves."""
     model = loading.load(name, adapter=adapter)
+    if generation.draft is not None:  # A wrong one is reported before the first question.
+        model.load_draft(generation.draft)
     if not model.tokenizer.has_chat_template:
         remedy = "choose an instruction-tuned model, or continue text with `lumora generate`"
         raise LumoraError(f"{name} has no chat template: {remedy}")

@@ -32,6 +32,17 @@ ContextLength = Annotated[
 Adapter = Annotated[
     Path | None, Option(metavar="DIR", help="A LoRA adapter, from `lumora finetune` or from PEFT.")
 ]
+Speculate = Annotated[
+    bool | None,
+    Option(
+        "--speculate/--no-speculate",
+        help="Check several guessed tokens in a step. Default: on, but not on a GPU.",
+        show_default=False,
+    ),
+]
+Draft = Annotated[
+    str | None, Option(metavar="MODEL", help="A small model that guesses tokens for speculation.")
+]
 
 
 @dataclass

@@ -33,9 +33,7 @@ def choose_context(
     limit = config.max_position_embeddings
     if context is None:  # A file's own default may have been chosen on a larger machine.
         wanted = source.defaults.size("context", min(limit, _MAX_CACHE_TOKENS))
-        context = _longest_that_fits(
-            config, wanted, getattr(lm, kv_cache), weight_bytes, device
-        )
+        context = _longest_that_fits(config, wanted, getattr(lm, kv_cache), weight_bytes, device)
     context = length_within("context", context, 1, limit, source.name)
     cache_tokens = max(context, whole_number("cache_tokens", cache_tokens or 0, 0))
     if cache_tokens > _MAX_CACHE_TOKENS:

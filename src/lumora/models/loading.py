@@ -1,9 +1,10 @@
 """From a model's name or path to its files, the kind of model they hold, and the loaded model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
@@ -140,6 +141,28 @@ def load_language_model(
         source, LANGUAGE, precision, context, cache_tokens, adapter, device
     )
     return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
+
+
+def load_draft_model(
+    name: str,
+    check: Callable[[Source, DecoderConfig], None],
+    target: Decoder,
+    cache_tokens: int,
+    **machine: Any,
+) -> Model:
+    """A model to draft for `target`. `check` may refuse it before any weight is downloaded."""
+    source = _open_as(LANGUAGE, name)
+    config = decoder_config(source)
+    check(source, config)
+    # Its errors cost only speed, so beside quantised weights it should not be the wider one.
+    is_narrow = not all(isinstance(x, np.ndarray) for x in target.weights.values())
+    return load_language_model(
+        source,
+        quantize="q8" if is_narrow and not source.is_quantized else None,
+        context=min(target.context, config.max_position_embeddings),
+        cache_tokens=cache_tokens,
+        **machine,
+    )
 
 
 def load_transcriber(

@@ -1,9 +1,11 @@
 """A loaded language model: logits, generation and reports, on top of its engine."""
 
+import os
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +16,15 @@ from lumora.models.architectures.llama import Llama
 from lumora.models.architectures.smolvlm import SmolVLM
 from lumora.models.checks import non_negative, whole_number
 from lumora.models.cost import Cost, distinct_weights, forward_cost
+from lumora.models.draft_choice import check_vocabulary
+from lumora.models.engine.drafter import Drafter
 from lumora.models.engine.encoder_step import EncoderInput
+from lumora.models.engine.model_drafter import ModelDrafter
 from lumora.models.engine.scheduler import Engine
 from lumora.models.engine.sequence import DeviceSampling, Sequence
 from lumora.models.graph_export import uncached_graph
 from lumora.models.kinds import LANGUAGE, LibraryModel
+from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder
 from lumora.models.penalties import Penalties
 from lumora.models.prompts import PromptBuilder
@@ -27,6 +33,8 @@ from lumora.models.sampling_settings import SamplingSettings, resolve
 from lumora.models.source import Source
 from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.vision.encoder import Prompt, VisionEncoder
+
+DraftName: TypeAlias = "Model | str | os.PathLike[str]"
 
 
 class Model(LibraryModel):
@@ -58,6 +66,8 @@ class Model(LibraryModel):
         self._generation_config = source.generation_config
         # On a mesh, all ranks must continue with the same token, whatever each has drawn.
         self._agree_on_token = getattr(options.get("device"), "agree", int)
+        self._options, self._cache_tokens = options, cache_tokens
+        self._named_drafts, self._checked_drafts = dict[str, Model](), WeakSet[Model]()
         self.engine = Engine(network, cache_tokens, self.eos_ids, self._vision, **options)
 
     @property
@@ -139,6 +149,8 @@ class Model(LibraryModel):
         typical_p: float | None = None,
         repetition_penalty: float | None = None,
         decoder_ids: Iterable[int] | None = None,
+        speculate: bool | None = None,
+        draft: "DraftName | None" = None,
     ) -> Iterator[int]:
         """Yield each token that follows `ids`, as it is made.
 
@@ -151,6 +163,10 @@ class Model(LibraryModel):
 
         A `temperature` of 0 is greedy. Above that, a sampling setting that is None is as the
         checkpoint's `generation_config.json` says.
+
+        Speculation checks several guessed tokens in one step wherever that is faster, and changes
+        no token. The guesses come from the text so far, and from `draft`: a small model with the
+        same tokenizer, or its name. It is on by default, except on a GPU without a `draft`.
         """
         # Checked outside the generator, so that a mistake is raised by the call that made it.
         settings = self.sampling_settings(
@@ -165,7 +181,8 @@ class Model(LibraryModel):
         prompt, source = self._prompts.request(ids, images, decoder_ids)
         penalties = Penalties(settings, (x for x in prompt if isinstance(x, int)))
         count = self._most_tokens(prompt, max_tokens)
-        return self._generate(prompt, source, count, sampler, penalties, ignore_eos)
+        drafter = self._drafter(speculate, draft, len(prompt) + count, ignore_eos, source)
+        return self._generate(prompt, source, count, sampler, penalties, ignore_eos, drafter)
 
     def sequence(
         self,
@@ -176,6 +193,8 @@ class Model(LibraryModel):
         sampler: Sampler | None = None,
         max_tokens: int | None = None,
         ignore_eos: bool = False,
+        speculate: bool | None = False,
+        draft: "DraftName | None" = None,
     ) -> Sequence:
         """Give a prompt to `engine`, whose steps serve all open sequences together.
 
@@ -183,12 +202,35 @@ class Model(LibraryModel):
 
         If the device can draw as `sampler` does, the sequence `is_sampled_on_device`. The device
         then draws ahead, but not past `max_tokens`, or past an end token unless `ignore_eos`.
+
+        `speculate` and `draft` are as for `generate`, but speculation is off by default, since
+        `append` may then leave the sequence ready, and its caller must look for that.
         """
         prompt, source = self._prompts.request(ids, images)
-        sampling = self._on_device(
-            sampler, prompt, self._most_tokens(prompt, max_tokens), ignore_eos
-        )
-        return self.engine.add(prompt, owner, sampling, source)
+        count = self._most_tokens(prompt, max_tokens)
+        sampling = self._on_device(sampler, prompt, count, ignore_eos)
+        drafter = self._drafter(speculate, draft, len(prompt) + count, ignore_eos, source, owner)
+        return self.engine.add(prompt, owner, sampling, source, drafter)
+
+    def load_draft(self, draft: DraftName) -> "Model":
+        """The model that `draft=` would use, once it is known to have this one's vocabulary.
+
+        A name is loaded once, with this model's device and threads, and in q8 if this is quantised.
+        """
+        if isinstance(draft, str | os.PathLike):
+            with self.engine.lock:
+                if (name := os.fspath(draft)) not in self._named_drafts:
+                    self._named_drafts[name] = self._load_named_draft(name)
+                return self._named_drafts[name]
+        if not isinstance(draft, Model):
+            kind = type(draft).__name__
+            raise LumoraError(f"draft must be a language model or its name, not a {kind}")
+        if draft is self:
+            raise LumoraError("a model cannot draft for itself: choose a smaller one")
+        if draft not in self._checked_drafts:
+            self._check_draft(draft._source, draft._network.config)
+            self._checked_drafts.add(draft)
+        return draft
 
     def positions(self, ids: Iterable[int], *, images: Iterable[Any] = ()) -> int:
         """How much of the context a prompt takes: an image takes many positions."""
@@ -255,6 +297,56 @@ class Model(LibraryModel):
         room = self.context - len(prompt) + 1  # The last token is never fed back.
         return room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 0))
 
+    def _load_named_draft(self, name: str) -> "Model":
+        from lumora.models.loading import load_draft_model
+
+        # Each rank of a mesh has all of a draft model, which is too small to gain from sharding.
+        device = getattr(self._options["device"], "device", self._options["device"])
+        draft = load_draft_model(
+            name,
+            self._check_draft,
+            self._network,
+            self._cache_tokens,
+            device=device,
+            threads=self._options.get("threads"),
+        )
+        self._checked_drafts.add(draft)
+        return draft
+
+    def _check_draft(self, source: Source, config: DecoderConfig) -> None:
+        if (config.encoder is not None) != self.has_encoder:
+            raise LumoraError(
+                f"{source.name} cannot draft for {self._source.name}, since only one of them has "
+                "an encoder: choose a smaller model of the same family"
+            )
+        check_vocabulary(self._source, self.vocab_size, source, config.vocab_size)
+
+    def _drafter(
+        self,
+        speculate: bool | None,
+        draft: "DraftName | None",
+        max_length: int,
+        ignore_eos: bool,
+        source: EncoderInput | None,
+        owner: Hashable = None,
+    ) -> Drafter | None:
+        if not isinstance(speculate, bool | np.bool_ | None):
+            raise LumoraError(f"speculate must be True, False or None, not {speculate!r}")
+        is_off = speculate is not None and not speculate
+        if is_off and draft is not None:
+            raise LumoraError("a draft model needs speculation: turn that on, or leave draft out")
+        is_requested = bool(speculate) or draft is not None
+        if is_off or (self.engine.samples_on_device and not is_requested):
+            return None
+        quoted, model_drafter = source.array.tolist() if source else [], None
+        if draft is not None:
+            small, agree = self.load_draft(draft), self.engine.speculator.agree
+            if len(quoted) <= small.max_prompt_tokens:
+                sizes = small.context, small.vocab_size
+                model_drafter = ModelDrafter(small.engine, *sizes, owner, source, agree)
+        ends = () if ignore_eos else self.eos_ids
+        return Drafter(max_length, self.vocab_size, ends, quoted, model_drafter, is_requested)
+
     def _on_device(
         self, sampler: Sampler | None, prompt: Prompt, count: int, ignore_eos: bool
     ) -> DeviceSampling | None:
@@ -271,6 +363,7 @@ class Model(LibraryModel):
         sampler: Sampler,
         penalties: Penalties,
         ignore_eos: bool,
+        drafter: Drafter | None,
     ) -> Iterator[int]:
         """Yields up to `count` tokens."""
         sequence, token, ends = None, -1, frozenset() if ignore_eos else self.eos_ids
@@ -282,7 +375,7 @@ class Model(LibraryModel):
                 # Only one generator has work at a time, so none waits for the batch to compile.
                 with self.engine.lock:
                     if sequence is None:
-                        sequence = self.engine.add(ids, sampling=sampling, source=source)
+                        sequence = self.engine.add(ids, None, sampling, source, drafter)
                     else:
                         sequence.append(token)
                     self.engine.run_until_ready(sequence)

@@ -42,7 +42,7 @@ class DeploymentManager:
         settings = self._settings
         options = {x: getattr(settings, x) for x in ("context", "quantize", "activations")}
         spec = self._spec(name, source, **options)
-        spec = spec._replace(search=settings.search)
+        spec = spec._replace(search=settings.search, draft=settings.draft)
         self.by_name[name] = Deployment(spec, await self._verify(spec), None, settings, self._pool)
         await self.by_name[name].warm_up()
 
@@ -196,6 +196,7 @@ class DeploymentManager:
     def _spec(self, name: str, source: str, **model_options: Any) -> WorkerSpec:
         settings = self._settings
         options = {x: getattr(settings, x) for x in ("cache_tokens", "kv_cache")} | model_options
+        machine = settings.device, settings.threads
         return WorkerSpec(
-            name, source, settings.device, settings.threads, settings.max_batch, options
+            name, source, *machine, settings.max_batch, options, speculate=settings.speculate
         )

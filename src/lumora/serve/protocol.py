@@ -61,6 +61,8 @@ class WorkerSpec(NamedTuple):
     search: float | None = 0
     precompile: bool = False  # Compile every program now, and not when it is first needed.
     memory: int = 0  # The bytes that the model is expected to need.
+    speculate: bool | None = None  # These two are as for `Model.generate`.
+    draft: str | None = None
 
     @property
     def is_exported(self) -> bool:

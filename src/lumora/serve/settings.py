@@ -60,6 +60,13 @@ class ServerSettings:
     activations: Annotated[
         Literal["float32", "bfloat16"] | None, Option(help="As for `lumora generate`.")
     ] = None
+    speculate: Annotated[
+        bool | None,
+        Option("--speculate/--no-speculate", help="As for `lumora generate`.", show_default=False),
+    ] = None
+    draft: Annotated[
+        str | None, Option(metavar="MODEL", help="A small model that drafts for each MODEL.")
+    ] = None
     device: Annotated[str, Option(help="Where workers run: see `lumora devices`.")] = "cpu"
     threads: Annotated[int | None, Option(min=1, help="CPU threads for each worker.")] = None
     search: Annotated[
@@ -76,6 +83,10 @@ class ServerSettings:
         for flag, value in {**numbers, "search": self.search or 0}.items():
             if not 0 <= value < math.inf:
                 raise LumoraError(f"--{flag} must be a number, 0 or more, not {value}")
+        if self.draft is not None and self.speculate is False:
+            raise LumoraError("--draft needs speculation, which --no-speculate turns off: drop one")
+        if self.draft is not None and not self.models:
+            raise LumoraError("--draft is for the models on the command line: name one")
         if self.ray is not None and (self.ray.strip() in ("", "local") or "://" in self.ray):
             raise LumoraError("--ray takes a running cluster, as HOST:PORT or auto")
 

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from support.drafts import draft_with
 from support.stand_in_gpu import pretend_own_memory
 from support.tiny_decoders import save_family
 from support.tiny_llama import assert_as_alone, random_ids, reference_model, run_together
@@ -101,6 +102,12 @@ def test_sliding_layers_take_the_same_memory_in_any_context(saved):
     assert np.diff(cache_bytes(SLIDING)) == (8192 - 1024) * position
 
 
+def chained(states, row):
+    """The slots that a row reads and writes, where it may continue the row before it."""
+    before, after, *offset = states[row]
+    return states[row - 1][1] if any(offset) else before, after
+
+
 class Recorder:
     """Stands in for the programs, with a record of which prefix each slot was computed for."""
 
@@ -108,6 +115,7 @@ class Recorder:
         self.keys, self.windows, self.states, self.fails = {}, {}, {}, fails
         self.events, steps = Counter(), model.engine._steps
         steps.last, steps.batch = self.last, self.batch
+        steps._check, steps._batch_can_check = self.check, True
         steps.draw, steps.generate = self.draw, lambda *_: self.generate
 
     @staticmethod
@@ -125,9 +133,20 @@ class Recorder:
         logits = []
         for row, (token, end) in enumerate(zip(tokens, positions + 1, strict=True)):
             seen = None if window is None else window[row, : min(end, WINDOW)]
-            pair = None if states is None else states[row]
+            pair = None if states is None else chained(states, row)
             logits.append(self.run([token], slots[row, :end], seen, pair))
         if self.fails():  # After all has been written.
+            self.events["failed batch"] += 1
+            raise MemoryError
+        return np.array(logits)
+
+    def check(self, tokens, slots, source=None, window=None, states=None):
+        logits = []
+        for row, later in enumerate(reversed(range(len(tokens)))):
+            seen = None if window is None else window[: len(window) - later][-WINDOW:]
+            pair = None if states is None else chained(states, row)
+            logits.append(self.run([tokens[row]], slots[: len(slots) - later], seen, pair))
+        if self.fails():
             self.events["failed batch"] += 1
             raise MemoryError
         return np.array(logits)
@@ -201,21 +220,33 @@ def test_those_that_arrive_together_share_all_but_the_tail(saved):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 9))]
 )
+@pytest.mark.parametrize("has_drafts", [False, True])
 @pytest.mark.parametrize("case", [HYBRID, SLIDING, "in a loop"])
-def test_random_traffic_always_continues_from_its_own_prefix(saved, monkeypatch, case, seed):
+def test_random_traffic_always_continues_from_its_own_prefix(
+    saved, monkeypatch, case, has_drafts, seed
+):
+    def guess(text):
+        """All right, all wrong or partly right."""
+        whole, wrong = list(text), random.choice([0, 0.3, 1])
+        for _ in range(random.integers(8)):
+            whole.append(Recorder.logit(whole) % 2 ^ int(random.random() < wrong))
+        return whole[len(text) :]
+
+    draft_with(monkeypatch, guess)
     if is_loop := case == "in a loop":
         pretend_own_memory(monkeypatch)
     monkeypatch.setattr("lumora.models.engine.steps.PREFILL_CHUNK", 16)
     folder, random = saved[SLIDING if is_loop else case], np.random.default_rng(seed)
     model = load(folder, device="reference", context=256)
     recorder, engine = Recorder(model, lambda: random.random() < 0.05), model.engine
-    running, texts, reused = {}, [[]], 0
+    running, texts, reused, accepted, rejected = {}, [[]], 0, 0, 0
     for _ in range(400):
         earlier = texts[-random.integers(1, min(len(texts), 8) + 1)]
         kept = len(earlier) - random.choice([0, 3, random.integers(len(earlier) + 1)])
         ids = earlier[: kept % 150] + random.integers(2, size=random.integers(1, 30)).tolist()
         sampler = Sampler() if is_loop else None
-        running[model.sequence(ids, owner=random.random() < 0.2, sampler=sampler)] = ids
+        owner, speculate = random.random() < 0.2, has_drafts and random.random() < 0.8
+        running[model.sequence(ids, owner=owner, sampler=sampler, speculate=speculate)] = ids
         if random.random() < 0.01:
             engine.clear()
         while len(running) > random.integers(24):
@@ -225,7 +256,8 @@ def test_random_traffic_always_continues_from_its_own_prefix(saved, monkeypatch,
                     assert isinstance(sequence._error, MemoryError | None)
                     sequence.close()
                     texts.append(running.pop(sequence))
-                    reused += sequence.reused
+                    reused, accepted = reused + sequence.reused, accepted + sequence.accepted
+                    rejected += sequence.drafted - sequence.accepted
                 elif sequence.is_ready and random.random() < 0.9:
                     expected = Recorder.logit(ids)
                     assert (
@@ -237,6 +269,7 @@ def test_random_traffic_always_continues_from_its_own_prefix(saved, monkeypatch,
         sequence.close()
     assert engine.pages().used == 0 and all(x.free == x.count - 1 for x in engine._slots._pools)
     assert engine.preemptions and reused and len(recorder.events) == 2
+    assert min(accepted, rejected) > 100 or not has_drafts
 
 
 def test_logits_under_preemption_are_those_of_each_text_alone(saved, kind):

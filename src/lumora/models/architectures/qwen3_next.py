@@ -21,7 +21,12 @@ from lumora.models.layers.config import (
     StateShapes,
     linear_shapes,
 )
-from lumora.models.layers.delta_rule import causal_conv, gated_delta_rule
+from lumora.models.layers.delta_rule import (
+    causal_conv,
+    chained_conv,
+    chained_delta_rule,
+    gated_delta_rule,
+)
 from lumora.models.layers.kv_cache import KVCache
 
 _L2_NORM_EPS = 1e-6
@@ -179,7 +184,11 @@ class Qwen3Next(Mixtral):
         past, state = cache.read_state(layer, config.state_shapes()[layer])
         (qkv, z), (b, a) = self._project_qkv_z(x, name), self._project_b_a(x, name)
         kernel = self.weight(f"{name}.conv1d.weight")[:, 0]
-        qkv, past = causal_conv(cache.by_sequence(qkv), past, kernel)
+        offsets = cache.states.offsets if cache.states else None
+        if offsets is None:
+            qkv, past = causal_conv(cache.by_sequence(qkv), past, kernel)
+        else:
+            qkv, past = chained_conv(qkv, past, kernel, offsets)
         qkv, keys, steps = lm.silu(qkv), config.key_heads * config.key_dim, qkv.shape[:2]
         q, k = (
             _l2_norm(qkv[..., start : start + keys].reshape(*steps, *config.key_axes, -1))
@@ -189,7 +198,11 @@ class Qwen3Next(Mixtral):
         step_size = lm.softplus(a + self.weight(f"{name}.dt_bias"))
         g = -lm.exp(self.weight(f"{name}.A_log")) * step_size
         g, beta = (each.reshape(*steps, *config.value_axes) for each in (g, lm.sigmoid(b)))
-        y, state = gated_delta_rule(state, q * config.key_dim**-0.5, k, v, g, beta)
+        inputs = q * config.key_dim**-0.5, k, v, g, beta
+        if offsets is None:
+            y, state = gated_delta_rule(state, *inputs)
+        else:
+            y, state = chained_delta_rule(state, *inputs, offsets=offsets)
         cache.write_state(layer, past, state)
         y, z = y.reshape(x.shape[0], config.value_heads, config.value_dim)[rows], z[rows]
         y = super().rms_norm(y, f"{name}.norm").reshape(z.shape) * lm.silu(z)

@@ -3,27 +3,26 @@
 import threading
 import time
 from collections.abc import Collection, Hashable, Iterator
-from math import isfinite
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.models.checks import whole_number
-from lumora.models.device_sampling import GREEDY, needs_search
+from lumora.models.device_sampling import needs_search
 from lumora.models.engine import steps
 from lumora.models.engine.decode_loop import Request
+from lumora.models.engine.drafter import Drafter
 from lumora.models.engine.encoder_step import EncoderInput
+from lumora.models.engine.outcomes import Outcome, are_finite, is_sound, read_outcomes
 from lumora.models.engine.pages import PageCounts
 from lumora.models.engine.sequence import DeviceSampling, Sequence
-from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH
+from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH, TYPICAL_BATCH
 from lumora.models.engine.slots import SlotAllocator
+from lumora.models.engine.speculator import Speculator
 from lumora.models.layers.decoder import Decoder
 from lumora.models.vision.encoder import Prompt, VisionEncoder
-
-_Outcome = list[int] | NDArray[np.float32]  # The tokens that the device drew, or else logits.
 
 
 class Engine:
@@ -48,7 +47,11 @@ class Engine:
         self._steps = steps.StepPrograms(network, cache_tokens, end_ids, **options)
         self._slots = SlotAllocator(self._steps.sizes)
         self._pages = self._slots.pages
+        start = time.perf_counter()
         self._steps.prepare()
+        seconds = (time.perf_counter() - start) / len(self._steps.programs())
+        agree = getattr(options.get("device"), "agree", lambda value: value)
+        self.speculator = Speculator(self._steps, self._slots, self._token_ids, seconds, agree)
         self._sequences: list[Sequence] = []
         self._prefilled = 0  # Tokens prefilled since the last decode step.
         self._is_full = False  # The next in line did not fit, and nothing has changed since.
@@ -90,9 +93,15 @@ class Engine:
         image = {"image": steps.CompiledStep(*self._vision.program())} if self._vision else {}
         return self._steps.programs() | image
 
-    def prepare(self) -> None:
-        """Compiles the other programs now, such as batched decode, rather than on first use."""
-        self._steps.prepare_for_serving(has_loops=self._tokens_per_launch > 1)
+    def prepare(self, *, speculate: bool = False) -> None:
+        """Compiles the other programs now, such as batched decode, rather than on first use.
+
+        With `speculate`, those that check drafts are among them.
+        """
+        with self.lock:
+            self._steps.prepare_for_serving(has_loops=self._tokens_per_launch > 1)
+            for width in (1, TYPICAL_BATCH) if speculate and self._context > 2 else ():
+                self._steps.prepare_check(width)
 
     def step(self) -> list[Sequence]:
         """Launches the model once. Returns the sequences that advanced, of which some are ready."""
@@ -109,8 +118,9 @@ class Engine:
         owner: Hashable = None,
         sampling: DeviceSampling | None = None,
         source: EncoderInput | None = None,
+        drafter: Drafter | None = None,
     ) -> Sequence:
-        sequence = Sequence(prompt, self._context, owner, sampling, source)
+        sequence = Sequence(prompt, self._context, owner, sampling, source, drafter)
         with self.lock:
             self._sequences.append(sequence)
         return sequence
@@ -132,7 +142,7 @@ class Engine:
                 self._reserve(sequence, count)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
                 self._slots.settle(sequence._table)
-                if self._steps.can_widen and not _are_finite(logits):
+                if self._steps.can_widen and not are_finite(logits):
                     self._widen_cache()
                     sequence = Sequence(prompt, self._context, source=source)  # Start again.
                 elif sequence._table.length > yielded:
@@ -151,6 +161,8 @@ class Engine:
     def _schedule(self) -> list[Sequence]:
         """Prefill has priority, but for no more than one chunk between two decode steps."""
         self._remove_closed()
+        for sequence in (x for x in self._sequences if x._tentative and not x.is_ready):
+            self.speculator.confirm(sequence)
         active = self._admit()
         prefilling = [x for x in active if x._pending > 1]
         decoding = [x for x in active if x._pending == 1]
@@ -160,13 +172,23 @@ class Engine:
         self._prefilled = 0
         # A sequence that an older one has just preempted waits to be admitted again.
         batch = [x for x in decoding if x._pending == 1 and self._reserve(x, 1)]
-        if batch and self._steps.can_generate and all(map(_may_run_ahead, batch)):
+        if not batch:
+            return self._prefill(prefilling[0]) if prefilling else []
+        if outcomes := self.speculator.step(batch):
+            self._deliver(outcomes)
+            return batch
+        seconds, computed = sum(x.seconds for x in batch), [x.computed for x in batch]
+        advanced = self._decode(batch, bool(prefilling))
+        if count := max(x.computed - old for x, old in zip(batch, computed, strict=True)):
+            self.speculator.record_plain(batch, (sum(x.seconds for x in batch) - seconds) / count)
+        return advanced
+
+    def _decode(self, batch: list[Sequence], is_prefilling: bool) -> list[Sequence]:
+        if self._steps.can_generate and all(map(_may_run_ahead, batch)):
             # Neither a prompt's next chunk nor an answer's first token waits for a long launch.
-            is_urgent = prefilling or not all(x.computed for x in batch)
+            is_urgent = is_prefilling or not all(x.computed for x in batch)
             return self._generate(batch, 1 if is_urgent else self._tokens_per_launch)
-        if batch:
-            return self._decode_batch(batch) if len(batch) > 1 else self._run(batch[0], 1)
-        return self._prefill(prefilling[0]) if prefilling else []
+        return self._decode_batch(batch) if len(batch) > 1 else self._run(batch[0], 1)
 
     def _remove_closed(self) -> None:
         for sequence in [x for x in self._sequences if x._is_closed]:
@@ -174,6 +196,7 @@ class Engine:
             self._sequences.remove(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        self.speculator.confirm(sequence)
         self._slots.release(sequence._table)
         self._pages.release(sequence._source_table)
         self._is_full = False
@@ -285,7 +308,7 @@ class Engine:
         sequence.seconds += time.perf_counter() - start
         sequence.computed += count
         self._slots.settle(sequence._table)
-        if sequence._table.length == len(sequence) or not _is_sound(outcome):
+        if sequence._table.length == len(sequence) or not is_sound(outcome):
             self._deliver({sequence: outcome})
         return [sequence]
 
@@ -337,29 +360,17 @@ class Engine:
         """Each runs alone, to find whose an error is. A failure may take a later one's pages."""
         return [advanced for x in batch if x._table.length for advanced in self._run(x, 1)]
 
-    def _outcomes(self, batch: list[Sequence], logits: lm.Tensor) -> list[_Outcome]:
-        """What each sequence gets from its row of `logits`. Only what is needed is downloaded."""
-        tokens = [0] * len(batch)
-        rows: list[Any] = [None] * len(batch)
-        if any(x._sampling for x in batch):
-            settings = (x._sampling.settings if x._sampling else GREEDY for x in batch)
-            pairs = zip(settings, batch, strict=True)
-            tokens = self._steps.draw(
-                logits, [steps.Draw(a, len(x) - 1, x._mask) for a, x in pairs]
-            )
-        if not all(x._sampling for x in batch):
-            rows = list(np.asarray(logits).reshape(len(batch), -1))
-        each = zip(batch, tokens, rows, strict=True)
-        return [[token] if x._sampling else row for x, token, row in each]
+    def _outcomes(self, batch: list[Sequence], logits: lm.Tensor) -> list[Outcome]:
+        return read_outcomes(self._steps, [(x, len(x) - 1) for x in batch], logits)
 
-    def _deliver(self, outcomes: dict[Sequence, _Outcome]) -> None:
+    def _deliver(self, outcomes: dict[Sequence, Outcome]) -> None:
         """Makes these sequences ready, unless they must run again.
 
         If a logit is not finite, a float16 cache or activation may have overflowed, so that step
         runs again in float32. If nothing is float16, the fault is the model's, and the sequence
         gets its outcome as it is.
         """
-        unsound = [x for x, outcome in outcomes.items() if not _is_sound(outcome)]
+        unsound = [x for x, outcome in outcomes.items() if not is_sound(outcome)]
         runs_again = unsound if self._steps.can_widen else []
         for sequence, outcome in outcomes.items():
             if isinstance(outcome, list):
@@ -406,12 +417,3 @@ def _may_run_ahead(sequence: Sequence) -> bool:
     """Whether the device can go from its newest token to the next, and on, without the host."""
     is_text = isinstance(sequence._tokens[-1], int)
     return sequence._sampling is not None and sequence._mask is None and is_text
-
-
-def _is_sound(outcome: _Outcome) -> bool:
-    return outcome[-1] >= 0 if isinstance(outcome, list) else _are_finite(outcome)
-
-
-def _are_finite(logits: Any) -> bool:
-    """Whether the largest is. It is not if any is NaN."""
-    return isfinite(np.asarray(logits).max())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
 from lumora.models.device_sampling import NOT_FINITE, Words
+from lumora.models.engine.drafter import Drafter
 from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.pages import PageTable
 from lumora.models.engine.slots import SlotTable
@@ -31,7 +32,8 @@ class Sequence:
     If `is_sampled_on_device`, the choice is its `token`. Otherwise it is made from its `logits`.
 
     `seconds` is its share of the model's running time, `computed` the positions that were run for
-    it, and `reused` the positions of its prompt that were cached already.
+    it, and `reused` the positions of its prompt that were cached already. If it speculates,
+    `drafted` counts the drafted tokens that steps have checked, and `accepted` the right ones.
     """
 
     def __init__(
@@ -41,8 +43,10 @@ class Sequence:
         owner: Hashable = None,
         sampling: DeviceSampling | None = None,
         source: EncoderInput | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.seconds, self.computed, self.reused = 0.0, 0, 0
+        self.drafted = self.accepted = 0
         # Every key and value of a decoder depends on its source, so only equal sources share any.
         self._table = SlotTable(context, (owner, source) if source else owner, len(tokens))
         self._source, self._source_table = source, PageTable(source.length if source else 0, owner)
@@ -52,6 +56,10 @@ class Sequence:
         self._logits: Any = None
         self._drawn = deque[int]()  # The next tokens. All but the last have been run already.
         self._error: Exception | None = None
+        self._drafter = drafter
+        self._tentative = 0  # How many of its table's last positions hold a draft.
+        self._accepted: list[int] = []  # The tokens of that draft that have been appended.
+        self._ahead = deque[tuple[int, Any]]()  # The others, with the logits that follow each.
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -85,12 +93,20 @@ class Sequence:
     def append(self, token: int) -> None:
         """Adds the next token. The sequence must be shorter than the context.
 
-        It is ready again at once if that was its `token`, and the device has drawn further.
+        It is ready again at once if that was its `token`, and the device has drawn further, or if
+        it was the next token of a draft.
         """
         self._tokens.append(token)
         self._logits = self._error = self._mask = None
         if self._drawn and self._drawn.popleft() != token:
             self._drawn.clear()
+        if self._ahead and self._ahead[0][0] == token:
+            self._logits = self._ahead.popleft()[1]
+            self._accepted.append(token)
+            self.computed += 1
+            self.accepted += 1
+        else:
+            self._ahead.clear()
 
     def constrain(self, mask: NDArray[np.uint8]) -> None:
         """Has the device draw the next token from those whose bits are set, lowest bit first."""
@@ -100,20 +116,24 @@ class Sequence:
     def close(self) -> None:
         """Frees its pages at the next step. This takes no lock, so a finaliser may call it."""
         self._is_closed = True
+        if self._drafter:
+            self._drafter.close()
 
     def _raise_for_error(self) -> None:
         if self._error is not None:
             cause = str(self._error) or type(self._error).__name__
             raise LumoraError(f"the model failed on this prompt: {cause}") from self._error
 
-    def _step_slots(self) -> StepSlots:
-        """Its slots, once those of a step have been reserved."""
-        table = self._table
+    def _step_slots(self, checked: int = 0) -> StepSlots:
+        """Its slots, once a step's are reserved. A check runs `checked` of its positions."""
+        table, states = self._table, None
+        if len(table.states):
+            states = table.chained_states(checked) if checked else table.state_slots()
         return StepSlots(
             table.slots[: table.length],
             self._source_table.slots if self._source else None,
             table.window if len(table.window) else None,
-            table.state_slots() if len(table.states) else None,
+            states,
         )
 
     @property

@@ -11,6 +11,9 @@ TYPICAL_BATCH = 8  # The batch size that the kernels are chosen for, and the poo
 # Enough to make the host's work for a launch negligible, and few enough that a new request or a
 # cancellation waits only briefly.
 MAX_TOKENS_PER_LAUNCH = 16
+# Drafted tokens for one sequence in a step. With its newest token they make 8 rows, which cost
+# little more than one, since each weight is still read once.
+MAX_DRAFT = 7
 SPARE_STATES = 4  # Not promised to running sequences, so that some snapshots survive under load.
 _PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
 _MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.

@@ -25,14 +25,22 @@ class SlotTable(PageTable):
     def __init__(self, context: int, owner: Hashable = None, prompt_length: int = 0) -> None:
         super().__init__(context, owner)
         self.window = NO_SLOTS  # Those of its last positions, up to `length`.
-        self.states = NO_SLOTS  # That of its state, if it has run. In a step, also the next one.
+        self.states = NO_SLOTS  # That of its state, if it has run. In a step, also those after.
         self.settled = 0  # The length before the step that is under way.
         self.tail = prompt_length - PROMPT_TAIL
         self.junction = 0  # Where it left the prompts before it, and found no snapshot.
 
     def state_slots(self) -> Slots:
         """The slot that a step reads its state from, and the one that it writes."""
-        return np.array([self.states[0] if self.settled else 0, self.states[-1]], np.int32)
+        return self.chained_states(1)[0, :2]
+
+    def chained_states(self, count: int) -> Slots:
+        """For a step that keeps the state after each of its `count` tokens, a row for each.
+
+        That has the slot of the state before the step, the token's own slot, and its offset.
+        """
+        before = self.states[-count - 1] if len(self.states) > count else 0
+        return np.array([(before, x, i) for i, x in enumerate(self.states[-count:])], np.int32)
 
 
 class SlotAllocator:
@@ -94,17 +102,17 @@ class SlotAllocator:
 
     def extend(self, table: SlotTable, count: int) -> None:
         """Takes the slots that go with the last `count` positions of the table's pages."""
-        if self._windows and count:
-            new = self._windows.hold(table.slots[table.length - count : table.length])
-            table.window = np.concatenate([table.window, new])
-        if self._states and count:
-            new = self._states.hold(table.slots[table.length - 1 : table.length])
-            table.states = np.concatenate([table.states, new])
+        self._hold_last(table, count, min(count, 1))
 
     def reserve(self, table: SlotTable, limit: int) -> int:
-        """Adds up to `limit` positions whose tokens are not known yet. Returns how many."""
+        """Adds up to `limit` positions whose tokens are not known yet. Returns how many.
+
+        Each gets a state of its own, since any of them may turn out to be the last.
+        """
+        if self._states:
+            limit = min(limit, self._states.free - SPARE_STATES)
         count = self.pages.reserve(table, self.room(table, limit))
-        self.extend(table, count)
+        self._hold_last(table, count, count)
         return count
 
     def assign(self, table: SlotTable, reserved: int, tokens: list[int]) -> None:
@@ -113,6 +121,10 @@ class SlotAllocator:
             used = len(table.window) - (reserved - len(tokens))
             self._windows.release(table.window[used:])
             table.window = table.window[:used]
+        if self._states:
+            used = len(table.states) - (reserved - len(tokens))
+            self._states.release(table.states[used:])
+            table.states = table.states[:used]
         self.pages.assign(table, reserved, tokens)
 
     def settle(self, table: SlotTable) -> None:
@@ -129,9 +141,10 @@ class SlotAllocator:
             pool.release(table.window[:past])
             table.window = table.window[past:]
         if pool := self._states:
+            is_chunk = end - start > 1 and len(table.states) <= 1 + bool(start)
             pool.release(table.states[:-1])
             table.states = table.states[-1:]
-            if stops or end - start > 1 or end % _STATE_INTERVAL == 0:
+            if stops or is_chunk or end // _STATE_INTERVAL > start // _STATE_INTERVAL:
                 pool.keep(table.states, in_passing=not stops)
 
     def release(self, table: SlotTable) -> None:
@@ -141,6 +154,14 @@ class SlotAllocator:
         self._replace_held(table, NO_SLOTS, NO_SLOTS)
         self.pages.release(table)
         table.settled = table.junction = 0
+
+    def _hold_last(self, table: SlotTable, positions: int, states: int) -> None:
+        if self._windows and positions:
+            new = self._windows.hold(table.slots[table.length - positions : table.length])
+            table.window = np.concatenate([table.window, new])
+        if self._states and states:
+            new = self._states.hold(table.slots[table.length - states : table.length])
+            table.states = np.concatenate([table.states, new])
 
     def _hold_snapshot(self, table: SlotTable) -> None:
         window, states = (

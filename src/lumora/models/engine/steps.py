@@ -1,4 +1,4 @@
-"""A language model's compiled programs: prefill, decode, decode for a batch, and sampling."""
+"""A language model's compiled programs: prefill, decode, batched decode, checking, and sampling."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -11,7 +11,13 @@ import lumora as lm
 from lumora.models.device_sampling import GREEDY, Words, sample
 from lumora.models.engine import decode_loop
 from lumora.models.engine.encoder_step import EncoderStep
-from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH, TYPICAL_BATCH, cache_sizes
+from lumora.models.engine.sizes import (
+    MAX_BATCH,
+    MAX_DRAFT,
+    MAX_TOKENS_PER_LAUNCH,
+    TYPICAL_BATCH,
+    cache_sizes,
+)
 from lumora.models.layers.decoder import PREFILL_CHUNK, Decoder, on_tensor_cores
 from lumora.models.layers.kv_cache import (
     BatchCache,
@@ -36,6 +42,19 @@ class StepSlots(NamedTuple):
     source: Indices | None = None  # Of its source's positions.
     window: Indices | None = None  # Of its last positions, in the layers with a sliding window.
     states: Indices | None = None  # Of its recurrent state before the step, and after it.
+
+    def by_token(self, count: int, window_size: int) -> list["StepSlots"]:
+        """For each of the step's `count` tokens as a row of a batch, given chained states."""
+        slots, source, window, states = self
+        return [
+            StepSlots(
+                slots[: len(slots) - later],
+                source,
+                None if window is None else window[: len(window) - later][-window_size:],
+                None if states is None else states[-1 - later],
+            )
+            for later in reversed(range(count))
+        ]
 
     def arguments(self) -> tuple[Any, ...]:
         """What `last` and `all_logits` take after the tokens."""
@@ -64,6 +83,9 @@ class StepPrograms:
     It returns the last token's logits. It is two programs: decode for one token, and prefill for
     more. `StepSlots` has the further slots that some models take.
 
+    `check` gives the logits of a few tokens for each of some sequences, and keeps the recurrent
+    state after every one, so that the sequences can continue from any of them.
+
     A device with its own memory also samples: `draw` from logits that are there, and `generate`
     while it decodes.
     """
@@ -87,6 +109,7 @@ class StepPrograms:
         longest = network.context if network.context > 2 else 1
         self.logits_chunk = min(PREFILL_CHUNK, longest)  # For `all_logits`, whose result is large.
         self.chunk = min(network.max_chunk, longest) if self._prefill_types else self.logits_chunk
+        self._check_rows = min(1 + MAX_DRAFT, network.context)
         self.sizes = cache_sizes(network.config, network.context, cache_tokens, self.chunk)
         ahead = max(self.chunk, MAX_TOKENS_PER_LAUNCH)
         most_keys = min(self.sizes.window - 1 + ahead, network.context)
@@ -141,9 +164,38 @@ class StepPrograms:
         programs = {"prompt": prefill, "decode": at_size(1, self.logits_chunk)}
         if self.encoder:
             programs["encode"] = CompiledStep(self.encoder.program, self.encoder.example)
+        if self._check is not None:
+            programs["check"] = CompiledStep(self._check, self._check_example())
         if self.can_generate:
             programs["generate"] = CompiledStep(self._loop, (*self._loop_example(1), True))
         return programs
+
+    def can_check(self, width: int) -> bool:
+        """Whether `check` needs no more programs than a plain step for that many sequences."""
+        return self._check is not None if width == 1 else self._batch_can_check
+
+    def prepare_check(self, width: int, is_urgent: bool = False) -> None:
+        """Compiles `check` for that many sequences. If an answer is waiting, it does not search."""
+        if width > 1:
+            batch = self.batch
+            if not self._batch_can_check:
+                batch.prepare(*self._check_example(is_batch=True))
+                self._batch_can_check = True
+        elif self._check is None:
+            options = {"search": 0} if is_urgent else {}
+            check = self._compile(self._checked_logits, self._check_rows, (), True, **options)
+            check.prepare(*self._check_example())
+            self._check = check
+
+    def check(
+        self, tokens: Sequence[int], slots: Sequence[StepSlots], counts: Sequence[int]
+    ) -> lm.Tensor:
+        """A row of logits for each token. Each sequence has its `counts` of them, in order."""
+        if len(slots) == 1:
+            return self._check(np.array(tokens, np.int32), *slots[0].arguments())
+        # A step writes all keys before it reads any, so a row sees those of the rows before it.
+        each = (x.by_token(n, self.sizes.window) for x, n in zip(slots, counts, strict=True))
+        return self.batch(*batch_arguments(tokens, [row for rows in each for row in rows]))
 
     def draw(self, logits: lm.Tensor, draws: Sequence[Draw]) -> list[int]:
         """A token for each row of `logits`, or one of `NOT_FINITE`."""
@@ -207,18 +259,38 @@ class StepPrograms:
         if config.encoder:
             self.encoder = EncoderStep(self._network, sizes.slots, **self._options)
         self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
+        self._check: Any = None
+        self._batch_can_check = not sizes.states  # Chained states make another program of it.
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
             vars(self).pop(name, None)
 
-    def _compile(self, function: Any, chunk: int, buckets: tuple[int, ...]) -> Any:
+    def _compile(
+        self,
+        function: Any,
+        chunk: int,
+        buckets: tuple[int, ...],
+        is_chained: bool = False,
+        **options: Any,
+    ) -> Any:
         tokens = lm.Dim("tokens", max=chunk, buckets=buckets)
         dynamic = {"tokens": {0: tokens}, "slots": {0: self._length}}
         if self.encoder:
             dynamic["source"] = self.encoder.dynamic(0)
         if self.sizes.window:
             dynamic["window"] = {0: self._window}
-        return lm.compile(function, dynamic=dynamic, **self._options)
+        if self.sizes.states and is_chained:
+            dynamic["states"] = {0: tokens}
+        return lm.compile(function, dynamic=dynamic, **self._options | options)
+
+    def _check_example(self, is_batch: bool = False) -> tuple[Any, ...]:
+        rows = self._check_rows
+        (slots,) = self._example_slots(1, max(self.logits_chunk, rows), rows)
+        if self.sizes.states:
+            slots = slots._replace(states=np.array([(1, 2 + i, i) for i in range(rows)], np.int32))
+        if is_batch:
+            return batch_arguments([0] * rows, slots.by_token(rows, self.sizes.window))
+        return np.zeros(rows, np.int32), *slots.arguments()
 
     def _example_slots(self, rows: int, length: int, tokens: int = 1) -> list[StepSlots]:
         """For sequences of that length, which each have that many tokens in the step."""
@@ -270,6 +342,20 @@ class StepPrograms:
         with on_tensor_cores(self._prefill_types):
             return self._network.logits(tokens, cache)
 
+    def _checked_logits(
+        self,
+        tokens: lm.Tensor,
+        slots: lm.Tensor,
+        source: Any = None,
+        window: Any = None,
+        states: Any = None,
+    ) -> lm.Tensor:
+        """It rounds nothing for tensor cores, since its logits stand for those of decode."""
+        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
+        if cache.states:  # All tokens start from the same state, so that is read once.
+            cache.states = cache.states._replace(before=cache.states.before[:1])
+        return self._network.logits(tokens, cache)
+
     def _batch_logits(
         self,
         tokens: lm.Tensor,
@@ -287,8 +373,8 @@ class StepPrograms:
 
     def _completed(self, cache: KVCache, states: Any, source: Any, lengths: Any = None) -> KVCache:
         if states is not None:
-            pairs = states if states.ndim == 2 else states[None]
-            cache.states = StateSlots(self._states, pairs[:, 0], pairs[:, 1])
+            rows = states if states.ndim == 2 else states[None]
+            cache.states = StateSlots(self._states, *(rows[:, i] for i in range(rows.shape[1])))
         if self.encoder:
             cache.source = self.encoder.view(source, lengths)
         return cache

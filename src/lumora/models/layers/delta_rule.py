@@ -31,6 +31,40 @@ def causal_conv(x: lm.Tensor, past: lm.Tensor, kernel: lm.Tensor) -> tuple[lm.Te
     return sum(taps[1:], taps[0]), inputs[time : time + width - 1].transpose(1, 0, 2)
 
 
+def chained_conv(
+    x: lm.Tensor, past: lm.Tensor, kernel: lm.Tensor, offsets: lm.Tensor
+) -> tuple[lm.Tensor, lm.Tensor]:
+    """`causal_conv` for `[tokens, channels]`, in runs that `offsets` count from 0.
+
+    `past` has the inputs before each token's run, or one row for all. Gives the outputs as one
+    time step of a sequence for each token, and the `past` after every token.
+    """
+    width: Any = kernel.shape[1]
+    tokens, taps, offsets = lm.arange(x.shape[0])[:, None], lm.arange(width), offsets[:, None]
+    age, index = width - 1 - taps, lm.clip(taps + offsets, 0, width - 2)
+    before = past[0][index] if past.shape[0] == 1 else past[tokens, index]
+    inputs = lm.where((age <= offsets)[..., None], x[lm.maximum(tokens - age, 0)], before)
+    return lm.sum(inputs * kernel.T, axis=1)[None], inputs[:, 1:]
+
+
+def chained_delta_rule(
+    states: lm.Tensor, *inputs: lm.Tensor, offsets: lm.Tensor
+) -> tuple[lm.Tensor, lm.Tensor]:
+    """`gated_delta_rule` for the runs of `chained_conv`. Gives the state after every token."""
+    has_one_run = states.shape[0] == 1
+
+    def step(state: lm.Tensor, token: Any) -> tuple[lm.Tensor, tuple[lm.Tensor, lm.Tensor]]:
+        if not has_one_run:
+            offset, first, *token = token
+            state = lm.where(offset == 0, first, state)
+        output, state = gated_delta_rule(state, *(x[None] for x in token))
+        return state, (output[0], state)
+
+    starts = () if has_one_run else (offsets, states)
+    outputs, after = lm.scan(step, states[0], (*starts, *(x[0] for x in inputs)))[1]
+    return outputs[None], after
+
+
 def gated_delta_rule(
     state: lm.Tensor, q: lm.Tensor, k: lm.Tensor, v: lm.Tensor, g: lm.Tensor, beta: lm.Tensor
 ) -> tuple[lm.Tensor, lm.Tensor]:

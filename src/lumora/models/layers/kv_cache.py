@@ -139,11 +139,16 @@ class SourceKV(NamedTuple):
 
 
 class StateSlots(NamedTuple):
-    """Where each of a step's sequences has its recurrent state, before and after the step."""
+    """Where each of a step's sequences has its recurrent state, before and after the step.
+
+    With `offsets`, which count each token's predecessors in the step and in its own sequence, the
+    state after every token is kept. `before` then has a slot for each token, or one for all.
+    """
 
     pool: StatePool
     before: lm.Tensor
     after: lm.Tensor
+    offsets: lm.Tensor | None = None
 
 
 class KVCache(ABC):

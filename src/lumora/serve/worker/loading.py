@@ -77,9 +77,10 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")
     model = models.load_language_model(source, **options, **spec.model_options)
+    draft = None if spec.draft is None else model.load_draft(spec.draft)
+    handler = GenerationHandler(model, spec.name, spec.speculate, draft)
     if spec.precompile:
-        model.engine.prepare()
-    handler = GenerationHandler(model, spec.name)
+        handler.prepare()
     # This worker also imports the model library and llguidance, so it gets a second allowance.
-    handler.metadata["memory"] = _BASE_BYTES + model.memory_bytes
+    handler.metadata["memory"] = _BASE_BYTES + sum(x.memory_bytes for x in (model, draft) if x)
     return handler

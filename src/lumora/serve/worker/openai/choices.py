@@ -41,6 +41,8 @@ class ChoiceState:
         vocabulary: ModelVocabulary,
         index: int,
         owner: int,
+        speculate: bool | None = None,
+        draft: Model | None = None,
     ) -> None:
         self._prompt, self._vocabulary, model = prompt, vocabulary, vocabulary.model
         # An encoder takes the prompt, so the answer does not continue it.
@@ -68,6 +70,8 @@ class ChoiceState:
             sampler=self._sampler.plain if prompt.top_logprobs is None else None,
             max_tokens=min(limits, default=None),
             ignore_eos=self._ignore_eos,
+            speculate=speculate,
+            draft=draft,
         )
         self._has_encoder = model.has_encoder
         self.prompt_tokens = len(prompt.ids if model.has_encoder else self.sequence)

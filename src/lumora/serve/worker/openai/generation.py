@@ -47,7 +47,12 @@ class _RunningGeneration:
 
 
 class GenerationHandler:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(
+        self, model: Model, name: str, speculate: bool | None = None, draft: Model | None = None
+    ) -> None:
+        self._speculation: dict[str, Any] = {"speculate": speculate, "draft": draft}
+        is_default = draft is not None or not model.engine.samples_on_device
+        self._speculates = is_default if speculate is None else speculate
         self._model, self._name, self._vocabulary = model, name, ModelVocabulary(model)
         self._running: list[_RunningGeneration] = []
         self._is_fully_compiled = False
@@ -64,7 +69,9 @@ class GenerationHandler:
         try:
             for prompt in prepared:
                 for i in range(params.n):
-                    running.choices.append(ChoiceState(prompt, params, self._vocabulary, i, owner))
+                    running.choices.append(
+                        ChoiceState(prompt, params, self._vocabulary, i, owner, **self._speculation)
+                    )
         except LumoraError:
             for choice in running.choices:
                 choice.sequence.close()
@@ -76,10 +83,14 @@ class GenerationHandler:
             return 0.0
         return None if self._is_fully_compiled else _IDLE_SECONDS
 
+    def prepare(self) -> None:
+        """Compiles the programs that the first answer did not need."""
+        self._model.engine.prepare(speculate=self._speculates)
+        self._is_fully_compiled = True
+
     def step(self) -> None:
         if not self._running:  # Compiling only when idle keeps it out of the first answer's time.
-            self._model.engine.prepare()
-            self._is_fully_compiled = True
+            self.prepare()
         for running in [r for r in self._running if r.request.is_cancelled]:
             running.request.abort(**self._release(running))
         self._model.engine.step()

@@ -1,0 +1,136 @@
+"""When speculation pays: the heuristics, which learn from acceptance rates and step times.
+
+Nothing here can change a token. It decides only how many drafted tokens a step checks.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+from lumora.models.engine.sizes import MAX_BATCH
+
+# How often a drafted token is right, until a sequence shows otherwise. For a lookup that goes by
+# the length of the match, and for a draft model by the probability that it gives the token.
+LOOKUP_PRIORS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9}
+MODEL_PRIORS = {0.0: 0.25, 0.3: 0.5, 0.6: 0.7, 0.9: 0.9}
+MODEL_PRIOR = {0.0: 0.7}  # Before the draft model has run, and so has given no probability.
+_PRIOR_WEIGHT = 4  # In observations.
+_DECAY = 0.95  # Of older observations, since an answer may turn from quoting to prose.
+MIN_CHANCE = 0.12  # A token that is less likely to be used does not repay even the cheapest row.
+
+_ROW_COST = 0.1  # What a further row is assumed to add to a step for one, until it is measured.
+_MIN_SPEEDUP = 1.05  # A smaller expected gain is within the error of the estimates.
+_SAMPLES = 5  # A median of these ignores a step or two that were disturbed.
+_BASELINE_INTERVAL = 64  # Checks between two plain steps, whose time they are compared with.
+_LIFETIME = 1024  # Steps until all is measured afresh, in case the machine was busy.
+_SIMILAR_DEPTH, _SHALLOW = 1.25, 256  # Within this factor, or this depth, steps cost alike.
+
+# A draft model that does not pay is tried again after these many tokens, doubling in between.
+FIRST_RETRY, LAST_RETRY = 32, 1024
+# The program for checking is compiled only within a run of this many tokens that a lookup got
+# right, which open chat seldom has, and only for a gain of at least that many seconds.
+_COPYING_STREAK, _MIN_COMPILE_SECONDS = 16, 0.25
+
+
+class Acceptance:
+    """How often drafted tokens have been right, by the strength of the evidence for them."""
+
+    def __init__(self, priors: Mapping[float, float] | Mapping[int, float]) -> None:
+        self._bounds, self._priors = list(priors), list(priors.values())
+        self._right, self._total = [0.0] * len(priors), [0.0] * len(priors)
+
+    def rate(self, evidence: float) -> float:
+        i = bisect_right(self._bounds, evidence) - 1
+        return (self._right[i] + _PRIOR_WEIGHT * self._priors[i]) / (self._total[i] + _PRIOR_WEIGHT)
+
+    def record(self, evidence: float, is_right: bool) -> None:
+        i = bisect_right(self._bounds, evidence) - 1
+        self._right[i] = _DECAY * self._right[i] + is_right
+        self._total[i] = _DECAY * self._total[i] + 1
+
+
+class StepCosts:
+    """What drafted rows add to a step for `width` sequences, as a share of a plain step's time."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._plain = width, deque[float](maxlen=3)
+        self._depth = self._checks_in_a_row = 0
+        self._forget()
+
+    @property
+    def plain_seconds(self) -> float:
+        return median_low(self._plain)
+
+    def has_baseline(self, depth: int) -> bool:
+        """Whether plain steps have been timed lately, and with about as many positions."""
+        is_recent = self._checks_in_a_row < _BASELINE_INTERVAL
+        return len(self._plain) > 1 and is_recent and self._is_near(depth)
+
+    def record_plain(self, seconds: float, depth: int) -> None:
+        if not self._is_near(depth):
+            self._plain.clear()
+        self._plain.append(seconds)
+        self._depth, self._checks_in_a_row = depth, 0
+        self._count_step()
+
+    def record_check(self, seconds: float, rows: int) -> None:
+        added = max(seconds / self.plain_seconds - 1, 0)
+        self._added[rows].append(added)
+        self._row_costs.append(added / rows)
+        self.row_cost = median_low(self._row_costs)
+        self._checks_in_a_row += 1
+        self._count_step()
+
+    def added(self, rows: int) -> float:
+        """One measurement is not trusted over what the other counts of rows suggest."""
+        measured, expected = self._added[rows], self.row_cost * rows
+        return median_low(measured) if len(measured) > 1 else min([expected, *measured])
+
+    def choose(self, chances: Sequence[Sequence[float]]) -> list[int]:
+        """How much of each sequence's draft to check, for the most tokens in a second.
+
+        A drafted token's chance is that of its being right along with all before it.
+        """
+        offers = sorted(((x, i) for i, row in enumerate(chances) for x in row), reverse=True)
+        best, best_speedup, tokens = 0, _MIN_SPEEDUP, float(self._width)
+        for rows, (chance, _) in enumerate(offers[: MAX_BATCH - self._width], 1):
+            tokens += chance
+            if (speedup := tokens / self._width / (1 + self.added(rows))) > best_speedup:
+                best, best_speedup = rows, speedup
+        counts = [0] * self._width
+        for _, i in offers[:best]:
+            counts[i] += 1
+        return counts
+
+    def price(self, draft_seconds: float) -> float:
+        """What it costs to draft a token in that time and to check it, in tokens."""
+        return (draft_seconds / self.plain_seconds + self.row_cost) * self._width
+
+    def _is_near(self, depth: int) -> bool:
+        low, high = sorted((max(depth, _SHALLOW), max(self._depth, _SHALLOW)))
+        return high <= low * _SIMILAR_DEPTH
+
+    def _count_step(self) -> None:
+        self._age += 1
+        if self._age == _LIFETIME:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._age, self.row_cost = 0, _ROW_COST / (1 + _ROW_COST * (self._width - 1))
+        self._row_costs = deque([self.row_cost] * 2, _SAMPLES)
+        self._added = defaultdict[int, deque[float]](lambda: deque(maxlen=_SAMPLES))
+
+
+class CompileBudget:
+    """Rent or buy: a program is compiled once doing without it has cost as much as compiling."""
+
+    def __init__(self, compile_seconds: float) -> None:
+        self._unpaid = max(compile_seconds, _MIN_COMPILE_SECONDS)
+
+    def is_repaid(self, streak: int, tokens_left: int, seconds_per_token: float) -> bool:
+        """Counts a step that follows `streak` right guesses. A run is expected to double."""
+        if streak > 1:
+            self._unpaid -= seconds_per_token
+        expected = min(streak, tokens_left) * seconds_per_token
+        return min(streak, tokens_left) >= _COPYING_STREAK and expected >= self._unpaid
