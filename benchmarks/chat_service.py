@@ -33,7 +33,8 @@ def main() -> None:
     args = parser.parse_args()
     llama_peer.start()
     file, search = gguf_file(Checkpoint(DEFAULT), "q8"), args.search
-    ours = [DEFAULT, "--quantize", "q8", *([] if search is None else ["--search", search])]
+    ours = [DEFAULT, "--quantize", "q8", "--no-speculate"]
+    ours += [] if search is None else ["--search", search]
     theirs = [args.llama_server, "--model", file, "--parallel", CLIENTS, "--ctx-size", 8192]
     with ExitStack() as stack:
         starts = {"Lumora": partial(lumora_server, *ours)} | {

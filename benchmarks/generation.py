@@ -17,7 +17,9 @@ class Side(NamedTuple):
 
 
 def lumora_side(model: models.Model) -> Side:
-    return Side(model.reset, partial(model.generate, temperature=0, ignore_eos=True))
+    """It does not speculate: the answer to random tokens repeats, which would flatter it."""
+    settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
+    return Side(model.reset, partial(model.generate, **settings))
 
 
 def time_prompt(side: Side, ids: list[int]) -> float:

@@ -81,7 +81,7 @@ def _time_prefill(model: "Model", ids: list[int]) -> float:
 
 
 def _time_decode(model: "Model", ids: list[int], count: int) -> float:
-    tokens = model.generate(ids, max_tokens=count + 1, ignore_eos=True)
+    tokens = model.generate(ids, max_tokens=count + 1, ignore_eos=True, speculate=False)
     next(tokens)  # The first token comes from the prefill.
     start = perf_counter()
     list(tokens)
