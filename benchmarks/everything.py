@@ -12,6 +12,8 @@ import harness
 TIMED = {
     "language_model": "language_model.py --widths 16,q8,q4 --json",
     "half_width_cache": "language_model.py --only depth --kv-cache float16",
+    "speculation": "speculation.py",
+    "kv_caches": "speculation.py --caches --widths 16",
     "matmul": "matmul.py",
     "attention": "attention.py",
     "attention_backward": "attention_backward.py --search 0",

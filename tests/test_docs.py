@@ -32,7 +32,8 @@ SELF_CONTAINED = [
     *(f"docs/{x}.md" for x in ("export", "functions", "python", "reports", "training")),
 ]
 WITH_MODELS = [
-    f"docs/{name}.md" for name in ("families", "finetune", "models", "speech", "transformers")
+    f"docs/{name}.md"
+    for name in ("families", "finetune", "models", "speculation", "speech", "transformers")
 ]
 # These are (page, language). A `py` block is a fragment that stands apart from its page's program.
 WITH_THEIR_OWN_TEST = [(f"docs/{name}.md", "python") for name in ("onnx", "rl", "scaling", "torch")]

@@ -156,3 +156,12 @@ def test_generating_imports_nothing_heavy(tiny):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert process.returncode == 0 and "tokenizers" in imported
     assert not imported & {"torch", "transformers", "huggingface_hub", "jinja2", "rich", "egglog"}
+
+
+def test_a_draft_model_and_no_speculation_give_the_same_answer(lumora, answer, tiny, folder):
+    expected = expected_answer(tiny, [user("Hi")])[1]
+    assert answer(tiny, "Hi", "--draft", folder)["tokens"] == expected
+    assert answer(tiny, "Hi", "--no-speculate")["tokens"] == expected
+    assert lumora("generate", tiny, "Hi", "--draft", folder, "--no-speculate").status == 2
+    status, _, err = lumora("chat", tiny, *SHORT, "--draft", folder / "missing")
+    assert status == 1 and "missing" in err

@@ -43,6 +43,14 @@ def test_every_family_agrees_with_transformers(llama, tmp_path):
             assert rank["sampled"] == found[0]["sampled"]
 
 
+@pytest.mark.slow
+def test_ranks_speculate_alike_whatever_their_clocks_say(llama):
+    expected = models.load(llama, device="reference").generate(IDS, max_tokens=20, ignore_eos=True)
+    expected = list(expected)
+    for tokens, has_checked in on_ranks(2, "speculation", llama, (1, 2, 1), IDS, 20):
+        assert tokens == expected and has_checked
+
+
 def test_what_does_not_divide_stays_whole_and_says_so(llama):
     (rank,), *_ = on_ranks(3, "language_models", [llama], (1, 3, 1), "reference", IDS, 4, {})
     expected = models.load(llama, device="reference").generate(IDS, max_tokens=4, ignore_eos=True)

@@ -156,6 +156,24 @@ def with_statistics(shapes, file):
     return losses + np.concatenate([np.asarray(x) for x in ends], axis=None).tolist()
 
 
+def speculation(folder, shape, ids, count):
+    """Each rank has a clock of its own, so ranks that did not agree would run other programs."""
+    import random
+    from itertools import accumulate
+    from types import SimpleNamespace
+
+    from lumora import models
+    from lumora.models.engine import model_drafter, scheduler, speculator
+
+    mesh = Mesh(*shape, device="reference")
+    ticks = accumulate(iter(random.Random(mesh.rank).random, None))
+    for module in (model_drafter, scheduler, speculator):
+        module.time = SimpleNamespace(perf_counter=lambda: next(ticks))
+    model = models.load(folder, device=mesh)
+    tokens = list(model.generate(ids, max_tokens=count, ignore_eos=True, draft=folder))
+    return tokens, model.engine._steps.can_check(1)
+
+
 def language_models(folders, shape, device, ids, count, options):
     from lumora import models  # Every rank pays for what is imported at the top.
 

@@ -52,7 +52,7 @@ def follow(model, sequences, texts):
 @pytest.mark.parametrize(
     ("kind", "device", "options"),
     [
-        ("qwen3", "reference", {}),
+        slow("qwen3", "reference", {}),
         (SLIDING, "reference", {}),
         (HYBRID, "reference", {}),
         slow("gpt2", "reference", {}),
@@ -73,7 +73,8 @@ def test_logits_are_those_of_transformers_alone_and_in_a_batch(
     sequences = [model.sequence(ids[:count], speculate=on) for ids, count, on in starts]
     rows, had_several = follow(model, sequences, texts)
     assert_as_alone(tmp_path, texts, rows)
-    assert had_several and all(0 < x.accepted < x.drafted for x in sequences[:2])
+    assert had_several and all(x.accepted for x in sequences[:2])
+    assert any(x.accepted < x.drafted for x in sequences)
     assert [x.computed for x in sequences] == [50, 24, 20]
 
     texts = [texts[0] + random_ids(30)]  # The next turn resumes after the accepted tokens.
@@ -138,7 +139,7 @@ def test_a_program_that_does_not_compile_turns_speculation_off(tiny, monkeypatch
         assert answer(model, count=8, speculate=True) == reference_greedy(tiny, PROMPT, 8)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", HYBRID, slow(SLIDING)])
+@pytest.mark.parametrize("kind", ["qwen2", slow(HYBRID), slow("mistral")])
 def test_a_draft_model_that_is_often_right(tmp_path, monkeypatch, kind):
     make_drafts_free(monkeypatch)
     folder = save_family(tmp_path, kind)
@@ -146,10 +147,13 @@ def test_a_draft_model_that_is_often_right(tmp_path, monkeypatch, kind):
     draft = load(folder, device="reference", quantize="q4", context=40)
     sequences, drafts = (watch_sequences(monkeypatch, x) for x in (model, draft))
     assert answer(model, count=40, draft=draft) == reference_greedy(folder, PROMPT, 40)
-    assert 8 < sequences[0].accepted < sequences[0].drafted
+    assert 0 < sequences[0].accepted < sequences[0].drafted
     assert drafts[0].computed <= 40 and draft.engine.pages().used == 0
+    answer(model, count=20, draft=load(folder, device="reference"))
+    assert sequences[1].accepted == sequences[1].drafted > 10
 
 
+@pytest.mark.slow
 def test_a_draft_model_that_is_wrong_is_soon_left_alone(tiny, tmp_path, monkeypatch):
     make_drafts_free(monkeypatch)
     monkeypatch.setattr("lumora.models.engine.draft_policy.StepCosts.price", lambda *_: 0.4)

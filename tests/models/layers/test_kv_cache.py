@@ -24,6 +24,7 @@ class RoundingCache(transformers.DynamicCache):
         return super().update(rounded(k), rounded(v), *arguments, **settings)
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize(
     ("kind", "device"),
     [
@@ -35,7 +36,7 @@ class RoundingCache(transformers.DynamicCache):
 def test_logits_are_those_of_rounded_keys_and_values(tmp_path, kind, device):
     folder, texts = save_family(tmp_path, kind), [random_ids(14, seed) for seed in range(2)]
     model, theirs = load(folder, device=device, kv_cache="int8"), reference_model(folder)
-    graph = model.main_graph().function
+    graph = model.main_graph().compiled
     for ids, rows in zip(texts, run_together(model, texts, [9, 3])[1], strict=True):
         with torch.no_grad():
             cache = RoundingCache(config=theirs.config)

@@ -12,7 +12,7 @@ from lumora.models.engine.sizes import MAX_BATCH
 
 # How often a drafted token is right, until a sequence shows otherwise. For a lookup that goes by
 # the length of the match, and for a draft model by the probability that it gives the token.
-LOOKUP_PRIORS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9}
+LOOKUP_PRIORS = {1: 0.1, 2: 0.2, 3: 0.3, 4: 0.45, 6: 0.65, 10: 0.8, 16: 0.9}
 MODEL_PRIORS = {0.0: 0.25, 0.3: 0.5, 0.6: 0.7, 0.9: 0.9}
 MODEL_PRIOR = {0.0: 0.7}  # Before the draft model has run, and so has given no probability.
 _PRIOR_WEIGHT = 4  # In observations.

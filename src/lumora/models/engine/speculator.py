@@ -149,21 +149,21 @@ class Speculator:
         """What the sequence gets now. It keeps the further logits for its caller's `append`."""
         sequence.computed += 1
         sequence.drafted += len(draft)
-        if draft and not sequence._sampling:
+        first: Outcome = outcomes[0]
+        if isinstance(first, list):  # The device has drawn, so it is known already what was right.
+            for token, drawn in zip(draft, outcomes[1:], strict=True):
+                if token != first[-1]:
+                    break
+                first += drawn
+            sequence.computed += len(first) - 1
+            sequence.accepted += len(first) - 1
+            self._slots.assign(sequence._table, len(draft), first[:-1])
+        else:
             sequence._tentative = len(draft)
             sequence._ahead.extend(zip(draft, outcomes[1:], strict=True))
-            return np.asarray(outcomes[0])
-        drawn = outcomes[0]
-        for token, outcome in zip(draft, outcomes[1:], strict=True):
-            if token != drawn[-1]:
-                break
-            drawn = drawn + outcome
-            sequence.computed += 1
-            sequence.accepted += 1
-        if draft:
-            self._slots.assign(sequence._table, len(draft), drawn[:-1])
-        self._slots.settle(sequence._table)
-        return drawn if sequence._sampling else np.asarray(drawn)
+        if not sequence._tentative:
+            self._slots.settle(sequence._table)
+        return first
 
 
 def _propose(sequence: Sequence, costs: StepCosts) -> Draft:

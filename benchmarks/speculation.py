@@ -1,0 +1,138 @@
+"""Decoding with speculation and without. With --caches, the KV cache's types instead."""
+
+import argparse
+import random
+import sys
+from functools import partial
+
+import numpy as np
+
+import harness
+from checkpoint import DEFAULT
+from generation import Side, lumora_side, time_decode
+from lumora import models
+from prose import prose
+
+WIDTHS, CACHES = ("16", "q8", "q4"), ("float32", "float16", "int8")
+ANSWER_TOKENS = 160
+# Logits this close are a tie that rounding may decide. Quantised products round their inputs too.
+TIE = {"16": 1e-3, "q8": 0.05, "q4": 0.5}
+KL_WINDOW, KL_TOKENS, DEPTH, DEPTH_TOKENS = 500, 2000, 4096, 32
+CODE = '''def summarise(records, threshold):
+    """Group the records by city, and report those above the threshold."""
+    totals = {}
+    for record in records:
+        if record["amount"] is None:
+            continue
+        city = record["city"].strip().title()
+        totals[city] = totals.get(city, 0) + record["amount"]
+    report = []
+    for city, amount in sorted(totals.items(), key=lambda item: -item[1]):
+        if amount > threshold:
+            report.append(f"{city}: {amount:.2f}")
+    print(f"{len(report)} of {len(totals)} cities are above {threshold}")
+    return report'''
+
+
+def prompts() -> dict[str, str]:
+    text = " ".join(prose().split("\n\n")[:3])
+    return {
+        "Editing": f"```python\n{CODE}\n```\nRewrite this function, with `totals` renamed `sums`.",
+        "Quoting": f"Repeat this text exactly, word for word:\n\n{text}",
+        "Open chat: a story": "Tell me a story about a lighthouse keeper.",
+        "Open chat: advice": "How should I prepare for my first job interview?",
+    }
+
+
+def load(args: argparse.Namespace, width: str, **options: object) -> models.Model:
+    quantize = None if width == "16" else width
+    return models.load_language_model(
+        args.model, quantize=quantize, threads=args.threads, search=args.search, **options
+    )
+
+
+def agreement(model: models.Model, ids: list[int], answers: list[list[int]], tie: float) -> int:
+    """How many tokens the answers share. Only a tie may part them."""
+    for count, (plain, other) in enumerate(zip(*answers, strict=False)):
+        if plain != other:
+            logits = model.next_logits(ids + answers[0][:count])
+            if (gap := abs(logits[plain] - logits[other])) > tie:
+                sys.exit(f"token {count} differs with speculation, and its logit by {gap:.1e}")
+            return count
+    return len(answers[0])
+
+
+def speculation(args: argparse.Namespace, width: str) -> list[harness.Row]:
+    model, rows = load(args, width, context=2048), []
+    model.engine.prepare(speculate=True)
+    plain = lumora_side(model)
+    drafting = Side(model.reset, partial(model.generate, ignore_eos=True, draft=args.draft))
+    for task, prompt in prompts().items():
+        ids = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        answers = [list(model.generate(ids, max_tokens=ANSWER_TOKENS, speculate=False))]
+        count = len(answers[0]) - 1  # Past its end token a model repeats itself, which is easy.
+        answers.append(list(drafting.generate(ids, max_tokens=1 + count)))
+        same = agreement(model, ids, answers, TIE[width])
+        sides = {"without": plain, "with": drafting}
+        turns = {name: partial(time_decode, side, ids, count) for name, side in sides.items()}
+        seconds = harness.in_turns(turns, args.rounds)
+        rows.append(
+            {
+                "Width": width,
+                "Task": task,
+                "Without, tokens/s": count / seconds["without"],
+                "With, tokens/s": count / seconds["with"],
+                "Ratio": seconds["without"] / seconds["with"],
+                "Same tokens": f"{same} of {1 + count}" + (", then a tie" if same <= count else ""),
+            }
+        )
+    return rows
+
+
+def log_probabilities(model: models.Model, ids: list[int]) -> np.ndarray:
+    logits = model.logits(ids).astype(np.float64)
+    logits -= logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def caches(args: argparse.Namespace, width: str) -> list[harness.Row]:
+    loaded = {x: load(args, width, context=2 * DEPTH, kv_cache=x) for x in CACHES}
+    text, nats = loaded["float32"].tokenizer.encode(prose())[:KL_TOKENS], dict.fromkeys(CACHES, 0.0)
+    for start in range(0, len(text), KL_WINDOW):
+        window = text[start : start + KL_WINDOW]
+        expected = log_probabilities(loaded["float32"], window)
+        for name in CACHES[1:]:
+            differences = expected - log_probabilities(loaded[name], window)
+            nats[name] += float((np.exp(expected) * differences).sum()) / len(text)
+    ids = random.Random(0).choices(range(loaded["float32"].vocab_size), k=DEPTH)
+    turns = {x: partial(time_decode, lumora_side(loaded[x]), ids, DEPTH_TOKENS) for x in CACHES}
+    seconds = harness.in_turns(turns, args.rounds)
+    return [
+        {
+            "Width": width,
+            "KV cache": name,
+            "Bytes a position": model.cost(1, 2).bytes - model.cost(1, 1).bytes,
+            "KL from a float32 cache, nats": nats[name],
+            f"Tokens/s at a depth of {DEPTH:,}": DEPTH_TOKENS / seconds[name],
+        }
+        for name, model in loaded.items()
+    ]
+
+
+def main() -> None:
+    parser = harness.options(__doc__)
+    parser.set_defaults(rounds=3)
+    parser.add_argument("--model", default=DEFAULT, help="a chat model: a Hub name or a folder")
+    parser.add_argument("--draft", metavar="MODEL", help="a small model that drafts for it")
+    parser.add_argument("--widths", type=harness.some_of(WIDTHS), default=["16", "q8"])
+    parser.add_argument("--caches", action="store_true", help="compare the KV cache's types")
+    args = parser.parse_args()
+
+    measure = caches if args.caches else speculation
+    title = "the KV cache's types" if args.caches else "greedy decoding with speculation"
+    rows = [row for width in args.widths for row in measure(args, width)]
+    harness.publish({f"{args.model}: {title}": rows}, args)
+
+
+if __name__ == "__main__":
+    main()
