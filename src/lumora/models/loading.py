@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -140,15 +141,19 @@ def load_language_model(
     network, cache_tokens = _decoder(
         source, LANGUAGE, precision, context, cache_tokens, adapter, device
     )
-    return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
+    draft_loader = partial(_load_draft, network, cache_tokens, device, threads)
+    return Model(
+        network, source, cache_tokens, draft_loader, device=device, threads=threads, search=search
+    )
 
 
-def load_draft_model(
-    name: str,
-    check: Callable[[Source, DecoderConfig], None],
+def _load_draft(
     target: Decoder,
     cache_tokens: int,
-    **machine: Any,
+    device: Any,
+    threads: int | None,
+    name: str,
+    check: Callable[[Source, DecoderConfig], None],
 ) -> Model:
     """A model to draft for `target`. `check` may refuse it before any weight is downloaded."""
     source = _open_as(LANGUAGE, name)
@@ -161,7 +166,9 @@ def load_draft_model(
         quantize="q8" if is_narrow and not source.is_quantized else None,
         context=min(target.context, config.max_position_embeddings),
         cache_tokens=cache_tokens,
-        **machine,
+        # Each rank of a mesh has all of it, since it is too small to gain from sharding.
+        device=getattr(device, "device", device),
+        threads=threads,
     )
 
 

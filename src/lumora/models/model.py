@@ -1,7 +1,7 @@
 """A loaded language model: logits, generation and reports, on top of its engine."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 from typing import Any, TypeAlias
@@ -46,7 +46,14 @@ class Model(LibraryModel):
 
     kind = LANGUAGE
 
-    def __init__(self, network: Decoder, source: Source, cache_tokens: int, **options: Any) -> None:
+    def __init__(
+        self,
+        network: Decoder,
+        source: Source,
+        cache_tokens: int,
+        draft_loader: "Callable[..., Model] | None" = None,
+        **options: Any,
+    ) -> None:
         super().__init__(source)
         self.context, self.vocab_size = network.context, network.config.vocab_size
         self._network, self._source = network, source
@@ -66,7 +73,7 @@ class Model(LibraryModel):
         self._generation_config = source.generation_config
         # On a mesh, all ranks must continue with the same token, whatever each has drawn.
         self._agree_on_token = getattr(options.get("device"), "agree", int)
-        self._options, self._cache_tokens = options, cache_tokens
+        self._draft_loader = draft_loader  # From a name and `_check_draft` to a model.
         self._named_drafts, self._checked_drafts = dict[str, Model](), WeakSet[Model]()
         self.engine = Engine(network, cache_tokens, self.eos_ids, self._vision, **options)
 
@@ -217,10 +224,11 @@ class Model(LibraryModel):
 
         A name is loaded once, with this model's device and threads, and in q8 if this is quantised.
         """
-        if isinstance(draft, str | os.PathLike):
+        if isinstance(draft, str | os.PathLike) and self._draft_loader:
             with self.engine.lock:
                 if (name := os.fspath(draft)) not in self._named_drafts:
-                    self._named_drafts[name] = self._load_named_draft(name)
+                    self._named_drafts[name] = self._draft_loader(name, self._check_draft)
+                    self._checked_drafts.add(self._named_drafts[name])
                 return self._named_drafts[name]
         if not isinstance(draft, Model):
             kind = type(draft).__name__
@@ -296,22 +304,6 @@ class Model(LibraryModel):
     def _most_tokens(self, prompt: Prompt, max_tokens: int | None) -> int:
         room = self.context - len(prompt) + 1  # The last token is never fed back.
         return room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 0))
-
-    def _load_named_draft(self, name: str) -> "Model":
-        from lumora.models.loading import load_draft_model
-
-        # Each rank of a mesh has all of a draft model, which is too small to gain from sharding.
-        device = getattr(self._options["device"], "device", self._options["device"])
-        draft = load_draft_model(
-            name,
-            self._check_draft,
-            self._network,
-            self._cache_tokens,
-            device=device,
-            threads=self._options.get("threads"),
-        )
-        self._checked_drafts.add(draft)
-        return draft
 
     def _check_draft(self, source: Source, config: DecoderConfig) -> None:
         if (config.encoder is not None) != self.has_encoder:

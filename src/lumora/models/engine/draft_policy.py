@@ -53,6 +53,9 @@ class Acceptance:
 class StepCosts:
     """What drafted rows add to a step for `width` sequences, as a share of a plain step's time."""
 
+    _added: defaultdict[int, deque[float]]  # The latest measurements, by the count of rows.
+    _row_costs: deque[float]
+
     def __init__(self, width: int) -> None:
         self._width, self._plain = width, deque[float](maxlen=3)
         self._depth = self._checks_in_a_row = 0
@@ -119,7 +122,7 @@ class StepCosts:
     def _forget(self) -> None:
         self._age, self.row_cost = 0, _ROW_COST / (1 + _ROW_COST * (self._width - 1))
         self._row_costs = deque([self.row_cost] * 2, _SAMPLES)
-        self._added = defaultdict[int, deque[float]](lambda: deque(maxlen=_SAMPLES))
+        self._added = defaultdict(lambda: deque(maxlen=_SAMPLES))
 
 
 class CompileBudget:

@@ -90,6 +90,9 @@ class StepPrograms:
     while it decodes.
     """
 
+    _check: Any  # None until it is compiled.
+    _batch_can_check: bool
+
     def __init__(
         self, network: Decoder, cache_tokens: int, end_ids: Collection[int], **options: Any
     ) -> None:
@@ -259,7 +262,7 @@ class StepPrograms:
         if config.encoder:
             self.encoder = EncoderStep(self._network, sizes.slots, **self._options)
         self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
-        self._check: Any = None
+        self._check = None
         self._batch_can_check = not sizes.states  # Chained states make another program of it.
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.

@@ -71,7 +71,7 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
             models.load_classifier(source, **options), spec.name
         )
     if kind.name == "speech":
-        precision = {x: spec.model_options.get(x) for x in ("quantize", "kv_cache")}
+        precision: Any = {x: spec.model_options.get(x) for x in ("quantize", "kv_cache")}
         return TranscriptionHandler(models.load_transcriber(source, **precision, **options))
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
