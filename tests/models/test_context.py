@@ -47,9 +47,9 @@ def test_a_window_leaves_room_for_a_longer_context(context_with, folder):
     assert context_with(0.1) == LIMIT
 
 
-def test_a_file_keeps_its_context(context_with, folder, tmp_path):
+def test_a_file_keeps_its_context_if_that_fits(context_with, folder, tmp_path):
     lm.export(load(folder, context=20_000, device="reference"), path := tmp_path / "model.lumora")
-    assert context_with(3, path) == context_with(0.01, path) == 20_000
+    assert (context_with(3, path), context_with(0.01, path)) == (20_000, 8192)
 
 
 def test_no_table_is_filled_for_positions_that_are_not_used(folder):
