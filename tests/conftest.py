@@ -69,6 +69,17 @@ def equivalent_forms_are_remembered():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def only_tests_that_ask_compile_for_speculation():
+    """Tiny models repeat themselves, and the clock would decide which tests got the program."""
+    from lumora.models.engine import speculator
+
+    budget = speculator.CompileBudget
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(speculator, "CompileBudget", lambda _: budget(float("inf")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def kernels_are_built_as_for_users(request, monkeypatch):
     """Where kernels are the subject, and in slow tests. Others save the C optimiser's time."""

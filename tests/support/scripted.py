@@ -22,7 +22,7 @@ class Scripted:
         self.model = load(folder, device="reference")
         self.model.engine._steps.last = self._step
         self.model.engine._steps.generate = lambda *_: self._generate
-        self._handler, self.script = GenerationHandler(self.model, "m"), ""
+        self._handler, self.script = GenerationHandler(self.model, "m", speculate=False), ""
         http = httpx2.Client(transport=httpx2.MockTransport(self._answer), trust_env=False)
         self.client = openai.OpenAI(
             base_url="http://localhost/v1",
