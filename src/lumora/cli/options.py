@@ -32,6 +32,17 @@ ContextLength = Annotated[
 Adapter = Annotated[
     Path | None, Option(metavar="DIR", help="A LoRA adapter, from `lumora finetune` or from PEFT.")
 ]
+Speculate = Annotated[
+    bool | None,
+    Option(
+        "--speculate/--no-speculate",
+        help="Check several guessed tokens in a step. Default: on, but not on a GPU.",
+        show_default=False,
+    ),
+]
+Draft = Annotated[
+    str | None, Option(metavar="MODEL", help="A small model that guesses tokens for speculation.")
+]
 
 
 @dataclass
@@ -46,7 +57,7 @@ class LanguageModelOptions(CompileOptions):
     context: ContextLength = None
     quantize: Quantize = None
     kv_cache: Annotated[
-        Literal["float32", "float16"] | None,
+        Literal["float32", "float16", "int8"] | None,
         Option(help="The KV cache's type. Default: float16 with --quantize, and else float32."),
     ] = None
     activations: Annotated[

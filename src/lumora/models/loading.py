@@ -1,9 +1,11 @@
 """From a model's name or path to its files, the kind of model they hold, and the loaded model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
@@ -29,6 +31,7 @@ from lumora.models.kinds import (
 )
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import Decoder, LowRank
+from lumora.models.layers.kv_cache import KV_CACHE_TYPES
 from lumora.models.model import Model
 from lumora.models.quantization.cache import BITS, quantize_weights
 from lumora.models.source import Source
@@ -116,10 +119,11 @@ def load_language_model(
     the positions that the cache holds for all sequences together: at least one context.
 
     Three options trade exactness for speed: `quantize="q8"` or `"q4"` narrows the weights,
-    `kv_cache="float16"` halves the cache, as is the default with quantised weights, and
-    `activations="bfloat16"` rounds the input of each product with bfloat16 weights. A float16
-    cache becomes float32 if a key or value overflows it. On a device with tensor cores, a prompt's
-    activations are rounded to the type of 16-bit weights, unless `activations="float32"`.
+    `kv_cache="float16"` halves the cache, as is the default with quantised weights, and `"int8"`
+    nearly halves it again, and `activations="bfloat16"` rounds the input of each product with
+    bfloat16 weights. A float16 cache becomes float32 if a key or value overflows it. On a device
+    with tensor cores, a prompt's activations are rounded to the type of 16-bit weights, unless
+    `activations="float32"`.
 
     `adapter` is a folder with a LoRA adapter, as `finetune` and PEFT write them. It takes the
     place of an adapter that lies in the model's own folder, which is otherwise applied.
@@ -137,7 +141,35 @@ def load_language_model(
     network, cache_tokens = _decoder(
         source, LANGUAGE, precision, context, cache_tokens, adapter, device
     )
-    return Model(network, source, cache_tokens, device=device, threads=threads, search=search)
+    draft_loader = partial(_load_draft, network, cache_tokens, device, threads)
+    return Model(
+        network, source, cache_tokens, draft_loader, device=device, threads=threads, search=search
+    )
+
+
+def _load_draft(
+    target: Decoder,
+    cache_tokens: int,
+    device: Any,
+    threads: int | None,
+    name: str,
+    check: Callable[[Source, DecoderConfig], None],
+) -> Model:
+    """A model to draft for `target`. `check` may refuse it before any weight is downloaded."""
+    source = _open_as(LANGUAGE, name)
+    config = decoder_config(source)
+    check(source, config)
+    # Its errors cost only speed, so beside quantised weights it should not be the wider one.
+    is_narrow = not all(isinstance(x, np.ndarray) for x in target.weights.values())
+    return load_language_model(
+        source,
+        quantize="q8" if is_narrow and not source.is_quantized else None,
+        context=min(target.context, config.max_position_embeddings),
+        cache_tokens=cache_tokens,
+        # Each rank of a mesh has all of it, since it is too small to gain from sharding.
+        device=getattr(device, "device", device),
+        threads=threads,
+    )
 
 
 def load_transcriber(
@@ -172,7 +204,7 @@ def _decoder(
     config, (quantize, kv_cache, activations) = decoder_config(source, kind), precision
     if not quantize:
         activations = activations or source.defaults.only("activations", None, *_ACTIVATIONS)
-        kv_cache = kv_cache or source.defaults.only("kv_cache", None, "float32", "float16")
+        kv_cache = kv_cache or source.defaults.only("kv_cache", None, *KV_CACHE_TYPES)
     if quantize or source.is_quantized:
         activations = activations or "float32"
     kv_cache = kv_cache or ("float16" if quantize or source.is_quantized else "float32")
@@ -254,7 +286,7 @@ def load_diffusion(
 
 def _check_precision(quantize: str | None, kv_cache: str | None, activations: str | None) -> None:
     one_of("quantize", quantize, (None, *BITS))
-    one_of("kv_cache", kv_cache, (None, "float32", "float16"))
+    one_of("kv_cache", kv_cache, (None, *KV_CACHE_TYPES))
     one_of("activations", activations, (None, *_ACTIVATIONS))
     if quantize and activations == "bfloat16":
         raise LumoraError(
