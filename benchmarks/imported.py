@@ -48,7 +48,7 @@ def decoder_rows(args: Any, options: dict[str, Any]) -> list[Row]:
         model.next_logits(ids)
 
     def decode(model: models.Model) -> float:
-        tokens = model.generate(ids, max_tokens=ANSWER_TOKENS + 1, ignore_eos=True)
+        tokens = model.generate(ids, max_tokens=ANSWER_TOKENS + 1, ignore_eos=True, speculate=False)
         next(tokens)
         start = time.perf_counter()
         return (list(tokens) and time.perf_counter() - start) / ANSWER_TOKENS
@@ -99,7 +99,7 @@ def t5_rows(args: Any, options: dict[str, Any]) -> list[Row]:
 
     def ours(ids: list[int]) -> list[int]:
         model.reset()
-        return list(model.generate(ids, max_tokens=ANSWER_TOKENS))
+        return list(model.generate(ids, max_tokens=ANSWER_TOKENS, speculate=False))
 
     def theirs(ids: list[int]) -> list[int]:
         with torch.inference_mode():
