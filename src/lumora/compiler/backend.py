@@ -42,11 +42,48 @@ class Launch(Protocol):
 
 
 class Limits(NamedTuple):
-    """The most that a device was measured to do: reading memory, and float32 arithmetic."""
+    """The most that a device was measured to do: reading main memory, and float32 arithmetic.
+
+    `dot_rates` has the operations a second of its dot instructions, by the name of their operands'
+    type. `cached_rates` has the bytes a second at which it reads a few sizes again and again.
+    """
 
     bytes_per_second: float
     flops_per_second: float
     threads: int
+    dot_rates: Mapping[str, float] = {}
+    cached_rates: Sequence[tuple[int, float]] = ()
+
+    def best_with(self, other: "Limits") -> "Limits":
+        """The higher of each figure, from two measurements of one device."""
+
+        def higher(ours: Mapping[Any, float], theirs: Mapping[Any, float]) -> dict[Any, float]:
+            return {key: max(ours.get(key, 0), theirs.get(key, 0)) for key in {**ours, **theirs}}
+
+        return Limits(
+            max(self.bytes_per_second, other.bytes_per_second),
+            max(self.flops_per_second, other.flops_per_second),
+            self.threads,
+            higher(self.dot_rates, other.dot_rates),
+            list(higher(dict(self.cached_rates), dict(other.cached_rates)).items()),
+        )
+
+    def bandwidth(self, working_set: int) -> float:
+        """The most bytes a second, for reading the same `working_set` bytes again and again."""
+        # The next smaller size that was measured is generous. Twice the largest is past the caches.
+        sizes = [size for size, _ in self.cached_rates]
+        if not sizes or working_set >= 2 * max(sizes):
+            return self.bytes_per_second
+        least = max((size for size in sizes if size <= working_set), default=0)
+        return max(self.bytes_per_second, *(x for size, x in self.cached_rates if size >= least))
+
+    def peak(self, operands: str) -> float | None:
+        """The most operations a second on a type such as "int8". None if that was not measured."""
+        if operands == "float32":
+            return self.flops_per_second
+        # Without a quicker instruction, narrow operands can always be widened.
+        rate = self.dot_rates.get(operands, 0.0)
+        return max(rate, self.flops_per_second) if self.dot_rates else None
 
 
 class Backend(Protocol):

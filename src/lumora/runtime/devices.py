@@ -44,7 +44,7 @@ def devices() -> Mapping[str, DeviceStatus]:
 
 
 def limits(device: str = "cpu", threads: int | None = None) -> Limits:
-    """Measure the device's memory bandwidth and float32 rate now. It takes about a second."""
+    """Measure the device's memory bandwidth and peak arithmetic now. It takes about a second."""
     options = Options("cpu" if device == "reference" else device, threads=threads)
     return open_backend(options.device, options.threads).limits()
 

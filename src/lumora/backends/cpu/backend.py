@@ -12,13 +12,13 @@ from lumora.backends.cpu.fitted_costs import FITTED
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.memory import zero_bytes
 from lumora.backends.cpu.targets import instruction_set
-from lumora.backends.cpu.toolchain import HEADERS, Toolchain, toolchain
+from lumora.backends.cpu.toolchain import Toolchain, toolchain
 from lumora.backends.cpu.weights import packed
 from lumora.compiler.backend import Limits, Slots
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import loops, tiles
 from lumora.compiler.ir.buffers import Panel
-from lumora.compiler.ir.plan import KernelRun, Plan
+from lumora.compiler.ir.plan import Plan
 from lumora.compiler.ir.region import Region
 from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
@@ -29,10 +29,6 @@ from lumora.storage import code_version, digest
 
 if TYPE_CHECKING:
     from lumora.compiler.policy.interface import Policy
-
-_PROBE_BYTES = 512 << 20  # Far more than any cache holds.
-_PROBE_ROUNDS, _PROBE_CHAINS = 5_000_000, 12  # Of multiply-adds. `probe.c` has the same chains.
-_PROBE_REPEATS = 12  # The best of these is little disturbed by other processes.
 
 
 class CpuBackend:
@@ -120,18 +116,6 @@ class CpuBackend:
         return time.perf_counter() - start
 
     def limits(self) -> Limits:
-        """Measures memory bandwidth and peak arithmetic, with the kernel in `probe.c`."""
-        threads, vector_bytes = self.target.workers, self.target.vector_bytes
-        source = f"#define LANES {vector_bytes // 4}\n" + (HEADERS / "probe.c").read_text("utf-8")
-        memory = [zero_bytes(n) for n in (threads * vector_bytes, _PROBE_BYTES)]
-        memory[1].fill(0)  # Untouched pages would all be one page.
-        plan = Plan([KernelRun(0, [(0, 0), (1, 0)], [0, 1, 2])], 0, 3)
-        launch = self.load(plan, self.build([source]), 0, memory)
+        from lumora.backends.cpu.limits import measure_limits
 
-        def best_seconds(vectors: int, rounds: int) -> float:
-            sizes = [threads, vectors, rounds]
-            return min(self.seconds(lambda: launch([], sizes)) for _ in range(_PROBE_REPEATS))
-
-        flops = threads * _PROBE_ROUNDS * _PROBE_CHAINS * 2 * (vector_bytes // 4)
-        read_seconds = best_seconds(_PROBE_BYTES // vector_bytes // threads, 0)
-        return Limits(_PROBE_BYTES / read_seconds, flops / best_seconds(0, _PROBE_ROUNDS), threads)
+        return measure_limits(self, self.target)

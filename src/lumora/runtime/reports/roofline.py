@@ -66,6 +66,13 @@ def _beats(limits: Limits, kernel: KernelReport, cold_bytes: int) -> bool:
     return kernel.seconds < max(arithmetic, cold_bytes * is_cold / limits.bytes_per_second)
 
 
+def _peak(limits: Limits, group: int) -> float:
+    """Operations a second, for an instruction that does `group` multiply-adds in each lane."""
+    types = {2: ("int16", "bfloat16"), 4: ("int8",)}.get(group, ())
+    measured = [limits.dot_rates[name] for name in types if name in limits.dot_rates]
+    return max(measured, default=group * limits.flops_per_second)
+
+
 def with_bound(kernel: KernelReport, cold_bytes: int, roofs: Roofs) -> KernelReport:
     """The bound is whichever of the kernel's needs would take longest by itself."""
     limits, seconds = roofs.limits, kernel.seconds
@@ -77,7 +84,7 @@ def with_bound(kernel: KernelReport, cold_bytes: int, roofs: Roofs) -> KernelRep
     if not fits_in_cache and kernel.bytes / limits.bytes_per_second <= seconds * NOISE:
         from_memory, cached_bytes = kernel.bytes / limits.bytes_per_second, 0
     needs = {
-        ARITHMETIC: kernel.flops / limits.flops_per_second / (kernel.peak_multiple or 1),
+        ARITHMETIC: kernel.flops / _peak(limits, kernel.peak_multiple or 1),
         MEMORY: from_memory,
         CACHE: cached_bytes / max(cache_rate, limits.bytes_per_second),
         LAUNCH: roofs.empty_run_seconds() * kernel.phases,
@@ -100,12 +107,7 @@ class _MeasuredRoofs:
         self.limits = Limits(*read_cached_json(self._path("best")) or limits)
 
     def measure_limits_again(self) -> None:
-        """Keeps the higher of each."""
-        old, new = self.limits, self.backend.limits()
-        bandwidth = max(old.bytes_per_second, new.bytes_per_second)
-        self.limits = Limits(
-            bandwidth, max(old.flops_per_second, new.flops_per_second), old.threads
-        )
+        self.limits = self.limits.best_with(self.backend.limits())
         write_cached_json(self._path("best"), self.limits)
 
     def empty_run_seconds(self) -> float:
