@@ -207,5 +207,10 @@ def test_cost_counts_what_pytorch_counts(tiny, model):
     assert model.cost(1, 1).flops == sum(sum(counts[name].values()) for name in layers_and_head)
     weights = sum(x.nbytes for name, x in reference.named_parameters() if "embed" not in name)
     assert model.cost(1, 10).bytes == weights + 2 * 2 * (2 * 10 * 8) * 4
-    head = 2 * VOCABULARY * 32
-    assert model.cost(5, 9).flops == sum(model.cost(1, n).flops for n in range(5, 10)) - 4 * head
+    # Of the last layer and the head, a token that is not the last needs only keys and values.
+    total = {name.partition(".")[2]: sum(x.values()) for name, x in counts.items()}
+    cached = sum(total[f"model.layers.1.self_attn.{x}_proj"] for x in "kv")
+    pair = 2 * 2 * 32  # A query's score and weighted value, in all heads.
+    skipped = total["model.layers.1"] + total["lm_head"] - cached - pair
+    each = [model.cost(1, n).flops - (skipped + n * pair) * (n < 9) for n in range(5, 10)]
+    assert model.cost(5, 9).flops == sum(each)

@@ -1,19 +1,40 @@
 """The least work that a forward pass needs: the roofline that measured rates are compared with."""
 
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lumora.models.layers.config import HEAD
 from lumora.models.layers.decoder import Decoder
 
+if TYPE_CHECKING:
+    from lumora.compiler.backend import Limits
+
+_LAYER = re.compile(r"\.(\d+)\.")
+_FILLS_CACHE = re.compile(r"\.[kv]_proj\.")
+
 
 class Cost(NamedTuple):
-    """Bytes of weights and cache read, and operations in products (a multiply-add is two)."""
+    """Bytes of weights and cache read, and operations in products (a multiply-add is two).
+
+    `flops_by_type` divides the operations by the name of the type that they multiply.
+    """
 
     bytes: int
     flops: int
+    flops_by_type: Mapping[str, int]
+
+    def least_seconds(self, limits: "Limits") -> dict[str, float]:
+        """The time for "memory" and for "arithmetic". A type whose peak is unknown takes none."""
+        work = [(flops, limits.peak(name)) for name, flops in self.flops_by_type.items()]
+        return {
+            "memory": self.bytes / limits.bandwidth(self.bytes),
+            "arithmetic": sum(flops / peak for flops, peak in work if peak),
+        }
 
 
 def distinct_weights(network: Decoder) -> list[Any]:
@@ -22,25 +43,46 @@ def distinct_weights(network: Decoder) -> list[Any]:
     return [*{x.ctypes.data if isinstance(x, np.ndarray) else id(x): x for x in weights}.values()]
 
 
-def forward_cost(network: Decoder, tokens: int, length: int) -> Cost:
-    config, bytes_read, multiply_adds = network.config, 0.0, 0.0
+def forward_cost(
+    network: Decoder, tokens: int, length: int, tensor_core_types: Collection[Any] = ()
+) -> Cost:
+    config, bytes_read, multiply_adds = network.config, 0.0, Counter[str]()
+    last_layer = config.num_hidden_layers - 1
+    narrowed = tensor_core_types if tokens > 1 else ()
     for name, x in network.weights.items():
-        # At best, all tokens choose the same experts. Only the last token reaches the head.
-        fraction = config.read_fraction(name)
+        fraction = config.read_fraction(name)  # At best, all tokens choose the same experts.
         bytes_read += x.nbytes * fraction
         if x.ndim == 2:
-            multiply_adds += x.size * fraction * (1 if name == HEAD else tokens)
-    for (kv_heads, *dims), window in zip(config.kv_shapes(), config.windows, strict=True):
-        window, key_and_value = window or length, sum(dims)
-        pairs = _attended_pairs(length, window) - _attended_pairs(length - tokens, window)
-        multiply_adds += key_and_value * config.num_attention_heads * pairs
+            rows = tokens if _meets_every_token(name, last_layer) else 1
+            multiply_adds[_operand_type(network, x, narrowed)] += round(x.size * fraction) * rows
+    for layer, (kv_heads, *dims) in enumerate(config.kv_shapes()):
+        window, key_and_value = config.windows[layer] or length, sum(dims)
+        queries = 1 if layer == last_layer else tokens
+        pairs = _attended_pairs(length, window) - _attended_pairs(length - queries, window)
+        operands = "float16" if narrowed else "float32"
+        multiply_adds[operands] += key_and_value * config.num_attention_heads * pairs
         position_bytes = key_and_value * kv_heads * network.cache_dtype.itemsize
         bytes_read += position_bytes * min(length, window + tokens - 1)
     # Each token reads a recurrent state with its key and its query, and adds to it.
     state_elements = sum(prod(shape) for layer in config.state_shapes() for shape in layer)
-    multiply_adds += 3 * state_elements * tokens
+    multiply_adds["float32"] += 3 * state_elements * tokens
     bytes_read += 4 * state_elements
-    return Cost(round(bytes_read), 2 * round(multiply_adds))
+    flops = {name: 2 * count for name, count in multiply_adds.items() if count}
+    return Cost(round(bytes_read), sum(flops.values()), flops)
+
+
+def _meets_every_token(name: str, last_layer: int) -> bool:
+    """Past the last layer's keys and values, only the last token goes on."""
+    layer = _LAYER.search(name)
+    if layer and int(layer[1]) == last_layer:
+        return bool(_FILLS_CACHE.search(name))
+    return name != HEAD
+
+
+def _operand_type(network: Decoder, matrix: Any, narrowed: Collection[Any]) -> str:
+    if not isinstance(matrix, np.ndarray):
+        return "int8"  # No quantised product has a quicker instruction than this type's.
+    return matrix.dtype.name if matrix.dtype in narrowed else network.activations or "float32"
 
 
 def _attended_pairs(length: int, window: int) -> int:

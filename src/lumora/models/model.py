@@ -226,7 +226,7 @@ class Model(LibraryModel):
 
     def cost(self, tokens: int, length: int) -> Cost:
         """The least work that takes in `tokens` new tokens, for a total of `length`."""
-        return forward_cost(self._network, tokens, length)
+        return forward_cost(self._network, tokens, length, self.engine.prefill_types)
 
     def main_graph(self) -> "formats.Exportable":
         """From ids to logits, with no cache."""

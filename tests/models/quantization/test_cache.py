@@ -95,6 +95,9 @@ def test_bytes_of_a_tied_model(tmp_path, stored, width, block_bytes):
     total = quantised + 4 * untouched
     assert model.bytes_per_weight == total / (32 * (head + body) + untouched)
     assert model.cost(1, 10).bytes == total + 10 * 2 * 2 * 16 * 2  # A float16 cache.
+    attention = model.cost(1, 10).flops - model.cost(1, 9).flops
+    by_type = {"int8": 2 * 32 * (head + body), "float32": 2 * 2 * 32 * 48 + 10 * attention}
+    assert model.cost(1, 10).flops_by_type == by_type
     assert model.cost(5, 10).flops == load(folder, device="reference").cost(5, 10).flops
 
 

@@ -74,6 +74,11 @@ class Engine:
         return self._steps.can_draw
 
     @property
+    def prefill_types(self) -> frozenset[Any]:
+        """The types of the matrices that a prompt multiplies on tensor cores."""
+        return self._steps.prefill_types
+
+    @property
     def has_work(self) -> bool:
         return any(x._pending and not x._is_closed for x in self._sequences)
 

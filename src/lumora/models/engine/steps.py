@@ -76,7 +76,7 @@ class StepPrograms:
         self.can_draw, tensor_core_types = lm.capabilities(device)
         matrices = (x for x in network.weights.values() if isinstance(x, np.ndarray) and x.ndim > 1)
         types = tensor_core_types.intersection(x.dtype for x in matrices)
-        self._prefill_types = frozenset() if network.activations else types
+        self.prefill_types = frozenset() if network.activations else types
         # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
         # The loop repeats a finished sequence's last step, which would advance a state twice.
         is_for_loop = not (network.config.encoder or any(network.config.state_shapes()))
@@ -86,7 +86,7 @@ class StepPrograms:
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
         longest = network.context if network.context > 2 else 1
         self.logits_chunk = min(PREFILL_CHUNK, longest)  # For `all_logits`, whose result is large.
-        self.chunk = min(network.max_chunk, longest) if self._prefill_types else self.logits_chunk
+        self.chunk = min(network.max_chunk, longest) if self.prefill_types else self.logits_chunk
         self.sizes = cache_sizes(network.config, network.context, cache_tokens, self.chunk)
         ahead = max(self.chunk, MAX_TOKENS_PER_LAUNCH)
         most_keys = min(self.sizes.window - 1 + ahead, network.context)
@@ -99,11 +99,11 @@ class StepPrograms:
 
     @property
     def can_widen(self) -> bool:
-        return lm.float16 in (self._network.cache_dtype, *self._prefill_types)
+        return lm.float16 in (self._network.cache_dtype, *self.prefill_types)
 
     def widen(self) -> None:
         """Takes float32 for float16, in an empty cache and in activations, and compiles again."""
-        self._prefill_types -= {lm.float16}
+        self.prefill_types -= {lm.float16}
         self._network.cache_dtype, old_pools = lm.float32, self.pools
         self._build()
         for pool in old_pools:
@@ -253,7 +253,7 @@ class StepPrograms:
         states: Any = None,
     ) -> lm.Tensor:
         cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
-        with on_tensor_cores(self._prefill_types):
+        with on_tensor_cores(self.prefill_types):
             return self._network.logits(tokens, cache, slice(-1, None))
 
     def _all_logits(
@@ -265,7 +265,7 @@ class StepPrograms:
         states: Any = None,
     ) -> lm.Tensor:
         cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
-        with on_tensor_cores(self._prefill_types):
+        with on_tensor_cores(self.prefill_types):
             return self._network.logits(tokens, cache)
 
     def _batch_logits(
