@@ -2,11 +2,11 @@
 
 import json
 import statistics
-from types import SimpleNamespace
 
 import pytest
 
 import lumora as lm
+from lumora.compiler.backend import Limits
 from lumora.models import load
 
 BRIEF = ("--device", "reference", "--prompt", 20, "--decode", 3, "--depth", 10, "--repeats", 3)
@@ -14,8 +14,9 @@ BRIEF = ("--device", "reference", "--prompt", 20, "--decode", 3, "--depth", 10, 
 
 @pytest.fixture
 def limits(monkeypatch):
-    measured = SimpleNamespace(bytes_per_second=1e10, flops_per_second=2e10, threads=2)
-    monkeypatch.setattr(lm, "limits", lambda device, threads: measured)
+    """The machine is busy, in one way before the tests and in another after them."""
+    measured = iter([Limits(1e10, 1e9, 2, {"int8": 8e10}), Limits(1e9, 2e10, 2, {"int8": 1e9})])
+    monkeypatch.setattr(lm, "limits", lambda device, threads: next(measured))
 
 
 def test_bench_sets_median_rates_against_the_limits(lumora, tiny, limits):
@@ -35,7 +36,7 @@ def test_bench_sets_median_rates_against_the_limits(lumora, tiny, limits):
 def test_bench_prints_a_table(lumora, tiny, limits):
     rows = [line.split() for line in lumora("bench", tiny, *BRIEF).out.splitlines()]
     assert [row[:2] for row in rows[2:4]] == [["prompt", "20"], ["decode", "3"]]
-    assert rows[4] == ["limit", "10.0", "20.0"]
+    assert rows[4:] == [["limit", "10.0", "20.0"], ["limit,", "int8", "80.0"]]
 
 
 def test_devices(lumora):

@@ -53,19 +53,22 @@ def bench(
     text_tokens = [token for token in range(model.vocab_size) if token != model.image_token_id]
     ids = random.Random(0).choices(text_tokens, k=positions)
     note("[measuring the machine's limits]")
-    limits = lm.limits(loading.device, loading.threads)
+    measured = [lm.limits(loading.device, loading.threads)]
     # The first run of each test is dropped, because it pays for page faults.
     note(f"[timing a prompt of {prompt} tokens]")
     prefill_runs = [_time_prefill(model, ids[:prompt]) for _ in range(1 + repeats)][1:]
     note(f"[timing the decoding of {decode} tokens]")
     decode_runs = [_time_decode(model, ids[:depth], decode) for _ in range(1 + repeats)][1:]
+    # A machine that was busy at the start would otherwise seem to be beaten by the tests.
+    measured.append(lm.limits(loading.device, loading.threads))
+    limits = measured[0].best_with(measured[1])
     decode_costs = [model.cost(1, depth + 1 + step) for step in range(decode)]
     result = {
         "model": name,
         "device": loading.device,
         "threads": limits.threads,
         "bytes_per_weight": model.bytes_per_weight,
-        "limits": {key: getattr(limits, key) for key in _ROOFLINE_KEYS},
+        "limits": {key: getattr(limits, key) for key in (*_ROOFLINE_KEYS, "dot_rates")},
         "prompt": _rates(prompt, prefill_runs, [model.cost(prompt, prompt)], limits),
         "decode": _rates(decode, decode_runs, decode_costs, limits) | {"depth": depth},
     }
@@ -93,17 +96,17 @@ def _rates(tokens: int, runs: list[float], costs: list["Cost"], limits: Any) -> 
     from statistics import median
 
     seconds = median(runs)
-    bandwidth = sum(cost.bytes for cost in costs) / seconds
-    flops = sum(cost.flops for cost in costs) / seconds
-    memory_share, flops_share = bandwidth / limits.bytes_per_second, flops / limits.flops_per_second
+    needs = [cost.least_seconds(limits) for cost in costs]
+    least = {bound: sum(need[bound] for need in needs) for bound in needs[0]}
+    bound = max(least, key=least.__getitem__)
     return {
         "tokens": tokens,
         "seconds": runs,
         "tokens_per_second": tokens / seconds,
-        "bytes_per_second": bandwidth,
-        "flops_per_second": flops,
-        "share_of_limit": max(memory_share, flops_share),
-        "limited_by": "memory" if memory_share >= flops_share else "arithmetic",
+        "bytes_per_second": sum(cost.bytes for cost in costs) / seconds,
+        "flops_per_second": sum(cost.flops for cost in costs) / seconds,
+        "share_of_limit": least[bound] / seconds,
+        "limited_by": bound,
     }
 
 
@@ -118,6 +121,8 @@ def _print_rates(result: dict[str, Any]) -> None:
         share = f"{rates['share_of_limit']:.0%} of {rates['limited_by']}"
         rows.append([test, str(rates["tokens"]), speed, *giga(rates), share])
     rows.append(["limit", "", "", *giga(result["limits"]), ""])
+    for name, rate in result["limits"]["dot_rates"].items():
+        rows.append([f"limit, {name}", "", "", "", f"{rate / 1e9:.1f}", ""])
     title = "{model} on {device}, threads: {threads}, bytes per weight: {bytes_per_weight:.2f}\n"
     write(title.format(**result))
     write_table(rows, "<>>>><")
