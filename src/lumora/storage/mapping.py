@@ -25,6 +25,7 @@ from lumora.storage.atomic import flush
 from lumora.storage.cache import cache_entry, digest, read_cached_json, write_cached_json
 
 _PIECE_BYTES = 4 << 20  # Pieces are hashed in parallel. Another size gives other checksums.
+_MAPPED_AT_ONCE = 2 << 20  # A fault may map this much around a page, even what was released.
 _TICK_NS = 10_000_000  # The kernel's clock for file times advances at least this often.
 _F_GET_SEALS = 1034  # From Linux's fcntl.h. Not every build of Python has the name.
 
@@ -183,6 +184,16 @@ def mapped_file(array: NDArray[Any]) -> MappedFile | None:
     return base if isinstance(base, MappedFile) else None
 
 
+def release_pages(array: NDArray[Any]) -> None:
+    """Stop holding the pages of a mapped array that has been read. Another read maps them again."""
+    if (file := mapped_file(array)) is None or not array.size:
+        return
+    start, end = (x - base_array(array).ctypes.data for x in np.lib.array_utils.byte_bounds(array))
+    start -= start % _MAPPED_AT_ONCE
+    with suppress(OSError):  # Pages that are locked in memory stay.
+        file.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
 def is_from_file(array: NDArray[Any]) -> bool:
     """Whether this is a view of a read-only mapping, made by Lumora or by `np.memmap`."""
     whole = base_array(array)
@@ -198,11 +209,14 @@ def file_origin(array: NDArray[Any]) -> tuple[Any, ...] | None:
 
 def checksum(array: NDArray[Any]) -> str:
     """SHA-256 of the SHA-256 of each piece, which lets all cores share the work."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     starts = range(0, len(data), _PIECE_BYTES)
 
     def hash_piece(start: int) -> bytes:
-        return hashlib.sha256(data[start : start + _PIECE_BYTES]).digest()
+        piece = data[start : start + _PIECE_BYTES]
+        found = hashlib.sha256(piece.data).digest()
+        release_pages(piece)
+        return found
 
     pieces: Iterable[bytes] = map(hash_piece, starts)
     if len(starts) > 1:

@@ -21,7 +21,7 @@ from lumora.compiler.ir.plan import ALIGNMENT
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
 from lumora.graph.node import Node
-from lumora.storage import derived_weights, digest
+from lumora.storage import derived_weights, digest, release_pages
 from lumora.storage.mapping import mapped_file
 
 _MAX_UNSHARED_BYTES = 1 << 16  # A weight this small is not worth a hash.
@@ -48,6 +48,8 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
         for x, start in zip(order, starts, strict=True):
             file.seek(start)
             file.write(raw_bytes(_pack_into(np.zeros(buffers[x].nbytes, np.uint8), x, buffers[x])))
+            for source in origins[x].sources:  # Kernels will read only the packed copy.
+                release_pages(source.array)
         file.truncate(end)
 
     key = _packing_version(), [(origins[x].key, buffers[x]) for x in order], starts
