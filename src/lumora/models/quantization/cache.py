@@ -12,7 +12,7 @@ from lumora.errors import LumoraError
 from lumora.models.layers.config import HEAD
 from lumora.models.layers.quantized import BLOCK, Layout, Planes, Quantized
 from lumora.models.quantization.rounding import round_blocks
-from lumora.storage import SourceArray, derived_weights
+from lumora.storage import SourceArray, derived_weights, release_pages
 
 BITS = {"q8": 8, "q4": 4}
 _FORMAT_VERSION = 1  # Raise it whenever the file's layout or the rounding changes.
@@ -31,7 +31,9 @@ def quantize_weights(weights: Mapping[str, NDArray[Any]], width: str) -> dict[st
     def rounded_chunks(name: str) -> Iterator[Planes]:
         flat = weights[name].reshape(-1)
         for start in range(0, flat.size, _WEIGHTS_AT_ONCE):
-            codes, scales = round_blocks(flat[start : start + _WEIGHTS_AT_ONCE], bits[name])
+            chunk = flat[start : start + _WEIGHTS_AT_ONCE]
+            codes, scales = round_blocks(chunk, bits[name])
+            release_pages(chunk)
             if not np.isfinite(scales).all():
                 raise LumoraError(
                     f"{name} holds a weight that is not finite, or too large to quantise: "
