@@ -1,4 +1,4 @@
-"""An SVG of Lumora, llama.cpp and the machine's limit, from `language_model.py --json`."""
+"""An SVG of Lumora, its peers and the machine's limit, from `language_model.py --json`."""
 
 import argparse
 import json
@@ -11,30 +11,31 @@ from matplotlib.figure import Figure
 
 from harness import Row
 
-BARS = {"Lumora": "#2563eb", "llama.cpp": "#9ca3af"}
-BAR_WIDTH = 0.38
+BARS = {"Lumora": "#2563eb", "As exact": "#6b7280", "Fastest": "#d1d5db"}
+LABELS = {"As exact": "Fastest peer that is as exact", "Fastest": "Fastest peer"}
+BAR_WIDTH = 0.28
 # Text stays text, and the same figures give the same file.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "lumora", "font.family": "sans-serif"}
 
 
 def draw_case(axes: Axes, case: str, rows: list[Row]) -> None:
-    for shift, (side, colour) in zip((-0.5, 0.5), BARS.items(), strict=True):
+    for shift, (side, colour) in zip((-1, 0, 1), BARS.items(), strict=True):
         places = [place + shift * BAR_WIDTH for place in range(len(rows))]
         rates = [row[f"{side}, tokens/s"] for row in rows]
-        bars = axes.bar(places, rates, BAR_WIDTH, color=colour, label=side)
+        bars = axes.bar(places, rates, BAR_WIDTH, color=colour, label=LABELS.get(side, side))
         axes.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=1)
     for place, row in enumerate(rows):
-        if (limit := row["Limit, tokens/s"]) is not None:
-            ends = place - BAR_WIDTH, place + BAR_WIDTH
-            axes.hlines(limit, *ends, color="#111827", linestyle="--", label="Machine's limit")
-    axes.set_xticks(range(len(rows)), [f"{row['Width']}\n{row['Ratio']:.2f}x" for row in rows])
+        limit, ends = row["Limit, tokens/s"], (place - 1.5 * BAR_WIDTH, place + 1.5 * BAR_WIDTH)
+        axes.hlines(limit, *ends, color="#111827", linestyle="--", label="Machine's limit")
+    ticks = [f"{row['Width']}\n{row['As exact, ratio']:.2f}x" for row in rows]
+    axes.set_xticks(range(len(rows)), ticks)
     axes.set_title(case, fontsize=10)
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(result: dict) -> Figure:
-    [(title, rows)] = result["tables"].items()
+    (title, rows), _ = result["tables"].items()
     cases = list(dict.fromkeys(row["Case"] for row in rows))
     figure = Figure(figsize=(max(7, 3.3 * len(cases)), 3.8), layout="constrained")
     panels, legend = figure.subplots(1, len(cases), squeeze=False)[0], {}
@@ -45,7 +46,7 @@ def draw(result: dict) -> Figure:
     panels[0].set_ylabel("tokens/s")
     machine = f"{result['processor']}, {result['options']['threads']} threads"
     figure.suptitle(f"{title}\n{machine}", fontsize=10)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

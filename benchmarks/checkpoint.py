@@ -1,12 +1,34 @@
-"""The Llama checkpoint that the language model benchmarks run."""
+"""The checkpoint that the language model benchmarks run, and where its conversions are kept."""
 
+import hashlib
 import json
+import shutil
+from collections.abc import Callable
+from math import prod
 from pathlib import Path
 
+import platformdirs
 from huggingface_hub import snapshot_download
+from safetensors import safe_open
+
+import harness
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PEERS = Path(__file__).resolve().parent / ".peers"
+KEPT = Path(platformdirs.user_cache_dir("lumora-benchmarks"))
+
+
+def kept(name: str, write: Callable[[Path], object]) -> Path:
+    """The file or folder of this name, which `write` makes the first time."""
+    target = KEPT / name
+    if not target.exists():
+        harness.progress(f"writing {name}")
+        KEPT.mkdir(parents=True, exist_ok=True)
+        # Renamed when whole, so that an interrupted run leaves nothing that passes for finished.
+        partial = KEPT / f"{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        write(partial)
+        partial.replace(target)
+    return target
 
 
 class Checkpoint:
@@ -28,3 +50,16 @@ class Checkpoint:
             return [self.folder / "model.safetensors"]
         shards = set(json.loads(index.read_text())["weight_map"].values())
         return [self.folder / shard for shard in sorted(shards)]
+
+    def weight_count(self) -> int:
+        sizes = []
+        for path in self.weight_files():
+            with safe_open(path, "numpy") as file:
+                sizes += [prod(file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
+        return sum(sizes)
+
+    def converted(self, kind: str, write: Callable[[Path], object]) -> Path:
+        """These weights in a peer's format. They are converted again if they change."""
+        versions = [(str(path), path.stat().st_mtime_ns) for path in self.weight_files()]
+        digest = hashlib.sha256(repr((versions, self.config)).encode()).hexdigest()[:8]
+        return kept(f"{Path(self.name).name}-{digest}-{kind}", write)

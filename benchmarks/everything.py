@@ -35,7 +35,9 @@ TIMED = {
     "chat_service": "chat_service.py",
     "service": "service.py",
     "scaling": "scaling.py",
-    "shapes_1b": "language_model.py --shapes llama-3.2-1b",
+    "shapes_1b": "language_model.py --shapes llama-3.2-1b --widths 16,q8,q4",
+    "deep_context": "language_model.py --shapes llama-3.2-1b-eighth --only depth --depth 8192",
+    "experts": "language_model.py --shapes qwen3-moe-2-layers --peers llama",
     "vision_language": "vision_language.py --width 1024 --height 256",
     "workers": "workers.py --search 0",
     "webgpu": "webgpu.py --search 30",
@@ -44,7 +46,8 @@ TIMED = {
 }
 UNTIMED = {
     "large_graphs": "large_graphs.py",
-    "quality": "quality.py --search 0",
+    "quality": "quality.py",
+    "peak_memory": "peak_memory.py",
     "finetune": "finetune.py --search 0",
     "architectures": "architectures.py --search 0",
     "imported_architectures": "imported_architectures.py",

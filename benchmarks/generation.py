@@ -4,6 +4,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
+from itertools import islice
 from typing import NamedTuple
 
 from lumora import models
@@ -17,7 +19,9 @@ class Side(NamedTuple):
 
 
 def lumora_side(model: models.Model) -> Side:
-    return Side(model.reset, partial(model.generate, temperature=0, ignore_eos=True))
+    """Without speculation, so that each token takes one step, as it does for the peers."""
+    plain = {"speculate": False} if "speculate" in signature(model.generate).parameters else {}
+    return Side(model.reset, partial(model.generate, temperature=0, ignore_eos=True, **plain))
 
 
 def time_prompt(side: Side, ids: list[int]) -> float:
@@ -38,3 +42,29 @@ def time_decode(side: Side, ids: list[int], count: int) -> float:
     if made != count:
         sys.exit(f"a side stopped after {made} of {count} tokens")
     return seconds
+
+
+class Continuation:
+    """Times further decoding of one text at each call, so that a long prompt is paid for once."""
+
+    def __init__(self, side: Side, ids: list[int], count: int, turns: int) -> None:
+        self._start = partial(side.generate, ids, max_tokens=1 + turns * (1 + count))
+        self._count, self._turns, self._left = count, turns, 0
+        self._tokens: Iterator[int] = iter(())
+
+    def __call__(self) -> float:
+        if not self._left:
+            self.close()
+            self._tokens, self._left = self._start(), self._turns
+            next(self._tokens)
+        self._left -= 1
+        next(self._tokens)  # An engine may have worked on this one while it waited.
+        start = time.perf_counter()
+        made = len(list(islice(self._tokens, self._count)))
+        seconds = time.perf_counter() - start
+        if made != self._count:
+            sys.exit(f"a side stopped after {made} of {self._count} tokens")
+        return seconds
+
+    def close(self) -> None:
+        getattr(self._tokens, "close", lambda: None)()

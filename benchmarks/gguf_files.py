@@ -1,9 +1,11 @@
-"""A checkpoint's weights in llama.cpp's formats, made once and kept under `.peers/`."""
+"""A checkpoint's weights in llama.cpp's formats, made once and kept."""
 
 import ctypes
-import hashlib
 import json
+import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -12,54 +14,64 @@ import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 that checkpoints hold
 import numpy as np
 from safetensors.numpy import load_file
 
-import harness
-from checkpoint import DEFAULT, PEERS, Checkpoint
+from checkpoint import DEFAULT, Checkpoint
 
 FORMATS = {"16": "F16", "q8": "Q8_0", "q4": "Q4_0"}
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
+EXPERT = re.compile(r"(.+\.experts)\.(\d+)(\..+)")
 
 
 def gguf_file(checkpoint: Checkpoint, width: str) -> Path:
     """`width` is one of `FORMATS`, or llama.cpp's own name for a mixture, such as Q4_K_M."""
     kind = FORMATS.get(width, width)
-    versions = [(str(path), path.stat().st_mtime_ns) for path in checkpoint.weight_files()]
-    digest = hashlib.sha256(repr((versions, checkpoint.config)).encode()).hexdigest()[:8]
-    target = PEERS / f"{Path(checkpoint.name).name}-{digest}-{kind}.gguf"
-    if not target.exists():
-        harness.progress(f"writing {target.name}")
-        PEERS.mkdir(exist_ok=True)
-        # Renamed when whole, so that an interrupted run leaves nothing that passes for finished.
-        partial = target.with_suffix(".partial")
+
+    def write(target: Path) -> None:
         if kind == "F16":
-            _convert(checkpoint, partial)
+            _convert(checkpoint, target)
         else:
-            _quantize(gguf_file(checkpoint, "16"), partial, kind)
-        partial.replace(target)
-    return target
+            _quantize(gguf_file(checkpoint, "16"), target, kind)
+
+    return checkpoint.converted(f"{kind}.gguf", write)
 
 
 def _convert(checkpoint: Checkpoint, target: Path) -> None:
-    writer = gguf.GGUFWriter(target, "llama")
-    for key, value in _settings(checkpoint).items():
+    settings, architecture = _settings(checkpoint), ARCHITECTURES[checkpoint.config["model_type"]]
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
+    for key, value in settings.items():
         add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-        add(f"llama.{key}", value)
+        add(f"{writer.arch}.{key}", value)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     if checkpoint.name == DEFAULT:  # Its warm start is timed, with the vocabulary to read.
         _add_vocabulary(writer, checkpoint)
     else:  # Both sides are given token ids.
         writer.add_tokenizer_model("none")
 
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, checkpoint.layers)
-    for path in checkpoint.weight_files():
-        for key, weight in load_file(path).items():
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-            if ".attn_q." in name or ".attn_k." in name:
-                weight = weight[_rotary_order(len(weight), checkpoint.head_size)]
-            writer.add_tensor(name, weight.astype(np.float16 if weight.ndim > 1 else np.float32))
+    names = gguf.TensorNameMap(architecture, checkpoint.layers)
+    for key, weight in _tensors(checkpoint):
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if architecture == gguf.MODEL_ARCH.LLAMA and (".attn_q." in name or ".attn_k." in name):
+            weight = weight[_rotary_order(len(weight), checkpoint.head_size)]
+        is_narrow = weight.ndim > 1 and ".ffn_gate_inp." not in name  # A router stays exact.
+        writer.add_tensor(name, weight.astype(np.float16 if is_narrow else np.float32))
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, np.ndarray]]:
+    """The checkpoint's tensors, with each layer's experts stacked."""
+    experts = defaultdict[str, dict[int, np.ndarray]](dict)
+    for path in checkpoint.weight_files():
+        for key, weight in load_file(path).items():
+            if match := EXPERT.fullmatch(key):
+                experts[match[1] + match[3]][int(match[2])] = weight
+            else:
+                yield key, weight
+    while experts:
+        key, by_number = experts.popitem()
+        yield key, np.stack([by_number[number] for number in sorted(by_number)])
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
@@ -76,9 +88,16 @@ def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
 def _settings(checkpoint: Checkpoint) -> dict[str, int | float]:
     config = checkpoint.config
     rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
-    if config["model_type"] != "llama" or rope.get("rope_type", "default") != "default":
-        sys.exit(f"{checkpoint.name}: only Llama models with unscaled positions can be converted")
-    return {
+    if config["model_type"] not in ARCHITECTURES or rope.get("rope_type", "default") != "default":
+        sys.exit(
+            f"{checkpoint.name}: only Llama and Qwen3-MoE with unscaled positions are converted"
+        )
+    experts = {
+        "expert_count": "num_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": "moe_intermediate_size",
+    }
+    return {theirs: config[ours] for theirs, ours in experts.items() if ours in config} | {
         "vocab_size": config["vocab_size"],
         "context_length": config["max_position_embeddings"],
         "block_count": checkpoint.layers,

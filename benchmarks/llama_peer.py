@@ -73,7 +73,8 @@ class Peer:
         self._row = ctypes.c_float * vocabulary
         self._cached: list[int] = []
         weights = llama_cpp.llama_model_n_params(self._model)
-        self.bytes_per_weight = llama_cpp.llama_model_size(self._model) / weights
+        self.weight_bytes = llama_cpp.llama_model_size(self._model)
+        self.bytes_per_weight = self.weight_bytes / weights
 
     def close(self) -> None:
         llama_cpp.llama_free(self._context)

@@ -1,26 +1,43 @@
-"""Checkpoints of random weights at a published model's shapes, written once under `.peers/`."""
+"""Checkpoints of random weights at a published model's shapes, written once and kept."""
 
 import json
-import shutil
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-import harness
-from checkpoint import PEERS
+from checkpoint import kept
 
-SHAPES = {
-    "llama-3.2-1b": {
-        "vocab_size": 128_256,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-    }
+LLAMA_1B = {
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+}
+# With an eighth of the layers and of the vocabulary, a token's work has the same proportions.
+EIGHTH = {"num_hidden_layers": 2, "vocab_size": 16_032, "max_position_embeddings": 16_384}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.2-1b": LLAMA_1B,
+    "llama-3.2-1b-eighth": LLAMA_1B | EIGHTH,
+    # Qwen3-30B-A3B's attention, with OLMoE's experts.
+    "qwen3-moe-2-layers": LLAMA_1B
+    | EIGHTH
+    | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "tie_word_embeddings": False,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1024,
+        "norm_topk_prob": True,
+    },
 }
 # Rope scaling is left out: it changes a table's values, and none of the work.
 COMMON = {
@@ -34,31 +51,40 @@ POOL = 10_000_019  # A prime, so that no two rows of a matrix are equal.
 
 
 def random_checkpoint(name: str) -> Path:
-    folder = PEERS / name
-    if not folder.exists():
-        harness.progress(f"writing random weights at the shapes of {name}")
-        partial = PEERS / f"{name}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        (partial / "config.json").write_text(json.dumps(SHAPES[name] | COMMON))
-        save_file(random_tensors(SHAPES[name]), partial / "model.safetensors")
-        partial.rename(folder)
-    return folder
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        config = COMMON | {"architectures": ["LlamaForCausalLM"]} | SHAPES[name]
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(random_tensors(config), folder / "model.safetensors", {"format": "pt"})
+
+    return kept(name, write)
 
 
-def random_tensors(config: dict[str, int]) -> dict[str, np.ndarray]:
+def random_tensors(config: dict[str, Any]) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     # Drawing every weight afresh would take far longer than writing it.
     pool = (0.02 * random.standard_normal(POOL, np.float32)).astype(ml_dtypes.bfloat16)
 
     def matrix(*shape: int) -> np.ndarray:
-        return np.resize(np.roll(pool, random.integers(POOL)), shape)
+        start, size = random.integers(POOL), shape[0] * shape[1]
+        if start + size <= POOL:
+            return pool[start : start + size].reshape(shape)
+        return np.resize(np.roll(pool, -start), shape)
 
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    def mlp(name: str, inner: int) -> dict[str, np.ndarray]:
+        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        return {f"{name}.{part}_proj": matrix(*shape) for part, shape in shapes.items()}
+
+    hidden, experts = config["hidden_size"], config.get("num_experts")
     queries = config["num_attention_heads"] * config["head_dim"]
     keys = config["num_key_value_heads"] * config["head_dim"]
     ones = np.ones(hidden, pool.dtype)
     tensors = {"model.embed_tokens": matrix(config["vocab_size"], hidden), "model.norm": ones}
+    if experts:
+        # Random attention gives all tokens nearly the same average, and with it the same experts.
+        # Embeddings that outweigh it spread the tokens evenly, as training for balance does.
+        tensors["model.embed_tokens"] = (64 * tensors["model.embed_tokens"]).astype(pool.dtype)
+        tensors["lm_head"] = matrix(config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
         layer = {
             "input_layernorm": ones,
@@ -67,9 +93,13 @@ def random_tensors(config: dict[str, int]) -> dict[str, np.ndarray]:
             "self_attn.v_proj": matrix(keys, hidden),
             "self_attn.o_proj": matrix(hidden, queries),
             "post_attention_layernorm": ones,
-            "mlp.gate_proj": matrix(inner, hidden),
-            "mlp.up_proj": matrix(inner, hidden),
-            "mlp.down_proj": matrix(hidden, inner),
         }
+        if experts:
+            layer |= {f"self_attn.{x}_norm": ones[: config["head_dim"]] for x in "qk"}
+            layer["mlp.gate"] = matrix(experts, hidden)
+            for expert in range(experts):
+                layer |= mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
+        else:
+            layer |= mlp("mlp", config["intermediate_size"])
         tensors |= {f"model.layers.{index}.{name}": x for name, x in layer.items()}
     return {f"{name}.weight": x for name, x in tensors.items()}
