@@ -112,15 +112,12 @@ FORMATS: dict[str, list[Format]] = {
         OpenVino("int8_asym", -1, kv_cache="f16"),
         OpenVino("int8_asym", -1, activation_group=0, kv_cache="f16"),
         OnnxRuntime(8, 32, 8),
-        OnnxRuntime(8, 128, 8),
     ],
     "q4": [
         LlamaCpp("Q4_0"),
         OpenVino("int4_sym", -1),
         OpenVino("int4_sym", 32),
-        OpenVino("int4_asym", 64),
         OnnxRuntime(4, 32, 8),
-        OnnxRuntime(4, 128, 4),
     ],
 }
 
