@@ -109,7 +109,6 @@ FORMATS: dict[str, list[Format]] = {
     "q8": [
         LlamaCpp("Q8_0"),
         OpenVino("int8_asym", -1),
-        OpenVino("int8_asym", -1, kv_cache="f16"),
         OpenVino("int8_asym", -1, activation_group=0, kv_cache="f16"),
         OnnxRuntime(8, 32, 8),
     ],

@@ -118,4 +118,7 @@ class CpuBackend:
     def limits(self) -> Limits:
         from lumora.backends.cpu.limits import measure_limits
 
-        return measure_limits(self, self.target)
+        def load(plan: Plan, source: str, memory: Slots) -> CpuLauncher:
+            return self.load(plan, self.build([source]), 0, memory)
+
+        return measure_limits(self.target, load, self.seconds)

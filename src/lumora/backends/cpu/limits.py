@@ -5,12 +5,13 @@ so that some run undisturbed on a busy machine, and they alternate, so that none
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import cycle, product
 from typing import NamedTuple
 
 from lumora.backends.cpu.memory import zero_bytes
 from lumora.backends.cpu.toolchain import HEADERS
-from lumora.compiler.backend import Backend, Limits
+from lumora.compiler.backend import Launch, Limits, Slots
 from lumora.compiler.ir.plan import KernelRun, Plan
 from lumora.compiler.target import Target
 from lumora.graph.dtypes import float32
@@ -36,17 +37,22 @@ class _Try(NamedTuple):
     ahead: int = 0
 
 
-def measure_limits(backend: Backend, target: Target) -> Limits:
+def measure_limits(
+    target: Target,
+    load: Callable[[Plan, str, Slots], Launch],
+    stopwatch: Callable[[Callable[[], object]], float],
+) -> Limits:
+    """`load` builds a plan of one kernel from its source, and `stopwatch` times a call."""
     threads, vector_bytes = target.workers, target.vector_bytes
     chains = target.registers * 3 // 4  # The other registers hold operands and products.
     memory = [zero_bytes(n) for n in (threads * vector_bytes, _MEMORY_BYTES)]
     memory[1].fill(0)  # Untouched pages would all be one page.
     count = 1 + len(_Try._fields)
     plan = Plan([KernelRun(0, [(0, 0), (1, 0)], list(range(count)))], 0, count)
-    launch = backend.load(plan, backend.build([_source(target, chains)]), 0, memory)
+    launch = load(plan, _source(target, chains), memory)
 
     def seconds(sizes: _Try) -> float:
-        return backend.seconds(lambda: launch([], [threads, *sizes]))
+        return stopwatch(lambda: launch([], [threads, *sizes]))
 
     def read_rate(start: int, nbytes: int, streams: int, ahead: int) -> float:
         # Streams of an odd length do not all fall on the same sets of a cache.
