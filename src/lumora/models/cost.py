@@ -4,15 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lumora.models.layers.config import HEAD
 from lumora.models.layers.decoder import Decoder
-
-if TYPE_CHECKING:
-    from lumora.compiler.backend import Limits
 
 _LAYER = re.compile(r"\.(\d+)\.")
 _FILLS_CACHE = re.compile(r"\.[kv]_proj\.")
@@ -28,8 +25,11 @@ class Cost(NamedTuple):
     flops: int
     flops_by_type: Mapping[str, int]
 
-    def least_seconds(self, limits: "Limits") -> dict[str, float]:
-        """The time for "memory" and for "arithmetic". A type whose peak is unknown takes none."""
+    def least_seconds(self, limits: Any) -> dict[str, float]:
+        """The time for "memory" and for "arithmetic", at what `lm.limits` measured.
+
+        A type whose peak is unknown takes none.
+        """
         work = [(flops, limits.peak(name)) for name, flops in self.flops_by_type.items()]
         return {
             "memory": self.bytes / limits.bandwidth(self.bytes),
