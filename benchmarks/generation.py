@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from inspect import signature
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,9 +18,9 @@ class Side(NamedTuple):
 
 
 def lumora_side(model: models.Model) -> Side:
-    """Without speculation, so that each token takes one step, as it does for the peers."""
-    plain = {"speculate": False} if "speculate" in signature(model.generate).parameters else {}
-    return Side(model.reset, partial(model.generate, temperature=0, ignore_eos=True, **plain))
+    """It does not speculate: the answer to random tokens repeats, which would flatter it."""
+    settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
+    return Side(model.reset, partial(model.generate, **settings))
 
 
 def time_prompt(side: Side, ids: list[int]) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lumora.models.layers.config import HEAD
 from lumora.models.layers.decoder import Decoder
+from lumora.models.layers.kv_cache import position_bytes
 
 _LAYER = re.compile(r"\.(\d+)\.")
 _FILLS_CACHE = re.compile(r"\.[kv]_proj\.")
@@ -55,14 +56,13 @@ def forward_cost(
         if x.ndim == 2:
             rows = tokens if _meets_every_token(name, last_layer) else 1
             multiply_adds[_operand_type(network, x, narrowed)] += round(x.size * fraction) * rows
-    for layer, (kv_heads, *dims) in enumerate(config.kv_shapes()):
-        window, key_and_value = config.windows[layer] or length, sum(dims)
+    for layer, shape in enumerate(config.kv_shapes()):
+        window, key_and_value = config.windows[layer] or length, shape.key_dim + shape.value_dim
         queries = 1 if layer == last_layer else tokens
         pairs = _attended_pairs(length, window) - _attended_pairs(length - queries, window)
         operands = "float16" if narrowed else "float32"
         multiply_adds[operands] += key_and_value * config.num_attention_heads * pairs
-        position_bytes = key_and_value * kv_heads * network.cache_dtype.itemsize
-        bytes_read += position_bytes * min(length, window + tokens - 1)
+        bytes_read += position_bytes(shape, network.cache_dtype) * min(length, window + tokens - 1)
     # Each token reads a recurrent state with its key and its query, and adds to it.
     state_elements = sum(prod(shape) for layer in config.state_shapes() for shape in layer)
     multiply_adds["float32"] += 3 * state_elements * tokens

@@ -172,10 +172,14 @@ def test_gemma_with_a_vision_tower_runs_on_text(tmp_path, is_original):
 
 
 @pytest.mark.parametrize("kind", TINY_CONFIGS)
-def test_quantised(saved, kind):
+def test_quantised(saved, kind, request):
     model = load(saved[kind], quantize="q8", device="reference")
-    logits, expected = model.logits(IDS), reference_logits(saved[kind], IDS)
-    errors = np.sort([*map(relative_error, logits, expected)])
+    expected = reference_logits(saved[kind], IDS)
+    # Activations are rounded as weights are, so their error is as large, and independent of it.
+    assert np.median([*map(relative_error, model.logits(IDS), expected)]) < 2**0.5 * 0.035
+    request.getfixturevalue("fine_rounding")  # The rest is about the weights alone.
+    model = load(saved[kind], quantize="q8", device="reference")
+    errors = np.sort([*map(relative_error, model.logits(IDS), expected)])
     # 8-bit weights cost these tiny models 1 to 5%. No row is exact, or nothing was quantised.
     assert errors[0] > 1e-3 and np.median(errors) < 0.035
     # A near tie in a router may choose another expert, for a few tokens.
@@ -273,8 +277,12 @@ def test_adapters_are_refused_by_name_elsewhere(saved, tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "change", "phrase"),
     [
-        ("qwen2", {"model_type": "mamba"}, 'qwen3_moe, gemma3.*torch.compile.*backend="lumora"'),
-        ("qwen2", {"architectures": ["Qwen2Model"]}, "choose a Qwen2ForCausalLM"),
+        (
+            "qwen2",
+            {"model_type": "mamba"},
+            'not of the model type mamba.*torch.compile.*backend="lumora"',
+        ),
+        ("qwen2", {"architectures": ["Qwen2ForQuestionAnswering"]}, "not implemented as a lang"),
         ("qwen2", {"rope_scaling": {"type": "dynamic"}}, '"dynamic" is not implemented'),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types is"),

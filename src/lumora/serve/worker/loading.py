@@ -71,15 +71,16 @@ def _openai_handler(archive: Archive | None, spec: WorkerSpec, options: Any) -> 
             models.load_classifier(source, **options), spec.name
         )
     if kind.name == "speech":
-        quantize = spec.model_options.get("quantize")
-        return TranscriptionHandler(models.load_transcriber(source, quantize=quantize, **options))
+        precision: Any = {x: spec.model_options.get(x) for x in ("quantize", "kv_cache")}
+        return TranscriptionHandler(models.load_transcriber(source, **precision, **options))
     if kind.name != "language":
         remedy = "serve the file that `lumora export` makes of it"
         raise LumoraError(f"{spec.source} is {kind.noun}: {remedy}")
     model = models.load_language_model(source, **options, **spec.model_options)
+    draft = None if spec.draft is None else model.load_draft(spec.draft)
+    handler = GenerationHandler(model, spec.name, spec.speculate, draft)
     if spec.precompile:
-        model.engine.prepare()
-    handler = GenerationHandler(model, spec.name)
+        handler.prepare()
     # This worker also imports the model library and llguidance, so it gets a second allowance.
-    handler.metadata["memory"] = _BASE_BYTES + model.memory_bytes
+    handler.metadata["memory"] = _BASE_BYTES + sum(x.memory_bytes for x in (model, draft) if x)
     return handler
