@@ -32,6 +32,7 @@ TIMED = {
     "start": "start.py",
     "start_q8": "start.py --quantize q8",
     "start_q4": "start.py --quantize q4",
+    "decode_step": "decode_step.py",
     "busy_core": "busy_core.py",
     "gguf_model": "gguf_model.py",
     "chat_service": "chat_service.py",
