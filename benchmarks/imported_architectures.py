@@ -17,20 +17,20 @@ from lumora.errors import LumoraError
 from lumora.models.architectures.families import FAMILIES
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support.tiny_architectures import NoTinyFormError, compare_decoder
-
-TOLERANCE = 1e-4
+from support.tiny_architectures import TOLERANCE, NoTinyFormError, compare_decoder
 
 
 def verdict(name: str, device: str) -> str:
     try:
-        error, has_same_tokens = compare_decoder(name, device)
+        error, has_same_tokens, rounding = compare_decoder(name, device)
     except NoTinyFormError:
         return "not tried, since its default config does not shrink to one that runs"
     except LumoraError as refusal:
         cause = str(refusal).rpartition(", since ")[2].partition(": load ")[0]
         return f"refused, since {cause.partition(' (')[0].partition(', which must')[0]}"
     harness.progress(f"{name}: {error:.1e}")
+    if has_same_tokens and TOLERANCE <= error < 2 * rounding:
+        return "differs by about Transformers' own error against float64"
     return "agrees" if error < TOLERANCE and has_same_tokens else "DIFFERS"
 
 

@@ -18,7 +18,10 @@ def test_from_a_pytorch_model_to_an_answer(serve, tmp_path):
     program = torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=rows)
     torch.export.save(program, tmp_path / "model.pt2")
     page = (Path(__file__).parents[2] / "docs/serving.md").read_text("utf-8")
-    commands, url = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1], serve(device="cpu").url
+    commands, url = (
+        re.search(r"```sh\n(lumora export.*?)```", page, re.DOTALL)[1],
+        serve(device="cpu").url,
+    )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     printed = subprocess.check_output(
         ["sh", "-ec", commands.replace("http://127.0.0.1:8000", url)],

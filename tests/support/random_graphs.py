@@ -106,7 +106,10 @@ class RandomProgram:
             x
             for x in self.pool
             if x.tensor.ndim <= len(shape)
-            and all(a in (1, b) for a, b in zip(x.tensor.shape[::-1], shape[::-1], strict=False))
+            and all(
+                str(a) in ("1", str(b))
+                for a, b in zip(x.tensor.shape[::-1], shape[::-1], strict=False)
+            )
         ]
         if fitting and self.chance(0.6):
             found = tracked.cast(self.rng.choice(fitting), dtype)
@@ -223,7 +226,7 @@ def reshape(p, x):
     shape, symbols = list(x.value.shape), list(x.tensor.shape)
     axis = p.rng.randint(0, len(shape))
     merged, symbol = math.prod(shape[axis : axis + 2]), math.prod(symbols[axis : axis + 2])
-    factor = p.rng.choice([n for n in range(1, 9) if symbol % n == 0])
+    factor = p.rng.choice([n for n in range(1, 9) if str(symbol % n) == "0"])
     shape[axis : axis + 2] = [merged // factor, factor][: 1 + (factor > 1)]
     symbols[axis : axis + 2] = [symbol // factor, factor][: 1 + (factor > 1)]
     return x.moved(x.tensor.reshape(symbols), lambda y: y.reshape(shape))

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,14 @@ _NEEDED = (
     "n_routed_experts",
     "num_key_value_heads",
 )  # Some defaults leave these out.
+TOLERANCE = 1e-4
 _MAX_PARAMETERS = 20_000_000
+
+
+class Comparison(NamedTuple):
+    error: float  # The largest in any logit, for logits of up to 10.
+    has_same_tokens: bool
+    rounding: float  # Transformers' own error against float64, if `error` is over the tolerance.
 
 
 class NoTinyFormError(Exception):
@@ -107,8 +114,7 @@ def save_t5(folder: Path) -> None:
     tiny_llama.save_tokenizer(folder)
 
 
-def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> tuple[float, bool]:
-    """The largest error in any logit, for logits of up to 10, and whether greedy agrees."""
+def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> Comparison:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
             config = tiny_config(model_type, **settings)
@@ -122,9 +128,12 @@ def compare_decoder(model_type: str, device: str = "cpu", **settings: Any) -> tu
         for _ in range(2 * WINDOW):  # A prefill, and then decode steps, past the window.
             found.append(model.next_logits(ids))
             ids.append(int(found[-1].argmax()))
-        expected = (
-            reference(torch.tensor([ids[:-1]]), use_cache=False).logits[0, -len(found) :].numpy()
-        )
-    # A few models scale their logits up, and the rounding with them.
-    error = float(np.abs(np.array(found) - expected).max() / max(np.abs(expected).max() / 10, 1))
-    return error, expected.argmax(-1).tolist() == ids[-len(found) :]
+        inputs = {"input_ids": torch.tensor([ids[:-1]]), "use_cache": False}
+        expected = reference(**inputs).logits[0, -len(found) :].numpy()
+        # A few models scale their logits up, and the rounding with them.
+        scale = max(np.abs(expected).max() / 10, 1)
+        error, rounding = np.abs(np.array(found) - expected).max() / scale, 0.0
+        if error > TOLERANCE:
+            exact = reference.double()(**inputs).logits[0, -len(found) :].numpy()
+            rounding = np.abs(exact - expected).max() / scale
+    return Comparison(error, expected.argmax(-1).tolist() == ids[-len(found) :], rounding)

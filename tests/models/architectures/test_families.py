@@ -238,8 +238,11 @@ def test_cost_counts_chosen_experts_and_windows(saved):
     assert cost(1, 10).bytes == rest + experts * 2 // 12 + 10 * position
     cost = load(saved["mistral"], device="reference").cost
     assert cost(1, 6).bytes + position == cost(1, 7).bytes == cost(1, 99).bytes
-    head = 2 * 259 * 32
-    assert cost(5, 9).flops == sum(cost(1, n).flops for n in range(5, 10)) - 4 * head
+    # The first four tokens skip the head, and all of the last layer but its keys and values.
+    head, products = 2 * 259 * 32, 2 * (2 * 32 * 32 + 3 * 32 * 64)
+    attention = sum(2 * 2 * 32 * min(n, 7) for n in range(5, 9))
+    skipped = 4 * (head + products) + attention
+    assert cost(5, 9).flops == sum(cost(1, n).flops for n in range(5, 10)) - skipped
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
@@ -280,7 +283,7 @@ def test_adapters_are_refused_by_name_elsewhere(saved, tmp_path, kind):
         (
             "qwen2",
             {"model_type": "mamba"},
-            'not of the model type mamba.*torch.compile.*backend="lumora"',
+            'mamba.*cannot be imported.*torch.compile.*backend="lumora"',
         ),
         ("qwen2", {"architectures": ["Qwen2ForQuestionAnswering"]}, "not implemented as a lang"),
         ("qwen2", {"rope_scaling": {"type": "dynamic"}}, '"dynamic" is not implemented'),

@@ -139,7 +139,7 @@ def test_cost_counts_keys_only_in_the_layers_that_have_them(saved):
         ({"attn_output_gate": False}, "attn_output_gate = false is not"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu" is not'),
         ({"rope_parameters": {"partial_rotary_factor": 0.2}}, "partial_rotary_factor is 0.2"),
-        ({"architectures": ["Qwen3_5TextModel"]}, "choose a Qwen3_5ForCausalLM"),
+        ({"architectures": ["Qwen3_5TextModel"]}, "it has recurrent layers"),
     ],
     ids=str,
 )

@@ -44,7 +44,7 @@ def test_a_file_is_known_by_its_magic(published, tmp_path):
         load(blob)
 
 
-def test_any_shard_stands_for_all(published, tmp_path):
+def test_any_shard_stands_for_all(published, tmp_path, fine_rounding):
     first, second = sorted(shutil.copytree(published[0] / "split", tmp_path / "m").iterdir())
     assert error_of(second, published[1]) < 2e-4
     second.unlink()

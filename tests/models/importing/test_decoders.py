@@ -17,11 +17,12 @@ from lumora.errors import LumoraError
 from lumora.formats import Archive
 
 IDS = list(range(5, 120, 6))
-# Between them: a cap, windows, sinks, latent attention, experts, learned positions and Conv1D.
-QUICK = ["gemma2", "gpt_oss", "deepseek_v3", "opt", "gpt2"]
+# Between them: a cap, windows, sinks, experts and learned positions.
+QUICK = ["gemma2", "gpt_oss", "opt"]
 OTHERS = ["apertus", "arcee", "biogpt", "cohere", "cohere2", "ernie4_5", "exaone4", "falcon"]
 OTHERS += ["gemma", "gemma4_text", "glm4", "glm4_moe", "gpt_bigcode", "gpt_neox", "gptj", "granite"]
 OTHERS += ["granitemoe", "helium", "nemotron", "olmo", "olmo2", "olmo3", "olmoe", "persimmon"]
+OTHERS += ["deepseek_v3", "gpt2"]
 OTHERS += ["phi", "phi3", "qwen2_moe", "seed_oss", "smollm3", "stablelm", "starcoder2"]
 
 
@@ -29,7 +30,7 @@ OTHERS += ["phi", "phi3", "qwen2_moe", "seed_oss", "smollm3", "stablelm", "starc
     "name", [*QUICK, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)]
 )
 def test_logits_and_greedy_tokens_are_those_of_transformers(name):
-    error, has_same_tokens = compare_decoder(name, "reference" if name in QUICK else "cpu")
+    error, has_same_tokens, _ = compare_decoder(name, "reference" if name in QUICK else "cpu")
     assert error < 1e-4
     assert has_same_tokens
 
@@ -111,7 +112,9 @@ def test_the_checkpoint_decides_what_is_tied_and_in_which_type(tmp_path):
         models.load(tmp_path, device="reference")
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 def test_float32_weights_that_16_bits_hold_are_kept_in_those(tmp_path, dtype):
     reference = saved(tmp_path, "olmo2", tie_word_embeddings=False).to(dtype).float()
     reference.lm_head.weight.data[-1, -1] = 1 + 2**-20
@@ -125,6 +128,7 @@ def test_float32_weights_that_16_bits_hold_are_kept_in_those(tmp_path, dtype):
     assert model.bytes_per_weight == pytest.approx(4 - 2 * narrow / reference.num_parameters())
 
 
+@pytest.mark.slow
 def test_it_is_fine_tuned_and_peft_reads_the_adapter(tmp_path):
     reference = saved(tmp_path / "model", "olmo2", num_hidden_layers=1)
     (tmp_path / "data.jsonl").write_text('{"prompt": "2 + 2 =", "completion": " 4"}\n' * 4)

@@ -12,14 +12,21 @@ from lumora.formats import Archive
 SOURCES = [list(range(5, 150, 4)), [9, 8, 7], list(range(3, 90))]
 
 
-@pytest.fixture(scope="module", params=["t5", "bart"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("t5", "reference"),
+        *(pytest.param((x, "cpu"), marks=pytest.mark.slow) for x in ("t5", "bart")),
+    ],
+    ids="-".join,
+)
 def saved(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+    name, device = request.param
+    folder = tmp_path_factory.mktemp(name)
     settings = {"decoder_start_token_id": 1, "max_position_embeddings": POSITIONS}
-    config = tiny_config(request.param, **settings, num_hidden_layers=1)
-    if request.param == "bart":
+    config = tiny_config(name, **settings, num_hidden_layers=1)
+    if name == "bart":
         config.forced_eos_token_id = None
-    device = "cpu" if request.param == "t5" else "reference"
     return save_random(AutoModelForSeq2SeqLM, config, folder), models.load(folder, device=device)
 
 

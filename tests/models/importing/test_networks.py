@@ -60,7 +60,7 @@ def test_an_image_classifier_gives_the_logits_of_transformers(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(
         '{"image_processor_type": "ViTImageProcessor", "size": 24}'
     )
-    model = models.load(tmp_path)
+    model = models.load(tmp_path, device="reference")
     pixels = model.pixels(tiny_families.picture())
     with torch.no_grad():
         np.testing.assert_allclose(

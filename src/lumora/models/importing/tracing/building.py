@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -65,7 +65,7 @@ def model_class(config: Any, kind: ModelKind) -> Any:
                 " (a checkpoint's own Python is never run)" if hasattr(config, "auto_map") else ""
             )
             raise NotImportableError(f"Transformers has no {name}{own_code}")
-        if not isinstance(config, found.config_class):
+        if not isinstance(config, cast(Any, found).config_class):
             raise NotImportableError(f"{name} is not of the model type {config.model_type}")
     if named and (kind is not ENCODER or config.architectures[0].endswith("EncoderModel")):
         return named[0]
@@ -93,6 +93,11 @@ def without_weights(folder: Path, kind: ModelKind) -> Any:
         return None
 
     config = read_config(folder)
+    # The later checks would refuse these too, but only after minutes of tracing.
+    if {"linear_attention", "mamba"} & {
+        *(getattr(config.get_text_config(), "layer_types", None) or ())
+    }:
+        raise NotImportableError("it has recurrent layers, which mix tokens outside attention")
     with register_module_parameter_registration_hook(on_meta):
         model = model_class(config, kind)._from_config(config, dtype=torch.float32, **PLAIN_KERNELS)
     # Whether weights are tied is for the checkpoint to say: Transformers unties any that differ.
