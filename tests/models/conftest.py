@@ -27,5 +27,5 @@ def fine_rounding(monkeypatch):
     round_to = quantized.round_activations
     for module in (quantized, blocks):
         monkeypatch.setattr(module, "round_activations", lambda x, _, *n: round_to(x, lm.int16, *n))
-    # Traces are remembered, and these must not meet those of other tests.
-    monkeypatch.setattr(blocks, "_product", traced_once(blocks._product.__wrapped__))
+        # Traces are remembered, and these must not meet those of other tests.
+        monkeypatch.setattr(module, "_product", traced_once(module._product.__wrapped__))

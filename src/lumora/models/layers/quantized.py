@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
+from lumora.models.layers.reuse import traced_once
 
 BLOCK = 32  # Weights that share a scale, as in GGUF's Q8_0 and Q4_0.
 _HALF = BLOCK // 2
@@ -48,18 +49,7 @@ class Quantized:
 
     def product(self, x: lm.Tensor, activations: Any = lm.int8) -> lm.Tensor:
         """`x @ matrix.T` for `x` of `[tokens, inputs]`, rounded by blocks to `activations`."""
-        codes = lm.asarray(self.codes)
-        q, scale = round_activations(x, activations)
-        if codes.dtype == lm.int8:
-            dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
-        else:
-            low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
-            pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
-            # The nibbles stay unsigned, and their offset of 8 is applied once for all outputs.
-            offset = -8 * lm.sum(q, axis=-1, dtype=lm.int32)
-            dots = lm.sum(pairs, axis=-1, dtype=lm.int32) + offset[:, None]
-        scales = lm.asarray(self.scales).astype(lm.float32)
-        return lm.sum(dots.astype(lm.float32) * (scale[:, None] * scales), axis=-1)
+        return _product(x, lm.asarray(self.codes), lm.asarray(self.scales), activations)
 
     def rows(self, indices: lm.Tensor) -> lm.Tensor:
         """`matrix[indices]` in float32, for a vector of indices."""
@@ -72,6 +62,21 @@ class Quantized:
             values = nibbles.astype(lm.float32).reshape(*scales.shape, BLOCK) - 8
         tokens, blocks = scales.shape
         return (values * scales.astype(lm.float32)[:, :, None]).reshape(tokens, blocks * BLOCK)
+
+
+@traced_once
+def _product(x: lm.Tensor, codes: lm.Tensor, scales: lm.Tensor, activations: Any) -> lm.Tensor:
+    q, scale = round_activations(x, activations)
+    if codes.dtype == lm.int8:
+        dots = lm.sum(q[:, None] * codes.astype(lm.int32), axis=-1, dtype=lm.int32)
+    else:
+        low, high = (codes & 15).astype(lm.int32), (codes >> 4).astype(lm.int32)
+        pairs = low * q[:, None, :, :_HALF] + high * q[:, None, :, _HALF:]
+        # The nibbles stay unsigned, and their offset of 8 is applied once for all outputs.
+        offset = -8 * lm.sum(q, axis=-1, dtype=lm.int32)
+        dots = lm.sum(pairs, axis=-1, dtype=lm.int32) + offset[:, None]
+    scales = scales.astype(lm.float32)
+    return lm.sum(dots.astype(lm.float32) * (scale[:, None] * scales), axis=-1)
 
 
 def round_activations(x: lm.Tensor, dtype: Any, block: int = BLOCK) -> tuple[lm.Tensor, lm.Tensor]:
