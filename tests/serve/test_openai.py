@@ -277,5 +277,6 @@ def test_the_chat_box(server):
 
 def test_the_example_in_the_manual(client, capsys):
     code = examples("docs/openai.md").replace("http://127.0.0.1:8000/v1", str(client.base_url))
+    code = code.replace("stream=True", "stream=True, temperature=0")  # A draw may end at once.
     exec(code.replace("unused", client.api_key).replace("SmolLM2-135M-Instruct", "llama"), {})
     assert capsys.readouterr().out
