@@ -46,6 +46,7 @@ class Choices(NamedTuple):
     fusion: FusionChoices
     schedules: Mapping[str, Schedule]  # By the key of each region.
     rehearse: bool = False  # Whether a device may time its ways to launch, and keep the fastest.
+    is_cold: bool = False  # As in `Chooser`.
 
 
 class Kind(Enum):
@@ -63,10 +64,12 @@ class Chooser:
     """Answers from `schedule` if its answer is one of the options, and else with the first option.
 
     So any schedule is valid for any region, and decisions left out adapt to those before them.
+    `is_cold` says that weights will come from main memory, which may change the options' order.
     """
 
     schedule: Schedule
     prefix: str = ""
+    is_cold: bool = False
     options: dict[str, Sequence[Any]] = field(default_factory=dict)
     taken: dict[str, Any] = field(default_factory=dict)
     kinds: dict[str, Kind] = field(default_factory=dict)

@@ -170,7 +170,8 @@ class Compilation:
     def choose_forms(self) -> None:
         self.tiled = []
         for key, region in self.regions.items():
-            choose, forms = Chooser(self.choices.schedules[key]), self.equivalent_forms(region)
+            choose = Chooser(self.choices.schedules[key], is_cold=self.choices.is_cold)
+            forms = self.equivalent_forms(region)
             form = forms[choose("form", list(forms), Kind.STRUCTURE)]
             self.tiled.append(TiledRegion(region, choose, form))
 

@@ -111,8 +111,8 @@ class Pipeline:
             self._fused[choices] = self._start(Choices(choices, {})).run(self.passes.fusion)
         return self._fused[choices]
 
-    def tile(self, region: Region, schedule: Schedule) -> TiledRegion:
-        work = self._start(Choices(FusionChoices(), {region.key: schedule}))
+    def tile(self, region: Region, schedule: Schedule, is_cold: bool = False) -> TiledRegion:
+        work = self._start(Choices(FusionChoices(), {region.key: schedule}, is_cold=is_cold))
         work.regions = {region.key: region}
         return work.run(self.passes.tiling).tiled[0]
 

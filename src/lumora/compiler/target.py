@@ -1,4 +1,4 @@
-"""The facts about a device that decide what is legal on it."""
+"""The facts about a device that decide what is legal on it, and what that costs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,6 +39,8 @@ class Target:
     dots: tuple[Dot, ...] = ()
     has_masks: bool = False  # Whether its printer knows `Place.lanes` and `shuffle_two`.
     has_panels: bool = True  # If not, weights stay as they are stored.
+    streams: int = 4  # A core reads main memory fastest as this many sequential streams.
+    has_fast_non_temporal: bool = False  # Whether such prefetches reach its full rate.
 
     @property
     def panel(self) -> int:

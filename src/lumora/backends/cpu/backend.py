@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from lumora.backends.cpu.batches import BackgroundBuilder, BuiltKernel, build_ke
 from lumora.backends.cpu.fitted_costs import FITTED
 from lumora.backends.cpu.launcher import CpuLauncher, on_host, thread_pool
 from lumora.backends.cpu.memory import zero_bytes
-from lumora.backends.cpu.targets import instruction_set
+from lumora.backends.cpu.targets import instruction_set, streaming
 from lumora.backends.cpu.toolchain import Toolchain, toolchain
 from lumora.backends.cpu.weights import packed
 from lumora.compiler.backend import Limits, Slots
@@ -44,7 +45,8 @@ class CpuBackend:
         caches = Target.near_cache, Target.far_cache
         if other is None:
             caches = machine.cache_bytes(1, caches[0]), machine.cache_bytes(2, caches[1])
-        self.target = Target(vector_bytes, registers, self.threads, *caches, dots, has_masks=True)
+        target = Target(vector_bytes, registers, self.threads, *caches, dots, has_masks=True)
+        self.target = replace(target, **streaming(self._toolchain.has))
         self.description = f"{machine.processor_name()}, {instructions}, {self.threads} threads"
         versions = self._toolchain.fingerprint, code_version("backends/cpu")
         self.fingerprint = digest(self.description, self.target, versions)

@@ -79,6 +79,7 @@ _L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
 _NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 3  # What hides behind arithmetic: L2, and beyond.
 _INTERMEDIATE_SHARE = 0.4  # Of the workers' L2 caches. A kernel has an operand and a result there.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
+_FAST_NON_TEMPORAL, _SLOW_NON_TEMPORAL = 0.6, 2  # Waits for such prefetches, over ordinary ones.
 _AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
 _AWAITED_WHEN_GATHERED = 0.25  # Most blocks of rows gather the weights that the last one did.
 _PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
@@ -157,7 +158,9 @@ def _stage(
         traffic.count_rereads(counts, target, overflows)
         traffic.count_conflicts(counts)
         if access.buffer.scope != "local":
-            traffic.count_first_read(counts, target, cold and access.buffer.scope != "data")
+            is_dropped = stage.registers.non_temporal and access.buffer.panel is not None
+            is_cold = (cold and access.buffer.scope != "data") or is_dropped
+            traffic.count_first_read(counts, target, is_cold)
     cycles = counts["issue"] + counts["map issue"]
     counts["starved"] = max(counts["near"] - _NEAR_BYTES_PER_CYCLE * cycles, 0)
     distant = counts["far"] + counts["hidden"] + counts["written"]
@@ -364,6 +367,8 @@ class _Traffic:
         if is_cold:
             streams = min(max(width // panel[1], 1), _MAX_STREAMS) if panel else 1
             awaited = (self.nbytes - min(self.nbytes, tile.prefetch) / 2) / streams
+            if panel and tile.weight_prefetch:
+                awaited = self.nbytes / _MAX_STREAMS * _stream_penalty(streams, tile, target)
             awaited *= _AWAITED_WITH_LOOKAHEAD if tile.looks_ahead else 1
             if panel and ex.loaded_values(self.access.at) and tile.row_axis in self.passes:
                 awaited *= _AWAITED_WHEN_GATHERED
@@ -373,6 +378,14 @@ class _Traffic:
             counts["one stream"] += awaited * _PIECEWISE_PENALTY if is_piecewise else awaited
             restarts = streams if tile.spread else runs
             counts["restarts"] += 0 if tile.prefetch or tile.looks_ahead else restarts
+
+
+def _stream_penalty(streams: int, tile: RegisterTile, target: Target) -> float:
+    """The waits for a prefetched weight, over those with the number of streams that suits."""
+    mismatch = max(streams / target.streams, target.streams / streams)
+    if not tile.non_temporal:
+        return mismatch
+    return mismatch * (_FAST_NON_TEMPORAL if target.has_fast_non_temporal else _SLOW_NON_TEMPORAL)
 
 
 def _elements(access: Access, extents: Mapping[Axis, int]) -> int:

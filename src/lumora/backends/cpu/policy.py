@@ -197,6 +197,9 @@ class _RegisterTiler:
         shapes = [*_shapes(max_rows, max_vectors, registers, is_static)]
         if is_folded and max_rows >= tile.lanes > 1 and not is_heavy:  # A square folds fastest.
             shapes.insert(0, (tile.lanes, min(max_vectors, tuning.FOLDED_LOADS // tile.lanes)))
+        if max_rows == 1 and not is_folded and any(x.attr.buffer.panel for x in self.loads):
+            # Each panel of a matrix-vector product is a stream.
+            shapes.sort(key=lambda x: x[1] * tile.lanes > self.target.streams * self.target.panel)
         labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
         rows, vectors = labelled[self.choose("registers", [*labelled])]
         tile = tile._replace(row_axis=row_axis, rows=rows, vectors=vectors)
@@ -239,8 +242,12 @@ class _RegisterTiler:
         if has_room and tile.vector_axis in self.nest.axes and any(x.panel for x in streamed):
             tile = tile._replace(spread=self.choose("spread", [run, 0]))
         if any(x.panel for x in streamed):  # The hardware's prefetcher stops at the end of a page.
-            ahead = self.choose("weight prefetch", tuning.WEIGHT_PREFETCH_BYTES, Kind.UNPRICED)
+            distances = [n // -(-tile.vectors // run) for n in tuning.WEIGHT_PREFETCH_BYTES]
+            ahead = self.choose("weight prefetch", distances, Kind.UNPRICED)
             tile = tile._replace(weight_prefetch=ahead)
+        if tile.weight_prefetch and all(uses[x] == 1 for x in uses if x.attr.buffer.panel):
+            pays = self.choose.is_cold and self.target.has_fast_non_temporal
+            tile = tile._replace(non_temporal=self.choose("non-temporal", [pays, not pays]))
         # A state is read in bursts between other stages, too short for the hardware's prefetcher.
         if any(x.scope == "state" for x in streamed):
             tile = tile._replace(prefetch=self.choose("prefetch", tuning.PREFETCH_BYTES))

@@ -224,7 +224,8 @@ class _CPrinter:
         else:
             text = f"LOAD_LANES({_type(stored)}, {address}, {first}, {last})"
         if place.prefetch:
-            text = f"(FETCH((char *)({address}) + {place.prefetch}), {text})"
+            fetch = "FETCH_ONCE" if place.non_temporal else "FETCH"
+            text = f"({fetch}((char *)({address}) + {place.prefetch}), {text})"
         text = _mask(f"{text} != 0", stored) if result.dtype == dtypes.bool_ else text
         return f"{' && '.join(tests)} ? {text} : ({_type(result)}){{0}}" if tests else text
 

@@ -32,6 +32,8 @@ typedef double f64;
   ({ __auto_type stored = x; UNALIGNED(__typeof__(stored), address) = stored; })
 /* Into the second-level cache, which can have far more misses outstanding than the first. */
 #define FETCH(address) __builtin_prefetch(address, 0, 2)
+/* Non-temporal: the line is dropped after its use, so it evicts nothing from the outer caches. */
+#define FETCH_ONCE(address) __builtin_prefetch(address, 0, 0)
 #define FORGET_LOADS() __asm__ volatile("" ::: "memory")
 /* Keeps an x86 vector in its register: GCC would load it again for each use. */
 #define PINNED(x) ({ __typeof__(x) pinned = x; __asm__("" : "+v"(pinned)); pinned; })

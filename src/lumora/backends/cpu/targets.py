@@ -1,6 +1,7 @@
 """The supported instruction sets: their vector registers, and their dot products in `dots.h`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from lumora.compiler.target import Dot
 from lumora.graph.dtypes import bfloat16, float32, int8, int16, int32, uint8
@@ -11,6 +12,16 @@ I8 = Dot("dot_i8", int8, int8, int32)
 I8_U8 = Dot("dot_i8_u8", int8, uint8, int32)
 I16 = Dot("dot_i16", int16, int16, int32)
 BF16 = Dot("dot_bf16", bfloat16, bfloat16, float32)
+
+
+def streaming(has: Callable[[str], bool]) -> dict[str, Any]:
+    """The fields of `Target` that say how a core best reads main memory.
+
+    Intel's cores need several streams, each prefetched into L2. A Zen 5 decodes 10 to 20% faster
+    from one stream that bypasses L2.
+    """
+    is_zen = any(has(f"__znver{generation}__") for generation in range(1, 10))
+    return {"streams": 1, "has_fast_non_temporal": True} if is_zen else {}
 
 
 def instruction_set(has: Callable[[str], bool]) -> tuple[str, int, int, tuple[Dot, ...]]:

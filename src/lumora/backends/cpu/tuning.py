@@ -63,6 +63,6 @@ L1_SHARE = 0.6  # Of the first-level cache, that one operand can count on keepin
 MAX_STREAMED_USES = 8  # An operand with no more uses than this is limited by memory bandwidth.
 MIN_SPREAD_TILES = 2  # With fewer register tiles along an axis, streams would not be distant.
 PREFETCH_BYTES = (8192, 0, 2048)  # How far ahead a state, such as a KV cache, is prefetched.
-WEIGHT_PREFETCH_BYTES = (1024, 0, 4096)  # The same for a weight that is streamed.
+WEIGHT_PREFETCH_BYTES = (4096, 0, 16384)  # The same for a streamed weight, over all its streams.
 MIN_PACKED_USES = 12  # This many uses repay a copy of an operand in a better layout.
 MAX_UNPACKED_OPERATIONS = 3  # An operand with more is always worth computing only once.

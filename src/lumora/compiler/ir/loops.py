@@ -32,6 +32,7 @@ class Place(NamedTuple):
     margins: tuple[Index, ...] = ()
     prefetch: int = 0  # If set, a load also prefetches this many bytes ahead.
     lanes: int = 0  # If set, only this many of the first lanes are loaded or stored.
+    non_temporal: bool = False  # Whether what is prefetched stays out of the outer caches.
 
 
 class Compute(NamedTuple):

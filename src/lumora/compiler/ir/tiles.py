@@ -43,6 +43,7 @@ class RegisterTile(NamedTuple):
     spread: int = 0  # If set, runs of this many vectors come from distant parts of their axis.
     prefetch: int = 0  # How many bytes ahead states are prefetched.
     weight_prefetch: int = 0  # The same for weights in panels.
+    non_temporal: bool = False  # Whether those weights stay out of the outer caches.
     reloads: bool = False  # Whether each unrolled step loads again what an earlier one had.
     looks_ahead: bool = False  # Whether it prefetches the next panels of `reused_weights`.
     chains: int = 1  # The independent accumulators to aim for, if the vector axis is reduced.

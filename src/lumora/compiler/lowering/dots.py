@@ -107,7 +107,7 @@ def _weight_groups(out: Emitter, weight: Expr, dot: Dot, lanes: int) -> Reg:
 def _load(out: Emitter, load: Expr, dtype: DType, lanes: int) -> Reg:
     """Reads that many elements of `dtype`, starting at the address of `load`."""
     buffer, offset = load.attr.buffer, load.attr.buffer.offset(load.attr.at)
-    place = Place(buffer, out.checked(offset), prefetch=out.prefetch_for(buffer, offset))
+    place = out.prefetching(Place(buffer, out.checked(offset)))
     return out.define("load", dtype, lanes, attr=place)
 
 

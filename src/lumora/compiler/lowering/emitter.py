@@ -13,7 +13,14 @@ from lumora.compiler.ir import loops
 from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Expr, LoadedIndex
 from lumora.compiler.ir.loops import Compute, For, If, Place, Reg
-from lumora.compiler.ir.tiles import access_at, is_shuffled, lane_stride, lane_var, loads
+from lumora.compiler.ir.tiles import (
+    RegisterTile,
+    access_at,
+    is_shuffled,
+    lane_stride,
+    lane_var,
+    loads,
+)
 from lumora.compiler.target import CACHE_LINE_BYTES, Dot
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -38,9 +45,7 @@ class Emitter:
     ) -> None:
         self._has_horner, self._loops_over_lanes = has_horner, loops_over_lanes
         self.dots, self._margin_strides = dots, {-1, 0, 1} if has_masked_loads else {0}
-        self.prefetch = 0  # How many bytes ahead the current stage prefetches states.
-        self.weight_prefetch = 0  # The same for weights in panels.
-        self.shuffles = False  # Whether the current stage may load strided vectors by shuffles.
+        self.tile = RegisterTile()  # The current stage's, which says how it loads.
         self.partial = 0  # If set, vectors have only this many lanes that count.
         self.body: list[loops.Statement] = []
         # What the enclosing statements have computed, by expression and form (usually its lanes).
@@ -163,7 +168,7 @@ class Emitter:
         """Loads the span of a vector with a small stride, and shuffles its lanes together."""
         (buffer, at, _), lane = x.attr, lane_var(lanes)
         step = lane_stride(buffer.offset(at), lane)
-        if not (self.shuffles and step and is_shuffled(x.attr, step)):
+        if not (self.tile.has_masks and step and is_shuffled(x.attr, step)):
             return None
         wanted = [step * min(i, (self.partial or lanes) - 1) for i in range(lanes)]
         if wanted[-1] < lanes:
@@ -217,21 +222,19 @@ class Emitter:
         if lanes > 1 and not (can_mask and lane_stride(offset, lane) == 1):
             return None
         offset = ix.substitute(offset, {lane: 0})
-        prefetch = self.prefetch_for(buffer, offset)
         margins = [*map(self.checked, margins)]
-        return Place(buffer, self.checked(offset), tuple(margins), prefetch, partial)
+        return self.prefetching(Place(buffer, self.checked(offset), tuple(margins), lanes=partial))
 
-    def prefetch_for(self, buffer: Buffer, offset: Index) -> int:
-        """How many bytes ahead a load prefetches. Of the loads from one cache line, one does."""
-        if ix.parts(offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES:
-            return 0
-        return (
-            self.prefetch
-            if buffer.scope == "state"
-            else self.weight_prefetch
-            if buffer.panel
-            else 0
-        )
+    def prefetching(self, place: Place) -> Place:
+        """`place` with the stage's prefetch. Of the loads from one cache line, only one has it."""
+        buffer, tile = place.buffer, self.tile
+        if ix.parts(place.offset)[1] * buffer.dtype.itemsize % CACHE_LINE_BYTES:
+            return place
+        if buffer.scope == "state":
+            return place._replace(prefetch=tile.prefetch)
+        if buffer.panel:
+            return place._replace(prefetch=tile.weight_prefetch, non_temporal=tile.non_temporal)
+        return place
 
     def write(self, access: Access, value: Reg) -> None:
         if place := self.place(access, value.lanes):

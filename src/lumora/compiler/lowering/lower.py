@@ -121,8 +121,7 @@ class _VectorStage:
 
     def emit(self, repeater: Var | None) -> None:
         out, stage, tile = self.out, self.stage, self.tile
-        out.prefetch, out.shuffles = tile.prefetch, tile.has_masks
-        out.weight_prefetch = tile.weight_prefetch
+        out.tile = tile
         inner = [tile.row_axis, tile.vector_axis]
         if tile.rows_inside:
             inner.reverse()

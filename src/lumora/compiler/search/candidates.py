@@ -66,7 +66,7 @@ class ScheduleSpace:
     def __call__(self, schedule: Schedule) -> KernelCandidate:
         key = frozenset(schedule.items())
         if key not in self._known:
-            tiled = self.pipeline.tile(self.region, schedule)
+            tiled = self.pipeline.tile(self.region, schedule, self.is_cold)
             self._known[key] = KernelCandidate(tiled.decisions, self._features(tiled), tiled)
         return self._known[key]
 

@@ -16,7 +16,7 @@ from lumora.graph.index import Sizes, Var
 from lumora.graph.node import Graph, Node
 from lumora.records.store import TuningRecords
 
-CACHED_WEIGHT_BYTES = 16 << 20  # About a last-level cache. More weights are cold at every call.
+CACHED_WEIGHT_BYTES = 32 << 20  # About a last-level cache. More weights are cold at every call.
 TYPICAL_POINTS = 512  # Dynamic sizes are timed where their product is this: a usual prompt.
 REFIT_SECONDS = 2.0  # Fitting reads thousands of records, so it is not done after every timing.
 

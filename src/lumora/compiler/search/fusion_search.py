@@ -44,7 +44,7 @@ class FusionCandidate(Candidate):
 
     @property
     def choices(self) -> Choices:
-        return Choices(self.fusion, {x.region.key: x.best.decisions.schedule for x in self.runs})
+        return Choices(self.fusion, {x.region.key: x.best.taken for x in self.runs})
 
     def shares(self, budget: float) -> dict[RegionTuner, float]:
         """The budget, divided as the time of a call is."""

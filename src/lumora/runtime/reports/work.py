@@ -7,6 +7,7 @@ from math import prod
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
+from lumora.compiler.ir.dot_matching import addends
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.tiles import BlockLoop, Conditional, Step, TileProgram, loads, stages
@@ -34,8 +35,9 @@ def flops(region: Region, sizes: Sizes) -> int:
     for x in exprs:
         if x.op in ex.REDUCTIONS:
             terms = counter.count(x) * prod(ix.concrete(x.indices, sizes))
-            is_integer_dot = x.op == "sum" and x.args[0].op == "mul" and x.dtype in dtypes.INTEGERS
-            total += terms * (2 if is_integer_dot else 1)
+            is_integer_sum = x.op == "sum" and x.dtype in dtypes.INTEGERS
+            products = sum(y.op == "mul" for y in addends(x.args[0])) if is_integer_sum else 0
+            total += terms * (2 * products or 1)
         elif x.op in _FLOPS and x.args[0].dtype in dtypes.FLOATS:
             total += _FLOPS[x.op] * counter.count(x)
     if region.mode == "add":
