@@ -6,13 +6,14 @@ SmolLM2 with the same settings, from `quality.py`.
 
 import argparse
 import random
-import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
+from operator import truediv
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 import harness
@@ -37,7 +38,7 @@ TOLERANCES = {"16": 0.01, "q8": 0.05, "q4": 1.0}
 AS_EXACT = 1.1  # A peer's format is about as exact if it diverges at most this many times as much.
 SPARE_TURNS = 8  # At a depth, for turns that are run again because the host disturbed them.
 # A large model's turns are long, so fewer and shorter ones are as steady.
-SHAPES_DEFAULTS = {"widths": ["q8", "q4"], "only": CASES[:2], "decode": 16, "rounds": 3}
+SHAPES_DEFAULTS = {"widths": ["q8", "q4"], "only": CASES[:2], "decode": 16, "rounds": 5}
 
 
 class Case(NamedTuple):
@@ -78,8 +79,8 @@ def cases(checkpoint: Checkpoint, args: argparse.Namespace) -> list[Case]:
 
 def race(
     entrants: list[Entrant], case: Case, args: argparse.Namespace
-) -> tuple[dict[Entrant, tuple[str, float]], Limits]:
-    """Each entrant's best way and median seconds, and the machine's limits in the same rounds.
+) -> tuple[dict[Entrant, tuple[str, list[float]]], list[Limits]]:
+    """Each entrant's best way and its seconds in each round, and the limits in each round.
 
     The first round is a heat: it warms every way up, and only an entrant's quickest goes on.
     """
@@ -111,27 +112,30 @@ def race(
             limits.append(lm.limits(threads=args.threads))
             for entrant, (_, best_turn) in finalists.items():
                 times[entrant].append(timed(best_turn))
-    results = {x: (way, statistics.median(times[x])) for x, (way, _) in finalists.items()}
-    return results, reduce(Limits.best_with, limits)
+    return {x: (way, times[x]) for x, (way, _) in finalists.items()}, limits
 
 
 def _listed(seconds: dict[str, float]) -> str:
     return ", ".join(f"{name} {x:.3g} s" for name, x in seconds.items())
 
 
-def against_limits(model: models.Model, case: Case, seconds: float, limits: Limits) -> harness.Row:
+def against_limits(
+    model: models.Model, case: Case, times: list[float], limits: list[Limits]
+) -> harness.Row:
+    """A shared machine's bandwidth changes by the second, so each turn has its round's limits."""
     count, depth = case.timed_tokens, len(case.ids)
     if case.kind == "prompt":
         costs = [model.cost(count, count)]
     else:
         costs = [model.cost(1, depth + 1 + step) for step in range(count)]
-    least = sum(max(cost.least_seconds(limits).values()) for cost in costs)
+    least = [sum(max(cost.least_seconds(x).values()) for cost in costs) for x in limits]
+    seconds, bandwidth = median(times), median(x.bandwidth(costs[0].bytes) for x in limits)
     is_decode = case.kind != "prompt"
     return {
-        "Limit, tokens/s": count / least,
-        "Of the limit, %": 100 * least / seconds,
+        "Limit, tokens/s": count / median(least),
+        "Of the limit, %": 100 * median(map(truediv, least, times)),
         "Lumora, GB/s": sum(x.bytes for x in costs) / seconds / 1e9 if is_decode else None,
-        "Limit, GB/s": limits.bandwidth(costs[0].bytes) / 1e9 if is_decode else None,
+        "Limit, GB/s": bandwidth / 1e9 if is_decode else None,
     }
 
 
@@ -179,7 +183,7 @@ def compare(
         for case in [] if args.prepare else chosen:
             harness.progress(f"{width}: {case.title}")
             results, limits = race(entrants, case, args)
-            rates = {x: case.timed_tokens / seconds for x, (_, seconds) in results.items()}
+            rates = {x: case.timed_tokens / median(times) for x, (_, times) in results.items()}
             start: harness.Row = {"Width": width, "Case": case.title}
             summary = start | {"Lumora, tokens/s": rates[ours]} | against_peers(ours, rates)
             sides = [start | _describe(x, results[x][0], rates[x], rates[ours]) for x in entrants]
