@@ -10,8 +10,7 @@ import harness
 
 # Those that take turns. Their names are those of their files.
 TIMED = {
-    "language_model": "language_model.py --widths 16,q8,q4 --json",
-    "half_width_cache": "language_model.py --only depth --kv-cache float16",
+    "language_model": "language_model.py --widths 16,q8,q4",
     "speculation": "speculation.py",
     "kv_caches": "speculation.py --caches --widths 16",
     "matmul": "matmul.py",
@@ -27,6 +26,7 @@ TIMED = {
     "suite": "suite.py",
     "networks": "networks.py",
     "onnx_shipped": "onnx_shipped.py",
+    "onnx_data_sizes": "onnx_data_sizes.py",
     "algorithms": "algorithms.py",
     "tiny_call": "tiny_call.py",
     "start": "start.py",
@@ -38,7 +38,7 @@ TIMED = {
     "chat_service": "chat_service.py",
     "service": "service.py",
     "scaling": "scaling.py",
-    "shapes_1b": "language_model.py --shapes llama-3.2-1b --widths 16,q8,q4",
+    "shapes_1b": "language_model.py --shapes llama-3.2-1b --widths 16,q8,q4 --json",
     "deep_context": "language_model.py --shapes llama-3.2-1b-eighth --only depth --depth 8192",
     "experts": "language_model.py --shapes qwen3-moe-2-layers --peers llama",
     "vision_language": "vision_language.py --width 1024 --height 256",

@@ -15,8 +15,6 @@ from prose import prose
 
 WIDTHS, CACHES = ("16", "q8", "q4"), ("float32", "float16", "int8")
 ANSWER_TOKENS = 160
-# Logits this close are a tie that rounding may decide. Quantised products round their inputs too.
-TIE = {"16": 1e-3, "q8": 0.05, "q4": 0.5}
 KL_WINDOW, KL_TOKENS, DEPTH, DEPTH_TOKENS = 500, 2000, 4096, 32
 CODE = '''def summarise(records, threshold):
     """Group the records by city, and report those above the threshold."""
@@ -51,13 +49,29 @@ def load(args: argparse.Namespace, width: str, **options: object) -> models.Mode
     )
 
 
-def agreement(model: models.Model, ids: list[int], answers: list[list[int]], tie: float) -> int:
-    """How many tokens the answers share. Only a tie may part them."""
+def rounding_noise(model: models.Model, prompt: list[int], answer: list[int]) -> float:
+    """How far rounding alone moves the gap between the two best logits, with no speculation.
+
+    It is the most by which decoding an answer and prefilling it differ, over its positions.
+    """
+    prefilled = model.logits(prompt + answer)[len(prompt) - 1 :]
+    gaps = []
+    for count, row in enumerate(prefilled):
+        best_two = row.argsort()[-2:]
+        decoded = model.next_logits(prompt + answer[:count])
+        gaps.append(abs(np.diff(decoded[best_two] - row[best_two]).item()))
+    return max(gaps)
+
+
+def agreement(model: models.Model, ids: list[int], answers: list[list[int]]) -> int:
+    """How many tokens the answers share. Only a tie, which is within that noise, may part them."""
     for count, (plain, other) in enumerate(zip(*answers, strict=False)):
         if plain != other:
             logits = model.next_logits(ids + answers[0][:count])
-            if (gap := abs(logits[plain] - logits[other])) > tie:
-                sys.exit(f"token {count} differs with speculation, and its logit by {gap:.1e}")
+            gap, noise = abs(logits[plain] - logits[other]), rounding_noise(model, ids, answers[0])
+            harness.progress(f"token {count} differs: a gap of {gap:.2g}, and noise of {noise:.2g}")
+            if gap > noise:
+                sys.exit("speculation changed a token that was no tie")
             return count
     return len(answers[0])
 
@@ -72,7 +86,7 @@ def speculation(args: argparse.Namespace, width: str) -> list[harness.Row]:
         answers = [list(model.generate(ids, max_tokens=ANSWER_TOKENS, speculate=False))]
         count = len(answers[0]) - 1  # Past its end token a model repeats itself, which is easy.
         answers.append(list(drafting.generate(ids, max_tokens=1 + count)))
-        same = agreement(model, ids, answers, TIE[width])
+        same = agreement(model, ids, answers)
         sides = {"without": plain, "with": drafting}
         turns = {name: partial(time_decode, side, ids, count) for name, side in sides.items()}
         seconds = harness.in_turns(turns, args.rounds)

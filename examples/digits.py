@@ -40,7 +40,7 @@ def main() -> None:
     try:
         from sklearn.datasets import load_digits
     except ImportError:
-        parser.exit(1, "the digits come with scikit-learn: pip install 'lumora[examples]'\n")
+        parser.exit(1, "the digits come with scikit-learn: pip install scikit-learn\n")
 
     digits, shuffler = load_digits(), np.random.default_rng(args.seed)
     images, labels = (digits.images[:, None] / 16).astype(np.float32), digits.target

@@ -166,5 +166,5 @@ def test_a_missing_extra_says_what_to_install():
         "import sys; sys.modules['onnx'] = None; from lumora.cli import main; main(['run', 'm'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stderr.endswith("run `pip install 'lumora[onnx]'`\n")
+    assert result.stderr.endswith("run `pip install onnx`\n")
     assert result.stderr.count("\n") == 1

@@ -150,7 +150,7 @@ class Compilation:
         groups = (group for x in self.dataflows.values() for group in x.groups.values())
         avoids_dots = NO_DOTS in self.choices.fusion.flipped
         self.layouts = self.policy.weight_layouts(groups, for_dots=not avoids_dots)
-        has_dots = any(group > 1 for _, _, group in self.layouts.values())
+        has_dots = any(panel.group > 1 for panel in self.layouts.values())
         self.may_avoid_dots = has_dots or avoids_dots
         for block, dataflow in self.dataflows.items():
             self.dataflows[block] = lay_out(dataflow, {**self.intermediate_layouts, **self.layouts})

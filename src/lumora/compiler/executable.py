@@ -26,7 +26,7 @@ class Executable(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> Executable:
         plan, sources, scratch_bytes, slots = fields
-        slots = [(position, layout and tuple(layout)) for position, layout in slots]
+        slots = [(position, layout and Panel(*layout)) for position, layout in slots]
         return cls(Plan.from_json(plan), sources, scratch_bytes, slots)
 
     def layouts(self, graph: Graph) -> dict[Node, Panel | None]:

@@ -43,7 +43,7 @@ class MPIWorld:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise LumoraError(f"cannot load MPI ({error}): pip install 'lumora[mpi]'") from error
+            raise LumoraError(f"cannot load MPI ({error}): pip install mpi4py mpich") from error
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise LumoraError("this MPI lacks MPI_THREAD_MULTIPLE, which the watchdog needs")
         self.mpi, self.all = MPI, MPI.COMM_WORLD.Dup()

@@ -93,7 +93,7 @@ def test_a_missing_extra_is_named(name, package):
     program = f"import sys; sys.modules[{package!r}] = None; import lumora, json\n"
     program += f"print(json.dumps(lumora.devices()[{name!r}]))"
     usable, why = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    assert not usable and why.endswith(f"pip install 'lumora[{name}]'")
+    assert not usable and why.endswith(f"pip install {package}")
 
 
 @pytest.mark.slow

@@ -78,4 +78,4 @@ def test_without_a_gpu_one_line_says_why():
     rows = {line.split()[0]: line for line in lines if line.strip()}
     assert "unusable" in rows["cuda"] and "NVIDIA driver" in rows["cuda"]
     assert "ready" in rows["cuda-emulator"]
-    assert "lumora[xla]" in rows["xla"] and "lumora[webgpu]" in rows["webgpu"]
+    assert "install jax" in rows["xla"] and "install wgpu" in rows["webgpu"]

@@ -175,7 +175,7 @@ def _instructions(value: Expr, tile: RegisterTile) -> list[tuple[str, frozenset[
     vectors = [x for x in tiles.loads(value) if along in x.free]
     gathered = {x for x in vectors if stride(x.attr, along, tile.lanes) != 1}
     panels = [x.attr.buffer.panel for x in vectors if x not in gathered]
-    group = max((panel[2] for panel in panels if panel), default=1)
+    group = max((panel.group for panel in panels if panel), default=1)
     found: list[tuple[str, frozenset[Var], float]] = []
     parts = (x for x in ex.walk([value]) if x.free)
     if along and tile.row_axis and tile.rows > 1:  # A square is transposed in registers.
@@ -365,10 +365,10 @@ class _Traffic:
             steps = prod(self.extents.values()) / (tile.lanes * tile.vectors * tile.rows)
             counts["strided"] += steps * (1 if self.jump_bytes % _ALIASING_BYTES else _ALIASED_STEP)
         if is_cold:
-            streams = min(max(width // panel[1], 1), _MAX_STREAMS) if panel else 1
+            streams = min(max(width // panel.width, 1), _MAX_STREAMS) if panel else 1
             awaited = (self.nbytes - min(self.nbytes, tile.prefetch) / 2) / streams
             if panel and tile.weight_prefetch:
-                awaited = self.nbytes / _MAX_STREAMS * _stream_penalty(streams, tile, target)
+                awaited = self.nbytes / _MAX_STREAMS * _stream_penalty(self.access, tile, target)
             awaited *= _AWAITED_WITH_LOOKAHEAD if tile.looks_ahead else 1
             if panel and ex.loaded_values(self.access.at) and tile.row_axis in self.passes:
                 awaited *= _AWAITED_WHEN_GATHERED
@@ -380,8 +380,9 @@ class _Traffic:
             counts["restarts"] += 0 if tile.prefetch or tile.looks_ahead else restarts
 
 
-def _stream_penalty(streams: int, tile: RegisterTile, target: Target) -> float:
+def _stream_penalty(access: Access, tile: RegisterTile, target: Target) -> float:
     """The waits for a prefetched weight, over those with the number of streams that suits."""
+    streams = tiles.panel_streams(access, tile)
     mismatch = max(streams / target.streams, target.streams / streams)
     if not tile.non_temporal:
         return mismatch
@@ -405,7 +406,7 @@ def _elements(access: Access, extents: Mapping[Axis, int]) -> int:
 
 def _whole_panels(access: Access, extents: Mapping[Axis, int], panel: Panel) -> float:
     """A tile that starts within a panel fetches all of it. This is the ratio to what it needs."""
-    terms, width = ix.parts(access.at[panel[0]])[0], panel[1]
+    terms, width = ix.parts(access.at[panel.axis])[0], panel.width
     length = prod(n for axis, n in extents.items() if axis in dict(terms))
     is_cut = any(step % width for atom, step in terms if atom not in extents)
     return 1 + width / 2 / length if is_cut and length >= width else 1
@@ -414,8 +415,11 @@ def _whole_panels(access: Access, extents: Mapping[Axis, int], panel: Panel) -> 
 def _contiguous_run(access: Access, extents: Mapping[Axis, int]) -> int:
     """How many of the elements that a stage touches are adjacent in memory."""
     if panel := access.buffer.panel:
-        across = ix.free(access.at[panel[0]])
-        return panel[1] * prod(n for axis, n in extents.items() if axis not in across)
+        if panel.stacked:
+            picking = {var for i in access.at[: panel.stacked] for var in ix.free(i)}
+            return prod(n for axis, n in extents.items() if axis not in picking)
+        across = ix.free(access.at[panel.axis])
+        return panel.width * prod(n for axis, n in extents.items() if axis not in across)
     run = 1
     for step, extent in sorted((abs(stride(access, a) or 0), n) for a, n in extents.items()):
         if extent > 1 and step <= max(run, tiles.MAX_SHUFFLED_STRIDE):

@@ -19,6 +19,7 @@ from lumora.compiler.ir.tiles import (
     RegisterTile,
     is_shuffled,
     loads,
+    panel_streams,
     possible_values,
     reuse,
     reused_weights,
@@ -140,6 +141,12 @@ class _RegisterTiler:
         self.target, self.nest, self.choose = target, nest, choose
         self.parts = ex.walk([nest.value], into=lambda x: x.op != "load")
         self.loads = [x for x in self.parts if x.op == "load"]
+        self.weights = [x for x in self.loads if x.attr.buffer.panel]
+        uses = {reuse(x, nest.all_axes) for x in self.weights}
+        self._weights_are_used_once = uses == {1}
+
+    def _streams(self, tile: RegisterTile) -> int:
+        return max(panel_streams(x.attr, tile) for x in self.weights)
 
     def tile(self, lanes: Lanes) -> RegisterTile:
         ranked = sorted(lanes, key=lambda axis: self._vector_cost(axis, lanes[axis]))
@@ -197,9 +204,11 @@ class _RegisterTiler:
         shapes = [*_shapes(max_rows, max_vectors, registers, is_static)]
         if is_folded and max_rows >= tile.lanes > 1 and not is_heavy:  # A square folds fastest.
             shapes.insert(0, (tile.lanes, min(max_vectors, tuning.FOLDED_LOADS // tile.lanes)))
-        if max_rows == 1 and not is_folded and any(x.attr.buffer.panel for x in self.loads):
-            # Each panel of a matrix-vector product is a stream.
-            shapes.sort(key=lambda x: x[1] * tile.lanes > self.target.streams * self.target.panel)
+        if not is_folded and self._weights_are_used_once:
+            shapes += _shapes(1, max_vectors, registers, is_static)
+            sized = [tile._replace(row_axis=row_axis, rows=n, vectors=m) for n, m in shapes]
+            sized.sort(key=lambda x: self._streams(x) > self.target.streams)
+            shapes = [(x.rows, x.vectors) for x in sized]
         labelled = {f"{rows}x{vectors}": (rows, vectors) for rows, vectors in shapes}
         rows, vectors = labelled[self.choose("registers", [*labelled])]
         tile = tile._replace(row_axis=row_axis, rows=rows, vectors=vectors)
@@ -242,10 +251,10 @@ class _RegisterTiler:
         if has_room and tile.vector_axis in self.nest.axes and any(x.panel for x in streamed):
             tile = tile._replace(spread=self.choose("spread", [run, 0]))
         if any(x.panel for x in streamed):  # The hardware's prefetcher stops at the end of a page.
-            distances = [n // -(-tile.vectors // run) for n in tuning.WEIGHT_PREFETCH_BYTES]
+            distances = [n // self._streams(tile) for n in tuning.WEIGHT_PREFETCH_BYTES]
             ahead = self.choose("weight prefetch", distances, Kind.UNPRICED)
             tile = tile._replace(weight_prefetch=ahead)
-        if tile.weight_prefetch and all(uses[x] == 1 for x in uses if x.attr.buffer.panel):
+        if tile.weight_prefetch and self._weights_are_used_once:
             pays = self.choose.is_cold and self.target.has_fast_non_temporal
             tile = tile._replace(non_temporal=self.choose("non-temporal", [pays, not pays]))
         # A state is read in bursts between other stages, too short for the hardware's prefetcher.

@@ -24,7 +24,7 @@ _GCC_FLAGS = ["-fno-tree-bit-ccp", "-ftrack-macro-expansion=0", "-pipe"]
 _GCC_AVX_FLAGS = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
 _IF_ABSENT = (
     "Install gcc or clang (apt install gcc; on macOS, xcode-select --install), set CC, "
-    "or pip install 'lumora[zig]'"
+    "or pip install ziglang"
 )
 
 

@@ -8,7 +8,9 @@ from lumora.backends.compilers import first_error
 from lumora.backends.cuda.device import HOPPER, cached_binary, headers
 from lumora.errors import LumoraError
 
-NOT_INSTALLED = "CUDA support is not installed: pip install 'lumora[cuda]'"
+NOT_INSTALLED = (
+    "CUDA support is not installed: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
+)
 # Lumora emits fused multiply-adds itself, and only where it knows them to be safe.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "-w")
 

@@ -187,6 +187,6 @@ def _add_rings(
         free -= (depth - 1) * slot_bytes
         for buffer in buffers:
             slot, rings[buffer] = storage[buffer], RingBuffer(loop.block, depth)
-            panel = slot.panel and (slot.panel[0] + 1, *slot.panel[1:])
+            panel = slot.panel and slot.panel._replace(axis=slot.panel.axis + 1)
             storage[buffer] = slot._replace(shape=(depth, *slot.shape), panel=panel)
     return rings

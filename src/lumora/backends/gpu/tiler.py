@@ -122,7 +122,7 @@ class GpuTileBuilder(TileBuilder):
         needed = sum(2 * prod(n + slack for n in own.values()) for own in lengths.values())
         if needed + sum(buffer.nbytes for buffer in self.padded) > self.gpu.shared_bytes:
             return None
-        panel = (1, SWIZZLE_WIDTH, 1) if mma.warps > 1 else None
+        panel = Panel(1, SWIZZLE_WIDTH) if mma.warps > 1 else None
         if mma.row_digits or not is_computed_in_tile(left):  # Otherwise it stays in registers.
             left = self._copy(left, lengths[left], panel)
         right = self._copy(right, lengths[right], panel)

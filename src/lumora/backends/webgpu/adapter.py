@@ -159,7 +159,7 @@ def _request_adapter() -> tuple[Any, Any]:
         import wgpu
         from wgpu.backends.wgpu_native.extras import set_instance_extras
     except ImportError as error:
-        remedy = "pip install 'lumora[webgpu]'"
+        remedy = "pip install wgpu"
         raise LumoraError(f"WebGPU support is not installed: {remedy}") from error
     try:
         with suppress(RuntimeError):  # wgpu has been set up already.

@@ -33,7 +33,7 @@ class _PjrtClient:
             import jax
             import jax.extend
         except ImportError as error:
-            raise LumoraError("XLA support is not installed: pip install 'lumora[xla]'") from error
+            raise LumoraError("XLA support is not installed: pip install jax") from error
         try:
             self._device = jax.local_devices()[0]
         except RuntimeError as error:

@@ -1,23 +1,29 @@
 """Arrays in memory, their layouts, and accesses to their elements."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape
 
-Panel: TypeAlias = tuple[int, int, int]  # (axis, width, group): see `Buffer`.
+
+class Panel(NamedTuple):
+    """A blocked layout, like that of a packed matrix in a BLAS.
+
+    `axis` is split into panels of `width`. The panel number becomes the outermost dimension and the
+    position in the panel the innermost, except that `group` neighbours along the last axis stay
+    adjacent. So (n, k) with `Panel(0, 16, 4)` is stored as (n / 16, k / 4, 16, 4).
+    """
+
+    axis: int
+    width: int
+    group: int = 1
+    stacked: int = 0  # This many leading axes pick one of a stack of matrices, and stay outermost.
 
 
 class Buffer(NamedTuple):
-    """An array in memory, row-major by default. `scope` is `data`, `weight`, `state` or `local`.
-
-    `panel = (axis, width, group)` gives it a blocked layout, like a packed matrix in a BLAS. `axis`
-    is split into panels of `width`. The panel number becomes the outermost dimension and the
-    position in the panel the innermost, except that `group` neighbours along the last axis stay
-    adjacent. So (n, k) with `panel = (0, 16, 4)` is stored as (n / 16, k / 4, 16, 4).
-    """
+    """An array, row-major or in panels. `scope` is `data`, `weight`, `state` or `local`."""
 
     name: str
     dtype: DType
@@ -29,12 +35,12 @@ class Buffer(NamedTuple):
         """A shape or an index in storage order. `cut` splits one entry into (outer, inner)."""
         if self.panel is None:
             return items
-        axis, width, group = self.panel
-        (outer, inner), rest = cut(items[axis], width), items[:axis] + items[axis + 1 :]
+        axis, width, group, stacked = self.panel
+        (outer, inner), rest = cut(items[axis], width), items[stacked:axis] + items[axis + 1 :]
         if group == 1:
-            return (outer, *rest, inner)
+            return (*items[:stacked], outer, *rest, inner)
         groups, member = cut(rest[-1], group)
-        return (outer, *rest[:-1], groups, inner, member)
+        return (*items[:stacked], outer, *rest[:-1], groups, inner, member)
 
     @property
     def stored_shape(self) -> Shape:

@@ -55,7 +55,7 @@ def match_inline(x: Expr, dots: Sequence[Dot]) -> DotMatch | None:
     if found is None or len(x.attr) > 1 or x.attr[0].extent > MAX_INLINE_TERMS:
         return None
     panels = [field_source(weight).attr.buffer.panel for weight, _ in found.terms]
-    return found if all(panel and panel[2] == found.dot.group for panel in panels) else None
+    return found if all(panel and panel.group == found.dot.group for panel in panels) else None
 
 
 def needs_stage(x: Expr, dots: Sequence[Dot]) -> bool:

@@ -1,4 +1,4 @@
-"""Packs a weight's values into the panels of its layout: see `Buffer` in `buffers.py`."""
+"""Packs a weight's values into the panels of its layout: see `Panel` in `buffers.py`."""
 
 import numpy as np
 
@@ -11,7 +11,11 @@ def pack(array: Array, panel: Panel | None, out: Array) -> None:
     if panel is None:
         out[...] = array
         return
-    axis, width, group = panel
+    axis, width, group, stacked = panel
+    if stacked:
+        for matrix, packed in zip(array, out, strict=True):
+            pack(matrix, Panel(axis - 1, width, group, stacked - 1), packed)
+        return
     # As integers, NumPy copies every type at the same speed.
     rows = np.moveaxis(array.view(f"u{array.itemsize}"), axis, 0)
     for i, packed in enumerate(out.view(rows.dtype)):

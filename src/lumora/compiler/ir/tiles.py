@@ -199,8 +199,15 @@ def reused_weights(value: Expr, axes: Axes, vector_axis: Axis | None) -> list[Ex
         x
         for x in loads(value)
         if x.attr.buffer.scope == "weight" and x.attr.buffer.panel and not x.parts
-        if vector_axis in ix.free(x.attr.at[x.attr.buffer.panel[0]]) and reuse(x, axes) > 1
+        if vector_axis in ix.free(x.attr.at[x.attr.buffer.panel.axis]) and reuse(x, axes) > 1
     ]
+
+
+def panel_streams(access: Access, tile: RegisterTile) -> int:
+    """How many panels of a weight `tile` reads side by side. Its rows may each have their own."""
+    assert access.buffer.panel
+    rows = tile.rows if tile.row_axis in ex.load(access).free else 1
+    return rows * -(-tile.lanes * tile.vectors // access.buffer.panel.width)
 
 
 def first_tile_value(x: Index, sizes: Mapping[Var, int]) -> int:
@@ -239,7 +246,7 @@ def stride(access: Access, axis: Axis, lanes: int = 2) -> int | None:
         lane, vector = lane_var(lanes), Var("vector", 0, max(axis.high // lanes, 1))
         at = tuple(ix.substitute(i, {axis: vector.index * lanes + lane.index}) for i in access.at)
         step = lane_stride(access.buffer.offset(at), lane)
-    return 1 if panel and step == panel[2] else step  # A dot instruction's group counts as one.
+    return 1 if panel and step == panel.group else step  # A dot instruction's group counts as one.
 
 
 def is_shuffled(access: Access, step: int | None) -> bool:

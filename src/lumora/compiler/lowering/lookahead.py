@@ -31,7 +31,7 @@ class Lookahead:
         vectors = list(dict.fromkeys(at[tile.vector_axis] for at in points))
         for load in reused_weights(stage.value, stage.axes, tile.vector_axis):
             buffer = load.attr.buffer
-            width, line = buffer.panel[1], CACHE_LINE_BYTES // buffer.dtype.itemsize
+            width, line = buffer.panel.width, CACHE_LINE_BYTES // buffer.dtype.itemsize
             rereading = [axis for axis in self.loops if axis not in load.free]
             passes = ex.volume(rereading) / (tile.rows if tile.row_axis in rereading else 1)
             for vector in vectors[:: max(width // tile.lanes, 1)]:

@@ -1,6 +1,7 @@
 """The heuristic that picks one layout for each weight, from the way that kernels read it."""
 
 from collections.abc import Iterable
+from itertools import takewhile
 
 from lumora.compiler.fusion.regions import FusionGroup
 from lumora.compiler.ir import expr as ex
@@ -34,8 +35,14 @@ def choose_panels(groups: Iterable[FusionGroup], target: Target) -> dict[Node, P
                 if axis is None and not dot and has_windows(group.region):
                     axis, width = _narrow_panel(load, total, target.panel)
                 if axis is not None:
-                    panels[node_of[load.attr.buffer]] = axis, width, dot.dot.group if dot else 1
+                    group_size, stacked = dot.dot.group if dot else 1, _gathered_axes(load, axis)
+                    panels[node_of[load.attr.buffer]] = Panel(axis, width, group_size, stacked)
     return panels
+
+
+def _gathered_axes(load: Expr, limit: int) -> int:
+    """How many leading axes are indexed by data. The matrix that they pick is then one stream."""
+    return sum(1 for _ in takewhile(lambda i: ex.loaded_values((i,)), load.attr.at[:limit]))
 
 
 def _panel_axis(load: Expr, total: Expr, output_axes: Axes, width: int) -> int | None:

@@ -42,7 +42,7 @@ class RegionTuner:
         checking_sizes = {var: context.checking_sizes.get(var, 0) for var in region.sizes}
         is_cold = context.is_cold and any(buffer.scope != "data" for buffer in region.buffers)
         # The width of a panel stays out of the key, so that other processors find the record.
-        buffers = [(b.dtype, b.shape, b.scope, b.panel and b.panel[0]) for b in region.buffers]
+        buffers = [(b.dtype, b.shape, b.scope, b.panel and b.panel.axis) for b in region.buffers]
         exact = digest(str(region), buffers, [(v.key, n) for v, n in sizes.items()], is_cold)
         self.key = region_key(family_of(region), exact)
         self.problem = partial(Benchmark, context.device, region, sizes, checking_sizes, is_cold)

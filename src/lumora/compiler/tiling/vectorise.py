@@ -9,7 +9,7 @@ from itertools import count, pairwise
 
 from lumora.compiler.choices import Chooser
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.buffers import Access, Panel
 from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, access_at, loads, possible_values, stride
 from lumora.compiler.ir.windows import footprint
@@ -39,7 +39,7 @@ class VectorTileBuilder(TileBuilder):
         length = vector_axis.high + 1
         length += -length % (self.target.vector_bytes // 4)
         order = sorted(axes, key=lambda axis: axis == vector_axis)
-        panel = (len(axes) - 1, panel_width, 1) if 0 < panel_width < length else None
+        panel = Panel(len(axes) - 1, panel_width) if 0 < panel_width < length else None
         if not panel and len(axes) > 1 and length * dtype.itemsize % ALIASING_BYTES == 0:
             length += max(CACHE_LINE_BYTES // dtype.itemsize, self.target.vector_bytes // 4)
         return self.local_buffer(order, dtype, {vector_axis: length}, panel)
@@ -95,7 +95,7 @@ class VectorTileBuilder(TileBuilder):
         if x.op != "load" or x.parts or x.attr.guarded or x.attr.buffer.panel:
             return x, to
         # An index that is cut into panels cannot run on past its own dimension.
-        in_panels = ix.free(to.at[to.buffer.panel[0]]) if to.buffer.panel else frozenset()
+        in_panels = ix.free(to.at[to.buffer.panel.axis]) if to.buffer.panel else frozenset()
         for outer, inner in pairwise(self.local_axes(x)):
             if inner in in_panels:
                 continue

@@ -17,7 +17,7 @@ def write(program: Exportable, path: str | os.PathLike[str], kind: str) -> None:
     """`kind` is one of the values of `FORMATS`."""
     target = Path(path).expanduser().absolute()
     if kind == "onnx" and not find_spec("onnx"):
-        raise LumoraError("writing ONNX needs more packages: pip install 'lumora[onnx]'")
+        raise LumoraError("writing ONNX needs more packages: pip install onnx")
     traced = TracedProgram(without_buckets(program))  # These formats hold one graph for all sizes.
     interface, ((graph, sample),) = traced.interface(), traced.variants
     if graph.updates:
