@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -71,6 +73,22 @@ def test_the_wheel_has_every_file(tmp_path):
     with zipfile.ZipFile(wheel(tmp_path / "source")) as built:
         found = {Path(x).relative_to("lumora") for x in built.namelist() if x.startswith("lumora/")}
     assert found == files_under(ROOT / "src/lumora")
+
+
+def test_install_lines_name_this_folder_or_a_declared_package():
+    """Lumora is not on PyPI, so an install by its name would fail, or fetch a stranger's code."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = {Requirement(x).name for group in extras.values() for x in group} - {"lumora"}
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("[se]*/**/*.py")]
+    pattern = r"pip install ((?:'[^'\n]+' ?|[\w.-]+ ?)+)"
+    lines = [line for path in files for line in re.findall(pattern, path.read_text("utf-8"))]
+    assert len(lines) > 15
+    for word in (word for line in lines for word in shlex.split(line)):
+        if word.startswith(".") or "git+" in word:
+            assert set(re.findall(r"\w+", "".join(re.findall(r"\[.*\]", word)))) <= {*extras}
+        else:
+            assert Requirement(word).name in declared
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def _import_program(path: Path, dims: dict[str, int], batch: str | None, compili
 
         return onnx.to_exportable(onnx.load(path, **compiling), dims, batch)
     if find_spec("torch") is None:
-        raise LumoraError("a .pt2 file needs PyTorch: run `pip install 'lumora[torch]'`")
+        raise LumoraError("a .pt2 file needs PyTorch: run `pip install torch`")
     from lumora.torch import to_exportable
 
     return to_exportable(path, dims, batch, **compiling)

@@ -34,7 +34,7 @@ def launch(count: int, arguments: Sequence[str], stdin_text: str) -> None:
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     mpiexec = shutil.which("mpiexec", path=search_path)
     if mpiexec is None or not find_spec("mpi4py"):
-        raise LumoraError("several ranks need mpiexec and mpi4py: pip install 'lumora[mpi]'")
+        raise LumoraError("several ranks need mpiexec and mpi4py: pip install mpi4py mpich")
     with tempfile.TemporaryDirectory(prefix="lumora-") as name, ThreadPoolExecutor(1) as pool:
         folder = Path(name)
         (folder / "arguments").write_text(json.dumps(list(arguments)))

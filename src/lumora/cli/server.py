@@ -16,6 +16,7 @@ from lumora.cli.output import note, write, write_json, write_table
 from lumora.errors import LumoraError
 from lumora.serve.settings import DataFolder, ServerSettings
 
+# Each of these names is both the module's and, to pip, the package's.
 _REQUIRED_PACKAGES = ["fastapi", "llguidance", "prometheus_client", "python_multipart"]
 _REQUIRED_PACKAGES += ["uvicorn", "uvloop"]
 keys_app = typer.Typer(rich_markup_mode=None)
@@ -24,10 +25,10 @@ _Name = Annotated[str, typer.Argument(metavar="NAME", help="The name in usage re
 
 def serve(settings: ServerSettings) -> None:
     """Serve models over HTTP, with a web page to manage them."""
-    if not all(map(find_spec, _REQUIRED_PACKAGES)):
-        raise LumoraError("the server needs more packages: pip install 'lumora[serve]'")
+    if missing := [name for name in _REQUIRED_PACKAGES if not find_spec(name)]:
+        raise LumoraError(f"the server needs more packages: pip install {' '.join(missing)}")
     if settings.ray and not find_spec("ray"):
-        raise LumoraError("--ray needs more packages: pip install 'lumora[ray]'")
+        raise LumoraError("--ray needs more packages: pip install 'ray[serve]'")
     from lumora.serve import server
 
     server.serve(settings)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from lumora.errors import LumoraError
 
 if find_spec("onnx") is None:
-    raise LumoraError("ONNX models need the onnx package: run `pip install 'lumora[onnx]'`")
+    raise LumoraError("ONNX models need the onnx package: run `pip install onnx`")
 
 from lumora.onnx.backend import Backend
 from lumora.onnx.dtypes import UnsupportedError
