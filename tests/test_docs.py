@@ -15,7 +15,7 @@ import pytest
 import torch
 import typer
 from support import onnx_text, tiny_families, tiny_speech
-from support.manual import PAGES, ROOT, blocks, examples
+from support.manual import GUIDES, PAGES, ROOT, blocks, examples
 from support.ranks import MPIEXEC
 from support.tiny_architectures import save_t5
 from support.tiny_llama import save_llama
@@ -56,7 +56,8 @@ NOT_RUN = {
 
 
 def test_every_example_is_run_or_has_a_reason_not_to_be():
-    found = {(page, language) for page in PAGES for language, _ in blocks(page)}
+    """`test_guides.py` runs the guides, with their shell commands."""
+    found = {(page, language) for page in {*PAGES} - {*GUIDES} for language, _ in blocks(page)}
     run_here = {(page, "python") for page in SELF_CONTAINED + WITH_MODELS}
     expected = {*run_here, *WITH_THEIR_OWN_TEST, *ELSEWHERE}
     assert {pair for pair in found if pair[1] not in NOT_RUN} == expected
@@ -205,8 +206,17 @@ def test_the_list_of_what_is_supported_is_current():
     assert all(f"`{name}`" in written for name in TABLE)
 
 
-def test_links_lead_to_files():
-    link = re.compile(r"\]\((?!http|#)([^)#]+)")
-    links = [(page, x) for page in PAGES for x in link.findall((ROOT / page).read_text("utf-8"))]
-    assert links
-    assert [(page, x) for page, x in links if not ((ROOT / page).parent / x).exists()] == []
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    link, broken = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)"), []
+    for page in (ROOT / x for x in [*PAGES, "CHANGELOG.md", "CONTRIBUTING.md"]):
+        for name, anchor in link.findall(page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []

@@ -20,7 +20,7 @@ _DECAY = 0.95  # Of older observations, since an answer may turn from quoting to
 MIN_CHANCE = 0.12  # A token that is less likely to be used does not repay even the cheapest row.
 
 _ROW_COST = 0.1  # What a further row is assumed to add to a step for one, until it is measured.
-_MIN_SPEEDUP = 1.05  # A smaller expected gain is within the error of the estimates.
+_MIN_SPEEDUP = 1.15  # A check also slows the next steps, whose caches it empties.
 _SAMPLES = 5  # A median of these ignores a step or two that were disturbed.
 _BASELINE_INTERVAL = 64  # Checks between two plain steps, whose time they are compared with.
 _LIFETIME = 1024  # Steps until all is measured afresh, in case the machine was busy.
