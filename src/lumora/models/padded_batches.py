@@ -13,6 +13,7 @@ _MAX_BATCH = 64
 # Scratch memory is planned for the largest call, so a model with thousands of positions takes
 # fewer rows at a time. With fewer than the least, short texts would wait for the weights.
 _MAX_TOKENS, _MIN_BATCH = 1 << 16, 4
+_CALL_TOKENS = 16  # A call reads all weights, which takes as long as computing this many tokens.
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
 
 
@@ -49,12 +50,19 @@ class PaddedBatches:
 
 
 def batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """The indices of each batch, longest rows first. No row is more than a quarter padding."""
+    """The indices of each batch, longest rows first, for the least cost in padding and calls."""
     order = np.argsort(-lengths, kind="stable")
-    while len(order):
-        count = np.sum(4 * lengths[order[:_MAX_BATCH]] >= 3 * lengths[order[0]])
-        yield order[:count]
-        order = order[count:]
+    # From each row on: the least cost in tokens, and the size of the batch that it then starts.
+    costs, counts = np.zeros(len(order) + 1, np.int64), np.zeros(len(order), np.int64)
+    for start in reversed(range(len(order))):
+        rest = costs[start + 1 : start + 1 + _MAX_BATCH]
+        totals = lengths[order[start]] * np.arange(1, 1 + len(rest)) + rest + _CALL_TOKENS
+        counts[start] = len(rest) - totals[::-1].argmin()  # Of equal costs, the largest batch.
+        costs[start] = totals[counts[start] - 1]
+    start = 0
+    while start < len(order):
+        yield order[start : start + counts[start]]
+        start += counts[start]
 
 
 def padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
