@@ -4,6 +4,7 @@ python -m support.fuzzing programs FIRST_SEED SECONDS TARGET...
 python -m support.fuzzing wide FIRST_SEED SECONDS TARGET...    (inputs of every magnitude)
 python -m support.fuzzing algebra FIRST_SEED SECONDS TARGET...    (it counts each law's uses)
 python -m support.fuzzing files CORPUS_FOLDER -max_total_time=SECONDS    (it needs atheris)
+python -m support.fuzzing parsers FIRST_SEED SECONDS [FILE_NAME...]    (see `parser_fuzzing.py`)
 
 Each program runs on the interpreter and in every extraction, against NumPy. The gradients of
 `programs` are compared with PyTorch's. For half of the time, programs also run compiled on the
@@ -187,7 +188,13 @@ def files(corpus, *flags):
     atheris.Fuzz()
 
 
-FUZZERS = {"programs": programs, "wide": wide, "algebra": algebra, "files": files}
+def parsers(*arguments):
+    from support import parser_fuzzing
+
+    return parser_fuzzing.parsers(*arguments)
+
+
+FUZZERS = {x.__name__: x for x in (programs, wide, algebra, files, parsers)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
