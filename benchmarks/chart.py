@@ -1,7 +1,8 @@
-"""An SVG of Lumora, its peers and the machine's limit, from `language_model.py --json`."""
+"""An SVG of Lumora, its fastest peer and the machine's limit, from `language_model.py --json`."""
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -11,24 +12,28 @@ from matplotlib.figure import Figure
 
 from harness import Row
 
-BARS = {"Lumora": "#2563eb", "As exact": "#6b7280", "Fastest": "#d1d5db"}
-LABELS = {"As exact": "Fastest peer that is as exact", "Fastest": "Fastest peer"}
-BAR_WIDTH = 0.28
+BARS = {"Lumora": ("Lumora", "#2563eb"), "Fastest": ("Fastest peer", "#6b7280")}
+BAR_WIDTH = 0.38
+PEER = re.compile(r"(.*?)(?: GenAI)? \d")  # Its name comes before its version.
+WIDTHS = {"16": "16 bits", "q8": "8 bits", "q4": "4 bits"}
 # Text stays text, and the same figures give the same file.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "lumora", "font.family": "sans-serif"}
 
 
 def draw_case(axes: Axes, case: str, rows: list[Row]) -> None:
-    for shift, (side, colour) in zip((-1, 0, 1), BARS.items(), strict=True):
+    for shift, (side, (label, colour)) in zip((-0.5, 0.5), BARS.items(), strict=True):
         places = [place + shift * BAR_WIDTH for place in range(len(rows))]
         rates = [row[f"{side}, tokens/s"] for row in rows]
-        bars = axes.bar(places, rates, BAR_WIDTH, color=colour, label=LABELS.get(side, side))
-        axes.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=1)
+        bars = axes.bar(places, rates, BAR_WIDTH, color=colour, label=label)
+        axes.bar_label(bars, fmt="{:,.0f}", fontsize=8, padding=-11, color="white")
     for place, row in enumerate(rows):
-        limit, ends = row["Limit, tokens/s"], (place - 1.5 * BAR_WIDTH, place + 1.5 * BAR_WIDTH)
+        limit, ends = row["Limit, tokens/s"], (place - BAR_WIDTH, place + BAR_WIDTH)
         axes.hlines(limit, *ends, color="#111827", linestyle="--", label="Machine's limit")
-    ticks = [f"{row['Width']}\n{row['As exact, ratio']:.2f}x" for row in rows]
-    axes.set_xticks(range(len(rows)), ticks)
+    ticks = [
+        f"{WIDTHS[row['Width']]}: {row['Fastest, ratio']:.2f}x\n{PEER.match(row['Fastest'])[1]}"
+        for row in rows
+    ]
+    axes.set_xticks(range(len(rows)), ticks, fontsize=9)
     axes.set_title(case, fontsize=10)
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
@@ -37,7 +42,7 @@ def draw_case(axes: Axes, case: str, rows: list[Row]) -> None:
 def draw(result: dict) -> Figure:
     (title, rows), _ = result["tables"].items()
     cases = list(dict.fromkeys(row["Case"] for row in rows))
-    figure = Figure(figsize=(max(7, 3.3 * len(cases)), 3.8), layout="constrained")
+    figure = Figure(figsize=(max(8, 3.3 * len(cases)), 3.8), layout="constrained")
     panels, legend = figure.subplots(1, len(cases), squeeze=False)[0], {}
     for axes, case in zip(panels, cases, strict=True):
         draw_case(axes, case, [row for row in rows if row["Case"] == case])

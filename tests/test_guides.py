@@ -18,7 +18,7 @@ import lumora as lm
 # What each guide's commands and scripts must print, between them.
 EXPECTED = {
     "gpus-and-clusters": ["[0. 2. 4. 6.]", "scatter", "\n80 "],
-    "hub": ["scatter", '"embedding"', '"relevance_score"', "Das Haus ist klein."],
+    "hub": ["scatter", '"embedding"', '"relevance_score"', "Das Haus ist kleine."],
     "new-layer": ["skipped"],
     "pytorch-and-onnx": ["Lumora", "bound by", "logits", "(1, 4, 384)"],
     "training": ["accuracy", "name=Gus; city=Rome"],

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 import signal
 import tempfile
@@ -80,13 +81,17 @@ def good_inputs(folder):
     def run_onnx(path):
         lm.onnx.load(path, device="reference")(np.ones((1, 2, 5), np.float32))
 
+    def read_tensors(path):
+        for stored in read_safetensors(path).tensors.values():
+            stored.array()
+
     def read_pt2(path):
         lm.torch.to_exportable(path, device="reference")
 
     return {
         "a.safetensors": (
             checkpoint,
-            lambda x: [y.array() for y in read_safetensors(x).tensors.values()],
+            read_tensors,
         ),
         "checkpoint": (checkpoint, train.load),
         "a.gguf": (
@@ -117,6 +122,7 @@ def parsers(first, seconds, *only):
 
     signal.signal(signal.SIGALRM, time_out)
     warnings.simplefilter("ignore")
+    logging.disable()
     counts, faults, end = Counter(), set(), monotonic() + float(seconds)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -39,6 +39,12 @@ def test_a_file_that_is_cut_short_is_refused(form):
         read_audio(whole[: len(whole) * 3 // 5])
 
 
+def test_an_unknown_codec_is_refused():
+    whole = encoded(chirp(1)[None])
+    with pytest.raises(LumoraError, match="unknown codec"):
+        read_audio(whole[:20] + b"\x01\x7f" + whole[22:])  # A WAV file's format tag.
+
+
 @pytest.mark.parametrize("form", ["flac", "ogg"])
 def test_a_format_with_checksums_is_refused_if_bytes_have_changed(form):
     whole = bytearray(encoded(chirp(6, 48000)[None], 48000, form))

@@ -56,6 +56,8 @@ def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
             if not container.streams.audio:
                 raise LumoraError(f"{name} has no sound: give a recording as {_FORMATS}")
             stream = container.streams.audio[0]
+            if stream.codec_context is None:
+                raise LumoraError(f"{name} is damaged, or has an unknown codec: give {_FORMATS}")
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
             for frame in _resampled(av, container.decode(stream), rate):
                 samples += frame.to_ndarray().mean(axis=0, dtype=np.float32).data
