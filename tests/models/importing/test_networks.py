@@ -19,9 +19,8 @@ slow = pytest.mark.slow
 
 def outputs(reference, **inputs):
     with torch.no_grad():
-        return reference(
-            input_ids=torch.tensor(IDS * MASK), attention_mask=torch.tensor(MASK).long(), **inputs
-        )
+        ids = torch.tensor(np.where(MASK, IDS, reference.config.pad_token_id or 0))
+        return reference(input_ids=ids, attention_mask=torch.tensor(MASK).long(), **inputs)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +45,7 @@ def test_an_encoder_pools_the_states_of_transformers(tmp_path, name):
 )
 def test_a_text_classifier_gives_the_logits_of_transformers(tmp_path, name):
     config = tiny_config(name, is_decoder=False, num_labels=3)
+    config.pad_token_id = 2  # A decoder finds its last token by this.
     reference = save_random(transformers.AutoModelForSequenceClassification, config, tmp_path)
     save_tokenizer(tmp_path)
     types = np.arange(19) > 2 + 0 * IDS

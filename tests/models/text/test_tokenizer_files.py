@@ -87,6 +87,19 @@ def test_the_prefix_space(tmp_path, kind, model_type, settings):
     check(save(tmp_path, make_tokenizer(kind), **settings))
 
 
+@pytest.mark.parametrize("name", ["T5", "Albert"])
+def test_sentencepiece_classes_drop_spaces_that_their_file_keeps(tmp_path, name):
+    special = {"T5": ["<pad>", "</s>", "<unk>"], "Albert": ["<pad>", "<unk>", "[CLS]", "[SEP]"]}
+    vocabulary = [(x, -1.0) for x in (*special[name], "\u2581", "\u2581a", "b")]
+    getattr(transformers, f"{name}Tokenizer")(vocab=vocabulary).save_pretrained(tmp_path)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    saved.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()  # As in flan-t5's.
+    saved.save(str(tmp_path / "tokenizer.json"))
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a b ", "a  b", "a\nb"):
+        assert Tokenizer(tmp_path).backend_tokenizer.encode(text).ids == reference.encode(text)
+
+
 def test_the_prefix_space_of_qwen(tmp_path):
     vocabulary = make_tokenizer("byte level").get_vocab()
     transformers.Qwen2Tokenizer(vocabulary, []).save_pretrained(tmp_path)

@@ -28,15 +28,20 @@ _CLASS_OF_MODEL = {
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
     "gpt2": "GPT2",
+    "albert": "Albert",
+    "mbart": "MBart",
+    **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), "T5"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2"),
     **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
 }
 _SAME_CLASS = {"Camembert": "XLMRoberta"}
 _SAME_CLASS |= dict.fromkeys(("DistilBert", "Electra", "MobileBert"), "Bert")
+# These drop white space before SentencePiece sees it, whatever tokenizer.json says.
+_SPLITTING_AT_SPACES = ("Albert", "MBart", "T5", "XLMRoberta")
 _VOCABULARY_OF_CLASS: dict[str, type] = {
     **dict.fromkeys(("Bert", "MPNet"), tokenizers.models.WordPiece),
     "Roberta": tokenizers.models.BPE,
-    "XLMRoberta": tokenizers.models.Unigram,
+    **dict.fromkeys(_SPLITTING_AT_SPACES, tokenizers.models.Unigram),
 }
 # Unless their settings ask for them, these classes give a model no token types.
 _WITHOUT_TOKEN_TYPES = ("DistilBert", "MPNet", "PreTrained", "Roberta", "TokenizersBackend")
@@ -170,7 +175,7 @@ def _declared_class(settings: Settings) -> str:
 
 
 def _class_name(settings: Settings, tokenizer: tokenizers.Tokenizer) -> str:
-    """A key of `_DEFAULT_TOKENS`, or "" for a class that takes tokenizer.json as it is."""
+    """The class if it has settings of its own, or "" if it takes tokenizer.json as it is."""
     declared = _declared_class(settings)
     name = _SAME_CLASS.get(declared, declared)
     if name in _VOCABULARY_OF_CLASS:
@@ -192,8 +197,9 @@ def _apply_class_settings(
             strip_accents=settings.flag("strip_accents") if has_setting else None,
             lowercase=bool(settings.only("do_lower_case", True, False)),
         )
-    elif class_name == "XLMRoberta":
-        scheme = "always" if settings.only("add_prefix_space", True, False) else "never"
+    elif class_name in _SPLITTING_AT_SPACES:
+        is_fixed = class_name in ("MBart", "T5")
+        scheme = "always" if is_fixed or settings.only("add_prefix_space", True, False) else "never"
         words = pre_tokenizers.Metaspace(SENTENCEPIECE_SPACE, scheme)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
     elif class_name in ("GPT2", "Qwen2", "Roberta"):
