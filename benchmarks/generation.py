@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,7 +20,9 @@ class Side(NamedTuple):
 
 def lumora_side(model: models.Model) -> Side:
     """It does not speculate: the answer to random tokens repeats, which would flatter it."""
-    settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
+    settings = {"temperature": 0, "ignore_eos": True}
+    if "speculate" in signature(model.generate).parameters:  # `regression.py` runs old commits too.
+        settings["speculate"] = False
     return Side(model.reset, partial(model.generate, **settings))
 
 

@@ -22,7 +22,7 @@ EXPECTED = {
     "new-layer": ["skipped"],
     "pytorch-and-onnx": ["Lumora", "bound by", "logits", "(1, 4, 384)"],
     "training": ["accuracy", "name=Gus; city=Rome"],
-    "tuning": ["decode", "tried"],
+    "tuning": ["tried", "\ndecode: "],
 }
 
 

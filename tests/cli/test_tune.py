@@ -18,6 +18,7 @@ def test_what_is_tuned_here_needs_no_search_there(lumora, tiny, tmp_path, monkey
     assert here.status == 0
     assert here.out.count("0.1 s of search") == 2
     assert "[exported" in here.err
+    assert [line.partition(":")[0] for line in here.out.splitlines()[-2:]] == ["prompt", "decode"]
     measured_here = measured(tiny)
 
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "there"))

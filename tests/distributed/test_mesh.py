@@ -71,7 +71,7 @@ def test_ranks_leave_a_loop_together():
 def test_a_mistake_is_raised_on_every_rank(tmp_path):
     expected = [
         "needs 3 ranks, but the job has 2: start it with `mpiexec -n 3`",
-        "cannot be split among 2 data ranks: a size of 9 is divided by 3, 9",
+        "among 2 data ranks: its size is 9; these numbers of ranks would work: 3, 9",
         "outside",
         "a batch cannot be split",
         "it is a folder",

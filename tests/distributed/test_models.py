@@ -56,8 +56,8 @@ def test_what_does_not_divide_stays_whole_and_says_so(llama):
     expected = models.load(llama, device="reference").generate(IDS, max_tokens=4, ignore_eos=True)
     assert rank["greedy"] == list(expected)
     assert rank["warned"][0] == (
-        "attention cannot be split among 3 tensor ranks, so each has all of it: "
-        "a size of 2 is divided by 2"
+        "attention cannot be split among 3 tensor ranks, so it is replicated: "
+        "its size is 2; these numbers of ranks would work: 2"
     )
 
 

@@ -99,7 +99,10 @@ class TimedAnswer:
             write(piece)
             text += piece
         write("\n")
-        prompt, answer = f"prompt: {self._prompt_tokens} tokens", f"answer: {len(self._ids)} tokens"
+        prompt, answer = (
+            f"{part}: {count} token{'s' * (count != 1)}"
+            for part, count in (("prompt", self._prompt_tokens), ("answer", len(self._ids)))
+        )
         if self._seconds:
             prompt += f" in {self._seconds[0]:.2f} s"
         if rate := self._decode_rate():

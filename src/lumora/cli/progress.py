@@ -33,7 +33,7 @@ class TrainingProgress:
 
     def step(self, step: int, steps: int, loss: float) -> None:
         self._losses.append(loss)
-        label = f"loss {fmean(self._losses):.4f}"
+        label = f"recent mean loss {fmean(self._losses):.4f}"
         if self._bar.console.is_interactive:
             if not self._bar.tasks:
                 self._bar.add_task(label, total=steps, completed=step)

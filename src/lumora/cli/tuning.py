@@ -49,9 +49,13 @@ def tune(
         model = _load_tunable(name, quantize, context, device=device, threads=threads, search=0)
         if search is None:
             search = 0 if source else _DEFAULT_SECONDS
+        before = {name: x.timed() for name, x in model.reports().items()} if search else {}
         if search:
             model.tune(search)
-        _print_reports(model.reports())
+        after = {name: report.timed() for name, report in model.reports().items()}
+        _print_reports(after)
+        for program, old in before.items():
+            write(f"{program}: {_describe_change(old, after[program])}")
     if target:
         winners, trials = records.export(target)
         note(f"[exported {winners:,} winners and {trials:,} trials to {target}]")
@@ -91,6 +95,15 @@ def explain(
 
 def _print_reports(reports: Mapping[str, Any]) -> None:
     write("\n".join(f"== {program}\n{report}\n" for program, report in reports.items()))
+
+
+def _describe_change(old: Any, new: Any) -> str:
+    """Equal kernels are not compared, since only noise could tell their times apart."""
+    changed = {x.source for x in new.kernels} - {x.source for x in old.kernels}
+    if not changed:
+        return "the search found nothing faster"
+    times = f"{1e3 * old.seconds:.3g} ms before, {1e3 * new.seconds:.3g} ms now"
+    return f"{len(changed)} of {len(new.kernels)} kernels changed; {times}"
 
 
 def _write_trace(model: Any, reports: Mapping[str, Any], path: Path) -> None:

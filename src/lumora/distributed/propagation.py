@@ -130,7 +130,7 @@ class Propagation:
         remedy = _describe_divisors(list(sizes.values()))
         if not hint.optional:
             raise ShapeError(f"{problem}: {remedy} ({node.line})")
-        warnings.warn(f"{problem}, so each has all of it: {remedy}", stacklevel=1)
+        warnings.warn(f"{problem}, so it is replicated: {remedy}", stacklevel=1)
         return REPLICATED
 
     def _scan_strategy(self, scan: Node) -> Strategy:
@@ -177,4 +177,5 @@ def _describe_divisors(sizes: Sequence[int]) -> str:
         return "the size of its axis is known only at run time"
     named = " or ".join(map(str, dict.fromkeys(sizes)))
     divisors = [n for n in range(2, 65) if any(size % n == 0 for size in sizes)][:8]
-    return f"a size of {named} is divided by {', '.join(map(str, divisors)) or 'no small number'}"
+    remedy = f"these numbers of ranks would work: {', '.join(map(str, divisors))}"
+    return f"its size is {named}; {remedy if divisors else 'no small number of ranks divides that'}"

@@ -31,7 +31,8 @@ SNAPSHOT = "snapshot"  # Marks a gather that saves the elements which a scatter 
 AnyArray = Array | DeviceArray
 
 # Errors and reports name the nearest line outside these packages.
-_LIBRARY_PACKAGES = ("graph", "linalg", "models/layers", "nn", "ops", "random", "runtime", "train")
+_LIBRARY_PACKAGES = ["distributed", "graph", "linalg", "models/layers", "nn", "ops", "random"]
+_LIBRARY_PACKAGES += ["runtime", "train"]
 _LIBRARY_PATHS = tuple(f"{Path(__file__).parents[1] / x}{os.sep}" for x in _LIBRARY_PACKAGES)
 _attributed_line: ContextVar[str] = ContextVar("attributed_line", default="")
 _dtype_name = cache(str)  # NumPy is slow to format a type's name.

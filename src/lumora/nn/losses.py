@@ -26,7 +26,8 @@ def cross_entropy(
         raise lm.LumoraError(message)
     log_probs, targets = lm.log_softmax(upcast(logits), axis=axis), lm.asarray(targets)
     if lm.isdtype(targets.dtype, "real floating"):
-        _check_shapes("cross_entropy", log_probs.shape, targets)
+        name = "cross_entropy with float targets (class indices must be integers)"
+        _check_shapes(name, log_probs.shape, targets)
         losses, is_counted = -lm.sum(log_probs * targets.astype(log_probs.dtype), axis=axis), None
     else:
         losses, is_counted = _nll(lm.moveaxis(log_probs, axis, -1), targets, ignore_index)

@@ -37,7 +37,10 @@ class Dim:
 def bucket_of(dim: Dim, size: int) -> Var:
     """The symbolic size that ranges over the bucket of `dim` in which `size` falls."""
     if not 1 <= size <= dim.max:
-        raise ShapeError(f"the size {dim.name} is {size}, but its Dim allows 1 to {dim.max}")
+        remedy = ": split the input, or compile or export with a larger maximum" if size else ""
+        raise ShapeError(
+            f"the size {dim.name} is {size}, but its Dim allows 1 to {dim.max}{remedy}"
+        )
     ends = [0, *(end for end in dim.buckets if end < dim.max), int(dim.max)]
     return Var(dim.name, max(e for e in ends if e < size) + 1, min(e for e in ends if e >= size))
 

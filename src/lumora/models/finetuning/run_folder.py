@@ -90,7 +90,7 @@ class RunFolder:
     def _check_unused(self) -> None:
         for name in (_CHECKPOINT, adapter.CONFIG, adapter.WEIGHTS, adapter.PICKLED):
             if (self.path / name).exists():
-                resume = "resume that run, " if name == _CHECKPOINT else ""
+                resume = "continue it with --resume, " if name == _CHECKPOINT else ""
                 raise LumoraError(
                     f"{self.path} already holds an adapter: {resume}choose another output "
                     "folder, or delete this one"

@@ -80,7 +80,7 @@ class TrainingLoop:
                         saved_at = monotonic()
                 self._folder.save(trainer, settings)
                 if signals:
-                    note(f"stopped, and saved step {trainer.steps:,}: resume to go on")
+                    note(f"stopped, and saved step {trainer.steps:,}: use --resume to go on")
 
     def _check_finite(self, name: str, loss: float, steps_taken: int) -> None:
         if math.isfinite(loss):
