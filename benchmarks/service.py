@@ -157,7 +157,8 @@ def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--overload", type=float, default=300, metavar="SECONDS")
     args = parser.parse_args()
-    flags = ["--threads", args.threads, *([] if args.search is None else ["--search", args.search])]
+    # By default a server would tune between the turns, and so disturb the other's.
+    flags = ["--threads", args.threads, "--search", args.search or 0]
     with tempfile.TemporaryDirectory() as folder:
         row, expected = export(file := Path(folder, "m.lumora"))
         binary, text, tables = request(row), request(row, is_binary=False), {}
