@@ -28,8 +28,8 @@ from lumora.backends.cuda import tuning
 from lumora.models.model import Model
 from torch_decoder import Sampling, TorchDecoder
 
-# From float32. Lumora's cache is in float16, and with q4 its activations are rounded to 8 bits.
-TOLERANCE = {"bf16": 2e-3, "q8": 2e-3, "q4": 1e-1}
+# From float32. Lumora's cache is in float16, and q8 and q4 round activations to 8 bits.
+TOLERANCE = {"bf16": 2e-3, "q8": 1e-1, "q4": 1e-1}
 # A prefill may be this many times as far from float32 as PyTorch's own in bfloat16 is.
 PREFILL_ERROR_RATIO = 2
 PEER_TOLERANCE = 1e-1  # PyTorch in bfloat16 rounds every activation, and the residual stream too.

@@ -16,7 +16,11 @@ def test_an_adapter_changes_what_generate_and_chat_answer(lumora, tmp_path, monk
     command = ["finetune", model, data, *settings, "--device", "reference"]
     status, out, err = lumora(*command)
     assert status == 0 and out.startswith("held-out loss: ") and out.endswith("adapter: adapter\n")
-    for news in ("1 line cut to 25 tokens (line 1)", "tokens (line 2)", "step 12/12 recent mean loss "):
+    for news in (
+        "1 line cut to 25 tokens (line 1)",
+        "tokens (line 2)",
+        "step 12/12 recent mean loss ",
+    ):
         assert news in err
 
     options = ["--device", "reference", "--max-tokens", 4, "--adapter", "adapter"]

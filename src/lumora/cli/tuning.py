@@ -55,7 +55,7 @@ def tune(
         after = {name: report.timed() for name, report in model.reports().items()}
         _print_reports(after)
         for program, old in before.items():
-            write(f"{program}: {_describe_change(old, after[program])}")
+            write(f"{program}: {_describe_change(old, after[program])}\n")
     if target:
         winners, trials = records.export(target)
         note(f"[exported {winners:,} winners and {trials:,} trials to {target}]")

@@ -67,7 +67,7 @@ def _decode(file: BinaryIO, name: str, rate: int) -> NDArray[np.float32]:
             stated, slack = _stated_seconds(file, kind, stream), _LOST_SECONDS.get(kind, 0.25)
             if kind == "ogg" and file.seekable() and not _ends_with_whole_page(file):
                 raise LumoraError(f"{name} is damaged or cut short: copy it again, or convert it")
-    except (av.FFmpegError, ValueError) as error:
+    except (av.FFmpegError, OSError, ValueError) as error:  # A bad offset fails in `seek`.
         if isinstance(error, LumoraError):
             raise
         cause = getattr(error, "strerror", None) or error
