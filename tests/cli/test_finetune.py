@@ -19,7 +19,7 @@ def test_an_adapter_changes_what_generate_and_chat_answer(lumora, tmp_path, monk
     for news in (
         "1 line cut to 25 tokens (line 1)",
         "tokens (line 2)",
-        "step 12/12 recent mean loss ",
+        "12/12 recent mean loss",
     ):
         assert news in err
 
