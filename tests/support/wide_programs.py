@@ -5,6 +5,7 @@ bound counts every rounding and underflow, and is infinite where the program may
 result within it is as good as the program's own, wherever that is finite and accurate.
 """
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from random import Random
 
@@ -16,6 +17,7 @@ FLOAT32 = np.finfo(np.float32)
 EPS, TINY, LARGEST = float(FLOAT32.eps), float(FLOAT32.tiny), float(FLOAT32.max)
 UNDERFLOW = 2.0**-139  # A number below this has fewer than 11 bits, and so is not accurate.
 CONSTANTS = [0.25, 0.9, 3.0, 1000.0, 1e-20, 1e20]
+FLUSHED_BELOW = ContextVar("the device takes a smaller number for zero", default=0.0)
 SUMMED = 1  # Every value has three axes: rows, the summed axis, and columns.
 
 
@@ -34,8 +36,19 @@ class Bounded:
 
 def rounded(tensor, value, error, size=None, underflow=UNDERFLOW, **product):
     size = np.abs(value) if size is None else size
-    error = error + EPS * (size + error) + underflow
+    error = error + EPS * (size + error) + max(underflow, FLUSHED_BELOW.get())
     return Bounded(tensor, value, np.where(size + error < LARGEST, error, np.inf), **product)
+
+
+def given(tensor, value):
+    value = value.astype(np.float64)
+    return Bounded(tensor, value, np.where(np.abs(value) < FLUSHED_BELOW.get(), np.abs(value), 0))
+
+
+def flushes_subnormals(device):
+    """WGSL and XLA allow it."""
+    halved = lm.compile(lambda x, y: x * y, device=device)(np.float32([TINY]), np.float32([0.5]))
+    return not np.asarray(halved).any()
 
 
 def exact(value):
@@ -80,7 +93,7 @@ def largest(x):
 
 def total(x, axis=SUMMED):
     value, size, error = (y.sum(axis, keepdims=True) for y in (x.value, np.abs(x.value), x.error))
-    error = error + x.value.shape[axis] * EPS * size
+    error = error + x.value.shape[axis] * (EPS * size + FLUSHED_BELOW.get())
     # The one allowance: weights of at most 1 may meet their values before they are divided.
     for factor in x.leaves if x.has_weights else ():
         undivided = np.abs(np.broadcast_to(factor, x.value.shape)).sum(axis, keepdims=True)
@@ -130,10 +143,9 @@ class WideProgram:
 
     def __call__(self, inputs):
         self.rng = Random(f"steps {self.seed}")
-        values = [x.astype(np.float64) for x in self.inputs]
-        given = [Bounded(t, x, np.zeros_like(x)) for t, x in zip(inputs, values, strict=True)]
-        self.rows, self.others, self.scales = given[:2], given[2:4], given[4:6]
-        self.scores, self.keep = given[6:]
+        values = [given(*pair) for pair in zip(inputs, self.inputs, strict=True)]
+        self.rows, self.others, self.scales = values[:2], values[2:4], values[4:6]
+        self.scores, self.keep = values[6:]
         with np.errstate(all="ignore"):
             self.terms = []
             self.expected = [self.result() for _ in range(self.rng.choice([1, 1, 1, 2]))]
@@ -188,7 +200,11 @@ class WideProgram:
         return divide(exact(1), norm) if self.rng.random() < 0.3 else norm
 
     def check(self, device):
-        self.compare(lm.compile(self, device=device, search=0)(self.inputs))
+        token = FLUSHED_BELOW.set(TINY if flushes_subnormals(device) else 0.0)
+        try:
+            self.compare(lm.compile(self, device=device, search=0)(self.inputs))
+        finally:
+            FLUSHED_BELOW.reset(token)
 
     def compare(self, results):
         for number, (result, x) in enumerate(zip(results, self.expected, strict=True)):

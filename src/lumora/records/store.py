@@ -56,37 +56,40 @@ class TuningRecords:
             self._write_new_trials()
 
     def winner(self, region: str) -> Winner | None:
-        rows = self._run("SELECT * FROM winners WHERE machine = ? AND region = ?", region)
-        return Winner(json.loads(rows[0][2]), *rows[0][3:]) if rows else None
+        winners = self._winners("machine = :machine AND region = :region", 1, region=region)
+        return winners[0] if winners else None
 
     def guesses(self, region: str) -> list[Mapping[str, Any]]:
         """The schedules that won on other machines or in earlier releases, the latest first."""
-        condition = "region IN (?2, ?3) AND (machine != ?1 OR region != ?2)"
-        return [x.schedule for x in self._winners(condition, 3, region, region.split(":")[-1])]
+        condition = "region IN (:region, :exact) AND (machine != :machine OR region != :region)"
+        winners = self._winners(condition, 3, region=region, exact=region.split(":")[-1])
+        return [x.schedule for x in winners]
 
     def family_winners(self, region: str) -> list[Winner]:
         """This machine's winners for the same expression at other sizes."""
         family = region.split(":")[0]  # In the order of text, a semicolon follows a colon.
-        condition = "machine = ?1 AND region != ?2 AND region > ?3 || ':' AND region < ?3 || ';'"
-        return self._winners(condition, _MAX_LIKE_WINNERS, region, family)
+        condition = "machine = :machine AND region != :region AND region > :low AND region < :high"
+        bounds = {"low": f"{family}:", "high": f"{family};"}
+        return self._winners(condition, _MAX_LIKE_WINNERS, region=region, **bounds)
 
     def other_winners(self, region: str) -> list[Winner]:
         """The winners of any other kernel, machine or release."""
-        return self._winners("machine != ?1 OR region != ?2", _MAX_LIKE_WINNERS, region)
+        condition = "machine != :machine OR region != :region"
+        return self._winners(condition, _MAX_LIKE_WINNERS, region=region)
 
-    def _winners(self, condition: str, limit: int, *values: str) -> list[Winner]:
+    def _winners(self, condition: str, limit: int, **values: str) -> list[Winner]:
         query = f"SELECT * FROM winners WHERE {condition} ORDER BY rowid DESC LIMIT {limit}"
-        return [Winner(json.loads(row[2]), *row[3:]) for row in self._run(query, *values)]
+        return [Winner(json.loads(row[2]), *row[3:]) for row in self._run(query, **values)]
 
     def tried(self, region: str) -> dict[str, float | None]:
         """Each schedule that was tried, as JSON and in order, with its time. None if it failed."""
-        query = "SELECT schedule, seconds FROM trials WHERE machine = ? AND region = ?"
-        return dict(self._run(f"{query} ORDER BY rowid", region))
+        query = "SELECT schedule, seconds FROM trials WHERE machine = :machine AND region = :region"
+        return dict(self._run(f"{query} ORDER BY rowid", region=region))
 
     def timings(self) -> list[tuple[str, Mapping[str, float], float]]:
         """The cost model's training data: the region, features and time of the latest trials."""
-        query = "SELECT region, features, seconds FROM trials WHERE machine = ? AND seconds > 0"
-        rows = self._run(f"{query} ORDER BY rowid DESC LIMIT {_MAX_TRAINING_ROWS}")
+        query = "SELECT region, features, seconds FROM trials WHERE machine = :machine"
+        rows = self._run(f"{query} AND seconds > 0 ORDER BY rowid DESC LIMIT {_MAX_TRAINING_ROWS}")
         return [(region, json.loads(features), seconds) for region, features, seconds in rows]
 
     def add(
@@ -104,11 +107,12 @@ class TuningRecords:
 
     def keep(self, region: str, winner: Winner) -> None:
         """Record the best schedule, in place of any earlier one."""
-        row = region, json.dumps(winner.schedule), *winner[1:]
-        self._run("REPLACE INTO winners VALUES (?2, ?1, ?3, ?4, ?5, ?6, ?7)", *row)
+        fields = winner._asdict() | {"schedule": json.dumps(winner.schedule)}
+        names = ", ".join(f":{name}" for name in ("region", "machine", *fields))
+        self._run(f"REPLACE INTO winners VALUES ({names})", region=region, **fields)
 
-    def _run(self, statement: str, *values: Any) -> list[Any]:
-        """Run a statement whose first parameter is the machine, and whose others are `values`."""
+    def _run(self, statement: str, **values: Any) -> list[Any]:
+        """Run a statement whose named parameters are `machine` and `values`."""
         with sqlite_errors_explained():
             self._write_new_trials()
-            return self.database.execute(statement, (self.machine, *values)).fetchall()
+            return self.database.execute(statement, {"machine": self.machine, **values}).fetchall()

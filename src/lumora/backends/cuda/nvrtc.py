@@ -37,9 +37,10 @@ def compile_source(source: str, capability: int) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"lumora.cu", len(names), texts, names)
 
     def output(what: str) -> bytes:
-        data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        # Not `bytes`: Python shares those of one byte, and NVRTC would overwrite that for all.
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
-        return data
+        return bytes(data)
 
     try:
         target = "sm_90a" if capability == HOPPER else f"sm_{capability}"  # "a" enables wgmma.

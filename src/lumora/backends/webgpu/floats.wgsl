@@ -28,8 +28,45 @@ fn neg_$T(x: $T) -> $T { return flipped_$T(x, true); }
 fn abs_$T(x: $T) -> $T { return bitcast<$T>(size_$T(x)); }
 fn less_$T(a: $T, b: $T) -> bool { return u32(a < b) != zero; }
 fn larger_$T(a: $T, b: $T) -> $T { return select(a, b, less_$T(a, b) || is_nan_$T(b)); }
-fn divide_$T(a: $T, b: $T) -> $T { return kept_$T(a / b); }
-fn sqrt_$T(x: $T) -> $T { return kept_$T(sqrt(x)); }
+
+fn is_normal_$T(x: $T) -> bool { return field_$T(x) > 0 && is_finite_$T(x); }
+
+// The size of `x`, with its exponent replaced by `n`.
+fn with_exponent_$T(x: $T, n: i32) -> $T {
+  let fraction = size_$T(x) & (($U(1) << ${MANTISSA}u) - $U(1));
+  return bitcast<$T>(fraction | bitcast<$U>(power_$T(n)));
+}
+
+// `x - a * b` where that is small, from products of halves, which are not rounded.
+fn residual_$T(x: $T, a: $T, b: $T) -> $T {
+  let low_bits = ${MANTISSA}u / 2u + 1u;
+  let a1 = bitcast<$T>((bitcast<$U>(a) >> low_bits) << low_bits);
+  let b1 = bitcast<$T>((bitcast<$U>(b) >> low_bits) << low_bits);
+  let a0 = kept_$T(a - a1);
+  let b0 = kept_$T(b - b1);
+  return kept_$T(kept_$T(kept_$T(kept_$T(x - a1 * b1) - a1 * b0) - a0 * b1) - a0 * b0);
+}
+
+// A GPU's own quotient may be off by 2.5 ulps, so that `x / x` is below 1. Newton's step mends it.
+fn divide_$T(a: $T, b: $T) -> $T {
+  let exponent = field_$T(a) - field_$T(b);
+  let x = with_exponent_$T(a, 0);
+  let y = with_exponent_$T(b, 0);
+  let estimate = kept_$T(x / y);
+  let size = kept_$T(estimate + kept_$T(residual_$T(x, estimate, y) / y));
+  let found = flipped_$T(scaled_$T(size, exponent), is_negative_$T(a) != is_negative_$T(b));
+  let is_ordinary = is_normal_$T(a) && is_normal_$T(b) && exponent > 1 - $BIAS;
+  return select(kept_$T(a / b), found, is_ordinary);
+}
+
+fn sqrt_$T(a: $T) -> $T {
+  let exponent = field_$T(a) - $BIAS;
+  let x = with_exponent_$T(a, exponent & 1);
+  let estimate = kept_$T(sqrt(x));
+  let root = kept_$T(estimate + kept_$T(residual_$T(x, estimate, estimate) / (2.0 * estimate)));
+  let found = kept_$T(root * power_$T(exponent >> 1u));
+  return select(kept_$T(sqrt(a)), found, is_normal_$T(a) && !is_negative_$T(a));
+}
 
 fn exp2_$T(x: $T) -> $T {
   let clamped = kept_$T(clamp(x, $T(-$BIAS - $MANTISSA - 3), $T($BIAS + 2)));

@@ -11,6 +11,7 @@ MAX_UNROLLED_INSTRUCTIONS = 4000
 # Roughly the instructions in one lane of an operation, where that is not 1, and in any other
 # statement.
 INSTRUCTIONS = {"load": 3, "exp2": 20, "log2": 40, "sin": 150, "mod": 40, "shuffle": 10, "splat": 0}
+INSTRUCTIONS |= {"div": 25, "sqrt": 25}
 STATEMENT_INSTRUCTIONS = 4
 # Drivers are slow to create pipelines, and a search or a new bucket meets the same kernels again.
 CACHED_PIPELINES = 512
