@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lumora.compiler.algebra.extract import AlgebraicForm
 from lumora.compiler.backend import Backend
@@ -38,6 +38,7 @@ from lumora.compiler.planning.bufferise import bufferise
 from lumora.compiler.planning.lifetimes import find_lifetimes
 from lumora.compiler.planning.link import call_kernels, link_plan
 from lumora.compiler.planning.ordering import order_kernels
+from lumora.compiler.planning.sharing import share_device
 from lumora.compiler.planning.steps import Step, kernel_calls
 from lumora.compiler.policy.interface import Policy
 from lumora.compiler.tiling.merge_axes import merge_axes
@@ -157,8 +158,6 @@ class Compilation:
 
     def bufferise(self) -> None:
         self.steps: Sequence[Step] = bufferise(self.graph, self.main, self.dataflows, self.layouts)
-        # Repeated layers share their regions.
-        self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
         # The cache holds no graph, so arguments are named by their place in the rewritten one.
         positions = {node: i for i, node in enumerate(arguments(self.rewritten.graph))}
         self.slots = [(positions[x], self.layouts.get(x)) for x in arguments(self.graph)]
@@ -166,6 +165,12 @@ class Compilation:
             *self.sizes,
             *loop_lengths(self.rewritten.graph),
         ]
+
+    def share_device(self) -> None:
+        if self.policy.shares_device():
+            self.steps = share_device(self.steps)
+        # Repeated layers have equal regions.
+        self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
 
     def choose_forms(self) -> None:
         self.tiled = []
@@ -190,7 +195,8 @@ class Compilation:
         """See `tiling/tiler.py`. A GPU also maps the stages to threads, and places buffers."""
         for x in self.tiled:
             for part in x.parts:
-                x.programs.append(self.backend.tile(part, x.decisions))
+                own = part if part.share == x.region.share else replace(part, share=x.region.share)
+                x.programs.append(self.backend.tile(own, x.decisions))
                 x.decisions.prefix = "merge "  # This keeps the second kernel's decisions apart.
 
     def lower_to_loops(self) -> None:

@@ -51,6 +51,7 @@ def passes() -> Passes:
             Compilation.lay_out_intermediates,  # Only now is it known which are stored.
             Compilation.lay_out_weights,  # A weight has one layout, so all readers must be known.
             Compilation.bufferise,  # What can be overwritten in place depends on the order.
+            Compilation.share_device,  # Only the storage shows which kernels are independent.
         ],
         # Regions are independent here, so equal ones are tiled and searched once.
         tiling=[
@@ -136,4 +137,5 @@ class Pipeline:
         """A program of one region, for the search to time."""
         work = self._start(Choices(FusionChoices(), {}))
         work.steps, work.tiled, work.launch_sizes = steps, [tiled], tiled.region.sizes
-        return work.run(self.passes.generation).executable
+        executable = work.run(self.passes.generation).executable
+        return executable._replace(plan=executable.plan._replace(share=tiled.region.share))

@@ -6,9 +6,16 @@
 DEVICE i32 raw_thread_number() { return SPECIAL("%%tid.x"); }
 DEVICE void warp_barrier() { __syncwarp(); }
 
-/* A launch gives all three groups 168 registers a thread. These move 128 of them to the workers. */
-DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+/* True in one thread of a warp. Any other test would make the assembler loop over the threads. */
+DEVICE bool is_elected() {
+  u32 is;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+  return is;
+}
+
+/* A launch gives all three groups 168 registers a thread. These move 112 of them to the workers. */
+DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
 /* ---- Barriers in shared memory. A phase ends once all have arrived and all bytes have too. */
 
@@ -30,7 +37,7 @@ DEVICE void arrive_expecting(u64 *at, u32 bytes) {
 DEVICE void await_phase(u64 *at, u32 parity) {
   asm volatile("{ .reg .pred ended;\n"
                "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-               "@!ended bra again; }"
+               "@!ended bra.uni again; }"
                :: "r"(shared_address(at)), "r"(parity) : "memory");
 }
 

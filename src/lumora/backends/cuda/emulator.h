@@ -136,6 +136,7 @@ DEVICE void publish_to_products() {}
 template <i32 N, class T> DEVICE void settle(T *) {}
 
 DEVICE i32 raw_thread_number() { return thread_number(); }
+DEVICE bool is_elected() { return thread_number() % WARP == 0; }
 DEVICE void warp_barrier() { meet_warp({}); }
 DEVICE void give_up_registers() {}
 DEVICE void claim_registers() {}

@@ -75,7 +75,8 @@ class CudaLauncher:
         self.facts = [KernelFacts(*row) for row in rows.tolist()]
         most = KernelFacts(*np.vstack([rows, (THREADS, RESERVED_BYTES, 0)]).max(axis=0).tolist())
         block = BlockSize(most.threads, most.shared_bytes)
-        self.megakernel = device.function(module, "lumora_megakernel", block)
+        whole = device.function(module, "lumora_megakernel", block)
+        self.megakernel = whole._replace(blocks=max(int(plan.share * whole.blocks), 1))
         max_blocks = BLOCKS_PER_MULTIPROCESSOR * device.gpu.multiprocessors
         self.scratch_bytes = scratch_bytes
         self.scratch = device.empty((max_blocks * scratch_bytes,), dtypes.uint8)

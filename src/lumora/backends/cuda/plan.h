@@ -82,6 +82,8 @@ template <class Role> DEVICE void prefetch_weights(const u64 *step) {
   }
 }
 
+DEVICE i32 kernel_of(const u64 *step) { return uniform(step[KIND]) - FIRST_KERNEL; }
+
 DEVICE const u64 *operands_of(const u64 *step) {
   return step + HEADER + WAIT_WORDS * i32(step[WAITS]) + 2 * i32(step[PREFETCHES]);
 }
@@ -90,7 +92,7 @@ DEVICE const u64 *operands_of(const u64 *step) {
  * follows from the sizes alone. A run with no tiles counts as one, which waits and signals. */
 DEVICE void deal_tiles(const u64 *step, Cursor &cursor) {
   u32 slowest = 0;
-  switch (i32(step[KIND]) - FIRST_KERNEL) {
+  switch (kernel_of(step)) {
 #define COUNT(n) \
   case n: \
     slowest = Kernel##n::slowest(operands_of(step)); \
@@ -98,7 +100,7 @@ DEVICE void deal_tiles(const u64 *step, Cursor &cursor) {
     break;
     KERNELS(COUNT)
   }
-  cursor.tiles = slowest * cursor.inner;
+  cursor.tiles = uniform(slowest * cursor.inner);
   cursor.tile = block_number() - cursor.first_block +
                 (block_number() < cursor.first_block ? block_count() : 0);
   cursor.first_block = (cursor.first_block + larger(cursor.tiles, 1U)) % block_count();
@@ -108,7 +110,7 @@ template <class Role> DEVICE void walk_plan(const Launch &launch, u64 start, Rol
   read_window<Role>(launch, start);
   for (Cursor cursor = {};;) {
     const u64 *step = Role::window() + cursor.at;
-    const i32 kind = i32(step[KIND]);
+    const i32 kind = uniform(step[KIND]);
     if (kind == END) return;
     if (kind >= FIRST_KERNEL) {
       role.run(launch, cursor);
@@ -116,7 +118,7 @@ template <class Role> DEVICE void walk_plan(const Launch &launch, u64 start, Rol
       role.join(step);
     } else if (kind == TEST) {
       const u64 after = step[AFTER];
-      if (role.ends_early(launch, cursor)) {
+      if (uniform(role.ends_early(launch, cursor))) {
         read_window<Role>(launch, after);
         cursor.at = 0;
         continue;
@@ -132,6 +134,6 @@ template <class Role> DEVICE void walk_plan(const Launch &launch, u64 start, Rol
       cursor.at = 0;
       continue;
     }
-    cursor.at += Role::window()[cursor.at + LENGTH];
+    cursor.at += uniform(Role::window()[cursor.at + LENGTH]);
   }
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 DEVICE f32 reciprocal(f32 x) { return 1 / x; }
+DEVICE f32 exp2_flushed(f32 x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+DEVICE u32 uniform(u32 x) { return x; }
 DEVICE f32 widen(f16 x) { return same_bits<_Float16>(u16(x.bits)); }
 
 template <class T> DEVICE u32 narrow(f32 x) {

@@ -36,6 +36,7 @@ _ELEMENTWISE = {
     "fma": "fused({0}, {1}, {2})",
     "horner": "fused({2}, {0}, {1})",
     "div_moderate": "divide_moderate<{attr}>({0}, {1})",
+    "exp2_flushed": "exp2_flushed({0})",
     "splat": "{0}",
     "ramp": "{type}(i * {attr}LL)",
     "bitand": "{0} & {1}",
@@ -51,7 +52,7 @@ _ELEMENTWISE = {
 _RUN = (
     "void run(const u64 *words, i32 tile, char *shared, char *scratch, u64 *error, u32 &received)"
 )
-_DESCRIBE = "void describe(const u64 *words, Ring &ring)"
+_DESCRIBE = "void describe(const u64 *words, const TensorMaps &maps)"
 _PRODUCE = "void produce(const u64 *words, i32 tile, Ring &ring)"
 _SWIZZLE_PERIOD = 512  # `swizzle` permutes elements only within each aligned run of this many.
 
@@ -261,7 +262,7 @@ def print_kernel(kernel: Kernel) -> str:
         _RUN, "  const i32 thread = thread_number();", *operands, *locals_, *coordinates, *body
     )
     if producer.tensor_maps:
-        function(_DESCRIBE, *operands, *printer.block(producer.tensor_maps, "ring."))
+        function(_DESCRIBE, *operands, *printer.block(producer.tensor_maps, "maps."))
     if producer.body:
         function(_PRODUCE, *operands, *coordinates, *printer.block(producer.body, "ring."))
     return "\n".join(lines)

@@ -11,7 +11,7 @@ template <class Kernel> constexpr bool BORROWS = RESERVED_BYTES + Kernel::SHARED
 
 struct Producer {
   enum { NUMBER = 1, COUNT = WARP };
-  Ring ring = {};
+  TensorMaps described = {};
   u32 maps_used = 0;
 
   DEVICE i32 thread() { return raw_thread_number() % WARP; }
@@ -25,12 +25,13 @@ struct Producer {
   /* A map may be overwritten only when no copy that uses it is running. */
   template <class Kernel> MEMBER void write_maps(const Launch &launch, const u64 *step) {
     if (maps_used + Kernel::MAPS > MAPS_PER_BLOCK) {
-      if (!thread()) await_landings(0);
+      if (is_elected()) Ring(nullptr).await_landings(0);
+      meet();
       maps_used = 0;
     }
-    ring.maps = launch.maps + block_number() * MAPS_PER_BLOCK + maps_used;
+    described.maps = launch.maps + block_number() * MAPS_PER_BLOCK + maps_used;
     maps_used += Kernel::MAPS;
-    Kernel::describe(operands_of(step), ring);
+    Kernel::describe(operands_of(step), described);
   }
 
   /* Copies for this block's tiles of one run. In a graph of kernels, it has no need to wait. */
@@ -46,11 +47,12 @@ struct Producer {
           await_operands<Producer>(step, cursor);
           order_with_bulk_copies();
         }
-        if (!thread()) {
-          begin_tile(FLOOR, Kernel::RING_BYTES);
+        if (is_elected()) {
+          Ring ring(described.maps);
+          ring.begin_tile(FLOOR, Kernel::RING_BYTES);
           if constexpr (Kernel::RING_BYTES > 0)
             Kernel::produce(operands_of(step), cursor.tile, ring);
-          if constexpr (BORROWS<Kernel>) lend_until_here();
+          if constexpr (BORROWS<Kernel>) ring.lend_until_here();
         }
         meet();
       }
@@ -60,7 +62,7 @@ struct Producer {
     const u64 *step = window() + cursor.at;
     prefetch_weights<Producer>(step);
     deal_tiles(step, cursor);
-    switch (i32(step[KIND]) - FIRST_KERNEL) {
+    switch (kernel_of(step)) {
 #define PRODUCE(n) case n: produce<Kernel##n, true>(launch, step, cursor); break;
       KERNELS(PRODUCE)
     }
@@ -69,9 +71,10 @@ struct Producer {
   /* Only the workers know, so it lets them catch up. */
   MEMBER bool ends_early(const Launch &, Cursor &) {
     meet();
-    if (!thread()) {
-      post_marker();
-      while (ring_state().released != ring_state().posted) await_release();
+    if (is_elected()) {
+      Ring ring(nullptr);
+      ring.post_marker();
+      while (ring.released != ring.posted) ring.await_release();
     }
     meet();
     return producer_memory().ends_loop;
@@ -81,18 +84,18 @@ struct Producer {
 /* The producer's group runs `produce`, and the workers `work`. */
 template <class Produce, class Work>
 DEVICE void take_roles(const Launch &launch, Produce produce, Work work) {
-  const i32 thread = raw_thread_number();
+  const i32 thread = raw_thread_number(), warp = uniform(thread / WARP);
   if (thread < SLOTS) {
     init_phases(producer_memory().landed + thread, 1);
     init_phases(producer_memory().released + thread, THREADS / WARP);
     order_with_bulk_copies();
   }
-  if (!thread) ring_state() = {u32(launch.max_in_flight), 0, 0, 0, 0, 0, RING_START};
+  if (!thread) producer_memory().state = {u32(launch.max_in_flight), 0, 0, 0, 0, 0, RING_START};
   wait_at(WHOLE_BLOCK, THREADS + PRODUCER_THREADS);
-  if (thread >= THREADS) {
+  if (warp >= THREADS / WARP) {
     give_up_registers();
     Producer producer;
-    if (thread < THREADS + WARP) produce(producer);
+    if (warp == THREADS / WARP) produce(producer);
   } else {
     claim_registers();
     work();

@@ -110,6 +110,12 @@ DEVICE f32 reciprocal(f32 x) {
   return x;
 }
 
+/* A subnormal result is zero, which saves three instructions of four. */
+DEVICE f32 exp2_flushed(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE f32 larger(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -147,6 +153,10 @@ template <class A, class B> DEVICE i32 dot_of_four(i32 total, u32 a, u32 rest, u
 /* ---- Whole warps */
 
 DEVICE u32 shuffle_word(u32 x, i32 mask) { return __shfl_xor_sync(~0u, x, mask); }
+
+/* Tells the assembler that all threads of the warp have the same `x`. Only under branches on such
+ * values does it use uniform registers, which tensor cores and bulk copies take. */
+DEVICE u32 uniform(u32 x) { return __shfl_sync(~0u, x, 0); }
 
 /* Each thread names a row of one of four 8 x 8 matrices, and gets two elements of each. */
 template <bool TRANSPOSED> DEVICE Vec<u32, 4> matrices(const u16 *row) {

@@ -21,11 +21,12 @@ enum {
   MAPS_PER_BLOCK = 32, /* Tensor maps in device memory, which are used in turn. */
 };
 
-/* What the producer's first thread keeps. Counts are over the whole launch. */
-struct RingState {
+/* What the producer keeps between tiles. Counts are over the whole launch. */
+struct alignas(16) RingState {
   u32 max_in_flight; /* Bytes of weights. Any more only queue ahead of the workers' own loads. */
   u32 posted, released, landed, bytes;
   u32 head;                   /* The position after the last transfer. */
+  u32 oldest;                 /* That of the first one that is not released. */
   u32 floor;                  /* Where this tile's local buffers end. */
   u32 lent_floor, lent_until; /* Where those of earlier tiles do, until this many are released. */
 };
@@ -88,99 +89,102 @@ template <class T> DEVICE void release_previous(Received<T> &x) {
 DEVICE i32 own_group() { return thread_number() / (THREADS / 2); }
 DEVICE void take_turn() { wait_at(FIRST_TURN + own_group(), THREADS); }
 DEVICE void pass_turn() { arrive_at(SECOND_TURN - own_group(), THREADS); }
-DEVICE void begin_turns() { if (own_group()) pass_turn(); }
+DEVICE void begin_turns() { if (uniform(own_group())) pass_turn(); }
 DEVICE void end_turns() {
-  if (!own_group()) take_turn();
+  if (!uniform(own_group())) take_turn();
   barrier(); /* Or the second group might pass a turn of the next tile before this one is taken. */
 }
 
 /* ---- The producer's side. It calls nothing: the assembler cannot give a callee its registers. */
 
-DEVICE RingState &ring_state() { return producer_memory().state; }
-
-DEVICE void await_release() {
-  RingState &ring = ring_state();
-  await_slot(producer_memory().released, ring.released++);
-  if (ring.released == ring.lent_until) ring.lent_floor = 0;
-  if (i32(ring.landed - ring.released) < 0) ring.landed = ring.released;
-}
-
-/* Waits until no more than `bytes` are on their way. */
-DEVICE void await_landings(u32 bytes) {
-  ProducerMemory &memory = producer_memory();
-  RingState &ring = memory.state;
-  UNROLL(1) while (ring.landed != ring.posted && ring.bytes - memory.bytes_before[ring.landed % SLOTS] > bytes)
-    await_slot(memory.landed, ring.landed++);
-}
-
-/* The tile will hold up to `needed` bytes at once, so they must fit beside what is lent. */
-DEVICE void begin_tile(u32 floor, u32 needed) {
-  ring_state().floor = floor;
-  UNROLL(1) while (ring_state().lent_floor + needed > RING_END) await_release();
-}
-
-/* Finds `room` for a transfer of `size` bytes, and gives its slot. */
-DEVICE u32 post(u32 room, u32 size) {
-  ProducerMemory &memory = producer_memory();
-  RingState &ring = memory.state;
-  u32 position;
-  UNROLL(1) for (;; await_release()) {
-    const u32 lowest = larger(ring.floor, ring.lent_floor), offset = larger(ring.head % LAP, lowest);
-    const u32 held = ring.posted - ring.released, oldest = memory.positions[ring.released % SLOTS];
-    position = ring.head - ring.head % LAP + (offset + room <= RING_END ? offset : LAP + lowest);
-    if (!held || (held < SLOTS && position + room - oldest <= LAP)) break;
-  }
-  const u32 slot = ring.posted++ % SLOTS;
-  memory.positions[slot] = position, memory.bytes_before[slot] = ring.bytes;
-  ring.head = position + room, ring.bytes += size;
-  arrive_expecting(memory.landed + slot, size);
-  return slot;
-}
-
-DEVICE char *memory_of(u32 slot) { return shared_memory() + producer_memory().positions[slot] % LAP; }
-
-/* An empty transfer, which the workers release once they have come this far. */
-DEVICE void post_marker() { post(0, 0); }
-
-DEVICE void lend_until_here() {
-  RingState &ring = ring_state();
-  post_marker();
-  ring.lent_floor = larger(ring.lent_floor, ring.floor), ring.lent_until = ring.posted;
-}
-
-DEVICE void post_rows(u32 room, const char *source, u32 rows, u32 length, i64 stride, u32 pitch) {
-  await_landings(ring_state().max_in_flight);
-  const u32 slot = post(room, rows * length);
-  char *to = memory_of(slot);
-  UNROLL(1) for (; rows; rows--, to += pitch, source += stride)
-    copy_bytes(to, source, length, producer_memory().landed + slot);
-}
-
-/* What a kernel's `describe` and `produce` call. */
-struct Ring {
+/* What a kernel's `describe` calls, with the whole warp. */
+struct TensorMaps {
   TensorMap *maps; /* Those of the running kernel. */
 
-  /* `rows` of `length` elements, `stride` apart. In the ring they are `PITCH` apart. */
-  template <u32 ROOM, u32 PITCH, class T>
-  MEMBER void copy_rows(const T *source, u32 rows, u32 length, i64 stride) const {
-    constexpr u32 SIZE = sizeof(T);
-    post_rows(ROOM, (const char *)source, rows, length * SIZE, stride * SIZE, PITCH * SIZE);
-  }
-
-  /* `PANELS` boxes of `ROWS` x `PANEL_WIDTH` half floats, side by side in the tensor. */
-  template <u32 MAP, u32 ROWS, u32 PANELS>
-  MEMBER void copy_tensor(i32 column, i32 between, i32 row, i32 before) const {
-    constexpr u32 PANEL_BYTES = 2 * PANEL_WIDTH * ROWS;
-    const u32 slot = post(PANELS * PANEL_BYTES, PANELS * PANEL_BYTES);
-    char *to = memory_of(slot);
-    UNROLL(1) for (i32 i = 0; i < PANELS; i++, to += PANEL_BYTES, column += PANEL_WIDTH)
-      copy_box(to, maps + MAP, {column, between, row, before}, producer_memory().landed + slot);
-  }
-
-  /* Called by the whole warp, for a dense tensor of these sizes, the innermost first. */
+  /* For a dense tensor of these sizes, the innermost first. */
   template <u32 MAP, u32 ROWS>
   MEMBER void describe(const u16 *address, u32 columns, u32 between, u32 rows, u32 before) const {
     const Tensor tensor = {address, {columns, between, rows, before}, ROWS};
     write_tensor_map(maps + MAP, &producer_memory().draft, tensor, raw_thread_number() % WARP);
+  }
+};
+
+/* One thread has this for a tile, with the state in its registers: while tensor cores run, a load
+ * from shared memory takes so long that a few in a row would starve them. */
+struct Ring : RingState {
+  TensorMap *maps;
+
+  MEMBER explicit Ring(TensorMap *maps) : RingState(producer_memory().state), maps(maps) {}
+  MEMBER ~Ring() { producer_memory().state = *this; }
+
+  MEMBER void await_release() {
+    const u32 next = producer_memory().positions[(released + 1) % SLOTS];
+    await_slot(producer_memory().released, released++);
+    oldest = next;
+    if (released == lent_until) lent_floor = 0;
+    if (i32(landed - released) < 0) landed = released;
+  }
+
+  /* Waits until no more than `limit` bytes are on their way. */
+  MEMBER void await_landings(u32 limit) {
+    ProducerMemory &memory = producer_memory();
+    UNROLL(1) while (landed != posted && bytes - memory.bytes_before[landed % SLOTS] > limit)
+      await_slot(memory.landed, landed++);
+  }
+
+  /* The tile will hold up to `needed` bytes at once, so they must fit beside what is lent. */
+  MEMBER void begin_tile(u32 locals_end, u32 needed) {
+    floor = locals_end;
+    UNROLL(1) while (lent_floor + needed > RING_END) await_release();
+  }
+
+  struct Posted {
+    char *to;
+    u64 *landed;
+  };
+
+  /* Finds `room` for a transfer of `size` bytes. */
+  MEMBER Posted post(u32 room, u32 size) {
+    ProducerMemory &memory = producer_memory();
+    u32 position;
+    UNROLL(1) for (;; await_release()) {
+      const u32 lowest = larger(floor, lent_floor), offset = larger(head % LAP, lowest);
+      position = head - head % LAP + (offset + room <= RING_END ? offset : LAP + lowest);
+      if (posted == released) oldest = position;
+      if (posted - released < SLOTS && position + room - oldest <= LAP) break;
+    }
+    const u32 slot = posted++ % SLOTS;
+    memory.positions[slot] = position, memory.bytes_before[slot] = bytes;
+    head = position + room, bytes += size;
+    arrive_expecting(memory.landed + slot, size);
+    return {shared_memory() + position % LAP, memory.landed + slot};
+  }
+
+  /* An empty transfer, which the workers release once they have come this far. */
+  MEMBER void post_marker() { post(0, 0); }
+
+  MEMBER void lend_until_here() {
+    post_marker();
+    lent_floor = larger(lent_floor, floor), lent_until = posted;
+  }
+
+  /* ---- What a kernel's `produce` calls. */
+
+  /* `rows` of `length` elements, `stride` apart. In the ring they are `PITCH` apart. */
+  template <u32 ROOM, u32 PITCH, class T>
+  MEMBER void copy_rows(const T *source, u32 rows, u32 length, i64 stride) {
+    await_landings(max_in_flight);
+    auto [to, barrier] = post(ROOM, rows * length * sizeof(T));
+    UNROLL(1) for (; rows; rows--, to += PITCH * sizeof(T), source += stride)
+      copy_bytes(to, source, length * sizeof(T), barrier);
+  }
+
+  /* `PANELS` boxes of `ROWS` x `PANEL_WIDTH` half floats, side by side in the tensor. */
+  template <u32 MAP, u32 ROWS, u32 PANELS>
+  MEMBER void copy_tensor(i32 column, i32 between, i32 row, i32 before) {
+    constexpr u32 PANEL_BYTES = 2 * PANEL_WIDTH * ROWS;
+    auto [to, barrier] = post(PANELS * PANEL_BYTES, PANELS * PANEL_BYTES);
+    UNROLL(4) for (i32 i = 0; i < PANELS; i++, to += PANEL_BYTES, column += PANEL_WIDTH)
+      copy_box(to, maps + MAP, {column, between, row, before}, barrier);
   }
 };

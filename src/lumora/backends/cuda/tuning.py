@@ -16,10 +16,10 @@ class LaunchMode(NamedTuple):
 # The launcher times these on a program's first call. The first is the default. The distances stay
 # well inside an H100's 50 MB of L2, so that a prefetched weight is not evicted before its use.
 LAUNCH_MODES = [
+    LaunchMode(is_graph=False, prefetch_bytes=0, max_in_flight=32 << 10),
     LaunchMode(is_graph=False, prefetch_bytes=8 << 20),
     LaunchMode(is_graph=False, prefetch_bytes=0),
     LaunchMode(is_graph=False, prefetch_bytes=20 << 20),
-    LaunchMode(is_graph=False, prefetch_bytes=0, max_in_flight=32 << 10),
     LaunchMode(is_graph=True, prefetch_bytes=0),
     LaunchMode(is_graph=True, prefetch_bytes=8 << 20),
 ]

@@ -66,12 +66,14 @@ struct Workers {
     const u64 *step = window() + cursor.at;
     u32 received = cursor.received;
     *spilled() = cursor;
-    switch (i32(step[KIND]) - FIRST_KERNEL) {
+    switch (kernel_of(step)) {
 #define RUN(n) case n: run_tile<Kernel##n>(launch, step, cursor.tile, received); break;
       KERNELS(RUN)
     }
     asm volatile("" ::: "memory");
-    cursor = *spilled();
+    auto words = same_bits<Words<4>>(*spilled());
+    EACH(4) words.words[i] = uniform(words.words[i]);
+    cursor = same_bits<Cursor>(words);
 #ifdef HAS_PRODUCER /* Otherwise it is unchanged, and would hold a register through the tile. */
     cursor.received = received;
 #endif
@@ -102,7 +104,7 @@ struct Workers {
 #ifdef HAS_PRODUCER
     u32 received = cursor.received;
     const u32 marker = receive_next(received);
-    if (!thread_number()) producer_memory().ends_loop = ends;
+    producer_memory().ends_loop = ends; /* Under a branch, it would cost all uniform registers. */
     release_slot(marker);
     cursor.received = received;
 #endif

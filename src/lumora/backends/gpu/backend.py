@@ -92,7 +92,7 @@ class GpuBackend:
         return tile_for_gpu(region, choose, self.policy)
 
     def features(self, program: Any, sizes: Mapping[Var, int], cold: bool) -> Mapping[str, float]:
-        return features(program, sizes, self.gpu, cold)
+        return features(program, sizes, cold)
 
     def lower(self, program: GpuProgram) -> Kernel:
         from lumora.backends.gpu.lowering import lower

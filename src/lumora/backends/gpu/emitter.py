@@ -1,5 +1,6 @@
 """The emitter for one thread of a GPU. It also picks the cheapest exact way to divide."""
 
+from lumora.backends.gpu.tiler import MAY_FLUSH
 from lumora.compiler.algebra.intervals import interval
 from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import Reg
@@ -25,4 +26,6 @@ class ThreadEmitter(Emitter):
                 is_bounded = dividend.magnitude.high <= _MODERATE
                 args = (self.value(arg, lanes) for arg in x.args)
                 return self.define("div_moderate", x.dtype, lanes, *args, attr=int(is_bounded))
+        if self._has_fma and x.op == "exp2" and x.attr == MAY_FLUSH:
+            return self.define("exp2_flushed", x.dtype, lanes, self.value(x.args[0], lanes))
         return super()._compute(x, lanes)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from math import prod
 
 from lumora.backends.gpu import layouts, tensor_cores
-from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP, Gpu
+from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access
@@ -39,17 +39,17 @@ _ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
 _MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
 _WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
 _PING_PONG_ISSUE = 0.5  # The share of the instructions that the other group's products do not hide.
-_PRODUCER_REGISTERS = 24  # What each worker does not get, beside a producer.
+_PRODUCER_REGISTERS = 32  # What each worker does not get, beside a producer.
 _REGISTERS, _BASE_REGISTERS = 256, 56  # A thread's in a lone block, and those that any kernel uses.
 _SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
 _VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
 _RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two slots, and by one.
 
 
-def features(program: GpuProgram, sizes: ix.Sizes, gpu: Gpu, cold: bool) -> Mapping[str, float]:
+def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, float]:
     """`cold` says that weights come from device memory. States are priced as any other input."""
     tiles = prod(first_tile_value(count, sizes) for _, count in program.grid)
-    busiest = -(-tiles // gpu.multiprocessors)
+    busiest = -(-tiles // program.multiprocessors)
     # The blocks on one multiprocessor share its throughput, but their waits overlap.
     rounds = -(-busiest // program.resident)
     total = defaultdict[str, float](float, waves=1, tiles=rounds)

@@ -57,6 +57,7 @@ class Gpu:
     has_async_copies: bool = True  # Whether it can copy into shared memory asynchronously.
     has_doubles: bool = True
     has_fma: bool = True  # Whether a fused multiply-add is sure to be rounded only once.
+    overlaps_kernels: bool = True  # Whether independent kernels run at the same time.
     block_sizes: tuple[int, ...] = (THREADS,)  # The threads that may work on a tile.
     bulk_copies: tuple[BulkCopy, ...] = ()  # With any, a block may have a producer warp.
 

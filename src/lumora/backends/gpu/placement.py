@@ -70,6 +70,7 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         ping_pong=ping_pong,
         tile_loop=builder.tile_loop,
         registers=registers,
+        multiprocessors=gpu.multiprocessors,
         resident=resident,
         threads=builder.threads,
         warp=gpu.warp,

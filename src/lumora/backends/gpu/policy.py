@@ -35,7 +35,17 @@ class GpuPolicy(Policy):
             for x in region.exprs
             if x.op == "sum" and self.matmul_axes(x.args[0], [*ex.axes_of(x)], x.attr)
         )
-        return replace(self, is_chained=bool(inner), has_tensor_cores=has_halves)
+        own = max(int(region.share * self.gpu.multiprocessors), 1)
+        return replace(
+            self,
+            target=replace(self.target, workers=tuning.BLOCKS_PER_MULTIPROCESSOR * own),
+            gpu=replace(self.gpu, multiprocessors=own),
+            is_chained=bool(inner),
+            has_tensor_cores=has_halves,
+        )
+
+    def shares_device(self) -> bool:
+        return self.gpu.overlaps_kernels
 
     def parallel_scatter_options(self) -> Sequence[bool]:
         return [False, True]

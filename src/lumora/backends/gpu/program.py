@@ -84,6 +84,7 @@ class GpuProgram(TileProgram):
     ping_pong: PingPong | None
     tile_loop: ix.Var | None  # The variable of the loop over tiles, if there is one.
     registers: int  # An estimate, for each thread.
+    multiprocessors: int  # Its share of the device's.
     resident: int  # Thread blocks on one multiprocessor.
     threads: int  # Of a block's workers. Any others wait for the end of the tile.
     warp: int

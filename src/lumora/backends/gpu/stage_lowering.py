@@ -6,6 +6,7 @@ shared memory across warps.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial, reduce
 
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES, WARPS
@@ -24,6 +25,7 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Axes, Expr
 from lumora.compiler.ir.tiles import Stage, accessed_axes, lane_var, stride
+from lumora.compiler.tiling.skipping import without_masks
 from lumora.graph import dtypes
 from lumora.graph import index as ix
 
@@ -59,7 +61,7 @@ class StageLowering:
                     self._initialise(point)
                 MatmulLowering(point, matmul, stage, self.results).emit(from_zero, overlaps)
             else:
-                self._compute(point)
+                self._compute_with_or_without_masks(point)
             if self.lane_mask:
                 self._reduce_within_warp(point)
             if self.warp_mask:
@@ -86,8 +88,21 @@ class StageLowering:
             with start.over(self.axes) as point, self.out.scope():
                 self.out.write(self._result(point), point.value(value))
 
-    def _compute(self, start: ThreadPoint) -> None:
-        stage, out, program = self.stage, self.out, self.program
+    def _compute_with_or_without_masks(self, start: ThreadPoint) -> None:
+        """Beside tensor cores a mask is much of the threads' work, and most blocks need none."""
+        stage = self.stage
+        may_gain = self.program.matmuls and not (stage.kind or self.is_rolled)
+        if not may_gain or not (clear := without_masks(stage.value)):
+            self._compute(start, stage)
+            return
+        is_clear = start.expr(clear[0])
+        with only_if(self.out, is_clear):
+            self._compute(start, replace(stage, value=clear[1]))
+        with only_if(self.out, ex.negation(is_clear)):
+            self._compute(start, stage)
+
+    def _compute(self, start: ThreadPoint, stage: Stage) -> None:
+        out, program = self.out, self.program
         is_padded = stage.target.buffer in program.padded
         has_points = start.is_not_empty([*stage.axes, *stage.reduced])
         # Results that might stay unset would seem live since the last block, and take registers.

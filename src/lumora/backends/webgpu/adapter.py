@@ -74,6 +74,7 @@ class WebGpuAdapter(GpuDevice):
             limits["max-compute-workgroup-storage-size"],
             warp=warp,
             has_async_copies=False,
+            overlaps_kernels=False,
             has_doubles="shader-f64" in features,
             has_fma=False,  # WGSL lets a driver round the product first.
         )

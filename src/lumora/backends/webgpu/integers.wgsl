@@ -5,9 +5,10 @@ fn larger_$T(a: $T, b: $T) -> $T { return select(a, b, a < b); }
 fn least_$T(a: $T, b: $T) -> $T { return select(b, a, a < b); }
 fn neg_$T(a: $T) -> $T { return $T(0) - a; }
 
-// WGSL gives the dividend where the quotient does not exist.
+// WGSL gives the dividend where the quotient does not exist. Without the barrier, NVIDIA's driver
+// drops steps from a chain of 64-bit divisions by one constant.
 fn divide_$T(a: $T, b: $T) -> $T {
-  let quotient = a / b;
+  let quotient = (a / b) ^ $T(zero);
   let is_above = quotient * b != a && (a < $T(0)) != (b < $T(0));
   return select(quotient - $T(u32(is_above)), $T(0), b == $T(0));
 }

@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     arena_bytes: int
     size_count: int
     may_fail: bool = True  # If not, every index is proved to be in range, so no caller need wait.
+    share: float = 1.0  # Of the device. It is less only where the search times one kernel.
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Plan:

@@ -27,6 +27,8 @@ class Region:
 
     At each point of `axes`, every value is written to its target, or added to it if `mode` is
     `add`. Along `serial` axes the targets may repeat, so those run in order.
+
+    It is tiled for its `share` of the device. Other kernels run beside it on the rest.
     """
 
     axes: tuple[Axis, ...]
@@ -36,6 +38,7 @@ class Region:
     serial: frozenset[Axis] = frozenset()
     mode: str = "set"
     guard: RangeGuard | None = None
+    share: float = 1.0
 
     @cached_property
     def roots(self) -> list[Expr]:
@@ -58,6 +61,7 @@ class Region:
         """A hash of the structure. Regions with equal keys share a kernel and a tuning record."""
         digests = [x.digest for x in self.roots]
         text = repr(([var.key for var in self.axes + self.sizes], digests, self.mode, self.buffers))
+        text += f" {self.share}" if self.share < 1 else ""
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
     def map_values(self, change: Callable[[Expr], Expr]) -> Region:
@@ -80,4 +84,5 @@ class Region:
         loops = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
         sign = "+=" if self.mode == "add" else "="
         text = f"for {loops}: {', '.join(map(str, self.targets))} {sign} {show([*self.values])}"
+        text += f"\non {self.share:.0%} of the device" if self.share < 1 else ""
         return f"{text}\nas written if {self.guard.test}" if self.guard else text

@@ -78,6 +78,10 @@ class Policy:
         """Whether a kernel should run as soon as this operand is ready, so that it can be freed."""
         return result_bytes < operand_bytes > self.tuning.early_release_bytes
 
+    def shares_device(self) -> bool:
+        """Whether independent kernels should each be tiled for a part of the device."""
+        return False
+
     def split_k_sizes(self, region: Region, reduced: Axes) -> list[int]:
         """The lengths worth trying for a part of the first `reduced` axis."""
         if volume(region.axes) > self.tuning.split_k_max_results:

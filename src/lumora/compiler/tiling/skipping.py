@@ -66,6 +66,15 @@ def tile_condition(values: Sequence[Expr]) -> tuple[Expr, list[Expr]] | None:
     return None
 
 
+def without_masks(value: Expr) -> tuple[Expr, Expr] | None:
+    """When every mask of positions in `value` is true throughout a block, and `value` there."""
+    masks = (x for x in ex.walk([value], into=lambda x: x.op != "load") if x.op == "holds")
+    tests = {x: _corner_tests(x, False) for x in masks if ex.axes_of(x) and not x.parts}
+    known = {x: TRUE for x, own in tests.items() if own}
+    is_clear = all_of([negation(all_of(tests[x])) for x in known])
+    return (is_clear, ex.replace_outermost(value, known.get)) if known else None
+
+
 def _assumptions(x: Expr, with_floats: bool) -> list[tuple[float, Expr]]:
     """Values of `x` that may rule a block out, each with the test that `x` has another value."""
     if x.dtype == dtypes.bool_:
