@@ -12,7 +12,7 @@
 #include <vector>
 
 namespace {
-struct Launch { void *function; unsigned long long words[10], start, blocks, threads, shared; };
+struct Launch { void *function; unsigned long long words[23], start, blocks, threads, shared; };
 thread_local std::vector<CUcontext> contexts;
 std::map<CUdeviceptr, size_t> allocations; /* With their bytes. */
 std::map<void *, int> allowed_shared;

@@ -22,7 +22,7 @@
 namespace {
 
 enum { STACK_BYTES = 256 << 10, POISON = 0xff, MAX_THREADS = THREADS + PRODUCER_THREADS };
-struct Parameters { u64 words[10]; };
+struct Parameters { u64 words[23]; };
 typedef void Entry(Parameters, u64);
 
 #ifdef __x86_64__

@@ -74,6 +74,12 @@ template <bool IS_BOUNDED> DEVICE f32 divide_moderate(f32 a, f32 b) {
   return IS_BOUNDED || quotient == quotient ? quotient : estimate;
 }
 
+/* For any divisor, which a power of two makes moderate. Lanes that share it share that work. */
+DEVICE f32 divide_shared(f32 a, f32 b) {
+  const f32 scale = fabsf(b) > 0x1p96f ? 0x1p-32f : fabsf(b) < 0x1p-96f ? 0x1p32f : 1;
+  return divide_moderate<false>(a, b * scale) * scale;
+}
+
 /* A negative index counts from the end. One out of range gives -1. A tile sets the error
  * word at its end: a store here would keep the loads after it from starting. */
 template <class Index, class T> DEVICE Index check_index(T value, Index extent, bool &has_failed) {

@@ -1,6 +1,6 @@
 """Runs a plan on a CUDA device, as one megakernel or as a CUDA graph of separate kernels.
 
-A call uploads one small block of 64-bit words: the error word, the number of earlier launches, the
+A call passes one small block of 64-bit words: the error word, the number of earlier launches, the
 dynamic sizes, the addresses of the call's arrays, and then the content of small host arrays.
 """
 
@@ -35,6 +35,7 @@ from lumora.storage import cache, cache_entry, digest
 
 _SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
 _TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.
+_CALL_WORDS = 12  # So many of a call's words fit in the launch's own parameters: see `plan.h`.
 _MAP_BYTES = 32 * 128  # Each block's tensor maps: see `ring.h`.
 
 
@@ -83,9 +84,10 @@ class CudaLauncher:
         self.maps = device.empty((max_blocks * _MAP_BYTES * bool(most.tensor_maps),), dtypes.uint8)
 
         self._first_address = FIRST_SIZE + plan.size_count
-        self._first_inline = _vector_aligned(self._first_address + sum(x is None for x in memory))
+        address_end = self._first_address + sum(x is None for x in memory)
+        self._first_inline = _vector_aligned(max(address_end, _CALL_WORDS))
         self._words = np.zeros(self._first_inline + tuning.INLINE_ARGUMENT_WORDS, np.uint64)
-        self.call_words = device.empty(self._words.shape, dtypes.uint64)
+        self.call_words = device.hold(self._words)
         self._lock = threading.Lock()
 
         key = digest(kernels.megakernel.name, plan, device.fingerprint)
@@ -132,8 +134,13 @@ class CudaLauncher:
 
     def _start(self, uploaded: "_UploadedPlan", word_count: int) -> None:
         self._words[ERROR], self._words[LAUNCHES] = 0, uploaded.launches
-        self.device.upload_async(self.call_words.address, self._words[:word_count])
-        uploaded.launch()
+        # An upload delays the launch by some microseconds. Only one clears the error word.
+        if word_count > _CALL_WORDS or self._checks_indices or uploaded.mode.is_graph:
+            self.device.upload_async(self.call_words.address, self._words[:word_count])
+            uploaded.launch()
+        else:
+            parameters = [*uploaded.parameters, 1, *self._words[:_CALL_WORDS].tolist()]
+            self.device.launch(self.megakernel, parameters)
         uploaded.launches += 1
 
     def _autotune(self, word_count: int) -> None:
@@ -187,8 +194,9 @@ class _UploadedPlan:
         self._keep_alive = counters, words, loops, memory
         # The fields of `struct Launch`.
         arrays = words, launcher.call_words, loops, launcher.scratch, launcher.maps
-        parameters = [*(x.address for x in arrays), timeline, encoded.loop_words]
-        parameters += [launcher.scratch_bytes, _TIMELINE_WORDS, mode.max_in_flight]
+        self.parameters = [*(x.address for x in arrays), timeline, encoded.loop_words]
+        self.parameters += [launcher.scratch_bytes, _TIMELINE_WORDS, mode.max_in_flight]
+        parameters = self.parameters + [0] * (1 + _CALL_WORDS)
         self.launch: Callable[[], None] = partial(device.launch, launcher.megakernel, parameters)
         if mode.is_graph:
             self.launch = device.graph(_graph_nodes(launcher, encoded.runs), parameters)

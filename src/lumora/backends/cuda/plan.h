@@ -9,7 +9,7 @@ enum { KIND, LENGTH, EPOCH, COUNTERS, BANDS, BAND_SIZE, WAITS, PREFETCHES, OPERA
 enum { TARGET = EPOCH, TRIP_COUNT, ITERATION, STATE, AFTER };          /* In the steps that jump. */
 enum { CONDITION = TARGET, READERS };                                  /* In a test. */
 enum { AWAITED, AWAITED_BANDS, STEP, FIRST, LAST, WIDTH, WAIT_WORDS }; /* In a wait. */
-enum { SPAN_WORDS = 4 };
+enum { SPAN_WORDS = 4, CALL_WORDS = 12 };
 constexpr u64 UNIT = 1ULL << 32;
 
 struct Launch {
@@ -20,6 +20,7 @@ struct Launch {
   TensorMap *maps; /* For each block. */
   u64 *spans;      /* If a timeline is wanted. For each block a count, and then the spans. */
   u64 loop_words, scratch_bytes, span_words, max_in_flight;
+  u64 has_call_words, call_words[CALL_WORDS]; /* If they are this few, they need no upload. */
 };
 
 /* Where a thread is in the plan. `first_block` is the block that gets the next run's first tile. */
@@ -38,8 +39,11 @@ template <class Role> DEVICE u64 *loop_states(const Launch &launch) {
 template <class Role> DEVICE const u64 *read_window(const Launch &launch, u64 start) {
   UNROLL(2) for (i32 at = Role::thread(), i = 0; i < WINDOW / Role::COUNT; i++, at += Role::COUNT) {
     const u64 word = launch.plan[start + at], name = word >> 48 & 0x7fff;
-    const u64 *values = word >> 63 ? loop_states<Role>(launch) : launch.call;
-    Role::window()[at] = word >> 48 ? (word << 16 >> 16) + values[name] : word;
+    u64 value = 0;
+    if (word >> 63) value = loop_states<Role>(launch)[name];
+    else if (name && !launch.has_call_words) value = launch.call[name];
+    else EACH(CALL_WORDS) value = name && name == i ? launch.call_words[i] : value;
+    Role::window()[at] = (word << 16 >> 16) + value;
   }
   Role::meet();
   return Role::window();

@@ -36,6 +36,7 @@ _ELEMENTWISE = {
     "fma": "fused({0}, {1}, {2})",
     "horner": "fused({2}, {0}, {1})",
     "div_moderate": "divide_moderate<{attr}>({0}, {1})",
+    "div_shared": "divide_shared({0}, {1})",
     "exp2_flushed": "exp2_flushed({0})",
     "splat": "{0}",
     "ramp": "{type}(i * {attr}LL)",

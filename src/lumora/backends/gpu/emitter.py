@@ -4,6 +4,7 @@ from lumora.backends.gpu.tiler import MAY_FLUSH
 from lumora.compiler.algebra.intervals import interval
 from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import Reg
+from lumora.compiler.ir.tiles import lane_var, loads
 from lumora.compiler.lowering.emitter import Emitter
 from lumora.graph import dtypes
 
@@ -26,6 +27,15 @@ class ThreadEmitter(Emitter):
                 is_bounded = dividend.magnitude.high <= _MODERATE
                 args = (self.value(arg, lanes) for arg in x.args)
                 return self.define("div_moderate", x.dtype, lanes, *args, attr=int(is_bounded))
+            if lanes > 1 and _is_statistic(x.args[1], lanes):
+                args = (self.value(arg, lanes) for arg in x.args)
+                return self.define("div_shared", x.dtype, lanes, *args)
         if self._has_fma and x.op == "exp2" and x.attr == MAY_FLUSH:
             return self.define("exp2_flushed", x.dtype, lanes, self.value(x.args[0], lanes))
         return super()._compute(x, lanes)
+
+
+def _is_statistic(x: Expr, lanes: int) -> bool:
+    """Whether all lanes share it, and the tile has computed it, as a norm or a softmax's sum."""
+    is_computed = any(y.attr.buffer.scope in ("register", "shared") for y in loads(x))
+    return is_computed and lane_var(lanes) not in x.free

@@ -12,31 +12,40 @@ from lumora.backends.gpu import layouts, tensor_cores
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES, WARP
 from lumora.backends.gpu.program import GpuProgram
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.buffers import Access
+from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.tiles import Stage, accessed_axes, first_tile_value, loads, stages, stride
 from lumora.graph import index as ix
 
-# Nanoseconds for one of each on an H100, before anything has been measured.
+# Nanoseconds for one of each, as `benchmarks/fit_cost_model.py --gpu` fitted them on an H100.
 PRIOR = {
-    "waves": 2500.0,  # A kernel's run: its counters, and its step of the plan.
-    "tiles": 200.0,  # Finding a tile, and starting it.
-    "transfers": 40.0,  # Receiving a bulk copy, and releasing it.
-    "alone": 3000.0,  # One block to a multiprocessor, which in a megakernel slows every kernel.
-    "cold": 0.0003,  # A byte from device memory, at the rate of the whole device.
-    "fetched": 0.012,  # A byte that one multiprocessor loads from L2.
-    "copied": 0.005,  # Such a byte, if it arrives asynchronously.
-    "issue": 1.0,  # An instruction in each of a block's warps.
-    "wavefronts": 0.4,  # A line read from shared memory or L1.
-    "tensor": 0.00014,  # An operation of the tensor cores, at their best rate.
-    "trips": 500.0,  # A round trip to memory that nothing hides.
-    "barriers": 30.0,
-    "spills": 0.5,  # An instruction of a kernel that is short of registers.
+    "waves": 1200.0,  # A kernel's run: its counters, and its step of the plan.
+    "tiles": 170.0,  # Finding a tile, and starting it.
+    "transfers": 140.0,  # Receiving a bulk copy, and releasing it.
+    "alone": 1100.0,  # One block to a multiprocessor, which in a megakernel slows every kernel.
+    "cold": 0.00021,  # A byte from device memory, at the rate of the whole device.
+    "fetched": 0.0042,  # A byte that one multiprocessor loads from L2.
+    "copied": 0.0018,  # Such a byte, if it arrives asynchronously.
+    "produced": 0.013,  # Or if a producer warp copies it, and the workers' time does not hide that.
+    "issue": 0.51,  # An instruction in each of a block's warps.
+    "wavefronts": 0.39,  # A line read from shared memory or L1.
+    "tensor": 4.5e-05,  # An operation of the tensor cores, at their best rate.
+    "products": 5.8,  # An instruction for a group of warps.
+    "spills": 0.31,  # An instruction of a kernel that is short of registers.
+    # The rest are latencies, which the blocks on one multiprocessor wait out together.
+    "trips": 160.0,  # A round trip to memory that nothing hides.
+    "barriers": 22.0,
+    "stages": 8.9,
+    "shuffles": 9.9,  # A step of a butterfly.
+    "chain": 0.64,  # A term that is added to the same total as the one before.
+    "drains": 56.0,  # A product on tensor cores that is awaited at once.
 }
 # Instructions for each operation, if not one.
 _INSTRUCTIONS = {"exp2": 4, "log2": 25, "sin": 30, "div": 10, "sqrt": 8, "mod": 40, "bitcast": 0}
+_LATENCIES = ("trips", "barriers", "stages", "shuffles", "chain", "drains")
 _STAGE_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 4  # To set a stage up; for a step of a butterfly.
 _ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
 _MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
+_L2_BYTES, _HIDDEN_SHARE = 40 << 20, 0.9
 _WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
 _PING_PONG_ISSUE = 0.5  # The share of the instructions that the other group's products do not hide.
 _PRODUCER_REGISTERS = 32  # What each worker does not get, beside a producer.
@@ -49,9 +58,10 @@ _RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two 
 def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, float]:
     """`cold` says that weights come from device memory. States are priced as any other input."""
     tiles = prod(first_tile_value(count, sizes) for _, count in program.grid)
-    busiest = -(-tiles // program.multiprocessors)
-    # The blocks on one multiprocessor share its throughput, but their waits overlap.
-    rounds = -(-busiest // program.resident)
+    # The blocks on one multiprocessor share its throughput, but their waits overlap. Tiles are
+    # dealt to blocks, so two may share a multiprocessor while another has none.
+    rounds = -(-tiles // (program.multiprocessors * program.resident))
+    busiest = min(rounds * program.resident, tiles)
     total = defaultdict[str, float](float, waves=1, tiles=rounds)
     total["alone"] = program.resident == 1 and not program.transfers
     weight_bytes: dict[Access, float] = {}
@@ -60,7 +70,7 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
         if stage.target.buffer in program.transfers:
             nbytes = _nbytes(stage.target, extents)
-            counts = {"transfers": 1, "copied": nbytes, "wavefronts": nbytes / LINE_BYTES}
+            counts = {"transfers": 1, "produced": nbytes}
         else:
             counts = _StageCost(program, stage, extents).count()
         if loops and not stage.kind and "trips" in counts:
@@ -71,18 +81,33 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
         if program.ping_pong and loops and loops[-1].block == program.ping_pong.block:
             counts["issue"] = counts.get("issue", 0) * _PING_PONG_ISSUE
         for name, amount in counts.items():
-            total[name] += amount * times * (rounds if name in ("trips", "barriers") else busiest)
+            total[name] += amount * times * (rounds if name in _LATENCIES else busiest)
         for access in (x for x in stage.accesses if cold and x.buffer.scope == "weight"):
             weight_bytes[access] = min(
                 _nbytes(access, extents) * times * tiles, access.buffer.nbytes
             )
-    total["cold"] = sum(weight_bytes.values())
+    data_bytes = sum(x.nbytes for x in program.buffers if x.scope == "data" and _is_static(x))
+    total["cold"] = sum(weight_bytes.values()) + data_bytes * (data_bytes > _L2_BYTES)
     spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
     spilled += _PRODUCER_REGISTERS if program.transfers else 0
     if spilled > 0:  # Totals that do not fit in registers also stop tensor cores from overlapping.
         stalled = total["issue"] + total["tensor"] * PRIOR["tensor"] / PRIOR["issue"]
         total["spills"] = stalled * (1 + spilled / _SPILL_STEP)
+    sources = {x.source for x in program.transfers.values()}
+    streamed = sum(nbytes for x, nbytes in weight_bytes.items() if x.buffer in sources)
+    _hide_behind_work(total, {"produced": total["produced"], "cold": streamed})
     return total
+
+
+def _hide_behind_work(total: dict[str, float], copies: Mapping[str, float]) -> None:
+    """A producer copies while the workers compute, so only what takes longer counts in full."""
+    work = sum(PRIOR[name] * n for name, n in total.items() if name not in (*copies, "waves"))
+    for name, nbytes in copies.items():
+        total[name] -= _HIDDEN_SHARE * min(nbytes, work / PRIOR[name])
+
+
+def _is_static(buffer: Buffer) -> bool:
+    return all(isinstance(size, int) for size in buffer.shape)
 
 
 def _nbytes(access: Access, extents: Mapping[ex.Axis, int]) -> int:
@@ -97,7 +122,7 @@ class _StageCost:
         self.program, self.stage, self.extents = program, stage, extents
         self.warps = program.threads // WARP
         self.layout = layout = program.layouts[stage]
-        self.counts = defaultdict[str, float](float, issue=_STAGE_INSTRUCTIONS)
+        self.counts = defaultdict[str, float](float, issue=_STAGE_INSTRUCTIONS, stages=1)
         self.sources = {program.stored(x.buffer).scope for x in stage.accesses if x != stage.target}
         # Reduced axes are loops, unless they index registers and so are unrolled in full.
         self.looped = () if "register" in self.sources else stage.reduced
@@ -120,6 +145,8 @@ class _StageCost:
             counts["issue"] += prod(self.per_thread.values())
         results = self.layout.per_thread(stage.axes)
         lanes, warps = self.program.reduction_masks(stage)
+        counts["shuffles"] += lanes.bit_count()
+        counts["chain"] += prod(self.per_thread[axis] for axis in stage.reduced)
         counts["issue"] += _SHUFFLE_INSTRUCTIONS * results * lanes.bit_count()
         if warps:
             counts["issue"] += _ACCESS_INSTRUCTIONS * results * 2 ** warps.bit_count()
@@ -190,6 +217,9 @@ class _StageCost:
         # With fewer warps, tensor cores stand idle while those that there are load or wait.
         rate = (_WARP_MMA_RATE if mma.warps == 1 else 1) * (self.program.threads / THREADS) ** 0.5
         counts["tensor"] += operations / rate
+        if mma.warps > 1:
+            bands = layout.per_thread([rows]) // 2
+            counts["products"] += bands * layout.span(depth) / tensor_cores.MMA_SIZE
         # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
         # Its instruction reads them again for each band of rows.
         height, width = layout.per_thread([rows]), layout.per_thread([columns])
@@ -199,7 +229,8 @@ class _StageCost:
         wavefronts = self.warps * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
         counts["wavefronts"] += wavefronts if mma.warps == 1 else wavefronts / 2
         if self.stage.initial is not ex.load(self.stage.target):
-            counts["issue"] += totals
+            counts["issue"] += totals * bool(self.stage.initial or mma.warps == 1)
+            counts["drains"] += 1
         if left.op != "load":
             counts["issue"] += layout.per_thread([rows, depth])
         for load in (x for x in loads(left) if x.attr.buffer not in self.program.padded):

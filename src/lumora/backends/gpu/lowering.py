@@ -12,7 +12,7 @@ from lumora.backends.gpu.hardware import THREADS
 from lumora.backends.gpu.layouts import THREAD, ThreadLayout
 from lumora.backends.gpu.points import ThreadPoint, only_if
 from lumora.backends.gpu.producer_lowering import lower_producer
-from lumora.backends.gpu.program import GpuProgram
+from lumora.backends.gpu.program import GpuProgram, TensorTransfer
 from lumora.backends.gpu.stage_lowering import StageLowering, emit_asynchronous_copy
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Buffer
@@ -41,6 +41,27 @@ def lower(program: GpuProgram) -> Kernel:
             ends[memory] += placement.aligned_bytes(buffer)
     fields = program.buffers, program.sizes, program.grid, offsets, ends["local"], thread.out.body
     return Kernel(*fields, ends["shared"], program.resident, lower_producer(program))
+
+
+def _received_early(steps: Sequence[Step], program: GpuProgram) -> list[Step]:
+    """A product's operands are awaited right after the product before it.
+
+    The assembler schedules nothing across a wait, so one would cut the work between them in two.
+    """
+
+    def is_between_products(step: Step) -> bool:
+        if not isinstance(step, Stage) or step.name in program.matmuls:
+            return False
+        return not any(x.buffer in program.transfers for x in step.accesses)
+
+    ordered: list[Step] = []
+    for step in steps:
+        at = len(ordered)
+        transfer = isinstance(step, Stage) and program.transfers.get(step.target.buffer)
+        while isinstance(transfer, TensorTransfer) and at and is_between_products(ordered[at - 1]):
+            at -= 1
+        ordered.insert(at or len(ordered), step)
+    return ordered
 
 
 class _ThreadLowering:
@@ -83,7 +104,8 @@ class _ThreadLowering:
             for x in step.accesses
             if x.buffer in program.transfers
         }
-        for step in sorted(steps, key=lambda step: step not in program.asynchronous):
+        ordered = sorted(steps, key=lambda step: step not in program.asynchronous)
+        for step in _received_early(ordered, program):
             if isinstance(step, BlockLoop):
                 self._emit_loop(step)
             elif isinstance(step, Conditional):

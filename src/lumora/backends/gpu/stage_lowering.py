@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial, reduce
 
+from lumora.backends.gpu import tuning
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES, WARPS
 from lumora.backends.gpu.layouts import (
     Digit,
@@ -91,7 +92,8 @@ class StageLowering:
     def _compute_with_or_without_masks(self, start: ThreadPoint) -> None:
         """Beside tensor cores a mask is much of the threads' work, and most blocks need none."""
         stage = self.stage
-        may_gain = self.program.matmuls and not (stage.kind or self.is_rolled)
+        is_short = len(ex.walk([stage.value])) <= tuning.MAX_OPERATIONS_TO_UNMASK
+        may_gain = self.program.matmuls and is_short and not (stage.kind or self.is_rolled)
         if not may_gain or not (clear := without_masks(stage.value)):
             self._compute(start, stage)
             return

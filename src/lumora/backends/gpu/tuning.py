@@ -41,6 +41,7 @@ MAX_UNROLLED_TERMS = 128  # The assembler computes terms ahead of their sum, unt
 UNROLL_FACTORS = (1, 2, 4, 8, 16)  # Of any other reduction.
 MAX_MMA_PADDING = 2  # Several warps on a tile pay only if over half of its rows are real.
 MMA_ROW_READS = 2  # A fragment of rows is twice the size of one of columns.
+MAX_OPERATIONS_TO_UNMASK = 16  # A second copy of more costs registers, and the mask matters less.
 MIN_MMA_DEPTH = 8  # A shallower product would be mostly padding on tensor cores.
 
 # A producer warp.

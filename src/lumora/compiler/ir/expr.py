@@ -276,7 +276,9 @@ def with_args(x: Expr, args: tuple[Expr, ...]) -> Expr:
     """The same operation on other arguments, simplified if it is elementwise."""
     if args == x.args:
         return x
-    return make(x.op, args, x.dtype, x.attr) if x.attr else compute(x.op, *args, dtype=x.dtype)
+    if x.op in REDUCTIONS or (x.attr and any(arg.op != "const" for arg in args)):
+        return make(x.op, args, x.dtype, x.attr)
+    return compute(x.op, *args, dtype=x.dtype)
 
 
 def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> list[Expr]:

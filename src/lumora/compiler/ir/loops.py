@@ -46,6 +46,7 @@ class Compute(NamedTuple):
     - `max`: the greater operand, or NaN if either is.
     - `fma`: `a + b * c`. `attr` says whether the sum's next term may share a factor with this one.
     - `horner`: `a * b + c`, rounded once if the processor can.
+    - `div_shared`: a quotient by any divisor, which all lanes share.
     - `exp2_flushed`: as `exp2`, but a subnormal result may be zero.
     - `div_moderate`: a quotient by a positive divisor far from 0 and from overflow. `attr` says
       whether the dividend is far from overflow too.

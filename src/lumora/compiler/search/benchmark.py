@@ -27,7 +27,8 @@ MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
 # Of a larger buffer whose rows are only looked up, such as a KV cache, only so many get values.
 # The rest is never touched, so that measuring takes no longer for rows that may never be used.
 LARGE_BYTES, TABLE_ROWS = 32 << 20, 8192
-SAMPLE_SECONDS = 1e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
+# A sample repeats a kernel for this long, to hide the cost of the launch, which is higher on a GPU.
+SAMPLE_SECONDS, GPU_SAMPLE_SECONDS = 1e-3, 1e-2
 MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 200, 3, 15
 # A challenger has lost once a run takes this many times as long, plus what losing a core may add.
 HOPELESS_RATIO, DISTURBANCE_SECONDS = 2, 0.01
@@ -188,11 +189,16 @@ class Benchmark:
             return self._sample(launch(i, repeats), repeats)
 
         samplers = [partial(sample, i) for i in range(len(trials))]
-        return in_turns(samplers, seconds, [trial.share for trial in trials])
+        is_gpu = getattr(self.backend, "has_own_memory", False)
+        each = GPU_SAMPLE_SECONDS if is_gpu else SAMPLE_SECONDS
+        return in_turns(samplers, seconds, [trial.share for trial in trials], each)
 
 
 def in_turns(
-    samplers: Sequence[Callable[[int], float]], seconds: float, shares: Sequence[float] = ()
+    samplers: Sequence[Callable[[int], float]],
+    seconds: float,
+    shares: Sequence[float] = (),
+    sample_seconds: float = SAMPLE_SECONDS,
 ) -> list[list[float]]:
     """Samples from each, for about that long. It stops early if the last is far behind the first.
 
@@ -208,7 +214,7 @@ def in_turns(
             return [[x / share] for x, share in zip(quickest, shares, strict=True)]
         if min(quickest) > seconds:  # One run is enough to warm up anything so long.
             break
-    repeats = min(int(SAMPLE_SECONDS / max(quickest)) + 1, MAX_REPEATS)
+    repeats = min(int(sample_seconds / max(quickest)) + 1, MAX_REPEATS)
     count = min(max(round(seconds / (sum(quickest) * repeats)), MIN_SAMPLES), MAX_SAMPLES)
     samples: list[list[float]] = [[] for _ in samplers]
     order = list(range(len(samplers)))
