@@ -19,7 +19,8 @@ from lumora.graph.rewriting import inline_calls
 def extractions(graph, given, sizes):
     """The graph's outputs, once for each rank of form that some region has."""
     graph = inline_calls(graph)
-    steps = fusion.fused(graph).steps
+    fused = fusion.fused(graph)
+    steps = fused.steps
     # What a loop gives, and a mere copy, are left to the interpreter.
     calls = [x for x in steps if isinstance(x, KernelCall) and len(set(x.nodes)) == len(x.nodes)]
     choices = [[form.region for form in equivalent_forms(x.region).values()] for x in calls]
@@ -27,7 +28,10 @@ def extractions(graph, given, sizes):
         values = dict(given)
         for call, regions in zip(calls, choices, strict=True):
             region = regions[min(rank, len(regions) - 1)]
-            values |= _run(region, call.nodes, values, sizes)
+            if (results := _run(region, call.nodes, values, sizes)) is None:
+                assert fused.graph.checks  # A law's check failed, so a call would not use this.
+                return
+            values |= results
         yield interpret(graph.outputs, values, sizes)
 
 
@@ -50,7 +54,8 @@ def _run(region, operands, values, sizes):
     evaluation = Evaluation(whole, stored, sizes, points, dtypes.float32)
     for i in range(len(written)):
         where, found, is_valid = evaluation.result(i)
-        assert is_valid
+        if not is_valid:
+            return None
         arrays[i][where] = found if where else found.reshape(())
     return dict(zip(written, arrays, strict=False))
 

@@ -13,9 +13,11 @@ class LaunchMode(NamedTuple):
     max_in_flight: int = 1 << 20
 
 
-# The launcher times these on a program's first call. The first is the default. The distances stay
-# well inside an H100's 50 MB of L2, so that a prefetched weight is not evicted before its use.
+# The launcher times these on a program's first call. The first is the default, since a long queue
+# of weights delays every other load. The distances stay well inside an H100's 50 MB of L2, so that
+# a prefetched weight is not evicted before its use.
 LAUNCH_MODES = [
+    LaunchMode(is_graph=False, prefetch_bytes=0, max_in_flight=16 << 10),
     LaunchMode(is_graph=False, prefetch_bytes=0, max_in_flight=32 << 10),
     LaunchMode(is_graph=False, prefetch_bytes=8 << 20),
     LaunchMode(is_graph=False, prefetch_bytes=0),

@@ -1,6 +1,6 @@
 """The emitter for one thread of a GPU. It also picks the cheapest exact way to divide."""
 
-from lumora.backends.gpu.tiler import MAY_FLUSH
+from lumora.backends.gpu.exponentials import MAY_FLUSH
 from lumora.compiler.algebra.intervals import interval
 from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import Reg

@@ -16,7 +16,7 @@ from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.tiles import Stage, accessed_axes, first_tile_value, loads, stages, stride
 from lumora.graph import index as ix
 
-# Nanoseconds for one of each, as `benchmarks/fit_cost_model.py --gpu` fitted them on an H100.
+# Nanoseconds for one of each, fitted to 1,000 timings of 66 kernels on an H100.
 PRIOR = {
     "waves": 1200.0,  # A kernel's run: its counters, and its step of the plan.
     "tiles": 170.0,  # Finding a tile, and starting it.
@@ -31,6 +31,9 @@ PRIOR = {
     "tensor": 4.5e-05,  # An operation of the tensor cores, at their best rate.
     "products": 5.8,  # An instruction for a group of warps.
     "spills": 0.31,  # An instruction of a kernel that is short of registers.
+    # An instruction's first fetch, if other kernels have run since. Timings of one kernel cannot
+    # show it, so this is from timelines of a model.
+    "code": 2.0,
     # The rest are latencies, which the blocks on one multiprocessor wait out together.
     "trips": 160.0,  # A round trip to memory that nothing hides.
     "barriers": 22.0,
@@ -47,7 +50,7 @@ _ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
 _MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
 _L2_BYTES, _HIDDEN_SHARE = 40 << 20, 0.9
 _WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
-_PING_PONG_ISSUE = 0.5  # The share of the instructions that the other group's products do not hide.
+_CACHED_INSTRUCTIONS = 1800  # In a multiprocessor's 32 KiB, less a margin for those not counted.
 _PRODUCER_REGISTERS = 32  # What each worker does not get, beside a producer.
 _REGISTERS, _BASE_REGISTERS = 256, 56  # A thread's in a lone block, and those that any kernel uses.
 _SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
@@ -65,6 +68,7 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
     total = defaultdict[str, float](float, waves=1, tiles=rounds)
     total["alone"] = program.resident == 1 and not program.transfers
     weight_bytes: dict[Access, float] = {}
+    in_turns = issued_in_turns = 0.0  # The instructions in a loop with ping-pong, and their runs.
     for stage, loops in stages(program.fast_path):
         times = prod(first_tile_value(loop.count, sizes) for loop in loops)
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
@@ -78,14 +82,19 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
             read = (x for x in stage.accesses if x != stage.target and x.buffer.scope != "local")
             share = max((_nbytes(x, extents) for x in read), default=0) / _MIN_FETCH_BYTES
             counts["trips"] *= min(max(share, 1 / max(times, 1)), 1)
+        total["code"] += cold * counts.pop("code", 0)
         if program.ping_pong and loops and loops[-1].block == program.ping_pong.block:
-            counts["issue"] = counts.get("issue", 0) * _PING_PONG_ISSUE
+            in_turns += counts.get("issue", 0)
+            issued_in_turns += counts.get("issue", 0) * times * busiest
         for name, amount in counts.items():
             total[name] += amount * times * (rounds if name in _LATENCIES else busiest)
         for access in (x for x in stage.accesses if cold and x.buffer.scope == "weight"):
             weight_bytes[access] = min(
                 _nbytes(access, extents) * times * tiles, access.buffer.nbytes
             )
+    # One group's products hide half of the other's instructions. But the groups are at different
+    # places in the loop, so if it does not fit in the cache, each must fetch it.
+    total["issue"] += issued_in_turns * (0.05 if in_turns > _CACHED_INSTRUCTIONS else -0.5)
     data_bytes = sum(x.nbytes for x in program.buffers if x.scope == "data" and _is_static(x))
     total["cold"] = sum(weight_bytes.values()) + data_bytes * (data_bytes > _L2_BYTES)
     spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
@@ -143,6 +152,7 @@ class _StageCost:
                 counts["issue"] += self._evaluations(x.free) * _INSTRUCTIONS.get(x.op, 1)
         if stage.kind and stage.value.op != "mul":  # A product's addition is fused.
             counts["issue"] += prod(self.per_thread.values())
+        repeated = counts["issue"] * (1 - 1 / self._iterations())
         results = self.layout.per_thread(stage.axes)
         lanes, warps = self.program.reduction_masks(stage)
         counts["shuffles"] += lanes.bit_count()
@@ -153,12 +163,18 @@ class _StageCost:
             counts["barriers"] += 2
         if self.sources - {"register", "shared", "swizzled"}:
             counts["trips"] += self._round_trips()
+        counts["code"] = counts["issue"] - repeated
         return counts
 
     def _evaluations(self, free: frozenset[ix.Var]) -> int:
         """How often a thread computes a value: once for all of an unrolled axis that it lacks."""
         rolled = self.stage.axes if layouts.is_rolled(self.stage, self.layout) else ()
         return prod(n for axis, n in self.per_thread.items() if axis in free or axis in rolled)
+
+    def _iterations(self) -> int:
+        """Of the loop over the reduced axes, once it is unrolled."""
+        vectors = (max(self.per_thread[a] // self.layout.lanes_along(a), 1) for a in self.looped)
+        return -(-prod(vectors) // self.layout.unroll)
 
     def _round_trips(self) -> float:
         stage, layout = self.stage, self.layout
@@ -167,9 +183,8 @@ class _StageCost:
         vectors = {a: max(n // layout.lanes_along(a), 1) for a, n in self.per_thread.items()}
         if layouts.is_rolled(stage, layout):
             return prod(vectors.values()) / layout.unroll
-        iterations = -(-prod(vectors[axis] for axis in self.looped) // layout.unroll)
         loaded = max(self._evaluations(ex.load(x).free) for x in stage.accesses) / layout.lanes
-        trips = max(iterations, loaded / (_VECTORS_IN_FLIGHT // self.program.resident), 1)
+        trips = max(self._iterations(), loaded / (_VECTORS_IN_FLIGHT // self.program.resident), 1)
         return trips * _ASYNCHRONOUS_STALL if stage in self.program.asynchronous else trips
 
     def _coalescing(self, access: Access) -> tuple[int, int]:

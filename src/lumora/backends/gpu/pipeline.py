@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lumora.backends.gpu import (
+    exponentials,
     placement,
     scatters,
     tensor_cores,
@@ -21,7 +22,7 @@ from lumora.compiler.tiling.tiler import tile_region
 
 def tile_for_gpu(region: Region, choose: Chooser, policy: GpuPolicy) -> GpuProgram:
     region, scatter = region.map_values(tiler.merge_reduced_axes), scatters.find_scatter(region)
-    region = region.map_values(tiler.flush_softmax_weights)
+    region = region.map_values(exponentials.mark_flushable)
     if scatter and choose("parallel scatter", policy.parallel_scatter_options(), Kind.STRUCTURE):
         region = scatters.without_order(region, scatter)
         policy = replace(policy, scattered=scatter.axis)

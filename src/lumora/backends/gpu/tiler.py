@@ -16,12 +16,10 @@ from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import RegisterTile, Stage, accessed_axes, loads
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
-from lumora.graph import dtypes
 from lumora.graph import index as ix
 
 # Blocks are short here, and float64 is slow, so a sum widens only if it also has this many terms.
 MAX_FLOAT32_TERMS = 1 << 16
-MAY_FLUSH = "may flush"  # The `attr` of an `exp2`.
 
 
 def merge_reduced_axes(root: Expr) -> Expr:
@@ -39,25 +37,6 @@ def merge_reduced_axes(root: Expr) -> Expr:
         return ex.make(x.op, args, x.dtype, (merged,))
 
     return ex.replace_outermost(root, merge)
-
-
-def flush_softmax_weights(root: Expr) -> Expr:
-    """Beside the largest weight of an online sum, which is 1, a subnormal one may count as zero."""
-
-    def has_maximum(x: Expr) -> bool:
-        return x.op == "run" or (x.op in ("add", "mul", "neg") and any(map(has_maximum, x.args)))
-
-    def mark(x: Expr) -> Expr | None:
-        if x.op != "exp2" or x.dtype != dtypes.float32 or not has_maximum(x.args[0]):
-            return None
-        return ex.make(x.op, x.args, x.dtype, MAY_FLUSH)
-
-    def in_sum(x: Expr) -> Expr | None:
-        if x.op != "sum" or len(x.args) < 2:
-            return None
-        return ex.with_args(x, (ex.replace_outermost(x.args[0], mark), x.args[1]))
-
-    return ex.replace_outermost(root, in_sum)
 
 
 def widens_integer(x: Expr) -> bool:

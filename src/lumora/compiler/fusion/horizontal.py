@@ -64,7 +64,7 @@ def fuse_moments(dataflow: Dataflow) -> Dataflow:
             mean, at = node_of[load.attr.buffer], load.attr.at
             if mean not in groups or not groups[mean].reductions or groups[mean].siblings:
                 continue
-            if mean.op == "scatter" or not load.free <= {*output_axes(node.shape)}:
+            if mean.op == "scatter" or load.parts or not load.free <= {*output_axes(node.shape)}:
                 continue
             merged = build_group(node, {*group.nodes, *groups[mean].nodes}, {}, {mean: at})
             new_predecessors = predecessors | {mean: [node], node: merged.operands}
@@ -80,7 +80,8 @@ def _merge(
     leader: FusionGroup, other: FusionGroup, reduction: Node, may_cross: bool
 ) -> FusionGroup | None:
     """None unless the leader's loops can write every element of the other's result."""
-    if not (position := _position(leader, other, reduction, may_cross)):
+    position = _position(leader, other, reduction, may_cross)
+    if not position or ex.loaded_values(position):  # Indices from data may miss some elements.
         return None
     siblings = {**leader.siblings, other.nodes[0]: position}
     merged = build_group(leader.nodes[0], {*leader.nodes, *other.nodes}, {}, siblings)

@@ -72,18 +72,20 @@ def offer(site: Site) -> Offer | None:
 
 
 def _add_checks(draft: Rewrite, site: Site, terms: list[Term], totals: list[Expr]) -> None:
-    tables = dict(draft.tables)
+    tables, had_partial_sums = dict(draft.tables), len(ex.reductions([site.value])) > 1
+    if had_partial_sums:
+        largest = _largest_of_sample(draft, site)
+    else:
+        largest = draft.require_finite_result(site.axes)
     for (factors, _), total in zip(terms, totals, strict=True):
         first = total
         while inner := [x.attr.buffer for x in loads(first) if x.attr.buffer in tables]:
             first = tables[inner[0]].value
         early = {x.attr.buffer for x in loads(*ex.reductions([first]))}
         later = (x for x in factors if early.isdisjoint(y.attr.buffer for y in loads(x)))
-        draft.require_no_magnified_underflow(later)
-    if len(ex.reductions([site.value])) == 1:  # As written, it had no partial sums to be exact.
-        draft.require_finite_result(site.axes)
+        draft.require_no_magnified_underflow(later, largest)
+    if not had_partial_sums:  # So none could cancel exactly.
         return
-    largest = _largest_of_sample(draft, site)
     allowed = ex.compute("mul", largest, ex.const(MAX_CANCELLATION, largest.dtype))
     for factors, summed in map(notation.factorise, totals):
         term = notation.product(map(draft.largest, factors))

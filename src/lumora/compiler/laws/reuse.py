@@ -45,8 +45,8 @@ def offer(site: Site) -> Offer | None:
             ):
                 rest = [axis for axis in summed if axis not in own]
                 draft = Rewrite(notation.reduction("sum", notation.product([later, known]), rest))
-                draft.require_finite_result(site.axes)
-                draft.require_no_magnified_underflow([later])
+                largest = draft.require_finite_result(site.axes)
+                draft.require_no_magnified_underflow([later], largest)
                 return Offer(written, {"a sum that is known": draft})
     return None
 

@@ -19,9 +19,10 @@ from lumora.compiler.laws import notation
 from lumora.graph import index as ix
 from lumora.graph.index import Index
 
-# What underflows is off by at most the smallest subnormal number. Multiplied by this it is still
-# about as small as the smallest normal one, below which the program as written loses it too.
-MAX_LATER_SCALE = 2.0**30
+# A product that underflows is off by up to the smallest subnormal number, which a later factor
+# magnifies. By the first of these, the error stays subnormal over any sum. By up to the second, it
+# must be lost in the rounding of the largest result.
+HARMLESS_SCALE, MAX_LATER_SCALE = 2.0**7, 2.0**30
 MAX_OUTLIER = 2.0**14  # Over the mean magnitude. Ordinary activations stay far below it.
 
 
@@ -126,11 +127,16 @@ class Rewrite:
         self.require_at_most(largest, float("inf"))
         return largest
 
-    def require_no_magnified_underflow(self, later_factors: Iterable[Expr]) -> None:
-        """`later_factors` multiply a product that the program as written does not compute."""
-        scales = [_at_least_one(self.largest(x)) for x in later_factors]
-        if scales:
-            self.require_at_most(notation.product(scales), MAX_LATER_SCALE)
+    def require_no_magnified_underflow(self, later_factors: Iterable[Expr], result: Expr) -> None:
+        """`later_factors` multiply a product that the program as written does not compute.
+
+        `result` is at most the largest magnitude among the results.
+        """
+        if scales := [_at_least(self.largest(x), 1) for x in later_factors]:
+            scale, limits = notation.product(scales), np.finfo(result.dtype)
+            allowed = ex.compute("mul", result, ex.const(limits.eps / limits.tiny, result.dtype))
+            self.require_at_most(scale, _at_least(allowed, HARMLESS_SCALE))
+            self.require_at_most(scale, MAX_LATER_SCALE)
 
 
 def _magnitudes(x: Expr) -> tuple[Expr, list[Axis]]:
@@ -143,9 +149,9 @@ def _magnitudes(x: Expr) -> tuple[Expr, list[Axis]]:
     return ex.compute("abs", x), [axis for axis in order if axis in x.free]
 
 
-def _at_least_one(x: Expr) -> Expr:
-    one = ex.const(1, x.dtype)
-    return ex.compute("select", ex.compute("less", x, one), one, x)
+def _at_least(x: Expr, least: float) -> Expr:
+    bound = ex.const(least, x.dtype)
+    return ex.compute("select", ex.compute("less", x, bound), bound, x)
 
 
 def _by_step(position: Index) -> Sequence[Axis]:

@@ -148,8 +148,7 @@ class _RunningSum:
         from_earlier = contract(draft, [*queries, earlier], late, self.axes)
         draft.result = ex.compute("add", masked.partial_sum(i, j, column), from_earlier)
 
-        draft.require_finite_result(self.axes)
-        draft.require_no_magnified_underflow(term.of_i)
+        draft.require_no_magnified_underflow(term.of_i, draft.require_finite_result(self.axes))
         for deviation in filter(None, (decay.deviation for decay in term.decays)):
             draft.require_at_most(draft.store(deviation), 0)
         return draft
