@@ -15,6 +15,8 @@ class Tuning:
     # As many operations take as long as moving one element to or from memory. A device with a
     # fitted cost model takes it from there.
     operations_per_element: float = 8
+    # One worker does as many in the time that it waits for another's result, if that matters.
+    operations_per_wait: float = 0
     # As many multiply-adds in register tiles take as long as that, and as starting a kernel.
     products_per_element: float = 24
     products_per_kernel: float = 200_000

@@ -10,6 +10,7 @@ from support.offline import compile_for
 from support.tiny_decoders import TINY_CONFIGS, save_family
 
 from lumora.compiler.ir.plan import KernelRun, PlanLoop
+from lumora.compiler.policy.interface import Policy
 from lumora.models import load
 from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.checkpoints.settings import Settings
@@ -64,6 +65,9 @@ def loop_of(steps):
 @pytest.mark.slow
 def test_llama_1b_takes_few_more_kernels_than_a_step(monkeypatch, tmp_path):
     compile_for(monkeypatch, 90)
+    # One program might split attention where the other does not, which is no fault of the loop's.
+    split = Policy.split_k_sizes
+    monkeypatch.setattr(Policy, "split_k_sizes", lambda *x: split(*x) * (len(x[1].axes) < 3))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_1B))
     config = LlamaConfig(Settings.read(tmp_path / "config.json"))
     network = Llama(config, config.select(Untouched()), 8192)

@@ -30,7 +30,7 @@ PRIOR = {
     "wavefronts": 0.39,  # A line read from shared memory or L1.
     "tensor": 4.5e-05,  # An operation of the tensor cores, at their best rate.
     "products": 5.8,  # An instruction for a group of warps.
-    "spills": 0.31,  # An instruction of a kernel that is short of registers.
+    "spills": 0.6,  # An instruction of a kernel that is short of registers.
     # An instruction's first fetch, if other kernels have run since. Timings of one kernel cannot
     # show it, so this is from timelines of a model.
     "code": 2.0,
@@ -52,7 +52,7 @@ _L2_BYTES, _HIDDEN_SHARE = 40 << 20, 0.9
 _WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
 _CACHED_INSTRUCTIONS = 1800  # In a multiprocessor's 32 KiB, less a margin for those not counted.
 _PRODUCER_REGISTERS = 32  # What each worker does not get, beside a producer.
-_REGISTERS, _BASE_REGISTERS = 256, 56  # A thread's in a lone block, and those that any kernel uses.
+_REGISTERS, _BASE_REGISTERS = 256, 72  # A thread's in a lone block, and those that any kernel uses.
 _SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
 _VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
 _RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two slots, and by one.

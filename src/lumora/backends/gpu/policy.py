@@ -237,6 +237,9 @@ class GpuPolicy(Policy):
         # What multiplies the `kept` operands is loaded ahead, and is about half their size.
         lasting = sum(-(-buffer.nbytes // 4) for buffer in kept)
         temporary = lasting // 2
+        # A copy of gathered rows keeps their addresses while the products run.
+        copies = (x for x in layouts if mma and not x.kind and x.value.op == "load")
+        lasting += tuning.GATHER_REGISTERS * sum(bool(x.value.parts) for x in copies)
         for stage, layout in ((x, layout) for x, layout in layouts.items() if x.kind):
             totals = results_at_once(stage, layout) * -(-stage.target.buffer.dtype.itemsize // 4)
             operands = self._operand_registers(stage, layout, stage.name in mma)
@@ -251,6 +254,13 @@ class GpuPolicy(Policy):
         sides = () if is_mma else self.matmul_axes(stage.value, stage.axes, stage.reduced)
         depth = layout.unroll * (layout.lanes if layout.vector_axis in stage.reduced else 1)
         registers = depth * sum(layout.per_thread([axis]) for axis in sides)
+        if is_mma and all(x.warps == 1 for x in self.gpu.mmas):
+            registers += tuning.FRAGMENT_REGISTERS
+        if not (sides or is_mma) and len([a for a in stage.axes if a.high]) > 1:
+            # Without a register tile's reuse, each of a thread's points has loads of its own.
+            unstaged = (x for x in loads(stage.value) if x.attr.buffer.scope == "data")
+            points = (layout.per_thread(ex.axes_of(x) & {*stage.axes}) for x in unstaged)
+            registers += depth * sum(n for n in points if n > 1)
         if any(access.buffer.scope != "local" for access in stage.accesses):
             ragged = (axis for axis in stage.axes if not isinstance(axis.extent, int))
             registers += tuning.ADDRESS_REGISTERS * layout.per_thread(ragged)

@@ -5,7 +5,6 @@ shared memory across warps.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -40,6 +39,8 @@ class StageLowering:
         self.combine = partial(self.out.combine, stage.combiner)
         self.is_rolled = is_rolled(stage, self.layout)
         self.axes = () if self.is_rolled else stage.axes  # Those whose results are live at once.
+        if self._stores_row_by_row():
+            self.axes = stage.axes[1:]
         self.lane_mask, self.warp_mask = self.program.reduction_masks(stage)
         # Threads that each added the initial value would count it several times.
         repeats_initial = stage.initial and (self.lane_mask or self.warp_mask)
@@ -51,11 +52,20 @@ class StageLowering:
         temporary = Buffer(f"totals{next(self.out.numbers)}", dtype, shape, "register")
         self.results = target if self.is_in_place else temporary
 
+    def _stores_row_by_row(self) -> bool:
+        """Loads start as early as they can, so all of an epilogue's would not fit beside totals."""
+        stage = self.stage
+        is_epilogue = stage.target.buffer.scope != "local" and not (stage.kind or self.is_rolled)
+        has_rows = len(stage.axes) > 1 and self.layout.vector_axis == stage.axes[-1]
+        is_large = self.layout.per_thread(stage.axes) > tuning.MAX_RESULTS_BEFORE_STORING
+        return is_epilogue and has_rows and is_large
+
     def emit(self, overlaps: bool) -> None:
         """If it `overlaps`, a product on tensor cores may still be running when the stage ends."""
         stage = self.stage
         rolled = sorted(stage.axes, key=lambda axis: axis not in stage.serial)
-        with self.start.over(rolled, 1) if self.is_rolled else nullcontext(self.start) as point:
+        rows = [axis for axis in stage.axes if axis not in self.axes]
+        with self.start.over(rolled, 1) if self.is_rolled else self.start.over(rows) as point:
             if matmul := self.program.matmuls.get(stage.name):
                 from_zero = not (self.is_in_place and stage.initial)
                 if not from_zero or matmul.mma.warps == 1:  # A group's instruction can clear them.

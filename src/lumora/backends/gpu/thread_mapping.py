@@ -40,6 +40,8 @@ def map_threads(program: TileProgram, builder: GpuTileBuilder) -> dict[Stage, Th
         if stage.kind or undecided.isdisjoint(access.buffer for access in stage.accesses):
             mapper.choose = builder.choose if stage in fast_path else Chooser({})
             layouts[stage] = mapper.layout(stage)
+            if stage not in fast_path:  # A fallback seldom runs, so its code should be small.
+                layouts[stage] = layouts[stage]._replace(unroll=1)
             if stage.target.buffer not in builder.copies:
                 mapper.written[stage.target.buffer] = layouts[stage]
             for buffer in kept.intersection(access.buffer for access in stage.accesses):

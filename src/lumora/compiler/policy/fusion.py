@@ -128,9 +128,10 @@ class DefaultFusionPolicy:
         return 0 if node.op in VIEWS or is_counted else value.size
 
     def _price_stored(self, value: Estimate, uses: Sequence[Use]) -> float:
-        """One write, and a read by each kernel."""
+        """A kernel of its own, one write, and a read by each other kernel."""
         read = min(_kernels(uses) * value.size, sum(volume(use.axes) for use in uses))
-        return (value.size + read) * self.tuning.operations_per_element
+        traffic = (value.size + read) * self.tuning.operations_per_element
+        return traffic + self.tuning.operations_per_wait
 
     def _price_fused(self, value: Estimate, uses: Sequence[Use], expands: bool) -> float:
         """What the readers would compute and read, beyond doing so once."""

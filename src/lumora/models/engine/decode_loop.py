@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lumora as lm
-from lumora.models.device_sampling import GREEDY, NOT_FINITE, Words, sample
+from lumora.models.device_sampling import GREEDY, Words, sample
 from lumora.models.engine.sizes import MAX_TOKENS_PER_LAUNCH
 from lumora.models.layers.decoder import Decoder
 from lumora.models.layers.kv_cache import BatchCache, KVPool, SlotRows, padded_slots
 from lumora.models.layers.loops import while_loop
 
 _NOT_DRAWN = -(2**31)
-_STOPPED = min(NOT_FINITE) - 1  # Less any token or code, it is negative.
 # The columns of a row of `requests`. The slots are those of the tokens that it may run.
 _TOKEN, _POSITION, _LIMIT, _STOPS, _SETTINGS = range(5)
 _SLOTS = _SETTINGS + len(GREEDY)
@@ -124,9 +123,6 @@ class DecodeLoop:
         goes_on = (new >= 0) & (steps + 1 < requests[:, _LIMIT])
         for end in self._end_ids:
             goes_on = goes_on & ((new != end) | (requests[:, _STOPS] == 0))
-        # With both in one number, one kernel computes them, and the rest can run side by side.
-        both = lm.where(goes_on, new, _STOPPED - new)
-        goes_on, new = both >= 0, lm.where(both >= 0, both, _STOPPED - both)
         is_current = lm.arange(MAX_TOKENS_PER_LAUNCH) == steps[:, None]
         drawn = lm.where(is_current, new[:, None], old.drawn)
         tokens, steps = lm.where(goes_on, new, old.tokens), old.steps + goes_on.astype(lm.int32)
