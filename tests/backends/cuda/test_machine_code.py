@@ -58,7 +58,7 @@ def test_a_megakernel_does_not_grow_with_the_layers(monkeypatch, tmp_path):
     built = compile_for(monkeypatch, 90)
     # Which regions get more than their default schedules depends on their share of the time.
     schedules.force(monkeypatch, lambda space: space({}))
-    for layers in (3, 5):
+    for layers in (5, 7):  # With fewer, a value that all of them read is not worth storing.
         compile_llama(tmp_path, layers)
     assert [few == many for few, many in zip(built[:2], built[2:], strict=True)] == [True, True]
 

@@ -35,4 +35,5 @@ def _has_running_maximum(x: Expr) -> bool:
 
 
 def _absorbs(x: Expr) -> bool:
-    return x.op == "add" and x.args[1].op == "const" and abs(x.args[1].value) >= _ABSORBS_SUBNORMALS
+    adds_constant = x.op == "add" and x.args[1].op == "const"
+    return adds_constant and abs(float(x.args[1].value)) >= _ABSORBS_SUBNORMALS

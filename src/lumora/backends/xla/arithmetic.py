@@ -26,7 +26,7 @@ def elementwise(op: str, operands: list[Value], dtype: dtypes.DType) -> Value:
         case "log2":
             return _log2(x)
         case "div":
-            return x.apply("divide", *others) if dtype.kind == "f" else _divmod(x, *others)[0]
+            return _float_div(x, *others) if dtype.kind == "f" else _divmod(x, *others)[0]
         case "mod":
             return _float_mod(x, *others) if dtype.kind == "f" else _divmod(x, *others)[1]
     return x.apply(_SAME[op], *others)
@@ -64,6 +64,12 @@ def _log2(x: Value) -> Value:
     exponent = is_normal.select(exponent, 0)
     near_one = (bits - (exponent << mantissa)).bitcast(x.dtype)
     return near_one.apply("log") * math.log2(math.e) + exponent.cast(x.dtype)
+
+
+def _float_div(x: Value, divisor: Value) -> Value:
+    """XLA would multiply by a reciprocal, or merge two divisors. Either may leave the range."""
+    divisor = x.like(divisor).apply("optimization_barrier")
+    return x.apply("optimization_barrier").apply("divide", divisor)
 
 
 def _needs_flooring(remainder: Value, divisor: Value) -> Value:
