@@ -76,6 +76,17 @@ def test_floor_division_by_infinity(device):
     assert lm.compile(lambda x, y: x // y, device=device)(floats(-5), floats(inf)).tolist() == [-1]
 
 
+def test_exact_quotients_and_roots_are_exact(device):
+    """A product with a rounded reciprocal would make `floor(41 / 41)` zero."""
+    whole = np.arange(1, 300, dtype=np.float32)
+    products = whole[:, None] * whole
+    quotients, roots = lm.compile(lambda x, y: (x / y, lm.sqrt(y * y)), device=device)(
+        products, whole
+    )
+    np.testing.assert_array_equal(quotients, products / whole)
+    np.testing.assert_array_equal(roots, whole)
+
+
 def test_logits_that_are_no_distribution_are_an_error(device):
     key = lm.random.key(0)
     for draw in (lm.compile(lm.random.categorical, device=device), lm.random.categorical):

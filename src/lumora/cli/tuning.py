@@ -28,7 +28,8 @@ def tune(
         Path | None, Option("--import", metavar="FILE", help="First import these tuning records.")
     ] = None,
     target: Annotated[
-        Path | None, Option("--export", metavar="FILE", dir_okay=False, help="Then export all.")
+        Path | None,
+        Option("--export", metavar="FILE", dir_okay=False, help="Then save all tuning records."),
     ] = None,
     quantize: options.Quantize = None,
     device: options.Device = "cpu",

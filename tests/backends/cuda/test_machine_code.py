@@ -12,6 +12,7 @@ from support.offline import compile_for
 
 import lumora as lm
 from lumora import nn
+from lumora.backends.cuda import nvrtc
 from lumora.models.architectures.llama import Llama, LlamaConfig
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.layers.quantized import Quantized
@@ -115,6 +116,27 @@ def test_attention_has_no_spills(monkeypatch, tmp_path, capability, head):
     attend = lm.compile(lambda *x: nn.attention(*x, causal=True), device="cuda")
     attend.prepare(*[untouched(4, 16, 4096, head)] * 3)
     assert "MMA." in disassemble(built[0], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "may_flush"),
+    [(lm.exp, False), (lm.sigmoid, False), (lambda x: 1 / (1 + lm.exp(x)), True)],
+)
+def test_an_exponential_is_flushed_only_where_that_cannot_show(monkeypatch, function, may_flush):
+    built = compile_for(monkeypatch, 90)
+    lm.compile(function, device="cuda").prepare(np.zeros(4096, np.float32))
+    assert ("exp2_flushed(" in built[0].source) == may_flush
+
+
+def test_nvrtc_writes_an_empty_log_to_memory_of_its_own(monkeypatch):
+    """Python shares its one-byte strings, so NVRTC would change that byte in every file written."""
+
+    def write_terminator(program, log):
+        memoryview(log)[0] = 0
+
+    monkeypatch.setattr(nvrtc._library(), "nvrtcGetProgramLogSize", lambda program: (0, 1))
+    monkeypatch.setattr(nvrtc._library(), "nvrtcGetProgramLog", write_terminator)
+    assert nvrtc.compile_source("", 80)[1] == ""
 
 
 def test_every_kind_of_kernel_builds(monkeypatch):

@@ -104,6 +104,10 @@ def test_random_programs_use_every_law():
     assert counts["failed checks"] >= 5
 
 
+def test_a_regrouping_keeps_a_result_near_the_smallest_normal_number():
+    assert AlgebraProgram(701191).check_rewrites()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs_with_random_schedules(seed, monkeypatch):
     schedules.force(monkeypatch, schedules.at_random(seed))

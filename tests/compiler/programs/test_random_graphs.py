@@ -19,6 +19,11 @@ def test_random_program(seed, device):
     RandomProgram(seed).check(device)
 
 
+@pytest.mark.parametrize("seed", [813659, 826995])
+def test_kernels_that_gather_by_each_others_results_are_fused_safely(seed):
+    RandomProgram(seed).check("cpu")
+
+
 def test_every_extraction_agrees_with_numpy():
     count = 0
     for program in map(RandomProgram, SEEDS):
