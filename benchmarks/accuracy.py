@@ -1,6 +1,9 @@
 """The largest error of each compiled function, against NumPy or PyTorch in float64.
 
-It prints the table of docs/accuracy.md, which describes the method.
+It is a sample, not every float. Half of the arguments are spread evenly over all bit patterns. A
+quarter lie between 1/16 and 1,024 in size, and a quarter cluster around zeros, poles, overflow
+thresholds and the points where a formula changes. A result below the smallest normal float counts
+as that size, and an overflow as the largest float. docs/accuracy.md has a summary.
 """
 
 import argparse

@@ -65,9 +65,9 @@ def memory(job: Job, mesh: Shape) -> float:
 
 
 LLAMA_70B = Job(70.6e9, 80, 8192, 2048 * 2048, 2048)
-# The product's rate and the time around a launch were measured on an H100. The links are the
-# data sheets' NVLink and 400 Gb/s InfiniBand, in one direction.
-FLOPS, MEMORY, PER_MACHINE = 540e12, 80e9, 8
+# The product's rate was measured on an H100. The links' rates are the data sheets' NVLink and
+# 400 Gb/s InfiniBand, in one direction. Their latency is assumed: each round returns to Python.
+FLOPS, MEMORY, PER_MACHINE = 680e12, 80e9, 8
 NVLINK, INFINIBAND = Link(0.22e-3, 450e9), Link(0.22e-3, 50e9)
 
 

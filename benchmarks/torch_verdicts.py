@@ -1,4 +1,11 @@
-"""Holds a sample's results against eager PyTorch's."""
+"""Holds a sample's results against eager PyTorch's.
+
+A sample passes within the tolerance that PyTorch's table declares for float32 on the CPU, or else
+that of `assert_close`. It also passes, and is counted apart, if its distance from eager's float64
+result is within that tolerance plus three times eager's own largest error in float32. SVDs and
+eigenvectors are compared by their values, their product and their orthogonality. Random samples
+are held only to shapes, types, finiteness and their distribution's bounds.
+"""
 
 import re
 from collections.abc import Callable

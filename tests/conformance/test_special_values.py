@@ -80,9 +80,8 @@ def test_exact_quotients_and_roots_are_exact(device):
     """A product with a rounded reciprocal would make `floor(41 / 41)` zero."""
     whole = np.arange(1, 300, dtype=np.float32)
     products = whole[:, None] * whole
-    quotients, roots = lm.compile(lambda x, y: (x / y, lm.sqrt(y * y)), device=device)(
-        products, whole
-    )
+    compiled = lm.compile(lambda x, y: (x / y, lm.sqrt(y * y)), device=device)
+    quotients, roots = compiled(products, whole)
     np.testing.assert_array_equal(quotients, products / whole)
     np.testing.assert_array_equal(roots, whole)
 

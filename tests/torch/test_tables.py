@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-# The entries that docs/torch.md says are refused. Refusing any other is a failure.
+# The entries that are known to be refused. Refusing any other is a failure.
 REFUSED = re.compile(
     r"""
     unique_consecutive | tensor_split  # Only some of their samples.

@@ -18,8 +18,8 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     STAGE partitioned       whether a map is split where its conditions change
     joined                  whether the epilogue is computed from the reduction's registers
 
-A device adds its own: see `docs/gpu.md` for a GPU's. Those of split-K's second kernel begin with
-"merge ".
+A device adds its own: see `backends/gpu/pipeline.py` for a GPU's. Those of split-K's second kernel
+begin with "merge ".
 """
 
 from collections.abc import Mapping, Sequence

@@ -168,7 +168,7 @@ class Compilation:
 
     def share_device(self) -> None:
         if self.policy.shares_device():
-            self.steps = share_device(self.steps)
+            self.steps = share_device(self.steps, self.policy.tuning)
         # Repeated layers have equal regions.
         self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
 

@@ -17,6 +17,8 @@ class Tuning:
     operations_per_element: float = 8
     # One worker does as many in the time that it waits for another's result, if that matters.
     operations_per_wait: float = 0
+    # A kernel this small holds up too few workers to keep its neighbours from sharing the device.
+    negligible_points: int = 1 << 14
     # As many multiply-adds in register tiles take as long as that, and as starting a kernel.
     products_per_element: float = 24
     products_per_kernel: float = 200_000

@@ -17,7 +17,8 @@ from lumora.ops.logic import isinf, magnitude, where
 from lumora.ops.polynomials import fitted, fitted_odd, polynomial
 from lumora.ops.promotion import cast
 
-# erf(x) / x as a ratio of polynomials in x * x, for float32: see docs/accuracy.md.
+# erf(x) / x as a ratio of polynomials in x * x, for float32. It is fitted for the least relative
+# error on [0, 3.92] by Lawson's reweighted least squares, and reaches 1 without passing it.
 _NUMERATOR = [1.1283791, 0.19040745, 0.05274886, 0.0037656606, 0.00028488395, 2.0500827e-06]
 _DENOMINATOR = [1.0, 0.5020769, 0.11410952, 0.014969303, 0.0011625466, 3.809173e-05]
 _SATURATED = 3.92  # From here on erf rounds to 1 in float32.

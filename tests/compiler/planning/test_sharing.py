@@ -6,6 +6,7 @@ from support import fusion
 import lumora as lm
 from lumora.compiler.planning.sharing import share_device
 from lumora.compiler.planning.steps import kernel_calls
+from lumora.compiler.tuning import Tuning
 from lumora.graph import trace
 
 NARROW, WIDE = (np.ones((512, columns), np.float32) for columns in (512, 1536))
@@ -13,7 +14,7 @@ NARROW, WIDE = (np.ones((512, columns), np.float32) for columns in (512, 1536))
 
 def shares(function):
     steps = fusion.fused(trace(function, np.ones(512, np.float32))).steps
-    return sorted(call.region.share for call, _ in kernel_calls(share_device(steps)))
+    return sorted(call.region.share for call, _ in kernel_calls(share_device(steps, Tuning())))
 
 
 def test_independent_products_get_shares_like_their_weights():

@@ -20,7 +20,7 @@ def test_random_program(seed, device):
 
 
 @pytest.mark.parametrize("seed", [813659, 826995])
-def test_kernels_that_gather_by_each_others_results_are_fused_safely(seed):
+def test_kernels_with_indices_from_data_are_fused(seed):
     RandomProgram(seed).check("cpu")
 
 

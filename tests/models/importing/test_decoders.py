@@ -24,6 +24,7 @@ OTHERS += ["gemma", "gemma4_text", "glm4", "glm4_moe", "gpt_bigcode", "gpt_neox"
 OTHERS += ["granitemoe", "helium", "nemotron", "olmo", "olmo2", "olmo3", "olmoe", "persimmon"]
 OTHERS += ["deepseek_v3", "gpt2"]
 OTHERS += ["phi", "phi3", "qwen2_moe", "seed_oss", "smollm3", "stablelm", "starcoder2"]
+OTHERS += ["internlm3"]  # Its config is its own, but its class is Llama's.
 
 
 @pytest.mark.parametrize(

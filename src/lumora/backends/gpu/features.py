@@ -74,7 +74,7 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
         if stage.target.buffer in program.transfers:
             nbytes = _nbytes(stage.target, extents)
-            counts = {"transfers": 1, "produced": nbytes}
+            counts: dict[str, float] = {"transfers": 1, "produced": nbytes}
         else:
             counts = _StageCost(program, stage, extents).count()
         if loops and not stage.kind and "trips" in counts:

@@ -1,4 +1,17 @@
-"""The passes from a region to a GPU's tile program, in order."""
+"""The passes from a region to a GPU's tile program, in order.
+
+Beside the decisions that `compiler/choices.py` lists, a GPU's schedule has these:
+
+    threads, resident         threads to a tile, and blocks to a multiprocessor
+    producer warp, ping-pong  the warps' roles
+    blockN depth              the depth of a pipeline of asynchronous copies
+    tiles each, STAGE keeps   tiles to a block, and whether their common operand stays in registers
+    OPERAND streamed          whether a producer copies that weight ahead
+    STAGE operandN shared     whether an operand goes through shared memory
+    STAGE instruction         a tensor-core instruction and its warps
+    STAGE threads, unroll     how threads share a reduction
+    parallel scatter          whether a scatter may take its indices out of order
+"""
 
 from dataclasses import replace
 

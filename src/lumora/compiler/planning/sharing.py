@@ -10,17 +10,18 @@ from dataclasses import replace
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.region import Region
 from lumora.compiler.planning.steps import KernelCall, LoopCall, Step, Storage
+from lumora.compiler.tuning import Tuning
 
 _PARTS = 96  # Shares are rounded down to these, so that like layers still have equal regions.
-_ONE_TILE_POINTS = 1 << 14  # A kernel this small holds up too few workers to part its neighbours.
 
 
-def share_device(steps: Sequence[Step]) -> list[Step]:
+def share_device(steps: Sequence[Step], tuning: Tuning) -> list[Step]:
     """The same steps, with a `share` for each region that has others beside it."""
     shared = [
-        x._replace(body=share_device(x.body)) if isinstance(x, LoopCall) else x for x in steps
+        x._replace(body=share_device(x.body, tuning)) if isinstance(x, LoopCall) else x
+        for x in steps
     ]
-    for wave in _waves(steps):
+    for wave in _waves(steps, tuning):
         total = sum(_weight_bytes(call.region) for call in wave.values())
         for i, call in wave.items():
             parts = max(_PARTS * _weight_bytes(call.region) // total, 1)
@@ -29,7 +30,7 @@ def share_device(steps: Sequence[Step]) -> list[Step]:
     return shared
 
 
-def _waves(steps: Sequence[Step]) -> Iterator[dict[int, KernelCall]]:
+def _waves(steps: Sequence[Step], tuning: Tuning) -> Iterator[dict[int, KernelCall]]:
     """Neighbouring calls that read weights and do not depend on one another, by their positions."""
     wave, pending = dict[int, KernelCall](), set[Storage]()  # What is not ready until they end.
     for i, step in enumerate(steps):
@@ -39,7 +40,7 @@ def _waves(steps: Sequence[Step]) -> Iterator[dict[int, KernelCall]]:
             continue
         has_weights = _weight_bytes(step.region) > 0
         must_wait = any(x.actual in pending for x in step.storage)
-        if must_wait if has_weights else _points(step.region) > _ONE_TILE_POINTS:
+        if must_wait if has_weights else _points(step.region) > tuning.negligible_points:
             yield wave
             wave, pending = {}, set()
         if has_weights:

@@ -65,7 +65,9 @@ def model_class(config: Any, kind: ModelKind) -> Any:
                 " (a checkpoint's own Python is never run)" if hasattr(config, "auto_map") else ""
             )
             raise NotImportableError(f"Transformers has no {name}{own_code}")
-        if not isinstance(config, cast(Any, found).config_class):
+        # Some model types, such as InternLM3, have a config of their own for another's class.
+        is_borrowed = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == name
+        if not (is_borrowed or isinstance(config, cast(Any, found).config_class)):
             raise NotImportableError(f"{name} is not of the model type {config.model_type}")
     if named and (kind is not ENCODER or config.architectures[0].endswith("EncoderModel")):
         return named[0]
