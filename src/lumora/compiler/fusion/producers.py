@@ -38,6 +38,8 @@ def fusable_edges(dataflow: Dataflow, pinned: Collection[Node]) -> Iterator[Edge
         reader = groups.get(readers[node][0]) if len(readers[node]) == 1 else None
         if reader is None or node in pinned or not (_is_plain(producer) and _is_plain(reader)):
             continue
+        if producer.has_gathers:  # Under a reader's padding, its indices would leave their range.
+            continue
         # At a second position, the producer would be evaluated twice.
         buffer = reader.region.buffers[reader.nodes.index(node)]
         reads = [x for x in reader.region.exprs if x.op == "load" and x.attr.buffer == buffer]

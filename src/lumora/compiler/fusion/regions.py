@@ -59,6 +59,7 @@ class FusionGroup(NamedTuple):
     lines: list[str]  # The user's source lines.
     reductions: Positions  # The reductions that it computes, and at which position.
     siblings: Positions  # Its results after the first, and at which position.
+    has_gathers: bool  # Even if their indices were proved in range, and so left no trace.
 
     @property
     def operands(self) -> list[Node]:
@@ -97,6 +98,7 @@ class _ExprBuilder:
         self.reductions: dict[Node, Position] = {}
         self.buffers: dict[Node, Buffer] = {}  # Those that are read.
         self.lines: set[str] = set()
+        self.has_gathers = False
         self.computed: dict[tuple[Node, Position, bool], Expr] = {}
 
     def read(self, node: Node, at: Position, padded: bool = False) -> Expr:
@@ -133,6 +135,7 @@ class _ExprBuilder:
 
     def look_up(self, indices: Node, at: Position, size: Index) -> Index:
         """An index that is provably in range needs neither a load nor a check."""
+        self.has_gathers = True
         value = self.read(indices, at)
         known = ex.as_index(value)
         if known is not None and ix.low(known) >= 0 and ix.high(known - size) < 0:
@@ -175,7 +178,7 @@ class _ExprBuilder:
             region = replace(region, axes=tuple(ordered))
         region.verify()
         nodes, lines = [root, *self.siblings, *self.buffers], sorted({*self.lines, root.line})
-        return FusionGroup(region, nodes, lines, self.reductions, self.siblings)
+        return FusionGroup(region, nodes, lines, self.reductions, self.siblings, self.has_gathers)
 
 
 def _is_inside(pad: Node, at: Position) -> Expr:
