@@ -1,8 +1,7 @@
 """Indices that are loaded from data, in the compiler's expressions."""
 
 import numpy as np
-import torch
-from support import schedules
+from support.random_algebra import AlgebraProgram
 
 import lumora as lm
 from lumora.compiler.ir import expr as ex
@@ -33,13 +32,6 @@ def test_a_gather_from_a_range_takes_a_matrix_of_indices():
     np.testing.assert_array_equal(found, np.arange(25).reshape(5, 5).T.ravel()[indices])
 
 
-def test_a_lookup_that_is_in_range_stays_so_under_a_padded_convolution(monkeypatch):
-    schedules.force_for_graph(monkeypatch, lambda name, options: options[-1])  # Fuse producers.
-    image, weight = np.arange(20, dtype=np.float32).reshape(1, 1, 4, 5), np.ones((1, 1, 3, 3), "f")
-
-    def upsampled(xp, x):
-        return x[:, :, xp.arange(12)[:, None] // 3, xp.arange(15) // 3]
-
-    found = lm.compile(lambda x, w: lm.conv(upsampled(lm, x), w, stride=2, padding=1))
-    operands = torch.tensor(upsampled(np, image)), torch.tensor(weight)
-    np.testing.assert_array_equal(found(image, weight), torch.conv2d(*operands, None, 2, 1))
+def test_a_lookup_that_is_in_range_stays_so_under_a_padded_convolution():
+    """The cost model would fuse this lookup into the convolution, if it were allowed to."""
+    AlgebraProgram(915421).check("cpu")

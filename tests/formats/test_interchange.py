@@ -93,3 +93,11 @@ def test_smollm2_in_onnx_runtime(tmp_path):
     assert (
         relative_error(by_onnx_runtime(path, np.array(ids, np.int32))[0], model.logits(ids)) < 1e-4
     )
+
+
+def test_tanh_and_abs_need_no_new_opset(tmp_path):
+    x = np.float32([-3, -0.1, 0, 2])
+    lm.export(lm.compile(lambda x: lm.tanh(x) + abs(x)), path := tmp_path / "a.onnx", x)
+    assert onnx.load(path).opset_import[0].version == 18
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    np.testing.assert_allclose(found, np.tanh(x) + abs(x), rtol=1e-5)

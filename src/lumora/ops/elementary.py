@@ -116,10 +116,10 @@ def _negative_abs(x: Tensor) -> Tensor:
 @floating
 @has_own_gradient
 def tanh(x: Tensor, /) -> Tensor:
-    negative = _negative_abs(x)
-    decay = exp2(negative * (2 * LOG2_E))
+    size = magnitude(x)
+    decay = exp2(size * (-2 * LOG2_E))
     far = (1 - decay) / (1 + decay)
-    small = negative > -_TANH_SMALL
+    small = size < _TANH_SMALL
     near = where(small, x, 0)
     return where(small, near * polynomial(near * near, _TANH[x.dtype]), where(x < 0, -far, far))
 

@@ -14,7 +14,8 @@ from lumora.graph import dtypes
 from lumora.graph import index as ix
 from lumora.graph.contractions import recognise_matmuls
 from lumora.graph.index import Index, NonlinearAtom, Shape, Var
-from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
+from lumora.graph.node import ELEMENTWISE, Graph, Node, make, walk
+from lumora.graph.rewriting import rewrite
 
 _REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "prod": "ReduceProd"}
 _SIZE_OPS = {"//": "div", "%": "mod", "*": "mul"}
@@ -29,7 +30,8 @@ class OnnxPrinter:
 
     def print_graph(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
         """Add the graph's nodes to the builder, and return the values of its outputs."""
-        roots = recognise_matmuls(graph.outputs)
+        with_abs = rewrite(graph.outputs, _recognise_abs)
+        roots = recognise_matmuls(tuple(with_abs[x] for x in graph.outputs))
         values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
         for node in walk(roots):
             if node not in values:
@@ -53,6 +55,8 @@ class OnnxPrinter:
                 return out.constant(attr.array, node)
             case "arange":
                 return self._arange(attr, node.shape[0])
+            case "abs":
+                return out.op("Abs", *operands)
             case "product":
                 return self._product(node, operands)
             case "scan":
@@ -262,3 +266,15 @@ def _names_read(node: Any) -> list[str]:
     """An ONNX node's inputs, and those of the nodes in its subgraphs."""
     inner = (x for attribute in node.attribute for x in attribute.g.node)
     return [*node.input, *(name for x in inner for name in _names_read(x))]
+
+
+def _recognise_abs(node: Node, inputs: Sequence[Node]) -> Node | None:
+    """Clearing a float's sign bit as written would need `BitCast`, which few runtimes have yet."""
+    if node.op != "bitcast" or node.dtype.kind != "f" or inputs[0].op != "bitand":
+        return None
+    bits, mask = inputs[0].inputs
+    mask = mask.inputs[0] if mask.op == "broadcast" else mask
+    if mask.op != "const" or bits.op != "bitcast" or bits.inputs[0].dtype != node.dtype:
+        return None
+    clears_sign = np.frombuffer(mask.attr, mask.dtype)[0] == 2 ** (8 * node.dtype.itemsize - 1) - 1
+    return make("abs", bits.inputs, node.dtype, node.shape) if clears_sign else None
