@@ -54,12 +54,16 @@ def test_a_file_keeps_its_context_if_that_fits(context_with, folder, tmp_path):
 
 def test_no_table_is_filled_for_positions_that_are_not_used(folder):
     edit_json(folder / "config.json", max_position_embeddings=2**22)
-    ids, peaks = random_ids(5), []
-    for context in (2**14, 2**22):
+    ids = random_ids(5)
+
+    def peak(context):
         tracemalloc.start()
-        model = load(folder, context=context, device="reference")
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        load(folder, context=context, device="reference")
+        found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 2**20
+        return found
+
+    # Twice, since a table that the whole process shares may happen to grow during one load.
+    assert min(peak(2**22), peak(2**22)) < peak(2**14) + 2**20
     model = load(folder, context=2**14, device="reference")
     assert list(model.generate(ids, max_tokens=3)) == reference_greedy(folder, ids, 3)
