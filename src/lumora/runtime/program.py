@@ -155,7 +155,7 @@ class RawCall(NamedTuple):
 
     `launch` takes the address of each output and then of each input, all flat and row-major, and
     cannot check their sizes. It returns 0 on success. Otherwise the caller makes an ordinary call,
-    which copies a misaligned input or raises the error, and asks for a new `RawCall`.
+    which raises the error, and asks for a new `RawCall`.
 
     `allocators` has a function for each output that is large enough for Lumora to reuse its memory.
     """
@@ -194,13 +194,12 @@ class SizedProgram:
         bind = getattr(program.launch, "bind", None)
         if bind is None or program.result_memory is None or program.states:
             return None
-        alignments = [x.dtype.itemsize for x in (*program.graph.outputs, *program.graph.inputs)]
         outputs = zip(program.result_memory, self._types, self._allocators, strict=True)
         allocators = [
             allocate if memory.recycles(prod(shape) * dtype.itemsize) else None
             for memory, (shape, dtype), allocate in outputs
         ]
-        return RawCall(bind(self._numbers, alignments), allocators)
+        return RawCall(bind(self._numbers, takes_addresses=True), allocators)
 
     def _bounds_error(self) -> BoundsError:
         nodes = self._program.graph.nodes(deep=True)

@@ -6,7 +6,7 @@
  * are needed are declared here.
  */
 enum { BAD_LAYOUT = 3, BAD_COUNT = 4, FORKED = 5 }; /* With these, nothing has run. */
-enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100 };       /* NumPy's flags. */
+enum { C_CONTIGUOUS = 0x1 };                        /* NumPy's flag. */
 enum { METH_FASTCALL = 0x80 };
 
 /* `launcher.py` fills this in, in this order. */
@@ -49,7 +49,7 @@ typedef struct {
   int64_t arguments;
   Span *spans;
   int64_t max_spans, size_count, takes_addresses;
-  int64_t values[]; /* The sizes. If it takes addresses, the alignment of each follows. */
+  int64_t values[]; /* The sizes. */
 } BoundPlan;
 
 static int64_t forks; /* How many lie behind this process. A pool's threads do not survive one. */
@@ -57,14 +57,11 @@ static int64_t forks; /* How many lie behind this process. A pool's threads do n
 static void count_fork(void) { forks++; }
 
 /* The memory of an argument, or null if the kernels cannot use it as it is. */
-static char *memory_of(const BoundPlan *bound, void *argument, int64_t position) {
+static char *memory_of(const BoundPlan *bound, void *argument) {
   const Object *object = (const Object *)((char *)argument + python.type_offset);
-  if (!bound->takes_addresses) {
-    if (object->type != python.array_type) return NULL;
-    return object->flags & C_CONTIGUOUS && object->flags & ALIGNED ? object->data : NULL;
-  }
-  char *address = object->type == python.int_type ? python.int_to_pointer(argument) : NULL;
-  return (uintptr_t)address & (bound->values[bound->size_count + position] - 1) ? NULL : address;
+  if (bound->takes_addresses)
+    return object->type == python.int_type ? python.int_to_pointer(argument) : NULL;
+  return object->type == python.array_type && object->flags & C_CONTIGUOUS ? object->data : NULL;
 }
 
 static int32_t launch_bound(const BoundPlan *bound, void *const *arguments, intptr_t count) {
@@ -78,7 +75,7 @@ static int32_t launch_bound(const BoundPlan *bound, void *const *arguments, intp
     python.take_interpreter(thread);
   }
   for (intptr_t i = 0; i < count; i++) {
-    if ((bound->slots[bound->open_slots[i]] = memory_of(bound, arguments[i], i))) continue;
+    if ((bound->slots[bound->open_slots[i]] = memory_of(bound, arguments[i]))) continue;
     pthread_mutex_unlock(&shared->mutex);
     return BAD_LAYOUT;
   }

@@ -65,9 +65,9 @@ os.register_at_fork(after_in_child=thread_pool.cache_clear)  # Threads do not su
 
 
 def on_host(array: AnyArray) -> Array:
-    """`array` as a contiguous, aligned NumPy array. It is copied only if it must be."""
+    """`array` as a contiguous NumPy array. It is copied only if it must be."""
     found = np.asarray(array)
-    return found if found.flags.c_contiguous and found.flags.aligned else found.copy()
+    return found if found.flags.c_contiguous else found.copy()
 
 
 class CpuLauncher:
@@ -93,15 +93,14 @@ class CpuLauncher:
         pool()  # The threads start now, rather than in the first call.
 
     def bind(
-        self, sizes: Sequence[int], alignments: Sequence[int] = (), trace: Array | None = None
+        self, sizes: Sequence[int], takes_addresses: bool = False, trace: Array | None = None
     ) -> Callable[..., int]:
         """The plan at these sizes, as a C function that takes an array for each open slot.
 
-        With `alignments`, one for each slot, it takes addresses instead. It returns 0 or an error.
+        If it `takes_addresses`, they stand in for the arrays. It returns 0 or an error.
         """
-        counts = len(self._open_slots), len(self._sizes)
-        if len(alignments) not in (0, counts[0]) or len(sizes) > counts[1]:
-            raise ValueError(f"the plan has {counts[0]} open slots and {counts[1]} sizes")
+        if len(sizes) > len(self._sizes):
+            raise ValueError(f"the plan has only {len(self._sizes)} sizes")
         pool, address = self._pool(), ctypes.addressof
         bound = _pack(  # A `BoundPlan` of `call.c`.
             pool.handle,
@@ -109,7 +108,7 @@ class CpuLauncher:
             *(address(self._slots), address(self._sizes), self._scratch_bytes),
             *(address(self._open_slots), len(self._open_slots)),
             *((0, 0) if trace is None else (trace.ctypes.data, trace.shape[1])),
-            *(len(sizes), bool(alignments), *sizes, *alignments),
+            *(len(sizes), takes_addresses, *sizes),
         )
         owners = self._memory, self._words, self._slots, self._sizes, self._open_slots, trace
         function: Callable[..., int] = _new_builtin(pool.method, (bound, owners), None)

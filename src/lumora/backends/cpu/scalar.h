@@ -13,6 +13,7 @@ typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define BITS(To, x) ({ __auto_type bits = x; (union { __typeof__(bits) from; To to; }){bits}.to; })
+/* An argument may start at any byte, as a tensor in a memory-mapped checkpoint does. */
 #define UNALIGNED(Type, address) \
   ((struct __attribute__((packed)) { Type value; } *)(address))->value
 #define LOAD(Type, address) UNALIGNED(Type, address)
@@ -24,7 +25,7 @@ typedef double f64;
   if (from == 0 && to == sizeof part / sizeof *row - 1) part = LOAD(Type, row); \
   else if (from <= to) { \
     Type edge = {0}; \
-    for (i64 i = from; i <= to; i++) edge[i] = row[i]; \
+    for (i64 i = from; i <= to; i++) edge[i] = LOAD(__typeof__(*row), row + i); \
     part = edge; \
   } \
   part; })
