@@ -126,9 +126,9 @@ class CpuPolicy(Policy):
             default |= uses >= tuning.MIN_PACKED_USES  # Its rows would become one stream.
         return [default, not default]
 
-    def epilogue_options(self, value: Expr) -> Sequence[bool]:
+    def epilogue_options(self, operations: int) -> Sequence[bool]:
         """A fused epilogue's stores overlap the next register tile's arithmetic."""
-        return [True, False] if len(ex.walk([value])) <= tuning.MAX_SHORT_BODY else [False]
+        return [True, False] if operations <= tuning.MAX_EPILOGUE_OPERATIONS else [False]
 
     def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
         return _RegisterTiler(self.target, nest, choose).tile(lanes)
@@ -179,9 +179,10 @@ class _RegisterTiler:
         cost = (1 + fold) * full_lanes / filled
         for x in [*self.loads, ex.load(nest.writes)] if nest.writes else self.loads:
             if axis in x.free and stride(x.attr, axis, lanes) != 1:  # It goes lane by lane.
-                in_block_loop = any(var.name.startswith("block") for var in x.free)
-                copy = 1 if in_block_loop else tuning.HOISTED_COPY_COST
                 scatter = 1 if x.attr == nest.writes else 0
+                varying = nest.value.free if scatter else x.free
+                in_block_loop = any(var.name.startswith("block") for var in varying)
+                copy = 1 if in_block_loop else tuning.HOISTED_COPY_COST
                 step = stride(x.attr, axis, lanes)
                 if step and is_shuffled(x.attr, step) and not scatter:
                     cost += step / reuse(x, nest.axes) ** 0.5

@@ -48,6 +48,7 @@ FOLDED_LOADS = 32  # In one iteration over rows that fold as a square. More only
 SHAPES_OFFERED = 6  # The others do too little arithmetic for each load.
 INDEPENDENT_CHAINS = 8  # Two FMA ports with a latency of four cycles need this many accumulators.
 MAX_SHORT_BODY = 12  # With more operations a body needs registers, and is not worth unrolling.
+MAX_EPILOGUE_OPERATIONS = 12  # An epilogue's code is repeated for each accumulator.
 HEAVY_REGISTER_DIVISOR = 4  # Such a body leaves about a quarter of the registers to accumulators.
 ROW_OPERAND_REGISTERS = 2  # A single row keeps no vectors, and needs one for each factor.
 LOAD_COST = 0.5  # Of an operand of a register tile, in multiplies: most of it overlaps them.

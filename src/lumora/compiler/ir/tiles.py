@@ -73,6 +73,7 @@ class Stage:
     is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
     is_piece: bool = False  # Other stages write the rest of its target.
     name: str = ""  # Of a reduction. The names of its decisions start with it.
+    prefetched: tuple[Expr, ...] = ()  # Loads whose part for the next block or tile it prefetches.
 
     @property
     def accesses(self) -> list[Access]:

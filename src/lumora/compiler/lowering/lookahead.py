@@ -1,7 +1,8 @@
-"""Prefetches the weights that a product will need next, while it rereads those that it has.
+"""Prefetches the operands that a product will need next, while it rereads those that it has.
 
-Without this, the first pass over a panel waits for memory, and the others leave memory idle. The
-requests are spread evenly over all passes.
+Without this, the first pass over a panel waits for memory, and the others leave memory idle. An
+operand that each tile packs for itself is the same: the copy would wait, and the product leave
+memory idle. The requests are spread evenly over the whole product.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +11,67 @@ from math import ceil
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.loops import Place
-from lumora.compiler.ir.tiles import Stage, access_at, lane_var, reused_weights
+from lumora.compiler.ir.tiles import Stage, access_at, lane_var, reused_weights, stride
 from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
 Position = Mapping[Var, Index]
+
+
+def is_box(load: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether a tile's part of `load` has a constant stride along each axis, and moves with the tile."""
+    own = [axis for axis in axes if axis in load.free and axis.high]
+    steps = [stride(load.attr, axis) for axis in own]
+    is_plain = not load.parts and not load.attr.guarded and bool(load.free - {*axes})
+    return is_plain and 1 in steps and all(step and step > 0 for step in steps) and len({*steps}) == len(steps)
+
+
+def packed_places(
+    stage: Stage,
+    loops: Sequence[Axis],
+    successor: Position,
+    points: Sequence[Position],
+    steps: Sequence[Position],
+) -> Iterator[Place]:
+    """What to prefetch of `stage.prefetched` while a register tile goes through these `steps`.
+
+    `loops` are all the stage's axes, outermost first. `successor` gives the next block or tile.
+    """
+    lane, first = lane_var(stage.registers.lanes), {**points[0], **steps[0]}
+    # The share of the stage's work that is done so far, as a linear function of its loops.
+    done: list[tuple[Index, float]] = []
+    share = 1.0
+    for axis in loops:
+        share /= axis.high + 1
+        done.append((ix.substitute(first[axis], {lane: 0}), share))
+        count = len({at[axis] for at in (*points, *steps) if axis in at})
+        share *= count * (stage.registers.lanes if lane in ix.free(first[axis]) else 1)
+    for load in stage.prefetched:
+        buffer, own = load.attr.buffer, [x for x in loops if x in load.free and x.high]
+        corner = ix.substitute(buffer.offset(load.attr.at), dict.fromkeys(loops, 0))
+        if (start := ix.substitute(corner, successor)) == corner:
+            continue
+        elements, line = ex.volume(own), CACHE_LINE_BYTES // buffer.dtype.itemsize
+        number = sum(_scaled(position, elements * weight) for position, weight in done)
+        # Axes that continue one another in memory make one run.
+        runs: list[tuple[int, int]] = []
+        for step, length in sorted((stride(load.attr, x) or 0, x.high + 1) for x in own):
+            if runs and step == runs[-1][0] * runs[-1][1]:
+                runs[-1] = runs[-1][0], runs[-1][1] * length
+            else:
+                runs.append((step, length))
+        for step, length in runs[:-1]:
+            number, position = ix.divide(number, length)
+            start += position * step
+        for i in range(ceil(elements * share / line)):
+            yield Place(buffer, start + number * runs[-1][0] + i * line)
+
+
+def _scaled(x: Index, factor: float) -> Index:
+    """About `x * factor`, with whole coefficients."""
+    terms, constant = ix.parts(x)
+    return sum(atom.index * round(n * factor) for atom, n in terms) + round(constant * factor)
 
 
 class Lookahead:

@@ -25,7 +25,7 @@ from lumora.compiler.ir.tiles import (
 )
 from lumora.compiler.lowering.dots import emit_dots
 from lumora.compiler.lowering.emitter import Emitter
-from lumora.compiler.lowering.lookahead import Lookahead
+from lumora.compiler.lowering.lookahead import Lookahead, packed_places
 from lumora.compiler.lowering.strips import Strip, even_strips, strip_mine
 from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import dtypes
@@ -35,13 +35,15 @@ from lumora.graph.index import Index, Var
 # The positions that one iteration of an unrolled loop handles, along each axis.
 Unrolled = Mapping[Var, list[Index]]
 Position = dict[Var, Index]
+# The loops that bring a worker back to a step, each with its count, the outermost first.
+Repeats = Sequence[tuple[Var, Index]]
 Results = Iterable[tuple[Position, Reg]]
 
 
 def lower(program: TileProgram) -> Kernel:
     program.verify()
     out = Emitter(program.dots, has_masked_loads=True, has_horner=True, loops_over_lanes=True)
-    _emit_steps(out, program.body, program.grid[-1][0] if program.grid else None)
+    _emit_steps(out, program.body, program.grid[-1:])
     offsets, end = {}, 0
     for buffer in program.locals:
         offsets[buffer] = end
@@ -50,19 +52,30 @@ def lower(program: TileProgram) -> Kernel:
     return Kernel(program.buffers, program.sizes, program.grid, offsets, end, out.body)
 
 
-def _emit_steps(out: Emitter, steps: Sequence[Step], repeater: Var | None) -> None:
-    """`repeater` is the variable that will have grown when a worker next runs these steps."""
+def _emit_steps(out: Emitter, steps: Sequence[Step], repeats: Repeats) -> None:
     for step, after in pairwise([*steps, None]):
         if isinstance(step, BlockLoop):
             with out.inside(For(step.block, step.count, [])):
-                _emit_steps(out, step.body, step.block)
+                _emit_steps(out, step.body, (*repeats, (step.block, step.count)))
         elif isinstance(step, Conditional):
             with out.inside(If(out.value(step.condition, 1), [])):
-                _emit_steps(out, step.body, repeater)
+                _emit_steps(out, step.body, repeats)
         elif step and not step.is_epilogue:
             epilogue = after if isinstance(after, Stage) and after.is_epilogue else None
             with out.scope():
-                _VectorStage(out, step, epilogue).emit(repeater)
+                _VectorStage(out, step, epilogue).emit(repeats)
+
+
+def _successor(repeats: Repeats) -> Position:
+    """The next iteration of those loops."""
+    found: Position = {}
+    carry: Index = 1
+    for i, (var, count) in reversed([*enumerate(repeats)]):
+        found[var] = var.index + carry
+        if i == 0 or not isinstance(count, int):
+            break
+        carry, found[var] = ix.divide(found[var], count)
+    return found
 
 
 def may_overrun(stage: Stage) -> bool:
@@ -119,14 +132,16 @@ class _VectorStage:
         self.out, self.stage, self.tile, self.epilogue = out, stage, stage.registers, epilogue
         self.combine = partial(out.combine, stage.combiner)
 
-    def emit(self, repeater: Var | None) -> None:
+    def emit(self, repeats: Repeats) -> None:
         out, stage, tile = self.out, self.stage, self.tile
         out.tile = tile
         inner = [tile.row_axis, tile.vector_axis]
         if tile.rows_inside:
             inner.reverse()
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
+        repeater = repeats[-1][0] if repeats else None
         self.lookahead = Lookahead(stage, axes, repeater) if tile.looks_ahead else None
+        self.packed_places = partial(packed_places, stage, [*axes, *stage.reduced], _successor(repeats))
         for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
             order = sorted(body.unrolled, key=lambda axis: axis == tile.vector_axis)
@@ -239,6 +254,9 @@ class _VectorStage:
             steps = _positions(inner.unrolled)
             if self.lookahead and body.lanes == self.tile.lanes:
                 for place in self.lookahead.places(points, steps):
+                    self.out.call("prefetch", args=(place,))
+            if self.stage.prefetched:
+                for place in self.packed_places(points, steps):
                     self.out.call("prefetch", args=(place,))
             for step in steps:
                 if self.tile.reloads:

@@ -155,6 +155,6 @@ class Policy:
         """
         return RegisterTile()
 
-    def epilogue_options(self, value: Expr) -> Sequence[bool]:
-        """Whether `value` is computed straight from the registers of the reduction before it."""
+    def epilogue_options(self, operations: int) -> Sequence[bool]:
+        """Whether so many operations on a reduction's results are done while those are in registers."""
         return [False]

@@ -117,6 +117,10 @@ class TileBuilder:
         """The value of a stage of this `kind`, reading some of its operands from local copies."""
         return nest.value
 
+    def prefetched_operands(self, name: str, nest: LoopNest, value: Expr) -> tuple[Expr, ...]:
+        """`Stage.prefetched` for a reduction. `value` is what `copy_operands` gave."""
+        return ()
+
     def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:
         """`body`, with loads for the inner sums that are already stored for all of `axis`."""
         return body

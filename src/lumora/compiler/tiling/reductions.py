@@ -11,6 +11,7 @@ factor `exp(prev - run)`, and each block does `total = total * factor + sum over
 """
 
 from collections import Counter
+from dataclasses import replace
 from itertools import chain
 
 from lumora.compiler.algebra.online import at_least, rescaled
@@ -198,7 +199,8 @@ class _ReductionBlock:
         initial = None
         if self.is_in_loop:
             initial = rescaled(ex.load(to), factor) if factor else ex.load(to)
-        return Stage(to, value, axes, registers, kind, self.reduced, initial, name=name)
+        stage = Stage(to, value, axes, registers, kind, self.reduced, initial, name=name)
+        return replace(stage, prefetched=builder.prefetched_operands(name, nest, value))
 
     def _emit_stage(self, stage: Stage) -> None:
         builder, total = self.builder, stage.target.buffer

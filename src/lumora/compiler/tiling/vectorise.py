@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import count, pairwise
 
-from lumora.compiler.choices import Chooser
+from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
-from lumora.compiler.ir.buffers import Access, Panel
+from lumora.compiler.ir.buffers import Access, Buffer, Panel
 from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, access_at, loads, possible_values, stride
+from lumora.compiler.ir.tiles import RegisterTile, Stage, access_at, loads, possible_values, reuse, stride
 from lumora.compiler.ir.windows import footprint
+from lumora.compiler.lowering.lookahead import is_box
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import CACHE_LINE_BYTES, MIN_LANES
 from lumora.compiler.tiling.builder import TileBuilder
@@ -87,6 +88,14 @@ class VectorTileBuilder(TileBuilder):
 
         return ex.replace_outermost(nest.value, pack)
 
+    def prefetched_operands(self, name: str, nest: LoopNest, value: Expr) -> tuple[Expr, ...]:
+        """A copy has no arithmetic to hide its reads behind, but the reduction before it has."""
+        packed = (x for x in loads(nest.value) if x not in loads(value))
+        plain = (x for x in packed if x.attr.buffer.scope != "local" and not x.attr.buffer.panel)
+        found = tuple(x for x in plain if is_box(x, nest.all_axes))
+        options = [True, False] if found and not self.in_fallback else [False]
+        return found if self.choose(f"{name} operands prefetched", options, Kind.UNPRICED) else ()
+
     def _flattened(self, x: Expr, to: Access) -> tuple[Expr, Access]:
         """The same copy, with one axis for neighbours that are contiguous on both sides.
 
@@ -131,19 +140,36 @@ class VectorTileBuilder(TileBuilder):
             return False
         if not (axis.extent % lanes == 0 or last.registers.has_masks):
             return False
-        if not self.choose(f"{name} joined".strip(), self.policy.epilogue_options(value)):
+        unwritten = last.target.buffer
+        invariants = _invariants(value, axes, unwritten)
+        parts = ex.walk([value], into=lambda x: x not in invariants)
+        options = self.policy.epilogue_options(sum(bool(x.args) for x in parts) - len(invariants))
+        if not self.choose(f"{name} joined".strip(), options):
             return False
+        self.scopes[-1].pop()  # The invariants are stored before the reduction.
+        value = ex.replace_outermost(value, {x: self.materialise(x) for x in invariants}.get)
+        self.scopes[-1].append(last)
         epilogue = Stage(
             to, value, last.axes, last.registers, is_epilogue=True, is_piece=bool(name)
         )
         self.scopes[-1].append(epilogue)
         # The reduction's results now stay in registers.
-        unwritten = last.target.buffer
         stored = self.materialised.items()
         self.materialised = {
             x: load for x, load in stored if all(y.attr.buffer != unwritten for y in loads(load))
         }
         return True
+
+
+def _invariants(value: Expr, axes: Axes, results: Buffer) -> list[Expr]:
+    """The parts of an epilogue that each register tile would repeat, such as a channel's scale."""
+
+    def is_invariant(x: Expr) -> bool:
+        is_shared = x.dtype != bool and set() < ex.axes_of(x) < {*axes} and reuse(x, axes) > 1
+        return is_shared and all(y.attr.buffer != results for y in loads(x))
+
+    parts = ex.walk([value], into=lambda x: x.op != "load" and not is_invariant(x))
+    return [x for x in parts if x.args and is_invariant(x)]
 
 
 @lru_cache(maxsize=1 << 12)
