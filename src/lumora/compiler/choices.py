@@ -15,7 +15,10 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     STAGE vector            the axis to vectorise
     STAGE registers         the register tile, as rows x vectors
     STAGE operandN packed   whether an operand is copied first
-    STAGE operands prefetched   whether it prefetches what the next block or tile will copy
+    STAGE operands prefetched
+                            whether it prefetches what the next block or tile will copy
+    STAGE merges a short axis
+                            whether a map joins its innermost axis to the next one out
     STAGE partitioned       whether a map is split where its conditions change
     joined                  whether the epilogue is computed from the reduction's registers
 

@@ -38,6 +38,39 @@ def test_the_next_weights_are_prefetched(looks_ahead, block):
     assert ("FETCH(" in kernel.source) == looks_ahead
 
 
+@pytest.mark.parametrize("prefetched", [True, False])
+@pytest.mark.parametrize("block", [64, 256])
+def test_the_next_part_of_a_packed_argument_is_prefetched(prefetched, block):
+    x, w = normal(38, 256), normal(256, 256)
+    schedule = {"sum1 operands prefetched": prefetched, "block1 size": block, "tile a1": 64}
+    compiled = steered(lambda _, x, w: x @ w.T, x, w, schedule=schedule | {"sum1 vector": "a1'"})
+    np.testing.assert_allclose(compiled(x, w), x.astype(float) @ w.T, rtol=1e-4, atol=1e-3)
+    assert ("FETCH(" in compiled.report(x, w).kernels[0].source) == prefetched
+
+
+@pytest.mark.parametrize("merges", [True, False])
+@pytest.mark.parametrize("group", [3, 4])
+def test_a_short_axis_may_merge_with_the_next_for_the_stores(merges, group):
+    def formula(xp, x, scale, shift):
+        return (x.reshape(50, 11, group) * scale[:, None]).reshape(50, -1) + shift
+
+    arrays = normal(50, 11 * group), normal(11), normal(11 * group)
+    compiled = steered(formula, *arrays, schedule={"out0 merges a short axis": merges})
+    np.testing.assert_array_equal(compiled(*arrays), formula(np, *arrays))
+    assert compiled.report(*arrays).kernels[0].schedule["out0 merges a short axis"] == merges
+
+
+def test_a_batch_norm_of_arguments_is_an_epilogue_whose_scale_is_computed_once():
+    def formula(xp, x, w, mean, variance):
+        return xp.maximum((x @ w - mean) * (1 / xp.sqrt(variance * variance + 1)), 0)
+
+    arrays = normal(96, 40), normal(40, 64), normal(64), normal(64)
+    compiled = steered(formula, *arrays, schedule={})
+    np.testing.assert_allclose(compiled(*arrays), formula(np, *arrays), rtol=1e-4, atol=1e-4)
+    *before, last = compiled.report(*arrays).kernels[0].tiles.splitlines()
+    assert last.endswith("# epilogue") and "sqrt" not in last and "sqrt" in "".join(before)
+
+
 @pytest.mark.parametrize("reloads", [True, False])
 def test_taps_may_load_again_what_their_neighbours_had(reloads):
     x, weight = normal(1, 3, 20, 62), normal(64, 3, 3, 3)

@@ -155,7 +155,7 @@ class _ExprBuilder:
             return ex.compute("select", _is_inside(node, sources[0][1]), args[0], fill)
         if node.op == "reduce":
             self.reductions.setdefault(node, at)
-            return _reduce(node.attr[0], args[0], reduced_axes(node, at))
+            return _reduce(node.attr[0], args[0], _in_memory_order(reduced_axes(node, at), args[0]))
         if node.op in (*VIEWS, "gather"):
             return args[0]
         return ex.compute(node.op, *args, dtype=node.dtype)
@@ -189,6 +189,20 @@ def _is_inside(pad: Node, at: Position) -> Expr:
             for margin in (position, size - 1 - position):
                 inside = ex.compute("bitand", inside, ex.is_nonnegative(margin))
     return inside
+
+
+def _in_memory_order(axes: tuple[Axis, ...], body: Expr) -> tuple[Axis, ...]:
+    """A reduction's axes, by falling stride if all that it reads agrees on that."""
+    orders = set()
+    for x in ex.walk([body], into=lambda x: x.op not in ex.REDUCTIONS) if len(axes) > 1 else ():
+        if x.op in ex.REDUCTIONS and not x.free.isdisjoint(axes):
+            return axes
+        if x.op == "load" and not x.free.isdisjoint(axes):
+            steps = dict(ix.parts(x.attr.buffer.offset(x.attr.at))[0])
+            if not all(axis in steps for axis in axes if axis.extent != 1):
+                return axes
+            orders.add(tuple(sorted(axes, key=lambda axis: -abs(steps.get(axis, 0)))))
+    return orders.pop() if len(orders) == 1 else axes
 
 
 def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:

@@ -20,11 +20,11 @@ Position = Mapping[Var, Index]
 
 
 def is_box(load: Expr, axes: Sequence[Axis]) -> bool:
-    """Whether a tile's part of `load` has a constant stride along each axis, and moves with the tile."""
-    own = [axis for axis in axes if axis in load.free and axis.high]
-    steps = [stride(load.attr, axis) for axis in own]
-    is_plain = not load.parts and not load.attr.guarded and bool(load.free - {*axes})
-    return is_plain and 1 in steps and all(step and step > 0 for step in steps) and len({*steps}) == len(steps)
+    """Whether `load` moves from tile to tile, and reads runs of memory at constant strides."""
+    if load.parts or load.attr.guarded or load.free <= {*axes}:
+        return False
+    steps = [stride(load.attr, axis) or 0 for axis in axes if axis in load.free and axis.high]
+    return min(steps, default=0) == 1 and len({*steps}) == len(steps)
 
 
 def packed_places(

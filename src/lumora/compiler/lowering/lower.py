@@ -43,7 +43,7 @@ Results = Iterable[tuple[Position, Reg]]
 def lower(program: TileProgram) -> Kernel:
     program.verify()
     out = Emitter(program.dots, has_masked_loads=True, has_horner=True, loops_over_lanes=True)
-    _emit_steps(out, program.body, program.grid[-1:])
+    _emit_steps(out, program.body, program.grid)
     offsets, end = {}, 0
     for buffer in program.locals:
         offsets[buffer] = end
@@ -141,7 +141,9 @@ class _VectorStage:
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
         repeater = repeats[-1][0] if repeats else None
         self.lookahead = Lookahead(stage, axes, repeater) if tile.looks_ahead else None
-        self.packed_places = partial(packed_places, stage, [*axes, *stage.reduced], _successor(repeats))
+        self.packed_places = partial(
+            packed_places, stage, [*axes, *stage.reduced], _successor(repeats)
+        )
         for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
             order = sorted(body.unrolled, key=lambda axis: axis == tile.vector_axis)

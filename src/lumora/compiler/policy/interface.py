@@ -156,5 +156,5 @@ class Policy:
         return RegisterTile()
 
     def epilogue_options(self, operations: int) -> Sequence[bool]:
-        """Whether so many operations on a reduction's results are done while those are in registers."""
+        """Whether that many operations are computed straight from a reduction's registers."""
         return [False]

@@ -18,7 +18,7 @@ def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict
     """The axes that index the filters of a windowed product, and all that run alongside those.
 
     Vectors along such an axis never meet a window's edge or stride. An algorithm has laid out its
-    own `tables`, so there it is their last axis.
+    own `tables`, so there it is the last axis of those that have more than two.
     """
     neighbours: dict[Dimension, list[list[Dimension]]] = defaultdict(list)
     found: list[Dimension] = []
@@ -30,10 +30,11 @@ def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict
                 for axis, step in ix.parts(position)[0]:
                     if isinstance(axis, Axis) and step == 1:
                         indexed[axis].append((node_of[x.attr.buffer], i))
-        if own := tables.intersection(group.nodes):
-            found += [(node, len(node.shape) - 1) for node in own]
-            continue
         taps = window_taps(group.region)
+        if own := tables.intersection(group.nodes):
+            channels = {(node, len(node.shape) - 1) for node in own if len(node.shape) > 2}
+            found += [x for xs in indexed.values() if not channels.isdisjoint(xs) for x in xs]
+            continue
         for dimensions in indexed.values():
             for dimension in dimensions:
                 neighbours[dimension].append(dimensions)

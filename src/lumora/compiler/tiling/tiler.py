@@ -20,6 +20,7 @@ from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.partition import Piece, can_partition, partition
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.compiler.tiling.rows import keep_rows
+from lumora.compiler.tiling.short_axes import merge_short_axis
 from lumora.compiler.tiling.skipping import tile_condition
 from lumora.graph import index as ix
 
@@ -167,6 +168,8 @@ def _emit_stores(
             for piece in partition(Piece(to, value, axes), f"out{i}"):
                 builder.emit_map(piece.target, piece.value, piece.axes)
             continue
+        if builder.stores_halos and not ordered:
+            to, value, axes = merge_short_axis(builder, Piece(to, value, axes), f"out{i}")
         nest = LoopNest(value, axes, writes=to)
         registers = builder.register_tile(f"out{i}", nest)
         value = builder.copy_operands(f"out{i}", "", nest, registers)

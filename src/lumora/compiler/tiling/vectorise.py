@@ -11,7 +11,15 @@ from lumora.compiler.choices import Chooser, Kind
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.buffers import Access, Buffer, Panel
 from lumora.compiler.ir.expr import MAX_SUM_TERMS, Axes, Axis, Expr
-from lumora.compiler.ir.tiles import RegisterTile, Stage, access_at, loads, possible_values, reuse, stride
+from lumora.compiler.ir.tiles import (
+    RegisterTile,
+    Stage,
+    access_at,
+    loads,
+    possible_values,
+    reuse,
+    stride,
+)
 from lumora.compiler.ir.windows import footprint
 from lumora.compiler.lowering.lookahead import is_box
 from lumora.compiler.policy.interface import LoopNest

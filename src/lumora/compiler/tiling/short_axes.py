@@ -1,0 +1,75 @@
+"""Merges a map's short innermost axis with the next one out, so that its stores fill whole vectors.
+
+A region splits an axis where its reductions need the parts, as for the channels of a group norm or
+the outputs of a Winograd tile. The map that writes the results no longer needs them.
+"""
+
+from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.tiles import access_at, reuse, stride
+from lumora.compiler.ir.windows import common_steps
+from lumora.compiler.tiling.builder import TileBuilder
+from lumora.compiler.tiling.partition import Piece
+from lumora.graph.index import Index, Var
+
+
+def merge_short_axis(builder: TileBuilder, piece: Piece, name: str) -> Piece:
+    """`piece` with one axis in place of the two, if that is legal and chosen."""
+    by_stride = {stride(piece.target, axis): axis for axis in piece.axes if axis.high}
+    inner, lanes = by_stride.get(1), builder.target.vector_bytes // piece.value.dtype.itemsize
+    if inner is None or not isinstance(inner.extent, int) or inner.extent >= lanes:
+        return piece
+    outer = by_stride.get(inner.extent)
+    if outer is None or not _runs_through(ex.load(piece.target), outer, inner):
+        return piece
+    obstacles = _obstacles(piece, outer, inner)
+    # An obstacle is copied into a buffer that has both axes, which pays only if it is shared.
+    if any(x.dtype == bool or reuse(x, piece.axes) < lanes for x in obstacles):
+        return piece
+    if not builder.choose(f"{name} merges a short axis", [True, False]):
+        return piece
+    copies = {}
+    for x in obstacles:
+        axes = (
+            *(axis for axis in builder.local_axes(x) if axis not in (outer, inner)),
+            outer,
+            inner,
+        )
+        to = builder.local_buffer(axes, x.dtype, {})
+        builder.emit_map(to, x, axes)
+        copies[x] = ex.load(to)
+    both = Axis(f"{outer}{inner}", outer.extent * inner.extent)
+    builder.add_axis(both, inner)
+    merged: dict[Var, Index] = {outer: 0, inner: both.index}
+    value = ex.substitute(ex.replace_outermost(piece.value, copies.get), merged)
+    axes = tuple(both if axis == inner else axis for axis in piece.axes if axis != outer)
+    return Piece(access_at(piece.target, merged), value, axes)
+
+
+def _obstacles(piece: Piece, outer: Axis, inner: Axis) -> list[Expr]:
+    """The leaves that tell the two axes apart, each with all around it that points share."""
+    leaves = (x for x in ex.walk([piece.value]) if x.indices or x.op in ex.REDUCTIONS)
+    apart = {x for x in leaves if not _runs_through(x, outer, inner)}
+
+    def is_obstacle(x: Expr) -> bool:
+        is_shared = reuse(x, [axis for axis in piece.axes if axis not in (outer, inner)]) > 1
+        return x in apart or (is_shared and not apart.isdisjoint(ex.walk([x])))
+
+    return [*filter(is_obstacle, ex.walk([piece.value], into=lambda x: not is_obstacle(x)))]
+
+
+def _runs_through(x: Expr, outer: Axis, inner: Axis) -> bool:
+    """Whether a step along `outer` is, for `x`, the same as going on past the end of `inner`."""
+    if x.free.isdisjoint((outer, inner)):
+        return True
+    if x.parts:
+        return False
+    # Waits between kernels are derived from indices, so only a local one may leave its dimension.
+    if (
+        x.op == "load"
+        and x.attr.buffer.scope == "local"
+        and not (x.attr.guarded or x.attr.buffer.panel)
+    ):
+        step = stride(x.attr, inner)
+        return bool(step) and stride(x.attr, outer) == step * inner.extent
+    return common_steps([x], outer, inner) == (inner.extent, 1)
