@@ -74,6 +74,7 @@ class Stage:
     is_piece: bool = False  # Other stages write the rest of its target.
     name: str = ""  # Of a reduction. The names of its decisions start with it.
     prefetched: tuple[Expr, ...] = ()  # Loads whose part for the next block or tile it prefetches.
+    warmed: tuple[Access, ...] = ()  # Results that a map prefetches, for a later stage to store.
 
     @property
     def accesses(self) -> list[Access]:

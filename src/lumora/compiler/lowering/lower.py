@@ -196,6 +196,9 @@ class _VectorStage:
             self._transpose_loads(points, body)
         terms = [ex.substitute(self.stage.value, at) for at in points]
         if body.lanes > 1:
+            for access, at in product(self.stage.warmed, points):
+                if place := self.out.place(tiles.access_at(access, at), body.lanes):
+                    self.out.call("prefetch", args=(place,))
             emit_dots(self.out, terms, body.lanes, tile.dot_unroll, {})
         for at, term in zip(points, terms, strict=True):
             with self.out.first_lanes(self._partial(at, body)):

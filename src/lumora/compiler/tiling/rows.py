@@ -3,24 +3,45 @@
 Otherwise the row would be computed twice: once along the reduced axis, and once along the output's.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lumora.compiler.choices import Kind
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Axes, Axis, Expr
+from lumora.compiler.ir.region import Region
+from lumora.compiler.ir.tiles import Stage, accessed_axes, stride
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.compiler.tiling.reductions import emit_reductions
 from lumora.graph.index import Index, Var
 
 
-def keep_rows(builder: TileBuilder, values: list[Expr], axes: Axes) -> list[Expr]:
-    """`values`, with loads for the largest such row along one of the tile's `axes`."""
+def keep_rows(builder: TileBuilder, region: Region, axes: Axes) -> list[Expr]:
+    """The region's values, with loads for the largest such row along one of the tile's `axes`."""
+    values = [*region.values]
     if (found := _reduced_row(values, axes)) is None:
         return values
     row, axis, reduced = found
     if not builder.choose("row kept", builder.policy.row_options(row)):
         return values
     load = builder.materialise(emit_reductions(builder, [row])[0], "row")
+    _warm_results(builder, load, region.targets)
     along_reduced: dict[Var, Index] = {axis: reduced.index}
     loads = {row: load, ex.substitute(row, along_reduced): ex.substitute(load, along_reduced)}
     return [ex.replace_outermost(value, loads.get) for value in values]
+
+
+def _warm_results(builder: TileBuilder, row: Expr, targets: Sequence[Access]) -> None:
+    """The row's stage is slow arithmetic, which can hide the wait for the results' cache lines."""
+    steps = builder.scopes[-1]
+    if not (steps and isinstance(stage := steps[-1], Stage) and stage.target == row.attr):
+        return
+    along = stage.registers.vector_axis
+    alike = (x for x in targets if accessed_axes(x) == {*stage.axes} and not ex.load(x).parts)
+    warmed = tuple(x for x in alike if along and stride(x, along) == 1)
+    if warmed and builder.choose("results prefetched", [True, False], Kind.UNPRICED):
+        steps[-1] = replace(stage, warmed=warmed)
 
 
 def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Axis] | None:

@@ -90,9 +90,8 @@ def _tile_sizes(region: Region, builder: TileBuilder) -> dict[Axis, int]:
 
 
 def _emit_results(builder: TileBuilder, region: Region, inner: dict[Axis, Axis]) -> None:
-    values = [*region.values]
-    if builder.stores_halos:
-        values = keep_rows(builder, values, [*inner.values()])
+    axes = [*inner.values()]
+    values = keep_rows(builder, region, axes) if builder.stores_halos else [*region.values]
     _emit_stores(builder, region, inner, emit_reductions(builder, values))
 
 
