@@ -10,6 +10,8 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     tile AXIS               the tile's size along an output axis
     last axis slowest       the order of the tiles
     row kept                whether a row that is reduced and written is computed once
+    row summed as it is stored
+                            whether one pass does both
     results prefetched      whether the stage that computes that row prefetches the results
     blockN size             the block size of a reduction loop
     dot instruction         which one, of those that can compute a sum

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import kernels, schedules
+from support.steering import steered
 
 import lumora as lm
 
@@ -69,3 +70,14 @@ def test_short_rows_that_are_packed_into_panels(monkeypatch):
     q, k = np.random.default_rng(0).standard_normal((2, 600, 4), np.float32)
     compiled = lm.compile(lambda q, k: lm.sum(lm.tanh(q @ k.mT), axis=1))
     np.testing.assert_allclose(compiled(q, k), np.tanh(q @ k.T).sum(1), atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [7, 64, 1003])
+@pytest.mark.parametrize("dynamic", [None, [{1: lm.Dim("length", 2000)}]])
+def test_a_softmax_may_sum_its_row_as_it_stores_it(length, dynamic):
+    x = kernels.normal(5, length)
+    schedule = {"form": "as written", "tile a1": length if not dynamic else 2000}
+    compiled = steered(lambda _, x: lm.softmax(x, axis=1), x, schedule=schedule, dynamic=dynamic)
+    weights = np.exp(x.astype(float))
+    np.testing.assert_allclose(compiled(x), weights / weights.sum(1, keepdims=True), rtol=1e-5)
+    assert dynamic or ":= exp2" in compiled.report(x).kernels[0].tiles

@@ -74,11 +74,17 @@ class Stage:
     is_piece: bool = False  # Other stages write the rest of its target.
     name: str = ""  # Of a reduction. The names of its decisions start with it.
     prefetched: tuple[Expr, ...] = ()  # Loads whose part for the next block or tile it prefetches.
-    warmed: tuple[Access, ...] = ()  # Results that a map prefetches, for a later stage to store.
+    warmed: tuple[Access, ...] = ()  # Results that it prefetches, for a later stage to store.
+    terms: Access | None = None  # Where a reduction across lanes also stores each of its terms.
+
+    @property
+    def written(self) -> list[Access]:
+        return [self.target, self.terms] if self.terms else [self.target]
 
     @property
     def accesses(self) -> list[Access]:
-        return [x.attr for x in loads(ex.load(self.target), self.value, self.initial or self.value)]
+        roots = *map(ex.load, self.written), self.value, self.initial or self.value
+        return [x.attr for x in loads(*roots)]
 
     @property
     def combiner(self) -> str:
@@ -138,13 +144,13 @@ class TileProgram:
 
     @property
     def locals(self) -> list[Buffer]:
-        written = (stage.target.buffer for stage, _ in stages(self.body))
+        written = (x.buffer for stage, _ in stages(self.body) for x in stage.written)
         return list(dict.fromkeys(buffer for buffer in written if buffer.scope == "local"))
 
     def verify(self) -> None:
         ready = set(self.buffers)
         for stage, loops in stages(self.body):
-            ready.add(stage.target.buffer)
+            ready.update(x.buffer for x in stage.written)
             assert {access.buffer for access in stage.accesses} <= ready, f"{stage} reads too early"
             known = {*self.sizes, *dict(self.grid), *(loop.block for loop in loops)}
             assert stage.value.free <= known.union(stage.axes, stage.reduced), f"{stage} is unbound"

@@ -196,14 +196,18 @@ class _VectorStage:
             self._transpose_loads(points, body)
         terms = [ex.substitute(self.stage.value, at) for at in points]
         if body.lanes > 1:
-            for access, at in product(self.stage.warmed, points):
-                if place := self.out.place(tiles.access_at(access, at), body.lanes):
-                    self.out.call("prefetch", args=(place,))
+            for at in points:
+                self._warm(at, body.lanes)
             emit_dots(self.out, terms, body.lanes, tile.dot_unroll, {})
         for at, term in zip(points, terms, strict=True):
             with self.out.first_lanes(self._partial(at, body)):
                 values.append(self.out.value(term, body.lanes))
         return zip(points, values, strict=True)
+
+    def _warm(self, at: Position, lanes: int) -> None:
+        for access in self.stage.warmed:
+            if place := self.out.place(tiles.access_at(access, at), lanes):
+                self.out.call("prefetch", args=(place,))
 
     def _add_dots(self, terms: list[Expr], totals: list[Reg], lanes: int) -> set[Expr]:
         """Emits the dot instructions that `terms` need. Gives the terms that are now in `totals`.
@@ -282,6 +286,7 @@ class _VectorStage:
         tails = [out.splat(start, 1) for _ in points]  # For the scalar remainder.
         axes = sorted(stage.reduced, key=lambda axis: axis == tile.vector_axis)
         for body in self._loops(axes, _Body({})):
+            saved: list[tuple[Position, Reg]] = []
             for row, at in enumerate(points):
                 for i, step in enumerate(_positions(body.unrolled)):
                     total = partials[row][i % count] if body.lanes > 1 else tails[row]
@@ -291,6 +296,13 @@ class _VectorStage:
                         term = ex.compute("select", counts, term, start)
                     with out.first_lanes(counted_lanes):
                         self._accumulate(total, term)
+                        if stage.terms:
+                            self._warm(at | step, body.lanes)
+                            saved.append((at | step, out.value(term, body.lanes)))
+            # Stores come last, since the C compiler moves no load above one.
+            for at, value in saved:
+                assert stage.terms
+                out.write(tiles.access_at(stage.terms, at), value)
         vectors = [reduce(self.combine, row) for row in partials]
         if tile.row_axis and len(points) == tile.lanes:  # The rows' results fill one vector.
             rows = points[0][tile.row_axis] + lane_var(tile.lanes).index

@@ -22,30 +22,52 @@ def keep_rows(builder: TileBuilder, region: Region, axes: Axes) -> list[Expr]:
     values = [*region.values]
     if (found := _reduced_row(values, axes)) is None:
         return values
-    row, axis, reduced = found
+    row, axis, total = found
     if not builder.choose("row kept", builder.policy.row_options(row)):
         return values
+    along_reduced: dict[Var, Index] = {axis: total.attr[0].index}
+    term = ex.substitute(row, along_reduced)
     load = builder.materialise(emit_reductions(builder, [row])[0], "row")
-    _warm_results(builder, load, region.targets)
-    along_reduced: dict[Var, Index] = {axis: reduced.index}
-    loads = {row: load, ex.substitute(row, along_reduced): ex.substitute(load, along_reduced)}
+    loads = {row: load, term: ex.substitute(load, along_reduced)}
+    steps = builder.scopes[-1]
+    if steps and isinstance(stage := steps[-1], Stage) and stage.target == load.attr:
+        stage = replace(stage, warmed=_warmed_results(builder, stage, region.targets))
+        is_summed = total.op == "sum" and total.args == (term,) and _can_sum(stage, axis)
+        if is_summed and builder.choose("row summed as it is stored", [True, False]):
+            stage = _with_sum(builder, stage, axis)
+            loads[total] = ex.load(stage.target)
+        steps[-1] = stage
     return [ex.replace_outermost(value, loads.get) for value in values]
 
 
-def _warm_results(builder: TileBuilder, row: Expr, targets: Sequence[Access]) -> None:
+def _warmed_results(
+    builder: TileBuilder, stage: Stage, targets: Sequence[Access]
+) -> tuple[Access, ...]:
     """The row's stage is slow arithmetic, which can hide the wait for the results' cache lines."""
-    steps = builder.scopes[-1]
-    if not (steps and isinstance(stage := steps[-1], Stage) and stage.target == row.attr):
-        return
     along = stage.registers.vector_axis
     alike = (x for x in targets if accessed_axes(x) == {*stage.axes} and not ex.load(x).parts)
-    warmed = tuple(x for x in alike if along and stride(x, along) == 1)
-    if warmed and builder.choose("results prefetched", [True, False], Kind.UNPRICED):
-        steps[-1] = replace(stage, warmed=warmed)
+    found = tuple(x for x in alike if along and stride(x, along) == 1)
+    options = [True, False] if found else [False]
+    return found if builder.choose("results prefetched", options, Kind.UNPRICED) else ()
 
 
-def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Axis] | None:
-    """An expression along an output axis that also occurs along a reduced one, and those axes."""
+def _can_sum(stage: Stage, axis: Axis) -> bool:
+    """Each lane adds its share of the whole row, with no blocks to bound the rounding error."""
+    tile = stage.registers
+    return tile.vector_axis == axis and tile.rows == 1 and axis.high < ex.MAX_SUM_TERMS * tile.lanes
+
+
+def _with_sum(builder: TileBuilder, stage: Stage, axis: Axis) -> Stage:
+    """The map `stage` as a sum along `axis`, which stores its terms where the map did."""
+    axes = tuple(x for x in stage.axes if x != axis)
+    to = builder.allocate(axes, stage.value.dtype, axes[-1] if axes else None)
+    registers = stage.registers._replace(chains=stage.registers.vectors)
+    summed = replace(stage, kind="sum", reduced=(axis,), name=builder.new_name("sum"))
+    return replace(summed, target=to, axes=axes, registers=registers, terms=stage.target)
+
+
+def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Expr] | None:
+    """An expression along an output axis that also occurs in a reduction, the axis, and that."""
     outside = ex.walk(values, into=lambda x: x.op not in (*ex.REDUCTIONS, "load"))
     for total in (x for x in outside if x.op in ex.REDUCTIONS and len(x.attr) == 1):
         terms, (reduced,) = set(ex.walk(total.args)), total.attr
@@ -56,5 +78,5 @@ def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Axis] | No
                 # A reduction along the row could have the reduced axis's name, and capture it.
                 is_plain = all(axis not in inner.free for inner in ex.reductions([x]))
                 if is_plain and ex.substitute(x, {axis: reduced.index}) in terms:
-                    return x, axis, reduced
+                    return x, axis, total
     return None
