@@ -116,7 +116,7 @@ def test_each_sequence_of_a_batch_ends_at_its_length(name, gates):
 
 def test_an_index_outside_its_axis_is_an_error():
     graph = model("(int64[2] i) => (float[] y) { y = Gather(w, i) }", w=normal(5))
-    with pytest.raises(IndexError, match=r"outside its axis \(at one of: Gather\)$"):
+    with pytest.raises(IndexError, match=r"outside its axis at Gather \(axis size 5\)\. "):
         load(graph)([1, 5])
 
 
@@ -133,3 +133,12 @@ def test_resize_saturates_integers(name, antialias):
     if info.bits < 32:  # The reference itself wraps round at the ends of wider types.
         reference = ReferenceEvaluator(model(graph, n=np.int64([8])))
         assert y == reference.run(None, {"x": x})[0].tolist()
+
+
+def test_reverse_sequence_refuses_a_length_outside_the_time_axis():
+    f = interpreted("(float[3, 2] x, int64[2] n) => (float[3, 2] y) { y = ReverseSequence(x, n) }")
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    assert f(x, [0, 3])[0].tolist() == [[0, 5], [2, 3], [4, 1]]
+    for length in (-1, 4):
+        with pytest.raises(IndexError):
+            f(x, [length, 3])

@@ -1,5 +1,7 @@
 """Values for which eager PyTorch raises. A compiled function must raise too, and say why."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import inf, nan, tensor
@@ -65,6 +67,53 @@ def test_bad_elements_are_refused(function, good, bad, cause):
 )
 def test_bad_settings_are_refused(function, cause):
     check_refused(function, compiled(function), torch.ones(2), cause)
+
+
+def test_a_masked_assignment_needs_a_value_for_each_selected_element():
+    def assign(mask, count):
+        x = torch.ones(4)
+        x[mask] = torch.arange(5.0, 5 + count)
+        return x
+
+    for count in (0, 2):
+        function = partial(assign, count=count)
+        ours = compiled(function)
+        for selected in range(4):
+            mask = torch.arange(4) < selected
+            if selected == count:
+                assert torch.equal(ours(mask), function(mask))
+            else:
+                check_refused(function, ours, mask, "as many elements as there are values")
+
+
+def test_masked_scatter_refuses_an_empty_source():
+    def scatter(mask):
+        return torch.ones(2).masked_scatter(mask, torch.zeros(0))
+
+    ours = compiled(scatter)
+    assert ours(tensor([False, False])).tolist() == [1, 1]
+    check_refused(scatter, ours, tensor([True, False]), "more elements than the source has")
+
+
+def test_histc_refuses_data_whose_range_is_not_finite():
+    def count(x):
+        return torch.histc(x, 3)
+
+    ours, good = compiled(count), tensor([1.0, 2.0, 4.0])
+    assert torch.equal(ours(good), count(good))
+    for bad in (nan, inf, -inf):
+        check_refused(count, ours, tensor([1.0, 2.0, bad]), "not finite")
+
+
+def test_embedding_bag_checks_its_offsets():
+    def pool(offsets):
+        table = torch.arange(1.0, 5.0)[:, None]
+        return torch.nn.functional.embedding_bag(torch.arange(4), table, offsets, mode="sum")
+
+    ours = compiled(pool)
+    assert torch.equal(ours(tensor([0, 4])), pool(tensor([0, 4])))
+    check_refused(pool, ours, tensor([1, 2]), r"offsets\[0\]")
+    check_refused(pool, ours, tensor([0, 5]), r"offsets\[-1\]")
 
 
 def test_an_exported_model_names_the_cause(tmp_path):

@@ -14,13 +14,15 @@ def histc(op: AtenOp, x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) ->
     x = lm.astype(lm.reshape(x, (x.size,)), lm.float64 if x.dtype == lm.float64 else lm.float32)
     if min == max and x.size != 0:
         min, max = lm.min(x), lm.max(x)
+        op.require(lm.isfinite(min) & lm.isfinite(max), "histc: the data's range is not finite")
     elif op.dtype in HALF_DTYPES:
         min, max = op.operand(min), op.operand(max)
     widening = lm.astype(min == max, x.dtype)  # PyTorch widens an empty range by 1 each way.
     low, high = min - widening, max + widening
     inside = (x >= low) & (x <= high)
     bin_index = lm.astype(lm.where(inside, (x - low) * bins / (high - low), 0), lm.int64)
-    return lm.zeros(bins, dtype=lm.int64).at[lm.minimum(bin_index, bins - 1)].add(inside)
+    # An infinite range gives any index. Clipping it lets the check above report the cause.
+    return lm.zeros(bins, dtype=lm.int64).at[lm.clip(bin_index, 0, bins - 1)].add(inside)
 
 
 def _points(x: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def bin_edges(op: AtenOp, x: Tensor, bins: list[int], *, range: Any = None, **_:
         else:
             low, high = map(op.operand, range[2 * axis : 2 * axis + 2] if range else (0, 1))
         is_valid = lm.isfinite(low) & lm.isfinite(high) & (low <= high)
-        op.require(is_valid, "histogram: the range is not finite, or its ends cross")
+        op.require(is_valid, "histogram: the range must be finite, with min <= max")
         low, high = lm.where(low == high, low - 0.5, low), lm.where(low == high, high + 0.5, high)
         # Like PyTorch's `linspace`, it counts from the nearer end, so that both ends are exact.
         steps, width = lm.astype(lm.arange(count + 1), x.dtype), (high - low) / count

@@ -198,19 +198,21 @@ def index_put(
     axis, mask = next((i, m) for i, m in enumerate(indices) if m is not None)
     mask, trailing = lm.astype(mask, lm.bool), x.ndim - axis - mask.ndim
     if values.ndim > trailing:  # It has an axis with an entry for each true element of the mask.
-        values = _spread_over_mask(op, values, values.ndim - trailing - 1, mask)
+        values_axis = values.ndim - trailing - 1
+        if (count := values.shape[values_axis]) != 1:  # A single value is broadcast.
+            fits = (lm.sum(mask) == count) | (lm.asarray(count) == 1)  # A symbolic one may be 1.
+            op.require(fits, "index_put: the mask must select as many elements as there are values")
+        values = _spread_over_mask(values, values_axis, mask)
     values = lm.astype(values, x.dtype)
     return lm.where(mask[(..., *[None] * trailing)], x + values if accumulate else values, x)
 
 
-def _spread_over_mask(op: AtenOp, values: Tensor, axis: int, mask: Tensor) -> Tensor:
+def _spread_over_mask(values: Tensor, axis: int, mask: Tensor) -> Tensor:
     """Places the entries of an axis, in order, at the true positions of `mask`."""
     count = values.shape[axis]
     if count == 0:
         return lm.zeros((), dtype=values.dtype)
     positions = lm.cumulative_sum(mask.reshape(-1), dtype=lm.int64).reshape(mask.shape) - 1
-    if count != 1 or "masked_scatter" in str(op.node.target):
-        op.require(lm.sum(mask) <= count, "a mask chooses more elements than were given")
     if depends_on_data(count):  # It may be zero, and then a spare entry is read.
         values = lm.pad(values, [(0, int(i == axis)) for i in range(values.ndim)])
     return values[on_axis(axis, lm.maximum(lm.minimum(positions, count - 1), 0))]
@@ -219,7 +221,9 @@ def _spread_over_mask(op: AtenOp, values: Tensor, axis: int, mask: Tensor) -> Te
 @translates("masked_scatter")
 def masked_scatter(op: AtenOp, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = lm.broadcast_to(mask, op.shape)
-    return lm.where(mask, _spread_over_mask(op, lm.reshape(source, (source.size,)), 0, mask), x)
+    fits = lm.sum(mask) <= source.size
+    op.require(fits, "masked_scatter: the mask selects more elements than the source has")
+    return lm.where(mask, _spread_over_mask(lm.reshape(source, (source.size,)), 0, mask), x)
 
 
 @translates("put")
@@ -248,6 +252,8 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> list[Any]:
     """The pooled rows, and as the fourth output what the gradient of a maximum needs."""
+    op.require(offsets[:1] == 0, "embedding_bag: offsets[0] must be 0")
+    op.require(offsets[-1:] <= index.shape[0], "embedding_bag: offsets[-1] is past the last index")
     pooled, bag, rows = pool_bags(op, table, index, offsets, mode, weights, padding_idx)
     max_rows = op.node.meta["val"][3]
     if max_rows.ndim != 2:  # The mode is not "max".
