@@ -63,6 +63,19 @@ def test_both_products_on_tensor_cores(monkeypatch, cuda, name, instruction, dty
     )
 
 
+@pytest.mark.parametrize("unmasked", [True, False])
+def test_blocks_that_no_mask_touches_may_have_their_own_code(monkeypatch, cuda, unmasked):
+    schedule = {"tile a1": 64, "block1 size": 32, "split": 0}
+
+    def pick(space):
+        names = [name for name in space(schedule).options if name.endswith("unmasked")]
+        assert names
+        return space(schedule | dict.fromkeys(names, unmasked))
+
+    schedules.force(monkeypatch, pick)
+    check(lm.compile(attention(BIASES["causal"]), device=cuda), BIASES["causal"], lm.bfloat16)
+
+
 @pytest.mark.parametrize("split", [0, 128])
 def test_one_query_at_any_length(monkeypatch, device, split):
     schedules.force(monkeypatch, lambda space: space({"split": split}))

@@ -74,6 +74,15 @@ def test_tensor_cores_at_any_size(monkeypatch, cuda, instruction):
     assert "_mma<" in compiled.report(a, b).kernels[0].source
 
 
+@pytest.mark.parametrize("by_row", [True, False])
+def test_an_epilogue_may_store_row_by_row(monkeypatch, cuda, by_row):
+    force(monkeypatch, "warp_mma 2x4", **{"out stored by row": by_row})
+    (a, b), residual = operands("", 136, 64, 152, lm.bfloat16), normal(136, 152)
+    compiled = lm.compile(lambda a, b, c: widened(lm.matmul)(a, b) + c, device=cuda)
+    assert_product(compiled(a, b, residual), lambda a, b: a @ b + residual, a, b)
+    assert compiled.report(a, b, residual).kernels[0].schedule["out stored by row"] == by_row
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_float32_is_never_rounded_for_tensor_cores(device, layout):
     a, b = operands(layout, 70, 200, 90, lm.float32)

@@ -38,6 +38,7 @@ T = TypeVar("T")
 Schedule: TypeAlias = Mapping[str, Any]  # One region's decisions, such as {"tile a0": 64}.
 
 NO_DOTS = "no dot instructions"  # If flipped, weights are laid out to be widened and multiplied.
+NO_SHARING = "no shared device"  # If flipped, each kernel is tiled for the whole device.
 
 
 class FusionChoices(NamedTuple):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from lumora.compiler.algebra.extract import AlgebraicForm
 from lumora.compiler.backend import Backend
-from lumora.compiler.choices import NO_DOTS, Choices, Chooser, Kind
+from lumora.compiler.choices import NO_DOTS, NO_SHARING, Choices, Chooser, Kind
 from lumora.compiler.dot_operands import adapt_dot_operands
 from lumora.compiler.executable import Executable, arguments, loop_lengths
 from lumora.compiler.fusion.boundaries import place_boundaries
@@ -152,7 +152,8 @@ class Compilation:
         avoids_dots = NO_DOTS in self.choices.fusion.flipped
         self.layouts = self.policy.weight_layouts(groups, for_dots=not avoids_dots)
         has_dots = any(panel.group > 1 for panel in self.layouts.values())
-        self.may_avoid_dots = has_dots or avoids_dots
+        # The decisions for the whole graph that may be flipped.
+        self.switches = [NO_DOTS] if has_dots or avoids_dots else []
         for block, dataflow in self.dataflows.items():
             self.dataflows[block] = lay_out(dataflow, {**self.intermediate_layouts, **self.layouts})
 
@@ -168,7 +169,11 @@ class Compilation:
 
     def share_device(self) -> None:
         if self.policy.shares_device():
-            self.steps = share_device(self.steps, self.policy.tuning)
+            shared = share_device(self.steps, self.policy.tuning)
+            if any(call.region.share < 1 for call, _ in kernel_calls(shared)):
+                self.switches.append(NO_SHARING)
+            if NO_SHARING not in self.choices.fusion.flipped:
+                self.steps = shared
         # Repeated layers have equal regions.
         self.regions = {call.region.key: call.region for call, _ in kernel_calls(self.steps)}
 

@@ -10,6 +10,8 @@ Beside the decisions that `compiler/choices.py` lists, a GPU's schedule has thes
     STAGE operandN shared     whether an operand goes through shared memory
     STAGE instruction         a tensor-core instruction and its warps
     STAGE threads, unroll     how threads share a reduction
+    BUFFER stored by row      whether an epilogue finishes each row before it loads the next
+    BUFFER unmasked           whether blocks that no mask touches have code of their own
     parallel scatter          whether a scatter may take its indices out of order
 """
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from lumora.backends.gpu import maps
 from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
 from lumora.backends.gpu.program import GpuProgram, PingPong, RingBuffer
@@ -68,6 +69,8 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
         transfers=builder.transfers,
         ring_bytes=builder.ring_bytes,
         ping_pong=ping_pong,
+        stored_by_row=maps.stored_by_row(layouts, builder),
+        unmasked=maps.unmasked(layouts, builder),
         tile_loop=builder.tile_loop,
         registers=registers,
         multiprocessors=gpu.multiprocessors,

@@ -47,6 +47,16 @@ class GpuPolicy(Policy):
     def shares_device(self) -> bool:
         return self.gpu.overlaps_kernels
 
+    def store_by_row_options(self, results: int) -> Sequence[bool]:
+        """For an epilogue in which each thread has that many results."""
+        if results <= tuning.MAX_RESULTS_BEFORE_STORING // 2:
+            return [False]  # They take too few registers for the order to matter.
+        return [True, False] if results > tuning.MAX_RESULTS_BEFORE_STORING else [False, True]
+
+    def unmask_options(self, value: Expr) -> Sequence[bool]:
+        is_short = len(ex.walk([value])) <= tuning.MAX_OPERATIONS_TO_UNMASK
+        return [is_short, not is_short]
+
     def parallel_scatter_options(self) -> Sequence[bool]:
         return [False, True]
 

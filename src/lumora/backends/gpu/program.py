@@ -82,6 +82,8 @@ class GpuProgram(TileProgram):
     transfers: Mapping[Buffer, Transfer]  # What a producer warp copies. Those have no layouts.
     ring_bytes: int  # The room that they need.
     ping_pong: PingPong | None
+    stored_by_row: frozenset[Stage]  # Epilogues that finish each row before they load the next.
+    unmasked: frozenset[Stage]  # Maps with a second copy of their code, for blocks with no mask.
     tile_loop: ix.Var | None  # The variable of the loop over tiles, if there is one.
     registers: int  # An estimate, for each thread.
     multiprocessors: int  # Its share of the device's.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from lumora.backends.gpu import tuning
 from lumora.backends.gpu.hardware import THREADS, VECTOR_BYTES, WARPS
 from lumora.backends.gpu.layouts import (
     Digit,
@@ -39,7 +38,7 @@ class StageLowering:
         self.combine = partial(self.out.combine, stage.combiner)
         self.is_rolled = is_rolled(stage, self.layout)
         self.axes = () if self.is_rolled else stage.axes  # Those whose results are live at once.
-        if self._stores_row_by_row():
+        if stage in self.program.stored_by_row:
             self.axes = stage.axes[1:]
         self.lane_mask, self.warp_mask = self.program.reduction_masks(stage)
         # Threads that each added the initial value would count it several times.
@@ -51,14 +50,6 @@ class StageLowering:
         shape = (*(self.layout.per_thread([axis]) for axis in self.axes), lanes)
         temporary = Buffer(f"totals{next(self.out.numbers)}", dtype, shape, "register")
         self.results = target if self.is_in_place else temporary
-
-    def _stores_row_by_row(self) -> bool:
-        """Loads start as early as they can, so all of an epilogue's would not fit beside totals."""
-        stage = self.stage
-        is_epilogue = stage.target.buffer.scope != "local" and not (stage.kind or self.is_rolled)
-        has_rows = len(stage.axes) > 1 and self.layout.vector_axis == stage.axes[-1]
-        is_large = self.layout.per_thread(stage.axes) > tuning.MAX_RESULTS_BEFORE_STORING
-        return is_epilogue and has_rows and is_large
 
     def emit(self, overlaps: bool) -> None:
         """If it `overlaps`, a product on tensor cores may still be running when the stage ends."""
@@ -100,11 +91,8 @@ class StageLowering:
                 self.out.write(self._result(point), point.value(value))
 
     def _compute_with_or_without_masks(self, start: ThreadPoint) -> None:
-        """Beside tensor cores a mask is much of the threads' work, and most blocks need none."""
         stage = self.stage
-        is_short = len(ex.walk([stage.value])) <= tuning.MAX_OPERATIONS_TO_UNMASK
-        may_gain = self.program.matmuls and is_short and not (stage.kind or self.is_rolled)
-        if not may_gain or not (clear := without_masks(stage.value)):
+        if stage not in self.program.unmasked or not (clear := without_masks(stage.value)):
             self._compute(start, stage)
             return
         is_clear = start.expr(clear[0])

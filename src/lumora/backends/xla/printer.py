@@ -5,6 +5,7 @@ the padding is masked out of every reduction and index.
 """
 
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -18,10 +19,12 @@ from lumora.backends.xla.stablehlo import HloBuilder, Value, types_of
 from lumora.graph import contractions, dtypes
 from lumora.graph import index as ix
 from lumora.graph.index import Index, NonlinearAtom, Shape, Sizes, Var
-from lumora.graph.node import ELEMENTWISE, Graph, Node, walk
+from lumora.graph.node import ELEMENTWISE, VIEWS, Graph, Node, walk
 
 _REDUCERS = {"sum": "add", "max": "maximum", "prod": "multiply"}
 _INDEX_OPERATIONS = {"//": "div", "%": "mod", "*": "mul"}
+# XLA's compile time triples with each further reshape of a transpose that it fuses.
+_MAX_FUSED_RESHAPES = 6
 # By default, a TPU multiplies float32 in bfloat16.
 _FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
@@ -65,10 +68,23 @@ class _GraphPrinter:
 
     def run(self, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
         roots, values = contractions.recognise_matmuls(roots), dict[Node, Any](given)
+        reshapes = Counter[Node]()  # In the longest chain that XLA could fuse into each node.
         for node in walk(roots, stop=given.__contains__):
-            if node not in given:
-                values[node] = self.node(node, [values[x] for x in node.inputs])
+            if node in given:
+                continue
+            values[node] = self.node(node, [values[x] for x in node.inputs])
+            if node.op in (*ELEMENTWISE, *VIEWS):
+                before = max((reshapes[x] for x in node.inputs), default=0)
+                reshapes[node] = before + (node.op == "reshape" and _regroups(node))
+            if reshapes[node] >= _MAX_FUSED_RESHAPES:
+                values[node], reshapes[node] = self.gathered_copy(values[node]), 0
         return [values[x] for x in roots]
+
+    def gathered_copy(self, x: Value) -> Value:
+        """XLA cannot see through a gather's indices. A barrier would be gone before it fuses."""
+        count = prod(x.shape)
+        positions = self.hlo.iota([count]).apply("optimization_barrier")
+        return x.reshape([count]).take(positions, 0).reshape(x.shape) if count else x
 
     def scalar(self, x: Index) -> Value:
         """The run-time value of an expression in the dynamic sizes."""
@@ -253,6 +269,12 @@ class _GraphPrinter:
         hlo.emit("stablehlo.while", initial, final, regions=regions)
         self.failed = final[1]
         return final[2:]
+
+
+def _regroups(reshape: Node) -> bool:
+    """Whether it does more than add and remove axes of size 1."""
+    old, new = ([n for n in x.shape if n != 1] for x in (reshape.inputs[0], reshape))
+    return old != new
 
 
 def _merge_static_axes(shape: Shape) -> list[Index]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 
-from lumora.compiler.choices import NO_DOTS, Choices, Chooser, FusionChoices, Schedule
+from lumora.compiler.choices import Choices, Chooser, FusionChoices, Schedule
 from lumora.compiler.fusion.layouts import ROW_MAJOR
 from lumora.compiler.ir.region import Region
 from lumora.compiler.pipeline import Pipeline
@@ -103,7 +103,7 @@ class FusionSpace:
         fusion = fit_in_memory(pipeline, wanted, self.memory_limit)
         fused, layouts = pipeline.fuse(fusion), dict(fusion.layouts)
         flips = [*stakes(fused), *(name for name, _ in fused.tunable if name in fusion.flipped)]
-        flips += [NO_DOTS] * fused.may_avoid_dots
+        flips += fused.switches
         options = {name: [False, True] for name in flips} | open_decisions(fused)
         options |= {name: [*own] for name, own in fused.algorithms.options.items()}
         answers = {name: layouts.get(name, own[0]) for name, own in options.items()}
