@@ -184,3 +184,15 @@ def test_layers_drop_out_only_while_training(layer):
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(lm.LumoraError, match=words):
         mistake()
+
+
+def test_attention_averages_integer_values_as_floats():
+    queries, values = sample((3, 4)), np.arange(6).reshape(3, 2)
+    given = (torch.tensor(x, dtype=torch.float32) for x in (queries, queries, values))
+    expected = functional.scaled_dot_product_attention(*given)
+    np.testing.assert_allclose(nn.attention(queries, queries, values), expected, rtol=1e-5)
+
+
+def test_suppression_takes_float16_boxes_whose_areas_exceed_its_range():
+    boxes = np.float16([[0, 0, 300, 300], [0, 0, 300, 310]])  # They overlap by 300 / 310.
+    assert nn.non_max_suppression(boxes, np.float16([2, 1]), 0.5)[0].tolist() == [0]

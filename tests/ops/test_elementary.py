@@ -91,3 +91,11 @@ def test_extreme_eagerly(case):
 
 def test_extremes_compiled(device):
     check_compiled(EXTREMES, device)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_negative_integer_exponents_in_a_tensor_give_what_pytorch_gives(dtype):
+    bases, exponents = np.arange(-3, 4, dtype=dtype)[:, None], np.arange(-3, 4, dtype=dtype)
+    expected = torch.pow(torch.tensor(bases), torch.tensor(exponents)).tolist()
+    assert lm.pow(bases, exponents).tolist() == expected
+    assert lm.compile(lm.pow, search=0)(bases, exponents).tolist() == expected

@@ -143,3 +143,10 @@ def test_a_custom_gradient_holds_inside_vmap_and_scan():
 def test_mistakes_are_named(call, message):
     with pytest.raises(lm.LumoraError, match=message):
         call()
+
+
+def test_a_pullback_keeps_an_argument_that_is_overwritten_later():
+    x = X.copy()
+    _, pullback = vjp(lm.square, x)
+    x[:] = 0
+    assert_allclose(pullback(np.ones(3))[0], 2 * X)

@@ -6,6 +6,7 @@ import lumora as lm
 from lumora import Tensor
 from lumora.graph import ending_early, high
 from lumora.graph.primitives import check
+from lumora.nn.layers.base import upcast
 
 
 def non_max_suppression(
@@ -23,31 +24,33 @@ def non_max_suppression(
     dropped if its score is not over `score_threshold`, or if its intersection over union with a
     better one that is kept is over `iou_threshold`.
     """
-    boxes, scores = lm.asarray(boxes), lm.asarray(scores)
+    # In float16, the area of a box of 256 by 256 would overflow.
+    boxes, scores = upcast(boxes), lm.asarray(scores)
     fits = scores.ndim > 0 and boxes.ndim > 1 and boxes.shape[-1] == 4
-    check(fits, f"non_max_suppression: cannot score boxes {boxes.shape} by {scores.shape}")
+    problem = f"needs boxes [..., n, 4] and scores [..., n], not {boxes.shape} and {scores.shape}"
+    check(fits, f"non_max_suppression: {problem}")
     boxes = lm.broadcast_to(boxes, (*scores.shape, 4))
     is_candidate = ~lm.isnan(scores) if score_threshold is None else scores > score_threshold
-    # The loop below passes over the boxes once for each that it keeps, so shed the others first.
-    candidates, is_used = _pack(is_candidate)
+    # The loop below reads every box once per kept box, so drop the low scores first.
+    candidates, is_used = _compact(is_candidate)
     boxes = lm.take_along_axis(boxes, candidates[..., None], axis=-2)
     scores = lm.take_along_axis(scores, candidates, axis=-1)
     ranks = _greedy_ranks(boxes, scores, is_used, iou_threshold, max_boxes)
-    in_order = _placed(candidates, ranks, ranks >= 0)
+    in_order = _scatter_rows(candidates, ranks, ranks >= 0)
     *group, rank = lm.nonzero(lm.arange(ranks.shape[-1]) < lm.sum(ranks >= 0, -1, keepdims=True))
     return *group, in_order[(*group, rank)]
 
 
-def _pack(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's true positions, padded to the most that a row has, and which are not padding."""
+def _compact(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's true positions, padded to the longest row, and a mask of the real entries."""
     size, counts = mask.shape[-1], lm.sum(mask, axis=-1, keepdims=True)
     most = lm.read_size(lm.max(counts, initial=0), max=high(size))
     places = lm.cumulative_sum(mask, axis=-1, dtype=lm.int64) - 1
-    packed = _placed(lm.arange(size), places, mask)
+    packed = _scatter_rows(lm.arange(size), places, mask)
     return packed[..., lm.arange(most)], lm.arange(most) < counts
 
 
-def _placed(items: Tensor, places: Tensor, is_used: Tensor) -> Tensor:
+def _scatter_rows(items: Tensor, places: Tensor, is_used: Tensor) -> Tensor:
     """Rows of zeros with `items` at their `places`. Unused ones go to a spare last column."""
     *groups, size = places.shape
     rows = (x[..., None] for x in lm.meshgrid(*map(lm.arange, groups), indexing="ij"))
@@ -74,8 +77,9 @@ def _greedy_ranks(
         is_best, at = positions == best, lm.minimum(best, size - 1)
         own_lower, own_upper = (lm.take_along_axis(x, at[..., None], -2) for x in (lower, upper))
         sides = lm.relu(lm.minimum(upper, own_upper) - lm.maximum(lower, own_lower))
-        shared = lm.prod(sides, axis=-1)
-        overlaps = shared / (areas + lm.take_along_axis(areas, at, -1) - shared) > iou_threshold
+        intersection = lm.prod(sides, axis=-1)
+        union = areas + lm.take_along_axis(areas, at, -1) - intersection
+        overlaps = intersection / union > iou_threshold
         is_left = is_left & ~is_best & ~overlaps
         following = step + lm.any(is_best)
         return [lm.any(is_left), following, is_left, lm.where(is_best, step, ranks)], None

@@ -22,7 +22,11 @@ _MAX_UNROLLED_EXPONENT = 16
 
 @elementwise("iuf")
 def pow(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """`x1 ** x2`. Integers wrap, and take no negative exponent."""
+    """`x1 ** x2`. Integers wrap.
+
+    A negative integer exponent is an error if it is a constant. In a tensor it gives the quotient
+    rounded toward zero, as in PyTorch.
+    """
     exponent = const_value(x2)
     if x1.dtype not in dtypes.FLOATS:
         if exponent is None:
@@ -47,10 +51,14 @@ def _repeated_product(x: Tensor, exponent: int) -> Tensor:
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
-    result = scalar(1, x.dtype)
+    result, square = scalar(1, x.dtype), x
     for bit in range(np.iinfo(x.dtype).max.bit_length()):
-        result, x = where((exponent & (1 << bit)) > 0, result * x, result), x * x
-    return result
+        result = where((exponent & (1 << bit)) > 0, result * square, result)
+        square = square * square
+    if x.dtype.kind == "u":
+        return result
+    # For a base of 1 or -1 only the exponent's lowest bit matters, so the loop is already right.
+    return where((exponent < 0) & ((x < -1) | (x > 1) | (x == 0)), 0, result)
 
 
 @has_own_gradient
@@ -66,7 +74,7 @@ def _float_power(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _upper_half(x: Tensor) -> Tensor:
-    """`x` with so few bits that the product of two such is exact."""
+    """The upper half of the significand of `x`. The product of two such halves is exact."""
     return bitcast(float_bits(x) & -(2 << np.finfo(x.dtype).nmant // 2), x.dtype)
 
 
@@ -91,6 +99,7 @@ def _times_log2(y: Tensor, x: Tensor) -> Tensor:
     half = places // 2  # Two factors, since one power of two could overflow.
     f = base * _power_of_two(half, x.dtype) * _power_of_two(places - half, x.dtype) - 1
     s = f / (2 + f)
+    # `1 + f` is within a factor of sqrt(2) of 1, so `s * s` is below 0.03.
     shortfall = s * (f - 2 * (s * s) * fitted(_atanh_excess, s * s, 0, 0.03))
     # Taking log2(e) as 1 + 1/2 and a remainder lets the large terms cancel exactly.
     upper = _upper_half(estimate)

@@ -12,6 +12,7 @@ from lumora.errors import DTypeError
 from lumora.graph import SourceLine, primitives, rebuild, trees, walk
 from lumora.graph.primitives import check
 from lumora.train import backward
+from lumora.train.trees import map_tree
 
 Function = Callable[..., Any]
 
@@ -22,6 +23,8 @@ def vjp(fn: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...
     With `has_aux`, `fn` returns `(output, aux)`, and `aux` is returned as a third item.
     """
     is_eager = (lm.zeros(()) + 1).node.op == "weight"  # Outside a trace, operations run at once.
+    if is_eager:  # Copy NumPy arguments, which the caller may overwrite before the pullback runs.
+        primals = map_tree(lm.asarray, primals)
     pullbacks, snapshots = [], {}
 
     def forward() -> tuple[Any, Any]:
@@ -178,5 +181,5 @@ def _flatten_cotangent(name: str, cotangent: Any, value: Any) -> list[lm.Tensor]
     (leaves, structure), (values, value_structure) = _flatten(cotangent), _flatten(value)
     shapes, expected = [x.shape for x in leaves], [x.shape for x in values]
     check(shapes == expected, f"{name}: needs gradients of the shapes {expected}, not {shapes}")
-    check(structure == value_structure, f"{name}: the gradients are nested in another way")
+    check(structure == value_structure, f"{name}: the gradients are not nested like their values")
     return leaves

@@ -30,11 +30,13 @@ def attention(
     key for `dropout`.
 
     A query whose keys are all masked gives zeros. Finding those takes a pass over the mask, which
-    `check_empty_rows=False` saves if there can be none. They would then give NaN, and a mask of
-    floats is only added, so a NaN score shows through its -inf.
+    `check_empty_rows=False` skips. Such a query then gives NaN, and so does a NaN score that is
+    masked only by adding -inf.
     """
     scores, is_empty = _masked_scores(queries, keys, mask, causal, scale, check_empty_rows)
     values = lm.asarray(values)
+    if not lm.isdtype(values.dtype, "real floating"):
+        values = values.astype(scores.dtype)  # The weights below take the type of the values.
     weights = apply_dropout(key, lm.softmax(scores, axis=-1), dropout)
     result = weights.astype(values.dtype) @ values
     return result if is_empty is None else lm.where(is_empty, 0, result)
@@ -88,7 +90,7 @@ def _checked_mask(mask: lm.Tensor, scores: lm.Tensor) -> lm.Tensor:
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
     fits = 0 < mask.ndim <= scores.ndim and all(size in (1, full) for size, full in pairs)
     primitives.check(fits, f"attention: a mask of {mask.shape} does not fit scores {scores.shape}")
-    message = f"attention: a mask holds truth values or floats, not {mask.dtype}"
+    message = f"attention: a mask must be booleans or floats, not {mask.dtype}"
     primitives.check(lm.isdtype(mask.dtype, ("bool", "real floating")), message, DTypeError)
     return mask
 
