@@ -1,4 +1,4 @@
-"""The errors that Lumora raises for things that a user can put right."""
+"""The errors that Lumora raises for problems that a user can fix."""
 
 
 class LumoraError(Exception):

@@ -1,7 +1,7 @@
 """Sizes that the program computes, such as a count of non-zeros.
 
-Such a size is a symbolic one like any other, so the graph stays static. `Graph.data_sizes` says
-which node gives its value, and `stages.py` ends a launch there.
+Such a size is a symbolic variable, so the graph stays static. `Graph.data_sizes` says which node
+gives its value, and `stages.py` splits the graph there.
 
 Tracing cannot know that two of them are equal. Where an operation needs that, it is assumed, and
 checked in each call.
@@ -54,7 +54,7 @@ def read_size(value: Node, limit: int = MAX_DATA_SIZE) -> Index:
 
 
 def values_read_as_sizes() -> list[Node]:
-    """Those of the trace in progress."""
+    """The nodes that the trace in progress has read as sizes."""
     return [*(recording.current.get() or recording.Recording()).data_sizes]
 
 
@@ -66,7 +66,7 @@ def checked_size(value: int, limit: int, line: str) -> int:
 
 
 def refuse_data_sizes(graph: Graph, target: str) -> None:
-    """For a `target` that must hold all of a function's programs before any call."""
+    """Raise if a size depends on data. It is for a `target` that cannot compile at run time."""
     for _, node in graph.data_sizes:
         problem = f"{target} cannot hold a size that depends on the data ({node.line})"
         raise DataSizeError(f"{problem}: use a .lumora file, or keep the full size and mask it")

@@ -1,7 +1,7 @@
-"""Finds the open axes of a function's inputs that must be equal, for an importer.
+"""For importers: finds which dynamic axes of a function's inputs must have equal sizes.
 
-The function is traced once with a size that depends on data for each. Tracing assumes that two such
-sizes are equal wherever an operation needs it, and records that as a condition.
+The function is traced once, with a data-dependent size for each such axis. Tracing assumes that two
+of them are equal wherever an operation needs it, and records that as a condition.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,7 +17,7 @@ from lumora.graph.recording import Recording
 from lumora.graph.tensor import Tensor
 from lumora.graph.tracing import record
 
-_BOUND = 1 << 20
+_BOUND = 1 << 20  # An upper bound for each size, above that of any likely axis.
 _FIRST_NUMBER = 1 << 30  # Above those of the sizes that the function itself reads.
 _TRIALS = (12, 20, 32)  # Values at which to test a condition.
 
@@ -27,7 +27,7 @@ def equal_sizes(
     shapes: Mapping[str, Sequence[Hashable]],
     dtypes: Mapping[str, DType],
 ) -> list[set[Hashable]]:
-    """Groups of labels. `shapes` has an integer or a label for each axis of each input."""
+    """Groups of labels that must be equal. In `shapes`, each axis is an integer or a label."""
     labels = dict.fromkeys(n for shape in shapes.values() for n in shape if not isinstance(n, int))
     if len(shapes) < 2 or len(labels) < 2:
         return []

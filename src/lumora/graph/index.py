@@ -3,10 +3,10 @@
 An `Index` is a Python `int` or an `Affine`: a constant plus a weighted sum of atoms. An atom is a
 variable (`Var`) or an operation on two indices (`NonlinearAtom`). Every atom has bounds, by which
 divisions and minimums are simplified. Indices are kept in a normal form, so `==` compares them.
-`size_comparisons.py` gives it another meaning in a user's code.
+In a user's traced code `==` compares values instead: see `size_comparisons.py`.
 
-Tiling does little else than this arithmetic, and repeats it for every candidate. So indices are
-interned, and the results of their operations are remembered.
+Tiling does little besides this arithmetic, and repeats it for every candidate. So indices are
+interned, and the results of their operations are cached.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from lumora.graph.interning import Interned, intern
 # An index repeats its operand in a quotient and a remainder, so a chain of reshapes or gathers
 # doubles its length at each step. Past this many atoms, the value is materialised instead.
 MAX_INDEX_ATOMS = 48
-_REMEMBERED = 1 << 15  # Results of each operation: enough for a language model's regions.
+_CACHE_SIZE = 1 << 15  # Results of each operation: enough for a language model's regions.
 
 
 class Atom:
-    """An integer from `low` to `high` that is not a sum. Its `key` says which.
+    """An integer from `low` to `high` that is not a sum. Its `key` identifies it.
 
     `free` holds the variables that it depends on.
     """
@@ -162,7 +162,7 @@ class Affine:
 
 
 class DataAffine(Affine):
-    """One with a size that depends on data."""
+    """An `Affine` in which some variable is a size that depends on data."""
 
     __slots__ = ()
 
@@ -173,20 +173,20 @@ Sizes: TypeAlias = Mapping[Var, int]
 _INDEX_TYPES = (int, Affine)  # `int | Affine` would build a union for each test.
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _affine(terms: tuple[tuple[Atom, int], ...], constant: int) -> Affine:
     has_data = any(var.depends_on_data for atom, _ in terms for var in atom.free)
     return intern((terms, constant), (DataAffine if has_data else Affine)(terms, constant))
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _add(a: Affine, b: Index) -> Index:
     if isinstance(b, int):
         return _affine(a.terms, a.constant + b)
     return linear(a.terms + b.terms, a.constant + b.constant)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _multiply(a: Affine, b: Index) -> Index:
     if isinstance(b, int):
         return _affine(tuple((atom, c * b) for atom, c in a.terms), a.constant * b) if b else 0
@@ -262,7 +262,7 @@ def substitute(x: Index, values: Mapping[Var, Index]) -> Index:
     return _substitute(x, tuple([(var, values[var]) for var in x.free if var in values]))
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _substitute(x: Affine, pairs: tuple[tuple[Var, Index], ...]) -> Index:
     values = dict(pairs)
     return replace_atoms(x, lambda atom: atom.substitute(values))
@@ -294,7 +294,7 @@ def count(shape: Iterable[Index]) -> Index:
     return prod(shape)
 
 
-@lru_cache(maxsize=_REMEMBERED, typed=True)
+@lru_cache(maxsize=_CACHE_SIZE, typed=True)
 def least(a: Index, b: Index) -> Index:
     """The smaller of two sizes, which may be dynamic."""
     if high(a - b) <= 0:
@@ -325,7 +325,7 @@ def _factors(atom: Atom) -> list[Atom]:
     return [atom]
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def divide(x: Index, by: Index) -> tuple[Index, Index]:
     """The floored quotient and the remainder, for a positive divisor."""
     if isinstance(by, Affine):
@@ -349,7 +349,7 @@ def divide(x: Index, by: Index) -> tuple[Index, Index]:
 
 
 def _divide_by_size(x: Index, by: Affine) -> tuple[Index, Index]:
-    """Division by a dynamic size. One of a single term cancels if it can, as in a reshape."""
+    """Division by a dynamic size. A divisor of one term cancels if it can, as in a reshape."""
     if len(by.terms) == 1 and not by.constant and not parts(x)[1]:
         ((divisor, scale),) = by.terms
         quotient: Index = 0

@@ -18,14 +18,14 @@ os.register_at_fork(
 
 
 def intern(key: Hashable, new: _T) -> _T:
-    """The living object that was first given under `key`, which may be `new`."""
+    """The live object that is stored under `key`. If there is none, `new` is stored."""
     with _lock:
         found: _T = _objects.setdefault(key, new)
     return found
 
 
 class Interned(type):
-    """A metaclass. Of the instances with one `identity`, its classes hand out only the first.
+    """A metaclass whose constructors return the existing instance with the same `identity`.
 
     Instances must not be changed, and their constructors' arguments must be hashable.
     """

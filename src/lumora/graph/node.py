@@ -199,7 +199,7 @@ class ScanLoop:
 
     If it `ends_early`, its first carry is a boolean scalar, the condition, and it stacks nothing.
     Once the condition is false, the body must leave every carry as it is, and must not fail. So the
-    remaining iterations can be skipped, and whatever runs them all the same is still right.
+    remaining iterations can be skipped, and a back end that runs them anyway is still correct.
     """
 
     body: Graph

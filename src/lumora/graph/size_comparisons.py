@@ -60,8 +60,8 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _asking_line() -> str:
-    """The line that called this one's caller, if it is a user's and in a trace."""
+def _user_line_in_trace() -> str:
+    """`file:line` of the comparison if it is in a user's traced code, and otherwise empty."""
     frame: FrameType | None = sys._getframe(2)
     while frame and (package := _package(frame.f_globals.get("__name__", ""))) not in _OWN_PACKAGES:
         if package not in _INTERMEDIARIES and recording.current.get() is not None:
@@ -90,7 +90,7 @@ def _decide(size: Affine, name: str, other: Any, line: str) -> bool:
 
 def _comparison(name: str) -> Callable[[Affine, Any], Any]:
     def method(size: Affine, other: Any) -> Any:
-        if (line := _asking_line()) and isinstance(other, Affine | Real):
+        if (line := _user_line_in_trace()) and isinstance(other, Affine | Real):
             return _decide(size, name, other, line)
         return NotImplemented  # Python then compares identities, or refuses to order them.
 
@@ -98,7 +98,7 @@ def _comparison(name: str) -> Callable[[Affine, Any], Any]:
 
 
 def _hash(size: Affine) -> int:
-    if line := _asking_line():
+    if line := _user_line_in_trace():
         advice = "look for it in a tuple or a list, or use str(size) as the key"
         problem = "is known only at run time, so a set or a dictionary cannot hold or find it"
         raise ShapeError(f"the size {size} {problem}: {advice} ({line})")
@@ -106,7 +106,7 @@ def _hash(size: Affine) -> int:
 
 
 def _bool(size: Affine) -> bool:
-    return _decide(size, "ne", 0, line) if (line := _asking_line()) else _refuse_bool(size)
+    return _decide(size, "ne", 0, line) if (line := _user_line_in_trace()) else _refuse_bool(size)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {f"__{name}__": _comparison(name) for name in _SYMBOLS}

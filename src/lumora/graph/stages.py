@@ -22,15 +22,15 @@ class Stage(NamedTuple):
     graph: Graph
     reads: tuple[Node, ...]
     gives: tuple[Node, ...]
-    data_sizes: tuple[tuple[Var, Node], ...]  # Those that are known after it.
-    conditions: tuple[tuple[Index, str], ...]  # Those that can be checked after it.
+    data_sizes: tuple[tuple[Var, Node], ...]  # The sizes that are known after this stage.
+    conditions: tuple[tuple[Index, str], ...]  # The conditions that can then be checked.
 
 
 def split_into_stages(graph: Graph) -> list[Stage]:
     """States change only in the last stage, so a call that fails changes none."""
     stage_of, known_in = _stage_numbers(graph)
     last = max(known_in.values(), default=0)
-    is_repeated = _is_repeated(graph)
+    is_recomputed = _recomputation_test(graph)
     gives: dict[int, dict[Node, None]] = defaultdict(dict)  # Ordered sets.
     for node in (*(x for _, x in graph.data_sizes), *graph.outputs):
         gives[stage_of[node]][node] = None
@@ -38,7 +38,7 @@ def split_into_stages(graph: Graph) -> list[Stage]:
     for number in reversed(range(last + 1)):
 
         def is_read(node: Node, number: int = number) -> bool:
-            return node.op == "input" or (stage_of[node] < number and not is_repeated(node))
+            return node.op == "input" or (stage_of[node] < number and not is_recomputed(node))
 
         updates = dict(graph.updates if number == last else ())
         outputs = tuple(gives[number])
@@ -78,18 +78,18 @@ def _latest(sizes: Iterable[Index], known_in: Mapping[Var, int]) -> int:
     return max((known_in.get(var, 0) for size in sizes for var in free(size)), default=0)
 
 
-def _is_repeated(graph: Graph) -> Callable[[Node], bool]:
-    """Whether a later stage computes a node again, since storing it would cost more."""
+def _recomputation_test(graph: Graph) -> Callable[[Node], bool]:
+    """A test for the nodes that a later stage recomputes, since storing them would cost more."""
     variable: set[Node] = set()
     for node in graph.nodes():
         if node.op in ("input", "state") or not variable.isdisjoint(node.inputs):
             variable.add(node)
 
-    def is_repeated(node: Node) -> bool:
+    def is_recomputed(node: Node) -> bool:
         is_product = node.op == "mul" and all(x.op == "broadcast" for x in node.inputs)
         return node not in variable or node.op in (*VIEWS, "state") or is_product
 
-    return is_repeated
+    return is_recomputed
 
 
 def sizes_in(node: Node) -> list[Index]:

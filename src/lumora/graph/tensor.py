@@ -30,6 +30,17 @@ def _operator(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     return _method(name), lambda self, other: METHODS[name](other, self)
 
 
+class _UfuncHook:
+    """`__array_ufunc__`: the handler of `ops/ufuncs.py` on the class, and None on an instance.
+
+    Ufuncs look on the class. Masked arrays look on the instance, and their operators defer to a
+    tensor's only if they find None.
+    """
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return _method("array_ufunc") if instance is None else None
+
+
 def _stays_lazy(node: Node) -> bool:
     """Views are free, and a broadcast product could be far larger than the sum that follows it."""
     return node.op in VIEWS or (node.op == "mul" and all(x.op == "broadcast" for x in node.inputs))
@@ -42,7 +53,7 @@ class Tensor:
     """
 
     __slots__ = ("_data", "_node", "weak")
-    __array_ufunc__ = None  # NumPy's operators then defer to the reflected ones here.
+    __array_ufunc__ = _UfuncHook()
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self._node: Node | None = node
@@ -69,7 +80,7 @@ class Tensor:
             return self.node.attr.array
         if (value := interpreter.constant_value(self.node)) is not None:
             return value
-        advice = "use lm.where, not `if`, and lm, not NumPy"
+        advice = "use lm.where in place of `if`, and Lumora's functions in place of NumPy's"
         raise DTypeError(f"a traced tensor has no value yet: {advice} ({user_line()})")
 
     @property
@@ -207,7 +218,7 @@ class State:
         self._is_untouched = False  # Whether it is from `zeros`, and nothing has used it.
 
     def _move(self, copy: Any) -> Any:
-        """Bring `copy` up to date, and make it the one that counts."""
+        """Bring `copy` up to date, and make it the current one."""
         self._is_untouched = False
         if copy is not self.latest:
             copy[...] = np.asarray(self.latest)
@@ -220,7 +231,7 @@ class State:
         """For back ends: the current value in the memory of `device`.
 
         `hold` allocates that memory from the host's array, the first time that the device asks.
-        `zeros(shape, dtype)` takes its place if there are only zeros to upload.
+        `zeros(shape, dtype)` is called instead if the state is still all zeros.
         """
         if zeros and self._is_untouched:
             self.latest = self._copies[device] = zeros(self._host.shape, self._host.dtype)

@@ -41,7 +41,7 @@ def record(
 
 
 def _with_data_sizes(graph: Graph, found: Mapping[Node, Var]) -> Graph:
-    """Keeps those that the graph uses. An importer may have read others, and then given them up."""
+    """`graph` with the data sizes that it uses. An importer may have read others in vain."""
     if not found:
         return graph
     used = {var for margin, _ in graph.conditions for var in free(margin)}
@@ -92,7 +92,9 @@ def scan(
     lengths = {x.shape[0] if x.shape else None for x in sequences}
     if length is not None:
         lengths.add(length)
-    check(len(lengths) == 1 and None not in lengths, f"scan: needs one length, not {lengths}")
+    found = list(lengths)
+    problem = f"scan: needs one length, from `length` or the first axis of `xs`, but found {found}"
+    check(len(lengths) == 1 and None not in lengths, problem)
     (iterations,) = (size for size in lengths if size is not None)
     carries = [placeholder(x.dtype, x.shape) for x in initial]
     rows = [placeholder(x.dtype, x.shape[1:]) for x in sequences]
@@ -105,7 +107,8 @@ def scan(
     body, result_tree = record_body("scan", run_step, carries + rows)
     for old, new in zip(carries, body.outputs, strict=False):
         change = f"{old.dtype}{old.shape} into {new.dtype}{new.shape}"
-        check((old.dtype, old.shape) == (new.dtype, new.shape), f"scan: the step turns {change}")
+        problem = f"scan: the step turns {change}, but a carry must keep its type and shape"
+        check((old.dtype, old.shape) == (new.dtype, new.shape), problem)
     body, captured = _hoist_invariants(body)
     loop = ScanLoop(body, len(carries), len(rows), iterations, reverse)
     node = make("scan", (*initial, *sequences, *captured), dtypes.bool_, (), loop)
@@ -114,7 +117,7 @@ def scan(
 
 
 def ending_early(carries: Sequence[Tensor]) -> list[Tensor]:
-    """The carries of a scan, which is marked as free to stop once its first carry is false."""
+    """Mark the scan of these final `carries` as free to stop once its first carry is false."""
     old = carries[0].node.inputs[0] if carries[0].node.op == "result" else None
     if old is None:  # Outside a trace, it has run already.
         return list(carries)

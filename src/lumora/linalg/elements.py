@@ -3,7 +3,7 @@
 from typing import Any
 
 from lumora import ops
-from lumora.graph import least
+from lumora.graph import greatest, least
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
 from lumora.linalg.matrices import matrices
@@ -15,7 +15,7 @@ def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     """A positive `offset` picks a diagonal above the main one."""
     x, offset = matrices("diagonal", x), as_int("diagonal", offset)
     row, column = max(-offset, 0), max(offset, 0)
-    size = -least(0, -least(x.shape[-2] - row, x.shape[-1] - column))
+    size = greatest(0, least(x.shape[-2] - row, x.shape[-1] - column))
     if size == 0:
         return ops.zeros((*x.shape[:-2], 0), dtype=x.dtype)
     return x[..., ops.arange(row, row + size), ops.arange(column, column + size)]

@@ -1,8 +1,8 @@
 """Eigenvalues and singular values, by Jacobi's rotations.
 
 Iteration `t` rotates each row `i` with row `(t - i) % n`, so `n` iterations meet every pair.
-A graph cannot stop early, so the number of sweeps is fixed, at what graded and repeated
-spectra were measured to need.
+The number of sweeps is fixed, and is enough for the slowest cases that were measured: graded and
+repeated spectra.
 """
 
 from collections.abc import Callable
@@ -91,8 +91,8 @@ def _in_order(rows: Tensor, order: Tensor) -> Tensor:
     return ops.take_along_axis(rows, order[..., None], axis=-2)
 
 
-def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The eigenvalues, and `followers` with their rows rotated alike."""
+def _diagonalise(x: Tensor, accumulators: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The eigenvalues, and `accumulators` with the same row rotations applied."""
     x = ops.tril(x) + ops.tril(x, k=-1).mT
     scale, index = safe_scale(x, (-2, -1)), ops.arange(x.shape[-1])
 
@@ -105,12 +105,12 @@ def _diagonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tenso
         rotate = _rotation(diagonal(a), ops.where(ops.abs(shared) < threshold, 0, shared), partners)
         return [rotate(rotate(a).mT), *map(rotate, carry[1:])]
 
-    a, *followers = _sweeps(step, [x / scale, *followers])
-    return diagonal(a * scale), followers
+    a, *accumulators = _sweeps(step, [x / scale, *accumulators])
+    return diagonal(a * scale), accumulators
 
 
-def _orthogonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """One-sided Jacobi on a square: its singular values, and `[x, *followers]` rotated alike."""
+def _orthogonalise(x: Tensor, accumulators: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """One-sided Jacobi: the singular values, and `[x, *accumulators]` rotated."""
     scale = safe_scale(x, (-2, -1))
 
     def step(carry: list[Tensor], partners: Tensor) -> list[Tensor]:
@@ -118,7 +118,7 @@ def _orthogonalise(x: Tensor, followers: list[Tensor]) -> tuple[Tensor, list[Ten
         rotate = _rotation(ops.vecdot(a, a), ops.vecdot(a, a[..., partners, :]), partners)
         return list(map(rotate, carry))
 
-    rotated = _sweeps(step, [x / scale, *followers])
+    rotated = _sweeps(step, [x / scale, *accumulators])
     return (l2_norm(rotated[0], -1) * scale)[..., 0], rotated
 
 

@@ -50,7 +50,7 @@ def identity(like: Tensor, rows: int, columns: int) -> Tensor:
 def fori_loop(
     step: Callable[[Tree, Tensor], Tree], start: Tree, count: int, reverse: bool = False
 ) -> Tree:
-    """The carry after `carry = step(carry, i)` for each `i` below `count`, like `fori_loop`."""
+    """The carry after `carry = step(carry, i)` for each `i` below `count`, as in JAX."""
     if count == 0:  # The step would index an empty axis.
         return start
     return scan(lambda *given: (step(*given), None), start, ops.arange(count), reverse=reverse)[0]

@@ -12,7 +12,7 @@ from lumora.ops.lifting import as_call
 
 def max_abs(x: Tensor, axis: Any) -> Tensor:
     """The largest absolute value along `axis`, which is kept. It is zero for no elements."""
-    axes = as_axes("peak", axis, x.ndim)
+    axes = as_axes("max_abs", axis, x.ndim)
     largest = ops.relu(Tensor(primitives.reduce("max", ops.abs(x).node, axes)))
     return ops.expand_dims(largest, axis=axes)
 

@@ -46,7 +46,7 @@ def divide(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 @elementwise("iuf")
 def remainder(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """What `floor_divide` leaves over: it has the sign of `x2`."""
+    """The remainder of `floor_divide`. It has the sign of `x2`."""
     return primitive("mod", x1, x2)
 
 

@@ -78,7 +78,7 @@ def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
 
 
 def common_shape(shapes: Sequence[Shape], problem: str) -> Shape:
-    """The one shape that all must have, though sizes that depend on data may be written apart."""
+    """The shape that all must share. Sizes that depend on data are checked at run time."""
     result = shapes[0]
     for shape in shapes[1:]:
         check(len(shape) == len(result), problem)

@@ -103,7 +103,7 @@ def cumulative_min(x: Operand, /, *, axis: int | None = None) -> Tensor:
 def diff(
     x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Operand = None, append: Operand = None
 ) -> Tensor:
-    """Differences between neighbours, taken `n` times. For truth values, whether they differ."""
+    """Differences between neighbours, taken `n` times. For booleans, whether they differ."""
     x = tensor("diff", x)
     axis = as_axis("diff", axis, x.ndim)
     check(as_int("diff", n) >= 0, f"diff: cannot take differences {n} times", DTypeError)

@@ -88,7 +88,7 @@ def log1p(x: Tensor, /) -> Tensor:
 @elementwise(fractional=True)
 @has_own_gradient
 def logaddexp(x1: Tensor, x2: Tensor, /) -> Tensor:
-    # In float64, for the two terms cancel wherever the exponentials add up to about 1.
+    # In float64, because the two terms cancel wherever the exponentials add up to about 1.
     a, b = cast(x1, dtypes.float64), cast(x2, dtypes.float64)
     larger, smaller = where(a < b, b, a), where(a < b, a, b)
     gap = where(isinf(larger) & isinf(smaller), -math.inf, smaller - larger)
@@ -134,7 +134,7 @@ def sigmoid(x: Tensor, /) -> Tensor:
 @floating
 @has_own_gradient
 def silu(x: Tensor, /) -> Tensor:
-    # The exponential enters as two roots: alone it is subnormal before the result is.
+    # Multiply by the exponential's square root twice: `exp(x)` underflows before the result does.
     root = exp2(_negative_abs(x) * (LOG2_E / 2))
     return where(x < 0, x * root * root, x) / (1 + root * root)
 

@@ -18,7 +18,7 @@ def signbit(x: Tensor, /) -> Tensor:
 
 
 def times_sign(value: Tensor, x: Tensor) -> Tensor:
-    """`value`, negated where `x` has its sign bit. An odd function made so keeps its slope at 0."""
+    """`value`, negated where `x` has its sign bit. Unlike `sign`, it keeps the slope at 0."""
     return where(signbit(x), -value, value)
 
 
@@ -56,7 +56,7 @@ def trunc(x: Tensor, /) -> Tensor:
 @elementwise()
 @has_own_gradient
 def round(x: Tensor, /) -> Tensor:
-    """To the nearest whole number, and halves to the even one."""
+    """To the nearest whole number, with ties to even."""
     if x.dtype not in dtypes.FLOATS:
         return x
     size, large = magnitude(x), 2.0 ** np.finfo(x.dtype).nmant
@@ -66,7 +66,7 @@ def round(x: Tensor, /) -> Tensor:
 @elementwise("iuf")
 @has_own_gradient
 def fmod(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """What a division that rounds towards zero leaves over: it has the sign of `x1`."""
+    """The remainder of a division that rounds toward zero. It has the sign of `x1`."""
     if x1.dtype in dtypes.FLOATS:
         return times_sign(unsigned(x1) % magnitude(x2), x1)
     rest = x1 % x2

@@ -1,4 +1,4 @@
-"""Selection, truth values, comparisons, and the classes of floats."""
+"""Selection, logical operations, comparisons, and the classes of floats."""
 
 import math
 
@@ -18,18 +18,18 @@ _INFINITY_BITS = {dtypes.float32: 0xFF << 23, dtypes.float64: 0x7FF << 52}
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     operands = [operand("where", x1), operand("where", x2)]
     dtype = common_type(operands)
-    condition = _truth("where", condition)
+    condition = _as_bool("where", condition)
     a, b = (Tensor(promotion.for_compute("where", x, dtype)) for x in operands)
     broadcast_shapes("where", [condition.shape, a.shape, b.shape])
     return cast(primitive("select", condition, a, b), dtype)
 
 
-def _truth(name: str, x: Operand) -> Tensor:
+def _as_bool(name: str, x: Operand) -> Tensor:
     return as_type(name, x, dtypes.bool_)
 
 
-def _truths(name: str, x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
-    a, b = _truth(name, x1), _truth(name, x2)
+def _as_bools(name: str, x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
+    a, b = _as_bool(name, x1), _as_bool(name, x2)
     broadcast_shapes(name, [a.shape, b.shape])
     return a, b
 
@@ -43,19 +43,19 @@ def _or(a: Tensor, b: Tensor) -> Tensor:
 
 
 def logical_not(x: Operand, /) -> Tensor:
-    return _not(_truth("logical_not", x))
+    return _not(_as_bool("logical_not", x))
 
 
 def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
-    return primitive("bitand", *_truths("logical_and", x1, x2))
+    return primitive("bitand", *_as_bools("logical_and", x1, x2))
 
 
 def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
-    return _or(*_truths("logical_or", x1, x2))
+    return _or(*_as_bools("logical_or", x1, x2))
 
 
 def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
-    a, b = _truths("logical_xor", x1, x2)
+    a, b = _as_bools("logical_xor", x1, x2)
     return primitive("select", a, _not(b), b)
 
 

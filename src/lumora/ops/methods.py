@@ -8,7 +8,7 @@ from lumora.errors import DTypeError
 from lumora.graph import dtypes
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
-from lumora.ops import inspection, placement, promotion, reductions, shapes, updates
+from lumora.ops import inspection, placement, promotion, reductions, shapes, ufuncs, updates
 from lumora.ops.indexing import getitem
 
 
@@ -53,5 +53,6 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (reshape_method, transpose_method, index_method, setitem_method)},
     **{f.__name__: f for f in (getitem, promotion.assigned, inspection.namespace)},
     **{f.__name__: f for f in (placement.device_of, placement.to_device)},
+    "array_ufunc": ufuncs.array_ufunc,
     "at": updates.IndexUpdater,
 }

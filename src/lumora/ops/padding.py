@@ -24,7 +24,7 @@ def pad(
 ) -> Tensor:
     """`pad_width` is one width, one `(before, after)`, or such a pair for each axis.
 
-    The modes are NumPy's, and like them go on for any width.
+    The modes are NumPy's. As there, a width may exceed the size of its axis.
     """
     x = tensor("pad", x)
     check(mode in _MODES, f"pad: the mode {mode!r} is none of {_MODES}", DTypeError)

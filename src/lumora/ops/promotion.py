@@ -62,7 +62,7 @@ def operand(name: str, x: Operand) -> Any:
     if isinstance(x, list | tuple | range):
         return _from_lists(name, x, None)
     check(hasattr(x, "__dlpack__"), f"{name}: cannot take a {type(x).__name__}", DTypeError)
-    # A memory-mapped weight stays the very object, so that its file can be found from it.
+    # A memory-mapped weight stays the same object, so that its file can be found from it.
     array = x if isinstance(x, np.memmap) or type(x) is np.ndarray else to_array(x)
     if not array.dtype.isnative:
         array = to_array(array)
@@ -129,7 +129,7 @@ def common_type(operands: Sequence[Any]) -> DType:
 
 def promoted(types: Sequence[DType | str]) -> DType:
     """The promoted type of some data types and weak kinds."""
-    # Kinds and types are kept apart, for NumPy finds the type int8 equal to the text "b".
+    # Kinds and types are cached apart, because `np.dtype("int8") == "b"` is true.
     kinds = "".join([t for t in types if isinstance(t, str)])
     return _promote(kinds, *[t for t in types if not isinstance(t, str)])
 
@@ -198,7 +198,8 @@ def asarray(
     With `copy=False` it shares the array's memory, and with `copy=True` it never does.
     """
     if copy is False and not isinstance(obj, Tensor):
-        check(hasattr(obj, "__dlpack__"), f"asarray: a {type(obj).__name__} has to be copied")
+        problem = f"asarray: copy=False needs an array, not a {type(obj).__name__}"
+        check(hasattr(obj, "__dlpack__"), problem)
         obj = _from_array("asarray", obj if isinstance(obj, np.ndarray) else to_array(obj))
     x = tensor("asarray", obj) if dtype is None else as_type("asarray", obj, dtype)
     x = on_device("asarray", x, device)

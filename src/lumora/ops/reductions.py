@@ -19,7 +19,7 @@ _ACCUMULATOR_TYPES = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    """The primitive, for any type. Truth values are reduced as bytes, so only by `max`."""
+    """The primitive, for any type. Booleans are reduced as bytes, so only by `max`."""
     inner = dtypes.uint8 if x.dtype == dtypes.bool_ else compute_type(x.dtype)
     node = primitives.reduce(kind, primitives.cast(x.node, inner), axes)
     result = cast(Tensor(node), x.dtype)
@@ -60,7 +60,7 @@ def _nonempty_axes(name: str, x: Tensor, axis: Axes) -> tuple[int, ...]:
 
 
 def reversed_order(x: Tensor) -> Tensor:
-    """Values in the opposite order. Negation would not do for the lowest integer, or unsigned."""
+    """An order-reversing map. Integers use `~`, since negation wraps at the lowest value."""
     return -x if KINDS[x.dtype] == "f" else ~x
 
 

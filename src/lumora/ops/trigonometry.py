@@ -28,8 +28,8 @@ _LARGE = 2.0**28
 @floating
 @has_own_gradient
 def tan(x: Tensor, /) -> Tensor:
-    # Near a pole the cosine must be right in proportion, as `sin(2x) / (2 sin(x))` is. Where 2x
-    # would overflow, it comes from `sin(x - pole)`, whose subtraction is exact.
+    # Near a pole the cosine needs a small relative error, which `sin(2x) / (2 sin(x))` has. Where
+    # 2x would overflow, it comes from `sin(x - pole)`, whose subtraction is exact.
     info, pole, angle = np.finfo(x.dtype), _POLES[x.dtype], unsigned(x)
     huge, tiny = angle > float(info.max) / 2, angle < math.sqrt(info.eps) / 2
     sine, other = sin(angle), sin(angle + where(huge, -pole, angle))

@@ -223,5 +223,5 @@ def _init_mlp(key: lm.Tensor, widths: list[int], last_scale: float) -> Layers:
 def _mlp(layers: Layers, x: lm.Tensor) -> lm.Tensor:
     """The actor or the critic: an MLP with tanh between its layers."""
     for depth, params in enumerate(layers):
-        x = (lm.tanh(x) if depth else x) @ params["weight"].mT + params["bias"]
+        x = nn.linear(lm.tanh(x) if depth else x, params["weight"], params["bias"])
     return x

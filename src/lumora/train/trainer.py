@@ -123,7 +123,7 @@ class Trainer:
         return loss, gradients, map_tree(lambda _, value: value, statistics, new)
 
     def _accumulated_gradients(self, params: Any, statistics: Any, key: Any, batch: Any) -> Any:
-        """As `_gradients`, averaged in a scan over microbatches. All of them get the scalars."""
+        """As `_gradients`, averaged in a scan over microbatches. Scalar arguments are shared."""
         leaves, structure = trees.flatten(batch)
         has_rows = [i for i, x in enumerate(leaves) if isinstance(x, lm.Tensor) and x.ndim]
         microbatches = {i: self._split_batch(leaves[i]) for i in has_rows}
@@ -142,7 +142,7 @@ class Trainer:
 
     def _split_batch(self, x: lm.Tensor) -> lm.Tensor:
         size, count = x.shape[0], self._microbatches
-        message = f"accumulate: cannot cut the first axis of {x.shape} in {count} equal parts"
+        message = f"accumulate: cannot split the first axis of {x.shape} into {count} equal parts"
         primitives.check(isinstance(size, int) and size % count == 0, message)
         return x.reshape(count, size // count, *x.shape[1:])
 

@@ -84,7 +84,8 @@ def hard_swish(x: Tensor, /) -> Tensor:
 @floating
 def mish(x: Tensor, /) -> Tensor:
     """`x * tanh(softplus(x))`, from a single exponential."""
-    # By its root, since the exponential itself underflows before its product with x does.
+    # Use the exponential's square root, since `exp(x)` underflows before the result does.
+    # Outside the bounds of the clip, the result is 0 or x even in float64.
     clipped = ops.clip(x, -800, 20)
     root = ops.exp2(clipped * (LOG2_E / 2))
     exponential = root * root

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lumora import ops
 from lumora.errors import DTypeError
-from lumora.graph import dtypes, least, require
+from lumora.graph import dtypes, greatest, require
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, count, high
 from lumora.graph.primitives import check
@@ -133,29 +133,29 @@ def _phases(
         dilation = spec.dilation * _period(spec) // spec.stride
         width = (size - 1) * dilation
         plain.append(WindowSpec(size, 1, dilation, before=width, after=width))
-    short = {axis: after for axis, (_, after) in enumerate(fills) if after}
+    filler_counts = {axis: after for axis, (_, after) in enumerate(fills) if after}
     result = _correlate_phases(
-        windows.unfold("conv_transpose", x, plain), weight, short, groups, dtype
+        windows.unfold("conv_transpose", x, plain), weight, filler_counts, groups, dtype
     )
     return result.transpose(0, 1, *[axis for i in range(2, 2 + rank) for axis in (i + rank, i)])
 
 
 def _correlate_phases(
-    patches: Tensor, weight: Tensor, short: dict[int, int], groups: int, dtype: DType
+    patches: Tensor, weight: Tensor, filler_counts: dict[int, int], groups: int, dtype: DType
 ) -> Tensor:
     """Gives `[batch, groups * outputs, *phases, *space]`.
 
     The weight is `[groups, outputs, *phases, channels, *taps]`.
-    On a spatial axis in `short`, that many of the last phases have a filler as their first tap.
+    `filler_counts` says, by spatial axis, how many of the last phases have a zero as first tap.
     They are computed apart, without it, since zero times an infinite input would give NaN.
     """
     rank = (weight.ndim - 3) // 2
-    if not short:
+    if not filler_counts:
         outputs, phases = weight.shape[1], weight.shape[2 : 2 + rank]
         weight = weight.reshape(groups * outputs * count(phases), *weight.shape[2 + rank :])
         result = _correlate(patches, weight, groups, dtype)
         return result.reshape(result.shape[0], groups * outputs, *phases, *result.shape[2:])
-    (axis, fewer), *others = short.items()
+    (axis, fewer), *others = filler_counts.items()
     before, after = [slice(None)] * (2 + axis), [slice(None)] * (rank - 1 - axis)
     without_filler = (..., slice(1, None), *after)
     parts = [
@@ -172,7 +172,7 @@ def _interleave(x: Tensor, axis: int, spec: WindowSpec, start: Index, length: In
     x = windows.padded(x, [(0, period - x.shape[axis + 1]), *others])
     x = x.reshape(*x.shape[:axis], steps * period, *x.shape[axis + 2 :])
     if spec.stride == 1 or spec.dilation == 1:
-        before, after = -least(0, start), max(high(start + length - x.shape[axis]), 0)
+        before, after = greatest(0, -start), max(high(start + length - x.shape[axis]), 0)
         return slice_axis(
             windows.padded(x, [(before, after), *others]), axis, start + before, length
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from lumora.graph import least, primitives, require
+from lumora.graph import greatest, primitives, require
 from lumora.graph.index import Index, Shape
 from lumora.graph.primitives import check
 from lumora.graph.tensor import Tensor
@@ -87,8 +87,8 @@ def window_specs(
 
 
 def _same_padding(length: Index, spec: WindowSpec) -> tuple[Index, Index]:
-    """What gives `ceil(length / stride)` windows. An odd element goes after."""
-    total = -least(0, (length - 1) % spec.stride + 1 - spec.span)
+    """The padding for `ceil(length / stride)` windows. If it is odd, the end gets more."""
+    total = greatest(0, spec.span - 1 - (length - 1) % spec.stride)
     return total // 2, total - total // 2
 
 
