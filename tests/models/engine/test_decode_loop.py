@@ -302,3 +302,21 @@ def test_a_launch_downloads_only_its_tokens(tiny, monkeypatch, per_launch, launc
     monkeypatch.setattr(EmulatedDevice, "download", counted)
     assert [first, *answer] == expected
     assert downloads == [(np.int32, 64)] * launches
+
+
+@pytest.mark.parametrize("is_constrained", [False, True])
+def test_appended_tokens_replace_those_that_were_drawn_ahead(load_there, tiny, is_constrained):
+    model, drawn = load_there(tiny), reference_greedy(tiny, IDS, 2)
+    model.engine.tokens_per_launch = 3
+    sequence = model.sequence(IDS, sampler=Sampler(), ignore_eos=True)
+    model.engine.run_until_ready(sequence)
+    sequence.append(sequence.token)
+    model.engine.run_until_ready(sequence)
+    if is_constrained:
+        sequence.constrain(np.packbits(np.ones(VOCABULARY, bool)))
+    # More tokens than the device has run ahead, and the first is not the one that it drew.
+    forced = [(drawn[1] + 1) % VOCABULARY, *random_ids(3, seed=2)]
+    for token in forced:
+        sequence.append(token)
+    (answer,) = run_all(model, [sequence], [8])
+    assert answer == reference_greedy(tiny, [*IDS, drawn[0], *forced], 8)

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 import torch
 from support.tiny_decoders import TINY_CONFIGS, save_family
-from support.tiny_llama import assert_as_alone, random_ids, reference_model, run_together
+from support.tiny_llama import (
+    assert_as_alone,
+    random_ids,
+    reference_greedy,
+    reference_model,
+    run_together,
+)
 
 from lumora import LumoraError
 from lumora.models import load
@@ -169,3 +175,17 @@ def test_the_prefix_that_is_longest_unused_goes_first():
         return count
 
     assert [cached(x, x) for x in (1, 2, 3, 1, 4, 1, 2)] == [0, 0, 0, 2, 0, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("length", "token", "message"),
+    [(8, 1, "already fills the context of 8 tokens"), (5, -1, "token must be a whole number")],
+)
+def test_a_token_that_cannot_be_appended_harms_no_other_sequence(tiny, length, token, message):
+    model = load(tiny, device="reference", context=8)
+    sequence = model.sequence(random_ids(length))
+    model.engine.run_until_ready(sequence)
+    with pytest.raises(LumoraError, match=message):
+        sequence.append(token)
+    assert len(sequence) == length
+    assert list(model.generate([1, 2], max_tokens=3)) == reference_greedy(tiny, [1, 2], 3)

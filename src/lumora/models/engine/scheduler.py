@@ -204,13 +204,14 @@ class Engine:
         self.speculator.confirm(sequence)
         self._slots.release(sequence._table)
         self._pages.release(sequence._source_table)
-        self._is_full = False
+        self._is_full = sequence._has_diverged = False
 
     def _admit(self) -> list[Sequence]:
         """The sequences that may run. A waiting one is admitted once all of its tokens fit."""
         active, promised = list[Sequence](), list[tuple[int, int, int]]()
         for sequence in (x for x in self._sequences if x._pending):
-            if sequence._table.length >= len(sequence):  # It did not take the tokens drawn ahead.
+            # The caller did not take the tokens that were drawn ahead, or wants one drawn again.
+            if sequence._has_diverged or sequence._table.length >= len(sequence):
                 self._release(sequence)
             # The first sequence is always admitted, and so is one that holds pages already.
             is_waiting = bool(active) and not sequence._table.length

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumora.errors import LumoraError
+from lumora.models.checks import whole_number
 from lumora.models.device_sampling import NOT_FINITE, Words
 from lumora.models.engine.drafter import Drafter
 from lumora.models.engine.encoder_step import EncoderInput
@@ -50,11 +51,12 @@ class Sequence:
         # Every key and value of a decoder depends on its source, so only equal sources share any.
         self._table = SlotTable(context, (owner, source) if source else owner, len(tokens))
         self._source, self._source_table = source, PageTable(source.length if source else 0, owner)
-        self._tokens, self._is_closed = tokens, False
+        self._tokens, self._context, self._is_closed = tokens, context, False
         self._sampling = sampling
         self._mask: NDArray[np.uint8] | None = None
         self._logits: Any = None
         self._drawn = deque[int]()  # The next tokens. All but the last have been run already.
+        self._has_diverged = False  # Whether its table holds drawn tokens that were not appended.
         self._error: Exception | None = None
         self._drafter = drafter
         self._tentative = 0  # How many of its table's last positions hold a draft.
@@ -96,10 +98,18 @@ class Sequence:
         It is ready again at once if that was its `token`, and the device has drawn further, or if
         it was the next token of a draft.
         """
+        token = whole_number("token", token, 0)
+        if len(self) >= self._context:
+            raise LumoraError(
+                f"the sequence already fills the context of {self._context} tokens: close it, "
+                "or load the model with a larger context"
+            )
         self._tokens.append(token)
         self._logits = self._error = self._mask = None
         if self._drawn and self._drawn.popleft() != token:
             self._drawn.clear()
+        if not self._drawn and self._table.length - self._tentative >= len(self):
+            self._has_diverged = True
         if self._ahead and self._ahead[0][0] == token:
             self._logits = self._ahead.popleft()[1]
             self._accepted.append(token)
