@@ -39,6 +39,25 @@ def test_a_file_that_is_cut_short_is_refused(form):
         read_audio(whole[: len(whole) * 3 // 5])
 
 
+@pytest.mark.parametrize(
+    ("form", "codec"), [("webm", "libopus"), ("matroska", "flac"), ("w64", "pcm_s16le")]
+)
+def test_a_file_that_is_smaller_than_its_header_says_is_refused(form, codec):
+    whole = encoded(chirp(6, 48000)[None], 48000, form, codec)
+    assert len(read_audio(whole)) == 6 * RATE
+    with pytest.raises(LumoraError, match="cut short"):
+        read_audio(whole[: len(whole) * 3 // 5])
+
+
+def test_a_live_recording_has_no_size():
+    """RFC 8794, section 6.2: a size of all ones is unknown. Browsers record WebM like this."""
+    webm = encoded(chirp(1, 48000)[None], 48000, "webm", "libopus")
+    size = webm.index(b"\x18\x53\x80\x67") + 4
+    assert len(read_audio(webm[:size] + b"\x01" + b"\xff" * 7 + webm[size + 8 :])) == RATE
+    w64 = encoded(chirp(1)[None], RATE, "w64", "pcm_s16le")
+    assert len(read_audio(w64[:16] + b"\xff" * 8 + w64[24:])) == RATE
+
+
 def test_an_unknown_codec_is_refused():
     whole = encoded(chirp(1)[None])
     with pytest.raises(LumoraError, match="unknown codec"):

@@ -41,11 +41,21 @@ def transformers_segments(name, samples, **options):
     return [x for x in found if x[2]]
 
 
+def transformers_tokens(name, samples, **options):
+    """All of the text tokens of one window, which is decoded without timestamps."""
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    inputs = extractor(samples, sampling_rate=RATE, return_tensors="pt")
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    options = {"task": "transcribe", "force_unique_generate_call": True} | options
+    ids = model.generate(**inputs, **options)[0].tolist()
+    return [token for token in ids[ids.index(START) :] if token < END]
+
+
 @pytest.mark.parametrize("options", [{}, {"language": "de", "task": "translate"}], ids=str)
 def test_a_short_recording_gives_the_greedy_tokens_of_transformers(whisper, model, options):
-    expected = transformers_segments(whisper, chirp(1.3), **options)[0][2]
+    expected = transformers_tokens(whisper, chirp(1.3), **options)
     found = model.transcribe(chirp(1.3), timestamps=False, **options)
-    assert found.segments[0].tokens == expected
+    assert [(x.start, x.end, x.tokens) for x in found.segments] == [(0, 1.3, expected)]
     assert found.duration == 1.3
 
 
@@ -61,9 +71,7 @@ def test_a_long_recording_gives_the_segments_of_transformers(whisper, model):
 def test_a_prompt_precedes_the_start_and_stays_text(whisper, model):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(whisper / "tokenizer.json"))
     prompt_ids = torch.tensor([PREVIOUS, *tokenizer.encode(" Ab")])
-    (_, _, expected), *_ = transformers_segments(
-        whisper, chirp(1), prompt_ids=prompt_ids, language="en"
-    )
+    expected = transformers_tokens(whisper, chirp(1), prompt_ids=prompt_ids, language="en")
     found = model.transcribe(chirp(1), prompt="Ab", language="en", timestamps=False)
     assert found.segments[0].tokens == expected
     *spelled, last = model._prefix("<|de|>")[1:]

@@ -24,11 +24,9 @@ class LogMel:
         settings.refuse("dither")
         bins, self.frames = shape
         settings.expect(settings.size("feature_size", 80) == bins, "feature_size", f"{bins}")
-        self.rate, self.hop = (
-            settings.only("sampling_rate", 16000),
-            settings.only("hop_length", 160),
-        )
-        self._size = size = settings.only("n_fft", 400)
+        self.rate = settings.only("sampling_rate", 16000)
+        self.hop = settings.only("hop_length", 160)
+        self._n_fft = size = settings.only("n_fft", 400)
         angles = 2 * np.pi / size * np.outer(np.arange(size), np.arange(size // 2 + 1))
         hann = np.hanning(size + 1)[:-1, None]
         cos, sin = ((hann * f(angles)).astype(np.float32) for f in (np.cos, np.sin))
@@ -42,32 +40,33 @@ class LogMel:
         self._log_mel = lm.compile(log_mel, **options | {"search": 0})
         self._log_mel.prepare(np.zeros((self.frames - 1) * self.hop + size, np.float32))
 
-    def of(self, samples: Floats, first: int, length: int) -> Floats:
-        """The window from frame `first`, of a recording that silence pads to `length` samples."""
-        start = first * self.hop - self._size // 2
-        index = np.abs(np.arange(start, start + (self.frames - 1) * self.hop + self._size))
+    def window(self, samples: Floats, first: int, length: int) -> Floats:
+        """The window that starts at frame `first`. `samples` are zero-padded to `length`."""
+        start = first * self.hop - self._n_fft // 2
+        index = np.abs(np.arange(start, start + (self.frames - 1) * self.hop + self._n_fft))
         index = np.where(index < length, index, 2 * (length - 1) - index)  # Both ends reflect.
         window = np.where(index < len(samples), samples.take(index, mode="clip"), np.float32(0))
         return np.asarray(self._log_mel(window))[:, : length // self.hop - first]
 
 
 class Spectrogram:
-    """Of one recording. Only a window is ever in memory, and the first is kept for its reuse."""
+    """One recording's features, computed a window at a time. Only the first window is cached."""
 
     def __init__(self, log_mel: LogMel, samples: Floats) -> None:
         self._log_mel, self._samples = log_mel, samples
         self._length = max(len(samples), log_mel.frames * log_mel.hop)
         self.frames = max(len(samples) // log_mel.hop, 1)
-        self._first = log_mel.of(samples, 0, self._length)
+        self._first = log_mel.window(samples, 0, self._length)
         starts = range(0, self.frames, log_mel.frames)
         self._floor = max(self._unscaled(start).max() for start in starts) - _DYNAMIC_RANGE
 
     def window(self, first: int) -> Floats:
+        # Whisper's own scaling, which brings the values to about -1 to 1.
         scaled = (np.maximum(self._unscaled(first), self._floor) + 4) / 4
         return np.pad(scaled, ((0, 0), (0, self._log_mel.frames - scaled.shape[1])))
 
     def _unscaled(self, first: int) -> Floats:
-        return self._log_mel.of(self._samples, first, self._length) if first else self._first
+        return self._log_mel.window(self._samples, first, self._length) if first else self._first
 
 
 def _mel_filters(bins: int, hertz: NDArray[Any]) -> Floats:

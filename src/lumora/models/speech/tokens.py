@@ -11,7 +11,7 @@ Logits = NDArray[np.float32]
 
 
 class WhisperTokens:
-    """As generation_config.json lists them. Every id from `first_timestamp` on is a time."""
+    """The ids in generation_config.json. Every id from `first_timestamp` on is a timestamp."""
 
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         def token(section: Settings, name: str) -> int:
@@ -22,10 +22,8 @@ class WhisperTokens:
         def tokens(name: str) -> NDArray[np.int64]:
             return np.array([x for x in settings.integers(name) if 0 <= x < vocab_size], np.int64)
 
-        self.start, self.end = (
-            token(settings, "decoder_start_token_id"),
-            token(settings, "eos_token_id"),
-        )
+        self.start = token(settings, "decoder_start_token_id")
+        self.end = token(settings, "eos_token_id")
         self.no_timestamps = token(settings, "no_timestamps_token_id")
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
         self.previous = token(
@@ -36,8 +34,11 @@ class WhisperTokens:
         names = languages.values if is_multilingual else ()
         self.languages = {name.strip("<|>"): token(languages, name) for name in names}
         self._tasks = {name: token(tasks, name) for name in ("transcribe", "translate") if names}
-        self._never, self._not_first = tokens("suppress_tokens"), tokens("begin_suppress_tokens")
-        self._latest_first = settings.size("max_initial_timestamp_index", vocab_size, minimum=0)
+        self._suppressed = tokens("suppress_tokens")
+        self._suppressed_at_begin = tokens("begin_suppress_tokens")
+        self._max_initial_index = settings.size(
+            "max_initial_timestamp_index", vocab_size, minimum=0
+        )
 
     def check(self, language: str | None, task: str) -> None:
         one_of("task", task, ("transcribe", "translate"))
@@ -49,28 +50,28 @@ class WhisperTokens:
                 f"the language {language!r} is not one of this model's codes: {codes}"
             )
 
-    def instructions(self, language: str, task: str, has_timestamps: bool) -> list[int]:
-        """What follows the start token."""
+    def task_tokens(self, language: str, task: str, has_timestamps: bool) -> list[int]:
+        """The language, task and no-timestamps tokens that follow the start token."""
         chosen = [self.languages[language], self._tasks[task]] if self.languages else []
         return chosen if has_timestamps else [*chosen, self.no_timestamps]
 
-    def allowed(self, logits: Logits, answer: list[int], has_timestamps: bool) -> Logits:
+    def suppress(self, logits: Logits, answer: list[int], has_timestamps: bool) -> Logits:
         """`logits`, with minus infinity for each token that may not follow `answer`."""
         logits = logits.copy()
-        logits[self._never] = -np.inf
+        logits[self._suppressed] = -np.inf
         if not answer:
-            logits[self._not_first] = -np.inf
+            logits[self._suppressed_at_begin] = -np.inf
         if has_timestamps:
             self._apply_timestamp_rules(logits, answer)
         return logits
 
     def _apply_timestamp_rules(self, logits: Logits, answer: list[int]) -> None:
-        """Each segment is a time, some text and a later time, and times never go back."""
+        """Each segment is a timestamp, text and a later timestamp. Timestamps never decrease."""
         first = self.first_timestamp
         text, times = logits[:first], logits[first:]
         text[self.no_timestamps] = -np.inf
         if not answer:
-            text[:] = times[self._latest_first + 1 :] = -np.inf
+            text[:] = times[self._max_initial_index + 1 :] = -np.inf
             return
         ends_segment = len(answer) > 1 and answer[-2] < first <= answer[-1]
         if ends_segment:
@@ -79,7 +80,7 @@ class WhisperTokens:
             times[:] = -np.inf
         latest = next(x for x in reversed(answer) if x >= first) - first
         times[: latest if ends_segment else latest + 1] = -np.inf
-        # The chance of a pause is spread over many times, so together they compete with the text.
+        # A pause's probability is spread over many timestamps, so their sum competes with the text.
         if log_sum_exp(times) > text.max():
             text[:] = -np.inf
 

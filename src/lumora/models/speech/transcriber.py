@@ -25,15 +25,15 @@ from lumora.models.speech.transcription import Segment, Transcription
 
 _FRAMES_PER_TIMESTAMP = 2
 # As in Whisper's paper: a window is silent if the model says so, and is unsure of its own text.
-_SILENT_PROBABILITY, _UNSURE_LOGPROB = 0.6, -1.0
+_NO_SPEECH_THRESHOLD, _LOGPROB_THRESHOLD = 0.6, -1.0
 
 
 class _Job(NamedTuple):
     spectrogram: Spectrogram
     duration: float
     language: str
-    prefix: list[int]  # Up to the start token.
-    instructions: list[int]
+    prefix: list[int]  # Any prompt, and the start token.
+    task_tokens: list[int]
     has_timestamps: bool
     temperature: float
 
@@ -115,16 +115,16 @@ class Transcriber(LibraryModel):
         language = language or self._detect_language(spectrogram)
         # Only timestamps tell where the next window can start without cutting a word.
         timestamps = timestamps or spectrogram.frames > self._log_mel.frames
-        instructions = self._tokens.instructions(language, task, timestamps)
+        task_tokens = self._tokens.task_tokens(language, task, timestamps)
         duration = len(samples) / self._log_mel.rate
-        return _Job(spectrogram, duration, language, prefix, instructions, timestamps, temperature)
+        return _Job(spectrogram, duration, language, prefix, task_tokens, timestamps, temperature)
 
     def _prefix(self, prompt: str | None) -> list[int]:
         if not (prompt and prompt.strip()):
             return [self._tokens.start]
         check_unicode("the prompt", prompt)
         tokenizer, limit = self._model.tokenizer.backend_tokenizer, self._model.context // 2 - 1
-        # Split here, text that spells a control token stays text.
+        # Splitting inside each "<|" keeps the prompt from spelling a control token.
         pieces = f" {prompt.strip()}".replace("<|", "<\0|").split("\0")
         ids = [x for piece in pieces for x in tokenizer.encode(piece, add_special_tokens=False).ids]
         if len(ids) > limit:
@@ -158,11 +158,14 @@ class Transcriber(LibraryModel):
         while first_frame < job.spectrogram.frames:
             answer, avg_logprob, no_speech_prob = self._decode_window(job, first_frame, sampler)
             frames = min(self._log_mel.frames, job.spectrogram.frames - first_frame)
-            spans, advance = _split(answer, self._tokens.first_timestamp, frames)
-            if no_speech_prob > _SILENT_PROBABILITY and avg_logprob < _UNSURE_LOGPROB:
+            if job.has_timestamps:
+                spans, advance = _split(answer, self._tokens.first_timestamp, frames)
+            else:  # The model may still emit timestamps, but no rule has kept them in order.
+                spans, advance = [(0, frames, answer)], frames
+            if no_speech_prob > _NO_SPEECH_THRESHOLD and avg_logprob < _LOGPROB_THRESHOLD:
                 spans, advance = [], frames
-            whole = self._model.tokenizer.decode(x for x in answer if x < self._tokens.end).encode()
-            figures = avg_logprob, no_speech_prob, len(whole) / len(zlib.compress(whole))
+            utf8 = self._model.tokenizer.decode(x for x in answer if x < self._tokens.end).encode()
+            statistics = avg_logprob, no_speech_prob, len(utf8) / len(zlib.compress(utf8))
             segments = []
             for *bounds, tokens in spans:
                 start, end = (
@@ -170,7 +173,7 @@ class Transcriber(LibraryModel):
                 )
                 tokens = [x for x in tokens if x < self._tokens.end]
                 if (text := self._model.tokenizer.decode(tokens)).strip():
-                    segments.append(Segment(start, end, text, tokens, *figures, job.temperature))
+                    segments.append(Segment(start, end, text, tokens, *statistics, job.temperature))
             yield segments
             first_frame += advance
 
@@ -182,10 +185,10 @@ class Transcriber(LibraryModel):
         with closing(self._start(job.spectrogram, first_frame, job.prefix)) as sequence:
             logits = self._logits(sequence)
             no_speech_prob = float(np.exp(logits[self._tokens.no_speech] - log_sum_exp(logits)))
-            for token in job.instructions:
+            for token in job.task_tokens:
                 sequence.append(token)
             while len(sequence) < self._model.context:
-                logits = self._tokens.allowed(self._logits(sequence), answer, job.has_timestamps)
+                logits = self._tokens.suppress(self._logits(sequence), answer, job.has_timestamps)
                 token = sampler(logits)
                 total += float(logits[token]) - log_sum_exp(logits)
                 if token == self._tokens.end:
@@ -198,21 +201,23 @@ class Transcriber(LibraryModel):
 def _split(
     answer: list[int], first_timestamp: int, frames: int
 ) -> tuple[list[tuple[int, int, list[int]]], int]:
-    """Each segment's first frame, last frame and tokens, and the frames that they account for.
+    """Each segment's first frame, last frame and tokens, and how many frames to advance by.
 
-    Two times in a row lie between segments. Text after the last such pair is unfinished, and is
-    left to the next window, unless a single time closes it.
+    Two consecutive timestamps separate segments. Text after the last such pair is unfinished, and
+    is left to the next window, unless a single timestamp closes it.
     """
 
     def frame(token: int) -> int:
         return (token - first_timestamp) * _FRAMES_PER_TIMESTAMP
 
-    is_time = [x >= first_timestamp for x in answer]
-    cuts = [i for i in range(1, len(answer)) if is_time[i - 1] and is_time[i]]
+    is_timestamp = [x >= first_timestamp for x in answer]
+    cuts = [i for i in range(1, len(answer)) if is_timestamp[i - 1] and is_timestamp[i]]
     if not cuts:
         last = max((frame(x) for x in answer if x >= first_timestamp), default=0)
         return [(0, last or frames, answer)], frames
-    is_closed = is_time[-2:] == [False, True]
-    pieces = [answer[a:b] for a, b in pairwise([0, *cuts, *[len(answer)] * is_closed])]
+    is_closed = is_timestamp[-2:] == [False, True]
+    if is_closed:
+        cuts.append(len(answer))
+    pieces = [answer[a:b] for a, b in pairwise([0, *cuts])]
     spans = [(frame(x[0]), frame(x[-1]), x) for x in pieces]
     return spans, frames if is_closed else spans[-1][1] or frames

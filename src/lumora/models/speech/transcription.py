@@ -1,4 +1,4 @@
-"""What a speech recogniser gives, and its forms as subtitles."""
+"""The result of speech recognition, and its SRT and WebVTT subtitles."""
 
 import html
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Segment(NamedTuple):
     """A stretch of speech, from `start` to `end` in seconds.
 
-    The other figures are of its whole window. Whisper is likely wrong where `avg_logprob` is
+    The statistics describe its whole window. Whisper is likely wrong where `avg_logprob` is
     below -1, and repeats itself where `compression_ratio` is above 2.4.
     """
 
