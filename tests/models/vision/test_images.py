@@ -161,6 +161,7 @@ def test_what_is_not_a_picture_is_refused(tmp_path):
         (tmp_path, "Is a directory"),
         (COLOURS, "not ndarray"),
         (Image.new("F", (2, 2)), "no fixed white"),
+        (Image.fromarray(COLOURS[..., 0].astype(np.int32)), "uint8 or uint16"),
         (Image.new("RGB", (0, 2)), "no pixels"),
     ]
     for given, message in cases:

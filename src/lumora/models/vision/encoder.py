@@ -61,7 +61,7 @@ class VisionEncoder:
         if (count := ids.count(self.token_id)) != len(images):
             raise LumoraError(
                 f"the prompt marks {count} place(s) with <image>, but has {len(images)} image(s): "
-                "give one for each. A chat template writes the marks itself"
+                "give one image for each. A chat template writes <image> itself"
             )
         placeholders = map(self._placeholder_ids, images)
         return [
@@ -69,7 +69,7 @@ class VisionEncoder:
         ]
 
     def fill(self, expanded: list[int], images: Sequence[Image]) -> Prompt:
-        """What `expand` gave, with the images in their places. No tile is encoded yet."""
+        """Replaces each placeholder of `expand` with an `ImageToken`. No tile is encoded yet."""
         encode, arguments = self.program()
         encode.prepare(*arguments)
         tiles = [

@@ -35,18 +35,18 @@ _CLASS_OF_MODEL = {
     "mobilenet_v1": "MobileNetV1",
     "mobilenet_v2": "MobileNetV2",
 }
-_ENDING = re.compile(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$")
+_CLASS_SUFFIX = re.compile(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$")
 
 
 def read_image_processor(source: Source) -> tuple[str, Settings]:
-    """The start of the class's name, and its settings, with its defaults for those left out."""
+    """The class's name without its suffix, and its settings with the defaults filled in."""
     settings = source.settings("preprocessor_config.json", optional=True)
     if not settings.values:  # A processor of both images and text nests them.
         nested = source.settings("processor_config.json", optional=True).section("image_processor")
         settings = nested if nested.values else source.settings("preprocessor_config.json")
     declared = settings.get("image_processor_type", settings.get("feature_extractor_type"))
     model_type = str(source.config.get("model_type"))
-    name = _ENDING.sub("", str(declared)) if declared else _CLASS_OF_MODEL.get(model_type, "")
+    name = _CLASS_SUFFIX.sub("", str(declared)) if declared else _CLASS_OF_MODEL.get(model_type, "")
     if name not in _DEFAULTS:
         raise LumoraError(
             f"{settings.path}: the image processor {declared or f'of {model_type}'} is not "

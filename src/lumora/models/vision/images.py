@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MAX_PIXELS = 150_000_000  # A larger image would take gigabytes to decode.
-# Pillow knows more, but hands some of them, such as EPS, to other programs.
+# Pillow reads more formats, but runs external programs for some of them, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 def read_image(image: ImageInput) -> Image.Image:
     """A file, its bytes or a Pillow image as a new RGB image: upright, and over white.
 
-    Of an animation in a file, this is the first frame.
+    For an animated file, this is the first frame.
     """
     from PIL import Image, UnidentifiedImageError
 
@@ -78,6 +78,12 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
         raise _oversized(name)
     if not image.width or not image.height:
         raise LumoraError(f"{name} has no pixels: give another")
+    # Mode I is scaled as the 16 bits that files have in it, which would turn 8-bit levels black.
+    if image.mode == "I" and image.format is None and 0 < np.asarray(image).max() <= 255:
+        raise LumoraError(
+            f"{name} holds 32-bit levels, which have no fixed white: "
+            "make it from an array of uint8 or uint16"
+        )
     transparent = _transparent_colour(image)
     try:
         if isinstance(image, TiffImageFile):

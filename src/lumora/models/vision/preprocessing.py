@@ -14,10 +14,10 @@ from lumora.models.source import Source
 from lumora.models.vision.image_processors import read_image_processor
 from lumora.models.vision.images import MAX_PIXELS, ImageInput, read_image
 
-_NO_CROP_SIZE = 384  # From this size on, the whole image is squeezed into the square.
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+_CONVNEXT_NO_CROP_SIZE = 384  # From this size on, the whole image is resized to the square.
 _MAX_EDGE = 4096  # The processor scales no image beyond this.
 _BOUNDARY, _GLOBAL, _TOKEN = "<fake_token_around_image>", "<global-img>", "<image>"
 Size = tuple[int, int]  # Width, then height.
@@ -30,15 +30,15 @@ class PixelNormalization:
         rescales = settings.flag("do_rescale", default=True)
         self.scale = settings.number("rescale_factor", 1 / 255) if rescales else 1.0
         normalizes = settings.flag("do_normalize", default=True)
-        self.mean = _by_channel(settings, "image_mean") if normalizes else 0.0
-        self.std = _by_channel(settings, "image_std") if normalizes else 1.0
+        self.mean = _per_channel(settings, "image_mean") if normalizes else 0.0
+        self.std = _per_channel(settings, "image_std") if normalizes else 1.0
 
     def __call__(self, pixels: Any) -> Any:
         """For an array or a tensor whose last axis has the channels."""
         return ((pixels * self.scale).astype(np.float32) - self.mean) / self.std
 
 
-def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
+def _per_channel(settings: Settings, name: str) -> NDArray[np.float32]:
     given = settings.get(name, 0.5)
     values = given if isinstance(given, list) else [given] * 3
     fits = len(values) == 3 and all(type(x) in (int, float) and math.isfinite(x) for x in values)
@@ -48,7 +48,7 @@ def _by_channel(settings: Settings, name: str) -> NDArray[np.float32]:
 
 
 class ImagePreprocessor:
-    """A classifier's: it scales an image, crops the centre and normalises."""
+    """Prepares an image for a classifier: resize, centre crop and normalisation."""
 
     def __init__(self, source: Source) -> None:
         name, settings = read_image_processor(source)
@@ -72,7 +72,7 @@ class ImagePreprocessor:
         self.shape = 3, crop[1], crop[0]
 
     def __call__(self, given: ImageInput) -> NDArray[np.float32]:
-        """`[3, height, width]`. What the crop takes from beyond the image is black."""
+        """`[3, height, width]`. A crop that is larger than the image is padded with black."""
         image, size = read_image(given), self._scaled
         if isinstance(size, int):
             width, height = (int(size * side / min(image.size)) for side in image.size)
@@ -88,7 +88,7 @@ class ImagePreprocessor:
 
 
 def _size(settings: Settings, name: str, is_square: bool) -> Size | int:
-    """A width and a height, or the length of the shorter side. `is_square` reads a bare number."""
+    """A width and a height, or the length of the shorter side. A number may mean either."""
     given = settings.get(name)
     if isinstance(given, list) and len(given) == 2:
         given = {"height": given[0], "width": given[1]}
@@ -107,7 +107,8 @@ def _convnext_sizes(settings: Settings, size: Size | int) -> tuple[Size | int, S
         raise LumoraError(f"{settings.path}: size must have a shortest_edge for ConvNext: add one")
     crop_pct = settings.number("crop_pct", 0.875)
     settings.expect(crop_pct <= 1, "crop_pct", "at most 1")
-    return int(size / crop_pct) if size < _NO_CROP_SIZE else (size, size), (size, size)
+    scaled = int(size / crop_pct) if size < _CONVNEXT_NO_CROP_SIZE else (size, size)
+    return scaled, (size, size)
 
 
 class ImageTiling:

@@ -6,18 +6,19 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from lumora.errors import LumoraError
 
-_WHITE_IS_ZERO = 0
+# Values of the tags PhotometricInterpretation, SampleFormat and PlanarConfiguration.
+_WHITE_IS_ZERO, _UNSIGNED, _PLANAR = 0, 1, 2
 
 
 def load_tiff(image: TiffImageFile, name: str) -> None:
     """Decode the pixels, unless they would come out wrong."""
     tags = image.tag_v2
-    if _bits(image) > 16 or set(tags.get(Tag.SampleFormat, ())) - {1}:
+    if _bits(image) > 16 or set(tags.get(Tag.SampleFormat, ())) - {_UNSIGNED}:
         raise LumoraError(
             f"{name} holds floats, signed or 32-bit levels, which have no fixed white: "
             "save it with 8 or 16 unsigned bits"
         )
-    if tags.get(Tag.PlanarConfiguration) == 2 and not _planes_are_readable(image):
+    if tags.get(Tag.PlanarConfiguration) == _PLANAR and not _planes_are_readable(image):
         raise LumoraError(
             f"{name} is a planar TIFF of a kind that Pillow misreads: "
             "save it with interleaved channels, or as PNG"
