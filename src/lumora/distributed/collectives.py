@@ -17,7 +17,7 @@ from lumora.graph import DeviceArray, to_memory
 # Large enough to hide a message's latency, and small enough that the packed copy costs little.
 _BUCKET_BYTES = 32 << 20
 _TAG_LIMIT = 32767  # The MPI standard guarantees tags up to this.
-_MIN_DEVICE_BYTES = 256
+_MIN_DEVICE_BYTES = 256  # All smaller buffers share one size, and so one allocating program.
 RankArray = Any  # A NumPy array or a `DeviceArray`.
 
 
@@ -93,9 +93,9 @@ class Communicator:
         self._pending.append((group.Ibcast(self._bytes(array), stage), array))
         return array
 
-    def any_rank(self, holds: bool, within_stage: bool = False) -> bool:
-        """Whether it holds on some rank of the job, or of this pipeline stage. This one blocks."""
-        flag = np.array(holds, np.uint8)
+    def any_rank(self, condition: bool, within_stage: bool = False) -> bool:
+        """Whether `condition` holds on any rank of the job, or of this stage. It blocks."""
+        flag = np.array(condition, np.uint8)
         groups = [self._groups["data"], self._groups["tensor"]] if within_stage else [world().all]
         for group in groups:
             world().wait([group.Iallreduce(self._mpi.IN_PLACE, flag, self._mpi.MAX)])

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 import lumora as lm
-from lumora.graph import Node, make, primitives
+from lumora.graph import Node, high, make, primitives
 
 # These ops only re-index their input, so each reader can redo them at no cost.
 FREE_VIEWS = ("reshape", "permute", "broadcast")
@@ -57,7 +57,7 @@ def unbundle(node: Node) -> dict[Any, Node]:
 
 def max_bytes(node: Node) -> int:
     """The node's size when each dynamic dimension is at its upper bound."""
-    return prod(getattr(size, "high", size) for size in node.shape) * node.dtype.itemsize
+    return prod(map(high, node.shape)) * node.dtype.itemsize
 
 
 def strip_views(node: Node) -> Node:

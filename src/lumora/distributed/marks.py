@@ -63,7 +63,7 @@ def mark_boundary(x: Node, source: int, target: int) -> Node:
 
 
 def mark_of(node: Node) -> Any:
-    """The node's `ShardingHint` or `StageBoundary`, or None if it is no mark."""
+    """The node's `ShardingHint` or `StageBoundary`, or None if it is not a mark."""
     return node.attr[1] if node.op == "call" and node.attr[0] == MARK else None
 
 

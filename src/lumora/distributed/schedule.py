@@ -53,7 +53,7 @@ class RankSchedule(NamedTuple):
     steps: list[RankStep]
     dead_after: list[set[Node]]  # The values that each step is the last to read.
     results: dict[int | Node, Node]  # By output number, or in a loop by carry.
-    forward_steps: int  # In a loop, so many steps may run before the previous iteration ends.
+    forward_steps: int  # In a loop, this many steps may run before the previous iteration ends.
     commit: ComputeStep | None  # The updates that are deferred until the ranks have voted.
     in_range: Node | None  # Whether all indices are in range, so that `commit` cannot fail.
 

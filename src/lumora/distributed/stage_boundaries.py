@@ -56,7 +56,7 @@ def _depths(roots: Sequence[Node]) -> tuple[dict[Node, int], dict[Node, list[int
     """
     depths: dict[Node, int] = {}
     from_inputs: set[Node] = set()
-    weights_under: dict[Node, set[Node]] = {}  # For each node that is no activation.
+    weights_under: dict[Node, set[Node]] = {}  # For each node that is not an activation.
     weight_uses = defaultdict[Node, list[int]](list)
     for node in walk(roots):
         operands = _data_inputs(node)

@@ -31,8 +31,8 @@ def select_local_gpu() -> None:
 def _keep_freed_memory() -> None:
     """Stop malloc from returning memory: each segment's new arrays would then cause page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # The largest C int, so that it never trims.
 
 
 class MPIWorld:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lumora.models.finetuning.examples import TokenizedExample
 
-# The examples of so many batches are sorted by length together. More would mean less padding,
+# Examples are sorted by length in pools of this many batches. More would mean less padding,
 # but a less random order.
 _BATCHES_PER_POOL = 8
 

@@ -35,7 +35,7 @@ class Dataset(NamedTuple):
     path: Path
     records: dict[int, ChatExample | Text]
     unit: str  # What the records' numbers count: "line", or "item" in a JSON array.
-    warnings: list[str]  # What the file holds that is not used, or not used as it stands.
+    warnings: list[str]  # About the parts of the file that are ignored or changed.
     is_document: bool = False  # A plain text file, which is split into chunks and never truncated.
 
     def report(self, numbers: Sequence[int], description: str) -> list[str]:

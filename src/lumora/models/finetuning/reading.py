@@ -53,7 +53,7 @@ _ZIP_FORMATS = {
 
 
 class _NotUnicodeError(Exception):
-    """Holds a line number. It is no `LumoraError`, so that `errors_at` adds no second number."""
+    """Holds a line number. Not a `LumoraError`, or `errors_at` would add a second number."""
 
 
 def read_dataset(path: Path) -> Dataset:
@@ -151,7 +151,7 @@ def _find_table_header(path: Path, head: list[str]) -> TableHeader | None:
 def _read_table(path: Path, head: list[str], lines: Iterable[str], header: TableHeader) -> Dataset:
     dataset = _parse_records(path, table_rows(path, lines, header), "line")
     above = enumerate(head[: header.line - 1], 1)
-    # "sep=;" is no title: it tells Excel the delimiter.
+    # "sep=;" is not a title: it tells Excel the delimiter.
     titles = [n for n, line in above if line.strip(' ,;|"\t\n') and not line.startswith("sep=")]
     dataset.warnings[:0] = dataset.report(titles, "above the header left out")
     return dataset

@@ -29,7 +29,7 @@ _MASK_KEYS = ("train", "training", "loss")
 class ParsedRecord(NamedTuple):
     record: ChatExample | Text
     unused: set[str]  # The keys, of the record or its messages, whose values were not read.
-    became_chat: bool  # A system message made a conversation of two plain strings.
+    became_chat: bool  # A system message turned a prompt and a completion into a chat.
 
 
 class RecordFormat(NamedTuple):

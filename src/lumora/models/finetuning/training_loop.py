@@ -17,6 +17,8 @@ from lumora.models.finetuning.examples import TokenizedExample
 from lumora.models.finetuning.objective import Objective
 from lumora.models.finetuning.run_folder import RunFolder, RunSettings
 
+_WARMUP_DIVISOR = 20  # The learning rate warms up over the first 5% of the steps.
+
 
 class TrainingLoop:
     """The `options` are those of `lm.compile`."""
@@ -25,7 +27,7 @@ class TrainingLoop:
         self, objective: Objective, settings: RunSettings, folder: RunFolder, **options: Any
     ) -> None:
         self._settings, self._folder = settings, folder
-        warmup = settings.steps // 20
+        warmup = settings.steps // _WARMUP_DIVISOR
         self._schedule = train.cosine_schedule(
             settings.learning_rate, settings.steps, warmup=warmup
         )

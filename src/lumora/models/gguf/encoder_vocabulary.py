@@ -3,17 +3,22 @@
 import json
 
 import tokenizers
-from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers import normalizers, pre_tokenizers, processors
 from tokenizers.models import Unigram, WordPiece
 
 from lumora.models.checkpoints.settings import Settings, damaged
-from lumora.models.gguf.end_tokens import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
-from lumora.models.gguf.vocabulary import add_flag, byte_level_tokenizer, token_list
+from lumora.models.gguf.end_tokens import CONTROL, NORMAL
+from lumora.models.gguf.vocabulary import (
+    KEY_PREFIX,
+    added_tokens,
+    byte_level_tokenizer,
+    should_add,
+    token_list,
+)
 from lumora.models.text.tokenizer_files import SENTENCEPIECE_SPACE
 
-_PREFIX = "tokenizer.ggml."
-# The usual spellings of each special token, and the middles of the keys that may hold its id.
-# The spelling counts first, because many a BERT's config.json has ids that it never used.
+# The usual spellings of each special token, and each X whose `X_token_id` may hold its id.
+# The spelling takes precedence, because many BERT checkpoints state ids that they never used.
 _SPECIAL = {
     "cls": (("[CLS]", "<s>"), ("cls", "bos")),
     "sep": (("[SEP]", "</s>"), ("seperator", "eos")),  # The format spells it so.
@@ -23,7 +28,7 @@ _SPECIAL = {
 
 def read_encoder_vocabulary(metadata: Settings) -> dict[str, str]:
     """The texts of tokenizer.json and tokenizer_config.json."""
-    kind = metadata.only(f"{_PREFIX}model", "bert", "t5", "gpt2")
+    kind = metadata.only(f"{KEY_PREFIX}model", "bert", "t5", "gpt2")
     tokens = token_list(metadata, "tokens", str)
     types = token_list(metadata, "token_type", int, [NORMAL] * len(tokens))
     if kind == "bert":
@@ -33,7 +38,7 @@ def read_encoder_vocabulary(metadata: Settings) -> dict[str, str]:
     def special(role: str) -> int:
         spellings, keys = _SPECIAL[role]
         found = [ids.get(x) for x in (spellings if kind == "bert" else spellings[::-1])]
-        found += [metadata.get(f"{_PREFIX}{key}_token_id") for key in keys]
+        found += [metadata.get(f"{KEY_PREFIX}{key}_token_id") for key in keys]
         if not (valid := [i for i in found if type(i) is int and 0 <= i < len(tokens)]):
             raise damaged(metadata.path, f"its vocabulary has no {role} token")
         return valid[0]
@@ -44,12 +49,7 @@ def read_encoder_vocabulary(metadata: Settings) -> dict[str, str]:
         tokenizer = _unigram_tokenizer(metadata, tokens, special("unk"))
     else:
         tokenizer, _ = byte_level_tokenizer(metadata, ids)
-    added = [
-        AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
-        for token, token_type in zip(tokens, types, strict=True)
-        if token and token_type in (UNKNOWN, CONTROL, USER_DEFINED)
-    ]
-    tokenizer.add_tokens(added)
+    tokenizer.add_tokens(added_tokens(tokens, types))
     sep, cls = ((tokens[i], i) for i in (special("sep"), special("cls")))
     template = processors.BertProcessing if kind == "bert" else processors.RobertaProcessing
     tokenizer.post_processor = template(sep, cls)
@@ -74,8 +74,8 @@ def _wordpiece_tokenizer(
 ) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(WordPiece(ids, unk_token=unknown))
     # Older files do not say, but only a cased vocabulary has capitals.
-    lowercase = metadata.flag(f"{_PREFIX}normalizer.lowercase", default="A" not in ids)
-    strip_accents = metadata.flag(f"{_PREFIX}normalizer.strip_accents", default=lowercase)
+    lowercase = metadata.flag(f"{KEY_PREFIX}normalizer.lowercase", default="A" not in ids)
+    strip_accents = metadata.flag(f"{KEY_PREFIX}normalizer.strip_accents", default=lowercase)
     tokenizer.normalizer = normalizers.BertNormalizer(
         strip_accents=strip_accents, lowercase=lowercase
     )
@@ -86,12 +86,12 @@ def _wordpiece_tokenizer(
 def _unigram_tokenizer(metadata: Settings, tokens: list[str], unknown: int) -> tokenizers.Tokenizer:
     scores = token_list(metadata, "scores", float, [0.0] * len(tokens))
     tokenizer = tokenizers.Tokenizer(Unigram(list(zip(tokens, scores, strict=True)), unknown))
-    if charsmap := metadata.integers(f"{_PREFIX}precompiled_charsmap", "a list of bytes"):
+    if charsmap := metadata.integers(f"{KEY_PREFIX}precompiled_charsmap", "a list of bytes"):
         try:
             tokenizer.normalizer = normalizers.Precompiled(bytes(x % 256 for x in charsmap))
         except Exception as error:  # The library has no error class of its own.
             raise damaged(metadata.path, error) from error
-    scheme = "always" if add_flag(metadata, "space_prefix", True) else "never"
+    scheme = "always" if should_add(metadata, "space_prefix", True) else "never"
     words = pre_tokenizers.Metaspace(SENTENCEPIECE_SPACE, scheme)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), words])
     return tokenizer

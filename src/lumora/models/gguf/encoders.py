@@ -26,8 +26,8 @@ from lumora.models.layers.quantized import Planes
 from lumora.models.quantization.cache import cached_planes
 from lumora.models.source import Source
 
-_TOKEN_TYPES, _HIDDEN_HEAD, _HEAD = "token_types.weight", "cls.weight", "cls.output.weight"
-# llama.cpp's numbers. With 0 it pools nothing, and a checkpoint that names no pooling has the mean.
+_TOKEN_TYPES, _POOLER, _CLASSIFIER = "token_types.weight", "cls.weight", "cls.output.weight"
+# llama.cpp's pooling types. 0 is none, for which sentence-transformers defaults to the mean.
 _POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "lasttoken"}
 # For each of the file's names, those of BERT and of DistilBERT.
 _NAMES = {
@@ -99,7 +99,7 @@ def _settings_files(header: GgufHeader) -> dict[str, Any]:
     config["layer_norm_eps"] = metadata.number("bert.attention.layer_norm_epsilon")
     if not is_distilled:
         config["type_vocab_size"] = _rows(tensors[_TOKEN_TYPES].shape)
-    if _HIDDEN_HEAD in tensors or _HEAD in tensors:
+    if _POOLER in tensors or _CLASSIFIER in tensors:
         name = f"{'DistilBert' if is_distilled else 'Bert'}ForSequenceClassification"
         return {"config.json": config | {"architectures": [name], **_labels(header)}}
     # llama.cpp normalises every vector, and so the file does not say whether the model did.
@@ -113,12 +113,12 @@ def _settings_files(header: GgufHeader) -> dict[str, Any]:
 
 def _labels(header: GgufHeader) -> dict[str, Any]:
     metadata, key = header.metadata, "bert.classifier.output_labels"
-    if _HIDDEN_HEAD not in header.tensors or _HEAD not in header.tensors:
+    if _POOLER not in header.tensors or _CLASSIFIER not in header.tensors:
         raise LumoraError(
             f"{metadata.path} has only one of its classifier's two layers, since llama.cpp's "
             "converter drops BERT's pooler, so its scores would be wrong: use the original model"
         )
-    count, labels = _rows(header.tensors[_HEAD].shape), metadata.get(key, [])
+    count, labels = _rows(header.tensors[_CLASSIFIER].shape), metadata.get(key, [])
     fits = isinstance(labels, list) and len(labels) in (0, count)
     metadata.expect(fits, key, f"a list of {count} names")
     return {"num_labels": count, "id2label": dict(enumerate(labels))}
@@ -169,7 +169,7 @@ class _EncoderWeights(Weights):
         return cached_planes(key, [self._header.raw(x) for x in tensors], layouts, self._chunks)
 
     def _chunks(self, name: str) -> Iterator[Planes]:
-        import gguf  # A warm start does without it.
+        import gguf  # Imported late, as a warm start does not need it.
 
         kind, shape, *_ = self._header.tensors[name]
         rows = np.asarray(self._header.raw(name)).reshape(_rows(shape), -1)

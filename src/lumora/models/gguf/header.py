@@ -89,7 +89,7 @@ def _check_start(path: Path) -> None:
 
 
 def _read(path: Path, data: NDArray[np.uint8], shard: int) -> _MetadataAndTensors:
-    import gguf  # A warm start does without it.
+    import gguf  # Imported late, as a warm start does not need it.
 
     class MappedReader(gguf.GGUFReader):
         def _get(

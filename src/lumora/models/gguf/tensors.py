@@ -73,7 +73,7 @@ class GgufWeights(Weights):
         if translation.has_added_one(self._architecture, gguf_name):
             return tensor.astype(np.float32) - 1
         if gguf_name.endswith(".ssm_a"):
-            return self._logarithm_of_rates(gguf_name, tensor)
+            return self._a_log(gguf_name, tensor)
         if is_transposed:  # The GPT-2 loader will take `.T` of it.
             return tensor.T if kind in FLOATS else SimpleNamespace(T=tensor)
         return tensor.reshape(shape) if is_squeezed else tensor
@@ -85,8 +85,8 @@ class GgufWeights(Weights):
                 f"{self._architecture}: choose a file without it"
             )
 
-    def _logarithm_of_rates(self, gguf_name: str, stored: Any) -> Any:
-        """`A_log`, of which the file holds `-exp(A_log)`."""
+    def _a_log(self, gguf_name: str, stored: Any) -> Any:
+        """Recovers `A_log` from the `-exp(A_log)` that the file holds."""
         if not (stored <= 0).all():
             raise damaged(self._path, f"{gguf_name} is not negative")
         return np.log(np.maximum(-stored.astype(np.float32), np.finfo(np.float32).tiny))

@@ -90,7 +90,7 @@ def tensor_name(kind: str, name: str) -> str:
 
 
 def draft_tensors(header: GgufHeader) -> set[str]:
-    """Those of a hybrid's last blocks, which only guess further tokens and change no result."""
+    """The tensors of a hybrid's multi-token prediction blocks, which decoding does not use."""
     if (kind := architecture(header)) not in HYBRIDS:
         return set()
     keys = _ArchitectureKeys(header.metadata, kind)
@@ -231,7 +231,7 @@ def _hybrid(
     config: dict[str, Any] = {
         "num_hidden_layers": layers,
         "full_attention_interval": keys.size("full_attention_interval", 4),
-        # The half makes the fraction give these channels again when it is rounded down.
+        # The 0.5 ensures that int(factor * head_dim) gives the count back, despite rounding.
         "partial_rotary_factor": (keys.size("rope.dimension_count") + 0.5) / head_dim,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_key_head_dim": keys.size("ssm.state_size"),

@@ -13,7 +13,7 @@ from lumora.models.gguf.end_tokens import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from lumora.models.gguf.pre_tokenizers import PRE_TOKENIZERS
 from lumora.models.text.tokenizer_files import SENTENCEPIECE_SPACE, sentencepiece_decoder
 
-_PREFIX = "tokenizer.ggml."
+KEY_PREFIX = "tokenizer.ggml."
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -24,7 +24,7 @@ class GgufVocabulary(TypedDict):
 
 
 def read_vocabulary(metadata: Settings) -> GgufVocabulary:
-    kind = metadata.only(f"{_PREFIX}model", "none", "no_vocab", "gpt2", "llama")
+    kind = metadata.only(f"{KEY_PREFIX}model", "none", "no_vocab", "gpt2", "llama")
     if kind in ("none", "no_vocab"):
         return {"tokenizer": "", "special": {}, "end_ids": []}
     tokens = token_list(metadata, "tokens", str)
@@ -38,22 +38,17 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
         tokenizer, adds_bos = _sentencepiece(metadata, ids, scores), True
         roles = {"unknown": 0, "bos": 1, "eos": 2}
     for role in (*_ROLES.values(), *end_tokens.ROLES):
-        given = metadata.get(f"{_PREFIX}{role}_token_id", roles.pop(role, None))
+        given = metadata.get(f"{KEY_PREFIX}{role}_token_id", roles.pop(role, None))
         if type(given) is int and 0 <= given < len(tokens):  # Some converters write -1 for none.
             roles[role] = given
 
     ends, types = end_tokens.find_end_tokens(tokens, types, roles)
     # Ollama's converter lists all of a model's end tokens under a key of its own.
-    ends |= {i for i in metadata.integers(f"{_PREFIX}eos_token_ids") if 0 <= i < len(tokens)}
-    added_tokens = [
-        AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
-        for token, token_type in zip(tokens, types, strict=True)
-        if token and token_type in (UNKNOWN, CONTROL, USER_DEFINED)
-    ]
-    tokenizer.add_tokens(added_tokens)
+    ends |= {i for i in metadata.integers(f"{KEY_PREFIX}eos_token_ids") if 0 <= i < len(tokens)}
+    tokenizer.add_tokens(added_tokens(tokens, types))
     usual = {"bos": adds_bos, "eos": False}  # Whether each is added, unless the file says.
     added = {
-        x: roles[x] for x in usual if x in roles and add_flag(metadata, f"{x}_token", usual[x])
+        x: roles[x] for x in usual if x in roles and should_add(metadata, f"{x}_token", usual[x])
     }
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[x for x in ("bos", "$A", "eos") if x == "$A" or x in added],
@@ -66,10 +61,20 @@ def read_vocabulary(metadata: Settings) -> GgufVocabulary:
     }
 
 
+def added_tokens(tokens: list[str], types: list[int]) -> list[AddedToken]:
+    """The tokens that are matched whole, before a text is split into words."""
+    return [
+        AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
+        for token, token_type in zip(tokens, types, strict=True)
+        if token and token_type in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+
+
 def byte_level_tokenizer(
     metadata: Settings, ids: dict[str, int]
 ) -> tuple[tokenizers.Tokenizer, bool]:
-    words = PRE_TOKENIZERS[metadata.only(f"{_PREFIX}pre", *PRE_TOKENIZERS)]
+    """The tokenizer, and whether its kind adds a BOS token by default."""
+    words = PRE_TOKENIZERS[metadata.only(f"{KEY_PREFIX}pre", *PRE_TOKENIZERS)]
     merges = [_pair(merge) for merge in token_list(metadata, "merges", str)]
     try:
         tokenizer = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=words.ignore_merges))
@@ -93,7 +98,7 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(BPE(ids, _merges(ids, scores), byte_fallback=True))
     steps: list[Any] = [normalizers.Replace(" ", SENTENCEPIECE_SPACE)]
-    if adds_space := add_flag(metadata, "space_prefix", True):
+    if adds_space := should_add(metadata, "space_prefix", True):
         steps.append(normalizers.Prepend(SENTENCEPIECE_SPACE))  # Also after each special token.
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = sentencepiece_decoder(strips_space=adds_space)
@@ -115,17 +120,17 @@ def _merges(ids: Mapping[str, int], scores: list[float]) -> list[tuple[str, str]
     return [(left, right) for _, _, left, right in sorted(pairs)]
 
 
-def add_flag(metadata: Settings, what: str, default: bool) -> bool:
+def should_add(metadata: Settings, what: str, default: bool) -> bool:
     """Whether the file asks for `what` to be added to a text."""
-    return bool(metadata.only(f"{_PREFIX}add_{what}", default, not default))
+    return bool(metadata.only(f"{KEY_PREFIX}add_{what}", default, not default))
 
 
 def token_list(
     metadata: Settings, name: str, kind: type, default: list[Any] | None = None
 ) -> list[Any]:
     """With a `default`, the list must be as long as that: one entry for each token."""
-    values = metadata.get(_PREFIX + name, default)
+    values = metadata.get(KEY_PREFIX + name, default)
     is_list = isinstance(values, list) and all(type(x) is kind for x in values)
     is_whole = is_list and (default is None or len(values) == len(default))
-    metadata.expect(is_whole, _PREFIX + name, "a list that covers the vocabulary")
+    metadata.expect(is_whole, KEY_PREFIX + name, "a list that covers the vocabulary")
     return list(values)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
-from lumora.graph import Node, high, walk
+from lumora.graph import high, walk
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.importing.definition import Definition, LibraryOp, NotImportableError
 from lumora.models.importing.replay import ROWS, STEP, Replay
@@ -35,9 +35,8 @@ class ImportedConfig(DecoderConfig):
     def __init__(self, definition: Definition) -> None:
         self.definition, self.model_type = definition, definition.settings.get("model_type")
         self.length = definition.inputs["ids"].shape[1]
-        self.attentions, self.cross_attentions = map(
-            definition.of_kind, ("attention", "cross_attention")
-        )
+        self.attentions = definition.of_kind("attention")
+        self.cross_attentions = definition.of_kind("cross_attention")
         self.head = _head(definition)
         self.vocab_size = high(definition.output.shape[-1])
         self.hidden_size = high(self.head.operands["x"].shape[-1])
@@ -55,7 +54,7 @@ class ImportedConfig(DecoderConfig):
                 [*map(_kv_shape, self.cross_attentions)], positions, features
             )
         self._read_fractions = self._find_read_fractions()
-        self._kept_exact = self._find_kept_exact()
+        self._unquantized = self._find_unquantized()
 
     @property
     def network(self) -> type["ImportedDecoder"]:
@@ -89,13 +88,13 @@ class ImportedConfig(DecoderConfig):
         return {name.removesuffix(".weight"): self.definition.shapes[name] for name in names}
 
     def may_quantize(self, name: str) -> bool:
-        return name not in self._kept_exact
+        return name not in self._unquantized
 
     def read_fraction(self, name: str) -> float:
         return self._read_fractions[name]
 
     def _find_read_fractions(self) -> Counter[str]:
-        """Only what a decode step reads counts, so not the encoder."""
+        """The fraction of each weight that a decode step reads. It reads none of the encoder."""
         fractions: Any = Counter()
         for op in self.definition.ops:
             if op.kind == "experts":
@@ -104,8 +103,8 @@ class ImportedConfig(DecoderConfig):
                 fractions[op.weight] += 1
         return fractions
 
-    def _find_kept_exact(self) -> set[str]:
-        """Routers, where a small error would choose another expert, and all that is no product."""
+    def _find_unquantized(self) -> set[str]:
+        """Routers (a small error picks another expert), small tables, and non-matmul weights."""
         definition = self.definition
         choices = {op.operands["experts"] for op in definition.of_kind("experts")}
         routers = [op for choice in choices for op in definition.ops_under(choice)]
@@ -123,19 +122,16 @@ def _kv_shape(op: LibraryOp) -> KVShape:
 
 
 def _head(definition: Definition) -> LibraryOp:
-    """The last product. The logits must follow from it alone, so that a step can skip tokens."""
+    """The LM head. The logits must depend on it alone, so that a step can skip tokens."""
     ops = [op for op in definition.ops_under(definition.output) if op.kind != "weight"]
     length = definition.inputs["ids"].shape[1]
     uses_tokens = any(
-        _is_position_or_input(x, definition, length) for x in walk([definition.output])
+        x in definition.inputs.values() or (x.op == "arange" and x.shape == (length,))
+        for x in walk([definition.output])
     )
     if [op.weight for op in ops] != [HEAD] or uses_tokens:
         raise NotImportableError("its logits do not come from one last linear layer")
     return ops[0]
-
-
-def _is_position_or_input(node: Node, definition: Definition, length: Any) -> bool:
-    return node in definition.inputs.values() or (node.op == "arange" and node.shape == (length,))
 
 
 class ImportedDecoder(Decoder):
@@ -143,9 +139,8 @@ class ImportedDecoder(Decoder):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        if (
-            self.config.has_narrowed_weights
-        ):  # Tensor cores must not round a float32 model's prompt.
+        # This is a float32 model stored in 16 bits, so prefill must not round its activations.
+        if self.config.has_narrowed_weights:
             self.activations = self.activations or "float32"
 
     def hidden_states(
@@ -156,12 +151,12 @@ class ImportedDecoder(Decoder):
         wanted = STEP if count == tokens.shape[0] else ROWS
         positions: Any = {STEP: cache.positions(tokens.shape[0]), ROWS: cache.positions(count)}
         replay = Replay(definition, partial(self._supply, cache), config.length, positions, rows)
-        replay.give(definition.inputs["ids"], tokens)
+        replay.bind(definition.inputs["ids"], tokens)
         for layer, op in enumerate(config.attentions):
             cache.write(layer, *(replay.value(op.operands[name])[0] for name in "kv"))
             if "bias" in op.operands:
                 replay.positions[KEYS] = lm.arange(cache.read(layer)[0].shape[-2])
-            # Of the last layer, only the keys and values are needed for every token.
+            # The last layer needs keys and values for every token, but results only for `rows`.
             replay.value(op.result, wanted if op is config.attentions[-1] else STEP)
         return replay.value(config.head.operands["x"], wanted).reshape(count, config.hidden_size)
 
@@ -169,13 +164,13 @@ class ImportedDecoder(Decoder):
         config = self.config
         positions: Any = {STEP: lm.arange(x.shape[0])}
         replay = Replay(config.definition, partial(self._supply, None), config.length, positions)
-        replay.give(config.head.result, self.product(x, self.weights[HEAD]))
+        replay.bind(config.head.result, self.product(x, self.weights[HEAD]))
         return replay.value(config.definition.output).reshape(x.shape[0], config.vocab_size)
 
     def encode(self, source: lm.Tensor) -> list[tuple[lm.Tensor, lm.Tensor]]:
         definition = self.config.definition
         replay = Replay(definition, partial(self._supply, None))
-        replay.give(definition.inputs["source"], source)
+        replay.bind(definition.inputs["source"], source)
         operands = (op.operands for op in self.config.cross_attentions)
         return [(replay.value(x["k"])[0], replay.value(x["v"])[0]) for x in operands]
 

@@ -1,4 +1,4 @@
-"""An imported architecture: a graph with no weights, and gaps for the library's own operations."""
+"""An imported architecture: a weightless graph with placeholders for the library's operations."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +26,7 @@ OPERANDS = {
 
 
 class NotImportableError(LumoraError):
-    """Says what a model does that the import cannot do the same way."""
+    """The model does something that the import cannot reproduce. The message says what."""
 
 
 class LibraryOp(NamedTuple):
@@ -55,7 +55,7 @@ class Definition:
 
     @classmethod
     def read(cls, archive: "formats.Archive") -> "Definition":
-        """The file is untrusted. `Replay` checks the shape of whatever fills a gap."""
+        """The file is untrusted. `Replay` checks the shape of each operation's result."""
         graph = archive.programs[PROGRAM][1][0].graph
         found = cls(graph, Settings(archive.path, archive.settings).section(PROGRAM))
         try:
@@ -79,15 +79,14 @@ class Definition:
 
     @cached_property
     def ops(self) -> list[LibraryOp]:
-        """Those that the output needs, in the order in which the model ran them."""
+        """The operations that the output needs, in the order in which the model ran them."""
         ops, outputs = [], iter(self.graph.outputs[1:])
         results = self.graph.inputs[len(self.inputs) :]
         for fields, result in zip(self.settings.get("ops"), results, strict=True):
             names = *OPERANDS[fields["kind"]], *fields.get("extras", ())
             operands = {name: next(outputs) for name in names}
-            ops.append(
-                LibraryOp(fields["kind"], result, operands, Settings(self.settings.path, fields))
-            )
+            settings = Settings(self.settings.path, fields)
+            ops.append(LibraryOp(fields["kind"], result, operands, settings))
         needed = set(walk([self.output]))
         for op in reversed(ops):
             if op.result in needed:
@@ -100,7 +99,7 @@ class Definition:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each weight that is read. A layer's experts are one matrix, one below the other."""
+        """The shape of each weight that is read. A layer's experts are stacked in one matrix."""
         used, listed = {op.weight for op in self.ops}, self.settings.section("weights").values
         return {name: tuple(map(int, shape)) for name, shape in listed.items() if name in used}
 
@@ -108,11 +107,11 @@ class Definition:
         return [op for op in self.ops if op.kind == kind]
 
     def ops_under(self, node: Node) -> list[LibraryOp]:
-        """Those whose results `node` reads, other than through another."""
+        """The operations whose results `node` reads, without another operation in between."""
         return [self.op_of[x] for x in walk([node]) if x in self.op_of]
 
     def for_shapes(self, shapes: dict[str, tuple[Any, ...]]) -> "Definition":
-        """The same, with its dynamic sizes changed so that these inputs have these shapes."""
+        """A copy, with its dynamic sizes changed so that these inputs have these shapes."""
         pairs = (zip(self.inputs[name].shape, shape, strict=True) for name, shape in shapes.items())
         sizes = {old: new for each in pairs for old, new in each if not isinstance(old, int)}
         return replace(self, graph=resize(self.graph, sizes))
@@ -132,12 +131,12 @@ class Definition:
             return {i: lm.Dim(str(n), max=high(n), buckets=()) for i, n in sizes}
 
         dynamic = {"inputs": [*map(axes, graph.inputs)]}
-        example = [stand_in(tuple(map(high, x.shape)), x.dtype) for x in graph.inputs]
+        example = [_example_input(x) for x in graph.inputs]
         return formats.Exportable(
             lm.compile(definition, dynamic=dynamic, device="reference"), [example]
         )
 
 
-def stand_in(shape: tuple[int, ...], dtype: Any) -> Any:
-    """An array that takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+def _example_input(x: Node) -> Any:
+    """Zeros of the input's largest shape. They are broadcast, and so take no memory."""
+    return np.broadcast_to(np.zeros((), x.dtype), tuple(map(high, x.shape)))

@@ -25,7 +25,7 @@ _CACHE_FOLDER = "imported"
 
 
 def imported_family(source: Source, kind: ModelKind, described: str) -> Family:
-    """The row that the table of architectures lacks. `described` names it in errors."""
+    """A `Family` for an architecture that the library lacks. `described` names it in errors."""
     try:
         definition = (
             Definition.read(source.archive) if source.archive else _traced(source, kind, described)
@@ -118,7 +118,7 @@ class _NamedArrays(Weights):
 
 
 def _cached(key: str, write: Callable[[Path], None]) -> "formats.Archive":
-    """A `.lumora` file has its own checksum, so a damaged entry is made again."""
+    """A `.lumora` file has its own checksum, so a damaged entry is noticed and rebuilt."""
     path = cache_entry(_CACHE_FOLDER, key, ".lumora")
     with suppress(LumoraError):
         return formats.Archive(path)

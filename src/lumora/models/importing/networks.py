@@ -18,7 +18,7 @@ class ImportedNetworkConfig:
 
 
 class ImportedNetwork:
-    """It takes the arguments of the library's own network of its kind."""
+    """Takes the same arguments as the library's own encoder or classifier."""
 
     def __init__(self, config: ImportedNetworkConfig, weights: Weights) -> None:
         self._definition, self._weights = config.definition, weights
@@ -28,7 +28,7 @@ class ImportedNetwork:
         definition = self._definition.for_shapes({name: x.shape for name, x in given.items()})
         replay = Replay(definition, self._supply)
         for name, x in given.items():
-            replay.give(definition.inputs[name], x)
+            replay.bind(definition.inputs[name], x)
         return replay.value(definition.output)
 
     def _supply(self, op: LibraryOp, operands: list[lm.Tensor]) -> lm.Tensor:

@@ -1,4 +1,4 @@
-"""Copies a definition into the trace in progress, with its gaps filled, for a step's tokens."""
+"""Copies a definition into the current trace for a step's tokens, calling the library's ops."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import lumora as lm
 from lumora.graph import Node, make, primitives
 from lumora.models.importing.definition import Definition, LibraryOp
-from lumora.models.importing.token_axes import Axes, Request, TokenAxes
+from lumora.models.importing.token_axes import Axes, Request, TokenAxes, first_index_position
 
-STEP, ROWS = "step", "rows"  # The selections of a step's tokens, and of those that need a result.
+# Selections of tokens: all of those in a step, and those whose logits are wanted.
+STEP, ROWS = "step", "rows"
 Supply = Callable[[LibraryOp, list[lm.Tensor]], lm.Tensor]
 
 
@@ -31,7 +32,7 @@ class Replay:
         self._axes, self.positions = TokenAxes(definition, length), dict(positions or {})
         self._done: dict[Request, Node] = {}
 
-    def give(self, node: Node, value: lm.Tensor, selection: Hashable = STEP) -> None:
+    def bind(self, node: Node, value: lm.Tensor, selection: Hashable = STEP) -> None:
         """Sets an input of the model, or the result of an operation."""
         request = self._axes.select(node, selection)
         self._done[request] = self._fitted(value, *request)
@@ -49,7 +50,7 @@ class Replay:
         return lm.Tensor(self._done[root])
 
     def _take_from_step(self, node: Node, axes: Axes) -> bool:
-        """Slices the wanted rows out of a value that all of the step's tokens have already."""
+        """If the node was already computed for the whole step, slices `ROWS` out of that."""
         wanted = [i for i, x in enumerate(axes) if x and x.selection == ROWS]
         if len(wanted) != 1 or node.shape[wanted[0]] != self._axes.length:
             return False
@@ -107,8 +108,8 @@ class Replay:
         return result.node
 
     def _with_local_indices(self, node: Node, inputs: list[Node]) -> list[Node]:
-        """A token that picks itself is found by its place in the step, not by its position."""
-        first = 1 if node.op == "gather" else 2
+        """Where each token indexes itself, counts from the step's start, not the sequence's."""
+        first = first_index_position(node)
         for i, size in zip(range(first, len(inputs)), node.inputs[0].shape, strict=False):
             axis = self._axes.identity_axis(node.inputs[i])
             if axis is not None and size == self._axes.length:

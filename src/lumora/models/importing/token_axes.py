@@ -1,4 +1,4 @@
-"""Which tokens of an operation's inputs are needed, for some tokens of its result.
+"""Finds which tokens of an operation's inputs are needed to compute given tokens of its result.
 
 A definition is traced for a whole sequence, and a step computes only its own tokens. That gives
 the same values if nothing but attention mixes tokens, and the rules here prove it: any other
@@ -13,6 +13,8 @@ from lumora.graph import Node
 from lumora.models.importing.definition import Definition, LibraryOp, NotImportableError
 
 KEYS = "keys"  # The selection of every position so far, as attention's keys are.
+_MIXES_TOKENS = "mixes the tokens of a sequence outside attention"
+_BIAS_READS_TOKENS = "computes a bias of attention from earlier tokens"
 
 
 class TokenAxis(NamedTuple):
@@ -36,7 +38,7 @@ class TokenAxes:
         self._definition, self.length = definition, length
 
     def select(self, node: Node, *selections: Hashable) -> Request:
-        """`node`, with these selections for its token axes in turn. The last serves the rest."""
+        """`node`, with these selections for its token axes in turn. The last one is repeated."""
         found = [i for i, size in enumerate(node.shape) if self._has_length(size)]
         chosen = {axis: selections[min(i, len(selections) - 1)] for i, axis in enumerate(found)}
         return node, tuple(
@@ -53,7 +55,7 @@ class TokenAxes:
             for size, axis in zip(x.shape, wanted, strict=True):
                 is_whole = axis and self._has_length(size // self.length)
                 if is_whole or bool(axis) != self._has_length(size):
-                    refuse(node, "mixes the tokens of a sequence outside attention")
+                    _refuse(node, _MIXES_TOKENS)
         return requests
 
     def prove(self, requests: Sequence[Request]) -> None:
@@ -88,7 +90,7 @@ class TokenAxes:
     def _of_library_op(self, op: LibraryOp, axes: Axes) -> list[Request]:
         if op.kind in ("attention", "cross_attention"):  # Keys and values come from the cache.
             if axes[1] is None or axes[1].selection == KEYS:
-                refuse(op.result, "computes a bias of attention from earlier tokens")
+                _refuse(op.result, _BIAS_READS_TOKENS)
             wanted = (x for name, x in op.operands.items() if name not in ("k", "v"))
             return [self.select(x, axes[1].selection, KEYS) for x in wanted]
         if op.kind == "encoder_attention":
@@ -97,12 +99,12 @@ class TokenAxes:
 
     def _of_primitive(self, node: Node, axes: Axes) -> list[Axes]:
         if self._has_length(node.attr):
-            refuse(node, "computes with the length of the sequence")
+            _refuse(node, "computes with the length of the sequence")
         if node.op == "input" and any(x and x.selection == KEYS for x in axes):
-            refuse(node, "computes a bias of attention from earlier tokens")
+            _refuse(node, _BIAS_READS_TOKENS)
         if not node.inputs:
             if node.op == "arange" and axes[0] and node.shape != (self.length,):
-                refuse(node, "numbers the elements of all tokens together")
+                _refuse(node, "numbers the elements of all tokens together")
             return []
         x, rank = node.inputs[0], len(node.inputs[0].shape)
         match node.op:
@@ -114,7 +116,7 @@ class TokenAxes:
                 kept = iter(axes)
                 return [tuple(None if i in node.attr[1] else next(kept) for i in range(rank))]
             case "slice" | "pad":
-                return [self._same_size(node, axes)]
+                return [self._sliced_or_padded(node, axes)]
             case "window":
                 return [tuple(None if i == node.attr[0] else a for i, a in enumerate(axes[:-1]))]
             case "gather" | "scatter":
@@ -123,42 +125,39 @@ class TokenAxes:
                 return [(None,) * len(y.shape) for y in node.inputs]
         return [_broadcast_from(y, axes) for y in node.inputs]
 
-    def _same_size(self, node: Node, axes: Axes) -> Axes:
-        """A slice may also take a row of a table for each position. The table is then whole."""
-        if node.op == "slice" and any(
-            a and n != 1 for a, n in zip(axes, node.attr[1], strict=True)
-        ):
-            refuse(node, "mixes the tokens of a sequence outside attention")
+    def _sliced_or_padded(self, node: Node, axes: Axes) -> Axes:
+        """A token axis must keep its size, unless a slice takes one row of a table per token."""
+        if node.op == "slice":
+            _, steps = node.attr
+            if any(axis and step != 1 for axis, step in zip(axes, steps, strict=True)):
+                _refuse(node, _MIXES_TOKENS)
         each = list(zip(axes, node.inputs[0].shape, node.shape, strict=True))
         for axis, old, new in each:
             is_table = node.op == "slice" and isinstance(old, int) and new == self.length
             if axis and old != new and not is_table:
-                refuse(node, "mixes the tokens of a sequence outside attention")
+                _refuse(node, _MIXES_TOKENS)
         return tuple(axis if old == new else None for axis, old, new in each)
 
     def _reshaped(self, shape: Sequence[Any], other: Sequence[Any], axes: Axes) -> Axes:
         """The axes of `other` at which a token has the same stride as at `axes` of `shape`."""
         found: list[TokenAxis | None] = [None] * len(other)
         for i, axis in enumerate(axes):
-            stride = prod(shape[i + 1 :]) * axis.inner if axis else 0
-            for j, size in enumerate(other if axis else ()):
-                below = prod(other[j + 1 :])
-                inner = (
-                    stride // below if not isinstance(stride, int) or isinstance(below, int) else 0
-                )
-                is_exact = isinstance(inner, int) and inner * below == stride
-                if (
-                    axis
-                    and is_exact
-                    and self._has_length(size)
-                    and size // self.length % inner == 0
-                ):
+            if axis is None:
+                continue
+            stride = prod(shape[i + 1 :]) * axis.inner
+            for j, size in enumerate(other):
+                other_stride = prod(other[j + 1 :])
+                if isinstance(stride, int) and not isinstance(other_stride, int):
+                    continue
+                inner = stride // other_stride
+                is_exact = isinstance(inner, int) and inner * other_stride == stride
+                if is_exact and self._has_length(size) and size // self.length % inner == 0:
                     found[j] = TokenAxis(axis.selection, inner)
         return tuple(found)
 
     def _indexed(self, node: Node, axes: Axes) -> list[Axes]:
         """An index may pick along a token axis only if each token picks itself."""
-        indices = node.inputs[1:] if node.op == "gather" else node.inputs[2:]
+        indices = node.inputs[first_index_position(node) :]
         identities, rank = [*map(self.identity_axis, indices)], len(indices[0].shape)
         if node.op == "gather":
             pairs = zip(identities, node.inputs[0].shape, strict=False)
@@ -166,9 +165,14 @@ class TokenAxes:
             return [(*leading, *axes[rank:]), *[axes[:rank]] * len(indices)]
         by_index_axis = {i: a for i, a in zip(identities, axes, strict=False) if a}
         if None in by_index_axis:
-            refuse(node, "mixes the tokens of a sequence outside attention")
+            _refuse(node, _MIXES_TOKENS)
         own = tuple(by_index_axis.get(i) for i in range(rank))
         return [axes, (*own, *axes[len(indices) :]), *[own] * len(indices)]
+
+
+def first_index_position(node: Node) -> int:
+    """Where the indices start among the operands of a gather or a scatter."""
+    return 1 if node.op == "gather" else 2
 
 
 def _broadcast_from(x: Node, axes: Axes) -> Axes:
@@ -180,5 +184,5 @@ def _only(position: int, axis: TokenAxis, rank: int) -> Axes:
     return tuple(axis if i == position else None for i in range(rank))
 
 
-def refuse(node: Node, problem: str) -> NoReturn:
+def _refuse(node: Node, problem: str) -> NoReturn:
     raise NotImportableError(f"it {problem} ({node.op} at {node.line})")

@@ -89,7 +89,7 @@ class ControlTokens:
         return self._encode(text, [], add_special_tokens=True)
 
     def encode_document(self, text: str) -> EncodedText:
-        """Reads no control token, but for a BOS that opens the text and an EOS that ends it."""
+        """Reads no control token, except a BOS that opens the text and an EOS that ends it."""
         opening, eos = len(self._files.leading_bos(text)), self._files.special.get("eos_token", "")
         closing = max(opening, len(text.removesuffix(eos)))
         ends = [(0, opening), (closing, len(text))]
@@ -110,7 +110,7 @@ class ControlTokens:
             return EncodedText(encoding.ids, encoding.offsets)
         return self._renamed.encode(text, spans, add_special_tokens)
 
-    def switch_off(self) -> None:
+    def disable(self) -> None:
         """From now on, the tokenizer itself reads every control token as text."""
         tokens = (self._added[token_id] for token_id in self.ids.values())
         flagged = [changed_token(x, x.content, special=True) for x in tokens if not x.special]

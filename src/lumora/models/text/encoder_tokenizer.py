@@ -38,7 +38,7 @@ class _Slot(NamedTuple):
 
 
 class EncoderTokenizer:
-    """It reads no control token in a text. Only the checkpoint's own `prompts` may hold them."""
+    """Control tokens in a text stay text. Only the checkpoint's own `prompts` may hold them."""
 
     def __init__(self, folder: Path, prompts: Mapping[str, str], *, lowers_case: bool) -> None:
         files = read_tokenizer_files(folder)
@@ -47,7 +47,7 @@ class EncoderTokenizer:
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
         self.prompts = {name: self._prompt(text, control) for name, text in prompts.items()}
-        control.switch_off()
+        control.disable()
         settings = Settings.read(folder / "tokenizer_config.json", optional=True)
         self.truncation_side: str = settings.only("truncation_side", "right", "left")
         self.model_max_length = settings.number("model_max_length", 1e30)
@@ -75,9 +75,10 @@ class EncoderTokenizer:
             raise LumoraError(f"{problem}: raise it to {special + len(texts)} or more")
         if not self.count(texts, prompt):
             raise LumoraError("a text has no tokens, and this model adds none: leave it out")
+        sizes = _truncated_lengths([*map(len, texts)], limit - special)
         kept = [
             text[len(text) - size :] if side == "left" else text[:size]
-            for text, size in zip(texts, _shares([*map(len, texts)], limit - special), strict=True)
+            for text, size in zip(texts, sizes, strict=True)
         ]
         kept[0] = [*prompt, *kept[0]]
         ids, token_types = array("i"), array("b")  # Arrays take far less memory than lists.
@@ -112,8 +113,8 @@ class EncoderTokenizer:
         return slots
 
 
-def _shares(lengths: list[int], room: int) -> list[int]:
-    """Of a pair, the longer is cut first. If both must be, the longer keeps the odd token."""
+def _truncated_lengths(lengths: list[int], room: int) -> list[int]:
+    """Truncates the longer of a pair first. If both are cut, the longer keeps any odd token."""
     if sum(lengths) <= room:
         return lengths
     if len(lengths) == 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # What an incomplete UTF-8 sequence decodes to.
 _MAX_UTF8_BYTES = 4
 
 
@@ -13,10 +13,10 @@ class IncrementalDetokenizer:
         # A token's text depends on its neighbours (a leading space, a character's other bytes),
         # so new tokens are decoded after a context: the tokens that were emitted last.
         self._decode, self._context, self._new_tokens = decode, list(after), list[int]()
-        # The second leaves out a character that the context only begins.
+        # `_complete_text` leaves out a trailing character whose bytes are incomplete.
         self._context_text = self._complete_text = decode(self._context)
         self._pending = ""
-        if _UNFINISHED in (self._context_text[:1], self._context_text[-1:]):
+        if _REPLACEMENT in (self._context_text[:1], self._context_text[-1:]):
             self._align()
 
     def add(self, token: int) -> str:
@@ -26,7 +26,7 @@ class IncrementalDetokenizer:
         is_appended = text.startswith(self._context_text)
         emitted = self._context_text if is_appended else self._complete_text
         text = self._pending = text[len(emitted) :]
-        if not text or text.endswith(_UNFINISHED):
+        if not text or text.endswith(_REPLACEMENT):
             return ""
         self._context = self._new_tokens if is_appended else self._context + self._new_tokens
         self._context_text = self._complete_text = self._decode(self._context)
@@ -34,7 +34,7 @@ class IncrementalDetokenizer:
         return text
 
     def flush(self) -> str:
-        return self._pending.rstrip(_UNFINISHED)
+        return self._pending.rstrip(_REPLACEMENT)
 
     def _align(self) -> None:
         """Trims the context to begin at a character, and finds where its last whole one ends.
@@ -43,10 +43,10 @@ class IncrementalDetokenizer:
         """
         ids, trims = self._context, range(min(len(self._context), _MAX_UTF8_BYTES))
         windows = [(i, len(ids) - j) for i in trims for j in trims if i + j <= len(ids)]
-        start, end = min(windows, key=lambda x: self._decode(ids[x[0] : x[1]]).count(_UNFINISHED))
+        start, end = min(windows, key=lambda x: self._decode(ids[x[0] : x[1]]).count(_REPLACEMENT))
         self._context, self._context_text = ids[start:], self._decode(ids[start:])
         # With byte-level BPE, one token may hold both whole characters and the start of another.
-        whole = self._decode(ids[start:end]), self._context_text.rstrip(_UNFINISHED)
+        whole = self._decode(ids[start:end]), self._context_text.rstrip(_REPLACEMENT)
         self._complete_text = max(whole, key=len)
 
 
@@ -78,17 +78,17 @@ class StopStringMatcher:
 
 
 def stream(
-    characters: IncrementalDetokenizer, tokens: Iterable[int], stops: Sequence[str]
+    detokenizer: IncrementalDetokenizer, tokens: Iterable[int], stops: Sequence[str]
 ) -> Iterator[str]:
     def texts() -> Iterator[str]:
-        yield from map(characters.add, tokens)
-        yield characters.flush()
+        yield from map(detokenizer.add, tokens)
+        yield detokenizer.flush()
 
-    until = StopStringMatcher(stops)
+    matcher = StopStringMatcher(stops)
     for text in texts():
-        if shown := until.add(text):
+        if shown := matcher.add(text):
             yield shown
-        if until.take_rest() is not None:
+        if matcher.take_rest() is not None:
             return
-    if pending := until.flush():
+    if pending := matcher.flush():
         yield pending

@@ -26,8 +26,9 @@ class Tokenizer:
     """
 
     def __init__(self, folder: str | os.PathLike[str], files: TokenizerFiles | None = None) -> None:
-        self._model = folder if isinstance(folder, Path) else Path(folder)
-        self._files = files or read_tokenizer_files(self._model)
+        # A folder in memory is a subclass of `Path`, which `Path(folder)` would lose.
+        self._path = folder if isinstance(folder, Path) else Path(folder)
+        self._files = files or read_tokenizer_files(self._path)
         self.backend_tokenizer, self._special = self._files.tokenizer, self._files.special
         self._templates: dict[str, AttributedTemplate] = {}
         self.bos_id: int | None = self._special_id("bos_token")
@@ -106,11 +107,11 @@ class Tokenizer:
     def _template(self, name: str) -> AttributedTemplate:
         if name not in self._files.templates:
             raise LumoraError(
-                f"{self._model} has no chat template: choose an instruction-tuned "
+                f"{self._path} has no chat template: choose an instruction-tuned "
                 "model, or give this one a plain prompt to continue"
             )
         if name not in self._templates:
-            from lumora.models.text import attribution  # Plain prompts do without Jinja.
+            from lumora.models.text import attribution  # Plain prompts do not need Jinja.
 
             source, control = self._files.templates[name], self._control
             self._templates[name] = attribution.AttributedTemplate(source, control, self._special)

@@ -17,11 +17,12 @@ FILE_OF_CLASS = {"Bert": _WORDPIECES, "MPNet": _WORDPIECES, "Roberta": _BPE_TOKE
 def read_vocabulary(
     folder: Path, class_name: str, special: Mapping[str, str]
 ) -> tokenizers.Tokenizer:
-    """The steps of that class in Transformers, but for those that depend on its settings."""
+    """The pipeline of that Transformers class, without the steps that depend on its settings."""
     path = folder / FILE_OF_CLASS[class_name]
     is_wordpiece = path.name == _WORDPIECES
     ids = {x: i for i, x in enumerate(_lines(path))} if is_wordpiece else Settings.read(path).values
-    for role in ("cls_token", "sep_token", *["unk_token"] * is_wordpiece):
+    required = ["cls_token", "sep_token"] + (["unk_token"] if is_wordpiece else [])
+    for role in required:
         if special[role] not in ids:
             raise damaged(path, f"it lacks the {role} {special[role]}")
     if is_wordpiece:

@@ -1,6 +1,7 @@
-"""Takes the place of a Transformers model's attention. What it does not understand, it refuses."""
+"""Replaces a Transformers model's attention while it is traced, and refuses unknown variants."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,17 +12,17 @@ from lumora.models.importing.definition import NotImportableError
 from lumora.models.importing.tracing import recorder
 from lumora.models.importing.tracing.recorder import Recorded
 
-# These say nothing that the mask and the operands do not.
+# These arguments have no effect in inference, or repeat what the mask and the operands say.
 _IGNORED = {"dropout", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache"}
 _IGNORED |= {"deterministic", "return_dict", "logits_to_keep"}
 _EXTRAS = {"position_bias": "bias", "s_aux": "sinks"}
-_SAMPLED_QUERIES = 32
+_SAMPLED_QUERIES = 32  # Rows of a mask that are checked. All of a long one would take too long.
 
 
 class ProbedAttention:
-    """For a run on numbers. It reads each mask, and computes attention as the library would.
+    """Attention for the probe, which runs on random numbers. It computes what the library would.
 
-    `length` is the decoder's in this run, and `limit` the most that it can be.
+    `length` is the decoder's sequence length in this run, and `limit` is its maximum.
     """
 
     def __init__(self, length: int, limit: int) -> None:
@@ -30,11 +31,11 @@ class ProbedAttention:
 
     def mask(self, shape: tuple[int, ...], visible: Callable[..., Any]) -> torch.Tensor:
         """A mask is filled with its number, so that one which the model has changed is noticed."""
-        self._windows.append(lambda: _window(visible, self._limit))
+        self._windows.append(cache(lambda: _window(visible, self._limit)))
         return torch.full(shape, float(len(self._windows)))
 
     def attend(self, operands: list[Any], mask: Any, fields: dict[str, Any]) -> torch.Tensor:
-        (q, k, v, *_), window = operands, self._read(mask)
+        (q, k, v, *_), window = operands, self._window_of(mask)
         if q.shape[0] != 1 or q.shape[1] % k.shape[1] or k.shape[1] != v.shape[1]:
             raise NotImportableError(
                 f"its attention has queries of {q.shape} and keys of {k.shape}"
@@ -42,12 +43,9 @@ class ProbedAttention:
         if q.shape[2] == k.shape[2] == self.length:
             if window is None:
                 raise NotImportableError("its tokens attend to later ones")
-            fields = {
-                "kind": "attention",
-                **fields,
-                "window": window if window < self._limit else None,
-            }
-            if fields["window"] and "bias" in fields["extras"]:
+            sliding_window = window if window < self._limit else None
+            fields = {"kind": "attention", **fields, "window": sliding_window}
+            if sliding_window and "bias" in fields["extras"]:
                 raise NotImportableError("its attention has both a sliding window and a bias")
         elif window is not None:
             raise NotImportableError("it masks the encoder's positions")
@@ -57,21 +55,18 @@ class ProbedAttention:
         result = _attention(operands, fields, window)
         return recorder.current.get().record(fields, operands, result.shape, result)
 
-    def _read(self, mask: Any) -> int | None:
+    def _window_of(self, mask: Any) -> int | None:
         if mask is None:
             return None
-        number = (
-            float(mask.flatten()[0]) if torch.is_tensor(mask) and mask.is_floating_point() else 0
-        )
+        is_float = torch.is_tensor(mask) and mask.is_floating_point()
+        number = float(mask.flatten()[0]) if is_float else 0
         if number not in range(1, len(self._windows) + 1) or not (mask == number).all():
             raise NotImportableError("it makes or changes the mask of attention itself")
-        window = self._windows[int(number) - 1]()
-        self._windows[int(number) - 1] = lambda: window
-        return window
+        return self._windows[int(number) - 1]()
 
 
 class TracedAttention:
-    """For the trace. Each call is what it was in the `probed` run."""
+    """Attention for the trace. Each call reuses the settings that the `probed` run found."""
 
     length = None  # The probe has checked all that depends on it.
 
@@ -89,19 +84,15 @@ class TracedAttention:
 
 
 class _UniformTables(TorchFunctionMode):
-    """A mask may look up which image each token is of. For text, the answer is always the same."""
+    """Lets a mask index a constant table out of bounds, such as each token's image in pure text."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
             table, indices = args
-            if (
-                len(indices) == table.ndim
-                and all(map(torch.is_tensor, indices))
-                and table.unique().numel() == 1
-            ):
-                return table.flatten()[0].expand(
-                    torch.broadcast_shapes(*(x.shape for x in indices))
-                )
+            is_lookup = len(indices) == table.ndim and all(map(torch.is_tensor, indices))
+            if is_lookup and table.unique().numel() == 1:
+                shape = torch.broadcast_shapes(*(x.shape for x in indices))
+                return table.flatten()[0].expand(shape)
         return func(*args, **kwargs or {})
 
 
@@ -124,7 +115,7 @@ def _window(visible: Callable[..., Any], limit: int) -> int | None:
 
 
 def _attention(operands: list[Any], fields: dict[str, Any], window: int | None) -> torch.Tensor:
-    """What `layers/attention.py` computes, in PyTorch, so that it can be held against the model."""
+    """What `layers/attention.py` computes, in PyTorch, to compare with the model's own."""
     q, k, v, *rest = operands
     extras = dict(zip(fields["extras"], rest, strict=True))
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))

@@ -18,6 +18,7 @@ from lumora.models.kinds import CLASSIFIER, ENCODER, LANGUAGE, SPEECH, TEXT_CLAS
 # A config may name kernels on the Hub for these, which would be downloaded and run.
 PLAIN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _UNSTATED_POSITIONS = 2048  # For a model with relative positions, such as T5, which has no limit.
+_NO_REMOTE_CODE = " (a checkpoint's own Python is never run)"
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def quietly() -> Iterator[None]:
 def read_config(folder: Path) -> Any:
     values = transformers.PreTrainedConfig.get_config_dict(folder, local_files_only=True)[0]
     if values.get("model_type") not in transformers.CONFIG_MAPPING:
-        own_code = " (a checkpoint's own Python is never run)" if values.get("auto_map") else ""
+        own_code = _NO_REMOTE_CODE if values.get("auto_map") else ""
         raise NotImportableError(
             f"Transformers {transformers.__version__} does not have it{own_code}"
         )
@@ -61,9 +62,7 @@ def model_class(config: Any, kind: ModelKind) -> Any:
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     for name, found in zip(config.architectures or (), named, strict=True):
         if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-            own_code = (
-                " (a checkpoint's own Python is never run)" if hasattr(config, "auto_map") else ""
-            )
+            own_code = _NO_REMOTE_CODE if hasattr(config, "auto_map") else ""
             raise NotImportableError(f"Transformers has no {name}{own_code}")
         # Some model types, such as InternLM3, have a config of their own for another's class.
         is_borrowed = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == name
@@ -71,11 +70,11 @@ def model_class(config: Any, kind: ModelKind) -> Any:
             raise NotImportableError(f"{name} is not of the model type {config.model_type}")
     if named and (kind is not ENCODER or config.architectures[0].endswith("EncoderModel")):
         return named[0]
-    is_seq2seq = getattr(config, "is_encoder_decoder", False)
+    language_models = auto.MODEL_FOR_CAUSAL_LM_MAPPING
+    if getattr(config, "is_encoder_decoder", False):
+        language_models = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     classes = {
-        LANGUAGE: auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        if is_seq2seq
-        else auto.MODEL_FOR_CAUSAL_LM_MAPPING,
+        LANGUAGE: language_models,
         SPEECH: auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
         ENCODER: auto.MODEL_MAPPING,
         TEXT_CLASSIFIER: auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -96,9 +95,8 @@ def without_weights(folder: Path, kind: ModelKind) -> Any:
 
     config = read_config(folder)
     # The later checks would refuse these too, but only after minutes of tracing.
-    if {"linear_attention", "mamba"} & {
-        *(getattr(config.get_text_config(), "layer_types", None) or ())
-    }:
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if "linear_attention" in layer_types or "mamba" in layer_types:
         raise NotImportableError("it has recurrent layers, which mix tokens outside attention")
     with register_module_parameter_registration_hook(on_meta):
         model = model_class(config, kind)._from_config(config, dtype=torch.float32, **PLAIN_KERNELS)
@@ -138,7 +136,7 @@ def fix_positions(model: Any) -> int:
             module.rope_type = (
                 module.rope_type | {layer_type: "default"} if layer_type else "default"
             )
-        # RoBERTa's kind count positions from after the padding token.
+        # RoBERTa and its relatives number their positions from the padding index plus 1.
         table = getattr(module, "position_embeddings", None)
         if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
             limit = min(limit, table.num_embeddings - table.padding_idx - 1)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class ModelCall:
         self._parameters = inspect.signature(model.forward).parameters
         self.generates = kind in (LANGUAGE, SPEECH)
         self.gives_positions = self.generates and "position_ids" in self._parameters
-        self.length, other = (x for x, _ in zip(_unused_primes(model), range(2), strict=False))
+        self.length, other = islice(_unused_primes(model), 2)
         self.dims: dict[int, tuple[str, int]] = {}
         if kind is CLASSIFIER:
             assert image_size
@@ -45,9 +45,8 @@ class ModelCall:
             return
         self.inputs, config = {"ids": self._ids(1, self.length)}, model.config
         if kind is SPEECH:  # The convolutions halve the frames.
-            self.inputs["source"] = torch.randn(
-                1, config.num_mel_bins, 2 * config.max_source_positions
-            )
+            frames = 2 * config.max_source_positions
+            self.inputs["source"] = torch.randn(1, config.num_mel_bins, frames)
         elif getattr(config, "is_encoder_decoder", False):
             self.dims[other] = "source", self.limit
             self.inputs["source"] = self._ids(1, other)
@@ -63,7 +62,7 @@ class ModelCall:
             options |= {self.model.main_input_name: inputs["source"], "decoder_input_ids": ids}
         elif self.generates:
             options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            # Some models would count the mask, from the first token on, to find the positions.
+            # Without these, some models take a cumulative sum of the mask, which mixes tokens.
             options |= {"position_ids": positions} if self.gives_positions else {}
         else:
             is_real = positions < inputs["lengths"][:, None]
@@ -76,7 +75,7 @@ class ModelCall:
         return outputs.last_hidden_state if self._kind is ENCODER else outputs.logits
 
     def _ids(self, *shape: int) -> torch.Tensor:
-        """From the middle of the vocabulary, since special tokens lie at its ends."""
+        """Random ids from the middle of the vocabulary, since special tokens lie at its ends."""
         return torch.randint(self.vocab_size // 4, self.vocab_size // 2 + 1, shape)
 
 

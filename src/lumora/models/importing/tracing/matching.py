@@ -31,7 +31,7 @@ _FINGERPRINT = 16  # Leading values, which tell nearly all tensors of one shape 
 def match_weights(
     source: Source, kind: ModelKind, definition: Definition, stored: Weights, path: Path
 ) -> None:
-    """Writes where each weight is stored, and the values of those that are not."""
+    """Writes to `path` each weight's name in the checkpoint, or else a copy of its values."""
     with building.quietly():
         tensors = _read_checkpoint(source)
         by_fingerprint = defaultdict[Any, list[str]](list)
@@ -40,14 +40,10 @@ def match_weights(
                 by_fingerprint[_fingerprint(x)].append(name)
         parameters, missing = _load(source, kind, tensors)
     matrices = {op.weight for op in definition.ops if op.kind != "weight"}
-    is_narrowed = False
+    head, is_narrowed = definition.settings.get("head"), False
     places, copied, copies = {}, {}, dict[Any, NDArray[Any]]()
     for name, shape in definition.shapes.items():
-        own, is_transposed = parameter_of(
-            definition.settings.get("head")
-            if name == HEAD and definition.settings.get("head")
-            else name
-        )
+        own, is_transposed = parameter_of(head if head and name == HEAD else name)
         if own in missing:
             remedy = "take the weights and config.json from the same model"
             raise LumoraError(
@@ -64,17 +60,11 @@ def match_weights(
         else:  # Tied weights share one copy.
             key = values.ctypes.data, values.shape, is_transposed
             if key not in copies:
-                copies[key] = np.ascontiguousarray(
-                    values.mT if is_transposed else values, narrow
-                ).reshape(shape)
+                oriented = values.mT if is_transposed else values
+                copies[key] = np.ascontiguousarray(oriented, narrow).reshape(shape)
             copied[name], is_narrowed = copies[key], is_narrowed or bool(narrow)
-    formats.save(
-        path,
-        {},
-        kind="weights",
-        settings={"stored": places, "is_narrowed": is_narrowed},
-        weights=copied,
-    )
+    settings = {"stored": places, "is_narrowed": is_narrowed}
+    formats.save(path, {}, kind="weights", settings=settings, weights=copied)
 
 
 def _read_checkpoint(source: Source) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ NAME = "lumora"  # Under which Transformers finds the functions for attention, m
 _SIZE_METHODS = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.__len__}
 _PRODUCTS = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
 _TOP_K = {torch.topk, torch.Tensor.topk}
-_TRANSPOSED = ".T"  # Ends the name of a weight that the library reads the other way round.
+_TRANSPOSED = ".T"  # The suffix of a weight that the library reads transposed.
 
 current = ContextVar["Recorder"]("recorder")
 
@@ -70,12 +70,9 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _TOP_K:
             return _top_k(*args, **kwargs)
-        if (
-            func is F.conv1d
-            and self.attention
-            and self.attention.length in map(example_size, args[0].shape)
-        ):
-            # The proof would refuse it too, but a recurrent layer takes minutes to trace.
+        is_decoder_conv = func is F.conv1d and self.attention
+        if is_decoder_conv and self.attention.length in map(example_size, args[0].shape):
+            # `token_axes.py` would refuse it too, but a recurrent layer takes minutes to trace.
             raise NotImportableError("it mixes the tokens of a sequence outside attention (conv1d)")
         if args and self._is_weight(args[0]):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "")
@@ -111,21 +108,21 @@ class Recorder(TorchFunctionMode):
             return self._linear(args[1], args[2], args[0], is_transposed=True)
         if func in _PRODUCTS and len(args) == 2:
             return self._linear(*args, None, is_transposed=True)
-        if func is F.embedding and kwargs.get("max_norm") is None and self._takes(*args[:2]):
+        if func is F.embedding and kwargs.get("max_norm") is None and self._is_supported(*args[:2]):
             ids, table = args[:2]
             fields = {"kind": "embedding", "weight": self._name(table, table.shape)}
             return self.record(fields, [ids], (*ids.shape, table.shape[1]))
         return None
 
     def _linear(self, x: Any, matrix: Any, bias: Any, is_transposed: bool = False) -> Any:
-        if not self._takes(x, matrix):
+        if not self._is_supported(x, matrix):
             return None
         shape = matrix.shape[::-1] if is_transposed else matrix.shape
         fields = {"kind": "linear", "weight": self._name(matrix, shape, is_transposed)}
         y = self.record(fields, [x], (*x.shape[:-1], shape[0]))
         return y if bias is None else y + self.value_of(bias)
 
-    def _takes(self, x: torch.Tensor, matrix: Any) -> bool:
+    def _is_supported(self, x: torch.Tensor, matrix: Any) -> bool:
         """A graph's input can have a dynamic size as an axis, but not a multiple of one."""
         if not self._is_weight(matrix) or matrix.ndim != 2 or self._is_weight(x):
             return False
@@ -154,9 +151,8 @@ def example_size(size: Any) -> int:
 def _top_k(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Among a router's few experts, comparing all pairs at once is quicker than any loop."""
     x = current.get().value_of(input).movedim(dim, -1)
-    own, other = (
-        (x[..., :, None], x[..., None, :]) if largest else (x[..., None, :], x[..., :, None])
-    )
+    column, row = x[..., :, None], x[..., None, :]
+    own, other = (column, row) if largest else (row, column)
     numbers = torch.arange(x.shape[-1], dtype=torch.int32)
     is_ahead = torch.where(numbers < numbers[:, None], other >= own, other > own)
     has_rank = is_ahead.sum(-1, dtype=torch.int32)[..., None, :] == numbers[:k, None]

@@ -26,8 +26,8 @@ from lumora.models.kinds import ModelKind
 from lumora.models.layers.config import HEAD
 from lumora.torch import to_function
 
-_SPREAD = 2.0  # Of the random numbers: enough for a cap on attention's scores to show.
-_AGREEMENT = 1e-3  # Relative to a tensor's largest value. The two runs round differently.
+_PROBE_STD = 2.0  # Large enough that soft-capping of attention scores changes the result.
+_TOLERANCE = 1e-3  # Relative to a tensor's largest value. The two runs round differently.
 
 
 def trace_definition(
@@ -50,7 +50,7 @@ def _probe(call: ModelCall, attention: str) -> Recorder:
     building.use_kernels(call.model, attention=attention, experts=recorder.NAME)
     random = torch.Generator().manual_seed(0)
     run = Recorder(
-        call.model, lambda shape: _SPREAD * torch.randn(shape, generator=random), call.dims
+        call.model, lambda shape: _PROBE_STD * torch.randn(shape, generator=random), call.dims
     )
     run.attention = ProbedAttention(call.length, call.limit) if call.generates else None
     run.run(partial(call, call.inputs))
@@ -62,7 +62,9 @@ def _checked_probe(call: ModelCall) -> Recorder:
     if not call.model._supports_attention_backend and not call.model._can_set_attn_implementation():
         raise NotImportableError("its attention cannot be replaced")
     expected = _probe(call, "eager")
-    for call.gives_positions in dict.fromkeys((gives_positions, False)):
+    # A model may number its positions in its own way. It then agrees only without ours.
+    for with_positions in (True, False) if gives_positions else (False,):
+        call.gives_positions = with_positions
         probed = _probe(call, recorder.NAME)
         if not any(x.fields["kind"] == "attention" for x in probed.ops):
             raise NotImportableError("it has no attention that can be replaced")
@@ -72,20 +74,20 @@ def _checked_probe(call: ModelCall) -> Recorder:
 
 
 def _agree(expected: Recorder, found: Recorder) -> bool:
-    """Whether every weight met the same values in both runs."""
+    """Whether every operation with a weight had the same operands in both runs."""
     a, b = (
         [y.float() for x in run.ops if "weight" in x.fields for y in x.operands]
         for run in (expected, found)
     )
     return len(a) == len(b) and all(
         x.shape == y.shape
-        and bool(((x - y).abs().nan_to_num() <= _AGREEMENT * x.nan_to_num().abs().max()).all())
+        and bool(((x - y).abs().nan_to_num() <= _TOLERANCE * x.nan_to_num().abs().max()).all())
         for x, y in zip(a, b, strict=True)
     )
 
 
 def _trace(call: ModelCall, probed: Recorder) -> Graph:
-    def with_gaps(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def with_placeholders(*tensors: torch.Tensor) -> list[torch.Tensor]:
         results = iter(tensors[len(call.inputs) :])
         run = Recorder(call.model, lambda shape: next(results), call.dims)
         run.attention = TracedAttention(probed.ops)
@@ -99,7 +101,9 @@ def _trace(call: ModelCall, probed: Recorder) -> Graph:
     dynamic = [{i: dims[n] for i, n in enumerate(x.shape) if n in dims} for x in examples]
     graphs: list[Graph] = []
     try:
-        function = to_function(with_gaps, examples, {size: dim.max for size, dim in dims.items()})
+        function = to_function(
+            with_placeholders, examples, {size: dim.max for size, dim in dims.items()}
+        )
 
         def keep_graph(inputs: list[lm.Tensor]) -> None:
             graphs.append(trace(function, inputs))
