@@ -1,9 +1,10 @@
 """Writing files atomically: a reader sees the old file or the whole new one."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lumora.errors import LumoraError
@@ -28,23 +29,37 @@ def atomic_write(path: Path, *, has_checksum: bool = False) -> Iterator[Path]:
     """Yield a temporary file, which replaces `path` if the block raises no exception.
 
     The file is flushed to disk first. With `has_checksum` that is skipped, since its readers
-    detect an incomplete file and make it again.
+    detect an incomplete file and make it again. Outside the cache, a file keeps its permissions.
     """
     temporary = path.with_name(signed_name(f".{uuid.uuid4().hex}", path.suffix))
     with write_errors_explained(path):
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise LumoraError(f"{path} is a device, pipe or socket: name a regular file")
-        temporary.touch()
+        is_cache_entry = path.parent.parent == cache_folder()
+        old_mode = None if is_cache_entry else _permissions(path)
+        # The new contents of a private file must be private while they are written, too.
+        temporary.touch(mode=0o666 if old_mode is None else 0o600)
         try:
             yield temporary
             if not has_checksum:
                 flush(temporary)
+            if old_mode is not None:
+                with suppress(OSError):  # Some file systems, such as FAT, have no permissions.
+                    temporary.chmod(old_mode)
             nbytes = temporary.stat().st_size
             os.replace(temporary, path)
-            if path.parent.parent == cache_folder():
+            if is_cache_entry:
                 note_write(cache_folder(), nbytes)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _permissions(path: Path) -> int | None:
+    """The permission bits of a regular file, or None if there is no such file."""
+    with suppress(OSError):
+        if stat.S_ISREG(mode := path.stat().st_mode):
+            return mode & 0o777
+    return None
 
 
 def flush(path: Path, *, uncache: bool = False) -> None:
