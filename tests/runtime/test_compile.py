@@ -147,6 +147,8 @@ def test_a_bad_index_raises_and_writes_nowhere(bad):
         ({"threads": 0}, "threads must be"),
         ({"device": "abacus"}, "no device 'abacus'"),
         ({"dynamic": {"y": {0: lm.Dim("n", 4)}}}, "dynamic: give marks"),
+        ({"dynamic": {"x": {0: "batch"}}}, "dynamic: mark the axes of x"),
+        ({"dynamic": {"x": "batch"}}, "dynamic: mark the axes of x"),
     ],
 )
 def test_bad_options_are_named(options, message):

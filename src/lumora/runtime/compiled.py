@@ -18,6 +18,7 @@ from lumora.runtime.program import (
     CompiledProgram,
     Program,
     RawCall,
+    Run,
     SizedProgram,
     at_sizes,
     build_program,
@@ -27,9 +28,8 @@ from lumora.runtime.signature import CallArguments
 from lumora.runtime.staged import StagedProgram
 from lumora.runtime.tracer import FunctionTracer
 
-# Each value of a dynamic size is another call to remember, so their number needs a limit.
+# Each value of a dynamic size adds an entry to the cache of calls, so that cache needs a limit.
 MAX_REMEMBERED_CALLS = 4096
-Run = Callable[[Sequence[AnyArray]], list[AnyArray]]
 
 
 class Specialisation(NamedTuple):
@@ -69,7 +69,8 @@ class Dispatcher:
         if known is None:
             found, call = self.prepare(args, kwargs)
             known = at_sizes(found.program, call.sizes), found.results
-            # They differ if a NumPy integer is marked as a size, whose value the key lacks.
+            # A NumPy integer that is marked as a size is an array to the key, which omits its
+            # value. Such a call cannot be cached.
             if len(arrays) == len(call.arrays):
                 self._remember(key, known)
                 if call.sizes and (pattern := ShapePattern.of(call)):

@@ -13,18 +13,18 @@ import numpy as np
 from lumora.compiler.backend import Backend, Span, open_backend
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
-from lumora.errors import BoundsError
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import AnyArray, Graph
+from lumora.runtime.bounds_error import bounds_error
 from lumora.runtime.devices import cached_limits
 from lumora.runtime.options import Options
 from lumora.runtime.plan_cache import plan_for
 from lumora.runtime.reports.kernel_report import KernelReport
 from lumora.runtime.reports.report import Report
 
-MAX_LINES_IN_ERROR = 8
+Run = Callable[[Sequence[AnyArray]], list[AnyArray]]  # A program at fixed sizes: inputs to outputs.
 
 
 class Program(Protocol):
@@ -41,7 +41,7 @@ class Program(Protocol):
 
 
 def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
-    """A device with a `program` of its own, such as XLA or a mesh, takes the graph whole."""
+    """A device with a `program` method, such as XLA or a mesh, compiles the whole graph itself."""
     if options.device == "reference":
         return InterpretedProgram(graph)
     backend = open_backend(options.device, options.threads and int(options.threads))
@@ -52,7 +52,7 @@ def build_program(graph: Graph, sizes: Sizes, options: Options) -> Program:
 
 class Capabilities(NamedTuple):
     has_own_memory: bool = False  # Results stay on the device, so reading one is a transfer.
-    tensor_core_types: frozenset[DType] = frozenset()  # Both factors must have the same one.
+    tensor_core_types: frozenset[DType] = frozenset()  # Both operands must be of one type.
 
 
 def capabilities(device: Any = "cpu") -> Capabilities:
@@ -71,9 +71,10 @@ _LATEST_COPY = operator.attrgetter("attr.latest")
 
 
 class CompiledProgram:
-    """A cheaper algorithm may have checks on its inputs' range: see `compiler/laws/rewrite.py`.
+    """A graph's plan, loaded on a back end.
 
-    A call that fails one changes nothing, and is made again by a program that has none.
+    A law's cheaper algorithm may check the range of its inputs: see `compiler/laws/rewrite.py`.
+    A call that fails a check changes nothing, and is retried with a program that has no checks.
     """
 
     def __init__(
@@ -92,14 +93,14 @@ class CompiledProgram:
         self.result_memory = memory and [memory() for _ in graph.outputs]
 
     def _load(self, sizes: Sizes, extra_search: float | None = None) -> None:
-        # Loading reads the weights as they are now, so what is derived from them is derived anew.
+        # Loading reads the weights' current values, so constants are folded again.
         graph, backend = fold_constants(self.traced), self.backend
         self.cached, self.graph, self._laws, launch = plan_for(
             graph, sizes, backend, self.options, extra_search, allows_checks=self._allows_checks
         )
         assert launch
         self.launch, self.states = launch, graph.leaves("state")
-        self._held: list[Any] | None = None  # The device's copy of each state.
+        self._device_states: list[Any] | None = None  # Each state's copy on the device.
         self._folded, self.loop_lengths = graph, tuple(loop_lengths(self.graph))
         self._rules = _rule_finder(graph, sizes, backend, self.cached.fusion)
         self._unchecked: CompiledProgram | None = None
@@ -107,11 +108,12 @@ class CompiledProgram:
     def fetch_states(self) -> None:
         """Another program or the host may have changed a state since the last call."""
         latest = map(_LATEST_COPY, self.states)
-        if self._held is None or not all(map(operator.is_, latest, self._held)):
-            self._held = [x.attr.on(self.backend.name, self.backend.hold) for x in self.states]
+        if self._device_states is None or not all(map(operator.is_, latest, self._device_states)):
+            name, hold = self.backend.name, self.backend.hold
+            self._device_states = [x.attr.on(name, hold) for x in self.states]
 
     def unchecked(self, sizes: Sizes) -> "CompiledProgram":
-        """It is compiled when a check first fails, which for most programs is never."""
+        """The fallback without checks. It is compiled when a check first fails, if one does."""
         with self._lock:
             if self._unchecked is None:
                 options = replace(self.options, search=0)
@@ -165,11 +167,11 @@ class RawCall(NamedTuple):
 
 
 class SizedProgram:
-    """A compiled program at one value of each dynamic size, with all that follows worked out."""
+    """A compiled program at fixed dynamic sizes, with its output shapes computed in advance."""
 
     def __init__(self, program: CompiledProgram, sizes: Sizes) -> None:
         self._program, self._sizes = program, sizes
-        self._numbers = [*sizes.values(), *concrete(program.loop_lengths, sizes)]
+        self._launch_sizes = [*sizes.values(), *concrete(program.loop_lengths, sizes)]
         self._types = types = [(concrete(x.shape, sizes), x.dtype) for x in program.graph.outputs]
         self._allocators: list[Callable[[], AnyArray]]
         if program.result_memory is None:
@@ -182,14 +184,14 @@ class SizedProgram:
         program = self._program
         outputs = [*map(operator.call, self._allocators)]
         program.fetch_states()
-        if program.launch([*outputs, *arrays], self._numbers, spans):
+        if program.launch([*outputs, *arrays], self._launch_sizes, spans):
             return outputs
         if program.graph.checks:
             return program.unchecked(self._sizes).run(arrays, self._sizes)
-        raise self._bounds_error()
+        raise bounds_error(program.graph, self._sizes)
 
     def raw_call(self) -> RawCall | None:
-        """None unless the launcher can take addresses, and the program has no state to move."""
+        """None unless the launcher can take addresses and the program has no state."""
         program = self._program
         bind = getattr(program.launch, "bind", None)
         if bind is None or program.result_memory is None or program.states:
@@ -199,16 +201,10 @@ class SizedProgram:
             allocate if memory.recycles(prod(shape) * dtype.itemsize) else None
             for memory, (shape, dtype), allocate in outputs
         ]
-        return RawCall(bind(self._numbers, takes_addresses=True), allocators)
-
-    def _bounds_error(self) -> BoundsError:
-        nodes = self._program.graph.nodes(deep=True)
-        indexing = dict.fromkeys(x.line for x in nodes if x.op in ("gather", "scatter"))
-        lines = ", ".join(list(indexing)[:MAX_LINES_IN_ERROR])
-        return BoundsError(f"an index is outside its axis (at one of: {lines})")
+        return RawCall(bind(self._launch_sizes, takes_addresses=True), allocators)
 
 
-def at_sizes(program: Program, sizes: Sizes) -> Callable[[Sequence[AnyArray]], list[AnyArray]]:
+def at_sizes(program: Program, sizes: Sizes) -> Run:
     """`program.run` as a function of the arrays alone, for calling many times."""
     if isinstance(program, CompiledProgram):
         return SizedProgram(program, sizes).run

@@ -54,7 +54,7 @@ class ArrayType(NamedTuple):
 
 
 class StaticValue(NamedTuple):
-    """An argument that is traced into the graph. Its type tells `1` from `True`."""
+    """An argument that is traced into the graph. Its type distinguishes `1` from `True`."""
 
     type: type
     value: Any
@@ -89,7 +89,7 @@ class CallArguments:
             self.leaves.append(self._leaf(name, value, marks))
             return None
         # Marks either mirror the container, or apply to every array in it.
-        mirrored = None if _marks_axes(marks) else trees.children(marks)
+        mirrored = None if _is_axis_mapping(marks) else trees.children(marks)
         parts = [
             self._add(name, item, marks if mirrored is None else mirrored.get(key), depth + 1)
             for key, item in items.items()
@@ -108,7 +108,7 @@ class CallArguments:
         if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
             array = to_memory(value)
             shape: list[Index] = list(array.shape)
-            for axis, dim in (trees.children(marks) or {}).items():
+            for axis, dim in _marked_axes(name, marks).items():
                 if not isinstance(axis, int) or not -array.ndim <= axis < array.ndim:
                     raise ShapeError(f"dynamic: {name}, of shape {array.shape}, has no axis {axis}")
                 if dim is not None:
@@ -120,7 +120,16 @@ class CallArguments:
         return StaticValue(type(value), value)
 
 
-def _marks_axes(marks: Any) -> bool:
+def _marked_axes(name: str, marks: Any) -> dict[Any, Dim | None]:
+    """An array's `marks`, by axis."""
+    axes = trees.children(marks)
+    if axes is None or not all(dim is None or isinstance(dim, Dim) for dim in axes.values()):
+        example = "{0: Dim('batch', max=64)}"
+        raise DTypeError(f"dynamic: mark the axes of {name} as in {example}, not as {marks!r}")
+    return axes
+
+
+def _is_axis_mapping(marks: Any) -> bool:
     """Whether `marks` has the form `{axis: Dim}`."""
     return isinstance(marks, Mapping) and all(
         isinstance(axis, int) and isinstance(dim, Dim) for axis, dim in marks.items()

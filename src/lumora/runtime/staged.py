@@ -4,7 +4,7 @@ After a stage the host reads the new sizes, and the next runs a program for thei
 value compiles nothing within a bucket, and memory follows the bucket, not the size's bound.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -22,19 +22,17 @@ from lumora.graph.node import AnyArray, Graph, Node
 from lumora.graph.stages import Stage, indexed_axes, sizes_in, split_into_stages, with_sizes
 from lumora.runtime.garbage import with_less_garbage_collection
 from lumora.runtime.options import Options
-from lumora.runtime.program import Program, at_sizes, build_program
+from lumora.runtime.program import Program, Run, at_sizes, build_program
 from lumora.runtime.reports.report import Report
 
-# The buckets end at 0, at each of these, and then at four times the one before.
+# The buckets' upper ends are 0, 16 and 256, and then each is four times the one before.
 _FIRST_ENDS, _GROWTH = (16, 256), 4
 _MAX_ELEMENTS = 1 << 56  # Offsets in bytes then fit in 63 bits.
-_REMEMBERED_SIZES = 256
-
-Run = Callable[[Sequence[AnyArray]], list[AnyArray]]
+_REMEMBERED_SIZES = 256  # How many combinations of sizes each stage keeps ready to run.
 
 
 def bucket(size: Var, value: int) -> Var:
-    """The symbolic size for the range in which `value` falls. Other sizes are in theirs already."""
+    """The bucket in which `value` falls, as a symbolic size. A `Dim` is bucketed already."""
     if not isinstance(size, DataSize):
         return size
     first, last, ends = 0, 0, iter(_FIRST_ENDS)
@@ -58,7 +56,7 @@ class _StagePrograms:
         return at_sizes(*self.program(values))
 
     def program(self, values: Iterable[int]) -> tuple[Program, Sizes]:
-        """The program for these values of `sizes`, and those values as it takes them."""
+        """The program for these values of `sizes`, and the sizes to run it with."""
         known = dict(zip(self.sizes, values, strict=True))
         for margin, node in self._indexed:
             if concrete((margin,), known)[0] < 0:
@@ -104,13 +102,13 @@ class StagedProgram:
                 _run_stage(programs, values, known, timeline)
         outputs = self.graph.outputs
         # An output that is listed twice gets memory of its own each time, as in any program.
-        return [_own(values[x], x in outputs[:i]) for i, x in enumerate(outputs)]
+        return [_copy_if_repeated(values[x], x in outputs[:i]) for i, x in enumerate(outputs)]
 
     def prepare(self, arrays: Sequence[AnyArray], sizes: Sizes) -> None:
-        """Compiles for a call. That runs each stage that gives a size, and so changes no state."""
+        """Compiles for a call. It runs only the stages that compute sizes, which write no state."""
         values, known = dict(zip(self.graph.inputs, arrays, strict=True)), dict(sizes)
         prepared = []
-        with suppress(BoundsError, DataSizeError):  # The arrays may be mere stand-ins.
+        with suppress(BoundsError, DataSizeError):  # The arrays may hold dummy data.
             for programs in self._stages:
                 prepared.append(programs.program(known[size] for size in programs.sizes))
                 if programs.stage.data_sizes:
@@ -177,5 +175,5 @@ def _run_stage(
             raise DataSizeError(f"with sizes {shown}: {message}")
 
 
-def _own(x: AnyArray, is_repeat: bool) -> AnyArray:
+def _copy_if_repeated(x: AnyArray, is_repeat: bool) -> AnyArray:
     return x.copy() if is_repeat and isinstance(x, np.ndarray) else x
