@@ -118,6 +118,15 @@ def test_a_damaged_plan_that_is_valid_json_is_rebuilt(cache, compiles, damage):
     assert (total(), total(), len(compiles)) == (55, 55, 1)
 
 
+def test_a_change_to_the_shared_printer_is_a_miss(cache, compiles, monkeypatch):
+    assert code_version("backends/printing.py") != code_version()
+    monkeypatch.setattr(
+        "lumora.runtime.plan_cache.code_version",
+        lambda *names: code_version(*(x for x in names if x != "backends/printing.py")),
+    )
+    assert (total(), len(compiles)) == (55, 1)
+
+
 def test_another_compiler_rule_processor_or_thread_count_is_a_miss(cache, compiles, monkeypatch):
     assert (total(), len(compiles)) == (55, 0)
     assert (total(threads=67), len(compiles)) == (55, 1)

@@ -32,7 +32,7 @@ class CachedPlan(NamedTuple):
     record_keys: list[str]  # Those of its regions' tuning records.
     tuned_sizes: list[int]
     searched_seconds: float
-    records_imported: str | None  # An import of tuning records outdates it.
+    records_imported: str | None  # A later import of tuning records invalidates the plan.
 
 
 class ReadyPlan(NamedTuple):
@@ -51,9 +51,9 @@ def plan_for(
     load: bool = True,
     allows_checks: bool = True,
 ) -> ReadyPlan:
-    """A cached plan will do if it has had the search that is asked for."""
+    """The cached plan, if it was tuned for at least the requested budget, or else a new one."""
     budget, memory_limit = options.seconds, options.memory or inf
-    version = code_version("graph", "compiler", "runtime")
+    version = code_version("graph", "compiler", "runtime", "backends/printing.py")
     key = digest(
         structure(graph, sizes), machine_key(backend), version, memory_limit, allows_checks
     )
@@ -72,7 +72,7 @@ def plan_for(
         from lumora.compiler.search.autotune import autotune
         from lumora.runtime.describe import kernel_reports, print_for_debugging
 
-        with suppress(OSError):  # If the search is interrupted, the next plan takes what it found.
+        with suppress(OSError):  # An interrupted search's results then reach the next compile.
             path.unlink()
         pipeline = Pipeline(graph, sizes, backend, allows_checks)
         is_extra = extra_search is not None
@@ -85,11 +85,12 @@ def plan_for(
         executable, rewritten = work.executable, work.rewritten
         print_for_debugging(pipeline, tuned, executable)
         flipped, save_memory, layouts, _ = tuned.best.fusion
-        answers = ([*map(list, sorted(x))] for x in (layouts, work.algorithms.taken.items()))
+        layout_pairs = [list(pair) for pair in sorted(layouts)]
+        algorithm_pairs = [list(pair) for pair in sorted(work.algorithms.taken.items())]
         plan = CachedPlan(
             executable,
             kernel_reports(pipeline, tuned, executable),
-            fusion=(sorted(flipped), save_memory, next(answers), next(answers)),
+            fusion=(sorted(flipped), save_memory, layout_pairs, algorithm_pairs),
             rewritten=digest(structure(rewritten.graph)) if rewritten.applied else None,
             record_keys=[tuner.key for tuner in tuned.best.runs],
             tuned_sizes=list(sizes.values()),
@@ -97,7 +98,7 @@ def plan_for(
             records_imported=imported,
         )
         plan = _from_json(write_cached_json(path, plan))
-        work.executable = plan.executable  # A first start loads just what a warm one will.
+        work.executable = plan.executable  # A cold start loads exactly what a warm one will.
         launch = work.run(pipeline.passes.loading).launch if load else None
         return ReadyPlan(plan, rewritten.graph, rewritten.applied, launch)
 

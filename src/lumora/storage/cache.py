@@ -20,9 +20,9 @@ def digest(*parts: Any) -> str:
 
 @cache
 def code_version(*packages: str) -> str:
-    """A hash of the source in these folders of Lumora, such as `backends/cpu`."""
-    root = Path(__file__).parents[1]
-    files = [path for name in packages for path in sorted((root / name).rglob("*.*"))]
+    """A hash of the source in these folders or files of Lumora, such as `backends/cpu`."""
+    roots = [Path(__file__).parents[1] / name for name in packages]
+    files = [path for x in roots for path in ([x] if x.is_file() else sorted(x.rglob("*.*")))]
     return digest([hashlib.sha1(p.read_bytes()).digest() for p in files if p.suffix != ".pyc"])
 
 
