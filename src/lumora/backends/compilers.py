@@ -24,7 +24,7 @@ class Compiler(NamedTuple):
         except OSError as error:
             message = f"no {label}: {self.name!r} was not found. {self.if_absent}"
             raise LumoraError(message) from error
-        if done.returncode == -signal.SIGINT:  # Only so does Ctrl-C reach a thread that builds.
+        if done.returncode == -signal.SIGINT:  # Python raises this only in the main thread.
             raise KeyboardInterrupt
         if done.returncode:
             reason = first_error(done.stderr, f"status {done.returncode}")

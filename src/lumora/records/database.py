@@ -46,7 +46,7 @@ def connect() -> sqlite3.Connection:
 
 
 def _path() -> Path:
-    """The default path, unless a file that may be the user's has or once had that name."""
+    """The default path. If a foreign file is ever found there, a signed name is used instead."""
     default, fallback = records_file.default_path(), cache_entry(RECORDS, "records", ".sqlite")
     if fallback.exists() or (default.exists() and not records_file.holds_records(default)):
         return fallback
@@ -67,7 +67,7 @@ def _open(path: Path) -> sqlite3.Connection:
 
 
 def last_import() -> Any:
-    """A token that changes whenever records are imported, which outdates the cached plans."""
+    """A token that changes whenever records are imported, which invalidates cached plans."""
     return read_cached_json(cache_entry(RECORDS, "import", ".json"))
 
 

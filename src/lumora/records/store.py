@@ -17,7 +17,8 @@ from lumora.storage.cache import digest
 from lumora.storage.records_file import sqlite_errors_explained
 
 _MAX_TRAINING_ROWS = 4000  # The cost model is fitted to the latest trials only, to stay quick.
-_MAX_LIKE_WINNERS = 500  # Likewise, first guesses come from the latest winners.
+_MAX_SIMILAR_WINNERS = 500  # Likewise, first guesses come from the latest winners.
+_MAX_GUESSES = 3  # Winners for the same region from other machines or releases.
 
 
 class Winner(NamedTuple):
@@ -37,9 +38,9 @@ def program_key(traced: Graph, sizes: Sizes, memory_limit: float) -> str:
 
 
 def region_key(family: str, exact: str) -> str:
-    """A kernel's key begins with its family, which the same expression has at any sizes.
+    """A kernel's key. `family` identifies its expression at any sizes, and `exact` at these.
 
-    Records from before there were families have the exact part alone.
+    Older records are keyed by `exact` alone.
     """
     return f"{family}:{exact}"
 
@@ -62,20 +63,21 @@ class TuningRecords:
     def guesses(self, region: str) -> list[Mapping[str, Any]]:
         """The schedules that won on other machines or in earlier releases, the latest first."""
         condition = "region IN (:region, :exact) AND (machine != :machine OR region != :region)"
-        winners = self._winners(condition, 3, region=region, exact=region.split(":")[-1])
+        winners = self._winners(condition, _MAX_GUESSES, region=region, exact=region.split(":")[-1])
         return [x.schedule for x in winners]
 
     def family_winners(self, region: str) -> list[Winner]:
         """This machine's winners for the same expression at other sizes."""
-        family = region.split(":")[0]  # In the order of text, a semicolon follows a colon.
+        family = region.split(":")[0]
+        # A prefix search that can use the index: ";" is the character after ":".
         condition = "machine = :machine AND region != :region AND region > :low AND region < :high"
         bounds = {"low": f"{family}:", "high": f"{family};"}
-        return self._winners(condition, _MAX_LIKE_WINNERS, region=region, **bounds)
+        return self._winners(condition, _MAX_SIMILAR_WINNERS, region=region, **bounds)
 
     def other_winners(self, region: str) -> list[Winner]:
         """The winners of any other kernel, machine or release."""
         condition = "machine != :machine OR region != :region"
-        return self._winners(condition, _MAX_LIKE_WINNERS, region=region)
+        return self._winners(condition, _MAX_SIMILAR_WINNERS, region=region)
 
     def _winners(self, condition: str, limit: int, **values: str) -> list[Winner]:
         query = f"SELECT * FROM winners WHERE {condition} ORDER BY rowid DESC LIMIT {limit}"
@@ -95,7 +97,7 @@ class TuningRecords:
     def add(
         self, region: str, schedule: str, features: Mapping[str, float], seconds: float | None
     ) -> None:
-        """Record one trial. Each commit waits for the disk, so it is written at the next query."""
+        """Record one trial. Commits are slow, so trials are buffered until the next query."""
         self._new_trials.append((region, self.machine, schedule, json.dumps(features), seconds))
 
     def _write_new_trials(self) -> None:

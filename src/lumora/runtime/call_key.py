@@ -19,7 +19,7 @@ _STATIC_TYPES = frozenset({int, bool, str, type(None)})
 
 
 def without_sizes(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`key` with each array's rank in place of its shape, which follows its data type."""
+    """`key` with each array's rank in place of its shape. An array's entries are dtype, shape."""
     parts = list(key)
     for i in range(0, len(parts) - 1, 2):
         if isinstance(parts[i], np.dtype):
@@ -30,7 +30,8 @@ def without_sizes(key: tuple[Any, ...]) -> tuple[Any, ...]:
 class ShapePattern(NamedTuple):
     """The shapes of a call's arrays, with a variable for each dynamic size, and its `sizes`.
 
-    A loop such as decoding has a new length at every call, and finds its sizes by this.
+    A loop such as decoding has a new length at every call. Matching this pattern finds the new
+    sizes without working out the signature again.
     """
 
     shapes: list[tuple[int | Var, ...]]

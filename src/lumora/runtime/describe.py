@@ -52,7 +52,7 @@ def kernel_reports(
         own_sources = list(islice(sources, len(tiled.programs)))
         touched = work.bytes_touched(region, sizes)
         cold = {x: n for x, n in touched.items() if tuner.space.is_cold and x.scope != "data"}
-        # A rewrite may save arithmetic. What one adds is no part of the work that is needed.
+        # Count the cheapest form: a rewrite may save arithmetic, but any that it adds is overhead.
         forms = [region, tiled.form.region]
         if tuner.best.taken.get("crossed"):
             forms.append(replace(forms[-1], values=tuple(shared_values(forms[-1]))))
@@ -109,7 +109,7 @@ class RuleFinder:
 
 
 def _peak_multiple(tiled: TiledRegion, source: str) -> int | None:
-    """A dot instruction does a group of multiply-adds in each lane. Tensor cores have no lanes."""
+    """The multiply-adds per lane of the kernel's widest dot instruction. None for tensor cores."""
     program = tiled.programs[0]
     if getattr(program, "matmuls", None):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 _ALLOCATIONS = 50_000  # Between collections. Compiling allocates many nodes, and frees few.
-# Collections between those that also visit older objects, which are mostly modules and weights.
+# Young collections for each that also scans older objects, which are mostly modules and weights.
 _YOUNG_COLLECTIONS = 200
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ from lumora.runtime.options import Options
 
 
 def device_memory(device: str = "cpu") -> int | None:
-    """A device's total memory in bytes, within a container's limit. None if it does not tell."""
+    """A device's total memory in bytes, within a container's limit. None if it is unknown."""
     if device == "reference" or (name := Options(device).device) == "cpu":
         return host_memory()
     return getattr(open_backend(name, None), "memory_bytes", None)
@@ -18,18 +18,20 @@ def device_memory(device: str = "cpu") -> int | None:
 
 def host_memory(root: Path = Path("/")) -> int:
     """The least of the machine's memory and the limits of its cgroups (version 2 or 1)."""
-    listed, groups = _read(root / "proc/self/cgroup"), root / "sys/fs/cgroup"
+    memberships, groups = read_system_file(root / "proc/self/cgroup"), root / "sys/fs/cgroup"
     limits = [psutil.virtual_memory().total]
     for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
-        own = re.search(rf"^\d+:{controller}:/(.*)", listed, re.MULTILINE)
+        own = re.search(rf"^\d+:{controller}:/(.*)", memberships, re.MULTILINE)
         group = Path(own[1] if own else "")
-        texts = (_read(groups / controller / x / file).strip() for x in (group, *group.parents))
+        files = (groups / controller / x / file for x in (group, *group.parents))
+        texts = (read_system_file(path).strip() for path in files)
         limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
 
 
-def _read(path: Path) -> str:
+def read_system_file(path: str | Path) -> str:
+    """The text of a file under `/proc` or `/sys`. It is empty if this system has no such file."""
     try:
-        return path.read_text(errors="replace")
+        return Path(path).read_text(errors="replace")
     except OSError:
-        return ""  # Not every system has these files.
+        return ""

@@ -47,7 +47,7 @@ class FunctionTracer:
         return bound
 
     def trace(self, call: CallArguments, keeps: Callable[[Any], bool] | None = None) -> TracedCall:
-        """Run the function on placeholders. `keeps` names the `call` nodes not to inline."""
+        """Run the function on placeholders. `keeps` selects the `call` nodes not to inline."""
         leaves = [
             Tensor(primitives.placeholder(leaf.dtype, leaf.shape), leaf.weak)
             if isinstance(leaf, ArrayType)

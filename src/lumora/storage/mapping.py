@@ -1,4 +1,4 @@
-"""Mapping files, and telling the weights in them apart without reading them at every start.
+"""Memory-mapping files, and identifying the weights in them without reading them at every start.
 
 A mapped file is identified by a checksum of the bytes that were mapped, whatever has since become
 of its path. The checksum is cached under the inode, size and times of the descriptor that was
@@ -25,7 +25,7 @@ from lumora.storage.atomic import flush
 from lumora.storage.cache import cache_entry, digest, read_cached_json, write_cached_json
 
 _PIECE_BYTES = 4 << 20  # Pieces are hashed in parallel. Another size gives other checksums.
-_MAPPED_AT_ONCE = 2 << 20  # A fault may map this much around a page, even what was released.
+_FAULT_AROUND_BYTES = 2 << 20  # A page fault may map this much, including released pages.
 _TICK_NS = 10_000_000  # The kernel's clock for file times advances at least this often.
 _F_GET_SEALS = 1034  # From Linux's fcntl.h. Not every build of Python has the name.
 
@@ -44,7 +44,7 @@ class FileStamp(NamedTuple):
 
 
 class MappedFile(mmap.mmap):
-    """A read-only mapping that knows which file it shows. `stamp` is from when it was opened."""
+    """A read-only mapping, with its file's path, and the file's `stamp` when it was opened."""
 
     path: Path
     stamp: FileStamp
@@ -185,11 +185,11 @@ def mapped_file(array: NDArray[Any]) -> MappedFile | None:
 
 
 def release_pages(array: NDArray[Any]) -> None:
-    """Stop holding the pages of a mapped array that has been read. Another read maps them again."""
+    """Drop a mapped array's pages from resident memory. Another read maps them again."""
     if (file := mapped_file(array)) is None or not array.size:
         return
     start, end = (x - base_array(array).ctypes.data for x in np.lib.array_utils.byte_bounds(array))
-    start -= start % _MAPPED_AT_ONCE
+    start -= start % _FAULT_AROUND_BYTES
     with suppress(OSError):  # Pages that are locked in memory stay.
         file.madvise(mmap.MADV_DONTNEED, start, end - start)
 

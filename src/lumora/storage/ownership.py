@@ -1,4 +1,4 @@
-"""The cache's folder, and which files there Lumora provably wrote. It may change no others.
+"""The cache's folder, and which files there Lumora provably wrote. It never changes the others.
 
 `LUMORA_CACHE` may name a folder that also holds the user's files, so neither a subfolder nor a
 name that looks like a hash proves anything. Instead each entry's name contains a hash of the rest
@@ -62,7 +62,7 @@ def regular_files(folder: Path) -> dict[Path, os.stat_result]:
 def old_entries(files: dict[Path, os.stat_result]) -> Iterator[Path]:
     """Those of these files that an earlier release wrote, as their checksums prove.
 
-    Its packed and quantised weights had no checksum, so nothing tells them from a user's files.
+    Its packed and quantised weights had no checksum, so they cannot be told from a user's.
     """
     for path in files:
         if not has_old_name(path) and path.parts[-2:] != (RECORDS, "import.json"):

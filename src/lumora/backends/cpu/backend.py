@@ -93,7 +93,7 @@ class CpuBackend:
 
     def build_ahead(self, sources: Iterable[str]) -> None:
         """Starts on kernels that `build` will be asked for, if there is a core to spare."""
-        # A plug-in that builds in a way of its own may not print C.
+        # A subclass that overrides `build` may not print C.
         if self.threads > 1 and type(self).build is CpuBackend.build:
             self._background.add(sources)
 

@@ -37,7 +37,7 @@ class BuiltKernel(NamedTuple):
         return str(self.library)
 
     def symbol(self, name: str) -> str:
-        """What the function that the kernel's source calls `name` is called in the library."""
+        """The library's symbol for the function `name` of the kernel's source."""
         return f"{name}_{self.key}"
 
 
@@ -76,7 +76,7 @@ class BackgroundBuilder:
         self._pool.submit(self._build_waiting)
 
     def finish(self, sources: Sequence[str], workers: int) -> None:
-        """Builds those of `sources` that it has not begun, beside the batch that is in hand."""
+        """Builds those of `sources` that are not started, while the current batch finishes."""
         if pool := self._pool:
             self._take_waiting()
             with pool, suppress(LumoraError):
@@ -91,7 +91,7 @@ class BackgroundBuilder:
         return sources
 
     def _build_waiting(self) -> None:
-        """It takes a little at a time, since what it has taken no other core can help with."""
+        """Takes small batches, because other cores cannot help with a batch once it is taken."""
         while taken := self._take_waiting(_BATCH_BYTES / 2):
             self._begun = taken
             with suppress(LumoraError):  # The build that needs the kernel reports the error.
@@ -124,7 +124,7 @@ def _batches(sources: Mapping[str, str], workers: int) -> list[dict[str, str]]:
 
     for key in shared:
         min(batches, key=length)[key] = sources[key]
-    # The macros that these define would reach the kernels after them.
+    # These are built alone, because the macros that they define would leak into later kernels.
     batches += [{key: sources[key]} for key in sorted(alone)]
     return sorted(filter(None, batches), key=length, reverse=True)
 

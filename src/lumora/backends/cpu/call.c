@@ -5,7 +5,7 @@
  * Python's headers may not be installed, so the few parts of its stable ABI and of NumPy's that
  * are needed are declared here.
  */
-enum { BAD_LAYOUT = 3, BAD_COUNT = 4, FORKED = 5 }; /* With these, nothing has run. */
+enum { BAD_LAYOUT = 3, BAD_COUNT = 4, FORKED = 5 }; /* Returned before anything runs. */
 enum { C_CONTIGUOUS = 0x1 };                        /* NumPy's flag. */
 enum { METH_FASTCALL = 0x80 };
 
@@ -30,7 +30,7 @@ typedef struct {
   int flags;
 } Object;
 
-/* A pool that Python's threads take turns at. */
+/* A pool that Python's threads share, one launch at a time. */
 typedef struct {
   Pool *pool;
   pthread_mutex_t mutex;
@@ -52,7 +52,7 @@ typedef struct {
   int64_t values[]; /* The sizes. */
 } BoundPlan;
 
-static int64_t forks; /* How many lie behind this process. A pool's threads do not survive one. */
+static int64_t forks; /* The forks that led to this process. Threads do not survive a fork. */
 
 static void count_fork(void) { forks++; }
 

@@ -29,7 +29,7 @@
   dot_u8(excess, bias, b); dot_u8(total, (__typeof__(total))a ^ bias, b); total -= excess; })
 #elif defined(__AVX2__)
 #define dot_i16(total, a, b) X86_ADD("vpmaddwd", "vpaddd", total, a, b)
-/* Even and odd bytes apart: the usual trick with signs is wrong for -128. */
+/* Even and odd bytes are multiplied separately: the usual `vpsignb` trick is wrong for -128. */
 #define dot_i8(total, a, b) ({ HALVES(total); \
   dot_i16(total, (Halves)a << 8 >> 8, (Halves)b << 8 >> 8); \
   dot_i16(total, (Halves)a >> 8, (Halves)b >> 8); })

@@ -74,14 +74,14 @@ _SPARE_REGISTERS = 1.3  # Beside accumulators and vectors. C compilers spill a t
 _OVERLAPPED_STEPS = 16  # About this many steps of the next sum are within the reorder buffer.
 _TILE_CYCLES, _FOLD_CYCLES = 8, 4  # To start a register tile, and one that is folded at its end.
 _SQUARE_FOLD_COST = 2  # For each row, if as many rows as lanes are folded together.
-_STRAGGLER = 0.1  # Of a tile's time, by which even equal workers finish apart.
-_L2_SHARE = 0.75  # Of the second-level cache, that a tile can count on keeping.
-_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 3  # What hides behind arithmetic: L2, and beyond.
-_INTERMEDIATE_SHARE = 0.4  # Of the workers' L2 caches. A kernel has an operand and a result there.
+_L2_SHARE = 0.75  # The fraction of L2 that a tile can count on keeping.
+_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 3  # Bandwidth from L2, and from beyond it.
+_INTERMEDIATE_SHARE = 0.4  # The fraction of all L2 for one buffer: a kernel keeps two there.
 _MAX_STREAMS = 4  # Reading more streams at once gains no bandwidth.
-_FAST_NON_TEMPORAL, _SLOW_NON_TEMPORAL = 0.6, 2  # Waits for such prefetches, over ordinary ones.
+_FAST_NON_TEMPORAL, _SLOW_NON_TEMPORAL = 0.6, 2  # Their stalls, relative to ordinary prefetches.
+# The fraction of a cold weight's bytes that a kernel still waits for:
 _AWAITED_WITH_LOOKAHEAD = 0.25  # The first panels, and those whose prefetches come too late.
-_AWAITED_WHEN_GATHERED = 0.25  # Most blocks of rows gather the weights that the last one did.
+_AWAITED_WHEN_GATHERED = 0.25  # Most blocks of rows gather the same weights as the one before.
 _PIECEWISE_PENALTY = 1.5  # For a row that several register tiles fetch, each in part.
 _STREAM_BYTES = 512  # The hardware prefetches runs this long, but not across jumps this long.
 _ALIASING_BYTES = 2048  # Addresses this far apart compete for a few sets of the cache.
@@ -124,7 +124,7 @@ def features(program: TileProgram, sizes: Sizes, target: Target, cold: bool) -> 
     rounds = -(-tile_count // target.workers)
     busiest = max(rounds, 1 / fill)  # In average tiles, of which a full one is `1 / fill`.
     if tile_count > 1:  # The last tile leaves the other workers idle, longer if tiles are uneven.
-        busiest += (1 + _STRAGGLER - fill) / fill
+        busiest += (1 + tuning.STRAGGLER_TILES - fill) / fill
     totals = {name: amount * busiest for name, amount in per_tile.items()}
     return defaultdict(float, totals, tiles=rounds, waves=2 if tile_count > 1 else 1)
 
@@ -158,8 +158,8 @@ def _stage(
         traffic.count_rereads(counts, target, overflows)
         traffic.count_conflicts(counts)
         if access.buffer.scope != "local":
-            is_dropped = stage.registers.non_temporal and access.buffer.panel is not None
-            is_cold = (cold and access.buffer.scope != "data") or is_dropped
+            is_non_temporal = stage.registers.non_temporal and access.buffer.panel is not None
+            is_cold = (cold and access.buffer.scope != "data") or is_non_temporal
             traffic.count_first_read(counts, target, is_cold)
     cycles = counts["issue"] + counts["map issue"]
     counts["starved"] = max(counts["near"] - _NEAR_BYTES_PER_CYCLE * cycles, 0)
@@ -280,7 +280,7 @@ def _arithmetic(stage: Stage, extents: Mapping[Axis, int], target: Target) -> Co
             )
             live = rows * (tile.accumulators(rows) if is_folded else vectors) + vectors
             counts["spills"] += steps * max(live + _SPARE_REGISTERS - target.registers, 0)
-            if stage.kind and not is_folded:  # Totals are stored, and first loaded if they go on.
+            if stage.kind and not is_folded:  # Totals are stored, and loaded first if carried over.
                 moves = rows * vectors * (2 if stage.initial else 1)
                 counts["ends"] += tile_count * (_TILE_CYCLES + moves)
     return counts
@@ -321,15 +321,16 @@ class _Traffic:
         passes = prod(n for axis, n in self.passes.items() if axis != cached_axis)
         # Rows that lie a power of two apart fall into few of the cache's sets, and so take more.
         aliasing = max((self.jump_bytes & -self.jump_bytes) / self.run_bytes, 1)
+        # With lookahead, the next block of a weight is in the cache beside this one.
+        is_doubled = tile.looks_ahead and self.buffer.scope == "weight"
         # Other buffers may evict it between stages, but not within one.
-        is_doubled = tile.looks_ahead and self.buffer.scope == "weight"  # By the next block's.
         is_evicted = self.nbytes * aliasing * (1 + is_doubled) > target.far_cache * _L2_SHARE
         misses = passes if is_evicted else int(overflows)
         counts[self.far if aliasing == 1 and not is_doubled else "far"] += self.nbytes * misses
         counts["near"] += self.nbytes * (passes - misses)
 
     def count_conflicts(self, counts: Counts) -> None:
-        """A sum along cache lines keeps one for each row and tap, if they fall into enough sets."""
+        """Conflict misses: a contiguous sum needs a cache line in L1 for each row and tap."""
         stage, tile, size = self.stage, self.stage.registers, self.buffer.dtype.itemsize
         if tile.row_axis not in self.own or tile.vector_axis in self.own or not stage.reduced:
             return
@@ -381,7 +382,7 @@ class _Traffic:
 
 
 def _stream_penalty(access: Access, tile: RegisterTile, target: Target) -> float:
-    """The waits for a prefetched weight, over those with the number of streams that suits."""
+    """The stalls for a prefetched weight, relative to those with the ideal number of streams."""
     streams = tiles.panel_streams(access, tile)
     mismatch = max(streams / target.streams, target.streams / streams)
     if not tile.non_temporal:
@@ -390,7 +391,7 @@ def _stream_penalty(access: Access, tile: RegisterTile, target: Target) -> float
 
 
 def _elements(access: Access, extents: Mapping[Axis, int]) -> int:
-    """How many an access touches over these extents. Overlapping windows count theirs once."""
+    """How many distinct elements an access touches over these extents, where windows overlap."""
     total = prod(extents.values())
     for position in access.at:
         terms = [

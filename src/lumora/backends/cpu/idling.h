@@ -64,7 +64,7 @@ static void back_off(Backoff *idle, Event *event) {
     sched_yield();
     return;
   }
-  /* No wake-up is lost: one more search sees a change, or the change sees this request. */
+  /* No wake-up is lost: either the next search finds the work, or its producer sees this flag. */
   idle->epoch = event->epoch;
   event->has_sleepers = true;
   idle->will_sleep = true;

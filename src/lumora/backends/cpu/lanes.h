@@ -26,7 +26,7 @@ VECTOR(i8); VECTOR(i16); VECTOR(i32); VECTOR(i64);
 VECTOR(u8); VECTOR(u16); VECTOR(u32); VECTOR(u64);
 VECTOR(f32); VECTOR(f64);
 
-/* GCC widens through two halves, unless it is told the instruction. */
+/* GCC widens a vector half at a time, unless it is given the instruction as a built-in. */
 #undef WIDEN
 #if N == 8 && defined(__AVX2__) && !defined(__clang__)
 #define WIDEN(how, Part, x) ((I)__builtin_ia32_pmov##how##d256(Part(x)))
@@ -224,7 +224,7 @@ INLINE F WIDE(log2_f32)(F x) {
 }
 
 INLINE F WIDE(sin_f32)(F x) {
-  /* The multiple of pi comes off in float64. Its first part has 27 bits, so that is exact. */
+  /* Cody-Waite range reduction in float64. Pi's high part has 27 bits, so its product is exact. */
   const f64 magic = 0x1.8p52;
   D wide = __builtin_convertvector(x, D), rounded = wide * 0x1.45f306dc9c883p-2 + magic;
   D turns = rounded - magic;

@@ -10,12 +10,7 @@ from pathlib import Path
 
 import psutil
 
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""  # Not every system has these files.
+from lumora.runtime.memory import read_system_file
 
 
 @cache
@@ -28,7 +23,7 @@ def _sysctl(name: str) -> str:
 
 
 def processor_name() -> str:
-    found = re.search(r"model name\s*:\s*(.+)", _read("/proc/cpuinfo"))
+    found = re.search(r"model name\s*:\s*(.+)", read_system_file("/proc/cpuinfo"))
     return found[1] if found else _sysctl("machdep.cpu.brand_string") or platform.machine()
 
 
@@ -37,16 +32,18 @@ def usable_cores(root: Path = Path("/sys")) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
     topology = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = {_read(root / topology.format(cpu)) or str(cpu) for cpu in os.sched_getaffinity(0)}
+    cpus = os.sched_getaffinity(0)
+    cores = {read_system_file(root / topology.format(cpu)) or str(cpu) for cpu in cpus}
     return max(min([len(cores), *_quotas(root / "fs/cgroup")]), 1)
 
 
 def _quotas(groups: Path) -> list[int]:
     """The CPU limits, in cores, of this process's cgroup and its parents (version 2 or 1)."""
-    own = re.search(r"^0::/(.*)", _read("/proc/self/cgroup"), re.MULTILINE)
+    own = re.search(r"^0::/(.*)", read_system_file("/proc/self/cgroup"), re.MULTILINE)
     group = Path(own[1] if own else "")
-    limits = [_read(groups / folder / "cpu.max") for folder in (group, *group.parents)]
-    limits.append(_read(groups / "cpu/cpu.cfs_quota_us") + _read(groups / "cpu/cpu.cfs_period_us"))
+    limits = [read_system_file(groups / folder / "cpu.max") for folder in (group, *group.parents)]
+    version_1 = (groups / "cpu" / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    limits.append("".join(map(read_system_file, version_1)))
     pairs = (limit.split() for limit in limits)
     return [int(p[0]) // int(p[1]) for p in pairs if len(p) == 2 and p[0].isdigit()]
 
@@ -55,5 +52,6 @@ def cache_bytes(level: int, default: int) -> int:
     """The size of a core's data cache of level 1 or 2."""
     if level == 1 and (size := _sysctl("hw.perflevel0.l1dcachesize")):
         return int(size)
-    text = _read(f"/sys/devices/system/cpu/cpu0/cache/index{0 if level == 1 else level}/size")
+    index = 0 if level == 1 else level  # Index 1 is the instruction cache.
+    text = read_system_file(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")
     return int(text.strip()[:-1]) << 10 if re.fullmatch(r"\d+K\s*", text) else default

@@ -1,4 +1,4 @@
-"""Memory for kernels: aligned for whole vectors, and on huge pages where that is worth a page.
+"""Memory for kernels: aligned for whole vectors, and on huge pages if it is large enough.
 
 Small pages cost misses in the TLB, most of all in a virtual machine. They also fall unevenly on the
 sets of the second-level cache, which then holds less.
@@ -20,7 +20,7 @@ _pointer_at = ctypes.c_size_t.from_address
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-    """From the heap, whose pages need no fault to be used, unlike new ones."""
+    """An array from the heap, whose pages are usually mapped already and so do not fault."""
     raw = np.empty(nbytes + ALIGNMENT, uint8)
     # `raw.ctypes.data` is the same address, but takes longer than all the rest.
     return np.ndarray(shape, dtype, raw, -_pointer_at(id(raw) + _DATA_OFFSET).value % ALIGNMENT)

@@ -43,16 +43,16 @@ class CpuPolicy(Policy):
     def tile_shapes(self, region: Region) -> Mapping[str, Mapping[Axis, int]]:
         """The balanced shape needs to know the sizes, and assumes that tiles are independent."""
         if region.sizes or region.serial or not region.axes:
-            # One change at a time seldom leads from short tiles to those that pack a weight once.
+            # Long tiles pack a weight only once, but a greedy search from short ones misses them.
             has_weights = any(buffer.panel for buffer in region.buffers)
             long = {x: tuning.LONG_TILE_SIZE for x in region.axes if not isinstance(x.extent, int)}
             return {"by reuse": {}} | ({"long": long} if long and has_weights else {})
         return {"balanced": balanced_shape(region, self.target), "by reuse": {}}
 
     def tile_sizes(self, region: Region, axis: Axis, inner_points: int) -> Sequence[int]:
-        """The first spans the axes along which a tile can share work, and little else.
+        """The default, which comes first, is long only on axes along which a tile reuses work.
 
-        It is only a start: `compiler/search/greedy.py`, or a search, may pick another.
+        It is only a starting point: `compiler/search/greedy.py`, or a search, may pick another.
         """
         length, results, panel = axis.high + 1, volume(region.axes), self.target.panel
         reductions = [x for x in region.exprs if x.op in ex.REDUCTIONS]
@@ -135,7 +135,7 @@ class CpuPolicy(Policy):
 
 
 class _RegisterTiler:
-    """Makes the decisions of one stage's register tile, each in the light of those before it."""
+    """Makes the decisions for one stage's register tile, in order: later ones depend on earlier."""
 
     def __init__(self, target: Target, nest: LoopNest, choose: Chooser) -> None:
         self.target, self.nest, self.choose = target, nest, choose
@@ -284,7 +284,7 @@ def _uses(x: Expr, nest: LoopNest) -> float:
 
 
 def _vectors(axis: Axis, lanes: int) -> int:
-    """Along a static axis, a partial one at the end counts too."""
+    """How many vectors cover `axis`. On a static axis, a partial one at the end counts too."""
     length = axis.high + 1
     return (
         -(-length // lanes)
@@ -318,5 +318,5 @@ def _cover(length: int, width: int) -> list[tuple[int, int]]:
 
 
 def _step_cost(rows: int, vectors: int) -> float:
-    """A register tile's multiplies, or the wait for too few accumulators, and some for loads."""
+    """One step of a register tile, in multiplies. Too few accumulators leave it latency-bound."""
     return max(rows * vectors, tuning.INDEPENDENT_CHAINS) + tuning.LOAD_COST * (rows + vectors)

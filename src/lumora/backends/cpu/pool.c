@@ -24,7 +24,7 @@ enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
 enum { BAD_INDEX = 1, NO_MEMORY = 2 };
 enum { EXHAUSTED = -1, NOT_READY = -2 };
 enum { STEAL_INTERVAL = 32 }; /* Spins between attempts to steal, each of which slows the victim. */
-/* An idle worker prefetches this much of each coming run, in steps short enough to stay alert. */
+/* An idle worker prefetches this much of each coming run, and checks for work between steps. */
 enum { FETCH_BYTES = 64 << 10, FETCH_AT_ONCE = 4 * LINE, FETCH_RUNS_AHEAD = 4 };
 /* See `run_loop`. Sharing an iteration among workers costs about BRIEF_NANOSECONDS. */
 enum { TRIAL_INTERVAL = 128, TRIAL_NANOSECONDS = 20000, BRIEF_NANOSECONDS = 2000 };
@@ -277,7 +277,7 @@ static Job make_job(const Pool *pool, const Run *run, Counter *counters) {
   return job;
 }
 
-/* Lays a sequence out in the graph's memory, and resets its counters. False: there is no memory. */
+/* Lays a sequence out in the graph's memory, and resets its counters. False if out of memory. */
 static bool build_graph(Pool *pool, TaskGraph *graph, const Step *sequence) {
   size_t row = padded(sequence->runs * sizeof(uint64_t)), words = sequence->body_words * 8;
   size_t jobs_at = pool->count * row, runs_at = jobs_at + padded(sequence->runs * sizeof(Job));
@@ -307,7 +307,7 @@ static bool build_graph(Pool *pool, TaskGraph *graph, const Step *sequence) {
   return true;
 }
 
-/* Whether it is single tiles, each of which waits for the last: no second worker could help. */
+/* Whether each run is one tile that waits for the run before, so no second worker could help. */
 static bool is_chain(const Pool *pool, const Step *sequence) {
   const Run *run = (const Run *)sequence->body;
   for (int64_t i = 0, slowest; i < sequence->runs; i++, run = next_run(run))
@@ -352,8 +352,9 @@ static bool ends_early(const Pool *pool, const Step *loop) {
   return pool->error || !pool->slots[condition.slot][condition.offset];
 }
 
-/* A brief iteration costs less than sharing it would. Now and then one is timed. If it was short,
- * the caller tries the next alone, and goes on alone if that was brief. */
+/* A very short iteration is faster on one thread. One iteration in TRIAL_INTERVAL is timed. If it
+ * took under TRIAL_NANOSECONDS, the calling thread runs the next alone, and if that took under
+ * BRIEF_NANOSECONDS, it continues alone until the next trial. */
 static void run_loop(Pool *pool, const Step *loop, bool is_alone) {
   bool is_brief = false;
   for (int64_t i = 0; i < pool->sizes[loop->length] && !ends_early(pool, loop); i++) {

@@ -119,7 +119,7 @@ def _cast(result: Reg, x: Reg) -> str:
 
 
 def _fold(op: str, x: Reg) -> str:
-    """Reduces across lanes: each meets the one half a vector away, then a quarter, and so on."""
+    """A butterfly reduction: lanes combine at half a vector's distance, then a quarter, ..."""
     mine, other = x._replace(name="a"), x._replace(name="b")
     steps = []
     for distance in (x.lanes >> shift for shift in range(1, x.lanes.bit_length())):
@@ -202,12 +202,8 @@ class _CPrinter:
     def load(self, result: Reg, place: Place) -> str:
         stored = result._replace(dtype=_in_memory(result.dtype))
         # A margin either tests the whole vector, or moves its first or last valid lane.
-        lane, tests, first, last = (
-            lane_var(result.lanes),
-            [],
-            "0",
-            str((place.lanes or result.lanes) - 1),
-        )
+        lane, tests = lane_var(result.lanes), []
+        first, last = "0", str((place.lanes or result.lanes) - 1)
         for margin in place.margins:
             step, start = lane_stride(margin, lane), self.index(ix.substitute(margin, {lane: 0}))
             if step == 0:

@@ -53,7 +53,7 @@ class ResultMemory:
             # A caller may keep many results, so a small one does not get a whole huge page.
             block = _Block(*new_pages(room, min_huge_bytes=HUGE_PAGE_BYTES // 2), room)
         array: Array = np.ndarray(shape, dtype, block.pages, block.offset)
-        # The array's base is no array, so each view of it keeps this very object alive.
+        # Its base is an mmap, not an array, so NumPy makes this array the base of every view.
         weakref.finalize(array, _give_back, weakref.ref(self._spare), block).atexit = False
         return array
 

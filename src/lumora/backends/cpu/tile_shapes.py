@@ -1,7 +1,7 @@
 """A CPU's first guess at a tile's shape, from counts that need no tile program.
 
 It shares the tiles evenly among workers, and keeps down what neighbouring tiles both load or
-compute. The cost model, which is exact but a hundred times slower, goes on from there.
+compute. The cost model, which is more precise but a hundred times slower, then refines it.
 """
 
 from functools import lru_cache
@@ -19,10 +19,10 @@ from lumora.graph import index as ix
 
 
 class _Term(NamedTuple):
-    """A load or a reduction. A tile of size `n` along axis `i` has `step * n + halo` of it."""
+    """A load or a reduction. A tile of size `n` on axis `i` covers `step * n + halo` points."""
 
     nanoseconds: float  # For each point.
-    points: int  # For each of those.
+    points: int  # For each point that a tile covers, such as the terms of a sum.
     sides: tuple[tuple[int, int, int], ...]  # (i, step, halo)
     contiguous: tuple[int, ...] = ()  # The axes that run through memory, the innermost first.
     kept_bytes: float = 0  # For each of its results, if those stay in the cache during the tile.

@@ -77,7 +77,7 @@ def _pack_into(zeros: Array, weight: Node, buffer: Buffer) -> Array:
 
 
 def _copies(buffers: Mapping[Node, Buffer], share: bool) -> dict[Node, Array]:
-    """They lie side by side, to fill huge pages. With `share`, equal ones are stored once."""
+    """Packed copies, side by side to fill huge pages. With `share`, equal ones are stored once."""
     free, copies, left = zero_bytes(0), {}, sum(_padded(x.nbytes) for x in buffers.values())
     for weight, buffer in buffers.items():
         if len(free) < buffer.nbytes:

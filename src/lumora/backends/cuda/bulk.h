@@ -17,7 +17,7 @@ DEVICE bool is_elected() {
 DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
 DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
-/* ---- Barriers in shared memory. A phase ends once all have arrived and all bytes have too. */
+/* ---- mbarriers. A phase ends once every thread and every expected byte has arrived. */
 
 DEVICE void init_phases(u64 *at, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
@@ -33,7 +33,7 @@ DEVICE void arrive_expecting(u64 *at, u32 bytes) {
                :: "r"(shared_address(at)), "r"(bytes) : "memory");
 }
 
-/* Waits for the end of the latest phase whose number has this lowest bit. */
+/* Waits for the end of the latest phase of this parity. */
 DEVICE void await_phase(u64 *at, u32 parity) {
   asm volatile("{ .reg .pred ended;\n"
                "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
@@ -41,7 +41,7 @@ DEVICE void await_phase(u64 *at, u32 parity) {
                :: "r"(shared_address(at)), "r"(parity) : "memory");
 }
 
-/* ---- Bulk copies. They take a path of their own, which only this orders with other accesses. */
+/* ---- Bulk copies (TMA). They use the async proxy, which this fence orders with the rest. */
 
 DEVICE void order_with_bulk_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
@@ -62,7 +62,7 @@ DEVICE void copy_box(void *to, const TensorMap *map, Vec<i32, TENSOR_RANK> origi
                   "r"(origin[0]), "r"(origin[1]), "r"(origin[2]), "r"(origin[3]) : "memory");
 }
 
-/* Called by a whole warp. A map's format is private, so it is set field by field in `draft`. */
+/* Called by a whole warp. A map's format is opaque, so it is set field by field in `draft`. */
 DEVICE void write_tensor_map(TensorMap *map, TensorMap *draft, const Tensor &tensor, i32 lane) {
   const u32 at = shared_address(draft);
   draft->words[lane] = 0;

@@ -28,7 +28,7 @@ from lumora.storage.cache import cached_file
 SOURCES = Path(__file__).parent
 HEADER_FOLDERS = (SOURCES, SOURCES.with_name("hip"))
 DEFAULT_STREAM = 0
-HOPPER = 90  # The only compute capability with warpgroup MMA instructions and this ring.
+HOPPER = 90  # The only compute capability that gets warpgroup MMAs and the ring of `ring.h`.
 WARP_MMA = Mma("warp_mma", dtypes.HALVES, warps=1, max_columns=256)
 GROUP_MMA = Mma("group_mma", dtypes.HALVES, warps=4, max_columns=256)
 BLOCK_SIZES = (256, 128, 64)  # Whole warps, which can have a barrier to themselves.
@@ -67,7 +67,7 @@ def cached_binary(source: str, suffix: str, tools: object, create: Callable[[Pat
 class DeviceHandle:
     """A driver's handle, which is released once this object is garbage.
 
-    What it `needs` stays alive until after that.
+    `needs` is kept alive until the handle has been released.
     """
 
     def __init__(self, value: Any, release: Callable[[Any], object], needs: object = None) -> None:

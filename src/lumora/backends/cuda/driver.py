@@ -112,7 +112,7 @@ class NvidiaDevice(vendor.VendorDevice):
         self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, DEFAULT_STREAM)
 
     def wait_for_other_streams(self) -> None:
-        """The device waits, not the host. Threads share the event: a later record covers more."""
+        """The device waits, not the host. Another thread's record only lengthens the wait."""
         self.call("cuCtxRecordEvent", self._context, self._all_streams_done)
         self.call("cuStreamWaitEvent", DEFAULT_STREAM, self._all_streams_done, 0)
 

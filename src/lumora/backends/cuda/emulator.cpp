@@ -1,6 +1,6 @@
 /* Runs a grid on one host thread. Each GPU thread is a fiber, which runs until it has to wait.
  *
- * The next fiber is drawn at random, from a block that is kept for a random while, so that blocks
+ * The next fiber is drawn at random, from a block that runs for a random time slice, so that blocks
  * drift far apart. Asynchronous work is done as late as is allowed, and until then its target
  * holds NaN. This shows missing barriers and waits. It cannot show a weak order of memory.
  */
@@ -405,7 +405,7 @@ void finish_products(i32 running) { grid->current->products.finish(running, mult
 
 }  // namespace lumora_emulator
 
-/* Gives null, or what went wrong. One launch runs at a time. */
+/* Returns null, or an error message. One launch runs at a time. */
 extern "C" const char *lumora_emulate(Entry *entry, const Parameters *parameters, u64 start,
                                       u64 blocks, u64 threads, u64 shared_bytes, u64 seed) {
   const size_t shared_room = (shared_bytes + 4095) / 4096 * 4096;

@@ -66,15 +66,15 @@ template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 DEVICE f32 fused(f32 total, f32 a, f32 b) { return fmaf(a, b, total); }
 DEVICE f64 fused(f64 total, f64 a, f64 b) { return fma(a, b, total); }
 
-/* One step of Newton's method makes the quotient exact if it can be, and else all but the nearest.
- * The step gives NaN if the estimate is infinite. */
+/* After one Newton step, a representable quotient is exact, and others are almost always correctly
+ * rounded. The step gives NaN if the estimate is infinite. */
 template <bool IS_BOUNDED> DEVICE f32 divide_moderate(f32 a, f32 b) {
   const f32 inverse = reciprocal(b), estimate = a * inverse;
   const f32 quotient = fused(estimate, -fused(-a, b, estimate), inverse);
   return IS_BOUNDED || quotient == quotient ? quotient : estimate;
 }
 
-/* For any divisor, which a power of two makes moderate. Lanes that share it share that work. */
+/* For any divisor: a power of two scales it into range. Lanes with one divisor share that work. */
 DEVICE f32 divide_shared(f32 a, f32 b) {
   const f32 scale = fabsf(b) > 0x1p96f ? 0x1p-32f : fabsf(b) < 0x1p-96f ? 0x1p32f : 1;
   return divide_moderate<false>(a, b * scale) * scale;
@@ -179,7 +179,7 @@ template <i32 ALIGNED, Space SPACE, class S, class T, i32 N> DEVICE void store(S
   }
 }
 
-/* Of half floats in rows of 128 bytes: the row's number flips the bits that count its vectors. */
+/* The 128-byte swizzle, for half floats: XORs the row's number into the 16-byte chunk's. */
 DEVICE i32 swizzle(i32 offset) { return offset ^ (offset >> 3 & 0x38); }
 
 #ifndef WAVEFRONT
@@ -198,8 +198,8 @@ DEVICE void warp_mma(f32 *totals, const u32 *left, Vec<u32, 4> right) {
   }
 }
 
-/* A matrix in shared memory: its start, the bytes to the next panel and to the next eight rows,
- * and the swizzle of 128 bytes. */
+/* A wgmma descriptor of a matrix in shared memory: its start, the bytes to the next panel and to
+ * the next eight rows, and the 128-byte swizzle. */
 DEVICE u64 describe(const u16 *start, u32 panel_bytes) {
   /* The offset is added last, where the compiler can fold the constants in it. */
   const u32 base = (shared_address(shared_memory()) & 0x3ffff) >> 4;

@@ -35,12 +35,12 @@ from lumora.storage import cache, cache_entry, digest
 
 _SPAN_WORDS = 4  # A kernel's number, and when a block began to wait, began to work and finished.
 _TIMELINE_WORDS = 1 + 4096 * _SPAN_WORDS  # For each block: a count, then room for its spans.
-_CALL_WORDS = 12  # So many of a call's words fit in the launch's own parameters: see `plan.h`.
+_CALL_WORDS = 12  # This many of a call's words fit in the launch's parameters: see `plan.h`.
 _MAP_BYTES = 32 * 128  # Each block's tensor maps: see `ring.h`.
 
 
 class KernelFacts(NamedTuple):
-    """What the compiled module says of one of its kernels."""
+    """A kernel's launch requirements, read from the compiled module."""
 
     threads: int
     shared_bytes: int
@@ -134,7 +134,7 @@ class CudaLauncher:
 
     def _start(self, uploaded: "_UploadedPlan", word_count: int) -> None:
         self._words[ERROR], self._words[LAUNCHES] = 0, uploaded.launches
-        # An upload delays the launch by some microseconds. Only one clears the error word.
+        # An upload costs some microseconds, but it is the only way to clear the error word.
         if word_count > _CALL_WORDS or self._checks_indices or uploaded.mode.is_graph:
             self.device.upload_async(self.call_words.address, self._words[:word_count])
             uploaded.launch()
@@ -212,7 +212,7 @@ def _graph_nodes(launcher: CudaLauncher, runs: Sequence[EncodedRun]) -> list[Gra
     nodes, last_with_maps = [], set[int]()
     for i, run in enumerate(runs):
         dependencies = {*run.dependencies}
-        if launcher.facts[run.kernel].tensor_maps:  # Side by side, two would share their memory.
+        if launcher.facts[run.kernel].tensor_maps:  # Two at once would share the maps' memory.
             dependencies, last_with_maps = dependencies | last_with_maps, {i}
         nodes.append(GraphNode(functions[run.kernel], run.start, sorted(dependencies)))
     return nodes

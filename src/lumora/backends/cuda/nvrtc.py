@@ -37,7 +37,7 @@ def compile_source(source: str, capability: int) -> tuple[bytes, str]:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"lumora.cu", len(names), texts, names)
 
     def output(what: str) -> bytes:
-        # Not `bytes`: Python shares those of one byte, and NVRTC would overwrite that for all.
+        # Not `bytes`: CPython interns those of length one, which NVRTC would then corrupt.
         data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
         return bytes(data)

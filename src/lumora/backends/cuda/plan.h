@@ -15,7 +15,7 @@ constexpr u64 UNIT = 1ULL << 32;
 struct Launch {
   const u64 *plan;
   u64 *call;       /* The error word, and what changes from call to call. */
-  u64 *loops;      /* For each block, role and loop: its iteration, and iterations and tests so far. */
+  u64 *loops;      /* By block, role and loop: its iteration, and its total iterations and tests. */
   u64 scratch;     /* For each block. */
   TensorMap *maps; /* For each block. */
   u64 *spans;      /* If a timeline is wanted. For each block a count, and then the spans. */
@@ -67,7 +67,7 @@ template <class Role> DEVICE void await(const u64 *step, i32 coordinate) {
   Role::meet();
 }
 
-/* A block's first tile of a run waits. Later ones do only if they wait for bands, which come first. */
+/* A block's first tile of a run waits. Later ones wait only on bands, which are listed first. */
 template <class Role> DEVICE void await_operands(const u64 *step, const Cursor &cursor) {
   const bool is_banded = step[HEADER + WIDTH] && cursor.tiles;
   if (step[WAITS] && (cursor.tile < block_count() || is_banded))

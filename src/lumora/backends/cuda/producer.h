@@ -68,7 +68,7 @@ struct Producer {
     }
   }
 
-  /* Only the workers know, so it lets them catch up. */
+  /* Only the workers know whether the loop ends, so the producer waits for them to catch up. */
   MEMBER bool ends_early(const Launch &, Cursor &) {
     meet();
     if (is_elected()) {

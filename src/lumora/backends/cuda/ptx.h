@@ -104,7 +104,7 @@ template <i32 RUNNING> DEVICE void await_copies() {
 
 template <class To, class From> DEVICE To to_integer(From x) { return To(x); }
 
-/* Of a normal number, to within its last bit. */
+/* Accurate to one ulp for a normal number. */
 DEVICE f32 reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -158,7 +158,7 @@ DEVICE u32 shuffle_word(u32 x, i32 mask) { return __shfl_xor_sync(~0u, x, mask);
  * values does it use uniform registers, which tensor cores and bulk copies take. */
 DEVICE u32 uniform(u32 x) { return __shfl_sync(~0u, x, 0); }
 
-/* Each thread names a row of one of four 8 x 8 matrices, and gets two elements of each. */
+/* ldmatrix: each thread gives a row of one of four 8 x 8 matrices, and gets a pair from each. */
 template <bool TRANSPOSED> DEVICE Vec<u32, 4> matrices(const u16 *row) {
   Vec<u32, 4> x;
 #define MATRICES(how) \

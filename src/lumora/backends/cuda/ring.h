@@ -5,7 +5,7 @@
  * the workers receive them in the same order, and release them. gpu/hardware.py has the sizes too.
  *
  *   0        RESERVED_BYTES   RING_START                        RING_END          BLOCK_BYTES
- *   | the plan | local buffers | transfers, round and round ... | ProducerMemory |
+ *   | the plan | local buffers | transfers (a circular buffer)  | ProducerMemory |
  *
  * A kernel with more local buffers borrows the start of the ring, and returns it after each tile.
  */
@@ -23,7 +23,7 @@ enum {
 
 /* What the producer keeps between tiles. Counts are over the whole launch. */
 struct alignas(16) RingState {
-  u32 max_in_flight; /* Bytes of weights. Any more only queue ahead of the workers' own loads. */
+  u32 max_in_flight; /* Bytes of weights. More would only delay the workers' own loads. */
   u32 posted, released, landed, bytes;
   u32 head;                   /* The position after the last transfer. */
   u32 oldest;                 /* That of the first one that is not released. */
@@ -37,7 +37,7 @@ struct ProducerMemory {
   u64 landed[SLOTS], released[SLOTS]; /* Barriers. */
   u32 positions[SLOTS], bytes_before[SLOTS];
   RingState state;
-  u32 ends_loop; /* The workers' answer at a test. */
+  u32 ends_loop; /* Set by the workers at a TEST step: whether the loop ends. */
 };
 static_assert(sizeof(ProducerMemory) <= BLOCK_BYTES - RING_END);
 
@@ -72,7 +72,7 @@ template <class T> DEVICE void receive(Received<T> &x) {
   x.start = (T *)(shared_memory() + (producer_memory().positions[x.slot] & (LAP - ALIGNMENT)));
 }
 
-/* Tensor cores read by the same path as bulk copies write. Ordinary loads need a fence. */
+/* Tensor cores and bulk copies both use the async proxy. Ordinary loads need a proxy fence. */
 template <bool WAS_LOADED, class T> DEVICE void release(Received<T> &x) {
   if (WAS_LOADED) publish_to_products();
   if (x.slot < SLOTS) release_slot(x.slot);
@@ -84,7 +84,7 @@ template <class T> DEVICE void release_previous(Received<T> &x) {
   if (x.previous_slot < SLOTS) release_slot(x.previous_slot);
 }
 
-/* ---- Ping-pong: two groups of workers take turns, so that one's products hide the other's sums. */
+/* ---- Ping-pong: two warpgroups take turns, so that one's MMAs overlap the other's arithmetic. */
 
 DEVICE i32 own_group() { return thread_number() / (THREADS / 2); }
 DEVICE void take_turn() { wait_at(FIRST_TURN + own_group(), THREADS); }
@@ -95,7 +95,7 @@ DEVICE void end_turns() {
   barrier(); /* Or the second group might pass a turn of the next tile before this one is taken. */
 }
 
-/* ---- The producer's side. It calls nothing: the assembler cannot give a callee its registers. */
+/* ---- The producer's side. All is inlined: the assembler cannot give a callee its registers. */
 
 /* What a kernel's `describe` calls, with the whole warp. */
 struct TensorMaps {

@@ -35,7 +35,7 @@ enum { THREADS = 256, WARP = WAVEFRONT };
 #else
 enum { THREADS = 256, WARP = 32 };
 #endif
-/* A block's shared memory starts with a window of the plan's words, and a cursor for each thread. */
+/* A block's shared memory starts with a window of the plan's words, and each thread's cursor. */
 enum { WINDOW = 2 * THREADS, RESERVED_BYTES = 8 * WINDOW + 16 * THREADS };
 enum { PRODUCER_THREADS = 128 }; /* Registers move between whole groups of four warps. */
 enum { ALL_WORKERS, FIRST_TURN, SECOND_TURN, WHOLE_BLOCK, SOME_WORKERS }; /* Barriers. */

@@ -1,4 +1,4 @@
-/* Hopper's products by groups of four warps. An instruction names each of its accumulators. */
+/* Hopper's warpgroup matrix multiply (wgmma). An instruction lists each accumulator register. */
 #pragma once
 
 #define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -68,7 +68,7 @@ template <i32 RUNNING> DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
 }
 
-/* They read shared memory by a path of their own, which a barrier alone does not order. */
+/* wgmma reads shared memory through the async proxy, which a barrier alone does not order. */
 DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <i32 N> DEVICE void settle(f32 *x) { EACH(N) asm volatile("" : "+f"(x[i])::"memory"); }

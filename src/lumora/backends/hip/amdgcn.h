@@ -8,7 +8,7 @@ DEVICE i32 thread_number() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE i32 block_number() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE i32 block_count() { return __builtin_amdgcn_grid_size_x() / THREADS; }
 DEVICE void barrier() { __syncthreads(); }
-/* This clock has 100 MHz on the GPUs of the table. */
+/* This clock runs at 100 MHz on the GPUs in `architectures.py`. */
 DEVICE u64 nanoseconds() { return 10 * u64(wall_clock64()); }
 
 extern __shared__ __attribute__((aligned(16))) char all_shared[];
@@ -26,7 +26,7 @@ DEVICE void acquire(const u64 *counter, u64 least) {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
 }
 
-/* ---- Memory. Nothing is fetched ahead. */
+/* ---- Memory. There is no prefetching. */
 
 template <Space SPACE> DEVICE void assume_in(const void *) {}
 template <Space SPACE, i32 N> DEVICE Words<N> read_words(const Words<N> *at) { return *at; }

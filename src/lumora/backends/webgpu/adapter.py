@@ -22,7 +22,7 @@ from lumora.graph.device_array import HOST, DeviceArray, to_capsule
 from lumora.graph.dtypes import Array, DType
 from lumora.storage import digest
 
-# WebGPU has no addresses. Lumora's are an offset of this many bits, below a buffer's number.
+# WebGPU has no addresses, so Lumora makes them up: a buffer's number, then this many offset bits.
 _OFFSET_BITS = 40
 # Intel's compiler picks a subgroup size for each kernel, so only its smallest can be relied on.
 _INTEL, _INTEL_SUBGROUP = 0x8086, 8
@@ -140,7 +140,7 @@ class WebGpuAdapter(GpuDevice):
         self.read(self._fence, 0, 4)  # A read waits for all earlier work.
 
     def _subgroup_size(self, vendor: int) -> int:
-        """Asks a kernel, since the adapter does not say."""
+        """Runs a kernel to find it, since the adapter does not report it."""
         pipeline = self.pipeline(_SUBGROUP_PROBE, "auto")
         group = self.bind_group(pipeline.get_bind_group_layout(0), [BufferRange(self._fence, 0, 4)])
         encoder = self.device.create_command_encoder()

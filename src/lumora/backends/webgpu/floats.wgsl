@@ -31,7 +31,7 @@ fn larger_$T(a: $T, b: $T) -> $T { return select(a, b, less_$T(a, b) || is_nan_$
 
 fn is_normal_$T(x: $T) -> bool { return field_$T(x) > 0 && is_finite_$T(x); }
 
-// The size of `x`, with its exponent replaced by `n`.
+// The magnitude of `x`, with its exponent replaced by `n`.
 fn with_exponent_$T(x: $T, n: i32) -> $T {
   let fraction = size_$T(x) & (($U(1) << ${MANTISSA}u) - $U(1));
   return bitcast<$T>(fraction | bitcast<$U>(power_$T(n)));
@@ -47,7 +47,7 @@ fn residual_$T(x: $T, a: $T, b: $T) -> $T {
   return kept_$T(kept_$T(kept_$T(kept_$T(x - a1 * b1) - a1 * b0) - a0 * b1) - a0 * b0);
 }
 
-// A GPU's own quotient may be off by 2.5 ulps, so that `x / x` is below 1. Newton's step mends it.
+// A GPU's own quotient may be off by 2.5 ulps, so that `x / x` is below 1. A Newton step fixes it.
 fn divide_$T(a: $T, b: $T) -> $T {
   let exponent = field_$T(a) - field_$T(b);
   let x = with_exponent_$T(a, 0);

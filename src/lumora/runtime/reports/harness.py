@@ -17,21 +17,19 @@ from lumora.graph.index import Sizes
 class Operand(NamedTuple):
     dtype: str
     nbytes: int
-    cold_bytes: int = (
-        0  # How many of those a call reads from main memory, as it does large weights.
-    )
+    cold_bytes: int = 0  # How many of them come from main memory, as large weights do.
     limit: int = 0  # If set, its values are indices, which must be below this.
 
 
 class Phase(NamedTuple):
     source_length: int  # The phases' sources follow each other in `KernelReport.source`.
-    operands: Sequence[int]  # Positions among the harness's.
+    operands: Sequence[int]  # Positions in `Harness.operands`.
     sizes: Sequence[int]
     written: Sequence[int]
 
 
 class Harness(NamedTuple):
-    """It is plain data, which the cache keeps as JSON."""
+    """A kernel's device, operands and phases, as plain data that the cache stores as JSON."""
 
     device: str
     threads: int

@@ -40,9 +40,9 @@ class KernelReport:
     peak_multiple: int | None
     skips_by_data: bool  # Then its work and its time depend on its operands' values.
     harness: Sequence[Any] = field(repr=False)  # A `Harness`, as JSON.
-    # `Report.timed` fills in what bounds it, and the time at that limit as a share of its own.
-    bound: str | None = None
-    nearness: float | None = None
+    # `Report.timed` fills in these two.
+    bound: str | None = None  # The resource that limits it, such as arithmetic or main memory.
+    nearness: float | None = None  # The fraction of that resource's peak rate that it reaches.
 
     @property
     def rules(self) -> list[str]:

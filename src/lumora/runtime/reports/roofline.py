@@ -1,4 +1,4 @@
-"""What bounds a kernel, and how near it comes: a roofline with a roof for the caches too."""
+"""Roofline analysis: whether arithmetic, memory, a cache or launch overhead bounds a kernel."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Roofs(Protocol):
     limits: Limits
 
     def empty_run_seconds(self) -> float:
-        """The time of a kernel that has next to nothing to do."""
+        """The launch overhead: the time of a kernel that does almost nothing."""
 
     def streaming_rate(self, nbytes: int) -> float:
         """Bytes a second, when the same `nbytes` are streamed again and again."""
@@ -53,12 +53,12 @@ def with_timings(kernels: Sequence[KernelReport], limits: Limits) -> list[Kernel
         timed.append((replace(kernel, seconds=seconds, measured=True), harness.cold_bytes))
         first_kernel += kernel.phases
     # Limits that were measured on a busy machine are too low, and would flatter every kernel.
-    if any(_beats(roofs.limits, kernel, cold_bytes) for kernel, cold_bytes in timed):
+    if any(_exceeds(roofs.limits, kernel, cold_bytes) for kernel, cold_bytes in timed):
         roofs.measure_limits_again()
     return [with_bound(kernel, cold_bytes, roofs) for kernel, cold_bytes in timed]
 
 
-def _beats(limits: Limits, kernel: KernelReport, cold_bytes: int) -> bool:
+def _exceeds(limits: Limits, kernel: KernelReport, cold_bytes: int) -> bool:
     is_plain = kernel.peak_multiple == 1 and not kernel.skips_by_data
     arithmetic = kernel.flops / limits.flops_per_second if is_plain else 0.0
     # Fewer bytes than this stay in a cache, however many copies of them the timing goes through.
@@ -74,7 +74,7 @@ def _peak(limits: Limits, group: int) -> float:
 
 
 def with_bound(kernel: KernelReport, cold_bytes: int, roofs: Roofs) -> KernelReport:
-    """The bound is whichever of the kernel's needs would take longest by itself."""
+    """The bound is the resource that would take longest at its peak rate."""
     limits, seconds = roofs.limits, kernel.seconds
     from_memory, cached_bytes = cold_bytes / limits.bytes_per_second, kernel.bytes - cold_bytes
     if from_memory > seconds * NOISE:  # Then its weights did stay in a cache.
@@ -83,24 +83,24 @@ def with_bound(kernel: KernelReport, cold_bytes: int, roofs: Roofs) -> KernelRep
     fits_in_cache = cache_rate > limits.bytes_per_second * NOISE
     if not fits_in_cache and kernel.bytes / limits.bytes_per_second <= seconds * NOISE:
         from_memory, cached_bytes = kernel.bytes / limits.bytes_per_second, 0
-    needs = {
+    times = {
         ARITHMETIC: kernel.flops / _peak(limits, kernel.peak_multiple or 1),
         MEMORY: from_memory,
         CACHE: cached_bytes / max(cache_rate, limits.bytes_per_second),
         LAUNCH: roofs.empty_run_seconds() * kernel.phases,
     }
-    bound = max(needs, key=needs.__getitem__)
-    # A kernel that beats a roof clearly has another, which was not measured.
+    bound = max(times, key=times.__getitem__)
+    # If a kernel is clearly faster than a roof allows, that roof does not apply to it.
     is_unknown = (
-        needs[bound] > seconds * (NOISE if bound == CACHE else PEAK_NOISE) and bound != LAUNCH
+        times[bound] > seconds * (NOISE if bound == CACHE else PEAK_NOISE) and bound != LAUNCH
     )
     is_unknown |= bound == ARITHMETIC and kernel.peak_multiple is None
-    nearness = None if is_unknown else min(needs[bound] / seconds, 1.0)
+    nearness = None if is_unknown else min(times[bound] / seconds, 1.0)
     return replace(kernel, bound=bound, nearness=nearness)
 
 
 class _MeasuredRoofs:
-    """Times Lumora's plainest kernels on the device, and keeps each figure in the cache."""
+    """Times two simple kernels on the device, and caches each figure."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
@@ -114,11 +114,11 @@ class _MeasuredRoofs:
         return self._cached("empty", lambda: self._probe(0, rows=1))
 
     def streaming_rate(self, nbytes: int) -> float:
-        rows = 1 << max((nbytes // _ROW_BYTES).bit_length() - 1, 1)  # Rounded down, to be generous.
+        rows = 1 << max((nbytes // _ROW_BYTES).bit_length() - 1, 1)  # Rounded down: a higher roof.
 
         def measure() -> float:
             seconds = min(self._probe(0, rows), self._probe(1, rows // 2))
-            # The cost of starting a kernel is a roof of its own.
+            # Launch overhead has its own roof, so it is subtracted, but never more than 3/4.
             return rows * _ROW_BYTES / max(seconds - self.empty_run_seconds(), seconds / 4)
 
         return self._cached(f"stream{rows}", measure)

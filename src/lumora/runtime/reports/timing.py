@@ -17,19 +17,19 @@ from lumora.graph.node import AnyArray
 from lumora.runtime.reports.harness import Harness, Operand
 
 COLD_BYTES = 96 << 20  # Read between two uses of a weight, this pushes it out of every cache.
-MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512
+MAX_COPY_BYTES, MAX_COPIES = 384 << 20, 512  # Limits on the copies that keep a weight cold.
 SAMPLE_SECONDS = 1e-3  # A sample repeats a kernel for this long, to hide the cost of the launch.
 MAX_REPEATS, MIN_SAMPLES, MAX_SAMPLES = 256, 2, 9
-SECONDS_PER_KERNEL = 0.05
+SECONDS_PER_KERNEL = 0.05  # Sampling stops after this long, so that a report stays quick.
 _DISTINCT_VALUES = 10_007  # Repeating a prime number of values is quicker than drawing more.
 
 
 def time_kernel(backend: Backend, harness: Harness, binaries: Any, first_kernel: int) -> float:
-    """The seconds of one run, at best. Its phases are the `binaries` from `first_kernel` on."""
+    """The best time of one run, in seconds. Its phases are `binaries` from `first_kernel` on."""
     whole = sum(operand.nbytes for operand in harness.operands if operand.cold_bytes)
     needed = COLD_BYTES // (harness.cold_bytes + 1) + 1
     copies = max(min(needed, MAX_COPY_BYTES // (whole + 1), MAX_COPIES), 1)
-    arrays = [_filled(backend, x, copies if x.cold_bytes else 1) for x in harness.operands]
+    arrays = [_dummy_operand(backend, x, copies if x.cold_bytes else 1) for x in harness.operands]
     sizes = [size for phase in harness.phases for size in phase.sizes]
     next_copy = 0
 
@@ -77,7 +77,7 @@ def _repeated(
     return runs
 
 
-def _filled(backend: Backend, operand: Operand, copies: int) -> AnyArray:
+def _dummy_operand(backend: Backend, operand: Operand, copies: int) -> AnyArray:
     """Rows of bytes, with a copy in each. Floats are near 1, so that no result is subnormal."""
     dtype, rng = next(x for x in dtypes.ALL if x.name == operand.dtype), np.random.default_rng(0)
     values: dtypes.Array

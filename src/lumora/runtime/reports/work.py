@@ -59,7 +59,7 @@ def bytes_touched(region: Region, sizes: Sizes) -> Counter[Buffer]:
 
 
 class _ValueCounter:
-    """Overlapping windows repeat values: `x[i + k]` has far fewer than `i` and `k` have points."""
+    """Counts distinct values. Windows overlap, so `x[i + k]` has fewer than there are `(i, k)`."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -99,7 +99,7 @@ def _axis_terms(index: Index) -> Iterator[_Terms]:
 
 
 def share_of_blocks_run(program: TileProgram, sizes: Sizes) -> float:
-    """What a mask on positions, such as a causal one, leaves of the blocks. It is sampled."""
+    """The fraction of blocks that a positional mask, such as a causal one, keeps. It is sampled."""
     shares = []
     for step in program.fast_path:
         loops = [(step.block, step.count)] if isinstance(step, BlockLoop) else []
