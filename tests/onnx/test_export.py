@@ -93,7 +93,7 @@ def test_sizes_with_odd_names_or_none_stay_apart(again):
         (TWO, {"batch": True}, "give the name of a size"),
         ("(float[2] x) => (y) { y = Neg(x) }", {"batch": "n"}, "has an open axis 0"),
         ("(float[6] x, int64[2] s) => (y) { y = Unsqueeze(x, s) }", {}, "the values in s"),
-        ("(seq(float[2]) x) => (y) { y = SequenceLength(x) }", {}, "cannot take 'x'"),
+        ("(seq(float[2]) x) => (y) { y = SequenceLength(x) }", {}, "cannot export the input 'x'"),
     ],
 )
 def test_what_cannot_be_exported_is_named(again, graph, settings, message):

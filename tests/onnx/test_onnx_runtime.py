@@ -508,7 +508,7 @@ def test_what_is_not_implemented_is_refused_by_name(op, inputs, settings, messag
         ("QuickGelu", [X], {"alpha": 1}, "needs float for the attribute alpha"),
         ("BiasGelu", [X, IDS], {}, "its input bias cannot be int32"),
         ("MatMulNBits", nbits(4, 32, 64)[0], nbits(8, 32, 64)[1], "N=32 rows of 2 blocks do not"),
-        ("MatMulNBits", *nbits(4, 24, 48), "block_size 24 is not a power of 2"),
+        ("MatMulNBits", *nbits(4, 24, 48), "block_size must be a power of 2 .* not 24"),
     ],
 )
 def test_a_faulty_node_is_named(op, inputs, settings, message):

@@ -31,11 +31,11 @@ def to_exportable(
     # A `Dim` with the default buckets counts as a plain bound.
     known = {name: x.max if x == lm.Dim(name, x.max) else x for name, x in graph.dims.items()}
 
-    def try_out(given: dict[str, Any]) -> None:
+    def probe(given: dict[str, Any]) -> None:
         with suppress(SpecialisationError):
             graph.trace(given, TraceState(may_specialise=False))
 
-    equal = equal_sizes(try_out, shapes, {name: x.dtype for name, x in inputs.items()})
+    equal = equal_sizes(probe, shapes, {name: x.dtype for name, x in inputs.items()})
     sizes = NamedSizes(shapes, known, dims, batch, equal)
     if not example:
         sizes.refuse_unbounded()
@@ -53,13 +53,14 @@ def to_exportable(
             state = TraceState(given.pop(graph.seed_name or "", None), may_specialise=False)
             results = dict(zip(graph.output_names, graph.trace(given, state, on_node), strict=True))
         except SpecialisationError as need:
-            problem = (
-                f"a setting or a loop depends on the values in {', '.join(sorted(need.names))}"
-            )
+            names = ", ".join(sorted(need.names))
+            problem = f"an operator's parameter or a loop depends on the values in {names}"
             raise ShapeError(f"{problem}: make those constants of the model") from None
         for name, result in results.items():
             if isinstance(result, dict):  # Its key is a narrow type.
-                raise UnsupportedError(f"a file cannot give {name!r} as {next(iter(result))}")
+                raise UnsupportedError(
+                    f"cannot export the output {name!r} of type {next(iter(result))}"
+                )
         return results
 
     if graph.seed_name:
@@ -73,7 +74,7 @@ def to_exportable(
 def _axis_labels(declared: ModelInput, example: Any) -> list[Hashable]:
     """Each axis's size or name. A dynamic axis with no name is labelled `(input, axis)`."""
     if declared.is_sequence or declared.dtype in NARROW_DTYPES:
-        raise UnsupportedError(f"a file cannot take {declared.name!r}, which is {declared}")
+        raise UnsupportedError(f"cannot export the input {declared.name!r}, which is {declared}")
     if declared.shape is None and example is None:
         raise LumoraError(f"the input {declared.name!r} has no shape: give lm.export an example")
     shape = [None] * example.ndim if declared.shape is None else declared.shape

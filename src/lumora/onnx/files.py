@@ -23,7 +23,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     except DecodeError as error:
         raise LumoraError(f"{path} is not an ONNX model, or is damaged or cut short") from error
     if not model.graph.output or not model.opset_import:
-        raise LumoraError(f"{path} is not a whole ONNX model: it has no outputs or no opset")
+        raise LumoraError(f"{path} is not a complete ONNX model: it has no outputs or no opset")
     return model
 
 
@@ -72,11 +72,11 @@ class TensorReader:
         default_length = len(file) - start if expected_bytes is None else expected_bytes
         length = int(fields.get("length", default_length))
         if min(start, length) < 0 or expected_bytes not in (None, length):
-            raise ValueError(f"it cannot be the {length} bytes from {start} on in {location}")
+            raise ValueError(f"its offset {start} or length {length} in {location} is invalid")
         if start + length > len(file):
             raise LumoraError(
                 f"{location} is cut short: it has {len(file)} bytes, and the tensor "
-                f"{tensor.name!r} ends at {start + length}. Fetch it again"
+                f"{tensor.name!r} ends at {start + length}. Download it again"
             )
         data = file[start : start + length]
         # Tracing reads small tensors, such as shapes, and the file may be overwritten before then.

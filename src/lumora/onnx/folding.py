@@ -15,7 +15,17 @@ from typing import Any
 import numpy as np
 
 import lumora as lm
-from lumora.graph import Node, depends_on_data, greatest, interpret, least, uses_data_sizes, walk
+from lumora.graph import (
+    Node,
+    depends_on_data,
+    greatest,
+    high,
+    interpret,
+    least,
+    low,
+    uses_data_sizes,
+    walk,
+)
 from lumora.onnx import budget
 from lumora.onnx.dtypes import Array
 
@@ -34,14 +44,6 @@ class NeedsValuesError(Exception):
 def inputs_of(x: lm.Tensor) -> list[Node]:
     """The inputs of the trace that `x` depends on."""
     return [node for node in walk([x.node]) if node.op == "input"]
-
-
-def lower_bound(size: Any) -> int:
-    return size if isinstance(size, int) else size.low
-
-
-def upper_bound(size: Any) -> int:
-    return size if isinstance(size, int) else size.high
 
 
 def is_static(shape: Any) -> bool:
@@ -71,9 +73,7 @@ def fold_partly(x: lm.Tensor) -> Array:
     """The elements of a small `x` as objects, with None for each that a call must compute."""
 
     def is_opaque(node: Node) -> bool:
-        is_small = (
-            is_static(node.shape) and upper_bound(math.prod(node.shape)) <= _MAX_PARTLY_FOLDED
-        )
+        is_small = is_static(node.shape) and high(math.prod(node.shape)) <= _MAX_PARTLY_FOLDED
         return not is_small or node.op in ("input", "state", "scan", "result")
 
     values: dict[Node, Array] = {}
@@ -113,7 +113,7 @@ def _min_iterations(loop: Any) -> int:
     if loop.ends_early:
         return 0
     inner = sum(_min_iterations(scan.attr) for scan in loop.body.leaves("scan"))
-    return lower_bound(loop.length) * (1 + inner)
+    return low(loop.length) * (1 + inner)
 
 
 def numeric_if_possible(items: Array, dtype: Any) -> Array:
@@ -129,7 +129,7 @@ def _evaluate(node: Node, values: dict[Node, Array]) -> Array | None:
     if node.op == "call":
         return operands[0]
     if node.op == "arange":
-        return np.array([node.attr + i for i in range(lower_bound(node.shape[0]))], object)
+        return np.array([node.attr + i for i in range(low(node.shape[0]))], object)
     # The interpreter can move symbolic elements, but it cannot compute with them.
     computed_with = operands[1:] if node.op in (*VIEW_OPS, "gather") else operands
     if all(x.dtype != np.dtype(object) for x in computed_with):
@@ -170,9 +170,9 @@ def _integers_only(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 
 def _less(a: Any, b: Any) -> bool | None:
-    if upper_bound(a - b) < 0:
+    if high(a - b) < 0:
         return True
-    return False if lower_bound(a - b) >= 0 else None
+    return False if low(a - b) >= 0 else None
 
 
 def _is_min_or_max(select: Node) -> bool:
@@ -182,7 +182,7 @@ def _is_min_or_max(select: Node) -> bool:
 
 
 def _less_ignoring_ties(a: Any, b: Any) -> bool | None:
-    return True if upper_bound(a - b) <= 0 else _less(a, b)
+    return True if high(a - b) <= 0 else _less(a, b)
 
 
 def _and(a: Any, b: Any) -> Any:
@@ -203,13 +203,13 @@ def _cast(dtype: Any, item: Any) -> Any:
         return np.array(item).astype(dtype).item()
     if item is None or dtype.kind not in "iu":
         return None
-    fits = np.iinfo(dtype).min <= lower_bound(item) and upper_bound(item) <= np.iinfo(dtype).max
+    fits = np.iinfo(dtype).min <= low(item) and high(item) <= np.iinfo(dtype).max
     return item if fits else None
 
 
 def _can_divide(a: Any, b: Any) -> bool:
     """A divisor must be positive, and a symbolic one cannot divide a plain integer."""
-    return lower_bound(b) > 0 and (isinstance(b, int) or not isinstance(a, int))
+    return low(b) > 0 and (isinstance(b, int) or not isinstance(a, int))
 
 
 _RULES: dict[str, Callable[..., Any]] = {

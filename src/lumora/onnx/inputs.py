@@ -121,7 +121,7 @@ def bind_arguments(
 
 
 def call_key(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CallKey | None, Sequence[Any]]:
-    """All that `bind_arguments` checks of a call, and its values in order.
+    """A key made of everything that `bind_arguments` checks, and the call's values in order.
 
     There is no key unless every value is a NumPy array or a Lumora tensor.
     """

@@ -16,17 +16,17 @@ import onnx
 import lumora as lm
 from lumora.errors import LumoraError
 from lumora.formats import seed_name
-from lumora.graph import Node, walk
+from lumora.graph import Node, low, walk
 from lumora.onnx import budget, operators, values  # noqa: F401  (`operators` fills the table.)
 from lumora.onnx.dtypes import NARROW_DTYPES, DType, UnsupportedError
 from lumora.onnx.files import TensorReader
-from lumora.onnx.folding import NeedsValuesError, lower_bound
+from lumora.onnx.folding import NeedsValuesError
 from lumora.onnx.inputs import ModelInput
 from lumora.onnx.parsing import ModelParser
 from lumora.onnx.trace_state import TraceState, tracing
 from lumora.onnx.tracing import GraphClosure
 
-# A larger input is data rather than a setting, and would be compiled again at almost every call.
+# A larger input is data rather than a parameter, so specialising it would recompile at every call.
 MAX_SPECIALISED_ELEMENTS = 1024
 _RANDOM_OPERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
 _RANDOM_OPERATORS |= {"RandomUniform", "RandomUniformLike"}
@@ -113,8 +113,10 @@ def _names_to_specialise(need: NeedsValuesError, given: Mapping[str, Any]) -> se
         problem = "a shape or a loop depends on the values of an input that is itself computed"
         raise UnsupportedError(f"{need.operator}: {problem}: pass that input as a NumPy array")
     for node in need.inputs:
-        if lower_bound(lm.Tensor(node).size) > MAX_SPECIALISED_ELEMENTS:
-            problem = f"a setting or a loop that depends on the data in {names[node]!r}"
+        if low(lm.Tensor(node).size) > MAX_SPECIALISED_ELEMENTS:
+            problem = (
+                f"an operator's parameter or a loop that depends on the data in {names[node]!r}"
+            )
             advice = "compute it outside the model, and pass it as a small input"
             raise UnsupportedError(f"{need.operator}: {problem} is not supported: {advice}")
     return {names[node] for node in need.inputs}

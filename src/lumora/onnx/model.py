@@ -37,7 +37,7 @@ SizeValues = tuple[tuple[str, int], ...]  # The name and the value of each bound
 SizeNames = frozenset[str]
 # Before making every size static, try making up to this many static. Each try costs a trace.
 _MAX_STATIC_SIZES = 2
-_MAX_CHECKED_CALLS = 4096  # Each value of a dynamic size is another, so they need a limit.
+_MAX_CHECKED_CALLS = 4096  # Each value of a dynamic size adds an entry, so the cache is capped.
 
 
 class Outputs(tuple[Any, ...]):
@@ -80,7 +80,7 @@ class Model:
         self._last_symbolic: dict[SizeValues, SizeNames] = {}
         self._untraceable: set[SizeNames] = set()
         self._constant_inputs: frozenset[str] = frozenset()
-        self._size_inputs: frozenset[str] = frozenset()  # Small ones, which sizes depend on.
+        self._size_inputs: frozenset[str] = frozenset()  # Small inputs that sizes depend on.
         self._calls = count()
         # By `call_key`: the function that served a call, and the position of each input's value.
         self._checked: dict[CallKey | None, tuple[Any, dict[str, int]]] = {}
@@ -121,15 +121,15 @@ class Model:
             kwargs.update({**args[0], **kwargs})
             args = ()
         if (given := kwargs.pop(name, None)) is None and self._graph.has_own_seeds:
-            given = next(self._calls)  # Each load of the model then gives the same sequence.
+            given = next(self._calls)  # Every load of the model repeats the same sequence.
         return call_seed(given), args
 
     def _dispatch(
         self, method: str, args: Any, kwargs: Any, seed: Any, key: CallKey | None = None
     ) -> Any:
-        """Sizes that follow from small inputs are read in each call, or else are specialised.
+        """Calls `method`. If that fails, retries with the inputs that decide sizes as constants.
 
-        That covers what a symbolic size cannot: a -1 in a shape, or a 1 that broadcasts.
+        Constants allow what a symbolic size does not: a -1 in a shape, or a 1 that broadcasts.
         """
         given = bind_arguments(self.inputs, args, kwargs)
         try:

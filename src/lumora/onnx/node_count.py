@@ -63,7 +63,7 @@ class NodeCounter:
 
     def _count_call(self, key: FunctionKey, sizes: GraphSizes, stack: CallStack) -> int:
         if key in stack:
-            raise LumoraError(f"the function {key[1]!r} calls itself, so it has no end")
+            raise LumoraError(f"the function {key[1]!r} calls itself, which ONNX does not allow")
         call, function = (key, frozenset(sizes.items())), self._functions[key]
         if call not in self._counts:
             defaults = self._graph_sizes(function.attribute_proto, {}, (*stack, key))

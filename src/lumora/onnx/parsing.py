@@ -131,14 +131,14 @@ class ModelParser:
             advice = f"convert the model to {OLDEST_OPSET} or later with onnx.version_converter"
             raise UnsupportedError(f"opset {version} is not supported: {advice}")
         if version > newest:
-            advice = f"the onnx package here knows those up to {newest}, so upgrade it"
+            advice = f"the installed onnx package knows opsets up to {newest}, so upgrade it"
             raise UnsupportedError(f"opset {version} is not supported: {advice}")
         if self._functions:  # This refuses recursion and runaway growth.
             NodeCounter(self._functions).count(model.graph.node, {}, ())
         graph = self._parse_graph(model.graph, ParseContext(opsets))
         self._refusals.raise_if_any()
         if graph.captured:
-            raise _damaged(f"nothing gives {min(graph.captured)!r}")
+            raise _damaged(f"no node or input defines {min(graph.captured)!r}")
         return graph
 
     def expand_for_types(self, node: ParsedNode, types: Sequence[onnx.TypeProto]) -> ParsedGraph:
@@ -175,7 +175,7 @@ class ModelParser:
         body = _sorted_graph(list(function.input), outputs, {}, nodes)
         if body.captured:
             missing = min(body.captured)
-            raise _damaged(f"nothing in the function {function.name!r} gives {missing!r}")
+            raise _damaged(f"the function {function.name!r} reads {missing!r} but never defines it")
         return body
 
     def _parse_nodes(self, nodes: Sequence[Any], context: ParseContext) -> list[ParsedNode]:
@@ -283,7 +283,7 @@ def _resolve_references(node: onnx.NodeProto, context: ParseContext) -> onnx.Nod
 def _check_names(names: Iterable[object]) -> None:
     """Protobuf gives bytes for a string that is not UTF-8."""
     if not all(isinstance(name, str) for name in names):
-        raise _damaged("a name in it is not text")
+        raise _damaged("it has a name that is not valid UTF-8")
 
 
 def _check_against_schema(node: ParsedNode) -> None:
@@ -291,7 +291,7 @@ def _check_against_schema(node: ParsedNode) -> None:
     if not schema.min_input <= len(proto.input) <= schema.max_input:
         raise _damaged(f"{node.label} cannot take {len(proto.input)} inputs")
     if len(proto.output) > schema.max_output:
-        raise _damaged(f"{node.label} cannot give {len(proto.output)} outputs")
+        raise _damaged(f"{node.label} cannot have {len(proto.output)} outputs")
     types = {x.name: x.type for x in proto.attribute}
     for name, formal in schema.attributes.items():
         if name in types and types[name] != int(formal.type):
@@ -310,7 +310,7 @@ def _sorted_graph(
     for node in nodes:
         for name in filter(None, node.proto.output):
             if name in producers or name in constants or name in inputs:
-                raise _damaged(f"it gives {name!r} twice")
+                raise _damaged(f"it defines {name!r} twice")
             producers[name] = node
     reads = {node: sorted(node.reads) for node in nodes}
     predecessors = {node: [producers[x] for x in reads[node] if x in producers] for node in nodes}

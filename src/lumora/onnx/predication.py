@@ -14,9 +14,9 @@ from math import prod
 import numpy as np
 
 import lumora as lm
-from lumora.graph import Graph, Node, interpret, least, make, primitives, rewrite, walk
+from lumora.graph import Graph, Node, interpret, least, low, make, primitives, rewrite, walk
 from lumora.onnx import values
-from lumora.onnx.folding import VIEW_OPS, lower_bound
+from lumora.onnx.folding import VIEW_OPS
 from lumora.onnx.values import Value
 
 _FIRST_INDEX = {"gather": 1, "scatter": 2}  # Where the indices start among a node's inputs.
@@ -113,16 +113,16 @@ def _is_in_range(index: Node, size: values.Size, unfoldable: Collection[Node]) -
     while index.op in VIEW_OPS:
         index = index.inputs[0]
     if index.op == "arange":
-        return lower_bound(index.attr) >= 0 and lower_bound(size - index.attr - index.shape[0]) >= 0
+        return low(index.attr) >= 0 and low(size - index.attr - index.shape[0]) >= 0
     if index not in unfoldable:
         with suppress(KeyError):  # The interpreter raises this at a symbolic size.
-            (positions,), min_size = interpret([index], {}, {}), lower_bound(size)
+            (positions,), min_size = interpret([index], {}, {}), low(size)
             return bool(((-min_size <= positions) & (positions < min_size)).all())
     return False
 
 
 def _zero_unless(predicate: Node, index: Node, size: values.Size) -> Node:
-    if lower_bound(size) < 1:
+    if low(size) < 1:
         # Index 0 is invalid in an empty axis. Slicing element 0 makes the program assume that the
         # axis is not empty, and sizes that break an assumption get a program of their own.
         primitives.slice_(primitives.arange(size), (0,), (least(prod(index.shape), 1),), (1,))

@@ -1,4 +1,4 @@
-"""Collects what a model needs and Lumora lacks into one error: each node, and what to do."""
+"""Collects a model's unsupported operators and features into one error, with advice for each."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from onnx import defs
 from lumora.onnx.dtypes import UnsupportedError
 
 REWRITE = "export the model without it, or replace the node with operators that are supported"
-_CUT = "cut the model there with onnx.utils.extract_model, and compute that part outside it"
+_SPLIT = "cut the model there with onnx.utils.extract_model, and compute that part outside it"
 _UPGRADE = "convert the model to a later opset with onnx.version_converter"
 _ADVICE_BY_DOMAIN = {
     "com.microsoft": "load the model as it was before ONNX Runtime optimised or quantised it",
@@ -27,7 +27,7 @@ class Refusals:
         if opset is not None and defs.has(node.op_type, name.rpartition(".")[0]):
             self._add(node, f"{name} in opset {opset}", _UPGRADE)
         else:
-            self._add(node, name, _ADVICE_BY_DOMAIN.get(node.domain, _CUT))
+            self._add(node, name, _ADVICE_BY_DOMAIN.get(node.domain, _SPLIT))
 
     def add_feature(self, node: onnx.NodeProto, feature: str) -> None:
         self._add(node, feature, REWRITE)

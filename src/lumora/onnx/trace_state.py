@@ -9,9 +9,9 @@ from typing import Any
 
 @dataclass
 class TraceState:
-    seed: Any = 0  # The call's, which is traced.
-    draws: int = 0  # How many random nodes there have been.
-    # Whether an input that is itself a shape may get a program for each value. A file's may not.
+    seed: Any = 0  # The call's random seed, as a traced value.
+    draws: int = 0  # How many random nodes have been traced so far.
+    # Whether to compile a program for each value of a shape input. An exported file cannot.
     may_specialise: bool = True
 
 

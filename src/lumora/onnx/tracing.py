@@ -31,7 +31,7 @@ def without_source_line(error: LumoraError) -> str:
 class GraphClosure:
     """A graph as a function of its inputs, together with the `outer` values that it may read.
 
-    Translators get their subgraphs in this form. `on_node` is told each node's results and label.
+    Translators get their subgraphs in this form. `on_node` gets each node's results and label.
     In a function's body, nodes that have no name are reported under the label of the `caller`.
     """
 
@@ -60,7 +60,7 @@ class GraphClosure:
         local.update(zip(graph.inputs, inputs, strict=False))
         scope = ChainMap(local, self.outer)  # type: ignore[arg-type]
         for node in graph.nodes:
-            results = self._trace_naming_errors(node, scope)
+            results = self._trace_with_labelled_errors(node, scope)
             if self.on_node:
                 self.on_node(results, node.label)
             for position, name in enumerate(node.proto.output):
@@ -71,7 +71,7 @@ class GraphClosure:
                     local[name] = results[position]
         return [scope[name] for name in graph.outputs]
 
-    def _trace_naming_errors(self, node: ParsedNode, scope: NamedValues) -> list[Value]:
+    def _trace_with_labelled_errors(self, node: ParsedNode, scope: NamedValues) -> list[Value]:
         """Traces a node, and adds its label to any error."""
         inputs = [scope[name] for name in node.proto.input]
         line = node.label if node.proto.name else self.caller or node.label

@@ -15,7 +15,7 @@ import numpy as np
 
 import lumora as lm
 from lumora.errors import DTypeError, ShapeError
-from lumora.graph import MAX_DATA_SIZE
+from lumora.graph import MAX_DATA_SIZE, high
 from lumora.onnx import folding, trace_state
 from lumora.onnx.dtypes import HALF_DTYPES, NARROW_DTYPES, Array, DType, UnsupportedError
 
@@ -26,7 +26,7 @@ Ints: TypeAlias = list[int]
 
 # Results of constants are folded eagerly up to this size, which covers shapes but not weights.
 MAX_FOLDED_ELEMENTS = 64
-MAX_SIZES = 1024  # In one operand that depends on data, such as the lengths of a `Split`.
+MAX_SIZES = 1024  # Elements of a data-dependent list of sizes, such as a `Split`'s lengths.
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ def from_sizes(items: Any) -> Value:
 def try_fold(value: Value) -> Value:
     """Evaluates a small result of constant operands. Any other is returned as a traced value."""
     x = as_tensor(value) if isinstance(value, UnroundedTensor) else value
-    if not isinstance(x, lm.Tensor) or folding.upper_bound(x.size) > MAX_FOLDED_ELEMENTS:
+    if not isinstance(x, lm.Tensor) or high(x.size) > MAX_FOLDED_ELEMENTS:
         return x
     is_random = trace_state.current().draws and folding.inputs_of(x)
     array = folding.fold(x) if folding.is_static(x.shape) and not is_random else None
@@ -177,7 +177,7 @@ def as_array(value: Value) -> Array:
 def known_items(value: Value, is_setting: bool = True) -> list[Any]:
     """Each element as a number or a size, or as a scalar tensor if it depends on the data.
 
-    With `is_setting`, an input of the model that is given here as it is will be specialised.
+    With `is_setting`, a value that is directly an input of the model is specialised.
     """
     if is_constant(value):
         return _evaluate(value).ravel().tolist()
@@ -185,8 +185,8 @@ def known_items(value: Value, is_setting: bool = True) -> list[Any]:
     is_specialised = is_setting and trace_state.current().may_specialise and _is_plain_input(x)
     if is_specialised or not (folding.inputs_of(x) or folding.has_data_sizes(x)):
         return _evaluate(value).ravel().tolist()
-    if not folding.is_static(x.shape) or folding.upper_bound(x.size) > MAX_SIZES:
-        raise ShapeError(f"needs a few sizes, not a tensor of shape {x.shape}")
+    if not folding.is_static(x.shape) or high(x.size) > MAX_SIZES:
+        raise ShapeError(f"needs a fixed list of up to {MAX_SIZES} sizes, not the shape {x.shape}")
     flat, items = x.reshape(x.size), folding.fold_partly(x).ravel().tolist()
     return [flat[i] if item is None else item for i, item in enumerate(items)]
 
@@ -199,7 +199,7 @@ def _is_plain_input(x: lm.Tensor) -> bool:
     node = x.node
     while node.op in (*folding.VIEW_OPS, "cast"):
         node = node.inputs[0]
-    return node.op == "input" and folding.upper_bound(lm.Tensor(node).size) <= MAX_SIZES
+    return node.op == "input" and high(lm.Tensor(node).size) <= MAX_SIZES
 
 
 def read_size(x: lm.Tensor, limit: int = MAX_DATA_SIZE) -> Size:

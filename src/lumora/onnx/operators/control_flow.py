@@ -14,16 +14,10 @@ import numpy as np
 import lumora as lm
 from lumora import Tensor
 from lumora.errors import BoundsError, DTypeError, ShapeError
-from lumora.graph import Node, ending_early, greatest
+from lumora.graph import Node, ending_early, greatest, high, low
 from lumora.onnx import budget, trace_state, values
 from lumora.onnx.dtypes import UnsupportedError
-from lumora.onnx.folding import (
-    NeedsValuesError,
-    has_data_sizes,
-    inputs_of,
-    lower_bound,
-    upper_bound,
-)
+from lumora.onnx.folding import NeedsValuesError, has_data_sizes, inputs_of
 from lumora.onnx.parsing import ParsedGraph
 from lumora.onnx.predication import index_error, predicate_branch, predicate_loop_body
 from lumora.onnx.table import operator, require
@@ -36,6 +30,7 @@ Iteration: TypeAlias = Callable[[list[Tensor], list[Tensor]], list[Value]]
 MAX_UNROLLED = 1024  # Iterations of one loop. Each adds a copy of the body to the program.
 # Exporters write a `while` loop with a huge trip count, such as the largest int32 or int64.
 _WHILE_TRIP_COUNT, _NO_TRIP_COUNT = 2**31 - 1, 2**63 - 1
+_BRANCHES_DIFFER = "its branches give results of different shapes or types"
 _TRUE = np.array(True)
 _scan_body_inputs: WeakSet[Node] = WeakSet()  # The carries and rows of the scans being traced.
 
@@ -88,12 +83,12 @@ def _both_branches(
 
 
 def _resized_alike(condition: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Both results, padded or cut to the shape of the one that `condition` chooses."""
+    """Both results, padded or cropped to the shape of the one that `condition` chooses."""
     if a.shape == b.shape or a.ndim != b.ndim:
         return a, b
-    require(inputs_of(condition) or has_data_sizes(condition), "the results differ")
+    require(inputs_of(condition) or has_data_sizes(condition), _BRANCHES_DIFFER)
     shape = [
-        m if m == n else values.read_size(lm.where(condition, m, n), upper_bound(greatest(m, n)))
+        m if m == n else values.read_size(lm.where(condition, m, n), high(greatest(m, n)))
         for m, n in zip(a.shape, b.shape, strict=True)
     ]
 
@@ -106,7 +101,7 @@ def _resized_alike(condition: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Ten
 
 def _select_each(condition: Tensor, if_true: list[Tensor], if_false: list[Tensor]) -> list[Tensor]:
     pairs = list(zip(if_true, if_false, strict=True))
-    require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), "the results differ")
+    require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), _BRANCHES_DIFFER)
     return [lm.where(condition, a, b) for a, b in pairs]
 
 
@@ -120,7 +115,7 @@ def _try_scan(
 ) -> list[Tensor] | None:
     """The final carries, then the stacked rows. If it `ends_early`, carry 0 is its condition."""
     body_inputs: set[Node] = set()
-    starts = None if lower_bound(length) > 0 else lm.asarray(length) > 0
+    starts = None if low(length) > 0 else lm.asarray(length) > 0
     if ends_early and not _is_constant_true(carries[0]):
         starts = as_tensor(carries[0]) & (True if starts is None else starts)
 
@@ -131,7 +126,7 @@ def _try_scan(
         results = [as_tensor(x) for x in iteration(carry, rows)]
         require(
             length == 0 or trace_state.current().draws == draws,
-            "each iteration needs draws of its own",
+            "a loop that draws random numbers must be unrolled",
         )
         continues = carry[0] if ends_early else None
         results = predicate_loop_body(results, body.captured, body_inputs, starts, continues)
@@ -192,7 +187,7 @@ def _loop_as_scan(
         return _while_loop(length, as_tensor(condition).reshape(()), carries, body)
     if length == 0 or not as_number(condition):
         return _for_loop(0, carries, body)
-    if upper_bound(length) < _WHILE_TRIP_COUNT:
+    if high(length) < _WHILE_TRIP_COUNT:
         with suppress(_MayEndEarlyError):
             return _for_loop(length, carries, body, has_condition=True)
     return _while_loop(length, _TRUE, carries, body)
@@ -222,8 +217,8 @@ def _while_loop(
             continues, *results = body(number, _TRUE, *body_carries)
         except BoundsError:  # A constant index is out of range, which matters only if it runs.
             continues, results = index_error(is_running, when=is_running), body_carries
-        has_end = upper_bound(length) < _WHILE_TRIP_COUNT or not _is_constant_true(continues)
-        require(has_end, "it has no end")
+        has_end = high(length) < _WHILE_TRIP_COUNT or not _is_constant_true(continues)
+        require(has_end, "the loop never ends")
         return [as_tensor(continues).reshape(()), number + 1, *results]
 
     initial = [condition, np.array(0, np.int64), *carries]

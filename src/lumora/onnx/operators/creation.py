@@ -63,7 +63,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 def _before_cast(value: Value) -> Value:
-    """Exporters cast a size to a float to count up to it. It is still that size."""
+    """Undoes an exporter's cast of a size to a float, so that the size can stay symbolic."""
     node = value.node if isinstance(value, Tensor) else None
     is_cast_size = node and node.op == "cast" and node.inputs[0].dtype == lm.int64
     return Tensor(node.inputs[0]) if node and is_cast_size and is_float(node.dtype) else value

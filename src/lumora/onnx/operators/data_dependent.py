@@ -31,8 +31,8 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int) -> tuple[Tensor, 
     if sorted:
         return distinct, first, inverse, counts
     order = lm.argsort(first)
-    places = lm.zeros_like(order).at[order].set(lm.arange(order.size))
-    return index_axis(distinct, axis or 0, order), first[order], places[inverse], counts[order]
+    ranks = lm.zeros_like(order).at[order].set(lm.arange(order.size))
+    return index_axis(distinct, axis or 0, order), first[order], ranks[inverse], counts[order]
 
 
 @operator("NonMaxSuppression")
@@ -47,7 +47,8 @@ def non_max_suppression(
 ) -> Tensor:
     """A row `(image, class, box)` for each box that is kept."""
     are_shapes_right = boxes.ndim == scores.ndim == 3 and boxes.shape[2] == 4
-    require(are_shapes_right, f"cannot score boxes {boxes.shape} by {scores.shape}")
+    expected = "needs boxes [batch, boxes, 4] and scores [batch, classes, boxes]"
+    require(are_shapes_right, f"{expected}, not {boxes.shape} and {scores.shape}")
     if center_point_box:
         centres, halves = boxes[..., :2], boxes[..., 2:] / 2
         boxes = lm.concat([centres - halves, centres + halves], axis=-1)

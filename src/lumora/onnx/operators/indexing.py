@@ -99,5 +99,6 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     time = along_axis(lm.arange(x.shape[time_axis]), time_axis, x.ndim)
     length = along_axis(lengths, batch_axis, x.ndim)
     source = lm.where(time < length, length - 1 - time, time)
-    source = lm.where(length < 0, x.shape[time_axis], source)  # It raises, as too long a one does.
+    # A negative length becomes an index that is out of range, as one that is too long does.
+    source = lm.where(length < 0, x.shape[time_axis], source)
     return lm.take_along_axis(x, lm.broadcast_to(source, x.shape), axis=time_axis)

@@ -16,7 +16,7 @@ from lumora.onnx.dtypes import DType
 from lumora.onnx.operators.windows import SlidingWindow
 from lumora.onnx.table import require
 
-_DOT_LENGTH = 32  # The compiler matches dot instructions to sums of a multiple of this length.
+DOT_LENGTH = 32  # The compiler matches dot instructions to sums of a multiple of this length.
 # In one instruction, ARM multiplies signed weights by signed bytes, and x86 by unsigned ones. Both
 # types give the same results on any device.
 _ACTIVATION_DTYPE = lm.int8 if platform.machine().lower() in ("aarch64", "arm64") else lm.uint8
@@ -42,8 +42,8 @@ def _dot(a: Tensor, a_zero: Tensor, b: Tensor, b_zero: Tensor) -> Tensor:
     require(length == b.shape[-1], f"cannot contract sizes of {length} and {b.shape[-1]}")
     (a, a_zero), (b, b_zero) = _shifted(a, a_zero, _ACTIVATION_DTYPE), _shifted(b, b_zero, lm.int8)
     a_zero, b_zero = (zero[..., 0] if zero.ndim else zero for zero in (a_zero, b_zero))
-    if isinstance(length, int) and length > _DOT_LENGTH // 2:  # Padding at most doubles it.
-        a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % _DOT_LENGTH)]) for x in (a, b))
+    if isinstance(length, int) and length > DOT_LENGTH // 2:  # Padding at most doubles it.
+        a, b = (lm.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % DOT_LENGTH)]) for x in (a, b))
     if not folding.inputs_of(b):  # A constant is shifted, transposed and padded only once.
         weight = values.precompute(b.reshape([size for size in b.shape if size != 1]))
         b, b_zero = weight.reshape(b.shape), values.precompute(b_zero)

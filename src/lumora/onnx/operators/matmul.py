@@ -4,20 +4,20 @@ import math
 
 import lumora as lm
 from lumora import Tensor
-from lumora.onnx.folding import upper_bound
+from lumora.graph import high
 from lumora.onnx.operators import int8
 from lumora.onnx.operators.shapes import transpose
 from lumora.onnx.table import operator, require, to_float
 from lumora.onnx.values import DequantizedTensor, Value, upcast
 
-_MAX_INT32_TERMS = 2**31 // 255**2  # So many products of 8-bit integers cannot overflow int32.
+_MAX_INT32_TERMS = 2**31 // 255**2  # A sum of this many 8-bit products fits in int32.
 
 
 def can_sum_in_int8(x: Value, *axes: int) -> bool:
     """Whether a sum over these axes of `x` can use its 8-bit data, and be scaled afterwards."""
     if not isinstance(x, DequantizedTensor):
         return False
-    length = math.prod(upper_bound(x.shape[axis]) for axis in axes)
+    length = math.prod(high(x.shape[axis]) for axis in axes)
     has_one_scale = all(x.scale.shape[axis] == x.zero.shape[axis] == 1 for axis in axes)
     return has_one_scale and length <= _MAX_INT32_TERMS
 

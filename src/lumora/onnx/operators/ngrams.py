@@ -48,7 +48,7 @@ def tf_idf(
             parts.append(lm.zeros((*x.shape[:-1], len(grams))))
     counts = lm.concat(parts, axis=-1)
     fits = counts.shape[-1] == len(ngram_indexes) and min(ngram_indexes) >= 0
-    require(fits, f"needs one of ngram_indexes, from 0 on, for each of {counts.shape[-1]} n-grams")
+    require(fits, f"needs {counts.shape[-1]} non-negative ngram_indexes, one for each n-gram")
     counts = lm.minimum(counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
         counts = counts * np.array(weights, np.float32)

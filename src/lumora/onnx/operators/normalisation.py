@@ -16,11 +16,11 @@ StashType: TypeAlias = Literal[1, 10, 11, 16]  # ONNX's codes of the float types
 
 
 def _stashed(x: Tensor, stash_type: StashType) -> Tensor:
-    """`x` in at least the precision asked for. It already has float32's."""
+    """`x` in at least the precision of `stash_type`. It is already float32 or wider."""
     return x.astype(lm.float64) if dtype_from_code(stash_type) == lm.float64 else x
 
 
-def _axes_from(x: Tensor, axis: int) -> tuple[int, ...]:
+def axes_from(x: Tensor, axis: int) -> tuple[int, ...]:
     return tuple(range(normalise_axis(axis, x.ndim), x.ndim))
 
 
@@ -35,7 +35,7 @@ def layer_norm(
     stash_type: StashType,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    x, axes = _stashed(x, stash_type), _axes_from(x, axis)
+    x, axes = _stashed(x, stash_type), axes_from(x, axis)
     y = lm.layer_norm(x, scale, bias, axis=axes, eps=epsilon)
     if outputs == 1:
         return (y,)
@@ -48,7 +48,7 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: StashType
 ) -> Tensor:
-    return lm.rms_norm(_stashed(x, stash_type), scale, axis=_axes_from(x, axis), eps=epsilon)
+    return lm.rms_norm(_stashed(x, stash_type), scale, axis=axes_from(x, axis), eps=epsilon)
 
 
 @operator("GroupNormalization", since=21)

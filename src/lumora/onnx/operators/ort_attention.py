@@ -40,11 +40,12 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
 
 
 def _padding_mask(mask: Tensor, batch: Size, length: Size) -> Tensor:
-    """Which of `length` keys count, from each key's flag, or from each sequence's end and start."""
+    """Which keys are visible. `mask` has a flag per key, or each sequence's end and then start."""
     if mask.ndim > 1:
         require(mask.ndim <= 3, f"a mask cannot have the shape {mask.shape}")
         return (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
-    require(mask.shape in ((batch,), (2 * batch,)), f"a mask of {mask.shape} is not for {batch}")
+    fits = mask.shape in ((batch,), (2 * batch,))
+    require(fits, f"a mask of shape {mask.shape} does not fit a batch of {batch}")
     positions, bounds = lm.arange(length), mask[:, None, None, None]
     is_kept = positions < bounds[:batch]
     return is_kept if mask.shape == (batch,) else is_kept & (positions >= bounds[batch:])
@@ -88,7 +89,8 @@ def _self_attention(
     """`past`, and the second output, hold the keys and the values in one tensor."""
     query, key, value = (_split_heads(x, heads) for x in projected)
     if past is not None:
-        require(past.ndim == 5 and past.shape[0] == 2, f"its past cannot be {past.shape}")
+        fits = past.ndim == 5 and past.shape[0] == 2
+        require(fits, f"past needs 5 axes, the first of size 2, not {past.shape}")
         key, value = lm.concat([past[0], key], axis=2), lm.concat([past[1], value], axis=2)
     y = _attend(query, key, value, mask, bias, key.shape[2] - query.shape[2], **settings)
     return (y,) if outputs == 1 else (y, lm.stack([key, value]))
@@ -269,7 +271,8 @@ def group_query_attention(
 ) -> tuple[Tensor, ...]:
     """`seqlens_k` is the position of each sequence's last token. What follows it is padding."""
     heads = [num_heads, kv_num_heads, kv_num_heads]
-    require(kv_num_heads > 0 and num_heads % kv_num_heads == 0, f"cannot group heads of {heads}")
+    fits = kv_num_heads > 0 and num_heads % kv_num_heads == 0
+    require(fits, f"num_heads={num_heads} is not a multiple of kv_num_heads={kv_num_heads}")
     require((key is None) == (value is None), "needs key and value together")
     require((past_key is None) == (past_value is None), "needs past_key and past_value together")
     if key is None or value is None:
@@ -314,7 +317,7 @@ def group_query_attention(
         is_visible &= distances < local_window_size
     scores = lm.where(is_visible, scores, -lm.inf)
     y = lm.softmax(scores, axis=-1) @ value[:, :, None]
-    if head_sink is not None or smooth_softmax == 1:  # One more score, whose value is zero.
+    if head_sink is not None or smooth_softmax == 1:  # An extra key, whose value is zero.
         sink = 0 if head_sink is None else head_sink.reshape(*groups[1:], 1, 1)
         y = y * lm.sigmoid(lm.logsumexp(scores, axis=-1, keepdims=True) - sink)
     return _join_heads(y.reshape(batch, num_heads, rows, value.shape[-1])), key, value

@@ -11,6 +11,7 @@ from lumora import Tensor
 from lumora.onnx import values
 from lumora.onnx.dtypes import NARROW_DTYPES
 from lumora.onnx.operators.casts import decode
+from lumora.onnx.operators.int8 import DOT_LENGTH
 from lumora.onnx.operators.quantized import round_small
 from lumora.onnx.ort_table import ort_operator
 from lumora.onnx.table import Refused, index_axis, normalise_axis, require
@@ -18,7 +19,6 @@ from lumora.onnx.values import Value
 
 Bits: TypeAlias = Literal[2, 4, 8]
 _INT8_ACCURACY = 4  # The `accuracy_level` that allows activations to be rounded to int8.
-_DOT_WEIGHTS = 32  # The compiler computes a sum this long inline, with dot instructions.
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -37,20 +37,21 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
 
 
 def _check_block_size(size: int) -> None:
-    require(size >= 16 and size.bit_count() == 1, f"block_size {size} is not a power of 2 from 16")
+    is_valid = size >= 16 and size.bit_count() == 1
+    require(is_valid, f"block_size must be a power of 2 and at least 16, not {size}")
 
 
 def _int8_product(x: Tensor, b: Tensor, scales: Tensor, zeros: Tensor | int, bits: int) -> Tensor:
-    """Cuts each block into runs that suit one dot, and rounds each run of `x` to int8."""
+    """Splits each block into runs of one dot product, and quantises each run of `x` to int8."""
     (columns, blocks, block_bytes), fields = map(values.static_size, b.shape), 8 // bits
-    run_bytes = min(block_bytes, _DOT_WEIGHTS // fields)
+    run_bytes = min(block_bytes, DOT_LENGTH // fields)
     runs = (blocks, block_bytes // run_bytes)
     x = x.reshape(*x.shape[:-1], 1, *runs, run_bytes * fields)
     step = lm.max(lm.abs(x), axis=-1) / 127
     # A subnormal step is too coarse to keep the quotients in range, so such a run gives zeros.
     rounded = round_small(x / lm.where(step < _SMALLEST_NORMAL, 1.0, step)[..., None])
     rounded = rounded.astype(lm.int8)
-    # Each bit field of the bytes meets every `fields`th activation, so those are put side by side.
+    # Each bit field is multiplied by every `fields`th activation, so those are made contiguous.
     by_field = rounded.reshape(*step.shape, run_bytes, fields).mT.astype(lm.int32)
     codes = enumerate(_fields(b.reshape(columns, *runs, run_bytes), bits))
     first, *others = (field.astype(lm.int32) * by_field[..., i, :] for i, field in codes)

@@ -1,11 +1,11 @@
 """ONNX Runtime's GELUs, and its products with a scale, a transpose or an activation fused in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
-from lumora.onnx.operators import elementwise
+from lumora.onnx.operators.activations import ACTIVATIONS
 from lumora.onnx.operators.convolution import conv
 from lumora.onnx.operators.matmul import gemm, matmul
 from lumora.onnx.operators.windows import make_window
@@ -18,29 +18,14 @@ Activation: TypeAlias = Literal[
     "ThresholdedRelu", "Elu", "Selu", "HardSigmoid", "ScaledTanh", "Clip",
 ]  # fmt: skip
 
-# Each function, and the number of parameters that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], int]] = {
-    "": (lambda x: x, 0),
-    "Relu": (lm.relu, 0),
-    "Tanh": (lm.tanh, 0),
-    "Sigmoid": (lm.sigmoid, 0),
-    "Softsign": (lambda x: x / (1 + lm.abs(x)), 0),
-    "Softplus": (lm.softplus, 0),
-    "HardSwish": (lm.hard_swish, 0),
-    "LeakyRelu": (lm.leaky_relu, 1),
-    "ThresholdedRelu": (lambda x, alpha: lm.where(x > alpha, x, 0), 1),
-    "Elu": (lm.elu, 1),
-    "Selu": (lambda x, alpha, gamma: elementwise.selu(x, alpha=alpha, gamma=gamma), 2),
-    "HardSigmoid": (lambda x, alpha, beta: lm.clip(alpha * x + beta, 0, 1), 2),
-    "ScaledTanh": (lambda x, alpha, beta: alpha * lm.tanh(beta * x), 2),
-    "Clip": (lm.clip, 2),
-}
+_PARAMETER_COUNTS = {"LeakyRelu": 1, "ThresholdedRelu": 1, "Elu": 1}
+_PARAMETER_COUNTS |= {"Selu": 2, "HardSigmoid": 2, "ScaledTanh": 2, "Clip": 2}
 
 
 def _activate(x: Tensor, name: Activation, parameters: Sequence[float]) -> Tensor:
-    function, count = _ACTIVATIONS[name]
+    count = _PARAMETER_COUNTS.get(name, 0)
     require(len(parameters) >= count, f"{name} takes {count} parameters, not {len(parameters)}")
-    return function(x, *parameters[:count])
+    return ACTIVATIONS[name](x, *parameters[:count]) if name else x
 
 
 @ort_operator("Gelu", "T -> T")

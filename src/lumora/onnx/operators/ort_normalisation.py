@@ -1,12 +1,12 @@
-"""ONNX Runtime's normalisations, most of which also add what comes before them."""
+"""ONNX Runtime's normalisations, most of which also fuse a residual or an embedding sum."""
 
 from typing import Any, Literal
 
 import lumora as lm
 from lumora import Tensor
-from lumora.onnx.operators.normalisation import StashType, layer_norm, rms_norm
+from lumora.onnx.operators.normalisation import StashType, axes_from, layer_norm, rms_norm
 from lumora.onnx.ort_table import ort_operator
-from lumora.onnx.table import normalise_axis, require
+from lumora.onnx.table import require
 
 BERT_EPSILON = 1e-12
 
@@ -28,8 +28,7 @@ def early_layer_norm(
 
 
 def _inverse_rms(x: Tensor, axis: int, epsilon: float) -> Tensor:
-    axes = tuple(range(normalise_axis(axis, x.ndim), x.ndim))
-    return lm.rsqrt(lm.mean(x * x, axis=axes, keepdims=True) + epsilon)
+    return lm.rsqrt(lm.mean(x * x, axis=axes_from(x, axis), keepdims=True) + epsilon)
 
 
 @ort_operator("SimplifiedLayerNormalization", "T V -> V any", domain="")

@@ -126,12 +126,12 @@ def dynamic_lstm(
     )  # fmt: skip
 
 
-def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     codes = x.astype(lm.float32)
     return (codes if zero is None else codes - zero.reshape(())) * scale.reshape(())
 
 
-def _codes(y: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+def _quantized(y: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     zero = lm.zeros((), dtype) if zero is None else zero.reshape(())
     codes: Tensor = quantized.quantize(y, scale.reshape(()), zero)
     return codes
@@ -165,10 +165,13 @@ def quantized_embed_layer_norm(
     if segment is not None:
         if segment_scale is None:
             raise ShapeError("needs a scale for its segment embedding")
-        segment = _real(segment, segment_scale, segment_zero_point)
-    word = _real(word, word_scale, word_zero_point)
-    position = _real(position, position_scale, position_zero_point)
-    norm = _real(gamma, gamma_scale, gamma_zero_point), _real(beta, beta_scale, beta_zero_point)
+        segment = _dequantized(segment, segment_scale, segment_zero_point)
+    word = _dequantized(word, word_scale, word_zero_point)
+    position = _dequantized(position, position_scale, position_zero_point)
+    norm = (
+        _dequantized(gamma, gamma_scale, gamma_zero_point),
+        _dequantized(beta, beta_scale, beta_zero_point),
+    )
     tables = word, position, segment
     return embed_layer_norm(input_ids, segment_ids, *tables, *norm, mask, epsilon=epsilon)[:2]
 
@@ -184,8 +187,8 @@ def _binary(
     c_scale: Tensor,
     c_zero_point: Tensor | None = None,
 ) -> Tensor:
-    y = function(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
-    return _codes(y, c_scale, c_zero_point, a.dtype)
+    y = function(_dequantized(a, a_scale, a_zero_point), _dequantized(b, b_scale, b_zero_point))
+    return _quantized(y, c_scale, c_zero_point, a.dtype)
 
 
 ort_operator("QLinearAdd", "A float A A float A float A -> A")(partial(_binary, lm.add))
@@ -201,8 +204,8 @@ def _unary(
     y_zero_point: Tensor | None = None,
     **attributes: Any,
 ) -> Tensor:
-    y = function(_real(x, x_scale, x_zero_point), **attributes)
-    return _codes(y, y_scale, y_zero_point, x.dtype)
+    y = function(_dequantized(x, x_scale, x_zero_point), **attributes)
+    return _quantized(y, y_scale, y_zero_point, x.dtype)
 
 
 def _channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
@@ -262,16 +265,18 @@ def quantized_where(
     z_scale: Tensor,
     z_zero_point: Tensor,
 ) -> Tensor:
-    z = lm.where(condition, _real(x, x_scale, x_zero_point), _real(y, y_scale, y_zero_point))
-    return _codes(z, z_scale, z_zero_point, x.dtype)
+    z = lm.where(
+        condition, _dequantized(x, x_scale, x_zero_point), _dequantized(y, y_scale, y_zero_point)
+    )
+    return _quantized(z, z_scale, z_zero_point, x.dtype)
 
 
 @ort_operator("QLinearConcat", "float A any -> A")
 def quantized_concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     fits = len(inputs) % 3 == 0 and all(x.dtype in INT8_DTYPES for x in inputs[::3])
     require(fits, "needs an 8-bit tensor, a scale and a zero point for each part")
-    parts = [_real(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
-    return _codes(lm.concat(parts, axis=axis), y_scale, y_zero_point, y_zero_point.dtype)
+    parts = [_dequantized(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+    return _quantized(lm.concat(parts, axis=axis), y_scale, y_zero_point, y_zero_point.dtype)
 
 
 @ort_operator("QLinearConv", "A float A B float B float C int32 -> C", forwards_to=make_window)

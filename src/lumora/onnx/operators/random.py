@@ -9,14 +9,14 @@ from lumora.onnx.values import Ints, Sizes, Value
 
 
 def _key(seed: float | None) -> Tensor:
-    """A key of its own for each node, from the call's seed and the node's."""
+    """A distinct key for each node, from the call's seed and the node's `seed` attribute."""
     state = trace_state.current()
     state.draws += 1
     own = 0 if seed is None else lm.bitcast(lm.asarray(seed, dtype=lm.float64), lm.int64)
     return random.fold_in(random.fold_in(random.key(state.seed), state.draws), own)
 
 
-def _drawn_in(dtype: DType) -> DType:
+def _sampling_dtype(dtype: DType) -> DType:
     return lm.float64 if dtype == lm.float64 else lm.float32
 
 
@@ -24,7 +24,9 @@ def _drawn_in(dtype: DType) -> DType:
 def normal(
     *, shape: Sizes, dtype: DType, mean: float, scale: float, seed: float | None = None
 ) -> Tensor:
-    return (random.normal(_key(seed), shape, dtype=_drawn_in(dtype)) * scale + mean).astype(dtype)
+    return (random.normal(_key(seed), shape, dtype=_sampling_dtype(dtype)) * scale + mean).astype(
+        dtype
+    )
 
 
 @operator("RandomNormalLike")
@@ -52,7 +54,7 @@ def uniform_like(
 
 @operator("Bernoulli")
 def bernoulli(p: Value, *, dtype: DType | None = None, seed: float | None = None) -> Tensor:
-    drawn = random.uniform(_key(seed), p.shape, dtype=_drawn_in(p.dtype)) < values.upcast(p)
+    drawn = random.uniform(_key(seed), p.shape, dtype=_sampling_dtype(p.dtype)) < values.upcast(p)
     return drawn.astype(p.dtype if dtype is None else dtype)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
+from lumora.onnx.operators.activations import ACTIVATIONS
 from lumora.onnx.table import operator, require
 
 States: TypeAlias = tuple[Tensor, ...]  # `(h,)`, or an LSTM's `(h, c)`.
@@ -20,19 +21,14 @@ ActivationName: TypeAlias = Literal[
     "Affine", "ScaledTanh", "HardSigmoid",
 ]  # fmt: skip
 
-# Each function, with the defaults of the alpha and beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "Relu": (lm.relu, ()),
-    "Tanh": (lm.tanh, ()),
-    "Sigmoid": (lm.sigmoid, ()),
-    "Softsign": (lambda x: x / (1 + lm.abs(x)), ()),
-    "Softplus": (lm.softplus, ()),
-    "LeakyRelu": (lm.leaky_relu, (0.01,)),
-    "ThresholdedRelu": (lambda x, alpha: lm.where(x > alpha, x, 0), (1.0,)),
-    "Elu": (lm.elu, (1.0,)),
-    "Affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
-    "ScaledTanh": (lambda x, alpha, beta: alpha * lm.tanh(beta * x), (1.0, 1.0)),
-    "HardSigmoid": (lambda x, alpha, beta: lm.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
+# The default alpha and beta of each activation that takes them.
+_DEFAULT_PARAMETERS: dict[str, tuple[float, ...]] = {
+    "LeakyRelu": (0.01,),
+    "ThresholdedRelu": (1.0,),
+    "Elu": (1.0,),
+    "Affine": (1.0, 0.0),
+    "ScaledTanh": (1.0, 1.0),
+    "HardSigmoid": (0.2, 0.5),
 }
 _DEFAULT_ACTIVATIONS = {
     "rnn": ["Tanh"],
@@ -45,7 +41,7 @@ _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 def _activation(name: str, alphas_and_betas: Sequence[Iterator[float]]) -> Callable[..., Tensor]:
     """Each activation consumes the next alpha and beta, but only if it has such a parameter."""
-    function, defaults = _ACTIVATIONS[name]
+    function, defaults = ACTIVATIONS[name], _DEFAULT_PARAMETERS.get(name, ())
     settings = [next(given, x) for given, x in zip(alphas_and_betas, defaults, strict=False)]
     return lambda x: function(x, *settings)
 

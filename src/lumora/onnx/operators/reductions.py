@@ -9,9 +9,9 @@ import numpy as np
 
 import lumora as lm
 from lumora import Tensor
+from lumora.graph import low
 from lumora.onnx import values
 from lumora.onnx.dtypes import is_float
-from lumora.onnx.folding import lower_bound
 from lumora.onnx.operators.elementwise import divide
 from lumora.onnx.operators.shapes import flatten
 from lumora.onnx.table import along_axis, index_axis, normalise_axis, operator, to_float
@@ -33,7 +33,7 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 
 def _max_or_min(function: Callable[..., Tensor], x: Tensor, axes: Axes) -> Tensor:
     """Over an empty axis, ONNX gives the identity of the reduction."""
-    if all(lower_bound(x.shape[axis]) > 0 for axis in axes):
+    if all(low(x.shape[axis]) > 0 for axis in axes):
         return function(x, axis=axes, keepdims=True)
     lowest, highest = (-math.inf, math.inf) if is_float(x.dtype) else (False, True)
     if x.dtype.kind in "iu":

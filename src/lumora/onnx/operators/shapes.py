@@ -6,10 +6,9 @@ from typing import Literal
 
 import lumora as lm
 from lumora import Tensor
-from lumora.graph import are_equal, least
+from lumora.graph import are_equal, high, least, low
 from lumora.graph import require as require_at_call
 from lumora.onnx import values
-from lumora.onnx.folding import lower_bound, upper_bound
 from lumora.onnx.table import index_axis, normalise_axis, operator, require
 from lumora.onnx.values import DequantizedTensor, Ints, Size, Sizes, Value
 
@@ -46,8 +45,8 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 @operator("Squeeze", any_dtype=True)
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None:
-        is_rank_fixed = all(lower_bound(size) > 1 or upper_bound(size) <= 1 for size in x.shape)
-        require(is_rank_fixed, f"a size in {x.shape} may or may not be 1: give it its axes")
+        is_rank_fixed = all(low(size) > 1 or high(size) <= 1 for size in x.shape)
+        require(is_rank_fixed, f"a size in {x.shape} may or may not be 1: name the axes to squeeze")
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
     return lm.squeeze(x, axes)
 
@@ -118,7 +117,7 @@ def slice_(
         start = _read_bound(start, size, 0) if isinstance(start, Tensor) else start
         end = _read_bound(end, size, -1 if step < 0 else 0) if isinstance(end, Tensor) else end
         # Going backwards from before the first element, ONNX takes that one, and Python none.
-        start = 0 if step < 0 and upper_bound(start + size) < 0 else start
+        start = 0 if step < 0 and high(start + size) < 0 else start
         x = index_axis(x, axis, slice(start, end, step))
     return x
 
@@ -127,8 +126,9 @@ def _read_bound(bound: Tensor, size: Size, first: int) -> Size:
     """A slice's bound that depends on the data, clamped to lie from `first` to `size`."""
     bound = bound.astype(lm.int64)
     from_front = lm.clip(lm.where(bound < 0, bound + size, bound), first, size)
-    place = values.read_size(from_front - first, upper_bound(size) - first) + first
-    return place + least(place, 0) * size  # -1 lies before the first element, not at the last.
+    position = values.read_size(from_front - first, high(size) - first) + first
+    # Here -1 means before the first element, so it must not wrap around to the last.
+    return position + least(position, 0) * size
 
 
 def pad_or_crop(
@@ -145,7 +145,7 @@ def _crop(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
     for axis, pair in enumerate(widths):
         before, after = (-least(width, 0) for width in pair)
         left = x.shape[axis] - before - after
-        require_at_call(left, f"{pair} cuts off too much")
+        require_at_call(left, f"the pads {pair} crop more than the size of axis {axis}")
         x = index_axis(x, axis, slice(before, x.shape[axis] - after))
     return x
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import lumora as lm
 from lumora import Tensor
-from lumora.onnx.folding import upper_bound
+from lumora.graph import high
 from lumora.onnx.table import require
 from lumora.onnx.values import Ints, Size, Sizes
 
@@ -49,7 +49,7 @@ def make_window(
     if auto_pad.startswith("SAME"):  # Pad just enough for `ceil(length / stride)` windows.
         for i, length in enumerate(shape[2:]):
             total = (kernel_shape[i] - 1) * dilations[i] - (length - 1) % strides[i]
-            padding[i] = split_padding(total if upper_bound(total) > 0 else 0, auto_pad)
+            padding[i] = split_padding(total if high(total) > 0 else 0, auto_pad)
     # Automatic padding gives the same number of windows with or without `ceil_mode`.
     rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
     return SlidingWindow(list(kernel_shape), strides, dilations, padding, rounds_up)
