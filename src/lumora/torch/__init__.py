@@ -14,7 +14,7 @@ _ON_FIRST_USE = {"to_exportable": "exporting", "to_function": "functions"}
 
 
 def __getattr__(name: str) -> Any:
-    """`torch.compile` starts without these."""
+    """Imports the export code on first use, so that `torch.compile` starts sooner."""
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'lumora.torch' has no attribute {name!r}")
     return getattr(import_module(f"lumora.torch.{_ON_FIRST_USE[name]}"), name)

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from lumora.errors import LumoraError
 from lumora.torch.decompositions import corrected_kernels, decompositions
+from lumora.torch.export_errors import MAX_REASON_CHARACTERS
 from lumora.torch.guards import parse_guards
 from lumora.torch.substitution import substituted_for_export
 
@@ -79,7 +80,9 @@ def unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
     if spec.is_leaf():
         return next(leaves)
     children = [unflatten(child, leaves) for child in spec.children()]
-    context = getattr(spec.context, "_fields", spec.context)  # A named tuple's is its class.
+    context = getattr(
+        spec.context, "_fields", spec.context
+    )  # A named tuple's context is its class.
     return plain_container(context, children, spec.type is list)
 
 
@@ -94,7 +97,8 @@ def _short_errors() -> Iterator[None]:
         raise
     except Exception as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        reason = " ".join(lines[: 2 if "Constraints violated" in str(error) else 1])[:500]
+        line_count = 2 if "Constraints violated" in str(error) else 1  # The second names the size.
+        reason = " ".join(lines[:line_count])[:MAX_REASON_CHARACTERS]
         raise LumoraError(f"PyTorch cannot export this model: {reason or repr(error)}") from error
 
 

@@ -1,6 +1,7 @@
-"""`ctc_loss` as two operations whose shapes do not depend on the lengths. `aten/ctc.py` has them.
+"""`ctc_loss` as two custom operations whose shapes do not depend on the lengths.
 
 PyTorch's own operation reads the lengths to size its workspace, so it cannot be traced.
+`aten/ctc.py` translates the two operations.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lumora.torch.tensors import TORCH_HALF_DTYPES
 from lumora.torch.traceable import reduced, require
 
 _OPERANDS = "Tensor log_probs, Tensor labels, Tensor frames, Tensor lengths, int blank"
@@ -59,7 +61,7 @@ def ctc_loss(
     if log_probs.ndim not in (2, 3) or targets.ndim not in (1, 2) or not log_probs.numel():
         raise RuntimeError("ctc_loss needs nonempty log_probs of 2 or 3 axes, targets of 1 or 2")
     x = log_probs if log_probs.ndim == 3 else log_probs[:, None]
-    if x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type):
+    if x.dtype in TORCH_HALF_DTYPES and torch.is_autocast_enabled(x.device.type):
         x = x.float()
     if x.dtype not in (torch.float32, torch.float64):
         raise NotImplementedError(f"ctc_loss takes float32 or float64, not {x.dtype}")
@@ -85,7 +87,7 @@ def numbered_ctc_loss(
     reduction: int = 1,
     zero_infinity: bool = False,
 ) -> Tensor:
-    """As `torch.ctc_loss`, which numbers the reductions."""
+    """As `torch.ctc_loss`, whose `reduction` is an integer."""
     name = ("none", "mean", "sum")[reduction]
     return ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, name, zero_infinity)
 

@@ -15,26 +15,25 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._prims_common import get_computation_dtype
 
 from lumora.torch.aten.table import TABLE
-from lumora.torch.tensors import DTYPES, promoted_dtype, round_to_half
+from lumora.torch.tensors import DTYPES, TORCH_HALF_DTYPES, promoted_dtype, round_to_half
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 
-_HALVES = (torch.float16, torch.bfloat16)
 # The parameters that each kernel rounds, and the types for which it does so.
 _ROUNDED_PARAMETERS = {
-    aten.addmv.default: (("alpha", "beta"), _HALVES),
-    aten.addr.default: (("alpha", "beta"), _HALVES),
+    aten.addmv.default: (("alpha", "beta"), TORCH_HALF_DTYPES),
+    aten.addr.default: (("alpha", "beta"), TORCH_HALF_DTYPES),
     aten.huber_loss.default: (("delta",), (torch.bfloat16,)),
-    aten.huber_loss_backward.default: (("delta",), _HALVES),
-    aten.index_add.default: (("alpha",), _HALVES),
-    aten.linspace.default: (("start", "end"), _HALVES),
-    aten.logspace.default: (("start", "end"), _HALVES),
+    aten.huber_loss_backward.default: (("delta",), TORCH_HALF_DTYPES),
+    aten.index_add.default: (("alpha",), TORCH_HALF_DTYPES),
+    aten.linspace.default: (("start", "end"), TORCH_HALF_DTYPES),
+    aten.logspace.default: (("start", "end"), TORCH_HALF_DTYPES),
     aten.smooth_l1_loss.default: (("beta",), (torch.float16,)),
-    aten.special_xlog1py.other_scalar: (("other",), _HALVES),
-    aten.special_xlog1py.self_scalar: (("self",), _HALVES),
-    aten.xlogy.Scalar_Other: (("other",), _HALVES),
-    aten.xlogy.Scalar_Self: (("self",), _HALVES),
+    aten.special_xlog1py.other_scalar: (("other",), TORCH_HALF_DTYPES),
+    aten.special_xlog1py.self_scalar: (("self",), TORCH_HALF_DTYPES),
+    aten.xlogy.Scalar_Other: (("other",), TORCH_HALF_DTYPES),
+    aten.xlogy.Scalar_Self: (("self",), TORCH_HALF_DTYPES),
 }
 
 
@@ -95,8 +94,8 @@ def _is_numeric(x: Any) -> bool:
 
 def _with_promoted_operands(decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:
     tensors = [x for x in args if _is_numeric(x)]
-    dtype = promoted_dtype(*tensors) if any(x.dtype in _HALVES for x in tensors) else None
-    if dtype in _HALVES:
+    dtype = promoted_dtype(*tensors) if any(x.dtype in TORCH_HALF_DTYPES for x in tensors) else None
+    if dtype in TORCH_HALF_DTYPES:
         args = tuple(x.to(dtype) if _is_numeric(x) else x for x in args)
     return decomposition(*args, **kwargs)
 
@@ -118,7 +117,7 @@ def _with_rounded_parameters(
 
 def _logit(decomposition: Decomposition, x: torch.Tensor, eps: float | None = None) -> torch.Tensor:
     """On the CPU every step is in the half type, so a tiny `eps` leaves the upper bound at 1."""
-    if x.dtype not in _HALVES or not x.is_cpu:
+    if x.dtype not in TORCH_HALF_DTYPES or not x.is_cpu:
         return decomposition(x, eps)
     if eps is not None and eps >= 0:
         low = x.new_full((), eps)
@@ -129,8 +128,8 @@ def _logit(decomposition: Decomposition, x: torch.Tensor, eps: float | None = No
 def _threshold_backward(
     decomposition: Decomposition, gradient: Any, x: torch.Tensor, threshold: Any
 ) -> Any:
-    """The opposite case: the decomposition rounds `threshold`, and the CPU's kernel does not."""
-    is_widened = x.dtype in _HALVES and x.is_cpu and threshold != 0
+    """PyTorch's decomposition rounds `threshold` to a half, but its CPU kernel does not."""
+    is_widened = x.dtype in TORCH_HALF_DTYPES and x.is_cpu and threshold != 0
     return decomposition(gradient, x.float() if is_widened else x, threshold)
 
 

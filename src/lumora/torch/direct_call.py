@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-# They skip PyTorch's dispatcher, which costs more than a small program. Inductor uses them too.
+# These skip PyTorch's dispatcher, which costs more than a small program. Inductor uses them too.
 from torch._C._dynamo.guards import _empty_strided_cpu, _reinterpret_tensor  # type: ignore[attr-defined]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -17,7 +17,7 @@ _memory_of = attrgetter("nbytes", "dtype", "is_cpu")
 
 
 def is_plain_tensor(x: Any) -> bool:
-    """Whether `x` is no subclass that could give its memory another meaning."""
+    """Whether `x` is an ordinary tensor. A subclass may interpret its memory differently."""
     return type(x) in _PLAIN_TYPES
 
 
@@ -31,7 +31,7 @@ def is_addressable(x: Any, order: tuple[int, ...]) -> bool:
 class DirectCall:
     """A program at one set of sizes, for tensors that are laid out as `operands` and `results` are.
 
-    `raw` is from `raw_call`. After `results` its program gives `check_count` booleans.
+    `raw` comes from `raw_call`. The program returns `results`, then `check_count` booleans.
     """
 
     def __init__(

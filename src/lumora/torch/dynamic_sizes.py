@@ -14,7 +14,7 @@ from lumora.torch.symbols import SymbolValues, as_size, sympy_expr
 from lumora.torch.tensors import MAX_SIZE, size_hint
 from lumora.train import named_leaves
 
-_TYPICAL_BATCH = 16  # PyTorch's example of a batch tends to be too small to tune kernels at.
+_TYPICAL_BATCH = 16  # An exported example's batch is usually too small to tune kernels for.
 
 
 class DynamicSizes:

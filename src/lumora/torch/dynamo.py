@@ -114,7 +114,7 @@ def _mutated_inputs() -> set[int]:
 
 
 def _undonate_saved_tensors() -> None:
-    """Lumora overwrites no saved tensor. With none donated, PyTorch allows `retain_graph`."""
+    """Lumora never overwrites a saved tensor, and donated ones would forbid `retain_graph`."""
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     if donated := getattr(metadata, "bw_donated_idxs", None):
         donated.clear()

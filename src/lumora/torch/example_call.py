@@ -58,7 +58,7 @@ class ExampleCall(torch.nn.Module):
 
 
 def _plain_call(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """A tokenizer's or a processor's output is a `UserDict`. Alone, it stands for its keywords."""
+    """Turns a tokenizer's `UserDict` into a `dict`, or into keywords if it is the only argument."""
     parameters = inspect.signature(module.forward).parameters
     if len(args) == 1 and isinstance(args[0], UserDict) and parameters.keys() & args[0].keys():
         args, kwargs = (), {**args[0], **kwargs}
@@ -66,7 +66,7 @@ def _plain_call(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, A
 
 
 def _without_kv_cache(results: Any) -> Any:
-    """Transformers' decoders return their `Cache` unasked, and a file cannot hold that object."""
+    """Transformers' decoders return a `Cache` by default, which an exported file cannot hold."""
     cache_type = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     if isinstance(results, Mapping) and any(isinstance(x, cache_type) for x in results.values()):
         return {key: x for key, x in results.items() if not isinstance(x, cache_type)}

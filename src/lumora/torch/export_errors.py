@@ -12,7 +12,7 @@ from lumora.errors import LumoraError
 
 _FIXED_SIZE = re.compile(r"\[(\d+)\]\.size\(\)\[(\d+)\][^\n]*?constant \((\d+)\)")
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent)
-_MAX_REASON_CHARACTERS = 300
+MAX_REASON_CHARACTERS = 500  # PyTorch's messages can run to pages.
 
 
 def explain(error: Exception, examples: Mapping[str, torch.Tensor]) -> LumoraError:
@@ -31,7 +31,7 @@ def explain(error: Exception, examples: Mapping[str, torch.Tensor]) -> LumoraErr
         reason = "a branch or a size depends on the values in a tensor"
         remedy = "use torch.where or a mask in its place"
     else:
-        reason = str(error).strip().partition("\n")[0][:_MAX_REASON_CHARACTERS] or repr(error)
+        reason = str(error).strip().partition("\n")[0][:MAX_REASON_CHARACTERS] or repr(error)
         remedy = "check that the model runs on this example, and uses only PyTorch's operations"
     if any(name.partition(".")[0] == name.partition(".")[2] for name in examples):
         remedy = "if the dict holds keyword arguments, pass it as **inputs"

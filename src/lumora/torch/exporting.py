@@ -90,7 +90,7 @@ class _ExportedFunction:
                 name = next(k for k, i in named_leaves(captured.inputs).items() if i == position)
                 raise LumoraError(f"the model writes to its input {name!r}: clone it first")
         self._constants = translation.graph_constants(program.graph_module)
-        self._states: dict[Node, tuple[lm.State, Any]] = {}  # Each with the node of its new value.
+        self._states: dict[Node, tuple[lm.State, Any]] = {}  # With the node that updates each.
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
             if spec.kind is InputKind.TOKEN:  # It only orders side effects.
@@ -137,10 +137,9 @@ class _ExportedFunction:
         except DTypeError:
             raise
         except (ShapeError, TypeError) as error:
-            problem = (
-                f"{describe_unsupported({node: op_name(node)})} cannot take these dynamic sizes"
-            )
-            raise ShapeError(f"{problem} ({error}): fix them, or give other bounds") from error
+            operation = describe_unsupported({node: op_name(node)})
+            problem = f"{operation} cannot take these dynamic sizes ({error})"
+            raise ShapeError(f"{problem}: make them static, or give other bounds") from error
 
 
 def _exportable_operations(graph: torch.fx.Graph) -> list[Node]:
@@ -179,7 +178,7 @@ def _with_checks(results: list[Any], checks: list[tuple[str, lm.Tensor]]) -> lis
 
 def _to_cpu(x: Any) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.is_meta:
-        raise LumoraError("the model holds something that is not a tensor, or one without values")
+        raise LumoraError("cannot export a model that holds a meta tensor or a custom object")
     _dtype(x)
     return x.detach().cpu()
 

@@ -79,7 +79,7 @@ class FreezingExecutor:
             for parameter in self._select_parameters(args):
                 weakref.finalize(parameter, _forget, weakref.ref(self), key).atexit = False
         elif changed := instance.changed(args):
-            # What changed once may change at every call, so it becomes an input for good.
+            # What changed once may change at every call, so it stays an input from now on.
             positions = [i for i in instance.positions if i not in changed]
             instance = self._instances[key] = _FrozenInstance(self._graph, args, positions)
         return instance.executor(*args)
@@ -100,5 +100,5 @@ def _belongs_to_module(x: torch.Tensor) -> bool:
 
 
 def _can_freeze(x: torch.Tensor) -> bool:
-    """Another graph may update a buffer, so it needs a version counter."""
+    """Another graph may update a buffer, so one is frozen only if it has a version counter."""
     return _is_parameter(x) or not x.is_inference()

@@ -1,7 +1,7 @@
 """Translates a pure function of PyTorch tensors to one of Lumora's, in a single trace.
 
-It is for a caller that knows which sizes are equal. `torch.export` has to find that out, and runs
-the function's operations four times.
+The caller says which sizes are equal. `torch.export` has to work that out, which makes it run the
+function's operations four times.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +80,7 @@ def _trace(function: Callable[..., Any], inputs: list[torch.Tensor]) -> Any:
     options: Any = {"tracing_mode": "symbolic", "_allow_non_fake_inputs": True}
     # Libraries skip their checks of values while they are compiled.
     with torch.no_grad(), enable_python_dispatcher(), _compiling_state_context():
-        # What writes in place must keep its name until it has been made pure.
+        # In-place operations are decomposed only after they have been functionalised.
         table = {op: f for op, f in decompositions().items() if not _is_mutable(op)}
         module = make_fx(function, table, record_stack_traces=True, **options)(*inputs)
         if not any(_is_mutable(node.target) for node in module.graph.nodes):
@@ -95,7 +95,7 @@ def _is_mutable(operation: Any) -> bool:
 
 
 def _check_guards(environment: ShapeEnv, bounds: Mapping[Any, int]) -> None:
-    """A branch that the trace took must be taken at every size: small, largest and any it names."""
+    """Checks the trace's guards at small sizes, at the bounds, and near the guards' constants."""
     conditions = [guard.expr for guard in environment.guards]
     conditions += [sympy.Eq(x, environment.replace(x)) for x in bounds]
     for condition in set(conditions):
@@ -105,10 +105,6 @@ def _check_guards(environment: ShapeEnv, bounds: Mapping[Any, int]) -> None:
             {n for n in (*_SMALL_SIZES, *named, bounds[x]) if 2 <= n <= bounds[x]} for x in symbols
         ]
         for values in product(*tried):
-            if (
-                condition.xreplace(dict(zip(symbols, map(sympy.Integer, values), strict=True)))
-                != sympy.true
-            ):
-                raise LumoraError(
-                    f"its Python code branches on a size, which must keep to {condition}"
-                )
+            sizes = dict(zip(symbols, map(sympy.Integer, values), strict=True))
+            if condition.xreplace(sizes) != sympy.true:
+                raise LumoraError(f"its Python code branches on a size, and assumes {condition}")

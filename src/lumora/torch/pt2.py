@@ -132,7 +132,7 @@ def _read_signature(archive: _Pt2Archive, module: Any) -> tuple[replay.Serialize
             leaves.append(len(graph.user_tensors))
             graph.user_tensors.append(graph.json["tensor_values"][name])
         else:
-            raise LumoraError(f"Lumora cannot export an input that is no tensor, but a {kind!r}")
+            raise LumoraError(f"Lumora cannot export an input of the kind {kind!r}: pass a tensor")
     for position, spec in enumerate(module["signature"]["output_specs"]):
         ((kind, fields),) = spec.items()
         if kind in ("buffer_mutation", "parameter_mutation"):
@@ -140,7 +140,7 @@ def _read_signature(archive: _Pt2Archive, module: Any) -> tuple[replay.Serialize
         elif kind == "user_input_mutation":
             graph.mutations[position] = positions[f"input {fields['user_input_name']}"]
         elif kind != "user_output":
-            raise LumoraError(f"Lumora cannot export a result that is a {kind!r}")
+            raise LumoraError(f"Lumora cannot export a result of the kind {kind!r}")
     return graph, leaves
 
 

@@ -29,7 +29,7 @@ from lumora.torch.translation import FxTranslator
 
 collected_reports: ContextVar[list[Any] | None] = ContextVar("reports", default=None)
 _MIN_BOUND = 16  # So that a size that starts tiny does not recompile at every doubling.
-_MAX_DIRECT_CALLS = 256  # There is one for each set of dynamic sizes, so they need a limit.
+_MAX_DIRECT_CALLS = 256  # Each set of dynamic sizes adds an entry, so the cache is capped.
 
 
 class CompiledSegment:
@@ -81,7 +81,7 @@ class CompiledSegment:
         outputs = [_from_result(node.meta["val"], x, order) for (node, order), x in pairs]
 
         if exact and exact not in self._direct:
-            # Many sizes never come again, such as a growing cache's, so wait for a second call.
+            # Many sizes never recur, such as a growing KV cache's, so wait for a second call.
             if len(self._direct) >= _MAX_DIRECT_CALLS:
                 self._direct.clear()
             self._direct[exact] = None
@@ -113,7 +113,7 @@ class CompiledSegment:
         return self._compiled[exact], _launch(self._compiled[exact], *args)
 
     def _dynamic_function(self, given: list[Any], sizes: SymbolValues) -> Any:
-        """The compiled function whose bounds admit these sizes, after raising any that is short."""
+        """The compiled function for these sizes. A bound that is too small is raised first."""
         axes = [_dynamic_axes(node, order) for node, order in self.inputs.items()]
         named = {str(symbol): size for symbol, size in sizes.items()}
         for names, x in zip(axes, given, strict=True):

@@ -63,7 +63,7 @@ def _operator(node: Node | None) -> Any:
 def dependent_axes(
     sizes: Mapping[Axis, Any], conditions: Sequence[Any], named: Collection[Axis]
 ) -> set[Axis]:
-    """The axes that have to change when the `named` ones do, with those themselves."""
+    """The `named` axes, and all others that have to change when those do."""
     exprs = {axis: sympy_expr(n) for axis, n in sizes.items()}
     hints = {x: sympy.Integer(size_hint(sizes[axis])) for axis, x in exprs.items() if x.is_Symbol}
     order = [*hints, *sorted({s for x in exprs.values() for s in x.free_symbols}, key=str)]
@@ -127,11 +127,11 @@ def with_implied_bounds(
     labels, bounds = _labels_and_bounds(captured, dims, batch)
     aliases = symbol_aliases(captured.size_guards)
     equalities = [x.xreplace(aliases) for x in captured.size_guards if isinstance(x, sympy.Eq)]
-    zeros = [label - bound for label, bound in bounds.items()]
-    zeros += [x.lhs - x.rhs for x in equalities if isinstance(x, sympy.Eq)]
+    differences = [label - bound for label, bound in bounds.items()]
+    differences += [x.lhs - x.rhs for x in equalities if isinstance(x, sympy.Eq)]
     values = {x: sympy.Integer(bound) for x, bound in bounds.items() if x.is_Symbol}
-    for zero in zeros * len(labels):
-        rest = zero.xreplace(values)
+    for difference in differences * len(labels):
+        rest = difference.xreplace(values)
         if len(rest.free_symbols) == 1:
             (symbol,) = rest.free_symbols
             offset, term = rest.as_coeff_Add()

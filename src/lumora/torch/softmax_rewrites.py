@@ -1,4 +1,4 @@
-"""Rewrites a softmax in the joint graph, so that its backward pass can start from small values."""
+"""Rewrites a softmax in the joint graph, so that less is saved for its backward pass."""
 
 from collections.abc import Collection
 from functools import partial
@@ -66,7 +66,7 @@ def reuse_weighted_sum(backward: Node, forward: Collection[Node]) -> None:
         p = out.all_input_nodes[0]
         has_same_rows = statically_known_true(p.meta["val"].shape[-1] == example.shape[-1])
         if out.args[1] is values and _unreshaped(p) is _unreshaped(weights) and has_same_rows:
-            return _replace_row_sums(backward, gradient, weights, g, _kept_from_caller(out))
+            return _replace_row_sums(backward, gradient, weights, g, _copy_if_output(out))
 
 
 def _replace_row_sums(backward: Node, gradient: Node, weights: Node, g: Node, out: Node) -> None:
@@ -80,7 +80,7 @@ def _replace_row_sums(backward: Node, gradient: Node, weights: Node, g: Node, ou
     backward.target, backward.args = aten.mul.Tensor, (weights, centred)
 
 
-def _kept_from_caller(node: Node) -> Node:
+def _copy_if_output(node: Node) -> Node:
     """A copy, if the caller gets this tensor. Eager PyTorch would let the caller overwrite it."""
     if node not in map(view_base, node.graph.output_node().all_input_nodes):
         return node
@@ -93,9 +93,8 @@ def _unreshaped(node: Node) -> Node:
     while getattr(node.target, "overloadpacket", None) in _RESHAPES:
         source = node.all_input_nodes[0]
         before, after = source.meta["val"], node.meta["val"]
-        if before.dtype != after.dtype or not statically_known_true(
-            before.numel() == after.numel()
-        ):
+        has_same_size = statically_known_true(before.numel() == after.numel())
+        if before.dtype != after.dtype or not has_same_size:
             break
         node = source
     return node

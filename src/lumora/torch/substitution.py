@@ -1,6 +1,6 @@
 """Makes PyTorch trace the functions of `traceable.py` and `ctc.py` in place of its own.
 
-Eager PyTorch never runs them. Nor do other back ends, except for the causal hint.
+Eager PyTorch is unaffected. So are other back ends, except that they also trace `causal_hint`.
 """
 
 import re
@@ -67,7 +67,7 @@ def substitute_in_dynamo(backend: Callable[..., Any]) -> None:
     wrap_module = VariableBuilder.wrap_module
 
     def wrap_recurrent_too(builder: Any, value: Any) -> Any:
-        """Most RNNs are unrolled, which is slow to compile, so only `fullgraph` asks for them."""
+        """Most RNNs are unrolled, which is slow to compile, so they need `fullgraph=True`."""
         output = builder.tx.output
         is_wanted = isinstance(value, nn.RNNBase) and output.root_tx.one_graph
         if is_wanted and _wraps(output.compiler_fn, backend):

@@ -13,7 +13,8 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _NAMES = ["bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64"]
 DTYPES = {getattr(torch, name): getattr(lm, name) for name in _NAMES}
 HALF_DTYPES = (lm.float16, lm.bfloat16)
-MAX_SIZE = 1 << 30  # The largest bound of a `Dim`. PyTorch's larger ones stand for no bound.
+TORCH_HALF_DTYPES = (torch.float16, torch.bfloat16)
+MAX_SIZE = 1 << 30  # The largest bound of a `Dim`. A larger one in PyTorch means unbounded.
 UNKNOWN_SIZE = 2  # A guess for a size that depends on data. 0 and 1 would be special cases.
 
 

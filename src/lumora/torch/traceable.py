@@ -1,6 +1,6 @@
 """Equivalents of the parts of `torch.nn` that read a tensor's values in Python.
 
-`substitution.py` has them traced in place of the originals, so they keep those parameters' names.
+`substitution.py` has them traced in place of the originals, so they keep the same parameter names.
 A check of values becomes an assertion in the graph.
 """
 
@@ -36,7 +36,7 @@ def causal_hint(mask: Any, is_causal: bool | None = None, size: int | None = Non
 
 
 def transformer_encoder(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """With `mask_check`, a traced encoder knows not to drop padding by way of nested tensors."""
+    """Turns `mask_check` on, which stops a traced encoder from using nested tensors."""
     if getattr(self, "mask_check", True):
         return _transformer_encoder(self, *args, **kwargs)
     self.mask_check = True
@@ -61,8 +61,8 @@ def gaussian_nll_loss(
     elif variance.shape != input.shape:
         others = [n for n, size in zip(variance.shape, input.shape, strict=False) if n != size]
         if variance.ndim != input.ndim or sum(others) != 1:
-            raise ValueError("var must have the input's shape, but for one axis of size 1")
-    # The floor changes the value, and lets the gradient through as if it had not.
+            raise ValueError("var must have the input's shape, except for one axis of size 1")
+    # The clamp changes the value, but the gradient passes straight through it.
     floored = variance.detach().clamp_min(eps) + (variance - variance.detach())
     variance = torch.where(variance < eps, floored, variance)
     losses = (variance.log() + (input - target).square() / variance) / 2
@@ -97,7 +97,7 @@ def adaptive_softmax_predict(self: Any, input: Tensor) -> Tensor:
 
 
 def _window_sums(x: Tensor, before: int, after: int) -> Tensor:
-    """For each channel, the sum of itself and of so many channels on each side."""
+    """For each channel, the sum over a window from `before` channels below to `after` above."""
     padded = functional.pad(x, (0, 0, 0, 0, before, after))
     return torch.stack([padded[:, i : i + x.shape[1]] for i in range(before + after + 1)]).sum(0)
 
@@ -157,7 +157,7 @@ def _averages(norm: Any) -> bool:
 
 
 def _averaging_norm(norm: Any, x: Tensor) -> Tensor:
-    """A momentum cannot be a tensor. One of 1 gives the batch's statistics, to be averaged here."""
+    """The momentum cannot be a tensor, so this gets the batch's statistics and averages them."""
     norm._check_input_dim(x)
     mean, variance = norm.running_mean.clone(), norm.running_var.clone()
     y = functional.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)

@@ -104,7 +104,7 @@ def _find_dynamic_axes(
         axes = dependent_axes(traced, [*guards, *index_equalities(program)], named)
         copies = _unread_axes(example, program, axes)
         found = {axis: sizes[copies.get(axis, axis)] for axis in (*axes, *copies)}, copies
-        # Two tied axes of one input may be an accident of the example. Other sizes will tell.
+        # Two axes of one input may be tied only by chance, so probe once more at other sizes.
         symbols = [(axis[0], sympy_expr(traced[axis])) for axis in axes]
         if len(set(symbols)) == len(symbols):
             return found
@@ -143,7 +143,7 @@ def _probe_sizes(example: ExampleCall, given: Sizes, named: list[Axis]) -> Itera
 def _unread_axes(
     example: ExampleCall, program: ExportedProgram, dynamic: Collection[Axis]
 ) -> dict[Axis, Axis]:
-    """Nothing constrains an input that the model ignores, so it follows one of the same shape."""
+    """Nothing constrains an input that the model ignores, so it copies an input of equal shape."""
     shapes, copies = [x.shape for x in example.examples.values()], dict[Axis, Axis]()
     for j, node in enumerate(user_inputs(program)):
         for i, axis in () if node.users else sorted(dynamic):

@@ -132,19 +132,19 @@ class FxTranslator:
         if x.ndim != len(shape) or any(a != b and type(a) is type(b) is int for a, b in pairs):
             raise ShapeError(f"{op_name(node)} gave the shape {x.shape}, and not {shape}")
         pairs = zip(x.shape, shape, strict=True)
-        cuts = [slice(None if depends_on_data(a, b) else b) for a, b in pairs]
-        return lm.broadcast_to(x[tuple(cuts)], shape)
+        slices = [slice(None if depends_on_data(a, b) else b) for a, b in pairs]
+        return lm.broadcast_to(x[tuple(slices)], shape)
 
 
 def _takes_data_sizes(node: Node) -> bool:
     """Whether integers that depend on data shape its result, and so must be sizes, not tensors."""
     tensors = filter(torch.is_tensor, tree_leaves(node.meta.get("val")))
-    takes_places = "slice" in op_name(node) or "pad" in op_name(node)
-    return takes_places or any(free_unbacked_symbols(x.shape) for x in tensors)
+    takes_positions = "slice" in op_name(node) or "pad" in op_name(node)
+    return takes_positions or any(free_unbacked_symbols(x.shape) for x in tensors)
 
 
 def find_unsupported(nodes: Iterable[Node]) -> dict[Node, str]:
-    """Each such node with its reason, which is empty if it only unpacks another's results."""
+    """Maps each unsupported node to the reason, or to "" if it only unpacks another's results."""
     found: dict[Node, str] = {}
     for node in tensor_operations(nodes):
         if node.target is not operator.getitem and (reason := _reason(node)):

@@ -23,7 +23,7 @@ class _Lattice:
         self.is_final = (self.states == last) | (self.states == last - 1)
 
     def neighbour(self, x: Tensor, offset: int) -> tuple[Tensor, Tensor]:
-        """`x` at the state so far from each one, and whether there is such a state."""
+        """`x` at `state + offset` for each state, and whether that state exists."""
         wanted = self.states + offset
         nearest = lm.clip(wanted, 0, lm.asarray(self.states.shape[0] - 1))
         return lm.take(x, nearest, axis=1), nearest == wanted
@@ -67,7 +67,7 @@ def ctc_loss_gradient(
     losses: Tensor,
     alpha: Tensor,
 ) -> Tensor:
-    """PyTorch's: it is for the logits, as if `log_probs` came from `log_softmax`.
+    """As in PyTorch, the gradient is for the logits, as if `log_probs` came from `log_softmax`.
 
     `beta` is the probability of the later frames, from a state. With `alpha` it gives the share of
     all paths that pass through the state.
@@ -81,7 +81,7 @@ def ctc_loss_gradient(
         return beta + emitted, beta
 
     _, beta = lm.scan(step, end, (times, lattice.emitted), reverse=True)
-    places = times[:, None, None], lm.arange(labels.shape[0])[:, None], lattice.classes
-    shares = lm.zeros_like(log_probs).at[places].add(lm.exp(alpha + beta + losses[:, None]))
+    indices = times[:, None, None], lm.arange(labels.shape[0])[:, None], lattice.classes
+    shares = lm.zeros_like(log_probs).at[indices].add(lm.exp(alpha + beta + losses[:, None]))
     is_undefined = (log_probs == -lm.inf) | ~lm.isfinite(losses[:, None])
     return lm.where(is_undefined, lm.nan, lm.exp(log_probs) - shares)

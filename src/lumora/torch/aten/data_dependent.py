@@ -24,7 +24,7 @@ def masked_select(op: AtenOp, x: Tensor, mask: Tensor) -> Tensor:
 
 @translates("repeat_interleave.Tensor")
 def repeat_interleave(op: AtenOp, counts: Tensor, *, output_size: Any = None) -> Tensor:
-    """Each position, as many times as its count. Given the total, the launch need not end."""
+    """Repeats each position by its count. With `output_size`, no size depends on the data."""
     if output_size is None:
         return lm.repeat(lm.arange(counts.size), counts)
     op.require(counts >= 0, "repeat_interleave: repeats can not be negative")
@@ -41,13 +41,13 @@ def bincount(op: AtenOp, x: Tensor, weights: Tensor | None = None, minlength: An
     return lm.zeros(size, op.dtype).at[x].add(1 if weights is None else op.operand(weights))
 
 
-def _as_asked(op: AtenOp, *results: Tensor) -> list[Tensor]:
+def _requested_results(op: AtenOp, *results: Tensor) -> list[Tensor]:
     """PyTorch gives an empty tensor for each result that was not asked for."""
     pairs = zip(results, op.node.meta["val"], strict=False)
-    return [lm.zeros(0) if _is_left_out(example) else x for x, example in pairs]
+    return [lm.zeros(0) if _is_empty_placeholder(example) else x for x, example in pairs]
 
 
-def _is_left_out(example: Any) -> bool:
+def _is_empty_placeholder(example: Any) -> bool:
     return example.ndim == 1 and type(example.shape[0]) is int and example.shape[0] == 0
 
 
@@ -55,18 +55,19 @@ def _is_left_out(example: Any) -> bool:
 def unique(op: AtenOp, x: Tensor, *wanted: Any, **more: Any) -> list[Tensor]:
     """The values are always sorted, as PyTorch's are on the CPU."""
     found = lm.unique_all(x)
-    return _as_asked(op, found.values, found.inverse_indices, found.counts)
+    return _requested_results(op, found.values, found.inverse_indices, found.counts)
 
 
 @translates("unique_dim")
 def unique_slices(op: AtenOp, x: Tensor, dim: int, *wanted: Any, **more: Any) -> list[Tensor]:
     found = lm.unique_all(x, axis=dim)
-    return _as_asked(op, found.values, found.inverse_indices, found.counts)
+    return _requested_results(op, found.values, found.inverse_indices, found.counts)
 
 
 def _has_wrong_example(node: Node) -> str:
     is_wrong = arguments(node).get("dim") == -1 and node.meta["val"][0].ndim > 1
-    return "with dim=-1, whose shape PyTorch gets wrong, so count from 0," if is_wrong else ""
+    reason = "with dim=-1 (PyTorch traces the wrong shape for it, so use a non-negative dim)"
+    return reason if is_wrong else ""
 
 
 @translates("unique_consecutive", _has_wrong_example)
@@ -85,23 +86,24 @@ def unique_consecutive(
     counts = lm.pad(starts - size, (0, 1))[1:] + size - starts
     runs = lm.cumulative_sum(is_first, dtype=lm.int64) - 1
     if dim is None:
-        return _as_asked(op, rows[starts], runs.reshape(x.shape), counts)
-    return _as_asked(op, x[on_axis(dim, starts)], runs, counts)
+        return _requested_results(op, rows[starts], runs.reshape(x.shape), counts)
+    return _requested_results(op, x[on_axis(dim, starts)], runs, counts)
 
 
 @translates("sym_size.int sym_numel")
 def size_of(op: AtenOp, x: Tensor, dim: int | None = None) -> Tensor:
-    """A size that depends on data, as `item` gives a number. Others need no rule."""
+    """A data-dependent size, as a weakly typed scalar. Other sizes need no rule."""
     return Tensor(lm.astype(x.size if dim is None else x.shape[dim], lm.int64).node, weak=True)
 
 
 def _is_used(node: Node) -> str:
-    return "" if all(x.target is operator.ge and x.args[1] == 0 for x in node.users) else "in use"
+    is_only_asserted = all(x.target is operator.ge and x.args[1] == 0 for x in node.users)
+    return "" if is_only_asserted else "whose value is used"
 
 
 @translates("sym_storage_offset", _is_used)
 def storage_offset(op: AtenOp, x: Tensor) -> int:
-    """PyTorch asks for that of a slice only to assert that it is not negative."""
+    """PyTorch reads a slice's offset only to assert that it is not negative."""
     return 0
 
 

@@ -36,7 +36,7 @@ def embedding(op: AtenOp, table: Tensor, index: Tensor, *for_gradients: Any) -> 
 
 @translates("embedding_renorm")
 def embedding_renorm(op: AtenOp, table: Any, index: Any, max_norm: float, order: float) -> Tensor:
-    """Shortens the rows that are looked up and are longer than `max_norm`."""
+    """Rescales each looked-up row whose norm exceeds `max_norm`. The epsilon is PyTorch's."""
     rows = op.operand(table[index])
     norms = lm.linalg.vector_norm(rows, axis=-1, ord=order, keepdims=True)
     return table.at[index].set(lm.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))

@@ -10,9 +10,10 @@ from lumora import Tensor
 from lumora.torch.aten.table import AtenOp, translates
 
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
-_ZETA_TERMS = 12  # After these, the Euler-Maclaurin formula is right to the last place.
-# From here on each asymptotic series is right to the last place, with the terms that it is given.
+_ZETA_TERMS = 12  # After these, the Euler-Maclaurin formula is accurate in float64.
+# Above these arguments, each truncated asymptotic series is accurate in float64.
 _BESSEL_ASYMPTOTIC, _ERFCX_ASYMPTOTIC = 25, 25
+_BESSEL_TERMS, _BESSEL_ASYMPTOTIC_TERMS, _ERFCX_TERMS = 42, 20, 8  # Enough for float64 at 25.
 _NDTRI_TAIL = 1e-3  # Below this, `2 * p - 1` loses digits of `p`.
 
 
@@ -35,7 +36,7 @@ def _positive_zeta(s: Any, q: Tensor) -> Tensor:
 
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
-    """Hurwitz's. For a negative `q`, the negative terms are the difference of two more sums."""
+    """The Hurwitz zeta function. For `q < 0`, the negative terms are a difference of two sums."""
     fraction = q - lm.floor(q)
     negatives = _positive_zeta(s, 1 - fraction) - _positive_zeta(s, 1 - q)
     negatives = lm.where(s % 2 == 0, negatives, lm.where(s % 2 == 1, -negatives, lm.nan))
@@ -47,10 +48,11 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
 def scaled_bessel_i(order: int, x: Tensor) -> Tensor:
     """`exp(-abs(x))` times the modified Bessel function of the first kind, of order 0 or 1."""
     size = lm.abs(x)
-    terms = [1 / (factorial(k) * factorial(k + order)) for k in range(42)]
+    terms = [1 / (factorial(k) * factorial(k + order)) for k in range(_BESSEL_TERMS)]
     near = _polynomial(x * x / 4, terms) * lm.exp(-size) * (size / 2 if order else 1)
-    factors = [((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, 20)]
-    far = _polynomial(1 / size, [prod(factors[:k]) for k in range(20)]) * lm.rsqrt(2 * lm.pi * size)
+    factors = [((2 * k - 1) ** 2 - 4 * order) / (8 * k) for k in range(1, _BESSEL_ASYMPTOTIC_TERMS)]
+    far_terms = [prod(factors[:k]) for k in range(_BESSEL_ASYMPTOTIC_TERMS)]
+    far = _polynomial(1 / size, far_terms) * lm.rsqrt(2 * lm.pi * size)
     value = lm.where(size < _BESSEL_ASYMPTOTIC, near, far)
     return lm.copysign(value, x) if order else value
 
@@ -60,7 +62,7 @@ def _bessel_i(order: int, x: Tensor) -> Tensor:
 
 
 def _erfcx(x: Tensor) -> Tensor:
-    terms = [float(prod(range(1, 2 * k, 2))) for k in range(8)]
+    terms = [float(prod(range(1, 2 * k, 2))) for k in range(_ERFCX_TERMS)]
     far = _polynomial(-0.5 / (x * x), terms) / (x * sqrt(lm.pi))
     return lm.where(x < _ERFCX_ASYMPTOTIC, lm.exp(x * x) * lm.erfc(x), far)
 

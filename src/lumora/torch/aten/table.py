@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A keyword added to a random operation: `(seed, number)`, from which its draws can be repeated.
 SEED_KEYWORD = "draw"
 SEED_LIMIT = 1 << 62  # Seeds are drawn below this, which `torch.randint` accepts as an int64.
-VALUE_ERROR = "ValueError: "  # A check whose message starts so raises that, and not `RuntimeError`.
+VALUE_ERROR = "ValueError: "  # A check with this prefix raises `ValueError`, not `RuntimeError`.
 _OTHER_NAMESPACES = ("prims.", "python.", "higher_order.", "torch_nn.", "lumora.")
 
 
@@ -53,11 +53,11 @@ class AtenOp:
         return to_compute_dtype(x, self.dtype)
 
     def unrounded_operand(self, x: Any) -> Tensor:
-        """As `operand`, but without rounding to a half. PyTorch treats some scalars so."""
+        """As `operand`, but without rounding to a half. PyTorch does this for some scalars."""
         return lm.astype(x, lm.float32) if self.dtype in HALF_DTYPES else self.operand(x)
 
     def promoted_operands(self, *operands: Any) -> list[Tensor]:
-        """The first arguments in their common dtype, for a result of another, such as bool."""
+        """The leading arguments in their common dtype, for a result of another dtype, like bool."""
         dtype = promoted_dtype(*self.examples[: len(operands)])
         return [to_compute_dtype(x, DTYPES[dtype]) for x in operands]
 

@@ -27,7 +27,7 @@ def _attend(
         return lm.moveaxis(lm.reshape(y, (*y.shape[:2], heads, width // heads)), 1, 2)
 
     q, k, v = (project(part, x) for part, x in enumerate(inputs))
-    if mask is not None:  # On this path PyTorch adds no mask: whatever is not zero hides a key.
+    if mask is not None:  # On this path the mask is not additive: any nonzero hides a key.
         mask = ~lm.astype(mask[:, None, None, :] if mask_type == _PADDING_MASK else mask, lm.bool)
     probabilities = lm.softmax(nn.attention_scores(q, k, mask=mask), axis=-1)
     merged = lm.reshape(lm.moveaxis(probabilities @ v, 1, 2), (*inputs[0].shape[:2], width))

@@ -75,22 +75,24 @@ def view_dtype(op: AtenOp, x: Tensor, dtype: Any) -> Tensor:
     return bits if op.dtype == lm.bool else lm.bitcast(bits, op.dtype)
 
 
-def _normalise_slice(op: AtenOp, dim: int, start: Any, length: Any, step: int, at: int) -> slice:
-    """A slice of this `length` that has a non-negative start. `start` is argument number `at`.
+def _normalise_slice(
+    op: AtenOp, dim: int, start: Any, length: Any, step: int, start_arg: int
+) -> slice:
+    """A slice of this `length` that has a non-negative start. `start_arg` is `start`'s position.
 
     A symbolic start is judged by its hint: PyTorch's guards keep it on that side of each end.
     """
     size = op.examples[0].shape[dim]
     if length == 0:
         return slice(0, 0, step)
-    if free_unbacked_symbols([size, *(n for n in op.examples[at:] if n is not None)]):
+    if free_unbacked_symbols([size, *(n for n in op.examples[start_arg:] if n is not None)]):
         # Sizes that depend on data have no hints and no guards.
         size, start = op.translator.size(size), 0 if start is None else start
         start = least(greatest(start - greatest(least(start, 0), -1) * size, 0), size)
         return slice(start, least(start + length * step, size), step)
-    if start is None or size_hint(op.examples[at]) < -size_hint(size):
+    if start is None or size_hint(op.examples[start_arg]) < -size_hint(size):
         start = 0
-    elif size_hint(op.examples[at]) < 0:
+    elif size_hint(op.examples[start_arg]) < 0:
         start = start + op.translator.size(size)
     return slice(start, start + (length - 1) * step + 1, step)
 
@@ -101,7 +103,7 @@ def slice_(
 ) -> Tensor:
     if depends_on_data(x.shape[dim], *(n for n in (start, end) if n is not None)):
         return x[on_axis(dim, slice(start, end, step))]
-    return x[on_axis(dim, _normalise_slice(op, dim, start, op.shape[dim], step, at=2))]
+    return x[on_axis(dim, _normalise_slice(op, dim, start, op.shape[dim], step, start_arg=2))]
 
 
 @translates("slice_scatter")
@@ -114,7 +116,7 @@ def slice_scatter(
     end: Any = None,
     step: int = 1,
 ) -> Tensor:
-    span = _normalise_slice(op, dim, start, source.shape[dim], step, at=3)
+    span = _normalise_slice(op, dim, start, source.shape[dim], step, start_arg=3)
     return x.at[on_axis(dim, span)].set(source)
 
 

@@ -27,7 +27,7 @@ def _kaiser(x: Tensor, beta: float = 12.0) -> Tensor:
 def _window(
     profile: Callable[..., Tensor], op: AtenOp, length: Any, periodic: bool = True, *settings: Any
 ) -> Tensor:
-    """`profile` is a function from -1 to 1. A periodic window leaves out its last point."""
+    """`profile` is defined on [-1, 1]. A periodic window leaves out its last point."""
     if length == 1:
         return lm.ones(1)
     steps = lm.astype(lm.arange(length), lm.float64)
