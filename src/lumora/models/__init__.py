@@ -76,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Generating text does not wait for the code that trains.
+    # Imported lazily, so that inference does not pay for importing the training code.
     if name in ("Finetuned", "finetune"):
         return getattr(import_module("lumora.models.finetuning.finetune"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,12 +17,13 @@ from lumora.models.checkpoints.settings import Settings, damaged
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import LowRank
+from lumora.models.source import ADAPTER_CONFIG
 from lumora.storage import atomic_write
 
-CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+CONFIG, WEIGHTS, PICKLED = ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.\d+\.\w+\.\w+\.lora_[AB]\.weight")
 # Settings that are read below, or that have no effect on what a trained adapter computes.
-_UNDERSTOOD = {
+_SUPPORTED_SETTINGS = {
     *("peft_type", "task_type", "bias", "init_lora_weights", "base_model_name_or_path"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
@@ -43,14 +44,18 @@ def read_adapter(
     folder = _checked_folder(Path(os.path.expanduser(path)))
     settings = _AdapterConfig(Settings.read(folder / CONFIG))
     weights = Weights(str(folder), {folder / WEIGHTS: None})
-    modules = settings.chosen(projections)
+    modules = settings.targets_among(projections)
     shapes: dict[str, tuple[int, ...]] = {}
     for module in modules:
         (outputs, inputs), rank = projections[module], settings.rank(module)
         shapes |= zip(factor_names(module), [(rank, inputs), (outputs, rank)], strict=True)
     _check_tensors(folder, weights.shapes(), shapes, model, settings.base)
-    is_models_own = folder == Path(os.path.expanduser(model))
-    if settings.base and not is_models_own and _short_name(settings.base) != _short_name(model):
+    is_in_model_folder = folder == Path(os.path.expanduser(model))
+    if (
+        settings.base
+        and not is_in_model_folder
+        and _short_name(settings.base) != _short_name(model)
+    ):
         warnings.warn(f"{folder} was trained on {settings.base}, not on {model}", stacklevel=4)
 
     def factor(name: str) -> Any:
@@ -77,7 +82,7 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    # The config comes last, so a folder that has one is whole.
+    # The config is written last, so a folder that has one is complete.
     write_safetensors(folder / WEIGHTS, factors, {"format": "pt"})
     with atomic_write(folder / CONFIG) as new:
         new.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
@@ -134,15 +139,15 @@ class _AdapterConfig:
         # Other initialisations, such as PiSSA, change the model's own weights.
         settings.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         for name, value in settings.values.items():
-            if value and name not in _UNDERSTOOD:
+            if value and name not in _SUPPORTED_SETTINGS:
                 raise LumoraError(
                     f"{settings.path}: {name} is not implemented: choose a plain LoRA adapter, "
                     "or merge this one into its model with PEFT's merge_and_unload"
                 )
         self.base = str(settings.get("base_model_name_or_path", ""))
 
-    def chosen(self, modules: Iterable[str]) -> list[str]:
-        """Those of `modules` that the adapter changes."""
+    def targets_among(self, modules: Iterable[str]) -> list[str]:
+        """The `modules` that the adapter targets."""
         layers = self._settings.integers("layers_to_transform", "a list of layer numbers")
         targets = self._settings.get("target_modules")
         named_in_full = targets if isinstance(targets, list) else []

@@ -9,15 +9,15 @@ from lumora.models.source import Source
 
 def family_of(source: Source, kind: ModelKind) -> Family:
     is_imported = source.archive or source.is_always_imported
-    if not is_imported and (family := families.library_row(source.config, kind)):
+    if not is_imported and (family := families.builtin_family(source.config, kind)):
         return family
-    # A GGUF or `.lumora` file is no checkpoint that Transformers could load.
+    # Transformers cannot load a GGUF or `.lumora` file, so there is no fallback for those.
     if not is_imported and type(source) is not Source:
         return families.find(source.config, kind)
     families.check_importable(source, kind)
-    from lumora.models.importing.lookup import imported_family  # The library starts without it.
+    from lumora.models.importing.lookup import imported_family  # Lazy, to keep start-up short.
 
-    return imported_family(source, kind, families.described(source.config))
+    return imported_family(source, kind, families.architecture_name(source.config))
 
 
 def decoder_config(source: Source, kind: ModelKind = LANGUAGE) -> DecoderConfig:

@@ -12,11 +12,11 @@ from lumora.models.layers.config import DecoderConfig
 from lumora.models.layers.decoder import TENSOR_CORE_CHUNK
 from lumora.models.source import Source
 
-_MIN_DEFAULT_CONTEXT = 8192  # However little memory there is: a cache need not fill up.
+_MIN_DEFAULT_CONTEXT = 8192  # Even with little memory, since unused cache takes none.
 _MAX_CACHE_TOKENS = 1 << 26  # Far more than any memory holds, and slots are numbered in int32.
-# Models may have this much of the memory, as in the service's default budget. Of what the weights
-# leave of it, one cache takes half: the rest is for other models, or for widening it to float32.
-_MODELS_SHARE, _CACHE_SHARE = 3 / 4, 1 / 2
+_MODELS_SHARE = 3 / 4  # Of the device's memory, as in the service's default budget.
+# Of the budget left after the weights. The rest is for other models, or for widening to float32.
+_CACHE_SHARE = 1 / 2
 
 
 def choose_context(
@@ -53,7 +53,7 @@ def check_context(
 def _longest_that_fits(
     config: DecoderConfig, context: int, dtype: Any, weight_bytes: int, device: Any
 ) -> int:
-    """`context`, or else a power of two, which a little more memory seldom changes."""
+    """`context` if it fits, or else a power of two, so that similar machines choose the same."""
     if context <= _MIN_DEFAULT_CONTEXT:
         return context
     # The ranks of a mesh must all choose the same, whatever memory each has.

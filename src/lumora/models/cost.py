@@ -13,7 +13,7 @@ from lumora.models.layers.decoder import Decoder
 from lumora.models.layers.kv_cache import position_bytes
 
 _LAYER = re.compile(r"\.(\d+)\.")
-_FILLS_CACHE = re.compile(r"\.[kv]_proj\.")
+_KV_PROJECTION = re.compile(r"\.[kv]_proj\.")
 
 
 class Cost(NamedTuple):
@@ -27,9 +27,9 @@ class Cost(NamedTuple):
     flops_by_type: Mapping[str, int]
 
     def least_seconds(self, limits: Any) -> dict[str, float]:
-        """The time for "memory" and for "arithmetic", at what `lm.limits` measured.
+        """The time for "memory" and for "arithmetic", at the rates that `lm.limits` measured.
 
-        A type whose peak is unknown takes none.
+        Operations of a type whose peak rate is unknown are not counted.
         """
         work = [(flops, limits.peak(name)) for name, flops in self.flops_by_type.items()]
         return {
@@ -49,18 +49,18 @@ def forward_cost(
 ) -> Cost:
     config, bytes_read, multiply_adds = network.config, 0.0, Counter[str]()
     last_layer = config.num_hidden_layers - 1
-    narrowed = tensor_core_types if tokens > 1 else ()
+    half_types = tensor_core_types if tokens > 1 else ()
     for name, x in network.weights.items():
         fraction = config.read_fraction(name)  # At best, all tokens choose the same experts.
         bytes_read += x.nbytes * fraction
         if x.ndim == 2:
-            rows = tokens if _meets_every_token(name, last_layer) else 1
-            multiply_adds[_operand_type(network, x, narrowed)] += round(x.size * fraction) * rows
+            rows = tokens if _runs_for_every_token(name, last_layer) else 1
+            multiply_adds[_operand_type(network, x, half_types)] += round(x.size * fraction) * rows
     for layer, shape in enumerate(config.kv_shapes()):
         window, key_and_value = config.windows[layer] or length, shape.key_dim + shape.value_dim
         queries = 1 if layer == last_layer else tokens
         pairs = _attended_pairs(length, window) - _attended_pairs(length - queries, window)
-        operands = "float16" if narrowed else "float32"
+        operands = "float16" if half_types else "float32"
         multiply_adds[operands] += key_and_value * config.num_attention_heads * pairs
         bytes_read += position_bytes(shape, network.cache_dtype) * min(length, window + tokens - 1)
     # Each token reads a recurrent state with its key and its query, and adds to it.
@@ -71,18 +71,18 @@ def forward_cost(
     return Cost(round(bytes_read), sum(flops.values()), flops)
 
 
-def _meets_every_token(name: str, last_layer: int) -> bool:
-    """Past the last layer's keys and values, only the last token goes on."""
+def _runs_for_every_token(name: str, last_layer: int) -> bool:
+    """The head and the last layer, but for its keys and values, run only for the last token."""
     layer = _LAYER.search(name)
     if layer and int(layer[1]) == last_layer:
-        return bool(_FILLS_CACHE.search(name))
+        return bool(_KV_PROJECTION.search(name))
     return name != HEAD
 
 
-def _operand_type(network: Decoder, matrix: Any, narrowed: Collection[Any]) -> str:
+def _operand_type(network: Decoder, matrix: Any, half_types: Collection[Any]) -> str:
     if not isinstance(matrix, np.ndarray):
-        return "int8"  # No quantised product has a quicker instruction than this type's.
-    return matrix.dtype.name if matrix.dtype in narrowed else network.activations or "float32"
+        return "int8"  # The fastest instruction that any quantised product can use.
+    return matrix.dtype.name if matrix.dtype in half_types else network.activations or "float32"
 
 
 def _attended_pairs(length: int, window: int) -> int:

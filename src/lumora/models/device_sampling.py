@@ -4,11 +4,12 @@ Each token's scaled logit gets Gumbel noise, and the best score among the tokens
 keep is a draw from them. The noise depends only on the key, the position and the token, so neither
 batching nor the number of iterations below can change the result.
 
-Top-k and top-p keep the likeliest tokens, so nothing is sorted. The best-scoring token is tested by
-counting and weighing those that are likelier. If it fails, so do all less likely ones, and the next
-candidate is the best-scoring of the others. That usually takes one iteration, and on average about
-`1 - log(share kept)`. Top-p is a share of what top-k keeps, so each iteration also narrows bounds
-on the k-th logit, with many pivots at once, until they decide the candidate's case.
+Top-k and top-p keep the likeliest tokens, so nothing is sorted. The best-scoring token is tested
+against the count and the probability mass of the likelier tokens. If it is rejected, so are all
+less likely ones, and the next candidate is the best-scoring of the rest. That usually takes one
+iteration, and on average about `1 - log(mass kept)`. Top-p is a fraction of the mass that top-k
+keeps, so each iteration also narrows bounds on the k-th logit, with many pivots at once, until the
+bounds accept or reject the candidate.
 """
 
 import math
@@ -21,15 +22,15 @@ from numpy.typing import NDArray
 import lumora as lm
 from lumora.models.layers.loops import while_loop
 
-# What is drawn in place of a token if the largest logit is not finite, and that logit.
+# If the largest logit is not finite, a negative code is drawn. This maps the code to that logit.
 NOT_FINITE = {-1: math.nan, -2: math.inf, -3: -math.inf}
-_PIVOTS = 32  # In one iteration, which then finds nearly five more bits of the k-th logit.
+_PIVOTS = 32  # Per iteration, so each finds nearly five more bits of the k-th logit.
 _MAX_NARROWINGS = 12  # The first pivots, and then ample iterations to find all 32 bits.
 _INT32_MAX = 2**31 - 1
 _INFINITY_BITS = 0x7F800000
 
 # A row of settings is a random key of two words, three floats and an integer.
-_INVERSE, _LOG_MIN_P, _TOP_P, _TOP_K = range(2, 6)
+_INVERSE_TEMPERATURE, _LOG_MIN_P, _TOP_P, _TOP_K = range(2, 6)
 Words = NDArray[np.int32]
 
 
@@ -72,7 +73,7 @@ def sample(
     keys = lm.bitcast(
         settings[:, :2] + positions[:, None] * lm.arange(2, dtype=lm.int32), lm.uint32
     )
-    noise = lm.where(_floats(settings, _INVERSE) == 0, 0, _gumbel(keys, count))
+    noise = lm.where(_floats(settings, _INVERSE_TEMPERATURE) == 0, 0, _gumbel(keys, count))
     rows = _Rows(logits, lm.max(logits, axis=1, keepdims=True), noise, settings)
     best = lm.max(_with_ids(rows.ranks), axis=1, keepdims=True)
     if may_search:
@@ -91,12 +92,12 @@ class _Rows(NamedTuple):
 
     @property
     def scaled(self) -> lm.Tensor:
-        inverse = _floats(self.settings, _INVERSE)
+        inverse = _floats(self.settings, _INVERSE_TEMPERATURE)
         return (self.logits - self.largest) * lm.where(inverse == 0, 1, inverse)
 
     @property
     def ranks(self) -> lm.Tensor:
-        """The `_ordered` scores, of which those that min-p drops are the lowest."""
+        """The `_ordered` scores. A token that min-p drops scores minus infinity."""
         is_dropped = self.scaled < _floats(self.settings, _LOG_MIN_P)
         return _ordered(lm.where(is_dropped, -math.inf, self.scaled + self.noise))
 
@@ -165,8 +166,8 @@ def _search(rows: _Rows, first: lm.Tensor) -> lm.Tensor:
             lm.ones((1, 1, 1, 1), dtype=lm.float32), lm.exp(rows.scaled)[:, None, None]
         )
         reaches = order[:, None, None] >= pivots[:, None, :, None]
-        tallies = lm.sum(lm.where(reaches, terms, 0), axis=-1)
-        counts, masses = tallies[:, 0], tallies[:, 1]
+        sums = lm.sum(lm.where(reaches, terms, 0), axis=-1)
+        counts, masses = sums[:, 0], sums[:, 1]
         narrowed = _bounds(pivots[:, 2:], counts[:, 2:], masses[:, 2:], k)
         bounds = lm.where(old.is_open, lm.maximum(old.bounds, narrowed), old.bounds)
 
@@ -178,11 +179,11 @@ def _search(rows: _Rows, first: lm.Tensor) -> lm.Tensor:
         is_open = old.is_open & ~((likelier < k) & is_in_nucleus) & lm.isfinite(rows.largest)
         is_rejected = is_open & ((likelier >= k) | (before >= top_p * most))
 
-        # This needs no verdict, so it runs beside the tallies.
+        # The next candidate does not depend on the sums above, so they can run concurrently.
         is_eligible = order >= lm.maximum(pivots[:, 1:2], _packed(old.bounds[:, :1]))
         ranks = lm.where(is_eligible, rows.ranks, -_INT32_MAX)
-        following = lm.max(_with_ids(ranks), axis=1, keepdims=True)
-        ceiling = lm.where(is_rejected, following, old.ceiling)
+        next_candidate = lm.max(_with_ids(ranks), axis=1, keepdims=True)
+        ceiling = lm.where(is_rejected, next_candidate, old.ceiling)
         return lm.any(is_open), _Search(ceiling, is_open, bounds)
 
     is_open = (k < count) | (top_p < 1)
@@ -195,7 +196,7 @@ def _search(rows: _Rows, first: lm.Tensor) -> lm.Tensor:
 
 
 def _pivots(rows: _Rows, bounds: lm.Tensor, candidate: lm.Tensor) -> lm.Tensor:
-    """`[rows, _PIVOTS]` packed logits. The tokens that reach each are counted and weighed.
+    """`[rows, _PIVOTS]` packed logits. The search sums the count and mass at or above each.
 
     The first is just above the candidate's logit, as top-k keeps all ties. The second is just above
     the candidate itself, as top-p keeps the fewest tokens. The rest divide the bits between the

@@ -23,7 +23,7 @@ class Diffusion(SingleProgramModel):
     kind = DIFFUSION
 
     def __init__(self, source: Source, **options: Any) -> None:
-        # The first checkpoints keep everything at the top. Later ones have a folder for each part.
+        # Early checkpoints have all files at the top level. Later ones have a folder for each part.
         is_flat = (source.folder / "config.json").exists()
         unet, scheduler = ("", "") if is_flat else ("unet/", "scheduler/")
         index = source.settings("model_index.json", optional=True)
@@ -85,7 +85,7 @@ class DDIMScheduler:
         self._offset = settings.only("steps_offset", 0, 1)
         clips = settings.flag("clip_sample", default=True)
         self._clip_range = settings.number("clip_sample_range", 1.0) if clips else None
-        # The share of the variance that is still the image's, at each timestep.
+        # The fraction of the variance that is signal, at each timestep.
         self._alphas_cumprod = np.cumprod(1 - _betas(settings))
         ends_clean = settings.flag("set_alpha_to_one", default=True)
         self._final_alpha = 1.0 if ends_clean else self._alphas_cumprod[0]
@@ -100,9 +100,10 @@ class DDIMScheduler:
         times = [i * stride + self._offset for i in reversed(range(steps))]
         return [(t, self.mixes(t, t - stride)) for t in times]
 
-    def mixes(self, now: int, then: int) -> NDArray[np.float32]:
+    def mixes(self, timestep: int, previous: int) -> NDArray[np.float32]:
         """`[sqrt(alpha), sqrt(1 - alpha)]`, the weights of image and noise, at two timesteps."""
-        alphas = [self._alphas_cumprod[t] if t >= 0 else self._final_alpha for t in (now, then)]
+        times = timestep, previous
+        alphas = [self._alphas_cumprod[t] if t >= 0 else self._final_alpha for t in times]
         return np.sqrt([[x, 1 - x] for x in alphas]).astype(np.float32)
 
     def step(self, x: lm.Tensor, predicted: lm.Tensor, mixes: lm.Tensor) -> lm.Tensor:
@@ -125,7 +126,7 @@ def _betas(settings: Settings) -> NDArray[np.float64]:
     for name, beta in (("beta_start", start), ("beta_end", end)):
         settings.expect(beta < 1, name, "below 1")
     kind = settings.only("beta_schedule", "linear", "scaled_linear", "squaredcos_cap_v2")
-    if kind == "squaredcos_cap_v2":
+    if kind == "squaredcos_cap_v2":  # With the constants of Nichol and Dhariwal (2021).
         signal = np.cos((np.linspace(0, 1, count + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
         return np.minimum(1 - signal[1:] / signal[:-1], 0.999)
     power = 2 if kind == "scaled_linear" else 1

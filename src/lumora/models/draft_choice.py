@@ -1,10 +1,10 @@
-"""Whether one model can draft for another: both must mean the same token by each id."""
+"""Whether one model can draft for another: each id must be the same token in both."""
 
 from lumora.errors import LumoraError
 from lumora.models.source import Source
 
-# Models of one family differ in their control tokens and padding, which are at most this share.
-_MOST_UNSHARED = 0.02
+# Models of one family may differ in control and padding tokens, up to this fraction of all ids.
+_MAX_UNSHARED_FRACTION = 0.02
 
 
 def check_vocabulary(target: Source, target_size: int, draft: Source, draft_size: int) -> None:
@@ -16,7 +16,7 @@ def check_vocabulary(target: Source, target_size: int, draft: Source, draft_size
             problem = f"it has {draft_size} tokens, not {target_size}"
     elif wrong := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
         problem = f"its token {min(wrong)} is {theirs[min(wrong)]!r}, not {ours[min(wrong)]!r}"
-    elif len(ours.keys() ^ theirs.keys()) > _MOST_UNSHARED * len(ours):
+    elif len(ours.keys() ^ theirs.keys()) > _MAX_UNSHARED_FRACTION * len(ours):
         problem = f"it has {len(theirs)} tokens of text, not {len(ours)}"
     if problem:
         raise LumoraError(

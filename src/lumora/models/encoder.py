@@ -12,7 +12,7 @@ from lumora.errors import LumoraError
 from lumora.models.architecture_choice import family_of
 from lumora.models.checks import length_within, whole_number
 from lumora.models.kinds import ENCODER, SingleProgramModel
-from lumora.models.padded_batches import PaddedBatches, batches_by_length, for_each_row, padded
+from lumora.models.padded_batches import PaddedBatches, batches_by_length, padded, per_row_integers
 from lumora.models.pooling import SMALLEST_NORM
 from lumora.models.sentence_transformers import SentenceTransformerSettings
 from lumora.models.source import Source
@@ -32,39 +32,42 @@ class Encoder(SingleProgramModel):
         family = family_of(source, self.kind)
         config = family.config(source.config)
         positions = config.max_position_embeddings
-        self._recipe = recipe = SentenceTransformerSettings(source, positions, config.hidden_size)
-        self._tokenizer, self._truncates = recipe.tokenizer, max_length is not None
+        pipeline = SentenceTransformerSettings(source, positions, config.hidden_size)
+        self._pipeline = pipeline
+        self._tokenizer, self._truncates = pipeline.tokenizer, max_length is not None
         self.vocab_size: int = config.vocab_size
-        self.dimensions: int = recipe.dimensions
-        self.prompts: dict[str, str] = dict(recipe.prompts)
+        self.dimensions: int = pipeline.dimensions
+        self.prompts: dict[str, str] = dict(pipeline.prompts)
         self.truncation_side: str = self._tokenizer.truncation_side
-        self.min_length: int = self._tokenizer.count([[]], recipe.default_prompt.ids) + 1
+        self.min_length: int = self._tokenizer.count([[]], pipeline.default_prompt.ids) + 1
         if max_length is None:
-            max_length = source.defaults.size("max_length", recipe.max_length)
+            max_length = source.defaults.size("max_length", pipeline.max_length)
         shortest = self.min_length
         self.max_length = length_within("max_length", max_length, shortest, positions, source.name)
         self._default_start = self.count_prompt_tokens()
         weights = source.weights()
         network = family.network(config, weights)
-        recipe.load(weights)
+        pipeline.load(weights)
 
         def encode(ids: lm.Tensor, lengths: lm.Tensor) -> lm.Tensor:
-            start = 0 if recipe.pooling.include_prompt else self._default_start
+            start = 0 if pipeline.pooling.include_prompt else self._default_start
             starts = lm.full(lengths.shape, start, lm.int32) if start else None
-            return recipe.embed(network(ids, lengths), lengths, starts)
+            return pipeline.embed(network(ids, lengths), lengths, starts)
 
-        def encode_after(ids: lm.Tensor, lengths: lm.Tensor, starts: lm.Tensor) -> lm.Tensor:
-            return recipe.embed(network(ids, lengths), lengths, starts)
+        def encode_skipping_prompt(
+            ids: lm.Tensor, lengths: lm.Tensor, starts: lm.Tensor
+        ) -> lm.Tensor:
+            return pipeline.embed(network(ids, lengths), lengths, starts)
 
         self._batches = batches = PaddedBatches(self.vocab_size, positions)
         dynamic = {"ids": batches.token_axes, "lengths": batches.row_axes}
         example: tuple[Any, ...] = batches.example
-        if recipe.pooling.include_prompt:
+        if pipeline.pooling.include_prompt:
             self._encode = exported = lm.compile(encode, dynamic=dynamic, **options)
-        else:  # The exported graph has the same inputs either way, and so one length of prompt.
+        else:  # The exported graph has no `starts` input, so it assumes the default prompt.
             exported = lm.compile(encode, dynamic=dynamic, device="reference")
             dynamic = dynamic | {"starts": batches.row_axes}
-            self._encode = lm.compile(encode_after, dynamic=dynamic, **options)
+            self._encode = lm.compile(encode_skipping_prompt, dynamic=dynamic, **options)
             example = *example, np.zeros_like(example[1])
         inputs = {"ids": ("batch", "length"), "lengths": ("batch",)}
         signature = {**inputs, "embeddings": ("batch", self.dimensions)}
@@ -87,7 +90,7 @@ class Encoder(SingleProgramModel):
         `dimensions` makes the vectors shorter, as `shorten` does.
         """
         self.check_dimensions(dimensions)
-        chosen = self._recipe.prompt(prompt_name, prompt)
+        chosen = self._pipeline.prompt(prompt_name, prompt)
         rows = list(self._tokenize(texts, truncate, chosen))  # All are checked before any is run.
         vectors = self.embed_tokens(rows, prompt_tokens=self._tokenizer.prompt_length(chosen))
         vectors = self.shorten(vectors, dimensions)
@@ -99,7 +102,7 @@ class Encoder(SingleProgramModel):
         if dimensions is None:
             return vectors
         kept = vectors[..., :dimensions].copy()
-        if self._recipe.is_normalised:
+        if self._pipeline.is_normalised:
             kept /= np.maximum(np.sqrt(np.square(kept).sum(axis=-1, keepdims=True)), SMALLEST_NORM)
         return kept
 
@@ -110,7 +113,7 @@ class Encoder(SingleProgramModel):
             raise LumoraError(f"{problem}: ask for that many or fewer")
 
     def tokenize(self, text: str, *, truncate: bool | None = None, **prompt: Any) -> list[int]:
-        """The ids that `embed` reads of a text."""
+        """The token ids that `embed` uses for a text."""
         return list(next(self._tokenize(checked_text(text), truncate, self._prompt(**prompt))))
 
     def tokenize_cut(self, text: str, length: int, side: str, **prompt: Any) -> list[int]:
@@ -156,7 +159,7 @@ class Encoder(SingleProgramModel):
         for each row. By default it is the length of the default prompt.
         """
         ids, lengths = self._batches.checked(ids, lengths)
-        if self._recipe.pooling.include_prompt:
+        if self._pipeline.pooling.include_prompt:
             return self._batches.run(self._encode, ids, lengths)
         return self._batches.run(self._encode, ids, lengths, self._starts(prompt_tokens, len(ids)))
 
@@ -165,11 +168,11 @@ class Encoder(SingleProgramModel):
         return formats.Exportable(self._exported, example, "batch", inputs, ["embeddings"])
 
     def _prompt(self, prompt_name: str | None = None, prompt: str | None = None) -> Prompt:
-        return self._recipe.prompt(prompt_name, prompt)
+        return self._pipeline.prompt(prompt_name, prompt)
 
     def _starts(self, prompt_tokens: ArrayLike | None, rows: int) -> NDArray[np.int32]:
         given = self._default_start if prompt_tokens is None else prompt_tokens
-        return for_each_row("prompt_tokens", given, rows, 0, np.iinfo(np.int32).max)
+        return per_row_integers("prompt_tokens", given, rows, 0, np.iinfo(np.int32).max)
 
     def _encoded(self, text: str, prompt: Prompt) -> list[list[int]]:
         return list(self._tokenizer.encode([prompt.text + checked_text(text)]))

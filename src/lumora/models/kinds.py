@@ -59,7 +59,7 @@ def wrong_kind(source: Source, kind: ModelKind, wanted: ModelKind) -> LumoraErro
 
 
 class LibraryModel(ABC):
-    """The base of whatever `load` returns. Each kind overrides the one job that is its own."""
+    """The base of whatever `load` returns. Each kind overrides only its own task's method."""
 
     kind: ClassVar[ModelKind]
 

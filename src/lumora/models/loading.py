@@ -46,7 +46,7 @@ _CLASSES = {
     TEXT_CLASSIFIER: TextClassifier,
 }
 ModelName: TypeAlias = "str | os.PathLike[str] | formats.Archive | Source"
-_LUMORA_MARK = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
+_LUMORA_MAGIC = b'"format":"lumora"'  # It is within the first 64 bytes of every `.lumora` file.
 
 
 class _Precision(NamedTuple):
@@ -77,14 +77,14 @@ def load(
     _check_precision(quantize, kv_cache, activations)  # Before anything is downloaded.
     source = _open_source(name_or_path, from_transformers)
     kind = kind_of(source)
-    machine: dict[str, Any] = {"device": device, "threads": threads, "search": search}
+    shared: dict[str, Any] = {"device": device, "threads": threads, "search": search}
     language: dict[str, Any] = {"quantize": quantize, "context": context, "kv_cache": kv_cache}
     language |= {"activations": activations, "adapter": adapter, "cache_tokens": cache_tokens}
     if kind is LANGUAGE:
-        return load_language_model(source, **machine, **language)
+        return load_language_model(source, **shared, **language)
     if kind is SPEECH:
-        machine |= {name: language.pop(name) for name in ("quantize", "kv_cache")}
-    if activations == "float32":  # That is what every kind uses.
+        shared |= {name: language.pop(name) for name in ("quantize", "kv_cache")}
+    if activations == "float32":  # Every kind of model computes in float32 already.
         del language["activations"]
     if given := [name for name, value in language.items() if value is not None]:
         raise LumoraError(
@@ -92,8 +92,8 @@ def load(
             "leave that out"
         )
     if kind is SPEECH:
-        return load_transcriber(source, **machine)
-    return _CLASSES[kind](_open_as(kind, source), **machine)
+        return load_transcriber(source, **shared)
+    return _CLASSES[kind](_open_as(kind, source), **shared)
 
 
 def load_language_model(
@@ -159,11 +159,11 @@ def _load_draft(
     source = _open_as(LANGUAGE, name)
     config = decoder_config(source)
     check(source, config)
-    # Its errors cost only speed, so beside quantised weights it should not be the wider one.
-    is_narrow = not all(isinstance(x, np.ndarray) for x in target.weights.values())
+    # A draft's errors cost only speed, so it is quantised whenever the target is.
+    is_target_quantized = not all(isinstance(x, np.ndarray) for x in target.weights.values())
     return load_language_model(
         source,
-        quantize="q8" if is_narrow and not source.is_quantized else None,
+        quantize="q8" if is_target_quantized and not source.is_quantized else None,
         context=min(target.context, config.max_position_embeddings),
         cache_tokens=cache_tokens,
         # Each rank of a mesh has all of it, since it is too small to gain from sharding.
@@ -334,7 +334,7 @@ def _open_source(name: ModelName, from_transformers: bool = False) -> Source:
     source = _find_source(name)
     if from_transformers and type(source) is not Source:
         raise LumoraError(
-            f"{source.name} is no Transformers checkpoint: leave from_transformers out"
+            f"{source.name} is not a Transformers checkpoint: leave from_transformers out"
         )
     source.is_always_imported |= from_transformers
     return source
@@ -367,7 +367,7 @@ def _open_as(wanted: ModelKind, name: ModelName) -> Source:
     found = families.kind_of(source, wanted)
     if found is not wanted:
         if found is LANGUAGE and not source.config.get("architectures"):
-            families.find(source.config, LANGUAGE)  # Never suggest a job that would fail too.
+            families.find(source.config, LANGUAGE)  # Do not suggest `generate` if that fails too.
         raise wrong_kind(source, found, wanted)
     if wanted is not LANGUAGE and source.has_adapter_files:
         raise LumoraError(
@@ -384,4 +384,4 @@ def _is_lumora_file(name: str | os.PathLike[str]) -> bool:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
-        return _LUMORA_MARK in file.read(64)
+        return _LUMORA_MAGIC in file.read(64)

@@ -56,7 +56,7 @@ class Model(LibraryModel):
     ) -> None:
         super().__init__(source)
         self.context, self.vocab_size = network.context, network.config.vocab_size
-        self._network, self._source = network, source
+        self._network = network
         self._vision = None
         if isinstance(network, SmolVLM):
             self._vision = VisionEncoder(network, source, **options)
@@ -187,7 +187,7 @@ class Model(LibraryModel):
         sampler = settings.sampler(seed)
         prompt, source = self._prompts.request(ids, images, decoder_ids)
         penalties = Penalties(settings, (x for x in prompt if isinstance(x, int)))
-        count = self._most_tokens(prompt, max_tokens)
+        count = self._token_limit(prompt, max_tokens)
         drafter = self._drafter(speculate, draft, len(prompt) + count, ignore_eos, source)
         return self._generate(prompt, source, count, sampler, penalties, ignore_eos, drafter)
 
@@ -210,12 +210,12 @@ class Model(LibraryModel):
         If the device can draw as `sampler` does, the sequence `is_sampled_on_device`. The device
         then draws ahead, but not past `max_tokens`, or past an end token unless `ignore_eos`.
 
-        `speculate` and `draft` are as for `generate`, but speculation is off by default, since
-        `append` may then leave the sequence ready, and its caller must look for that.
+        `speculate` and `draft` are as for `generate`, but speculation is off by default: with it
+        the sequence may be ready again right after `append`, which the caller must check.
         """
         prompt, source = self._prompts.request(ids, images)
-        count = self._most_tokens(prompt, max_tokens)
-        sampling = self._on_device(sampler, prompt, count, ignore_eos)
+        count = self._token_limit(prompt, max_tokens)
+        sampling = self._device_sampling(sampler, prompt, count, ignore_eos)
         drafter = self._drafter(speculate, draft, len(prompt) + count, ignore_eos, source, owner)
         return self.engine.add(prompt, owner, sampling, source, drafter)
 
@@ -275,7 +275,7 @@ class Model(LibraryModel):
         return timelines
 
     def cost(self, tokens: int, length: int) -> Cost:
-        """The least work that takes in `tokens` new tokens, for a total of `length`."""
+        """The least work for a step of `tokens` new tokens, with `length` positions in total."""
         return forward_cost(self._network, tokens, length, self.engine.prefill_types)
 
     def main_graph(self) -> "formats.Exportable":
@@ -301,7 +301,7 @@ class Model(LibraryModel):
             "activations": self._network.activations,
         }
 
-    def _most_tokens(self, prompt: Prompt, max_tokens: int | None) -> int:
+    def _token_limit(self, prompt: Prompt, max_tokens: int | None) -> int:
         room = self.context - len(prompt) + 1  # The last token is never fed back.
         return room if max_tokens is None else min(room, whole_number("max_tokens", max_tokens, 0))
 
@@ -330,16 +330,16 @@ class Model(LibraryModel):
         is_requested = bool(speculate) or draft is not None
         if is_off or (self.engine.samples_on_device and not is_requested):
             return None
-        quoted, model_drafter = source.array.tolist() if source else [], None
+        source_ids, model_drafter = source.array.tolist() if source else [], None
         if draft is not None:
-            small, agree = self.load_draft(draft), self.engine.speculator.agree
-            if len(quoted) <= small.max_prompt_tokens:
-                sizes = small.context, small.vocab_size
-                model_drafter = ModelDrafter(small.engine, *sizes, owner, source, agree)
+            draft_model, agree = self.load_draft(draft), self.engine.speculator.agree
+            if len(source_ids) <= draft_model.max_prompt_tokens:
+                sizes = draft_model.context, draft_model.vocab_size
+                model_drafter = ModelDrafter(draft_model.engine, *sizes, owner, source, agree)
         ends = () if ignore_eos else self.eos_ids
-        return Drafter(max_length, self.vocab_size, ends, quoted, model_drafter, is_requested)
+        return Drafter(max_length, self.vocab_size, ends, source_ids, model_drafter, is_requested)
 
-    def _on_device(
+    def _device_sampling(
         self, sampler: Sampler | None, prompt: Prompt, count: int, ignore_eos: bool
     ) -> DeviceSampling | None:
         settings = sampler.device_settings() if sampler and self.engine.samples_on_device else None
@@ -359,7 +359,7 @@ class Model(LibraryModel):
     ) -> Iterator[int]:
         """Yields up to `count` tokens."""
         sequence, token, ends = None, -1, frozenset() if ignore_eos else self.eos_ids
-        sampling = self._on_device(
+        sampling = self._device_sampling(
             sampler if penalties.is_neutral else None, ids, count, ignore_eos
         )
         try:

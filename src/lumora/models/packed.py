@@ -8,7 +8,6 @@ A quantised matrix is stored as it runs, as `NAME.codes`, `NAME.scales` and so o
 are stacked, such as `LAYER.experts.up_proj.weight`, in the order of `LAYER.experts.places`.
 """
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ import lumora as lm
 from lumora.errors import LumoraError
 from lumora.formats import Archive
 from lumora.models.architectures import families
-from lumora.models.architectures.mixtral import Mixtral
+from lumora.models.architectures.mixtral import EXPERT_WEIGHT, Mixtral
 from lumora.models.checkpoints.memory_folder import memory_folder
 from lumora.models.checkpoints.settings import Settings
 from lumora.models.checkpoints.weights import Weights
@@ -34,7 +33,6 @@ from lumora.models.source import Signature, Source
 
 Arrays = dict[str, NDArray[Any]]
 Shape = tuple[int, ...]
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+\.weight)")
 _FLOATS = (lm.bfloat16, lm.float16, lm.float32)
 _BLOCK_SIZES = {2: 16, 3: 32, 4: 32, 5: 32, 6: 16}  # By the bits of a code.
 _SUPER_BLOCK = 256  # Weights that share a float16 scale in GGUF's K formats.
@@ -80,7 +78,7 @@ class PackedSource(Source):
     def check_signature(self, signature: Signature) -> None:
         main = self._archive.function(device="reference")
         found = {name: x.shape for name, x in (main.inputs | main.outputs).items()}
-        # An output shows a dimension that can only be 1 as that number.
+        # A dimension whose maximum is 1 appears as 1 in an output's shape, not by its name.
         ones: dict[int | str, int] = {name: 1 for name, x in main.dims.items() if x.max == 1}
         for name, shape in signature.items():
             allowed = shape, tuple(ones.get(size, size) for size in shape)
@@ -88,7 +86,7 @@ class PackedSource(Source):
             self._weights.expect(found.get(name) in allowed, problem)
 
 
-class _InStack(NamedTuple):
+class _ExpertIndex(NamedTuple):
     position: int
     num_experts: int
 
@@ -104,7 +102,7 @@ def pack(network: Decoder) -> tuple[Arrays, dict[str, Any]]:
             blocks[name] = {"bits": matrix.bits, "zero": matrix.zero}
 
     for name, x in network.weights.items():
-        if not (isinstance(network, Mixtral) and _EXPERT.fullmatch(name)):
+        if not (isinstance(network, Mixtral) and EXPERT_WEIGHT.fullmatch(name)):
             add(name, x, arrays_of(x))
     experts = network.experts if isinstance(network, Mixtral) else {}
     for mlp, (stack_indices, stacks) in experts.items():
@@ -133,9 +131,10 @@ class _PackedWeights(Weights):
     def view(self, name: str, shape: Shape) -> Any:
         """An array, or a quantised matrix."""
         expert = None
-        if (match := _EXPERT.fullmatch(name)) and f"{match[1]}.places" in self:
-            experts, number, matrix = match.groups()
-            name, expert = f"{experts}.{matrix}", self._find_expert(experts, int(number))
+        if (match := EXPERT_WEIGHT.fullmatch(name)) and f"{match[1]}.places" in self:
+            experts, number, projection = match.groups()
+            name = f"{experts}.{projection}_proj.weight"
+            expert = self._find_expert(experts, int(number))
         if f"{name}.codes" in self._arrays:
             return self._quantized(name, shape, expert)
         self.viewed[name] = self._array(name, shape, _FLOATS, expert)
@@ -168,25 +167,25 @@ class _PackedWeights(Weights):
         return self._arrays[name].shape
 
     def _array(
-        self, name: str, shape: Shape, dtypes: tuple[Any, ...], expert: _InStack | None = None
+        self, name: str, shape: Shape, dtypes: tuple[Any, ...], expert: _ExpertIndex | None = None
     ) -> NDArray[Any]:
         """A stored array, or one expert's part of a stack, checked for its shape and data type."""
         expected, found = (expert.num_experts, *shape) if expert else shape, self._shape(name)
         self.expect(found == expected, f"{name} is {found}, not {expected}")
         array = self._arrays[name]
-        self.expect(array.dtype in dtypes, f"{name} is of {array.dtype}")
+        self.expect(array.dtype in dtypes, f"{name} has the wrong data type, {array.dtype}")
         self._unread.discard(name)
         return array[expert.position] if expert else array
 
-    def _find_expert(self, experts: str, number: int) -> _InStack:
+    def _find_expert(self, experts: str, number: int) -> _ExpertIndex:
         name = f"{experts}.places"
         indices = self._array(name, self._shape(name)[:1] or (1,), (lm.int32,)).tolist()
         is_valid = sorted(indices) == list(range(len(indices))) and number < len(indices)
         self.expect(is_valid, f"{name} does not place expert {number}")
-        return _InStack(indices[number], len(indices))
+        return _ExpertIndex(indices[number], len(indices))
 
     def _quantized(
-        self, name: str, shape: Shape, expert: _InStack | None
+        self, name: str, shape: Shape, expert: _ExpertIndex | None
     ) -> Quantized | BlockQuantized:
         """The settings give `bits` and `zero` for GGUF's blocks, and nothing for `Quantized`."""
         self.expect(len(shape) == 2 and shape[1] % BLOCK == 0, f"{name} cannot be quantised")

@@ -11,7 +11,7 @@ from lumora.errors import LumoraError
 
 _MAX_BATCH = 64
 # Scratch memory is planned for the largest call, so a model with thousands of positions takes
-# fewer rows at a time. With fewer than the least, short texts would wait for the weights.
+# fewer rows at a time. Below `_MIN_BATCH` rows, short texts would be bound by reading the weights.
 _MAX_TOKENS, _MIN_BATCH = 1 << 16, 4
 _CALL_TOKENS = 16  # A call reads all weights, which takes as long as computing this many tokens.
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 128  # The sizes that the kernels are chosen for.
@@ -38,7 +38,9 @@ class PaddedBatches:
         if rows > _MAX_BATCH or length > self._positions:
             limit = _MAX_BATCH, self._positions
             raise LumoraError(f"ids has the shape {ids.shape}, but the limit is {limit}: split it")
-        return ids, for_each_row("lengths", length if lengths is None else lengths, rows, 1, length)
+        return ids, per_row_integers(
+            "lengths", length if lengths is None else lengths, rows, 1, length
+        )
 
     def run(self, program: Callable[..., Any], *batch: NDArray[np.int32]) -> NDArray[np.float32]:
         """The program's result for a checked batch, or its results stacked on a new first axis."""
@@ -50,9 +52,9 @@ class PaddedBatches:
 
 
 def batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """The indices of each batch, longest rows first, for the least cost in padding and calls."""
+    """The row indices of each batch, longest first, split to minimise padding plus calls."""
     order = np.argsort(-lengths, kind="stable")
-    # From each row on: the least cost in tokens, and the size of the batch that it then starts.
+    # Dynamic programming: the least cost in tokens from each row on, and its first batch's size.
     costs, counts = np.zeros(len(order) + 1, np.int64), np.zeros(len(order), np.int64)
     for start in reversed(range(len(order))):
         rest = costs[start + 1 : start + 1 + _MAX_BATCH]
@@ -72,11 +74,11 @@ def padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     return batch
 
 
-def for_each_row(name: str, given: Any, rows: int, low: int, high: int) -> NDArray[np.int32]:
+def per_row_integers(name: str, given: Any, rows: int, low: int, high: int) -> NDArray[np.int32]:
     """A whole number for each row, or one that stands for all of them."""
     values = checked_integers(name, [given] * rows if type(given) is int else given, 1, low, high)
     if len(values) != rows:
-        raise LumoraError(f"ids has {rows} rows, but {name} {len(values)}: give one for each")
+        raise LumoraError(f"ids has {rows} rows, but {name} has {len(values)}: give one for each")
     return values
 
 
@@ -87,7 +89,7 @@ def checked_integers(name: str, given: Any, rank: int, low: int, high: int) -> N
         raise LumoraError(f"the rows of {name} differ in length: pad them") from error
     if values.ndim != rank or values.dtype.kind not in "iu" or not values.size:
         found = f"{values.dtype}{list(values.shape)}"
-        raise LumoraError(f"{name} must be whole numbers of rank {rank}, and not {found}")
+        raise LumoraError(f"{name} must be whole numbers of rank {rank}, not {found}")
     if values.min() < low or values.max() > high:
         found = f"{values.min()} to {values.max()}"
         raise LumoraError(f"{name} must be from {low} to {high}, not from {found}")

@@ -9,7 +9,7 @@ from lumora.models.checkpoints.weights import Weights
 from lumora.models.layers.activations import gelu
 from lumora.models.source import Source
 
-# With the flags of older checkpoints, in the order in which their results are joined.
+# Each mode and its flag in older checkpoints, in the order in which results are concatenated.
 _POOLINGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -27,7 +27,7 @@ _TORCH_ACTIVATIONS: dict[str, Activation] = {
     "GELU": gelu,
     "SiLU": lm.silu,
 }
-SMALLEST_NORM = 1e-12  # As in PyTorch's `normalize`, so that a vector of zeros stays one.
+SMALLEST_NORM = 1e-12  # As in PyTorch's `normalize`, so that a zero vector stays zero.
 
 
 def torch_activation(settings: Settings, name: str, default: str) -> Activation:

@@ -13,7 +13,7 @@ from lumora.models.device_sampling import GREEDY, Words, pack_settings
 
 # Below this temperature sampling is greedy in effect, and the scaled logits could overflow.
 MIN_TEMPERATURE = 1e-6
-_DRAW_BLOCK = 256  # Near the root of a vocabulary's size, so that both stages of a draw are short.
+_DRAW_BLOCK = 256  # Near the square root of a vocabulary's size, so both stages are short.
 _Weights = NDArray[np.float32]  # In proportion to the tokens' probabilities.
 
 
@@ -45,17 +45,18 @@ class Sampler:
             self._filters.append(partial(_nucleus, mass=top_p))
         if _fraction("min_p", min_p) > 0:
             self._filters.append(lambda weights: np.flatnonzero(weights >= min_p))
-        self._top_p, self._min_p, on_device = top_p, min_p, len(self._filters)
+        self._top_p, self._min_p, device_filters = top_p, min_p, len(self._filters)
         if _fraction("typical_p", typical_p) < 1:
             self._filters.append(partial(_typical, mass=typical_p))
         if 0 < _fraction("epsilon_cutoff", epsilon_cutoff) < 1:
             self._filters.append(partial(_likelier_than, probability=epsilon_cutoff))
         if 0 < _fraction("eta_cutoff", eta_cutoff) < 1:
             self._filters.append(partial(_above_eta, epsilon=eta_cutoff))
-        self._random, self._needs_host = seeded_generator(seed), len(self._filters) > on_device
+        self._random = seeded_generator(seed)
+        self._needs_host = len(self._filters) > device_filters
 
     def device_settings(self) -> Words | None:
-        """For `device_sampling`, with a new random key. None if that lacks one of the filters."""
+        """For `device_sampling`, with a new random key. None if a filter needs the host."""
         if self.is_greedy:
             return GREEDY
         if self._needs_host:

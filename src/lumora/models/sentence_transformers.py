@@ -17,7 +17,7 @@ _LIBRARY_FILE = "config_sentence_transformers.json"
 
 
 class _TransformerSettings:
-    """The part that both have: the tokenizer, its prompts, and the limit on tokens."""
+    """What both kinds share: the tokenizer, its prompts, and the limit on tokens."""
 
     def __init__(self, source: Source, positions: int, model_type: str, task: str) -> None:
         folder = source.folder
@@ -103,7 +103,7 @@ class CrossEncoderSettings(_TransformerSettings):
         _read_modules(source, [], [], "choose a classifier whose only module is Transformer")
         if self.default_prompt != Prompt():
             self._library.only("default_prompt_name", None)
-        # Each release of the library has kept it in another place. The newest counts.
+        # Releases of sentence-transformers store the activation in different places, newest first.
         places = [
             (self._library, "activation_fn"),
             (source.config.section("sentence_transformers"), "activation_fn"),

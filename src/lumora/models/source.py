@@ -16,7 +16,7 @@ from lumora.models.text.tokenizer import Tokenizer
 from lumora.models.text.tokenizer_files import TEMPLATE_FILES
 
 _WEIGHTS, _INDEX = "model.safetensors", ".index.json"
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _SIDE_FILES = (
     "config.json",
     "generation_config.json",
@@ -38,7 +38,7 @@ class Source:
 
     is_quantized = False
     defaults = Settings(Path(), {})  # The options that a model had when it was exported.
-    # The rest is for an architecture that is imported from Transformers.
+    # The fields below are for an architecture that is imported from Transformers.
     is_always_imported = False  # Even if the library has it.
     archive: Any = None  # The `.lumora` file that holds its definition, if one does.
     definition: tuple[Callable[[], Any], dict[str, Any]] | None = None  # Its graph and settings.
@@ -74,13 +74,13 @@ class Source:
                     f"{self.name} holds an adapter, but no model: give the model that it was "
                     "trained on, and this folder as the adapter"
                 )
-            self._point_to_gguf()
+            self._raise_if_gguf_folder()
         return Settings.read(self.folder / "config.json")
 
     @property
     def has_adapter_files(self) -> bool:
-        """Transformers applies these to a local folder's own weights, but not on the Hub."""
-        return not self.is_remote and (self.folder / _ADAPTER).exists()
+        """Transformers applies an adapter to the weights beside it only in a local folder."""
+        return not self.is_remote and (self.folder / ADAPTER_CONFIG).exists()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -167,8 +167,8 @@ class Source:
         index = self.folder / (_WEIGHTS + _INDEX)
         if not index.exists():
             return _WEIGHTS
-        # Saving a model whole leaves the index of its earlier shards behind. A cache with no list
-        # of the repository's files is trusted if it has all of the shards.
+        # Saving a sharded model as one file leaves its stale index behind. A cache with no list of
+        # the repository's files is trusted if it has all of the shards.
         is_listed = self.is_remote and hub.listing(self.name, self.folder.name) is not None
         if is_listed or (self.is_remote and not all(path.exists() for path in _shards(index))):
             self.fetch(_WEIGHTS)
@@ -180,7 +180,7 @@ class Source:
             self.fetch(name + _INDEX)
         return name + _INDEX if (self.folder / (name + _INDEX)).exists() else name
 
-    def _point_to_gguf(self) -> None:
+    def _raise_if_gguf_folder(self) -> None:
         if self.is_remote and any(x.endswith(".gguf") for x in hub.listing(self.name) or ()):
             raise LumoraError(f"{self.name} holds GGUF files: name one, as in {self.name}:Q4_K_M")
         if not self.is_remote and (file := min(self.folder.glob("*.gguf"), default=None)):
@@ -207,6 +207,6 @@ def _cached(name: str) -> Path | None:
         return None
     # Transformers leaves no list of the repository's files, so only these can be expected.
     needed = _SMALL_FILES if hub.listing(name) else ["tokenizer.json", "tokenizer_config.json"]
-    # This one nearly always repeats tokenizer.json, so it is no reason to need the network.
+    # added_tokens.json nearly always repeats tokenizer.json, so its absence starts no download.
     needed = [file for file in needed if file != "added_tokens.json"]
     return None if hub.lacking(name, config.parent, needed) else config.parent

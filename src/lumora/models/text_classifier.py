@@ -61,16 +61,16 @@ class TextClassifier(SingleProgramModel):
         family = family_of(source, self.kind)
         config = family.config(source.config)
         positions = config.max_position_embeddings
-        recipe = CrossEncoderSettings(source, positions)
-        self._tokenizer, self._truncates = recipe.tokenizer, max_length is not None
+        settings = CrossEncoderSettings(source, positions)
+        self._tokenizer, self._truncates = settings.tokenizer, max_length is not None
         # Pairs that come one at a time often share a query, which is then tokenised once.
-        self._encode = lru_cache(maxsize=2)(lambda text: next(recipe.tokenizer.encode([text])))
+        self._encode = lru_cache(maxsize=2)(lambda text: next(settings.tokenizer.encode([text])))
         self.labels: list[str] = read_labels(source.config)
         self.vocab_size: int = config.vocab_size
         self.truncation_side: str = self._tokenizer.truncation_side
         self.min_length: int = self._tokenizer.count([[]]) + 1
         if max_length is None:
-            max_length = source.defaults.size("max_length", recipe.max_length)
+            max_length = source.defaults.size("max_length", settings.max_length)
         shortest = self.min_length
         self.max_length = length_within("max_length", max_length, shortest, positions, source.name)
         weights = source.weights()
@@ -78,7 +78,7 @@ class TextClassifier(SingleProgramModel):
 
         def score(ids: lm.Tensor, lengths: lm.Tensor, token_types: lm.Tensor) -> Any:
             logits = network(ids, lengths, token_types)
-            return logits, probabilities(source.config, logits), recipe.activation(logits)
+            return logits, probabilities(source.config, logits), settings.activation(logits)
 
         self._batches = batches = PaddedBatches(self.vocab_size, positions)
         tokens, rows = batches.token_axes, batches.row_axes
@@ -138,7 +138,7 @@ class TextClassifier(SingleProgramModel):
         return [Ranked(i, float(scores.relevance[i, 0]), listed[i]) for i in scores.order()[:top_n]]
 
     def tokenize(self, text: TextOrPair, *, truncate: bool | None = None) -> Tokens:
-        """The `ids` and `token_types` that the model reads of a text or a pair."""
+        """The `ids` and `token_types` that the model is given for a text or a pair."""
         name = "the text" if isinstance(text, str) else "the pair"
         return self._tokenize([_checked_input(text)], truncate, name)[0]
 

@@ -36,7 +36,7 @@ class BertConfig:
 
 
 class Bert(NamedLayers):
-    """A relative overrides the parts in which it differs, and the names of its tensors."""
+    """A variant, such as RoBERTa, overrides the methods and tensor names in which it differs."""
 
     config: BertConfig
     older_names = _OLDER_NAMES

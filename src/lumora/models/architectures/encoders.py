@@ -12,7 +12,7 @@ from lumora.models.architectures.roberta import Roberta, RobertaConfig
 from lumora.models.checkpoints.weights import Weights
 from lumora.models.kinds import ENCODER, TEXT_CLASSIFIER
 
-# With the start of the names of its classes in Transformers.
+# Each has its config, its network, and the prefix of its class names in Transformers.
 _RELATIVES: dict[str, tuple[type[BertConfig], type[Bert], str]] = {
     "bert": (BertConfig, Bert, "Bert"),
     "camembert": (RobertaConfig, Roberta, "Camembert"),

@@ -48,8 +48,8 @@ FAMILIES = {
 }
 
 
-# What a class of Transformers is for, by how its name ends.
-_KINDS_BY_ENDING = {
+# The kind of a Transformers class, by the suffix of its name. The first match counts.
+_KINDS_BY_SUFFIX = {
     "ForSequenceClassification": TEXT_CLASSIFIER,
     "ForImageClassification": CLASSIFIER,
     "ForImageClassificationWithTeacher": CLASSIFIER,
@@ -72,14 +72,14 @@ def check_importable(source: Source, kind: ModelKind) -> None:
 
 
 def find(settings: Settings, kind: ModelKind) -> Family:
-    """The library's row for a config.json. It must be of this kind, and name one of its classes."""
-    if (family := library_row(settings, kind)) is None:
+    """As `builtin_family`, but raises if there is none."""
+    if (family := builtin_family(settings, kind)) is None:
         raise _not_implemented(settings, kind)
     return family
 
 
 def kind_of(source: Source, wanted: ModelKind | None = None) -> ModelKind:
-    """What a checkpoint is. If nothing tells, it is `wanted`, or else a language model."""
+    """The checkpoint's kind. If its config does not say, `wanted`, or else a language model."""
     settings = source.config
     if "_class_name" in settings.values:  # A model of Diffusers, or the index of a pipeline.
         return DIFFUSION
@@ -105,7 +105,8 @@ def require_images(config: DecoderConfig, model: str) -> None:
         )
 
 
-def library_row(settings: Settings, kind: ModelKind) -> Family | None:
+def builtin_family(settings: Settings, kind: ModelKind) -> Family | None:
+    """The library's architecture for a config.json, if its kind and its classes match."""
     model_type, classes = _model_type(settings), {x.lower() for x in _classes(settings)}
     settings.expect(isinstance(model_type, str), "model_type", 'a name such as "llama"')
     family = (TEXT_CLASSIFIERS if kind is TEXT_CLASSIFIER else FAMILIES).get(model_type)
@@ -116,12 +117,12 @@ def library_row(settings: Settings, kind: ModelKind) -> Family | None:
 
 def _not_implemented(settings: Settings, kind: ModelKind) -> LumoraError:
     return LumoraError(
-        f"{settings.path}: the architecture {described(settings)} is not implemented as "
+        f"{settings.path}: the architecture {architecture_name(settings)} is not implemented as "
         f'{kind.noun}: load this model in PyTorch, and use torch.compile(model, backend="lumora")'
     )
 
 
-def described(settings: Settings) -> str:
+def architecture_name(settings: Settings) -> str:
     model_type, classes = _model_type(settings), _classes(settings)
     return f"{model_type} ({', '.join(classes)})" if classes else str(model_type)
 
@@ -133,7 +134,7 @@ def _classes(settings: Settings) -> list[str]:
 
 
 def _kind_of_class(name: str) -> ModelKind | None:
-    return next((kind for end, kind in _KINDS_BY_ENDING.items() if name.endswith(end)), None)
+    return next((kind for end, kind in _KINDS_BY_SUFFIX.items() if name.endswith(end)), None)
 
 
 def _has_pooling(source: Source) -> bool:

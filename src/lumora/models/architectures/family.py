@@ -10,7 +10,7 @@ from lumora.models.kinds import ModelKind
 class Family(NamedTuple):
     """`classes` are the names that `architectures` in config.json may hold.
 
-    Any other class has a head for another task, which would be dropped, and its answer with it.
+    Any other class has a head for another task, so ignoring that head would give wrong results.
     """
 
     kind: ModelKind

@@ -15,7 +15,7 @@ from lumora.models.layers.decoder import column_parallel
 from lumora.models.layers.experts import apply_experts
 from lumora.models.layers.stacking import MatrixStack, file_order
 
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+EXPERT_WEIGHT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
@@ -48,7 +48,7 @@ class ExpertsConfig(LlamaConfig):
 
     def read_tensor(self, weights: Weights, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         # Transformers 5 can also save all of a layer's experts as two tensors.
-        match = _EXPERT.fullmatch(name)
+        match = EXPERT_WEIGHT.fullmatch(name)
         both_name = self.checkpoint_name(weights, f"{match[1]}.gate_up_proj") if match else ""
         if not match or both_name not in weights:
             return super().read_tensor(weights, name, shape)

@@ -12,7 +12,7 @@ _BUCKETS = 32
 
 class MPNetConfig(RobertaConfig):
     def __init__(self, settings: Settings) -> None:
-        # Its positions start after 1, whichever token pads.
+        # MPNet hard-codes a padding index of 1 for positions, whatever `pad_token_id` says.
         super().__init__(settings.with_defaults(vocab_size=30527).with_values(pad_token_id=1))
         settings.only("relative_attention_num_buckets", _BUCKETS)
         self.type_vocab_size = 0
@@ -35,7 +35,7 @@ class MPNet(Roberta):
 
 
 def _bucket(distance: int) -> int:
-    """From a query to a key. Below 8 each has a bucket, and from there each doubling has two."""
+    """T5's bucket for a key's offset from its query: one each below 8, then two per doubling."""
     size = abs(distance)
     bucket = size if size < 8 else min((size * size).bit_length() + 1, _BUCKETS // 2 - 1)
     return bucket + _BUCKETS // 2 if distance > 0 else bucket

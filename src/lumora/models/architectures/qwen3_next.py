@@ -1,7 +1,7 @@
 """Qwen3-Next and Qwen3.5: most layers mix tokens by the gated delta rule, with a recurrent state.
 
-The others have attention with a gate on its output. A mixture of experts has one more, which all
-tokens share.
+The other layers have attention with an output gate. Each mixture of experts also has a shared
+expert, which every token goes through.
 """
 
 from typing import Any
@@ -30,7 +30,7 @@ from lumora.models.layers.delta_rule import (
 from lumora.models.layers.kv_cache import KVCache
 
 _L2_NORM_EPS = 1e-6
-# The few outputs of these matrices scale whole heads or experts, so they are left exact.
+# The few outputs of these matrices scale whole heads or experts, so they are not quantised.
 _GATES = tuple(
     f".{x}.weight" for x in ("in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate")
 )
@@ -138,7 +138,7 @@ class Qwen3NextConfig(ExpertsConfig):
 class Qwen35Config(Qwen3NextConfig):
     """The language model, alone or in a checkpoint that also has a vision tower.
 
-    Its rope has three sections, for an image's axes. For text they are all at one position.
+    Its multimodal RoPE has three position axes. For text they are equal, so plain RoPE matches.
     """
 
     fuses_projections = False

@@ -85,6 +85,7 @@ class SmolVLMConfig(LlamaConfig):
 
 class SmolVLM(Llama):
     config: SmolVLMConfig
+    max_chunk = PREFILL_CHUNK  # The rows of `image_embeddings`.
 
     def patch_embeddings(self, pixels: lm.Tensor) -> lm.Tensor:
         name, vision = f"{_VISION}.embeddings", self.config.vision
@@ -116,8 +117,6 @@ class SmolVLM(Llama):
         side = vision.grid_size // factor
         squares = x.reshape(side, factor, side, factor, -1).transpose(0, 2, 1, 3, 4)
         return self.linear(squares.reshape(side * side, -1), _CONNECTOR)
-
-    max_chunk = PREFILL_CHUNK  # The rows of `image_embeddings`.
 
     def embed(self, tokens: lm.Tensor, cache: KVCache) -> lm.Tensor:
         """A negative token takes its row of `image_embeddings` in place of a word's embedding."""

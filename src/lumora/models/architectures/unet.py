@@ -7,10 +7,7 @@ import numpy as np
 import lumora as lm
 from lumora import nn
 from lumora.models.checkpoints.settings import Settings
-from lumora.models.layers.named_layers import (
-    NamedLayers,
-    num_channels,
-)
+from lumora.models.layers.named_layers import NamedLayers, num_channels
 
 _OLDER_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 # The settings of which only one value is implemented.

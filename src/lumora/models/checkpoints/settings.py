@@ -14,7 +14,7 @@ _MAX_COUNT = 1024  # Far more layers or experts than any model has.
 
 
 def missing(path: Path) -> LumoraError:
-    return LumoraError(f"{path} is missing: copy or download the model's folder again, whole")
+    return LumoraError(f"{path} is missing: copy or download the whole model folder again")
 
 
 def damaged(path: Path, cause: object) -> LumoraError:
@@ -62,7 +62,8 @@ class Settings:
 
     def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(name, default)
-        self.expect(type(value) is int and value >= minimum, name, "a positive whole number")
+        expected = "a positive whole number" if minimum == 1 else f"a whole number from {minimum}"
+        self.expect(type(value) is int and value >= minimum, name, expected)
         return int(value)
 
     def sizes(self, name: str, default: list[int]) -> list[int]:
@@ -72,7 +73,7 @@ class Settings:
         return list(values)
 
     def count(self, name: str, default: int | None = None) -> int:
-        """A number of layers or experts. It is bounded, since each costs time to list."""
+        """A number of layers or experts, bounded so that a damaged config cannot hang loading."""
         value = self.size(name, default)
         self.expect(value <= _MAX_COUNT, name, f"at most {_MAX_COUNT:,}")
         return value

@@ -58,7 +58,7 @@ class Weights:
         return self.viewed[name]
 
     def refuse_unread(self) -> None:
-        """A GGUF or `.lumora` file may hold no tensor that was not viewed. A checkpoint may."""
+        """GGUF and `.lumora` files raise here for an unused tensor. A checkpoint does not."""
 
 
 def _read_tensors(path: Path) -> dict[str, StoredTensor]:

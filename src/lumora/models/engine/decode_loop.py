@@ -1,7 +1,7 @@
 """Decoding and sampling in a loop on the device, so that one launch draws several tokens.
 
-Every index is clipped, which changes nothing but proves that it is in range. Were a call able to
-fail, it would have to keep the old KV cache, and so copy it.
+Every index is clipped, which changes no value but proves that it is in range. A call that could
+fail would have to preserve the old KV cache, and so copy it.
 """
 
 from collections.abc import Collection, Sequence
@@ -106,7 +106,7 @@ class DecodeLoop:
         self, old: _Carry, requests: lm.Tensor, slots: lm.Tensor, window: Any, may_search: bool
     ) -> tuple[lm.Tensor, _Carry, lm.Tensor]:
         """Whether any sequence goes on, the new carry, and the logits."""
-        network, pool = self._network, self._pool.holding(old.cache)
+        network, pool = self._network, self._pool.with_arrays(old.cache)
         positions = lm.clip(requests[:, _POSITION] + old.steps, 0, network.context - 1)
         step = lm.clip(old.steps, 0, MAX_TOKENS_PER_LAUNCH - 1)[:, None]
         new_slots = lm.take_along_axis(requests, _SLOTS + step, axis=1)[:, 0]

@@ -11,16 +11,16 @@ from lumora.models.engine.sizes import MAX_DRAFT
 
 class Draft(NamedTuple):
     tokens: list[int]
-    chances: list[float]  # That each token is right, along with all before it.
+    chances: list[float]  # The probability that each token and all before it are accepted.
 
 
 class DraftSource(Protocol):
-    """A second way to draft, which takes time."""
+    """A drafter that is slower than prompt lookup, such as a draft model."""
 
     def propose(
-        self, text: Sequence[Hashable], limit: int, costs: StepCosts, rival: Draft
+        self, text: Sequence[Hashable], limit: int, costs: StepCosts, fallback: Draft
     ) -> Draft:
-        """Up to `limit` tokens, or `rival` if it does not expect to do better than that."""
+        """Up to `limit` tokens, or `fallback` if it does not expect to do better than that."""
 
     def close(self) -> None: ...
 
@@ -29,7 +29,7 @@ class Drafter:
     """Drafts for one sequence, which ends at `max_length` tokens or at one of `end_ids`.
 
     `source` is an encoder's input, which the answer may quote. With `is_requested`, the program
-    for checking is compiled for the first draft, and not only once that has been repaid.
+    for checking is compiled for the first draft, without waiting until that is worthwhile.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Drafter:
 
     def read(self, text: Sequence[Hashable]) -> None:
         """Takes in the new tokens. Each scores the lookup's guess, whether or not that was used."""
-        if not self._length:  # No match runs from the source into the text, past the None.
+        if not self._length:  # The None keeps a match from running on from source to text.
             self._lookup, self._length = TextLookup(chain(self._source, [None], text)), len(text)
         lookup = self._lookup
         for token in text[self._length :]:

@@ -42,7 +42,7 @@ class EncoderStep:
         self.program = lm.compile(self._encode, dynamic=dynamic, **options)
 
     def dynamic(self, axis: int) -> dict[int, lm.Dim]:
-        """The marks of an argument that has the source's positions along `axis`."""
+        """The `dynamic` entry for an argument that has the source's positions along `axis`."""
         return {axis: self._length} if self._length else {}
 
     def example_slots(self) -> NDArray[np.int32]:

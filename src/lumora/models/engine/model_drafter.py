@@ -14,7 +14,7 @@ from lumora.models.engine.encoder_step import EncoderInput
 from lumora.models.engine.scheduler import Engine
 from lumora.models.engine.sequence import Sequence as EngineSequence
 
-_TRIAL_TOKENS = 2  # A trial must run a step of its own, to time one.
+_TRIAL_TOKENS = 2  # The first comes with catching up, so a second is needed to time a step.
 
 
 class _Guess(NamedTuple):
@@ -24,7 +24,7 @@ class _Guess(NamedTuple):
 
 
 class ModelDrafter:
-    """Drafts the likeliest tokens of the model in `engine`, for as long as each repays its time.
+    """Drafts greedily with the model in `engine`, for as long as each token is worth its time.
 
     `agree` gives every rank of a mesh the same value.
     """
@@ -48,20 +48,20 @@ class ModelDrafter:
         self._retry, self._has_stopped = policy.FIRST_RETRY, False
 
     def propose(
-        self, text: Sequence[Hashable], limit: int, costs: policy.StepCosts, rival: Draft
+        self, text: Sequence[Hashable], limit: int, costs: policy.StepCosts, fallback: Draft
     ) -> Draft:
         self._score(text)
         rate, limit = self._overall.rate(0), min(limit, self._context - len(text) + 1)
-        if self._has_stopped or limit < 1 or (rival.chances and rival.chances[0] >= rate):
-            return rival
+        if self._has_stopped or limit < 1 or (fallback.chances and fallback.chances[0] >= rate):
+            return fallback
         if self._seconds and rate > self._price(costs):
             self._retry = policy.FIRST_RETRY
-            return self._draft(text, limit, costs, is_trial=False) or rival
+            return self._draft(text, limit, costs, is_trial=False) or fallback
         if self._seconds:
             if self._price(costs) >= 1 or len(text) < self._drafted_at + self._retry:
-                return rival
+                return fallback
             self._retry = min(2 * self._retry, policy.LAST_RETRY)
-        return self._draft(text, min(limit, _TRIAL_TOKENS), costs, is_trial=True) or rival
+        return self._draft(text, min(limit, _TRIAL_TOKENS), costs, is_trial=True) or fallback
 
     def close(self) -> None:
         if self._sequence is not None:

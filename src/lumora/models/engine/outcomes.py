@@ -17,7 +17,7 @@ Outcome = list[int] | NDArray[np.float32]
 def read_outcomes(
     steps: StepPrograms, rows: list[tuple[Sequence, int]], logits: lm.Tensor
 ) -> list[Outcome]:
-    """For rows that each follow a position of a sequence. Only what is needed is downloaded."""
+    """`rows` has each row's sequence and position. Logits reach the host only if it samples."""
     tokens = [0] * len(rows)
     arrays: list[Any] = [None] * len(rows)
     if any(x._sampling for x, _ in rows):
@@ -29,10 +29,10 @@ def read_outcomes(
     return [[token] if x._sampling else array for (x, _), token, array in each]
 
 
-def is_sound(outcome: Outcome) -> bool:
+def is_finite(outcome: Outcome) -> bool:
     return outcome[-1] >= 0 if isinstance(outcome, list) else are_finite(outcome)
 
 
 def are_finite(logits: Any) -> bool:
-    """Whether the largest is. It is not if any is NaN."""
+    """Whether the largest logit is finite, which it is not if any logit is NaN."""
     return isfinite(np.asarray(logits).max())

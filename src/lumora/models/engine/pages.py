@@ -39,7 +39,7 @@ class PageTable:
         self.owner = owner
         self.slots, self.length = np.empty(context, np.int32), 0
         self.pages: list[_Page] = []
-        self.used = 0  # How many tokens of its last page are its own.
+        self.used = 0  # How many tokens of its last page it uses.
 
     def fork(self, token: Hashable) -> tuple[int, Hashable]:
         """The key of the branch that continues from here with `token`."""
@@ -47,7 +47,7 @@ class PageTable:
 
 
 class PageCounts(NamedTuple):
-    """`cached` pages belong to nobody. They keep a prefix until their room is needed."""
+    """No sequence uses the `cached` pages. They keep a prefix until they are evicted."""
 
     used: int
     cached: int

@@ -15,7 +15,7 @@ from lumora.models.engine import steps
 from lumora.models.engine.decode_loop import Request
 from lumora.models.engine.drafter import Drafter
 from lumora.models.engine.encoder_step import EncoderInput
-from lumora.models.engine.outcomes import Outcome, are_finite, is_sound, read_outcomes
+from lumora.models.engine.outcomes import Outcome, are_finite, is_finite, read_outcomes
 from lumora.models.engine.pages import PageCounts
 from lumora.models.engine.sequence import DeviceSampling, Sequence
 from lumora.models.engine.sizes import MAX_BATCH, MAX_TOKENS_PER_LAUNCH, TYPICAL_BATCH
@@ -143,10 +143,10 @@ class Engine:
         sequence, yielded = Sequence(prompt, self._context, source=source), 0
         try:
             while count := min(len(prompt) - sequence._table.length, self._steps.logits_chunk):
-                sequence._table.tail = 0  # No snapshot outlasts this, so no chunk ends for one.
+                sequence._table.tail = 0  # The cache is cleared afterwards, so take no snapshot.
                 self._reserve(sequence, count)
                 logits = self._steps.all_logits(*self._arguments(sequence, count))
-                self._slots.settle(sequence._table)
+                self._slots.commit(sequence._table)
                 if self._steps.can_widen and not are_finite(logits):
                     self._widen_cache()
                     sequence = Sequence(prompt, self._context, source=source)  # Start again.
@@ -182,6 +182,7 @@ class Engine:
         if outcomes := self.speculator.step(batch):
             self._deliver(outcomes)
             return batch
+        # Time the plain step, as the baseline for speculation.
         seconds, computed = sum(x.seconds for x in batch), [x.computed for x in batch]
         advanced = self._decode(batch, bool(prefilling))
         if count := max(x.computed - old for x, old in zip(batch, computed, strict=True)):
@@ -208,7 +209,7 @@ class Engine:
 
     def _admit(self) -> list[Sequence]:
         """The sequences that may run. A waiting one is admitted once all of its tokens fit."""
-        active, promised = list[Sequence](), list[tuple[int, int, int]]()
+        active, admitted_needs = list[Sequence](), list[tuple[int, int, int]]()
         for sequence in (x for x in self._sequences if x._pending):
             # The caller did not take the tokens that were drawn ahead, or wants one drawn again.
             if sequence._has_diverged or sequence._table.length >= len(sequence):
@@ -223,12 +224,12 @@ class Engine:
                 sequence.reused = sequence._table.length
             source = None if sequence._source_table.length else sequence._source
             needs = self._slots.needs(sequence._pending, source.length if source else 0)
-            if is_waiting and not self._slots.has_room([*promised, needs]):
+            if is_waiting and not self._slots.has_room([*admitted_needs, needs]):
                 self._release(sequence)
                 self._is_full = True
             else:
                 active.append(sequence)
-                promised.append(needs)
+                admitted_needs.append(needs)
         return active[:MAX_BATCH]
 
     def _reserve(self, sequence: Sequence, limit: int) -> int:
@@ -273,7 +274,7 @@ class Engine:
         return True
 
     def _preempt_for(self, sequence: Sequence) -> bool:
-        """Takes the pages of one other sequence, if there is one that should give way."""
+        """Preempts one other sequence to free its pages. False if none may be preempted."""
         others = [x for x in self._sequences if x._has_pages and x is not sequence]
         younger = self._sequences[self._sequences.index(sequence) + 1 :]
         # A ready sequence goes first, whatever its age: its caller may never come back for it.
@@ -281,7 +282,7 @@ class Engine:
         if victims:
             self._release(victims[-1])
             self.preemptions += 1
-        elif not others:  # Its own pages are mostly unused ends. Computed afresh, it will fit.
+        elif not others:  # Its own pages are fragmented. Recomputed from the start, it will fit.
             self.clear()
         return bool(victims)
 
@@ -313,8 +314,8 @@ class Engine:
             return [sequence]
         sequence.seconds += time.perf_counter() - start
         sequence.computed += count
-        self._slots.settle(sequence._table)
-        if sequence._table.length == len(sequence) or not is_sound(outcome):
+        self._slots.commit(sequence._table)
+        if sequence._table.length == len(sequence) or not is_finite(outcome):
             self._deliver({sequence: outcome})
         return [sequence]
 
@@ -330,7 +331,7 @@ class Engine:
         for sequence in batch:
             sequence.seconds += seconds
             sequence.computed += 1
-            self._slots.settle(sequence._table)
+            self._slots.commit(sequence._table)
         self._deliver(dict(zip(batch, outcomes, strict=True)))
         return batch
 
@@ -358,12 +359,12 @@ class Engine:
         for sequence, tokens in zip(batch, drawn, strict=True):
             sequence.seconds += seconds * len(tokens)
             sequence.computed += len(tokens)
-            self._slots.settle(sequence._table)
+            self._slots.commit(sequence._table)
         self._deliver(dict(zip(batch, drawn, strict=True)))
         return batch
 
     def _run_each(self, batch: list[Sequence]) -> list[Sequence]:
-        """Each runs alone, to find whose an error is. A failure may take a later one's pages."""
+        """Runs each alone, to find which one failed. A failure may free a later one's pages."""
         return [advanced for x in batch if x._table.length for advanced in self._run(x, 1)]
 
     def _outcomes(self, batch: list[Sequence], logits: lm.Tensor) -> list[Outcome]:
@@ -376,8 +377,8 @@ class Engine:
         runs again in float32. If nothing is float16, the fault is the model's, and the sequence
         gets its outcome as it is.
         """
-        unsound = [x for x, outcome in outcomes.items() if not is_sound(outcome)]
-        runs_again = unsound if self._steps.can_widen else []
+        not_finite = [x for x, outcome in outcomes.items() if not is_finite(outcome)]
+        runs_again = not_finite if self._steps.can_widen else []
         for sequence, outcome in outcomes.items():
             if isinstance(outcome, list):
                 sequence._drawn.extend(outcome[:-1] if sequence in runs_again else outcome)
@@ -386,7 +387,7 @@ class Engine:
         if runs_again:
             self._widen_cache()
         else:
-            for sequence in unsound:
+            for sequence in not_finite:
                 self._discard(sequence)
 
     def _widen_cache(self) -> None:
@@ -396,7 +397,8 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         """Stores an error in the sequence whose step raised it."""
         slots, source, window, states = sequence._step_slots()
-        # Its first page is about to be free, and slot 0 of the other pools belongs to nobody.
+        # The probe may write here: its first page is about to be freed, and slot 0 of the other
+        # pools is never allocated.
         window, states = (None if x is None else np.zeros_like(x) for x in (window, states))
         probe = steps.StepSlots(
             slots[:1].copy(), source, None if window is None else window[:1], states

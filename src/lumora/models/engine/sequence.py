@@ -1,4 +1,4 @@
-"""One text in the engine, and what its latest step left for its caller."""
+"""One text in the engine, and the results of its latest step."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -61,7 +61,7 @@ class Sequence:
         self._drafter = drafter
         self._tentative = 0  # How many of its table's last positions hold a draft.
         self._accepted: list[int] = []  # The tokens of that draft that have been appended.
-        self._ahead = deque[tuple[int, Any]]()  # The others, with the logits that follow each.
+        self._ahead = deque[tuple[int, Any]]()  # The rest of it, with the logits after each token.
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -152,5 +152,5 @@ class Sequence:
 
     @property
     def _pending(self) -> int:
-        """How many of its tokens still have to be run. The last one must, for what follows it."""
+        """How many of its tokens still have to be run. The last always does, for its logits."""
         return 0 if self.is_ready else max(len(self._tokens) - self._table.length, 1)

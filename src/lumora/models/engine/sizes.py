@@ -14,15 +14,15 @@ MAX_TOKENS_PER_LAUNCH = 16
 # Drafted tokens for one sequence in a step. With its newest token they make 8 rows, which cost
 # little more than one, since each weight is still read once.
 MAX_DRAFT = 7
-SPARE_STATES = 4  # Not promised to running sequences, so that some snapshots survive under load.
+SPARE_STATES = 4  # Withheld from running sequences, so that some snapshots survive under load.
 _PAGE_SIZE = 64  # Positions. One head's part of a page then fills a few pages of virtual memory.
 _MIN_PAGES_PER_CONTEXT = 16  # A short context gets smaller pages, so that it can still be shared.
 _SPARE_PAGES = 2  # For the ends of pages that are left unused where sequences diverge.
-# There is room for a typical batch of windows up to this many positions. Beyond that there are
-# two: one that runs, and one that a later turn resumes from.
-_BATCH_OF_WINDOWS, _MIN_WINDOWS = 8192, 2
-# A running sequence needs two states. Between these bounds, states get a quarter of the numbers
-# that the keys and values have.
+# The sliding-window pool holds a typical batch of windows, but no more positions than this.
+_MAX_WINDOW_POSITIONS = 8192
+_MIN_WINDOWS = 2  # However long they are: one that runs, and one that a later turn resumes from.
+# A running sequence needs two states. Between these bounds, states get a quarter as many
+# elements as the KV cache.
 _MIN_STATES, _MAX_STATES, _KV_PER_STATE = 2 * TYPICAL_BATCH + SPARE_STATES, 3 * MAX_BATCH, 4
 
 
@@ -61,7 +61,7 @@ def cache_sizes(config: DecoderConfig, context: int, cache_tokens: int, chunk: i
     window_slots = states = 0
     if window:
         each = window + MAX_TOKENS_PER_LAUNCH
-        batch = max(min(TYPICAL_BATCH * each, _BATCH_OF_WINDOWS), _MIN_WINDOWS * each)
+        batch = max(min(TYPICAL_BATCH * each, _MAX_WINDOW_POSITIONS), _MIN_WINDOWS * each)
         window_slots = 1 + min(batch * cache_tokens // context + chunk, pages * page_size)
     if elements := _state_elements(config):
         share = _position_elements(config, sliding) * cache_tokens // _KV_PER_STATE // elements
@@ -70,7 +70,7 @@ def cache_sizes(config: DecoderConfig, context: int, cache_tokens: int, chunk: i
 
 
 def _position_elements(config: DecoderConfig, sliding: frozenset[int]) -> int:
-    """The numbers that a position takes in the pools of all positions."""
+    """The elements that one position takes in the layers with full attention."""
     shapes = (x for layer, x in enumerate(_kv_shapes(config)) if layer not in sliding)
     return sum(x.kv_heads * (x.key_dim + x.value_dim) for x in shapes)
 

@@ -2,7 +2,7 @@
 
 Pages hold every position, so plain attention can continue any cached prefix. Sliding windows and
 recurrent states can continue one only from a snapshot. A step goes through `room`, `extend`, and
-once it has run, `settle`.
+once it has run, `commit`.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,20 +24,20 @@ class SlotTable(PageTable):
 
     def __init__(self, context: int, owner: Hashable = None, prompt_length: int = 0) -> None:
         super().__init__(context, owner)
-        self.window = NO_SLOTS  # Those of its last positions, up to `length`.
-        self.states = NO_SLOTS  # That of its state, if it has run. In a step, also those after.
-        self.settled = 0  # The length before the step that is under way.
-        self.tail = prompt_length - PROMPT_TAIL
-        self.junction = 0  # Where it left the prompts before it, and found no snapshot.
+        self.window = NO_SLOTS  # The sliding-window slots of its last positions, up to `length`.
+        self.states = NO_SLOTS  # Its state's slot, once it has run, and any that a step writes.
+        self.committed = 0  # The length before the step that is under way.
+        self.tail = prompt_length - PROMPT_TAIL  # A snapshot is kept at this length.
+        self.branch_point = 0  # Where it diverged from the cache, if no snapshot was there.
 
     def state_slots(self) -> Slots:
         """The slot that a step reads its state from, and the one that it writes."""
         return self.chained_states(1)[0, :2]
 
     def chained_states(self, count: int) -> Slots:
-        """For a step that keeps the state after each of its `count` tokens, a row for each.
+        """One row per token, for a step that stores the state after each of its `count` tokens.
 
-        That has the slot of the state before the step, the token's own slot, and its offset.
+        A row has the slot of the state before the step, the token's own slot, and its offset.
         """
         before = self.states[-count - 1] if len(self.states) > count else 0
         return np.array([(before, x, i) for i, x in enumerate(self.states[-count:])], np.int32)
@@ -51,7 +51,7 @@ class SlotAllocator:
         if sizes.window:
             self._windows = SnapshotPool(sizes.window_slots, sizes.slots, sizes.window - 1)
         if sizes.states:
-            self._states = SnapshotPool(sizes.states, sizes.slots, reach=1)
+            self._states = SnapshotPool(sizes.states, sizes.slots, lookback=1)
         self._pools = [x for x in (self._windows, self._states) if x]
         self.pages = PageTree(sizes.pages, sizes.page_size, self._forget)
 
@@ -63,7 +63,7 @@ class SlotAllocator:
     def needs(self, pending: int, source: int = 0) -> tuple[int, int, int]:
         """The pages, window slots and states for `pending` more tokens and an uncached source."""
         size = self.pages.size
-        window = min(pending, self._windows.reach + 1) + 1 if self._windows else 0
+        window = min(pending, self._windows.lookback + 1) + 1 if self._windows else 0
         states = min(pending, 2) if self._states else 0
         return pending // size + 1 - (-source // size), window, states
 
@@ -85,18 +85,18 @@ class SlotAllocator:
             is_resumable = [pool.resumable(table.slots[:matched]) for pool in self._pools]
             self.pages.truncate(table, int(np.flatnonzero(np.all(is_resumable, axis=0))[-1]))
             if table.length + PROMPT_TAIL < matched < table.tail:
-                table.junction = matched
+                table.branch_point = matched
             if table.length > start:
                 self._hold_snapshot(table)
-                if not start:  # Otherwise it only keeps up with another's prefill.
+                if not start:  # Otherwise it is only following another sequence's prefill.
                     self._keep_snapshot(table)
-        table.settled = table.length
+        table.committed = table.length
 
     def room(self, table: SlotTable, limit: int) -> int:
         """How many positions the next step may take, up to `limit`, if there are pages for them."""
         if self._states:
             # Only the state after a step is stored, so a step ends where a snapshot is wanted.
-            stops = (x - table.length for x in (table.junction, table.tail) if x > table.length)
+            stops = (x - table.length for x in (table.branch_point, table.tail) if x > table.length)
             limit = min([limit, *stops]) if self._states.free else 0
         return min(limit, self._windows.free) if self._windows else limit
 
@@ -127,17 +127,17 @@ class SlotAllocator:
             table.states = table.states[:used]
         self.pages.assign(table, reserved, tokens)
 
-    def settle(self, table: SlotTable) -> None:
-        """After a step has run, lets go of what only that step needed."""
-        start, end = table.settled, table.length
-        table.settled = end
-        stops = [x for x in (table.junction, table.tail) if start < x <= end]
+    def commit(self, table: SlotTable) -> None:
+        """After a step has run, keeps the snapshots that are due, and frees the other slots."""
+        start, end = table.committed, table.length
+        table.committed = end
+        stops = [x for x in (table.branch_point, table.tail) if start < x <= end]
         if pool := self._windows:
             first = end - len(table.window)
-            pool.keep(table.window[start - first :], in_passing=True)
+            pool.keep(table.window[start - first :], is_low_priority=True)
             for stop in stops:
-                pool.keep(table.window[max(stop - first - pool.reach, 0) : stop - first])
-            past = max(len(table.window) - pool.reach, 0)
+                pool.keep(table.window[max(stop - first - pool.lookback, 0) : stop - first])
+            past = max(len(table.window) - pool.lookback, 0)
             pool.release(table.window[:past])
             table.window = table.window[past:]
         if pool := self._states:
@@ -145,15 +145,15 @@ class SlotAllocator:
             pool.release(table.states[:-1])
             table.states = table.states[-1:]
             if stops or is_chunk or end // _STATE_INTERVAL > start // _STATE_INTERVAL:
-                pool.keep(table.states, in_passing=not stops)
+                pool.keep(table.states, is_low_priority=not stops)
 
     def release(self, table: SlotTable) -> None:
         """Empties the table. It leaves a snapshot at its end, if its last step has run."""
-        if table.length and table.settled == table.length:
+        if table.length and table.committed == table.length:
             self._keep_snapshot(table)
         self._replace_held(table, NO_SLOTS, NO_SLOTS)
         self.pages.release(table)
-        table.settled = table.junction = 0
+        table.committed = table.branch_point = 0
 
     def _hold_last(self, table: SlotTable, positions: int, states: int) -> None:
         if self._windows and positions:
@@ -165,7 +165,7 @@ class SlotAllocator:
 
     def _hold_snapshot(self, table: SlotTable) -> None:
         window, states = (
-            pool.hold(table.slots[max(table.length - pool.reach, 0) : table.length])
+            pool.hold(table.slots[max(table.length - pool.lookback, 0) : table.length])
             if pool
             else NO_SLOTS
             for pool in (self._windows, self._states)

@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 Slots = NDArray[np.int32]
 NO_SLOTS = np.zeros(0, np.int32)
 
-# Entries go in the order in which they were last kept. One that was kept only in passing counts
-# as older than the last few that were kept on purpose, so a long prompt cannot flush those.
+# Eviction is LRU. A low-priority entry counts as older than the last four normal ones, so that a
+# long prompt cannot flush those.
 _EPOCH = 1 << 32
-_PASSING_AGE = 4 * _EPOCH
+_LOW_PRIORITY_AGE = 4 * _EPOCH
 _ENTRIES_PER_EVICTED = 64  # A large pool evicts several at once, since each search takes time.
 
 
 class SnapshotPool:
     """`count` slots, for a page tree that has `keys` slots. Slot 0 stands for no entry.
 
-    A step reads the entries of the `reach` positions before it. An entry is held while a sequence
-    needs it. After that it is freed, unless it has been kept: then it stays until it is evicted.
+    A step reads the entries of the `lookback` positions before it. An entry is held while a
+    sequence needs it. Then it is freed, unless `keep` has marked it to stay until it is evicted.
     """
 
-    def __init__(self, count: int, keys: int, reach: int) -> None:
-        self.count, self._num_keys, self.reach = count, keys, reach
+    def __init__(self, count: int, keys: int, lookback: int) -> None:
+        self.count, self._num_keys, self.lookback = count, keys, lookback
         self.clear()
 
     def clear(self) -> None:
@@ -37,7 +37,7 @@ class SnapshotPool:
         self._keys = np.full(self.count, -1, np.int32)
         self._holders = np.zeros(self.count, np.int32)
         self._kept_at = np.zeros(self.count, np.int64)  # 0 for an entry that is not kept.
-        self._empty, self._clock = list(range(1, self.count)), _PASSING_AGE
+        self._empty, self._clock = list(range(1, self.count)), _LOW_PRIORITY_AGE
 
     @property
     def free(self) -> int:
@@ -47,7 +47,7 @@ class SnapshotPool:
     def resumable(self, keys: Slots) -> NDArray[np.bool_]:
         """For each length from 0 to all of `keys`, whether there is a snapshot at that length."""
         missing = np.concatenate([[0], np.cumsum(self._entries[keys] == 0)])
-        starts = np.maximum(np.arange(len(missing)) - self.reach, 0)
+        starts = np.maximum(np.arange(len(missing)) - self.lookback, 0)
         return np.asarray(missing == missing[starts])
 
     def hold(self, keys: Slots) -> Slots:
@@ -64,12 +64,12 @@ class SnapshotPool:
 
     def release(self, slots: Slots) -> None:
         self._holders[slots] -= 1
-        self._empty_out(slots[(self._holders[slots] == 0) & (self._kept_at[slots] == 0)])
+        self._free(slots[(self._holders[slots] == 0) & (self._kept_at[slots] == 0)])
 
-    def keep(self, slots: Slots, *, in_passing: bool = False) -> None:
-        """Has these held entries stay after they are released."""
-        self._clock += 1 if in_passing else _EPOCH
-        time = self._clock - _PASSING_AGE if in_passing else self._clock
+    def keep(self, slots: Slots, *, is_low_priority: bool = False) -> None:
+        """Marks these held entries to stay cached after they are released."""
+        self._clock += 1 if is_low_priority else _EPOCH
+        time = self._clock - _LOW_PRIORITY_AGE if is_low_priority else self._clock
         self._kept_at[slots] = np.maximum(self._kept_at[slots], time)
 
     def forget(self, start: int, stop: int) -> None:
@@ -77,17 +77,17 @@ class SnapshotPool:
         slots = self._entries[start:stop]
         slots = slots[slots != 0]
         self._entries[start:stop], self._keys[slots], self._kept_at[slots] = 0, -1, 0
-        self._empty_out(slots[self._holders[slots] == 0])
+        self._free(slots[self._holders[slots] == 0])
 
     def _allocate(self, count: int) -> Slots:
         """The lowest slots first, so that memory which has never been touched stays so."""
         if (lacking := count - len(self._empty)) > 0:
             kept = np.flatnonzero((self._holders == 0) & (self._kept_at != 0))
             oldest = kept[np.argsort(self._kept_at[kept], kind="stable")]
-            self._empty_out(oldest[: max(lacking, self.count // _ENTRIES_PER_EVICTED)])
+            self._free(oldest[: max(lacking, self.count // _ENTRIES_PER_EVICTED)])
         return np.array([heappop(self._empty) for _ in range(count)], np.int32)
 
-    def _empty_out(self, slots: NDArray[np.integer]) -> None:
+    def _free(self, slots: NDArray[np.integer]) -> None:
         if len(slots):
             keys = self._keys[slots]
             self._entries[keys[keys >= 0]], self._keys[slots], self._kept_at[slots] = 0, -1, 0

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from lumora.models.engine.draft_policy import CompileBudget, StepCosts
 from lumora.models.engine.drafter import Draft
-from lumora.models.engine.outcomes import Outcome, are_finite, is_sound, read_outcomes
+from lumora.models.engine.outcomes import Outcome, are_finite, is_finite, read_outcomes
 from lumora.models.engine.sequence import Sequence
 from lumora.models.engine.slots import SlotAllocator
 from lumora.models.engine.steps import StepPrograms
@@ -43,7 +43,7 @@ class Speculator:
     def step(self, batch: list[Sequence]) -> dict[Sequence, Outcome] | None:
         """Checks drafts for sequences that each have a slot for their newest token.
 
-        None if that would not pay, or has failed. They are then as they were, for a plain step.
+        None if that would be slower, or has failed. They are then unchanged, for a plain step.
         """
         if self._has_failed or not any(x._drafter for x in batch):
             return None
@@ -72,7 +72,7 @@ class Speculator:
         """Keeps the drafted positions whose tokens have been appended, and frees the others."""
         if sequence._tentative:
             self._slots.assign(sequence._table, sequence._tentative, sequence._accepted)
-            self._slots.settle(sequence._table)
+            self._slots.commit(sequence._table)
             sequence._tentative, sequence._accepted = 0, []
             sequence._ahead.clear()
 
@@ -129,7 +129,7 @@ class Speculator:
             if outcomes is None:
                 self._slots.assign(sequence._table, len(draft), [])
             else:
-                first[sequence] = self._hand_over(sequence, draft, outcomes[: 1 + len(draft)])
+                first[sequence] = self._accept_draft(sequence, draft, outcomes[: 1 + len(draft)])
                 outcomes = outcomes[1 + len(draft) :]
         return first or None
 
@@ -143,10 +143,10 @@ class Speculator:
             outcomes = read_outcomes(self._steps, rows, logits)
         except Exception:
             return None
-        return outcomes if all(map(is_sound, outcomes)) else None
+        return outcomes if all(map(is_finite, outcomes)) else None
 
-    def _hand_over(self, sequence: Sequence, draft: list[int], outcomes: list[Any]) -> Outcome:
-        """What the sequence gets now. It keeps the further logits for its caller's `append`."""
+    def _accept_draft(self, sequence: Sequence, draft: list[int], outcomes: list[Any]) -> Outcome:
+        """The sequence's next outcome. The logits after it are kept for the caller's `append`."""
         sequence.computed += 1
         sequence.drafted += len(draft)
         first: Outcome = outcomes[0]
@@ -162,12 +162,12 @@ class Speculator:
             sequence._tentative = len(draft)
             sequence._ahead.extend(zip(draft, outcomes[1:], strict=True))
         if not sequence._tentative:
-            self._slots.settle(sequence._table)
+            self._slots.commit(sequence._table)
         return first
 
 
 def _propose(sequence: Sequence, costs: StepCosts) -> Draft:
-    """A device that draws under a grammar's mask would not have the masks of later positions."""
+    """A sequence with a grammar mask gets no draft, since later positions' masks are unknown."""
     if sequence._drafter is None or sequence._mask is not None:
         return Draft([], [])
     start = time.perf_counter()

@@ -102,10 +102,10 @@ class StepPrograms:
         matrices = (x for x in network.weights.values() if isinstance(x, np.ndarray) and x.ndim > 1)
         types = tensor_core_types.intersection(x.dtype for x in matrices)
         self.prefill_types = frozenset() if network.activations else types
-        # The ranks of a mesh must agree on each token, and a loop on the device would not ask them.
         # The loop repeats a finished sequence's last step, which would advance a state twice.
-        is_for_loop = not (network.config.encoder or any(network.config.state_shapes()))
-        self.can_generate = self.can_draw and isinstance(device, str) and is_for_loop
+        supports_loop = not (network.config.encoder or any(network.config.state_shapes()))
+        # The ranks of a mesh must agree on each token, which a loop on the device cannot do.
+        self.can_generate = self.can_draw and isinstance(device, str) and supports_loop
         self._rows = lm.Dim("rows", max=MAX_BATCH, buckets=(1,))
         self._length = lm.Dim("length", max=network.context, buckets=())
         # A bucket of 2 to 2 tokens would be a constant, which the length is not known to reach.
@@ -115,8 +115,8 @@ class StepPrograms:
         self._check_rows = min(1 + MAX_DRAFT, network.context)
         self.sizes = cache_sizes(network.config, network.context, cache_tokens, self.chunk)
         ahead = max(self.chunk, MAX_TOKENS_PER_LAUNCH)
-        most_keys = min(self.sizes.window - 1 + ahead, network.context)
-        self._window = lm.Dim("window", max=most_keys, buckets=())
+        max_keys = min(self.sizes.window - 1 + ahead, network.context)
+        self._window = lm.Dim("window", max=max_keys, buckets=())
         self._build()
 
     @property
@@ -128,7 +128,7 @@ class StepPrograms:
         return lm.float16 in (self._network.cache_dtype, *self.prefill_types)
 
     def widen(self) -> None:
-        """Takes float32 for float16, in an empty cache and in activations, and compiles again."""
+        """Switches the cache and activations from float16 to float32. The cache is emptied."""
         self.prefill_types -= {lm.float16}
         if self._network.cache_dtype == lm.float16:
             self._network.cache_dtype = lm.float32
@@ -207,7 +207,7 @@ class StepPrograms:
     def generate(self, rows: int, has_loops: bool) -> Generate:
         """Decodes and samples for that many sequences. It is compiled on first use."""
         key = (1 if rows == 1 else TYPICAL_BATCH), has_loops
-        if key not in self._prepared_loops:  # Its kernels are chosen for the first sizes it meets.
+        if key not in self._prepared_loops:  # Kernels are chosen for the first call's sizes.
             self._loop.prepare(*self._loop_example(key[0]), has_loops)
             self._prepared_loops.add(key)
         return lambda *x: decode_loop.drawn_tokens(
@@ -263,7 +263,7 @@ class StepPrograms:
             self.encoder = EncoderStep(self._network, sizes.slots, **self._options)
         self.last = self._compile(self._last_logits, self.chunk, buckets=(1,))
         self._check = None
-        self._batch_can_check = not sizes.states  # Chained states make another program of it.
+        self._batch_can_check = not sizes.states  # With chained states it compiles separately.
         self._prepared_loops: set[tuple[int, bool]] = set()
         for name in ("all_logits", "batch", "_loop"):  # They may be compiled for an earlier cache.
             vars(self).pop(name, None)
@@ -329,7 +329,7 @@ class StepPrograms:
         window: Any = None,
         states: Any = None,
     ) -> lm.Tensor:
-        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
+        cache = self._extend_cache(SequenceCache(self.pool, slots, window), states, source)
         with on_tensor_cores(self.prefill_types):
             return self._network.logits(tokens, cache, slice(-1, None))
 
@@ -341,7 +341,7 @@ class StepPrograms:
         window: Any = None,
         states: Any = None,
     ) -> lm.Tensor:
-        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
+        cache = self._extend_cache(SequenceCache(self.pool, slots, window), states, source)
         with on_tensor_cores(self.prefill_types):
             return self._network.logits(tokens, cache)
 
@@ -353,8 +353,8 @@ class StepPrograms:
         window: Any = None,
         states: Any = None,
     ) -> lm.Tensor:
-        """It rounds nothing for tensor cores, since its logits stand for those of decode."""
-        cache = self._completed(SequenceCache(self.pool, slots, window), states, source)
+        """Activations are not rounded for tensor cores, since the logits must match decode's."""
+        cache = self._extend_cache(SequenceCache(self.pool, slots, window), states, source)
         if cache.states:  # All tokens start from the same state, so that is read once.
             cache.states = cache.states._replace(before=cache.states.before[:1])
         return self._network.logits(tokens, cache)
@@ -372,9 +372,13 @@ class StepPrograms:
         if window is not None:
             window = SlotRows.at(window, lm.minimum(positions, self.sizes.window - 1))
         cache = BatchCache(self.pool, SlotRows.at(slots, positions), window)
-        return self._network.logits(tokens, self._completed(cache, states, sources, source_lengths))
+        return self._network.logits(
+            tokens, self._extend_cache(cache, states, sources, source_lengths)
+        )
 
-    def _completed(self, cache: KVCache, states: Any, source: Any, lengths: Any = None) -> KVCache:
+    def _extend_cache(
+        self, cache: KVCache, states: Any, source: Any, lengths: Any = None
+    ) -> KVCache:
         if states is not None:
             rows = states if states.ndim == 2 else states[None]
             cache.states = StateSlots(self._states, *(rows[:, i] for i in range(rows.shape[1])))

@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 import lumora as lm
-
-_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+from lumora.models.layers.quantized import SMALLEST_NORMAL
 
 
 def gelu(x: lm.Tensor, approximate: bool = False) -> lm.Tensor:
@@ -17,7 +14,7 @@ def gelu(x: lm.Tensor, approximate: bool = False) -> lm.Tensor:
     each product with such a value.
     """
     y = lm.gelu(x, approximate=approximate)
-    return lm.where(lm.abs(y) < _SMALLEST_NORMAL, 0, y)
+    return lm.where(lm.abs(y) < SMALLEST_NORMAL, 0, y)
 
 
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # Three names for one function.

@@ -15,7 +15,7 @@ def attention(
     bias: lm.Tensor | None = None,
     sinks: lm.Tensor | None = None,
 ) -> lm.Tensor:
-    """`[kv_heads, group, tokens, value_dim]`, for queries of that form. Each must see some key.
+    """`[kv_heads, group, tokens, value_dim]`, for queries laid out alike. None is fully masked.
 
     In a batch each token has its own sequence's keys, so `q` has one more axis of 1 before its
     last, and so does the result.

@@ -19,18 +19,18 @@ from lumora.models.layers.quantized import Quantized
 
 # The most tokens in one step: enough to reuse each weight well, with activations that stay small.
 PREFILL_CHUNK = 256
-# Tensor cores take larger tiles, and a GPU needs over a hundred of those to be busy.
+# Tensor cores take larger tiles, and a GPU needs over a hundred tiles to stay busy.
 TENSOR_CORE_CHUNK = 2048
 _ALL_ROWS = slice(None)
-# It belongs to one trace, and another thread may be tracing the same network for decode.
+# A context variable, since another thread may be tracing the same network for decode.
 _tensor_core_types = ContextVar[Collection[Any]]("tensor_core_types", default=())
 
 
 @contextmanager
 def on_tensor_cores(types: Collection[Any]) -> Iterator[None]:
-    """Within this, several rows that meet a matrix of one of these types are rounded to it.
+    """In this context, multi-token inputs to a matrix of one of `types` are rounded to its type.
 
-    So are the operands of their attention, but beside a float16 cache those take its type.
+    Attention's operands are rounded too: to float16 if the cache is float16.
     """
     token = _tensor_core_types.set(types)
     try:
@@ -147,7 +147,8 @@ class Decoder(ABC):
         """`x @ matrix.T`, for a plain or a quantised matrix."""
         is_head = matrix is self.weights.get(HEAD)
         if is_head and isinstance(matrix, Quantized):
-            # The head's errors go straight into the logits, and a prompt sends it only one row.
+            # The head's errors go straight into the logits, and it runs for only one row of a
+            # prompt, so 8-bit weights get 16-bit activations.
             return matrix.product(x, lm.int16 if matrix.codes.dtype == lm.int8 else lm.int8)
         if not isinstance(matrix, np.ndarray | lm.Tensor):
             return matrix.product(x)

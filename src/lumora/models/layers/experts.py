@@ -44,7 +44,7 @@ def apply_experts(expert: Expert, x: lm.Tensor, chosen: lm.Tensor, count: int) -
 
 
 def _materialised(y: lm.Tensor) -> lm.Tensor:
-    """`y` again. A product that is padded ends its kernel.
+    """`y`, behind a fusion boundary: a product that is padded is materialised.
 
     Fused into a gather, it would read the weights once for each row. Fused into the sum over a
     token's experts, a quantised one would materialise the dot product of every block.

@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 import lumora as lm
 from lumora.models.layers.config import KVShape, StateShapes
+from lumora.models.layers.quantized import SMALLEST_NORMAL
 
 Size = Any  # An integer, or a size that is known only at run time.
 KV_CACHE_TYPES = "float32", "float16", "int8"
 _FLOAT16_MAX = 65504.0
 _INT8_MAX = 127
-_SMALLEST_NORMAL = 2.0**-126
 
 
 class Pool:
@@ -73,7 +73,7 @@ class KVPool(Pool):
         for state, array in zip(chain(*self._states), arrays, strict=True):
             state.value = array
 
-    def holding(self, arrays: list[lm.Tensor]) -> "KVPool":
+    def with_arrays(self, arrays: list[lm.Tensor]) -> "KVPool":
         """A pool of plain tensors, for the body of a loop, which may not assign a state."""
         pool = copy(self)
         pool._states = [[SimpleNamespace() for _ in layer] for layer in self._states]
@@ -108,7 +108,7 @@ def _to_int8(x: lm.Tensor) -> tuple[lm.Tensor, lm.Tensor]:
     """The codes, and a scale for each vector along the last axis, which keeps any NaN."""
     scales = lm.max(lm.abs(x), axis=-1) / _INT8_MAX
     # A subnormal scale is too coarse to keep the quotients in range, so its codes are zeros.
-    divisors = lm.where(scales < _SMALLEST_NORMAL, 1.0, scales)
+    divisors = lm.where(scales < SMALLEST_NORMAL, 1.0, scales)
     return lm.round(x / divisors[..., None]).astype(lm.int8), scales
 
 
@@ -211,7 +211,7 @@ class Uncached(KVCache):
         return self._latest
 
     def rounded(self, x: lm.Tensor) -> lm.Tensor:
-        """As it would be read back. A number that float16 cannot hold stays as it is."""
+        """`x` as a cache would return it. A value too large for float16 is left unrounded."""
         if self._dtype == lm.int8:
             codes, scales = _to_int8(x)
             return codes.astype(lm.float32) * scales[..., None]

@@ -43,7 +43,7 @@ def _under_views(node: Node) -> Node:
 
 
 def _capturing_only(scan: Node, invariants: set[Node]) -> tuple[Graph, tuple[Node, ...]]:
-    """The body and the operands of `scan`, with all else that was hoisted back in the body."""
+    """The body and the operands of `scan`, with other hoisted nodes moved back into the body."""
 
     def is_captured(node: Node) -> bool:
         return node in invariants or node.op in ("input", "state", "weight")

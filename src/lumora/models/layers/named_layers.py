@@ -1,7 +1,7 @@
 """The base of encoders, classifiers and U-Nets: layers that read their weights by name.
 
-Each weight's shape is checked as the network is traced. Features are on the last axis, for images
-too, so that kernels vectorise along them.
+Each weight's shape is checked as the network is traced. Linear layers have their features on the
+last axis, and convolutions their channels on axis 1, as in PyTorch.
 """
 
 from collections.abc import Mapping

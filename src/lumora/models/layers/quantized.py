@@ -13,7 +13,7 @@ BLOCK = 32  # Weights that share a scale, as in GGUF's Q8_0 and Q4_0.
 _HALF = BLOCK // 2
 # A float32 this large has no fraction, so adding it rounds to the nearest whole number.
 _ROUNDER = 1.5 * 2**23
-_SMALLEST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126  # Of float32.
 
 Planes = dict[str, NDArray[Any]]  # The arrays of one matrix, such as its codes and its scales.
 Layout = dict[str, tuple[tuple[int, ...], Any]]  # The shape and data type of each plane.
@@ -85,6 +85,6 @@ def round_activations(x: lm.Tensor, dtype: Any, block: int = BLOCK) -> tuple[lm.
     blocks = x.reshape(tokens, inputs // block, block)
     scale = lm.max(lm.abs(blocks), axis=-1) / np.iinfo(dtype).max
     # A subnormal scale is too coarse to keep the quotients in range, so such a block gives zeros.
-    safe = lm.where(scale < _SMALLEST_NORMAL, 1.0, scale)
+    safe = lm.where(scale < SMALLEST_NORMAL, 1.0, scale)
     rounded = blocks / safe[:, :, None] + _ROUNDER - _ROUNDER
     return rounded.astype(dtype).astype(lm.int32), scale

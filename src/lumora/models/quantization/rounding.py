@@ -9,8 +9,9 @@ from lumora.models.layers.quantized import BLOCK
 
 Floats = NDArray[np.float32]
 
-# The codes, negated, that a block's largest weight is tried at. GGUF's Q4_0 always takes 8.
+# Candidate scales map a block's largest weight to minus each of these. GGUF's Q4_0 always uses 8.
 _PEAK_CODES = (8.0, 7.0, 7.4, 7.7, 8.3, 8.6)
+_MIN_SCALE = np.float32(1e-30)  # Smaller scales give codes of 0, as their inverse may overflow.
 
 
 def round_blocks(weights: NDArray[Any], bits: int) -> tuple[NDArray[Any], NDArray[np.float16]]:
@@ -27,7 +28,7 @@ def round_blocks(weights: NDArray[Any], bits: int) -> tuple[NDArray[Any], NDArra
 
 
 def _round_to_codes(x: Floats, scales: NDArray[Any], low: int, high: int) -> Floats:
-    codes = x * np.where(np.abs(scales) > np.float32(1e-30), 1 / scales.astype(np.float32), 0)
+    codes = x * np.where(np.abs(scales) > _MIN_SCALE, 1 / scales.astype(np.float32), 0)
     return np.clip(np.rint(codes, out=codes), low, high, out=codes)
 
 
