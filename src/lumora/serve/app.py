@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from lumora.serve.auth import EXPECTED_ERRORS, AuthMiddleware, error_response, require_admin
-from lumora.serve.errors import ApiError
+from lumora.serve.errors import ApiError, without_pydantic_wording
 from lumora.serve.routes import inference, management, openai
 from lumora.serve.service import Service
 
@@ -71,6 +71,7 @@ def routed(service: Service) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return await error_response(request, ApiError(400, f"{first['loc'][-1]}: {first['msg']}"))
+        message = f"{first['loc'][-1]}: {without_pydantic_wording(first['msg'])}"
+        return await error_response(request, ApiError(400, message))
 
     return app

@@ -9,6 +9,7 @@ import platformdirs
 
 from lumora.errors import LumoraError
 
+DATABASE_FILE = "service.db"
 # A database's `user_version` is how many of these have been applied. Only ever append to the list.
 _MIGRATIONS = [
     """
@@ -47,7 +48,7 @@ def data_folder(folder: Path | None) -> Path:
 
 
 def connect(folder: Path) -> sqlite3.Connection:
-    path = folder / "service.db"
+    path = folder / DATABASE_FILE
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         database = sqlite3.connect(path, timeout=10, isolation_level=None)

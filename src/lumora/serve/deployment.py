@@ -15,6 +15,7 @@ from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
 
 _MAX_BACKOFF_SECONDS = 30.0  # Between attempts to start a worker that keeps failing.
+_DRAIN_POLL_SECONDS = 0.02
 _SMOOTHING = 0.1  # The weight of the latest request in the moving average of execution times.
 
 
@@ -54,7 +55,7 @@ class Deployment:
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """Take a place in the queue, unless it is full or holds over half a deadline of work."""
+        """Take a place in the queue, unless it is full or the wait is over half the deadline."""
         waiting = max(self.in_flight - self.metadata.get("at_once", 0), 0)
         wait = waiting * self._average_seconds
         if self.in_flight >= self._settings.max_queue or wait > self._settings.deadline / 2:
@@ -95,7 +96,7 @@ class Deployment:
     async def drain(self) -> None:
         """Stop the worker once every admitted request has been answered."""
         while self._idle_since() is None:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
         if self._worker:
             self._worker.stop("was replaced")
 

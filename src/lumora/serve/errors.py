@@ -2,14 +2,24 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from lumora.errors import LumoraError
 
 log = logging.getLogger("lumora.serve")
 _MAX_MESSAGE_CHARACTERS = 1000  # A message may quote the request, which can be of any length.
 _OPENAI_PATHS = ("/v1/", "/classify", "/rerank", "/v2/rerank")
+_PYDANTIC_REWORDINGS = {
+    r"^(Value error|Assertion failed), ": "",
+    r"^Input should ": "must ",
+    r"(?<=^must be a )valid dictionary( or instance of \w+)?$": "JSON object",
+    r", unable to (parse string as an? \w+|interpret input)$": "",
+}
 
 
 class ApiError(LumoraError):
@@ -44,8 +54,21 @@ class ApiError(LumoraError):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
+def without_pydantic_wording(message: str) -> str:
+    """Reword a validation error for the user. FastAPI and Typer also validate with pydantic."""
+    for pattern, replacement in _PYDANTIC_REWORDINGS.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+def check_finite(values: ArrayLike, what: str) -> None:
+    """JSON has no NaN or infinity, and the fault is the model's, so it is a server error."""
+    if not np.isfinite(values).all():
+        raise ApiError(500, f"the model gave {what} that are not finite: check its weight files")
+
+
 @contextmanager
-def blaming(param: str, prefix: str = "") -> Iterator[None]:
+def errors_attributed_to(param: str, prefix: str = "") -> Iterator[None]:
     """Turn the model library's error into a 400 that names the request's field."""
     try:
         yield

@@ -19,7 +19,7 @@ class Form:
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
             raise ApiError(400, "the request must be multipart/form-data, as `curl -F` sends it")
         self.parts: dict[str, list[memoryview]] = {}
-        self._header, self._name, self._is_whole = b"", "", False
+        self._header, self._name, self._is_complete = b"", "", False
         self._pieces: list[memoryview] = []
         callbacks: Any = {
             "on_header_field": self._add_to_header,
@@ -27,13 +27,13 @@ class Form:
             "on_header_end": self._end_header,
             "on_part_data": self._add_to_part,
             "on_part_end": self._end_part,
-            "on_end": lambda: setattr(self, "_is_whole", True),
+            "on_end": lambda: setattr(self, "_is_complete", True),
         }
         try:
             MultipartParser(options[b"boundary"], callbacks).write(body)
         except FormParserError as error:
             raise ApiError(400, f"the request is not a valid form: {error}") from error
-        if not self._is_whole:
+        if not self._is_complete:
             raise ApiError(400, "the form is cut short: it lacks its closing boundary")
 
     def one(self, name: str) -> memoryview | None:
@@ -42,7 +42,7 @@ class Form:
         return values[0] if values else None
 
     def text(self, name: str) -> str:
-        """It is empty if the field is absent."""
+        """The field's text, or "" if it is absent."""
         return _decoded(name, self.one(name) or memoryview(b""))
 
     def texts(self, name: str) -> list[str]:

@@ -23,7 +23,7 @@ class LocalWorker(Worker):
     def __init__(self, budget: int | None = None) -> None:
         """A language model's default context keeps within the server's `budget`, in bytes."""
         super().__init__()
-        self._limits = {"LUMORA_MEMORY": str(budget)} if budget else {}
+        self._default_environment = {"LUMORA_MEMORY": str(budget)} if budget else {}
 
     def memory_bytes(self) -> int:
         """Its reservation, or its resident memory apart from mapped files if that is more."""
@@ -37,15 +37,15 @@ class LocalWorker(Worker):
     async def _start(self, spec: WorkerSpec) -> WorkerMessage:
         server_end, worker_end = socket.socketpair()
         environment = {k: value for k, value in os.environ.items() if k not in _SECRET_VARIABLES}
+        if spec.cache:
+            environment["LUMORA_CACHE"] = spec.cache
         with worker_end:
             reader, self._writer = await asyncio.open_unix_connection(sock=server_end, limit=MIB)
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "lumora.serve.worker", str(worker_end.fileno())),
                 stdin=PIPE,  # The worker exits when this closes, so it never outlives the server.
                 pass_fds=[worker_end.fileno()],
-                env=self._limits
-                | environment
-                | ({"LUMORA_CACHE": spec.cache} if spec.cache else {}),
+                env=self._default_environment | environment,
                 start_new_session=True,  # Killing the process group then kills its compilers too.
             )
         self._reader_task = asyncio.create_task(self._read_replies(reader, self._process))

@@ -48,8 +48,10 @@ class DeploymentManager:
 
     def check_can_deploy(self, name: str) -> None:
         if name in self.by_name:
-            self._live_version(name)
-        elif check_deployment_name(name) and len(self.by_name) >= MAX_DEPLOYMENTS:
+            self._live_version(name)  # This rejects a model from the command line.
+            return
+        check_deployment_name(name)
+        if len(self.by_name) >= MAX_DEPLOYMENTS:
             raise ApiError(409, f"there are {MAX_DEPLOYMENTS} deployments already: delete one")
 
     def revision(self, name: str) -> str:
@@ -104,7 +106,7 @@ class DeploymentManager:
 
     async def delete(self, name: str, if_revision: str | None) -> None:
         async with self._changing(name, if_revision):
-            self._live_version(name)
+            self._live_version(name)  # This rejects a model from the command line.
             self._retire(self[name], self.catalog.versions(name))
             del self.by_name[name]
 

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
-from lumora.serve.errors import ApiError
+from lumora.serve.errors import ApiError, without_pydantic_wording
 
 _Model = TypeVar("_Model", bound=BaseModel)
 # In an error's location, pydantic names the member of a union that it tried as if it were a field.
-_UNION_MEMBER = re.compile(r"\[|^(str|constrained-str|([A-Z][a-z]+)+)$")
+_UNION_MEMBER = re.compile(r"\[|^(bool|int|str|constrained-str|([A-Z][a-z]+)+)$")
 
 
 def read_json(body: bytes) -> Any:
@@ -35,4 +35,5 @@ def validate(model: type[_Model], fields: Any) -> _Model:
         deepest = max(error.errors(include_input=False), key=lambda item: len(item["loc"]))
         steps = [step for step in map(str, deepest["loc"]) if not _UNION_MEMBER.search(step)]
         field = ".".join(steps)[:200]
-        raise ApiError(400, f"{field}: {deepest['msg']}", param=field) from error
+        problem = without_pydantic_wording(deepest["msg"])
+        raise ApiError(400, f"{field}: {problem}", param=field) from error

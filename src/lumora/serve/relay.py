@@ -43,7 +43,7 @@ class RelayResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as stack:
-            if isinstance(self._model, str):  # Admitting first spares reading a rejected body.
+            if isinstance(self._model, str):  # Admit first, so a rejected body is not read.
                 deployment = stack.enter_context(self._admit(self._model))
                 body = await bodies.read(self._request, self._service, stack, self._max_bytes)
             else:
@@ -84,6 +84,7 @@ class RelayResponse(Response):
         pending = worker.submit(WorkerMessage(fields, body))
         disconnect = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
         disconnect.add_done_callback(lambda _: pending.cancel())
+        has_stalled = False
         try:
             while True:
                 message = await self._next_message(pending, worker)
@@ -91,15 +92,18 @@ class RelayResponse(Response):
                 if "usage" in message.fields:
                     self._meter(deployment, message.fields)
                 if message.is_last:
-                    if disconnect.done():
+                    if has_stalled or disconnect.done():
                         raise ClientDisconnect
                     return message.raise_for_error()
-                if message.payload:  # A message without one is a heartbeat.
-                    # A client that stops reading must not keep its place in the queue for ever.
+                if not message.payload or has_stalled:  # An empty message is a heartbeat.
+                    continue
+                try:
                     async with asyncio.timeout(self._deadline):
                         await self._send_to_client(message, send)
-        except TimeoutError:
-            raise ClientDisconnect from None
+                except TimeoutError:
+                    # The client has stopped reading. The last message still brings its usage.
+                    has_stalled = True
+                    pending.cancel()
         finally:
             disconnect.cancel()
 

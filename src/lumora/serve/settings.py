@@ -38,10 +38,12 @@ class ServerSettings:
         list[str] | None, Option(metavar="URL", help="Allow this CORS origin. May be repeated.")
     ] = None
     price: Annotated[float, Option(help="The price of one second of execution.")] = 0.0
-    keep_alive: Annotated[float, Option(metavar="SECONDS", help="Idle time of a worker.")] = 300
+    keep_alive: Annotated[
+        float, Option(metavar="SECONDS", help="Stop a worker after it has been idle this long.")
+    ] = 300
     deadline: Annotated[float, Option(metavar="SECONDS", min=1, help="Request timeout.")] = 60
     max_queue: Annotated[int, Option(min=1, help="Requests in flight for each model.")] = 256
-    max_batch: Annotated[int, Option(min=1, help="Rows in a call. More are split up.")] = 256
+    max_batch: Annotated[int, Option(min=1, help="The most rows in a batch.")] = 256
     max_upload: Annotated[str, Option(metavar="SIZE", help="The largest upload.")] = "32GiB"
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Budget for all workers. Default: 3/4 of the RAM.")
@@ -96,6 +98,12 @@ class ServerSettings:
         if self.search is None and not os.environ.get("LUMORA_SEARCH", "").strip():
             return IDLE_SEARCH_SECONDS
         return self.search
+
+    @property
+    def tunes_when_idle(self) -> bool:
+        """With Ray, timings on this machine would say nothing about the replicas."""
+        seconds = os.environ["LUMORA_SEARCH"] if self.idle_search is None else self.idle_search
+        return not self.ray and str(seconds).strip() not in ("0", "0.0")
 
     @property
     def origins(self) -> list[str]:

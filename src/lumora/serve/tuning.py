@@ -5,7 +5,6 @@ the tuning records.
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,10 +22,7 @@ _POLL_SECONDS = 0.25
 
 class BackgroundTuner:
     def __init__(self, deployments: DeploymentManager, settings: ServerSettings) -> None:
-        self._deployments = deployments
-        search = os.environ.get("LUMORA_SEARCH", "") if settings.search is None else settings.search
-        # With Ray, timings on this machine would say nothing about the replicas.
-        self._is_enabled = not settings.ray and str(search).strip() not in ("0", "0.0")
+        self._deployments, self._is_enabled = deployments, settings.tunes_when_idle
         self._pauses, self._quiet_since = 0, time.monotonic()
         self._failed_folders: set[Path] = set()
         self._searches: dict[Path, asyncio.Task[None]] = {}  # At most one, by its version's folder.

@@ -3,11 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import psutil
-
+import lumora as lm
 from lumora.serve.errors import ApiError
 from lumora.serve.limits import MIB
 from lumora.serve.local_worker import LocalWorker
@@ -20,15 +18,16 @@ _MONITOR_INTERVAL_SECONDS = 0.25
 
 def default_budget() -> int:
     """Three quarters of the machine's memory, or of the container's."""
-    limit_file, total = Path("/sys/fs/cgroup/memory.max"), psutil.virtual_memory().total
-    limit = limit_file.read_text().strip() if limit_file.exists() else ""
-    return min(total, int(limit) if limit.isdigit() else total) * 3 // 4
+    total = lm.device_memory("cpu")
+    assert total is not None  # Only an accelerator may fail to report it.
+    return total * 3 // 4
 
 
 class WorkerPool:
     def __init__(self, budget: int, keep_alive: float) -> None:
         self.budget, self._keep_alive = budget, keep_alive
-        self.new_worker: Callable[[], Worker] = lambda: LocalWorker(budget)  # Or Ray's.
+        # With `--ray`, the service replaces this factory.
+        self.new_worker: Callable[[], Worker] = lambda: LocalWorker(budget)
         self._workers: dict[Worker, IdleSince] = {}
 
     @property

@@ -458,6 +458,28 @@ def test_completions_continue_text(model):
     assert model.prompt == "<s>To"
 
 
+def test_a_prompt_is_echoed_and_counted_as_it_was_sent(model):
+    prompt, model.script = "Go<|end|>To", "!"
+    fields = {"model": "m", "prompt": prompt, "temperature": 0}
+    assert model.client.completions.create(**fields, echo=True).choices[0].text == prompt + "!"
+    logprobs = model.client.completions.create(**fields, logprobs=0).choices[0].logprobs
+    assert logprobs.text_offset == [len(prompt)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"temperature": 3}, "temperature: must be less than or equal to 2"),
+        ({"messages": [3]}, "messages.0: must be a JSON object"),
+        ({"chat_template_kwargs": {"a": []}}, "chat_template_kwargs.a: must be a valid boolean"),
+    ],
+)
+def test_a_bad_field_is_reported_in_the_terms_of_the_request(model, fields, message):
+    with pytest.raises(openai.BadRequestError) as caught:
+        model.chat("", extra_body=fields)
+    assert caught.value.body["message"] == message
+
+
 def test_responses_have_items_and_events(model):
     model.script = f"<think>Hm</think>Wait.{TAGGED}"
     tools = [

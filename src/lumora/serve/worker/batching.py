@@ -91,7 +91,7 @@ class DynamicBatcher:
             self._function.compiled.prepare(*_take(arrays, self._input_axes, 0, size).values())
 
     def _refuse_oversized(self, arrays: dict[str, Any]) -> None:
-        """Without a proved batch, the parts of a request might not add up to its answer."""
+        """A request can be split only if its rows are proved independent, so it must fit."""
         function = self._function
         for name, port in function.inputs.items():
             dim = function.dims.get(str(port.shape[0])) if port.shape else None
@@ -104,7 +104,7 @@ class DynamicBatcher:
                 )
 
     def max_wait(self) -> float | None:
-        """Wait briefly for the last batch's clients, which tend to send again. One never waits."""
+        """Wait briefly for the last batch's clients to send again. A lone client never waits."""
         if not self._queue:
             return None
         is_full = self._next_rows(self._queue[0]) == self._max_rows
@@ -194,8 +194,8 @@ class DynamicBatcher:
         if item.rows > bound:  # Up to its bound, the model itself limits the outputs' size.
             if size > MAX_JOINED_BYTES:
                 problem = f"the outputs of {item.rows} rows are over {MAX_JOINED_BYTES // MIB} MiB"
-                most = max(bound, item.rows * MAX_JOINED_BYTES // size)
-                raise ApiError(413, f"{problem}: send at most {most} rows at once")
+                max_rows = max(bound, item.rows * MAX_JOINED_BYTES // size)
+                raise ApiError(413, f"{problem}: send at most {max_rows} rows at once")
             held = sum(x.nbytes for other in self._queue for x in other.outputs.values())
             if held + size > MAX_QUEUED_BYTES:
                 raise ApiError(429, "too many large requests are running: try again shortly")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lumora.models import Classifier, TextClassifier, TextScores
-from lumora.serve.errors import ApiError, blaming
+from lumora.serve.errors import ApiError, check_finite, errors_attributed_to
 from lumora.serve.parsing import parse
 from lumora.serve.worker.handler import WorkerRequest
 from lumora.serve.worker.openai.conversation import inline_image
@@ -53,7 +53,7 @@ class TextClassifierHandler(RowBatcher):
         )
 
     def _row(self, name: str, texts: list[Any], truncation: Truncation) -> Row:
-        parts = [truncation.sufficient_part(text) for text in texts]
+        parts = [truncation.shortened(text) for text in texts]
         given = parts[0] if len(parts) == 1 else (parts[0], parts[1])
         tokens = self._model.tokenize_cut(given, truncation.length, truncation.side)
         count = partial(self._model.count_tokens, given)
@@ -78,21 +78,20 @@ class ImageClassifierHandler(RowBatcher):
         for index, url in enumerate(as_batch(params.input, "input", _MAX_IMAGES)):
             if not isinstance(url, str):
                 raise ApiError(400, f"input[{index}] must be one image's data URL", param="input")
-            # Pixels are far larger than their file, so an image is decoded only in its turn.
+            # Pixels are far larger than their file, so an image is decoded only when it is run.
             rows.append(Row((index, inline_image(url, "input"))))
         return RowJob(rows, partial(_labels, self._model.labels, params.use_activation))
 
     def _run(self, values: list[Any]) -> list[Any]:
         ((index, file),) = values
-        with blaming("input", f"input[{index}]: "):
+        with errors_attributed_to("input", f"input[{index}]: "):
             return [self._model.scores(file)]
 
 
 def _labels(labels: list[str], use_activation: bool, results: list[Any]) -> dict[str, Any]:
     data = []
     for index, (logits, probabilities, *_) in enumerate(results):
-        if not np.isfinite(logits).all():
-            raise ApiError(500, "the model gave logits that are not finite: check its weight files")
+        check_finite(logits, "logits")
         values = (probabilities if use_activation else logits).tolist()
         label = labels[np.argmax(logits)]
         data.append({"index": index, "label": label, "probs": values, "num_classes": len(labels)})
@@ -103,6 +102,7 @@ def _ranking(
     documents: list[str] | None, top_n: int | None, use_activation: bool, results: list[Any]
 ) -> dict[str, Any]:
     scores = TextScores(*np.stack(results, axis=1))
+    check_finite(scores.logits, "logits")
     values, ranked = (scores.relevance if use_activation else scores.logits)[:, 0].tolist(), []
     for index in scores.order()[:top_n]:
         document = {} if documents is None else {"document": {"text": documents[index]}}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lumora.models import Encoder
-from lumora.serve.errors import ApiError, blaming
+from lumora.serve.errors import ApiError, check_finite, errors_attributed_to
 from lumora.serve.parsing import parse
 from lumora.serve.worker.handler import WorkerRequest
 from lumora.serve.worker.openai.requests import MAX_TEXTS, EmbeddingRequest, as_batch
@@ -24,10 +24,10 @@ class EmbeddingHandler(RowBatcher):
 
     def _parse(self, request: WorkerRequest) -> RowJob:
         params, encoder = parse(EmbeddingRequest, request.body), self._encoder
-        with blaming("dimensions"):
+        with errors_attributed_to("dimensions"):
             encoder.check_dimensions(params.dimensions)
         prompt = params.model_dump(include={"prompt", "prompt_name"}, exclude_none=True)
-        with blaming("prompt_name"):
+        with errors_attributed_to("prompt_name"):
             prompt_tokens = encoder.count_prompt_tokens(**prompt)
         if prompt_tokens >= encoder.max_length:
             problem = f"the prompt has {prompt_tokens:,} tokens, and the limit is"
@@ -36,7 +36,7 @@ class EmbeddingHandler(RowBatcher):
         for index, given in enumerate(as_batch(params.input, "input", MAX_TEXTS)):
             name = f"input[{index}]"
             if isinstance(given, str):
-                part = truncation.sufficient_part(given)
+                part = truncation.shortened(given)
                 ids = encoder.tokenize_cut(part, truncation.length, truncation.side, **prompt)
                 count = partial(encoder.count_tokens, part, **prompt)
                 truncation.check(name, given, len(ids), count, is_whole=part == given)
@@ -52,9 +52,10 @@ class EmbeddingHandler(RowBatcher):
         texts, prompt_tokens = zip(*values, strict=True)
         return list(self._encoder.embed_tokens(texts, prompt_tokens=prompt_tokens))
 
-    def _respond(self, dimensions: int | None, form: str, vectors: list[Any]) -> dict[str, Any]:
-        data = []
-        for index, vector in enumerate(self._encoder.shorten(np.array(vectors, "<f4"), dimensions)):
-            embedding = base64.b64encode(vector.data) if form == "base64" else vector.tolist()
+    def _respond(self, dimensions: int | None, encoding: str, vectors: list[Any]) -> dict[str, Any]:
+        shortened, data = self._encoder.shorten(np.array(vectors, "<f4"), dimensions), []
+        check_finite(shortened, "values")
+        for index, vector in enumerate(shortened):
+            embedding = base64.b64encode(vector.data) if encoding == "base64" else vector.tolist()
             data.append({"object": "embedding", "index": index, "embedding": embedding})
         return {"data": data}

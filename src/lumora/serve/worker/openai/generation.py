@@ -51,8 +51,8 @@ class GenerationHandler:
         self, model: Model, name: str, speculate: bool | None = None, draft: Model | None = None
     ) -> None:
         self._speculation: dict[str, Any] = {"speculate": speculate, "draft": draft}
-        is_default = draft is not None or not model.engine.samples_on_device
-        self._speculates = is_default if speculate is None else speculate
+        speculates_by_default = draft is not None or not model.engine.samples_on_device
+        self._speculates = speculates_by_default if speculate is None else speculate
         self._model, self._name, self._vocabulary = model, name, ModelVocabulary(model)
         self._running: list[_RunningGeneration] = []
         self._is_fully_compiled = False
@@ -107,7 +107,7 @@ class GenerationHandler:
         if route == "completions":
             params = parse(CompletionRequest, body)
             prepared = prompts.completion_prompts(params, self._vocabulary)
-            texts = [self._model.tokenizer.decode(prompt.ids) for prompt in prepared]
+            texts = [prompt.text for prompt in prepared]
             return params, CompletionWriter(params, self._name, texts), prepared
         writer: _Writer
         if route == "responses":

@@ -1,4 +1,4 @@
-"""Structured output: grammars that hold an answer to a JSON schema or to valid tool calls.
+"""Structured output: grammars that constrain an answer to a JSON schema or to valid tool calls.
 
 Each grammar is written in llguidance's Lark syntax. Its matcher masks the logits at every step.
 """

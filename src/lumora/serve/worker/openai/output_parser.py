@@ -19,7 +19,7 @@ class OutputParser:
     looks like a call, `enforce_tool_grammar` is given the buffer, and returns whether the grammar
     accepts it. From then on the calls are certain, and are streamed.
 
-    `is_constrained` means that a grammar holds the whole answer, so no call can follow content.
+    `is_constrained` means that a grammar covers the whole answer, so no call can follow content.
     """
 
     def __init__(

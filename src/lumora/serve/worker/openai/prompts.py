@@ -38,11 +38,11 @@ class ModelVocabulary:
     @cached_property
     def grammar_tokenizer(self) -> LLTokenizer:
         size = max(self.model.vocab_size, self._tokenizer.get_vocab_size())
-        steps = self._tokenizer.to_str()
+        definition = self._tokenizer.to_str()
         if isinstance(self._tokenizer.decoder, decoders.Metaspace):
-            steps = json.dumps(json.loads(steps) | {"decoder": _SENTENCEPIECE_DECODER})
+            definition = json.dumps(json.loads(definition) | {"decoder": _SENTENCEPIECE_DECODER})
         try:
-            return LLTokenizer(steps, size, sorted(self.model.eos_ids) or None)
+            return LLTokenizer(definition, size, sorted(self.model.eos_ids) or None)
         except ValueError as error:
             feature = "logprobs or constrained output for this model"
             raise requests.not_implemented(feature, "its tokens are not runs of bytes") from error
@@ -69,6 +69,7 @@ class PreparedPrompt:
     ids: list[int]
     top_logprobs: int | None  # None if the request wants no logprobs.
     images: list[Any] = field(default_factory=list)
+    text: str = ""  # A completion's prompt as it was sent. Decoding `ids` would not restore it.
     is_chat: bool = False
     starts_in_reasoning: bool = False  # The template has already opened a <think> block.
     grammar: GrammarState | None = None  # Constrains everything after any reasoning.
@@ -89,7 +90,7 @@ def chat_prompt(chat: ChatRequest, vocabulary: ModelVocabulary) -> PreparedPromp
     messages, tools, images = template_inputs(chat, call_format, model.image_token_id is not None)
     variables = _reasoning_variables(chat.reasoning_effort, model.tokenizer.chat_template)
     variables |= chat.chat_template_kwargs
-    if is_plain:  # Such a model was trained to answer one text, with no marks of roles.
+    if is_plain:  # Such a model was trained to answer one text, without role markers.
         text = "\n\n".join(filter(None, (message["content"] for message in messages)))
     else:
         text = model.tokenizer.render(messages, tools=tools, variables=variables)
@@ -117,13 +118,14 @@ def completion_prompts(
         raise requests.not_implemented("echo with logprobs", "leave one of them out")
     schema = params.response_format.output_schema()
     grammar = schema_grammar(vocabulary.grammar_tokenizer, schema) if schema else None
-    for text in requests.as_batch(params.prompt, "prompt", requests.MAX_CHOICES // params.n):
-        if isinstance(text, str):
-            _check_length(len(text) // _MAX_CHARACTERS_PER_TOKEN, model, "prompt", "over ")
-        ids = model.tokenizer.encode(text) if isinstance(text, str) else text
+    for given in requests.as_batch(params.prompt, "prompt", requests.MAX_CHOICES // params.n):
+        if isinstance(given, str):
+            _check_length(len(given) // _MAX_CHARACTERS_PER_TOKEN, model, "prompt", "over ")
+        ids = model.tokenizer.encode(given) if isinstance(given, str) else given
         _check_length(len(ids), model, "prompt")
         model.positions(ids)  # This raises an error for an id outside the vocabulary.
-        prompts.append(PreparedPrompt(ids, params.logprobs, grammar=grammar))
+        text = given if isinstance(given, str) else model.tokenizer.decode(ids)
+        prompts.append(PreparedPrompt(ids, params.logprobs, text=text, grammar=grammar))
     return prompts
 
 

@@ -13,7 +13,7 @@ from lumora.serve.errors import ApiError
 from lumora.serve.worker.openai import unimplemented
 
 MAX_CHOICES, MAX_MESSAGES, _MAX_TOOLS = 128, 10_000, 512
-MAX_TEXTS = 2048  # To embed, classify or rerank in one request, as OpenAI has it for embeddings.
+MAX_TEXTS = 2048  # In one request to embed, classify or rerank. OpenAI has the same limit.
 
 PositiveInt = Annotated[int, Field(ge=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -216,7 +216,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class TruncatingRequest(ApiObject):
-    """The fields that say what becomes of a text that is over an encoder's limit."""
+    """The fields that control the truncation of a text that is over an encoder's limit."""
 
     # The second name is Jina's and Voyage's.
     truncate: bool = Field(default=False, validation_alias=AliasChoices("truncate", "truncation"))

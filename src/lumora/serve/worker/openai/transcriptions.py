@@ -23,7 +23,7 @@ _MAX_DECODED = 4  # Recordings whose samples are in memory at once. The others w
 _FRAMES_PER_SECOND = 100  # The unit of a segment's `seek`.
 
 
-class _Fields(BaseModel, allow_inf_nan=False):
+class _TranscriptionRequest(BaseModel, allow_inf_nan=False):
     """A field that is empty counts as absent."""
 
     model: str | None = None
@@ -37,7 +37,7 @@ class _Fields(BaseModel, allow_inf_nan=False):
 @dataclass(eq=False)
 class _RunningTranscription:
     request: WorkerRequest
-    params: _Fields
+    params: _TranscriptionRequest
     progress: Iterator[Transcription]
     so_far: Transcription | None = None
     usage: dict[str, Any] = field(default_factory=lambda: {"seconds": 0.0, "output_tokens": 0})
@@ -84,7 +84,7 @@ class TranscriptionHandler:
             waiting.request.send()  # A heartbeat.
 
     def _progress(self, file: list[bytes], **options: Any) -> Iterator[Transcription]:
-        """The file is decoded at the first step. It is taken from the list, and so freed then."""
+        """`file` is popped from its list, so it is freed once the first step has decoded it."""
         yield from self._model.progress(file.pop(), **options)
 
     def _advance(self, running: _RunningTranscription, so_far: Transcription | None) -> None:
@@ -98,24 +98,25 @@ class TranscriptionHandler:
         running.request.finish(body, headers=headers, usage=running.usage)
 
 
-def _parse(form: Form) -> _Fields:
-    if unknown := form.parts.keys() - {"file", *_GRANULARITIES, *_Fields.model_fields}:
+def _parse(form: Form) -> _TranscriptionRequest:
+    names = _TranscriptionRequest.model_fields
+    if unknown := form.parts.keys() - {"file", *_GRANULARITIES, *names}:
         raise not_implemented(min(unknown)[:80].strip() or "a field with a blank name")
     if others := {x for name in _GRANULARITIES for x in form.texts(name)} - {"segment", ""}:
         raise not_implemented(f"timestamp_granularities {min(others)[:40]!r}", "ask for segment")
-    params = validate(_Fields, {x: text for x in _Fields.model_fields if (text := form.text(x))})
+    params = validate(_TranscriptionRequest, {x: text for x in names if (text := form.text(x))})
     if params.stream:
         raise not_implemented("stream")
     return params
 
 
-def _response(result: Transcription, form: str, task: str) -> tuple[bytes, dict[str, str]]:
-    if form in ("text", "srt", "vtt"):
-        text = f"{result.text}\n" if form == "text" else getattr(result, form)()
-        kind = "text/vtt" if form == "vtt" else "text/plain"
+def _response(result: Transcription, output_format: str, task: str) -> tuple[bytes, dict[str, str]]:
+    if output_format in ("text", "srt", "vtt"):
+        text = f"{result.text}\n" if output_format == "text" else getattr(result, output_format)()
+        kind = "text/vtt" if output_format == "vtt" else "text/plain"
         return text.encode(), {"content-type": f"{kind}; charset=utf-8"}
     answer: dict[str, Any] = {"text": result.text}
-    if form == "verbose_json":
+    if output_format == "verbose_json":
         segments = [
             {"id": index, "seek": round(x.start * _FRAMES_PER_SECOND), **x._asdict()}
             for index, x in enumerate(result.segments)

@@ -1,4 +1,4 @@
-"""Holds the texts of a request to an encoder's limit on tokens: each is cut, or else refused."""
+"""Enforces an encoder's token limit on a request's texts, by truncating or rejecting them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -22,32 +22,33 @@ class Truncation:
             message = f"truncate_prompt_tokens must be -1 or {model.min_length} to"
             raise ApiError(400, f"{message} {model.max_length}", param="truncate_prompt_tokens")
         self.limit = model.max_length if given is None or given == -1 else given
-        self._cuts = params.truncate or given is not None
-        self.side = (params.truncation_side or model.truncation_side) if self._cuts else "right"
+        self._truncates = params.truncate or given is not None
+        side = params.truncation_side or model.truncation_side
+        self.side = side if self._truncates else "right"
         # If truncation is off, asking for one token too many shows whether an input fits.
-        self.length = self.limit + (not self._cuts)
-        self.sufficient_part = cache(self._sufficient_part)  # Every pair has the query.
+        self.length = self.limit + (not self._truncates)
+        self.shortened = cache(self._shortened)  # A reranker repeats the query in every pair.
 
     def check(
         self, name: str, text: str, length: int, count: Callable[[], int], is_whole: bool
     ) -> None:
-        """Refuses an input that has too great a `length`, after it was cut to `self.length`."""
+        """Reject an input whose `length`, once truncated to `self.length`, is over the limit."""
         if length > self.limit:
             tokens = f"{count():,}" if is_whole else f"over {count():,}"
             raise self._error(too_long(name, text, tokens, self.limit))
 
     def ids(self, name: str, ids: list[int]) -> list[int]:
-        """An input that came as token ids."""
+        """Validate an input that came as token ids, and truncate it."""
         if not ids:
             raise ApiError(400, f"{name} has no tokens: give at least one", param=self._field)
-        if len(ids) > self.limit and not self._cuts:
+        if len(ids) > self.limit and not self._truncates:
             raise self._error(f"{name} has {len(ids):,} tokens, but the limit is {self.limit:,}")
         if not 0 <= min(ids) <= max(ids) < self._model.vocab_size:
             message = f"{name} has ids from another model's tokenizer: send the text itself"
             raise ApiError(400, message, param=self._field)
         return ids[-self.limit :] if self.side == "left" else ids[: self.limit]
 
-    def _sufficient_part(self, text: str) -> str:
+    def _shortened(self, text: str) -> str:
         """A part of the text that is itself far over the token limit, or else the whole text."""
         size = _INITIAL_CHARACTERS
         while size < len(text):
