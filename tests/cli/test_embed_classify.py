@@ -108,7 +108,7 @@ def test_mistakes_end_in_one_line(lumora, bert, resnet, tiny, tmp_path):
         (["embed", tiny, "Hello"], "use `lumora generate"),
         (["classify", bert, photo], "use `lumora embed"),
         (["classify", resnet, bert / "config.json"], "is not an image"),
-        (["classify", resnet, photo, "--truncate"], "is no text classifier"),
+        (["classify", resnet, photo, "--truncate"], "is not a text classifier"),
         (["rerank", bert, "a", "b"], "use `lumora embed"),
         (["embed", bert], "standard input is empty"),
         (["embed", bert, "--file", photo], "not valid UTF-8"),

@@ -218,3 +218,20 @@ def test_other_commands(lumora, folder):
     assert_refused(lumora("chat", *on_reference, stdin=b"x" * 700), "shorten the prompt")
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     assert_refused(lumora("chat", *on_reference), "has no chat template")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("serve --quantize int8", "'--quantize': 'int8' is not one of 'q8', 'q4'"),
+        ("generate m Hi --kv-cache q8", "'--kv-cache': 'q8' is not one of"),
+        ("transcribe m a.wav --format doc", "'--format': 'doc' is not one of"),
+        ("serve --port http", "'--port': "),
+        ("serve --port 99999", "65535"),
+        ("generate m Hi --temperature hot", "'--temperature': "),
+        ("deployments activate m latest", "'VERSION': "),
+    ],
+)
+def test_a_bad_value_is_reported_without_pydantics_wording(lumora, line, reason):
+    assert_refused(result := lumora(*line.split()), reason)
+    assert not any(x in result.err for x in ("Value error", "Input should", "unable to parse"))

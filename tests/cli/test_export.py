@@ -65,7 +65,7 @@ def test_an_outputs_name_cannot_climb_out_of_an_npz_file(command):
         ("export m.onnx -o a.lumora", "--dim n=128"),
         ("export m.onnx -o a.bin --batch", "does not end in .lumora"),
         ("export m.onnx -o no/a.lumora --batch", "there is no folder no"),
-        ("export m.onnx -o a.lumora --batch x:1", "'x:1' is no dynamic size"),
+        ("export m.onnx -o a.lumora --batch x:1", "'x:1' is not a dynamic size"),
         ("export m.onnx -o a.lumora --batch ../<b>", "must be an ASCII identifier"),
         ("export m.onnx -o a.lumora --quantize q8", "for the library's language models"),
         ("export absent.onnx -o a.lumora", "cannot read absent.onnx"),

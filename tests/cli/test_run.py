@@ -70,3 +70,10 @@ def test_a_mistake_ends_in_one_line(run, line, message):
     assert status and not out
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_a_big_endian_integer_is_not_saved_as_a_float(run):
+    onnx.save(model("(int64[1] x) => (y) { y = Identity(x) }"), "same.onnx")
+    np.save("large.npy", np.array([2**53 + 1], ">i8"))
+    assert run("same.onnx large.npy -o y.npy").status == 0
+    assert np.load("y.npy").tolist() == [2**53 + 1]

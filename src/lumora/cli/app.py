@@ -20,6 +20,7 @@ from lumora.cli.rerank import rerank
 from lumora.cli.run import run
 from lumora.cli.transcribe import transcribe
 from lumora.errors import LumoraError
+from lumora.serve.errors import without_pydantic_wording
 
 _COMMANDS: list[Any] = [generation.generate, generation.chat, embed, rerank, classify, transcribe]
 _COMMANDS += [finetune]
@@ -53,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = app(arguments, prog_name="lumora", standalone_mode=False, obj=tuple(arguments))
         return status or 0
     except typer.TyperException as error:
+        if isinstance(error, typer.BadParameter):
+            error.message = without_pydantic_wording(error.message)
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "lumora"
         report_error(f"{error.format_message().removesuffix('.')} (see `{command} --help`)")

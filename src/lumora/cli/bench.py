@@ -59,7 +59,7 @@ def bench(
     prefill_runs = [_time_prefill(model, ids[:prompt]) for _ in range(1 + repeats)][1:]
     note(f"[timing the decoding of {decode} tokens]")
     decode_runs = [_time_decode(model, ids[:depth], decode) for _ in range(1 + repeats)][1:]
-    # A machine that was busy at the start would otherwise seem to be beaten by the tests.
+    # Measure again: if the machine was busy the first time, a test could exceed the roofline.
     measured.append(lm.limits(loading.device, loading.threads))
     limits = measured[0].best_with(measured[1])
     decode_costs = [model.cost(1, depth + 1 + step) for step in range(decode)]
@@ -96,16 +96,16 @@ def _rates(tokens: int, runs: list[float], costs: list["Cost"], limits: Any) -> 
     from statistics import median
 
     seconds = median(runs)
-    needs = [cost.least_seconds(limits) for cost in costs]
-    least = {bound: sum(need[bound] for need in needs) for bound in needs[0]}
-    bound = max(least, key=least.__getitem__)
+    steps = [cost.least_seconds(limits) for cost in costs]
+    roofline_seconds = {bound: sum(step[bound] for step in steps) for bound in steps[0]}
+    bound = max(roofline_seconds, key=roofline_seconds.__getitem__)
     return {
         "tokens": tokens,
         "seconds": runs,
         "tokens_per_second": tokens / seconds,
         "bytes_per_second": sum(cost.bytes for cost in costs) / seconds,
         "flops_per_second": sum(cost.flops for cost in costs) / seconds,
-        "share_of_limit": least[bound] / seconds,
+        "share_of_limit": roofline_seconds[bound] / seconds,
         "limited_by": bound,
     }
 

@@ -8,19 +8,26 @@ from typer import Argument, Option
 
 from lumora.cli import options
 from lumora.cli.output import write, write_json, write_table
-from lumora.cli.text import MaxLength, Truncate, check_lengths, one_line, read_texts
+from lumora.cli.text import (
+    MaxLength,
+    Truncate,
+    check_lengths,
+    one_line,
+    read_texts,
+    should_truncate,
+)
 from lumora.errors import LumoraError
 
 if TYPE_CHECKING:
     from lumora.models import Prediction
 
-_TEXTS_AT_ONCE = 2048  # Results are printed after each this many.
+_TEXTS_AT_ONCE = 2048  # Results are printed chunk by chunk, so a long file shows progress.
 
 
 def classify(
     name: options.ModelName,
     compiling: options.CompileOptions,
-    images: Annotated[
+    arguments: Annotated[
         list[str] | None,
         Argument(metavar="[INPUT]...", help="Texts or image files, or - for standard input."),
     ] = None,
@@ -32,17 +39,17 @@ def classify(
     truncate: Truncate = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each input.")] = False,
 ) -> None:
-    """Classify texts or images, as the model takes, and print the probability of each label."""
-    inputs, noun = read_texts(images or [], file)
+    """Classify texts or images, and print the probability of each label."""
+    inputs, noun = read_texts(arguments or [], file)
     from lumora import models
 
     if models.kind_of(name) is models.TextClassifier.kind:
-        cuts = max_length is not None if truncate is None else truncate
-        key, results = "text", _texts(name, compiling, inputs, noun, top, max_length, cuts)
+        truncate = should_truncate(truncate, max_length)
+        key, results = "text", _texts(name, compiling, inputs, noun, top, max_length, truncate)
     elif max_length is None and truncate is None:
         key, results = "image", _images(name, compiling, inputs, top)
     else:
-        raise LumoraError(f"{name} is no text classifier: leave --max-length and --truncate out")
+        raise LumoraError(f"{name} is not a text classifier: drop --max-length and --truncate")
     for index, (given, predictions) in enumerate(zip(inputs, results, strict=True)):
         if as_json:
             write_json({key: given, "predictions": [p._asdict() for p in predictions]})
@@ -59,14 +66,14 @@ def _texts(
     noun: str,
     top: int,
     max_length: int | None,
-    cuts: bool,
+    truncate: bool,
 ) -> Iterator[list["Prediction"]]:
     from lumora import models
 
     model = models.load_text_classifier(name, max_length=max_length, **vars(compiling))
-    check_lengths(texts, noun, [*map(model.count_tokens, texts)], model.max_length, cuts)
+    check_lengths(texts, noun, [*map(model.count_tokens, texts)], model.max_length, truncate)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        yield from model.classify(texts[start : start + _TEXTS_AT_ONCE], top=top, truncate=cuts)
+        yield from model.classify(texts[start : start + _TEXTS_AT_ONCE], top=top, truncate=truncate)
 
 
 def _images(

@@ -174,11 +174,12 @@ def usage(
 
 
 def _read_database(folder: Path, since: float) -> list[dict[str, Any]]:
-    from lumora.serve.database import connect
+    from lumora.serve.database import DATABASE_FILE, connect
     from lumora.serve.usage import totals
 
-    if not (folder / "service.db").exists():
-        raise LumoraError(f"{folder} has no service.db: give the folder of `lumora serve --data`")
+    if not (folder / DATABASE_FILE).exists():
+        remedy = "give the folder of `lumora serve --data`"
+        raise LumoraError(f"{folder} has no {DATABASE_FILE}: {remedy}")
     with closing(connect(folder)) as database:
         return totals(database, since)
 

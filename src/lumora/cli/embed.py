@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from lumora.cli import options
 from lumora.cli.output import note, write_json
-from lumora.cli.text import MaxLength, Truncate, check_lengths, read_texts
+from lumora.cli.text import MaxLength, Truncate, check_lengths, read_texts, should_truncate
 from lumora.errors import LumoraError
 from lumora.storage import atomic_write
 
@@ -46,16 +46,18 @@ def embed(
 
     model = models.load_encoder(name, max_length=max_length, **vars(compiling))
     model.check_dimensions(dimensions)
-    cuts = max_length is not None if truncate is None else truncate
+    truncate = should_truncate(truncate, max_length)
     chosen: dict[str, Any] = {"prompt_name": prompt_name, "prompt": prompt}
     counts = [model.count_tokens(text, **chosen) for text in inputs]
-    check_lengths(inputs, noun, counts, model.max_length, cuts)
+    check_lengths(inputs, noun, counts, model.max_length, truncate)
     vectors = np.empty((len(inputs), dimensions or model.dimensions), np.float32)
     for start in range(0, len(inputs), _TEXTS_PER_PROGRESS_LINE):
         if start:
             note(f"[{start} of {len(inputs)} texts]")
         rows = slice(start, start + _TEXTS_PER_PROGRESS_LINE)
-        vectors[rows] = model.embed(inputs[rows], truncate=cuts, dimensions=dimensions, **chosen)
+        vectors[rows] = model.embed(
+            inputs[rows], truncate=truncate, dimensions=dimensions, **chosen
+        )
     if not np.isfinite(vectors).all():
         raise LumoraError("the model gave values that are not finite: check its weight files")
     if output is None:

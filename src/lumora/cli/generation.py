@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from lumora.models import Model
 
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_CHAT_TRIM_ABOVE = 7 / 8  # Of the context. A longer prompt leaves too little room for an answer.
+# Dropping messages invalidates the cached prefix, so each trim makes room for many turns.
+_CHAT_TRIM_TO = 1 / 2
 _Messages = list[dict[str, Any]]
 
 
@@ -50,7 +53,7 @@ class GenerationOptions:
         if self.stop and "" in self.stop:
             raise BadParameter("a stop string cannot be empty.", param_hint="'--stop'")
         if self.draft is not None and self.speculate is False:
-            raise BadParameter("--no-speculate leaves it nothing to do.", param_hint="'--draft'")
+            raise BadParameter("it cannot be used with --no-speculate.", param_hint="'--draft'")
         SamplingSettings(**self.sampling).sampler(self.seed)
 
     @property
@@ -83,7 +86,7 @@ class TimedAnswer:
     ) -> None:
         self._max_tokens = settings.max_tokens
         self._prompt_tokens = model.positions(ids, images=images)
-        self._room = model.room(self._prompt_tokens)
+        self._context_left = model.room(self._prompt_tokens)
         self._ids, self._seconds = list[int](), list[float]()
         self._finish_reason = "stop"  # This remains if a stop string ends `_timed` early.
         sampling = {"max_tokens": settings.max_tokens, "seed": settings.seed, **settings.sampling}
@@ -137,7 +140,7 @@ class TimedAnswer:
         if len(self._ids) == self._max_tokens:
             self._finish_reason = "max_tokens"
         else:
-            self._finish_reason = "context" if len(self._ids) == self._room else "end"
+            self._finish_reason = "context" if len(self._ids) == self._context_left else "end"
 
 
 def generate(
@@ -235,9 +238,8 @@ def _fit_context(
 ) -> tuple[_Messages, list[int]]:
     """Return the latest messages that leave room for an answer, and the prompt's token ids."""
     ids = model.tokenizer.encode_chat(system + turns)
-    if len(ids) > model.context * 7 // 8:
-        # Dropping messages invalidates the cached prefix, so make room for many turns at once.
-        while len(turns) > 1 and len(ids) > model.context // 2:
+    if len(ids) > model.context * _CHAT_TRIM_ABOVE:
+        while len(turns) > 1 and len(ids) > model.context * _CHAT_TRIM_TO:
             turns = turns[2:]
             ids = model.tokenizer.encode_chat(system + turns)
     return turns, ids

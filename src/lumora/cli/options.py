@@ -103,7 +103,7 @@ def parse_dims(texts: list[str] | None) -> dict[str, int]:
     for text in texts or []:
         name, _, bound = text.rpartition("=")
         if not name or not bound.isdecimal() or int(bound) < 1:
-            raise BadParameter(f"{text!r} is not NAME=MAX, as in batch=8.", param_hint="--dim")
+            raise BadParameter(f"{text!r} is not NAME=MAX, as in batch=8.", param_hint="'--dim'")
         dims[name] = int(bound)
     return dims
 

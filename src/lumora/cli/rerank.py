@@ -7,7 +7,14 @@ from typer import Argument, Option
 
 from lumora.cli import options
 from lumora.cli.output import write_json, write_table
-from lumora.cli.text import MaxLength, Truncate, check_lengths, one_line, read_texts
+from lumora.cli.text import (
+    MaxLength,
+    Truncate,
+    check_lengths,
+    one_line,
+    read_texts,
+    should_truncate,
+)
 
 
 def rerank(
@@ -31,9 +38,9 @@ def rerank(
 
     model = models.load_text_classifier(name, max_length=max_length, **vars(compiling))
     counts = [model.count_tokens((query, document)) for document in documents]
-    cuts = max_length is not None if truncate is None else truncate
-    check_lengths(documents, f"the query with {noun}", counts, model.max_length, cuts)
-    ranked = model.rerank(query, documents, top_n=top, truncate=cuts)
+    truncate = should_truncate(truncate, max_length)
+    check_lengths(documents, f"the query with {noun}", counts, model.max_length, truncate)
+    ranked = model.rerank(query, documents, top_n=top, truncate=truncate)
     if as_json:
         return write_json({"results": [x._asdict() for x in ranked]})
     write_table([[f"{x.score:.4f}", str(x.index), one_line(x.document)] for x in ranked], ">><")

@@ -39,7 +39,7 @@ def run(
     dims = options.parse_dims(dim)
     if _is_exported(model):
         if dims:
-            raise BadParameter("a .lumora file has its bounds already.", param_hint="--dim")
+            raise BadParameter("a .lumora file has its bounds already.", param_hint="'--dim'")
         if (function := load_function(model, **vars(compiling))) is None:
             commands = "`lumora generate`, `lumora embed` or `lumora classify`"
             raise LumoraError(f"{model} holds one of the library's models: give it to {commands}")
@@ -141,12 +141,17 @@ def _load(path: Path) -> Any:
         raise LumoraError(f"{path} {problem}: write it with numpy.save or numpy.savez") from error
 
 
+def _is_extension(dtype: np.dtype[Any]) -> bool:
+    """Whether another package defines the type, as `ml_dtypes` does bfloat16."""
+    return dtype.type.__module__ != "numpy"
+
+
 def _restore_dtype(array: Any, declared: Any) -> Any:
     """NumPy saves an extension type, such as bfloat16, as raw bytes. Give it back its type."""
     if declared is None or not isinstance(array, np.ndarray) or array.dtype.kind != "V":
         return array
     fits = not array.dtype.names and array.itemsize == declared.dtype.itemsize
-    return array.view(declared.dtype) if fits and declared.dtype.isbuiltin != 1 else array
+    return array.view(declared.dtype) if fits and _is_extension(declared.dtype) else array
 
 
 def _check_output(path: Path, names: Collection[str]) -> None:
@@ -163,7 +168,7 @@ def _check_output(path: Path, names: Collection[str]) -> None:
 
 def _write_outputs(path: Path, arrays: _Arrays) -> None:
     # These files cannot name an extension type, and float32 holds each of those exactly.
-    arrays = {k: a if a.dtype.isbuiltin == 1 else a.astype(np.float32) for k, a in arrays.items()}
+    arrays = {k: a.astype(np.float32) if _is_extension(a.dtype) else a for k, a in arrays.items()}
     with atomic_write(path.absolute()) as temporary, temporary.open("wb") as file:
         if path.suffix.lower() == ".npy":
             _check_output(path, arrays)  # One output may have been a sequence of several arrays.

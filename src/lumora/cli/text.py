@@ -13,7 +13,7 @@ from lumora.cli.output import note
 from lumora.errors import LumoraError
 
 _MAX_CHARACTERS = 4_000_000  # In a prompt or a line. That is about a million tokens.
-_SHOWN_CHARACTERS = 80  # Of a text beside its result.
+_SHOWN_CHARACTERS = 80  # How much of a text is printed beside its result.
 
 MaxLength = Annotated[
     int | None, Option(min=1, help="Token limit, instead of the model's. Implies --truncate.")
@@ -67,13 +67,20 @@ def read_texts(texts: list[str], file: Path | None) -> tuple[list[str], str]:
     return lines, "line"
 
 
-def check_lengths(texts: list[str], noun: str, counts: list[int], limit: int, cuts: bool) -> None:
-    """Refuse the texts whose `counts` of tokens are over the limit, or say that they are cut."""
+def should_truncate(truncate: bool | None, max_length: int | None) -> bool:
+    """`--max-length` implies `--truncate`, unless `--no-truncate` is given."""
+    return max_length is not None if truncate is None else truncate
+
+
+def check_lengths(
+    texts: list[str], noun: str, counts: list[int], limit: int, truncate: bool
+) -> None:
+    """Reject texts whose token `counts` are over the limit, or warn that they are truncated."""
     from lumora.models import too_long
 
     if not (long_rows := [row for row, count in enumerate(counts) if count > limit]):
         return
-    if cuts:
+    if truncate:
         cut = f"cut {len(long_rows)} of {len(texts)} texts"
         return note(f"[{cut} to {limit} tokens: see --max-length]")
     first = long_rows[0]

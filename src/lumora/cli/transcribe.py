@@ -22,7 +22,7 @@ def transcribe(
         str | None, Option(metavar="CODE", help="Such as en or de. Default: it is detected.")
     ] = None,
     translate: Annotated[
-        bool, Option("--translate", help="Write English, whatever is spoken.")
+        bool, Option("--translate", help="Translate the speech into English.")
     ] = False,
     prompt: Annotated[str | None, Option(help="Text that sets the spelling and the style.")] = None,
     output_format: Annotated[
@@ -31,7 +31,7 @@ def transcribe(
     quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write down what a recording says."""
+    """Transcribe a recording, as text or subtitles."""
     from lumora import models
 
     # A damaged file is reported before the model is downloaded and compiled.
