@@ -71,7 +71,7 @@ def build(
         (staging / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n", "utf-8")
         (staging / HEADER).write_text("\n".join(print_header(programs, cpu.name)), "utf-8")
         shutil.copyfile(SOURCES / "standalone.py", staging / MODULE)
-        for name, content in archive.files.items():  # No name leads outside: the archive checks.
+        for name, content in archive.files.items():  # `Archive` has rejected path traversal.
             (staging / FILES / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / FILES / name).write_bytes(content)
     return description

@@ -10,14 +10,14 @@ _FUNCTIONS = {"//": "floor_div", "%": "floor_mod", "min": "least"}  # In `tables
 
 
 def string(text: str | bytes) -> str:
-    """All but the plainest bytes are escaped, so that it is safe in a comment too."""
+    """A string literal. `*` and `/` are escaped too, so that it is also safe in a comment."""
     data = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
     escaped = re.sub(rb"[^\w .,:;=+\-()\[\]{}<>']", lambda m: b"\\%03o" % m[0][0], data)
     return f'"{escaped.decode()}"'
 
 
 def braces(items: Iterable[object]) -> str:
-    """An initialiser list. C has no empty ones, so that of no items is `{0}`."""
+    """An initialiser list. C does not allow an empty one, so no items give `{0}`."""
     return "{" + (", ".join(map(str, items)) or "0") + "}"
 
 
@@ -31,7 +31,7 @@ def array(element_type: str, items: Iterable[object]) -> str:
 
 
 def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
-    """A different identifier for each name. The prefix keeps them from keywords and macros."""
+    """A different identifier for each name. The prefix avoids C's keywords and macros."""
     taken: list[str] = []
     for name in names:
         stem = prefix + ("_".join(re.findall("[A-Za-z0-9]+", name))[:64] or str(len(taken)))

@@ -1,7 +1,7 @@
-"""The instruction sets that a C compiler may use unasked, and how to detect each at run time.
+"""The instruction sets that a C compiler may emit by itself, and how to detect each at run time.
 
-Those that only an intrinsic can ask for, such as AES and RDRAND, are left out: no kernel has
-them, and virtual machines often hide them.
+Those that need an intrinsic, such as AES and RDRAND, are left out: no kernel uses them,
+and virtual machines often hide them.
 """
 
 from typing import NamedTuple

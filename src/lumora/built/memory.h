@@ -2,7 +2,7 @@
 
 static int64_t weights_file_bytes(void) { return MODEL.weight_bytes + DIGEST_BYTES; }
 
-/* Zeros that take memory only where they are written. A mapping cannot be empty. */
+/* Zeros that take memory only where they are written. The extra byte avoids an empty mapping. */
 static char *map_zeros(int64_t bytes) {
   void *pages = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return pages == MAP_FAILED ? NULL : pages;
@@ -14,13 +14,14 @@ static int cannot_read(const char *path) {
 
 /* The file ends with its digest. That is compared, not computed, so that opening reads nothing. */
 static int map_weights(lumora_model *model, int file, const char *path) {
-  struct stat facts;
+  struct stat file_info;
   char digest[DIGEST_BYTES];
-  if (fstat(file, &facts)) return cannot_read(path);
-  if (facts.st_size != weights_file_bytes())
+  if (fstat(file, &file_info)) return cannot_read(path);
+  if (file_info.st_size != weights_file_bytes())
     return fail(LUMORA_BAD_ARGUMENT,
                 "%s has %" PRId64 " bytes, not %" PRId64 ", so it is cut or from another build: "
-                "copy the whole folder again", path, (int64_t)facts.st_size, weights_file_bytes());
+                "copy the whole folder again",
+                path, (int64_t)file_info.st_size, weights_file_bytes());
   if (pread(file, digest, DIGEST_BYTES, MODEL.weight_bytes) != DIGEST_BYTES)
     return cannot_read(path);
   if (memcmp(digest, MODEL.digest, DIGEST_BYTES))

@@ -1,4 +1,4 @@
-/* Asks the processor what it can do. This must be built with the baseline's instructions alone. */
+/* Detects CPU features at run time. It must be compiled for the baseline processor. */
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -7,14 +7,14 @@
 /* See `CpuFeature` in `cpu_features.py`. A list of them ends with one that has no name. */
 typedef struct {
   const char *name;
-  uint32_t leaf, subleaf, word, mask, least, saved;
+  uint32_t leaf, subleaf, word, mask, minimum, xcr0;
 } Feature;
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-/* The registers that the system saves. The others cannot be used, whatever the processor has. */
-static uint32_t saved_registers(void) {
+/* XCR0: the registers that the system has enabled. Others cannot be used, even if present. */
+static uint32_t enabled_registers(void) {
   uint32_t eax, ebx, ecx, edx;
   if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_OSXSAVE)) return 0;
   __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
@@ -24,8 +24,8 @@ static uint32_t saved_registers(void) {
 static bool has(const Feature *feature) {
   uint32_t words[4] = {0};
   __get_cpuid_count(feature->leaf, feature->subleaf, words, words + 1, words + 2, words + 3);
-  return (words[feature->word] & feature->mask) >= feature->least &&
-         (saved_registers() & feature->saved) == feature->saved;
+  return (words[feature->word] & feature->mask) >= feature->minimum &&
+         (enabled_registers() & feature->xcr0) == feature->xcr0;
 }
 #else
 #include <sys/auxv.h>
@@ -36,12 +36,12 @@ static bool has(const Feature *feature) {
 #endif
 
 /* Lists in `names` those of `features` that this processor lacks. False if there are none. */
-static bool find_lacking(const Feature *features, char *names, size_t room) {
+static bool find_missing_features(const Feature *features, char *names, size_t capacity) {
   *names = 0;
   for (; features->name; features++) {
     size_t used = strlen(names);
     if (has(features)) continue;
-    snprintf(names + used, room - used, "%s%s", used ? ", " : "", features->name);
+    snprintf(names + used, capacity - used, "%s%s", used ? ", " : "", features->name);
   }
   return *names;
 }

@@ -47,7 +47,7 @@ class TargetProcessor:
         if not re.fullmatch(r"[\w.+-]+", self.name, re.ASCII):
             raise self._unknown("no compiler knows")
         if self.name == "native" and self._is_foreign:
-            raise self._unknown(f"CC builds for {self.architecture}, which is not")
+            raise self._unknown(f"CC cross-compiles for {self.architecture}, so it cannot target")
         is_core = self.architecture == "aarch64" and not self.name.startswith("armv")
         return f"-mcpu={self.name}" if is_core else f"-march={self.name}"
 
@@ -56,10 +56,11 @@ class TargetProcessor:
         return LumoraError(f"{problem} the processor {self.name!r}: {remedy}")
 
     def backend(self, threads: int | None) -> Backend:
-        """For the host it is the usual back end, which shares cached plans and tuning records."""
-        is_usual = self.name == "native" and not re.search("-m(arch|cpu)=", os.getenv("CC", ""))
-        other = None if is_usual else self.toolchain
-        return CpuBackend(threads, other)  # type: ignore[return-value]  # Its `prior` is read-only.
+        """The host gets the default toolchain, so it shares cached plans and tuning records."""
+        is_host = self.name == "native" and not re.search("-m(arch|cpu)=", os.getenv("CC", ""))
+        toolchain = None if is_host else self.toolchain
+        # The protocol's `prior` is writable, and this back end's is read-only.
+        return CpuBackend(threads, toolchain)  # type: ignore[return-value]
 
     @property
     def features_as_c(self) -> str:
@@ -75,10 +76,12 @@ class TargetProcessor:
             return None
         source = (SOURCES / "processor.h").read_text("utf-8") + (
             f"static const Feature *features = {self.features_as_c};\n"
-            "void lacking(char *names, int room) { find_lacking(features, names, room); }\n"
+            "void missing(char *names, int size) {\n"
+            "  find_missing_features(features, names, size);\n"
+            "}\n"
         )
         names = ctypes.create_string_buffer(1024)
-        ctypes.CDLL(str(self.baseline.build(source))).lacking(names, len(names))
+        ctypes.CDLL(str(self.baseline.build(source))).missing(names, len(names))
         return f"this machine lacks {names.value.decode()}" if names.value else None
 
 

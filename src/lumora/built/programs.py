@@ -14,7 +14,7 @@ from lumora.runtime.plan_cache import plan_for
 
 
 class Bucket:
-    """One graph's executable. It is never loaded, for it may be for another processor."""
+    """One graph's executable. It is never loaded, since it may target another processor."""
 
     def __init__(
         self, variant: Variant, backend: Backend, seconds: float | None, allows_checks: bool = True
@@ -45,12 +45,12 @@ class EntryPoint(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The most that each dynamic size may be."""
+        """The upper bound of each dynamic size."""
         return {name: dim.max for name, dim in self.interface.dims.items()}
 
     @property
     def arrays(self) -> dict[str, Port]:
-        """The inputs, but for the integers that only give a size."""
+        """The array inputs. The other inputs are integers that only give a size."""
         return {name: port for name, port in self.interface.inputs.items() if not port.size}
 
     @property
@@ -71,14 +71,12 @@ class EntryPoint(NamedTuple):
 
 
 def _plan(variant: Variant, backend: Backend, seconds: float | None) -> list[Bucket]:
-    """No compiler is at hand when a law's check fails, so a plan without any follows."""
+    """A built folder cannot recompile when a law's check fails, so it gets a fallback plan."""
     refuse_data_sizes(variant.graph, "a built folder")
     bucket = Bucket(variant, backend, seconds)
-    return (
-        [bucket, Bucket(variant, backend, 0, allows_checks=False)]
-        if bucket.has_checks
-        else [bucket]
-    )
+    if not bucket.has_checks:
+        return [bucket]
+    return [bucket, Bucket(variant, backend, 0, allows_checks=False)]
 
 
 def plan_programs(archive: Archive, backend: Backend, seconds: float | None) -> list[EntryPoint]:

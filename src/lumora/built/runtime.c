@@ -59,11 +59,11 @@ static int64_t usable_threads(void) {
 }
 
 static int check_processor(void) {
-  char lacking[MESSAGE_BYTES / 2];
-  if (!find_lacking(FEATURES, lacking, sizeof lacking)) return LUMORA_OK;
+  char missing[MESSAGE_BYTES / 2];
+  if (!find_missing_features(FEATURES, missing, sizeof missing)) return LUMORA_OK;
   return fail(LUMORA_BAD_ARGUMENT,
               "this processor lacks %s, which a build for %s needs: build again with another "
-              "--processor", lacking, MODEL.processor);
+              "--processor", missing, MODEL.processor);
 }
 
 static int start(lumora_model *model, const char *folder, int threads) {
@@ -77,7 +77,7 @@ static int start(lumora_model *model, const char *folder, int threads) {
 lumora_model *lumora_open(const char *folder, int threads) {
   if (check_processor()) return NULL;
   if (!folder || threads < 0 || threads > MAX_THREADS) {
-    fail(LUMORA_BAD_ARGUMENT, "give a folder, and from 1 to %d threads or 0", MAX_THREADS);
+    fail(LUMORA_BAD_ARGUMENT, "the folder is null, or threads is not from 0 to %d", MAX_THREADS);
     return NULL;
   }
   lumora_model *model = calloc(1, sizeof *model + MODEL.bucket_count * sizeof *model->plans);

@@ -14,11 +14,11 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
 from lumora.graph.node import Node
 
-_ZEROS = -1  # In place of the offset of a state's first value, which is then not stored.
+_ZEROS = -1  # The `initial` offset of a state that starts as zeros, which are not stored.
 
 
 class WeightsFile:
-    """Weights in their kernels' layouts, the states' first values, and then a digest of them all.
+    """Weights in their kernels' layouts, the states' initial values, and a digest of both.
 
     Equal arrays are written once. `places` and `states` hold the structs of `tables.h`, as C.
     """

@@ -32,7 +32,7 @@ def checked_dims(dims: Any, batch: Any) -> Mapping[str, int | Dim]:
         raise LumoraError(f'batch: give the name of a size, as batch="batch", not {batch!r}')
     dims = {} if dims is None else dims
     if not isinstance(dims, Mapping) or not all(isinstance(key, str) for key in dims):
-        raise LumoraError(f'dims: give the most that each size can be, as {{"x:1": 8}}, not {dims}')
+        raise LumoraError(f'dims: give the maximum of each size, as {{"x:1": 8}}, not {dims}')
     return dims
 
 
@@ -125,8 +125,8 @@ class NamedSizes:
         firsts = [shape[0] for shape in self._shapes.values() if shape]
         if parse_input_axis(batch) or not firsts or any(isinstance(label, int) for label in firsts):
             raise LumoraError(
-                f"the batch {batch!r} is no dynamic size, and not every input has an open axis 0 "
-                f"({self._list_inputs()}): export the model with a dynamic axis 0, as by "
+                f"the batch {batch!r} is not a dynamic size, and not every input has an open "
+                f"axis 0 ({self._list_inputs()}): export the model with a dynamic axis 0, as with "
                 "dynamic_shapes=[{0: Dim.DYNAMIC}]"
             )
         return list(dict.fromkeys(firsts))

@@ -20,5 +20,5 @@ class SourceLines:
         for node in walk(roots, stop=self._seen.__contains__):
             if node not in self._seen:
                 self._seen.add(node)
-                # A line is no part of a node's identity, so changing it changes no program.
+                # A line is not part of a node's identity, so changing it changes no program.
                 object.__setattr__(node, "line", line)

@@ -129,7 +129,7 @@ class GraphDecoder:
             case "input", []:
                 return primitives.placeholder(dtype, shape)
             case "weight", []:
-                expect(attr.startswith("weights/"), f"{attr!r:.30} is no weight")
+                expect(attr.startswith("weights/"), f"{attr!r:.30} is not a weight")
                 return primitives.weight(self._tensors[attr])
             case "state", []:
                 return item_at(self._states, attr).value.node
@@ -170,7 +170,8 @@ class GraphDecoder:
                 loop, row = scan.attr, item_at(scan.attr.body.outputs, attr)
                 stacked = row.shape if attr < loop.carries else (loop.length, *row.shape)
                 return make("result", (scan,), row.dtype, stacked, attr)
-        expect(_ARITY.get(op) == len(operands), f"{op!r:.30} of {len(operands)} is no operation")
+        arity = len(operands)
+        expect(_ARITY.get(op) == arity, f"there is no operation {op!r:.30} of arity {arity}")
         return primitives.elementwise(op, *operands)
 
     def _scan(self, operands: list[Node], attr: Any, depth: int) -> Node:
@@ -208,7 +209,7 @@ def _in_order(sizes: list[Any]) -> tuple[tuple[Var, Node], ...]:
     expect(len(sizes) <= _MAX_DATA_SIZES, f"a graph has over {_MAX_DATA_SIZES:,} data sizes")
     unknown, seen = {size for size, _ in sizes}, set[Node]()
     for size, value in sizes:
-        expect(_type(value) == (dtypes.int64, ()), "a data size is no integer")
+        expect(_type(value) == (dtypes.int64, ()), "a data size is not an integer")
         nodes = [x for x in walk([value], stop=seen.__contains__) if x not in seen]
         used = {var for x in nodes for n in sizes_in(x) for var in ix.free(n)}
         expect(unknown.isdisjoint(used), "a data size is used before it is known")

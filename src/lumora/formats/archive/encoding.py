@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array, raw_bytes
 from lumora.graph.index import Index, NonlinearAtom
@@ -56,7 +58,7 @@ class GraphEncoder:
             number, array = len(self.states), state.array
             self._state_numbers[state] = number
             self.states.append({"dtype": array.dtype.name, "shape": array.shape})
-            if array.reshape(-1).view("u1").any():
+            if np.asarray(raw_bytes(array)).any():
                 self.tensors[f"states/{number}"] = array
         return self._state_numbers[state]
 

@@ -35,7 +35,7 @@ class LoadedFunction:
     ) -> None:
         self.inputs, self.outputs, self.dims = interface.inputs, interface.outputs, interface.dims
         self.compiled = CompiledFunction(_StoredGraphs(interface, variants), options)
-        self.seed = interface.seed  # The input that a call may leave out, if it draws at random.
+        self.seed = interface.seed  # The optional input that seeds a random function.
         self.is_stateful = any(x.graph.updates for x in variants)
         self._interface, self._variants = interface, variants
 

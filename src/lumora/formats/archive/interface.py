@@ -15,7 +15,7 @@ class Port(NamedTuple):
     """An input or an output.
 
     Each axis is a number, a dimension's name, or None if it is computed from other sizes.
-    An input with `size` is no array but an integer: the value of the dimension of that name.
+    An input with `size` is an integer and not an array: the value of the dimension of that name.
     """
 
     dtype: DType

@@ -72,7 +72,7 @@ class Archive:
         expect(len(manifest["states"]) <= _MAX_STATES, f"it has over {_MAX_STATES:,} states")
         self._states = [self._read_state(i, x) for i, x in enumerate(manifest["states"])]
         self.programs = {as_text(k): self._read_program(x) for k, x in manifest["programs"].items()}
-        expect(isinstance(manifest["records"], list), "its tuning records are no list")
+        expect(isinstance(manifest["records"], list), "its tuning records are not a list")
         for record in manifest["records"]:
             if problem := record_problem("winners", record, "a tuning record"):
                 raise ValueError(problem)
@@ -97,7 +97,8 @@ class Archive:
         except OSError as error:
             raise LumoraError(f"{self.path} has a state of {shape}: too large here") from error
         if (initial := self._tensors.get(f"states/{number}")) is not None:
-            expect((initial.dtype, initial.shape) == (state.array.dtype, shape), "a state differs")
+            fits = (initial.dtype, initial.shape) == (state.array.dtype, shape)
+            expect(fits, "a state's initial value has the wrong type or shape")
             state.array[...] = initial
         return state
 
@@ -118,11 +119,11 @@ class Archive:
         variants = [self._read_variant(x, dims, inputs) for x in fields["variants"]]
         validation.check_array_sizes(x.graph for x in variants)
         results, batch = fields["results"], fields["batch"]
-        expect(batch is None or batch in dims, "the batch is no dimension")
+        expect(batch is None or batch in dims, "the batch is not a dimension")
         outputs = output_ports(results, variants)
         seed = fields.get("seed")
         is_seed = seed in parameters and inputs.get(seed) == Port(dtypes.int64, ())
-        expect(seed is None or is_seed, "the seed is no integer input")
+        expect(seed is None or is_seed, "the seed is not an integer input")
         return ProgramInterface(inputs, outputs, dims, batch, parameters, results, seed), variants
 
     def _read_variant(self, fields: Any, dims: dict[str, Dim], inputs: dict[str, Port]) -> Variant:

@@ -39,7 +39,9 @@ def as_int(x: Any, low: int = 0, high: int = MAX_ELEMENTS) -> int:
 
 def as_text(x: Any) -> str:
     """Text that is safe to show in a message."""
-    expect(isinstance(x, str) and len(x) <= 1000 and x.isprintable(), f"{x!r:.30} is no name")
+    expect(
+        isinstance(x, str) and len(x) <= 1000 and x.isprintable(), f"{x!r:.30} is not a valid name"
+    )
     return str(x)
 
 
@@ -62,7 +64,7 @@ def check_dim_names(names: Collection[str]) -> None:
 
 
 def bound_before_data(size: ix.Index) -> int:
-    """A size that depends on data counts as 1, for its programs are made as its values come."""
+    """A size's upper bound. A data-dependent one counts as 1: it is checked when it is known."""
     return 1 if depends_on_data(size) else ix.high(size)
 
 

@@ -52,7 +52,7 @@ class OnnxBuilder:
         return name
 
     def constant(self, array: Array, key: Any = None) -> str:
-        """Equal constants are stored once. A `key` spares a large one from being compared."""
+        """Equal constants are stored once. A `key` avoids comparing the bytes of a large one."""
         key = key or (array.dtype, array.shape, array.tobytes())
         if key not in self._constant_names:
             self._constant_names[key] = name = self.new_name()

@@ -239,7 +239,7 @@ class OnnxPrinter:
         outputs = [value_info(next_condition, dtypes.bool_, ())]
         outputs += map(_declare, results, body.outputs)
         body_nodes, out.nodes = out.nodes, outer_nodes
-        return helper.make_graph(body_nodes, "turn", inputs, outputs)
+        return helper.make_graph(body_nodes, "body", inputs, outputs)
 
 
 def _declare(name: str, node: Node) -> Any:
