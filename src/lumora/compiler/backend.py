@@ -38,14 +38,17 @@ class Launch(Protocol):
     def __call__(
         self, arrays: Sequence[AnyArray], sizes: Sequence[int], spans: list[Span] | None = None
     ) -> bool:
-        """`arrays` fill the open slots, and the launch adds to `spans`. False: an index was bad."""
+        """`arrays` fill the slots that each call supplies. Timings are appended to `spans`.
+
+        Returns False if an index was out of range.
+        """
 
 
 class Limits(NamedTuple):
     """The most that a device was measured to do: reading main memory, and float32 arithmetic.
 
-    `dot_rates` has the operations a second of its dot instructions, by the name of their operands'
-    type. `cached_rates` has the bytes a second at which it reads a few sizes again and again.
+    `dot_rates` has its dot instructions' operations a second, by the name of the operands' type.
+    `cached_rates` pairs a few sizes of working set with the bytes a second for rereading them.
     """
 
     bytes_per_second: float
@@ -70,7 +73,8 @@ class Limits(NamedTuple):
 
     def bandwidth(self, working_set: int) -> float:
         """The most bytes a second, for reading the same `working_set` bytes again and again."""
-        # The next smaller size that was measured is generous. Twice the largest is past the caches.
+        # The rate of the next smaller measured size is an upper bound. A working set of twice the
+        # largest measured size is taken to fit in no cache.
         sizes = [size for size, _ in self.cached_rates]
         if not sizes or working_set >= 2 * max(sizes):
             return self.bytes_per_second
@@ -169,6 +173,6 @@ def open_backend(device: Any, threads: int | None) -> Backend:
 
 
 def machine_key(backend: Backend) -> str:
-    """What a timing holds for: the hardware, its toolchain, and the rules and lowering in use."""
+    """A hash of what a timing depends on: hardware, toolchain, and the passes that make kernels."""
     folders = (f"compiler/{name}" for name in ("ir", "algebra", "policy", "tiling", "lowering"))
     return digest(backend.fingerprint, code_version(*folders))

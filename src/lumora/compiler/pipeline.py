@@ -28,7 +28,7 @@ Pass = Callable[[Compilation], None]
 
 
 class Passes(NamedTuple):
-    """The search prices a fusion by its regions and a schedule by its tiles, so it stops early."""
+    """The passes in groups, because the search stops after fusion or tiling to price a choice."""
 
     fusion: list[Pass]
     tiling: list[Pass]
@@ -64,7 +64,7 @@ def passes() -> Passes:
             Compilation.lower_to_loops,
             Compilation.print_source,
             Compilation.place_in_arena,  # Split-K has brought buffers of its own.
-            Compilation.link_plan,  # Waits need addresses, for reusing memory adds dependencies.
+            Compilation.link_plan,  # Waits need addresses: reusing memory adds dependencies.
         ],
         loading=[Compilation.load],
     )
@@ -81,7 +81,7 @@ class Pipeline:
     ) -> None:
         self.graph, self.sizes, self.backend, self.passes = graph, sizes, backend, passes()
         self.policy, self._allows_checks = backend.policy, allows_checks
-        # The search asks for these again and again.
+        # Cached, because the search asks for the same ones many times.
         self.equivalent_forms, self._rewritten = cache(equivalent_forms), cache(self._rewrite)
         self._lowered: dict[TileProgram, Kernel] = {}  # Those that were built ahead.
         self._fused: dict[FusionChoices, Compilation] = {}

@@ -22,7 +22,7 @@ from lumora.graph import index as ix
 
 RULE = "pivot-for-mean"
 PIVOT_TERMS = 4  # A power of two, so that equal terms give exactly their own value.
-MAX_CANCELLATION = 8  # The repair may take away all but this share, and so lose three bits.
+MAX_CANCELLATION = 8  # The subtraction may shrink the sum by this factor, which loses three bits.
 
 
 def in_one_pass(region: Region) -> Region | None:

@@ -67,7 +67,7 @@ class _Chains:
         self.constants, self.recipes = constants, Recipes(constants)
         self.scaler = WeightScaler(constants, self.recipes)
         self.terms = {node.inputs[0] for node in constants.nodes if node.op == "reduce"}
-        self.dropped: dict[Node, int] = {}  # Each gives way to its operand at this position.
+        self.dropped: dict[Node, int] = {}  # Each is replaced by its operand at this position.
         self.endings: dict[Node, Coefficients] = {}  # What follows the last step of each chain.
 
     def ending_at(self, node: Node) -> list[Step]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.compiler.constants import shapes
-from lumora.compiler.constants.derived import DerivedWeight
+from lumora.compiler.constants.derived import is_host_weight
 from lumora.compiler.constants.shapes import CompactShape
 from lumora.graph import dtypes
 from lumora.graph.node import ELEMENTWISE, UNARY, VIEWS, Graph, Node
@@ -164,13 +164,9 @@ def _is_infinity(node: Node) -> bool:
 def _describe_leaf(node: Node) -> Constant | None:
     if (shape := shapes.static(node.shape)) is None:
         return None
-    if node.op == "weight":
-        # An array on a GPU is left there.
-        is_on_host = isinstance(node.attr, DerivedWeight) or isinstance(node.attr.data, np.ndarray)
+    if is_host_weight(node):
         size = prod(shape)
-        return (
-            Constant(shape, Trait.WEIGHT, size * node.dtype.itemsize, size) if is_on_host else None
-        )
+        return Constant(shape, Trait.WEIGHT, size * node.dtype.itemsize, size)
     is_fixed = node.op == "const" or (node.op == "arange" and isinstance(node.attr, int))
     return Constant(shape, 0, 0) if is_fixed else None
 

@@ -63,6 +63,13 @@ class DerivedWeight(Weight):
         return float(np.maximum(values.max(), -values.min()))
 
 
+def is_host_weight(node: Node) -> bool:
+    """Whether its values can be read while compiling. An array on a GPU is left there."""
+    if node.op != "weight":
+        return False
+    return isinstance(node.attr, DerivedWeight) or isinstance(node.attr.data, np.ndarray)
+
+
 class Origin(NamedTuple):
     """What a weight is made from. Equal `key`s mean equal weights."""
 

@@ -31,7 +31,7 @@ def reshaped(compact: CompactShape, old: Shape, new: Shape) -> tuple[CompactShap
     """
     before: list[Any] = [1] * len(old)
     after: list[Any] = [1] * len(new)
-    for old_run, new_run in _matching_runs(old, new):
+    for old_run, new_run in matching_runs(old, new):
         if any(compact[axis] != 1 for axis in old_run):
             for axis in old_run:
                 before[axis] = old[axis]
@@ -53,7 +53,7 @@ def reshape_compact(values: Array, old: Shape, new: Shape, max_elements: int) ->
     return values
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Pairs the shortest runs of axes that hold equally many elements."""
     old_axes = [axis for axis, size in enumerate(old) if size != 1]
     new_axes = [axis for axis, size in enumerate(new) if size != 1]

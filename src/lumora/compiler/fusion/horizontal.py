@@ -23,7 +23,7 @@ from lumora.graph.node import Node
 def fuse_siblings(
     dataflow: Dataflow, is_preferred: Callable[[int, int], bool], may_cross: bool
 ) -> Dataflow:
-    """A later kernel takes in earlier ones, if `is_preferred(merged work, separate work)`."""
+    """Fuses earlier kernels into a later one, if `is_preferred(merged work, separate work)`."""
     groups, predecessors = dict(dataflow.groups), dataflow.predecessors
     sharers = defaultdict(list)
     for node, group in groups.items():
@@ -53,7 +53,7 @@ def fuse_siblings(
 
 
 def fuse_moments(dataflow: Dataflow) -> Dataflow:
-    """A variance takes in the kernel of its mean, so that one pass can give both."""
+    """Fuses a mean's kernel into its variance's, so that one pass can give both."""
     groups, predecessors = dict(dataflow.groups), dict(dataflow.predecessors)
     for node, group in dataflow.groups.items():
         squares = (x.args[0] for x in group.region.exprs if x.op == "sum")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
+from lumora.compiler.constants.shapes import matching_runs
 from lumora.compiler.ir.expr import Axis
 from lumora.graph import index as ix
 from lumora.graph.index import Index, Shape, Var
@@ -74,20 +75,11 @@ def _before_reshape(at: Position, new_shape: Shape, old_shape: Shape) -> Positio
     position: list[Index] = [0] * len(old_shape)
     if ix.count(new_shape) == 0:
         return tuple(position)
-    new = [axis for axis, size in enumerate(new_shape) if size != 1]
-    old = [axis for axis, size in enumerate(old_shape) if size != 1]
-    while new:
-        new_run, old_run = next(
-            (new[:n], old[:m])
-            for n in range(1, len(new) + 1)
-            for m in range(1, len(old) + 1)
-            if ix.count(new_shape[i] for i in new[:n]) == ix.count(old_shape[i] for i in old[:m])
-        )
+    for old_run, new_run in matching_runs(old_shape, new_shape):
         flat: Index = 0
         for axis in new_run:
             flat = flat * new_shape[axis] + at[axis]
         for axis in reversed(old_run[1:]):
             flat, position[axis] = ix.divide(flat, old_shape[axis])
         position[old_run[0]] = flat
-        new, old = new[len(new_run) :], old[len(old_run) :]
     return tuple(position)

@@ -16,7 +16,7 @@ from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.windows import has_windows
 from lumora.graph.node import Node
 
-MAX_CHAIN = 3  # Kernels in one. Each is at most `MAX_DEPTH` deep, and later passes recurse.
+MAX_CHAIN = 3  # The most kernels fused into one. Their depths add up, and later passes recurse.
 
 
 class Edge(NamedTuple):
@@ -62,7 +62,7 @@ def _repeats_sums(region: Region) -> bool:
 
 
 def fused_chains(edges: Collection[Edge]) -> dict[Node, list[Node]]:
-    """For each kernel that takes in others, those. `edges` are in topological order."""
+    """For each kernel, the producers that are fused into it. `edges` are in topological order."""
     chains: dict[Node, list[Node]] = {}
     for edge in edges:
         members = [*chains.get(edge.reader, ()), *chains.get(edge.producer, ()), edge.producer]

@@ -15,12 +15,12 @@ from lumora.compiler.fusion.index_maps import (
     selected_position,
 )
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes, split_axis
 from lumora.compiler.ir.buffers import Access, Buffer, Panel
 from lumora.compiler.ir.expr import Axis, Expr, LoadedIndex
 from lumora.compiler.ir.region import Region
-from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Atom, Index, NonlinearAtom, Var
+from lumora.graph.index import Atom, Index, NonlinearAtom
 from lumora.graph.node import VIEWS, Node
 
 
@@ -46,7 +46,7 @@ class Innermost(NamedTuple):
         return Access(stored, arrange(at, outer, inner), guarded)
 
 
-# For what is not stored row by row: panels for a weight, and the other for an intermediate.
+# The nodes that are not row-major: a weight has a `Panel`, and an intermediate an `Innermost`.
 Layouts = Mapping[Node, Panel | Innermost]
 Positions = Mapping[Node, Position]
 
@@ -183,18 +183,17 @@ class _ExprBuilder:
 
 def _is_inside(pad: Node, at: Position) -> Expr:
     """Whether `at` lies within the array that is padded."""
-    inside = ex.const(True, dtypes.bool_)
-    for position, size, padded_size in zip(at, pad.inputs[0].shape, pad.shape, strict=True):
-        if size != padded_size:
-            for margin in (position, size - 1 - position):
-                inside = ex.compute("bitand", inside, ex.is_nonnegative(margin))
-    return inside
+    sides = zip(at, pad.inputs[0].shape, pad.shape, strict=True)
+    margins = (x for i, size, padded in sides if size != padded for x in (i, size - 1 - i))
+    return ex.all_of(map(ex.is_nonnegative, margins))
 
 
 def _in_memory_order(axes: tuple[Axis, ...], body: Expr) -> tuple[Axis, ...]:
-    """A reduction's axes, by falling stride if all that it reads agrees on that."""
+    """A reduction's axes, the largest stride first, if all of its loads agree on that order."""
+    if len(axes) < 2:
+        return axes
     orders = set()
-    for x in ex.walk([body], into=lambda x: x.op not in ex.REDUCTIONS) if len(axes) > 1 else ():
+    for x in ex.walk([body], into=lambda x: x.op not in ex.REDUCTIONS):
         if x.op in ex.REDUCTIONS and not x.free.isdisjoint(axes):
             return axes
         if x.op == "load" and not x.free.isdisjoint(axes):
@@ -206,7 +205,7 @@ def _in_memory_order(axes: tuple[Axis, ...], body: Expr) -> tuple[Axis, ...]:
 
 
 def _reduce(kind: str, body: Expr, axes: tuple[Axis, ...]) -> Expr:
-    """Only a reduction's first axis is cut into blocks, so long inner axes get their own."""
+    """Only a reduction's first axis is cut into blocks, so long inner axes are nested."""
     axes = tuple(axis for axis in axes if axis.extent != 1)
     if ix.high(ix.count(axis.extent for axis in axes[1:])) > ex.MAX_SUM_TERMS:
         body, axes = _reduce(kind, body, axes[1:]), axes[:1]
@@ -221,7 +220,7 @@ def _sole_axis(position: Index) -> Atom | None:
         return None
     (atom,) = moving
     if isinstance(atom, LoadedIndex) and (inner := ex.as_index(atom.value)) is not None:
-        # A negative index counts from the end, so it could meet one that is a whole extent away.
+        # A negative index counts from the end, so two that differ by the extent would collide.
         reach = sum(abs(step) * x.high for x, step in ix.parts(inner)[0] if isinstance(x, Axis))
         return _sole_axis(inner) if reach < ix.low(atom.extent) else None
     return atom
@@ -250,19 +249,7 @@ def _split_divided_axes(region: Region) -> Region:
 
 
 def _split_axis(region: Region, axis: Axis, outer: Axis, inner: Axis) -> Region:
-    position: dict[Var, Index] = {axis: outer.index * inner.extent + inner.index}
-
-    def split(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return tuple(new for old in axes for new in ((outer, inner) if old == axis else (old,)))
-
-    def split_reduction(x: Expr) -> Expr | None:
-        if x.op not in ex.REDUCTIONS or axis not in x.attr:
-            return None
-        return ex.make(x.op, (with_split_axis(x.args[0]),), x.dtype, split(x.attr))
-
-    def with_split_axis(x: Expr) -> Expr:
-        return ex.substitute(ex.replace_outermost(x, split_reduction), position)
-
-    targets = tuple(ex.substitute(ex.load(target), position).attr for target in region.targets)
-    values = tuple(map(with_split_axis, region.values))
-    return replace(region, axes=split(region.axes), targets=targets, values=values)
+    targets = tuple(split_axis(ex.load(x), axis, outer, inner).attr for x in region.targets)
+    values = tuple(split_axis(x, axis, outer, inner) for x in region.values)
+    axes = replace_axes(region.axes, {axis: (outer, inner)})
+    return replace(region, axes=axes, targets=targets, values=values)

@@ -49,7 +49,7 @@ class Preference(NamedTuple):
     is_tunable: bool = False  # The opposite may be faster, so the search can flip it.
     stake: float = 0.0  # Roughly the share of the block's work that flipping it could save.
     needs_timing: bool = False  # The cost model alone may not choose the opposite.
-    name: str = ""  # Of its decision, if several nodes have to be flipped together.
+    name: str = ""  # The decision's name, if several nodes have to be flipped together.
 
 
 class FusionPolicy(Protocol):

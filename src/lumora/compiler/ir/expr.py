@@ -54,7 +54,7 @@ class LoadedIndex(Atom):
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """The key names a size in a buffer's shape, but two programs may give it other bounds."""
+        """The key has only the names of dynamic sizes, whose bounds may differ between programs."""
         return *super().identity, self.value
 
     def __repr__(self) -> str:
@@ -288,7 +288,7 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> l
     return list(done)
 
 
-# This and `_replace` are not nested: a closure that calls itself is a cycle for the collector.
+# This and `_replace` are not closures, because a recursive closure is a reference cycle.
 def _walk(
     exprs: Iterable[Expr], into: Callable[[Expr], bool] | None, done: dict[Expr, None]
 ) -> None:

@@ -19,7 +19,7 @@ def listing(form: object) -> str:
 
 def _stage_line(stage: Stage) -> str:
     loops, tile = ", ".join(f"{axis} < {axis.extent}" for axis in stage.axes), stage.registers
-    term = f"{stage.terms} := {stage.value}" if stage.terms else stage.value
+    term = f"{stage.stored_terms} := {stage.value}" if stage.stored_terms else stage.value
     value = f"{stage.kind}{list(stage.reduced)}({term})" if stage.kind else term
     start = f" onto {stage.initial}" if stage.initial else ""
     rows = f"{tile.rows} rows of {tile.row_axis} by " if tile.rows > 1 else ""

@@ -24,7 +24,7 @@ from lumora.graph import index as ix
 from lumora.graph.index import Index, Var
 
 MAX_SHUFFLED_STRIDE = 4  # Beyond it, loading every vector in between costs more than each lane.
-_MAX_LISTED_TILES = 1 << 14
+_MAX_LISTED_TILES = 1 << 14  # `possible_values` evaluates an extent in every tile, up to this many.
 
 
 class RegisterTile(NamedTuple):
@@ -72,14 +72,14 @@ class Stage:
     serial: tuple[Axis, ...] = ()  # Those of `axes` that must run in order.
     is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
     is_piece: bool = False  # Other stages write the rest of its target.
-    name: str = ""  # Of a reduction. The names of its decisions start with it.
-    prefetched: tuple[Expr, ...] = ()  # Loads whose part for the next block or tile it prefetches.
-    warmed: tuple[Access, ...] = ()  # Results that it prefetches, for a later stage to store.
-    terms: Access | None = None  # Where a reduction across lanes also stores each of its terms.
+    name: str = ""  # A reduction's name, which its decisions' names start with.
+    prefetched_operands: tuple[Expr, ...] = ()  # Loads that the next block or tile will pack.
+    prefetched_results: tuple[Access, ...] = ()  # Where a later stage will store.
+    stored_terms: Access | None = None  # Where a reduction across lanes also stores each term.
 
     @property
     def written(self) -> list[Access]:
-        return [self.target, self.terms] if self.terms else [self.target]
+        return [self.target, self.stored_terms] if self.stored_terms else [self.target]
 
     @property
     def accesses(self) -> list[Access]:

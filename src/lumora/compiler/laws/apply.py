@@ -28,7 +28,7 @@ class Law(NamedTuple):
     offer: Callable[[Site], Offer | None]
 
 
-# Those that lower the order of the cost go first. What they leave, the later ones may improve.
+# Laws that lower the asymptotic cost go first. The later ones may improve on their results.
 LAWS = (
     Law("running-sum", masks.is_candidate, running_sums.offer),
     Law("skip-zeros-and-repeats", masks.is_candidate, bands.offer),
@@ -89,7 +89,7 @@ def apply_laws(graph: Graph, choose: Choose, allows_checks: bool) -> RewrittenGr
 def _apply(
     law: Law, facts: GraphFacts, choose: Choose, allows_checks: bool, applied: list[AppliedLaw]
 ) -> Graph:
-    """From the results back, so that a sum takes in those that it reads before they have a turn."""
+    """From the results back, so that a sum can absorb its operands before they are rewritten."""
     graph = facts.graph
     needed, replacements, checks = set(graph.results), dict[Node, Node](), list[Node]()
     known = set(facts.nodes)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.laws import notation
 from lumora.compiler.laws.facts import GraphFacts, is_float_sum
@@ -22,7 +23,8 @@ from lumora.graph import index as ix
 from lumora.graph.node import Node
 
 MAX_AXES = 2  # Errors multiply from axis to axis, and so do the sizes of the transformed arrays.
-MAX_ERROR = 10  # Times that of the plain sum. The search accepts as much from any kernel.
+# The most rounding error, as a multiple of the plain sum's. The search accepts more from a kernel.
+MAX_ERROR_RATIO = 10
 
 
 def is_candidate(node: Node, facts: GraphFacts) -> bool:
@@ -43,7 +45,7 @@ def offer(site: Site) -> Offer | None:
         known = {scheme.taps: scheme for scheme in SCHEMES if scheme.products == products}
         usable = [(x, known[x.tap.high + 1]) for x in slides if x.tap.high + 1 in known]
         parts = [_part(*pair) for pair in usable[-MAX_AXES:] if pair[0].tap in filters.free]
-        if parts and prod(x.scheme.error for x in parts) <= MAX_ERROR:
+        if parts and prod(x.scheme.error for x in parts) <= MAX_ERROR_RATIO:
             outputs = "x".join(str(x.scheme.outputs) for x in parts)
             taps = "x".join(str(x.scheme.taps) for x in parts)
             name, rewrite = (
@@ -92,7 +94,7 @@ def _rewrite(
     taps, points = [x.slide.tap for x in parts], [x.point for x in parts]
     # The longest axes go innermost, for the vectors to run along.
     channels = sorted((axis for axis in summed if axis not in taps), key=lambda axis: axis.high)
-    tiled = notation.replace_axes(site.axes, {x.slide.axis: (x.tile,) for x in parts})
+    tiled = replace_axes(site.axes, {x.slide.axis: (x.tile,) for x in parts})
     groups = [axis for axis in tiled if axis in filters.free and axis in image.free]
     columns = [axis for axis in tiled if axis in filters.free and axis not in groups]
     columns.sort(key=lambda axis: axis.high)

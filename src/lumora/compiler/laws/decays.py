@@ -24,8 +24,8 @@ from lumora.graph.interpreter import constant_value
 from lumora.graph.node import ELEMENTWISE, VIEWS, Node, walk
 from lumora.graph.rewriting import rebuild
 
-# How far a power may be from the product of its halves. An exponential's relative error grows with
-# its exponent, to about the first of these before it underflows. Its absolute error does not.
+# How far `b ** n` may be from the product of its two half powers, in roundings. An exponential's
+# relative error grows with its exponent, to about RELATIVE_ROUNDINGS. Its absolute error does not.
 RELATIVE_ROUNDINGS, ABSOLUTE_ROUNDINGS = 256, 8
 PROBES = (0.9, -0.9)  # An input may be a base, or a rate of either sign.
 

@@ -1,12 +1,10 @@
-"""What a graph's nodes are made from, in one pass each. It spares the laws most of their work."""
+"""Dataflow analyses of a graph, one pass each, by which the laws skip most nodes cheaply."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-import numpy as np
-
-from lumora.compiler.constants.derived import DerivedWeight
+from lumora.compiler.constants.derived import DerivedWeight, is_host_weight
 from lumora.compiler.constants.shapes import merges_axes
 from lumora.graph import dtypes
 from lumora.graph import index as ix
@@ -14,17 +12,11 @@ from lumora.graph.node import ELEMENTWISE, VIEWS, Graph, Node, indices_of
 
 PLAIN_VIEWS = tuple(op for op in VIEWS if op != "pad")  # Each element is one of the operand's.
 SUMMED_TYPES = (dtypes.float32, dtypes.float64)
+MIN_MASK_SIDE = 16  # A smaller matrix has too few zeros to be worth a rewrite.
 
 
 def is_float_sum(node: Node) -> bool:
     return node.op == "reduce" and node.attr[0] == "sum" and node.dtype in SUMMED_TYPES
-
-
-def is_host_weight(node: Node) -> bool:
-    """Whether its values can be read while compiling. An array on a GPU is left there."""
-    if node.op != "weight":
-        return False
-    return isinstance(node.attr, DerivedWeight) or isinstance(node.attr.data, np.ndarray)
 
 
 def under_views(node: Node) -> Node:
@@ -171,7 +163,8 @@ def may_be_mask(node: Node) -> bool:
     """Whether it is a stored square whose two far corners suggest a mask. This reads little."""
     if node.op != "weight" or isinstance(node.attr, DerivedWeight) or not is_host_weight(node):
         return False
-    if len(node.shape) < 2 or node.shape[-1] != node.shape[-2] or ix.low(node.shape[-1]) < 16:
+    is_square = len(node.shape) > 1 and node.shape[-1] == node.shape[-2]
+    if not is_square or ix.low(node.shape[-1]) < MIN_MASK_SIDE:
         return False
     if node.dtype not in (*SUMMED_TYPES, dtypes.bool_) or not size_of(node):
         return False

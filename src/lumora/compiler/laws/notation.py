@@ -1,6 +1,6 @@
 """Small operations on index notation that the laws share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import partial, reduce
 from math import gcd
 
@@ -10,9 +10,9 @@ from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.graph import dtypes
 from lumora.graph import index as ix
-from lumora.graph.index import Index, NonlinearAtom, Var
+from lumora.graph.index import Index, NonlinearAtom
 
-MAX_FACTORS = 48
+MAX_FACTORS = 48  # Repeated squaring doubles the number of factors each time, so it needs a limit.
 
 
 def reduction(kind: str, body: Expr, axes: Axes) -> Expr:
@@ -43,7 +43,7 @@ def guarded(root: Expr) -> Expr:
 def factorise(root: Expr, into_sums: bool = True) -> tuple[list[Expr], list[Axis]]:
     """The normal form of a sum of products: its factors, and the axes that are summed.
 
-    If it has too many, it is one factor. Repeated squaring doubles their number each time.
+    With more than `MAX_FACTORS`, all of `root` is returned as one factor.
     """
     factors: list[Expr] = []
     summed: list[Axis] = []
@@ -70,10 +70,6 @@ def factorise(root: Expr, into_sums: bool = True) -> tuple[list[Expr], list[Axis
     return ([root], []) if len(factors) > MAX_FACTORS else (factors, summed)
 
 
-def replace_axes(axes: Axes, new: Mapping[Axis, Sequence[Axis]]) -> tuple[Axis, ...]:
-    return tuple(part for axis in axes for part in new.get(axis, (axis,)))
-
-
 def divided_axis(root: Expr) -> tuple[Axis, Axis, Axis] | None:
     """An axis that an index divides by a factor of its extent, and the two axes that it holds."""
     for atom in (a for x in ex.walk([root]) for i in x.indices for a in ix.atoms(i)):
@@ -86,17 +82,6 @@ def divided_axis(root: Expr) -> tuple[Axis, Axis, Axis] | None:
                 if remainder == 0 and ix.high(quotient) > 1:
                     return axis, Axis(f"{axis}h", quotient), Axis(f"{axis}l", atom.right)
     return None
-
-
-def split_axis(root: Expr, axis: Axis, outer: Axis, inner: Axis) -> Expr:
-    def split(x: Expr) -> Expr | None:
-        if x.op not in ex.REDUCTIONS or axis not in x.attr:
-            return None
-        axes = replace_axes(x.attr, {axis: (outer, inner)})
-        return reduction(x.op, split_axis(x.args[0], axis, outer, inner), axes)
-
-    position: dict[Var, Index] = {axis: outer.index * inner.extent + inner.index}
-    return ex.substitute(ex.replace_outermost(root, split), position)
 
 
 def as_position(x: Expr) -> Index | None:

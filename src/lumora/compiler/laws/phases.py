@@ -15,19 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lumora.compiler.constants.analysis import SMALL_ELEMENTS
-from lumora.compiler.constants.derived import DerivedWeight
+from lumora.compiler.constants.derived import DerivedWeight, is_host_weight
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.assumptions import fold_zeros
 from lumora.compiler.ir.buffers import Access
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.laws import notation
-from lumora.compiler.laws.facts import (
-    GraphFacts,
-    is_float_sum,
-    is_host_weight,
-    size_of,
-    under_views,
-)
+from lumora.compiler.laws.facts import GraphFacts, is_float_sum, size_of, under_views
 from lumora.compiler.laws.rewrite import Chunked, Offer, Rewrite
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.windows import Slide, find_slides
@@ -36,7 +30,9 @@ from lumora.graph.dtypes import Array
 from lumora.graph.index import Index, NonlinearAtom
 from lumora.graph.node import ELEMENTWISE, Node
 
-MAX_PERIOD = 32  # Each phase is looked at by itself.
+MAX_PERIOD = 32  # Each phase is analysed separately, so this bounds compile time.
+# A derived weight has to be computed before its zeros can be seen, which is slow for a large one.
+MAX_INSPECTED_ELEMENTS = 64 * SMALL_ELEMENTS
 
 
 def is_candidate(node: Node, facts: GraphFacts) -> bool:
@@ -118,8 +114,8 @@ def _shorter_windows(site: Site) -> Offer | None:
 def _may_have_zero_taps(node: Node) -> bool:
     if not is_host_weight(node) or not node.shape or ix.high(node.shape[-1]) < 3:
         return False
-    if isinstance(node.attr, DerivedWeight):  # It is computed to be read, so a large one is not.
-        return ix.high(node.shape[-1]) > 3 and size_of(node) <= 64 * SMALL_ELEMENTS
+    if isinstance(node.attr, DerivedWeight):
+        return ix.high(node.shape[-1]) > 3 and size_of(node) <= MAX_INSPECTED_ELEMENTS
     return not node.attr.array[(0,) * (len(node.shape) - 1) + (1,)]
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from lumora.compiler.constants.analysis import SMALL_ELEMENTS
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import loads
 from lumora.compiler.laws import notation
@@ -29,7 +30,7 @@ MAX_TERMS, MAX_SUMMED_AXES = 6, 16  # Larger sums are regrouped from an inner on
 # Sums that cancel are exact in one order and not in another, as differences of close values are.
 # A result may be this much smaller than its largest term, and lose as many times its rounding.
 MAX_CANCELLATION = 2.0**10
-MIN_SAMPLES = 8
+MIN_SAMPLES = 8  # A result with too short an axis for this many is checked whole.
 SAMPLING_STEP = 31  # A prime, so that no pattern of padding hides every result.
 RANK_ONE_ROUNDINGS = 4  # An outer product that was stored, and normalised, is off by about so many.
 
@@ -84,7 +85,7 @@ def _add_checks(draft: Rewrite, site: Site, terms: list[Term], totals: list[Expr
         early = {x.attr.buffer for x in loads(*ex.reductions([first]))}
         later = (x for x in factors if early.isdisjoint(y.attr.buffer for y in loads(x)))
         draft.require_no_magnified_underflow(later, largest)
-    if not had_partial_sums:  # So none could cancel exactly.
+    if not had_partial_sums:  # As written, nothing could cancel exactly either.
         return
     allowed = ex.compute("mul", largest, ex.const(MAX_CANCELLATION, largest.dtype))
     for factors, summed in map(notation.factorise, totals):
@@ -100,7 +101,7 @@ def _largest_of_sample(draft: Rewrite, site: Site) -> Expr:
         return draft.require_finite_result(site.axes)
     sampled = Axis("sample", axis.extent // SAMPLING_STEP)
     sample = ex.substitute(draft.result, {axis: SAMPLING_STEP * sampled.index})
-    return draft.largest(draft.store(sample, notation.replace_axes(site.axes, {axis: [sampled]})))
+    return draft.largest(draft.store(sample, replace_axes(site.axes, {axis: [sampled]})))
 
 
 def _terms(value: Expr) -> list[Term] | None:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lumora.compiler.algebra.online import at_least
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.ir.tiles import loads
@@ -19,10 +21,11 @@ from lumora.compiler.laws import notation
 from lumora.graph import index as ix
 from lumora.graph.index import Index
 
-# A product that underflows is off by up to the smallest subnormal number, which a later factor
-# magnifies. By the first of these, the error stays subnormal over any sum. By up to the second, it
-# must be lost in the rounding of the largest result.
-HARMLESS_SCALE, MAX_LATER_SCALE = 2.0**7, 2.0**30
+# A product that underflows is off by up to the smallest subnormal number, and later factors magnify
+# that error. If they scale it by no more than this, it stays subnormal over any sum.
+HARMLESS_LATER_SCALE = 2.0**7
+# A scale up to this is accepted if the error is lost in the rounding of the largest result.
+MAX_LATER_SCALE = 2.0**30
 MAX_OUTLIER = 2.0**14  # Over the mean magnitude. Ordinary activations stay far below it.
 
 
@@ -69,7 +72,7 @@ class Rewrite:
         return [table for buffer, table in self.tables.items() if buffer.scope != "weight"]
 
     def result_axes(self, site_axes: Axes) -> tuple[Axis, ...]:
-        return notation.replace_axes(site_axes, {a: x.axes for a, x in self.chunked.items()})
+        return replace_axes(site_axes, {a: x.axes for a, x in self.chunked.items()})
 
     def store(self, value: Expr, order: Axes = ()) -> Expr:
         """The load of a new table. Its axes are in this `order`, after any others."""
@@ -80,7 +83,7 @@ class Rewrite:
     def store_windows(self, value: Expr, order: Axes, taps: Axes) -> Expr:
         """Like `store`, but overlapping windows along any of `taps` share their elements."""
         found = footprint(value, tuple(axis for axis in order if axis not in taps), tuple(taps))
-        order = notation.replace_axes(order, {old: (new,) for new, old in found.origins.items()})
+        order = replace_axes(order, {old: (new,) for new, old in found.origins.items()})
         return ex.substitute(self.store(found.value, order), found.positions)
 
     def store_flattened(
@@ -132,10 +135,11 @@ class Rewrite:
 
         `result` is at most the largest magnitude among the results.
         """
-        if scales := [_at_least(self.largest(x), 1) for x in later_factors]:
+        if scales := [at_least(self.largest(x), ex.const(1, x.dtype)) for x in later_factors]:
             scale, limits = notation.product(scales), np.finfo(result.dtype)
             allowed = ex.compute("mul", result, ex.const(limits.eps / limits.tiny, result.dtype))
-            self.require_at_most(scale, _at_least(allowed, HARMLESS_SCALE))
+            harmless = ex.const(HARMLESS_LATER_SCALE, allowed.dtype)
+            self.require_at_most(scale, at_least(allowed, harmless))
             self.require_at_most(scale, MAX_LATER_SCALE)
 
 
@@ -147,11 +151,6 @@ def _magnitudes(x: Expr) -> tuple[Expr, list[Axis]]:
         x = ex.load(Access(x.attr.buffer, tuple(axis.index for axis in axes)))
     order = dict.fromkeys(a for y in ex.walk([x]) for i in y.indices for a in _by_step(i))
     return ex.compute("abs", x), [axis for axis in order if axis in x.free]
-
-
-def _at_least(x: Expr, least: float) -> Expr:
-    bound = ex.const(least, x.dtype)
-    return ex.compute("select", ex.compute("less", x, bound), bound, x)
 
 
 def _by_step(position: Index) -> Sequence[Axis]:

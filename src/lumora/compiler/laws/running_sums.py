@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.laws import notation
 from lumora.compiler.laws.contraction import contract
@@ -198,7 +199,7 @@ class _RunningSum:
         group = Axis(f"group{size}", ix.ceil_div(chunk.extent, members) if members < count else 1)
         own, other = Axis(f"member{size}", members), Axis(f"other{size}", members)
         reader, source = (group.index * members + axis.index for axis in (own, other))
-        order = notation.replace_axes(self.order, {self.chunk: (group, own)})
+        order = replace_axes(self.order, {self.chunk: (group, own)})
         entry, leaving = self._entry(reader, size), self._exit(source, size)
         state = ex.substitute(notation.guarded(states), {chunk: source})
 

@@ -9,12 +9,14 @@ from itertools import count
 
 import numpy as np
 
+from lumora.compiler.constants.derived import is_host_weight
 from lumora.compiler.fusion.index_maps import Position, operand_positions, output_axes
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes, split_axis
 from lumora.compiler.ir.buffers import Access, Buffer
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.laws import notation
-from lumora.compiler.laws.facts import PLAIN_VIEWS, SUMMED_TYPES, GraphFacts, is_host_weight
+from lumora.compiler.laws.facts import PLAIN_VIEWS, SUMMED_TYPES, GraphFacts
 from lumora.graph import dtypes, primitives
 from lumora.graph import index as ix
 from lumora.graph.dtypes import Array
@@ -22,8 +24,8 @@ from lumora.graph.index import Index
 from lumora.graph.interpreter import constant_value
 from lumora.graph.node import ELEMENTWISE, Node
 
-MAX_DEFINITIONS = 250  # For one site, which keeps compile time linear. A power takes about half.
-MAX_DEPTH = 128  # Of operations within one another, for the laws recurse over them.
+MAX_DEFINITIONS = 250  # For each site, to keep compile time linear. `x ** y` takes about half.
+MAX_EXPANDED_DEPTH = 128  # The laws recurse over an expression, so its depth is limited.
 
 
 class Site:
@@ -74,7 +76,9 @@ class Site:
                     args = tuple([visit(arg, depth + 1) for arg in x.args])
                     done[x] = notation.fold_positions(ex.with_args(x, args))
                 elif (
-                    depth < MAX_DEPTH and wanted(x) and (definition := self.definition(x)) is not x
+                    depth < MAX_EXPANDED_DEPTH
+                    and wanted(x)
+                    and (definition := self.definition(x)) is not x
                 ):
                     done[x] = visit(definition, depth)
                 else:
@@ -94,8 +98,8 @@ class Site:
         """Axes that a reshape has merged, such as batch and heads, are taken apart again."""
         while split := notation.divided_axis(value):
             axis, outer, inner = split
-            value = notation.split_axis(value, axis, outer, inner)
-            self.axes = notation.replace_axes(self.axes, {axis: (outer, inner)})
+            value = split_axis(value, axis, outer, inner)
+            self.axes = replace_axes(self.axes, {axis: (outer, inner)})
         self.value = value
 
     def _read(self, node: Node, at: Position, guarded: bool) -> Expr:

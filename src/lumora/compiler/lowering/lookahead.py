@@ -1,8 +1,9 @@
 """Prefetches the operands that a product will need next, while it rereads those that it has.
 
-Without this, the first pass over a panel waits for memory, and the others leave memory idle. An
-operand that each tile packs for itself is the same: the copy would wait, and the product leave
-memory idle. The requests are spread evenly over the whole product.
+Without this, the first pass over a panel of weights stalls on memory, and the later passes leave
+memory idle. Likewise, packing an operand stalls, and the product that follows leaves memory idle.
+The prefetches are spread evenly over the whole product. They change no result, and their addresses
+may be out of bounds.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from lumora.graph.index import Index, Var
 Position = Mapping[Var, Index]
 
 
-def is_box(load: Expr, axes: Sequence[Axis]) -> bool:
+def can_prefetch(load: Expr, axes: Sequence[Axis]) -> bool:
     """Whether `load` moves from tile to tile, and reads runs of memory at constant strides."""
     if load.parts or load.attr.guarded or load.free <= {*axes}:
         return False
@@ -34,7 +35,7 @@ def packed_places(
     points: Sequence[Position],
     steps: Sequence[Position],
 ) -> Iterator[Place]:
-    """What to prefetch of `stage.prefetched` while a register tile goes through these `steps`.
+    """What to prefetch of the packed operands while a register tile goes through these `steps`.
 
     `loops` are all the stage's axes, outermost first. `successor` gives the next block or tile.
     """
@@ -47,7 +48,7 @@ def packed_places(
         done.append((ix.substitute(first[axis], {lane: 0}), share))
         count = len({at[axis] for at in (*points, *steps) if axis in at})
         share *= count * (stage.registers.lanes if lane in ix.free(first[axis]) else 1)
-    for load in stage.prefetched:
+    for load in stage.prefetched_operands:
         buffer, own = load.attr.buffer, [x for x in loops if x in load.free and x.high]
         corner = ix.substitute(buffer.offset(load.attr.at), dict.fromkeys(loops, 0))
         if (start := ix.substitute(corner, successor)) == corner:
@@ -75,10 +76,14 @@ def _scaled(x: Index, factor: float) -> Index:
 
 
 class Lookahead:
-    """`loops` are the stage's parallel axes, outermost first. `repeater` counts its runs."""
+    """Prefetches the next panels of weights.
 
-    def __init__(self, stage: Stage, loops: Sequence[Axis], repeater: Var | None) -> None:
-        self.stage, self.loops, self.repeater = stage, loops, repeater
+    `loops` are the stage's parallel axes, outermost first. `outer_loop` is the variable of the
+    innermost loop around the stage, over blocks or over tiles.
+    """
+
+    def __init__(self, stage: Stage, loops: Sequence[Axis], outer_loop: Var | None) -> None:
+        self.stage, self.loops, self.outer_loop = stage, loops, outer_loop
 
     def places(self, points: Sequence[Position], steps: Sequence[Position]) -> Iterator[Place]:
         """What to prefetch in the iteration that takes a register tile through these `steps`."""
@@ -107,20 +112,20 @@ class Lookahead:
 
     def _following(self, load: Expr, at: Position) -> Index | None:
         """Where the panel starts that will take this one's place."""
-        tile, repeater = self.stage.registers, self.repeater
+        tile, outer_loop = self.stage.registers, self.outer_loop
         assert tile.vector_axis
         outside = self.loops[: self.loops.index(tile.vector_axis)]
         is_reread_later = any(axis.high and axis not in load.free for axis in outside)
-        is_in_block_loop = repeater is not None and repeater.name.startswith("block")
+        is_in_block_loop = outer_loop is not None and outer_loop.name.startswith("block")
         if not (is_reread_later or is_in_block_loop):
             next_strip = at[tile.vector_axis] + tile.vectors * tile.lanes
             return self._offset(load, {**at, tile.vector_axis: next_strip})
-        if repeater is None or repeater not in load.free:
+        if outer_loop is None or outer_loop not in load.free:
             return None
-        return self._offset(ex.substitute(load, {repeater: repeater.index + 1}), at)
+        return self._offset(ex.substitute(load, {outer_loop: outer_loop.index + 1}), at)
 
     def _offset(self, load: Expr, at: Position) -> Index:
-        """Of the first lane, and of the sum's first term unless `at` has another."""
+        """The offset of the first lane, at the sum's first term unless `at` gives another."""
         access = access_at(load.attr, {**dict.fromkeys(self.stage.reduced, 0), **at})
         access = access_at(access, {lane_var(self.stage.registers.lanes): 0})
         return access.buffer.offset(access.at)

@@ -35,7 +35,7 @@ from lumora.graph.index import Index, Var
 # The positions that one iteration of an unrolled loop handles, along each axis.
 Unrolled = Mapping[Var, list[Index]]
 Position = dict[Var, Index]
-# The loops that bring a worker back to a step, each with its count, the outermost first.
+# The loops over tiles and blocks around a step, each with its trip count, the outermost first.
 Repeats = Sequence[tuple[Var, Index]]
 Results = Iterable[tuple[Position, Reg]]
 
@@ -67,7 +67,7 @@ def _emit_steps(out: Emitter, steps: Sequence[Step], repeats: Repeats) -> None:
 
 
 def _successor(repeats: Repeats) -> Position:
-    """The next iteration of those loops."""
+    """The values of the loops' variables in their next iteration."""
     found: Position = {}
     carry: Index = 1
     for i, (var, count) in reversed([*enumerate(repeats)]):
@@ -99,7 +99,7 @@ def _is_padded(stage: Stage, access: Access) -> bool:
 
 
 def row_strips(stage: Stage, extent: Index) -> Iterator[Strip]:
-    """Rows that are transposed or folded as a square need to be as many as the lanes."""
+    """Only some stages can even out their strips: a transposed square needs a row for each lane."""
     tile = stage.registers
     if stage.kind and tile.vector_axis not in stage.reduced:
         return even_strips(extent, tile.rows)
@@ -139,8 +139,8 @@ class _VectorStage:
         if tile.rows_inside:
             inner.reverse()
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
-        repeater = repeats[-1][0] if repeats else None
-        self.lookahead = Lookahead(stage, axes, repeater) if tile.looks_ahead else None
+        outer_loop = repeats[-1][0] if repeats else None
+        self.lookahead = Lookahead(stage, axes, outer_loop) if tile.looks_ahead else None
         self.packed_places = partial(
             packed_places, stage, [*axes, *stage.reduced], _successor(repeats)
         )
@@ -197,15 +197,15 @@ class _VectorStage:
         terms = [ex.substitute(self.stage.value, at) for at in points]
         if body.lanes > 1:
             for at in points:
-                self._warm(at, body.lanes)
+                self._prefetch_results(at, body.lanes)
             emit_dots(self.out, terms, body.lanes, tile.dot_unroll, {})
         for at, term in zip(points, terms, strict=True):
             with self.out.first_lanes(self._partial(at, body)):
                 values.append(self.out.value(term, body.lanes))
         return zip(points, values, strict=True)
 
-    def _warm(self, at: Position, lanes: int) -> None:
-        for access in self.stage.warmed:
+    def _prefetch_results(self, at: Position, lanes: int) -> None:
+        for access in self.stage.prefetched_results:
             if place := self.out.place(tiles.access_at(access, at), lanes):
                 self.out.call("prefetch", args=(place,))
 
@@ -264,7 +264,7 @@ class _VectorStage:
             if self.lookahead and body.lanes == self.tile.lanes:
                 for place in self.lookahead.places(points, steps):
                     self.out.call("prefetch", args=(place,))
-            if self.stage.prefetched:
+            if self.stage.prefetched_operands:
                 for place in self.packed_places(points, steps):
                     self.out.call("prefetch", args=(place,))
             for step in steps:
@@ -296,13 +296,13 @@ class _VectorStage:
                         term = ex.compute("select", counts, term, start)
                     with out.first_lanes(counted_lanes):
                         self._accumulate(total, term)
-                        if stage.terms:
-                            self._warm(at | step, body.lanes)
+                        if stage.stored_terms:
+                            self._prefetch_results(at | step, body.lanes)
                             saved.append((at | step, out.value(term, body.lanes)))
             # Stores come last, since the C compiler moves no load above one.
             for at, value in saved:
-                assert stage.terms
-                out.write(tiles.access_at(stage.terms, at), value)
+                assert stage.stored_terms
+                out.write(tiles.access_at(stage.stored_terms, at), value)
         vectors = [reduce(self.combine, row) for row in partials]
         if tile.row_axis and len(points) == tile.lanes:  # The rows' results fill one vector.
             rows = points[0][tile.row_axis] + lane_var(tile.lanes).index

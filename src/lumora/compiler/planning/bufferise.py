@@ -90,7 +90,7 @@ class _Bufferiser:
     def place_results(
         self, results: list[Node], targets: list[Storage], updated: list[Storage], steps: list[Step]
     ) -> list[KernelCall]:
-        """Has each result computed in its target if that is safe. Gives the copies for the rest."""
+        """Aliases each result to its target if that is safe. Gives the copies for the rest."""
         first_write, last_use = _first_writes_and_last_uses(steps)
         last_use.update({self.storage[node]: len(steps) for node in results})
         reads, overwrites = [], []  # The old value of anything updated is read before it changes.
@@ -120,7 +120,7 @@ class _Bufferiser:
 
 
 def _first_writes_and_last_uses(steps: list[Step]) -> tuple[dict[Storage, int], dict[Storage, int]]:
-    """As numbers of steps."""
+    """For each storage, the index of the step that first writes it, and that last uses it."""
     first_write, last_use = dict[Storage, int](), dict[Storage, int]()
     for i, step in enumerate(steps):
         for call, _ in kernel_calls([step]):

@@ -56,12 +56,8 @@ class _Linker:
         sizes: list[Var | Index],
         prefetches: Callable[[int, int], bool],
     ) -> None:
-        self.tiles, self.offsets, self.sizes, self.prefetches = (
-            tiles,
-            arena.offsets,
-            sizes,
-            prefetches,
-        )
+        self.tiles, self.offsets = tiles, arena.offsets
+        self.sizes, self.prefetches = sizes, prefetches
         self.cell_starts = sorted(set(arena.offsets.values()))
         self.footprints = cache(lambda kernel: footprints(tiles[kernel]))
 

@@ -9,7 +9,7 @@ from lumora.graph.node import Node
 
 
 def order_kernels(dataflow: Dataflow, runs_early: Callable[[int, int], bool]) -> Dataflow:
-    """The program's own order, except for readers that `runs_early(result bytes, operand bytes)`.
+    """The program's order, but a reader moves up if `runs_early(result bytes, operand bytes)`.
 
     A weight's gradient, for example, runs as soon as it can, which frees a large activation.
     """

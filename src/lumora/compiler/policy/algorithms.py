@@ -1,7 +1,7 @@
 """The policy for algorithms: a roofline estimate of each rewrite that a law offers.
 
-It counts in multiply-adds, at the device's rates of exchange for memory and for starting a kernel.
-A search times the near ones in the whole program.
+Costs are in multiply-adds, into which the device's tuning converts memory traffic and the start of
+a kernel. A search times the rewrites whose estimates are close, in the whole program.
 """
 
 from lumora.compiler.ir import expr as ex
@@ -13,7 +13,7 @@ from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
 
 MIN_GAIN = 0.1  # A smaller one is within the estimate's error, and not worth the extra kernels.
-MAX_ERROR = 1.5  # Within this factor of the best, an option may be the fastest.
+MAX_COST_RATIO = 1.5  # Within this factor of the best, an option may be the fastest.
 ELEMENTWISE_COST = 2  # An operation outside a register tile also loads and stores.
 RESULT_COST = 12  # To start a sum, and to store its result and load that again.
 CACHED_SHARE = 0.3  # What an element costs if its array fits in the workers' own caches.
@@ -25,13 +25,13 @@ def rank_algorithms(offer: Offer, axes: Axes, target: Target, tuning: Tuning) ->
     estimate = _Estimator(target, tuning)
     costs = {AS_WRITTEN: (1 - MIN_GAIN) * estimate.as_written(offer, axes)}
     costs |= {name: estimate.rewrite(x, axes) for name, x in offer.rewrites.items()}
-    limit = MAX_ERROR * min(costs.values())
+    limit = MAX_COST_RATIO * min(costs.values())
     return [x for x in sorted(costs, key=costs.__getitem__) if costs[x] < limit or x == AS_WRITTEN]
 
 
 class _Estimator:
     def __init__(self, target: Target, tuning: Tuning) -> None:
-        self.cached_elements, self.tuning = target.far_cache // 4, tuning
+        self.cached_elements, self.tuning = target.far_cache // 4, tuning  # Of float32.
 
     def rewrite(self, rewrite: Rewrite, axes: Axes) -> float:
         total = sum(self.kernel(table.value, table.axes) for table in rewrite.computed_tables)

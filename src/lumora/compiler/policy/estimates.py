@@ -65,7 +65,7 @@ def estimate(nodes: list[Node], tuning: Tuning) -> dict[Node, Estimate]:
         if _will_be_stored(known[node], readers[node], tuning):
             stored.add(node)
         if known[node].reduction_length:
-            continued[_sole_outlet(node, readers, positions)].append(known[node])
+            continued[_post_dominator(node, readers, positions)].append(known[node])
     return known
 
 
@@ -75,7 +75,7 @@ def _will_be_stored(value: Estimate, readers: set[Node], tuning: Tuning) -> bool
     return has_two_uses and value.operations > 2 * tuning.operations_per_element
 
 
-def _sole_outlet(
+def _post_dominator(
     node: Node, readers: Mapping[Node, set[Node]], positions: Mapping[Node, int]
 ) -> Node | None:
     """The node's only reader, or where its elementwise readers meet again, as a ReLU's two do."""

@@ -1,9 +1,9 @@
 """The fusion policy: whether a node is better materialised, or recomputed by each reader.
 
-It prices both, in operations: the work that fusing repeats, against a trip through memory. The rate
-of exchange comes from the device's cost model. `fusion/boundaries.py` asks, and only where both
-answers are legal. Where much is at stake, `search/graph_choices.py` then prices the kernels
-themselves.
+It prices both, in operations: the work that fusing repeats, against a round trip through memory.
+The device's cost model converts memory traffic into operations. `fusion/boundaries.py` asks only
+where both answers are legal. Where much is at stake, `search/graph_choices.py` then prices the
+kernels themselves.
 """
 
 from collections import Counter
@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from enum import Enum, auto
 from math import ceil, inf
 
+from lumora.compiler.constants.analysis import is_widening
 from lumora.compiler.fusion.index_maps import is_reduced
 from lumora.compiler.fusion.uses import Preference, Use, axes_in
 from lumora.compiler.ir.expr import Axis, volume
@@ -22,13 +23,14 @@ from lumora.graph.index import NonlinearAtom
 from lumora.graph.node import ARGUMENTS, VIEWS, Node
 
 FUSE, MATERIALISE = Preference(materialise=False), Preference(materialise=True)
-MAX_ERROR = 8  # These prices are rough. Within this factor, the costlier option may be the faster.
+# Prices are rough. If two are within this factor, the costlier option may be the faster one.
+PRICE_UNCERTAINTY = 8
 
 
 class Hint(Enum):
     """What is known about the reader of a value."""
 
-    EPILOGUE = auto()  # It goes on with the epilogue of the same reduction.
+    EPILOGUE = auto()  # It continues the epilogue of the same reduction.
     NESTED = auto()  # It is inside a reduction that is itself inside one.
     SCALAR = auto()  # It takes one element at a time: as an index, or to scatter in order.
     PRODUCT_OPERAND = auto()  # It is within an operand that many tiles of a product compute.
@@ -40,7 +42,7 @@ class DefaultFusionPolicy:
 
     def __init__(self, nodes: list[Node], tuning: Tuning, save_memory: bool) -> None:
         self.estimates, self.tuning, self.save_memory = estimate(nodes, tuning), tuning, save_memory
-        self.total = max(sum(self._price_in_any_case(node) for node in nodes), 1)
+        self.total = max(sum(self._unavoidable_price(node) for node in nodes), 1)
 
     def preference(self, node: Node, uses: Sequence[Use]) -> Preference:
         value = self.estimates[node]
@@ -50,7 +52,7 @@ class DefaultFusionPolicy:
         return preferred
 
     def _for_layout(self, node: Node, value: Estimate, uses: Sequence[Use]) -> Preference | None:
-        """The cases that are decided by how the value lies in memory, if this is one."""
+        """The preference, if the value's layout in memory decides it, and else None."""
         # Dot instructions read narrow integers from memory, side by side.
         feeds_dot = node.dtype.itemsize <= 2 and any(Hint.DOT_OPERAND in x.hints for x in uses)
         source = node.inputs[0] if node.op == "reshape" else node
@@ -74,7 +76,7 @@ class DefaultFusionPolicy:
         )
         if node.op in VIEWS and not may_be_stored:
             return FUSE
-        if node.op == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize:
+        if is_widening(node):
             return FUSE
         return None
 
@@ -90,7 +92,7 @@ class DefaultFusionPolicy:
             kept = self._tunable(True, self._price_stored(value, uses))
             return kept._replace(is_tunable=len(uses) == 1, needs_timing=True, name=name)
         if node.dtype.kind == "u" and len(uses) <= 2 and not value.reduction_length:
-            return FUSE  # The halves of a hash need each other: one stored round takes them all.
+            return FUSE  # A hash's two halves feed each other, so storing one round stores all.
 
         # A value expands if it is much larger than its operands, as attention's scores are.
         expands = value.size >= tuning.expansion_ratio * value.source_size
@@ -103,7 +105,7 @@ class DefaultFusionPolicy:
             return Preference(False, is_tunable, fused / self.total, needs_timing=True)
         if fused <= 0 and is_epilogue and self._constrains_reader(uses):
             return self._tunable(False, stake=value.size * value.reduction_operations)
-        if stored / MAX_ERROR <= fused <= stored * MAX_ERROR:
+        if stored / PRICE_UNCERTAINTY <= fused <= stored * PRICE_UNCERTAINTY:
             return self._tunable(stored <= fused, stake=min(stored, fused))
         return Preference(materialise=stored <= fused)
 
@@ -117,7 +119,7 @@ class DefaultFusionPolicy:
         in_one_kernel = max(Counter(use.root for use in uses).values(), default=0)
         return in_one_kernel / self.tuning.max_uses_when_expanding
 
-    def _price_in_any_case(self, node: Node) -> float:
+    def _unavoidable_price(self, node: Node) -> float:
         value = self.estimates[node]
         if node.op in ARGUMENTS:
             return value.size * self.tuning.operations_per_element

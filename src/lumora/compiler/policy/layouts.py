@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from lumora.compiler.fusion.regions import FusionGroup
 from lumora.compiler.ir import expr as ex
@@ -11,14 +12,14 @@ from lumora.graph import index as ix
 from lumora.graph.node import Node
 
 Dimension = tuple[Node, int]
-MAX_SMALL_FILTER = 48  # One with so few elements has no axis that could fill a vector.
+MAX_SMALL_FILTER = 48  # A filter of so few elements has no axis that could fill a vector.
 
 
 def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict[Node, set[int]]:
     """The axes that index the filters of a windowed product, and all that run alongside those.
 
-    Vectors along such an axis never meet a window's edge or stride. An algorithm has laid out its
-    own `tables`, so there it is the last axis of those that have more than two.
+    Vectors along such an axis never meet a window's edge or stride. `tables` were laid out by a
+    law. In those with more than two axes, the last is the channel axis.
     """
     neighbours: dict[Dimension, list[list[Dimension]]] = defaultdict(list)
     found: list[Dimension] = []
@@ -39,7 +40,7 @@ def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict
             for dimension in dimensions:
                 neighbours[dimension].append(dimensions)
         for total in (x for x in group.region.exprs if x.op == "sum" and x.args[0].op == "mul"):
-            filters = min(total.args[0].args, key=lambda x, total=total: _kept_axes(x, total))  # type: ignore[misc]
+            filters = min(total.args[0].args, key=partial(_kept_axes, total=total))
             is_large = ex.volume(ex.axes_of(filters)) > MAX_SMALL_FILTER
             if is_large and (taps or _kept_axes(total, total) > 2):
                 # A depthwise convolution sums no channels.

@@ -28,10 +28,8 @@ def choose_panels(groups: Iterable[FusionGroup], target: Target) -> dict[Node, P
             if not dot and total.args[0].op != "mul":
                 continue
             for load in reversed([x for x in ex.walk(total.args) if x.op == "load"]):
-                axis, width = (
-                    _panel_axis(load, total, group.region.axes, target.panel),
-                    target.panel,
-                )
+                width = target.panel
+                axis = _panel_axis(load, total, group.region.axes, width)
                 if axis is None and not dot and has_windows(group.region):
                     axis, width = _narrow_panel(load, total, target.panel)
                 if axis is not None:

@@ -17,7 +17,7 @@ MAX_FLOAT32_BLOCKS = 64  # A sum of more blocks adds them in float64, to bound i
 
 
 class TileBuilder:
-    """By itself it builds scalar stages. A kind of device overrides the methods at the end."""
+    """Builds scalar stages. The CPU's and the GPU's subclasses override the methods at the end."""
 
     stores_halos = False  # Whether it computes windowed operands by tile, and partitions loops.
     max_block_terms: int | None = None  # If set, it bounds the rounding error within one block.
@@ -103,7 +103,7 @@ class TileBuilder:
             self.depths[to.buffer], self.materialised[x] = depth, ex.load(to)
         return self.materialised[x]
 
-    # What a kind of device may override.
+    # What a device's subclass may override.
 
     def allocate(self, axes: Axes, dtype: DType, vector_axis: Axis | None) -> Access:
         """A local buffer for a stage's results."""
@@ -118,7 +118,7 @@ class TileBuilder:
         return nest.value
 
     def prefetched_operands(self, name: str, nest: LoopNest, value: Expr) -> tuple[Expr, ...]:
-        """`Stage.prefetched` for a reduction. `value` is what `copy_operands` gave."""
+        """`Stage.prefetched_operands` for a reduction. `value` is what `copy_operands` gave."""
         return ()
 
     def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:

@@ -1,4 +1,4 @@
-"""Merges neighbouring axes that every access runs through as one, such as an image's two sides.
+"""Merges neighbouring axes that are contiguous in every access, such as height and width.
 
 Vectors and register tiles can then cross the ends of rows, however short those are.
 """
@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import pairwise
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.buffers import Access, Buffer
-from lumora.compiler.ir.expr import Axis, Expr
+from lumora.compiler.ir.expr import Axes, Axis, Expr
 from lumora.compiler.ir.region import Region
 from lumora.compiler.ir.windows import common_steps
 from lumora.graph import index as ix
@@ -48,13 +49,12 @@ def _merge(region: Region, outer: Axis, inner: Axis) -> Region | None:
     if common_steps([reshape(x) or x for x in region.exprs], outer, inner) != (inner.extent, 1):
         return None
     both = Axis(inner.name, outer.extent * inner.extent)
-
-    def with_both(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return tuple(both if axis == inner else axis for axis in axes if axis != outer)
+    new_axes: dict[Axis, Axes] = {outer: (), inner: (both,)}
 
     def rebind(x: Expr) -> Expr | None:
         if x.op in ex.REDUCTIONS:
-            return ex.make(x.op, tuple(map(rewrite, x.args)), x.dtype, with_both(x.attr))
+            axes = replace_axes(x.attr, new_axes)
+            return ex.make(x.op, tuple(map(rewrite, x.args)), x.dtype, axes)
         return None if x.args else ex.substitute(reshape(x) or x, {outer: 0, inner: both.index})
 
     def rewrite(x: Expr) -> Expr:
@@ -62,7 +62,7 @@ def _merge(region: Region, outer: Axis, inner: Axis) -> Region | None:
 
     return replace(
         region.map_values(rewrite),
-        axes=with_both(region.axes),
+        axes=replace_axes(region.axes, new_axes),
         targets=tuple(rewrite(ex.load(target)).attr for target in region.targets),
         buffers=tuple(buffers.get(x, x) for x in region.buffers),
     )

@@ -31,7 +31,7 @@ def can_partition(value: Expr, axes: tuple[Axis, ...]) -> bool:
 
 
 def partition(whole: Piece, name: str) -> list[Piece]:
-    """Pieces that cover `whole` between them. Their new axes have `name` in theirs."""
+    """Pieces that together cover `whole`. The names of their new axes include `name`."""
     pieces = []
     ranges: Ranges = {axis: (0, axis.extent) for axis in whole.axes}
     for i, (value, own) in enumerate(_split(whole.value, ranges, frozenset())):
@@ -54,7 +54,7 @@ def _tightened(extent: Index) -> Index:
 
 
 def _conditions(value: Expr, axes: tuple[Axis, ...]) -> list[tuple[Expr, Axis, int]]:
-    """Those outside reductions that hold on one side of a point of one axis, with its direction."""
+    """The conditions outside reductions that bound one axis: each with it, and its coefficient."""
     found = []
     # The indices in a load or a condition are not rewritten, so what is inside them cannot count.
     for x in ex.walk([value], into=lambda x: x.op not in (*ex.REDUCTIONS, "load", "holds")):

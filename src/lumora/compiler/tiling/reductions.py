@@ -200,7 +200,7 @@ class _ReductionBlock:
         if self.is_in_loop:
             initial = rescaled(ex.load(to), factor) if factor else ex.load(to)
         stage = Stage(to, value, axes, registers, kind, self.reduced, initial, name=name)
-        return replace(stage, prefetched=builder.prefetched_operands(name, nest, value))
+        return replace(stage, prefetched_operands=builder.prefetched_operands(name, nest, value))
 
     def _emit_stage(self, stage: Stage) -> None:
         builder, total = self.builder, stage.target.buffer

@@ -1,4 +1,4 @@
-"""Keeps a row that a tile both reduces and writes out, such as a softmax's exponentials.
+"""Stores a row that a tile both reduces and writes out, such as a softmax's exponentials.
 
 Otherwise the row would be computed twice: once along the reduced axis, and once along the output's.
 """
@@ -18,7 +18,7 @@ from lumora.graph.index import Index, Var
 
 
 def keep_rows(builder: TileBuilder, region: Region, axes: Axes) -> list[Expr]:
-    """The region's values, with loads for the largest such row along one of the tile's `axes`."""
+    """Stores such a row, if one runs along the tile's `axes`. Gives the values, which load it."""
     values = [*region.values]
     if (found := _reduced_row(values, axes)) is None:
         return values
@@ -31,7 +31,8 @@ def keep_rows(builder: TileBuilder, region: Region, axes: Axes) -> list[Expr]:
     loads = {row: load, term: ex.substitute(load, along_reduced)}
     steps = builder.scopes[-1]
     if steps and isinstance(stage := steps[-1], Stage) and stage.target == load.attr:
-        stage = replace(stage, warmed=_warmed_results(builder, stage, region.targets))
+        results = _results_to_prefetch(builder, stage, region.targets)
+        stage = replace(stage, prefetched_results=results)
         is_summed = total.op == "sum" and total.args == (term,) and _can_sum(stage, axis)
         if is_summed and builder.choose("row summed as it is stored", [True, False]):
             stage = _with_sum(builder, stage, axis)
@@ -40,10 +41,10 @@ def keep_rows(builder: TileBuilder, region: Region, axes: Axes) -> list[Expr]:
     return [ex.replace_outermost(value, loads.get) for value in values]
 
 
-def _warmed_results(
+def _results_to_prefetch(
     builder: TileBuilder, stage: Stage, targets: Sequence[Access]
 ) -> tuple[Access, ...]:
-    """The row's stage is slow arithmetic, which can hide the wait for the results' cache lines."""
+    """The row's stage is compute-bound, so it can hide the cache misses of the later stores."""
     along = stage.registers.vector_axis
     alike = (x for x in targets if accessed_axes(x) == {*stage.axes} and not ex.load(x).parts)
     found = tuple(x for x in alike if along and stride(x, along) == 1)
@@ -52,7 +53,10 @@ def _warmed_results(
 
 
 def _can_sum(stage: Stage, axis: Axis) -> bool:
-    """Each lane adds its share of the whole row, with no blocks to bound the rounding error."""
+    """Whether the map can also sum along `axis`.
+
+    That sum is not cut into blocks, so each lane's part must be short enough to stay accurate.
+    """
     tile = stage.registers
     return tile.vector_axis == axis and tile.rows == 1 and axis.high < ex.MAX_SUM_TERMS * tile.lanes
 
@@ -63,11 +67,11 @@ def _with_sum(builder: TileBuilder, stage: Stage, axis: Axis) -> Stage:
     to = builder.allocate(axes, stage.value.dtype, axes[-1] if axes else None)
     registers = stage.registers._replace(chains=stage.registers.vectors)
     summed = replace(stage, kind="sum", reduced=(axis,), name=builder.new_name("sum"))
-    return replace(summed, target=to, axes=axes, registers=registers, terms=stage.target)
+    return replace(summed, target=to, axes=axes, registers=registers, stored_terms=stage.target)
 
 
 def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Expr] | None:
-    """An expression along an output axis that also occurs in a reduction, the axis, and that."""
+    """Gives (row, axis, reduction): the row runs along an output axis, and is also reduced."""
     outside = ex.walk(values, into=lambda x: x.op not in (*ex.REDUCTIONS, "load"))
     for total in (x for x in outside if x.op in ex.REDUCTIONS and len(x.attr) == 1):
         terms, (reduced,) = set(ex.walk(total.args)), total.attr
@@ -75,7 +79,7 @@ def _reduced_row(values: list[Expr], axes: Axes) -> tuple[Expr, Axis, Expr] | No
             axis for axis in axes if axis.extent == reduced.extent and axis not in total.free
         ):
             for x in (x for x in reversed(outside) if x.args and axis in x.free):
-                # A reduction along the row could have the reduced axis's name, and capture it.
+                # If a reduction inside `x` binds `reduced`, substituting for `axis` is unsound.
                 is_plain = all(axis not in inner.free for inner in ex.reductions([x]))
                 if is_plain and ex.substitute(x, {axis: reduced.index}) in terms:
                     return x, axis, total

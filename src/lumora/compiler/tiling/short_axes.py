@@ -5,6 +5,7 @@ the outputs of a Winograd tile. The map that writes the results no longer needs 
 """
 
 from lumora.compiler.ir import expr as ex
+from lumora.compiler.ir.axes import replace_axes
 from lumora.compiler.ir.expr import Axis, Expr
 from lumora.compiler.ir.tiles import access_at, reuse, stride
 from lumora.compiler.ir.windows import common_steps
@@ -20,21 +21,18 @@ def merge_short_axis(builder: TileBuilder, piece: Piece, name: str) -> Piece:
     if inner is None or not isinstance(inner.extent, int) or inner.extent >= lanes:
         return piece
     outer = by_stride.get(inner.extent)
-    if outer is None or not _runs_through(ex.load(piece.target), outer, inner):
+    if outer is None or not _is_contiguous_across(ex.load(piece.target), outer, inner):
         return piece
-    obstacles = _obstacles(piece, outer, inner)
-    # An obstacle is copied into a buffer that has both axes, which pays only if it is shared.
-    if any(x.dtype == bool or reuse(x, piece.axes) < lanes for x in obstacles):
+    unmergeable = _unmergeable_parts(piece, outer, inner)
+    # Each is copied into a buffer with both axes, which pays only if the copy is reused.
+    if any(x.dtype == bool or reuse(x, piece.axes) < lanes for x in unmergeable):
         return piece
     if not builder.choose(f"{name} merges a short axis", [True, False]):
         return piece
     copies = {}
-    for x in obstacles:
-        axes = (
-            *(axis for axis in builder.local_axes(x) if axis not in (outer, inner)),
-            outer,
-            inner,
-        )
+    for x in unmergeable:
+        others = (axis for axis in builder.local_axes(x) if axis not in (outer, inner))
+        axes = (*others, outer, inner)
         to = builder.local_buffer(axes, x.dtype, {})
         builder.emit_map(to, x, axes)
         copies[x] = ex.load(to)
@@ -42,29 +40,33 @@ def merge_short_axis(builder: TileBuilder, piece: Piece, name: str) -> Piece:
     builder.add_axis(both, inner)
     merged: dict[Var, Index] = {outer: 0, inner: both.index}
     value = ex.substitute(ex.replace_outermost(piece.value, copies.get), merged)
-    axes = tuple(both if axis == inner else axis for axis in piece.axes if axis != outer)
+    axes = replace_axes(piece.axes, {outer: (), inner: (both,)})
     return Piece(access_at(piece.target, merged), value, axes)
 
 
-def _obstacles(piece: Piece, outer: Axis, inner: Axis) -> list[Expr]:
-    """The leaves that tell the two axes apart, each with all around it that points share."""
-    leaves = (x for x in ex.walk([piece.value]) if x.indices or x.op in ex.REDUCTIONS)
-    apart = {x for x in leaves if not _runs_through(x, outer, inner)}
+def _unmergeable_parts(piece: Piece, outer: Axis, inner: Axis) -> list[Expr]:
+    """The parts of the value that need the two axes separately, such as a scale for each group.
 
-    def is_obstacle(x: Expr) -> bool:
+    Each is extended to the largest expression around it that other axes reuse.
+    """
+    leaves = (x for x in ex.walk([piece.value]) if x.indices or x.op in ex.REDUCTIONS)
+    apart = {x for x in leaves if not _is_contiguous_across(x, outer, inner)}
+
+    def is_unmergeable(x: Expr) -> bool:
         is_shared = reuse(x, [axis for axis in piece.axes if axis not in (outer, inner)]) > 1
         return x in apart or (is_shared and not apart.isdisjoint(ex.walk([x])))
 
-    return [*filter(is_obstacle, ex.walk([piece.value], into=lambda x: not is_obstacle(x)))]
+    return [*filter(is_unmergeable, ex.walk([piece.value], into=lambda x: not is_unmergeable(x)))]
 
 
-def _runs_through(x: Expr, outer: Axis, inner: Axis) -> bool:
-    """Whether a step along `outer` is, for `x`, the same as going on past the end of `inner`."""
+def _is_contiguous_across(x: Expr, outer: Axis, inner: Axis) -> bool:
+    """Whether `x` depends on the two axes only through `outer * inner.extent + inner`."""
     if x.free.isdisjoint((outer, inner)):
         return True
     if x.parts:
         return False
-    # Waits between kernels are derived from indices, so only a local one may leave its dimension.
+    # A merged index may overrun its dimension only in a local buffer, because waits between kernels
+    # are derived from the indices of the others.
     if (
         x.op == "load"
         and x.attr.buffer.scope == "local"

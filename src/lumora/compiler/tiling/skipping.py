@@ -58,7 +58,7 @@ def tile_condition(values: Sequence[Expr]) -> tuple[Expr, list[Expr]] | None:
     masks = [x for x in reversed(outside) if x.dtype == dtypes.bool_ and not loads(x)]
     for x in masks if any(x.op in ex.REDUCTIONS for x in outside) else ():
         for value, differs in _assumptions(x, with_floats=False):
-            # Zero times a sum that is not finite is NaN, so only a selection counts here.
+            # Only a `select` may drop a sum here. Multiplying by zero would have to keep a NaN.
             known = {x: ex.const(value, x.dtype)}
             rest = [ex.replace_outermost(y, known.get) for y in values]
             if not ex.reductions(rest) and (tests := _corner_tests(differs, True)):

@@ -102,7 +102,7 @@ def _emit_masked(
     needs_sums: Expr,
     rest: list[Expr],
 ) -> None:
-    """A tile that a mask covers whole, as above a triangle's diagonal, stores `rest` instead."""
+    """A fully masked tile, as above a triangle's diagonal, skips its sums and stores `rest`."""
     _emit_results(builder, region, inner)
     with_sums, choose = Conditional(needs_sums, tuple(builder.scopes[0])), builder.choose
     builder.scopes[0], builder.materialised, builder.choose = [], {}, Chooser({})
@@ -119,7 +119,7 @@ def _emit_crossed(
     inner: dict[Axis, Axis],
     grid: dict[ix.Var, ix.Index],
 ) -> None:
-    """The crossed axis leaves the grid. One worker takes its tiles in turn, with the totals."""
+    """The crossed axis becomes a loop in one worker, whose iterations add to shared totals."""
 
     def results(is_crossed: bool) -> Region:
         own = [i for i in range(len(region.values)) if (i in crossing.results) == is_crossed]

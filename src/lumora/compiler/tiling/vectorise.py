@@ -21,7 +21,7 @@ from lumora.compiler.ir.tiles import (
     stride,
 )
 from lumora.compiler.ir.windows import footprint
-from lumora.compiler.lowering.lookahead import is_box
+from lumora.compiler.lowering.lookahead import can_prefetch
 from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.target import CACHE_LINE_BYTES, MIN_LANES
 from lumora.compiler.tiling.builder import TileBuilder
@@ -31,8 +31,9 @@ from lumora.graph import index as ix
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Var
 
-# Rows that are a multiple of this apart share a few sets of the cache, so they get a line more.
-ALIASING_BYTES = 1024
+# Rows whose stride is a multiple of this would map to a few cache sets and evict one another, so
+# such a row of a local buffer is padded by a cache line.
+PADDED_STRIDE_BYTES = 1024
 
 
 class VectorTileBuilder(TileBuilder):
@@ -45,12 +46,12 @@ class VectorTileBuilder(TileBuilder):
         """`vector_axis` goes innermost, padded to whole vectors, and in panels if asked."""
         if vector_axis is None or vector_axis not in axes:
             return self.local_buffer(axes, dtype, {})
-        length = vector_axis.high + 1
-        length += -length % (self.target.vector_bytes // 4)
+        length, most_lanes = vector_axis.high + 1, self.target.vector_bytes // 4  # Of float32.
+        length += -length % most_lanes
         order = sorted(axes, key=lambda axis: axis == vector_axis)
         panel = Panel(len(axes) - 1, panel_width) if 0 < panel_width < length else None
-        if not panel and len(axes) > 1 and length * dtype.itemsize % ALIASING_BYTES == 0:
-            length += max(CACHE_LINE_BYTES // dtype.itemsize, self.target.vector_bytes // 4)
+        if not panel and len(axes) > 1 and length * dtype.itemsize % PADDED_STRIDE_BYTES == 0:
+            length += max(CACHE_LINE_BYTES // dtype.itemsize, most_lanes)
         return self.local_buffer(order, dtype, {vector_axis: length}, panel)
 
     def register_tile(self, name: str, nest: LoopNest) -> RegisterTile:
@@ -97,15 +98,15 @@ class VectorTileBuilder(TileBuilder):
         return ex.replace_outermost(nest.value, pack)
 
     def prefetched_operands(self, name: str, nest: LoopNest, value: Expr) -> tuple[Expr, ...]:
-        """A copy has no arithmetic to hide its reads behind, but the reduction before it has."""
+        """Packing would stall on memory, so the reduction prefetches what is packed next."""
         packed = (x for x in loads(nest.value) if x not in loads(value))
         plain = (x for x in packed if x.attr.buffer.scope != "local" and not x.attr.buffer.panel)
-        found = tuple(x for x in plain if is_box(x, nest.all_axes))
+        found = tuple(x for x in plain if can_prefetch(x, nest.all_axes))
         options = [True, False] if found and not self.in_fallback else [False]
         return found if self.choose(f"{name} operands prefetched", options, Kind.UNPRICED) else ()
 
     def _flattened(self, x: Expr, to: Access) -> tuple[Expr, Access]:
-        """The same copy, with one axis for neighbours that are contiguous on both sides.
+        """The same copy, with neighbouring axes merged if source and target are both contiguous.
 
         A filter's channels and taps then make rows that are long enough to transpose in registers.
         """
@@ -118,7 +119,8 @@ class VectorTileBuilder(TileBuilder):
                 continue
             steps = [(stride(side, outer), stride(side, inner)) for side in (x.attr, to)]
             is_short = isinstance(inner.extent, int) and inner.extent < self.target.panel // 2
-            # The index leaves its dimension, which must not be one that waits are derived from.
+            # The merged index overruns its dimension. Waits between kernels are derived from the
+            # indices that move with the tile, so it must not be one of those.
             moved = {v for i in x.attr.at if {outer, inner} & ix.free(i) for v in ix.free(i)}
             is_in_tile = all(self.depths.get(v, 0) for v in moved - {outer, inner})
             if is_short and is_in_tile and all(m and n and m == n * inner.extent for m, n in steps):
@@ -129,7 +131,7 @@ class VectorTileBuilder(TileBuilder):
         return x, to
 
     def reuse_inner_sums(self, body: Expr, axis: Axis) -> Expr:
-        """An earlier group that took `axis` as a single block has left its inner sums stored."""
+        """Reads the inner sums that an earlier reduction stored, if `axis` was one block there."""
         whole = Axis(f"{axis}'", axis.extent)
 
         def stored(x: Expr) -> Expr | None:
@@ -139,7 +141,7 @@ class VectorTileBuilder(TileBuilder):
         return ex.replace_outermost(body, stored) if whole in self.axes else body
 
     def fuse_epilogue(self, to: Access, value: Expr, axes: Axes, name: str = "") -> bool:
-        """It is legal after a reduction over the same points, if vectors can be stored."""
+        """Legal right after a reduction with the same axes, if `to` can take its vectors."""
         last = self.scopes[-1][-1] if self.scopes[-1] else None
         if not (isinstance(last, Stage) and last.kind and {*last.axes} == {*axes}):
             return False
@@ -161,7 +163,7 @@ class VectorTileBuilder(TileBuilder):
             to, value, last.axes, last.registers, is_epilogue=True, is_piece=bool(name)
         )
         self.scopes[-1].append(epilogue)
-        # The reduction's results now stay in registers.
+        # The reduction's results now stay in registers, so nothing may load them.
         stored = self.materialised.items()
         self.materialised = {
             x: load for x, load in stored if all(y.attr.buffer != unwritten for y in loads(load))
