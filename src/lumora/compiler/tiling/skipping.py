@@ -2,7 +2,8 @@
 
 The pass assumes a value for a subexpression (that a mask is false, say) and folds constants. If
 every body then becomes its reduction's identity, a block in which the assumption holds throughout
-can be skipped. The folding takes other values to be finite, so a NaN in such a block is not seen.
+can be skipped. The folding takes other values to be finite, so a NaN in such a block is not seen,
+as in flash attention or a triangular product of a BLAS. A plain `sum(x * mask)` is never skipped.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
     bodies = bodies + [("max", x.args[0]) for x in running]  # These must not change either.
     exprs = ex.walk([body for _, body in bodies], into=lambda x: x.op not in ex.REDUCTIONS)
     opaque = ex.containing(exprs, OPAQUE)
+    if not opaque and any(_is_multiplied_by_mask(body) for _, body in bodies):
+        return [], []
 
     def adds_nothing(x: Expr, value: float) -> bool:
         results = ((kind, assume(body, x, ex.const(value, x.dtype))) for kind, body in bodies)
@@ -50,6 +53,16 @@ def block_conditions(bodies: list[tuple[str, Expr]], axes: Axes) -> tuple[list[E
                     on_data.append(differs)
                     tested.update(ex.walk([x]))
     return [*dict.fromkeys(on_positions)], on_data
+
+
+def _is_multiplied_by_mask(term: Expr) -> bool:
+    """Whether `term` is like `x * mask`, in which a masked NaN or infinity must give NaN.
+
+    The terms of a matrix product do not count: none of its operands has all of its axes.
+    """
+    has_mask = any(x.op == "cast" and x.args[0].dtype == dtypes.bool_ for x in ex.walk([term]))
+    is_elementwise = any(ex.axes_of(x) == ex.axes_of(term) for x in loads(term) if x.dtype != bool)
+    return has_mask and is_elementwise and term.dtype in dtypes.FLOATS
 
 
 def tile_condition(values: Sequence[Expr]) -> tuple[Expr, list[Expr]] | None:
