@@ -3,7 +3,8 @@
 python benchmarks/onnx_nodes.py --device cpu
 
 Ten cases expect the very numbers that NumPy draws, which ONNX does not ask of a runtime.
-They are left out here, and the test suite checks those operators' distributions.
+They are left out here, and the test suite checks those operators' distributions. So are two
+inverse DFTs that expect NumPy's rounding error of 2e-7, to within 1e-7, where the result is 0.
 """
 
 import argparse
@@ -21,13 +22,15 @@ from onnx.backend.test.runner import Runner
 
 from lumora.onnx import Backend, UnsupportedError
 
-_DRAWN = re.compile(r"test_(bernoulli|training_dropout(_default)?(_mask)?$)")
+_LEFT_OUT = re.compile(
+    r"test_(bernoulli|training_dropout(_default)?(_mask)?$|dft_inverse(_opset19)?$)"
+)
 
 
 def cases() -> list[Any]:
     with warnings.catch_warnings():  # Some expected values overflow on purpose.
         warnings.simplefilter("ignore")
-        found = [case for case in collect_testcases(None) if not _DRAWN.match(case.name)]
+        found = [case for case in collect_testcases(None) if not _LEFT_OUT.match(case.name)]
     return sorted(found, key=lambda case: case.name)
 
 

@@ -22,7 +22,7 @@ REFUSED = re.compile(
         | equal_string | regex_full_match | string_ | strnormalizer  # Strings.
         | ai_onnx_ml | adagrad | adam | (nesterov_)?momentum  # Other domains.
         | scan9 | scan_sum$ | scatter_with(out)?_axis | upsample  # Opsets before 11.
-        | dequantizepacked | dft_inverse(_opset19)?$
+        | dequantizepacked
         | averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True
     )""",
     re.VERBOSE,

@@ -114,6 +114,14 @@ def test_each_sequence_of_a_batch_ends_at_its_length(name, gates):
         np.testing.assert_allclose(h[side, 1], last[0, 0], atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [10, 96])
+def test_an_inverse_dft_is_numpys(length):
+    x, graph = normal(2, length, 2), "(float[2,N,2] x) => (y) { y = DFT<inverse = 1>(x) }"
+    expected = np.fft.ifft(x.astype(float) @ [1, 1j])
+    found = interpreted(graph.replace("N", str(length)))(x)[0]
+    np.testing.assert_allclose(np.asarray(found) @ [1, 1j], expected, atol=1e-6)
+
+
 def test_an_index_outside_its_axis_is_an_error():
     graph = model("(int64[2] i) => (float[] y) { y = Gather(w, i) }", w=normal(5))
     with pytest.raises(IndexError, match=r"outside its axis at Gather \(axis size 5\)\. "):

@@ -1,7 +1,9 @@
 """A call that is like an earlier one skips most checks. It must still give what NumPy does."""
 
+import logging
 import resource
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -112,3 +114,35 @@ def test_pages_are_not_reused_while_anything_refers_to_them(fill, keep):
     kept = keep(fill(1.0))
     fill(2.0), fill(3.0)
     assert_array_equal(kept, np.ones(4))
+
+
+def test_an_object_whose_attributes_change_is_traced_again():
+    class Config:
+        __slots__ = ("inner", "scale")
+
+    class Model:
+        def __init__(self):
+            self.config, self.logger, self.traces = Config(), logging.getLogger(__name__), 0
+            self.config.scale, self.config.inner = 2, SimpleNamespace(shifts=[0.5], owner=self)
+            self.weight = np.ones(4, np.float32)
+
+        def apply(self, x):
+            return x * self.config.scale * self.weight + sum(self.config.inner.shifts)
+
+    def traced(x, model):
+        model.traces += 1
+        return model.apply(x)
+
+    model, function, method = Model(), lm.compile(traced), lm.compile(lambda x, f: f(x))
+    changes = [
+        lambda: None,
+        lambda: setattr(model.config, "scale", 3),
+        lambda: model.config.inner.shifts.append(1),
+        lambda: setattr(model, "weight", X[1]),
+    ]
+    for traces, change in enumerate(changes, 1):
+        change()
+        for _ in range(3):
+            assert_array_equal(function(X, model), model.apply(X))
+            assert_array_equal(method(X, model.apply), model.apply(X))
+        assert model.traces == traces

@@ -5,7 +5,6 @@ a small program checks them, and the vote comes first. Otherwise it comes last: 
 deferred until after it, and scatters save what they overwrite so that they can be rolled back.
 """
 
-from lumora.errors import BoundsError
 from lumora.graph import Graph, Node, check_indices, rewrite, walk
 
 
@@ -25,11 +24,3 @@ def plan_vote(graph: Graph) -> tuple[Graph | None, bool]:
 
     new = rewrite([in_range], drop_marks)
     return Graph(tuple(x for x in graph.inputs if x in new), (new[in_range],)), False
-
-
-def bad_index_error(graph: Graph) -> BoundsError:
-    """The error for a rank whose own kernels did not meet the bad index."""
-    indexing = (x for x in graph.nodes(deep=True) if x.op in ("gather", "scatter"))
-    lines = ", ".join(list(dict.fromkeys(x.line for x in indexing))[:8])
-    problem = "an index is outside its axis, on this rank or another"
-    return BoundsError(f"{problem} (at one of: {lines})")

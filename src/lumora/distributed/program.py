@@ -15,7 +15,7 @@ import numpy as np
 import lumora as lm
 from lumora.distributed.collectives import Communicator, RankArray
 from lumora.distributed.executor import RankExecutor, Values
-from lumora.distributed.failures import bad_index_error, plan_vote
+from lumora.distributed.failures import plan_vote
 from lumora.distributed.marks import SHARDING_AXES
 from lumora.distributed.partition import partition
 from lumora.distributed.schedule import LoopStep, RankSchedule, build_schedule
@@ -25,7 +25,7 @@ from lumora.distributed.stage_assignment import StageAssignment
 from lumora.distributed.stage_boundaries import add_stage_boundaries
 from lumora.distributed.states import StateShard
 from lumora.distributed.world import world
-from lumora.graph import Graph, Node, concrete, make
+from lumora.graph import Graph, Node, bounds_error, concrete, make
 
 _mesh_numbers = count()
 
@@ -131,7 +131,7 @@ class MeshProgram:
                 executor.roll_back()
             comm.wait(with_sends=True)
         if executor.failure or not succeeded:
-            raise executor.failure or bad_index_error(self._graph)
+            raise executor.failure or bounds_error(self._graph, sizes, "on this rank or another")
         # An argument that is returned is copied, because its owner may change it.
         return [np.array(x) if any(x is y for y in arrays) else x for x in outputs]
 

@@ -6,6 +6,7 @@ Sizes and indices are the symbolic integers of index.py.
 """
 
 from lumora.graph import primitives, trees
+from lumora.graph.bounds_error import bounds_error
 from lumora.graph.data_sizes import (
     MAX_DATA_SIZE,
     are_equal,
@@ -29,7 +30,7 @@ from lumora.graph.tracing import ending_early, trace
 
 __all__ = ["Graph", "Node", "interpret", "make", "primitives", "trace", "trees", "walk"]
 __all__ += ["SourceLine", "rebuild", "resize", "rewrite", "rewrite_graph"]
-__all__ += ["check_indices", "concrete", "least", "require", "scatters_into"]
+__all__ += ["bounds_error", "check_indices", "concrete", "least", "require", "scatters_into"]
 __all__ += ["ending_early", "greatest", "high", "low"]
 __all__ += ["MAX_DATA_SIZE", "are_equal", "depends_on_data", "equal_sizes"]
 __all__ += ["uses_data_sizes", "values_read_as_sizes"]

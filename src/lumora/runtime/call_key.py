@@ -13,6 +13,7 @@ from lumora.graph.device_array import to_memory
 from lumora.graph.index import Affine, Sizes, Var
 from lumora.graph.node import AnyArray
 from lumora.graph.tensor import Tensor, held_array
+from lumora.runtime.object_state import object_state
 from lumora.runtime.signature import ArrayType, CallArguments, StaticValue
 
 _STATIC_TYPES = frozenset({int, bool, str, type(None)})
@@ -94,4 +95,4 @@ def add_to_key(
             key += array.dtype, array.shape
             arrays.append(array)
         else:
-            key += kind, value
+            key += kind, (value, object_state(value))

@@ -103,6 +103,8 @@ class Dispatcher:
             with self.lock:
                 if (found := self._compiled.get(signature)) is None:
                     found = self._compiled[signature] = self._compile(call)
+                    # Tracing may change an argument, as when it fills a cached property.
+                    self._compiled.setdefault((signature[0], call.leaves_now()), found)
         check_sizes(found.graph, call.sizes)
         return found, call
 

@@ -13,11 +13,11 @@ import numpy as np
 from lumora.compiler.backend import Backend, Span, open_backend
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
+from lumora.graph.bounds_error import bounds_error
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import AnyArray, Graph
-from lumora.runtime.bounds_error import bounds_error
 from lumora.runtime.devices import cached_limits
 from lumora.runtime.options import Options
 from lumora.runtime.plan_cache import plan_for

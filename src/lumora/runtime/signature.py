@@ -1,7 +1,7 @@
 """Flattening a call's arguments into its signature, which selects a program, and its arrays."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from lumora.graph.device_array import to_memory
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Index, Shape, Var
 from lumora.graph.node import AnyArray
+from lumora.runtime.object_state import object_state
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class StaticValue(NamedTuple):
 
     type: type
     value: Any
+    state: Hashable = None  # From `object_state`.
 
 
 class CallArguments:
@@ -72,6 +74,13 @@ class CallArguments:
         self.arrays: list[AnyArray] = []
         self.sizes: dict[Var, int] = {}
         self.nesting = {name: self._add(name, x, marks.get(name)) for name, x in arguments.items()}
+
+    def leaves_now(self) -> tuple[ArrayType | StaticValue, ...]:
+        """`leaves`, with the attributes that their objects have by now."""
+        return tuple(
+            x._replace(state=object_state(x.value)) if isinstance(x, StaticValue) else x
+            for x in self.leaves
+        )
 
     def bind_size(self, dim: Dim, size: int) -> Index:
         """Record that `dim` is `size` in this call. Returns what the graph uses for it."""
@@ -100,7 +109,7 @@ class CallArguments:
         if isinstance(marks, Dim):
             if not isinstance(value, numbers.Integral):
                 remedy = "so mark its axes: {0: Dim(...)}"
-                raise DTypeError(f"dynamic: {name} is no integer, {remedy}")
+                raise DTypeError(f"dynamic: {name} is not an integer, {remedy}")
             return StaticValue(int, self.bind_size(marks, int(value)))
         if type(value) is float:
             self.arrays.append(np.array(value))
@@ -117,7 +126,7 @@ class CallArguments:
             return ArrayType(array.dtype, tuple(shape))
         if getattr(value, "__hash__", None) is None:
             raise DTypeError(f"{name}: a {type(value).__name__} is neither an array nor hashable")
-        return StaticValue(type(value), value)
+        return StaticValue(type(value), value, object_state(value))
 
 
 def _marked_axes(name: str, marks: Any) -> dict[Any, Dim | None]:

@@ -5,10 +5,8 @@ function's operations four times.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from typing import Any
 
-import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -23,9 +21,8 @@ from lumora.errors import LumoraError
 from lumora.torch import translation
 from lumora.torch.aten.table import is_random, op_name
 from lumora.torch.decompositions import decompositions
+from lumora.torch.size_guards import check_guards
 from lumora.torch.symbols import sympy_expr, tensor_operations
-
-_SMALL_SIZES = range(2, 18)  # PyTorch traces as if every size were 2 or more, and then accepts 1.
 
 
 def to_function(
@@ -43,7 +40,7 @@ def to_function(
     with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True):
         inputs = [torch.empty([sizes.get(n, n) for n in x.shape], dtype=x.dtype) for x in examples]
     module = _trace(function, inputs)
-    _check_guards(environment, {symbols[example]: bound for example, bound in bounds.items()})
+    check_guards(environment, {symbols[example]: bound for example, bound in bounds.items()})
     module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     nodes = tensor_operations(module.graph.nodes)
     unsupported = translation.find_unsupported(nodes) | {
@@ -92,19 +89,3 @@ def _trace(function: Callable[..., Any], inputs: list[torch.Tensor]) -> Any:
 
 def _is_mutable(operation: Any) -> bool:
     return hasattr(operation, "_schema") and bool(operation._schema.is_mutable)
-
-
-def _check_guards(environment: ShapeEnv, bounds: Mapping[Any, int]) -> None:
-    """Checks the trace's guards at small sizes, at the bounds, and near the guards' constants."""
-    conditions = [guard.expr for guard in environment.guards]
-    conditions += [sympy.Eq(x, environment.replace(x)) for x in bounds]
-    for condition in set(conditions):
-        named = {abs(int(x)) + step for x in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
-        symbols = [x for x in bounds if x in condition.free_symbols]
-        tried = [
-            {n for n in (*_SMALL_SIZES, *named, bounds[x]) if 2 <= n <= bounds[x]} for x in symbols
-        ]
-        for values in product(*tried):
-            sizes = dict(zip(symbols, map(sympy.Integer, values), strict=True))
-            if condition.xreplace(sizes) != sympy.true:
-                raise LumoraError(f"its Python code branches on a size, and assumes {condition}")

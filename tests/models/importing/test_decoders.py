@@ -196,6 +196,7 @@ def test_what_a_step_could_not_compute_is_refused_before_any_weight_is_read(
         (lambda x: x - x.amax(1, keepdim=True), "mixes the tokens"),
         (lambda x: x.transpose(1, 2).flatten().view(x.shape), "mixes the tokens"),
         (lambda x: 2 * x if x.shape[1] > 50 else x, "branches on a size"),
+        (lambda x: 2 * x if (x.shape[1] + 5) % 32 == 0 else x, "branches on a size"),
     ],
 )
 def test_a_layer_that_sees_other_tokens_is_refused(tmp_path, monkeypatch, change, phrase):

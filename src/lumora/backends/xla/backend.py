@@ -12,7 +12,8 @@ import numpy as np
 from lumora.backends.drivers import check_not_forked
 from lumora.backends.xla.algorithms import with_laws
 from lumora.backends.xla.printer import padded, print_module
-from lumora.errors import BoundsError, LumoraError
+from lumora.errors import LumoraError
+from lumora.graph.bounds_error import bounds_error
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes, concrete
 from lumora.graph.node import AnyArray, Graph, Node
@@ -134,7 +135,7 @@ class _XlaProgram:
                 self._unchecked = self._unchecked or _XlaProgram(self._traced, sizes, False)
             return self._unchecked.run(arrays, sizes)
         if np.asarray(failed):
-            raise BoundsError("an index is outside its axis")
+            raise bounds_error(self._traced, sizes)
         shapes = [concrete(x.shape, sizes) for x in graph.outputs]
         return [_unpadded(x, shape) for x, shape in zip(results, shapes, strict=False)]
 

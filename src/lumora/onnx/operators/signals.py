@@ -11,7 +11,7 @@ import numpy as np
 import lumora as lm
 from lumora import Tensor
 from lumora.onnx import values
-from lumora.onnx.dtypes import Array, DType, UnsupportedError
+from lumora.onnx.dtypes import Array, DType
 from lumora.onnx.operators.shapes import pad_or_crop
 from lumora.onnx.table import normalise_axis, operator, require
 
@@ -54,15 +54,15 @@ def dft(
     require(is_signal, f"cannot transform axis {axis} of {x.shape}")
     size = values.static_size(x.shape[axis])
     x = lm.moveaxis(x, axis, -2)
-    if inverse and not onesided:
-        advice = "use a forward DFT between two conjugations, and divide by the length"
-        raise UnsupportedError(f"inverse=1 is not supported without onesided=1: {advice}")
     if length is None:
-        length = 2 * (size - 1) if inverse else size
+        length = 2 * (size - 1) if inverse and onesided else size
     require(length > 0, f"cannot transform {length} samples")
     parts = [x[..., 0], x[..., 1] if x.shape[-1] == 2 else lm.zeros_like(x[..., 0])]
     parts = [_pad_or_crop_to(part, length) for part in parts]
-    if inverse:  # Each frequency also stands for its mirror image, unless it is its own.
+    if inverse and not onesided:  # A forward transform between two conjugations.
+        real, imaginary = _fft(parts[0], -parts[1])
+        parts = [real / length, -imaginary / length]
+    elif inverse:  # Each frequency also stands for its mirror image, unless it is its own.
         twice = 2 * np.arange(length)
         copies = np.select([twice % length == 0, twice < length], [1, 2]).astype(x.dtype)
         parts = [_fft(parts[0] * copies, -parts[1] * copies)[0] / length]

@@ -14,8 +14,8 @@ _USUAL_CAUSES = (
 )
 
 
-def bounds_error(graph: Graph, sizes: Sizes) -> BoundsError:
-    """`sizes` are the dynamic sizes of the call that failed."""
+def bounds_error(graph: Graph, sizes: Sizes, where: str = "") -> BoundsError:
+    """`sizes` are the dynamic sizes of the call that failed. `where` may name a rank."""
     axis_sizes: dict[str, set[int]] = {}
     for node in graph.nodes(deep=True):
         if indices := indices_of(node):
@@ -27,5 +27,6 @@ def bounds_error(graph: Graph, sizes: Sizes) -> BoundsError:
     ]
     if len(places) > _MAX_LINES:
         places[_MAX_LINES:] = [f"and {len(places) - _MAX_LINES} more"]
-    where = f"one of {', '.join(places)}" if len(places) > 1 else "".join(places)
-    return BoundsError(f"an index is outside its axis at {where}. Usual causes: {_USUAL_CAUSES}")
+    lines = f"one of {', '.join(places)}" if len(places) > 1 else "".join(places)
+    problem = "an index is outside its axis" + (f", {where}," if where else "")
+    return BoundsError(f"{problem} at {lines}. Usual causes: {_USUAL_CAUSES}")
