@@ -89,10 +89,10 @@ def export(
 def _check_paths(source: Path, output: Path, is_native: bool) -> None:
     if output.resolve() == source.resolve():
         raise BadParameter(f"{output} is the source.", param_hint="'--output'")
-    if is_native and output.suffix != ".lumora":
+    if is_native and output.suffix.lower() != ".lumora":
         raise BadParameter(f"{output} does not end in .lumora.", param_hint="'--output'")
     options.check_folder_exists(output, "--output")
-    if source.suffix == ".lumora":
+    if source.suffix.lower() == ".lumora":
         raise LumoraError(f"{source} is already exported: copy it")
     if source.suffix.lower() in _PICKLE_SUFFIXES and source.is_file():
         remedy = "write a .pt2 file with torch.export.save, or give the module to lumora.export"

@@ -53,7 +53,9 @@ class CompileOptions:
 
 
 @dataclass
-class LanguageModelOptions(CompileOptions):
+class ModelOptions:
+    """The options that change which programs a language model has."""
+
     context: ContextLength = None
     quantize: Quantize = None
     kv_cache: Annotated[
@@ -72,6 +74,9 @@ class LanguageModelOptions(CompileOptions):
         Option("--from-transformers", help="Import the architecture, even if the library has it."),
     ] = False
 
+
+@dataclass
+class LanguageModelOptions(ModelOptions, CompileOptions):
     def load(self, name: str, **overrides: Any) -> "Model":
         from lumora import models
 

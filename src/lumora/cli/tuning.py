@@ -31,10 +31,10 @@ def tune(
         Path | None,
         Option("--export", metavar="FILE", dir_okay=False, help="Then save all tuning records."),
     ] = None,
-    quantize: options.Quantize = None,
     device: options.Device = "cpu",
     threads: options.Threads = None,
-    context: options.ContextLength = None,
+    *,
+    loading: options.ModelOptions,
 ) -> None:
     """Search for faster kernels, and print the best configuration for this machine."""
     from lumora import records
@@ -47,7 +47,7 @@ def tune(
         winners, trials = records.import_(source)
         note(f"[imported {winners:,} winners and {trials:,} trials]")
     if name is not None:
-        model = _load_tunable(name, quantize, context, device=device, threads=threads, search=0)
+        model = _load_tunable(name, loading, device=device, threads=threads, search=0)
         if search is None:
             search = 0 if source else _DEFAULT_SECONDS
         before = {name: x.timed() for name, x in model.reports().items()} if search else {}
@@ -65,6 +65,7 @@ def tune(
 def explain(
     name: options.ModelName,
     compiling: options.CompileOptions,
+    loading: options.ModelOptions,
     kernel: Annotated[
         str | None, Option(metavar="NAME", help="Show one kernel's code, such as decode/kernel2.")
     ] = None,
@@ -74,13 +75,11 @@ def explain(
     trace: Annotated[
         Path | None, Option(metavar="FILE", dir_okay=False, help="Write a trace for Perfetto.")
     ] = None,
-    quantize: options.Quantize = None,
-    context: options.ContextLength = None,
 ) -> None:
     """Show a model's kernels: their source lines, schedules, times and what bounds them."""
     from lumora.formats import html_page
 
-    model = _load_tunable(name, quantize, context, **vars(compiling))
+    model = _load_tunable(name, loading, **vars(compiling))
     reports = model.reports()
     if kernel is not None:
         _print_kernel(reports, kernel)
@@ -159,12 +158,12 @@ class _TunableFunction:
         return {name: self._compiled.timeline(*sample) for name, sample in self._samples.items()}
 
 
-def _load_tunable(name: str, quantize: str | None, context: int | None, **compiling: Any) -> Any:
+def _load_tunable(name: str, loading: options.ModelOptions, **compiling: Any) -> Any:
     """Load a language model or an exported function, for `explain` and `tune`."""
     if (function := load_function(name, **compiling)) is None:
         from lumora import models
 
-        return models.load_language_model(name, quantize=quantize, context=context, **compiling)
-    if quantize or context:
-        raise BadParameter("--quantize and --context are for language models.")
+        return models.load_language_model(name, **vars(loading), **compiling)
+    if given := [f"--{name.replace('_', '-')}" for name, x in vars(loading).items() if x]:
+        raise BadParameter(f"{' and '.join(given)} can be used only with language models.")
     return _TunableFunction(function)

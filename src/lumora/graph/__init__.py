@@ -6,7 +6,6 @@ Sizes and indices are the symbolic integers of index.py.
 """
 
 from lumora.graph import primitives, trees
-from lumora.graph.bounds_error import bounds_error
 from lumora.graph.data_sizes import (
     MAX_DATA_SIZE,
     are_equal,
@@ -19,6 +18,7 @@ from lumora.graph.dtypes import raw_bytes
 from lumora.graph.equal_axes import equal_sizes
 from lumora.graph.index import concrete, high, least, low
 from lumora.graph.index_checks import check_indices
+from lumora.graph.index_errors import bounds_error
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import Graph, Node, SourceLine, make, walk
 from lumora.graph.recording import require

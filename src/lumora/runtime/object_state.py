@@ -34,7 +34,7 @@ def object_state(value: Any) -> Hashable:
     owner = value.__self__ if inspect.ismethod(value) else value
     if not _has_plain_attributes(owner):
         return None
-    state: list[Hashable] = []
+    state: list[Any] = []
     pending, seen = [owner], set[int]()
     while pending:
         item = pending.pop()

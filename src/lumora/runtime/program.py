@@ -13,9 +13,9 @@ import numpy as np
 from lumora.compiler.backend import Backend, Span, open_backend
 from lumora.compiler.constants import fold_constants
 from lumora.compiler.executable import loop_lengths
-from lumora.graph.bounds_error import bounds_error
 from lumora.graph.dtypes import DType
 from lumora.graph.index import Sizes, concrete
+from lumora.graph.index_errors import bounds_error
 from lumora.graph.interpreter import interpret
 from lumora.graph.node import AnyArray, Graph
 from lumora.runtime.devices import cached_limits

@@ -66,7 +66,7 @@ class WorkerSpec(NamedTuple):
 
     @property
     def is_exported(self) -> bool:
-        return Path(self.source).suffix == ".lumora"
+        return Path(self.source).suffix.lower() == ".lumora"
 
 
 class PendingRequest(NamedTuple):

@@ -52,7 +52,7 @@ def check_guards(environment: ShapeEnv, bounds: Mapping[Any, int]) -> None:
         tried = [np.r_[2 : min(count, bounds[x]), named, bounds[x]] for x in symbols]
         grid = np.ix_(*(n.clip(2, bounds[x]) for n, x in zip(tried, symbols, strict=True)))
         try:
-            holds = np.all(_evaluate(condition, dict(zip(symbols, grid, strict=True))))
+            holds = bool(np.all(_evaluate(condition, dict(zip(symbols, grid, strict=True)))))
         except KeyError:  # It has an operation or a symbol that cannot be checked.
             holds = False
         if not holds:

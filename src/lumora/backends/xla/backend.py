@@ -13,9 +13,9 @@ from lumora.backends.drivers import check_not_forked
 from lumora.backends.xla.algorithms import with_laws
 from lumora.backends.xla.printer import padded, print_module
 from lumora.errors import LumoraError
-from lumora.graph.bounds_error import bounds_error
 from lumora.graph.dtypes import Array
 from lumora.graph.index import Sizes, concrete
+from lumora.graph.index_errors import bounds_error
 from lumora.graph.node import AnyArray, Graph, Node
 from lumora.graph.state_rollback import guard_state_updates
 from lumora.runtime.reports.report import Report

@@ -33,8 +33,8 @@ def channel_axes(groups: Iterable[FusionGroup], tables: frozenset[Node]) -> dict
                         indexed[axis].append((node_of[x.attr.buffer], i))
         taps = window_taps(group.region)
         if own := tables.intersection(group.nodes):
-            channels = {(node, len(node.shape) - 1) for node in own if len(node.shape) > 2}
-            found += [x for xs in indexed.values() if not channels.isdisjoint(xs) for x in xs]
+            last = {(node, len(node.shape) - 1) for node in own if len(node.shape) > 2}
+            found += [x for xs in indexed.values() if not last.isdisjoint(xs) for x in xs]
             continue
         for dimensions in indexed.values():
             for dimension in dimensions:

@@ -153,5 +153,7 @@ def fit_in_memory(pipeline: Pipeline, fusion: FusionChoices, limit: float) -> Fu
             key=arena_bytes,
         )
         if arena_bytes(fusion) == needed:
-            raise LumoraError(f"memory is {limit:,} bytes, but this needs {needed:,}: raise it")
+            raise LumoraError(
+                f"memory is {limit:,} bytes, but this needs {needed:,}: raise that option"
+            )
     return fusion

@@ -11,7 +11,7 @@ from lumora.compiler.search.cost_model import CostModel
 
 MIN_WORK_SECONDS = 2e-6  # With less work than this, starting the kernel is most of its time.
 MAX_MISSES = 2  # Options come nearest or likeliest first, and each costs a tiling.
-MIN_GAIN = 0.985  # A smaller predicted gain is no reason to leave a default.
+MAX_COST_RATIO = 0.985  # A smaller predicted gain is no reason to leave a default.
 MAX_STARTS, START_MARGIN = 2, 1.2  # Each start costs a sweep, so only promising ones get one.
 TRUST_IN_TRANSFER = 1.3  # A timing on other hardware outweighs a prediction up to this much better.
 
@@ -77,7 +77,7 @@ class _Descent(Generic[C]):
         misses = 0
         for option in options:
             other = self._next({**best.asked, name: option})
-            if other and self.cost(other) < MIN_GAIN * self.cost(best):
+            if other and self.cost(other) < MAX_COST_RATIO * self.cost(best):
                 best, misses = other, 0
             elif (misses := misses + 1) == MAX_MISSES:
                 break

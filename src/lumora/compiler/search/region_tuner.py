@@ -31,7 +31,7 @@ TIMEOUT_SECONDS, TIMEOUT_FACTOR = 5.0, 100
 # A larger batch is cheaper to build, but more of it is proposed before any timing is known.
 BATCH_PER_THREAD, MAX_BATCH = 3, 24
 MAX_GUESSES = 2  # From like regions, in each round.
-AS_WRITTEN = {"form": "as written"}  # The last resort: no rewrite, and every default.
+LAST_RESORT = {"form": "as written"}  # No rewrite, and every default.
 
 
 class RegionTuner:
@@ -90,7 +90,7 @@ class RegionTuner:
         starts = {x.key: x for x in [prefer_transferred(local, others, model), own, *others]}
         failed = {key for key, seconds in records.tried(self.key).items() if seconds is None}
         usable = [start for start in starts.values() if start.key not in failed]
-        self._starts = usable or [self.space(AS_WRITTEN)]
+        self._starts = usable or [self.space(LAST_RESORT)]
         self.best = self._starts[0]
 
     def search(self, seconds: float) -> None:
@@ -123,7 +123,7 @@ class RegionTuner:
 
     def _measure_first_winner(self) -> None:
         """The first candidate that passes the check is the one to beat."""
-        for candidate in {x.key: x for x in [*self._starts, self.space(AS_WRITTEN)]}.values():
+        for candidate in {x.key: x for x in [*self._starts, self.space(LAST_RESORT)]}.values():
             accuracy = self.check(candidate)
             samples = accuracy and self.measure([candidate], RACE_SECONDS)
             self.best = candidate

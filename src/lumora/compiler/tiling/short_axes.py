@@ -73,5 +73,5 @@ def _is_contiguous_across(x: Expr, outer: Axis, inner: Axis) -> bool:
         and not (x.attr.guarded or x.attr.buffer.panel)
     ):
         step = stride(x.attr, inner)
-        return bool(step) and stride(x.attr, outer) == step * inner.extent
+        return step is not None and stride(x.attr, outer) == step * inner.extent
     return common_steps([x], outer, inner) == (inner.extent, 1)
