@@ -69,3 +69,8 @@ def test_mistakes_end_in_one_line(lumora, tiny, monkeypatch):
     assert "no timeline" in complaint("--device", "reference", "--trace", tiny / "trace.json")
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "Install gcc or clang" in complaint()
+
+
+def test_it_shows_the_programs_for_another_cache(lumora, tiny):
+    plain, narrow = (lumora("explain", tiny, *x).out for x in ([], ["--kv-cache", "int8"]))
+    assert "int8[" in narrow and "int8[" not in plain

@@ -103,6 +103,20 @@ def test_a_stored_file_whose_rows_meet_is_served_unbatched(serve):
     assert "rolled runs each request alone, since rows cannot be" in server.log.read_text()
 
 
+def test_a_worker_that_cannot_start_tells_callers_no_path(serve, negate, tmp_path):
+    (file := tmp_path / "my models" / negate.name).parent.mkdir()
+    file.write_bytes(negate.read_bytes())
+    server = serve(file)
+    (worker,) = wait_until(lambda: len(found := server.workers()) == 1 and found)
+    wait_until(lambda: server.post("negate", x=X).status_code == 200)
+    file.unlink()
+    worker.kill()
+    wait_until(lambda: "cannot start" in server.post("negate", x=X).text)
+    message = server.post("negate", x=X).json()["error"]
+    assert file.name in message and "my models" not in message and tmp_path.name not in message
+    assert str(file) in server.log.read_text()
+
+
 def test_a_full_queue_a_killed_worker_and_a_hung_one(serve, negate):
     server = serve("--max-queue", 2, "--deadline", 3, negate)
     with ThreadPoolExecutor(2) as pool:

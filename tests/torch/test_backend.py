@@ -93,10 +93,10 @@ def test_changed_weights_are_seen_with_no_new_program(builds):
 def test_tensors_are_not_copied(monkeypatch, dtype):
     launches, bind = [], launcher.CpuLauncher.bind
 
-    def bind_and_note(*args):
+    def bind_and_note(*args, **options):
         def launch(*memory):
             launches.append({x if isinstance(x, int) else x.ctypes.data for x in memory})
-            return bind(*args)(*memory)
+            return bind(*args, **options)(*memory)
 
         return launch
 

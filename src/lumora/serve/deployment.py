@@ -9,7 +9,7 @@ from typing import Any
 
 from lumora.errors import LumoraError
 from lumora.serve.catalog import StoredVersion
-from lumora.serve.errors import ApiError, log
+from lumora.serve.errors import ApiError, log, without_paths
 from lumora.serve.protocol import Worker, WorkerSpec
 from lumora.serve.settings import ServerSettings
 from lumora.serve.worker_pool import WorkerPool
@@ -118,8 +118,9 @@ class Deployment:
             self.metadata = await worker.load(self.spec._replace(memory=self.metadata["memory"]))
         except (LumoraError, OSError) as error:
             worker.stop("could not start")
-            self.error = f"{self.spec.name} cannot start: {error}"
-            log.warning(self.error)
+            log.warning("%s cannot start: %s", self.spec.name, error)
+            # Any caller gets this, and should not see the server's paths.
+            self.error = f"{self.spec.name} cannot start: {without_paths(str(error))}"
             # The first failure may be chance, so the waits are 0, 1, 3, 7... seconds.
             backoff = self._backoff_seconds
             self._next_start_time = time.monotonic() + backoff

@@ -74,3 +74,8 @@ def errors_attributed_to(param: str, prefix: str = "") -> Iterator[None]:
         yield
     except LumoraError as error:
         raise ApiError(400, f"{prefix}{error}", param=param) from error
+
+
+def without_paths(message: str) -> str:
+    """`message`, with only the last part of each absolute path."""
+    return re.sub(r"(?<![\w:/.])/(?:[^/'\":,]+/)+", "", message)

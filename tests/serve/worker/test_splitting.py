@@ -122,7 +122,7 @@ def test_embedding_requests_take_turns():
         calls.append([ids[0] for ids in texts])
         return texts
 
-    sizes = dict(max_length=4, memory_bytes=0, dimensions=1, vocab_size=10)
+    sizes = dict(max_length=4, memory_bytes=0, dimensions=1, vocab_size=10, truncation_side="right")
     encoder = SimpleNamespace(embed_tokens=embed, shorten=lambda vectors, _: vectors, **sizes)
     encoder.check_dimensions = encoder.count_prompt_tokens = lambda *_: 0
     handler, replies = EmbeddingHandler(encoder, "m", max_batch=2), []
