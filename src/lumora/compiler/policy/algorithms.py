@@ -1,7 +1,7 @@
 """The policy for algorithms: a roofline estimate of each rewrite that a law offers.
 
 Costs are in multiply-adds, into which the device's tuning converts memory traffic and the start of
-a kernel. A search times the rewrites whose estimates are close, in the whole program.
+a kernel. The first is the default. A search times others in the whole program.
 """
 
 from lumora.compiler.ir import expr as ex
@@ -13,7 +13,6 @@ from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
 
 MIN_GAIN = 0.1  # A smaller one is within the estimate's error, and not worth the extra kernels.
-MAX_COST_RATIO = 1.5  # Within this factor of the best, an option may be the fastest.
 ELEMENTWISE_COST = 2  # An operation outside a register tile also loads and stores.
 RESULT_COST = 12  # To start a sum, and to store its result and load that again.
 CACHED_SHARE = 0.3  # What an element costs if its array fits in the workers' own caches.
@@ -21,12 +20,11 @@ OVERLAPPED_SHARE = 0.5  # Of the lesser of a kernel's arithmetic and its traffic
 
 
 def rank_algorithms(offer: Offer, axes: Axes, target: Target, tuning: Tuning) -> list[str]:
-    """The options worth having, the best first."""
+    """All options, the best first."""
     estimate = _Estimator(target, tuning)
     costs = {AS_WRITTEN: (1 - MIN_GAIN) * estimate.as_written(offer, axes)}
     costs |= {name: estimate.rewrite(x, axes) for name, x in offer.rewrites.items()}
-    limit = MAX_COST_RATIO * min(costs.values())
-    return [x for x in sorted(costs, key=costs.__getitem__) if costs[x] < limit or x == AS_WRITTEN]
+    return sorted(costs, key=costs.__getitem__)
 
 
 class _Estimator:

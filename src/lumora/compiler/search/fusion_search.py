@@ -22,6 +22,7 @@ from lumora.compiler.search.graph_choices import (
     choose_for_graph,
     open_decisions,
     stakes,
+    uniform_layouts,
 )
 from lumora.compiler.search.greedy import best_start, descend
 from lumora.compiler.search.region_tuner import RegionTuner
@@ -64,9 +65,13 @@ class FusionSpace:
 
     def __call__(self, schedule: Schedule) -> FusionCandidate:
         fusion = fusion_choices(schedule)
-        is_open = open_decisions(self.context.pipeline.fuse(fusion)).keys() - schedule.keys()
-        if is_open or not schedule:
-            fusion = fusion_choices({**self._preferred, **schedule})
+        decisions = open_decisions(self.context.pipeline.fuse(fusion))
+        if decisions.keys() - schedule.keys() or not schedule:
+            # Another algorithm brings new arrays, which are best laid out as their neighbours are.
+            like_others = max(
+                uniform_layouts(decisions), key=lambda x: len(x.items() & schedule.items())
+            )
+            fusion = fusion_choices({**like_others, **self._preferred, **schedule})
         if fusion not in self._known:
             self._known[fusion] = self._new_candidate(fusion)
         return self._known[fusion]

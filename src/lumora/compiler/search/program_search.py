@@ -5,11 +5,15 @@ what stays in a cache from one kernel to the next, and how long workers wait bet
 """
 
 import time
+from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 
 from lumora.compiler.choices import Schedule
 from lumora.compiler.executable import loop_lengths
+from lumora.compiler.laws.apply import AS_WRITTEN
 from lumora.compiler.search.benchmark import Trial
 from lumora.compiler.search.candidates import SearchSpace
 from lumora.compiler.search.context import SearchContext
@@ -26,7 +30,9 @@ from lumora.storage import digest
 SHORTLIST = 2  # Pricing a candidate means fusing the graph again, and scheduling its new regions.
 WINNING_RATIO = 0.99  # A smaller gain may be luck in where the code and the data lie.
 RACE_SECONDS = 0.1  # For each round.
-TUNING_GAIN = 0.2  # What tuning may yet take off the time of a candidate's new regions.
+# A candidate's new regions are tuned in steps, while it could still win. For each step: its share
+# of their tuning time, and the share of their time that tuning may yet take off.
+TUNING_STEPS = ((0.1, 0.45), (0.25, 0.2), (0.65, 0.08))
 TUNING_SHARE = 0.3  # Of the time that is left, the most that one candidate's new regions get.
 RACE_CALLS = 8  # A race calls each of two programs at least four times.
 PATIENCE = 0.4  # After this share of its time with no gain, it leaves the rest to the regions.
@@ -35,6 +41,19 @@ MAX_SKIPPED = 12  # After so many proposals in a row that are not worth timing, 
 
 class _OutOfTimeError(Exception):
     pass
+
+
+def _other_algorithms(candidate: FusionCandidate) -> list[Schedule]:
+    """Each algorithm that a law offers in place of the one taken, the likeliest of each law first.
+
+    Only these can take a kernel past its roofline, and the tree would seldom come to them.
+    """
+    others = [
+        [{name: x} for x in options if x != candidate.taken[name]]
+        for name, options in candidate.options.items()
+        if AS_WRITTEN in options
+    ]
+    return [x for same_rank in zip_longest(*others) for x in same_rank if x]
 
 
 class ProgramSearch:
@@ -62,11 +81,13 @@ class ProgramSearch:
 
         # Times in the tree are relative to the start's.
         tree, skipped = TreeSearch(space, self.best, 1.0, (), seed, SHORTLIST), 0
-        guesses = [{**self.best.taken, **x} for x in uniform_layouts(self.best.options)]
+        # Layouts go first, since they change what every algorithm costs.
+        layouts = reversed(uniform_layouts(self.best.options))
+        guesses = deque([*layouts, *_other_algorithms(self.best)])
 
         def next_branch() -> Branch[FusionCandidate] | None:
             while guesses:
-                if (guess := space(guesses.pop())).key not in tree.tried:
+                if (guess := space({**self.best.taken, **guesses.popleft()})).key not in tree.tried:
                     return tree.adopt(guess)
             return tree.propose(self.context.model)
 
@@ -79,11 +100,11 @@ class ProgramSearch:
                 is_plausible = added <= MAX_PREDICTED_RATIO * removed + 1 - WINNING_RATIO
                 # Candidates with the same regions differ in what the cost model does not see.
                 if (is_visible and is_plausible) or other.runs == self.best.runs:
-                    ratio, skipped = self._challenge(other, added, deadline), 0
+                    ratio, skipped = self._challenge(other, removed, deadline), 0
                 else:
                     ratio, skipped = max(1 + added - removed, 1), skipped + 1
                 tree.report(branch, best_so_far * ratio)
-                gained_at = time.monotonic() if self.best is other else gained_at
+                gained_at = time.monotonic() if self.best is other or guesses else gained_at
                 if time.monotonic() > gained_at + patience:
                     return
 
@@ -96,31 +117,42 @@ class ProgramSearch:
         old, new = self.best.runs, other.runs
         return predicted(new - old) / predicted(old), predicted(old - new) / predicted(old)
 
-    def _challenge(self, other: FusionCandidate, added: float, deadline: float) -> float:
-        """Gives its time over that of the best so far, which it may replace."""
+    def _challenge(self, other: FusionCandidate, removed: float, deadline: float) -> float:
+        """Gives its time over that of the best so far, which it may replace.
+
+        `removed` is the share of that time in the regions that `other` does not have.
+        """
         new = [tuner for tuner in other.runs if tuner not in self.best.runs]
         # Its new regions are owed as much search as those that they would replace have had.
         owed = sum(tuner.spent for tuner in self.best.runs if tuner not in other.runs)
         owed = max(owed - sum(tuner.spent for tuner in new), 0)
+        seconds = min(owed, TUNING_SHARE * (deadline - time.monotonic()))
         verdict = self._race(other)
         self.context.progress.trials += 1
-        is_close = owed > 0 and verdict.ratio - TUNING_GAIN * added <= WINNING_RATIO
-        if new and (verdict.has_won or is_close):
-            seconds = min(owed, TUNING_SHARE * (deadline - time.monotonic()))
-            total, before = sum(x.seconds * other.runs[x] for x in new), [x.best for x in new]
-            for tuner, share in [(x, x.seconds * other.runs[x] / total) for x in new]:
-                # This also checks its numbers, which a would-be winner cannot do without.
-                if verdict.has_won or time.monotonic() < deadline:
-                    tuner.search(seconds * share)
-            if not all(tuner.winner for tuner in new):
+        for share, gain in TUNING_STEPS if new else ():
+            added = verdict.ratio - (1 - removed)
+            is_close = verdict.ratio - gain * added <= WINNING_RATIO
+            if not (verdict.has_won or (is_close and owed > 0 and time.monotonic() < deadline)):
+                break
+            before = [x.best for x in new]
+            if not self._tune({x: other.runs[x] for x in new}, share * seconds):
                 return max(verdict.ratio, 1)
             if [x.best for x in new] != before:
                 verdict = self._race(other)
+            if verdict.has_won:
+                break
         if not verdict.has_won:
             return max(verdict.ratio, 1)
         self.best, self.speedup = other, self.speedup / verdict.ratio
         self.context.progress.speedup /= verdict.ratio
         return verdict.ratio
+
+    def _tune(self, runs: Mapping[RegionTuner, int], seconds: float) -> bool:
+        """Searches these regions, which also checks their numbers. False if one has no winner."""
+        times = {tuner: tuner.seconds * count for tuner, count in runs.items()}
+        for tuner, own in times.items():
+            tuner.search(seconds * own / sum(times.values()))
+        return all(tuner.winner for tuner in runs)
 
     def _race(self, other: FusionCandidate) -> Verdict:
         def sample() -> Samples | None:
