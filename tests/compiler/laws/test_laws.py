@@ -115,3 +115,17 @@ def test_a_stored_decay_that_differs_only_in_its_corner():
     decays[-1, 0] = 1
     function = lambda xp, q, k, v: (q @ k.mT * decays) @ v  # noqa: E731
     assert not rewritten(function, inputs(QKV)).applied
+
+
+def test_a_sum_is_not_regrouped_to_save_a_product_that_another_sum_keeps():
+    def total(q, k):
+        return ((q @ k.mT) ** 2).sum(axis=-1, keepdims=True)
+
+    def weighted_mean(q, k, v):
+        return (q @ k.mT) ** 2 / total(q, k) @ v
+
+    q, k, v = np.random.default_rng(0).standard_normal((3, 4, 512, 64), np.float32)
+    assert lm.compile(total).report(q, k).laws
+    compiled = lm.compile(weighted_mean)
+    assert not compiled.report(q, k, v).laws
+    np.testing.assert_allclose(compiled(q, k, v), weighted_mean(q, k, v), atol=1e-5)

@@ -9,7 +9,7 @@ from lumora.compiler.constants import fold_constants
 from lumora.compiler.constants.editing import edit
 from lumora.compiler.ir.expr import Axes
 from lumora.compiler.laws import bands, bilinear, masks, phases, regrouping, reuse, running_sums
-from lumora.compiler.laws.facts import GraphFacts
+from lumora.compiler.laws.facts import PLAIN_VIEWS, GraphFacts, is_float_sum
 from lumora.compiler.laws.rewrite import Offer, Rewrite, operations
 from lumora.compiler.laws.site import Site
 from lumora.compiler.laws.writing import NESTED, STORED, TABLE, write
@@ -92,15 +92,16 @@ def _apply(
     """From the results back, so that a sum can absorb its operands before they are rewritten."""
     graph = facts.graph
     needed, replacements, checks = set(graph.results), dict[Node, Node](), list[Node]()
-    known = set(facts.nodes)
+    known, kept = set(facts.nodes), set[Node]()
     for node in reversed(facts.nodes):
         if node not in needed:
             continue
         is_readable = all(size == 1 or ix.high(size) > 1 for size in node.shape)
         if not (is_readable and law.is_candidate(node, facts)):
             needed.update(node.inputs)
+            _keep_operands(node, kept)
             continue
-        site = Site(node, facts)
+        site = Site(node, facts, kept)
         offer = law.offer(site) or Offer(site.value, {})
         rewrites = {name: x for name, x in offer.rewrites.items() if allows_checks or not x.checks}
         # Repeated layers share a decision. Tuning records hold its name.
@@ -108,6 +109,7 @@ def _apply(
         chosen = choose(decision, offer._replace(rewrites=rewrites), site.axes) if rewrites else ""
         if chosen not in rewrites:
             needed.update(node.inputs)
+            _keep_operands(node, kept)
             continue
         with SourceLine(node.line):
             replacements[node], own_checks = write(site, rewrites[chosen])
@@ -131,6 +133,15 @@ def _apply(
         updates=tuple((state, new[x]) for state, x in graph.updates),
         checks=tuple(dict.fromkeys(_rebuilt([*graph.checks, *checks], new))),
     )
+
+
+def _keep_operands(node: Node, kept: set[Node]) -> None:
+    """Adds what a sum that stays as written multiplies, which no other rewrite can then save."""
+    pending = [*node.inputs] if is_float_sum(node) else []
+    while pending:
+        if (x := pending.pop()) not in kept:
+            kept.add(x)
+            pending += x.inputs if x.op in (*PLAIN_VIEWS, "mul", "div") else ()
 
 
 def _rebuilt(roots: list[Node], new: dict[Node, Node]) -> tuple[Node, ...]:

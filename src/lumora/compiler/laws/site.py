@@ -4,7 +4,7 @@ Its operands start as loads, with their views turned into indices. A law then as
 that it wants to see into to be replaced by their definitions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import count
 
 import numpy as np
@@ -31,8 +31,9 @@ MAX_EXPANDED_DEPTH = 128  # The laws recurse over an expression, so its depth is
 class Site:
     """`value` is the node's element at each point of `axes`, which cover it in row-major order."""
 
-    def __init__(self, node: Node, facts: GraphFacts) -> None:
-        self.node, self.facts = node, facts
+    def __init__(self, node: Node, facts: GraphFacts, kept: Container[Node]) -> None:
+        """`kept` are the nodes that other readers are already known to need as they are."""
+        self.node, self.facts, self._kept = node, facts, kept
         self.nodes: dict[Buffer, Node] = {}
         self._buffers: dict[Node, Buffer] = {}
         self._shared: set[Expr] = set()  # The loads that pass through a view which others need.
@@ -46,7 +47,9 @@ class Site:
         return self.nodes[load.attr.buffer]
 
     def is_dissolvable(self, load: Expr) -> bool:
-        return self.node_of(load) in self.facts.dissolvable and load not in self._shared
+        node = self.node_of(load)
+        is_kept = node in self._kept or load in self._shared
+        return node in self.facts.dissolvable and not is_kept
 
     def load(self, node: Node, at: Position, guarded: bool = False) -> Expr:
         """Buffers are numbered as they are met, so repeated layers give equal expressions."""
