@@ -5,9 +5,11 @@ Weights that come from a file are packed once, into the cache, and memory-mapped
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
+from threading import Lock
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
@@ -45,11 +47,19 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
     *starts, end = accumulate(sizes, initial=0)
 
     def write(file: BinaryIO) -> None:
-        for x, start in zip(order, starts, strict=True):
-            file.seek(start)
-            file.write(raw_bytes(_pack_into(np.zeros(buffers[x].nbytes, np.uint8), x, buffers[x])))
+        lock = Lock()
+
+        def write_one(x: Node, start: int) -> None:
+            data = raw_bytes(_pack_into(np.zeros(buffers[x].nbytes, np.uint8), x, buffers[x]))
             for source in origins[x].sources:  # Kernels will read only the packed copy.
                 release_pages(source.array)
+            with lock:
+                file.seek(start)
+                file.write(data)
+
+        # One weight is packed while the one before it is written.
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(write_one, order, starts))
         file.truncate(end)
 
     key = _packing_version(), [(origins[x].key, buffers[x]) for x in order], starts
