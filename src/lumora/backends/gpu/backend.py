@@ -26,7 +26,7 @@ from lumora.storage import code_version, digest, mapping
 if TYPE_CHECKING:
     from lumora.backends.gpu.policy import GpuPolicy
 
-_REGISTERS = 255  # The most for one thread.
+_REGISTERS = 255  # The most that one thread can have.
 _MAX_HOST_THREADS = 16  # They only run compilers, so more would gain little.
 _uploaded: WeakValueDictionary[Any, DeviceArray] = WeakValueDictionary()
 
@@ -44,7 +44,7 @@ class GpuDevice(DeviceLink, Protocol):
         return self.hold(np.zeros(shape, dtype))
 
     def total_memory(self) -> int | None:
-        """In bytes, if the API tells."""
+        """The device's memory in bytes, or None if the API does not report it."""
         return None
 
     def hold(self, array: AnyArray) -> DeviceArray:
@@ -56,7 +56,7 @@ class GpuDevice(DeviceLink, Protocol):
         return copy
 
     def seconds(self, launches: Callable[[], object]) -> float:
-        """By the host's clock, for a device that has no timers."""
+        """Times `launches` with the host's clock. A device with its own timers overrides this."""
         self.synchronize()
         start = time.perf_counter()
         launches()
@@ -65,8 +65,9 @@ class GpuDevice(DeviceLink, Protocol):
 
 
 class GpuBackend:
-    """A back end adds `print`, `build`, `load` and `limits`. `folders` have its source.
+    """A subclass adds `print`, `build`, `load` and `limits`.
 
+    `folders` hold the subclass's source, which is hashed into the fingerprint.
     Tiling and lowering are imported on first use: a warm start needs neither.
     """
 

@@ -8,19 +8,20 @@ from lumora.compiler.ir.tiles import lane_var, loads
 from lumora.compiler.lowering.emitter import Emitter
 from lumora.graph import dtypes
 
-# Within this factor of 1, a divisor has a normal reciprocal, and a dividend no infinite quotient.
+# A divisor within this factor of 1 has a normal reciprocal. If the dividend is also at most this
+# large, the quotient cannot overflow.
 _MODERATE = 2.0**60
 
 
 class ThreadEmitter(Emitter):
-    """With `has_fma`, a product and a sum can be rounded once."""
+    """`has_fma` says that the device's fused multiply-add rounds only once."""
 
     def __init__(self, has_fma: bool) -> None:
         super().__init__(has_horner=has_fma)
         self._has_fma = has_fma
 
     def _compute(self, x: Expr, lanes: int) -> Reg:
-        """A general division branches on its operands' range, which stops it from overlapping."""
+        """Avoids general division, whose branches stop it from overlapping other instructions."""
         if self._has_fma and x.op == "div" and x.dtype == dtypes.float32:
             dividend, divisor = map(interval, x.args)
             if divisor.low >= 1 / _MODERATE and divisor.high <= _MODERATE:
@@ -36,6 +37,6 @@ class ThreadEmitter(Emitter):
 
 
 def _is_statistic(x: Expr, lanes: int) -> bool:
-    """Whether all lanes share it, and the tile has computed it, as a norm or a softmax's sum."""
+    """Whether the tile computed `x` and all lanes share it, like a norm or a softmax's sum."""
     is_computed = any(y.attr.buffer.scope in ("register", "shared") for y in loads(x))
     return is_computed and lane_var(lanes) not in x.free

@@ -5,15 +5,19 @@ from lumora.compiler.ir.expr import Expr
 from lumora.graph import dtypes
 
 MAY_FLUSH = "may flush"  # The `attr` of such an `exp2`.
-_ABSORBS_SUBNORMALS = 2.0**-100  # Adding one to a float32 this large changes nothing.
+_ABSORBS_SUBNORMALS = 2.0**-100  # Adding a subnormal to a float32 this large changes nothing.
 
 
 def mark_flushable(root: Expr) -> Expr:
-    """They are an online sum's weights, of which the largest is 1, and those added to constants."""
+    """Marks each `exp2` that may flush a subnormal result to zero.
+
+    These are the weights of an online softmax, of which the largest is 1, and the exponentials that
+    are only added to a constant, as in a sigmoid.
+    """
     exprs = ex.walk([root])
     online = ex.walk(x.args[0] for x in exprs if x.op == "sum" and len(x.args) > 1)
     weights = {x for x in online if x.op == "exp2" and _has_running_maximum(x.args[0])}
-    needed = {root}  # Those whose subnormal values may show.
+    needed = {root}  # The expressions whose subnormal values could affect the result.
     for x in reversed(exprs):
         if not _absorbs(x) and (x in needed or x.op != "neg"):
             needed.update(x.parts)

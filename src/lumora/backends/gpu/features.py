@@ -18,44 +18,48 @@ from lumora.graph import index as ix
 
 # Nanoseconds for one of each, fitted to 1,000 timings of 66 kernels on an H100.
 PRIOR = {
-    "waves": 1200.0,  # A kernel's run: its counters, and its step of the plan.
+    "waves": 1200.0,  # Running a kernel at all: its counters, and its step of the plan.
     "tiles": 170.0,  # Finding a tile, and starting it.
     "transfers": 140.0,  # Receiving a bulk copy, and releasing it.
-    "alone": 1100.0,  # One block to a multiprocessor, which in a megakernel slows every kernel.
+    "alone": 1100.0,  # Only one block fits a multiprocessor, which slows a whole megakernel.
     "cold": 0.00021,  # A byte from device memory, at the rate of the whole device.
     "fetched": 0.0042,  # A byte that one multiprocessor loads from L2.
-    "copied": 0.0018,  # Such a byte, if it arrives asynchronously.
-    "produced": 0.013,  # Or if a producer warp copies it, and the workers' time does not hide that.
+    "copied": 0.0018,  # The same byte, if it is copied asynchronously.
+    "produced": 0.013,  # A byte that a producer warp copies, unless computation hides the copy.
     "issue": 0.51,  # An instruction in each of a block's warps.
     "wavefronts": 0.39,  # A line read from shared memory or L1.
     "tensor": 4.5e-05,  # An operation of the tensor cores, at their best rate.
-    "products": 5.8,  # An instruction for a group of warps.
+    "products": 5.8,  # A warpgroup instruction (`wgmma`).
     "spills": 0.6,  # An instruction of a kernel that is short of registers.
-    # An instruction's first fetch, if other kernels have run since. Timings of one kernel cannot
-    # show it, so this is from timelines of a model.
+    # An instruction-cache miss after other kernels have run. Timing one kernel cannot show it, so
+    # this weight comes from timelines of a whole model.
     "code": 2.0,
     # The rest are latencies, which the blocks on one multiprocessor wait out together.
     "trips": 160.0,  # A round trip to memory that nothing hides.
     "barriers": 22.0,
     "stages": 8.9,
-    "shuffles": 9.9,  # A step of a butterfly.
+    "shuffles": 9.9,  # A step of a butterfly reduction.
     "chain": 0.64,  # A term that is added to the same total as the one before.
     "drains": 56.0,  # A product on tensor cores that is awaited at once.
 }
-# Instructions for each operation, if not one.
+# The instructions that an operation takes. Any other takes one.
 _INSTRUCTIONS = {"exp2": 4, "log2": 25, "sin": 30, "div": 10, "sqrt": 8, "mod": 40, "bitcast": 0}
 _LATENCIES = ("trips", "barriers", "stages", "shuffles", "chain", "drains")
-_STAGE_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 4  # To set a stage up; for a step of a butterfly.
+_STAGE_INSTRUCTIONS = 8  # To set a stage up.
+_SHUFFLE_INSTRUCTIONS = 4  # For each result, in a step of a butterfly reduction.
 _ACCESS_INSTRUCTIONS = 2  # An address, and the load or store itself.
 _MIN_FETCH_BYTES = 64  # L2 fetches two sectors at a time.
-_L2_BYTES, _HIDDEN_SHARE = 40 << 20, 0.9
-_WARP_MMA_RATE = 0.6  # Of the best rate, on a device that also has instructions for groups.
+_L2_BYTES = 40 << 20  # Operands larger than this are priced as coming from device memory.
+_HIDDEN_SHARE = 0.9  # The share of a copy's time that is saved when computation overlaps it.
+_WARP_MMA_RATE = 0.6  # The throughput of `mma.sync`, as a share of `wgmma`'s.
 _CACHED_INSTRUCTIONS = 1800  # In a multiprocessor's 32 KiB, less a margin for those not counted.
-_PRODUCER_REGISTERS = 32  # What each worker does not get, beside a producer.
-_REGISTERS, _BASE_REGISTERS = 256, 72  # A thread's in a lone block, and those that any kernel uses.
+_PRODUCER_REGISTERS = 32  # The registers that each worker gives up to a producer warp.
+_REGISTERS = 256  # Per thread, if a block has a multiprocessor to itself.
+_BASE_REGISTERS = 72  # What any kernel uses, on top of the policy's estimate.
 _SPILL_STEP = 32  # Each time that this many more are spilled, the penalty is paid again.
 _VECTORS_IN_FLIGHT = 32  # No more fit in a lone block's registers at once.
-_RING_STALL, _ASYNCHRONOUS_STALL = 0.25, 0.5  # The share of a trip left by two slots, and by one.
+_RING_STALL = 0.25  # The share of a round trip to memory that double buffering does not hide.
+_ASYNCHRONOUS_STALL = 0.5  # The same, for an asynchronous copy with a single buffer.
 
 
 def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, float]:
@@ -68,7 +72,8 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
     total = defaultdict[str, float](float, waves=1, tiles=rounds)
     total["alone"] = program.resident == 1 and not program.transfers
     weight_bytes: dict[Access, float] = {}
-    in_turns = issued_in_turns = 0.0  # The instructions in a loop with ping-pong, and their runs.
+    # The instructions in the body of a ping-pong loop, and the total that the loop issues.
+    ping_pong_code = ping_pong_issued = 0.0
     for stage, loops in stages(program.fast_path):
         times = prod(first_tile_value(loop.count, sizes) for loop in loops)
         extents = {a: first_tile_value(a.extent, sizes) for a in stage.axes + stage.reduced}
@@ -78,14 +83,14 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
         else:
             counts = _StageCost(program, stage, extents).count()
         if loops and not stage.kind and "trips" in counts:
-            # Iterations that read neighbouring scraps, such as residuals, share one fetch.
+            # Iterations that read small adjacent pieces, such as residuals, share one fetch.
             read = (x for x in stage.accesses if x != stage.target and x.buffer.scope != "local")
             share = max((_nbytes(x, extents) for x in read), default=0) / _MIN_FETCH_BYTES
             counts["trips"] *= min(max(share, 1 / max(times, 1)), 1)
         total["code"] += cold * counts.pop("code", 0)
         if program.ping_pong and loops and loops[-1].block == program.ping_pong.block:
-            in_turns += counts.get("issue", 0)
-            issued_in_turns += counts.get("issue", 0) * times * busiest
+            ping_pong_code += counts.get("issue", 0)
+            ping_pong_issued += counts.get("issue", 0) * times * busiest
         for name, amount in counts.items():
             total[name] += amount * times * (rounds if name in _LATENCIES else busiest)
         for access in (x for x in stage.accesses if cold and x.buffer.scope == "weight"):
@@ -94,7 +99,7 @@ def features(program: GpuProgram, sizes: ix.Sizes, cold: bool) -> Mapping[str, f
             )
     # One group's products hide half of the other's instructions. But the groups are at different
     # places in the loop, so if it does not fit in the cache, each must fetch it.
-    total["issue"] += issued_in_turns * (0.05 if in_turns > _CACHED_INSTRUCTIONS else -0.5)
+    total["issue"] += ping_pong_issued * (0.05 if ping_pong_code > _CACHED_INSTRUCTIONS else -0.5)
     data_bytes = sum(x.nbytes for x in program.buffers if x.scope == "data" and _is_static(x))
     total["cold"] = sum(weight_bytes.values()) + data_bytes * (data_bytes > _L2_BYTES)
     spilled = program.registers + _BASE_REGISTERS - _REGISTERS // program.resident
@@ -167,12 +172,12 @@ class _StageCost:
         return counts
 
     def _evaluations(self, free: frozenset[ix.Var]) -> int:
-        """How often a thread computes a value: once for all of an unrolled axis that it lacks."""
+        """How often a thread computes a value. Unrolled axes that it ignores add no repeats."""
         rolled = self.stage.axes if layouts.is_rolled(self.stage, self.layout) else ()
         return prod(n for axis, n in self.per_thread.items() if axis in free or axis in rolled)
 
     def _iterations(self) -> int:
-        """Of the loop over the reduced axes, once it is unrolled."""
+        """The trip count of the loop over the reduced axes, after unrolling."""
         vectors = (max(self.per_thread[a] // self.layout.lanes_along(a), 1) for a in self.looped)
         return -(-prod(vectors) // self.layout.unroll)
 
@@ -229,7 +234,7 @@ class _StageCost:
         mma, (left, _, rows, columns, depth), layout, _ = matmul
         counts, totals = self.counts, layout.per_thread([rows, columns])
         operations = 2 * self.program.threads * totals * layout.span(depth)
-        # With fewer warps, tensor cores stand idle while those that there are load or wait.
+        # With fewer warps, tensor cores stand idle whenever those warps load or wait.
         rate = (_WARP_MMA_RATE if mma.warps == 1 else 1) * (self.program.threads / THREADS) ** 0.5
         counts["tensor"] += operations / rate
         if mma.warps > 1:
@@ -238,9 +243,8 @@ class _StageCost:
         # A warp has 8 rows and 4 columns for each of a thread's. A group shares its columns.
         # Its instruction reads them again for each band of rows.
         height, width = layout.per_thread([rows]), layout.per_thread([columns])
-        lines = 8 * height * (left.op == "load") + 4 * width * (
-            1 if mma.warps == 1 else height / 2 / mma.warps
-        )
+        column_reads = 1 if mma.warps == 1 else height / 2 / mma.warps
+        lines = 8 * height * (left.op == "load") + 4 * width * column_reads
         wavefronts = self.warps * lines * layout.span(depth) * left.dtype.itemsize / LINE_BYTES
         counts["wavefronts"] += wavefronts if mma.warps == 1 else wavefronts / 2
         if self.stage.initial is not ex.load(self.stage.target):

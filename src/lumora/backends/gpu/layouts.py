@@ -32,7 +32,7 @@ class ThreadLayout(NamedTuple):
     digits: Mapping[Axis, tuple[Digit, ...]]
     vector_axis: Axis | None = None
     lanes: int = 1
-    unroll: int = 1  # Of the loop over a reduced axis.
+    unroll: int = 1  # The unroll factor of the loop over a reduced axis.
 
     def per_thread(self, axes: Iterable[Axis]) -> int:
         """How many points of these axes one thread has."""
@@ -84,7 +84,7 @@ Layouts = Mapping[tiles.Stage, ThreadLayout]
 
 
 def is_rolled(stage: tiles.Stage, layout: ThreadLayout) -> bool:
-    """Whether a thread finishes one vector at a time, rather than hold all of its results."""
+    """Whether a thread loops over its results a vector at a time, instead of holding them all."""
     return bool(stage.serial) or layout.per_thread(stage.axes) > MAX_VALUES_PER_THREAD
 
 
@@ -95,7 +95,7 @@ def results_at_once(stage: tiles.Stage, layout: ThreadLayout) -> int:
 
 
 def by_stride(access: Access, axes: Axes) -> tuple[Axis, ...]:
-    """`axes` by their strides in `access`, the smallest first. Those that it lacks come last."""
+    """`axes` by their strides in `access`, the smallest first. Unused axes come last."""
     own = tiles.accessed_axes(access)
     return tuple(
         sorted(axes[::-1], key=lambda a: (a not in own, abs(tiles.stride(access, a) or inf)))

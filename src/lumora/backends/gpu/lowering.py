@@ -27,9 +27,9 @@ def lower(program: GpuProgram) -> Kernel:
     thread = _ThreadLowering(program)
     with only_if(thread.out, ex.is_nonnegative(program.threads - 1 - THREAD.index)):
         thread.emit_steps(program.body)
-        if thread.hazards:  # The next tile uses the same memory.
+        if thread.hazards:  # The next tile reuses the same memory.
             thread.barrier()
-    if program.threads < THREADS:  # So might the idle threads, in another kernel.
+    if program.threads < THREADS:  # The idle threads might reuse it too, in another kernel.
         thread.out.call("barrier")
     offsets, ends = {}, {"shared": 0, "local": 0}
     # Swizzled buffers need the strictest alignment, so they come first.
@@ -44,9 +44,10 @@ def lower(program: GpuProgram) -> Kernel:
 
 
 def _received_early(steps: Sequence[Step], program: GpuProgram) -> list[Step]:
-    """A product's operands are awaited right after the product before it.
+    """Moves the wait for a product's operands up to just after the previous product.
 
-    The assembler schedules nothing across a wait, so one would cut the work between them in two.
+    The assembler schedules nothing across a wait, so a later wait would split the work between
+    the products in two.
     """
 
     def is_between_products(step: Step) -> bool:
@@ -89,7 +90,7 @@ class _ThreadLowering:
         return {(kind, x) for x in stored if x.scope in ("shared", "swizzled", "local")}
 
     def _synchronise(self, read: list[Buffer], written: list[Buffer]) -> None:
-        """Notes these accesses, after a barrier if they conflict with another thread's."""
+        """Records these accesses. Emits a barrier first if they could race with earlier ones."""
         if self.hazards & (self._hazards("write", read + written) | self._hazards("read", written)):
             self.barrier()
         self.hazards |= self._hazards("read", read) | self._hazards("write", written)
@@ -176,7 +177,7 @@ class _ThreadLowering:
             self._release(filter(self.program.transfers.__contains__, copied), overlaps=False)
 
     def _ring_copies(self, steps: Sequence[Step], test: Expr) -> Iterator[tuple[Stage, Expr]]:
-        """The copies into ring buffers, each under those of its conditions that need no data."""
+        """Each copy into a ring buffer, with its enclosing conditions that load no data."""
         for step in steps:
             if isinstance(step, Conditional):
                 known = test if loads(step.condition) else ex.all_of([test, step.condition])
@@ -212,7 +213,10 @@ class _ThreadLowering:
         self.hazards |= before
 
     def _overlapping_totals(self, loop: BlockLoop) -> list[Buffer]:
-        """The loop's totals, if it only multiplies pipelined copies: no iteration awaits them."""
+        """The accumulators of a loop that only multiplies pipelined copies, and otherwise none.
+
+        Such a loop need not wait for one iteration's products before it starts the next.
+        """
         pipelined = {*self.program.rings, *self.program.transfers}
         rest = [x for x, _ in stages(loop.body) if x.target.buffer not in pipelined]
         if all(isinstance(step, Stage) for step in loop.body) and all(map(self._can_overlap, rest)):
@@ -220,7 +224,7 @@ class _ThreadLowering:
         return []
 
     def _can_overlap(self, stage: Stage) -> bool:
-        """Whether a group of warps accumulates it in place, from copies with a spare slot."""
+        """Whether a warpgroup accumulates `stage` in place, from copies with a spare slot."""
         program, matmul = self.program, self.program.matmuls.get(stage.name)
         if not matmul or matmul.mma.warps == 1 or stage.initial is not ex.load(stage.target):
             return False

@@ -1,4 +1,4 @@
-"""Two choices for a map, each of which trades a thread's registers against its speed."""
+"""Two choices for an elementwise stage (a map). Each trades registers against speed."""
 
 from lumora.backends.gpu.layouts import Layouts, is_rolled
 from lumora.backends.gpu.tiler import GpuTileBuilder
@@ -8,7 +8,10 @@ from lumora.compiler.tiling.skipping import without_masks
 
 
 def stored_by_row(layouts: Layouts, builder: GpuTileBuilder) -> frozenset[Stage]:
-    """Loads start as early as they can, so all of an epilogue's may not fit beside the totals."""
+    """The epilogues that store each row before they load the next.
+
+    Otherwise all of their loads are hoisted, and may not fit in registers beside the accumulators.
+    """
     found = []
     for stage in _unrolled_maps(layouts):
         layout, buffer = layouts[stage], stage.target.buffer
@@ -21,7 +24,10 @@ def stored_by_row(layouts: Layouts, builder: GpuTileBuilder) -> frozenset[Stage]
 
 
 def unmasked(layouts: Layouts, builder: GpuTileBuilder) -> frozenset[Stage]:
-    """Beside tensor cores a mask is much of the threads' work, and most blocks need none."""
+    """The stages that get a second copy of their code, for blocks that no mask touches.
+
+    When tensor cores do the products, masking is much of the work that is left.
+    """
     found = []
     for stage in _unrolled_maps(layouts) if builder.matmuls else ():
         if without_masks(stage.value):

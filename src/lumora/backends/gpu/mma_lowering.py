@@ -22,7 +22,7 @@ _ROW, _FIRST, _SECOND = thread_digit(8, 1), 8 * thread_digit(2, 8), 8 * thread_d
 
 
 def fence_registers(out: Emitter, *buffers: Buffer) -> None:
-    """Keeps the device's compiler from moving their uses into a product that is still running."""
+    """Stops the device's compiler from moving uses of `buffers` into a running product."""
     for buffer in buffers:
         out.call("settle", ix.high(ix.count(buffer.shape)), args=(Place(buffer, 0),))
 
@@ -47,7 +47,7 @@ class MatmulLowering:
         self.is_left_shared = left.op == "load" and left.attr.buffer in start.program.padded
 
     def emit(self, from_zero: bool, overlaps: bool) -> None:
-        """A group's product clears the totals if it starts `from_zero`, and `overlaps` the next."""
+        """For a warpgroup, `from_zero` clears the totals, and `overlaps` leaves it running."""
         if self.mma.row_digits:
             self._by_wavefronts()
             return
@@ -171,6 +171,6 @@ class MatmulLowering:
         return self.out.define(op, dtypes.uint32, 4, attr=self._address(operand, axis, *at))
 
     def _panel_bytes(self, operand: Expr) -> int:
-        """From one swizzled panel to the next, or 0 if the panels divide the depth."""
+        """The stride between swizzled panels, or 0 if it is the depth that the panels split."""
         rows = ix.high(ix.count(self.start.program.stored(operand.attr.buffer).shape[:-1]))
         return 2 * SWIZZLE_WIDTH * rows if self._is_transposed(operand) else 0

@@ -1,6 +1,6 @@
 """The passes from a region to a GPU's tile program, in order.
 
-Beside the decisions that `compiler/choices.py` lists, a GPU's schedule has these:
+Besides the decisions that `compiler/choices.py` lists, a GPU's schedule has these:
 
     threads, resident         threads to a tile, and blocks to a multiprocessor
     producer warp, ping-pong  the warps' roles
@@ -43,7 +43,7 @@ def tile_for_gpu(region: Region, choose: Chooser, policy: GpuPolicy) -> GpuProgr
         policy = replace(policy, scattered=scatter.axis)
     policy = policy.for_region(region)
     has_producer = choose("producer warp", policy.producer_options(region), Kind.STRUCTURE)
-    # Every worker must release what a producer copies, so beside one none can stay idle.
+    # Every worker must release what a producer copies, so with a producer none can be idle.
     threads = THREADS if has_producer else choose("threads", policy.gpu.block_sizes)
     builder = tiler.GpuTileBuilder(choose, policy, has_producer, threads)
     tiles = tile_region(region, builder)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lumora.backends.gpu import maps
-from lumora.backends.gpu.hardware import LINE_BYTES, THREADS, VECTOR_BYTES
+from lumora.backends.gpu.hardware import LINE_BYTES, SWIZZLE_BYTES, THREADS, VECTOR_BYTES
 from lumora.backends.gpu.layouts import Layouts, ThreadLayout, alignment, is_rolled, results_at_once
 from lumora.backends.gpu.program import GpuProgram, PingPong, RingBuffer
 from lumora.backends.gpu.tensor_cores import is_computed_in_tile
@@ -24,7 +24,7 @@ from lumora.graph import index as ix
 
 
 def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder) -> GpuProgram:
-    """Registers are filled first, then shared memory. What is left of that deepens pipelines."""
+    """Fills registers first, then shared memory. Spare shared memory deepens pipelines."""
     gpu, policy = builder.gpu, builder.policy
     fast_path = {x: layouts[x] for x, _ in stages(tiles.fast_path) if x in layouts}
     storage = _in_registers(layouts, [*builder.copies, *builder.transfers])
@@ -82,12 +82,12 @@ def place_buffers(tiles: TileProgram, layouts: Layouts, builder: GpuTileBuilder)
 
 
 def aligned_bytes(buffer: Buffer) -> int:
-    """Its size in whole lines. The swizzle of a buffer in panels repeats every eight lines."""
-    return buffer.nbytes + -buffer.nbytes % (LINE_BYTES * (8 if buffer.panel else 1))
+    """The size of `buffer`, rounded up to whole lines, or to whole periods of its swizzle."""
+    return buffer.nbytes + -buffer.nbytes % (SWIZZLE_BYTES if buffer.panel else LINE_BYTES)
 
 
 def _in_registers(layouts: Layouts, copies: Iterable[Buffer]) -> dict[Buffer, Buffer]:
-    """Each thread's part of the buffers whose points every stage gives to the same threads."""
+    """One thread's slice of each buffer that has the same thread layout in every stage."""
     seen = defaultdict[Buffer, set[object]](set)
     parts, refused = {}, set(copies)
     for stage, layout in layouts.items():
@@ -148,7 +148,7 @@ def _find_ping_pong(
     storage: dict[Buffer, Buffer],
     partials: dict[Stage, Buffer],
 ) -> PingPong | None:
-    """A loop with work between two products, in which the groups of warps share no result."""
+    """Finds a loop with work between two products, in which the warpgroups share no result."""
     for loop in dict.fromkeys(loops[-1] for _, loops in stages(tiles.body) if loops):
         body = loop.body
         while len(body) == 1 and isinstance(body[0], Conditional) and not loads(body[0].condition):
@@ -163,11 +163,8 @@ def _find_ping_pong(
         products = [i for i, x in enumerate(computed) if x.name in builder.matmuls]
         names = [computed[i].name for i in products]
         has_gap = len(products) > 1 and products[1] > products[0] + 1
-        if (
-            has_gap
-            and len(computed) < len(run)
-            and all(builder.matmuls[x].mma.warps > 1 for x in names)
-        ):
+        has_transfers = len(computed) < len(run)
+        if has_gap and has_transfers and all(builder.matmuls[x].mma.warps > 1 for x in names):
             return PingPong(loop.block, *names[:2])
     return None
 

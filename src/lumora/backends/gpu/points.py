@@ -25,8 +25,9 @@ def only_if(out: Emitter, *conditions: Expr) -> AbstractContextManager[object]:
 
 
 class ThreadPoint(NamedTuple):
-    """A point, or a vector of `lanes` points. `numbers` say which of the thread's, on each axis.
+    """A point of a stage, or a vector of `lanes` points.
 
+    `numbers` has, for each axis, the point's index among the points of this thread.
     `block` replaces a block loop's variable, to address an iteration ahead of the current one.
 
     Past an axis's end, loads are clamped to its last vector: unlike a branch, that lets them all be
@@ -48,7 +49,11 @@ class ThreadPoint(NamedTuple):
 
     @contextmanager
     def over(self, axes: Axes, unroll: int | None = None) -> Iterator[ThreadPoint]:
-        """Loops over the thread's vectors: unrolled in full, or only the last, `unroll` times."""
+        """Loops over the thread's vectors along `axes`.
+
+        By default every loop is unrolled in full. With `unroll`, only the innermost loop is
+        unrolled, by that factor.
+        """
         point = self
         with ExitStack() as loops:
             for axis in axes:

@@ -25,7 +25,7 @@ from lumora.compiler.policy.interface import LoopNest, Policy
 class GpuPolicy(Policy):
     gpu: Gpu
     is_chained: bool = False  # Whether one reduction feeds another, as attention's products do.
-    has_tensor_cores: bool = False  # Whether some sum's factors are of a type that they take.
+    has_tensor_cores: bool = False  # Whether a matrix product has half-precision factors.
     scattered: Axis | None = None  # An axis of which a tile must have only one position.
 
     def for_region(self, region: Region) -> "GpuPolicy":
@@ -48,7 +48,7 @@ class GpuPolicy(Policy):
         return self.gpu.overlaps_kernels
 
     def store_by_row_options(self, results: int) -> Sequence[bool]:
-        """For an epilogue in which each thread has that many results."""
+        """Whether an epilogue with `results` per thread stores each row before loading more."""
         if results <= tuning.MAX_RESULTS_BEFORE_STORING // 2:
             return [False]  # They take too few registers for the order to matter.
         return [True, False] if results > tuning.MAX_RESULTS_BEFORE_STORING else [False, True]
@@ -90,7 +90,7 @@ class GpuPolicy(Policy):
         self, grid: Sequence[int], has_common_work: bool, has_producer: bool
     ) -> Sequence[int]:
         """How many neighbours along the grid's last axis one thread block takes at a time."""
-        # So many that the tiles just fill one block on each multiprocessor, or two.
+        # The counts that give each multiprocessor one thread block, or two.
         one, two = (
             -(-grid[-1] // max(blocks // max(prod(grid[:-1]), 1), 1))
             for blocks in (self.gpu.multiprocessors, self.target.workers)
@@ -103,9 +103,8 @@ class GpuPolicy(Policy):
 
     def keep_options(self, stage: Stage) -> Sequence[bool]:
         """Whether a reduction keeps in registers what a loop's tiles have in common."""
-        return (
-            [False] if self.matmul_axes(stage.value, stage.axes, stage.reduced) else [True, False]
-        )
+        is_matmul = self.matmul_axes(stage.value, stage.axes, stage.reduced)
+        return [False] if is_matmul else [True, False]
 
     def ping_pong_options(self) -> Sequence[bool]:
         return [True, False]
@@ -128,16 +127,11 @@ class GpuPolicy(Policy):
         if any(axis not in x.free and tuning.MAJOR_WORK_DIVISOR * work[x] >= points for x in work):
             default = axis.high + 1
         elif axis in sides:
-            is_large = (
-                results
-                >= tuning.LARGE_TILE**2 * self.gpu.multiprocessors * tuning.MIN_LARGE_TILE_SHARE
-            )
-            # Each warp of a group takes 16 rows, so fewer would be padded.
-            is_tall = (
-                self.has_tensor_cores
-                and axis == sides[0]
-                and any(x.warps > 1 for x in self.gpu.mmas)
-            )
+            min_tiles = self.gpu.multiprocessors * tuning.MIN_LARGE_TILE_SHARE
+            is_large = results >= tuning.LARGE_TILE**2 * min_tiles
+            # Each warp of a warpgroup takes 16 rows, so a shorter tile would be padded.
+            has_warpgroups = any(x.warps > 1 for x in self.gpu.mmas)
+            is_tall = self.has_tensor_cores and axis == sides[0] and has_warpgroups
             default = tuning.LARGE_TILE if is_large or is_tall else tuning.SMALL_TILE
         elif sides:
             default = 1
@@ -167,7 +161,8 @@ class GpuPolicy(Policy):
         """Shared memory is for what several threads would each load or compute."""
         parts = ex.walk([x], into=lambda x: x.op != "load")
         load_count = sum(part.op == "load" for part in parts)
-        # A few operations on one load are repeated: its copy stays narrow, and is asynchronous.
+        # A few operations on one load are recomputed, so that the load itself is what is copied.
+        # That copy stays narrow, and can be asynchronous.
         is_cheap = (
             x.op != "load" and load_count == 1 and len(parts) <= self.tuning.unshared_operations
         )
@@ -218,13 +213,11 @@ class GpuPolicy(Policy):
         """The device's best instruction first, then the least padding, then the fewest loads."""
         costs = {}
         for i, (mma, (_, _, rows, columns, depth), layout, _) in enumerate(legal):
-            is_mostly_padding = mma.warps > 1 and layout.span(rows) > tuning.MAX_MMA_PADDING * (
-                rows.high + 1
-            )
+            max_rows = tuning.MAX_MMA_PADDING * (rows.high + 1)
+            is_mostly_padding = mma.warps > 1 and layout.span(rows) > max_rows
             if depth.high + 1 >= tuning.MIN_MMA_DEPTH and not is_mostly_padding:
-                reads = tuning.MMA_ROW_READS * layout.per_thread([rows]) + layout.per_thread(
-                    [columns]
-                )
+                height, width = layout.per_thread([rows]), layout.per_thread([columns])
+                reads = tuning.MMA_ROW_READS * height + width
                 # Results pass to another product in registers only if each warp has whole rows,
                 # and those layouts come first in `legal`.
                 reads = 0 if self.is_chained or mma.warps > 1 else reads
@@ -243,7 +236,10 @@ class GpuPolicy(Policy):
     def estimate_registers(
         self, layouts: Layouts, in_registers: set[Buffer], mma: set[str], kept: Sequence[Buffer]
     ) -> int:
-        """A thread's accumulators, and one stage's operands. `mma` names those on tensor cores."""
+        """The registers for a thread's accumulators, plus those for one stage's operands.
+
+        `mma` names the stages that run on tensor cores.
+        """
         # What multiplies the `kept` operands is loaded ahead, and is about half their size.
         lasting = sum(-(-buffer.nbytes // 4) for buffer in kept)
         temporary = lasting // 2

@@ -12,20 +12,24 @@ from lumora.compiler.ir.expr import Axis
 from lumora.compiler.ir.tiles import Stage, TileProgram, stages
 from lumora.graph import index as ix
 
-# The most that one tensor-core instruction loses of a sum of like-signed terms (docs/gpu.md). An
-# A100 is the worst: twice, it cuts eight terms by under 2^-24 each and their sum by under 2^-23.
+# The largest relative error of one tensor-core instruction on terms of one sign (docs/gpu.md). An
+# A100 is the worst. It takes two steps, and each truncates eight terms by under 2^-24 apiece and
+# their sum by under 2^-23.
 MMA_ERROR = 2 * (8 * 2.0**-24 + 2.0**-23)
 
 
 class RingBuffer(NamedTuple):
-    """It has a slot for each of `depth` iterations of a block loop, filled ahead of their use."""
+    """A buffer with a slot for each of `depth` iterations of a block loop, filled ahead."""
 
     block: ix.Var
     depth: int
 
 
 class RowTransfer(NamedTuple):
-    """Rows of `length` elements: `stride` apart from `offset` in `source`, then `pitch` apart."""
+    """A bulk copy of `rows` rows of `length` elements each.
+
+    They start at `offset` and are `stride` apart in `source`, and `pitch` apart in shared memory.
+    """
 
     instruction: hardware.BulkCopy
     source: Buffer
@@ -37,7 +41,11 @@ class RowTransfer(NamedTuple):
 
 
 class TensorTransfer(NamedTuple):
-    """Swizzled panels from `corner` on. `source` has four `sizes`: the third counts its rows."""
+    """A bulk copy of the box that starts at `corner`, into swizzled panels.
+
+    `sizes` views `source` as four dimensions, innermost first: the columns, the axes between
+    columns and rows, the rows, and the axes before the rows.
+    """
 
     instruction: hardware.BulkCopy
     source: Buffer
@@ -51,12 +59,12 @@ Transfer: TypeAlias = RowTransfer | TensorTransfer
 
 
 def ring_bytes(buffer: Buffer) -> int:
-    """The room for one transfer. Each starts where the swizzle does, every eight lines."""
-    return buffer.nbytes + -buffer.nbytes % (8 * hardware.LINE_BYTES)
+    """The room that one transfer takes in the ring. Each starts on a period of the swizzle."""
+    return buffer.nbytes + -buffer.nbytes % hardware.SWIZZLE_BYTES
 
 
 class PingPong(NamedTuple):
-    """Two groups of warps take turns at the stages between these products of a block loop."""
+    """Two warpgroups take turns at the stages between the products `after` and `until`."""
 
     block: ix.Var
     after: str
@@ -68,7 +76,7 @@ class GpuProgram(TileProgram):
     """`storage` maps each local buffer to the buffer that really holds it, whose scope is one of:
 
     - `register`: each thread has the points that the layouts give it.
-    - `shared`, or `swizzled` for shared memory as groups of warps read it.
+    - `shared`, or `swizzled` for shared memory in the layout that warpgroups read.
     - `local`: device memory, when the others are full.
     """
 
@@ -76,19 +84,19 @@ class GpuProgram(TileProgram):
     storage: Mapping[Buffer, Buffer]
     partials: Mapping[Stage, Buffer]  # Where warps exchange the partial results of a reduction.
     matmuls: Mapping[str, tensor_cores.TensorCoreMatmul]  # By the name of their stages.
-    padded: Mapping[Buffer, Mapping[Axis, int]]  # The lengths of the copies that those read.
+    padded: Mapping[Buffer, Mapping[Axis, int]]  # The lengths of the copies for tensor cores.
     asynchronous: frozenset[Stage]  # The copies that run while the threads go on.
     rings: Mapping[Buffer, RingBuffer]
     transfers: Mapping[Buffer, Transfer]  # What a producer warp copies. Those have no layouts.
-    ring_bytes: int  # The room that they need.
+    ring_bytes: int  # The shared memory that the transfers need.
     ping_pong: PingPong | None
     stored_by_row: frozenset[Stage]  # Epilogues that finish each row before they load the next.
     unmasked: frozenset[Stage]  # Maps with a second copy of their code, for blocks with no mask.
     tile_loop: ix.Var | None  # The variable of the loop over tiles, if there is one.
     registers: int  # An estimate, for each thread.
-    multiprocessors: int  # Its share of the device's.
+    multiprocessors: int  # How many of the device's this kernel can count on.
     resident: int  # Thread blocks on one multiprocessor.
-    threads: int  # Of a block's workers. Any others wait for the end of the tile.
+    threads: int  # The workers that compute a tile. Any others wait for its end.
     warp: int
     has_fma: bool
 

@@ -18,7 +18,7 @@ from lumora.graph import index as ix
 
 
 class Scatter(NamedTuple):
-    """Only `loaded` takes `axis` into the position that is written."""
+    """A scatter whose written position depends on `axis` only through the index `loaded`."""
 
     axis: Axis
     loaded: LoadedIndex
@@ -26,12 +26,12 @@ class Scatter(NamedTuple):
     def is_same(self, one: ix.Index, other: ix.Index) -> Expr:
         """Whether the indices at two positions along the axis name one element."""
         a, b = (
-            self._from_the_start(ex.substitute(self.loaded.value, {self.axis: i}))
+            self._wrap_negative(ex.substitute(self.loaded.value, {self.axis: i}))
             for i in (one, other)
         )
         return ex.all_of(ex.negation(ex.compute("less", *pair)) for pair in ((a, b), (b, a)))
 
-    def _from_the_start(self, index: Expr) -> Expr:
+    def _wrap_negative(self, index: Expr) -> Expr:
         wide = ex.compute("cast", index, dtype=dtypes.int64)
         is_negative = ex.compute("less", wide, ex.const(0, dtypes.int64))
         wrapped = ex.compute("add", wide, ex.integer(self.loaded.extent))
@@ -39,7 +39,10 @@ class Scatter(NamedTuple):
 
 
 def find_scatter(region: Region) -> Scatter | None:
-    """One whose only serial axis is long, and whose values are plain and do not read its target."""
+    """The region's scatter, if it can run in parallel.
+
+    It must have one serial axis longer than 1 and no reductions, and must not read its target.
+    """
     serial = [axis for axis in region.serial if axis.high]
     if len(serial) != 1 or len(region.targets) != 1 or ex.reductions(region.roots):
         return None
@@ -61,7 +64,7 @@ def find_scatter(region: Region) -> Scatter | None:
 
 
 def without_order(region: Region, scatter: Scatter) -> Region:
-    """If it adds, the last occurrence of an index takes the sum of all their values."""
+    """Makes the axis parallel. In a scatter-add, each index sums all of its repeats' values."""
     (value,), axis = region.values, scatter.axis
     if region.mode == "add":
         each = Axis("occurrence", axis.extent)
@@ -74,7 +77,7 @@ def without_order(region: Region, scatter: Scatter) -> Region:
 def only_at_last_occurrence(
     program: TileProgram, scatter: Scatter, builder: GpuTileBuilder
 ) -> TileProgram:
-    """`program` has one index in each tile."""
+    """Skips each tile whose index occurs again later. `program` must have one index per tile."""
     (own,) = (var.index for var, _ in program.grid if var.name == f"tile_{scatter.axis}")
     other = Axis("later", scatter.axis.extent)
     builder.axes.append(other)

@@ -30,14 +30,14 @@ from lumora.graph import index as ix
 
 
 class StageLowering:
-    """`barrier` emits one for the whole block."""
+    """Emits one stage. The callback `barrier` emits a barrier for the whole block."""
 
     def __init__(self, stage: Stage, start: ThreadPoint, barrier: Callable[[], None]) -> None:
         self.stage, self.start, self.barrier = stage, start, barrier
         self.out, self.program, self.layout = start.out, start.program, start.layout
         self.combine = partial(self.out.combine, stage.combiner)
         self.is_rolled = is_rolled(stage, self.layout)
-        self.axes = () if self.is_rolled else stage.axes  # Those whose results are live at once.
+        self.axes = () if self.is_rolled else stage.axes  # The axes whose results are all live.
         if stage in self.program.stored_by_row:
             self.axes = stage.axes[1:]
         self.lane_mask, self.warp_mask = self.program.reduction_masks(stage)
@@ -186,7 +186,10 @@ class StageLowering:
                 out.write(to, value)
 
     def _layout_for_wide_stores(self) -> ThreadLayout | None:
-        """Tensor cores leave a thread pairs of results. As half floats, those fill no sector."""
+        """A layout in which each thread stores a whole vector of half floats, if there is one.
+
+        Tensor cores leave each thread with pairs of results, which are too short to fill a sector.
+        """
         stage, layout, axis = self.stage, self.layout, self.layout.vector_axis
         if not self.program.matmuls or not axis or self.axes[-1:] != (axis,) or stage.kind:
             return None

@@ -12,7 +12,7 @@ from lumora.compiler.ir.tiles import Stage, Step, loads
 from lumora.graph import dtypes
 
 MMA_SIZE = 16  # The depth of one instruction, and the rows of each of its warps.
-SWIZZLE_WIDTH = 64  # Halves in a row of swizzled shared memory, which has 128 bytes.
+SWIZZLE_WIDTH = 64  # Half floats in a row of swizzled shared memory, which has 128 bytes.
 
 
 class MatmulOperands(NamedTuple):
@@ -92,7 +92,7 @@ def _layout(mma: Mma, operands: MatmulOperands, down: int, across: int, warp: in
     """Where the instruction keeps its totals, with `down` x `across` warps."""
     _, _, rows, columns, depth = operands
     width = -(-(columns.high + 1) // (MMA_SIZE * across)) * MMA_SIZE  # The columns of one warp.
-    if mma.warps > 1:  # A group takes a power of two, and whole panels if there are several.
+    if mma.warps > 1:  # A warpgroup's width is a power of two, and whole panels if `across` > 1.
         width = max(power_below(2 * width - 1), SWIZZLE_WIDTH if across > 1 else MMA_SIZE)
     if mma.row_digits:  # Thread t has part of column t % 16.
         row_digits, depth_digits = [Digit(*x) for x in mma.row_digits], [Digit(MMA_SIZE)]

@@ -55,7 +55,7 @@ class _ThreadMapper:
         self.written: dict[Buffer, ThreadLayout] = {}  # The layouts that readers may inherit.
 
     def layout(self, stage: Stage) -> ThreadLayout:
-        """The first that applies: tensor cores', a matrix product's, an operand's, or a new one."""
+        """Takes the first that applies: a tensor-core, matmul, inherited or new layout."""
         buffer, axes = stage.target.buffer, (*stage.axes, *stage.reduced)
         if stage.name in self.builder.matmuls:
             return self.builder.matmuls[stage.name].layout
@@ -88,12 +88,11 @@ class _ThreadMapper:
         lanes = _max_lanes(lead, first, first.high + 1) if lead else 1
         limits, results = dict.fromkeys({*axes} - lead_axes, 1), lead_axes & {*stage.axes}
         if first in stage.reduced:
-            offered, useful = self.policy.reduction_threads(volume(results)), _useful(first, lanes)
+            offered = self.policy.reduction_threads(volume(results))
+            useful = _useful_threads(first, lanes)
             limits[first] = self.choose(f"{name} threads", [min(n, useful) for n in offered])
-        layout, last = (
-            _distribute(order, limits, first, lanes, self.builder.threads),
-            stage.reduced[-1],
-        )
+        layout = _distribute(order, limits, first, lanes, self.builder.threads)
+        last = stage.reduced[-1]
         loads_per_step = max(layout.per_thread(results) // (lanes if first in stage.axes else 1), 1)
         steps = max(layout.per_thread([last]) // layout.lanes_along(last), 1)
         terms = layout.per_thread(stage.axes) * layout.lanes_along(last)
@@ -134,7 +133,7 @@ def _max_lanes(access: Access, axis: Axis, limit: int) -> int:
     return lanes
 
 
-def _useful(axis: Axis, lanes: int) -> int:
+def _useful_threads(axis: Axis, lanes: int) -> int:
     """The least power of two of threads that it takes to cover `axis` with one vector each."""
     return 1 << (axis.high // lanes).bit_length()
 
@@ -148,7 +147,7 @@ def _distribute(
         for axis in order:
             available = total // prod(threads.values()) * threads[axis]
             wanted = power_below(limit.get(axis, total))
-            threads[axis] = min(_useful(axis, widths[axis]), available, wanted)
+            threads[axis] = min(_useful_threads(axis, widths[axis]), available, wanted)
     digits, thread_stride = {}, 1
     for axis, count in threads.items():
         digits[axis] = covering([Digit(widths[axis]), Digit(count, thread_stride)], axis.high + 1)

@@ -52,7 +52,7 @@ def _varying_steps(steps: tuple[Step, ...], tile: ix.Var) -> tuple[list[Step], s
         is_result = any(buffer.scope != "local" for buffer in targets)
         return is_result or any(_depends(x, tile, written) for x in used[step])
 
-    # A total's initialisation varies too, which shows only once its sum has been found to.
+    # Iterate to a fixed point: once a sum is found to vary, so does its initialisation.
     while found := [step for step in steps if step not in varying and varies(step)]:
         varying.update(found)
         written.update(stage.target.buffer for stage, _ in stages(tuple(found)))
@@ -77,7 +77,7 @@ def _depends(x: Expr, tile: ix.Var, varying: set[Buffer]) -> bool:
 def _keep_operands(
     stage: Stage, tile: ix.Var, varying: set[Buffer], builder: GpuTileBuilder, hoisted: list[Step]
 ) -> Stage:
-    """Has a reduction read from registers what is the same in every tile. They are set up first."""
+    """Hoists the operands of a reduction that all tiles share, so that they stay in registers."""
     if not stage.kind or stage.name in builder.matmuls:
         return stage
 

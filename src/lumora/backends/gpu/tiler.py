@@ -18,7 +18,8 @@ from lumora.compiler.policy.interface import LoopNest
 from lumora.compiler.tiling.builder import TileBuilder
 from lumora.graph import index as ix
 
-# Blocks are short here, and float64 is slow, so a sum widens only if it also has this many terms.
+# A GPU's blocks are short and its float64 is slow. So a sum of many blocks is accumulated in
+# float64 only if it also has more than this many terms.
 MAX_FLOAT32_TERMS = 1 << 16
 
 
@@ -60,9 +61,7 @@ class GpuTileBuilder(TileBuilder):
         self.copies: dict[Buffer, Expr] = {}  # What each operand's copy holds.
         # For the copies that tensor cores read: how far each axis is filled, with zeros at its end.
         self.padded: dict[Buffer, dict[Axis, int]] = {}
-        self.tile_loop: ix.Var | None = (
-            None  # The variable of the loop over tiles, if there is one.
-        )
+        self.tile_loop: ix.Var | None = None  # The variable of the loop over tiles, if any.
         self.kept: dict[Expr, Access] = {}  # The operands that stay in registers throughout it.
         self.transfers: dict[Buffer, Transfer] = {}
         self.ring_bytes = 0
@@ -134,7 +133,7 @@ class GpuTileBuilder(TileBuilder):
         return by_stride(largest, self.local_axes(x))[::-1] if largest else self.local_axes(x)
 
     def _copy(self, x: Expr, padded: dict[Axis, int], panel: Panel | None = None) -> Expr:
-        """Copies `x` to a local buffer, in the outermost loop that can, and gives its load.
+        """Copies `x` to a local buffer, in the outermost loop that can, and returns its load.
 
         Stages that need the same copy share it.
         """

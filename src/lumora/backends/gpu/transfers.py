@@ -37,7 +37,8 @@ def plan_transfers(program: TileProgram, builder: GpuTileBuilder) -> TileProgram
 class _TransferPlanner:
     def __init__(self, program: TileProgram, builder: GpuTileBuilder) -> None:
         self.builder = builder
-        self.instructions = {x.is_swizzled: x for x in builder.gpu.bulk_copies}
+        by_swizzle = {x.is_swizzled: x for x in builder.gpu.bulk_copies}
+        self.tensor_copy, self.row_copy = by_swizzle.get(True), by_swizzle.get(False)
         all_stages = [stage for stage, _ in stages(program.body)]
         self.uses = _uses(all_stages)
         self.written = {stage.target.buffer for stage in all_stages}
@@ -71,18 +72,18 @@ class _TransferPlanner:
             planned.append(stage)
         needed = self._bytes_held(planned, transfers)
         fixed = sum(ring_bytes(x) for x in builder.padded if x not in transfers)
-        is_short = len(transfers) <= hardware.MAX_HELD_TRANSFERS
-        if (
-            not is_short
-            or needed + max(fixed, hardware.UNBORROWED_BYTES) > builder.gpu.shared_bytes
-        ):
+        fits = needed + max(fixed, hardware.UNBORROWED_BYTES) <= builder.gpu.shared_bytes
+        if not fits or len(transfers) > hardware.MAX_HELD_TRANSFERS:
             return run
         builder.transfers |= transfers
         builder.ring_bytes = max(builder.ring_bytes, needed)
         return planned
 
     def _bytes_held(self, run: list[Stage], transfers: dict[Buffer, Transfer]) -> int:
-        """The ring frees its oldest transfer first, and wastes up to one where it wraps around."""
+        """The room that `run` needs in the ring.
+
+        The ring frees its oldest transfer first, and wastes up to one transfer where it wraps.
+        """
         sizes = {buffer: ring_bytes(buffer) for buffer in transfers}
         builder = self.builder
         if all(x.name in builder.matmuls or x.target.buffer in builder.padded for x in run):
@@ -105,7 +106,7 @@ class _TransferPlanner:
 
     def _tensor_transfer(self, copy: Stage) -> TensorTransfer | None:
         """A box of rows by columns, of which the columns are adjacent in memory."""
-        instruction = self.instructions.get(True)
+        instruction = self.tensor_copy
         if not instruction or not self._is_plain(copy.value):
             return None
         (source, at, _), (rows, columns) = copy.value.attr, copy.axes
@@ -154,7 +155,7 @@ class _TransferPlanner:
 
     def _row_transfer(self, x: Expr) -> tuple[Stage, Access, RowTransfer] | None:
         """The copy of the box around a stage's loads of a weight, and those loads within it."""
-        instruction = self.instructions.get(False)
+        instruction = self.row_copy
         if not instruction or not self._is_plain(x) or x.attr.buffer.scope != "weight":
             return None
         source, at, _ = x.attr
@@ -170,7 +171,8 @@ class _TransferPlanner:
         if not self.builder.choose(f"{source.name} streamed", self.builder.policy.stream_options()):
             return None
         extents = [ix.least(n, rest) for n, rest in zip(box, rests, strict=True)]
-        # A row takes in every whole dimension at the end, and one more. One other may remain.
+        # A contiguous row spans the trailing dimensions that are copied whole, and one more.
+        # Of the dimensions before those, only one may be longer than 1.
         cut = max((d for d, n in enumerate(extents) if n != source.shape[d]), default=0)
         rows = [d for d in range(cut) if box[d] > 1]
         if len(rows) > 1 or prod(box[:cut]) > instruction.max_rows:
@@ -189,8 +191,8 @@ class _TransferPlanner:
         return copy, Access(local, (*within,)), transfer
 
 
-def _uses(some: list[Stage]) -> Counter[Buffer]:
-    return Counter(access.buffer for stage in some for access in stage.accesses)
+def _uses(run: list[Stage]) -> Counter[Buffer]:
+    return Counter(access.buffer for stage in run for access in stage.accesses)
 
 
 def _least_value(position: Index) -> Index:
