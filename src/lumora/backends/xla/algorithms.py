@@ -10,7 +10,7 @@ from lumora.compiler.target import Target
 from lumora.compiler.tuning import Tuning
 from lumora.graph.node import Graph
 
-_TARGET = Target(vector_bytes=64, registers=32, workers=1)  # Only its default cache matters.
+_TARGET = Target(vector_bytes=64, registers=32, workers=1)  # Only its cache size is used.
 
 
 def with_laws(graph: Graph, is_host: bool, allows_checks: bool) -> RewrittenGraph:
@@ -19,7 +19,7 @@ def with_laws(graph: Graph, is_host: bool, allows_checks: bool) -> RewrittenGrap
 
     def choose(name: str, offer: Offer, axes: Axes) -> str:
         # XLA stores the result of every product, so a fused form would gain nothing.
-        unfused = {name: x for name, x in offer.rewrites.items() if not x.is_fused}
+        unfused = {law: x for law, x in offer.rewrites.items() if not x.is_fused}
         return policy.algorithms(offer._replace(rewrites=unfused), axes)[0]
 
     rewritten = apply_laws(fold_constants(graph), choose, allows_checks)

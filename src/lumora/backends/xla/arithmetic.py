@@ -38,7 +38,7 @@ def _cast(x: Value, dtype: dtypes.DType) -> Value:
     if x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
         x = x.cast(dtypes.int32)  # So that it wraps, where XLA would saturate.
     x = x.cast(dtype)
-    # Without the barrier, XLA drops a rounding to half precision that a widening follows.
+    # Without the barrier, XLA drops the rounding when a cast to half precision is widened again.
     return x.apply("optimization_barrier") if dtype in dtypes.HALVES else x
 
 
@@ -67,7 +67,7 @@ def _log2(x: Value) -> Value:
 
 
 def _float_div(x: Value, divisor: Value) -> Value:
-    """XLA would multiply by a reciprocal, or merge two divisors. Either may leave the range."""
+    """Barriers stop XLA from using a reciprocal or merging divisors, which could overflow."""
     divisor = x.like(divisor).apply("optimization_barrier")
     return x.apply("optimization_barrier").apply("divide", divisor)
 

@@ -22,7 +22,7 @@ from lumora.runtime.reports.report import Report
 from lumora.storage.mapping import file_origin
 
 # A dynamic size is padded to a power of two, and each such bound is compiled when first needed.
-# Below this one, compiling would cost more than the padding.
+# Below this bound, another compilation would cost more than the padding does.
 _MIN_BOUND = 64
 
 
@@ -68,7 +68,8 @@ class _StateBuffer:
 
     value: Any
 
-    def __setitem__(self, everything: Any, array: Array) -> None:
+    def __setitem__(self, index: Any, array: Array) -> None:
+        """Replaces the whole value, whatever the index."""
         self.value = _client().put(array)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -91,7 +92,8 @@ class XlaBackend:
 class _XlaProgram:
     """A graph, with an executable for each set of bounds that calls have needed.
 
-    A call that fails one of a law's checks changes nothing, and is made again without them.
+    A call that fails one of a law's checks changes nothing. It is then run again, with the
+    laws that need checks turned off.
     """
 
     def __init__(self, traced: Graph, sizes: Sizes, allows_checks: bool = True) -> None:
@@ -108,7 +110,7 @@ class _XlaProgram:
         self._executable(_bounds(sizes))
 
     def _uploaded(self, weight: Node) -> Any:
-        """Programs share what is mapped from a file. Any other array may have changed since."""
+        """Programs share a weight that is mapped from a file. Others may have been modified."""
         if weight not in self._client.weights or not file_origin(weight.attr.array):
             self._client.weights[weight] = self._client.put(weight.attr.array)
         return self._client.weights[weight]

@@ -81,7 +81,7 @@ class _GraphPrinter:
         return [values[x] for x in roots]
 
     def gathered_copy(self, x: Value) -> Value:
-        """XLA cannot see through a gather's indices. A barrier would be gone before it fuses."""
+        """Copies `x` with a gather, to stop fusion. XLA removes barriers before it fuses."""
         count = prod(x.shape)
         positions = self.hlo.iota([count]).apply("optimization_barrier")
         return x.reshape([count]).take(positions, 0).reshape(x.shape) if count else x
@@ -220,7 +220,7 @@ class _GraphPrinter:
         return table.scatter("add" if node.attr == "add" else None, where, values)
 
     def checked_indices(self, node: Node, indices: Sequence[Value]) -> Value:
-        """The indices, stacked along a last axis. Padding, and one out of range, becomes -1."""
+        """The indices, stacked along a last axis. Padding and out-of-range indices become -1."""
         batch, columns = indices[0].shape, []
         is_real = self.not_padding(node.inputs[-1].shape, range(len(batch)))
         for given, size in zip(indices, node.inputs[0].shape, strict=False):
@@ -246,9 +246,9 @@ class _GraphPrinter:
         stacks = [hlo.zeros(dtype, padded(shape, self.bounds)) for dtype, shape in shapes]
 
         def condition(iteration: Value, failed: Value, *state: Value) -> list[Value]:
-            goes_on = iteration < length
+            continues = iteration < length
             # After a bad index the condition means nothing, and might stay true for ever.
-            return [goes_on & state[0] & failed.apply("not") if loop.ends_early else goes_on]
+            return [continues & state[0] & failed.apply("not") if loop.ends_early else continues]
 
         def step(iteration: Value, failed: Value, *state: Value) -> list[Value]:
             inner = _GraphPrinter(hlo, self.bounds, self.sizes, failed)
