@@ -63,6 +63,11 @@ class Tuning:
     split_k_max_parts: int = 512
     # A waiting worker prefetches a weight only if the kernel reads more than this share of it.
     prefetched_read_share: float = 0.5
+    # The next part of an operand may be prefetched if it takes at most this share of the L2 cache,
+    # so that it evicts nothing that is in use...
+    stream_cache_share: float = 0.125
+    # ...and if each element is used this often. With less arithmetic, memory is never idle.
+    stream_uses: int = 16
     # A larger result is worth freeing early, by running its readers ahead of other work.
     early_release_bytes: int = 1 << 16
     # A dead buffer up to this size is not reused at once, for its next writer would have to wait

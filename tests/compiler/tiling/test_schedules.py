@@ -33,6 +33,15 @@ def test_one_schedule_serves_every_dynamic_size(monkeypatch, seed, device):
         np.testing.assert_allclose(attend(q, k, v), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["sum", "max"])
+def test_a_long_reduction_may_be_split_on_a_short_first_axis(monkeypatch, name):
+    schedules.force(monkeypatch, lambda space: space({"split": 1}))
+    x = kernels.normal(3, 300, 301)
+    compiled = lm.compile(lambda x: getattr(lm, name)(x * x))
+    np.testing.assert_allclose(compiled(x), getattr(np, name)(x.astype(float) ** 2), rtol=1e-5)
+    assert compiled.report(x).kernels[0].schedule["split"] == 1
+
+
 def test_a_part_as_long_as_an_inner_sum_is_not_mistaken_for_it(monkeypatch):
     schedules.force(monkeypatch, lambda space: space({"split": 128}))
     x, w = kernels.normal(5, 128), kernels.normal(512, 128)

@@ -82,12 +82,17 @@ class Policy:
         """Whether independent kernels should each be tiled for a part of the device."""
         return False
 
-    def split_k_sizes(self, region: Region, reduced: Axes) -> list[int]:
-        """The lengths worth trying for a part of the first `reduced` axis."""
+    def split_k_sizes(self, region: Region, reduced: Axes, nested: Axes) -> list[int]:
+        """The lengths worth trying for a part of the first `reduced` axis.
+
+        Each term is itself a reduction over `nested`, so that even a short axis may be long work.
+        """
         if volume(region.axes) > self.tuning.split_k_max_results:
             return []
         length, max_parts = reduced[0].high + 1, self.tuning.split_k_max_parts
-        sizes = [max(terms // volume(reduced[1:]), 1) for terms in self.tuning.split_k_terms]
+        steps = volume(reduced[1:]), volume((*reduced[1:], *nested))
+        sizes = sorted({max(terms // n, 1) for terms in self.tuning.split_k_terms for n in steps})
+        sizes[-1] = max(sizes[-1], -(-length // max_parts))  # No reduction is too long to split.
         return [size for size in sizes if 2 * size <= length <= max_parts * size]
 
     def prefetches(self, bytes_read: int, nbytes: int) -> bool:
@@ -146,6 +151,14 @@ class Policy:
             return [False]
         is_slow = any(x.op in ex.TRANSCENDENTALS and x.free == row.free for x in ex.walk([row]))
         return [True, False] if is_slow else [False]
+
+    def is_stream(self, load: Expr, nest: LoopNest) -> bool:
+        """Whether a stage rereads a small part of an operand that is too large for the L2 cache."""
+        buffer, cache = load.attr.buffer, self.target.far_cache
+        part = volume(x for x in nest.all_axes if x in load.free) * buffer.dtype.itemsize
+        uses = volume(x for x in nest.all_axes if x not in load.free)
+        is_small = part <= self.tuning.stream_cache_share * cache
+        return is_small and uses >= self.tuning.stream_uses and buffer.nbytes > cache
 
     def register_tile(self, nest: LoopNest, lanes: Lanes, choose: Chooser) -> RegisterTile:
         """The vector axis, register tile, unrolling and prefetching of a stage.

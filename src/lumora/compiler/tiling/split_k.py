@@ -17,11 +17,12 @@ from lumora.graph import index as ix
 
 
 def split_k(
-    region: Region, choose: Chooser, part_sizes: Callable[[Region, Axes], list[int]]
+    region: Region, choose: Chooser, part_sizes: Callable[[Region, Axes, Axes], list[int]]
 ) -> list[Region]:
     """The regions to run in order: `region` itself, or its parts and their merge."""
     reductions = _splittable_reductions(region)
-    sizes = part_sizes(region, reductions[0].attr) if reductions else []
+    first = reductions[0] if reductions else None
+    sizes = part_sizes(region, first.attr, _nested_axes(first)) if first else []
     if not (size := choose("split", [0, *sizes], Kind.STRUCTURE)):
         return [region]
 
@@ -58,6 +59,12 @@ def split_k(
         test=ex.replace_outermost(region.guard.test, merge)
     )
     return [parts, replace(region, values=values, buffers=buffers, guard=guard)]
+
+
+def _nested_axes(reduction: Expr) -> Axes:
+    """The long inner axes of a reduction, which fusion has made into reductions of their own."""
+    inner = reduction.args[0]
+    return (*inner.attr, *_nested_axes(inner)) if inner.op == reduction.op else ()
 
 
 def _splittable_reductions(region: Region) -> list[Expr]:
