@@ -20,6 +20,8 @@ Tuning records hold these names, so they must not change. STAGE is a name such a
     STAGE operandN packed   whether an operand is copied first
     STAGE operands prefetched
                             whether it prefetches what the next block or tile will copy
+    STAGE streams prefetched
+                            the same, for large operands that it reads in place
     STAGE merges a short axis
                             whether a map joins its innermost axis to the next one out
     STAGE partitioned       whether a map is split where its conditions change

@@ -48,6 +48,15 @@ def test_the_next_part_of_a_packed_argument_is_prefetched(prefetched, block):
     assert ("FETCH(" in compiled.report(x, w).kernels[0].source) == prefetched
 
 
+@pytest.mark.parametrize("prefetched", [True, False])
+def test_the_next_part_of_a_large_argument_is_prefetched_in_place(prefetched):
+    a, b = normal(400, 64, 64), normal(400, 64, 64)
+    schedule = {"sum1 streams prefetched": prefetched, "sum1 operands prefetched": False}
+    compiled = steered(lambda _, a, b: a @ b, a, b, schedule=schedule)
+    np.testing.assert_allclose(compiled(a, b), a.astype(float) @ b, rtol=1e-4, atol=1e-3)
+    assert ("FETCH(" in compiled.report(a, b).kernels[0].source) == prefetched
+
+
 @pytest.mark.parametrize("merges", [True, False])
 @pytest.mark.parametrize("group", [3, 4])
 def test_a_short_axis_may_merge_with_the_next_for_the_stores(merges, group):

@@ -73,7 +73,7 @@ class Stage:
     is_epilogue: bool = False  # It takes the previous stage's results straight from the registers.
     is_piece: bool = False  # Other stages write the rest of its target.
     name: str = ""  # A reduction's name, which its decisions' names start with.
-    prefetched_operands: tuple[Expr, ...] = ()  # Loads that the next block or tile will pack.
+    prefetched_operands: tuple[Expr, ...] = ()  # Loads whose next block or tile is prefetched.
     prefetched_results: tuple[Access, ...] = ()  # Where a later stage will store.
     stored_terms: Access | None = None  # Where a reduction across lanes also stores each term.
 

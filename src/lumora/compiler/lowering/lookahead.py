@@ -1,7 +1,7 @@
 """Prefetches the operands that a product will need next, while it rereads those that it has.
 
 Without this, the first pass over a panel of weights stalls on memory, and the later passes leave
-memory idle. Likewise, packing an operand stalls, and the product that follows leaves memory idle.
+memory idle. The same holds for other operands, whether they are packed or read in place.
 The prefetches are spread evenly over the whole product. They change no result, and their addresses
 may be out of bounds.
 """
@@ -28,14 +28,14 @@ def can_prefetch(load: Expr, axes: Sequence[Axis]) -> bool:
     return min(steps, default=0) == 1 and len({*steps}) == len(steps)
 
 
-def packed_places(
+def operand_places(
     stage: Stage,
     loops: Sequence[Axis],
     successor: Position,
     points: Sequence[Position],
     steps: Sequence[Position],
 ) -> Iterator[Place]:
-    """What to prefetch of the packed operands while a register tile goes through these `steps`.
+    """What to prefetch of its operands while a register tile goes through these `steps`.
 
     `loops` are all the stage's axes, outermost first. `successor` gives the next block or tile.
     """

@@ -25,7 +25,7 @@ from lumora.compiler.ir.tiles import (
 )
 from lumora.compiler.lowering.dots import emit_dots
 from lumora.compiler.lowering.emitter import Emitter
-from lumora.compiler.lowering.lookahead import Lookahead, packed_places
+from lumora.compiler.lowering.lookahead import Lookahead, operand_places
 from lumora.compiler.lowering.strips import Strip, even_strips, strip_mine
 from lumora.compiler.target import CACHE_LINE_BYTES
 from lumora.graph import dtypes
@@ -141,8 +141,8 @@ class _VectorStage:
         axes = sorted(stage.axes, key=lambda axis: inner.index(axis) if axis in inner else -1)
         outer_loop = repeats[-1][0] if repeats else None
         self.lookahead = Lookahead(stage, axes, outer_loop) if tile.looks_ahead else None
-        self.packed_places = partial(
-            packed_places, stage, [*axes, *stage.reduced], _successor(repeats)
+        self.operand_places = partial(
+            operand_places, stage, [*axes, *stage.reduced], _successor(repeats)
         )
         for body in self._loops(axes, _Body({})):
             # Rows go outermost, so that one broadcast value multiplies each vector in turn.
@@ -265,7 +265,7 @@ class _VectorStage:
                 for place in self.lookahead.places(points, steps):
                     self.out.call("prefetch", args=(place,))
             if self.stage.prefetched_operands:
-                for place in self.packed_places(points, steps):
+                for place in self.operand_places(points, steps):
                     self.out.call("prefetch", args=(place,))
             for step in steps:
                 if self.tile.reloads:

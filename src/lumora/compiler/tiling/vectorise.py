@@ -98,12 +98,21 @@ class VectorTileBuilder(TileBuilder):
         return ex.replace_outermost(nest.value, pack)
 
     def prefetched_operands(self, name: str, nest: LoopNest, value: Expr) -> tuple[Expr, ...]:
-        """Packing would stall on memory, so the reduction prefetches what is packed next."""
-        packed = (x for x in loads(nest.value) if x not in loads(value))
-        plain = (x for x in packed if x.attr.buffer.scope != "local" and not x.attr.buffer.panel)
-        found = tuple(x for x in plain if can_prefetch(x, nest.all_axes))
-        options = [True, False] if found and not self.in_fallback else [False]
-        return found if self.choose(f"{name} operands prefetched", options, Kind.UNPRICED) else ()
+        """The operands of which the reduction prefetches the next block or tile.
+
+        Packing an operand stalls on memory, and so does the first pass over one that is reread in
+        place. The arithmetic that follows leaves memory idle.
+        """
+        plain = (x for x in loads(nest.value) if x.attr.buffer.scope != "local")
+        moving = [x for x in plain if not x.attr.buffer.panel and can_prefetch(x, nest.all_axes)]
+        packed = [x for x in moving if x not in loads(value)]
+        streams = [x for x in moving if x not in packed and self.policy.is_stream(x, nest)]
+        found: list[Expr] = []
+        for label, operands in ("operands", packed), ("streams", streams):
+            options = [True, False] if operands and not self.in_fallback else [False]
+            if self.choose(f"{name} {label} prefetched", options, Kind.UNPRICED):
+                found += operands
+        return tuple(found)
 
     def _flattened(self, x: Expr, to: Access) -> tuple[Expr, Access]:
         """The same copy, with neighbouring axes merged if source and target are both contiguous.
