@@ -253,6 +253,8 @@ class _RegisterTiler:
             tile = tile._replace(spread=self.choose("spread", [run, 0]))
         if any(x.panel for x in streamed):  # The hardware's prefetcher stops at the end of a page.
             distances = [n // self._streams(tile) for n in tuning.WEIGHT_PREFETCH_BYTES]
+            if not self.choose.is_cold:  # From a cache, prefetches only take the place of loads.
+                distances.sort()
             ahead = self.choose("weight prefetch", distances, Kind.UNPRICED)
             tile = tile._replace(weight_prefetch=ahead)
         if tile.weight_prefetch and self._weights_are_used_once:
