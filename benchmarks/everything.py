@@ -36,7 +36,7 @@ TIMED = {
     "busy_core": "busy_core.py",
     "gguf_model": "gguf_model.py",
     "chat_service": "chat_service.py",
-    "service": "service.py",
+    "service": "service.py --overload 30",
     "scaling": "scaling.py",
     "shapes_1b": "language_model.py --shapes llama-3.2-1b --widths 16,q8,q4 --json",
     "deep_context": "language_model.py --shapes llama-3.2-1b-eighth --only depth --depth 8192",
@@ -44,8 +44,9 @@ TIMED = {
     "vision_language": "vision_language.py --width 1024 --height 256",
     "workers": "workers.py --search 0",
     "webgpu": "webgpu.py --search 30",
-    "search_study": "search_study.py",
+    "search_study": "search_study.py --trials 12",
     "compile_time": "compile_time.py --against 1fff424",
+    "regression": "regression.py 1fff424",
 }
 UNTIMED = {
     "large_graphs": "large_graphs.py",
