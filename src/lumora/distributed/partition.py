@@ -129,7 +129,7 @@ class _Partitioner:
 
         Rows that another rank holds then count as zero, as in Megatron's parallel embedding.
         """
-        table, first, is_own = strategy.operands[0], rules.first_index_position(node), None
+        table, first, is_own = strategy.operands[0], primitives.first_index_position(node), None
         if isinstance(table, Sharded) and first + table.axis < len(operands):
             position, batch_axis = first + table.axis, rules.batch_axes(node)[table.axis]
             index = operands[position]

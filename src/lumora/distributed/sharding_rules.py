@@ -13,6 +13,7 @@ import numpy as np
 from lumora.distributed.comm_ops import strip_views
 from lumora.distributed.sharding import PARTIAL, REPLICATED, Shape, Sharded, Sharding
 from lumora.graph import Node
+from lumora.graph.primitives import first_index_position
 
 RESULT = -1  # In place of an operand's position.
 Labels = Sequence[Hashable | None]  # None marks an axis that cannot be sharded.
@@ -87,11 +88,6 @@ def partial_strategy(node: Node, is_partial: Sequence[bool]) -> Strategy | None:
 def is_zeros(node: Node) -> bool:
     source = strip_views(node)
     return source.op == "const" and not any(source.attr)
-
-
-def first_index_position(node: Node) -> int:
-    """Where the indices start among the operands of a gather or a scatter."""
-    return 1 if node.op == "gather" else 2
 
 
 def batch_axes(node: Node) -> list[int | None]:

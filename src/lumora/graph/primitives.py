@@ -199,6 +199,11 @@ def scatter(mode: str, x: Node, values: Node, indices: Sequence[Node]) -> Node:
     return make("scatter", (x, values, *indices), x.dtype, x.shape, mode)
 
 
+def first_index_position(node: Node) -> int:
+    """Where the indices start among the operands of a gather or a scatter."""
+    return 1 if node.op == "gather" else 2
+
+
 def scan_result(scan: Node, number: int) -> Node:
     """Output `number` of a scan: a final carry, or the rows of all iterations stacked."""
     loop, output = scan.attr, scan.attr.body.outputs[number]

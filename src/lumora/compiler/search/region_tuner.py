@@ -10,6 +10,7 @@ from math import ceil, inf
 from statistics import median
 from typing import Any
 
+from lumora.compiler.algebra.extract import AS_WRITTEN
 from lumora.compiler.ir.region import Region
 from lumora.compiler.search.benchmark import Accuracy, Benchmark, Trial
 from lumora.compiler.search.candidates import KernelCandidate, ScheduleSpace
@@ -31,7 +32,7 @@ TIMEOUT_SECONDS, TIMEOUT_FACTOR = 5.0, 100
 # A larger batch is cheaper to build, but more of it is proposed before any timing is known.
 BATCH_PER_THREAD, MAX_BATCH = 3, 24
 MAX_GUESSES = 2  # From like regions, in each round.
-LAST_RESORT = {"form": "as written"}  # No rewrite, and every default.
+LAST_RESORT = {"form": AS_WRITTEN}  # No rewrite, and every default.
 
 
 class RegionTuner:

@@ -6,7 +6,7 @@ from typing import Any
 import lumora as lm
 from lumora.graph import Node, make, primitives
 from lumora.models.importing.definition import Definition, LibraryOp
-from lumora.models.importing.token_axes import Axes, Request, TokenAxes, first_index_position
+from lumora.models.importing.token_axes import Axes, Request, TokenAxes
 
 # Selections of tokens: all of those in a step, and those whose logits are wanted.
 STEP, ROWS = "step", "rows"
@@ -109,7 +109,7 @@ class Replay:
 
     def _with_local_indices(self, node: Node, inputs: list[Node]) -> list[Node]:
         """Where each token indexes itself, counts from the step's start, not the sequence's."""
-        first = first_index_position(node)
+        first = primitives.first_index_position(node)
         for i, size in zip(range(first, len(inputs)), node.inputs[0].shape, strict=False):
             axis = self._axes.identity_axis(node.inputs[i])
             if axis is not None and size == self._axes.length:

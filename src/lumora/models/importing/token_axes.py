@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 from lumora.graph import Node
+from lumora.graph.primitives import first_index_position
 from lumora.models.importing.definition import Definition, LibraryOp, NotImportableError
 
 KEYS = "keys"  # The selection of every position so far, as attention's keys are.
@@ -168,11 +169,6 @@ class TokenAxes:
             _refuse(node, _MIXES_TOKENS)
         own = tuple(by_index_axis.get(i) for i in range(rank))
         return [axes, (*own, *axes[len(indices) :]), *[own] * len(indices)]
-
-
-def first_index_position(node: Node) -> int:
-    """Where the indices start among the operands of a gather or a scatter."""
-    return 1 if node.op == "gather" else 2
 
 
 def _broadcast_from(x: Node, axes: Axes) -> Axes:
