@@ -8,7 +8,7 @@ from pathlib import Path
 
 import harness
 
-# Those that take turns. Their names are those of their files.
+# Each result's name, and its command. The first group alternates sides, and so takes `--rounds`.
 TIMED = {
     "language_model": "language_model.py --widths 16,q8,q4",
     "speculation": "speculation.py",
@@ -32,7 +32,6 @@ TIMED = {
     "start": "start.py",
     "start_q8": "start.py --quantize q8",
     "start_q4": "start.py --quantize q4",
-    "decode_step": "decode_step.py",
     "busy_core": "busy_core.py",
     "gguf_model": "gguf_model.py",
     "chat_service": "chat_service.py",
@@ -49,6 +48,7 @@ TIMED = {
     "regression": "regression.py 1fff424",
 }
 UNTIMED = {
+    "decode_step": "decode_step.py",
     "large_graphs": "large_graphs.py",
     "quality": "quality.py",
     "peak_memory": "peak_memory.py",
