@@ -13,8 +13,6 @@ from threading import Lock
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from lumora.backends.cpu.memory import zero_bytes
 from lumora.compiler.constants import origin_in_files
 from lumora.compiler.ir import packing
@@ -50,7 +48,8 @@ def packed(panels: Mapping[Node, Panel | None]) -> dict[Node, Array]:
         lock = Lock()
 
         def write_one(x: Node, start: int) -> None:
-            data = raw_bytes(_pack_into(np.zeros(buffers[x].nbytes, np.uint8), x, buffers[x]))
+            # Not `np.zeros`: `malloc` would keep that memory for this thread when it is freed.
+            data = raw_bytes(_pack_into(zero_bytes(buffers[x].nbytes), x, buffers[x]))
             for source in origins[x].sources:  # Kernels will read only the packed copy.
                 release_pages(source.array)
             with lock:

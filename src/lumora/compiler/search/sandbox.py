@@ -4,13 +4,12 @@ import os
 import resource
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from lumora.compiler.processes import exit_with_parent, start_module
 from lumora.errors import LumoraError
 
 SETUP_SECONDS = 120  # To make a benchmark's inputs.
@@ -54,18 +53,14 @@ class Sandbox:
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
-        # BLAS threads that spin after a reference is computed would disturb the timings.
-        extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         is_debugging = os.environ.get("LUMORA_DEBUG", "0").strip("0")
         try:
-            self._process = subprocess.Popen(
-                command,
+            self._process = start_module(
+                __name__,
+                str(theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stderr=None if is_debugging else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | extra,
-                start_new_session=True,
             )
         except OSError as error:
             self._pipe.close()
@@ -95,15 +90,8 @@ class Sandbox:
         self._is_setting_up = False
 
 
-def _exit_with_parent(parent: int) -> None:
-    """A candidate that hangs never returns to see the pipe close."""
-    while os.getppid() == parent:
-        time.sleep(0.25)
-    os._exit(1)
-
-
-def _serve(descriptor: str, parent: str) -> None:
-    threading.Thread(target=_exit_with_parent, args=[int(parent)], daemon=True).start()
+def _serve(parent: str, descriptor: str) -> None:
+    exit_with_parent(int(parent))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     pipe, benchmark = Connection(int(descriptor)), None
     while True:
