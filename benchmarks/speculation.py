@@ -3,18 +3,21 @@
 import argparse
 import random
 import sys
+import time
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 import harness
 from checkpoint import DEFAULT
-from generation import Side, lumora_side, time_decode
+from generation import lumora_side, time_decode
 from lumora import models
 from prose import prose
 
 WIDTHS, CACHES = ("16", "q8", "q4"), ("float32", "float16", "int8")
-ANSWER_TOKENS = 160
+ANSWER_TOKENS, TURN_TOKENS = 160, 16
 KL_WINDOW, KL_TOKENS, DEPTH, DEPTH_TOKENS = 500, 2000, 4096, 32
 CODE = '''def summarise(records, threshold):
     """Group the records by city, and report those above the threshold."""
@@ -76,20 +79,41 @@ def agreement(model: models.Model, ids: list[int], answers: list[list[int]]) -> 
     return len(answers[0])
 
 
+def decode_in_turns(answers: list[Iterator[int]], count: int) -> list[float]:
+    """Each answer's seconds for the `count` tokens after its first.
+
+    The machine's speed changes by more within one answer than speculation changes a chat's, so
+    the answers take turns every few tokens.
+    """
+    seconds = [0.0] * len(answers)
+    for answer in answers:
+        next(answer)
+    for turn in range(count // TURN_TOKENS + 1):
+        for i, answer in list(enumerate(answers))[:: -1 if turn % 2 else 1]:
+            start = time.perf_counter()
+            list(islice(answer, TURN_TOKENS))
+            seconds[i] += time.perf_counter() - start
+    return seconds
+
+
 def speculation(args: argparse.Namespace, width: str) -> list[harness.Row]:
-    model, rows = load(args, width, context=2048), []
-    model.engine.prepare(speculate=True)
-    plain = lumora_side(model)
-    drafting = Side(model.reset, partial(model.generate, ignore_eos=True, draft=args.draft))
+    # One engine would batch the two answers. These share their weights, and swap sides each round.
+    copies, rows = [load(args, width, context=2048) for _ in range(2)], []
+    for model in copies:
+        model.engine.prepare(speculate=True)
     for task, prompt in prompts().items():
         ids = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
         answers = [list(model.generate(ids, max_tokens=ANSWER_TOKENS, speculate=False))]
         count = len(answers[0]) - 1  # Past its end token a model repeats itself, which is easy.
-        answers.append(list(drafting.generate(ids, max_tokens=1 + count)))
-        same = agreement(model, ids, answers)
-        sides = {"without": plain, "with": drafting}
-        turns = {name: partial(time_decode, side, ids, count) for name, side in sides.items()}
-        seconds = harness.in_turns(turns, args.rounds)
+        settings = {"max_tokens": 1 + count, "ignore_eos": True}
+        answers.append(list(model.generate(ids, draft=args.draft, **settings)))
+        same, rounds = agreement(model, ids, answers), []
+        for _ in range(1 + args.rounds):  # The first is the warm-up.
+            plain = copies[0].generate(ids, speculate=False, **settings)
+            drafting = copies[1].generate(ids, draft=args.draft, **settings)
+            rounds.append(decode_in_turns([plain, drafting], count))
+            copies.reverse()
+        seconds = dict(zip(("without", "with"), np.median(rounds[1:], axis=0), strict=True))
         rows.append(
             {
                 "Width": width,
