@@ -5,9 +5,10 @@ are joined into one file, with their symbols renamed, and share the library that
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from math import ceil, inf
 from pathlib import Path
@@ -21,6 +22,9 @@ from lumora.storage.cache import cache_entry, is_intact, read_cached_json, write
 # This much source takes about twenty times as long as starting the compiler. Larger batches would
 # save little more, and would spread less evenly over the cores.
 _BATCH_BYTES = 64 << 10
+# After each system call, a thread waits this long for a busy one to release the GIL. A batch makes
+# dozens, so with Python's usual 5 ms the background builder would wait for over half of its time.
+_SWITCH_SECONDS = 1e-4
 _EXPORTS = ("lumora_tile", "lumora_count")
 # A header, with the macros that are its parameters.
 _INCLUSION = re.compile(r'\s*((?:#define .*\n)*#include ".*"\n)')
@@ -94,8 +98,23 @@ class BackgroundBuilder:
         """Takes small batches, because other cores cannot help with a batch once it is taken."""
         while taken := self._take_waiting(_BATCH_BYTES / 2):
             self._begun = taken
-            with suppress(LumoraError):  # The build that needs the kernel reports the error.
+            # The build that needs the kernel reports the error.
+            with _quick_thread_switches(), suppress(LumoraError):
                 build_kernels(self._toolchain, [*taken], workers=1)
+
+
+@contextmanager
+def _quick_thread_switches() -> Iterator[None]:
+    """Among concurrent uses, only the first changes Python's setting and restores it."""
+    before = sys.getswitchinterval()
+    if before <= 2 * _SWITCH_SECONDS:
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 def _entry(key: str) -> Path:

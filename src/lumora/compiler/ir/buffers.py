@@ -1,6 +1,7 @@
 """Arrays in memory, their layouts, and accesses to their elements."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from lumora.graph import index as ix
@@ -52,10 +53,15 @@ class Buffer(NamedTuple):
 
     def offset(self, index: Shape) -> Index:
         """The position in memory, in elements, of the element at `index`."""
-        total: Index = 0
-        for position, size in zip(self._arrange(index, ix.divide), self.stored_shape, strict=True):
-            total = total * size + position
-        return total
+        return _offset(self, tuple(index))
+
+
+@lru_cache(maxsize=1 << 12)
+def _offset(buffer: Buffer, index: Shape) -> Index:
+    total: Index = 0
+    for position, size in zip(buffer._arrange(index, ix.divide), buffer.stored_shape, strict=True):
+        total = total * size + position
+    return total
 
 
 class Access(NamedTuple):

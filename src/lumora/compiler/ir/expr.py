@@ -283,9 +283,18 @@ def with_args(x: Expr, args: tuple[Expr, ...]) -> Expr:
 
 def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """The expressions under `roots` in topological order. Only those `into` accepts are entered."""
+    if into is None:
+        return list(_everything_under(*roots))
     done: dict[Expr, None] = {}
     _walk(roots, into, done)
     return list(done)
+
+
+@lru_cache(maxsize=1 << 8)  # Each schedule that is priced walks much the same expressions.
+def _everything_under(*roots: Expr) -> tuple[Expr, ...]:
+    done: dict[Expr, None] = {}
+    _walk(roots, None, done)
+    return tuple(done)
 
 
 # This and `_replace` are not closures, because a recursive closure is a reference cycle.
