@@ -21,7 +21,7 @@ from lumora.storage.cache import cache_entry, is_intact, read_cached_json, write
 
 # This much source takes about twenty times as long as starting the compiler. Larger batches would
 # save little more, and would spread less evenly over the cores.
-_BATCH_BYTES = 64 << 10
+_BATCH_BYTES = 256 << 10
 # After each system call, a thread waits this long for a busy one to release the GIL. A batch makes
 # dozens, so with Python's usual 5 ms the background builder would wait for over half of its time.
 _SWITCH_SECONDS = 1e-4
@@ -96,7 +96,7 @@ class BackgroundBuilder:
 
     def _build_waiting(self) -> None:
         """Takes small batches, because other cores cannot help with a batch once it is taken."""
-        while taken := self._take_waiting(_BATCH_BYTES / 2):
+        while taken := self._take_waiting(_BATCH_BYTES / 8):
             self._begun = taken
             # The build that needs the kernel reports the error.
             with _quick_thread_switches(), suppress(LumoraError):
