@@ -85,7 +85,7 @@ class Pipeline:
         self.equivalent_forms, self._rewritten = cache(equivalent_forms), cache(self._rewrite)
         self._lowered: dict[TileProgram, Kernel] = {}  # Those that were built ahead.
         self._fused: dict[FusionChoices, Compilation] = {}
-        self.builds_ahead = False  # Only for a program that will be loaded with no search.
+        self._builds_ahead = False
 
     def _start(self, choices: Choices) -> Compilation:
         remembered = self.equivalent_forms, self._lower, self._rewritten
@@ -117,15 +117,20 @@ class Pipeline:
         work.regions = {region.key: region}
         return work.run(self.passes.tiling).tiled[0]
 
-    def build_ahead(self, tiled: TiledRegion) -> None:
-        """Lets the device build a region's kernels while later regions are still being tiled."""
+    def start_building_ahead(self) -> None:
+        """For a program that will be loaded with no search. The device starts on its runtime."""
+        self._builds_ahead = True
+        self.build_ahead()
+
+    def build_ahead(self, *tiled: TiledRegion) -> None:
+        """Lets the device build regions' kernels while later regions are still being tiled."""
         backend = self.backend
-        if self.builds_ahead and hasattr(backend, "build_ahead"):
+        if self._builds_ahead and hasattr(backend, "build_ahead"):
             backend.build_ahead(self._sources(tiled))
 
-    def _sources(self, tiled: TiledRegion) -> Iterator[str]:
+    def _sources(self, tiled: Sequence[TiledRegion]) -> Iterator[str]:
         """Lazy, so that a device with no core to spare pays nothing."""
-        for program in tiled.programs:
+        for program in (program for region in tiled for program in region.programs):
             self._lowered[program] = self.backend.lower(program)
             yield self.backend.print(self._lowered[program])
 

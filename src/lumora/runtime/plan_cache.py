@@ -119,7 +119,8 @@ class PlanRequest:
             pipeline = Pipeline(self._graph, self._sizes, self._backend, self._allows_checks)
             is_extra = extra_search is not None
             budget = self._budget if extra_search is None else extra_search
-            pipeline.builds_ahead = builds_ahead and not budget
+            if builds_ahead and not budget:
+                pipeline.start_building_ahead()
             limits = partial(cached_limits, self._backend)
             tuned = autotune(pipeline, budget, self._memory_limit, progress, limits, is_extra)
             progress.start_building(len(tuned.best.runs))
