@@ -44,6 +44,17 @@ def test_variants(device, name):
     check(compiled, BIASES[name], lm.float32, tolerance=2.0**-10 if "1e4" in name else None)
 
 
+@pytest.mark.parametrize("dtype", [lm.float32, lm.bfloat16])
+def test_a_subnormal_weight_of_a_huge_value_counts(cuda, dtype):
+    q, k, v = (np.zeros((n, 64), dtype) for n in (128, 512, 512))
+    q[:, 0], k[:, 0], k[300, 0] = 8, -90, 0
+    v[[5, 400]] = 1e38  # One comes before the largest score, and one after it.
+    found = lm.compile(attention(BIASES["plain"]), device=cuda)(q, k, v)
+    # A subnormal bfloat16 weight has fewer bits: this one has four.
+    tolerance = 1e-4 if dtype == lm.float32 else 2.0**-4
+    np.testing.assert_allclose(found, 2 * np.exp(-90) * float(v[5, 0]), tolerance)
+
+
 @pytest.mark.parametrize("name", ["plain", "causal"])
 @pytest.mark.parametrize(
     ("instruction", "dtype"),

@@ -1,6 +1,6 @@
 """The emitter for one thread of a GPU. It also picks the cheapest exact way to divide."""
 
-from lumora.backends.gpu.exponentials import MAY_FLUSH
+from lumora.backends.gpu.exponentials import MAY_FLUSH, MAY_SQUARE, halved
 from lumora.compiler.algebra.intervals import interval
 from lumora.compiler.ir.expr import Expr
 from lumora.compiler.ir.loops import Reg
@@ -33,6 +33,9 @@ class ThreadEmitter(Emitter):
                 return self.define("div_shared", x.dtype, lanes, *args)
         if self._has_fma and x.op == "exp2" and x.attr == MAY_FLUSH:
             return self.define("exp2_flushed", x.dtype, lanes, self.value(x.args[0], lanes))
+        if self._has_fma and x.op == "exp2" and x.attr == MAY_SQUARE:
+            root = self.define("exp2_flushed", x.dtype, lanes, self.value(halved(x.args[0]), lanes))
+            return self.define("mul", x.dtype, lanes, root, root)
         return super()._compute(x, lanes)
 
 

@@ -1,22 +1,23 @@
-"""Finds the exponentials whose subnormal results cannot matter. Those take one instruction."""
+"""Finds the exponentials that can do without `exp2`'s three instructions for subnormal results."""
 
 from lumora.compiler.ir import expr as ex
 from lumora.compiler.ir.expr import Expr
 from lumora.graph import dtypes
 
-MAY_FLUSH = "may flush"  # The `attr` of such an `exp2`.
+MAY_FLUSH, MAY_SQUARE = "may flush", "may square"  # The `attr` of such an `exp2`.
 _ABSORBS_SUBNORMALS = 2.0**-100  # Adding a subnormal to a float32 this large changes nothing.
 
 
-def mark_flushable(root: Expr) -> Expr:
-    """Marks each `exp2` that may flush a subnormal result to zero.
+def mark_cheap_exponentials(root: Expr) -> Expr:
+    """Marks each `exp2` that may flush a subnormal result to zero, or be `exp2(x / 2) ** 2`.
 
-    These are the weights of an online softmax, of which the largest is 1, and the exponentials that
-    are only added to a constant, as in a sigmoid.
+    It may flush if it is only added to a constant, as in a sigmoid. The square keeps subnormals
+    for one more instruction and about twice the error, so it is for the weights of an online
+    softmax that are rounded to 16 bits. Those must not be flushed: they may weigh a huge value.
     """
     exprs = ex.walk([root])
     online = ex.walk(x.args[0] for x in exprs if x.op == "sum" and len(x.args) > 1)
-    weights = {x for x in online if x.op == "exp2" and _has_running_maximum(x.args[0])}
+    rounded = {x.args[0] for x in online if x.op == "cast" and x.dtype in dtypes.HALVES}
     needed = {root}  # The expressions whose subnormal values could affect the result.
     for x in reversed(exprs):
         if not _absorbs(x) and (x in needed or x.op != "neg"):
@@ -25,17 +26,19 @@ def mark_flushable(root: Expr) -> Expr:
     marked: dict[Expr, Expr] = {}
     for x in exprs:
         args = tuple(marked[arg] for arg in x.args)
-        may_flush = x.op == "exp2" and (x in weights or x not in needed)
-        if may_flush and x.dtype == dtypes.float32:
-            marked[x] = ex.make(x.op, args, x.dtype, MAY_FLUSH)
+        is_exponential = x.op == "exp2" and x.dtype == dtypes.float32
+        if is_exponential and (x in rounded or x not in needed):
+            marked[x] = ex.make(x.op, args, x.dtype, MAY_SQUARE if x in needed else MAY_FLUSH)
         else:
             marked[x] = ex.with_args(x, args)
     return marked[root]
 
 
-def _has_running_maximum(x: Expr) -> bool:
-    is_linear = x.op in ("add", "mul", "neg")
-    return x.op == "run" or (is_linear and any(map(_has_running_maximum, x.args)))
+def halved(x: Expr) -> Expr:
+    """`x / 2`. It costs nothing if `x` has a constant factor, as the exponent of `exp` does."""
+    if x.op == "mul" and x.args[1].op == "const" and ex.is_moderate(x.args[1]):
+        return ex.compute("mul", x.args[0], ex.const(x.args[1].value / 2, x.dtype))
+    return ex.compute("mul", x, ex.const(0.5, x.dtype))
 
 
 def _absorbs(x: Expr) -> bool:

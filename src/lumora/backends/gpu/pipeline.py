@@ -37,7 +37,7 @@ from lumora.compiler.tiling.tiler import tile_region
 
 def tile_for_gpu(region: Region, choose: Chooser, policy: GpuPolicy) -> GpuProgram:
     region, scatter = region.map_values(tiler.merge_reduced_axes), scatters.find_scatter(region)
-    region = region.map_values(exponentials.mark_flushable)
+    region = region.map_values(exponentials.mark_cheap_exponentials)
     if scatter and choose("parallel scatter", policy.parallel_scatter_options(), Kind.STRUCTURE):
         region = scatters.without_order(region, scatter)
         policy = replace(policy, scattered=scatter.axis)
