@@ -66,6 +66,13 @@ def test_repeated_rows_of_an_embedding_add_their_gradients():
     check_with_gradients(nn.Embedding(5, 3), module, module, np.array([[0, 4, 4], [2, 0, 4]]))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_a_negative_id_is_not_counted_from_the_end(dtype):
+    table = nn.Embedding(200, 3)
+    with pytest.raises(IndexError):
+        lm.compile(table)(table.init(KEY), np.array([0, -1], dtype))
+
+
 @pytest.mark.parametrize(
     ("name", "args"),
     [

@@ -36,7 +36,7 @@ class Linear(Layer):
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """A row of `weight` for each integer."""
+    """A row of `weight` for each id. As in PyTorch, a negative id is out of range."""
 
     num_embeddings: int
     embedding_dim: int
@@ -48,4 +48,8 @@ class Embedding(Layer):
         return {"weight": lm.random.normal(key, (self.num_embeddings, self.embedding_dim))}
 
     def __call__(self, params: Params, x: Any, *, statistics: Any = None) -> lm.Tensor:
-        return lm.take(get_param(self, params, "weight"), x, axis=0)
+        weight, ids = get_param(self, params, "weight"), lm.asarray(x)
+        if lm.isdtype(ids.dtype, "signed integer"):
+            ids = ids.astype(lm.int64)
+            ids = lm.where(ids < 0, ids - weight.shape[0], ids)  # `take` would count from the end.
+        return lm.take(weight, ids, axis=0)
