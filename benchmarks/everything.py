@@ -56,6 +56,9 @@ UNTIMED = {
     "architectures": "architectures.py --search 0",
     "imported_architectures": "imported_architectures.py",
     "onnx_nodes": "onnx_nodes.py",
+    "torch_tables": "torch_tables.py",
+    "torch_tables_cpu": "torch_tables.py --table ops --device cpu --entries 200 --samples 1",
+    "accuracy": "accuracy.py",
 }
 
 

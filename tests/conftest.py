@@ -9,6 +9,10 @@ from functools import cache, lru_cache
 
 import pytest
 
+# With every core busy, PyTorch's and NumPy's threads spin for longer than tiny models take. It is
+# set before a folder's own conftest imports NumPy, so that sums round as they do in subprocesses.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 USUAL_CC = os.environ.get("CC", "cc").removesuffix(" -Og")
 TESTS_OF_KERNELS = {"backends", "built", "conformance", "ops"}
 
@@ -27,8 +31,6 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
     environment.setenv("LUMORA_SEARCH", "0")
-    # With every core busy, PyTorch's and NumPy's threads spin for longer than tiny models take.
-    environment.setenv("OMP_NUM_THREADS", "1")
     environment.setenv("CC", f"{USUAL_CC} -Og")  # See `kernels_are_built_as_for_users`.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     gc.set_threshold(50_000)  # With PyTorch imported, a full collection takes a second.
