@@ -51,6 +51,7 @@ UNTIMED = {
     "decode_step": "decode_step.py",
     "large_graphs": "large_graphs.py",
     "quality": "quality.py",
+    "quality_16": "quality.py --widths 16 --sides lumora --tensor-cores",
     "peak_memory": "peak_memory.py",
     "finetune": "finetune.py --search 0",
     "architectures": "architectures.py --search 0",

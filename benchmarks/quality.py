@@ -8,10 +8,12 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
 import harness
+import lumora as lm
 from checkpoint import DEFAULT, Checkpoint
 from lumora import models
 from lumora.storage import code_version
@@ -56,6 +58,18 @@ class Judge:
             return Quality(self._divergence(model.logits), model.bytes_per_weight)
 
         return self._kept((width, options, code_version("")), measure)
+
+    def prefill_on_tensor_cores(self) -> Quality:
+        """The roundings of a GPU's prefill with bfloat16 weights, but computed on the CPU."""
+        claimed = lm.capabilities()._replace(tensor_core_types=frozenset({lm.bfloat16}))
+
+        def measure() -> Quality:
+            with patch("lumora.capabilities", return_value=claimed):
+                name, threads = self._checkpoint.name, self._threads
+                model = models.load_language_model(name, threads=threads, context=WINDOW, search=0)
+            return Quality(self._divergence(model.logits), model.bytes_per_weight)
+
+        return self._kept(("tensor cores", code_version("")), measure)
 
     def peer(self, format: Format) -> Quality:
         def measure() -> Quality:
@@ -114,6 +128,7 @@ def main() -> None:
     parser.add_argument("--sides", type=harness.some_of(SIDES), default=SIDES, help=",".join(SIDES))
     parser.add_argument("--tokens", type=harness.positive, default=TOKENS, help=f"({TOKENS})")
     parser.add_argument("--kv-cache", help="as in models.load")
+    parser.add_argument("--tensor-cores", action="store_true", help="at 16 bits, round as a GPU")
     args = parser.parse_args()
 
     text = args.file.read_text("utf-8-sig") if args.file else prose()
@@ -123,6 +138,8 @@ def main() -> None:
         found = {(x.peer, str(x)): judge.peer(x) for x in formats(width, args.sides)}
         if "lumora" in args.sides:
             found = {("Lumora", width): judge.lumora(width, kv_cache=args.kv_cache)} | found
+        if args.tensor_cores and width == "16":
+            found["Lumora", "bfloat16 activations in prefill"] = judge.prefill_on_tensor_cores()
         rows += [
             {"Width": width, "Side": side, "Format": name, "Bytes a weight": size, "KL, nats": nats}
             for (side, name), (nats, size) in found.items()
