@@ -3,6 +3,7 @@
 import os
 import pickle
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -48,6 +49,11 @@ def test_mapped_weights_a_state_and_a_dynamic_size(tmp_path, parent_cannot_compi
     compiled(X)
     expected = 1 + (np.concatenate([X, X[:2]]) @ WEIGHT.T).sum(0)
     assert_allclose(compiled(X[:2]), expected, atol=1e-4)
+
+
+def test_a_path_object_in_sys_path(monkeypatch, tmp_path, parent_cannot_compile):
+    monkeypatch.setattr("sys.path", [*sys.path, tmp_path])
+    assert_allclose(lm.compile(lambda x: x + 1)(X), X + 1)
 
 
 def test_the_child_reads_the_weights_that_a_law_depends_on(tmp_path, parent_cannot_compile):

@@ -11,8 +11,9 @@ from typing import Any
 def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     """The module gets this process's id, then `arguments`. Ctrl-C reaches only the parent."""
     command = [sys.executable, "-P", "-m", module, str(os.getpid()), *arguments]
+    path = os.pathsep.join(str(folder) for folder in sys.path if folder)  # Some may be a `Path`.
     # BLAS threads that spin after a reference is computed would disturb the search's timings.
-    extra = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    extra = {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     return subprocess.Popen(command, env=os.environ | extra, start_new_session=True, **options)
 
 

@@ -8,13 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 import lumora as lm
 from lumora.models.architecture_choice import family_of
 from lumora.models.checks import whole_number
-from lumora.models.kinds import CLASSIFIER, SingleProgramModel
+from lumora.models.kinds import CLASSIFIER, MAX_CALL_ROWS, SingleProgramModel
 from lumora.models.labels import Prediction, likeliest, probabilities, read_labels
 from lumora.models.source import Source
 from lumora.models.vision.images import ImageInput, image_batch
 from lumora.models.vision.preprocessing import ImagePreprocessor
-
-_MAX_BATCH = 64  # Images in one call of the exported graph.
 
 
 class Classifier(SingleProgramModel):
@@ -37,7 +35,7 @@ class Classifier(SingleProgramModel):
 
         self._score = lm.compile(score, **options)
         # The bucket of one image has the kernels that `classify` runs, and so their tuning records.
-        batch = lm.Dim("batch", max=_MAX_BATCH, buckets=(1,))
+        batch = lm.Dim("batch", max=MAX_CALL_ROWS, buckets=(1,))
         exported = lm.compile(score, dynamic={"pixels": {0: batch}}, device="reference")
         scores, example = ("batch", len(self.labels)), np.zeros((1, *self._shape), np.float32)
         signature = {"pixels": ("batch", *self._shape), "logits": scores, "probabilities": scores}

@@ -13,6 +13,7 @@ from lumora.models.source import Signature, Source
 
 # The version of a `.lumora` file's side files, settings and weight names. Old ones stay readable.
 FILE_LAYOUT = 1
+MAX_CALL_ROWS = 64  # Texts or images in one call of an encoder or a classifier.
 
 
 class ModelKind(NamedTuple):

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 import lumora as lm
 from lumora.errors import LumoraError
+from lumora.models.kinds import MAX_CALL_ROWS
 
-_MAX_BATCH = 64
 # Scratch memory is planned for the largest call, so a model with thousands of positions takes
 # fewer rows at a time. Below `_MIN_BATCH` rows, short texts would be bound by reading the weights.
 _MAX_TOKENS, _MIN_BATCH = 1 << 16, 4
@@ -22,7 +22,7 @@ class PaddedBatches:
 
     def __init__(self, vocab_size: int, positions: int) -> None:
         self._vocab_size, self._positions = vocab_size, positions
-        self._rows = min(max(_MAX_TOKENS // positions, _MIN_BATCH), _MAX_BATCH)
+        self._rows = min(max(_MAX_TOKENS // positions, _MIN_BATCH), MAX_CALL_ROWS)
         batch = lm.Dim("batch", max=self._rows, buckets=())
         self.row_axes = {0: batch}
         self.token_axes = {0: batch, 1: lm.Dim("length", max=positions, buckets=())}
@@ -35,8 +35,8 @@ class PaddedBatches:
         """A caller's batch. Without `lengths`, no row has padding."""
         ids = checked_integers("ids", ids, rank=2, low=0, high=self._vocab_size - 1)
         rows, length = ids.shape
-        if rows > _MAX_BATCH or length > self._positions:
-            limit = _MAX_BATCH, self._positions
+        if rows > MAX_CALL_ROWS or length > self._positions:
+            limit = MAX_CALL_ROWS, self._positions
             raise LumoraError(f"ids has the shape {ids.shape}, but the limit is {limit}: split it")
         return ids, per_row_integers(
             "lengths", length if lengths is None else lengths, rows, 1, length
@@ -57,7 +57,7 @@ def batches_by_length(lengths: NDArray[Any]) -> Iterator[NDArray[Any]]:
     # Dynamic programming: the least cost in tokens from each row on, and its first batch's size.
     costs, counts = np.zeros(len(order) + 1, np.int64), np.zeros(len(order), np.int64)
     for start in reversed(range(len(order))):
-        rest = costs[start + 1 : start + 1 + _MAX_BATCH]
+        rest = costs[start + 1 : start + 1 + MAX_CALL_ROWS]
         totals = lengths[order[start]] * np.arange(1, 1 + len(rest)) + rest + _CALL_TOKENS
         counts[start] = len(rest) - totals[::-1].argmin()  # Of equal costs, the largest batch.
         costs[start] = totals[counts[start] - 1]

@@ -20,7 +20,7 @@ from lumora.storage.cache import read_cached_json, write_cached_json
 if TYPE_CHECKING:
     from lumora.compiler.laws.apply import AppliedLaw
 
-# With this many bytes of weights, memory is scarcer than the 0.3 s that a child process takes to
+# With this many bytes of weights, memory is scarcer than the 0.4 s that a child process takes to
 # start, so the compiler runs in one.
 LARGE_MODEL_BYTES = 512 << 20
 

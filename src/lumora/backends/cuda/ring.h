@@ -13,8 +13,8 @@
 
 enum {
   BLOCK_BYTES = 227 << 10,
-  RING_START = RESERVED_BYTES + (16 << 10),
-  RING_END = BLOCK_BYTES - (5 << 10),
+  RING_START = RESERVED_BYTES + (16 << 10), /* `UNBORROWED_BYTES` in gpu/hardware.py. */
+  RING_END = BLOCK_BYTES - (5 << 10),       /* `PRODUCER_BYTES` there. */
   SLOTS = 32,          /* The most transfers that are posted and not yet released. */
   ALIGNMENT = 1024,    /* The swizzle's period. */
   LAP = 1 << 18,       /* A position in the ring is its offset, plus this for each lap so far. */

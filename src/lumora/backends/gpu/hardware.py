@@ -10,6 +10,7 @@ WARP = 32  # The threads in one of NVIDIA's warps.
 WARPS = THREADS // WARP
 VECTOR_BYTES = 16  # The widest load or store of one thread.
 MAX_VALUES_PER_THREAD = 128  # Of one buffer in registers: half of the 255 that a thread can have.
+# The next four must agree with cuda/types.h and cuda/ring.h.
 RESERVED_BYTES = 8192  # Of each block's shared memory, for the megakernel's copy of the plan.
 PRODUCER_BYTES = 5 << 10  # Likewise, for a producer warp's copy and the ring's barriers.
 UNBORROWED_BYTES = 16 << 10  # Local buffers beyond this size borrow from the producer's ring.

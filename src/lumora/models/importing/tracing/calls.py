@@ -9,9 +9,15 @@ import torch
 
 from lumora.models.importing.definition import NotImportableError
 from lumora.models.importing.tracing.building import fix_positions
-from lumora.models.kinds import CLASSIFIER, ENCODER, LANGUAGE, SPEECH, TEXT_CLASSIFIER, ModelKind
-
-_MAX_BATCH = 64  # As in the library's encoders and classifiers.
+from lumora.models.kinds import (
+    CLASSIFIER,
+    ENCODER,
+    LANGUAGE,
+    MAX_CALL_ROWS,
+    SPEECH,
+    TEXT_CLASSIFIER,
+    ModelKind,
+)
 
 
 class ModelCall:
@@ -29,7 +35,7 @@ class ModelCall:
         self.dims: dict[int, tuple[str, int]] = {}
         if kind is CLASSIFIER:
             assert image_size
-            self.dims[other] = "batch", _MAX_BATCH
+            self.dims[other] = "batch", MAX_CALL_ROWS
             self.inputs = {"pixels": torch.randn(other, 3, *image_size)}
             return
         if model.main_input_name != ("input_features" if kind is SPEECH else "input_ids"):
@@ -37,7 +43,7 @@ class ModelCall:
         self.vocab_size = model.get_input_embeddings().weight.shape[0]
         self.dims[self.length] = "length", self.limit
         if not self.generates:
-            self.dims[other] = "batch", _MAX_BATCH
+            self.dims[other] = "batch", MAX_CALL_ROWS
             ids = self._ids(other, self.length)
             self.inputs = {"ids": ids, "lengths": torch.full((other,), self.length)}
             if kind is TEXT_CLASSIFIER:
