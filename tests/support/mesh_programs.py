@@ -167,8 +167,9 @@ def speculation(folder, shape, ids, count):
 
     mesh = Mesh(*shape, device="reference")
     ticks = accumulate(iter(random.Random(mesh.rank).random, None))
-    for module in (model_drafter, scheduler, speculator):
-        module.time = SimpleNamespace(perf_counter=lambda: next(ticks))
+    scheduler.time = speculator.time = SimpleNamespace(perf_counter=lambda: next(ticks))
+    # A draft model that is as slow as its target would rightly not be used.
+    model_drafter.time = SimpleNamespace(perf_counter=lambda: next(ticks) / 10)
     model = models.load(folder, device=mesh)
     tokens = list(model.generate(ids, max_tokens=count, ignore_eos=True, draft=folder))
     return tokens, model.engine._steps.can_check(1)

@@ -31,9 +31,9 @@ class Winner(NamedTuple):
     spent: float = 0.0  # The seconds of search so far.
 
 
-def program_key(traced: Graph, sizes: Sizes, memory_limit: float) -> str:
-    """The key of a whole program's records, from its graph before any pass has changed it."""
-    text = structure(traced, sizes)
+def program_key(folded: Graph, sizes: Sizes, memory_limit: float) -> str:
+    """The key of a whole program's records, from its graph with only the constants folded."""
+    text = structure(folded, sizes)
     return digest(text, memory_limit) if memory_limit < inf else digest(text)
 
 

@@ -154,9 +154,11 @@ def test_a_weight_is_stored_once_and_any_safetensors_reader_finds_it(tmp_path):
         np.testing.assert_array_equal(file.get_tensor(name), WEIGHT * 2)
 
 
-def test_tuning_records_travel_with_the_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("derive", [lm.asarray, lm.tanh], ids=["as given", "folded"])
+def test_tuning_records_travel_with_the_file(tmp_path, monkeypatch, derive):
     monkeypatch.setenv("LUMORA_CACHE", str(tmp_path / "first"))
-    compiled, x = lm.compile(lambda x: x @ WEIGHT, dynamic=[{0: ROWS}], search=0.3), rows(20)
+    compiled = lm.compile(lambda x: x @ derive(WEIGHT), dynamic=[{0: ROWS}], search=0.3)
+    x = rows(20)
     (tuned,) = compiled.report(x).kernels
     lm.export(compiled, tmp_path / "f.lumora", rows(2))
     clear_cache(records=True)

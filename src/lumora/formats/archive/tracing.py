@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lumora.compiler.constants import fold_constants
 from lumora.errors import BoundsError, LumoraError, ShapeError
 from lumora.formats.archive import nesting
 from lumora.formats.archive.interface import Port, ProgramInterface, Variant, output_ports
@@ -103,15 +104,17 @@ class TracedProgram:
         """
         keys: set[str] = set()
         options, seconds = self._dispatcher.options, self._program.search / len(self.variants)
+        memory_limit = options.memory or inf
         for i, (graph, sample) in enumerate(self.variants):
             bound = self._arguments(_by_name(sample))
             if seconds:
                 self._program.compiled.tune(seconds, *bound.args, **bound.kwargs)
-            key = program_key(graph, sample, options.memory or inf)
-            if graph.data_sizes and options.device != "reference":
+            if options.device == "reference":
+                continue
+            if graph.data_sizes:
                 staged: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
                 keys |= {key for x in staged.programs for key in x.cached.record_keys}
-            elif options.device != "reference" and _was_tuned(key):
+            elif _was_tuned(key := program_key(fold_constants(graph), sample, memory_limit)):
                 program: Any = self._dispatcher.prepare(bound.args, bound.kwargs)[0].program
                 keys |= {key, *program.cached.record_keys}
                 timed = dict(zip(sample, program.cached.tuned_sizes, strict=True))
